@@ -1,0 +1,16 @@
+"""Set-up for the tests and for the examples in docstrings."""
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import pytest
+
+import jaxharvest as jh
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, jh=jh)

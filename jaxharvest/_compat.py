@@ -1,0 +1,469 @@
+"""Every private JAX import, version check and hook.
+
+The rest of the package uses JAX's public modules and the names defined here.
+`tests/test_compat.py` pins what these definitions assume.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import checkify, config, core, effects, sharding_impls, util
+from jax._src import linear_util as lu
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax as lax_internal
+from jax._src.lax.control_flow import loops
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Primitive, primitives
+
+Aval = Any
+# Open or closed. They are two classes before JAX 0.11.2, and one since.
+Jaxpr = Any
+Params = dict[str, Any]
+
+weak_cache = util.weakref_lru_cache
+jvp_jaxpr = ad.jvp_jaxpr
+split_by_unknowns = pe.partial_eval_jaxpr_nounits
+split_for_remat = pe.partial_eval_jaxpr_custom
+ManualAxisType = core.ManualAxisType
+
+
+# Jaxprs
+
+
+def parts(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """Returns the open jaxpr and its constants."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, ())
+
+
+def close(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else pe.close_jaxpr(jaxpr)
+
+
+def hoist_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Returns an open jaxpr that takes the constants as its first arguments, and them."""
+    return pe.convert_constvars_jaxpr(jaxpr.jaxpr), list(jaxpr.consts)
+
+
+def trace(f: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Jaxpr = None) -> Jaxpr:
+    """Traces a flat function to a closed jaxpr, named after `like`. Never cached."""
+    info = parts(like)[0].debug_info.with_unknown_names() if like else _DEBUG_INFO
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(f, debug_info=info), avals)
+    return ClosedJaxpr(jaxpr, consts)
+
+
+_DEBUG_INFO = core.DebugInfo("jaxharvest", "harvested", None, None)
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return core.eval_jaxpr(*parts(jaxpr), *args)
+
+
+def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
+    """Drops the unused outputs and what only they need. Keeps every input."""
+    open_jaxpr, consts = hoist_consts(close(jaxpr))
+    pruned, _ = pe.dce_jaxpr(open_jaxpr, used_outputs, instantiate=True)
+    if not consts:
+        return close(pruned)
+    return trace(functools.partial(evaluate, pruned, *consts), jaxpr.in_avals, jaxpr)
+
+
+def effects_of(jaxpr: Jaxpr, bound_axis: Hashable = None) -> set[Any]:
+    """The effects of an equation that calls `jaxpr` and binds one axis name."""
+    return core.filter_named_axis_effects(core.positional_effects(jaxpr), [bound_axis])
+
+
+def new_eqn(
+    like: Any, primitive: Primitive, invars: list[Any], outvars: list[Any], **params: Any
+) -> Any:
+    """An equation with the source line and context of `like`."""
+    _, effs = primitive.abstract_eval(*(v.aval for v in invars), **params)
+    return pe.new_jaxpr_eqn(invars, outvars, primitive, params, effs, like.source_info, like.ctx)
+
+
+def scan_counts(params: Params) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" not in params:  # Before JAX 0.11.2.
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def scan_params(params: Params, jaxpr: Jaxpr, consts: int, carry: int) -> Params:
+    """The parameters of the same scan with another body."""
+    if "ft_in" not in params:
+        return dict(params, jaxpr=jaxpr, num_consts=consts, num_carry=carry)
+    xs, ys = len(jaxpr.in_avals) - consts - carry, len(jaxpr.out_avals) - carry
+    ft = loops.ft
+    ft_in, ft_out = (ft.pack(tuple(map(ft.nones, n))) for n in ((consts, carry, xs), (carry, ys)))
+    return dict(params, jaxpr=jaxpr, ft_in=ft_in, ft_out=ft_out)
+
+
+def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
+    """The parameters of the same jit with a body that has further inputs and outputs."""
+    ins = len(jaxpr.in_avals) - len(params["in_shardings"])
+    outs = len(jaxpr.out_avals) - len(params["out_shardings"])
+    further = {
+        "in_shardings": (sharding_impls.UNSPECIFIED,) * ins,
+        "in_layouts": (None,) * ins,
+        "donated_invars": (False,) * ins,
+        "out_shardings": (sharding_impls.UNSPECIFIED,) * outs,
+        "out_layouts": (None,) * outs,
+    }
+    return dict(params, jaxpr=jaxpr, **{k: (*params[k], *more) for k, more in further.items()})
+
+
+# Traces and types
+
+
+def is_eval_trace(trace: Any) -> bool:
+    return isinstance(trace, core.EvalTrace)
+
+
+def is_folding_constants() -> bool:
+    """Whether we are under `jax.ensure_compile_time_eval`."""
+    return config.eager_constant_folding.value
+
+
+def is_batched(x: Any) -> bool:
+    """Whether `x` differs between the lanes of the `vmap` whose body is running."""
+    return (
+        isinstance(x, batching.BatchTracer)
+        and x._trace.tag is core.trace_ctx.trace.tag
+        and x.batch_dim is not None
+    )
+
+
+def vmap_axis(axis_data: Any) -> Params:
+    """What a batching rule knows of its `vmap`."""
+    name = None if axis_data.name is core.no_axis_name else axis_data.name
+    return dict(
+        size=axis_data.size,
+        name=name,
+        spmd_name=axis_data.spmd_name,
+        sharded_on=axis_data.explicit_mesh_axis,
+    )
+
+
+def batch_jaxpr(jaxpr: Jaxpr, lane: Any, in_axes: Sequence[int | None]) -> tuple[Jaxpr, Any]:
+    """Returns the batched jaxpr and the axis of each of its outputs."""
+    name = core.no_axis_name if lane.name is None else lane.name
+    axis_data = batching.AxisData(name, lane.size, lane.spmd_name, lane.sharded_on)
+    return batching.batch_jaxpr2(jaxpr, axis_data, tuple(in_axes))
+
+
+@contextlib.contextmanager
+def inside_map(lane: Any) -> Iterator[None]:
+    """The context in which JAX traces the body of a `vmap` or a `shard_map`."""
+    with contextlib.ExitStack() as stack:
+        if lane.name is not None:
+            stack.enter_context(core.extend_axis_env_nd([(lane.name, lane.size)]))
+        if lane.mesh is not None:
+            mesh = jax.sharding.get_abstract_mesh()
+            mesh = lane.mesh.abstract_mesh if mesh.empty else mesh
+            manual = mesh.update_axis_types({lane.name: jax.sharding.AxisType.Manual})
+            stack.enter_context(jax.sharding.use_abstract_mesh(manual))
+            stack.enter_context(config._check_vma(lane.check_vma))
+        yield
+
+
+def convert(x: Any, dtype: Any, weak_type: bool) -> Any:
+    return lax_internal._convert_element_type(x, dtype, weak_type)
+
+
+def vary(x: Any, axes: frozenset[Hashable]) -> Any:
+    """Types `x` as varying over these manual mesh axes, besides its own."""
+    return core.pvary(x, tuple(axes - jax.typeof(x).manual_axis_type.varying))
+
+
+# Effects
+
+
+def allow_everywhere(effect: type) -> None:
+    """Lets an effect sit in any control flow, and keeps its equations when they are unused."""
+    for allowed in (
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.partial_eval_kept_effects,
+        effects.custom_derivatives_allowed_effects,
+    ):
+        allowed.add_type(effect)
+
+
+def unrepeatable_effects(jaxpr: Jaxpr) -> list[str]:
+    """Names the effects that would change a result if `jaxpr` ran twice."""
+    names = {type(effect).__name__ for effect in jaxpr.effects}
+    return sorted(names & {"WriteEffect", "AccumEffect", "IOEffect", "OrderedIOEffect"})
+
+
+def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
+    """Has a primitive with several results run and compile as the JAX function `f`."""
+    primitive.multiple_results = True
+    primitive.def_impl(f)
+    mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=True))
+
+
+def check_under_checkify(ok: Any, message: str) -> None:
+    """`checkify.debug_check` without its effect, which would cost `jit` its fast dispatch."""
+    _check_p.bind(ok, message=message)
+
+
+def _check_rule(*args: Any, message: str) -> Any:
+    *context, error, enabled, ok = args  # JAX 0.10 passes no context.
+    text = message.replace("{", "{{").replace("}", "}}")
+    jaxpr = trace(lambda ok: [checkify.debug_check(ok.all(), text)][:0], [jax.typeof(ok)])
+    leaves, tree = jax.tree.flatten(error)
+    return checkify.checkify_jaxpr_flat(*context, *parts(jaxpr), enabled, tree, *leaves, ok)
+
+
+_check_p = Primitive("check_under_checkify")
+define_by(_check_p, lambda ok, message: [])
+_check_p.def_abstract_eval(lambda ok, message: [])
+batching.primitive_batchers[_check_p] = lambda args, _, **kw: (_check_p.bind(*args, **kw), [])
+checkify.error_checks[_check_p] = _check_rule
+
+
+# Custom derivatives
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_NUMERICS = tuple(
+    os.path.join(_JAX, "_src", *path.split("/"))
+    for path in ("nn", "numpy", "scipy", "third_party", "lax/other", "lax/linalg", "lax/special")
+)
+
+
+def is_jax_function(fun: Any, rule: Any) -> bool:
+    """Whether a function with a custom rule is one of JAX's own, which call no user code."""
+    fun_file, rule_file = (f.debug_info.func_filename or "" for f in (parts(fun)[0], rule))
+    return fun_file.startswith(_NUMERICS) and rule_file.startswith(_JAX)
+
+
+def is_lazy_rule(value: Any) -> bool:
+    return isinstance(value, lu.WrappedFun)
+
+
+def lazy_rule(params: Params) -> Any:
+    """The rule, not yet traced, in the parameters of a custom JVP or VJP equation."""
+    return params.get("jvp_jaxpr_fun") or params["fwd_jaxpr_thunk"]
+
+
+def wrap_like(f: Callable[..., Any], like: Any) -> Any:
+    """`f` in the form that custom JVP and VJP primitives take their functions in."""
+    return lu.wrap_init(f, debug_info=like.debug_info)
+
+
+@lu.transformation2
+def run_through(f: Callable[..., Any], runner: Callable[..., Any], how: Any, *args: Any) -> Any:
+    """`run_through(fun, runner, how)` is `fun`, called as `runner(how, fun, *args)`."""
+    return runner(how, f, *args)
+
+
+def has_run(fun: Any) -> bool:
+    with contextlib.suppress(lu.StoreException):
+        return bool([store.val for store in fun.stores if store is not None])
+    return False
+
+
+def forget_run(fun: Any) -> None:
+    """JAX reads a custom call's output tree from whichever of its functions ran: only one may."""
+    for store in fun.stores:
+        if store is not None:
+            store.reset()
+
+
+def hi_primitive_kind(params: Params) -> str | None:
+    """The class of a `call_hi_primitive` equation, unless it is known to call no user code."""
+    prim = params["_prim"]
+    if type(prim).__module__.startswith("jax._src.numpy"):
+        return None
+    while type(prim).__name__ == "VmapOf":  # JAX 0.10 batches by wrapping.
+        prim = prim.prim
+    return type(prim).__name__
+
+
+def expand_hi_primitive(primitive: Primitive, params: Params) -> Jaxpr:
+    return trace(functools.partial(primitive.to_lojax, **params), params["_prim"].in_avals_flat)
+
+
+# Hooks. Each hands JAX's own rule whatever holds none of our equations.
+
+
+def once(f: Callable[[], None]) -> Callable[[], None]:
+    lock, cached = threading.Lock(), functools.cache(f)
+
+    def run() -> None:
+        with lock:
+            cached()
+
+    return run
+
+
+def hook_batcher(primitive: Primitive, hook: Callable[..., Any]) -> None:
+    """Batches with `hook(original_rule, axis_data, args, dims, **params)`."""
+    rules = batching.fancy_primitive_batchers
+    rules[primitive] = functools.partial(hook, rules[primitive])
+
+
+def hook_batched_shard_map(wanted: Callable[[], bool], hook: Callable[..., Any]) -> None:
+    """While `wanted()`, batches `shard_map` with `hook(jaxpr, axis_data, args, dims)`."""
+    original = batching.BatchTrace.process_shard_map
+
+    def process_shard_map(self: Any, primitive: Primitive, fun: Any, args: Any, **kw: Any) -> Any:
+        if not wanted():
+            return original(self, primitive, fun, args, **kw)
+        with core.set_current_trace(self):
+            closed, rebuild = trace_shard_map(primitive, fun, args, kw)
+        jaxpr, consts = hoist_consts(closed)
+        args = [*consts, *args]
+        with core.set_current_trace(self.parent_trace):
+            result = hook(jaxpr, self.axis_data, *util.unzip2(map(self.to_batch_info, args)))
+        pairs = zip(*result, strict=True)
+        return rebuild([x if d is None else batching.BatchTracer(self, x, d) for x, d in pairs])
+
+    batching.BatchTrace.process_shard_map = process_shard_map
+
+
+def trace_shard_map(primitive: Primitive, fun: Any, args: Any, params: Params) -> tuple[Jaxpr, Any]:
+    """Returns a call of `shard_map` as a jaxpr, and what turns its outputs into the call's."""
+    trees = []
+
+    def bind(*args: Any) -> list[Any]:
+        outs = primitive.bind(*args, subfuns=(fun,), **params)
+        trees.append(outs.map(jax.typeof))
+        return list(outs)
+
+    return trace(bind, [jax.typeof(x) for x in args]), lambda outs: trees[0].update(outs)
+
+
+def hook_custom_rules(hook: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+    """Passes the function and rules of each custom JVP or VJP call through `hook`."""
+
+    def bind(original: Any, trace: Any, args: Any, avals: Any, params: Params) -> Any:
+        return original(trace, args, avals, dict(params, subfuns=hook(params["subfuns"])))
+
+    for primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
+        primitive.def_bind_with_trace(functools.partial(bind, primitive.bind_with_trace))
+
+
+def hook_split_while(
+    effect: Any, replay: Callable[[Jaxpr], Jaxpr], save: Callable[..., bool]
+) -> None:
+    """Where JAX copies a `while` to the tangent or recomputed side, has that copy `replay`.
+
+    JAX cannot split a loop of unknown length, so it runs the whole loop again, effects and all.
+    Under remat, a loop for which `save(params)` holds is not recomputed: its results are kept.
+    """
+    while_p = primitives.while_p
+    split, split_remat = pe.custom_partial_eval_rules[while_p], _REMAT_RULES[while_p]
+
+    def replayed(params: Params) -> Params:
+        return dict(params, **{name: replay(params[name]) for name in ("cond_jaxpr", "body_jaxpr")})
+
+    def holds_effect(params: Params) -> bool:
+        return any(effect in jaxpr.effects for jaxpr in core.jaxprs_in_params(params))
+
+    class Replaying:
+        def __init__(self, trace: Any) -> None:
+            self.trace = trace
+
+        def default_process_primitive(self, primitive: Any, tracers: Any, params: Params) -> Any:
+            return self.trace.default_process_primitive(primitive, tracers, replayed(params))
+
+    def split_rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        copies = holds_effect(params) and not all(t.is_known() for t in tracers)
+        return split(Replaying(trace) if copies else trace, *tracers, **params)
+
+    def remat_rule(saveable: Any, unknown: Sequence[bool], present: Any, eqn: Any) -> Any:
+        if not holds_effect(eqn.params):
+            return split_remat(saveable, unknown, present, eqn)
+        if not any(unknown) and save(eqn.params):
+            return eqn, None, [False] * len(eqn.outvars), [False] * len(eqn.outvars), []
+        copy = new_eqn(eqn, while_p, eqn.invars, eqn.outvars, **replayed(eqn.params))
+        _, staged, unknown_out, *rest = split_remat(saveable, unknown, present, copy)
+        return _known_part(eqn, unknown, unknown_out), staged, unknown_out, *rest
+
+    pe.custom_partial_eval_rules[while_p], _REMAT_RULES[while_p] = split_rule, remat_rule
+
+
+_REMAT_RULES = pe.partial_eval_jaxpr_custom_rules
+
+
+def _known_part(eqn: Any, unknown: Sequence[bool], unknown_out: Sequence[bool]) -> Any:
+    if not any(unknown):
+        return eqn
+    whole = trace(functools.partial(eqn.primitive.bind, **eqn.params), [v.aval for v in eqn.invars])
+    known, *_ = split_by_unknowns(whole, unknown, list(unknown_out))
+    invars, _ = util.partition_list(unknown, eqn.invars)
+    outvars, _ = util.partition_list(unknown_out, eqn.outvars)
+    known = prune(known, [i < len(outvars) for i in range(len(known.out_avals))])
+    return new_eqn(eqn, primitives.closed_call_p, invars, outvars, call_jaxpr=known)
+
+
+def keep_inside_scans(effect: Any) -> None:
+    """Stops differentiation from hoisting equations with this effect out of a `scan`.
+
+    JAX finds loop-invariant work by partial evaluation, which ignores effects: it would run such
+    an equation once in all, or drop it if its results are unused.
+    """
+    hoist, split_remat = loops._scan_known_hoisting, _REMAT_RULES[primitives.scan_p]
+    state = threading.local()
+
+    def remat_rule(*args: Any) -> Any:
+        # This rule hoists in line, by its only call of `partial_eval_jaxpr_nounits`.
+        before, state.hoisting = getattr(state, "hoisting", False), True
+        try:
+            return split_remat(*args)
+        finally:
+            state.hoisting = before
+
+    def split(jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
+        jaxpr = _pinned(jaxpr, effect) if getattr(state, "hoisting", False) else jaxpr
+        return split_by_unknowns(jaxpr, *args, **kwargs)
+
+    loops._scan_known_hoisting = lambda jaxpr, *args: hoist(_pinned(jaxpr, effect), *args)
+    _REMAT_RULES[primitives.scan_p] = remat_rule
+    pe.partial_eval_jaxpr_nounits = split
+
+
+def _pinned(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
+    return _pin_equations(jaxpr, effect) if effect in jaxpr.effects else jaxpr
+
+
+@weak_cache
+def _pin_equations(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
+    def pin(eqn: Any) -> Any:
+        if effect not in eqn.effects:
+            return eqn
+        if eqn.primitive is primitives.jit_p:  # Its other equations may still be hoisted.
+            return eqn.replace(params=dict(eqn.params, jaxpr=_pinned(eqn.params["jaxpr"], effect)))
+        return eqn.replace(primitive=_pin_p, params={"eqn": eqn})
+
+    open_jaxpr, consts = parts(jaxpr)
+    return ClosedJaxpr(open_jaxpr.replace(eqns=[pin(eqn) for eqn in open_jaxpr.eqns]), consts)
+
+
+def _stage_pinned(trace: Any, *tracers: Any, eqn: Any) -> list[Any]:
+    """Stages the original equation, even if all its inputs are known."""
+    ins = [trace.instantiate_const(t) for t in tracers]
+    outs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(v.aval), None) for v in eqn.outvars]
+    effs = {
+        e.replace(eqn.invars.index(e.input)) if isinstance(e, effects.JaxprInputEffect) else e
+        for e in eqn.effects
+    }
+    source = source_info_util.current().replace(name_stack=eqn.source_info.name_stack)
+    recipe = pe.new_eqn_recipe(trace, ins, outs, eqn.primitive, eqn.params, effs, source)
+    for out in outs:
+        out.recipe = recipe
+    trace.effect_handles.append(pe.EffectHandle(ins, recipe))
+    return outs
+
+
+_pin_p = Primitive("pin")
+_pin_p.multiple_results = True
+pe.custom_partial_eval_rules[_pin_p] = _stage_pinned

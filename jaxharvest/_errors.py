@@ -1,0 +1,56 @@
+"""The errors we raise, and the pieces their messages share."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+from types import FrameType
+
+import jax
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+
+
+class HarvestError(ValueError):
+    """Raised for whatever jaxharvest cannot answer correctly.
+
+    The message names the site, the line that sowed it, the cause and the cure.
+
+    >>> try:
+    ...     jh.reap(jnp.sin)(1.0)
+    ... except jh.HarvestError as error:
+    ...     print(str(error)[:36])
+    No site has the tag 'intermediates'.
+    """
+
+
+class UsageError(HarvestError):
+    """An argument or option makes no sense, whatever the program."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message} (Called at {caller()}.)")
+
+
+class MissingSiteError(HarvestError):
+    """A plant, a pattern or a tag matches nothing."""
+
+
+class SiteError(HarvestError):
+    """What was asked of a site does not fit it."""
+
+
+class UnsupportedError(HarvestError):
+    """A site is somewhere that we cannot follow it."""
+
+
+def caller() -> str:
+    """Returns `file:line` of the innermost frame that is neither ours nor JAX's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def closest(name: str, candidates: Iterable[str]) -> list[str]:
+    """Returns the few candidates that are most like `name`, best first."""
+    return difflib.get_close_matches(name, list(candidates), n=5, cutoff=0.0)

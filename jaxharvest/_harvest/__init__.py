@@ -1,0 +1,1 @@
+"""Sowing, reaping and planting: a handler on the interpreter."""

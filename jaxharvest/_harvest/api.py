@@ -1,0 +1,120 @@
+"""`reap`, `call_and_reap`, `plant` and `harvest`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+
+from .ledger import Ledger, nested
+from .options import OptionsDict, parse
+from .sow import checked_function
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Reaps = dict[str, Any]
+Plants = Mapping[str, Any]
+
+
+def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, Reaps]:
+    """Turns `f` into a function that returns the values that `f` sows, as a dict.
+
+    >>> def f(x):
+    ...     return jax.lax.fori_loop(0, 3, lambda _, h: jh.sow(2 * h, "h", mode="append"), x)
+    >>> jh.reap(f)(1)
+    {'h': Array([2, 4, 8], dtype=int32)}
+
+    Args:
+        f: Any function.
+        **options: The same for every harvest.
+
+            - `tag="intermediates"`: the tag to act on.
+            - `exclusive=False`: whether to hide other tags from outer harvests.
+            - `allowlist=None`, `blocklist=()`: a pattern, several, or a predicate on the path.
+            - `missing="raise"`: or `"ignore"`, to allow plants and patterns that match nothing.
+            - `select=None`: `{pattern: jh.at[index]}` keeps only `reaps[name][index]`.
+            - `reduce=None`: a function, or `{pattern: function}`, applied to each execution.
+            - `capacity=None`: `n`, or `{pattern: n}`, reaps append sites as a `Buffer` of `n` rows.
+    """
+    run = _harvester(f, options, "reap")
+    return like(f, lambda *args, **kwargs: run(None, args, kwargs)[1])
+
+
+def call_and_reap(
+    f: Callable[P, T], /, **options: Unpack[OptionsDict]
+) -> Callable[P, tuple[T, Reaps]]:
+    """Like `reap`, but the function returns `(out, reaps)`.
+
+    >>> jh.call_and_reap(lambda x: jh.sow(x + 1, "y") * 2)(1)
+    (4, {'y': Array(2, dtype=int32)})
+    """
+    run = _harvester(f, options, "call_and_reap")
+    return like(f, lambda *args, **kwargs: run(None, args, kwargs))
+
+
+def plant(
+    f: Callable[P, T], /, **options: Unpack[OptionsDict]
+) -> Callable[Concatenate[Plants, P], T]:
+    """Turns `f` into a function of `(plants, *args, **kwargs)` that replaces or edits its sites.
+
+    `plants` maps paths or patterns to values, functions, `jh.indexed` functions, `jh.on_grad`
+    functions or `jh.at` edits. Sites that no value replaced are passed on to outer harvests. The
+    options are those of `reap`.
+
+    >>> def f(x):
+    ...     return jh.sow(x + 1, "y").sum()
+    >>> x = jnp.array([1, 2])
+    >>> [int(jh.plant(f)({"y": p}, x)) for p in (0, jnp.square, jh.at[0].set(10))]
+    [0, 13, 13]
+    """
+    run = _harvester(f, options, "plant", reaps=False)
+    return _with_plants(f, lambda plants, /, *args, **kwargs: run(plants, args, kwargs)[0])
+
+
+def harvest(
+    f: Callable[P, T], /, **options: Unpack[OptionsDict]
+) -> Callable[Concatenate[Plants, P], tuple[T, Reaps]]:
+    """Plants and reaps at once: `harvest(f)(plants, *args, **kwargs)` returns `(out, reaps)`.
+
+    An edited site is reaped after its edit. One that a value replaced is not reaped.
+
+    >>> def f(x):
+    ...     return jh.sow(jh.sow(x, "a") + 1, "b")
+    >>> jh.harvest(f)({"a": 5}, jnp.array(0))[1]
+    {'b': Array(6, dtype=int32)}
+    """
+    run = _harvester(f, options, "harvest")
+    return _with_plants(f, lambda plants, /, *args, **kwargs: run(plants, args, kwargs))
+
+
+def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = True) -> Any:
+    checked_function(f, taker)
+    parsed = parse(options, taker)
+
+    def run(plants: Any, args: Any, kwargs: Any) -> tuple[Any, Reaps]:
+        ledger = Ledger(parsed, plants, reaps)
+        out = ledger.run(lambda: f(*args, **kwargs))
+        return out, nested(ledger.reaped())
+
+    return run
+
+
+def like(f: Any, wrapper: Any) -> Any:
+    """Gives `wrapper` the name, docstring and signature of `f`, but none of its attributes."""
+    wrapper.__name__ = wrapper.__qualname__ = type(f).__name__
+    return functools.update_wrapper(wrapper, f, updated=())
+
+
+def _with_plants(f: Any, wrapper: Any) -> Any:
+    """`jit` finds static and donated arguments by the signature, so that must show the plants."""
+    like(f, wrapper)
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        signature = inspect.signature(f)
+        name = "plants"
+        while name in signature.parameters:
+            name += "_"
+        first = inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY)
+        wrapper.__signature__ = signature.replace(
+            parameters=[first, *signature.parameters.values()]
+        )
+    return wrapper

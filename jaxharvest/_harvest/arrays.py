@@ -1,0 +1,103 @@
+"""Turns what people plant into arrays of a site's type, and other small typed operations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .. import _compat
+from .._compat import Aval
+from .._interpreter.maps import per_lane_message
+from .address import is_known
+from .at import as_array
+from .site import Misfit, describe
+
+_KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
+
+
+def as_leaves(value: Any, tree: Any, avals: Sequence[Aval], what: str) -> list[Any]:
+    """An array of the right dtype for each leaf of a site. A lone scalar serves them all."""
+    if jax.tree_util.all_leaves([value]) and not np.ndim(value):
+        parts = [value] * tree.num_leaves
+    else:
+        try:
+            parts = tree.flatten_up_to(value)
+        except (TypeError, ValueError):
+            raise Misfit(
+                f"{what} has the structure {jax.tree.structure(value)}, but the site's value is "
+                f"{describe(tree, avals)}. Give the same structure, or one scalar for all."
+            ) from None
+    return [_cast(part, aval.dtype, what) for part, aval in zip(parts, avals, strict=True)]
+
+
+def _cast(value: Any, dtype: Any, what: str) -> Any:
+    array = as_array(value)
+    if array.dtype == dtype:
+        return array if isinstance(array, jax.Array) else array.copy()
+    have, want = _kind(array.dtype), _kind(dtype)
+    if have is None and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise Misfit(f"{what} holds {value!r:.60}, where it needs an array of {dtype}.")
+    if have is None or want is None or have > want:
+        raise Misfit(
+            f"{what} has dtype {array.dtype}, which does not fit {dtype}. Plants are cast only "
+            "upwards, in bool < int < float < complex, and keys take only keys of their own kind."
+        )
+    if have == want == _KINDS.index(np.integer) and not isinstance(array, jax.core.Tracer):
+        limits, known = jnp.iinfo(dtype), np.asarray(array)
+        if known.size and not limits.min <= int(known.min()) <= int(known.max()) <= limits.max:
+            raise Misfit(
+                f"{what} holds integers that {dtype} cannot. Cast it yourself, if you mean to."
+            )
+    return array.astype(dtype)
+
+
+def _kind(dtype: Any) -> int | None:
+    return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def broadcasts(shape: Sequence[Any], target: Sequence[Any]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in pairs)
+
+
+def with_rank(x: Any, rank: int) -> Any:
+    return x if x.ndim == rank else x.reshape((1,) * (rank - x.ndim) + x.shape)
+
+
+def conform(x: Any, aval: Aval) -> Any:
+    """Gives an array that broadcasts to a site's type exactly that type."""
+    if jax.typeof(x) == aval and isinstance(x, jax.Array):
+        return x
+    if not jax.typeof(x).manual_axis_type.varying <= aval.manual_axis_type.varying:
+        raise Misfit(per_lane_message("it", "a `shard_map`"))
+    x = jnp.asarray(x) if x.shape == aval.shape else jnp.broadcast_to(x, aval.shape)
+    if jax.typeof(x).weak_type != aval.weak_type:
+        x = _compat.convert(x, aval.dtype, aval.weak_type)
+    return _compat.vary(sharded_like(x, aval), aval.manual_axis_type.varying)
+
+
+def sharded_like(x: Any, aval: Aval) -> Any:
+    """Under explicit mesh axes, sharding is part of the type."""
+    if tuple(jax.typeof(x).sharding.spec) == tuple(aval.sharding.spec):
+        return x
+    mesh = jax.typeof(x).sharding.mesh if aval.sharding.mesh.empty else aval.sharding.mesh
+    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*aval.sharding.spec)))
+
+
+def strong(x: Any) -> Any:
+    """A JAX array whose dtype does not give way to others."""
+    weak = not isinstance(x, jax.Array) or jax.typeof(x).weak_type
+    return _compat.convert(x, jax.typeof(x).dtype, False) if weak else x
+
+
+def where(condition: Any, new: Any, old: Any) -> Any:
+    """`jnp.where`, with a condition over the first axes that may be known already."""
+    if is_known(condition, True) and np.shape(new) == np.shape(old):
+        return new
+    if np.ndim(condition):
+        rank = max(np.ndim(new), np.ndim(old))
+        condition = condition.reshape(condition.shape + (1,) * (rank - condition.ndim))
+    return jnp.where(condition, new, old)

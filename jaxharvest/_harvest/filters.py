@@ -1,0 +1,76 @@
+"""Handlers that rename or silence sows. None needs a channel."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from .._compat import Aval, Params
+from .._interpreter.frame import Frame
+from .._interpreter.handler import Claim, Handler
+from .primitives import UNHARVESTED, Value, blank_ticket, echo_p, sow_p
+from .site import Name, Sown
+
+
+class _Filter(Handler):
+    def wants(self, sown: Sown) -> bool:
+        return True
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if (primitive is sow_p or primitive is echo_p) and self.wants(params["sown"]):
+            return Claim(None, params["sown"])
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rename(_Filter):
+    """Puts sites under a scope."""
+
+    scope: tuple[str, ...]
+    absolute: bool
+
+    def wants(self, sown: Sown) -> bool:
+        return not sown.absolute
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        scope, name = params["sown"].name
+        sown = params["sown"].but(name=Name(self.scope + scope, name), absolute=self.absolute)
+        return primitive.bind(*args, **dict(params, sown=sown))
+
+
+@dataclasses.dataclass(frozen=True)
+class Remove(_Filter):
+    """Removes the sites of one tag if `own`, and those of every other if `others`."""
+
+    tag: Hashable
+    own: bool
+    others: bool
+
+    def wants(self, sown: Sown) -> bool:
+        return self.own if sown.tag == self.tag else self.others
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return UNHARVESTED[primitive](*args, **params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay(_Filter):
+    """Turns a second run of sites into echoes, which take plants but are not reaped again."""
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        sown = params["sown"]
+        if primitive is echo_p:
+            return echo_p.bind(*args, **dict(params, lost=True))
+        if not sown.editable:
+            return []
+        leaves = args[: sown.tree.num_leaves]
+        ticket = blank_ticket(leaves)
+        outs = echo_p.bind(ticket, *leaves, sown=sown, recipe=Value(), lost=True)
+        return [*outs, ticket] if sown.ticketed else outs

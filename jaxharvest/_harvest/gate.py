@@ -1,0 +1,99 @@
+"""Which tags are being harvested on this thread. `sow` binds nothing for any other.
+
+The gate is part of JAX's cache keys, so a warm `jit` is traced again when it opens. For the same
+reason it holds as little as it can: each new value retraces every function.
+"""
+
+import contextlib
+import contextvars
+import enum
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from .site import Name
+
+
+class Level(enum.IntEnum):
+    """How much a sow must let a harvest do."""
+
+    CLOSED = 0
+    READ = 1
+    EDIT = 2
+    PROBE = 3  # Take the gradient.
+
+
+class Gate(NamedTuple):
+    """The tags that are open to each level or higher, and the frozen sites to trace again."""
+
+    read: frozenset[Hashable] = frozenset()
+    edit: frozenset[Hashable] = frozenset()
+    probe: frozenset[Hashable] = frozenset()
+    thawed: frozenset[Name] = frozenset()
+
+    def level(self, tag: Hashable) -> Level:
+        if tag not in self.read:
+            return Level.CLOSED
+        return Level.PROBE if tag in self.probe else Level.EDIT if tag in self.edit else Level.READ
+
+    def opened(self, tag: Hashable, level: Level) -> "Gate":
+        tags = (frozenset([tag] if level >= least else []) for least in list(Level)[1:])
+        return self.union(Gate(*tags))
+
+    def union(self, other: "Gate") -> "Gate":
+        return Gate(*(a | b for a, b in zip(self, other, strict=True)))
+
+
+# Made once, at import: making one is not thread-safe, and recompiles every warm `jit`.
+gate: Any = jax.make_user_context(Gate())
+
+
+# `sow` gives Python and NumPy leaves back as they are, unless they are planted. It has to decide
+# while it is traced, so it asks the plants around it. A trace that froze a site is cached like any
+# other, so the site is remembered, and a later plant of it changes the gate to get a new trace.
+
+
+class _Planter(NamedTuple):
+    tag: Hashable
+    may_plant: Callable[[Name], bool]
+    scope: tuple[str, ...] = ()
+
+
+_planters: contextvars.ContextVar[tuple[_Planter, ...]] = contextvars.ContextVar("planters")
+_frozen: dict[Hashable, dict[Name, None]] = {}
+
+
+@contextlib.contextmanager
+def _asking(planters: tuple[_Planter, ...]) -> Iterator[None]:
+    token = _planters.set(planters)
+    try:
+        yield
+    finally:
+        _planters.reset(token)
+
+
+def planting(tag: Hashable, may_plant: Callable[[Name], bool]) -> Any:
+    """A context in which the sites that `may_plant` accepts do not freeze."""
+    return _asking((*_planters.get(()), _Planter(tag, may_plant)))
+
+
+def nesting(scope: tuple[str, ...], absolute: bool) -> Any:
+    planters = _planters.get(())
+    return _asking(
+        tuple(p._replace(scope=scope if absolute else p.scope + scope) for p in planters)
+    )
+
+
+def freezes(tag: Hashable, name: str) -> bool:
+    """Whether a site's Python and NumPy leaves may come back as they are."""
+    planters = [planter for planter in _planters.get(()) if planter.tag == tag]
+    if any(planter.may_plant(Name(planter.scope, name)) for planter in planters):
+        return False
+    for scope in [planter.scope for planter in planters] or [()]:
+        _frozen.setdefault(tag, {})[Name(scope, name)] = None
+    return True
+
+
+def thawing(tag: Hashable, may_plant: Callable[[Name], bool]) -> Gate:
+    return Gate(thawed=frozenset(filter(may_plant, list(_frozen.get(tag, ())))))

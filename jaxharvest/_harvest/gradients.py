@@ -1,0 +1,225 @@
+"""`reap_grads`: the forward pass is a harvest with probes, and the backward pass collects them."""
+
+import contextlib
+import dataclasses
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from .._compat import Aval, Params
+from .._errors import UsageError
+from .._interpreter.derivatives import filled, is_inexact
+from .._interpreter.frame import Context, Frame
+from .._interpreter.handler import Claim, Handler, Survey
+from .._interpreter.trace import interpret
+from .address import resolve
+from .api import like
+from .at import at
+from .buffer import Buffer, SameRows
+from .ledger import Ledger, nested
+from .options import OptionsDict, parse
+from .probe import gradient_p
+from .record import Record
+from .site import Layout
+from .sow import checked_function
+from .stores import Window, assemble, zeros
+
+
+def reap_grads(
+    f: Callable[..., Any],
+    /,
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    **options: Unpack[OptionsDict],
+) -> Callable[..., tuple[Any, ...]]:
+    """Turns a loss into a function that returns `(loss, reaps, grads)`, from one backward pass.
+
+    `grads` holds d loss / d value along all paths, laid out as `reaps` is. `select` and `reduce`
+    apply to each gradient as they do to its value. Leaves that are not floats get `float0`.
+
+    >>> def loss(x):
+    ...     return jax.lax.fori_loop(0, 3, lambda _, h: jh.sow(2 * h, "h", mode="append"), x)
+    >>> _, reaps, grads = jh.reap_grads(loss)(1.0)
+    >>> print(reaps["h"], grads["h"])
+    [2. 4. 8.] [4. 2. 1.]
+
+    Args:
+        f: A function that returns a real scalar.
+        argnums: As for `jax.grad`. If given, these arguments' gradients are a fourth result.
+        has_aux: Whether `f` returns `(loss, aux)`, which is then the first result.
+        **options: Those of `reap`.
+    """
+    checked_function(f, "reap_grads")
+    parsed = parse(options, "reap_grads")
+    single = hasattr(argnums, "__index__")
+    try:
+        numbers = (
+            [] if argnums is None else [*map(operator.index, [argnums] if single else argnums)]
+        )  # type: ignore[arg-type]
+    except TypeError:
+        raise UsageError(f"`argnums` must be an int or several, but got {argnums!r}.") from None
+
+    def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        positions = _positions(numbers, args)
+        ledger = Ledger(parsed)
+        # Not passed through `jax.vjp`, since it need not be a pytree of arrays.
+        aux_trees = []
+
+        def forward(seed: Any, *moving: Any) -> Any:
+            given = dict(zip(positions, moving, strict=True))
+            ledger.token = lambda layout, varying: _token(seed, layout, varying)
+            out = ledger.run(lambda: f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs))
+            loss, aux = _split(out, has_aux)
+            tokens = [cell.token for cell in ledger.frame.cells.values()]
+            leaves, tree = jax.tree.flatten(aux)
+            is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
+            aux_trees.append((tree, is_array, filled(is_array, [None] * len(leaves), leaves)))
+            reaped = OrderedDict(ledger.reaped())
+            return (loss, tokens), ([x for x in leaves if isinstance(x, jax.Array)], reaped)
+
+        moving = [args[i] for i in positions]
+        outs, pullback, (aux, reaps) = jax.vjp(forward, np.float32(0), *moving, has_aux=True)
+        backward = _Backward(ledger, reaps)
+        _, *arg_grads = backward.run(lambda: pullback(jax.tree.map(jnp.ones_like, outs)))
+        ((tree, is_array, others),) = aux_trees
+        first = (
+            (outs[0], jax.tree.unflatten(tree, filled(is_array, aux, others)))
+            if has_aux
+            else outs[0]
+        )
+        result = (first, nested(reaps), nested(backward.gradients()))
+        return (
+            result if argnums is None else (*result, arg_grads[0] if single else tuple(arg_grads))
+        )
+
+    return like(f, wrapper)
+
+
+def _positions(numbers: Sequence[int], args: Sequence[Any]) -> list[int]:
+    if not all(-len(args) <= i < len(args) for i in numbers):
+        raise UsageError(
+            f"`argnums` is {numbers}, but the call has {len(args)} positional arguments."
+        )
+    positions = [i % len(args) for i in numbers]
+    if len(set(positions)) < len(positions):
+        raise UsageError(f"`argnums` names an argument twice: {numbers}.")
+    for i in positions:
+        for leaf in jax.tree.leaves(args[i]):
+            if not jax.extend.core.valid_jaxtype(leaf) or not is_inexact(leaf):
+                raise UsageError(
+                    f"Argument {i} is in `argnums`, so it must hold only floats, but it holds "
+                    f"{leaf!r:.60}."
+                )
+    return positions
+
+
+def _split(out: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise UsageError("With `has_aux`, the function must return a pair `(loss, aux)`.")
+    loss, aux = out if has_aux else (out, None)
+    aval = jax.typeof(loss) if jax.extend.core.valid_jaxtype(loss) else None
+    if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
+        got = f"a {type(loss).__name__}" if aval is None else aval.str_short()
+        raise UsageError(
+            f"`reap_grads` needs a loss that is one real float, but the function returns {got}. "
+            "Sum it, or pass `has_aux=True` and return `(loss, aux)`."
+        )
+    return loss, aux
+
+
+def _token(seed: Any, layout: Layout, varying: frozenset[Hashable]) -> Any:
+    return zeros(layout.lanes, (), jax.typeof(seed), varying) + seed
+
+
+@dataclasses.dataclass(frozen=True)
+class _Collector(Handler):
+    """Writes each probe's gradient to the place where its value was reaped."""
+
+    stateless = False
+    in_rules = None
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive is not gradient_p:
+            return None
+        name, _ = params["label"]
+        return Claim(name, f"The gradient of site {name.path!r}")
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        (name, signature), (hit, *rest) = params["label"], args
+        views, store = frame.consts[name]
+        steps, grads = rest[: signature.depth or 0], rest[signature.depth or 0 :]
+        floats = [is_inexact(aval) for aval in signature.avals]
+        others = [
+            None if f else jnp.zeros(a.shape, a.dtype)
+            for a, f in zip(signature.avals, floats, strict=True)
+        ]
+        leaves = filled(floats, grads, others)
+        frame.cells[name] = store.write(frame.cells[name], views[signature], leaves, hit, steps)
+        return []
+
+
+class _Backward:
+    """The backward pass of a finished forward harvest, whose shapes are therefore known."""
+
+    def __init__(self, ledger: Ledger, reaps: Any) -> None:
+        self._records, self._reaps = ledger.records, reaps
+        self._frame = Frame(Context(_Collector()))
+
+    def run(self, f: Callable[[], Any]) -> Any:
+        return interpret(self._frame, f, self._prepare)
+
+    @contextlib.contextmanager
+    def _prepare(self, frame: Frame, survey: Survey, direct: bool) -> Iterator[None]:
+        for name in survey:
+            if name is not None and name not in frame.cells:
+                self._open(self._records[name])  # type: ignore[index]
+        yield
+
+    def _open(self, record: Record) -> None:
+        reaper, reaped = record.reaper, self._reaps[record.name]
+        assert reaper is not None
+        layout, view = record.layout(reaper.use, complete=True), reaper.view
+        store: Any
+        if reaper.is_buffered:
+            values = [jnp.zeros_like(x) for x in jax.tree.leaves(reaped.values)]
+            store, cell = SameRows(), (values, reaped.steps)
+        else:
+            address = view.addresses[0] if view.addresses else resolve(at[...], layout, ())
+            store = Window(address if layout.append else None)
+            cell = store.empty(layout, view)
+        self._frame.consts[record.name] = (OrderedDict(reaper.views), store)
+        self._frame.cells[record.name] = cell
+
+    def gradients(self) -> dict[Any, Any]:
+        return {name: self._gradient(self._records[name], r) for name, r in self._reaps.items()}
+
+    def _gradient(self, record: Record, reaped: Any) -> Any:
+        reaper = record.reaper
+        assert reaper is not None
+        if record.name not in self._frame.cells:
+            self._open(record)
+        cell = self._frame.cells[record.name]
+        layout = record.layout(reaper.use, complete=True)
+        leaves = cell[0] if reaper.is_buffered else assemble(cell, reaper.view, layout)
+        floats = [is_inexact(aval) for aval in reaper.use.info.avals]
+        if reaper.reduce is not None:
+            leafwise = reaper.tree == record.sown.tree and any(floats)
+            pairs = zip(floats, leaves, strict=False)
+            floats = (
+                [f or is_inexact(x) for f, x in pairs] if leafwise else [any(floats)] * len(leaves)
+            )
+        leaves = [
+            x if f else np.zeros(x.shape, jax.dtypes.float0)
+            for x, f in zip(leaves, floats, strict=True)
+        ]
+        values = jax.tree.unflatten(reaper.tree, leaves)
+        return Buffer(values, reaped.count, reaped.steps) if reaper.is_buffered else values

@@ -1,0 +1,173 @@
+"""The handler that runs a site's plan at each execution."""
+
+import dataclasses
+import functools
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from .. import _compat
+from .._compat import Aval, Params
+from .._interpreter.frame import Frame, as_index
+from .._interpreter.handler import Claim, Handler, Lane
+from .arrays import conform
+from .filters import Remove, Replay
+from .plants import Fitted
+from .primitives import TICKET_SIZE, UNHARVESTED, Value, echo_p, sow_p, ticket_aval
+from .probe import probe
+from .site import Execution, Name, Sown, blame
+from .stores import View
+
+
+class Echoes(NamedTuple):
+    """The key of a site's echoes, which have no layout of their own."""
+
+    of: Name
+
+
+class Signature(NamedTuple):
+    """What an action is made for. `depth` is None where the site has no cursor."""
+
+    tree: Any
+    avals: tuple[Aval, ...]
+    lanes: tuple[Lane, ...]
+    depth: int | None
+    differentiated: bool
+
+    @classmethod
+    def of(cls, execution: Execution, lanes: tuple[Lane, ...], depth: int | None) -> "Signature":
+        sown = execution.sown
+        return cls(sown.tree, execution.avals, lanes, depth, sown.differentiated)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Action:
+    """What to do at executions of one type.
+
+    Attributes:
+        plant: The edit, unless there is none or the frame feeds the value.
+        reads: For each leading axis, whether the plant depends on it. Empty if on none.
+    """
+
+    plant: Fitted | None = None
+    view: View | None = None
+    reads: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """What to do at a site: its constant in the frame. A site with nothing to do has none.
+
+    Attributes:
+        store: Writes views to the cell. Without one they go to the log.
+        planted: Whether the site has a plant, and `replaced` whether that is a value.
+        probed: Whether its gradient is wanted.
+    """
+
+    actions: Mapping[Signature, Action] = dataclasses.field(default_factory=OrderedDict)
+    store: Any = None
+    planted: bool = dataclasses.field(default=False, metadata={"static": True})
+    replaced: bool = dataclasses.field(default=False, metadata={"static": True})
+    probed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+class Cell(NamedTuple):
+    kept: Any = None
+    token: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Harvester(Handler):
+    """Handles the sites of a tag. It `passes` them on to an outer harvest, or else consumes them."""
+
+    tag: Hashable
+    exclusive: bool
+    passes: bool
+
+    stateless = False
+    in_replay = Replay()
+
+    @property
+    def in_rules(self) -> Handler | None:
+        removes = self.exclusive or not self.passes
+        return Remove(self.tag, own=not self.passes, others=self.exclusive) if removes else None
+
+    def alters(self, const: Plan | None) -> bool:
+        return const is not None and (const.planted or const.probed)
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive is not sow_p and primitive is not echo_p:
+            return None
+        sown = params["sown"]
+        if sown.tag != self.tag:
+            return Claim(None, sown) if self.exclusive else None
+        count = sown.tree.num_leaves
+        if primitive is echo_p:
+            echo = Execution(sown, tuple(avals[1 : count + 1]), lost=params["lost"])
+            return Claim(Echoes(sown.name), echo)
+        return Claim(sown.name, Execution(sown, tuple(avals[:count]), *avals[count:]))
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        plan = frame.consts.get(claim.key)
+        if plan is None:
+            run = primitive.bind if self.passes and claim.key else UNHARVESTED[primitive]
+            return run(*args, **params)
+        passes = self.passes and not plan.replaced
+        with blame(params["sown"]):
+            if primitive is sow_p:
+                return _execute(frame, claim, plan, passes, args)
+            action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
+            return params["recipe"](functools.partial(_echo, action, claim.info, passes), *args)
+
+
+def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
+    key, execution = claim
+    sown: Sown = execution.sown
+    leaves, preds = args[: len(execution.avals)], args[len(execution.avals) :]
+    pred = preds[0] if preds else True
+    counted = key in frame.cursors
+    steps = frame.steps(key) if counted and sown.mode == "append" else ()
+    position = (*frame.indices, *steps)
+    signature = Signature.of(execution, frame.context.lanes, len(steps) if counted else None)
+    action = plan.actions[signature]
+
+    if plan.planted:
+        leaves = frame.take(key) if action.plant is None else action.plant(leaves, position)
+        leaves = [conform(x, aval) for x, aval in zip(leaves, execution.avals, strict=True)]
+    if plan.probed:
+        kept, token = frame.cells[key]
+        leaves, token = probe((key, signature), sown.mode != "append", leaves, token, pred, steps)
+        frame.cells[key] = Cell(kept, token)
+    if action.view is not None and plan.store is None:
+        frame.emit(key, tuple(action.view(leaves)))
+    elif action.view is not None:
+        kept, token = frame.cells[key]
+        frame.cells[key] = Cell(plan.store.write(kept, action.view, leaves, pred, steps), token)
+
+    outs = (sow_p.bind if passes else UNHARVESTED[sow_p])(*leaves, *preds, sown=sown)
+    if sown.ticketed and action.reads:
+        # A ticket is a stack: each harvest's indices go in front of those of the ones around it.
+        mine = [as_index(i if read else 0) for i, read in zip(position, action.reads, strict=True)]
+        ticket = jnp.concatenate([jnp.stack(mine), outs[-1]])[:TICKET_SIZE]
+        outs[-1] = _compat.vary(ticket, ticket_aval(execution.avals).manual_axis_type.varying)
+    return outs
+
+
+def _echo(action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any) -> list[Any]:
+    assert action.plant is not None
+    count = len(action.reads)
+    position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
+    edited = action.plant(leaves, position)
+    edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
+    if not passes:
+        return edited
+    rest = jnp.roll(ticket, -count) if count else ticket
+    return echo_p.bind(rest, *edited, sown=echo.sown, recipe=Value(), lost=echo.lost)

@@ -1,0 +1,94 @@
+"""Where JAX's transformations would lose, repeat or merge sites, before a harvest can see them.
+
+Installed at the first harvest. Code that holds no site gets JAX's own rule.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive, jaxprs_in_params, primitives
+
+from .. import _compat
+from .._compat import Aval, Jaxpr, Params
+from .._interpreter import deferred
+from .._interpreter.handler import Claim, Handler, Lane
+from .._interpreter.replay import transform
+from .._interpreter.survey import survey_jaxpr
+from .filters import Replay
+from .gate import Gate, gate
+from .primitives import sow_effect, sow_p
+
+
+@_compat.once
+def install() -> None:
+    _compat.hook_batcher(primitives.cond_p, _batch_cond)
+    _compat.hook_batcher(primitives.while_p, _batch_while)
+    _compat.hook_batched_shard_map(_is_deferring, _batch_shard_map)
+    _compat.hook_custom_rules(_keep_gate_open)
+    _compat.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
+    _compat.keep_inside_scans(sow_effect)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Find(Handler):
+    """Surveys the sows in a jaxpr, and the custom rules that may turn out to hold some."""
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        return Claim(params["sown"].editable, params["sown"]) if primitive is sow_p else None
+
+
+def _is_editable(params: Params) -> bool:
+    return any(True in survey_jaxpr(jaxpr, _Find()) for jaxpr in jaxprs_in_params(params))
+
+
+def _is_deferring() -> bool:
+    return bool(gate.value.read) and deferred.may_defer()
+
+
+def _must_defer(params: Params) -> bool:
+    jaxprs = list(jaxprs_in_params(params))
+    if any(sow_effect in jaxpr.effects for jaxpr in jaxprs):
+        return deferred.may_defer()
+    return _is_deferring() and any(survey_jaxpr(jaxpr, _Find()) for jaxpr in jaxprs)
+
+
+def _batch_cond(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+    """With a batched index, JAX would run every branch on every lane."""
+    if dims[0] is None or not _must_defer(params):
+        return original(axis_data, args, dims, **params)
+    return deferred.defer(
+        functools.partial(primitives.cond_p.bind, **params), axis_data, args, dims
+    )
+
+
+def _batch_while(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+    """With a batched condition, JAX would run the body on lanes that have finished."""
+    bind = functools.partial(primitives.while_p.bind, **params)
+    if _must_defer(params):
+        lane = Lane(**_compat.vmap_axis(axis_data))
+        batched, _ = deferred.batch_now(deferred.trace_lane(bind, lane, args, dims), lane, dims)
+        (loop,) = (eqn for eqn in batched.eqns if eqn.primitive is primitives.while_p)
+        if loop.params["cond_jaxpr"].out_avals[0].ndim > params["cond_jaxpr"].out_avals[0].ndim:
+            return deferred.defer(bind, axis_data, args, dims)
+    return original(axis_data, args, dims, **params)
+
+
+def _batch_shard_map(jaxpr: Jaxpr, axis_data: Any, args: Any, dims: Any) -> Any:
+    """JAX would move the `vmap` inside the `shard_map`, and so swap their axes."""
+    rule = deferred.defer if _must_defer({"jaxpr": jaxpr}) else deferred.batch
+    return rule(functools.partial(_compat.evaluate, jaxpr), axis_data, args, dims)
+
+
+def _keep_gate_open(subfuns: Sequence[Any]) -> Sequence[Any]:
+    """A rule is traced when it is first needed, maybe after the harvest, and then memoised."""
+    fun, *rules = subfuns
+    if not gate.value.read or _compat.is_jax_function(fun, rules[0]):
+        return subfuns
+    return (fun, *(_compat.run_through(rule, _with_gate, gate.value) for rule in rules))
+
+
+def _with_gate(then: Gate, f: Callable[..., Any], *args: Any) -> Any:
+    with gate(gate.value.union(then)):
+        return f(*args)

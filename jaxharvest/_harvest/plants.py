@@ -1,0 +1,333 @@
+"""The kinds of plant, and how each is fitted to one type of execution."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._compat import Aval
+from .._interpreter.derivatives import chosen, filled, is_inexact
+from .._interpreter.frame import Feed, take_row
+from .._interpreter.handler import Lane
+from .._interpreter.staging import stage
+from .._interpreter.trace import handled
+from .address import Address, resolve
+from .arrays import as_leaves, broadcasts, conform, with_rank
+from .at import At, Edit, Index, Step, as_pytree
+from .edits import Combine, Map
+from .filters import Replay
+from .gate import gate
+from .site import Execution, Layout, Misfit, describe
+from .sow import scoped
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Indexed:
+    fn: Callable[..., Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnGrad:
+    fn: Callable[[Any], Any]
+
+
+def indexed(fn: Callable[..., Any]) -> Indexed:
+    """A function plant that also gets the execution's index on each append axis.
+
+    >>> def f(xs):
+    ...     return jax.lax.map(lambda x: jh.sow(x, "x", mode="append"), xs)
+    >>> jh.plant(f)({"x": jh.indexed(lambda x, step: x * step)}, jnp.ones(3))
+    Array([0., 1., 2.], dtype=float32)
+    """
+    return Indexed(as_pytree(fn, "indexed"))
+
+
+def on_grad(fn: Callable[[Any], Any]) -> OnGrad:
+    """A plant that leaves a site's value alone, and applies `fn` to its gradient.
+
+    >>> def f(x):
+    ...     return 5 * jh.sow(x, "h")
+    >>> clip = jh.on_grad(lambda g: jnp.clip(g, -1, 1))
+    >>> float(jax.grad(lambda x: jh.plant(f)({"h": clip}, x))(0.0))
+    1.0
+    """
+    return OnGrad(as_pytree(fn, "on_grad"))
+
+
+class Target(NamedTuple):
+    """What a plant is fitted to.
+
+    Attributes:
+        lanes: The lanes in which it will run. An echo's need not be those of the layout.
+        staged: Whether functions must be traced now, because they will run inside a cached body.
+        echo: Whether it is a second run of the execution, in which nothing may be sown again.
+    """
+
+    execution: Execution
+    layout: Layout
+    lanes: tuple[Lane, ...]
+    staged: bool
+    echo: bool = False
+
+
+class Fitted(Protocol):
+    """A pytree that edits the leaves of one execution, given its place on the leading axes."""
+
+    def reads(self, axis: int) -> bool:
+        """Whether it matters where an execution is on a leading axis."""
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]: ...
+
+
+def replaces(plant: Any, tree: Any) -> bool:
+    """Whether a plant is a value. A callable one is, if it has the site's own structure."""
+    if isinstance(plant, Edit | Indexed | OnGrad | Index | At):
+        return False
+    return not callable(plant) or (tree.num_nodes > 1 and jax.tree.structure(plant) == tree)
+
+
+def fit(plant: Any, target: Target) -> Fitted:
+    """Checks a plant against as much of the site's reaped shape as is known."""
+    sown, avals = target.execution.sown, target.execution.avals
+    if replaces(plant, sown.tree):
+        return _fit_value(plant, target)
+    if isinstance(plant, Edit):
+        return Chain([_fit_step(step, target) for step in plant.steps])
+    if isinstance(plant, Index | At):
+        raise Misfit(
+            f"{plant!r} says where but not what. Add `.set`, `.add`, `.multiply` or `.map`."
+        )
+    if isinstance(plant, OnGrad):
+        if sown.differentiated:  # As with `custom_vjp`, only the innermost derivative sees it.
+            return Chain([])
+        return GradHook(
+            _leaf_function(plant.fn, avals, target._replace(staged=True), gradient=True)
+        )
+    lanes, leading = len(target.layout.lanes), len(target.layout.shape)
+    if isinstance(plant, Indexed):
+        return Function(_leaf_function(plant.fn, avals, target, leading - lanes), (lanes, leading))
+    return Function(_leaf_function(plant, avals, target), (0, 0))
+
+
+def check_complete(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
+    """Checks a plant against the number of rows, which is known only when the program has ended."""
+    if isinstance(fitted, Replacement):
+        _check_value(fitted.arrays, execution.avals, layout)
+    elif isinstance(plant, Edit) and isinstance(fitted, Chain):
+        for step, done in zip(plant.steps, fitted.steps, strict=True):
+            addresses = resolve_all(step.index, execution, layout)
+            if isinstance(done, Combine):
+                _check_operands(step, addresses, done.values, layout)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Replacement:
+    """A value plant. Each array has every leading axis, or none if `leading` is 0."""
+
+    arrays: list[Any]
+    leading: int = dataclasses.field(metadata={"static": True})
+
+    def reads(self, axis: int) -> bool:
+        return axis < self.leading and any(array.shape[axis] != 1 for array in self.arrays)
+
+    def as_feed(self, lanes: int) -> Feed:
+        """Rows that arrive as a scan's `xs` cost less than indexing, above all under `grad`."""
+        depth = self.leading - lanes
+        order = [*range(lanes, self.leading), *range(lanes)]
+        arrays = [a.transpose(*order, *range(self.leading, a.ndim)) for a in self.arrays]
+        return Feed(arrays if lanes and depth else self.arrays, depth)
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        return [functools.reduce(take_row, position[: self.leading], a) for a in self.arrays]
+
+
+def _fit_value(plant: Any, target: Target) -> Replacement:
+    (sown, avals, *_), leading = target.execution, len(target.layout.shape)
+    arrays = as_leaves(plant, sown.tree, avals, "its plant")
+    _check_value(arrays, avals, target.layout)
+    pairs = list(zip(arrays, avals, strict=True))
+    if any(n != 1 for a, aval in pairs for n in a.shape[: max(a.ndim - aval.ndim, 0)]):
+        return Replacement([with_rank(a, leading + aval.ndim) for a, aval in pairs], leading)
+    return Replacement(
+        [a.reshape(a.shape[leading:]) if a.ndim > aval.ndim else a for a, aval in pairs], 0
+    )
+
+
+def _check_value(arrays: Sequence[Any], avals: Sequence[Aval], layout: Layout) -> None:
+    for array, aval in zip(arrays, avals, strict=True):
+        if not _value_fits(array.shape, aval.shape, layout):
+            full = f", or to the reaped shape {layout.describe(aval.shape)} with all its axes"
+            data = " An axis that depends on data (?) takes size 1." * (None in layout.append)
+            raise Misfit(
+                f"its plant has shape {list(array.shape)}, but must broadcast to one execution's "
+                f"shape {list(aval.shape)}{full if layout.shape else ''}.{data}"
+            )
+
+
+def _value_fits(shape: tuple[Any, ...], own: tuple[Any, ...], layout: Layout) -> bool:
+    if len(shape) <= len(own):
+        return broadcasts(shape, own)
+    full = [*layout.shape, *own]
+    if len(shape) != len(full):
+        return False
+    for axis, size in enumerate(layout.shape):
+        if layout.is_growing(axis) and size is not None and not _is_less(shape[axis], size):
+            full[axis] = shape[axis]
+    return broadcasts(shape, full)
+
+
+def _is_less(a: Any, b: Any) -> bool:
+    return isinstance(a, int) and isinstance(b, int) and a < b
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Function:
+    """A function plant, which gets the indices on the leading axes in the range `axes`."""
+
+    fn: Callable[..., list[Any]]
+    axes: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    def reads(self, axis: int) -> bool:
+        return axis in range(*self.axes)
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        return self.fn(list(leaves), *position[slice(*self.axes)])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class GradHook:
+    fn: Callable[[list[Any]], list[Any]]
+
+    def reads(self, axis: int) -> bool:
+        return False
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        floats = [is_inexact(leaf) for leaf in leaves]
+        return filled(floats, _hook_gradient(self.fn, chosen(floats, leaves)), leaves)
+
+
+@jax.custom_vjp
+def _hook_gradient(fn: Any, xs: list[Any]) -> list[Any]:
+    return xs
+
+
+_hook_gradient.defvjp(lambda fn, xs: (xs, fn), lambda fn, cts: (None, fn(cts)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    steps: list[Fitted]
+
+    def reads(self, axis: int) -> bool:
+        return any(step.reads(axis) for step in self.steps)
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        for step in self.steps:
+            leaves = step(leaves, position)
+        return list(leaves)
+
+
+def resolve_all(index: Index, execution: Execution, layout: Layout) -> list[Address]:
+    addresses = [resolve(index, layout, aval.shape) for aval in execution.avals]
+    for address in addresses:
+        address.check(index, layout, str(execution))
+    return addresses
+
+
+def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
+    if len({(a.spans, a.owned_shape) for a in addresses}) > 1:
+        raise Misfit(
+            f"the leaves of its value differ in rank, so {index!r} picks other executions for "
+            "some than for the rest. Spell out the `...`, or sow the leaves apart."
+        )
+
+
+def _fit_step(step: Step, target: Target) -> Fitted:
+    (sown, avals, *_), layout = target.execution, target.layout
+    addresses = resolve_all(step.index, target.execution, layout)
+    if step.op == "map":
+        check_same_executions(step.index, addresses)
+        parts = stage(read_parts, target.lanes, typed(addresses), list(avals)).avals
+        return Map(addresses, _leaf_function(step.operand, parts, target))
+    values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}")
+    _check_operands(step, addresses, values, layout)
+    return Combine(addresses, values, step.op)
+
+
+def _check_operands(
+    step: Step, addresses: Sequence[Address], values: Sequence[Any], layout: Layout
+) -> None:
+    for address, value in zip(addresses, values, strict=True):
+        if step.op != "set" and not jnp.issubdtype(value.dtype, np.number):
+            raise Misfit(f"{step!r} needs numbers, but the site holds {value.dtype}. Use `.set`.")
+        shape = address.result_shape(layout)
+        given = [*[1] * len(shape), *value.shape][value.ndim :]
+        growing = [isinstance(dim, int) and layout.is_growing(dim) for dim in address.dims]
+        if not broadcasts(value.shape, filled(growing, chosen(growing, given), shape)):
+            addressed = ", ".join("?" if n is None else str(n) for n in shape)
+            raise Misfit(
+                f"the value of {step!r} has shape {list(value.shape)}, which does not broadcast "
+                f"to the [{addressed}] that it addresses in {layout.describe(address.shape)}."
+            )
+
+
+def typed(tree: Any) -> Any:
+    return jax.tree.map(jax.typeof, tree)
+
+
+def read_parts(addresses: Sequence[Address], leaves: Sequence[Any]) -> list[Any]:
+    """What one entry addresses in each leaf. Any entry will do, to learn the types."""
+    return [
+        address.read(x, {axis: i.sum(0, np.int32) for axis, i in address.entry_parts().items()})
+        for address, x in zip(addresses, leaves, strict=True)
+    ]
+
+
+def _leaf_function(
+    fn: Callable[..., Any],
+    avals: Sequence[Aval],
+    target: Target,
+    steps: int = 0,
+    gradient: bool = False,
+) -> Callable[..., list[Any]]:
+    """Turns a user's function of a value into one from leaves to leaves of the same types.
+
+    For a `gradient` those are only the inexact leaves, and `fn` sees zeros for the others.
+    """
+    sown = target.execution.sown
+    used = [is_inexact(aval) or not gradient for aval in avals]
+    fn = scoped(fn, sown.name.scope, sown.absolute)
+    silence = Replay() if target.echo and not gradient and gate.value.read else None
+
+    def apply(leaves: list[Any], *steps: Any) -> list[Any]:
+        others = [
+            None if u else jnp.zeros(a.shape, a.dtype) for a, u in zip(avals, used, strict=True)
+        ]
+        value = jax.tree.unflatten(sown.tree, filled(used, leaves, others))
+        result = handled(silence, fn, value, *steps)
+        if not all(used):
+            result = jax.tree.unflatten(
+                sown.tree, filled(used, chosen(used, sown.tree.flatten_up_to(result)), others)
+            )
+        outs = as_leaves(result, sown.tree, avals, "what its function plant returns")
+        if not all(broadcasts(x.shape, aval.shape) for x, aval in zip(outs, avals, strict=True)):
+            raise Misfit(
+                f"its function plant takes {describe(sown.tree, avals)} but returns "
+                f"{describe(sown.tree, outs)}. The rest of the program needs the same shape."
+            )
+        return chosen(used, [conform(x, aval) for x, aval in zip(outs, avals, strict=True)])
+
+    if not target.staged:
+        return apply
+    step = jax.core.ShapedArray((), np.int32)
+    return stage(apply, target.lanes, chosen(used, avals), *[step] * steps)

@@ -1,0 +1,243 @@
+"""The primitives behind `sow`, and how JAX's transformations treat them.
+
+`sow_p` is one execution of a site. It has an effect, so it is neither dropped nor repeated.
+
+A harvest sees the program after the transformations inside it. A plant must still reach the
+site's derivative, and the copies of it that remat recomputes. Each of those is an `echo_p`: a
+pure equation whose recipe says what to make of the plant, and whose ticket says which execution
+it belongs to. With no plant, both primitives are the identity.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Effect, Primitive, Var
+from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .. import _compat
+from .._compat import Aval
+from .._errors import UnsupportedError
+from .._interpreter.deferred import defer, may_defer, vmap
+from .._interpreter.derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose
+from .._interpreter.handler import Lane
+from .site import Sown
+
+
+class SowEffect(Effect):
+    def __repr__(self) -> str:
+        return "Sow"
+
+
+sow_effect = SowEffect()
+_compat.allow_everywhere(SowEffect)
+
+# A ticket holds an execution's index on each leading axis, for each harvest around it.
+TICKET_SIZE = 64
+
+
+def ticket_aval(leaves: Sequence[Aval]) -> Aval:
+    varying = frozenset().union(*(leaf.manual_axis_type.varying for leaf in leaves))
+    if not varying:
+        return jax.core.ShapedArray((TICKET_SIZE,), np.int32)
+    return jax.core.ShapedArray(
+        (TICKET_SIZE,),
+        np.int32,
+        sharding=NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec(None)),
+        manual_axis_type=_compat.ManualAxisType(varying=varying),
+    )
+
+
+def blank_ticket(leaves: Sequence[Any]) -> Any:
+    return ad.zeros_like_aval(ticket_aval([jax.typeof(leaf) for leaf in leaves]))
+
+
+# sow_p: (*leaves, pred if the mode has one) -> (*leaves if editable, ticket if ticketed)
+
+sow_p = Primitive("sow")
+
+
+def unharvested(*args: Any, sown: Sown) -> list[Any]:
+    """The results of a sow that nothing plants."""
+    leaves = list(args[: sown.tree.num_leaves])
+    if not sown.editable:
+        return []
+    return [*leaves, blank_ticket(leaves)] if sown.ticketed else leaves
+
+
+def _run_sow(*args: Any, sown: Sown) -> list[Any]:
+    if _compat.is_folding_constants():
+        raise UnsupportedError(
+            f"{sown} is under `jax.ensure_compile_time_eval`, where no harvest can see it. "
+            "Sow the value after that block."
+        )
+    return unharvested(*args, sown=sown)
+
+
+def _sow_abstract_eval(*avals: Aval, sown: Sown) -> tuple[list[Aval], set[Effect]]:
+    leaves = list(avals[: sown.tree.num_leaves]) if sown.editable else []
+    return [*leaves, ticket_aval(leaves)] if sown.ticketed else leaves, {sow_effect}
+
+
+def _sow_jvp(xs: Sequence[Any], dots: Sequence[Any], sown: Sown) -> tuple[list[Any], list[Any]]:
+    if not sown.editable:
+        return sow_p.bind(*xs, sown=sown), []
+    count = sown.tree.num_leaves
+    *outs, ticket = sow_p.bind(*xs, sown=sown.but(ticketed=True, differentiated=True))
+    zero = _zero_tangent(ticket)
+    echo = dict(sown=sown, recipe=Value(), lost=False)
+    out_dots = _echo_tangents([ticket, *xs[:count]], [zero, *dots[:count]], outs, **echo)
+    return ([*outs, ticket], [*out_dots, zero]) if sown.ticketed else (outs, out_dots)
+
+
+def _sow_transpose(cts: Sequence[Any], *xs: Any, sown: Sown) -> list[Any]:
+    """A tangent that is sown is never computed in reverse mode, so there is nothing to reap."""
+    cts = [*cts[: sown.tree.num_leaves], *[None] * len(xs)]
+    return [ct if ad.is_undefined_primal(x) else None for x, ct in zip(xs, cts, strict=False)]
+
+
+def _sow_under_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: Any) -> Any:
+    """The sow runs once, forwards, and its echo is what gets recomputed."""
+    sown, results = eqn.params["sown"], len(eqn.outvars)
+    absent = [v for v, there in zip(eqn.invars, present, strict=True) if not there]
+    absent = [v for v in absent if isinstance(v, Var)]
+    if any(unknown):
+        return None, eqn, [True] * results, [True] * results, absent
+    if sown.saved or not sown.editable:
+        return eqn, None, [False] * results, [False] * results, []
+    count = sown.tree.num_leaves
+    ins, outs = eqn.invars[:count], eqn.outvars[:count]
+    ticket = eqn.outvars[-1] if sown.ticketed else Var(ticket_aval([v.aval for v in ins]))
+    forward = _compat.new_eqn(eqn, sow_p, eqn.invars, [*outs, ticket], sown=sown.but(ticketed=True))
+    echo = _compat.new_eqn(eqn, echo_p, [ticket, *ins], outs, sown=sown, recipe=Value(), lost=False)
+    return forward, echo, [False] * results, [i < count for i in range(results)], [ticket, *absent]
+
+
+def batch_by_deferring(
+    primitive: Primitive, run: Callable[..., Any], read: Callable[..., int]
+) -> None:
+    """Defers every `vmap` of a primitive that means `run` when there is no handler.
+
+    A plant may mix the first `read(args, **params)` operands, so one that is batched makes all the
+    results batched.
+    """
+
+    def rule(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if may_defer():
+            return defer(functools.partial(primitive.bind, **params), axis_data, args, dims)
+        batched = any(dim is not None for dim in dims[: read(args, **params)])
+        lane, axis = Lane(**_compat.vmap_axis(axis_data)), 0 if batched else None
+        outs = vmap(functools.partial(run, **params), lane, tuple(dims), axis)(*args)
+        return outs, [axis] * len(outs)
+
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+_compat.define_by(sow_p, _run_sow)
+sow_p.def_effectful_abstract_eval(_sow_abstract_eval)
+ad.primitive_jvps[sow_p] = _sow_jvp
+ad.primitive_transposes[sow_p] = _sow_transpose
+pe.partial_eval_jaxpr_custom_rules[sow_p] = _sow_under_remat
+batch_by_deferring(sow_p, unharvested, lambda args, sown: sown.tree.num_leaves)
+
+
+# echo_p: (ticket, *leaves, *whatever else the recipe takes) -> what the recipe gives
+
+echo_p = Primitive("sow_echo")
+
+# (ticket, *leaves) -> leaves
+Edit = Callable[..., Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """The edited value."""
+
+    def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
+        return edit(*operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tangent:
+    """The tangents of a recipe's inexact results, given those of its `moving` operands."""
+
+    of: Callable[..., Sequence[Any]]
+    moving: tuple[bool, ...]
+
+    def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
+        xs, dots = operands[: len(self.moving)], operands[len(self.moving) :]
+        dots = filled(self.moving, dots, [None] * len(xs))
+        outs, out_dots = partial_jvp(functools.partial(self.of, edit), xs, dots)
+        return chosen([is_inexact(out) for out in outs], out_dots)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cotangent:
+    """The transpose of a recipe, in the operands that have a type in `linear`."""
+
+    of: Callable[..., Sequence[Any]]
+    linear: tuple[Aval | None, ...]
+
+    def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
+        fixed = [aval is None for aval in self.linear]
+        xs, cts = filled(fixed, operands, self.linear), operands[sum(fixed) :]
+        return partial_transpose(functools.partial(self.of, edit), xs, [not f for f in fixed], cts)
+
+
+def _run_echo(*args: Any, sown: Sown, recipe: Any, lost: bool) -> list[Any]:
+    return list(recipe(lambda ticket, *leaves: leaves, *args))
+
+
+def _echo_abstract_eval(*avals: Aval, **params: Any) -> list[Aval]:
+    return _compat.trace(functools.partial(_run_echo, **params), avals).out_avals
+
+
+def _zero_tangent(x: Any) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _echo_tangents(
+    xs: Sequence[Any], dots: Sequence[Any], outs: Sequence[Any], recipe: Any, **params: Any
+) -> list[Any]:
+    moving = tuple(type(d) is not ad.Zero and is_inexact(x) for x, d in zip(xs, dots, strict=True))
+    zeros = [_zero_tangent(out) for out in outs]
+    if not any(moving):
+        return zeros
+    out_dots = echo_p.bind(*xs, *chosen(moving, dots), recipe=Tangent(recipe, moving), **params)
+    return filled([is_inexact(out) for out in outs], out_dots, zeros)
+
+
+def _echo_jvp(xs: Sequence[Any], dots: Sequence[Any], **params: Any) -> tuple[Any, list[Any]]:
+    sown = (
+        params["sown"].but(differentiated=True) if params["recipe"] == Value() else params["sown"]
+    )
+    outs = echo_p.bind(*xs, **dict(params, sown=sown))
+    return outs, _echo_tangents(xs, dots, outs, **params)
+
+
+def _echo_transpose(cts: Sequence[Any], *xs: Any, recipe: Any, **params: Any) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in xs]
+    if recipe == Value():  # Of a sown tangent.
+        return [None, *_sow_transpose(cts, *xs[1:], sown=params["sown"])]
+    if all(type(ct) is ad.Zero for ct in cts):
+        return [None] * len(xs)
+    recipe = Cotangent(
+        recipe, tuple(x.aval if m else None for x, m in zip(xs, linear, strict=True))
+    )
+    operands = [*chosen([not m for m in linear], xs), *map(ad.instantiate_zeros, cts)]
+    return filled(linear, echo_p.bind(*operands, recipe=recipe, **params), [None] * len(xs))
+
+
+_compat.define_by(echo_p, _run_echo)
+echo_p.def_abstract_eval(_echo_abstract_eval)
+ad.primitive_jvps[echo_p] = _echo_jvp
+ad.primitive_transposes[echo_p] = _echo_transpose
+batch_by_deferring(echo_p, _run_echo, lambda args, **_: len(args))
+
+# What each primitive computes when nothing is planted.
+UNHARVESTED: dict[Primitive, Callable[..., list[Any]]] = {sow_p: unharvested, echo_p: _run_echo}

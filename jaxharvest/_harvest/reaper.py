@@ -1,0 +1,240 @@
+"""Chooses how one site is stored, and turns the store into its reaped value."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from .._compat import Aval
+from .._interpreter.frame import Frame, as_index
+from .._interpreter.handler import Use
+from .._interpreter.staging import stage
+from .address import Address
+from .at import Index
+from .buffer import Buffer, Rows, flattened_axes
+from .handler import Cell, Signature
+from .plants import check_same_executions, read_parts, resolve_all, typed
+from .site import Layout, Misfit, Unlayable, describe, unlike
+from .sow import scoped
+from .stores import View, Window, assemble, zeros
+
+if TYPE_CHECKING:
+    from .record import Record
+
+
+class _Kept(NamedTuple):
+    """What `select` and `reduce` leave of executions of one type."""
+
+    addresses: list[Address]
+    reduce: Any
+    tree: Any
+    avals: list[Aval]
+
+    def is_like(self, other: "_Kept") -> bool:
+        pairs = zip(self.avals, other.avals, strict=False)
+        return self.tree == other.tree and all(
+            (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs
+        )
+
+
+class Reaper:
+    """Keeps the executions of one site.
+
+    Attributes:
+        views: The view of each type of execution so far.
+        view: Any of them, for what they have in common.
+    """
+
+    def __init__(
+        self, select: Index | None, reduce: Callable[[Any], Any] | None, capacity: int | None
+    ) -> None:
+        self.select, self.reduce, self.capacity = select, reduce, capacity
+        self.views: dict[Signature, Any] = {}
+        self.view: View
+        self.store: Window | Rows | None = None
+        self._first: tuple[Use, _Kept] | None = None
+        self._varying: frozenset[Hashable] = frozenset()
+        self._windows: list[list[Any]] = []  # Those of earlier outermost equations.
+
+    @property
+    def use(self) -> Use:
+        assert self._first is not None
+        return self._first[0]
+
+    @property
+    def is_buffered(self) -> bool:
+        return isinstance(self.store, Rows)
+
+    @property
+    def tree(self) -> Any:
+        assert self._first is not None
+        return self._first[1].tree
+
+    def prepare(
+        self, frame: Frame, record: "Record", uses: Sequence[Use], start: Any
+    ) -> tuple[dict[Use, View], Any]:
+        """Returns a view for each use, and their store. `start` rows have run already."""
+        record.check_same_axes(self._first[0] if self._first else uses[0], uses)
+        layout = record.layout(uses[0])
+        by_type: dict[Signature, _Kept] = {}
+        kept = {}
+        for use in uses:
+            signature = Signature.of(use.info, use.lanes, None)
+            if signature not in by_type:
+                by_type[signature] = self._keep(use, layout)
+            kept[use] = by_type[signature]
+            self._check_alike(use, kept[use])
+        assert self._first is not None
+        avals = tuple(self._first[1].avals)
+        views = {use: View(k.addresses, k.reduce, avals, self._varying) for use, k in kept.items()}
+        self.view = views[uses[0]]
+        self._open_store(frame, record, layout, start)
+        return views, self.store
+
+    def _keep(self, use: Use, layout: Layout) -> _Kept:
+        sown, avals = use.info.sown, list(use.info.avals)
+        tree, addresses, reduce = sown.tree, [], None
+        if self.select is not None:
+            addresses = resolve_all(self.select, use.info, layout)
+            check_same_executions(self.select, addresses)
+            avals = stage(read_parts, use.lanes, typed(addresses), avals).avals
+        if self.reduce is not None:
+            fn = scoped(self.reduce, sown.name.scope, sown.absolute)
+            reduce = stage(
+                lambda xs: _arrays(fn(jax.tree.unflatten(sown.tree, xs))), use.lanes, avals
+            )
+            avals, tree = reduce.avals, reduce.program.out_tree
+        typed_parts = [*avals, *jax.tree.leaves([use.info.pred, typed(addresses)])]
+        self._varying = self._varying.union(
+            (lane.name for lane in use.lanes if lane.check_vma),
+            *(aval.manual_axis_type.varying for aval in typed_parts),
+        )
+        return _Kept(addresses, reduce, tree, avals)
+
+    def _check_alike(self, use: Use, kept: _Kept) -> None:
+        self._first = first_use, first = self._first or (use, kept)
+        if not kept.is_like(first):
+            pairs = ((first, first_use), (kept, use))
+            raise unlike(*((describe(k.tree, k.avals), u) for k, u in pairs))
+        if self.select is not None:
+            check_same_executions(self.select, [*first.addresses, *kept.addresses])
+
+    def _open_store(self, frame: Frame, record: "Record", layout: Layout, start: Any) -> None:
+        cell, token = frame.cells.get(record.name, Cell())
+        address = self.view.addresses[0] if self.view.addresses else None
+        append_axes = range(len(layout.lanes), len(layout.shape))
+        if record.sown.mode == "strict":
+            return
+        if record.sown.mode != "append":
+            self.store = Window()
+        elif self.capacity is not None and not (
+            address and _restricts(address, range(address.leading))
+        ):
+            flat = flattened_axes(layout.append)
+            self.store = Rows(self.capacity, flat, layout.append[flat:], record.extent.reverse)
+            if 0 in self.store.inner and None in layout.append:
+                raise Unlayable(
+                    "its rows depend on data but hold only empty loops, so none is seen."
+                )
+        elif None in layout.append and not (address and _names_rows(address, layout)):
+            raise Unlayable(self._needs_capacity(layout))
+        elif address and _restricts(address, append_axes):
+            span = address.spans[address.lanes]
+            self.store = Window(address, span and as_index(span.taken(start)))
+            if span and cell is not None:
+                self._windows.append(cell)
+                cell = None
+        else:
+            return
+        if cell is not None:
+            outer = self._varying - {lane.name for lane in layout.lanes}
+            cell = jax.tree.map(lambda x: _compat.vary(x, outer), cell)
+        elif isinstance(self.store, Rows):
+            cell = self.store.empty(layout.lanes, self.view.avals, self._varying)
+        else:
+            cell = self.store.empty(layout, self.view, start)
+        frame.cells[record.name] = Cell(cell, token)
+
+    def _needs_capacity(self, layout: Layout) -> str:
+        cause = (
+            f"its append axes are {layout._replace(lanes=(), complete=True).describe()}, where ? "
+            "depends on data (a `while_loop`, or branches that append unequally)"
+        )
+        if self.select is None:
+            return (
+                f"{cause}. Pass `capacity=n` to get the first n rows as a `jh.Buffer`, `select` "
+                "the rows you want, or use mode='clobber' to keep the last."
+            )
+        return (
+            f"{cause}. There `select` takes only integers or index arrays, but got "
+            f"{self.select!r}. Use `jnp.arange(n)`, or keep every row whole and pass `capacity=n`."
+        )
+
+    def finish(self, frame: Frame, record: "Record") -> Any:
+        layout = record.layout(self.use, complete=True)
+        if self.select is not None:
+            resolve_all(self.select, self.use.info, layout)
+        cell = frame.cells.get(record.name, Cell()).kept
+        if isinstance(self.store, Rows):
+            values, count, steps = self.store.finish(cell, len(layout.lanes), record.extent.rows)
+            return Buffer(self.unflatten(values), count, steps)
+        if self.store is None:
+            cell = self._from_log(frame, record, layout)
+        elif self._windows:
+            pieces = zip(*self._windows, cell, strict=True)
+            cell = [jnp.concatenate(xs, len(layout.lanes)) for xs in pieces]
+        return self.unflatten(assemble(cell, self.view, layout))
+
+    def _from_log(self, frame: Frame, record: "Record", layout: Layout) -> list[Any]:
+        if 0 in layout.append:
+            entries = (self.view.addresses[0].entries,) if self.view.paired else ()
+            shape = (*layout.append, *entries)
+            return [zeros(layout.lanes, shape, aval, self._varying) for aval in self.view.avals]
+        log = frame.log(record.name, single=not layout.append)
+        depth, lanes = len(layout.append), len(layout.lanes)
+        if not depth or not lanes:
+            return list(log)
+        return [jnp.moveaxis(x, range(depth, depth + lanes), range(lanes)) for x in log]
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        """Refuses a node that stores its own shape, such as a sparse array, if that is now wrong."""
+        tree, original = self.tree, self.view.avals if self.reduce else self.use.info.avals
+        if tree.num_nodes > 1 and any(
+            x.shape != a.shape for x, a in zip(leaves, original, strict=True)
+        ):
+            for before, after in zip(
+                _shaped_nodes(tree, original), _shaped_nodes(tree, leaves), strict=True
+            ):
+                if before.shape == after.shape and _leaf_shapes(before) != _leaf_shapes(after):
+                    raise Unlayable(
+                        f"its value holds a {type(before).__name__}, which stores its own shape, so "
+                        "axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
+                    )
+        return jax.tree.unflatten(tree, leaves)
+
+
+def _arrays(result: Any) -> Any:
+    for leaf in jax.tree.leaves(result):
+        if not jax.extend.core.valid_jaxtype(leaf):
+            raise Misfit(f"`reduce` returns {leaf!r:.60} for it, where it must return arrays.")
+    return result
+
+
+def _restricts(address: Address, axes: range) -> bool:
+    return any(map(address.restricts, axes))
+
+
+def _names_rows(address: Address, layout: Layout) -> bool:
+    """Whether each axis that depends on data has an integer or an index array."""
+    return all(axis in address.arrays for axis, size in enumerate(layout.shape) if size is None)
+
+
+def _shaped_nodes(tree: Any, arrays: Sequence[Any]) -> list[Any]:
+    value = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
+    return jax.tree.leaves(value, lambda node: isinstance(getattr(node, "shape", None), tuple))
+
+
+def _leaf_shapes(node: Any) -> list[Any]:
+    return [leaf.shape for leaf in jax.tree.leaves(node)]

@@ -1,0 +1,237 @@
+"""What a harvest knows of one site: the rules that bind it, and the plan for its next executions.
+
+A harvest meets a program one outermost equation at a time. Before each, `Record.prepare` learns
+from the survey how the site will run in it, checks that, and fills the frame's channels.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.extent import NEVER
+from .._interpreter.frame import Cursor, Frame
+from .._interpreter.handler import Tally, Use
+from .._interpreter.maps import per_lane_message
+from . import plants
+from .at import Edit
+from .handler import Action, Cell, Echoes, Plan, Signature
+from .plants import Fitted, Function, OnGrad, Replacement, Target
+from .primitives import TICKET_SIZE
+from .reaper import Reaper
+from .site import Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
+
+UNPLANTED: Any = object()
+
+
+class Record:
+    """A site that is planted, reaped, or both.
+
+    Attributes:
+        lenient: Whether a site that cannot be laid out just goes unreaped.
+        token: Makes the token of a probe from the lanes, if the gradient is wanted.
+    """
+
+    def __init__(
+        self, sown: Sown, plant: Any, reaper: Reaper | None, lenient: bool = False
+    ) -> None:
+        self.sown, self.plant, self.reaper, self.lenient = sown, plant, reaper, lenient
+        self.replaced = plant is not UNPLANTED and plants.replaces(plant, sown.tree)
+        self.token: Callable[[Layout, frozenset[Hashable]], Any] | None = None
+        self.extent = NEVER
+        self.uses: dict[Use, None] = {}
+        self._fitted: dict[Signature, tuple[Use, Fitted]] = {}
+        if self.replaced:
+            self.reaper = None
+
+    @property
+    def name(self) -> Name:
+        return self.sown.name
+
+    def layout(self, use: Use, complete: bool = False) -> Layout:
+        if self.sown.mode != "append":
+            return Layout(use.lanes, (), complete)
+        if len(self.extent.inner) > 1:
+            return Layout(use.lanes, (self.extent.size, *[None] * (use.depth - 1)), complete)
+        return Layout(use.lanes, self.extent.shape, complete)
+
+    def prepare(self, frame: Frame, tally: Tally, direct: bool) -> None:
+        start, self.extent = self.extent.rows, self.extent.then(tally.extent)
+        self.uses.update(dict.fromkeys(tally.uses))
+        self._check_mode(tally)
+        fitted = self._fit(tally.uses, direct) if self.plant is not UNPLANTED else {}
+        views, store = {}, None
+        if self.reaper is not None:
+            try:
+                views, store = self.reaper.prepare(frame, self, tally.uses, start)
+            except Unlayable:
+                if not self.lenient:
+                    raise
+                self.reaper = None
+        probed = self.token is not None and self._prepare_probe(frame, tally.uses)
+
+        reads = {use: self._reads(plant, use) for use, plant in fitted.items()}
+        stepped = self.sown.mode == "append" and (store is not None or probed)
+        if stepped or any(reads.values()):
+            frame.cursors.setdefault(self.name, Cursor(row=start or 0))
+        actions = OrderedDict()
+        for use in tally.uses:
+            plant = fitted.get(use)
+            depth = len(self.layout(use).append) if self.name in frame.cursors else None
+            signature = Signature.of(use.info, use.lanes, depth)
+            if plant is not None:
+                self._fitted[signature] = use, plant
+            if isinstance(plant, Replacement) and reads[use]:
+                frame.feeds[self.name], plant = plant.as_feed(len(use.lanes)), None
+            actions[signature] = Action(plant, views.get(use), reads.get(use, ()))
+        if self.reaper is not None:
+            self.reaper.views.update((s, action.view) for s, action in actions.items())
+        frame.consts[self.name] = Plan(actions, store, bool(fitted), self.replaced, probed)
+
+    def prepare_echoes(self, frame: Frame, tally: Tally) -> None:
+        """Fits the plant to the site's derivatives and recomputed copies."""
+        if self.token is not None and any(use.info.lost for use in tally.uses):
+            raise Misfit(_lost("its gradient cannot be taken"))
+        # With no execution in sight, this is a backward pass whose forward pass was not planted.
+        if self.plant is UNPLANTED or not (self.uses or isinstance(self.plant, OnGrad)):
+            return
+        actions = OrderedDict()
+        for use in tally.uses:
+            echo = use.info
+            alike = [u for u in self.uses if _shapes(u.info) == _shapes(echo)] or [use]
+            target = Target(echo, self.layout(alike[0]), use.lanes, staged=True, echo=True)
+            plant = plants.fit(self.plant, target)
+            reads = self._reads(plant, alike[0])
+            if reads and echo.lost:
+                raise Misfit(_lost("its plant cannot depend on which execution it is"))
+            if reads and len({(len(u.lanes), u.depth) for u in alike}) > 1:
+                raise Misfit(
+                    "its executions differ in their number of axes, so under a derivative inside "
+                    "the harvest its plant cannot depend on them. Differentiate outside the harvest."
+                )
+            actions[Signature.of(echo, use.lanes, None)] = Action(plant, reads=reads)
+        frame.consts[Echoes(self.name)] = Plan(actions, planted=True, replaced=self.replaced)
+
+    def check_complete(self) -> None:
+        for use, fitted in self._fitted.values():
+            plants.check_complete(self.plant, fitted, use.info, self.layout(use, complete=True))
+
+    def _check_mode(self, tally: Tally) -> None:
+        for use in tally.uses:
+            if (other := use.info.sown).mode != self.sown.mode:
+                raise Misfit(
+                    f"it has the mode {self.sown.mode!r}, but {other.mode!r} at {other.source}. "
+                    "One name has one mode: change one of them, or use two names."
+                )
+        if self.sown.mode != "strict" or (self.extent.single and self.extent.rows == 1):
+            return
+        others = sorted({use.info.sown.source for use in self.uses} - {self.sown.source})
+        also = f" (also at {', '.join(others)})" if others else ""
+        if self.extent.single:
+            raise Misfit(
+                "its mode is 'strict', but only some branches of a `cond` sow it. Sow it in every "
+                "branch, or use mode='clobber', which gives zeros if it did not run."
+            )
+        raise Misfit(
+            f"its mode is 'strict', but it {'is in a loop' if self.extent.looped else 'runs again'}"
+            f"{also}. Use mode='append' to stack the executions, mode='clobber' to keep the last, "
+            "or `jh.nest` to give each call a scope."
+        )
+
+    def _fit(self, uses: Iterable[Use], direct: bool) -> dict[Use, Fitted]:
+        fitted: dict[Use, Fitted] = {}
+        by_type: dict[Signature, Fitted] = {}
+        for use in uses:
+            sown = use.info.sown
+            if not sown.editable or (sown.frozen and not isinstance(self.plant, OnGrad)):
+                raise Misfit(
+                    "it was traced before this plant was known, and its result has been used as "
+                    "it was. Trace it inside the `plant`, or under `jh.sowing` with JAX arrays, "
+                    "not Python or NumPy values, as the value."
+                )
+            signature = Signature.of(use.info, use.lanes, use.depth)
+            if signature not in by_type:
+                target = Target(use.info, self.layout(use), use.lanes, staged=not direct)
+                by_type[signature] = plants.fit(self.plant, target)
+            fitted[use] = by_type[signature]
+        self._check_alike(fitted)
+        return fitted
+
+    def _check_alike(self, fitted: dict[Use, Fitted]) -> None:
+        """A plant that addresses executions needs them laid out as one array."""
+        pairs = [*list(self._fitted.values())[:1], *fitted.items()]
+        first, plant = pairs[0]
+        addressed = any(self._reads(p, use) for use, p in pairs)
+        if isinstance(plant, Function):
+            if addressed and self.extent.spread:
+                self.check_same_lanes(first, fitted)
+            return
+        from_the_right = not isinstance(self.plant, Edit) or all(
+            step.index.items[:1] == (...,) for step in self.plant.steps
+        )
+        if addressed or not from_the_right:
+            self.check_same_axes(first, fitted)
+        if addressed and self.replaced:
+            for use in fitted:
+                if _shapes(use.info) != _shapes(first.info):
+                    raise unlike(*((describe(*u.info.types), u) for u in (first, use)))
+
+    def check_same_lanes(self, first: Use, uses: Iterable[Use]) -> None:
+        for use in uses:
+            one, other = ([(lane.kind, lane.size) for lane in u.lanes] for u in (first, use))
+            if one != other:
+                raise unlike((f"under the maps {one}", first), (f"under the maps {other}", use))
+
+    def check_same_axes(self, first: Use, uses: Iterable[Use]) -> None:
+        self.check_same_lanes(first, uses)
+        if self.sown.mode == "append" and len(self.extent.inner) > 1:
+            shapes = sorted(Layout((), shape, True).describe() for shape in self.extent.inner)
+            sources = sorted({use.info.sown.source for use in self.uses})
+            raise Unlayable(
+                f"its executions and loops cannot be concatenated, since their inner append axes "
+                f"differ: {' and '.join(shapes)} (sown at {', '.join(sources)}). "
+                "Give them different names, or scopes with `jh.nest`."
+            )
+
+    def _reads(self, plant: Fitted, use: Use) -> tuple[bool, ...]:
+        reads = tuple(map(plant.reads, range(len(self.layout(use).shape))))
+        if len(reads) > TICKET_SIZE:
+            raise Misfit(
+                f"it has {len(reads)} leading axes, and a plant can address {TICKET_SIZE}."
+            )
+        return reads if any(reads) else ()
+
+    def _prepare_probe(self, frame: Frame, uses: Iterable[Use]) -> bool:
+        assert self.token is not None
+        probed = False
+        for use in uses:
+            floats = [aval for aval in use.info.avals if is_inexact(aval)]
+            if not floats:
+                continue
+            if not use.info.sown.saved:
+                raise Misfit("it was traced before `reap_grads` was called. Trace it inside.")
+            if use.unbounded:
+                raise Misfit(
+                    "it is in a `while_loop`, through which JAX takes no gradient in reverse. "
+                    "Use a `scan`, or leave the site out with `blocklist`."
+                )
+            devices = {lane.name for lane in use.lanes if lane.check_vma}
+            if not all(devices <= aval.manual_axis_type.varying for aval in floats):
+                raise Misfit(per_lane_message("it", "a `shard_map`"))
+            kept, token = frame.cells.get(self.name, Cell())
+            if token is None:
+                varying = frozenset.intersection(*(a.manual_axis_type.varying for a in floats))
+                frame.cells[self.name] = Cell(kept, self.token(self.layout(use), varying))
+            probed = True
+        return probed
+
+
+def _shapes(execution: Execution) -> Any:
+    return execution.sown.tree, [(aval.shape, aval.dtype) for aval in execution.avals]
+
+
+def _lost(consequence: str) -> str:
+    return (
+        f"it is in code that runs a second time inside the harvest (a `while_loop` under reverse "
+        f"mode or `linearize`), so {consequence}. Differentiate outside the harvest."
+    )

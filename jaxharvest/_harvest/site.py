@@ -1,0 +1,144 @@
+"""What is known of a site before it runs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from .._compat import Aval
+from .._errors import SiteError
+from .._interpreter.extent import Size
+from .._interpreter.handler import Lane, Use
+
+MODES = ("strict", "append", "clobber", "cond_clobber")
+DEFAULT_TAG = "intermediates"
+
+
+class Name(NamedTuple):
+    """A site's name, under the scopes of the `nest`s around it."""
+
+    scope: tuple[str, ...]
+    name: str
+
+    @property
+    def path(self) -> str:
+        return "/".join((*self.scope, self.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sown:
+    """One call of `sow`: the parameter of our primitives.
+
+    Attributes:
+        absolute: Whether further scopes are dropped.
+        editable: Whether the equation has results. It has none if nobody was planting when it was
+            traced, and then cannot get in the way of any transformation.
+        frozen: Whether `sow` gave Python or NumPy leaves back as they were, ignoring its results.
+        saved: Whether remat must keep its results, so that every use of them passes through it.
+        ticketed: Whether it has a last result, the ticket, which tells its echoes where it ran.
+        differentiated: Whether a derivative has been taken through it already.
+    """
+
+    name: Name
+    tag: Hashable
+    mode: str
+    tree: Any
+    source: str
+    absolute: bool = False
+    editable: bool = False
+    frozen: bool = False
+    saved: bool = False
+    ticketed: bool = False
+    differentiated: bool = False
+
+    def __str__(self) -> str:
+        return f"Site {self.name.path!r} (sown at {self.source})"
+
+    def __repr__(self) -> str:
+        return f"{self.name.path!r}[{self.tag!r}, {self.mode}]"
+
+    def but(self, **changes: Any) -> "Sown":
+        return dataclasses.replace(self, **changes)
+
+
+class Execution(NamedTuple):
+    """A sow, with the types of its leaves on one lane."""
+
+    sown: Sown
+    avals: tuple[Aval, ...]
+    pred: Aval = None
+    lost: bool = False  # An echo that cannot know where its sow ran.
+
+    def __str__(self) -> str:
+        return str(self.sown)
+
+    @property
+    def types(self) -> tuple[Any, tuple[Aval, ...]]:
+        return self.sown.tree, self.avals
+
+
+class Layout(NamedTuple):
+    """The axes that lead a site's reaped value.
+
+    Attributes:
+        append: The size of each append axis, or None if that depends on data.
+        complete: Whether the program has ended. Until then the first append axis may grow.
+    """
+
+    lanes: tuple[Lane, ...]
+    append: tuple[Size, ...]
+    complete: bool = False
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return (*(lane.size for lane in self.lanes), *self.append)
+
+    def is_growing(self, axis: int) -> bool:
+        return not self.complete and bool(self.append) and axis == len(self.lanes)
+
+    def describe(self, shape: Sequence[Size] = ()) -> str:
+        """The reaped shape of a leaf, for messages."""
+        sizes = [
+            "?" if size is None else f"{size}+" if self.is_growing(axis) else str(size)
+            for axis, size in enumerate(self.shape)
+        ]
+        return f"[{', '.join([*sizes, *map(str, shape)])}]"
+
+
+class Misfit(Exception):  # noqa: N818
+    """The second half of an error about a site: `blame` supplies the first."""
+
+
+class Unlayable(Misfit):
+    """A site's executions cannot be laid out as one array. `sites` lists it all the same."""
+
+
+def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
+    first, second = (f"{what} (sown at {use.info.sown.source})" for what, use in (one, other))
+    return Unlayable(
+        f"its executions differ: one is {first}, and another {second}. Give them different names "
+        "or scopes with `jh.nest`, or make them alike with `reduce`."
+    )
+
+
+@contextlib.contextmanager
+def blame(sown: Sown) -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise SiteError(f"{sown}: {misfit}") from None
+
+
+def describe(tree: Any, avals: Sequence[Any]) -> str:
+    """A value's structure and types, such as `{'k': float32[2,3]}`."""
+    leaves = (_Text(f"{a.dtype}[{','.join(map(str, a.shape))}]") for a in avals)
+    try:
+        return repr(jax.tree.unflatten(tree, leaves))
+    except Exception:  # A custom node may accept only arrays.
+        return f"{tree} of {describe(jax.tree.structure(list(avals)), avals)}"
+
+
+class _Text(str):
+    __repr__ = str.__str__

@@ -1,0 +1,211 @@
+"""Marking values: `sow`, `sow_cond`, `nest` and `sowing`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import UsageError, caller, closest
+from .._interpreter.trace import handled
+from . import hooks
+from .filters import Rename
+from .gate import Level, freezes, gate, nesting
+from .primitives import sow_p
+from .site import DEFAULT_TAG, MODES, Misfit, Name, Sown, blame
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def sow(
+    value: T, name: str, *, tag: Hashable = DEFAULT_TAG, mode: str = "strict", key: Any = None
+) -> T:
+    """Marks a value, so that a harvest can read or replace it.
+
+    Outside a harvest of its tag, this returns its argument and leaves no trace in the program.
+
+    >>> def f(x):
+    ...     return jh.sow(x + 1, "y") * 2
+    >>> f(1.0)
+    4.0
+    >>> jh.reap(f)(1.0)
+    {'y': Array(2., dtype=float32)}
+
+    Args:
+        value: Any pytree of arrays, Python scalars or PRNG keys.
+        name: The site's name, a non-empty string.
+        tag: Any hashable. A harvest acts on the sites of one tag.
+        mode: What to reap if the site runs more than once. `"strict"`: that is an error.
+            `"append"`: every execution, stacked. `"clobber"`: the last, or zeros if none ran.
+        key: Ignored. Oryx needed it to keep a sow in its trace.
+
+    Returns:
+        `value`, or what is planted in its place.
+    """
+    return _sow(value, True, name, tag, mode)
+
+
+def sow_cond(
+    value: T,
+    pred: Any,
+    name: str,
+    *,
+    tag: Hashable = DEFAULT_TAG,
+    mode: str = "cond_clobber",
+    key: Any = None,
+) -> T:
+    """Like `sow`, but reaps the last execution whose `pred` was true, or zeros if none was.
+
+    A plant applies at every execution, whatever `pred` is.
+
+    >>> def f(xs):
+    ...     return jax.lax.map(lambda x: jh.sow_cond(x, x < 3, "last_small"), xs)
+    >>> jh.reap(f)(jnp.arange(5))
+    {'last_small': Array(2, dtype=int32)}
+    """
+    if mode != "cond_clobber":
+        raise UsageError(
+            f"`sow_cond` has only the mode 'cond_clobber', but site {name!r} asks for {mode!r}. "
+            "For another mode, call `sow` inside `jax.lax.cond`."
+        )
+    return _sow(value, pred, name, tag, mode)
+
+
+def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
+    _check_name(name, "A site's name")
+    if mode not in MODES:
+        raise UsageError(
+            f"Site {name!r} has the unknown mode {mode!r}. "
+            f"The modes are {', '.join(map(repr, closest(str(mode), MODES)))}."
+        )
+    level = gate.value.level(checked_tag(tag))
+    if not level:
+        return value
+    leaves, tree = jax.tree.flatten(value)
+    kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
+    if level == Level.PROBE:
+        kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
+    editable = level >= Level.EDIT
+    frozen = editable and any(kept) and freezes(tag, name)
+    sown = Sown(
+        Name((), name), tag, mode, tree, caller(), False, editable, frozen, level == Level.PROBE
+    )
+    with blame(sown):
+        operands = [_operand(leaf) for leaf in leaves]
+        preds = [_predicate(pred)] if mode == "cond_clobber" else []
+    outs = sow_p.bind(*operands, *preds, sown=sown)
+    if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
+        return value
+    outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
+    return jax.tree.unflatten(tree, outs)
+
+
+def _is_float(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def _operand(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, jax.Ref):
+        raise Misfit("its value holds a `Ref`, which may change later. Sow `ref[...]` instead.")
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        with contextlib.suppress(TypeError, OverflowError):
+            # A copy, since the caller may go on to write to a NumPy array.
+            return jnp.asarray(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+    raise Misfit(
+        f"its value holds {leaf!r:.60}, which JAX cannot take as an array. "
+        "Sow only arrays, Python scalars and PRNG keys."
+    )
+
+
+def _predicate(pred: Any) -> Any:
+    scalar = isinstance(pred, jax.Array | np.ndarray | np.generic | int | float) and not np.ndim(
+        pred
+    )
+    if not scalar:
+        got = f"has shape {pred.shape}" if hasattr(pred, "shape") else f"is {pred!r:.60}"
+        raise Misfit(f"`pred` must be a scalar, but it {got}. Use `jax.vmap` for one per element.")
+    return jnp.asarray(pred, bool)
+
+
+def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P, T]:
+    """Puts the sites of `f` under a scope, so that several calls can keep their own.
+
+    >>> def layer(x):
+    ...     return jh.sow(x + 1, "h")
+    >>> def f(x):
+    ...     return jh.nest(layer, scope="second")(jh.nest(layer, scope="first")(x))
+    >>> jh.reap(f, allowlist="second/h")(0)
+    {'second': {'h': Array(2, dtype=int32)}}
+
+    Args:
+        f: Any function.
+        scope: A non-empty string. Reaps come back under `{scope: {...}}`, with paths `scope/name`.
+        absolute: Whether to drop the scopes of the `nest`s around this one.
+    """
+    _check_name(scope, "A scope")
+    return scoped(checked_function(f, "nest"), (scope,), bool(absolute))
+
+
+def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:
+    @functools.wraps(f, updated=())
+    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not gate.value.read or not scope:
+            return f(*args, **kwargs)
+        with nesting(scope, absolute):
+            return handled(Rename(scope, absolute), lambda: f(*args, **kwargs))
+
+    return nested
+
+
+@contextlib.contextmanager
+def sowing(*tags: Hashable) -> Iterator[None]:
+    """Keeps the sites in code that is traced now and harvested later.
+
+    `jit` needs no such help. `jax.vjp`, `jax.make_jaxpr` and `jax.closure_convert` do.
+
+    >>> with jh.sowing():
+    ...     traced = jax.make_jaxpr(lambda x: jh.sow(2 * x, "y"))(1.0)
+    >>> jh.reap(jax.extend.core.jaxpr_as_fun(traced))(3.0)
+    {'y': Array(6., dtype=float32)}
+
+    Args:
+        *tags: The tags whose sites to keep. With none, the default tag.
+    """
+    hooks.install()
+    opened = gate.value
+    for tag in tags or [DEFAULT_TAG]:
+        opened = opened.opened(checked_tag(tag), Level.EDIT)
+    with gate(opened):
+        yield
+
+
+def _check_name(name: Any, what: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"{what} must be a non-empty string, but got {name!r:.60}.")
+
+
+def checked_tag(tag: Any) -> Hashable:
+    try:
+        hash(tag)
+    except TypeError:
+        raise UsageError(
+            f"A tag must be hashable, such as a string, but got {tag!r:.60}."
+        ) from None
+    return tag
+
+
+def checked_function(f: Any, taker: str) -> Any:
+    if not callable(f):
+        raise UsageError(
+            f"`{taker}` takes a function, but got {f!r:.60}. Write `{taker}(f)(x)`, "
+            f"not `{taker}(f(x))`."
+        )
+    return f

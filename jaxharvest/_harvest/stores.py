@@ -1,0 +1,208 @@
+"""What is kept of each execution, and how the kept parts become a reaped array."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .. import _compat
+from .._compat import Aval
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.frame import as_index
+from .._interpreter.handler import Lane
+from .._interpreter.maps import mesh_for
+from .address import WHOLE, Address, Block, clip, every, is_known
+from .arrays import sharded_like, strong, where
+from .site import Layout
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """Applies `select`, then `reduce`, to one execution.
+
+    Attributes:
+        addresses: One for each leaf, or none without `select`.
+        avals: The types of the results, the same for every execution of the site.
+        varying: The manual mesh axes that the results are typed as varying over.
+    """
+
+    addresses: list[Address]
+    reduce: Callable[[list[Any]], Any] | None
+    avals: tuple[Aval, ...] = dataclasses.field(metadata={"static": True})
+    varying: frozenset[Hashable] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def paired(self) -> bool:
+        """Whether the results have a first axis over the entries of the index."""
+        return any(address.paired for address in self.addresses)
+
+    def __call__(self, leaves: list[Any], hit: Any = True) -> list[Any]:
+        if self.reduce is not None and isinstance(hit, jax.Array):
+            # Where the result is dropped, an infinite slope of `reduce` must not turn into NaN.
+            leaves = [where(hit, x, lax.stop_gradient(x)) if is_inexact(x) else x for x in leaves]
+        if not self.paired:
+            return self._part(leaves, [address.shared_part() for address in self.addresses])
+        parts = [address.entry_parts() for address in self.addresses]
+        return jax.vmap(lambda parts: self._part(leaves, parts))(parts)
+
+    def _part(self, leaves: list[Any], parts: list[dict[int, Any]]) -> list[Any]:
+        if self.addresses:
+            leaves = [a.read(x, p) for a, x, p in zip(self.addresses, leaves, parts, strict=True)]
+        if self.reduce is not None:
+            leaves = jax.tree.leaves(self.reduce(leaves))
+        return [
+            _compat.vary(sharded_like(strong(x), aval), self.varying)
+            for x, aval in zip(leaves, self.avals, strict=True)
+        ]
+
+    def has_entries(self) -> bool:
+        """Whether what is stored has an axis over the entries of the index."""
+        return self.paired or any(_append_arrays(address) for address in self.addresses)
+
+
+def _append_arrays(address: Address) -> list[int]:
+    axes = range(address.lanes, address.leading)
+    return [axis for axis in axes if axis in address.arrays and address.arrays[axis].ndim]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Window:
+    """The store for clobber, and for `select` on append axes: the last write to a place stays.
+
+    Its cell has an axis for each slice of an append axis, and maybe one for the entries. It covers
+    one outermost equation, whose first row is at `origin` in the first slice, or else the program.
+    """
+
+    address: Address | None = None
+    origin: Any = None
+
+    def empty(self, layout: Layout, view: View, start: Any = 0) -> list[Any]:
+        """A cell for the rows from `start` to the layout's end."""
+        shape = []
+        if address := self.address:
+            for axis, span in enumerate(address.spans):
+                if span is not None and axis >= address.lanes:
+                    skipped = span.taken(start) if axis == address.lanes else 0
+                    shape.append(span.taken(layout.shape[axis]) - skipped)
+        if view.has_entries():
+            shape.append(view.addresses[0].entries)
+        return [zeros(layout.lanes, tuple(shape), aval, view.varying) for aval in view.avals]
+
+    def write(
+        self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
+    ) -> Any:
+        hit, place, named = pred, [], True
+        if address := self.address:
+            taken, places = address.locate(steps, address.lanes)
+            hit, place = every([hit, taken]), list(places.values())
+            named = address.hits(steps, address.lanes)
+        if self.origin is not None:
+            place[0] = place[0] - self.origin
+        if np.ndim(named) and not np.size(named):
+            return cell
+        hit = every([hit, named.any() if np.ndim(named) else named])
+        if is_known(hit, False):
+            return cell
+        new = view(leaves, hit)
+        if view.paired:
+            hit = every([hit, named])
+        elif np.ndim(named):  # Entries that name the same execution are copied from the first.
+            place.append(named.argmax())
+        return [put(old, place, x, hit) for old, x in zip(cell, new, strict=True)]
+
+
+def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
+    """`cell.at[place].set(new)` where `hit` holds, in place."""
+    if 0 in cell.shape:
+        return cell
+    if not place:
+        return where(hit, new, cell)
+    start = [as_index(clip(i, n)).astype(np.int32) for i, n in zip(place, cell.shape, strict=False)]
+    start += [np.int32(0)] * new.ndim
+    ones = range(len(place))
+    if not is_known(hit, True):
+        old = lax.dynamic_slice(
+            cell, start, (*[1] * len(ones), *new.shape), allow_negative_indices=False
+        )
+        new = where(hit, new, lax.squeeze(old, ones))
+    return lax.dynamic_update_slice(
+        cell, lax.expand_dims(new, ones), start, allow_negative_indices=False
+    )
+
+
+def zeros(
+    lanes: Sequence[Lane], shape: tuple[Any, ...], aval: Aval, varying: frozenset[Any]
+) -> Any:
+    """Zeros `[*lanes, *shape, *aval.shape]`, typed for use outside the lanes."""
+    spec = [*(lane.sharded_on for lane in lanes), *[None] * len(shape), *aval.sharding.spec]
+    array = jnp.zeros((*(lane.size for lane in lanes), *shape, *aval.shape), aval.dtype)
+    if any(spec):
+        sharding = NamedSharding(mesh_for(lanes, aval.sharding.mesh), PartitionSpec(*spec))
+        array = jax.reshard(array, sharding)
+    return _compat.vary(array, varying - {lane.name for lane in lanes})
+
+
+def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
+    """From `[*lanes, *append slices, maybe entries, ...]` to `reaps[name][index]`."""
+    if not view.addresses:
+        return list(stored)
+    reduced = view.reduce is not None
+    addresses = [view.addresses[0]] * len(stored) if reduced else view.addresses
+    return [_assemble(x, a, view, layout) for x, a in zip(stored, addresses, strict=True)]
+
+
+def _assemble(x: Any, address: Address, view: View, layout: Layout) -> Any:
+    lanes = address.lanes
+    sliced = [axis for axis, span in enumerate(address.spans) if span is not None]
+    entry_axis = lanes + sum(axis >= lanes for axis in sliced)
+    x = jnp.moveaxis(x, entry_axis, 0) if view.has_entries() else x[None]
+    if _append_arrays(address) and not view.paired and address.entries > 1:
+        x = x[_first_alike(address)]
+    x = _pick_lanes(x, address, layout)
+
+    owned = [Block(i) for i, owned in enumerate(address.owned) if owned]
+    x = x.reshape(*address.owned_shape, *x.shape[1:])
+    have = [*owned, *sliced]
+    want = [dim for dim in address.dims if address.is_leading(dim)]
+    if view.reduce is None:
+        have, want = (
+            have + [d for d in address.dims if not address.is_leading(d)],
+            list(address.dims),
+        )
+    order = [have.index(dim) for dim in want]
+    return x.transpose(*order, *range(len(order), x.ndim)) if order != sorted(order) else x
+
+
+def _first_alike(address: Address) -> Any:
+    """For each entry, the first that names the same execution."""
+    columns = [address.per_entry(axis) for axis in _append_arrays(address)]
+    if all(isinstance(column, np.ndarray) for column in columns):
+        _, first, group = np.unique(np.stack(columns, 1), True, True, axis=0)
+    else:
+        _, first, group = jnp.unique(
+            jnp.stack(columns, 1), True, True, axis=0, size=address.entries
+        )
+    return first[group.ravel()]
+
+
+def _pick_lanes(x: Any, address: Address, layout: Layout) -> Any:
+    """From `[entries or 1, *lanes, ...]` to `[entries, *lane slices, ...]`."""
+    for axis, span in enumerate(address.spans[: address.lanes]):
+        if span is not None and span != WHOLE:
+            x = jnp.take(x, span.start + span.step * np.arange(span.length or 0), axis + 1)
+    axes = [axis for axis in range(address.lanes) if axis in address.arrays]
+    if not axes:
+        return x
+    rows = [jnp.broadcast_to(address.per_entry(axis), (address.entries,)) for axis in axes]
+    sizes = [layout.shape[axis] for axis in axes]
+    x = jnp.moveaxis(x, [axis + 1 for axis in axes], range(1, len(axes) + 1))
+    x = x[(clip(np.arange(address.entries), x.shape[0]), *map(clip, rows, sizes))]
+    valid = every((i >= 0) & (i < n) for i, n in zip(rows, sizes, strict=True))
+    return where(valid, x, jnp.zeros_like(x))

@@ -1,0 +1,192 @@
+"""The rules for `vmap` and `shard_map`. Each peels the lane axes off the channels."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from .. import _compat
+from .._compat import Jaxpr, Params
+from .._errors import UnsupportedError
+from .deferred import deferred_vmap_p, vmap
+from .frame import Context, Feed, Frame, Inputs, Outputs, extents_of
+from .handler import VISIT, Handler, Lane, Survey
+from .replay import first_claim
+from .survey import RULES, Rule, in_map, survey_jaxpr
+from .walk import walk
+
+
+class _Placed(NamedTuple):
+    """An array whose axes from `start` on are those of `lanes`. It is shared by other lanes."""
+
+    array: Any
+    start: int = 0
+    lanes: tuple[Lane, ...] = ()
+
+
+def _place(inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[list[_Placed], Any]:
+    """Flattens the channels, and says where each array has its lanes."""
+
+    def place_feed(feed: Feed) -> list[_Placed]:
+        placed = []
+        for array in feed.arrays:
+            shared = [array.shape[feed.depth + i] == 1 for i in range(len(lanes))]
+            array = array.squeeze(tuple(feed.depth + i for i, s in enumerate(shared) if s))
+            own = tuple(lane for lane, s in zip(lanes, shared, strict=True) if not s)
+            placed.append(_Placed(array, feed.depth, own))
+        return placed
+
+    leaves = jax.tree.leaves
+    placed = [
+        *map(_Placed, leaves(inputs.consts)),
+        *(array for feed in inputs.feeds.values() for array in place_feed(feed)),
+        *(_Placed(x, 0, lanes) for x in leaves(inputs.cells)),
+        *(_Placed(x, 0, lanes if x.ndim else ()) for x in leaves(inputs.cursors)),
+        *map(_Placed, inputs.indices),
+    ]
+    return placed, jax.tree.structure(inputs)
+
+
+def _lane_axes(survey: Survey, axis: Callable[[int], Any]) -> Outputs:
+    """`axis(start)` for each channel that leaves a map, where its lane axes begin at `start`."""
+    logs = OrderedDict(
+        (key, axis(0 if extent.single else len(extent.shape)))
+        for key, (extent, _) in survey.items()
+    )
+    return Outputs(axis(0), logs, axis(0))
+
+
+def _walk_lane(
+    frame: Frame,
+    lanes: Sequence[Lane],
+    names: Sequence[Hashable],
+    jaxpr: Jaxpr,
+    args: Any,
+    inputs: Inputs,
+) -> tuple[list[Any], Outputs]:
+    if inputs.cursors:
+        inputs = inputs._replace(indices=(*inputs.indices, *map(lax.axis_index, names)))
+    inner = Frame(Context(frame.handler, (*frame.context.lanes, *lanes)), inputs)
+    survey = survey_jaxpr(jaxpr, frame.handler) or VISIT
+    return walk(inner, jaxpr, args), inner.outputs(extents_of(survey))
+
+
+def _survey_vmap(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    # Even one without claims is entered, so that none outlives the handlers.
+    return in_map(survey_jaxpr(params["jaxpr"], handler), [params["lane"]]) or VISIT
+
+
+def _vmap(
+    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
+) -> Sequence[Any]:
+    lane, out_axes = params["lane"], list(params["out_axes"])
+    inputs = frame.inputs(survey)
+    placed, tree = _place(inputs, (lane,))
+    named = lane
+    if lane.name is None and inputs.cursors:
+        named = lane._replace(name=f"jaxharvest_lane_{len(frame.context.lanes)}")
+
+    def body(args: list[Any], leaves: list[Any]) -> tuple[list[Any], Outputs]:
+        inputs = jax.tree.unflatten(tree, leaves)
+        outs, outputs = _walk_lane(frame, [lane], [named.name], params["jaxpr"], args, inputs)
+        if any(a is None and _compat.is_batched(x) for x, a in zip(outs, out_axes, strict=True)):
+            altered = {k: survey[k] for k in survey if frame.handler.alters(frame.consts.get(k))}
+            raise UnsupportedError(per_lane_message(first_claim(altered), "a `vmap`"))
+        return outs, outputs
+
+    in_axes = (list(params["in_axes"]), [p.start if p.lanes else None for p in placed])
+    mapped = vmap(body, named, in_axes, (out_axes, _lane_axes(survey, lambda start: start)))
+    outs, outputs = mapped(args, [_split_like_lanes(p, ()) for p in placed])
+    frame.absorb(survey, outputs)
+    return outs
+
+
+RULES[deferred_vmap_p.name] = Rule(_survey_vmap, _vmap)
+
+
+def per_lane_message(claim: Any, where: str) -> str:
+    return (
+        f"{claim} is the same on every lane of {where}, so it cannot have a plant or a gradient "
+        "for each. Put the harvest inside the map."
+    )
+
+
+def _device_lanes(params: Params) -> tuple[Lane, ...]:
+    mesh = params["mesh"]
+    return tuple(
+        Lane(
+            size=mesh.shape[name],
+            name=name,
+            sharded_on=name if kind == AxisType.Explicit else None,
+            mesh=mesh,
+            check_vma=params["check_vma"],
+        )
+        for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)
+        if name in params["newly_manual_axes"]
+    )
+
+
+def _survey_shard_map(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    return in_map(survey_jaxpr(params["jaxpr"], handler), _device_lanes(params))
+
+
+def _shard_map(
+    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
+) -> Sequence[Any]:
+    lanes = _device_lanes(params)
+    names = [lane.name for lane in lanes]
+    placed, tree = _place(frame.inputs(survey), lanes)
+    starts = _lane_axes(survey, lambda start: start)
+
+    def body(args: list[Any], blocks: list[Any]) -> tuple[list[Any], Outputs]:
+        leaves = [
+            lax.squeeze(block, range(p.start, p.start + len(p.lanes)))
+            for block, p in zip(blocks, placed, strict=True)
+        ]
+        inputs = jax.tree.unflatten(tree, leaves)
+        outs, outputs = _walk_lane(frame, lanes, names, params["jaxpr"], args, inputs)
+        return outs, jax.tree.map(unsqueeze, starts, outputs)
+
+    def unsqueeze(start: int, channel: Any) -> Any:
+        return jax.tree.map(lambda x: lax.expand_dims(x, range(start, start + len(lanes))), channel)
+
+    def spec(start: int, lanes: Sequence[Lane] = lanes) -> PartitionSpec:
+        return PartitionSpec(*[None] * start, *(lane.name for lane in lanes))
+
+    outs, outputs = jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=(list(params["in_specs"]), [spec(p.start, p.lanes) for p in placed]),
+        out_specs=(list(params["out_specs"]), _lane_axes(survey, spec)),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(args, [_split_like_lanes(p, lanes) for p in placed])
+    frame.absorb(survey, outputs)
+    return outs
+
+
+RULES["shard_map"] = Rule(_survey_shard_map, _shard_map)
+
+
+def _split_like_lanes(placed: _Placed, devices: Sequence[Lane]) -> Any:
+    """Gives an operand the sharding that explicit mesh axes demand of its type."""
+    array, start, lanes = placed
+    sharding = jax.typeof(array).sharding
+    manual = {lane.sharded_on for lane in devices} - {None}
+    spec = [None if manual & set(jax.tree.leaves(axes)) else axes for axes in sharding.spec]
+    spec[start : start + len(lanes)] = [lane.sharded_on for lane in lanes]
+    if PartitionSpec(*spec) == PartitionSpec(*sharding.spec):
+        return array
+    return jax.reshard(array, NamedSharding(mesh_for(lanes, sharding.mesh), PartitionSpec(*spec)))
+
+
+def mesh_for(lanes: Sequence[Lane], fallback: Any) -> Any:
+    """The mesh on which to make an array, out here, that has these lanes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return next((lane.mesh for lane in lanes if lane.mesh is not None), fallback)
+    return mesh

@@ -1,0 +1,94 @@
+"""Turns users' functions into pytrees, so that they can enter cached bodies.
+
+A function that is used as a cache key goes stale when what it closes over changes, and a fresh
+lambda on each call would compile each time. So it is traced anew for each call: what it closes
+over becomes data, and its equations become the key.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from .. import _compat
+from .handler import Lane
+from .trace import is_concrete
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    jaxpr: Any = dataclasses.field(compare=False)
+    out_tree: Any
+    fingerprint: Hashable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A traced function, to be called with arguments of the types it was traced for."""
+
+    consts: list[Any]
+    program: _Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        outs = _compat.evaluate(self.program.jaxpr, *self.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self.program.out_tree, outs)
+
+    @property
+    def avals(self) -> list[Any]:
+        """The types of the leaves that it returns."""
+        return [v.aval for v in self.program.jaxpr.outvars]
+
+
+def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
+    """Traces `f` on pytrees of types, as if inside these lanes."""
+    leaves, tree = jax.tree.flatten(avals)
+    out_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        outs, out_tree = jax.tree.flatten(f(*jax.tree.unflatten(tree, leaves)))
+        out_trees.append(out_tree)
+        return outs
+
+    with contextlib.ExitStack() as stack:
+        for lane in lanes:
+            stack.enter_context(_compat.inside_map(lane))
+        jaxpr, consts = _compat.hoist_consts(_compat.trace(flat, leaves))
+    return Staged(consts, _Program(jaxpr, out_trees[0], _fingerprint(jaxpr, not is_concrete())))
+
+
+def _fingerprint(jaxpr: Any, with_rules: bool) -> Hashable:
+    """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
+    jaxpr, consts = _compat.parts(jaxpr)
+    numbers: dict[Any, int] = {}
+
+    def atom(a: Any) -> Hashable:
+        if type(a) is Literal:
+            return a.aval, np.asarray(a.val).tobytes()
+        return a.aval, numbers.setdefault(a, len(numbers))
+
+    def param(value: Any) -> Hashable:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return _fingerprint(value, with_rules)
+        return tuple(map(param, value)) if type(value) is tuple else value
+
+    def equation(eqn: Any) -> Hashable:
+        params = eqn.params
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            # A rule is an opaque closure, new for each trace.
+            body, rule = params["call_jaxpr"], _compat.lazy_rule(params)
+            if not with_rules or _compat.is_jax_function(body, rule):
+                params = {"body": body, "source": rule.debug_info.func_src_info}
+        params = tuple((name, param(value)) for name, value in params.items())
+        return eqn.primitive, params, eqn.ctx, *map(atom, eqn.invars), None, *map(atom, eqn.outvars)
+
+    return (
+        tuple(map(id, consts)),  # The program holds them, so their ids stay theirs.
+        tuple(map(atom, [*jaxpr.constvars, *jaxpr.invars])),
+        tuple(map(equation, jaxpr.eqns)),
+        tuple(map(atom, jaxpr.outvars)),
+    )

@@ -1,0 +1,109 @@
+"""The front end: a `Trace` that runs Python code under a handler, on concrete values too.
+
+It needs no tracers. It sees each equation as it is bound, passes most straight to the trace
+beneath it, and gives the rest to the handler or to a rule.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, set_current_trace, take_current_trace
+
+from .. import _compat
+from .._compat import Params
+from .frame import Context, Frame
+from .handler import Handler, Survey
+from .survey import survey_equation, survey_jaxpr
+from .walk import handle, walk
+
+# Entered around each outermost equation that has claims, to fill the frame's channels for them.
+# The last argument says whether the equation is itself the claim, rather than a body.
+Prepare = Callable[[Frame, Survey, bool], contextlib.AbstractContextManager[Any]]
+
+
+def unprepared(frame: Frame, survey: Survey, direct: bool) -> Any:
+    return contextlib.nullcontext()
+
+
+def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
+    """Calls `f` under the frame's handler."""
+    try:
+        trace = _IDLE.pop()
+    except IndexError:
+        trace = HandlerTrace()
+    try:
+        with take_current_trace() as parent, set_current_trace(trace):
+            trace.parent, trace.frame, trace.prepare = parent, frame, prepare
+            return f()
+    finally:
+        trace.__dict__.clear()
+        _IDLE.append(trace)
+
+
+# Each new trace adds an entry to the cache of every `jit` that it calls, so they are reused.
+_IDLE: list["HandlerTrace"] = []
+
+
+def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f` under a stateless handler, if there is one."""
+    return interpret(Frame(Context(handler)), lambda: f(*args)) if handler else f(*args)
+
+
+def is_concrete() -> bool:
+    """Whether equations that are bound now are evaluated, with no transformation beneath."""
+    with take_current_trace() as trace:
+        while isinstance(trace, HandlerTrace):
+            trace = trace.parent
+        return _compat.is_eval_trace(trace)
+
+
+class HandlerTrace(jax.core.Trace):
+    parent: Any
+    frame: Frame
+    prepare: Prepare
+    # How to get through a custom JVP or VJP call. Set by the module that has their rule.
+    custom_call: Callable[..., Sequence[Any]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requires_low = False
+
+    def process_primitive(self, primitive: Primitive, args: Any, params: Params, /) -> Any:
+        avals = [jax.typeof(x) for x in args]
+        survey = survey_equation(self.frame.handler, primitive, params, avals)
+        if not survey:
+            return primitive.bind_with_trace(self.parent, args, avals, params)
+        direct = self.frame.handler.claim(primitive, params, avals) is not None
+        with set_current_trace(self.parent), self.prepare(self.frame, survey, direct):
+            outs = handle(self.frame, survey, primitive, params, avals, list(args))
+        return outs if primitive.multiple_results else outs[0]
+
+    def process_custom_jvp_call(
+        self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self.custom_call(primitive, (fun, jvp), params, list(args))
+
+    def process_custom_vjp_call(
+        self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self.custom_call(primitive, (fun, fwd, bwd), params, list(args))
+
+    def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
+        with set_current_trace(self.parent):
+            jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
+            with self.prepare(self.frame, survey_jaxpr(jaxpr, self.frame.handler), False):
+                return rebuild(walk(self.frame, jaxpr, args))
+
+    def stage_value(self, val: Any) -> Any:
+        return self.parent.stage_value(val)
+
+    # Only JAX 0.10 calls these two.
+
+    def process_call(self, primitive: Primitive, fun: Any, args: Any, params: Params, /) -> Any:
+        with set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def cur_qdd(self, x: Any) -> Any:
+        return self.parent.cur_qdd(x)

@@ -1,0 +1,122 @@
+"""Runs a jaxpr under a handler, and rewrites bodies so that they carry its channels."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Primitive
+
+from .. import _compat
+from .._compat import Aval, Jaxpr, Params
+from .frame import Context, Extents, Frame, Inputs, Outputs, extents_of
+from .handler import Survey
+from .survey import RULES, survey_equations
+
+
+def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    """Evaluates a jaxpr. Equations with nothing to handle are bound again as they are."""
+    _, surveys = survey_equations(jaxpr, frame.handler)
+    jaxpr, consts = _compat.parts(jaxpr)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if type(atom) is Literal else env[atom] for atom in atoms]
+
+    scopes = source_info_util.current_name_stack()
+    for eqn, survey in zip(jaxpr.eqns, surveys, strict=True):
+        primitive, source = eqn.primitive, eqn.source_info
+        line = source_info_util.user_context(
+            source.traceback, name_stack=scopes + source.name_stack
+        )
+        with line, eqn.ctx.manager:
+            if survey:
+                avals = [atom.aval for atom in eqn.invars]
+                outs = handle(frame, survey, primitive, eqn.params, avals, read(eqn.invars))
+            else:
+                outs = primitive.bind(*read(eqn.invars), **primitive.get_bind_params(eqn.params))
+                outs = outs if primitive.multiple_results else [outs]
+        env.update(zip(eqn.outvars, outs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def handle(
+    frame: Frame,
+    survey: Survey,
+    primitive: Primitive,
+    params: Params,
+    avals: Sequence[Aval],
+    args: list[Any],
+) -> Sequence[Any]:
+    """Runs an equation that the handler claims, or that holds one."""
+    if claim := frame.handler.claim(primitive, params, avals):
+        outs = frame.handler.apply(frame, claim, primitive, params, args)
+        frame.advance(claim.key, 1)
+        return outs
+    return RULES[primitive.name].run(frame, survey, primitive, params, args)
+
+
+class Body(NamedTuple):
+    """A rewritten jaxpr, and the tree of its results."""
+
+    jaxpr: Jaxpr
+    out_tree: Any
+
+    def unflatten(self, outs: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(self.out_tree, outs)
+
+
+def rewrite(f: Callable[..., Any], jaxpr: Jaxpr, static: Hashable, *args: Any) -> Body:
+    """Traces `f(jaxpr, static, *args)`, where `args` are pytrees of values or of their types.
+
+    The result lives as long as `jaxpr` does. So a body is traced once however often it is
+    called, and JAX, which caches by jaxpr, compiles it no more often than the original.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    avals = tuple(x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x) for x in leaves)
+    return _rewrite(jaxpr, f, static, tree, avals)
+
+
+@_compat.weak_cache
+def _rewrite(
+    jaxpr: Jaxpr, f: Callable[..., Any], static: Hashable, tree: Any, avals: tuple[Aval, ...]
+) -> Body:
+    out_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        outs, out_tree = jax.tree.flatten(f(jaxpr, static, *jax.tree.unflatten(tree, leaves)))
+        out_trees.append(out_tree)
+        return outs
+
+    return Body(_compat.trace(flat, avals, like=jaxpr), out_trees[0])
+
+
+def in_avals(jaxpr: Jaxpr) -> list[Aval]:
+    return [v.aval for v in _compat.parts(jaxpr)[0].invars]
+
+
+class Call:
+    """Bodies that take every channel after their own operands, and return them after their own."""
+
+    def __init__(self, frame: Frame, survey: Survey) -> None:
+        self._frame, self._survey = frame, survey
+        self._inputs = frame.inputs(survey)
+        self.operands = jax.tree.leaves(self._inputs)
+
+    def body(self, jaxpr: Jaxpr) -> Body:
+        static = (self._frame.context, extents_of(self._survey))
+        return rewrite(_call, jaxpr, static, in_avals(jaxpr), self._inputs)
+
+    def finish(self, body: Body, outs: Sequence[Any]) -> list[Any]:
+        """Hands the channels back to the frame, and returns the body's own results."""
+        results, outputs = body.unflatten(outs)
+        self._frame.absorb(self._survey, outputs)
+        return results
+
+
+def _call(
+    jaxpr: Jaxpr, static: tuple[Context, Extents], args: list[Any], inputs: Inputs
+) -> tuple[list[Any], Outputs]:
+    context, extents = static
+    frame = Frame(context, inputs)
+    return walk(frame, jaxpr, args), frame.outputs(extents)
