@@ -46,8 +46,8 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
         return x
     value = with_rank(value, len(address.dims))
     for i, dim in reversed(list(enumerate(address.dims))):
-        if dim in places and not isinstance(dim, Block):
-            value = take_row(value, clip(places[dim], value.shape[i]), i)
+        if not isinstance(dim, Block) and dim < address.leading:
+            value = take_row(value, clip(places.get(dim, 0), value.shape[i]), i)
     if address.block:
         return _combine_block(op, x, address, value, position, taken)
     hit, part = every([taken, address.hits(position)]), address.shared_part()

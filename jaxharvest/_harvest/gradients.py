@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,7 +15,7 @@ from jax.extend.core import Primitive
 
 from .._compat import Aval, Params
 from .._errors import UsageError
-from .._interpreter.derivatives import filled, is_inexact
+from .._interpreter.derivatives import chosen, filled, is_inexact
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler, Survey
 from .._interpreter.trace import interpret
@@ -22,11 +23,12 @@ from .address import resolve
 from .api import like
 from .at import at
 from .buffer import Buffer, SameRows
+from .gate import Level, gate
 from .ledger import Ledger, nested
-from .options import OptionsDict, parse
+from .options import Options, OptionsDict, parse
 from .probe import gradient_p
 from .record import Record
-from .site import Layout
+from .site import Layout, Name
 from .sow import checked_function
 from .stores import Window, assemble, zeros
 
@@ -68,36 +70,16 @@ def reap_grads(
 
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         positions = _positions(numbers, args)
-        ledger = Ledger(parsed)
-        # Not passed through `jax.vjp`, since it need not be a pytree of arrays.
-        aux_trees = []
 
-        def forward(seed: Any, *moving: Any) -> Any:
+        def loss(*moving: Any) -> tuple[Any, Any]:
             given = dict(zip(positions, moving, strict=True))
-            ledger.token = lambda layout, varying: _token(seed, layout, varying)
-            out = ledger.run(lambda: f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs))
-            loss, aux = _split(out, has_aux)
-            tokens = [cell.token for cell in ledger.frame.cells.values()]
-            leaves, tree = jax.tree.flatten(aux)
-            is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
-            aux_trees.append((tree, is_array, filled(is_array, [None] * len(leaves), leaves)))
-            reaped = OrderedDict(ledger.reaped())
-            return (loss, tokens), ([x for x in leaves if isinstance(x, jax.Array)], reaped)
+            return _split(f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs), has_aux)
 
-        moving = [args[i] for i in positions]
-        outs, pullback, (aux, reaps) = jax.vjp(forward, np.float32(0), *moving, has_aux=True)
-        backward = _Backward(ledger, reaps)
-        _, *arg_grads = backward.run(lambda: pullback(jax.tree.map(jnp.ones_like, outs)))
-        ((tree, is_array, others),) = aux_trees
-        first = (
-            (outs[0], jax.tree.unflatten(tree, filled(is_array, aux, others)))
-            if has_aux
-            else outs[0]
-        )
-        result = (first, nested(reaps), nested(backward.gradients()))
-        return (
-            result if argnums is None else (*result, arg_grads[0] if single else tuple(arg_grads))
-        )
+        out, reaps, grads, arg_grads = _Passes(parsed).run(loss, [args[i] for i in positions])
+        result = (out if has_aux else out[0], nested(reaps), nested(grads))
+        if argnums is None:
+            return result
+        return (*result, arg_grads[0] if single else tuple(arg_grads))
 
     return like(f, wrapper)
 
@@ -167,22 +149,51 @@ class _Collector(Handler):
         return []
 
 
-class _Backward:
-    """The backward pass of a finished forward harvest, whose shapes are therefore known."""
+class _Passes:
+    """The two passes of one call. The backward one starts when every shape is known."""
 
-    def __init__(self, ledger: Ledger, reaps: Any) -> None:
-        self._records, self._reaps = ledger.records, reaps
+    def __init__(self, options: Options) -> None:
+        self._outer = gate.value
+        # While any tag is open, the hooks keep a `vmap` around probes as the lanes see it.
+        self._gate = self._outer.opened(_Collector, Level.READ)
+        with gate(self._gate):
+            self._ledger = Ledger(options)
         self._frame = Frame(Context(_Collector()))
+        self._reaps: dict[Name, Any] = {}
 
-    def run(self, f: Callable[[], Any]) -> Any:
-        return interpret(self._frame, f, self._prepare)
+    def run(self, loss: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
+        """Returns `(loss, aux)`, the reaps, their gradients, and those of `args`."""
+        ledger, aux_parts = self._ledger, []
+
+        def forward(seed: Any, *args: Any) -> Any:
+            ledger.token = functools.partial(_token, seed)
+            value, aux = ledger.run(lambda: loss(*args))
+            tokens = [cell.token for cell in ledger.frame.cells.values()]
+            leaves, tree = jax.tree.flatten(aux)
+            is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
+            aux_parts.extend([tree, is_array, filled(is_array, [None] * len(leaves), leaves)])
+            reaps = OrderedDict(ledger.reaped())
+            ledger.forget_values()
+            return (value, tokens), (chosen(is_array, leaves), reaps)
+
+        def both() -> Any:
+            outs, pullback, (aux, self._reaps) = jax.vjp(forward, np.float32(0), *args, has_aux=True)
+            return outs[0], aux, pullback(jax.tree.map(jnp.ones_like, outs))[1:]
+
+        with gate(self._gate):
+            value, arrays, arg_grads = interpret(self._frame, both, self._prepare)
+        tree, is_array, others = aux_parts
+        aux = jax.tree.unflatten(tree, filled(is_array, arrays, others))
+        grads = {name: self._gradient(ledger.records[name]) for name in self._reaps}
+        return (value, aux), self._reaps, grads, arg_grads
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, survey: Survey, direct: bool) -> Iterator[None]:
-        for name in survey:
-            if name is not None and name not in frame.cells:
-                self._open(self._records[name])  # type: ignore[index]
-        yield
+        with gate(self._outer):
+            for name in survey:
+                if isinstance(name, Name) and name not in frame.cells:
+                    self._open(self._ledger.records[name])
+            yield
 
     def _open(self, record: Record) -> None:
         reaper, reaped = record.reaper, self._reaps[record.name]
@@ -199,11 +210,8 @@ class _Backward:
         self._frame.consts[record.name] = (OrderedDict(reaper.views), store)
         self._frame.cells[record.name] = cell
 
-    def gradients(self) -> dict[Any, Any]:
-        return {name: self._gradient(self._records[name], r) for name, r in self._reaps.items()}
-
-    def _gradient(self, record: Record, reaped: Any) -> Any:
-        reaper = record.reaper
+    def _gradient(self, record: Record) -> Any:
+        reaper, reaped = record.reaper, self._reaps[record.name]
         assert reaper is not None
         if record.name not in self._frame.cells:
             self._open(record)

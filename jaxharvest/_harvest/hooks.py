@@ -18,7 +18,7 @@ from .._interpreter.replay import transform
 from .._interpreter.survey import survey_jaxpr
 from .filters import Replay
 from .gate import Gate, gate
-from .primitives import sow_effect, sow_p
+from .primitives import echo_p, sow_effect, sow_p
 
 
 @_compat.once
@@ -33,10 +33,12 @@ def install() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Find(Handler):
-    """Surveys the sows in a jaxpr, and the custom rules that may turn out to hold some."""
+    """Surveys the sows and echoes in a jaxpr, and the custom rules that may hold some."""
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        return Claim(params["sown"].editable, params["sown"]) if primitive is sow_p else None
+        if primitive is sow_p or primitive is echo_p:
+            return Claim(params["sown"].editable, params["sown"])
+        return None
 
 
 def _is_editable(params: Params) -> bool:

@@ -76,9 +76,13 @@ class Ledger:
                     values[name] = record.reaper.finish(self.frame, record)
         return values
 
-    def close(self) -> None:
-        """Lets go of the values that ran through it, which may be tracers."""
-        self.frame, self.records, self.token = Frame(self.frame.context), {}, None
+    def forget_values(self) -> None:
+        """Lets go of the values that ran through it, before the trace that they belong to ends."""
+        self.frame, self.token = Frame(self.frame.context), None
+        for record in self.records.values():
+            record.token = None
+            if record.reaper is not None:
+                record.reaper.windows.clear()
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, survey: Survey, direct: bool) -> Iterator[None]:

@@ -56,7 +56,7 @@ class Reaper:
         self.store: Window | Rows | None = None
         self._first: tuple[Use, _Kept] | None = None
         self._varying: frozenset[Hashable] = frozenset()
-        self._windows: list[list[Any]] = []  # Those of earlier outermost equations.
+        self.windows: list[list[Any]] = []  # Those of earlier outermost equations.
 
     @property
     def use(self) -> Use:
@@ -144,7 +144,7 @@ class Reaper:
             span = address.spans[address.lanes]
             self.store = Window(address, span and as_index(span.taken(start)))
             if span and cell is not None:
-                self._windows.append(cell)
+                self.windows.append(cell)
                 cell = None
         else:
             return
@@ -182,8 +182,8 @@ class Reaper:
             return Buffer(self.unflatten(values), count, steps)
         if self.store is None:
             cell = self._from_log(frame, record, layout)
-        elif self._windows:
-            pieces = zip(*self._windows, cell, strict=True)
+        elif self.windows:
+            pieces = zip(*self.windows, cell, strict=True)
             cell = [jnp.concatenate(xs, len(layout.lanes)) for xs in pieces]
         return self.unflatten(assemble(cell, self.view, layout))
 

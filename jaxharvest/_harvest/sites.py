@@ -115,7 +115,8 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
             ledger.run(lambda: f(*args, **kwargs))
             values = OrderedDict(ledger.reaped())
             described.update((r.name, _describe(r, values)) for r in ledger.records.values())
-            ledger.close()
+            ledger.records.clear()
+            ledger.forget_values()
             return values
 
         described: dict[Any, Site] = {}
