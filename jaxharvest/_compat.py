@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, effects, sharding_impls, util
+from jax._src import checkify, config, core, effects, shard_map, sharding_impls, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
@@ -121,8 +121,13 @@ def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
 # Traces and types
 
 
-def is_eval_trace(trace: Any) -> bool:
-    return isinstance(trace, core.EvalTrace)
+def beneath_vmap(trace: Any) -> Any:
+    """The trace that a `vmap`'s trace binds to, or None if this is no such trace."""
+    return trace.parent_trace if isinstance(trace, batching.BatchTrace) else None
+
+
+def evaluates(trace: Any) -> bool:
+    return isinstance(trace, core.EvalTrace | shard_map.ShardMapTrace)
 
 
 def is_folding_constants() -> bool:
@@ -172,13 +177,42 @@ def inside_map(lane: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def use_mesh(mesh: Any) -> Iterator[None]:
+    """`jax.set_mesh`, which refuses to run under any trace."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        if isinstance(mesh, jax.sharding.Mesh):
+            stack.enter_context(sharding_impls._internal_use_concrete_mesh(mesh))
+        yield
+
+
+def mesh_of(x: Any) -> Any:
+    """The mesh of real devices that holds a value, if it exists yet and has one."""
+    while isinstance(x, core.Tracer):
+        x = x.val if isinstance(x, batching.BatchTracer) else getattr(x, "primal", None)
+    return getattr(getattr(x, "sharding", None), "mesh", None)
+
+
 def convert(x: Any, dtype: Any, weak_type: bool) -> Any:
     return lax_internal._convert_element_type(x, dtype, weak_type)
 
 
+def varying(x: Any) -> frozenset[Hashable]:
+    """The manual mesh axes that a value, or a type, varies over."""
+    aval = x if isinstance(x, core.AbstractValue) else jax.typeof(x)
+    return aval.manual_axis_type.varying if isinstance(aval, core.ShapedArray) else frozenset()
+
+
+def is_partial(aval: Aval) -> bool:
+    return any(
+        part.unreduced or part.reduced for part in (aval.manual_axis_type, aval.sharding.spec)
+    )
+
+
 def vary(x: Any, axes: frozenset[Hashable]) -> Any:
     """Types `x` as varying over these manual mesh axes, besides its own."""
-    return core.pvary(x, tuple(axes - jax.typeof(x).manual_axis_type.varying))
+    return core.pvary(x, tuple(axes - varying(x))) if axes else x
 
 
 # Effects

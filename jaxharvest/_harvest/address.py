@@ -21,6 +21,7 @@ import numpy as np
 
 from .. import _compat
 from .._interpreter.extent import Size
+from .._interpreter.meshes import any_sharding, spec_of
 from .at import Index, Slice, Slot
 from .site import Layout, Misfit
 
@@ -202,8 +203,25 @@ class Address:
 
     def read(self, x: Any, part: dict[int, Any]) -> Any:
         """One entry's part of an execution, in the result's order. Zeros where out of range."""
+
+        def spec() -> list[Any]:
+            whole: dict[Any, Any] = {
+                axis: axes
+                for axis, (axes, s) in enumerate(
+                    zip(spec_of(x), self.slices, strict=True), self.leading
+                )
+                if s == Slice()
+            }
+            return [whole.get(dim) for dim in self.dims if not self.is_leading(dim)]
+
+        return x if self._takes_all() else any_sharding(self._read, spec, x, part)
+
+    def _takes_all(self) -> bool:
+        return all(s == Slice() for s in self.slices)
+
+    def _read(self, x: Any, part: dict[int, Any]) -> Any:
         clipped = {axis: clip(i, self.shape[axis - self.leading]) for axis, i in part.items()}
-        taken = x[self.value_index(clipped)] if x.ndim else x
+        taken = x[self.value_index(clipped)]
         natural, wanted = self._free_axes()
         ok = self.in_range(part)
         if not is_known(ok, True):
@@ -215,8 +233,13 @@ class Address:
 
     def write(self, x: Any, part: dict[int, Any], new: Any) -> Any:
         """The reverse of `read`."""
-        if all(s == Slice() for s in self.slices):
-            return new
+        return (
+            new
+            if self._takes_all()
+            else any_sharding(self._write, lambda: spec_of(x), x, part, new)
+        )
+
+    def _write(self, x: Any, part: dict[int, Any], new: Any) -> Any:
         natural, wanted = self._free_axes()
         new = jnp.moveaxis(new, wanted, natural) if natural != wanted else new
         return x.at[self.value_index(part)].set(new, mode="drop", wrap_negative_indices=False)

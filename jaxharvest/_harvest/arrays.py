@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from .. import _compat
 from .._compat import Aval
 from .._interpreter.maps import per_lane_message
+from .._interpreter.meshes import reshard, spec_of
 from .address import is_known
 from .at import as_array
 from .site import Misfit, describe
@@ -71,20 +71,12 @@ def conform(x: Any, aval: Aval) -> Any:
     """Gives an array that broadcasts to a site's type exactly that type."""
     if jax.typeof(x) == aval and isinstance(x, jax.Array):
         return x
-    if not jax.typeof(x).manual_axis_type.varying <= aval.manual_axis_type.varying:
+    if not _compat.varying(x) <= _compat.varying(aval):
         raise Misfit(per_lane_message("it", "a `shard_map`"))
     x = jnp.asarray(x) if x.shape == aval.shape else jnp.broadcast_to(x, aval.shape)
     if jax.typeof(x).weak_type != aval.weak_type:
         x = _compat.convert(x, aval.dtype, aval.weak_type)
-    return _compat.vary(sharded_like(x, aval), aval.manual_axis_type.varying)
-
-
-def sharded_like(x: Any, aval: Aval) -> Any:
-    """Under explicit mesh axes, sharding is part of the type."""
-    if tuple(jax.typeof(x).sharding.spec) == tuple(aval.sharding.spec):
-        return x
-    mesh = jax.typeof(x).sharding.mesh if aval.sharding.mesh.empty else aval.sharding.mesh
-    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*aval.sharding.spec)))
+    return _compat.vary(reshard(x, spec_of(aval)), _compat.varying(aval))
 
 
 def strong(x: Any) -> Any:

@@ -110,8 +110,10 @@ class Rows:
         """Returns the values, count and steps. `rows` is the count, if rows hold no execution."""
         values, steps, executions, _ = cell
         if 0 in self.inner:
+            rows = jnp.asarray(as_index(rows))
+            count = executions + rows.reshape(rows.shape + (1,) * (lanes - rows.ndim))
             index = jnp.arange(self.capacity, dtype=np.int32)[:, None]
-            return values, executions + as_index(rows), jnp.where(index < rows, index, steps)
+            return values, count, jnp.where(index < count[..., None, None], index, steps)
         if self.reverse:
             sort = _in_index_order
             for _ in range(lanes):

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from .._interpreter.frame import take_row
+from .._interpreter.meshes import any_sharding, spec_of
 from .address import Address, Block, clip, every, is_known
 from .arrays import where, with_rank
 
@@ -34,8 +35,9 @@ class Combine:
         )
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        combine = functools.partial(_combine, self.op)
         return [
-            _combine(self.op, x, address, value, position)
+            any_sharding(combine, functools.partial(spec_of, x), x, address, value, position)
             for x, address, value in zip(leaves, self.addresses, self.values, strict=True)
         ]
 

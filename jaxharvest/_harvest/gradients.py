@@ -17,8 +17,9 @@ from .._compat import Aval, Params
 from .._errors import UsageError
 from .._interpreter.derivatives import chosen, filled, is_inexact
 from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Claim, Handler, Survey
-from .._interpreter.trace import interpret
+from .._interpreter.handler import Claim, Handler
+from .._interpreter.meshes import on_mesh
+from .._interpreter.trace import Outermost, interpret
 from .address import resolve
 from .api import like
 from .at import at
@@ -177,20 +178,23 @@ class _Passes:
             return (value, tokens), (chosen(is_array, leaves), reaps)
 
         def both() -> Any:
-            outs, pullback, (aux, self._reaps) = jax.vjp(forward, np.float32(0), *args, has_aux=True)
+            outs, pullback, (aux, self._reaps) = jax.vjp(
+                forward, np.float32(0), *args, has_aux=True
+            )
             return outs[0], aux, pullback(jax.tree.map(jnp.ones_like, outs))[1:]
 
         with gate(self._gate):
             value, arrays, arg_grads = interpret(self._frame, both, self._prepare)
         tree, is_array, others = aux_parts
         aux = jax.tree.unflatten(tree, filled(is_array, arrays, others))
-        grads = {name: self._gradient(ledger.records[name]) for name in self._reaps}
+        with on_mesh(ledger.mesh):
+            grads = {name: self._gradient(ledger.records[name]) for name in self._reaps}
         return (value, aux), self._reaps, grads, arg_grads
 
     @contextlib.contextmanager
-    def _prepare(self, frame: Frame, survey: Survey, direct: bool) -> Iterator[None]:
-        with gate(self._outer):
-            for name in survey:
+    def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
+        with gate(self._outer), on_mesh(self._ledger.mesh):
+            for name in equation.survey:
                 if isinstance(name, Name) and name not in frame.cells:
                     self._open(self._ledger.records[name])
             yield

@@ -12,8 +12,9 @@ from jax.extend.core import Primitive
 
 from .. import _compat
 from .._compat import Aval, Params
-from .._interpreter.frame import Frame, as_index
+from .._interpreter.frame import Frame, as_index, as_jax_array
 from .._interpreter.handler import Claim, Handler, Lane
+from .._interpreter.meshes import explicit_mesh, on_mesh
 from .arrays import conform
 from .filters import Remove, Replay
 from .plants import Fitted
@@ -121,7 +122,7 @@ class Harvester(Handler):
             run = primitive.bind if self.passes and claim.key else UNHARVESTED[primitive]
             return run(*args, **params)
         passes = self.passes and not plan.replaced
-        with blame(params["sown"]):
+        with blame(params["sown"]), on_mesh(explicit_mesh(claim.info.avals, ())):
             if primitive is sow_p:
                 return _execute(frame, claim, plan, passes, args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
@@ -131,6 +132,7 @@ class Harvester(Handler):
 def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
     key, execution = claim
     sown: Sown = execution.sown
+    args = [as_jax_array(x) for x in args]
     leaves, preds = args[: len(execution.avals)], args[len(execution.avals) :]
     pred = preds[0] if preds else True
     counted = key in frame.cursors
@@ -157,7 +159,7 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
         # A ticket is a stack: each harvest's indices go in front of those of the ones around it.
         mine = [as_index(i if read else 0) for i, read in zip(position, action.reads, strict=True)]
         ticket = jnp.concatenate([jnp.stack(mine), outs[-1]])[:TICKET_SIZE]
-        outs[-1] = _compat.vary(ticket, ticket_aval(execution.avals).manual_axis_type.varying)
+        outs[-1] = _compat.vary(ticket, _compat.varying(ticket_aval(execution.avals)))
     return outs
 
 
@@ -165,7 +167,7 @@ def _echo(action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: A
     assert action.plant is not None
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
-    edited = action.plant(leaves, position)
+    edited = action.plant([as_jax_array(x) for x in leaves], position)
     edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
     if not passes:
         return edited

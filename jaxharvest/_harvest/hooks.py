@@ -8,11 +8,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
 from .. import _compat
-from .._compat import Aval, Jaxpr, Params
+from .._compat import Aval, Jaxpr, Params, varying
 from .._interpreter import deferred
+from .._interpreter.derivatives import is_inexact
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.replay import transform
 from .._interpreter.survey import survey_jaxpr
@@ -58,11 +60,26 @@ def _must_defer(params: Params) -> bool:
 
 def _batch_cond(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
     """With a batched index, JAX would run every branch on every lane."""
-    if dims[0] is None or not _must_defer(params):
-        return original(axis_data, args, dims, **params)
-    return deferred.defer(
-        functools.partial(primitives.cond_p.bind, **params), axis_data, args, dims
-    )
+    if dims[0] is not None and _must_defer(params):
+        bind = functools.partial(primitives.cond_p.bind, **params)
+        return deferred.defer(bind, axis_data, args, dims)
+    if dims[0] is not None and not all(_varies_as(x, args[0]) for x in args):
+        # JAX's rule fails on an operand that devices share, as plants are, if the index is not.
+        return deferred.batch(functools.partial(_every_branch, **params), axis_data, args, dims)
+    return original(axis_data, args, dims, **params)
+
+
+def _varies_as(x: Any, index: Any) -> bool:
+    return varying(index) <= varying(x)
+
+
+def _every_branch(index: Any, *args: Any, branches: Sequence[Jaxpr], **_: Any) -> list[Any]:
+    def guarded(i: int, x: Any) -> Any:
+        protect = is_inexact(x) and _varies_as(x, index)
+        return lax.select(index == i, x, lax.stop_gradient(x)) if protect else x
+
+    outs = [_compat.evaluate(b, *(guarded(i, x) for x in args)) for i, b in enumerate(branches)]
+    return [lax.select_n(index, *choices) for choices in zip(*outs, strict=True)]
 
 
 def _batch_while(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from .._errors import MissingSiteError, UsageError, caller, closest
 from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Survey
-from .._interpreter.trace import interpret
+from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.trace import Outermost, interpret
 from . import hooks
 from .gate import Gate, Level, gate, planting, thawing
 from .handler import Echoes, Harvester
@@ -24,6 +24,7 @@ class Ledger:
 
     Attributes:
         token: Set by `reap_grads` for every record, before it runs.
+        mesh: The mesh that sites are split over, if the caller has set none.
     """
 
     def __init__(
@@ -35,11 +36,12 @@ class Ledger:
                 f"`jh.at` edits, but got {plants!r:.60}."
             )
         self.options, self._reaps, self._lenient = options, reaps, lenient
-        self._plants = Table(plants, "the plants") if plants else None
+        self._plants = Table(plants, "the plants", dict_entries=True) if plants else None
         self._outer: Gate = gate.value
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
         self.token: Any = None
+        self.mesh: Any = None
         self.records: dict[Name, Record] = {}
         self._seen: dict[Name, Sown] = {}
         self._filtered: set[Name] = set()
@@ -72,7 +74,8 @@ class Ledger:
         values = {}
         for name, record in self.records.items():
             if record.reaper is not None:
-                with blame(record.sown), contextlib.suppress(*[Unlayable] * self._lenient):
+                tolerated = contextlib.suppress(*[Unlayable] * self._lenient)
+                with blame(record.sown), tolerated, on_mesh(self.mesh):
                     values[name] = record.reaper.finish(self.frame, record)
         return values
 
@@ -85,9 +88,14 @@ class Ledger:
                 record.reaper.windows.clear()
 
     @contextlib.contextmanager
-    def _prepare(self, frame: Frame, survey: Survey, direct: bool) -> Iterator[None]:
+    def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
+        survey = equation.survey
+        uses = (use for key, tally in survey.items() if key is not None for use in tally.uses)
+        meshes = (explicit_mesh(use.info.avals, use.lanes, equation.values) for use in uses)
+        mesh = next(filter(None, meshes), None)
+        self.mesh = mesh or self.mesh
         # What we bind from here on, users' plants included, is for the harvests around this one.
-        with gate(self._outer):
+        with gate(self._outer), on_mesh(mesh):
             # Echoes come last, since they need to know how their sites ran.
             for key in sorted(survey, key=lambda key: isinstance(key, Echoes)):
                 if key is None:
@@ -99,7 +107,7 @@ class Ledger:
                     if record and isinstance(key, Echoes):
                         record.prepare_echoes(frame, tally)
                     elif record:
-                        record.prepare(frame, tally, direct)
+                        record.prepare(frame, tally, equation.direct)
             yield
 
     def _record(self, sown: Sown, is_echo: bool) -> Record | None:
@@ -117,7 +125,7 @@ class Ledger:
             self._filtered.add(name)
             return None
         is_dict = sown.tree.num_nodes > 1 and issubclass(sown.tree.node_data()[0], Mapping)
-        plant = self._setting(self._plants, name, UNPLANTED, takes_dict=is_dict)
+        plant = self._setting(self._plants, name, UNPLANTED, holds_dict=is_dict)
         settings = [
             self._setting(s, name) for s in (options.select, options.reduce, options.capacity)
         ]
@@ -139,17 +147,17 @@ class Ledger:
             return bool(self._find(allowlist, name))
         return allowlist is None or bool(allowlist(name.path))
 
-    def _find(self, table: Table, name: Name, takes_dict: bool = False) -> list[Any]:
-        found = table.find(name, takes_dict)
+    def _find(self, table: Table, name: Name, holds_dict: bool = False) -> list[Any]:
+        found = table.find(name, holds_dict)
         self._used.setdefault(table, set()).update(match.route for match in found)
         return found
 
     def _setting(
-        self, table: Any, name: Name, default: Any = None, takes_dict: bool = False
+        self, table: Any, name: Name, default: Any = None, holds_dict: bool = False
     ) -> Any:
         if not isinstance(table, Table):
             return default if table is None else table
-        match = best(self._find(table, name, takes_dict), table.what)
+        match = best(self._find(table, name, holds_dict), table.what)
         return match.value if match else default
 
     def _check_path(self, sown: Sown) -> None:

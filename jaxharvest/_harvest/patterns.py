@@ -37,14 +37,19 @@ class Match(NamedTuple):
 
 
 class Table:
-    """A dict from patterns to anything. Nested dicts follow `nest` scopes."""
+    """A dict from patterns to anything. Nested dicts follow `nest` scopes.
 
-    def __init__(self, entries: Mapping[Any, Any], what: str, route: Route = ()) -> None:
+    With `dict_entries`, a dict under a site's exact path is that site's entry.
+    """
+
+    def __init__(
+        self, entries: Mapping[Any, Any], what: str, dict_entries: bool = False, route: Route = ()
+    ) -> None:
         for key in entries:
             if not isinstance(key, str) or not key:
                 raise UsageError(f"Each pattern in {what} must be a non-empty string, not {key!r}.")
         self.what = what
-        self._entries, self._route = entries, route
+        self._entries, self._dict_entries, self._route = entries, dict_entries, route
         # The rest are looked up, so that cost does not grow with the number of entries.
         self._globs = [key for key in entries if "*" in key]
         self._nested: dict[str, Table] = {}
@@ -58,24 +63,25 @@ class Table:
         if not _is_nested(value):
             return None
         if key not in self._nested:
-            self._nested[key] = Table(value, self.what, (*self._route, key))
+            self._nested[key] = Table(value, self.what, self._dict_entries, (*self._route, key))
         return self._nested[key]
 
-    def find(self, name: Name, takes_dict: bool = False) -> list[Match]:
-        """Every entry that matches a site. A dict is an entry only if the site `takes_dict`."""
+    def find(self, name: Name, holds_dict: bool = False) -> list[Match]:
+        """Every entry that matches a site. A dict under a pattern can if the site `holds_dict`."""
         found: dict[Route, Match] = {}
         for depth in range(1, len(name.scope) + 1):
             prefix = "/".join(name.scope[:depth])
             for key in self._keys_matching(prefix):
                 if inside := self._inside(key):
-                    for match in inside.find(Name(name.scope[depth:], name.name), takes_dict):
+                    for match in inside.find(Name(name.scope[depth:], name.name), holds_dict):
                         found[match.route] = match._replace(exact=match.exact and key == prefix)
                 else:
                     route = (*self._route, key)
                     found[route] = Match(route, self._entries[key], False)
         for key in self._keys_matching(name.path):
             exact, route = key == name.path, (*self._route, key)
-            if takes_dict or not _is_nested(self._entries[key]):
+            is_entry = self._dict_entries and (exact or holds_dict)
+            if is_entry or not _is_nested(self._entries[key]):
                 found[route] = Match(route, self._entries[key], exact)
         return list(found.values())
 
@@ -85,7 +91,7 @@ class Table:
         return (
             last in self._endings
             or any(matches(ending, last) for ending in self._glob_endings)
-            or bool(self.find(name, takes_dict=True))
+            or bool(self.find(name, holds_dict=True))
         )
 
     @functools.cached_property

@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _compat
 from .._compat import Aval
 from .._interpreter.derivatives import chosen, filled, is_inexact
-from .._interpreter.frame import Feed, take_row
+from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
+from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import stage
 from .._interpreter.trace import handled
 from .address import Address, resolve
@@ -21,6 +23,7 @@ from .at import At, Edit, Index, Step, as_pytree
 from .edits import Combine, Map
 from .filters import Replay
 from .gate import gate
+from .primitives import index_aval
 from .site import Execution, Layout, Misfit, describe
 from .sow import scoped
 
@@ -199,7 +202,12 @@ class Function:
         return axis in range(*self.axes)
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
-        return self.fn(list(leaves), *position[slice(*self.axes)])
+        steps, varying = position[slice(*self.axes)], _shared_varying(leaves)
+        if not all(_compat.varying(step) <= varying for step in steps):
+            raise Misfit(per_lane_message("it", "a `shard_map`"))
+        if varying:  # As it was staged.
+            steps = [_compat.vary(as_index(step), varying) for step in steps]
+        return self.fn(list(leaves), *steps)
 
 
 @jax.tree_util.register_dataclass
@@ -329,5 +337,9 @@ def _leaf_function(
 
     if not target.staged:
         return apply
-    step = jax.core.ShapedArray((), np.int32)
+    step = index_aval((), avals, _shared_varying(avals))
     return stage(apply, target.lanes, chosen(used, avals), *[step] * steps)
+
+
+def _shared_varying(leaves: Sequence[Any]) -> frozenset[Hashable]:
+    return frozenset.intersection(*map(_compat.varying, leaves)) if leaves else frozenset()

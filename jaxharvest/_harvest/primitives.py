@@ -10,7 +10,7 @@ it belongs to. With no plant, both primitives are the identity.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -41,16 +41,23 @@ _compat.allow_everywhere(SowEffect)
 TICKET_SIZE = 64
 
 
-def ticket_aval(leaves: Sequence[Aval]) -> Aval:
-    varying = frozenset().union(*(leaf.manual_axis_type.varying for leaf in leaves))
+def index_aval(
+    shape: tuple[int, ...], leaves: Sequence[Aval], varying: frozenset[Hashable]
+) -> Aval:
+    """An int32 type, on the mesh of these leaves if it is `varying` over any of its axes."""
     if not varying:
-        return jax.core.ShapedArray((TICKET_SIZE,), np.int32)
+        return jax.core.ShapedArray(shape, np.int32)
+    mesh = next(leaf.sharding.mesh for leaf in leaves if _compat.varying(leaf))
     return jax.core.ShapedArray(
-        (TICKET_SIZE,),
+        shape,
         np.int32,
-        sharding=NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec(None)),
+        sharding=NamedSharding(mesh, PartitionSpec()),
         manual_axis_type=_compat.ManualAxisType(varying=varying),
     )
+
+
+def ticket_aval(leaves: Sequence[Aval]) -> Aval:
+    return index_aval((TICKET_SIZE,), leaves, frozenset().union(*map(_compat.varying, leaves)))
 
 
 def blank_ticket(leaves: Sequence[Any]) -> Any:

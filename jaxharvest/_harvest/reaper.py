@@ -109,7 +109,7 @@ class Reaper:
         typed_parts = [*avals, *jax.tree.leaves([use.info.pred, typed(addresses)])]
         self._varying = self._varying.union(
             (lane.name for lane in use.lanes if lane.check_vma),
-            *(aval.manual_axis_type.varying for aval in typed_parts),
+            *(_compat.varying(aval) for aval in typed_parts),
         )
         return _Kept(addresses, reduce, tree, avals)
 
@@ -134,7 +134,7 @@ class Reaper:
         ):
             flat = flattened_axes(layout.append)
             self.store = Rows(self.capacity, flat, layout.append[flat:], record.extent.reverse)
-            if 0 in self.store.inner and None in layout.append:
+            if 0 in self.store.inner and flat > 1:
                 raise Unlayable(
                     "its rows depend on data but hold only empty loops, so none is seen."
                 )
@@ -178,7 +178,9 @@ class Reaper:
             resolve_all(self.select, self.use.info, layout)
         cell = frame.cells.get(record.name, Cell()).kept
         if isinstance(self.store, Rows):
-            values, count, steps = self.store.finish(cell, len(layout.lanes), record.extent.rows)
+            values, count, steps = self.store.finish(
+                cell, len(layout.lanes), frame.cursor(record.name).row
+            )
             return Buffer(self.unflatten(values), count, steps)
         if self.store is None:
             cell = self._from_log(frame, record, layout)

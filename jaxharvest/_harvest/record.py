@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from .. import _compat
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.extent import NEVER
 from .._interpreter.frame import Cursor, Frame
@@ -59,6 +60,11 @@ class Record:
         start, self.extent = self.extent.rows, self.extent.then(tally.extent)
         self.uses.update(dict.fromkeys(tally.uses))
         self._check_mode(tally)
+        if any(_compat.is_partial(aval) for use in tally.uses for aval in use.info.avals):
+            raise Misfit(
+                "its value is typed as unreduced or reduced over a mesh axis, and so has no one "
+                "value on each device. Sow it before the `pcast`, or after the `psum`."
+            )
         fitted = self._fit(tally.uses, direct) if self.plant is not UNPLANTED else {}
         views, store = {}, None
         if self.reaper is not None:
@@ -216,11 +222,11 @@ class Record:
                     "Use a `scan`, or leave the site out with `blocklist`."
                 )
             devices = {lane.name for lane in use.lanes if lane.check_vma}
-            if not all(devices <= aval.manual_axis_type.varying for aval in floats):
+            if not all(devices <= _compat.varying(aval) for aval in floats):
                 raise Misfit(per_lane_message("it", "a `shard_map`"))
             kept, token = frame.cells.get(self.name, Cell())
             if token is None:
-                varying = frozenset.intersection(*(a.manual_axis_type.varying for a in floats))
+                varying = frozenset.intersection(*(_compat.varying(a) for a in floats))
                 frame.cells[self.name] = Cell(kept, self.token(self.layout(use), varying))
             probed = True
         return probed

@@ -1,23 +1,23 @@
 """What is kept of each execution, and how the kept parts become a reaped array."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from .. import _compat
 from .._compat import Aval
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.frame import as_index
 from .._interpreter.handler import Lane
-from .._interpreter.maps import mesh_for
+from .._interpreter.meshes import any_sharding, reshard, spec_of
 from .address import WHOLE, Address, Block, clip, every, is_known
-from .arrays import sharded_like, strong, where
+from .arrays import strong, where
 from .site import Layout
 
 
@@ -57,7 +57,7 @@ class View:
         if self.reduce is not None:
             leaves = jax.tree.leaves(self.reduce(leaves))
         return [
-            _compat.vary(sharded_like(strong(x), aval), self.varying)
+            _compat.vary(reshard(strong(x), spec_of(aval)), self.varying)
             for x, aval in zip(leaves, self.avals, strict=True)
         ]
 
@@ -141,12 +141,9 @@ def zeros(
     lanes: Sequence[Lane], shape: tuple[Any, ...], aval: Aval, varying: frozenset[Any]
 ) -> Any:
     """Zeros `[*lanes, *shape, *aval.shape]`, typed for use outside the lanes."""
-    spec = [*(lane.sharded_on for lane in lanes), *[None] * len(shape), *aval.sharding.spec]
+    spec = [*(lane.sharded_on for lane in lanes), *[None] * len(shape), *spec_of(aval)]
     array = jnp.zeros((*(lane.size for lane in lanes), *shape, *aval.shape), aval.dtype)
-    if any(spec):
-        sharding = NamedSharding(mesh_for(lanes, aval.sharding.mesh), PartitionSpec(*spec))
-        array = jax.reshard(array, sharding)
-    return _compat.vary(array, varying - {lane.name for lane in lanes})
+    return _compat.vary(reshard(array, spec), varying - {lane.name for lane in lanes})
 
 
 def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
@@ -155,23 +152,49 @@ def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
         return list(stored)
     reduced = view.reduce is not None
     addresses = [view.addresses[0]] * len(stored) if reduced else view.addresses
-    return [_assemble(x, a, view, layout) for x, a in zip(stored, addresses, strict=True)]
+    how = _Stored(view.has_entries(), view.paired, reduced, layout)
+
+    def one(x: Any, address: Address) -> Any:
+        spec = functools.partial(_assembled_spec, x, address, how)
+        return any_sharding(functools.partial(_assemble, how), spec, x, address)
+
+    return [one(x, address) for x, address in zip(stored, addresses, strict=True)]
 
 
-def _assemble(x: Any, address: Address, view: View, layout: Layout) -> Any:
+class _Stored(NamedTuple):
+    has_entries: bool
+    paired: bool
+    reduced: bool
+    layout: Layout
+
+
+def _assembled_spec(x: Any, address: Address, how: _Stored) -> list[Any]:
+    """A lane axis stays split if it is taken whole, and the value's axes stay as they are."""
+    lanes, spec = address.lanes, spec_of(x)
+    own = spec[lanes + sum(s is not None for s in address.spans[lanes:]) + how.has_entries :]
+    whole: dict[Any, Any] = {
+        axis: spec[axis] for axis in range(lanes) if not address.restricts(axis)
+    }
+    if how.reduced:
+        return [*(whole.get(dim) for dim in address.dims if address.is_leading(dim)), *own]
+    rest = iter(own)
+    return [whole.get(d) if address.is_leading(d) else next(rest) for d in address.dims]
+
+
+def _assemble(how: _Stored, x: Any, address: Address) -> Any:
     lanes = address.lanes
     sliced = [axis for axis, span in enumerate(address.spans) if span is not None]
     entry_axis = lanes + sum(axis >= lanes for axis in sliced)
-    x = jnp.moveaxis(x, entry_axis, 0) if view.has_entries() else x[None]
-    if _append_arrays(address) and not view.paired and address.entries > 1:
+    x = jnp.moveaxis(x, entry_axis, 0) if how.has_entries else x[None]
+    if _append_arrays(address) and not how.paired and address.entries > 1:
         x = x[_first_alike(address)]
-    x = _pick_lanes(x, address, layout)
+    x = _pick_lanes(x, address, how.layout)
 
     owned = [Block(i) for i, owned in enumerate(address.owned) if owned]
     x = x.reshape(*address.owned_shape, *x.shape[1:])
     have = [*owned, *sliced]
     want = [dim for dim in address.dims if address.is_leading(dim)]
-    if view.reduce is None:
+    if not how.reduced:
         have, want = (
             have + [d for d in address.dims if not address.is_leading(d)],
             list(address.dims),

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import ad
 
 from .. import _compat
 from .._compat import Jaxpr, Params
 from .._errors import UnsupportedError
-from .derivatives import is_inexact, partial_jvp, partial_vjp, refused_tangents
+from .derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
 from .frame import Frame
 from .handler import VISIT, Handler, Survey
 from .replay import first_claim, replay
 from .survey import RULES, Rule, refuse_inside, survey_jaxpr
-from .trace import HandlerTrace, handled, interpret, is_concrete, unprepared
+from .trace import HandlerTrace, Outermost, handled, interpret, is_concrete, unprepared
 from .walk import Call, rewrite
 
 
@@ -34,12 +34,17 @@ class _Custom(NamedTuple):
     reverse_only: bool
     closed_over: int = 0  # How many leading operands its rule knows nothing of.
 
+    @property
+    def results(self) -> int:
+        return len(_compat.parts(self.body)[0].outvars)
+
 
 def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequence[Any]:
     call, handler = Call(frame, survey), frame.handler
     body = call.body(custom.body)
+    if is_concrete():
+        return call.finish(body, _compat.evaluate(body.jaxpr, *args, *call.operands))
     altered = {key: survey[key] for key in survey if handler.alters(frame.consts.get(key))}
-    results = len(_compat.parts(custom.body)[0].outvars)
 
     def channels() -> Jaxpr:
         """The body, for its channels alone. Only a derivative needs it."""
@@ -50,7 +55,7 @@ def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequ
                 "it. Sow the value outside that function, or differentiate inside the harvest."
             )
         again = replay(handler, survey, body.jaxpr, "a differentiated function with a custom rule")
-        return rewrite(_without_results, again, results, again.in_avals).jaxpr
+        return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
 
     build = _custom_vjp if custom.reverse_only else _custom_jvp
     f = build(functools.partial(_compat.evaluate, body.jaxpr), custom, len(args), handler, channels)
@@ -97,29 +102,30 @@ def _custom_vjp(
         # depend on which operands are perturbed. A perturbed closure is JAX's error to raise.
         moving = [i >= custom.closed_over or x.perturbed for i, x in enumerate(operands[:own])]
         outs, pullback = handled(handler.in_rules, partial_vjp, custom.original, xs[:own], moving)
-        return [*outs, *more], (pullback, xs)
+        return [*outs, *more], (pullback, [None] * (len(xs) - own))
 
     def backward(residuals: Any, cts: Sequence[Any]) -> tuple[Any, ...]:
-        pullback, xs = residuals
-        jaxpr = channels()
-        results = len(cts) - len(jaxpr.out_avals)
-        grads = [None] * len(xs)
-        # A zero cotangent is skipped: times an infinite slope of the body, it would give NaN.
-        if _any_nonzero(cts[:results]):
-            grads[:own] = handled(handler.in_rules, pullback, _instantiate(cts[:results]))
-        if _any_nonzero(cts[results:]):
-            _, through_body = partial_vjp(functools.partial(_compat.evaluate, jaxpr), xs)
-            more = through_body(_instantiate(cts[results:]))
-            grads = [b if a is None else a + b for a, b in zip(grads, more, strict=True)]
-        return tuple(grads)
+        pullback, nothing = residuals
+        return *handled(handler.in_rules, pullback, _instantiate(cts[: custom.results])), *nothing
 
-    f = jax.custom_vjp(lambda *xs: primal(*xs))
-    f.defvjp(forward, backward, symbolic_zeros=True)
+    def through_body(xs: list[Any], cts: Sequence[Any]) -> tuple[Any, ...]:
+        # A zero cotangent is left out: times an infinite slope of the body, it would give NaN.
+        live = [type(ct) is not SymbolicZero and is_inexact(ct) for ct in cts]
+        wanted = functools.partial(_compat.evaluate, _compat.prune(channels(), live))
+        return None, partial_vjp(wanted, xs)[1](chosen(live, cts))
+
+    keep_rule = jax.custom_vjp(lambda *xs: primal(*xs))
+    keep_rule.defvjp(forward, backward, symbolic_zeros=True)
+    # The channels' derivative is a call of its own, which JAX drops if nobody uses it.
+    attach = jax.custom_vjp(lambda more, xs: more)
+    attach.defvjp(lambda *args: custom_vjp_primal_tree_values(args), through_body, True)
+
+    def f(*xs: Any) -> list[Any]:
+        outs = keep_rule(*xs)
+        more = lax.stop_gradient(outs[custom.results :])
+        return [*outs[: custom.results], *(attach(more, list(xs)) if more else ())]
+
     return f
-
-
-def _any_nonzero(cts: Sequence[Any]) -> bool:
-    return any(type(ct) is not SymbolicZero and is_inexact(ct) for ct in cts)
 
 
 def _instantiate(cts: Sequence[Any]) -> list[Any]:
@@ -218,7 +224,7 @@ def _python_call(
 
         if survey := survey_jaxpr(body, frame.handler):
             custom = _Custom(body, original, len(rules) == 2, len(consts))
-            with trace.prepare(frame, survey, False):
+            with trace.prepare(frame, Outermost(survey, False, args)):
                 outs = _run(frame, survey, custom, [*consts, *args])
         else:
             outs = original(*consts, *args)
@@ -238,9 +244,11 @@ _NEEDS_VALUES = (
 def _refuse_claims_in(frame: Frame, fun: Any, args: list[Any]) -> None:
     """Runs a function that cannot be traced, as an un-jitted `grad` allows, to look for claims."""
 
-    def refuse(frame: Frame, survey: Survey, direct: bool) -> Any:
-        refuse_inside(survey, "a differentiated custom function that needs concrete values")
-        return unprepared(frame, survey, direct)
+    def refuse(frame: Frame, equation: Outermost) -> Any:
+        refuse_inside(
+            equation.survey, "a differentiated custom function that needs concrete values"
+        )
+        return unprepared(frame, equation)
 
     values = [lax.stop_gradient(x) for x in args]
     interpret(Frame(frame.context), lambda: fun.call_wrapped(*values), refuse)

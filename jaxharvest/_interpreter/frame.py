@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._compat import vary
 from .extent import Extent
 from .handler import Handler, Key, Lane, Survey
 
@@ -149,8 +150,9 @@ class Frame:
         """The channels of a body that has finished, in the form that `extents` call for."""
         # A log that can hold nothing is left out: another branch would have no type for it.
         logs = ((key, self.log(key, e.single) if e.most else ()) for key, e in extents)
+        devices = frozenset(lane.name for lane in self.context.lanes if lane.check_vma)
         rows = (
-            (key, _add(jnp.zeros(e.spread, np.int32), self._used.get(key, 0)))
+            (key, vary(_add(jnp.zeros(e.spread, np.int32), self._used.get(key, 0)), devices))
             for key, e in extents
             if e.rows is None and key in self.cursors
         )
@@ -158,6 +160,7 @@ class Frame:
 
     def absorb(self, survey: Survey, outputs: Outputs) -> None:
         """Takes in what left a body."""
+        outputs = jax.tree.map(as_jax_array, outputs)
         self.cells.update(outputs.cells)
         for key, arrays in outputs.logs.items():
             self.emit(key, arrays, stacked=not survey[key].extent.single)
@@ -167,6 +170,11 @@ class Frame:
 
 def extents_of(survey: Survey) -> Extents:
     return tuple((key, tally.extent) for key, tally in survey.items())
+
+
+def as_jax_array(x: Any) -> Any:
+    """A jaxpr's literals come out of it as Python scalars and NumPy arrays."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
 def as_index(i: Any) -> Any:
@@ -180,6 +188,8 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
     """Indexes an axis, unless it has size 1 and so serves every row."""
     if array.shape[axis] == 1:
         return array.squeeze(axis)
+    if array.shape[axis] == 0:  # In the body of an empty loop.
+        return jnp.zeros_like(array, shape=array.shape[:axis] + array.shape[axis + 1 :])
     return lax.dynamic_index_in_dim(array, as_index(row), axis, keepdims=False)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 from jax.extend.core import Primitive
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from .. import _compat
 from .._compat import Jaxpr, Params
@@ -15,6 +15,7 @@ from .._errors import UnsupportedError
 from .deferred import deferred_vmap_p, vmap
 from .frame import Context, Feed, Frame, Inputs, Outputs, extents_of
 from .handler import VISIT, Handler, Lane, Survey
+from .meshes import explicit_mesh, on_mesh, reshard, spec_of
 from .replay import first_claim
 from .survey import RULES, Rule, in_map, survey_jaxpr
 from .walk import walk
@@ -100,7 +101,7 @@ def _vmap(
 
     in_axes = (list(params["in_axes"]), [p.start if p.lanes else None for p in placed])
     mapped = vmap(body, named, in_axes, (out_axes, _lane_axes(survey, lambda start: start)))
-    outs, outputs = mapped(args, [_split_like_lanes(p, ()) for p in placed])
+    outs, outputs = mapped(args, _split_like_lanes(placed, [lane], args))
     frame.absorb(survey, outputs)
     return outs
 
@@ -140,6 +141,12 @@ def _shard_map(
     lanes = _device_lanes(params)
     names = [lane.name for lane in lanes]
     placed, tree = _place(frame.inputs(survey), lanes)
+    taken = {name for lane in frame.context.lanes for name in lane.spmd_name or ()} & set(names)
+    if taken and any(tally.uses for tally in survey.values()):
+        raise UnsupportedError(
+            f"{first_claim(survey)} is in a `shard_map` over the mesh axis {taken.pop()!r}, which a "
+            "`vmap` around it has as its `spmd_axis_name`. Leave that axis out of `axis_names`."
+        )
     starts = _lane_axes(survey, lambda start: start)
 
     def body(args: list[Any], blocks: list[Any]) -> tuple[list[Any], Outputs]:
@@ -164,7 +171,7 @@ def _shard_map(
         out_specs=(list(params["out_specs"]), _lane_axes(survey, spec)),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
-    )(args, [_split_like_lanes(p, lanes) for p in placed])
+    )(args, _split_like_lanes(placed, lanes, args))
     frame.absorb(survey, outputs)
     return outs
 
@@ -172,21 +179,15 @@ def _shard_map(
 RULES["shard_map"] = Rule(_survey_shard_map, _shard_map)
 
 
-def _split_like_lanes(placed: _Placed, devices: Sequence[Lane]) -> Any:
-    """Gives an operand the sharding that explicit mesh axes demand of its type."""
-    array, start, lanes = placed
-    sharding = jax.typeof(array).sharding
-    manual = {lane.sharded_on for lane in devices} - {None}
-    spec = [None if manual & set(jax.tree.leaves(axes)) else axes for axes in sharding.spec]
-    spec[start : start + len(lanes)] = [lane.sharded_on for lane in lanes]
-    if PartitionSpec(*spec) == PartitionSpec(*sharding.spec):
-        return array
-    return jax.reshard(array, NamedSharding(mesh_for(lanes, sharding.mesh), PartitionSpec(*spec)))
+def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane], args: list[Any]) -> list[Any]:
+    """Gives the channels the shardings that explicit mesh axes demand of their types."""
+    manual = {lane.sharded_on for lane in lanes if lane.mesh is not None} - {None}
 
+    def split(array: Any, start: int, own: tuple[Lane, ...]) -> Any:
+        spec = [None if manual & set(jax.tree.leaves(axes)) else axes for axes in spec_of(array)]
+        spec[start : start + len(own)] = [lane.sharded_on for lane in own]
+        return reshard(array, spec)
 
-def mesh_for(lanes: Sequence[Lane], fallback: Any) -> Any:
-    """The mesh on which to make an array, out here, that has these lanes."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        return next((lane.mesh for lane in lanes if lane.mesh is not None), fallback)
-    return mesh
+    avals = [jax.typeof(x) for x in args if isinstance(x, jax.Array)]
+    with on_mesh(explicit_mesh(avals, lanes, args)):
+        return [split(*p) for p in placed]

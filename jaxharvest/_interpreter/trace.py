@@ -6,7 +6,7 @@ beneath it, and gives the rest to the handler or to a rule.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
@@ -18,12 +18,25 @@ from .handler import Handler, Survey
 from .survey import survey_equation, survey_jaxpr
 from .walk import handle, walk
 
-# Entered around each outermost equation that has claims, to fill the frame's channels for them.
-# The last argument says whether the equation is itself the claim, rather than a body.
-Prepare = Callable[[Frame, Survey, bool], contextlib.AbstractContextManager[Any]]
+
+class Outermost(NamedTuple):
+    """An equation at the top of the program that has claims.
+
+    Attributes:
+        direct: Whether it is itself the claim, rather than a body that holds some.
+        values: Its operands, and what its bodies close over.
+    """
+
+    survey: Survey
+    direct: bool
+    values: Sequence[Any]
 
 
-def unprepared(frame: Frame, survey: Survey, direct: bool) -> Any:
+# Entered around each outermost equation, to fill the frame's channels for its claims.
+Prepare = Callable[[Frame, Outermost], contextlib.AbstractContextManager[Any]]
+
+
+def unprepared(frame: Frame, equation: Outermost) -> Any:
     return contextlib.nullcontext()
 
 
@@ -52,11 +65,13 @@ def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
 
 
 def is_concrete() -> bool:
-    """Whether equations that are bound now are evaluated, with no transformation beneath."""
+    """Whether equations that are bound now are evaluated, and never staged or differentiated."""
     with take_current_trace() as trace:
-        while isinstance(trace, HandlerTrace):
-            trace = trace.parent
-        return _compat.is_eval_trace(trace)
+        while beneath := (
+            trace.parent if isinstance(trace, HandlerTrace) else _compat.beneath_vmap(trace)
+        ):
+            trace = beneath
+        return _compat.evaluates(trace)
 
 
 class HandlerTrace(jax.core.Trace):
@@ -76,7 +91,9 @@ class HandlerTrace(jax.core.Trace):
         if not survey:
             return primitive.bind_with_trace(self.parent, args, avals, params)
         direct = self.frame.handler.claim(primitive, params, avals) is not None
-        with set_current_trace(self.parent), self.prepare(self.frame, survey, direct):
+        values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
+        equation = Outermost(survey, direct, values)
+        with set_current_trace(self.parent), self.prepare(self.frame, equation):
             outs = handle(self.frame, survey, primitive, params, avals, list(args))
         return outs if primitive.multiple_results else outs[0]
 
@@ -93,7 +110,8 @@ class HandlerTrace(jax.core.Trace):
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
         with set_current_trace(self.parent):
             jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
-            with self.prepare(self.frame, survey_jaxpr(jaxpr, self.frame.handler), False):
+            survey = survey_jaxpr(jaxpr, self.frame.handler)
+            with self.prepare(self.frame, Outermost(survey, False, args)):
                 return rebuild(walk(self.frame, jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:

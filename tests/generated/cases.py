@@ -18,7 +18,14 @@ from . import duals, layouts, programs
 from .oracle import Oracle
 
 ROOM = 24  # More than the size of any axis that depends on data.
-SHAPES = {"x": [(2,)], "const": [(2,)], "tree": [(), (2,)], "key": [(2,)], "int": [()], "bf16": [()]}
+SHAPES = {
+    "x": [(2,)],
+    "const": [(2,)],
+    "tree": [(), (2,)],
+    "key": [(2,)],
+    "int": [()],
+    "bf16": [()],
+}
 X, N = np.array([0.3, -0.8], np.float32), np.int32(4)
 
 # The documented refusals that a random program can meet, and the nodes that each needs.
@@ -71,20 +78,30 @@ def random_plant(rng, info, per_lane):
     numbers = np.random.default_rng(rng.randrange(2**32))
     choice = rng.choice(["value", "rows", *["function", "indexed", "at", "at", "at"] * floats])
     if choice in ("value", "rows"):
-        sizes = [n if per_lane else 1 for n in info.lanes] + [1 if n is None else n for n in info.append]
+        sizes = [n if per_lane else 1 for n in info.lanes] + [
+            1 if n is None else n for n in info.append
+        ]
         sizes = [rng.choice([n, n, n, 1]) for n in sizes] if choice == "rows" else []
         leaves = [
-            numbers.uniform(-1, 1, (*sizes, 2)) if shape and kind != "key" else numbers.integers(9, size=(*sizes, *shape))
+            numbers.uniform(-1, 1, (*sizes, 2))
+            if shape and kind != "key"
+            else numbers.integers(9, size=(*sizes, *shape))
             for shape in SHAPES[kind]
         ]
 
         def replace(run):
-            row = tuple(0 if n == 1 else i for i, n in zip(run.lanes + run.steps, sizes, strict=False))
+            row = tuple(
+                0 if n == 1 else i for i, n in zip(run.lanes + run.steps, sizes, strict=False)
+            )
             return [leaf[row] for leaf in leaves]
 
         return as_value(kind, leaves), replace, True
     if choice == "function":
-        return lambda v: jnp.sin(v) * v[::-1], lambda run: [duals.sin(v := run.leaves[0]) * v[::-1]], False
+        return (
+            lambda v: jnp.sin(v) * v[::-1],
+            lambda run: [duals.sin(v := run.leaves[0]) * v[::-1]],
+            False,
+        )
     if choice == "indexed":
 
         def by_step(v, *steps):
@@ -233,7 +250,9 @@ class Case:
     def check(self):
         for path, info in self.infos.items():
             if not info.valid:
-                with pytest.raises(jh.HarvestError, match=f"{path}.*(strict|cannot be concatenated)"):
+                with pytest.raises(
+                    jh.HarvestError, match=f"{path}.*(strict|concatenated|empty loops)"
+                ):
                     jax.eval_shape(jh.reap(self.f, allowlist=path, capacity=2), X, N)
         harvest = jh.harvest(self.f, **self.options, missing="raise" if self.infos else "ignore")
         if self.outer == "reap_grads":
@@ -300,7 +319,9 @@ def outer_tangent(x):
 
 
 def flat(reaps):
-    inner = {f"in/{path}": value for path, value in flat(reaps["in"]).items()} if "in" in reaps else {}
+    inner = (
+        {f"in/{path}": value for path, value in flat(reaps["in"]).items()} if "in" in reaps else {}
+    )
     return {**{name: value for name, value in reaps.items() if name != "in"}, **inner}
 
 

@@ -79,7 +79,9 @@ class Oracle:
             steps = self._steps(path) if node.mode == "append" else ()
             run = Run(self._lanes, steps, leaves, node.mode != "cond_clobber" or n % 3 != 0)
             leaves = self.edit(path, run, len(self.runs[path]))
-            self.runs[path].append(run._replace(leaves=[duals.value(v, duals.OUTER) for v in leaves]))
+            self.runs[path].append(
+                run._replace(leaves=[duals.value(v, duals.OUTER) for v in leaves])
+            )
             self._bodies[-1].rows[path, self._lanes] += 1
         if not node.used:
             return x, n

@@ -65,6 +65,8 @@ class Around(NamedTuple):
 def draw(rng, depth, transforms, around):
     """A program whose deepest nesting is `depth`."""
     pool = {}
+    # JAX cannot name the sharding of a result of one jit unless all its meshes have one shape.
+    other_mesh = rng.choice([(2, 2), (2, 2), (4,)])
 
     def site(around):
         known = pool.setdefault(around.lanes, [])
@@ -85,9 +87,9 @@ def draw(rng, depth, transforms, around):
         return tuple(nodes)
 
     def allowed(op, around):
-        return not (
-            (op == "custom_vjp" and around.forward) or (op in DEVICES and around.devices)
-        )
+        if op in DEVICES:
+            return not around.devices and DEVICES[op] != other_mesh
+        return not (op == "custom_vjp" and around.forward)
 
     def node(depth, around):
         ops = TRANSFORMS if transforms and rng.random() < 0.5 else CONTROL + CUSTOM

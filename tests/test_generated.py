@@ -1,0 +1,33 @@
+import jax.numpy as jnp
+import pytest
+from generated import cases, programs
+
+import jaxharvest as jh
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_control_flow_agrees_with_the_oracle(first):
+    outcomes = [cases.check(seed, transforms=False) for seed in range(first, first + 10)]
+    assert outcomes.count("right") >= 9, outcomes
+
+
+@pytest.mark.parametrize("first", range(0, 80, 10))
+def test_transformations_agree_with_the_oracle(first):
+    outcomes = [cases.check(seed, transforms=True) for seed in range(first, first + 10)]
+    assert outcomes.count("right") >= 7, outcomes
+
+
+def test_the_sample_covers_every_construct():
+    ops = set().union(*(cases.Case(seed, True).ops for seed in range(80)))
+    assert ops >= {*programs.CONTROL, *programs.CUSTOM, *programs.TRANSFORMS}
+
+
+def test_the_oracle_notices_a_wrong_reap(monkeypatch):
+    sow = jh.sow
+    monkeypatch.setattr(jh, "sow", lambda v, *a, **kw: (sow(jnp.flip(v), *a, **kw), v)[1])
+    case = cases.Case(0, False)
+    case.program = (programs.Sow("s", "strict", "x", True),)
+    case.f, case.infos = programs.as_function(case.program), cases.layouts.analyse(case.program)
+    case.plants, case.edits, case.reaped = {}, {}, {"s": (None, False, None)}
+    with pytest.raises(AssertionError, match="Not equal"):
+        case.check()
