@@ -6,13 +6,14 @@ The rest of the package uses JAX's public modules and the names defined here.
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, effects, shard_map, sharding_impls, util
+from jax._src import checkify, config, core, effects, hijax, shard_map, sharding_impls, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
@@ -30,6 +31,7 @@ weak_cache = util.weakref_lru_cache
 jvp_jaxpr = ad.jvp_jaxpr
 split_by_unknowns = pe.partial_eval_jaxpr_nounits
 split_for_remat = pe.partial_eval_jaxpr_custom
+hi_primitive_p = hijax.call_hi_primitive_p
 ManualAxisType = core.ManualAxisType
 
 
@@ -73,7 +75,7 @@ def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
     return trace(functools.partial(evaluate, pruned, *consts), jaxpr.in_avals, jaxpr)
 
 
-def effects_of(jaxpr: Jaxpr, bound_axis: Hashable = None) -> set[Any]:
+def effects_of(jaxpr: Jaxpr, bound_axis: Hashable = None) -> Any:
     """The effects of an equation that calls `jaxpr` and binds one axis name."""
     return core.filter_named_axis_effects(core.positional_effects(jaxpr), [bound_axis])
 
@@ -99,7 +101,7 @@ def scan_params(params: Params, jaxpr: Jaxpr, consts: int, carry: int) -> Params
     if "ft_in" not in params:
         return dict(params, jaxpr=jaxpr, num_consts=consts, num_carry=carry)
     xs, ys = len(jaxpr.in_avals) - consts - carry, len(jaxpr.out_avals) - carry
-    ft = loops.ft
+    ft = importlib.import_module("jax._src.flattree")
     ft_in, ft_out = (ft.pack(tuple(map(ft.nones, n))) for n in ((consts, carry, xs), (carry, ys)))
     return dict(params, jaxpr=jaxpr, ft_in=ft_in, ft_out=ft_out)
 
@@ -248,19 +250,36 @@ def check_under_checkify(ok: Any, message: str) -> None:
     _check_p.bind(ok, message=message)
 
 
-def _check_rule(*args: Any, message: str) -> Any:
-    *context, error, enabled, ok = args  # JAX 0.10 passes no context.
+def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(enabled, *args, **params)` returns the results, and a function that makes its checks.
+
+    That function comes with its one argument, a pytree of arrays.
+    """
+
+    def checked(*args: Any, **params: Any) -> Any:
+        at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+        context, (error, enabled, *operands) = args[:at], args[at:]  # JAX 0.10 has no context.
+        outs, check, operand = rule(enabled, *operands, **params)
+        (leaves, tree), (errors, error_tree) = map(jax.tree.flatten, (operand, error))
+        jaxpr = trace(
+            lambda *xs: [check(jax.tree.unflatten(tree, xs))][:0], [*map(jax.typeof, leaves)]
+        )
+        run = functools.partial(checkify.checkify_jaxpr_flat, *context, *parts(jaxpr), enabled)
+        return run(error_tree, *errors, *leaves)[0], outs
+
+    checkify.error_checks[primitive] = checked
+
+
+def _check_rule(enabled: Any, ok: Any, message: str) -> Any:
     text = message.replace("{", "{{").replace("}", "}}")
-    jaxpr = trace(lambda ok: [checkify.debug_check(ok.all(), text)][:0], [jax.typeof(ok)])
-    leaves, tree = jax.tree.flatten(error)
-    return checkify.checkify_jaxpr_flat(*context, *parts(jaxpr), enabled, tree, *leaves, ok)
+    return [], lambda ok: checkify.debug_check(ok.all(), text), ok
 
 
 _check_p = Primitive("check_under_checkify")
 define_by(_check_p, lambda ok, message: [])
 _check_p.def_abstract_eval(lambda ok, message: [])
 batching.primitive_batchers[_check_p] = lambda args, _, **kw: (_check_p.bind(*args, **kw), [])
-checkify.error_checks[_check_p] = _check_rule
+define_checkify(_check_p, _check_rule)
 
 
 # Custom derivatives
@@ -346,7 +365,8 @@ def hook_batcher(primitive: Primitive, hook: Callable[..., Any]) -> None:
 
 def hook_batched_shard_map(wanted: Callable[[], bool], hook: Callable[..., Any]) -> None:
     """While `wanted()`, batches `shard_map` with `hook(jaxpr, axis_data, args, dims)`."""
-    original = batching.BatchTrace.process_shard_map
+    batch_trace: Any = batching.BatchTrace
+    original = batch_trace.process_shard_map
 
     def process_shard_map(self: Any, primitive: Primitive, fun: Any, args: Any, **kw: Any) -> Any:
         if not wanted():
@@ -360,7 +380,7 @@ def hook_batched_shard_map(wanted: Callable[[], bool], hook: Callable[..., Any])
         pairs = zip(*result, strict=True)
         return rebuild([x if d is None else batching.BatchTracer(self, x, d) for x, d in pairs])
 
-    batching.BatchTrace.process_shard_map = process_shard_map
+    batch_trace.process_shard_map = process_shard_map
 
 
 def trace_shard_map(primitive: Primitive, fun: Any, args: Any, params: Params) -> tuple[Jaxpr, Any]:
@@ -375,14 +395,23 @@ def trace_shard_map(primitive: Primitive, fun: Any, args: Any, params: Params) -
     return trace(bind, [jax.typeof(x) for x in args]), lambda outs: trees[0].update(outs)
 
 
-def hook_custom_rules(hook: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
-    """Passes the function and rules of each custom JVP or VJP call through `hook`."""
+def hook_bind(primitive: Primitive, hook: Callable[[Params], Params]) -> None:
+    """Passes a primitive's parameters through `hook`, before any transformation sees them."""
+    bind = primitive.bind_with_trace
+    primitive.def_bind_with_trace(
+        lambda trace, xs, avals, params: bind(trace, xs, avals, hook(params))
+    )
 
-    def bind(original: Any, trace: Any, args: Any, avals: Any, params: Params) -> Any:
-        return original(trace, args, avals, dict(params, subfuns=hook(params["subfuns"])))
 
-    for primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
-        primitive.def_bind_with_trace(functools.partial(bind, primitive.bind_with_trace))
+def hook_checkify(primitive: Primitive, hook: Callable[[Params], None]) -> None:
+    """Shows `hook` the parameters of each equation that `checkify` is about to rewrite."""
+    rule = checkify.error_checks[primitive]
+
+    def checked(*args: Any, **params: Any) -> Any:
+        hook(params)
+        return rule(*args, **params)
+
+    checkify.error_checks[primitive] = checked
 
 
 def hook_split_while(

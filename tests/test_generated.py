@@ -4,6 +4,8 @@ from generated import cases, programs
 
 import jaxharvest as jh
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_control_flow_agrees_with_the_oracle(first):

@@ -24,7 +24,8 @@ class Buffer:
     last one that depends on data.
 
     >>> def halve(x):
-    ...     return jax.lax.while_loop(lambda x: x > 1, lambda x: jh.sow(x // 2, "x", mode="append"), x)
+    ...     step = lambda x: jh.sow(x // 2, "x", mode="append")
+    ...     return jax.lax.while_loop(lambda x: x > 1, step, x)
     >>> buffer = jh.reap(halve, capacity=5)(8)["x"]
     >>> print(buffer.values, buffer.count, buffer.steps[:, 0])
     [4 2 1 0 0] 3 [ 0  1  2 -1 -1]
@@ -83,7 +84,7 @@ class Rows:
     ) -> Any:
         values, kept, executions, slot = cell
         here = jnp.stack([as_index(i) for i in steps[: self.flat]])
-        count, within = executions, 0
+        count, within = executions, as_index(0)
         if self.inner:
             count, within = jnp.divmod(executions, as_index(math.prod(self.inner)))
         if self.reverse and self.capacity:

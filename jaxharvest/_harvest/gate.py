@@ -38,11 +38,11 @@ class Gate(NamedTuple):
         return Level.PROBE if tag in self.probe else Level.EDIT if tag in self.edit else Level.READ
 
     def opened(self, tag: Hashable, level: Level) -> "Gate":
-        tags = (frozenset([tag] if level >= least else []) for least in list(Level)[1:])
-        return self.union(Gate(*tags))
+        read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(Level)[1:])
+        return self.union(Gate(read, edit, probe))
 
     def union(self, other: "Gate") -> "Gate":
-        return Gate(*(a | b for a, b in zip(self, other, strict=True)))
+        return Gate._make(a | b for a, b in zip(self, other, strict=True))
 
 
 # Made once, at import: making one is not thread-safe, and recompiles every warm `jit`.

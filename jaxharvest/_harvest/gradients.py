@@ -62,10 +62,9 @@ def reap_grads(
     checked_function(f, "reap_grads")
     parsed = parse(options, "reap_grads")
     single = hasattr(argnums, "__index__")
+    listed: Any = [argnums] if single else [] if argnums is None else argnums
     try:
-        numbers = (
-            [] if argnums is None else [*map(operator.index, [argnums] if single else argnums)]
-        )  # type: ignore[arg-type]
+        numbers = [operator.index(i) for i in listed]
     except TypeError:
         raise UsageError(f"`argnums` must be an int or several, but got {argnums!r}.") from None
 

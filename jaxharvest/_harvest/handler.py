@@ -85,7 +85,7 @@ class Cell(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Harvester(Handler):
-    """Handles the sites of a tag. It `passes` them on to an outer harvest, or else consumes them."""
+    """Handles the sites of a tag, then `passes` them on to an outer harvest or consumes them."""
 
     tag: Hashable
     exclusive: bool

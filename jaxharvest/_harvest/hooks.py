@@ -14,10 +14,11 @@ from jax.extend.core import Primitive, jaxprs_in_params, primitives
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params, varying
 from .._interpreter import deferred
+from .._interpreter.custom import FLAGS
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.replay import transform
-from .._interpreter.survey import survey_jaxpr
+from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
 from .filters import Replay
 from .gate import Gate, gate
 from .primitives import echo_p, sow_effect, sow_p
@@ -28,7 +29,10 @@ def install() -> None:
     _compat.hook_batcher(primitives.cond_p, _batch_cond)
     _compat.hook_batcher(primitives.while_p, _batch_while)
     _compat.hook_batched_shard_map(_is_deferring, _batch_shard_map)
-    _compat.hook_custom_rules(_keep_gate_open)
+    _compat.hook_bind(primitives.custom_jvp_call_p, _keep_gate_open)
+    _compat.hook_bind(primitives.custom_vjp_call_p, _keep_gate_open)
+    _compat.hook_bind(_compat.hi_primitive_p, _refuse_flagged)
+    _compat.hook_checkify(primitives.while_p, _refuse_checked_condition)
     _compat.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
     _compat.keep_inside_scans(sow_effect)
 
@@ -100,12 +104,27 @@ def _batch_shard_map(jaxpr: Jaxpr, axis_data: Any, args: Any, dims: Any) -> Any:
     return rule(functools.partial(_compat.evaluate, jaxpr), axis_data, args, dims)
 
 
-def _keep_gate_open(subfuns: Sequence[Any]) -> Sequence[Any]:
+def _refuse_flagged(params: Params) -> Params:
+    """Some high-level primitives have no rule, and a derivative would rewrite them unseen."""
+    if gate.value.read and _compat.hi_primitive_kind(params) in FLAGS:
+        survey_equation(_Find(), _compat.hi_primitive_p, params, ())
+    return params
+
+
+def _refuse_checked_condition(params: Params) -> None:
+    """`checkify` runs the condition of a `while` twice for each step."""
+    if sow_effect in params["cond_jaxpr"].effects:
+        survey = survey_jaxpr(params["cond_jaxpr"], _Find())
+        refuse_inside(survey, "the condition of a `while_loop` under `checkify`")
+
+
+def _keep_gate_open(params: Params) -> Params:
     """A rule is traced when it is first needed, maybe after the harvest, and then memoised."""
-    fun, *rules = subfuns
+    fun, *rules = params["subfuns"]
     if not gate.value.read or _compat.is_jax_function(fun, rules[0]):
-        return subfuns
-    return (fun, *(_compat.run_through(rule, _with_gate, gate.value) for rule in rules))
+        return params
+    rules = [_compat.run_through(rule, _with_gate, gate.value) for rule in rules]
+    return dict(params, subfuns=(fun, *rules))
 
 
 def _with_gate(then: Gate, f: Callable[..., Any], *args: Any) -> Any:

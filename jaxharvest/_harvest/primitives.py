@@ -178,8 +178,8 @@ class Tangent:
 
     def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
         xs, dots = operands[: len(self.moving)], operands[len(self.moving) :]
-        dots = filled(self.moving, dots, [None] * len(xs))
-        outs, out_dots = partial_jvp(functools.partial(self.of, edit), xs, dots)
+        all_dots = filled(self.moving, dots, [None] * len(xs))
+        outs, out_dots = partial_jvp(functools.partial(self.of, edit), xs, all_dots)
         return chosen([is_inexact(out) for out in outs], out_dots)
 
 

@@ -201,7 +201,7 @@ class Reaper:
         return [jnp.moveaxis(x, range(depth, depth + lanes), range(lanes)) for x in log]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        """Refuses a node that stores its own shape, such as a sparse array, if that is now wrong."""
+        """Refuses a node that stores its own shape, as a sparse array does, if that is stale."""
         tree, original = self.tree, self.view.avals if self.reduce else self.use.info.avals
         if tree.num_nodes > 1 and any(
             x.shape != a.shape for x, a in zip(leaves, original, strict=True)
@@ -211,8 +211,8 @@ class Reaper:
             ):
                 if before.shape == after.shape and _leaf_shapes(before) != _leaf_shapes(after):
                     raise Unlayable(
-                        f"its value holds a {type(before).__name__}, which stores its own shape, so "
-                        "axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
+                        f"its value holds a {type(before).__name__}, which stores its own shape, "
+                        "so axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
                     )
         return jax.tree.unflatten(tree, leaves)
 

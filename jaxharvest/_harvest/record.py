@@ -21,6 +21,7 @@ from .plants import Fitted, Function, OnGrad, Replacement, Target
 from .primitives import TICKET_SIZE
 from .reaper import Reaper
 from .site import Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
+from .stores import View
 
 UNPLANTED: Any = object()
 
@@ -66,7 +67,8 @@ class Record:
                 "value on each device. Sow it before the `pcast`, or after the `psum`."
             )
         fitted = self._fit(tally.uses, direct) if self.plant is not UNPLANTED else {}
-        views, store = {}, None
+        views: dict[Use, View] = {}
+        store = None
         if self.reaper is not None:
             try:
                 views, store = self.reaper.prepare(frame, self, tally.uses, start)
@@ -110,10 +112,10 @@ class Record:
             reads = self._reads(plant, alike[0])
             if reads and echo.lost:
                 raise Misfit(_lost("its plant cannot depend on which execution it is"))
-            if reads and len({(len(u.lanes), u.depth) for u in alike}) > 1:
+            if reads and len({(len(u.lanes), len(self.layout(u).append)) for u in alike}) > 1:
                 raise Misfit(
                     "its executions differ in their number of axes, so under a derivative inside "
-                    "the harvest its plant cannot depend on them. Differentiate outside the harvest."
+                    "the harvest its plant cannot depend on them. Differentiate outside it."
                 )
             actions[Signature.of(echo, use.lanes, None)] = Action(plant, reads=reads)
         frame.consts[Echoes(self.name)] = Plan(actions, planted=True, replaced=self.replaced)

@@ -52,7 +52,7 @@ class Sites(dict[str, Site]):
     """A dict from paths to sites, in program order, that prints as a table."""
 
     def _rows(self) -> list[tuple[str, ...]]:
-        rows = [("site", "mode", "shape", "axes", "bytes", "source")]
+        rows: list[tuple[str, ...]] = [("site", "mode", "shape", "axes", "bytes", "source")]
         for path, site in self.items():
             size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
             first, *others = site._shapes

@@ -98,7 +98,8 @@ class Window:
     def write(
         self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
     ) -> Any:
-        hit, place, named = pred, [], True
+        hit, place = pred, []
+        named: Any = True
         if address := self.address:
             taken, places = address.locate(steps, address.lanes)
             hit, place = every([hit, taken]), list(places.values())

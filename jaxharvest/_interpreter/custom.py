@@ -118,10 +118,10 @@ def _custom_vjp(
     keep_rule.defvjp(forward, backward, symbolic_zeros=True)
     # The channels' derivative is a call of its own, which JAX drops if nobody uses it.
     attach = jax.custom_vjp(lambda more, xs: more)
-    attach.defvjp(lambda *args: custom_vjp_primal_tree_values(args), through_body, True)
+    attach.defvjp(lambda *xs: custom_vjp_primal_tree_values(xs), through_body, symbolic_zeros=True)
 
     def f(*xs: Any) -> list[Any]:
-        outs = keep_rule(*xs)
+        outs = keep_rule(*xs[:own], *lax.stop_gradient(xs[own:]))
         more = lax.stop_gradient(outs[custom.results :])
         return [*outs[: custom.results], *(attach(more, list(xs)) if more else ())]
 
@@ -167,7 +167,7 @@ RULES["custom_jvp_call"] = RULES["custom_vjp_call"] = Rule(_survey_equation, _eq
 
 # As a high-level primitive, which is how JAX's next implementations arrive.
 
-_FLAGS = {"RematTraced": "jax_remat3", "Scan3": "jax_scan3"}
+FLAGS = {"RematTraced": "jax_remat3", "Scan3": "jax_scan3"}
 
 
 def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:
@@ -175,8 +175,8 @@ def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey
     if kind is None:
         return {}
     survey = survey_jaxpr(_compat.expand_hi_primitive(primitive, params), handler)
-    if kind in _FLAGS:
-        refuse_inside(survey, f"the implementation that the flag `{_FLAGS[kind]}` selects")
+    if kind in FLAGS:
+        refuse_inside(survey, f"the implementation that the flag `{FLAGS[kind]}` selects")
     return survey if any(tally.uses for tally in survey.values()) else {}
 
 

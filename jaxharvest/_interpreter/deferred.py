@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 from jax.extend.core import Primitive, Var, mapped_aval, unmapped_aval
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
@@ -42,6 +43,8 @@ def defer(
 ) -> tuple[Sequence[Any], Axes]:
     """A batching rule for the flat function `f`."""
     lane = Lane(**_compat.vmap_axis(axis_data))
+    if jax.sharding.get_abstract_mesh().empty and all(dim is None for dim in dims):
+        lane = lane._replace(sharded_on=None)  # Nothing here knows the mesh.
     jaxpr = trace_lane(f, lane, args, dims)
     _, out_axes = batch_now(jaxpr, lane, dims)
     return _bind(jaxpr, lane, args, dims, out_axes), out_axes
@@ -261,7 +264,16 @@ def _on_first_lane(x: Any, lane: Lane) -> Any:
     return jnp.zeros((lane.size, *x.shape), x.dtype).at[:1].set(x)
 
 
+def _checkify(
+    enabled: Any, *args: Any, jaxpr: Jaxpr, lane: Lane, in_axes: Axes, out_axes: Axes
+) -> Any:
+    checked = checkify.checkify(functools.partial(_compat.evaluate, jaxpr), enabled)
+    errors, outs = vmap(checked, lane, in_axes, (0, list(out_axes)))(*args)
+    return outs, checkify.check_error, errors
+
+
 _compat.define_by(deferred_vmap_p, _run)
+_compat.define_checkify(deferred_vmap_p, _checkify)
 deferred_vmap_p.to_lojax = _run  # type: ignore[method-assign]
 deferred_vmap_p.def_effectful_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[deferred_vmap_p] = _batch

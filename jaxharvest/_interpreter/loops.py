@@ -172,8 +172,12 @@ def _while_test(jaxpr: Jaxpr, loop: tuple[Context, Extents], fixed: Any, carried
 
 
 def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
-    (loop, test), (consts, test_consts, shared), (carry, state) = static, fixed, carried
-    frame = _step_frame(*loop, shared, state)
+    ((context, extents), test), (consts, test_consts, shared), (carry, state) = (
+        static,
+        fixed,
+        carried,
+    )
+    frame = _step_frame(context, extents, shared, state)
     if test is not None:
         _replay_test(frame, test, [*test_consts, *carry])
     return walk(frame, jaxpr, [*consts, *carry]), state.next(frame)

@@ -101,7 +101,8 @@ def _vmap(
 
     in_axes = (list(params["in_axes"]), [p.start if p.lanes else None for p in placed])
     mapped = vmap(body, named, in_axes, (out_axes, _lane_axes(survey, lambda start: start)))
-    outs, outputs = mapped(args, _split_like_lanes(placed, [lane], args))
+    with _on_their_mesh([lane], args):
+        outs, outputs = mapped(args, _split_like_lanes(placed, [lane]))
     frame.absorb(survey, outputs)
     return outs
 
@@ -144,8 +145,9 @@ def _shard_map(
     taken = {name for lane in frame.context.lanes for name in lane.spmd_name or ()} & set(names)
     if taken and any(tally.uses for tally in survey.values()):
         raise UnsupportedError(
-            f"{first_claim(survey)} is in a `shard_map` over the mesh axis {taken.pop()!r}, which a "
-            "`vmap` around it has as its `spmd_axis_name`. Leave that axis out of `axis_names`."
+            f"{first_claim(survey)} is in a `shard_map` over the mesh axis {taken.pop()!r}, "
+            "which a `vmap` around it has as its `spmd_axis_name`. Drop that name, or put the "
+            "harvest inside the `shard_map`."
         )
     starts = _lane_axes(survey, lambda start: start)
 
@@ -164,6 +166,8 @@ def _shard_map(
     def spec(start: int, lanes: Sequence[Lane] = lanes) -> PartitionSpec:
         return PartitionSpec(*[None] * start, *(lane.name for lane in lanes))
 
+    with _on_their_mesh(lanes, args):
+        blocks = _split_like_lanes(placed, lanes)
     outs, outputs = jax.shard_map(
         body,
         mesh=params["mesh"],
@@ -171,7 +175,7 @@ def _shard_map(
         out_specs=(list(params["out_specs"]), _lane_axes(survey, spec)),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
-    )(args, _split_like_lanes(placed, lanes, args))
+    )(args, blocks)
     frame.absorb(survey, outputs)
     return outs
 
@@ -179,7 +183,12 @@ def _shard_map(
 RULES["shard_map"] = Rule(_survey_shard_map, _shard_map)
 
 
-def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane], args: list[Any]) -> list[Any]:
+def _on_their_mesh(lanes: Sequence[Lane], args: list[Any]) -> Any:
+    avals = [jax.typeof(x) for x in args if isinstance(x, jax.Array)]
+    return on_mesh(explicit_mesh(avals, lanes, args))
+
+
+def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane]) -> list[Any]:
     """Gives the channels the shardings that explicit mesh axes demand of their types."""
     manual = {lane.sharded_on for lane in lanes if lane.mesh is not None} - {None}
 
@@ -188,6 +197,4 @@ def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane], args: list[A
         spec[start : start + len(own)] = [lane.sharded_on for lane in own]
         return reshard(array, spec)
 
-    avals = [jax.typeof(x) for x in args if isinstance(x, jax.Array)]
-    with on_mesh(explicit_mesh(avals, lanes, args)):
-        return [split(*p) for p in placed]
+    return [split(*p) for p in placed]

@@ -16,7 +16,7 @@ Spec = Sequence[Any]
 
 
 def spec_of(x: Any) -> Spec:
-    aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
+    aval: Aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
     return aval.sharding.spec.partitions
 
 
@@ -47,7 +47,7 @@ def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def any_sharding(f: Callable[..., Any], spec: Callable[[], Spec], *args: Any) -> Any:
-    """`f(*args)`, which may index axes that are split. The compiler finds how to give it `spec()`."""
+    """`f(*args)`, which may index axes that are split, with the result split as `spec()`."""
     if not any(any(spec_of(x)) for x in jax.tree.leaves(args)):
         return f(*args)
     axes = jax.sharding.get_abstract_mesh().explicit_axes

@@ -12,6 +12,8 @@ from jax.experimental import checkify
 
 import jaxharvest as jh
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPE = (2, 4, 3, 3, 4)  # A vmap axis, two append axes, and a value of rank 2.
 
 

@@ -107,10 +107,8 @@ def test_two_harvests_each_address_their_own_rows_under_an_inner_grad():
 
     def by_hand(x):
         for t in range(2):
-            scale = lambda h, i, t=t: (
-                h * jnp.where(i == 1, 2, 1) * jnp.where((i == 2) & (t == 1), 3, 1)
-            )  # noqa: E731
-            x = jax.grad(deep)(x, scale)
+            gains = jnp.array([1, 2, 3 if t == 1 else 1, 1])
+            x = jax.grad(deep)(x, lambda h, i, gains=gains: h * gains[i])
         return x
 
     same(jh.plant(twice)({"h": jh.at[1, 2].multiply(3.0)}, X), by_hand(X), rtol=1e-4)

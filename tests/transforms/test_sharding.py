@@ -130,14 +130,13 @@ def test_vmap_and_device_axes_come_outermost_first():
 
 
 def test_vmap_with_an_spmd_axis_name():
-    def f(**options):
-        inner = jax.shard_map(layers, mesh=grid(), in_specs=P("b"), out_specs=P("b"), **options)
-        return jax.jit(jh.plant(jax.vmap(inner, spmd_axis_name="a")))
-
-    plants, x = {"h": jh.at[3, 1, 2].set(0)}, put(X, grid(), "a", "b")
-    same(f(axis_names={"b"})(plants, x), jnp.array(X + 3).at[3, 2:].set(0))
-    with refused("'h'", "`spmd_axis_name`", "`axis_names`"):
-        f()({"h": 0.0}, x)
+    mesh = grid()
+    x, columns = put(X, mesh, "a", "b"), NamedSharding(mesh, P("b"))
+    f = jax.vmap(lambda x: layers(lax.with_sharding_constraint(x, columns)), spmd_axis_name="a")
+    same(jax.jit(jh.plant(f))({"h": jh.at[3, 2].set(0)}, x), jnp.array(X + 3).at[3].set(0))
+    mapped = jax.shard_map(layers, mesh=mesh, in_specs=P("b"), out_specs=P("b"))
+    with refused("'h'", "`spmd_axis_name`", "inside the `shard_map`"):
+        jax.jit(jh.reap(jax.vmap(mapped, spmd_axis_name="a")))(x)
 
 
 def test_an_invariant_site_takes_no_plant_or_gradient_per_device():
@@ -234,7 +233,8 @@ def test_plants_under_explicit_axes_keep_the_sharding(plant, f, context):
 @pytest.mark.parametrize("context", [True, False])
 def test_select_and_vmap_under_explicit_axes(index, batched, context):
     mesh, f = line(AxisType.Explicit), jax.vmap(layers) if batched else layers
-    run = jh.harvest(lambda x: clobber(f(x), "last"), select={"h": jh.at[index]})
+    constant = jax.vmap(lambda x: clobber(1.0, "constant"))
+    run = jh.harvest(lambda x: (clobber(f(x), "last"), constant(x)), select={"h": jh.at[index]})
     plants = {"h": jh.at[1].add(1.0)}
     with jax.set_mesh(mesh if context else None):
         got = run(plants, put(X, mesh, "d"))

@@ -1,0 +1,36 @@
+# Each target makes a virtual environment and installs what it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo induction test lint bench fuzz
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/demo.py
+
+induction: $(VENV)/.has-gpt2
+	$(BIN)/python examples/induction_heads.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/harvest.py
+	PYTHONPATH=examples $(BIN)/python benchmarks/experts.py
+
+SEEDS ?= 0 2000
+fuzz: $(VENV)/.has-test
+	cd tests && $(abspath $(BIN))/python -m generated.cases $(SEEDS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,81 @@
+"""Trains a small residual network on two spirals, then looks inside it and ablates its layers."""
+
+import jax
+import jax.numpy as jnp
+from absl import app, flags, logging
+
+import jaxharvest as jh
+
+_STEPS = flags.DEFINE_integer("steps", 600, "Training steps.")
+LAYERS, WIDTH = 4, 32
+
+
+def spirals(count=400):
+    labels = jnp.arange(count) % 2
+    radius = jnp.linspace(0.2, 2.0, count)
+    angle = 3.5 * radius + jnp.pi * labels
+    return jnp.stack([radius * jnp.cos(angle), radius * jnp.sin(angle)], 1), labels
+
+
+def init(key):
+    keys = jax.random.split(key, 4)
+    return {
+        "embed": jax.random.normal(keys[0], (2, WIDTH)),
+        "up": jax.random.normal(keys[1], (LAYERS, WIDTH, WIDTH)) / WIDTH**0.5,
+        "bias": jax.random.normal(keys[2], (LAYERS, WIDTH)),
+        "down": jnp.zeros((LAYERS, WIDTH, WIDTH)),
+        "readout": jax.random.normal(keys[3], (WIDTH,)) / WIDTH,
+    }
+
+
+def model(params, points):
+    def layer(h, weights):
+        up, bias, down = weights
+        update = jh.sow(jnp.tanh(h @ up + bias) @ down, "update", mode="append")
+        return jh.sow(h + update, "residual", mode="append"), None
+
+    weights = (params["up"], params["bias"], params["down"])
+    h, _ = jax.lax.scan(layer, points @ params["embed"], weights)
+    return jh.sow(h @ params["readout"], "logits")
+
+
+def loss(params, points, labels):
+    return jax.nn.softplus((1 - 2 * labels) * model(params, points)).mean()
+
+
+@jax.jit
+def train(params, points, labels, steps):
+    def step(_, state):
+        params, velocity = state
+        grads = jax.grad(loss)(params, points, labels)
+        velocity = jax.tree.map(lambda v, g: 0.9 * v + g, velocity, grads)
+        return jax.tree.map(lambda p, v: p - 0.05 * v, params, velocity), velocity
+
+    return jax.lax.fori_loop(0, steps, step, (params, jax.tree.map(jnp.zeros_like, params)))[0]
+
+
+def main(_):
+    points, labels = spirals()
+    params = train(init(jax.random.key(0)), points, labels, _STEPS.value)
+
+    def accuracy(logits):
+        return ((logits > 0) == labels).mean()
+
+    print(f"The model's accuracy is {accuracy(model(params, points)):.0%}. Its sites:\n")
+    print(jh.sites(model)(params, points))
+
+    # Read: apply the readout to the residual stream after each layer, inside the scan.
+    lens = jh.reap(model, allowlist="residual", reduce=lambda h: accuracy(h @ params["readout"]))
+    so_far = jax.jit(lens)(params, points)["residual"]
+
+    # Replace: zero one layer's update. The layer is traced, so this compiles once.
+    ablate = jax.jit(jh.plant(model))
+    print("\nlayer  accuracy after it  accuracy without it")
+    for layer in range(LAYERS):
+        without = accuracy(ablate({"update": jh.at[layer].set(0.0)}, params, points))
+        print(f"{layer:5}  {so_far[layer]:17.0%}  {without:19.0%}")
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)  # Pass -v 0 for more.
+    app.run(main)

@@ -1,0 +1,101 @@
+"""What `_compat.py` assumes of JAX. A failure here names the hook that a new release broke."""
+
+import inspect
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import loops
+from jax.experimental import io_callback
+from jax.extend.core import primitives
+
+from jaxharvest import _compat
+from jaxharvest._interpreter.survey import RULES
+
+
+def only_equation(f, *args):
+    return jax.make_jaxpr(f)(*args).eqns[-1]
+
+
+def test_only_compat_imports_private_jax():
+    package = pathlib.Path(_compat.__file__).parent
+    users = [path.name for path in package.rglob("*.py") if "jax._src" in path.read_text()]
+    assert users == ["_compat.py"]
+
+
+def test_the_interpreter_knows_nothing_of_harvests():
+    for path in (pathlib.Path(_compat.__file__).parent / "_interpreter").glob("*.py"):
+        assert "_harvest" not in path.read_text()
+
+
+def test_importing_installs_no_hook_and_starts_no_backend():
+    program = """
+from jax._src import xla_bridge
+from jax._src.lax.control_flow import loops
+before = loops._scan_known_hoisting
+import jaxharvest
+assert loops._scan_known_hoisting is before and not xla_bridge.backends_are_initialized()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["jit", "scan", "while", "cond", "remat", "closed_call", "custom_jvp_call", "custom_vjp_call"],
+)
+def test_each_rule_has_the_name_of_its_primitive(name):
+    assert getattr(primitives, f"{name}_p").name in RULES
+
+
+def test_scan_counts():
+    def f(a, b, xs):
+        return lax.scan(lambda c, x: ((c[0] + a, c[1] * x), x + 1), (b, b), xs)
+
+    assert _compat.scan_counts(only_equation(f, 1.0, 2.0, jnp.ones(3)).params) == (1, 2)
+
+
+def test_jit_params_extends_everything_that_is_per_operand():
+    params = only_equation(jax.jit(lambda x: -x), 1.0).params
+    wider = _compat.jit_params(params, jax.make_jaxpr(lambda x, y: (x, y))(1.0, 2.0))
+    per_operand = [name for name, value in params.items() if isinstance(value, tuple) and value]
+    assert {len(wider[name]) for name in per_operand} == {2}
+
+
+def test_scan_hoists_only_where_we_pin():
+    for rule in (loops._scan_linearize, loops._scan_partial_eval):
+        assert inspect.getsource(rule).count("_scan_known_hoisting(") == 1
+    assert (
+        inspect.getsource(loops._scan_partial_eval_custom).count("pe.partial_eval_jaxpr_nounits(")
+        == 1
+    )
+
+
+def test_splitting_a_while_uses_its_trace_only_to_stage_the_copy():
+    source = inspect.getsource(loops._while_partial_eval)
+    assert source.count("trace.") == source.count("trace.default_process_primitive(while_p, ") == 2
+    assert primitives.while_p in pe.partial_eval_jaxpr_custom_rules
+
+
+def test_jaxs_own_custom_functions_are_told_from_users():
+    ours = jax.custom_jvp(jnp.sin)
+    ours.defjvp(lambda xs, dots: (jnp.sin(*xs), dots[0]))
+    for f, expected in ((jax.nn.relu, True), (ours, False)):
+        params = only_equation(f, 1.0).params
+        assert _compat.is_jax_function(params["call_jaxpr"], _compat.lazy_rule(params)) is expected
+
+
+def test_unrepeatable_effects_have_the_names_we_look_for():
+    def f(ref):
+        ref[...] = 1.0
+        jax.ref.addupdate(ref, ..., 1.0)
+        io_callback(print, None)
+        io_callback(print, None, ordered=True)
+        jax.debug.print("")
+
+    names = _compat.unrepeatable_effects(jax.make_jaxpr(f)(jax.new_ref(0.0)))
+    assert names == ["AccumEffect", "IOEffect", "OrderedIOEffect", "WriteEffect"]

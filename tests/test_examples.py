@@ -1,0 +1,106 @@
+"""Runs the examples, the benchmarks' hand-written baselines and the notebooks. Downloads GPT-2."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import experts
+import gpt2
+import harvest as benchmark
+import huggingface_hub
+import induction_heads
+import jax
+import mixture_of_experts as moe
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+from helpers import compilations, normal, same
+
+import jaxharvest as jh
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def run(script, *flags):
+    command = [sys.executable, str(ROOT / "examples" / script), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_lists_reads_and_ablates():
+    out = run("demo.py")
+    assert re.search(r"residual +append +float32\[4,400,32\]", out)
+    after, without = np.array(re.findall(r"^ +\d +(\d+)% +(\d+)%$", out, re.M), int).T
+    assert after[0] < after[-1] == 100
+    assert without.min() < 90
+
+
+def test_the_induction_heads_of_gpt2():
+    out = run("induction_heads.py")
+    assert set(re.findall(r"^(\d+\.\d+) ", out, re.M)) == {"5.1", "5.5", "6.9", "7.2", "7.10"}
+    clean, ablated, *chance = map(float, re.findall(r"\d+\.\d+", out[out.index("Loss on") :]))
+    assert 0.1 < clean < 0.5
+    assert 4 < ablated < 5
+    assert np.median(chance) < 1
+    assert max(chance) < ablated
+
+
+def test_gpt2_from_a_folder_with_one_program_for_every_head(tmp_path):
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        with pytest.raises(FileNotFoundError, match=name):
+            gpt2.load(tmp_path)
+        (tmp_path / name).symlink_to(huggingface_hub.hf_hub_download("openai-community/gpt2", name))
+    params, tokenizer = gpt2.load(str(tmp_path))
+    prompt = tokenizer.encode("One, two, three, four,").ids
+    assert tokenizer.decode([int(gpt2.forward(params, [prompt])[0, -1].argmax())]) == " five"
+
+    tokens = induction_heads.repeated_tokens(tokenizer, np.random.default_rng(0))[:1]
+    first = induction_heads.loss_without(params, tokens, 0, 0)
+    with compilations() as events:
+        planted = induction_heads.loss_without(params, tokens, 5, 1)
+    assert not events
+    # Zeroing a head's output is zeroing its rows of the matrix that follows.
+    matrix, bias = params["layers"]["attn.c_proj"]
+    params["layers"]["attn.c_proj"] = matrix.at[5, 64:128].set(0), bias
+    same(planted, jax.jit(induction_heads.repeat_loss)(params, tokens), rtol=1e-4)
+    assert planted != first
+
+
+def test_the_mixture_of_experts_learns():
+    losses = [float(x) for x in re.findall(r"loss (\S+)", run("mixture_of_experts.py"))]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_mixture_of_experts_matches_a_hand_written_one():
+    def train(step):
+        params, step = moe.init(jax.random.key(0)), jax.jit(step)
+        for i in range(3):
+            params, *metrics = jax.block_until_ready(
+                step(params, moe.make_batch(jax.random.key(i)))
+            )
+        return params, tuple(metrics)
+
+    same(train(moe.train_step), train(experts.train_step_by_hand), rtol=1e-5)
+
+
+def test_the_benchmarks_compare_like_with_like():
+    ws, x, b = normal(6, 2, 8, 8) / 8, normal(2, 8), benchmark
+    same(jh.call_and_reap(b.unrolled)(ws, x), b.unrolled_by_hand(ws, x))
+    same(jh.call_and_reap(b.scanned)(ws, x), b.scanned_by_hand(ws, x))
+    same(jh.reap(b.scanned, select={"h": jh.at[5]})(ws, x)["h"], b.selected_by_hand(ws, x, 5)[1])
+    same(jh.plant(b.scanned)({"h": jh.at[2, :, 7].set(0.0)}, ws, x), b.ablated_by_hand(ws, x, 2))
+    same(jh.reap(b.nested)(3, x)["h"], b.nested_by_hand(3, x)[1])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
+def test_notebooks_run_and_plot(path, monkeypatch):
+    # The kernel is started as `python`, which must be this one.
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=path.parent, timeout=1200)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
