@@ -78,6 +78,7 @@ class Address:
         dims: The axes of the result, in NumPy's order.
         block: The block's shape.
         owned: Which of its axes are owned.
+        traced: The axes whose indices are traced, and so may be out of range.
     """
 
     arrays: dict[int, Any]
@@ -88,6 +89,7 @@ class Address:
     dims: tuple[int | Block, ...] = _static()
     block: tuple[int, ...] = _static()
     owned: tuple[bool, ...] = _static()
+    traced: frozenset[int] = _static()
 
     @property
     def leading(self) -> int:
@@ -199,7 +201,14 @@ class Address:
         return {axis: broadcast(self.per_entry(axis), shape) for axis in self.value_axes}
 
     def in_range(self, part: dict[int, Any]) -> Any:
-        return every((i >= 0) & (i < self.shape[axis - self.leading]) for axis, i in part.items())
+        doubtful = ((i, self.shape[a - self.leading]) for a, i in part.items() if a in self.traced)
+        return every((i >= 0) & (i < size) for i, size in doubtful)
+
+    def clipped(self, part: dict[int, Any]) -> dict[int, Any]:
+        return {
+            axis: clip(i, self.shape[axis - self.leading]) if axis in self.traced else i
+            for axis, i in part.items()
+        }
 
     def read(self, x: Any, part: dict[int, Any]) -> Any:
         """One entry's part of an execution, in the result's order. Zeros where out of range."""
@@ -220,8 +229,9 @@ class Address:
         return all(s == Slice() for s in self.slices)
 
     def _read(self, x: Any, part: dict[int, Any]) -> Any:
-        clipped = {axis: clip(i, self.shape[axis - self.leading]) for axis, i in part.items()}
-        taken = x[self.value_index(clipped)]
+        taken = x.at[self.value_index(self.clipped(part))].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
         natural, wanted = self._free_axes()
         ok = self.in_range(part)
         if not is_known(ok, True):
@@ -268,7 +278,7 @@ class Address:
         sizes = (*layout.shape, *self.shape)
         for axis, array in self.arrays.items():
             size = None if layout.is_growing(axis) else sizes[axis]
-            known = isinstance(array, np.ndarray) and (size is None or isinstance(size, int))
+            known = _is_checked(array, size)
             if not known and not layout.complete:
                 continue
             array = array if known else jnp.asarray(array)
@@ -281,6 +291,11 @@ class Address:
                 _compat.check_under_checkify(ok, f"{site}: {message}")
             elif not ok.all():
                 raise Misfit(message)
+
+
+def _is_checked(array: Any, size: Size) -> bool:
+    """Whether an index can be compared with its axis's size before the program runs."""
+    return isinstance(array, np.ndarray) and (size is None or isinstance(size, int))
 
 
 def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
@@ -338,6 +353,7 @@ def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
         tuple(dims),
         block,
         tuple(map(owned, range(len(block)))),
+        frozenset(axis for axis, array in arrays.items() if not _is_checked(array, sizes[axis])),
     )
 
 

@@ -94,7 +94,7 @@ def _combine_block(
     axes = [axis - address.leading for axis in part]
     view = jnp.moveaxis(x[address.value_index({})], axes, range(len(axes)))
     shape = view.shape[: len(axes)]
-    index = tuple(clip(i, n) for i, n in zip(part.values(), shape, strict=True))
+    index = tuple(address.clipped(part).values())
 
     if op == "set":
         last = _scatter("max", jnp.full(shape, -1), index, jnp.where(hits, jnp.arange(count), -1))

@@ -88,6 +88,11 @@ class Fitted(Protocol):
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]: ...
 
 
+def holds_no_function(plant: Any, tree: Any) -> bool:
+    is_edit = isinstance(plant, Edit)
+    return all(step.op != "map" for step in plant.steps) if is_edit else replaces(plant, tree)
+
+
 def replaces(plant: Any, tree: Any) -> bool:
     """Whether a plant is a value. A callable one is, if it has the site's own structure."""
     if isinstance(plant, Edit | Indexed | OnGrad | Index | At):
@@ -118,8 +123,8 @@ def fit(plant: Any, target: Target) -> Fitted:
     return Function(_leaf_function(plant, avals, target), (0, 0))
 
 
-def check_complete(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
-    """Checks a plant against the number of rows, which is known only when the program has ended."""
+def check_rows(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
+    """Checks a fitted plant again, now that more rows are known, or all of them."""
     if isinstance(fitted, Replacement):
         _check_value(fitted.arrays, execution.avals, layout)
     elif isinstance(plant, Edit) and isinstance(fitted, Chain):
@@ -157,7 +162,9 @@ def _fit_value(plant: Any, target: Target) -> Replacement:
     _check_value(arrays, avals, target.layout)
     pairs = list(zip(arrays, avals, strict=True))
     if any(n != 1 for a, aval in pairs for n in a.shape[: max(a.ndim - aval.ndim, 0)]):
-        return Replacement([with_rank(a, leading + aval.ndim) for a, aval in pairs], leading)
+        return Replacement(
+            [jnp.asarray(with_rank(a, leading + aval.ndim)) for a, aval in pairs], leading
+        )
     return Replacement(
         [a.reshape(a.shape[leading:]) if a.ndim > aval.ndim else a for a, aval in pairs], 0
     )
@@ -269,7 +276,7 @@ def _fit_step(step: Step, target: Target) -> Fitted:
         return Map(addresses, _leaf_function(step.operand, parts, target))
     values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}")
     _check_operands(step, addresses, values, layout)
-    return Combine(addresses, values, step.op)
+    return Combine(addresses, [jnp.asarray(v) if v.ndim else v for v in values], step.op)
 
 
 def _check_operands(

@@ -87,10 +87,10 @@ class Record:
             plant = fitted.get(use)
             depth = len(self.layout(use).append) if self.name in frame.cursors else None
             signature = Signature.of(use.info, use.lanes, depth)
-            if plant is not None:
-                self._fitted[signature] = use, plant
             if isinstance(plant, Replacement) and reads[use]:
-                frame.feeds[self.name], plant = plant.as_feed(len(use.lanes)), None
+                if self.name not in frame.feeds:
+                    frame.feeds[self.name] = plant.as_feed(len(use.lanes))
+                plant = None
             actions[signature] = Action(plant, views.get(use), reads.get(use, ()))
         if self.reaper is not None:
             self.reaper.views.update((s, action.view) for s, action in actions.items())
@@ -122,7 +122,7 @@ class Record:
 
     def check_complete(self) -> None:
         for use, fitted in self._fitted.values():
-            plants.check_complete(self.plant, fitted, use.info, self.layout(use, complete=True))
+            plants.check_rows(self.plant, fitted, use.info, self.layout(use, complete=True))
 
     def _check_mode(self, tally: Tally) -> None:
         for use in tally.uses:
@@ -148,7 +148,9 @@ class Record:
 
     def _fit(self, uses: Iterable[Use], direct: bool) -> dict[Use, Fitted]:
         fitted: dict[Use, Fitted] = {}
-        by_type: dict[Signature, Fitted] = {}
+        # Arrays are cast once, however many equations there are. Functions are traced for each.
+        reusable = plants.holds_no_function(self.plant, self.sown.tree)
+        fresh: set[Signature] = set()
         for use in uses:
             sown = use.info.sown
             if not sown.editable or (sown.frozen and not isinstance(self.plant, OnGrad)):
@@ -157,17 +159,21 @@ class Record:
                     "it was. Trace it inside the `plant`, or under `jh.sowing` with JAX arrays, "
                     "not Python or NumPy values, as the value."
                 )
-            signature = Signature.of(use.info, use.lanes, use.depth)
-            if signature not in by_type:
-                target = Target(use.info, self.layout(use), use.lanes, staged=not direct)
-                by_type[signature] = plants.fit(self.plant, target)
-            fitted[use] = by_type[signature]
+            layout = self.layout(use)
+            signature = Signature.of(use.info, use.lanes, len(layout.append))
+            if signature in self._fitted and (signature in fresh or reusable):
+                plants.check_rows(self.plant, self._fitted[signature][1], use.info, layout)
+            else:
+                target = Target(use.info, layout, use.lanes, staged=not direct)
+                self._fitted[signature] = use, plants.fit(self.plant, target)
+                fresh.add(signature)
+            fitted[use] = self._fitted[signature][1]
         self._check_alike(fitted)
         return fitted
 
     def _check_alike(self, fitted: dict[Use, Fitted]) -> None:
         """A plant that addresses executions needs them laid out as one array."""
-        pairs = [*list(self._fitted.values())[:1], *fitted.items()]
+        pairs = [next(iter(self._fitted.values())), *fitted.items()]
         first, plant = pairs[0]
         addressed = any(self._reads(p, use) for use, p in pairs)
         if isinstance(plant, Function):

@@ -12,7 +12,7 @@ Each key has its own, and a cursor too if the handler wants to know which execut
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -115,11 +115,11 @@ class Frame:
         if single:
             return pieces[0][0]
         if not any(stacked for _, stacked in pieces):
-            return tuple(jnp.stack(xs) for xs in zip(*(xs for xs, _ in pieces), strict=True))
+            return tuple(_join(xs, jnp.stack) for xs in zip(*(xs for xs, _ in pieces), strict=True))
         blocks = [
             xs if stacked else [lax.expand_dims(x, [0]) for x in xs] for xs, stacked in pieces
         ]
-        return tuple(lax.concatenate(xs, 0) for xs in zip(*blocks, strict=True))
+        return tuple(_join(xs, jnp.concatenate) for xs in zip(*blocks, strict=True))
 
     # For rules.
 
@@ -191,6 +191,14 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
     if array.shape[axis] == 0:  # In the body of an empty loop.
         return jnp.zeros_like(array, shape=array.shape[:axis] + array.shape[axis + 1 :])
     return lax.dynamic_index_in_dim(array, as_index(row), axis, keepdims=False)
+
+
+def _join(arrays: Sequence[Any], join: Callable[[Sequence[Any]], Any], most: int = 128) -> Any:
+    """Joins in groups, since the time to compile one operation outgrows its operands' number."""
+    if len(arrays) <= most:
+        return join(arrays)
+    groups = [join(arrays[i : i + most]) for i in range(0, len(arrays), most)]
+    return _join(groups, jnp.concatenate)
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -1,9 +1,10 @@
 """Finds out what a handler will meet in a program, without tracing anything."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import Jaxpr as OpenJaxpr
 
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params
@@ -31,9 +32,18 @@ def survey_equation(
         return {claim.key: Tally(ONCE, (Use(claim.info),))}
     if rule := RULES.get(primitive.name):
         return rule.survey(handler, primitive, params)
-    for jaxpr in jaxprs_in_params(params):
+    for jaxpr in _jaxprs_in(params.values()):
         refuse_inside(survey_jaxpr(jaxpr, handler), f"`{primitive.name}`")
     return {}
+
+
+def _jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
+    """Effects do not show every claim: some primitives hide those of their bodies."""
+    for value in values:
+        if isinstance(value, OpenJaxpr | ClosedJaxpr):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _jaxprs_in(value)
 
 
 def refuse_inside(survey: Survey, construct: str) -> None:

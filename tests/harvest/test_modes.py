@@ -179,3 +179,22 @@ def test_control_flow_nests_30_deep_and_each_body_is_traced_once():
     )
     same((out, reaps["h"].values, reaps["h"].count), (2, [2, 0], 1))
     assert traced == list(range(31))
+
+
+@jitted_or_not
+def test_a_long_python_loop(wrap):
+    rows = np.arange(300.0)
+    f = wrap(jh.harvest(lambda: [append(jnp.zeros(())) for _ in rows]))
+    same(f({"h": jh.at[:].add(rows)})[1], {"h": rows})
+
+
+def test_a_site_in_an_unknown_primitive_is_refused():
+    opaque_p = jax.extend.core.Primitive("opaque")
+    opaque_p.def_abstract_eval(lambda x, bodies: x)
+
+    def f(x):
+        return opaque_p.bind(x, bodies=(("name", jax.make_jaxpr(step)(x)),))
+
+    for g in (f, jax.jit(f), jh.nest(f, scope="s")):
+        with refused("Site 'h' (sown at ", "inside `opaque`", "Sow the value before"):
+            jh.reap(g)(1.0)
