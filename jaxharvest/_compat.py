@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -144,6 +145,11 @@ def is_batched(x: Any) -> bool:
         and x._trace.tag is core.trace_ctx.trace.tag
         and x.batch_dim is not None
     )
+
+
+def maps_explicit_axis() -> bool:
+    """Whether a `vmap` around the running code is over an axis that explicit mesh axes split."""
+    return bool(core.get_axis_env().explicit_mesh_axis_names)
 
 
 def vmap_axis(axis_data: Any) -> Params:
@@ -401,6 +407,20 @@ def hook_bind(primitive: Primitive, hook: Callable[[Params], Params]) -> None:
     primitive.def_bind_with_trace(
         lambda trace, xs, avals, params: bind(trace, xs, avals, hook(params))
     )
+
+
+def define_sparsify(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Has `sparsify` call `rule` with its sparse operands as arrays, if that module is in use."""
+    sparse = sys.modules.get("jax.experimental.sparse.transform")
+    if sparse is None or primitive in sparse.sparse_rules_bcoo:
+        return
+
+    def on_buffers(env: Any, *values: Any, **params: Any) -> Any:
+        return sparse.arrays_to_spvalues(
+            env, rule(*sparse.spvalues_to_arrays(env, values), **params)
+        )
+
+    sparse.sparse_rules_bcsr[primitive] = sparse.sparse_rules_bcoo[primitive] = on_buffers
 
 
 def hook_checkify(primitive: Primitive, hook: Callable[[Params], None]) -> None:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
+from .._errors import UsageError
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
 from .sow import checked_function
@@ -68,7 +69,7 @@ def plant(
     [0, 13, 13]
     """
     run = _harvester(f, options, "plant", reaps=False)
-    return _with_plants(f, lambda plants, /, *args, **kwargs: run(plants, args, kwargs)[0])
+    return _with_plants(f, lambda *args, **kwargs: run(*_split(args), kwargs)[0])
 
 
 def harvest(
@@ -84,7 +85,13 @@ def harvest(
     {'b': Array(6, dtype=int32)}
     """
     run = _harvester(f, options, "harvest")
-    return _with_plants(f, lambda plants, /, *args, **kwargs: run(plants, args, kwargs))
+    return _with_plants(f, lambda *args, **kwargs: run(*_split(args), kwargs))
+
+
+def _split(args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    if not args:
+        raise UsageError("The plants must be the first positional argument: keywords go to `f`.")
+    return args[0], args[1:]
 
 
 def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = True) -> Any:

@@ -13,13 +13,18 @@ from .._interpreter.maps import per_lane_message
 from .._interpreter.meshes import reshard, spec_of
 from .address import is_known
 from .at import as_array
-from .site import Misfit, describe
+from .site import Misfit, can_hold, describe
 
 _KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
 
 
 def as_leaves(value: Any, tree: Any, avals: Sequence[Aval], what: str) -> list[Any]:
     """An array of the right dtype for each leaf of a site. A lone scalar serves them all."""
+    if type(value).__name__ == "Buffer" and jax.tree.structure(value) != tree:
+        raise Misfit(
+            f"{what} is a `Buffer`, but plants address the unflattened append axes. To plant rows "
+            "back, use `jh.at[:n].set(buffer.values[:n])`."
+        )
     if jax.tree_util.all_leaves([value]) and not np.ndim(value):
         parts = [value] * tree.num_leaves
     else:
@@ -43,14 +48,12 @@ def _cast(value: Any, dtype: Any, what: str) -> Any:
     if have is None or want is None or have > want:
         raise Misfit(
             f"{what} has dtype {array.dtype}, which does not fit {dtype}. Plants are cast only "
-            "upwards, in bool < int < float < complex, and keys take only keys of their own kind."
+            "upwards, in bool < int < float < complex, and keys take only keys of their own kind. "
+            "`False` zeroes any kind of number."
         )
-    if have == want == _KINDS.index(np.integer) and not isinstance(array, jax.core.Tracer):
-        limits, known = jnp.iinfo(dtype), np.asarray(array)
-        if known.size and not limits.min <= int(known.min()) <= int(known.max()) <= limits.max:
-            raise Misfit(
-                f"{what} holds integers that {dtype} cannot. Cast it yourself, if you mean to."
-            )
+    is_known_integer = have == _KINDS.index(np.integer) and not isinstance(array, jax.core.Tracer)
+    if is_known_integer and have == want and not can_hold(dtype, array):
+        raise Misfit(f"{what} holds integers that {dtype} cannot. Cast it, if you mean to.")
     return array.astype(dtype)
 
 

@@ -46,15 +46,15 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
     taken, places = address.locate(position)
     if is_known(taken, False) or 0 in (*x.shape, *value.shape, *address.block):
         return x
+    if not address.block and is_known(hit := every([taken, address.hits(position)]), False):
+        return x
     value = with_rank(value, len(address.dims))
     for i, dim in reversed(list(enumerate(address.dims))):
         if not isinstance(dim, Block) and dim < address.leading:
             value = take_row(value, clip(places.get(dim, 0), value.shape[i]), i)
     if address.block:
         return _combine_block(op, x, address, value, position, taken)
-    hit, part = every([taken, address.hits(position)]), address.shared_part()
-    if is_known(hit, False):
-        return x
+    part = address.shared_part()
     old = address.read(x, part)
     if op == "set":
         new = where(hit, jnp.broadcast_to(value, old.shape), old)

@@ -10,7 +10,7 @@ from .._compat import Aval, Params
 from .._interpreter.frame import Frame
 from .._interpreter.handler import Claim, Handler
 from .primitives import UNHARVESTED, Value, blank_ticket, echo_p, sow_p
-from .site import Name, Sown
+from .site import REPLAYED, Name, Sown
 
 
 class _Filter(Handler):
@@ -67,10 +67,10 @@ class Replay(_Filter):
     ) -> Sequence[Any]:
         sown = params["sown"]
         if primitive is echo_p:
-            return echo_p.bind(*args, **dict(params, lost=True))
+            return echo_p.bind(*args, **dict(params, lost=params["lost"] or REPLAYED))
         if not sown.editable:
             return []
         leaves = args[: sown.tree.num_leaves]
         ticket = blank_ticket(leaves)
-        outs = echo_p.bind(ticket, *leaves, sown=sown, recipe=Value(), lost=True)
+        outs = echo_p.bind(ticket, *leaves, sown=sown, recipe=Value(), lost=REPLAYED)
         return [*outs, ticket] if sown.ticketed else outs

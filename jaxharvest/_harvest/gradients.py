@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 from .._compat import Aval, Params
 from .._errors import UsageError
@@ -180,7 +181,9 @@ class _Passes:
             outs, pullback, (aux, self._reaps) = jax.vjp(
                 forward, np.float32(0), *args, has_aux=True
             )
-            return outs[0], aux, pullback(jax.tree.map(jnp.ones_like, outs))[1:]
+            with on_mesh(ledger.mesh):
+                ones = jax.tree.map(lambda x: ad.zeros_like_aval(jax.typeof(x)) + 1, outs)
+            return outs[0], aux, pullback(ones)[1:]
 
         with gate(self._gate):
             value, arrays, arg_grads = interpret(self._frame, both, self._prepare)
@@ -195,7 +198,8 @@ class _Passes:
         with gate(self._outer), on_mesh(self._ledger.mesh):
             for name in equation.survey:
                 if isinstance(name, Name) and name not in frame.cells:
-                    self._open(self._ledger.records[name])
+                    with on_mesh(frame.mesh):
+                        self._open(self._ledger.records[name])
             yield
 
     def _open(self, record: Record) -> None:

@@ -15,9 +15,11 @@ from .._compat import Aval, Params
 from .._interpreter.frame import Frame, as_index, as_jax_array
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.replay import silently
+from .._interpreter.staging import staged_in
 from .arrays import conform
 from .filters import Remove, Replay
-from .plants import Fitted
+from .plants import Fitted, GradHook
 from .primitives import TICKET_SIZE, UNHARVESTED, Value, echo_p, sow_p, ticket_aval
 from .probe import probe
 from .site import Execution, Name, Sown, blame
@@ -102,6 +104,10 @@ class Harvester(Handler):
     def alters(self, const: Plan | None) -> bool:
         return const is not None and (const.planted or const.probed)
 
+    def may_hide(self, info: Any) -> bool:
+        # An echo is the identity unless its site is planted, which `Record` checks.
+        return isinstance(info, Execution) and info.is_echo
+
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not sow_p and primitive is not echo_p:
             return None
@@ -110,7 +116,7 @@ class Harvester(Handler):
             return Claim(None, sown) if self.exclusive else None
         count = sown.tree.num_leaves
         if primitive is echo_p:
-            echo = Execution(sown, tuple(avals[1 : count + 1]), lost=params["lost"])
+            echo = Execution(sown, tuple(avals[1 : count + 1]), is_echo=True, lost=params["lost"])
             return Claim(Echoes(sown.name), echo)
         return Claim(sown.name, Execution(sown, tuple(avals[:count]), *avals[count:]))
 
@@ -126,7 +132,9 @@ class Harvester(Handler):
             if primitive is sow_p:
                 return _execute(frame, claim, plan, passes, args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
-            return params["recipe"](functools.partial(_echo, action, claim.info, passes), *args)
+            return params["recipe"](
+                functools.partial(_echo, self, action, claim.info, passes), *args
+            )
 
 
 def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
@@ -163,11 +171,15 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
     return outs
 
 
-def _echo(action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any) -> list[Any]:
-    assert action.plant is not None
+def _echo(
+    handler: Handler, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
+) -> list[Any]:
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
-    edited = action.plant([as_jax_array(x) for x in leaves], position)
+    plant: Any = action.plant
+    if staged_in(plant) and not isinstance(plant, GradHook):  # Its sows and prints have run.
+        plant = functools.partial(silently, handler, plant)
+    edited = plant([as_jax_array(x) for x in leaves], position)
     edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
     if not passes:
         return edited

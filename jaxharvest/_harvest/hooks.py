@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
@@ -22,10 +23,27 @@ from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
 from .filters import Replay
 from .gate import Gate, gate
 from .primitives import echo_p, sow_effect, sow_p
+from .site import Sown
+
+
+def install() -> None:
+    _install_once()
+    _compat.define_sparsify(sow_p, _sow_sparse)
+
+
+def _sow_sparse(*args: Any, sown: Sown) -> list[Any]:
+    """Under `sparsify` a leaf turns out to be a sparse array, which is itself a pytree."""
+    count = sown.tree.num_leaves
+    leaves, tree = jax.tree.flatten(jax.tree.unflatten(sown.tree, args[:count]))
+    outs = sow_p.bind(*leaves, *args[count:], sown=sown.but(tree=tree))
+    if not sown.editable:
+        return []
+    value = jax.tree.unflatten(tree, outs[: len(leaves)])
+    return [*sown.tree.flatten_up_to(value), *outs[len(leaves) :]]
 
 
 @_compat.once
-def install() -> None:
+def _install_once() -> None:
     _compat.hook_batcher(primitives.cond_p, _batch_cond)
     _compat.hook_batcher(primitives.while_p, _batch_while)
     _compat.hook_batched_shard_map(_is_deferring, _batch_shard_map)

@@ -16,7 +16,7 @@ from .patterns import Route, Table, best
 from .plants import OnGrad
 from .reaper import Reaper
 from .record import UNPLANTED, Record
-from .site import Misfit, Name, Sown, Unlayable, blame
+from .site import TRANSPOSED, Misfit, Name, Sown, Unlayable, blame
 
 
 class Ledger:
@@ -89,13 +89,19 @@ class Ledger:
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
-        survey = equation.survey
-        uses = (use for key, tally in survey.items() if key is not None for use in tally.uses)
+        tallies = (tally for key, tally in equation.survey.items() if key is not None)
+        uses = (use for tally in tallies for use in tally.uses)
         meshes = (explicit_mesh(use.info.avals, use.lanes, equation.values) for use in uses)
         mesh = next(filter(None, meshes), None)
         self.mesh = mesh or self.mesh
         # What we bind from here on, users' plants included, is for the harvests around this one.
         with gate(self._outer), on_mesh(mesh):
+            self._fill(frame, equation)
+            yield
+
+    def _fill(self, frame: Frame, equation: Outermost) -> None:
+        survey = equation.survey
+        with on_mesh(frame.mesh):
             # Echoes come last, since they need to know how their sites ran.
             for key in sorted(survey, key=lambda key: isinstance(key, Echoes)):
                 if key is None:
@@ -103,12 +109,21 @@ class Ledger:
                 tally = survey[key]
                 sown = tally.uses[0].info.sown
                 with blame(sown):
+                    if any(use.info.lost == TRANSPOSED for use in tally.uses):
+                        self._refuse_transposed(sown)
                     record = self._record(sown, is_echo=isinstance(key, Echoes))
                     if record and isinstance(key, Echoes):
                         record.prepare_echoes(frame, tally)
                     elif record:
                         record.prepare(frame, tally, equation.direct)
-            yield
+
+    def _refuse_transposed(self, sown: Sown) -> None:
+        name = sown.name
+        if self._plants and self._plants.find(name, True) and self._passes_filters(name):
+            raise Misfit(
+                "it is transposed, by `jax.linear_transpose` or as a tangent in reverse mode, so "
+                "its value is never computed. Leave it out of the plants, or use forward mode."
+            )
 
     def _record(self, sown: Sown, is_echo: bool) -> Record | None:
         """The record of a site, made when it is first met. None if there is nothing to do."""
@@ -195,6 +210,8 @@ class Ledger:
             cause = (
                 f"{self._seen[min(filtered)]} would, but `allowlist` or `blocklist` leaves it out."
             )
+        elif len(route) > 1 and any(name.path == pattern for name in self._seen):
+            cause = "Nested dicts follow only `nest` scopes: use that path as one key."
         elif self._seen:
             sources = {name.path: sown.source for name, sown in self._seen.items()}
             near = ", ".join(f"{path!r} ({sources[path]})" for path in closest(pattern, sources))

@@ -4,9 +4,10 @@ Only `*` (within a segment) and `**` (zero or more segments) are special. A patt
 a `nest` scope matches all that is in it.
 """
 
+import collections
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import UsageError
@@ -16,18 +17,45 @@ from .site import Misfit, Name
 Route = tuple[str, ...]
 
 
-@functools.lru_cache(maxsize=1024)
 def _regex(pattern: str) -> re.Pattern[str]:
     """Matches a path with a slash appended, so that every segment ends in one."""
-    segments = (
-        "(?:[^/]*/)*" if s == "**" else "[^/]*".join(map(re.escape, re.split(r"\*+", s))) + "/"
-        for s in pattern.split("/")
-    )
-    return re.compile("".join(segments))
+
+    def segment(text: str) -> str:
+        return _with_gaps([re.escape(part) for part in re.split(r"\*+", text)], "[^/]") + "/"
+
+    runs = [""]
+    for text in pattern.split("/"):
+        if text == "**":
+            runs.append("")
+        else:
+            runs[-1] += segment(text)
+    return re.compile(_with_gaps(runs, "(?:[^/]*/)"))
 
 
-def matches(pattern: str, path: str) -> bool:
-    return _regex(pattern).fullmatch(path + "/") is not None
+def _with_gaps(parts: Sequence[str], unit: str) -> str:
+    """Each middle part takes its first match and is never retried, so nothing backtracks far."""
+    first, *rest = parts
+    middle = "".join(f"(?>{unit}*?{part})" for part in rest[:-1])
+    return f"{first}{middle}{unit}*{rest[-1]}" if rest else first
+
+
+class Globs:
+    """Patterns with wildcards. Each is filed under its rarest plain segment, and tried only on
+    paths that have it, so that a thousand patterns cost a path no more than one."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        plain = {p: [s for s in p.split("/") if "*" not in s] for p in patterns if "*" in p}
+        counts = collections.Counter(s for segments in plain.values() for s in segments)
+        self._filed: dict[str | None, list[tuple[str, re.Pattern[str]]]] = {}
+        for pattern, segments in plain.items():
+            rarest = min(segments, key=counts.__getitem__, default=None)
+            self._filed.setdefault(rarest, []).append((pattern, _regex(pattern)))
+
+    def matching(self, path: str) -> list[str]:
+        if not self._filed:
+            return []
+        files = (self._filed.get(s, ()) for s in dict.fromkeys([*path.split("/"), None]))
+        return [pattern for file in files for pattern, regex in file if regex.fullmatch(path + "/")]
 
 
 class Match(NamedTuple):
@@ -50,12 +78,11 @@ class Table:
                 raise UsageError(f"Each pattern in {what} must be a non-empty string, not {key!r}.")
         self.what = what
         self._entries, self._dict_entries, self._route = entries, dict_entries, route
-        # The rest are looked up, so that cost does not grow with the number of entries.
-        self._globs = [key for key in entries if "*" in key]
+        self._globs = Globs(entries)
         self._nested: dict[str, Table] = {}
 
     def _keys_matching(self, path: str) -> list[str]:
-        globs = [key for key in self._globs if key != path and matches(key, path)]
+        globs = [key for key in self._globs.matching(path) if key != path]
         return [path, *globs] if path in self._entries else globs
 
     def _inside(self, key: str) -> "Table | None":
@@ -90,7 +117,7 @@ class Table:
         last = name.name.rpartition("/")[2]
         return (
             last in self._endings
-            or any(matches(ending, last) for ending in self._glob_endings)
+            or bool(self._glob_endings.matching(last))
             or bool(self.find(name, holds_dict=True))
         )
 
@@ -99,8 +126,8 @@ class Table:
         return {key.rpartition("/")[2] for route in self.routes() for key in route}
 
     @functools.cached_property
-    def _glob_endings(self) -> list[str]:
-        return [ending for ending in self._endings if "*" in ending and ending != "**"]
+    def _glob_endings(self) -> Globs:
+        return Globs(self._endings - {"**"})
 
     def routes(self, used: frozenset[Route] | set[Route] = frozenset()) -> Iterator[Route]:
         """The innermost entries that are not `used`, nor inside one that is."""
@@ -112,20 +139,14 @@ class Table:
 
 
 def _is_nested(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and bool(value)
-        and all(isinstance(key, str) and key for key in value)
-    )
+    return isinstance(value, Mapping) and all(isinstance(key, str) and key for key in value)
 
 
 def best(found: list[Match], what: str) -> Match | None:
     """An exact path beats a pattern. Two of a kind are an error."""
     found = [match for match in found if match.exact] or found
     if len(found) > 1:
-        first, second = ("/".join(match.route) for match in found[:2])
-        raise Misfit(
-            f"both {first!r} and {second!r} in {what} match it. "
-            "Make them disjoint, or add its exact path, which beats any pattern."
-        )
+        first, second = (" > ".join(map(repr, match.route)) for match in found[:2])
+        cure = "Drop one." if found[0].exact else "Add its exact path, which beats any pattern."
+        raise Misfit(f"both {first} and {second} in {what} match it. {cure}")
     return found[0] if found else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,13 +17,10 @@ from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
 from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import stage
-from .._interpreter.trace import handled
 from .address import Address, resolve
 from .arrays import as_leaves, broadcasts, conform, with_rank
 from .at import At, Edit, Index, Step, as_pytree
 from .edits import Combine, Map
-from .filters import Replay
-from .gate import gate
 from .primitives import index_aval
 from .site import Execution, Layout, Misfit, describe
 from .sow import scoped
@@ -69,14 +67,12 @@ class Target(NamedTuple):
     Attributes:
         lanes: The lanes in which it will run. An echo's need not be those of the layout.
         staged: Whether functions must be traced now, because they will run inside a cached body.
-        echo: Whether it is a second run of the execution, in which nothing may be sown again.
     """
 
     execution: Execution
     layout: Layout
     lanes: tuple[Lane, ...]
     staged: bool
-    echo: bool = False
 
 
 class Fitted(Protocol):
@@ -119,8 +115,21 @@ def fit(plant: Any, target: Target) -> Fitted:
         )
     lanes, leading = len(target.layout.lanes), len(target.layout.shape)
     if isinstance(plant, Indexed):
+        _check_arity(plant.fn, leading - lanes)
         return Function(_leaf_function(plant.fn, avals, target, leading - lanes), (lanes, leading))
     return Function(_leaf_function(plant, avals, target), (0, 0))
+
+
+def _check_arity(fn: Callable[..., Any], steps: int) -> None:
+    try:
+        inspect.signature(fn).bind(None, *range(steps))
+    except TypeError:
+        raise Misfit(
+            f"`jh.indexed` passes its function the value and {steps} more arguments, one for each "
+            "append axis, which it does not take. Write `lambda value, *steps: ...`."
+        ) from None
+    except ValueError:  # It has no signature.
+        pass
 
 
 def check_rows(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
@@ -322,14 +331,13 @@ def _leaf_function(
     sown = target.execution.sown
     used = [is_inexact(aval) or not gradient for aval in avals]
     fn = scoped(fn, sown.name.scope, sown.absolute)
-    silence = Replay() if target.echo and not gradient and gate.value.read else None
 
     def apply(leaves: list[Any], *steps: Any) -> list[Any]:
         others = [
             None if u else jnp.zeros(a.shape, a.dtype) for a, u in zip(avals, used, strict=True)
         ]
         value = jax.tree.unflatten(sown.tree, filled(used, leaves, others))
-        result = handled(silence, fn, value, *steps)
+        result = fn(value, *steps)
         if not all(used):
             result = jax.tree.unflatten(
                 sown.tree, filled(used, chosen(used, sown.tree.flatten_up_to(result)), others)

@@ -26,7 +26,7 @@ from .._errors import UnsupportedError
 from .._interpreter.deferred import defer, may_defer, vmap
 from .._interpreter.derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose
 from .._interpreter.handler import Lane
-from .site import Sown
+from .site import TRANSPOSED, Sown
 
 
 class SowEffect(Effect):
@@ -97,15 +97,22 @@ def _sow_jvp(xs: Sequence[Any], dots: Sequence[Any], sown: Sown) -> tuple[list[A
     count = sown.tree.num_leaves
     *outs, ticket = sow_p.bind(*xs, sown=sown.but(ticketed=True, differentiated=True))
     zero = _zero_tangent(ticket)
-    echo = dict(sown=sown, recipe=Value(), lost=False)
+    echo = dict(sown=sown, recipe=Value(), lost="")
     out_dots = _echo_tangents([ticket, *xs[:count]], [zero, *dots[:count]], outs, **echo)
     return ([*outs, ticket], [*out_dots, zero]) if sown.ticketed else (outs, out_dots)
 
 
 def _sow_transpose(cts: Sequence[Any], *xs: Any, sown: Sown) -> list[Any]:
-    """A tangent that is sown is never computed in reverse mode, so there is nothing to reap."""
-    cts = [*cts[: sown.tree.num_leaves], *[None] * len(xs)]
-    return [ct if ad.is_undefined_primal(x) else None for x, ct in zip(xs, cts, strict=False)]
+    """The value is never computed, so there is nothing to reap. An echo lets a plant be refused."""
+    cts = [*cts[: sown.tree.num_leaves], *[None] * len(xs)][: len(xs)]
+    cts = [ct if ad.is_undefined_primal(x) else None for x, ct in zip(xs, cts, strict=True)]
+    live = [ct is not None and type(ct) is not ad.Zero for ct in cts]
+    if not any(live):
+        return cts
+    leaves = chosen(live, cts)
+    sown = sown.but(tree=jax.tree.structure(leaves))
+    marked = echo_p.bind(blank_ticket(leaves), *leaves, sown=sown, recipe=Value(), lost=TRANSPOSED)
+    return filled(live, marked, cts)
 
 
 def _sow_under_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: Any) -> Any:
@@ -121,7 +128,7 @@ def _sow_under_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: 
     ins, outs = eqn.invars[:count], eqn.outvars[:count]
     ticket = eqn.outvars[-1] if sown.ticketed else Var(ticket_aval([v.aval for v in ins]))
     forward = _compat.new_eqn(eqn, sow_p, eqn.invars, [*outs, ticket], sown=sown.but(ticketed=True))
-    echo = _compat.new_eqn(eqn, echo_p, [ticket, *ins], outs, sown=sown, recipe=Value(), lost=False)
+    echo = _compat.new_eqn(eqn, echo_p, [ticket, *ins], outs, sown=sown, recipe=Value(), lost="")
     return forward, echo, [False] * results, [i < count for i in range(results)], [ticket, *absent]
 
 
@@ -196,7 +203,7 @@ class Cotangent:
         return partial_transpose(functools.partial(self.of, edit), xs, [not f for f in fixed], cts)
 
 
-def _run_echo(*args: Any, sown: Sown, recipe: Any, lost: bool) -> list[Any]:
+def _run_echo(*args: Any, sown: Sown, recipe: Any, lost: str) -> list[Any]:
     return list(recipe(lambda ticket, *leaves: leaves, *args))
 
 

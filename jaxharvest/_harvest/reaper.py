@@ -168,8 +168,9 @@ class Reaper:
                 "the rows you want, or use mode='clobber' to keep the last."
             )
         return (
-            f"{cause}. There `select` takes only integers or index arrays, but got "
-            f"{self.select!r}. Use `jnp.arange(n)`, or keep every row whole and pass `capacity=n`."
+            f"{cause}. On each ? axis `select` takes only integers or index arrays, but "
+            f"{self.select!r} has a slice or nothing there. Put `jnp.arange(n)` there, or keep "
+            "every row whole and pass `capacity=n`."
         )
 
     def finish(self, frame: Frame, record: "Record") -> Any:
@@ -202,19 +203,18 @@ class Reaper:
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Refuses a node that stores its own shape, as a sparse array does, if that is stale."""
-        tree, original = self.tree, self.view.avals if self.reduce else self.use.info.avals
-        if tree.num_nodes > 1 and any(
-            x.shape != a.shape for x, a in zip(leaves, original, strict=True)
-        ):
-            for before, after in zip(
-                _shaped_nodes(tree, original), _shaped_nodes(tree, leaves), strict=True
-            ):
-                if before.shape == after.shape and _leaf_shapes(before) != _leaf_shapes(after):
+        value = jax.tree.unflatten(self.tree, leaves)
+        nodes = _shaped_nodes(value)
+        if nodes:
+            avals = self.view.avals if self.reduce else self.use.info.avals
+            specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+            for old, new in zip(_shaped_nodes(self.tree.unflatten(specs)), nodes, strict=True):
+                if old.shape == new.shape and _leaf_shapes(old) != _leaf_shapes(new):
                     raise Unlayable(
-                        f"its value holds a {type(before).__name__}, which stores its own shape, "
-                        "so axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
+                        f"its value holds a {type(old).__name__}, which stores its own shape, so "
+                        "axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
                     )
-        return jax.tree.unflatten(tree, leaves)
+        return value
 
 
 def _arrays(result: Any) -> Any:
@@ -233,9 +233,9 @@ def _names_rows(address: Address, layout: Layout) -> bool:
     return all(axis in address.arrays for axis, size in enumerate(layout.shape) if size is None)
 
 
-def _shaped_nodes(tree: Any, arrays: Sequence[Any]) -> list[Any]:
-    value = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
-    return jax.tree.leaves(value, lambda node: isinstance(getattr(node, "shape", None), tuple))
+def _shaped_nodes(value: Any) -> list[Any]:
+    nodes = jax.tree.leaves(value, lambda node: isinstance(getattr(node, "shape", None), tuple))
+    return [node for node in nodes if not jax.tree_util.all_leaves([node])]
 
 
 def _leaf_shapes(node: Any) -> list[Any]:

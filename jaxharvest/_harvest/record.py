@@ -14,13 +14,14 @@ from .._interpreter.extent import NEVER
 from .._interpreter.frame import Cursor, Frame
 from .._interpreter.handler import Tally, Use
 from .._interpreter.maps import per_lane_message
+from .._interpreter.staging import staged_in
 from . import plants
 from .at import Edit
 from .handler import Action, Cell, Echoes, Plan, Signature
 from .plants import Fitted, Function, OnGrad, Replacement, Target
 from .primitives import TICKET_SIZE
 from .reaper import Reaper
-from .site import Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
+from .site import REPLAYED, Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
 from .stores import View
 
 UNPLANTED: Any = object()
@@ -43,6 +44,8 @@ class Record:
         self.extent = NEVER
         self.uses: dict[Use, None] = {}
         self._fitted: dict[Signature, tuple[Use, Fitted]] = {}
+        self._echoed = False  # Whether echoes may follow, which need functions to be staged.
+        self._unsteady = False  # Whether two traces of a function plant have differed.
         if self.replaced:
             self.reaper = None
 
@@ -98,27 +101,41 @@ class Record:
 
     def prepare_echoes(self, frame: Frame, tally: Tally) -> None:
         """Fits the plant to the site's derivatives and recomputed copies."""
-        if self.token is not None and any(use.info.lost for use in tally.uses):
+        if self.token is not None and any(use.info.lost == REPLAYED for use in tally.uses):
             raise Misfit(_lost("its gradient cannot be taken"))
         # With no execution in sight, this is a backward pass whose forward pass was not planted.
         if self.plant is UNPLANTED or not (self.uses or isinstance(self.plant, OnGrad)):
             return
         actions = OrderedDict()
         for use in tally.uses:
-            echo = use.info
-            alike = [u for u in self.uses if _shapes(u.info) == _shapes(echo)] or [use]
-            target = Target(echo, self.layout(alike[0]), use.lanes, staged=True, echo=True)
-            plant = plants.fit(self.plant, target)
-            reads = self._reads(plant, alike[0])
-            if reads and echo.lost:
-                raise Misfit(_lost("its plant cannot depend on which execution it is"))
-            if reads and len({(len(u.lanes), len(self.layout(u).append)) for u in alike}) > 1:
+            if use.hidden_in:
                 raise Misfit(
-                    "its executions differ in their number of axes, so under a derivative inside "
-                    "the harvest its plant cannot depend on them. Differentiate outside it."
+                    f"its derivative is used inside `{use.hidden_in}`, which jaxharvest cannot "
+                    "enter. Put the `plant` inside the function that is differentiated."
                 )
-            actions[Signature.of(echo, use.lanes, None)] = Action(plant, reads=reads)
+            actions[Signature.of(use.info, use.lanes, None)] = self._echo_action(use)
         frame.consts[Echoes(self.name)] = Plan(actions, planted=True, replaced=self.replaced)
+
+    def _echo_action(self, echo: Use) -> Action:
+        if isinstance(self.plant, OnGrad):
+            target = Target(echo.info, Layout((), ()), echo.lanes, staged=True)
+            return Action(plants.fit(self.plant, target))
+        # The very functions that ran forwards: traced again, an impure one would differ.
+        alike = [
+            pair for pair in self._fitted.values() if _shapes(pair[0].info) == _shapes(echo.info)
+        ]
+        use, plant = max(alike, key=lambda pair: len(staged_in(pair[1])))
+        reads = self._reads(plant, use)
+        if reads and echo.info.lost:
+            raise Misfit(_lost("its plant cannot depend on which execution it is"))
+        if reads and len({(len(u.lanes), len(self.layout(u).append)) for u, _ in alike}) > 1:
+            raise Misfit(_repeated("cannot depend on executions that differ in their axes"))
+        if self._unsteady:
+            raise Misfit(_repeated("must compute the same each time that it is traced"))
+        for staged in staged_in(plant):
+            if effects := _compat.unrepeatable_effects(staged.program.jaxpr):
+                raise Misfit(_repeated(f"cannot have effects ({', '.join(effects)})"))
+        return Action(plant, reads=reads)
 
     def check_complete(self) -> None:
         for use, fitted in self._fitted.values():
@@ -159,14 +176,19 @@ class Record:
                     "it was. Trace it inside the `plant`, or under `jh.sowing` with JAX arrays, "
                     "not Python or NumPy values, as the value."
                 )
+            self._echoed |= sown.ticketed
             layout = self.layout(use)
             signature = Signature.of(use.info, use.lanes, len(layout.append))
-            if signature in self._fitted and (signature in fresh or reusable):
-                plants.check_rows(self.plant, self._fitted[signature][1], use.info, layout)
-            else:
-                target = Target(use.info, layout, use.lanes, staged=not direct)
-                self._fitted[signature] = use, plants.fit(self.plant, target)
+            _, known = self._fitted.get(signature, (None, None))
+            if known is None or not (signature in fresh or reusable):
+                target = Target(use.info, layout, use.lanes, staged=not direct or self._echoed)
+                self._fitted[signature] = use, (new := plants.fit(self.plant, target))
                 fresh.add(signature)
+                if self._echoed:
+                    pairs = zip(staged_in(known), staged_in(new), strict=False)
+                    self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
+            elif isinstance(known, Replacement):  # It must have the rows that are about to be read.
+                plants.check_rows(self.plant, known, use.info, layout)
             fitted[use] = self._fitted[signature][1]
         self._check_alike(fitted)
         return fitted
@@ -208,7 +230,7 @@ class Record:
             )
 
     def _reads(self, plant: Fitted, use: Use) -> tuple[bool, ...]:
-        reads = tuple(map(plant.reads, range(len(self.layout(use).shape))))
+        reads = tuple(map(plant.reads, range(len(use.lanes) + len(self.layout(use).append))))
         if len(reads) > TICKET_SIZE:
             raise Misfit(
                 f"it has {len(reads)} leading axes, and a plant can address {TICKET_SIZE}."
@@ -246,6 +268,14 @@ def _shapes(execution: Execution) -> Any:
 
 def _lost(consequence: str) -> str:
     return (
-        f"it is in code that runs a second time inside the harvest (a `while_loop` under reverse "
-        f"mode or `linearize`), so {consequence}. Differentiate outside the harvest."
+        "it is in code that runs a second time for a derivative inside the harvest (a function "
+        f"plant, or a `while_loop` under reverse mode or `linearize`), so {consequence}. "
+        "Differentiate outside the harvest."
+    )
+
+
+def _repeated(demand: str) -> str:
+    return (
+        f"its plant runs again for a derivative inside the harvest, so it {demand}. "
+        "Differentiate outside the harvest."
     )

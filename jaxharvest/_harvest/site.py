@@ -6,14 +6,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from .._compat import Aval
-from .._errors import SiteError
+from .._errors import HarvestError, SiteError
 from .._interpreter.extent import Size
 from .._interpreter.handler import Lane, Use
 
 MODES = ("strict", "append", "clobber", "cond_clobber")
 DEFAULT_TAG = "intermediates"
+
+# Why an echo has no ticket: its sow ran in another copy of the code, or never did.
+REPLAYED, TRANSPOSED = "replayed", "transposed"
 
 
 class Name(NamedTuple):
@@ -69,7 +74,8 @@ class Execution(NamedTuple):
     sown: Sown
     avals: tuple[Aval, ...]
     pred: Aval = None
-    lost: bool = False  # An echo that cannot know where its sow ran.
+    is_echo: bool = False
+    lost: str = ""  # For an echo, why it cannot know where its sow ran.
 
     def __str__(self) -> str:
         return str(self.sown)
@@ -129,6 +135,15 @@ def blame(sown: Sown) -> Iterator[None]:
         yield
     except Misfit as misfit:
         raise SiteError(f"{sown}: {misfit}") from None
+    except Exception as error:
+        if not isinstance(error, HarvestError):
+            error.add_note(f"{sown} was being planted or reaped. Its functions may be traced.")
+        raise
+
+
+def can_hold(dtype: Any, integers: Any) -> bool:
+    limits, known = jnp.iinfo(dtype), np.asarray(integers)
+    return not known.size or limits.min <= int(known.min()) <= int(known.max()) <= limits.max
 
 
 def describe(tree: Any, avals: Sequence[Any]) -> str:

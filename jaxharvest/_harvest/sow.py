@@ -1,5 +1,6 @@
 """Marking values: `sow`, `sow_cond`, `nest` and `sowing`."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
@@ -15,7 +16,7 @@ from . import hooks
 from .filters import Rename
 from .gate import Level, freezes, gate, nesting
 from .primitives import sow_p
-from .site import DEFAULT_TAG, MODES, Misfit, Name, Sown, blame
+from .site import DEFAULT_TAG, MODES, Misfit, Name, Sown, blame, can_hold
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -101,7 +102,21 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
         return value
     outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
-    return jax.tree.unflatten(tree, outs)
+    return _ordered_like(value, jax.tree.unflatten(tree, outs))
+
+
+def _ordered_like(old: Any, new: Any) -> Any:
+    """JAX rebuilds a dict with its keys sorted, which code that iterates over it would notice."""
+
+    def is_dict(node: Any) -> bool:
+        return type(node) in (dict, collections.defaultdict)
+
+    def reorder(old: Any, new: Any) -> Any:
+        for key in old if is_dict(old) else ():
+            new[key] = _ordered_like(old[key], new.pop(key))
+        return new
+
+    return jax.tree.map(reorder, old, new, is_leaf=is_dict)
 
 
 def _is_float(leaf: Any) -> bool:
@@ -117,11 +132,13 @@ def _operand(leaf: Any) -> Any:
         raise Misfit("its value holds a `Ref`, which may change later. Sow `ref[...]` instead.")
     if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
         with contextlib.suppress(TypeError, OverflowError):
-            # A copy, since the caller may go on to write to a NumPy array.
-            return jnp.asarray(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+            dtype = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            if dtype.kind not in "iu" or can_hold(dtype, leaf):
+                # A copy, since the caller may go on to write to a NumPy array.
+                return jnp.asarray(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
     raise Misfit(
         f"its value holds {leaf!r:.60}, which JAX cannot take as an array. "
-        "Sow only arrays, Python scalars and PRNG keys."
+        "Sow only arrays, Python scalars and PRNG keys, and set `jax_enable_x64` for big integers."
     )
 
 

@@ -125,6 +125,11 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
         return cell
     if not place:
         return where(hit, new, cell)
+    if _compat.maps_explicit_axis() or not all(type(n) is int for n in cell.shape[: len(place)]):
+        # JAX cannot batch an update over an explicit mesh axis, nor slice what may be empty.
+        shape = cell.shape[: len(place) + np.ndim(hit)]
+        here = (lax.broadcasted_iota(np.int32, shape, axis) == i for axis, i in enumerate(place))
+        return where(every([*here, hit]), new, cell)
     start = [as_index(clip(i, n)).astype(np.int32) for i, n in zip(place, cell.shape, strict=False)]
     start += [np.int32(0)] * new.ndim
     ones = range(len(place))

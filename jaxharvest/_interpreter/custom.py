@@ -224,7 +224,7 @@ def _python_call(
 
         if survey := survey_jaxpr(body, frame.handler):
             custom = _Custom(body, original, len(rules) == 2, len(consts))
-            with trace.prepare(frame, Outermost(survey, False, args)):
+            with trace.preparing(Outermost(survey, False, args)):
                 outs = _run(frame, survey, custom, [*consts, *args])
         else:
             outs = original(*consts, *args)

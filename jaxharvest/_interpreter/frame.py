@@ -20,9 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import vary
+from .._compat import maps_explicit_axis, vary
 from .extent import Extent
 from .handler import Handler, Key, Lane, Survey
+from .meshes import reshard, spec_of
 
 Extents = tuple[tuple[Key, Extent], ...]
 
@@ -74,6 +75,7 @@ class Frame:
     def __init__(self, context: Context, inputs: Inputs | None = None) -> None:
         inputs = inputs or Inputs({}, {}, {}, {}, ())
         self.context = context
+        self.mesh = jax.sharding.get_abstract_mesh()  # The one its channels are typed on.
         self.consts = dict(inputs.consts)
         self.feeds = dict(inputs.feeds)
         self.cells = dict(inputs.cells)
@@ -181,7 +183,10 @@ def as_index(i: Any) -> Any:
     """Turns a Python int or a symbolic dimension into an operand."""
     if isinstance(i, jax.Array):
         return i
-    return np.int32(i) if isinstance(i, int | np.integer) else jnp.asarray(i, np.int32)
+    index = np.int32(i) if isinstance(i, int | np.integer) else jnp.asarray(i, np.int32)
+    if maps_explicit_axis() and not jax.sharding.get_abstract_mesh().empty:
+        return jax.reshard(index, jax.P())  # JAX can batch only what is typed on the mesh.
+    return index
 
 
 def take_row(array: Any, row: Any, axis: int = 0) -> Any:
@@ -195,6 +200,8 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
 
 def _join(arrays: Sequence[Any], join: Callable[[Sequence[Any]], Any], most: int = 128) -> Any:
     """Joins in groups, since the time to compile one operation outgrows its operands' number."""
+    if spec := next(filter(any, map(spec_of, arrays)), None):
+        arrays = [reshard(array, spec) for array in arrays]
     if len(arrays) <= most:
         return join(arrays)
     groups = [join(arrays[i : i + most]) for i in range(0, len(arrays), most)]

@@ -50,6 +50,7 @@ class Use(NamedTuple):
     depth: int = 1
     lanes: tuple[Lane, ...] = ()
     unbounded: bool = False
+    hidden_in: str = ""  # A primitive with no rule.
 
 
 class Tally(NamedTuple):
@@ -98,6 +99,10 @@ class Handler:
     def in_replay(self) -> "Handler | None":
         """What silences code that runs a second time, only for this handler's channels."""
         return None
+
+    def may_hide(self, info: Any) -> bool:
+        """Whether a claim in a primitive with no rule may stay as it is, instead of raising."""
+        return False
 
     def alters(self, const: Any) -> bool:
         """Whether the equations of a key with this constant change what the program computes."""

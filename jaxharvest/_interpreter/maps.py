@@ -195,6 +195,8 @@ def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane]) -> list[Any]
     def split(array: Any, start: int, own: tuple[Lane, ...]) -> Any:
         spec = [None if manual & set(jax.tree.leaves(axes)) else axes for axes in spec_of(array)]
         spec[start : start + len(own)] = [lane.sharded_on for lane in own]
+        if any(lane.sharded_on for lane in lanes) and jax.typeof(array).sharding.mesh.empty:
+            return jax.reshard(array, PartitionSpec(*spec))
         return reshard(array, spec)
 
     return [split(*p) for p in placed]

@@ -21,8 +21,21 @@ def spec_of(x: Any) -> Spec:
 
 
 def reshard(x: Any, spec: Spec) -> Any:
-    partition = PartitionSpec(*spec)
+    partition = _partition(spec)
     return x if partition.partitions == spec_of(x) else jax.reshard(x, partition)
+
+
+def retype(x: Any) -> Any:
+    """Types a value on the current mesh, whose axes may be of other kinds than its own."""
+    if not isinstance(x, jax.Array) or jax.typeof(x).sharding.mesh.empty:
+        return x
+    return jax.reshard(x, _partition(spec_of(x)))
+
+
+def _partition(spec: Spec) -> PartitionSpec:
+    """Only explicit axes may appear in a type."""
+    auto = set(jax.sharding.get_abstract_mesh().auto_axes)
+    return PartitionSpec(*(None if auto & set(jax.tree.leaves(axes)) else axes for axes in spec))
 
 
 def explicit_mesh(avals: Iterable[Aval], lanes: Sequence[Lane], values: Iterable[Any] = ()) -> Any:
@@ -43,12 +56,12 @@ def explicit_mesh(avals: Iterable[Aval], lanes: Sequence[Lane], values: Iterable
 
 
 def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if mesh is None else _compat.use_mesh(mesh)
+    return contextlib.nullcontext() if mesh is None or mesh.empty else _compat.use_mesh(mesh)
 
 
 def any_sharding(f: Callable[..., Any], spec: Callable[[], Spec], *args: Any) -> Any:
     """`f(*args)`, which may index axes that are split, with the result split as `spec()`."""
-    if not any(any(spec_of(x)) for x in jax.tree.leaves(args)):
+    if not any(any(spec_of(x)) for x in jax.tree.leaves(args) if isinstance(x, jax.Array)):
         return f(*args)
     axes = jax.sharding.get_abstract_mesh().explicit_axes
     return jax.sharding.auto_axes(f, axes=axes, out_sharding=PartitionSpec(*spec()))(*args)

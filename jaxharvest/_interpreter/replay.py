@@ -1,7 +1,7 @@
 """Copies of code that run a second time, and so must have no effects."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend.core import Primitive
@@ -12,6 +12,7 @@ from .._errors import UnsupportedError
 from .frame import Context, Frame
 from .handler import Claim, Handler, Survey
 from .survey import survey_jaxpr
+from .trace import handled
 from .walk import in_avals, rewrite, walk
 
 
@@ -46,6 +47,11 @@ def replay(handler: Handler, survey: Survey, jaxpr: Jaxpr, where: str) -> Jaxpr:
             f"has effects that must not ({', '.join(effects)}). Sow the value outside it."
         )
     return transform(transform(jaxpr, handler.in_replay), _Unprint())
+
+
+def silently(handler: Handler, f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f` as `replay` would have rewritten it."""
+    return handled(_Unprint(), handled, handler.in_replay, f, *args)
 
 
 def first_claim(survey: Survey) -> Any:

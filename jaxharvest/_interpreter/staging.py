@@ -38,10 +38,25 @@ class Staged:
         outs = _compat.evaluate(self.program.jaxpr, *self.consts, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.program.out_tree, outs)
 
+    def computes_as(self, other: "Staged") -> bool:
+        """Whether two traces of one function agree, but for the closures that it makes anew."""
+
+        def same(a: Any, b: Any) -> bool:
+            traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
+            return a is b or (not traced and np.asarray(a).tobytes() == np.asarray(b).tobytes())
+
+        mine, theirs = (_fingerprint(s.program.jaxpr, False, False) for s in (self, other))
+        return mine == theirs and all(map(same, self.consts, other.consts))
+
     @property
     def avals(self) -> list[Any]:
         """The types of the leaves that it returns."""
         return [v.aval for v in self.program.jaxpr.outvars]
+
+
+def staged_in(tree: Any) -> list[Staged]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Staged))
+    return [node for node in nodes if isinstance(node, Staged)]
 
 
 def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
@@ -57,11 +72,14 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
     with contextlib.ExitStack() as stack:
         for lane in lanes:
             stack.enter_context(_compat.inside_map(lane))
+        meshes = [aval.sharding.mesh for aval in leaves if not aval.sharding.mesh.empty]
+        if meshes and not jax.sharding.get_abstract_mesh().empty:  # It may be in `auto_axes`.
+            stack.enter_context(jax.sharding.use_abstract_mesh(meshes[-1]))
         jaxpr, consts = _compat.hoist_consts(_compat.trace(flat, leaves))
     return Staged(consts, _Program(jaxpr, out_trees[0], _fingerprint(jaxpr, not is_concrete())))
 
 
-def _fingerprint(jaxpr: Any, with_rules: bool) -> Hashable:
+def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
     """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
     jaxpr, consts = _compat.parts(jaxpr)
     numbers: dict[Any, int] = {}
@@ -73,7 +91,7 @@ def _fingerprint(jaxpr: Any, with_rules: bool) -> Hashable:
 
     def param(value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            return _fingerprint(value, with_rules)
+            return _fingerprint(value, with_rules, with_callbacks)
         return tuple(map(param, value)) if type(value) is tuple else value
 
     def equation(eqn: Any) -> Hashable:
@@ -83,6 +101,8 @@ def _fingerprint(jaxpr: Any, with_rules: bool) -> Hashable:
             body, rule = params["call_jaxpr"], _compat.lazy_rule(params)
             if not with_rules or _compat.is_jax_function(body, rule):
                 params = {"body": body, "source": rule.debug_info.func_src_info}
+        if not with_callbacks and eqn.primitive.name.endswith(("callback", "debug_print")):
+            params = {}
         params = tuple((name, param(value)) for name, value in params.items())
         return eqn.primitive, params, eqn.ctx, *map(atom, eqn.invars), None, *map(atom, eqn.outvars)
 

@@ -32,9 +32,19 @@ def survey_equation(
         return {claim.key: Tally(ONCE, (Use(claim.info),))}
     if rule := RULES.get(primitive.name):
         return rule.survey(handler, primitive, params)
-    for jaxpr in _jaxprs_in(params.values()):
-        refuse_inside(survey_jaxpr(jaxpr, handler), f"`{primitive.name}`")
-    return {}
+    bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in _jaxprs_in(params.values())]
+    return _hidden(handler, primitive, in_sequence(bodies)) if bodies else {}
+
+
+def _hidden(handler: Handler, primitive: Primitive, hidden: Survey) -> Survey:
+    for key, (_, uses) in hidden.items():
+        if not all(handler.may_hide(use.info) for use in uses):
+            refuse_inside({key: hidden[key]}, f"`{primitive.name}`")
+    return {
+        key: Tally(NEVER, tuple(use._replace(hidden_in=primitive.name) for use in uses))
+        for key, (_, uses) in hidden.items()
+        if uses
+    }
 
 
 def _jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:

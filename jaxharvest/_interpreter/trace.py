@@ -5,7 +5,7 @@ beneath it, and gives the rest to the handler or to a rule.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _compat
 from .._compat import Params
+from .._errors import HarvestError
 from .frame import Context, Frame
 from .handler import Handler, Survey
 from .survey import survey_equation, survey_jaxpr
@@ -49,7 +50,11 @@ def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared)
     try:
         with take_current_trace() as parent, set_current_trace(trace):
             trace.parent, trace.frame, trace.prepare = parent, frame, prepare
-            return f()
+            trace.failure = None
+            result = f()
+            if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
+                raise trace.failure
+            return result
     finally:
         trace.__dict__.clear()
         _IDLE.append(trace)
@@ -78,6 +83,7 @@ class HandlerTrace(jax.core.Trace):
     parent: Any
     frame: Frame
     prepare: Prepare
+    failure: Exception | None
     # How to get through a custom JVP or VJP call. Set by the module that has their rule.
     custom_call: Callable[..., Sequence[Any]]
 
@@ -87,15 +93,28 @@ class HandlerTrace(jax.core.Trace):
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Params, /) -> Any:
         avals = [jax.typeof(x) for x in args]
-        survey = survey_equation(self.frame.handler, primitive, params, avals)
+        try:
+            survey = survey_equation(self.frame.handler, primitive, params, avals)
+        except HarvestError as error:
+            self.failure = self.failure or error
+            raise
         if not survey:
             return primitive.bind_with_trace(self.parent, args, avals, params)
         direct = self.frame.handler.claim(primitive, params, avals) is not None
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
-        equation = Outermost(survey, direct, values)
-        with set_current_trace(self.parent), self.prepare(self.frame, equation):
+        with set_current_trace(self.parent), self.preparing(Outermost(survey, direct, values)):
             outs = handle(self.frame, survey, primitive, params, avals, list(args))
         return outs if primitive.multiple_results else outs[0]
+
+    @contextlib.contextmanager
+    def preparing(self, equation: Outermost) -> Iterator[None]:
+        try:
+            with self.prepare(self.frame, equation):
+                yield
+        except Exception as error:
+            if equation.survey:
+                self.failure = self.failure or error
+            raise
 
     def process_custom_jvp_call(
         self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
@@ -111,7 +130,7 @@ class HandlerTrace(jax.core.Trace):
         with set_current_trace(self.parent):
             jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
             survey = survey_jaxpr(jaxpr, self.frame.handler)
-            with self.prepare(self.frame, Outermost(survey, False, args)):
+            with self.preparing(Outermost(survey, False, args)):
                 return rebuild(walk(self.frame, jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:

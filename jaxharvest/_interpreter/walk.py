@@ -11,6 +11,7 @@ from .. import _compat
 from .._compat import Aval, Jaxpr, Params
 from .frame import Context, Extents, Frame, Inputs, Outputs, extents_of
 from .handler import Survey
+from .meshes import on_mesh, reshard, retype, spec_of
 from .survey import RULES, survey_equations
 
 
@@ -34,10 +35,14 @@ def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
                 avals = [atom.aval for atom in eqn.invars]
                 outs = handle(frame, survey, primitive, eqn.params, avals, read(eqn.invars))
             else:
-                outs = primitive.bind(*read(eqn.invars), **primitive.get_bind_params(eqn.params))
-                outs = outs if primitive.multiple_results else [outs]
+                outs = _bind(primitive, eqn.params, read(eqn.invars))
         env.update(zip(eqn.outvars, outs, strict=True))
     return read(jaxpr.outvars)
+
+
+def _bind(primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
+    outs = primitive.bind(*args, **primitive.get_bind_params(params))
+    return outs if primitive.multiple_results else [outs]
 
 
 def handle(
@@ -49,11 +54,36 @@ def handle(
     args: list[Any],
 ) -> Sequence[Any]:
     """Runs an equation that the handler claims, or that holds one."""
+    if _is_another_mesh(frame.mesh):
+        return _across_meshes(
+            frame, survey, lambda f: handle(f, survey, primitive, params, avals, args)
+        )
     if claim := frame.handler.claim(primitive, params, avals):
         outs = frame.handler.apply(frame, claim, primitive, params, args)
         frame.advance(claim.key, 1)
         return outs
-    return RULES[primitive.name].run(frame, survey, primitive, params, args)
+    if rule := RULES.get(primitive.name):
+        return rule.run(frame, survey, primitive, params, args)
+    return _bind(primitive, params, args)
+
+
+def _is_another_mesh(mesh: Any) -> bool:
+    here = jax.sharding.get_abstract_mesh()
+    return not (here.empty or mesh.empty or here == mesh)
+
+
+def _across_meshes(frame: Frame, survey: Survey, run: Callable[[Frame], Any]) -> Sequence[Any]:
+    """Inside `auto_axes` or `explicit_axes` arrays have other types, so channels are cast."""
+    with on_mesh(frame.mesh):
+        inputs = frame.inputs(survey)
+    inner = Frame(frame.context, jax.tree.map(retype, inputs))
+    outs = run(inner)
+    outputs = inner.outputs(extents_of(survey))
+    with on_mesh(frame.mesh):
+        outputs = jax.tree.map(retype, outputs)
+        cells = jax.tree.map(lambda x, old: reshard(x, spec_of(old)), outputs.cells, inputs.cells)
+        frame.absorb(survey, outputs._replace(cells=cells))
+    return outs
 
 
 class Body(NamedTuple):

@@ -1,3 +1,6 @@
+import fnmatch
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -260,3 +263,52 @@ def test_rows_of_empty_loops():
     )
     reaped = jh.reap(lambda n: count_to(n, f), capacity=3)(2)
     same(reaped, buffer(np.zeros((3, 0)), 2, [[0], [1], [-1]]))
+
+
+def test_patterns_neither_backtrack_nor_multiply():
+    same(jh.reap(lambda: jh.sow(1, "a" * 200), blocklist="*a" * 50 + "b")(), {"a" * 200: 1})
+    same(
+        jh.reap(lambda: jh.sow(1, "a/" * 99 + "a"), blocklist="**/a/" * 30 + "b")(),
+        {"a/" * 99 + "a": 1},
+    )
+    plants = {f"model/{i}/*": i for i in range(2000)}
+    assert (
+        sum(jh.plant(lambda: [jh.sow(0, f"model/{i}/y") for i in range(2000)])(plants)) == 1999000
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_patterns_against_a_plain_matcher(seed):
+    def matches(pattern, path):
+        if pattern[:1] == ["**"]:
+            return any(matches(pattern[1:], path[i:]) for i in range(len(path) + 1))
+        if not pattern or not path:
+            return pattern == path
+        return fnmatch.fnmatchcase(path[0], pattern[0]) and matches(pattern[1:], path[1:])
+
+    rng = random.Random(seed)
+    paths = {
+        "/".join(rng.choices(["a", "b", "ab", "aba", "bab"], k=rng.randint(1, 4)))
+        for _ in range(40)
+    }
+    for _ in range(20):
+        pattern = rng.choices(
+            ["**", "**", "a", "b", "*", "a*", "*a", "*b*", "a*b*a"], k=rng.randint(1, 4)
+        )
+        reap = jh.reap(
+            lambda: [jh.sow(None, p) for p in paths], allowlist="/".join(pattern), missing="ignore"
+        )
+        assert reap().keys() == {path for path in paths if matches(pattern, path.split("/"))}
+
+
+def test_nested_plants_at_their_edges():
+    def f(x):
+        return jh.nest(hidden, scope="b")(jh.nest(hidden, scope="a")(jh.sow(x, "flat/y")))
+
+    same(jh.plant(f)({"a": {}, "b": {"hidden": 5}}, 1), 5)
+    with refused("'flat/y' in the plants", "use that path as one key"):
+        jh.plant(f)({"flat": {"y": 0}}, 1)
+    with refused("both 'a' > 'hidden' and 'a/hidden'", "Drop one"):
+        jh.plant(f)({"a": {"hidden": 0}, "a/hidden": 1}, 1)
+    with refused("first positional argument"):
+        jh.plant(f)(plants={}, x=1)

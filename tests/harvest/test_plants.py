@@ -220,3 +220,13 @@ def test_a_sow_in_a_function_plant_is_a_site_for_outer_harvests(wrap):
     same(wrap(jh.reap(nested, blocklist="s/h"))(0.0), {"s": {"features": [10, 20, 30]}})
     one_layer = spliced(layers, jh.at[1].map(lambda h: autoencoder(h, "clobber")))
     same(wrap(jh.reap(one_layer, allowlist="features"))(0.0), {"features": 20})
+
+
+def test_mistakes_in_functions_name_the_site():
+    with refused("'h'", "the value and 1 more arguments", "*steps"):
+        jh.plant(layers)({"h": jh.indexed(lambda v: v)}, 0.0)
+    with pytest.raises(jax.errors.TracerArrayConversionError, match="Site 'h' "):
+        jh.reap(layers, reduce=np.linalg.norm)(jnp.ones(2))
+    with refused("'h'", "`Buffer`", "jh.at[:n].set"):
+        jh.plant(count_to)(jh.reap(count_to, capacity=2)(2), 2)
+    same(jh.plant(site)({"h": False}, (1.0, 1, True)), (0, 0, False))

@@ -310,3 +310,63 @@ def test_threads_do_not_see_each_other():
     for thread in threads:
         thread.join()
     same(results, {0: 2, **{i: (10 * i + 1, {"h": [10 * i, 10 * i + 1]}) for i in (1, 2, 3)}})
+
+
+@pytest.mark.parametrize(
+    "inner", [eager, jax.jit, jax.checkpoint, lambda g: lambda x: loop(g, x, 1)]
+)
+def test_a_dict_comes_back_in_its_own_order(inner):
+    def g(x):
+        value = clobber({"q": x, "k": [collections.defaultdict(list, z=-x, a=x)]}, "qk")
+        assert (list(value), list(value["k"][0])) == (["q", "k"], ["z", "a"])
+        assert value["k"][0].default_factory is list
+        return clobber(next(iter(value.values())), "out")
+
+    x = jnp.float32(2)
+    same(jh.plant(inner(g))({"out": jnp.square}, x), 4)
+    same(jh.plant(inner(g))({"qk": 3.0}, x), 3)
+    same(jh.reap_grads(inner(g))(x)[0], 2)
+
+
+@pytest.mark.parametrize("inner", [eager, lambda g: jh.nest(g, scope="s")])
+def test_an_error_that_f_swallows_is_raised_all_the_same(inner):
+    def lenient(x):
+        try:
+            return jh.sow(x, "y")
+        except ValueError:
+            return x
+
+    with refused("y'", "shape [5]"):
+        jh.plant(inner(lenient))({"**": jnp.ones(5)}, jnp.ones(2))
+    with refused("y'", "strict"):
+        jh.reap(inner(lambda x: lenient(lenient(x))))(1.0)
+
+    def tries_a_harvest(x):
+        with refused("No site"):
+            jh.reap(jnp.sin)(x)
+        return f(x)
+
+    same(jh.reap(tries_a_harvest)(1.0), {"y": 2})
+
+
+def test_integers_that_jax_would_truncate_are_refused():
+    for value in (2**40, np.int64(2**40), np.array([1, -(2**40)])):
+        with refused("'h'", "`jax_enable_x64`"):
+            jh.reap(clobber)(value)
+    same(jh.reap(clobber)(np.array([2**31 - 1])), {"h": [2**31 - 1]})
+
+
+def test_a_node_that_accepts_only_arrays():
+    @jax.tree_util.register_pytree_node_class
+    class Strict:
+        def __init__(self, array):
+            self.array = jnp.asarray(array)
+
+        def tree_flatten(self):
+            return (self.array,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(*leaves)
+
+    same(jh.reap(lambda x: loop(lambda x: append(Strict(x + 1)).array, x, 2))(0)["h"].array, [1, 2])

@@ -173,7 +173,8 @@ def test_a_sown_tangent_exists_only_in_forward_mode():
     f.defjvp(lambda xs, dots: (xs[0], 2 * jh.sow(dots[0], "tangent")))
     same(jh.reap(lambda x: jax.jvp(f, (x,), (3.0,)))(1.0), {"tangent": 3})
     same(jh.call_and_reap(jax.grad(f), missing="ignore")(1.0), (2, {}))
-    same(jh.plant(jax.grad(f), missing="ignore")({"tangent": 0.0}, 1.0), 2)
+    with refused("'tangent'", "as a tangent in reverse mode"):
+        jh.plant(jax.grad(f))({"tangent": 0.0}, 1.0)
 
 
 @inside

@@ -236,3 +236,57 @@ def test_on_grad_sees_one_lane_and_may_close_over_tracers():
         return jh.plant(jax.grad(loss))({"h": rescale}, jnp.ones((2, 2)))
 
     same(jax.jit(gradient)(10.0), np.array([[6, 8], [0, 10]]))
+
+
+def test_the_derivative_of_an_impure_plant_is_that_of_the_one_that_ran():
+    rng = np.random.default_rng(0)
+    dropout = {"h": lambda h: h * rng.integers(0, 2, 16)}
+
+    def loss(x, times):
+        for _ in range(times):
+            x = append(x)
+        return x.sum(), x
+
+    gradient, out = jh.plant(jax.grad(loss, has_aux=True))(dropout, jnp.ones(16), 1)
+    same(gradient, out)
+    with refused("'h'", "the same each time that it is traced"):
+        jh.plant(jax.grad(loss, has_aux=True))(dropout, jnp.ones(16), 2)
+
+
+@pytest.mark.parametrize("derivative", ["grad", "jvp", "grad of grad"])
+def test_the_effects_of_a_plant_are_not_repeated_for_a_derivative(derivative):
+    calls, counter = [], jax.new_ref(0)
+    run = jh.plant(DERIVATIVES[derivative](deep))
+
+    def prints(h):
+        jax.debug.callback(calls.append, h)
+        return h
+
+    def writes(h):
+        counter[...] += 1
+        return h
+
+    run({"h": prints}, X)
+    jax.effects_barrier()
+    assert len(calls) == 4
+    with refused("'h'", "cannot have effects (WriteEffect)"):
+        jh.plant(DERIVATIVES[derivative](lambda x: append(x).sum() ** 2))({"h": writes}, X)
+
+
+def test_a_transposed_site_has_no_value_and_takes_no_plant():
+    def f(x):
+        return jax.linear_transpose(lambda y: jh.sow(2 * y, "a"), x)(jh.sow(x, "b"))
+
+    same(jh.harvest(f)({"b": lambda v: 3 * v}, 1.0), ((6,), {"b": 3}))
+    with refused("'a'", "`jax.linear_transpose`", "never computed"):
+        jh.plant(f)({"*": lambda v: 3 * v}, 1.0)
+
+
+def test_the_derivative_of_an_unplanted_site_may_enter_a_solver():
+    def newton(x):
+        y, linear = jax.linearize(lambda x: jnp.sin(jh.sow(x, "a")), jh.sow(x, "b"))
+        return jax.scipy.sparse.linalg.cg(linear, y)[0]
+
+    same(jh.plant(newton)({"b": lambda v: 2 * v}, X), jnp.tan(2 * X), rtol=1e-4)
+    with refused("'a'", "`custom_linear_solve`"):
+        jh.plant(newton)({"a": lambda v: 2 * v}, X)

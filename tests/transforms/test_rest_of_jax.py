@@ -268,9 +268,7 @@ def test_export_with_symbolic_shapes(options, plants):
         model = jax.vmap(lambda xs: lax.map(lambda x: append(clobber(x, "last") + 1), xs))
         return jh.harvest(model, **options)(plants, xs)
 
-    spec = jax.ShapeDtypeStruct(
-        jax.export.symbolic_shape("b, t, d", constraints=["t >= 2"]), np.float32
-    )
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, d"), np.float32)
     exported = jax.export.deserialize(jax.export.export(jax.jit(f))(spec).serialize())
     for shape in ((1, 2, 1), (2, 3, 4)):
         xs = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
@@ -314,3 +312,11 @@ def test_scopes_metadata_and_source_lines_survive():
     assert 'colour = "red"' in text
     assert "block/while/body" in text
     assert "test_rest_of_jax.py" in text
+
+
+@pytest.mark.parametrize("use_tracer", [False, True])
+def test_a_value_that_is_sparse_under_sparsify(use_tracer):
+    f = sparse.sparsify(lambda m: clobber(m * 2) @ X, use_tracer=use_tracer)
+    out, reaps = jh.harvest(f)({"h": lambda m: m * 3}, sparse.eye(4))
+    same((out, reaps["h"].todense()), (6 * X, 6 * np.eye(4)))
+    same(jh.reap(f)(sparse.eye(4))["h"].todense(), 2 * np.eye(4))

@@ -249,3 +249,53 @@ def test_an_inner_jit_keeps_its_shardings_and_donation():
     assert out.sharding == columns
     assert x.is_deleted()
     same(reaps["h"][0], X + 1)
+
+
+@pytest.mark.parametrize("to_auto", [True, False])
+@jitted_or_not
+def test_sites_where_the_kind_of_the_mesh_axes_changes(wrap, to_auto):
+    def inner(x):
+        if to_auto:
+            return jax.sharding.auto_axes(lambda x: append(2 * x), out_sharding=P("d"))(x)
+        return jax.sharding.explicit_axes(lambda x: append(2 * x), in_sharding=(P("d"),))(x)
+
+    def run(inner, x):
+        def f(x):
+            return loop(inner, inner(append(x)), 2).sum()
+
+        plants = {"h": jh.at[2].map(jnp.sin).at[1, :, 0].add(1.0)}
+        return (
+            jh.harvest(f)(plants, x),
+            jh.reap(f, select={"h": jh.at[3]}, reduce=lambda h: h.sum(1))(x),
+            jh.reap_grads(f, capacity=3)(x),
+            jh.plant(f)({"h": np.ones((4, 4, 1))}, x),
+        )
+
+    want = run(lambda x: append(2 * x), X)
+    mesh = line(AxisType.Explicit if to_auto else AxisType.Auto)
+    with jax.set_mesh(mesh):
+        same(wrap(lambda x: run(inner, x))(put(X, mesh, "d")), want, rtol=1e-5)
+
+
+@jitted_or_not
+def test_gradients_on_an_explicit_mesh_that_is_not_set(wrap):
+    mesh = line(AxisType.Explicit)
+    loss = lambda x: lax.psum((jh.sow(x, "h") ** 2).sum(), "d")  # noqa: E731
+    f = jax.shard_map(loss, mesh=mesh, in_specs=P("d"), out_specs=P())
+    same(wrap(jh.reap_grads(f))(put(X, mesh, "d"))[2], {"h": 2 * X[:, None]})
+
+
+@pytest.mark.parametrize("options", [{"capacity": 3}, {"select": {"h": jh.at[:, [1, 0]]}}])
+def test_lanes_of_an_explicit_axis_may_take_different_numbers_of_steps(options):
+    mesh = line(AxisType.Explicit)
+
+    def step(h):
+        return lax.cond(h[0] < 4, lambda h: append(h + 4), lambda h: h + 4, h)
+
+    def run(x):
+        f = jax.vmap(lambda x: lax.while_loop(lambda h: h[0] < 8, step, x))
+        return jh.harvest(f, **options)({"h": jh.at[:, 0, 1].add(0.5)}, x)
+
+    want = run(X)
+    with jax.set_mesh(mesh):
+        same(jax.jit(run)(put(X, mesh, "d")), want)
