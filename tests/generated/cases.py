@@ -336,20 +336,26 @@ def check(seed, transforms):
     """Returns "right", or why there is no result to compare."""
     case = Case(seed, transforms)
     try:
-        if case.outer in ("grad", "reap_grads"):
-            jax.eval_shape(jax.grad(lambda x: case.f(x, jnp.asarray(N))[0].sum()), X)
-        else:
-            jax.eval_shape(case.f, X, N)
-    except (ValueError, TypeError, NotImplementedError):
-        return "JAX refuses the plain program"
-    try:
         case.check()
-    except jh.HarvestError as error:
+    except (ValueError, TypeError, NotImplementedError) as error:
         for phrase, needs in REFUSALS.items():
-            if phrase in str(error) and case.ops & needs:
+            if isinstance(error, jh.HarvestError) and phrase in str(error) and case.ops & needs:
                 return f"refused: {phrase}"
+        if _jax_refuses(case):
+            return "JAX refuses the plain program"
         raise
     return "right"
+
+
+def _jax_refuses(case):
+    def loss(x):
+        return case.f(x, jnp.asarray(N))[0].sum()
+
+    try:
+        jax.eval_shape(jax.grad(loss) if case.outer in ("grad", "reap_grads") else loss, X)
+    except (ValueError, TypeError, NotImplementedError):
+        return True
+    return False
 
 
 def main(first, last, transforms=1):
@@ -364,6 +370,7 @@ def main(first, last, transforms=1):
             print(f"seed {seed}: {type(error).__name__}: {error!s:.300}", flush=True)
         if seed % 50 == 49:
             jax.clear_caches()
+            print(f"seeds {first} to {seed}: {dict(outcomes)}", flush=True)
     print(jax.__version__, dict(outcomes))
     return outcomes["FAILED"] > 0
 
