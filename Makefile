@@ -13,7 +13,7 @@ induction: $(VENV)/.has-gpt2
 	$(BIN)/python examples/induction_heads.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -W error -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import os
+
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -7,8 +9,10 @@ import pytest
 
 import jaxharvest as jh
 
-jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_platforms", "cpu")
+# The tests need 4 devices. Set JAX_PLATFORMS or a device count in XLA_FLAGS to use others.
+if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+    jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 
 
 @pytest.fixture(scope="module")

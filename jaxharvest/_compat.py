@@ -14,7 +14,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, effects, hijax, shard_map, sharding_impls, util
+from jax._src import (
+    checkify,
+    config,
+    core,
+    custom_batching,
+    effects,
+    hijax,
+    shard_map,
+    sharding_impls,
+    util,
+)
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
@@ -32,6 +42,7 @@ weak_cache = util.weakref_lru_cache
 jvp_jaxpr = ad.jvp_jaxpr
 split_by_unknowns = pe.partial_eval_jaxpr_nounits
 split_for_remat = pe.partial_eval_jaxpr_custom
+custom_vmap_p = custom_batching.custom_vmap_p
 hi_primitive_p = hijax.call_hi_primitive_p
 ManualAxisType = core.ManualAxisType
 
@@ -528,11 +539,25 @@ def _pin_equations(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
         return eqn.replace(primitive=_pin_p, params={"eqn": eqn})
 
     open_jaxpr, consts = parts(jaxpr)
-    return ClosedJaxpr(open_jaxpr.replace(eqns=[pin(eqn) for eqn in open_jaxpr.eqns]), consts)
+    start = open_jaxpr.eqns[0].replace(
+        primitive=_pin_p, params={"eqn": None}, invars=[], outvars=[]
+    )
+    return ClosedJaxpr(open_jaxpr.replace(eqns=[start, *map(pin, open_jaxpr.eqns)]), consts)
+
+
+class _ReadOnce(list[Any]):
+    """A trace's effect handles. JAX keeps them past their use, which `checking_leaks` reports."""
+
+    def __iter__(self) -> Iterator[Any]:
+        handles, self[:] = self[:], []
+        return iter(handles)
 
 
 def _stage_pinned(trace: Any, *tracers: Any, eqn: Any) -> list[Any]:
     """Stages the original equation, even if all its inputs are known."""
+    if eqn is None:
+        trace.effect_handles = _ReadOnce(trace.effect_handles)
+        return []
     ins = [trace.instantiate_const(t) for t in tracers]
     outs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(v.aval), None) for v in eqn.outvars]
     effs = {

@@ -141,6 +141,6 @@ class SameRows:
         capacity, flat = kept.shape
         if not capacity:
             return cell
-        same = (kept == jnp.stack([as_index(i) for i in steps[:flat]])).all(1)
+        same = (kept == jnp.stack([as_index(i) for i in steps[:flat]])[None]).all(1)
         place, hit = (jnp.argmax(same), *steps[flat:]), pred & same.any()
         return [put(v, place, x, hit) for v, x in zip(values, view(leaves, hit), strict=True)], kept

@@ -50,6 +50,7 @@ def _install_once() -> None:
     _compat.hook_bind(primitives.custom_jvp_call_p, _keep_gate_open)
     _compat.hook_bind(primitives.custom_vjp_call_p, _keep_gate_open)
     _compat.hook_bind(_compat.hi_primitive_p, _refuse_flagged)
+    _compat.hook_bind(_compat.custom_vmap_p, _refuse_custom_vmap)
     _compat.hook_checkify(primitives.while_p, _refuse_checked_condition)
     _compat.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
     _compat.keep_inside_scans(sow_effect)
@@ -126,6 +127,13 @@ def _refuse_flagged(params: Params) -> Params:
     """Some high-level primitives have no rule, and a derivative would rewrite them unseen."""
     if gate.value.read and _compat.hi_primitive_kind(params) in FLAGS:
         survey_equation(_Find(), _compat.hi_primitive_p, params, ())
+    return params
+
+
+def _refuse_custom_vmap(params: Params) -> Params:
+    """A `vmap` would put the rule in place of the function, and so drop its sites."""
+    if sow_effect in params["call"].effects:
+        refuse_inside(survey_jaxpr(params["call"], _Find()), "`custom_vmap`")
     return params
 
 

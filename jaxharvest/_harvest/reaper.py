@@ -125,7 +125,9 @@ class Reaper:
         cell, token = frame.cells.get(record.name, Cell())
         address = self.view.addresses[0] if self.view.addresses else None
         append_axes = range(len(layout.lanes), len(layout.shape))
-        if record.sown.mode == "strict":
+        if self.select is not None and address is None and self.view.avals:
+            raise Misfit("its value has no leaves for `select` to index, but `reduce` makes some.")
+        if record.sown.mode == "strict" or (self.select is not None and address is None):
             return
         if record.sown.mode != "append":
             self.store = Window()

@@ -18,13 +18,12 @@ from .._interpreter.staging import staged_in
 from . import plants
 from .at import Edit
 from .handler import Action, Cell, Echoes, Plan, Signature
+from .matching import UNPLANTED
 from .plants import Fitted, Function, OnGrad, Replacement, Target
 from .primitives import TICKET_SIZE
 from .reaper import Reaper
 from .site import REPLAYED, Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
 from .stores import View
-
-UNPLANTED: Any = object()
 
 
 class Record:

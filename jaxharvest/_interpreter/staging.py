@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from .. import _compat
 from .handler import Lane
@@ -76,7 +76,26 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
         if meshes and not jax.sharding.get_abstract_mesh().empty:  # It may be in `auto_axes`.
             stack.enter_context(jax.sharding.use_abstract_mesh(meshes[-1]))
         jaxpr, consts = _compat.hoist_consts(_compat.trace(flat, leaves))
-    return Staged(consts, _Program(jaxpr, out_trees[0], _fingerprint(jaxpr, not is_concrete())))
+    concrete = is_concrete()
+    if concrete:  # So that an un-jitted sweep over a Python number compiles once.
+        jaxpr, literals = _hoist_literals(jaxpr)
+        consts = [*literals, *consts]
+    return Staged(consts, _Program(jaxpr, out_trees[0], _fingerprint(jaxpr, not concrete)))
+
+
+def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
+    literals: dict[Var, Any] = {}
+
+    def hoist(atom: Any) -> Any:
+        if type(atom) is not Literal:
+            return atom
+        literals[var := Var(atom.aval)] = atom.val
+        return var
+
+    eqns = [eqn.replace(invars=[hoist(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
+    info = jaxpr.debug_info.with_unknown_names()
+    hoisted = jaxpr.replace(invars=[*literals, *jaxpr.invars], eqns=eqns, debug_info=info)
+    return hoisted, list(literals.values())
 
 
 def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:

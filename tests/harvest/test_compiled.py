@@ -135,6 +135,7 @@ CALLS = {
     "fresh function": lambda f, i: jh.plant(f)(
         {"h": lambda h, v=X + i: jax.nn.relu(h) + v}, WEIGHTS, X
     ),
+    "Python number": lambda f, i: jh.plant(f)({"h": lambda h: (0.5 + i) * h + i}, WEIGHTS, X),
     "fresh custom rule": lambda f, i: jh.plant(f)({"h": lambda h: straight_through(h)}, WEIGHTS, X),
     "nest": lambda f, i: jh.reap(jh.nest(f, scope="s"))(WEIGHTS, X),
     "vmap": lambda f, i: jh.reap(jax.vmap(f, (None, 0)))(WEIGHTS, X),

@@ -312,3 +312,12 @@ def test_nested_plants_at_their_edges():
         jh.plant(f)({"a": {"hidden": 0}, "a/hidden": 1}, 1)
     with refused("first positional argument"):
         jh.plant(f)(plants={}, x=1)
+
+
+def test_selecting_from_a_site_that_holds_nothing():
+    def f(n):
+        return count_to(n, lambda i: (append(None), i)[1])
+
+    assert jh.reap(f, select={"h": jh.at[0]})(2) == {"h": None}
+    with refused("'h'", "no leaves"):
+        jh.reap(f, select={"h": jh.at[0]}, reduce=lambda _: 1)(2)

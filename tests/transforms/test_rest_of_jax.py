@@ -201,7 +201,7 @@ def test_what_is_refused_drops_or_repeats_no_site_under_an_inner_transformation(
         jax.eval_shape(f, X)
     except (ValueError, NotImplementedError):
         pytest.skip("JAX cannot transform this construct.")
-    with refused():
+    with refused("Site 'h'", name):
         jh.reap(f)(X)
 
 
@@ -320,3 +320,29 @@ def test_a_value_that_is_sparse_under_sparsify(use_tracer):
     out, reaps = jh.harvest(f)({"h": lambda m: m * 3}, sparse.eye(4))
     same((out, reaps["h"].todense()), (6 * X, 6 * np.eye(4)))
     same(jh.reap(f)(sparse.eye(4))["h"].todense(), 2 * np.eye(4))
+
+
+@pytest.mark.parametrize(
+    "strictly",
+    [
+        jax.checking_leaks,
+        lambda: jax.enable_checks(True),
+        lambda: jax.numpy_rank_promotion("raise"),
+        lambda: jax.numpy_dtype_promotion("strict"),
+    ],
+    ids=["leaks", "checks", "ranks", "dtypes"],
+)
+def test_jaxs_debugging_modes_find_nothing(strictly):
+    def loss(x):
+        cell = jax.checkpoint(lambda x: loop(jax.jit(lambda h: append(h + 1)), x, 3))
+        return (cell(x) ** 2).sum() + layers(x).sum()
+
+    def run(xs):
+        edit = jh.at[:, [1], [0]].add(2.0).at[0, 1:].multiply(2).at[1, [0, 1]].map(jnp.sin)
+        harvest = jh.harvest(jax.vmap(jax.grad(loss)), select={"h": jh.at[:, [0, 2]]})
+        return harvest({"h": edit}, xs), jh.reap_grads(loss, capacity=2)(xs[0])
+
+    xs = jnp.ones((2, 2))
+    with strictly():
+        got = jax.jit(lambda xs: run(xs))(xs)
+    same(got, jax.jit(run)(xs))

@@ -1,0 +1,129 @@
+"""Matches the sites of one call with its filters, plants and options, and finds what is missing."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._errors import MissingSiteError, UsageError, caller, closest
+from .options import Options
+from .patterns import Match, Route, Table, best
+from .site import Misfit, Name, Sown
+
+UNPLANTED: Any = object()
+
+
+class Settings(NamedTuple):
+    """What applies to one site."""
+
+    plant: Any
+    select: Any
+    reduce: Any
+    capacity: Any
+
+
+class Matcher:
+    def __init__(self, options: Options, plants: Any) -> None:
+        if plants is not None and not isinstance(plants, Mapping):
+            raise UsageError(
+                "The first argument must be the plants, a dict from names to values, functions or "
+                f"`jh.at` edits, but got {plants!r:.60}."
+            )
+        self._options = options
+        self.plants = Table(plants, "the plants", dict_entries=True) if plants else None
+        self.seen: dict[Name, Sown] = {}
+        self._filtered: set[Name] = set()
+        self._used: dict[Table, set[Route]] = {}
+        self._paths: dict[str, Sown] = {}
+        self._scopes: dict[Name, Sown] = {}
+
+    def meet(self, sown: Sown) -> Settings | None:
+        """Notes a new site. Returns None if the filters leave it out."""
+        name, options = sown.name, self._options
+        self.seen[name] = sown
+        if not self._passes_filters(name):
+            self._filtered.add(name)
+            return None
+        holds_dict = sown.tree.num_nodes > 1 and issubclass(sown.tree.node_data()[0], Mapping)
+
+        def setting(table: Any, default: Any = None) -> Any:
+            if not isinstance(table, Table):
+                return default if table is None else table
+            match = best(self._find(table, name, holds_dict), table.what)
+            return match.value if match else default
+
+        others = map(setting, (options.select, options.reduce, options.capacity))
+        return Settings(setting(self.plants, UNPLANTED), *others)
+
+    def plants_for(self, name: Name) -> list[Any]:
+        """The plants that a site would get, without counting it as met."""
+        found = self.plants.find(name, holds_dict=True) if self.plants else []
+        return [match.value for match in found] if found and self._passes_filters(name) else []
+
+    def _passes_filters(self, name: Name) -> bool:
+        allowlist, blocklist = self._options.allowlist, self._options.blocklist
+        if blocklist is not None and (
+            blocklist.find(name) if isinstance(blocklist, Table) else blocklist(name.path)
+        ):
+            return False
+        if isinstance(allowlist, Table):
+            return bool(self._find(allowlist, name))
+        return allowlist is None or bool(allowlist(name.path))
+
+    def _find(self, table: Table, name: Name, holds_dict: bool = False) -> list[Match]:
+        found = table.find(name, holds_dict)
+        self._used.setdefault(table, set()).update(match.route for match in found)
+        return found
+
+    def claim_path(self, sown: Sown) -> None:
+        """Checks that a site which is reaped or planted can be told from all such others."""
+        scope, _ = name = sown.name
+        other = self._paths.setdefault(name.path, sown)
+        if other.name != name:
+            raise Misfit(
+                f"the site sown at {other.source} has the same path, with other `nest` scopes. "
+                "Rename one of them."
+            )
+        scopes = [Name(scope[:i], scope[i]) for i in range(len(scope))]
+        named = [s for n in scopes if (s := self._paths.get(n.path)) and s.name == n]
+        if clash := self._scopes.get(name) or next(iter(named), None):
+            raise Misfit(
+                f"it clashes with site {clash.name.path!r} (sown at {clash.source}), since a name "
+                "cannot also be a `nest` scope. Rename one of them."
+            )
+        self._scopes.update(dict.fromkeys(scopes, sown))
+
+    def check_missing(self, reaps: bool) -> None:
+        options = self._options
+        if options.ignore_missing:
+            return
+        tables = (self.plants, options.allowlist, options.select, options.reduce, options.capacity)
+        for table in tables:
+            if isinstance(table, Table):
+                for route in table.routes(self._used.get(table, set())):
+                    unmatched = f"{'/'.join(route)!r} in {table.what} matches no site."
+                    raise _missing(f"{unmatched} {self._why_unmatched(table, route)}")
+        if reaps and not self.seen:
+            raise _missing(self._no_sites())
+
+    def _why_unmatched(self, table: Table, route: Route) -> str:
+        pattern = "/".join(route)
+        sources = {name.path: sown.source for name, sown in self.seen.items()}
+        for name in sorted(self._filtered):
+            if route in (match.route for match in table.find(name, holds_dict=True)):
+                return f"{self.seen[name]} would, but `allowlist` or `blocklist` leaves it out."
+        if len(route) > 1 and pattern in sources:
+            return "Nested dicts follow only `nest` scopes: use that path as one key."
+        near = ", ".join(f"{path!r} ({sources[path]})" for path in closest(pattern, sources))
+        return f"The closest names are {near}." if near else self._no_sites()
+
+    def _no_sites(self) -> str:
+        return (
+            f"No site has the tag {self._options.tag!r}. Check the `tag` of your sows. Code holds "
+            "no sites if it was compiled or exported ahead of time, runs in another thread, or was "
+            "traced earlier outside `jh.sowing`."
+        )
+
+
+def _missing(message: str) -> MissingSiteError:
+    return MissingSiteError(
+        f"{message} Pass missing='ignore' if that is as you mean it. (Called at {caller()}.)"
+    )
