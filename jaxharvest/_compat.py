@@ -262,9 +262,9 @@ def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=True))
 
 
-def check_under_checkify(ok: Any, message: str) -> None:
+def check_range_under_checkify(index: Any, size: Any, message: str) -> None:
     """`checkify.debug_check` without its effect, which would cost `jit` its fast dispatch."""
-    _check_p.bind(ok, message=message)
+    _check_p.bind(index, size, message=message)
 
 
 def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
@@ -287,14 +287,14 @@ def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     checkify.error_checks[primitive] = checked
 
 
-def _check_rule(enabled: Any, ok: Any, message: str) -> Any:
+def _check_rule(enabled: Any, index: Any, size: Any, message: str) -> Any:
     text = message.replace("{", "{{").replace("}", "}}")
-    return [], lambda ok: checkify.debug_check(ok.all(), text), ok
+    return [], lambda ok: checkify.debug_check(ok, text), ((index >= 0) & (index < size)).all()
 
 
-_check_p = Primitive("check_under_checkify")
-define_by(_check_p, lambda ok, message: [])
-_check_p.def_abstract_eval(lambda ok, message: [])
+_check_p = Primitive("check_range_under_checkify")
+define_by(_check_p, lambda *_, message: [])
+_check_p.def_abstract_eval(lambda *_, message: [])
 batching.primitive_batchers[_check_p] = lambda args, _, **kw: (_check_p.bind(*args, **kw), [])
 define_checkify(_check_p, _check_rule)
 

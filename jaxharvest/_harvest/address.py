@@ -21,6 +21,7 @@ import numpy as np
 
 from .. import _compat
 from .._interpreter.extent import Size
+from .._interpreter.frame import as_index
 from .._interpreter.meshes import any_sharding, spec_of
 from .at import Index, Slice, Slot
 from .site import Layout, Misfit
@@ -188,6 +189,8 @@ class Address:
 
     def shared_part(self) -> dict[int, Any]:
         """The index arrays of the value's axes, when every entry has the same."""
+        if not self.block:
+            return {axis: self.arrays[axis] for axis in self.value_axes}
         free = tuple(n for n, owned in zip(self.block, self.owned, strict=True) if not owned)
         owned = tuple(i for i, owned in enumerate(self.owned) if owned)
         return {
@@ -281,15 +284,14 @@ class Address:
             known = _is_checked(array, size)
             if not known and not layout.complete:
                 continue
-            array = array if known else jnp.asarray(array)
-            ok = (array >= 0) & (True if size is None else array < size)
             message = (
                 f"{index!r} is out of range on axis {axis} of the reaped shape "
                 f"{layout.describe(self.shape)}."
             )
+            size = np.iinfo(np.int32).max if size is None else size
             if not known:
-                _compat.check_under_checkify(ok, f"{site}: {message}")
-            elif not ok.all():
+                _compat.check_range_under_checkify(array, as_index(size), f"{site}: {message}")
+            elif array.size and not 0 <= array.min() <= array.max() < size:
                 raise Misfit(message)
 
 
@@ -363,14 +365,14 @@ def _index_array(index: Index, array: Any, size: Size) -> Any:
         array = np.asarray(array)
     if not jnp.issubdtype(array.dtype, np.integer):
         raise Misfit(f"{index!r} has an index of dtype {array.dtype}, which is not an integer.")
-    limit = np.iinfo(np.int32).max
+    limit = np.iinfo(np.int32).max - 1
     if isinstance(array, np.ndarray):
         if size is None and (array < 0).any():
             raise Misfit(_negative(index))
         array = np.asarray(array.astype(float).clip(-limit, limit), np.int32)
-    elif np.iinfo(array.dtype).max > limit:
+    elif not np.can_cast(array.dtype, np.int32):
         array = array.clip(max(-limit, np.iinfo(array.dtype).min), limit)
-    array = array.astype(np.int32)
+    array = array if array.dtype == np.int32 else array.astype(np.int32)
     if size is None or (isinstance(array, np.ndarray) and (array >= 0).all()):
         return array
     if isinstance(array, np.ndarray) and isinstance(size, int):

@@ -57,10 +57,8 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
     part = address.shared_part()
     old = address.read(x, part)
     if op == "set":
-        new = where(hit, jnp.broadcast_to(value, old.shape), old)
-    else:
-        new = _OPS[op](old, _or_neutral(op, hit, value))
-    return address.write(x, part, new)
+        return address.write(x, part, where(hit, value, old))
+    return address.write(x, part, _OPS[op](old, _or_neutral(op, hit, value)))
 
 
 _OPS: dict[str, Callable[[Any, Any], Any]] = {"add": operator.add, "multiply": operator.mul}
