@@ -4,6 +4,7 @@
 """
 
 import collections
+import functools
 import random
 import sys
 
@@ -152,7 +153,7 @@ def lay_out(info, runs, shapes):
     return leaves
 
 
-def expected_reap(info, runs, select, reduce, capacity):
+def expected_reap(info, runs, total_rows, select, reduce, capacity):
     """The leaves of a reap. `reduce` sums the last axis, so it commutes with `select`."""
     shapes = SHAPES[info.sow.kind]
     if reduce:
@@ -167,7 +168,8 @@ def expected_reap(info, runs, select, reduce, capacity):
     count, steps = np.zeros(info.lanes), np.full((*info.lanes, capacity, flat), -1)
     for lane in np.ndindex(info.lanes):
         rows = sorted({run.steps[:flat] for run in runs if run.lanes == lane})
-        rows = rows if None in info.append else [(i,) for i in range(info.append[0])]
+        if 0 in info.append[flat:]:  # Rows that hold only empty loops count all the same.
+            rows = [(i,) for i in range(total_rows(lane))]
         count[lane] = len(rows)
         for slot, row in enumerate(rows[:capacity]):
             steps[(*lane, slot)] = row
@@ -225,6 +227,7 @@ class Case:
             return self.edits[path](run) if path in self.edits else run.leaves
 
         oracle = Oracle(self.infos, edit or planted)
+        self._rows = oracle.rows
         return oracle.run(self.program, x, int(n)), oracle.runs
 
     def expected(self, runs, part):
@@ -233,6 +236,7 @@ class Case:
             path: expected_reap(
                 self.infos[path],
                 [run._replace(leaves=[part(leaf) for leaf in run.leaves]) for run in runs[path]],
+                functools.partial(self._rows, path),
                 *how,
             )
             for path, how in self.reaped.items()
@@ -302,7 +306,9 @@ class Case:
                     run._replace(leaves=[np.array([self._slope(path, i, e) for e in np.eye(2)])])
                     for i, run in enumerate(runs[path])
                 ]
-                want = expected_reap(self.infos[path], slopes, *how)
+                want = expected_reap(
+                    self.infos[path], slopes, functools.partial(self._rows, path), *how
+                )
                 assert_close(as_leaves(flat(grads)[path]), want, f"the gradient of {path}")
 
     def _slope(self, where, which, direction):

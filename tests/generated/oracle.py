@@ -53,6 +53,10 @@ class Oracle:
                 x, n = self._call(node, x, n)
         return x, n
 
+    def rows(self, path, lanes):
+        """How long the outermost append axis has become."""
+        return self._bodies[0].row(path, lanes)
+
     def _call(self, node, x, n):
         body = node.bodies[n % len(node.bodies)]
         if node.op == "python":
