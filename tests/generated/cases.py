@@ -347,10 +347,18 @@ def check(seed, transforms):
         for phrase, needs in REFUSALS.items():
             if isinstance(error, jh.HarvestError) and phrase in str(error) and case.ops & needs:
                 return f"refused: {phrase}"
+        if "does not work for lax.while_loop" in str(error) and _differentiates_a_while(case):
+            return "JAX refuses the gradient of a reap that a while writes to"
         if _jax_refuses(case):
             return "JAX refuses the plain program"
         raise
     return "right"
+
+
+def _differentiates_a_while(case):
+    loops = [node for node in programs.walk(case.program) if getattr(node, "op", "") == "while"]
+    inside = {sow.name for _, sow, _ in layouts.occurrences(loops) if sow.kind == "x"}
+    return case.outer == "grad" and any(case.infos[p].sow.name in inside for p in case.reaped)
 
 
 def _jax_refuses(case):
