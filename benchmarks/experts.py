@@ -8,11 +8,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import mixture_of_experts as moe
-from absl import app, flags, logging
+from absl import app, logging
 from jax.sharding import PartitionSpec as P
-from timing import compare, compare_temporaries, report
-
-_ROUNDS = flags.DEFINE_integer("rounds", 101, "Rounds of the comparison.", lower_bound=1)
+from timing import ROUNDS, compare, compare_temporaries, report
 
 
 @jax.custom_vjp
@@ -63,7 +61,7 @@ def rows(rounds):
 
 def main(_):
     jax.config.update("jax_num_cpu_devices", moe.EXPERTS)
-    return report(rows(_ROUNDS.value))
+    return report(rows(ROUNDS.value))
 
 
 if __name__ == "__main__":

@@ -4,13 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from absl import app, flags, logging
+from absl import app, logging
 from jax import lax
-from timing import compare, compare_temporaries, report
+from timing import ROUNDS, compare, compare_temporaries, report
 
 import jaxharvest as jh
 
-_ROUNDS = flags.DEFINE_integer("rounds", 101, "Rounds of each comparison.", lower_bound=1)
 LAYERS, WIDTH, BATCH = 24, 256, 128
 
 
@@ -130,7 +129,7 @@ def rows(rounds):
 
 
 def main(_):
-    return report(rows(_ROUNDS.value))
+    return report(rows(ROUNDS.value))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ import time
 from typing import NamedTuple
 
 import jax
+from absl import flags
+
+ROUNDS = flags.DEFINE_integer("rounds", 101, "Rounds of each comparison.", lower_bound=1)
 
 
 class Row(NamedTuple):

@@ -124,6 +124,9 @@ class Record:
             pair for pair in self._fitted.values() if _shapes(pair[0].info) == _shapes(echo.info)
         ]
         use, plant = max(alike, key=lambda pair: len(staged_in(pair[1])))
+        if not staged_in(plant) and not plants.holds_no_function(self.plant, self.sown.tree):
+            # A sow inside another harvest's function plant gave no sign that it would be echoed.
+            plant = plants.fit(self.plant, Target(echo.info, self.layout(use), echo.lanes, True))
         reads = self._reads(plant, use)
         if reads and echo.info.lost:
             raise Misfit(_lost("its plant cannot depend on which execution it is"))
