@@ -1,6 +1,6 @@
-"""Read and replace the intermediate values of JAX programs."""
+"""Read and replace the intermediate values of JAX programs, and invert them."""
 
-from ._errors import HarvestError
+from ._errors import HarvestError, NonInvertibleError
 from ._harvest.api import call_and_reap, harvest, plant, reap
 from ._harvest.at import at
 from ._harvest.buffer import Buffer
@@ -8,15 +8,23 @@ from ._harvest.gradients import reap_grads
 from ._harvest.plants import indexed, on_grad
 from ._harvest.sites import Site, sites
 from ._harvest.sow import nest, sow, sow_cond, sowing
+from ._inverse.api import call_and_ldj, ildj, inverse, inverse_and_ildj
+from ._inverse.custom import custom_inverse
 
 __all__ = [
     "Buffer",
     "HarvestError",
+    "NonInvertibleError",
     "Site",
     "at",
+    "call_and_ldj",
     "call_and_reap",
+    "custom_inverse",
     "harvest",
+    "ildj",
     "indexed",
+    "inverse",
+    "inverse_and_ildj",
     "nest",
     "on_grad",
     "plant",

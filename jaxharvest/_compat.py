@@ -26,6 +26,7 @@ from jax._src import (
     util,
 )
 from jax._src import linear_util as lu
+from jax._src import source_info_util as source_info
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax as lax_internal
@@ -149,6 +150,11 @@ def is_folding_constants() -> bool:
     return config.eager_constant_folding.value
 
 
+def is_alive(x: Any) -> bool:
+    """Whether a value is not the tracer of a transformation that has ended."""
+    return not isinstance(x, core.Tracer) or x._trace.is_valid()
+
+
 def is_batched(x: Any) -> bool:
     """Whether `x` differs between the lanes of the `vmap` whose body is running."""
     return (
@@ -255,6 +261,16 @@ def unrepeatable_effects(jaxpr: Jaxpr) -> list[str]:
     return sorted(names & {"WriteEffect", "AccumEffect", "IOEffect", "OrderedIOEffect"})
 
 
+def owns_refs(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr makes mutable arrays of its own, and is pure only as a whole."""
+    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
+
+
+def named_axes(eqn: Any) -> frozenset[Hashable]:
+    """The axes of the collectives in an equation."""
+    return frozenset(e.name for e in eqn.effects if isinstance(e, core.NamedAxisEffect))
+
+
 def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
     """Has a primitive with several results run and compile as the JAX function `f`."""
     primitive.multiple_results = True
@@ -265,6 +281,10 @@ def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
 def check_range_under_checkify(index: Any, size: Any, message: str) -> None:
     """`checkify.debug_check` without its effect, which would cost `jit` its fast dispatch."""
     _check_p.bind(index, size, message=message)
+
+
+def check_under_checkify(ok: Any, message: str) -> None:
+    _check_p.bind(ok, message=message)
 
 
 def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
@@ -287,9 +307,10 @@ def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     checkify.error_checks[primitive] = checked
 
 
-def _check_rule(enabled: Any, index: Any, size: Any, message: str) -> Any:
+def _check_rule(enabled: Any, x: Any, size: Any = None, *, message: str) -> Any:
     text = message.replace("{", "{{").replace("}", "}}")
-    return [], lambda ok: checkify.debug_check(ok, text), ((index >= 0) & (index < size)).all()
+    ok = x if size is None else (x >= 0) & (x < size)
+    return [], lambda ok: checkify.debug_check(ok, text), ok.all()
 
 
 _check_p = Primitive("check_range_under_checkify")
@@ -312,6 +333,20 @@ def is_jax_function(fun: Any, rule: Any) -> bool:
     """Whether a function with a custom rule is one of JAX's own, which call no user code."""
     fun_file, rule_file = (f.debug_info.func_filename or "" for f in (parts(fun)[0], rule))
     return fun_file.startswith(_NUMERICS) and rule_file.startswith(_JAX)
+
+
+def is_jax_code(jaxpr: Jaxpr) -> bool:
+    """Whether it was traced from a function of JAX's. Its equations then have stale lines."""
+    return (parts(jaxpr)[0].debug_info.func_filename or "").startswith(_NUMERICS)
+
+
+def user_line(eqn: Any) -> str:
+    """`file:line` of the innermost frame of an equation that is neither ours nor JAX's."""
+    ours = os.path.dirname(__file__) + os.sep
+    for frame in source_info.user_frames(eqn.source_info.traceback):
+        if not frame.file_name.startswith(ours):
+            return f"{frame.file_name}:{frame.start_line}"
+    return "an unknown line"
 
 
 def is_lazy_rule(value: Any) -> bool:

@@ -43,6 +43,20 @@ class UnsupportedError(HarvestError):
     """A site is somewhere that we cannot follow it."""
 
 
+class NonInvertibleError(HarvestError):
+    """Raised when a function is not injective, or cannot be proved to be.
+
+    The message names the operation, its line, the inputs that stay unknown, and a remedy.
+    A rule of `custom_inverse` may raise it to decline.
+
+    >>> try:
+    ...     jh.inverse(jnp.square)(4.0)
+    ... except jh.NonInvertibleError as error:
+    ...     print(str(error).split(" at ")[0])
+    Cannot invert `square`: `square`
+    """
+
+
 def caller() -> str:
     """Returns `file:line` of the innermost frame that is neither ours nor JAX's."""
     frame: FrameType | None = sys._getframe(1)

@@ -1,15 +1,14 @@
 """`reap`, `call_and_reap`, `plant` and `harvest`."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._errors import UsageError
+from .._wrapping import checked_function, like
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
-from .sow import checked_function
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,12 +103,6 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
         return out, nested(ledger.reaped())
 
     return run
-
-
-def like(f: Any, wrapper: Any) -> Any:
-    """Gives `wrapper` the name, docstring and signature of `f`, but none of its attributes."""
-    wrapper.__name__ = wrapper.__qualname__ = type(f).__name__
-    return functools.update_wrapper(wrapper, f, updated=())
 
 
 def _with_plants(f: Any, wrapper: Any) -> Any:

@@ -21,8 +21,8 @@ from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
+from .._wrapping import checked_function, like
 from .address import resolve
-from .api import like
 from .at import at
 from .buffer import Buffer, SameRows
 from .gate import Level, gate
@@ -31,7 +31,6 @@ from .options import Options, OptionsDict, parse
 from .probe import gradient_p
 from .record import Record
 from .site import Layout, Name
-from .sow import checked_function
 from .stores import Window, assemble, zeros
 
 

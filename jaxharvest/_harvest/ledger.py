@@ -16,7 +16,7 @@ from .options import Options
 from .plants import OnGrad
 from .reaper import Reaper
 from .record import Record
-from .site import TRANSPOSED, Misfit, Name, Sown, Unlayable, blame
+from .site import INVERTED, TRANSPOSED, Misfit, Name, Sown, Unlayable, blame
 
 
 class Ledger:
@@ -102,6 +102,14 @@ class Ledger:
             raise Misfit(
                 "it is transposed, by `jax.linear_transpose` or as a tangent in reverse mode, so "
                 "its value is never computed. Leave it out of the plants, or use forward mode."
+            )
+        record = self.records.get(sown.name)
+        probed = self.token is not None and record is not None
+        if (plants or probed) and any(use.info.lost == INVERTED for use in tally.uses):
+            raise Misfit(
+                "the inverse does not pass through it in one piece, or it shares its name with "
+                "another site of the inverted function, so it can only be reaped. Sow a value that "
+                "a whole layer depends on, under a name of its own, outside any `vmap`."
             )
         # Only `on_grad` applies to a site whose forward pass ran before the harvest.
         if any(isinstance(plant, OnGrad) for plant in plants):

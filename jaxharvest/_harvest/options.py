@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
-from .._errors import UsageError, closest
+from .._errors import UsageError
+from .._wrapping import check_options
 from .at import Index
 from .patterns import Table
 from .site import DEFAULT_TAG
@@ -40,9 +41,7 @@ class Options:
 
 
 def parse(options: Mapping[str, Any], taker: str) -> Options:
-    for name in options.keys() - OptionsDict.__optional_keys__:
-        likely = ", ".join(closest(name, OptionsDict.__optional_keys__))
-        raise UsageError(f"`{taker}` has no option {name!r}. The closest are: {likely}.")
+    check_options(options, OptionsDict.__optional_keys__, taker)
     missing, exclusive = options.get("missing", "raise"), options.get("exclusive", False)
     if missing not in ("raise", "ignore"):
         raise UsageError(f"`missing` must be 'raise' or 'ignore', but got {missing!r}.")

@@ -17,8 +17,9 @@ from .._interpreter.handler import Lane, Use
 MODES = ("strict", "append", "clobber", "cond_clobber")
 DEFAULT_TAG = "intermediates"
 
-# Why an echo has no ticket: its sow ran in another copy of the code, or never did.
-REPLAYED, TRANSPOSED = "replayed", "transposed"
+# Why an echo has no ticket: its sow ran in another copy of the code, never did, or ran only once
+# an inverse was complete.
+REPLAYED, TRANSPOSED, INVERTED = "replayed", "transposed", "inverted"
 
 
 class Name(NamedTuple):

@@ -11,14 +11,13 @@ import jax
 import numpy as np
 
 from .._interpreter.derivatives import chosen, filled
+from .._wrapping import checked_function, like
 from .address import Block
-from .api import like
 from .buffer import Buffer, flattened_axes
 from .ledger import Ledger
 from .options import OptionsDict, parse
 from .record import Record
 from .site import describe
-from .sow import checked_function
 
 P = ParamSpec("P")
 

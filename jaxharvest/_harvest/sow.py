@@ -12,6 +12,7 @@ import numpy as np
 
 from .._errors import UsageError, caller, closest
 from .._interpreter.trace import handled
+from .._wrapping import checked_function
 from . import hooks
 from .filters import Rename
 from .gate import Level, freezes, gate, nesting
@@ -217,12 +218,3 @@ def checked_tag(tag: Any) -> Hashable:
             f"A tag must be hashable, such as a string, but got {tag!r:.60}."
         ) from None
     return tag
-
-
-def checked_function(f: Any, taker: str) -> Any:
-    if not callable(f):
-        raise UsageError(
-            f"`{taker}` takes a function, but got {f!r:.60}. Write `{taker}(f)(x)`, "
-            f"not `{taker}(f(x))`."
-        )
-    return f

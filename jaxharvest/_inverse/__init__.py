@@ -1,0 +1,1 @@
+"""Inversion: a program becomes a graph, the graph gets a plan, and the plan runs as JAX code."""

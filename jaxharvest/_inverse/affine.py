@@ -1,0 +1,219 @@
+"""Solves a region that is affine in its unknowns, `y = A x + b`.
+
+The slopes are exact: the region holds only linear operations, and neither `stop_gradient` nor a
+custom rule is evaluated in it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import matrices
+from .blocks import Blocks, flatten, pick, unflatten
+from .constants import constant, evaluating
+from .graph import Op, Var
+from .masks import ALL, Mask
+from .rule import CUSTOM, Obstacle, State, Step, rule_of
+from .run import Cell, Mode, Run, conform, place
+
+
+class Region(NamedTuple):
+    """Operations between some unknown elements and some credited ones.
+
+    Attributes:
+        ops: Each with the elements of its operands that it needs, and the unknown ones of those.
+        rows: The credited elements.
+        inner: The unknown elements on the way.
+        columns: The elements to solve for.
+    """
+
+    ops: list[tuple[Op, list[Mask], list[Mask]]]
+    rows: dict[Var, Mask]
+    inner: dict[Var, Mask]
+    columns: dict[Var, Mask]
+    blocks: Blocks | None
+
+    @property
+    def last(self) -> Op:
+        return self.ops[-1][0]
+
+    def function(self, run: Run) -> Callable[[Any], Any]:
+        """The region as a map from the flat columns to the flat rows."""
+
+        def f(flat: Any) -> Any:
+            values, made = {}, {}
+
+            def put(var: Var, mask: Mask, value: Any) -> None:
+                value = conform(value, var)
+                values[var] = value if mask is ALL else run.where(mask, value, run.read(var))
+
+            for var, value in zip(self.columns, unflatten(flat, list(self.columns)), strict=True):
+                put(var, self.columns[var], value)
+            for op, _, _ in self.ops:
+                args = [values[var] if var in values else run.read(var) for var in op.ins]
+                made.update(zip(op.outs, rule_of(op).linear(op, run, args), strict=True))
+                for var in op.outs:
+                    if var in self.inner:
+                        put(var, self.inner[var], made[var])
+            return matrices.precise(flatten([made[var] for var in self.rows]))
+
+        return f
+
+    def origin(self) -> Any:
+        return matrices.precise(flatten([conform(0, var) for var in self.columns]))
+
+
+def affine_step(region: Region, state: State) -> Step | Obstacle:
+    blocks = region.blocks
+    assert blocks is not None
+    reads = [
+        (var, need - unknown)
+        for op, needs, operands in region.ops
+        for var, need, unknown in zip(op.ins, needs, operands, strict=True)
+    ]
+    reads += [(mask.key, ALL) for mask in region.inner.values() if mask.key]
+    moves = all(rule_of(op).is_movement(op, operands) for op, _, operands in region.ops)
+    solver: _Solver
+    if moves and blocks.is_square:
+        solver = _Permutation(region, blocks)
+    elif excess := blocks.too_large(
+        max(v.size for op, _, _ in region.ops for v in op.ins + op.outs)
+    ):
+        remedy = "If some axes are batch axes, say so with `event_ndims`. " + CUSTOM
+        return Obstacle(region.last, False, f"it is linear, but {excess}", remedy)
+    else:
+        solver = _Dense(region, blocks)
+        if solver.is_singular():
+            reason = "the linear map that ends there is singular"
+            return Obstacle(region.last, True, reason, "Check its coefficients.")
+    return Step(
+        [op for op, _, _ in region.ops],
+        list(region.rows.items()),
+        list(region.columns.items()),
+        solver.solve,
+        solver.measure,
+        reads,
+        # Going forwards, terms reach the rows only once the last of them is computed.
+        mixes=(blocks.width > 1 and not moves)
+        or any(op.index < region.last.index for var in region.rows for op in var.consumers),
+        wastes=not blocks.is_square,
+    )
+
+
+class _Solver:
+    def __init__(self, region: Region, blocks: Blocks) -> None:
+        self._region, self._blocks = region, blocks
+
+    def _linear(self, run: Run) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Any]:
+        """Records the ledger's entries, and returns a solver and what moves terms each way."""
+        raise NotImplementedError
+
+    def solve(self, run: Run) -> None:
+        rows, columns = self._region.rows, list(self._region.columns)
+        solve, backwards, _ = self._linear(run)
+        offset = self._region.function(run)(self._region.origin())
+        values = unflatten(solve(flatten([run.read(var) for var in rows]) - offset), columns)
+        terms: list[Any] = [None] * len(columns)
+        if run.mode.per_element:
+            terms = unflatten(backwards(flatten([run.terms(var) for var in rows])), columns)
+        for var, cell in zip(columns, map(Cell, values, terms), strict=True):
+            run.write(var, cell, self._region.columns[var])
+
+    def measure(self, run: Run) -> None:
+        region = self._region
+        run.evaluate(region.last)
+        _, _, forwards = self._linear(run)
+        if run.mode.per_element:
+            terms = forwards(flatten([run.terms(var) for var in region.columns]))
+            for var, own in zip(region.rows, unflatten(terms, list(region.rows)), strict=True):
+                run.hand_on(var, place(own, var), region.rows[var])
+
+    def _in_play(self, run: Run, parts: dict[Var, Mask]) -> Any:
+        return flatten([jnp.broadcast_to(m.array(run.read), v.shape) for v, m in parts.items()])
+
+
+class _Permutation(_Solver):
+    """A region that only moves elements, by traced indices. Its inverse is its transpose."""
+
+    def _linear(self, run: Run) -> Any:
+        region = self._region
+        offset, forwards = jax.linearize(region.function(run), origin := region.origin())
+        rows, columns = self._in_play(run, region.rows), self._in_play(run, region.columns)
+        transposed = jax.linear_transpose(forwards, origin)
+
+        def backwards(y: Any) -> Any:
+            return transposed(jnp.where(rows, y.astype(offset.dtype), jnp.zeros_like(offset)))[0]
+
+        failure = f"The indices of {region.last} are not a permutation."
+        run.require((backwards(jnp.ones_like(offset)) == 1) | ~columns, failure)
+        run.require((forwards(jnp.ones_like(origin)) == 1) | ~rows, failure)
+        return backwards, backwards, lambda terms: forwards(terms.astype(origin.dtype))
+
+
+class _Dense(_Solver):
+    def __init__(self, region: Region, blocks: Blocks) -> None:
+        super().__init__(region, blocks)
+        self._constant = _constant_factors(region, blocks)
+
+    def is_singular(self) -> bool:
+        return not all(np.all(np.asarray(factors.ok)) for factors in self._constant or ())
+
+    def _factors(self, run: Run) -> list[matrices.Factors]:
+        region, blocks = self._region, self._blocks
+        failure = f"The linear map that ends in {region.last} is singular."
+        traced = any(mask.key for mask in region.rows.values())
+        rows = self._in_play(run, region.rows) if traced else None
+        jacobians = blocks.jacobians(region.function(run), region.origin())
+        actives = [pick(rows, group.rows[:, 0]) if traced else None for group in blocks.groups]
+        return [
+            matrices.guarded(run, matrices.factor, jacobian, active, failure)
+            for jacobian, active in zip(jacobians, actives, strict=True)
+        ]
+
+    def _linear(self, run: Run) -> Any:
+        blocks = self._blocks
+        groups = list(zip(blocks.groups, self._constant or self._factors(run), strict=True))
+        if run.mode.log_det:
+            for group, factors in groups:
+                run.add(self._region.last, factors.log_det, group.rows.shape[:1])
+
+        def solve(y: Any) -> Any:
+            return blocks.by_column([_solve(f, pick(y, group.rows)) for group, f in groups])
+
+        def backwards(terms: Any) -> Any:
+            return blocks.by_column([pick(terms, g.rows) + f.log_det[:, None] for g, f in groups])
+
+        def forwards(terms: Any) -> Any:
+            return blocks.by_row([pick(terms, g.columns) + f.log_det[:, None] for g, f in groups])
+
+        return solve, backwards, forwards
+
+
+def _solve(factors: matrices.Factors, y: Any) -> Any:
+    """`y` has a row for each block. The blocks may all share one matrix."""
+    return factors.solve(y.T[None])[0].T if len(factors.ok) == 1 else factors.solve(y[..., None])
+
+
+def _constant_factors(region: Region, blocks: Blocks) -> list[matrices.Factors] | None:
+    """If every coefficient is a constant, the matrix is factored once and for all."""
+    run = Run(Mode(np.float32, False, False, False))
+    for op, needs, operands in region.ops:
+        if any(mask.key for mask in needs) or not all(v.aval.sharding.mesh.empty for v in op.outs):
+            return None
+        additive = op.name in ("add", "add_any", "sub") or rule_of(op).is_movement(op, operands)
+        if not additive and sum(map(bool, operands)) > 1:
+            return None
+        for var, unknown in zip(op.ins, operands, strict=True):
+            if unknown or (additive and jnp.issubdtype(var.dtype, jnp.inexact)):
+                if var not in run.pieces:  # An offset, which has no part in the slopes.
+                    run.write(var, Cell(np.zeros(var.shape, var.dtype)))
+            elif (value := constant(var)) is None:
+                return None
+            else:
+                run.write(var, Cell(value))
+    with evaluating():
+        jacobians = map(np.asarray, blocks.jacobians(region.function(run), region.origin()))
+        return [matrices.factor(jnp.asarray(a[:1] if (a == a[:1]).all() else a)) for a in jacobians]

@@ -1,0 +1,200 @@
+"""`inverse`, `ildj`, `inverse_and_ildj` and `call_and_ldj`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from .._errors import UsageError
+from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._wrapping import checked_function, like
+from .arguments import Mismatch, bare, is_float, over_events, with_arrays
+from .custom import custom_inverse, inverting
+from .domain import Domain
+from .effects import quietly
+from .execute import Outcome, backwards, forwards, mode_of
+from .options import Options, OptionsDict, parse
+from .problem import Problem, Traced, input_types, planned, trace
+from .refusals import name_of
+from .run import conform
+
+
+def inverse_and_ildj(
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+) -> Callable[..., tuple[Any, Any]]:
+    """Turns `f` into a function from its outputs `y` to `(x, log|det dx/dy|)`.
+
+    One input comes back bare, and several as a tuple. Keywords go to `f`, and are known.
+
+    >>> x, ildj = jh.inverse_and_ildj(lambda x, scale: jnp.exp(scale * x))(jnp.e, scale=2.0)
+    >>> print(f"{x:.3f} {ildj:.3f}")
+    0.500 -1.693
+
+    Args:
+        f: An injective function. If that cannot be proved, calls raise `NonInvertibleError`.
+        *example_args: Arrays or `jax.ShapeDtypeStruct`s that are laid out as the inputs are.
+            Without them, `f` is traced on the `y` that is passed.
+        **options: The same for every inversion.
+
+            - `event_ndims=None`: `n`, or one for each array, makes all but the last `n` axes batch
+              axes. `f` then sees one event, and each has a log-determinant of its own.
+            - `reduce_ildj=True`: or False, for terms shaped like `x` that sum to the total.
+            - `domain=None`: `(low, high)` bounds the inputs, inclusively.
+            - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
+              finite `x`, a log-determinant of minus infinity and zero gradients.
+    """
+    return _inverter(f, example_args, options, "inverse_and_ildj", lambda x, ildj: (x, ildj))
+
+
+def inverse(
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+) -> Callable[..., Any]:
+    """Like `inverse_and_ildj`, but the function returns only `x`.
+
+    >>> jh.inverse(lambda a, b: (a, b + a**2))(3.0, 10.0)[1].item()
+    1.0
+    """
+    return _inverter(f, example_args, options, "inverse", lambda x, ildj: x)
+
+
+def ildj(
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+) -> Callable[..., Any]:
+    """Like `inverse_and_ildj`, but the function returns only log|det dx/dy|.
+
+    >>> jh.ildj(jnp.log, event_ndims=1)(jnp.array([[1.0, 2.0], [3.0, 4.0]]))
+    Array([3., 7.], dtype=float32)
+    """
+    return _inverter(f, example_args, options, "ildj", lambda x, ildj: ildj)
+
+
+def call_and_ldj(
+    f: Callable[..., Any], /, *, has_aux: bool = False, **options: Unpack[OptionsDict]
+) -> Callable[..., tuple[Any, Any]]:
+    """Turns `f` into a function that returns `(f(*x), log|det dy/dx|)`, and computes no inverse.
+
+    With `has_aux`, `f` returns `(y, aux)`, and only `y` counts. The options are those of
+    `inverse_and_ildj`.
+
+    >>> y, ldj = jh.call_and_ldj(jnp.tanh)(30.0)
+    >>> print(f"{y:.1f} {ldj:.3f}")
+    1.0 -58.614
+    """
+    checked_function(f, "call_and_ldj")
+    parsed = parse(options, "call_and_ldj")
+
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        aux: list[Any] = []
+
+        def event(args: Any) -> Any:
+            traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
+            problem = planned(traced, Domain(parsed.domain, traced.args))
+            outs, ldj = forwards(problem, mode_of(problem, parsed, True), jax.tree.leaves(args))
+            count, aux[:] = len(traced.outputs), traced.aux
+            ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
+            return (
+                jax.tree.unflatten(jax.tree.structure(traced.result), outs[:count]),
+                outs[count:],
+                ldj,
+            )
+
+        y, arrays, ldj = with_arrays(lambda args: _mapped(event, args, parsed), args)
+        (static, tree), arrays = aux, iter(arrays)
+        leaves = [next(arrays) if leaf is None else leaf for leaf in static]
+        return (y, jax.tree.unflatten(tree, leaves)) if has_aux else y, ldj
+
+    return like(f, call)
+
+
+def _inverter(
+    f: Any, examples: Sequence[Any], options: Mapping[str, Any], taker: str, pick: Any
+) -> Callable[..., Any]:
+    checked_function(f, taker)
+    parsed = parse(options, taker)
+
+    def event(examples: Any, kwargs: Any, args: Any) -> Any:
+        ys = jax.tree.leaves(args)
+        traced = _traced_for(f, examples, args, kwargs)
+        problem = planned(traced, Domain(parsed.domain, traced.args))
+        ys = list(map(conform, ys, problem.graph.outputs))
+        solve = _invertibly if inverting.value and taker != "ildj" else _solved
+        xs, ildj = solve(problem, parsed, taker != "inverse", ys)
+        apart = taker != "inverse" and not parsed.reduce_ildj
+        return pick(_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        def run(given: Any) -> Any:
+            return _mapped(functools.partial(event, given[0], kwargs), given[1], parsed)
+
+        return with_arrays(run, (examples, args))
+
+    call.__name__ = call.__qualname__ = f"{taker}_{getattr(f, '__name__', 'f')}"
+    call.__doc__ = f"`jh.{taker}` of {name_of(f)}."
+    return call
+
+
+def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:
+    leaves = jax.tree.leaves(args)
+    if not leaves or not all(isinstance(leaf, jax.Array) for leaf in leaves):
+        raise UsageError(
+            "Pass the arrays as positional arguments. Keywords go to `f`, and are known."
+        )
+    with on_mesh(explicit_mesh(map(jax.typeof, leaves), (), leaves)):
+        return over_events(event, args, options.event_ndims)
+
+
+def _like_inputs(traced: Traced, leaves: Sequence[Any]) -> Any:
+    return bare(jax.tree.unflatten(jax.tree.structure(traced.args), leaves))
+
+
+def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
+    """Traces `f` so that its outputs fit the arrays of `args`."""
+    ys, tree = jax.tree.flatten(args)
+    traced = trace(f, input_types(examples or args, ys), kwargs)
+    given, made = [y.shape for y in ys], [aval.shape for aval in traced.outputs]
+    if given != made:
+        cure = "Pass example arguments, as in `jh.inverse(f, x)`, if its inputs have other shapes."
+        cure = (
+            "Nothing broadcasts: use `event_ndims` or `jax.vmap` for a batch." if examples else cure
+        )
+        raise Mismatch(
+            f"The arrays to invert have the shapes {given}, but {name_of(f)} returns {made}. {cure}"
+        )
+    pairs = list(zip(ys, traced.outputs, strict=True))
+    if not examples and any(is_float(aval) and not is_float(y) for y, aval in pairs):
+        floats = [
+            y.astype(aval.dtype) if is_float(aval) and not is_float(y) else y for y, aval in pairs
+        ]
+        return _traced_for(f, (), jax.tree.unflatten(tree, floats), kwargs)
+    for y, aval in pairs:
+        lossless = (
+            y.dtype == aval.dtype
+            or is_float(aval)
+            or (not is_float(y) and (y.weak_type or jnp.can_cast(y.dtype, aval.dtype)))
+        )
+        if not lossless and examples:
+            raise UsageError(
+                f"An array to invert has the type {y.dtype}, but on the example arguments "
+                f"{name_of(f)} returns {aval.dtype}. Give them the types of the real inputs."
+            )
+    return traced
+
+
+def _solved(problem: Problem, options: Options, log_det: bool, ys: Sequence[Any]) -> Outcome:
+    return backwards(problem, mode_of(problem, options, log_det), ys)
+
+
+def _invertibly(problem: Problem, options: Options, log_det: bool, ys: Sequence[Any]) -> Outcome:
+    """Inside a function that is inverted in turn, the inverse's inverse is the function itself."""
+
+    def undone(xs: Sequence[Any], log_det: bool) -> Outcome:
+        plain = Options(reduce_ildj=bool(problem.plan.mixing))
+        return quietly(forwards, problem, mode_of(problem, plain, log_det), xs)
+
+    marked = custom_inverse(lambda ys: _solved(problem, options, False, ys).values)
+    marked.def_inverse_unary(
+        lambda xs: undone(xs, False).values, lambda xs: undone(xs, True).log_det
+    )
+    return Outcome(marked(ys), log_det and quietly(_solved, problem, options, True, ys).log_det)

@@ -1,0 +1,166 @@
+"""Runs a plan in either direction, checks the outcome, and marks it if it is invalid."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._errors import NonInvertibleError
+from .arguments import is_float
+from .masks import ALL
+from .options import Options
+from .problem import Problem, source
+from .refusals import check_log_det, name_of
+from .run import Cell, Mode, Run, conform
+from .schedule import evaluate
+
+
+class Outcome(NamedTuple):
+    """The flat results, and the log-determinant of that direction: a total, or a term per input."""
+
+    values: list[Any]
+    log_det: Any
+
+
+def mode_of(problem: Problem, options: Options, log_det: bool) -> Mode:
+    per_element = log_det and not options.reduce_ildj
+    if log_det:
+        check_log_det(problem.traced.f, problem.plan, per_element)
+    avals = (*problem.traced.jaxpr.in_avals, *problem.traced.outputs)
+    dtype = jnp.result_type(
+        jnp.float32, *(aval.dtype for aval in avals if is_float(aval) and aval.dtype.itemsize > 2)
+    )
+    return Mode(dtype, log_det, per_element, mends=options.on_invalid == "-inf")
+
+
+def backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
+    graph, domain, checks = problem.graph, problem.domain, Run(mode)
+    ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
+    run = problem.plan.solve(mode, [None] * len(graph.inputs), list(map(Cell, ys)))
+    xs = [conform(run.read(var), var) for var in graph.inputs]
+    run.absorb(checks.ledger(), checks.is_guarded)
+    _check_other_outputs(problem, run, xs, ys)
+    if domain:
+        xs = _into_domain(problem, run, xs, ys)
+    xs = [_finite(run, x, "The inverse is not finite.") for x in xs]
+    terms = (
+        [-run.terms(var) for var in graph.inputs] if mode.per_element else 0 - run.ledger().log_det
+    )
+    return _marked(problem, run, xs, domain.point(), terms)
+
+
+def forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
+    graph, domain, checks = problem.graph, problem.domain, Run(mode)
+    count = len(problem.traced.outputs)
+    if domain:
+        checks.require(inside := domain.contains(xs), "The input is outside the `domain`.")
+        xs = _chosen(inside, xs, domain.point()) if mode.mends else xs
+    xs = [_finite(checks, x, "The input is not finite.") for x in xs]
+
+    def measure(terms: Sequence[Any]) -> Any:
+        run = problem.plan.measure(mode, list(map(Cell, xs, terms)))
+        guarded.append(run.is_guarded)
+        outs = [run.read(var) for var in graph.outputs]
+        return [run.terms(var) for var in graph.outputs[:count]], (outs, run.ledger())
+
+    guarded: list[bool] = []
+    if mode.per_element:
+        # Terms travel with the elements, which only a permutation moves. Its transpose undoes that.
+        terms, back, (outs, ledger) = jax.vjp(
+            measure, [checks.terms(v) for v in graph.inputs], has_aux=True
+        )
+        (terms,) = back(terms)
+    else:
+        _, (outs, ledger) = measure([None] * len(xs))
+        terms = ledger.log_det
+    checks.absorb(ledger, guarded[0])
+    for y in filter(is_float, outs[:count]):
+        checks.require(jnp.isfinite(y) if mode.mends else ~jnp.isnan(y), "The result is NaN.")
+    ys, terms = _marked(problem, checks, outs[:count], [0.5] * count, terms)
+    return Outcome([*ys, *outs[count:]], terms)
+
+
+def _finite(run: Run, x: Any, failure: str) -> Any:
+    if not is_float(x):
+        return x
+    run.require(finite := jnp.isfinite(x), failure)
+    return jnp.where(finite, x, 0.5) if run.mode.mends else x
+
+
+def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> None:
+    """Outputs that the inverse did not use must be what the function gives."""
+    graph, failure = problem.graph, "The outputs contradict one another, so no input gives them."
+    if problem.plan.surplus:
+        made, masks = _again(problem, run, xs), [ALL] * len(ys)
+    else:
+        masks = problem.constant
+        made = [
+            run.read(source(var)) if mask else None
+            for var, mask in zip(graph.outputs, masks, strict=True)
+        ]
+    for y, own, mask in zip(ys, made, masks, strict=True):
+        if not mask or not y.size:
+            continue
+        agrees = y == own
+        if is_float(y):
+            eps, size = float(jnp.finfo(y.dtype).eps), jnp.abs(y)
+            agrees |= jnp.abs(y - own) <= eps ** (2 / 3) * size + 4 * eps * _largest(ys).astype(
+                y.dtype
+            )
+        run.require(run.where(mask, agrees, True), failure)
+
+
+def _largest(ys: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.maximum, (jnp.abs(y).max() for y in ys if is_float(y) and y.size))
+
+
+def _again(problem: Problem, run: Run, xs: Sequence[Any]) -> list[Any]:
+    return evaluate(problem.graph, run.mode, list(map(Cell, lax.stop_gradient(xs))))
+
+
+def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
+    """Rounding may carry a point on the edge outside. Then the edge fits `ys` as well as it does."""
+    nearest, fits = problem.domain.nearest(xs), True
+    for y, near, own in zip(
+        ys, _again(problem, run, nearest), _again(problem, run, xs), strict=True
+    ):
+        if is_float(y):
+            slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(
+                jnp.abs(own - y)
+            )
+        fits &= jnp.all(jnp.abs(near - y) <= slack if is_float(y) else near == y)
+    run.require(problem.domain.contains(xs) | fits, "The inverse is outside the `domain`.")
+    return nearest
+
+
+def _chosen(ok: Any, values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    return [
+        jnp.where(ok, x, other) if is_float(x) else x
+        for x, other in zip(values, others, strict=True)
+    ]
+
+
+def _marked(
+    problem: Problem, run: Run, values: list[Any], safe: list[Any], log_det: Any
+) -> Outcome:
+    if run.mode.log_det and any(map(is_float, values)):
+        for terms in jax.tree.leaves(log_det):
+            run.require(~jnp.isnan(terms), "The log-determinant is NaN.")
+    if not run.is_guarded:
+        return Outcome(values, log_det)
+    if not any(map(is_float, values)):
+        raise NonInvertibleError(
+            f"Cannot invert {name_of(problem.traced.f)} on integers: only a check at run time can "
+            "tell whether a result is right, and an integer cannot be NaN to say so. Pass floats."
+        )
+    ok = run.ledger().ok
+    if run.mode.mends:
+        return Outcome(
+            _chosen(ok, values, safe), jax.tree.map(lambda t: jnp.where(ok, t, -jnp.inf), log_det)
+        )
+    # A product, unlike a selection, makes the gradient NaN too.
+    factor = jnp.where(ok, 1.0, jnp.nan)
+    return Outcome(*jax.tree.map(lambda x: x * factor if is_float(x) else x, (values, log_det)))

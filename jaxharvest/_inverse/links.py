@@ -1,0 +1,137 @@
+"""Which elements of an operand can affect which elements of a result.
+
+A link answers three questions for any operation: what can be computed from what is known (`push`),
+what must be known to compute something (`pull`), and which elements hang together (`labels`).
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .masks import ALL, NONE, NOWHERE, Cases, Mask, Shape, ranked
+
+
+def ids(shape: Shape, start: int = 0) -> np.ndarray:
+    size = math.prod(shape)
+    return np.arange(start, start + size, dtype=np.int32).reshape(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Operand axis `i` is the result's axis `kept[i]`. Along the others, anything may mix."""
+
+    source: Shape
+    target: Shape
+    kept: Sequence[int | None]
+
+    @staticmethod
+    def aligned(source: Shape, target: Shape, mixed: Sequence[int] = ()) -> "Axes":
+        """Axes correspond as they do in broadcasting, but for the `mixed` ones."""
+        axes = range(len(target) - len(source), len(target))
+        pairs = zip(axes, source, strict=True)
+        kept = [
+            axis if size == target[axis] and axis not in mixed else None for axis, size in pairs
+        ]
+        return Axes(source, target, kept)
+
+    @staticmethod
+    def dense(source: Shape, target: Shape) -> "Axes":
+        return Axes(source, target, [None] * len(source))
+
+    @functools.cached_property
+    def _reversed(self) -> "Axes":
+        back = {axis: i for i, axis in enumerate(self.kept)}
+        return Axes(self.target, self.source, [back.get(i) for i in range(len(self.target))])
+
+    def push(self, known: Mask) -> Mask:
+        """The result's elements that draw only on `known` ones."""
+        if known is ALL or known is NONE:
+            return known
+        rank = len(self.source)
+        mixed = tuple(i for i, axis in enumerate(self.kept) if axis is None)
+        table, at = ranked(known.table, rank + 1), ranked(known.at, rank)
+        one = at.max(mixed, keepdims=True)
+        agreed = ((at == one) | (at < 0)).all(mixed, keepdims=True)
+        table = table.all(mixed, keepdims=True)
+        table = np.where(agreed[..., None], table, table.all(-1, keepdims=True))
+        return Mask.of(self._place(table), known.key, self._place(one))
+
+    def pull(self, wanted: Mask) -> Mask:
+        """The operand's elements that `wanted` ones may draw on."""
+        return ~self._reversed.push(~wanted)
+
+    def _place(self, array: np.ndarray) -> np.ndarray:
+        """Puts the kept axes where the result has them. The mixed ones have size 1."""
+        rank, places = len(self.source), [axis for axis in self.kept if axis is not None]
+        array = array.squeeze(tuple(i for i, axis in enumerate(self.kept) if axis is None))
+        order = [*np.argsort(places), *range(len(places), array.ndim)]
+        new = tuple(i for i in range(len(self.target)) if i not in places)
+        return np.expand_dims(array.transpose(order), new) if rank or new else array
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers both sides' elements, so that only those with equal numbers are linked."""
+        pairs = zip(self.source, self.kept, strict=True)
+        groups = ids(tuple(1 if axis is None else size for size, axis in pairs))
+        placed = self._place(groups)
+        return np.broadcast_to(groups, self.source), np.broadcast_to(placed, self.target)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """The result's elements are copies of the operand's.
+
+    Attributes:
+        find: Returns the flat index of each one's original, or -1 if it has none in this operand.
+            It is costly, and often not needed.
+        total: Whether each is known to have one.
+    """
+
+    source: Shape
+    target: Shape
+    find: Callable[[], np.ndarray]
+    total: bool
+
+    @functools.cached_property
+    def index(self) -> np.ndarray:
+        return self.find()
+
+    def move(self, array: np.ndarray, fill: object) -> np.ndarray:
+        """Copies per-element facts, which may have further axes at the end."""
+        further = array.shape[len(self.source) :]
+        flat = np.broadcast_to(array, self.source + further).reshape(-1, *further)
+        return np.concatenate([flat, np.full((1, *further), fill, flat.dtype)])[self.index]
+
+    def move_cases(self, cases: Cases, fill: object) -> tuple[np.ndarray, object, np.ndarray]:
+        rank = len(self.source)
+        at = NOWHERE if cases.key is None else self.move(ranked(cases.at, rank), -1)
+        return self.move(ranked(cases.table, rank + 1), fill), cases.key, at
+
+    def push(self, known: Mask) -> Mask:
+        if known is ALL or (known is NONE and self.total):
+            return known
+        return Mask.of(*self.move_cases(known, True))
+
+    def pull(self, wanted: Mask) -> Mask:
+        if wanted is NONE:
+            return NONE
+        pulled, chosen = self.originals(wanted)
+        distinct = (wanted.bits(self.target) & (self.index >= 0)).sum() == (chosen >= 0).sum()
+        return pulled if distinct else pulled.possibly
+
+    def originals(self, wanted: Mask) -> tuple[Mask, np.ndarray]:
+        """The originals of the `wanted` elements, and the flat index of one copy of each."""
+        copies = np.flatnonzero(wanted.bits(self.target) & (self.index >= 0))[::-1]
+        chosen = np.full(math.prod(self.source), -1, np.int32)
+        chosen[self.index.ravel()[copies]] = copies
+        chosen = chosen.reshape(self.source)
+        back = Copies(self.target, self.source, lambda: chosen, False)
+        return Mask.of(*back.move_cases(wanted, False)), chosen
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        return ids(self.source), self.index
+
+
+Link = Axes | Copies

@@ -1,0 +1,40 @@
+"""The options that every inversion takes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from .._errors import UsageError
+from .._wrapping import check_options
+
+
+class OptionsDict(TypedDict, total=False):
+    event_ndims: Any
+    reduce_ildj: bool
+    domain: tuple[Any, Any] | None
+    on_invalid: Literal["nan", "-inf"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    event_ndims: Any = None
+    reduce_ildj: bool = True
+    domain: tuple[Any, Any] | None = None
+    on_invalid: str = "nan"
+
+
+def parse(given: Mapping[str, Any], taker: str) -> Options:
+    check_options(given, OptionsDict.__optional_keys__, taker)
+    options = Options(**given)
+    if not isinstance(options.reduce_ildj, bool | np.bool_):
+        raise UsageError(f"`reduce_ildj` must be True or False, not {options.reduce_ildj!r}.")
+    if not isinstance(options.on_invalid, str) or options.on_invalid not in ("nan", "-inf"):
+        raise UsageError(f'`on_invalid` must be "nan" or "-inf", not {options.on_invalid!r}.')
+    domain = options.domain
+    if domain is not None and not (
+        isinstance(domain, tuple | list | np.ndarray) and len(domain) == 2
+    ):
+        raise UsageError(f"`domain` must be a pair `(low, high)`, not {domain!r:.60}.")
+    return options

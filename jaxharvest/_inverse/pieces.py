@@ -1,0 +1,129 @@
+"""Moves elements by a constant index, and joins an array that was solved for in parts.
+
+Both emit what a person would write, a slice or a concatenation, wherever that will do. A gather is
+the last resort.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .masks import Mask, Shape, compress
+
+# Evenly spaced indices along each axis.
+Box = tuple[range, ...]
+
+
+class Piece(NamedTuple):
+    """The elements of `mask`. If there is a `box`, `array` holds only that part of the whole."""
+
+    array: Any
+    mask: Mask
+    box: Box | None
+
+
+def bounding_box(bits: np.ndarray) -> Box:
+    box = []
+    for axis in range(bits.ndim):
+        used = np.flatnonzero(bits.any(tuple(set(range(bits.ndim)) - {axis})))
+        box.append(range(used[0], used[-1] + 1, np.gcd.reduce(np.diff(used)) or 1))
+    return tuple(box)
+
+
+def crop(array: np.ndarray, box: Box) -> np.ndarray:
+    return np.asarray(array[tuple(slice(r.start, r.stop, r.step) for r in box)])
+
+
+def rearrangement(shape: Shape, index: np.ndarray) -> Callable[[Any], Any]:
+    """Returns `lambda x: x.ravel()[index]` for arrays of this shape. An index of -1 is free."""
+    wanted = index >= 0
+    if index.size == math.prod(shape) and _counts_up(index):
+        return lambda x: jnp.reshape(x, index.shape)
+    picks, places = [], []
+    for coordinate in np.unravel_index(np.maximum(index, 0), shape):
+        found = _along_one_axis(np.asarray(coordinate), wanted)
+        if found is None or (found[1] is not None and found[1] in places):
+            return lambda x: _gather(jnp.ravel(x), np.maximum(index, 0), 0)
+        picks.append(found[0])
+        places.append(found[1])
+    order = np.argsort([-1 if place is None else place for place in places], kind="stable")
+    kept = tuple(size if axis in places else 1 for axis, size in enumerate(index.shape))
+
+    def rearrange(x: Any) -> Any:
+        for axis, pick in enumerate(picks):
+            x = _take(x, pick, axis)
+        return jnp.broadcast_to(jnp.transpose(x, order).reshape(kept), index.shape)
+
+    return rearrange
+
+
+def _counts_up(index: np.ndarray) -> bool:
+    flat = index.ravel()
+    return bool(((flat == np.arange(flat.size, dtype=flat.dtype)) | (flat < 0)).all())
+
+
+def _along_one_axis(values: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, int | None] | None:
+    """The wanted values as a vector, and its axis, if they change along no other."""
+    if wanted.all():
+        values = compress(values)
+        axes = [axis for axis, size in enumerate(values.shape) if size > 1]
+        return None if len(axes) > 1 else (values.ravel(), axes[0] if axes else None)
+    for axis in (None, *range(values.ndim)):
+        vector = values.max(tuple(set(range(values.ndim)) - {axis}), keepdims=True)
+        if ((values == vector) | ~wanted).all():
+            return vector.ravel(), axis
+    return None
+
+
+def _take(x: Any, index: np.ndarray, axis: int) -> Any:
+    steps = np.unique(np.diff(index))
+    if len(steps) > 1 or 0 in steps:
+        return _gather(x, index, axis)
+    step = int(steps[0]) if len(steps) else 1
+    if len(index) < x.shape[axis]:
+        x = lax.slice_in_dim(x, int(index.min()), int(index.max()) + 1, abs(step), axis)
+    return lax.rev(x, [axis]) if step < 0 else x
+
+
+def _gather(x: Any, index: np.ndarray, axis: int) -> Any:
+    return jnp.take(x, index.astype(np.int32), axis, mode="clip")
+
+
+def assemble(shape: Shape, pieces: list[Piece], where: Callable[[Mask, Any, Any], Any]) -> Any:
+    """An array that holds every piece. Its other elements are finite."""
+    if (joined := _concatenated(shape, pieces)) is not None:
+        return joined
+    first, *others = pieces
+    whole = _padded(shape, first)
+    for piece in others:
+        whole = where(piece.mask, _padded(shape, piece), whole)
+    return whole
+
+
+def _concatenated(shape: Shape, pieces: list[Piece]) -> Any:
+    boxes = [piece.box for piece in pieces if piece.box is not None]
+    if len(boxes) < max(len(pieces), 2):
+        return None
+    axes = [a for a, size in enumerate(shape) if any(len(box[a]) != size for box in boxes)]
+    if len(axes) != 1:
+        return None
+    (axis,) = axes
+    pairs = sorted(zip(boxes, pieces, strict=True), key=lambda pair: pair[0][axis].start)
+    spans, arrays = [box[axis] for box, _ in pairs], [piece.array for _, piece in pairs]
+    if [i for span in spans for i in span] == list(range(shape[axis])):
+        return jnp.concatenate(arrays, axis)
+    in_turn = [range(start, shape[axis], len(spans)) for start in range(len(spans))]
+    if spans == in_turn and shape[axis] % len(spans) == 0:
+        return jnp.stack(arrays, axis + 1).reshape(shape)
+    return None
+
+
+def _padded(shape: Shape, piece: Piece) -> Any:
+    if piece.box is None or piece.array.shape == shape:
+        return piece.array
+    gaps = [(r[0], size - 1 - r[-1], r.step - 1) for r, size in zip(piece.box, shape, strict=True)]
+    return lax.pad(piece.array, jnp.zeros((), piece.array.dtype), gaps)

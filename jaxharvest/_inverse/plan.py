@@ -1,0 +1,197 @@
+"""Works out, from shapes and constants alone, the steps that lead from the outputs to the inputs.
+
+Each output element starts with one *credit*. A step spends k credits to determine k unknown
+elements, which inherit them. Whatever can be computed forwards from known elements is known too,
+but has no credit. If every credit ends on an input, the steps put the Jacobian in block-triangular
+form, so the log-determinant is the sum of theirs.
+
+The latest operation goes first, so that a layer is undone whole before the one under it is touched.
+"""
+
+import collections
+import heapq
+from collections.abc import Iterable, Sequence
+
+from .graph import Graph, Op, Var
+from .masks import ALL, NONE, Mask, Tangled
+from .regions import REGION_SOLVERS
+from .rule import CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
+from .schedule import Plan, Schedule
+
+# An operation that is undone a few elements at a time is written out as often. After this many
+# passes a region solver is asked to do the rest at once, and after the limit we give up.
+_PATIENCE, MAX_PASSES = 4, 256
+
+
+def computable(graph: Graph, known: Sequence[Mask]) -> list[Mask]:
+    """The elements of the outputs that can be computed from these of the inputs."""
+    planner = Planner(graph, known)
+    return [planner.known(var) for var in graph.outputs]
+
+
+def plan(
+    graph: Graph,
+    known: Sequence[Mask],
+    credit: Sequence[Mask],
+    wanted: Sequence[Var] = (),
+    silent: bool = False,
+) -> Plan:
+    """Solves for as much of the inputs as these elements of the outputs allow.
+
+    The plan also computes what is then known of the `wanted` variables. It has effects unless it
+    is `silent`.
+    """
+    return Planner(graph, known, silent).solve(credit, wanted)
+
+
+class _Agenda:
+    """Operations, each at most once, in order of `sign * index`."""
+
+    def __init__(self, sign: int) -> None:
+        self._sign, self._heap = sign, list[int]()
+        self._ops: dict[int, Op] = {}
+
+    def push(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if (key := self._sign * op.index) not in self._ops:
+                self._ops[key] = op
+                heapq.heappush(self._heap, key)
+
+    def pop(self) -> Op | None:
+        return self._ops.pop(heapq.heappop(self._heap)) if self._heap else None
+
+
+class Planner:
+    def __init__(self, graph: Graph, known: Sequence[Mask], silent: bool = False) -> None:
+        self._graph = graph
+        self._known = dict(zip(graph.inputs, known, strict=True))
+        self._credit: dict[Var, Mask] = {}
+        self._agenda = _Agenda(-1)
+        self._passes = collections.Counter[Op]()
+        self._obstacles: dict[Op, Obstacle] = {}
+        self._propagate(graph.ops)
+        self._given = dict(self._known)
+        self.schedule = Schedule(graph, self.known, silent)
+
+    def known(self, var: Var) -> Mask:
+        return self._known.get(var, NONE) if var.live else ALL
+
+    def credit(self, var: Var) -> Mask:
+        return self._credit.get(var, NONE)
+
+    def solve(self, credit: Sequence[Mask], wanted: Sequence[Var] = ()) -> Plan:
+        graph = self._graph
+        self.schedule.receive(zip(graph.outputs, credit, strict=True))
+        self._learn(list(zip(graph.outputs, credit, strict=True)))
+        while True:
+            while op := self._agenda.pop():
+                self._undo(op)
+            if not self._solve_region(self._stuck()):
+                break
+        self.schedule.demand((var, ALL) for var in wanted)
+        inputs = set(graph.inputs)
+        stuck = [self._obstacles[op] for op in self._stuck() if op in self._obstacles]
+        return self.schedule.finish(
+            solved=[self.credit(var) for var in graph.inputs],
+            stranded=[var for var in self._credit if var not in inputs],
+            obstacles=stuck or list(self._discards()),
+            mixing=next((step.ops[-1] for step in self.schedule.steps if self._mixes(step)), None),
+        )
+
+    def _undo(self, op: Op) -> None:
+        self._obstacles.pop(op, None)
+        if not self._is_stuck(op):
+            return
+        if self._passes[op] == _PATIENCE and self._solve_region(self._stuck()):
+            self._agenda.push([op])
+            self._passes[op] += 1
+            return
+        if self._passes[op] >= MAX_PASSES:
+            reason = f"it is autoregressive, with more than {MAX_PASSES} elements in turn"
+            remedy = "Write the recurrence as a `jax.lax.scan`."
+            self._obstacles[op] = Obstacle(op, False, reason, remedy)
+            return
+        steps = len(self.schedule.steps)
+        try:
+            for found in rule_of(op).backward(op, self):
+                if not self._accept(found, op) and isinstance(found, Step):
+                    break
+        except Tangled:
+            reason = "two traced predicates decide over the same elements"
+            self._obstacles[op] = Obstacle(op, False, reason, "Use one `lax.cond`. " + CUSTOM)
+        self._passes[op] += steps < len(self.schedule.steps)
+
+    def _accept(self, found: Step | Obstacle, op: Op) -> bool:
+        if isinstance(found, Step):
+            before, after = ({var.spread for var, _ in own} for own in (found.solves, found.spends))
+            if before == after:
+                self._take(found)
+                return True
+            reason = "its operand is the same on several devices, and its result is not"
+            found = Obstacle(op, False, reason, "Split the input over the same mesh axes.")
+        self._obstacles[op] = found
+        return False
+
+    def _is_stuck(self, op: Op) -> bool:
+        return any(map(self.credit, op.outs)) and any(self.known(v) is not ALL for v in op.ins)
+
+    def _stuck(self) -> list[Op]:
+        ops = {var.producer for var in self._credit if var.producer}
+        return sorted(filter(self._is_stuck, ops), key=lambda op: -op.index)
+
+    def _solve_region(self, stuck: list[Op]) -> bool:
+        for solver in REGION_SOLVERS if stuck else ():
+            for found in solver(stuck, self):
+                if self._accept(found, found.ops[-1] if isinstance(found, Step) else found.op):
+                    return True
+        return False
+
+    def _take(self, step: Step) -> None:
+        self.schedule.add(step)
+        for var, mask in step.spends:
+            self._credit[var] = self.credit(var) - mask
+            if not self._credit[var]:
+                del self._credit[var]
+        self._learn(step.solves)
+
+    def _learn(self, parts: list[Part]) -> None:
+        for var, mask in parts:
+            if mask:
+                self._known[var] = self.known(var) | mask
+                self._credit[var] = self.credit(var) | mask
+                self._agenda.push([var.producer] if var.producer else [])
+        self._propagate(op for var, _ in parts for op in var.consumers)
+
+    def _propagate(self, ops: Iterable[Op]) -> None:
+        pending = _Agenda(1)
+        pending.push(ops)
+        while op := pending.pop():
+            if any(map(self.credit, op.outs)):
+                self._agenda.push([op])
+            if all(self.known(var) is ALL for var in op.outs):
+                continue
+            for var, mask in zip(op.outs, forward(op, self.known), strict=True):
+                if (more := _grown(self.known(var), mask)) is not None:
+                    self._known[var] = more
+                    pending.push(var.consumers)
+
+    def _mixes(self, step: Step) -> bool:
+        """Whether it reads an element that depends on the input, besides those that it spends."""
+        given: Known = lambda var: self._given.get(var, NONE).surely if var.live else ALL  # noqa: E731
+        return step.mixes or any(mask - given(var) for var, mask in step.reads)
+
+    def _discards(self) -> Iterable[Obstacle]:
+        """With nothing stuck, an input stays unknown only if its way to the outputs is cut."""
+        for op in self._graph.ops:
+            unknown = any(self.known(var) is not ALL for var in op.ins)
+            if unknown and op.outs and all(self.known(var) is ALL for var in op.outs):
+                reason = "some elements of its operand have no effect on its result"
+                yield Obstacle(op, True, reason, "Return them too, or pass them as keywords.")
+                return
+
+
+def _grown(old: Mask, new: Mask) -> Mask | None:
+    try:
+        return old | new if new - old else None
+    except Tangled:
+        return old | new.surely if new.surely - old else None

@@ -1,0 +1,155 @@
+"""Traces a function and plans its inverse, or says why there is none."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from .._compat import Aval, Jaxpr
+from .._errors import NonInvertibleError, UsageError
+from . import rules  # noqa: F401
+from .arguments import is_float, leaf_names
+from .custom import inverting
+from .domain import Domain
+from .graph import Graph, Setting, Var
+from .masks import NONE, Mask, Tangled
+from .normalise import normalise
+from .plan import computable, plan
+from .refusals import name_of, unsolved
+from .schedule import Plan
+
+# How deep loops inside loops are written out.
+_MAX_EXPANSIONS = 8
+
+
+class Traced(NamedTuple):
+    """A function, flat. Its outputs are the arrays of its result, and then those of its `aux`.
+
+    Attributes:
+        args: The types of its arguments, laid out as they are.
+        result: Likewise, of its result.
+        aux: Its auxiliary result, with None for each array.
+    """
+
+    f: Callable[..., Any]
+    jaxpr: Jaxpr
+    args: Any
+    kwargs: Mapping[str, Any]
+    result: Any
+    aux: tuple[list[Any], Any]
+
+    @property
+    def outputs(self) -> list[Aval]:
+        return jax.tree.leaves(self.result)
+
+
+def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -> Traced:
+    avals, tree = jax.tree.flatten(args)
+    found = []
+
+    def flat(*xs: Any) -> list[Any]:
+        result = f(*jax.tree.unflatten(tree, xs), **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise UsageError(f"With `has_aux=True`, {name_of(f)} must return a pair `(y, aux)`.")
+        result, aux = result if has_aux else (result, None)
+        result, (leaves, aux_tree) = jax.tree.map(_output, result), jax.tree.flatten(aux)
+        static = [None if isinstance(x, jax.Array) else x for x in leaves]
+        found.extend([jax.tree.map(jax.typeof, result), (static, aux_tree)])
+        return [*jax.tree.leaves(result), *(x for x in leaves if isinstance(x, jax.Array))]
+
+    with inverting(True):
+        traced = Traced(f, _compat.trace(flat, avals), args, kwargs, *found)
+    if any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in (*avals, *traced.outputs)):
+        raise NonInvertibleError(
+            f"Cannot invert {name_of(f)}: complex inputs and outputs are not supported. Pass the "
+            "real and imaginary parts as real arrays."
+        )
+    return traced
+
+
+def _output(x: Any) -> Any:
+    try:
+        return jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"A function to invert must return arrays, not {x!r:.60}.") from error
+
+
+class Problem(NamedTuple):
+    """A function with a complete plan.
+
+    Attributes:
+        constant: The elements of each output that do not depend on the inputs.
+    """
+
+    traced: Traced
+    domain: Domain
+    plan: Plan
+    constant: list[Mask]
+
+    @property
+    def graph(self) -> Graph:
+        return self.plan.graph
+
+
+def planned(traced: Traced, domain: Domain) -> Problem:
+    # Arrays passed as keywords are parameters. If the plan can do without their values, a zero or
+    # a singular matrix among them has the same outcome with and without `jit`.
+    arrays = [x for x in jax.tree.leaves(traced.kwargs) if isinstance(x, jax.Array)]
+    hidden = frozenset(id(x) for x in arrays if is_float(x) and not isinstance(x, jax.core.Tracer))
+    floats = [aval.dtype for aval in traced.jaxpr.in_avals if is_float(aval)]
+    widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
+    try:
+        for unseen in dict.fromkeys([hidden, frozenset[int]()]):
+            problem = _expanding(traced, domain, Setting(hidden=unseen, widest=widest))
+            if problem.plan.complete:
+                return problem
+    except Tangled:
+        raise NonInvertibleError(
+            f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "
+            "traced predicates decide over the same elements. Build the masks with NumPy."
+        ) from None
+    names = leaf_names(traced.f, traced.args)
+    raise unsolved(traced.f, problem.plan, names, [~mask for mask in problem.constant])
+
+
+def _expanding(traced: Traced, domain: Domain, setting: Setting) -> Problem:
+    """Plans, and writes out the control flow that stands in the way."""
+    for _ in range(_MAX_EXPANSIONS):
+        problem = _attempt(traced, domain, setting)
+        more = {id(o.expandable): o.expandable for o in problem.plan.obstacles if o.expandable}
+        if problem.plan.complete or more.keys() <= setting.expanded.keys():
+            break
+        setting = dataclasses.replace(setting, expanded={**setting.expanded, **more})
+    return problem
+
+
+def _attempt(traced: Traced, domain: Domain, setting: Setting) -> Problem:
+    inputs = [Var(aval, live=aval.size > 0) for aval in traced.jaxpr.in_avals]
+    domain.declare(inputs)
+    graph = normalise(traced.jaxpr, inputs, setting)
+    unknown, count = [NONE] * len(inputs), len(traced.outputs)
+    constant = computable(graph, unknown)[:count]
+    credit = [~mask for mask in constant] + [NONE] * (len(graph.outputs) - count)
+    wanted = [source(var) for var, mask in zip(graph.outputs, constant, strict=False) if mask]
+    return Problem(traced, domain, plan(graph, unknown, credit, wanted), constant)
+
+
+def source(output: Var) -> Var:
+    """What an output is a copy of."""
+    assert output.producer is not None
+    return output.producer.ins[0]
+
+
+def input_types(examples: Any, ys: Sequence[Any]) -> Any:
+    """Inside a `shard_map`, the inputs may differ between devices wherever the outputs do."""
+    axes = frozenset().union(*map(_compat.varying, ys))
+
+    def typed(x: Any) -> Aval:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            x = jax.eval_shape(lambda x: x, x) if not axes else jnp.zeros(x.shape, x.dtype)
+        return jax.typeof(_compat.vary(x, axes))
+
+    return jax.tree.map(typed, examples)

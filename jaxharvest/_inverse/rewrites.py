@@ -1,0 +1,138 @@
+"""Which equations the graph holds as simpler ones, and what those are."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import _compat
+from .._compat import Jaxpr
+from .._interpreter.deferred import deferred_vmap_p, vmap
+from .constants import constant, evaluating
+from .effects import muted
+from .graph import Setting, Var
+
+
+class Inlined(NamedTuple):
+    """A jaxpr that stands for an equation.
+
+    Attributes:
+        keeps_call: Whether the equation is still the better way to compute its results.
+        mutes: Whether the jaxpr's sites would be laid out differently, so the equation runs them.
+        borrowed: Whether the user did not write the jaxpr.
+    """
+
+    jaxpr: Jaxpr
+    keeps_call: bool = True
+    mutes: bool = False
+    borrowed: bool = False
+
+
+_CALLS = {"jit": "jaxpr", **dict.fromkeys(["call", "closed_call", "eval_jaxpr"], "call_jaxpr")}
+_CUSTOM_CALLS = {
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "composite": "jaxpr",
+}
+
+
+def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
+    name, params = eqn.primitive.name, eqn.params
+    if body := _CALLS.get(name):
+        return None if _compat.owns_refs(params[body]) else Inlined(params[body], keeps_call=False)
+    if not eqn.outvars or not any(var.live for var in ins):
+        return None
+    if body := _CUSTOM_CALLS.get(name):
+        return None if _compat.owns_refs(params[body]) else Inlined(params[body])
+    if eqn.primitive is _compat.hi_primitive_p:
+        return Inlined(_compat.expand_hi_primitive(eqn.primitive, params), borrowed=True)
+    if name == "cond" and (index := _only_branch(eqn, ins, setting)) is not None:
+        branch = functools.partial(_compat.evaluate, params["branches"][index])
+        return Inlined(_trace(lambda _, *args: branch(*args), eqn), mutes=True)
+    if name == "scan" and id(eqn) in setting.expanded:
+        return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
+    if eqn.primitive is deferred_vmap_p:
+        return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
+    simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
+    return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
+
+
+def _trace(f: Callable[..., Sequence[Any]], eqn: Any) -> Jaxpr:
+    with eqn.ctx.manager:
+        return _compat.trace(f, [v.aval for v in eqn.invars])
+
+
+def _only_branch(eqn: Any, ins: list[Var], setting: Setting) -> int | None:
+    """The branch that a `cond` can be replaced by."""
+    if platforms := eqn.params.get("branches_platforms"):
+        here = {"gpu": ("cuda", "rocm")}.get(jax.default_backend(), (jax.default_backend(),))
+        return next(i for i, own in enumerate(platforms) if own is None or set(own) & set(here))
+    if any(map(_raises_for_equinox, eqn.params["branches"][-1].eqns)):
+        return 0
+    return int(constant(ins[0])) if id(eqn) in setting.expanded else None
+
+
+def _raises_for_equinox(eqn: Any) -> bool:
+    """`equinox.error_if` returns its operand, or else raises from a callback."""
+    callback = getattr(eqn.params.get("callback"), "callback_func", None)
+    return getattr(callback, "__module__", None) == "equinox._errors"
+
+
+def _unrolled(params: Any, *args: Any) -> list[Any]:
+    consts, carried = _compat.scan_counts(params)
+    carry, xs, rows = args[consts : consts + carried], args[consts + carried :], []
+    direction = -1 if params["reverse"] else 1
+    for step in range(params["length"])[::direction]:
+        slices = [lax.index_in_dim(x, step, keepdims=False) for x in xs]
+        outs = _compat.evaluate(params["jaxpr"], *args[:consts], *carry, *slices)
+        carry = tuple(outs[:carried])
+        rows.append(outs[carried:])
+    return [*carry, *(jnp.stack(ys[::direction]) for ys in zip(*rows, strict=True))]
+
+
+def _batched(params: Any, *args: Any) -> Sequence[Any]:
+    with _compat.inside_map(params["lane"]):
+        lane = functools.partial(_compat.evaluate, muted(params["jaxpr"]))
+    return vmap(lane, params["lane"], params["in_axes"], list(params["out_axes"]))(*args)
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "fmuladd": lambda a, b, c: a * b + c,
+    "one_minus_square": lambda x: 1 - lax.square(x),
+    "sinpi": lambda x: lax.sin(np.pi * x),
+    "cospi": lambda x: lax.cos(np.pi * x),
+    "tanpi": lambda x: lax.tan(np.pi * x),
+    "asinpi": lambda x: lax.asin(x) / np.pi,
+    "acospi": lambda x: lax.acos(x) / np.pi,
+    "atanpi": lambda x: lax.atan(x) / np.pi,
+    "atan2pi": lambda a, b: lax.atan2(a, b) / np.pi,
+    "exp2m1": lambda x: lax.expm1(float(np.log(2)) * x),
+    "log2p1": lambda x: lax.log1p(x) / float(np.log(2)),
+}
+_SCATTERS = {"scatter-add": (lax.add, 0), "scatter-sub": (lax.sub, 0), "scatter-mul": (lax.mul, 1)}
+
+
+def _split_scatter(eqn: Any, ins: list[Var]) -> Callable[..., Any] | None:
+    """`x.at[i].add(v)` is `x + zeros.at[i].set(v)`, if no element is updated twice."""
+    if eqn.primitive.name not in _SCATTERS or (indices := constant(ins[1])) is None:
+        return None
+    combine, neutral = _SCATTERS[eqn.primitive.name]
+    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    with evaluating():
+        zeros, ones = np.zeros(ins[0].shape, np.int32), np.ones(ins[2].shape, np.int32)
+        if np.asarray(lax.scatter_add(zeros, indices, ones, numbers, mode=mode)).max() > 1:
+            return None
+
+    def split(x: Any, indices: Any, updates: Any) -> Any:
+        return combine(
+            x, lax.scatter(jnp.full_like(x, neutral), indices, updates, numbers, mode=mode)
+        )
+
+    return split

@@ -1,0 +1,371 @@
+"""The rules for `cond`, `scan` and linear solves, and the refusal of `while`."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from ... import _compat
+from ..constants import constant
+from ..graph import Graph, Op, Var
+from ..links import Axes
+from ..masks import ALL, NONE, Mask
+from ..normalise import inputs_like
+from ..plan import computable, plan
+from ..rule import CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..run import Cell, Ledger, Run
+from ..schedule import Plan
+from .bodies import (
+    body_of,
+    cells,
+    credit_masks,
+    distinct,
+    failure,
+    is_settled,
+    known_masks,
+    parts,
+    store,
+    store_results,
+)
+
+# A scan that no rule undoes is written out, if that takes no more operations than this.
+MAX_UNROLLED = 4096
+
+
+def _all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
+    return all(x.same(y) for x, y in zip(a, b, strict=True))
+
+
+class _Cond(Rule):
+    def _branches(self, op: Op) -> list[Graph]:
+        if "bodies" not in op.memo:
+            jaxprs = op.params["branches"]
+            op.memo["bodies"] = [body_of(op, j, inputs_like(j, op.ins[1:])) for j in jaxprs]
+        return op.memo["bodies"]
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        if known(op.ins[0]) is not ALL:
+            return [NONE] * len(op.outs)
+        each = [computable(graph, known_masks(op.ins[1:], known)) for graph in self._branches(op)]
+        return [functools.reduce(Mask.__and__, masks) for masks in zip(*each, strict=True)]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        index, *operands = op.ins
+        if state.known(index) is not ALL:
+            reason = "its predicate depends on the value that is being solved for"
+            yield Obstacle(op, False, reason, CUSTOM)
+            return
+        known, credit = known_masks(operands, state.known), credit_masks(op.outs, state)
+        plans = [plan(graph, known, credit) for graph in self._branches(op)]
+        solved = plans[0].solved
+        if not all(is_settled(p) and _all_same(p.solved, solved) for p in plans):
+            expandable = op.origin.eqn if constant(index) is not None else None
+            yield failure(op, plans, "its branches determine different elements", expandable)
+            return
+
+        def switch(run: Run, branch: Any) -> Any:
+            guarded = []
+
+            def traced(plan: Plan) -> tuple[list[Cell | None], Ledger]:
+                inner, results = branch(plan)
+                guarded.append(inner.is_guarded)
+                return results, inner.typed_ledger(op)
+
+            results, ledger = lax.switch(
+                run.read(index), [functools.partial(traced, p) for p in plans]
+            )
+            run.absorb(ledger, any(guarded))
+            return results
+
+        def solve(run: Run) -> None:
+            ins, outs = cells(run, operands, known), cells(run, op.outs, credit)
+
+            def branch(plan: Plan) -> Any:
+                inner = plan.solve(run.mode, ins, outs)
+                return inner, cells(inner, plan.graph.inputs, solved)
+
+            store(run, operands, solved, switch(run, branch))
+
+        def measure(run: Run) -> None:
+            ins = cells(run, operands)
+
+            def branch(plan: Plan) -> Any:
+                inner = plan.measure(run.mode, ins)
+                return inner, cells(inner, plan.graph.outputs)
+
+            store_results(run, op, switch(run, branch))
+
+        solves = parts(operands, solved)
+        yield Step(
+            [op],
+            parts(op.outs, credit),
+            solves,
+            solve,
+            measure,
+            [(index, ALL), *parts(operands, known)],
+            mixes=any(p.mixes for p in plans),
+            wastes=any(p.surplus for p in plans) or not distinct(solves),
+        )
+
+
+class _Thirds(NamedTuple):
+    """Something for each constant of a scan, each carry, and each of its xs or ys."""
+
+    consts: list[Any]
+    carry: list[Any]
+    rows: list[Any]
+
+    def flat(self) -> list[Any]:
+        return [*self.consts, *self.carry, *self.rows]
+
+
+def _steps_of(var: Var) -> Axes:
+    """From a scanned array to one row of it."""
+    return Axes(var.shape, var.shape[1:], [None, *range(len(var.shape) - 1)])
+
+
+class _Loop:
+    """A scan. Masks of its xs and ys are those of one step, and hold at every step."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self._counts = op, _compat.scan_counts(op.params)
+        self.ins, self.outs = self.split(op.ins), self.split(op.outs, results=True)
+        avals = self.split(op.params["jaxpr"].in_avals)
+
+        def like(aval: Any, outer: Var, **kind: Any) -> Var:
+            return Var(aval, spread=outer.spread, **{"live": outer.live, "outer": outer} | kind)
+
+        inputs = [
+            *(
+                like(*pair, is_copy=True)
+                for pair in zip(avals.consts, self.ins.consts, strict=True)
+            ),
+            *(
+                like(*pair, live=True, outer=None)
+                for pair in zip(avals.carry, self.outs.carry, strict=True)
+            ),
+            *(like(*pair) for pair in zip(avals.rows, self.ins.rows, strict=True)),
+        ]
+        self.body = body_of(op, op.params["jaxpr"], inputs)
+
+    def split(self, flat: Sequence[Any], results: bool = False) -> _Thirds:
+        consts, carry = (0, self._counts[1]) if results else self._counts
+        flat = list(flat)
+        return _Thirds(flat[:consts], flat[consts : consts + carry], flat[consts + carry :])
+
+    def per_step(self, variables: _Thirds, masks: Known) -> _Thirds:
+        rows = [_steps_of(var).push(masks(var).surely) for var in variables.rows]
+        return _Thirds(*(known_masks(own, masks) for own in variables[:2]), rows)
+
+    def computable(self, known: _Thirds) -> _Thirds:
+        """What every step can compute, going forwards."""
+        while True:
+            outs = self.split(computable(self.body, known.flat()), results=True)
+            carry = list(map(Mask.__and__, known.carry, outs.carry))
+            if _all_same(carry, known.carry):
+                return outs._replace(carry=carry)
+            known = known._replace(carry=carry)
+
+    def scan(self, step: Any, carry: Any, rows: Any, backwards: bool = False) -> Any:
+        params = self.op.params
+        length = None if jax.tree.leaves(rows) else params["length"]
+        return lax.scan(step, carry, rows, length, params["reverse"] != backwards, params["unroll"])
+
+    def run(self, run: Run, step: Any, carry: Any, rows: Any, backwards: bool = False) -> Any:
+        """Scans `step(carry, rows) -> (run of the body, carry, rows)`, and keeps its ledgers."""
+        guarded = []
+
+        def with_ledger(carry: Any, rows: Any) -> Any:
+            inner, carry, rows = step(carry, rows)
+            guarded.append(inner.is_guarded)
+            return carry, (rows, inner.ledger())
+
+        carry, (rows, ledger) = self.scan(with_ledger, carry, rows, backwards)
+        run.absorb(ledger, guarded[0])
+        return carry, rows
+
+    def measure(self, plan: Plan, run: Run) -> None:
+        consts, carry, xs = (cells(run, own) for own in self.ins)
+
+        def step(carry: Any, xs: Any) -> Any:
+            inner = plan.measure(run.mode, [*consts, *carry, *xs])
+            return inner, *self.split(cells(inner, self.body.outputs), results=True)[1:]
+
+        carry, ys = self.run(run, step, carry, xs)
+        store_results(run, self.op, [*carry, *ys])
+
+    def forwards(self, known: _Thirds, credit: _Thirds, state: State) -> Step | Plan:
+        """From a known first carry and the ys, solves for the xs."""
+        outputs = self.split(self.body.outputs, results=True)
+        credit = credit._replace(carry=[NONE] * len(credit.carry))
+        found = plan(self.body, known.flat(), credit.flat(), wanted=outputs.carry)
+        solved = self.split(found.solved)
+        if (
+            not is_settled(found)
+            or any(solved.consts)
+            or any(found.known[v] is not ALL for v in outputs.carry)
+        ):
+            return found
+
+        new = [NONE if state.credit(var) else ALL for var in self.outs.carry]
+
+        def solve(run: Run) -> None:
+            consts, carry, xs = map(functools.partial(cells, run), self.ins, known)
+
+            def step(carry: Any, rows: Any) -> Any:
+                inner = found.solve(
+                    run.mode, [*consts, *carry, *rows[0]], [*[None] * len(carry), *rows[1]]
+                )
+                xs = cells(inner, self.split(self.body.inputs).rows, solved.rows)
+                return inner, cells(inner, outputs.carry), xs
+
+            carry, xs = self.run(run, step, carry, (xs, cells(run, self.outs.rows, credit.rows)))
+            store(run, self.ins.rows, solved.rows, xs)
+            store(run, self.outs.carry, new, carry)
+
+        step = self._step(found, known, credit, solved, solve)
+        step.gives = parts(self.outs.carry, new)
+        step.mixes |= not _all_same(self.computable(known).carry, known.carry)
+        return step
+
+    def backwards(self, known: _Thirds, credit: _Thirds) -> Step | Plan:
+        """From the last carry and the ys, solves for the first carry and the xs."""
+        # Some carries, such as counters, follow from their first value. Those are run ahead.
+        free = self.computable(known).carry
+        given = known._replace(carry=free)
+        credit = credit._replace(carry=list(map(Mask.__sub__, credit.carry, free)))
+        found = plan(self.body, given.flat(), credit.flat())
+        solved = self.split(found.solved)
+        if not is_settled(found) or any(solved.consts) or not _all_same(solved.carry, credit.carry):
+            return found
+        inputs = self.split(self.body.inputs)
+        new = solved._replace(carry=list(map(Mask.__sub__, solved.carry, known.carry)))
+
+        def solve(run: Run) -> None:
+            consts, first, xs = map(functools.partial(cells, run), self.ins, given)
+            last, ys = map(functools.partial(cells, run), self.outs[1:], credit[1:])
+
+            def step(carry: Any, rows: Any) -> Any:
+                inner = found.solve(run.mode, [*consts, *rows[0], *rows[1]], [*carry, *rows[2]])
+                return inner, *map(functools.partial(cells, inner), inputs[1:], solved[1:])
+
+            ahead = self._run_ahead(run, given, consts, first, xs) if any(free) else first
+            carry, xs = self.run(run, step, last, (ahead, xs, ys), backwards=True)
+            store(run, [*self.ins.carry, *self.ins.rows], [*new.carry, *new.rows], [*carry, *xs])
+
+        step = self._step(found, given, credit, new, solve)
+        step.wastes |= not _all_same(new.carry, solved.carry)
+        return step
+
+    def _run_ahead(self, run: Run, known: _Thirds, consts: Any, first: Any, xs: Any) -> Any:
+        """Each step's value of the carries that need no solving."""
+        outputs = self.split(self.body.outputs, results=True).carry
+        wanted = [var for var, _ in parts(outputs, known.carry)]
+        ahead = plan(self.body, known.flat(), [NONE] * len(self.body.outputs), wanted, silent=True)
+
+        def step(carry: Any, xs: Any) -> Any:
+            inner = ahead.solve(run.mode, [*consts, *carry, *xs], [None] * len(self.body.outputs))
+            return cells(inner, outputs, known.carry), carry
+
+        return self.scan(step, first, xs)[1]
+
+    def _step(
+        self, found: Plan, known: _Thirds, credit: _Thirds, solved: _Thirds, solve: Any
+    ) -> Step:
+        solves = parts(self.op.ins, solved.flat())
+        return Step(
+            [self.op],
+            parts(self.op.outs, credit.flat()),
+            solves,
+            solve,
+            functools.partial(self.measure, found),
+            parts(self.op.ins, known.flat()),
+            mixes=found.mixes,
+            wastes=found.surplus or not distinct(solves),
+        )
+
+
+class _Scan(Rule):
+    def _loop(self, op: Op) -> _Loop:
+        if "loop" not in op.memo:
+            op.memo["loop"] = _Loop(op)
+        return op.memo["loop"]
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        if not any(map(known, op.ins)):
+            return [NONE] * len(op.outs)
+        loop = self._loop(op)
+        return loop.computable(loop.per_step(loop.ins, known)).flat()
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        loop, plans = self._loop(op), []
+        known, credit = loop.per_step(loop.ins, state.known), loop.per_step(loop.outs, state.credit)
+        starts = known.carry and all(mask is ALL for mask in known.carry)
+        if op.params["length"]:
+            found = loop.forwards(known, credit, state) if starts else loop.backwards(known, credit)
+            if isinstance(found, Step):
+                yield found
+                return
+            plans.append(found)
+        small = op.params["length"] * len(loop.body.ops) <= MAX_UNROLLED
+        reason = "neither its first carry nor its last is known throughout"
+        reason += "" if small else ", and it is too long to write out"
+        yield failure(op, plans, reason, op.origin.eqn if small else None)
+
+
+class _While(Rule):
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers. " + CUSTOM
+        yield Obstacle(op, False, "its number of steps is not known", remedy)
+
+
+class _LinearSolve(Rule):
+    """The inverse of solving `A y = x` is the product with A, which the equation holds."""
+
+    def _count(self, op: Op) -> int:
+        return sum(op.params["const_lengths"])
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not any(unknown[: self._count(op)])
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        matvec, consts = op.params["jaxprs"].matvec, op.ins[: op.params["const_lengths"].matvec]
+        xs = op.ins[self._count(op) :]
+        ys = op.outs[: len(xs)]
+        if any(state.known(var) is not ALL for var in op.ins[: self._count(op)]):
+            yield Obstacle(op, False, "its matrix depends on the unknown value", CUSTOM)
+            return
+        if any(state.known(x) or state.credit(y) is not ALL for x, y in zip(xs, ys, strict=True)):
+            yield Obstacle(op, False, "only a part of its result is known", CUSTOM)
+            return
+        inputs = inputs_like(matvec, [*consts, *ys])
+        for var in inputs[len(consts) :]:
+            var.outer, var.is_copy = None, False
+        known = [ALL] * len(consts) + [NONE] * len(ys)
+        found = plan(body_of(op, matvec, inputs), known, [ALL] * len(ys))
+        if not found.complete:
+            yield failure(op, [found], "its linear map is singular")
+            return
+
+        def product(run: Run) -> list[Cell | None]:
+            inner = found.measure(run.mode, cells(run, [*consts, *ys]))
+            log_det, ok = inner.ledger()
+            run.absorb(Ledger(-log_det, ok), inner.is_guarded)
+            return cells(inner, found.graph.outputs)
+
+        def measure(run: Run) -> None:
+            run.evaluate(op)
+            product(run)
+
+        whole = [ALL] * len(xs)
+        solve = lambda run: store(run, xs, whole, product(run))  # noqa: E731
+        reads = parts(consts, known[: len(consts)])
+        yield Step([op], parts(ys, whole), parts(xs, whole), solve, measure, reads, mixes=True)
+
+
+register(_Cond(), "cond")
+register(_Scan(), "scan")
+register(_While(), "while")
+register(_LinearSolve(), "custom_linear_solve")

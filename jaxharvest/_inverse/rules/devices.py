@@ -1,0 +1,212 @@
+"""The rules for `shard_map` and for collectives. Each device undoes the body for its own block."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from ..graph import Graph, Op, Var
+from ..links import Axes, Link
+from ..masks import ALL, Mask, ranked
+from ..normalise import inputs_like
+from ..plan import computable, plan
+from ..rule import CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..run import Cell, Run
+from .bodies import (
+    body_of,
+    cells,
+    distinct,
+    failure,
+    is_settled,
+    parts,
+    store,
+    store_results,
+)
+
+
+def _axes_in(spec: PartitionSpec) -> frozenset[Any]:
+    return frozenset(jax.tree.leaves(tuple(spec)))
+
+
+def _on_every_device(mask: Mask, whole: Var, block: Var) -> Mask:
+    bits = ranked(mask.surely.table[..., 0], len(whole.shape))
+    pairs = zip(bits.shape, block.shape, strict=True)
+    split = [n for size, own in pairs for n in ((1, 1) if size == 1 else (size // own, own))]
+    return (
+        Mask.where(bits.reshape(split).all(tuple(range(0, len(split), 2)))) if whole.size else ALL
+    )
+
+
+def _tiled(mask: Mask, whole: Var) -> Mask:
+    bits = ranked(mask.surely.table[..., 0], len(whole.shape))
+    repeats = [
+        1 if own == 1 else size // own for size, own in zip(whole.shape, bits.shape, strict=True)
+    ]
+    return Mask.where(np.tile(bits, repeats))
+
+
+class _ShardMap(Rule):
+    def _body(self, op: Op) -> Graph:
+        if "body" not in op.memo:
+            params, mesh = op.params, op.params["mesh"]
+            devices = {name: mesh.shape[name] for name in params["newly_manual_axes"]}
+            setting = dataclasses.replace(
+                op.setting,
+                devices={**op.setting.devices, **devices},
+                checks_vma=params["check_vma"],
+            )
+            inputs = inputs_like(params["jaxpr"], op.ins)
+            for var, outer, spec in zip(inputs, op.ins, params["in_specs"], strict=True):
+                var.spread |= _axes_in(spec) & frozenset(devices)
+                var.is_copy = var.shape == outer.shape
+            op.memo["body"] = body_of(op, params["jaxpr"], inputs, setting)
+        return op.memo["body"]
+
+    def _known(self, op: Op, known: Known) -> list[Mask]:
+        return list(map(_on_every_device, map(known, op.ins), op.ins, self._body(op).inputs))
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return list(map(_tiled, computable(self._body(op), self._known(op, known)), op.outs))
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        body, params = self._body(op), op.params
+        known = self._known(op, state.known)
+        credit = list(map(_on_every_device, map(state.credit, op.outs), op.outs, body.outputs))
+        for outer, inner, spec, mask in zip(
+            op.outs, body.outputs, params["out_specs"], credit, strict=True
+        ):
+            if mask and inner.spread != (_axes_in(spec) | outer.spread) & set(
+                inner.producer.setting.devices
+            ):
+                reason = "its `out_specs` repeat a value, or keep only one device's"
+                yield Obstacle(op, False, reason, "Split each output as the input is. " + CUSTOM)
+                return
+        found = plan(body, known, credit)
+        if not is_settled(found):
+            yield failure(op, [found], "only a part of its result is known")
+            return
+        solved = list(
+            map(Mask.__sub__, map(_tiled, found.solved, op.ins), map(state.known, op.ins))
+        )
+
+        def solve(run: Run) -> None:
+            def device(ins: Any, outs: Any) -> Any:
+                inner = found.solve(run.mode, ins, outs)
+                return inner, cells(inner, body.inputs, found.solved)
+
+            args = cells(run, op.ins, known), cells(run, op.outs, credit)
+            specs = params["in_specs"], params["out_specs"]
+            store(run, op.ins, solved, _mapped(op, run, device, args, specs, specs[0]))
+
+        def measure(run: Run) -> None:
+            def device(ins: Any) -> Any:
+                inner = found.measure(run.mode, ins)
+                return inner, cells(inner, body.outputs)
+
+            args, specs = [cells(run, op.ins)], [params["in_specs"]]
+            store_results(run, op, _mapped(op, run, device, args, specs, params["out_specs"]))
+
+        solves = parts(op.ins, solved)
+        exact = all(map(Mask.same, solved, map(_tiled, found.solved, op.ins)))
+        yield Step(
+            [op],
+            parts(op.outs, list(map(_tiled, credit, op.outs))),
+            solves,
+            solve,
+            measure,
+            parts(op.ins, list(map(_tiled, known, op.ins))),
+            mixes=found.mixes,
+            wastes=found.surplus or not distinct(solves) or not exact,
+        )
+
+
+def _mapped(op: Op, run: Run, device: Any, args: Any, in_specs: Any, out_specs: Any) -> list[Cell]:
+    params, guarded = op.params, []
+    names = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
+
+    def body(*args: Any) -> Any:
+        inner, results = device(*args)
+        guarded.append(inner.is_guarded)
+        return results, jax.tree.map(lambda x: lax.reshape(x, (1,)), inner.ledger())
+
+    mapped = jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(map(list, in_specs)),
+        out_specs=(list(out_specs), PartitionSpec(names)),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    # Without `jit`, each operation of the body would be compiled for the mesh by itself.
+    results, ledger = jax.jit(mapped)(*args)
+    run.absorb(ledger, guarded[0])
+    return results
+
+
+class _Collective(Rule):
+    """Each element of a result comes from the same place of the operand, on some devices."""
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        for i, (x, y) in enumerate(zip(op.ins, op.outs, strict=True)):
+            yield (
+                i,
+                i,
+                Axes.aligned(x.shape, y.shape)
+                if x.shape == y.shape
+                else Axes.dense(x.shape, y.shape),
+            )
+
+    def filler(self, op: Op) -> float | None:
+        return None
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        yield Obstacle(op, True, "it merges the values of several devices", CUSTOM)
+
+
+def _exchange(op: Op, mask: Mask, undo: Any) -> Step:
+    (x,), y = op.ins, op.out
+
+    def solve(run: Run) -> None:
+        run.write(x, jax.tree.map(undo, run.carried(y)), mask)
+
+    def measure(run: Run) -> None:
+        run.evaluate(op)
+        if run.mode.per_element:
+            run.hand_on(y, run.apply(op, [run.terms(x)])[0], mask)
+
+    return Step([op], [(y, mask)], [(x, mask)], solve, measure)
+
+
+class _Permute(_Collective):
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return [known(var).surely for var in op.ins]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        names, pairs = op.params["axis_name"], op.params["perm"]
+        sizes = [op.setting.devices.get(name) or lax.axis_size(name) for name in names]
+        if len(pairs) < np.prod(sizes):
+            reason = "some devices' values are sent nowhere"
+            yield Obstacle(op, True, reason, "List every device in `perm`.")
+        elif mask := state.credit(op.out).surely - state.known(op.ins[0]).possibly:
+            back = [(target, source) for source, target in pairs]
+            yield _exchange(op, mask, lambda y: lax.ppermute(y, names, back))
+
+
+class _AllToAll(Rule):
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        if state.credit(op.out) is not ALL or state.known(op.ins[0]):
+            yield Obstacle(op, False, "only a part of its result is known", CUSTOM)
+            return
+        params = op.params
+        swapped = dict(params, split_axis=params["concat_axis"], concat_axis=params["split_axis"])
+        yield _exchange(op, ALL, lambda y: op.apply(y, **swapped)[0])
+
+
+register(_ShardMap(), "shard_map")
+register(_Collective(), "psum psum_invariant pmax pmin reduce_scatter")
+register(_Permute(), "ppermute")
+register(_AllToAll(), "all_to_all")

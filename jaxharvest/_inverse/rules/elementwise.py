@@ -1,0 +1,235 @@
+"""Operations that work on each element by itself."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.nn import log_sigmoid
+
+from ..graph import Op, Var
+from ..intervals import bounds, zeros
+from ..links import Axes, Link
+from ..masks import ALL, Mask
+from ..matrices import precise
+from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..run import Cell, Run
+from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
+
+
+class Elementwise(Rule):
+    broadcasts = True
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        for i, operand in enumerate(op.ins):
+            yield i, 0, Axes.aligned(operand.shape, op.out.shape)
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return [functools.reduce(Mask.__and__, map(known, op.ins))]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        return [wanted[0] if var.live else ALL for var in op.ins]
+
+
+class _Lossy(Elementwise):
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
+        yield Obstacle(op, True, "it maps many values to one", remedy)
+
+
+class _Complex(Elementwise):
+    """No step solves for a complex number, but a region may pass through some."""
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        yield Obstacle(op, False, "complex values invert only within a linear map", CUSTOM)
+
+
+class _Invertible(Elementwise):
+    def filler(self, op: Op) -> float | None:
+        point = UNARY[op.name].point if op.name in UNARY else None
+        return point[0] if point and op.name == "acosh" else 0.5
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        if op.name == "div":
+            return not unknown[1] and jnp.issubdtype(op.out.dtype, jnp.inexact)
+        return op.name == "neg" or (op.name == "integer_pow" and op.params["y"] == 1)
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        for i, var in enumerate(op.ins):
+            others = [state.known(v) for j, v in enumerate(op.ins) if j != i]
+            mask = functools.reduce(Mask.__and__, others, state.credit(op.out) - state.known(var))
+            if mask:
+                yield _step(op, i, mask, state)
+        unknown = [state.credit(op.out) - state.known(var) for var in op.ins]
+        if sum(map(bool, unknown)) > 1:
+            reason = (
+                "more than one of its operands is unknown, and they are not linear in one value"
+            )
+            yield Obstacle(op, False, reason, CUSTOM)
+
+
+class _Additive(_Invertible):
+    def filler(self, op: Op) -> float | None:
+        return None
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
+
+
+class _Product(_Additive):
+    """A factor of zero makes the other one irrelevant."""
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        (result,) = super().forward(op, known)
+        for factor in op.ins:
+            if known(factor) - result:
+                result |= known(factor) & zeros(factor, known)
+        return [result]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        cut = [known(factor) & zeros(factor, known) for factor in op.ins]
+        # Where both are zero, the first one serves.
+        spared = [cut[1] - cut[0], cut[0]]
+        return [wanted[0] - s if v.live else ALL for v, s in zip(op.ins, spared, strict=True)]
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not unknown[0] & unknown[1]
+
+
+def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
+    x, y, known = op.ins[i], op.out, [var for j, var in enumerate(op.ins) if j != i]
+    f = UNARY.get(op.name) or CHOOSERS[op.name](op, i, mask)
+    if isinstance(f, Obstacle):
+        return f
+    if not jnp.issubdtype(x.dtype, jnp.floating) and f.point is not None:
+        return not_onto(op)
+    reads: list[Part] = [(var, mask if var.live else ALL) for var in known]
+    log_scale = _log_abs(known[0], mask, state.known, reads) if f.scale else None
+    solver = _Solver(op, i, mask, f, log_scale)
+    return Step([op], [(y, mask)], [(x, mask)], solver.solve, solver.measure, reads)
+
+
+class _Solver:
+    def __init__(self, op: Op, i: int, mask: Mask, f: Bijection, log_scale: Any) -> None:
+        self._op, self._i, self._mask, self._f, self._log_scale = op, i, mask, f, log_scale
+        self._known = [var for j, var in enumerate(op.ins) if j != i]
+
+    def solve(self, run: Run) -> None:
+        op, f = self._op, self._f
+        y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
+        ok = self._check(run, f.image, y, known, f"The value is outside the range of {op}.")
+        if run.mode.mends and f.point:
+            finite = jnp.isfinite(f.inverse(*lax.stop_gradient([y, *known])))
+            run.require(finite, "")
+            y, *known = _swapped(finite & ok, [y, *known], f.point[1:])
+        x = f.inverse(y, *known)
+        terms = self._record(run, x, y, known, op.out)
+        run.write(op.ins[self._i], Cell(x, terms), self._mask)
+
+    def measure(self, run: Run) -> None:
+        op, f, i = self._op, self._f, self._i
+        args = [run.read(var) for var in (op.ins[i], *self._known)]
+        x, *known = self._filled(run, args, 0)
+        ok = self._check(run, f.source, x, known, f"The value is outside the domain of {op}.")
+        if run.mode.mends and f.point and ok is not True:
+            point = (f.point[0], *f.point[2:])
+            args, (x, *known) = _swapped(ok, args, point), _swapped(ok, [x, *known], point)
+        run.evaluate(op, [*args[1 : i + 1], args[0], *args[i + 1 :]])
+        (y,) = self._filled(run, [run.read(op.out)], 1)
+        terms = self._record(run, x, y, known, op.ins[i])
+        if terms is not None:
+            run.hand_on(op.out, terms, self._mask)
+
+    def _filled(self, run: Run, values: list[Any], side: int) -> list[Any]:
+        """x or y, and the known operands, with harmless values outside the mask."""
+        if (point := self._f.point) is None:
+            return values
+        pairs = zip(values, (point[side], *point[2:]), strict=False)
+        return [run.where(self._mask, precise(value), safe) for value, safe in pairs]
+
+    def _check(self, run: Run, inside: Any, value: Any, known: list[Any], failure: str) -> Any:
+        ok = True
+        if self._f.usable:
+            ok = self._f.usable(*known)
+            run.require(ok, f"An operand of {self._op} is zero, or keeps it from being injective.")
+        if inside:
+            run.require(valid := inside(value, *known), failure)
+            ok &= valid
+        return ok
+
+    def _record(self, run: Run, x: Any, y: Any, known: list[Any], source: Var) -> Any:
+        """Takes the log-slope. Returns the terms to hand on, if they travel with the elements."""
+        f, terms = self._f, []
+        if run.mode.log_det and f.log_slope:
+            terms.append(f.log_slope(*map(run.real, (x, y, *known))))
+        if run.mode.log_det and f.scale:
+            log_scale = self._log_scale(run)
+            terms.append(log_scale if f.scale > 0 else -log_scale)
+        if run.mode.per_element:
+            return sum((run.where(self._mask, t, 0) for t in terms), run.terms(source))
+        for term in terms:
+            run.add(self._op, term, self._op.out.shape, self._mask)
+        return None
+
+
+def _swapped(ok: Any, values: Sequence[Any], point: Sequence[Any]) -> list[Any]:
+    safe = (jnp.asarray(p, jnp.result_type(v)) for v, p in zip(values, point, strict=True))
+    return [jnp.where(ok, value, p) for value, p in zip(values, safe, strict=True)]
+
+
+_LOGS: dict[str, Callable[[Any], Any]] = {
+    "exp": lambda s: s,
+    "exp2": lambda s: LN2 * s,
+    "logistic": log_sigmoid,
+}
+_POWERS = {"mul": (1, 1), "div": (1, -1), "neg": (1,), "sqrt": (0.5,), "rsqrt": (-0.5,)}
+_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "pvary")
+
+
+def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int = 6) -> Any:
+    """Returns what computes log|var| in a run, without taking the logarithm of an exponential."""
+    op = var.producer if depth and var.shortcut is None else None
+    if (
+        op
+        and op.name in _RESHAPES
+        and known(op.ins[0]) is ALL
+        and not var.aval.sharding.mesh.explicit_axes
+    ):
+        inner = _log_abs(op.ins[0], ALL, known, reads, depth - 1)
+        return lambda run: run.apply(op, [jnp.broadcast_to(inner(run), op.ins[0].shape)])[0]
+    if op and op.name in (*_LOGS, *_POWERS) and not any(mask - known(v) for v in op.ins):
+        if op.name in _LOGS:
+            reads.append((op.ins[0], mask if op.ins[0].live else ALL))
+            return lambda run: _LOGS[op.name](run.real(run.read(op.ins[0])))
+        parts = [_log_abs(v, mask, known, reads, depth - 1) for v in op.ins]
+        return lambda run: sum(p * f(run) for p, f in zip(_POWERS[op.name], parts, strict=True))
+    reads.append((var, mask if var.live else ALL))
+    proved = mask is ALL and bounds(var).nonzero.all()
+
+    def plain(run: Run) -> Any:
+        # A zero is either outside the mask or caught by a guard, and must not spoil gradients.
+        value = run.real(run.read(var))
+        spared = proved or (mask is ALL and not run.mode.mends)
+        return log_abs(value if spared else jnp.where(value == 0, 1, value))
+
+    return plain
+
+
+register(_Invertible(), " ".join([*UNARY, *CHOOSERS]))
+register(_Additive(), "add add_any sub")
+register(_Product(), "mul")
+register(_Complex(), "real imag conj complex")
+register(
+    _Lossy(),
+    "floor ceil round sign rem reduce_precision is_finite eq ne lt le gt ge and or shift_left "
+    "shift_right_logical shift_right_arithmetic population_count clz bessel_i0e",
+)
+register(
+    Elementwise(),
+    "lgamma digamma polygamma igamma igammac zeta bessel_i1e regularized_incomplete_beta "
+    "nextafter polynomial",
+)

@@ -1,0 +1,417 @@
+"""Operations that mix the elements of vectors: products with a matrix, solves and running totals.
+
+Each rule undoes whole vectors at a time. What is left over goes to the solver of affine regions.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import matrices
+from ..constants import constant, evaluating
+from ..graph import Op, Var
+from ..intervals import zeros
+from ..links import Axes, Link
+from ..masks import ALL, Mask, Shape, ranked
+from ..matrices import Factor, Factors, precise
+from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..run import Cell, Run
+from .scalars import log_abs, not_onto
+
+
+def _whole_vectors(link: Link, x: Var, y: Var, state: State) -> tuple[Mask, Mask]:
+    """The vectors that are wholly unknown in `x` and wholly credited in `y`, in each."""
+    solved = ~link.pull(~(state.credit(y) & link.push(~state.known(x))))
+    return solved, link.push(solved)
+
+
+def _partly_known(op: Op) -> Obstacle:
+    return Obstacle(op, False, "only a part of its result is known", CUSTOM)
+
+
+def _merges(op: Op, reason: str) -> Obstacle:
+    return Obstacle(op, True, reason, "Return as many values as there are inputs.")
+
+
+class _Stack(NamedTuple):
+    """Views an array as `[matrix, element, vector]`, each of which stands for some of its axes."""
+
+    shape: Shape
+    matrix: Sequence[int]
+    element: Sequence[int]
+    groups: int = 1  # The elements fall into this many vectors, each with its own matrix.
+    rest: Sequence[int] = ()  # The order of the other axes, if it is not their own.
+
+    @property
+    def _order(self) -> list[int]:
+        first = [*self.matrix, *self.element, *self.rest]
+        return first + [axis for axis in range(len(self.shape)) if axis not in first]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.element) // self.groups
+
+    def of(self, array: Any) -> Any:
+        count = math.prod(self.shape[axis] for axis in self.matrix) * self.groups
+        return array.transpose(self._order).reshape(count, self.length, -1)
+
+    def back(self, stack: Any) -> Any:
+        order = self._order
+        return stack.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+class _System(NamedTuple):
+    """`y = A x`, where `matrix` takes the value of `a` to a stack of matrices."""
+
+    op: Op
+    x: Var
+    a: Var
+    xs: _Stack
+    ys: _Stack
+    matrix: Callable[[Any], Any]
+    how: Factor | None = None
+
+    def steps(self, link: Link, state: State) -> Iterator[Step | Obstacle]:
+        op = self.op
+        if not jnp.issubdtype(self.x.dtype, jnp.floating):
+            yield not_onto(op)
+        elif self.xs.length > self.ys.length:
+            yield _merges(op, f"it maps {self.xs.length} numbers to {self.ys.length}")
+        elif (
+            self.xs.length == 1
+            or self.xs.length < self.ys.length
+            or not (masks := _whole_vectors(link, self.x, op.out, state))[0]
+        ):
+            yield _partly_known(op)
+        else:
+            yield self._step(*masks, self.how or self._structure(state))
+
+    def _structure(self, state: State) -> Factor:
+        zero = zeros(self.a, state.known).surely
+        nonzero = ~self.matrix(zero.bits(self.a.shape)) if zero else None
+        for lower, beyond in ((True, np.triu), (False, np.tril)) if nonzero is not None else ():
+            if not beyond(nonzero, 1 if lower else -1).any():
+                return functools.partial(matrices.triangular, lower=lower)
+        return matrices.factor
+
+    def _step(self, solved: Mask, spent: Mask, how: Factor) -> Step | Obstacle:
+        op, settled = self.op, None
+        if solved is ALL and (value := constant(self.a)) is not None:
+            with evaluating():
+                settled = how(self._matrices(value))
+            if not np.all(np.asarray(settled.ok)):
+                return Obstacle(op, True, "its matrix is singular", "Check the matrix.")
+
+        def factors(run: Run) -> Factors:
+            vectors: Any = self.x.size // self.xs.length
+            active = None
+            if solved is not ALL:
+                vectors = self.xs.of(jnp.broadcast_to(solved.array(run.read), self.x.shape))
+                vectors = vectors[:, 0].sum(-1)
+                active = vectors > 0
+            failure = f"The matrix of {op} is singular."
+            found = settled or matrices.guarded(
+                run, how, self._matrices(run.read(self.a)), active, failure
+            )
+            if run.mode.log_det:
+                each = vectors // len(found.log_det) if active is None else run.real(vectors)
+                run.add(op, run.real(found.log_det) * each)
+            return found
+
+        def solve(run: Run) -> None:
+            found, y = factors(run), self.ys.of(precise(run.read(op.out)))
+            run.write(
+                self.x, Cell(self.xs.back(found.solve(y.astype(found.log_det.dtype)))), solved
+            )
+
+        def measure(run: Run) -> None:
+            run.evaluate(op)
+            factors(run)
+
+        parts: list[Part] = [(self.a, ALL)]
+        return Step([op], [(op.out, spent)], [(self.x, solved)], solve, measure, parts, mixes=True)
+
+    def _matrices(self, a: Any) -> Any:
+        dtype = jnp.promote_types(self.op.out.dtype, jnp.float32)
+        return self.matrix(jnp.asarray(a, dtype))
+
+
+class _Bilinear(Rule):
+    def filler(self, op: Op) -> float | None:
+        return None
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not all(unknown)
+
+    def _both_unknown(self, op: Op) -> Obstacle:
+        return Obstacle(op, False, "both of its operands depend on the unknown value", CUSTOM)
+
+
+class _Dot(_Bilinear):
+    def _axes(self, op: Op) -> tuple[list[list[int]], list[int]]:
+        """Numbers the axes of the operands and of the result, as `einsum` takes them."""
+        summed, batch = op.params["dimension_numbers"]
+        rank = len(op.out.shape)
+        free = iter(range(len(batch[0]), rank))
+        operands = []
+        for var, own_summed, own_batch in zip(op.ins, summed, batch, strict=True):
+            fixed = {axis: i for i, axis in enumerate(own_batch)}
+            fixed |= {axis: rank + i for i, axis in enumerate(own_summed)}
+            operands.append([fixed[a] if a in fixed else next(free) for a in range(len(var.shape))])
+        return operands, list(range(rank))
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        operands, result = self._axes(op)
+        for i, (var, axes) in enumerate(zip(op.ins, operands, strict=True)):
+            yield i, 0, Axes(var.shape, op.out.shape, [a if a in result else None for a in axes])
+
+    def _sparse(self, op: Op, known: Known) -> tuple[int, np.ndarray] | None:
+        """If one operand is known and has zeros, the other's index, and where it has none."""
+        for i, var in enumerate(op.ins):
+            if known(var) is ALL and (zero := zeros(var, known).surely):
+                return 1 - i, _counts(~zero, var)
+        return None
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        (result,) = super().forward(op, known)
+        if sparse := self._sparse(op, known):
+            (i, nonzero), (axes, out) = sparse, self._axes(op)
+            unknown = _counts(~known(op.ins[i]), op.ins[i])
+            result |= Mask.where(
+                np.einsum(unknown, axes[i], nonzero, axes[1 - i], out, optimize=True) == 0
+            )
+        return [result]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        needs = super().needs(op, wanted, known)
+        if sparse := self._sparse(op, known):
+            (i, nonzero), (axes, out) = sparse, self._axes(op)
+            used = np.einsum(
+                _counts(wanted[0], op.out), out, nonzero, axes[1 - i], axes[i], optimize=True
+            )
+            needs[i] &= Mask.where(used > 0)
+            needs[1 - i] = ALL
+        return needs
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        unknown = [i for i, var in enumerate(op.ins) if state.known(var) is not ALL]
+        if len(unknown) > 1:
+            yield self._both_unknown(op)
+            return
+        (i,), (summed, batch) = unknown, op.params["dimension_numbers"]
+        x, a, (axes, out) = op.ins[i], op.ins[1 - i], self._axes(op)
+        free = [axis for axis in range(len(a.shape)) if axis not in (*summed[1 - i], *batch[1 - i])]
+        xs = _Stack(x.shape, batch[i], summed[i])
+        ys = _Stack(op.out.shape, out[: len(batch[i])], [axes[1 - i][axis] for axis in free])
+        order = [*batch[1 - i], *free, *summed[1 - i]]
+        matrix = lambda a: a.transpose(order).reshape(-1, ys.length, xs.length)  # noqa: E731
+        yield from _System(op, x, a, xs, ys, matrix).steps(self.links(op)[i][2], state)
+
+
+def _counts(mask: Mask, var: Var) -> np.ndarray:
+    return ranked(mask.possibly.table[..., 0], len(var.shape)).astype(np.float32)
+
+
+class _Convolution(_Bilinear):
+    def _is_pointwise(self, op: Op) -> bool:
+        params = op.params
+        _, kernel, _ = params["dimension_numbers"]
+        sizes = [*(op.ins[1].shape[axis] for axis in kernel[2:]), params["batch_group_count"]]
+        steps = [*params["window_strides"], *params["lhs_dilation"]]
+        return set(sizes + steps) == {1} and not np.any(params["padding"])
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        (x, kernel), (inner, _, outer) = op.ins, op.params["dimension_numbers"]
+        kept = dict(zip(inner[2:], outer[2:], strict=True)) if self._is_pointwise(op) else {}
+        if op.params["batch_group_count"] == 1:
+            kept[inner[0]] = outer[0]
+        if op.params["feature_group_count"] == x.shape[inner[1]] == op.out.shape[outer[1]]:
+            kept[inner[1]] = outer[1]
+        yield 0, 0, Axes(x.shape, op.out.shape, [kept.get(axis) for axis in range(len(x.shape))])
+        yield 1, 0, Axes.dense(kernel.shape, op.out.shape)
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        (x, a), (inner, kernel, outer) = op.ins, op.params["dimension_numbers"]
+        if state.known(a) is not ALL and state.known(x) is not ALL:
+            yield self._both_unknown(op)
+        elif state.known(a) is not ALL or not self._is_pointwise(op):
+            yield Obstacle(
+                op, False, "its result has fewer known values than it has unknown", CUSTOM
+            )
+        else:
+            groups = op.params["feature_group_count"]
+            xs = _Stack(x.shape, [], [inner[1]], groups, [inner[0], *inner[2:]])
+            ys = _Stack(op.out.shape, [], [outer[1]], groups, [outer[0], *outer[2:]])
+            matrix = lambda a: a.transpose(kernel).reshape(groups, ys.length, xs.length)  # noqa: E731
+            yield from _System(op, x, a, xs, ys, matrix).steps(self.links(op)[0][2], state)
+
+
+class _TriangularSolve(_Bilinear):
+    def filler(self, op: Op) -> float | None:
+        return 0.5
+
+    def _axis(self, op: Op) -> int:
+        return len(op.out.shape) - 1 - op.params["left_side"]
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        (a, b), rank = op.ins, len(op.out.shape)
+        yield 0, 0, Axes.aligned(a.shape, b.shape, [rank - 2, rank - 1])
+        yield 1, 0, Axes.aligned(b.shape, b.shape, [self._axis(op)])
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not unknown[0]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        (a, b), params, size = op.ins, op.params, op.ins[0].shape[-1]
+        if state.known(a) is not ALL:
+            yield Obstacle(op, False, "its matrix depends on the unknown value", CUSTOM)
+            return
+
+        def matrix(a: Any) -> Any:
+            a = (jnp.tril if params["lower"] else jnp.triu)(a.reshape(-1, size, size))
+            a = jnp.where(np.eye(size, dtype=bool), 1, a) if params["unit_diagonal"] else a
+            return a if params["transpose_a"] != params["left_side"] else a.mT
+
+        stack = _Stack(b.shape, range(len(b.shape) - 2), [self._axis(op)])
+        system = _System(op, b, a, stack, stack, matrix, matrices.inverted)
+        yield from system.steps(self.links(op)[1][2], state)
+
+
+class _Reduction(Rule):
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        kept = iter(range(len(op.out.shape)))
+        shape = op.ins[0].shape
+        axes = [None if axis in op.params["axes"] else next(kept) for axis in range(len(shape))]
+        yield 0, 0, Axes(shape, op.out.shape, axes)
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return op.name == "reduce_sum"
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        yield _merges(op, "it merges several unknown elements into one")
+
+
+class _Fourier(Rule):
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        rank = len(op.out.shape)
+        mixed = range(rank - len(op.params["fft_lengths"]), rank)
+        yield 0, 0, Axes.aligned(op.ins[0].shape, op.out.shape, mixed)
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
+
+
+class _Window(Rule):
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
+
+
+class _Ordering(Rule):
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        yield Obstacle(op, True, "it forgets the order of its operand", "Leave it out. " + CUSTOM)
+
+
+class _Total(NamedTuple):
+    """A running total, from which each element follows given the total before it.
+
+    Attributes:
+        log_slope: From the element, its total and the one before.
+    """
+
+    start: float
+    element: Callable[[Any, Any], Any]
+    log_slope: Callable[[Any, Any, Any], Any] | None = None
+    valid: Callable[[Any, Any], Any] | None = None
+
+
+_TOTALS = {
+    "cumsum": _Total(0, lambda y, before: y - before),
+    "cumprod": _Total(
+        1,
+        lambda y, before: y / before,
+        lambda x, y, before: log_abs(before),
+        lambda y, before: before != 0,
+    ),
+    "cumlogsumexp": _Total(
+        -np.inf,
+        lambda y, before: y + jnp.log(-jnp.expm1(before - y)),
+        lambda x, y, before: x - y,
+        lambda y, before: y > before,
+    ),
+}
+
+
+class _Cumulative(Rule):
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        yield 0, 0, Axes.aligned(op.out.shape, op.out.shape, [op.params["axis"]])
+
+    def _running(self, op: Op, how: np.ufunc, mask: Mask, backwards: bool) -> Mask:
+        axis = op.params["axis"]
+        flips = axis if backwards != op.params["reverse"] else ()
+        bits = np.flip(ranked(mask.table[..., 0], len(op.out.shape)), flips)
+        return Mask.where(np.flip(how.accumulate(bits, axis), flips))
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        prefix = self._running(op, np.logical_and, known(op.ins[0]).surely, False)
+        return [super().forward(op, known)[0] | prefix]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        prefix = self._running(op, np.logical_or, wanted[0].possibly, True)
+        return [super().needs(op, wanted, known)[0] & prefix]
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return op.name == "cumsum"
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        (x,), y, total = op.ins, op.out, _TOTALS.get(op.name)
+        solved, _ = _whole_vectors(self.links(op)[0][2], x, y, state)
+        if total is None:
+            yield Obstacle(op, True, "it forgets the elements that set no record", CUSTOM)
+        elif total.valid and not jnp.issubdtype(x.dtype, jnp.floating):
+            yield not_onto(op)
+        elif not solved:
+            yield _partly_known(op)
+        else:
+            solver = functools.partial(_undo_total, op, total, solved)
+            ways = (functools.partial(solver, way) for way in (True, False))
+            yield Step([op], [(y, solved)], [(x, solved)], *ways, mixes=True)
+
+
+def _undo_total(op: Op, total: _Total, mask: Mask, solves: bool, run: Run) -> None:
+    (x,), axis, reverse = op.ins, op.params["axis"], op.params["reverse"]
+    if not solves:
+        run.evaluate(op)
+    y = run.read(op.out)
+    y = precise(y) if jnp.issubdtype(x.dtype, jnp.floating) else y
+    shift = [
+        ((-1, 1, 0) if reverse else (1, -1, 0)) if a == axis else (0, 0, 0) for a in range(y.ndim)
+    ]
+    before = lax.pad(y, np.array(total.start, y.dtype), shift)
+    if total.valid and (solves or op.name == "cumprod"):
+        y, before = run.where(mask, y, 2.0), run.where(mask, before, 1.0)
+        run.require(ok := total.valid(y, before), f"The value is outside the range of {op}.")
+        if run.mode.mends:
+            y, before = jnp.where(ok, y, 2.0), jnp.where(ok, before, 1.0)
+    element = total.element(y, before) if solves else run.read(x)
+    if total.log_slope and run.mode.log_det:
+        run.add(op, total.log_slope(*map(run.real, (element, y, before))), x.shape, mask)
+    if solves:
+        run.write(x, Cell(element), mask)
+
+
+register(_Dot(), "dot_general")
+register(_Convolution(), "conv_general_dilated")
+register(_TriangularSolve(), "triangular_solve")
+register(
+    _Reduction(), "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor"
+)
+register(_Reduction(), "argmax argmin")
+register(_Fourier(), "fft")
+register(_Window(), "reduce_window_sum")
+register(_Ordering(), "sort top_k")
+register(_Cumulative(), "cumsum cumprod cumlogsumexp cummax cummin")

@@ -1,0 +1,285 @@
+"""The rule for a function with a `custom_inverse`. Credit goes by the marker, never by the body."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _compat
+from ..._errors import NonInvertibleError, UsageError
+from .. import matrices
+from ..blocks import Blocks, Components, flatten, unflatten
+from ..custom import Recipe
+from ..effects import muted
+from ..graph import Graph, Op, Var
+from ..links import Axes, Link
+from ..masks import ALL, NONE
+from ..plan import plan
+from ..rule import Obstacle, Rule, State, Step, register, rule_of
+from ..run import Cell, Run, conform
+from ..schedule import Plan
+from .bodies import body_of, distinct, failure
+
+
+class _Marker(Rule):
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        for j, var in enumerate(op.outs):
+            yield op.params["count"] + j, j, Axes.aligned(var.shape, var.shape)
+
+    def filler(self, op: Op) -> float | None:
+        return None
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        recipe: Recipe = op.params["recipe"]
+        operands = op.ins[: op.params["count"]]
+        unknown = [state.known(var) is not ALL for var in operands]
+        if not any(unknown):
+            return
+        if any(unknown[: recipe.closure]):
+            reason = f"{recipe} closes over a value that is not known"
+            yield Obstacle(op, False, reason, "Pass that value as an argument.")
+            return
+        try:
+            yield _Custom(op, operands, unknown).step(state)
+        except NonInvertibleError as error:
+            reason = f"{recipe} declined" + (f": {str(error).rstrip('.')}" if str(error) else "")
+            yield Obstacle(op, False, reason, "Make more of its arguments known.")
+
+
+class _Custom:
+    def __init__(self, op: Op, operands: list[Var], unknown: list[bool]) -> None:
+        self._op, self._operands, self._unknown = op, operands, unknown
+        self._recipe: Recipe = op.params["recipe"]
+        xs, self._terms = self._shapes()
+        self._given_inverse = xs is not None
+        solved = [u and (xs is None or xs[i] is not None) for i, u in enumerate(unknown)]
+        self._places = [i for i, s in enumerate(solved) if s]
+        self._xs = [operands[i] for i in self._places]
+        for i in self._places if xs else ():
+            if xs[i].shape != operands[i].shape:
+                raise UsageError(
+                    f"The value from {self._recipe} has the shape {xs[i].shape}, but the "
+                    f"argument has {operands[i].shape}."
+                )
+        self._mask = ALL
+        self._plan: Plan | None = None
+        self._blocks: Blocks | None = None
+
+    def _shapes(self) -> Any:
+        avals = [None if u else v.aval for v, u in zip(self._operands, self._unknown, strict=True)]
+        known, found = [aval for aval in avals if aval is not None], []
+
+        def call(*args: Any) -> list[Any]:
+            given = iter(args)
+            results = self._recipe.backward([aval and next(given) for aval in avals], list(given))
+            found.append(jax.tree.map(lambda x: jax.typeof(jnp.asarray(x)), results))
+            return []
+
+        with self._op.origin.entered():
+            if not all(
+                map(
+                    _compat.is_alive,
+                    _compat.trace(call, [*known, *(y.aval for y in self._op.outs)]).consts,
+                )
+            ):
+                raise UsageError(
+                    f"The rule that is {self._recipe} closes over a value that the inverted function "
+                    "computes. Pass that value as an argument."
+                )
+        return found[0]
+
+    def _body(self) -> Graph:
+        if "body" not in self._op.memo.setdefault(tuple(self._unknown), {}):
+            inputs = [
+                Var(var.aval, unknown, outer=var, is_copy=not unknown, spread=var.spread)
+                for var, unknown in zip(self._operands, self._unknown, strict=True)
+            ]
+            with self._op.origin.entered():
+                jaxpr = muted(_compat.trace(self._recipe.forward, [v.aval for v in inputs]))
+            self._op.memo[tuple(self._unknown)]["body"] = body_of(self._op, jaxpr, inputs)
+        return self._op.memo[tuple(self._unknown)]["body"]
+
+    def step(self, state: State) -> Step | Obstacle:
+        op, recipe = self._op, self._recipe
+        if not self._xs:
+            return Obstacle(
+                op, False, f"{recipe} solves for nothing", "Make more of its arguments known."
+            )
+        spends, solves = (
+            [(y, state.credit(y)) for y in op.outs],
+            [(x, ~state.known(x)) for x in self._xs],
+        )
+        if not all(state.known(y) is ALL for y in op.outs) or any(map(state.known, self._xs)):
+            self._mask = state.credit(op.out) & solves[0][1]
+            if not (self._mask and self._is_elementwise()):
+                reason = f"{recipe} needs its whole result, and only a part is known"
+                return Obstacle(op, False, reason, "Apply it only to the elements that it changes.")
+            spends, solves = [(op.out, self._mask)], [(self._xs[0], self._mask)]
+        if obstacle := self._derive():
+            return obstacle
+        shapes = [term.shape for term in self._terms or ()]
+        apart = (
+            shapes == [x.shape for x in self._xs] == [y.shape for y in op.outs] and len(shapes) == 1
+        )
+        spent, solved = (sum(mask.count(v.shape) for v, mask in own) for own in (spends, solves))
+        return Step(
+            [op],
+            spends,
+            solves,
+            self._solve,
+            self._measure,
+            [
+                (var, ALL)
+                for var, unknown in zip(self._operands, self._unknown, strict=True)
+                if not unknown
+            ]
+            + [(y, ALL) for y in op.outs if state.known(y) is ALL and state.credit(y) is not ALL],
+            mixes=not (apart or (self._terms is None and self._is_elementwise())),
+            wastes=not distinct(solves) or (self._terms is None and spent != solved),
+        )
+
+    def _is_elementwise(self) -> bool:
+        if [x.shape for x in self._xs] != [y.shape for y in self._op.outs] or len(self._xs) != 1:
+            return False
+        if self._terms is not None and [t.shape for t in self._terms] != [self._op.out.shape]:
+            return False
+        blocks = self._structure()
+        return blocks.width == 1 and np.array_equal(blocks.rows, blocks.columns)
+
+    def _structure(self) -> Blocks:
+        if self._blocks is None:
+            body, components = self._body(), Components()
+            for op in body.ops:
+                components.join(
+                    op, *([ALL if v.live else NONE for v in own] for own in (op.ins, op.outs))
+                )
+            inputs = [body.inputs[i] for i in self._places]
+            self._blocks = Blocks(
+                *(components.labels(dict.fromkeys(own, ALL)) for own in (body.outputs, inputs))
+            )
+        return self._blocks
+
+    def _derive(self) -> Obstacle | None:
+        """Plans the body, for what the user left out."""
+        if self._given_inverse and self._terms is not None:
+            return None
+        known = [NONE if unknown else ALL for unknown in self._unknown]
+        found = plan(self._body(), known, [ALL] * len(self._op.outs))
+        if not self._given_inverse and not found.complete:
+            return failure(self._op, [found], "it has a log-determinant but no inverse")
+        # The body's steps need not be in range on elements that are only filled in.
+        self._plan = (
+            found if found.complete and (self._mask is ALL or not self._given_inverse) else None
+        )
+        return None
+
+    def _known(self, run: Run) -> list[Any]:
+        pairs = zip(self._operands, self._unknown, strict=True)
+        return [None if unknown else run.read(var) for var, unknown in pairs]
+
+    def _with(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        operands = [run.read(var) for var in self._operands]
+        for i, x in zip(self._places, xs, strict=True):
+            operands[i] = conform(x, self._operands[i])
+        return operands
+
+    def _harmless(self, run: Run) -> Sequence[Any]:
+        """A result to put in place of unknown or invalid ones."""
+        return lax.stop_gradient(self._forward(run, [0.5] * len(self._xs)))
+
+    def _forward(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        """Evaluates the body so that autodiff gives its true slopes."""
+        body = self._body()
+        values = dict(zip(body.inputs, self._with(run, xs), strict=True))
+        for op in body.ops:
+            args = [values.get(var, var.value) for var in op.ins]
+            outs = (
+                rule_of(op).linear(op, run, args)
+                if any(v.live for v in op.ins)
+                else run.apply(op, args)
+            )
+            values.update(zip(op.outs, outs, strict=True))
+        return [values[var] for var in body.outputs]
+
+    def _solve(self, run: Run) -> None:
+        op, ys = self._op, [run.read(y) for y in self._op.outs]
+        if self._mask is not ALL:
+            ys = [run.where(self._mask, ys[0], self._harmless(run)[0])]
+        if self._given_inverse and run.mode.mends:
+            xs, _ = self._recipe.backward(
+                lax.stop_gradient(self._known(run)), lax.stop_gradient(ys)
+            )
+            ok = jnp.all(jnp.isfinite(flatten([xs[i] for i in self._places])))
+            run.require(ok, "")
+            ys = [jnp.where(ok, y, safe) for y, safe in zip(ys, self._harmless(run), strict=True)]
+        xs, terms = self._recipe.backward(self._known(run), ys)
+        if xs is None:
+            assert self._plan is not None
+            mode = run.mode._replace(log_det=False, per_element=False)
+            known = [None if x is None else Cell(x) for x in self._known(run)]
+            inner = self._plan.solve(mode, known, list(map(Cell, ys)))
+            run.absorb(inner.ledger(), inner.is_guarded)
+            xs = [inner.read(var) for var in self._plan.graph.inputs]
+        xs = [xs[i] for i in self._places]
+        handed = self._record(run, xs, terms, op.out)
+        for var, x in zip(self._xs, xs, strict=True):
+            run.write(var, Cell(x, handed), self._mask)
+
+    def _measure(self, run: Run) -> None:
+        op = self._op
+        run.evaluate(op)
+        xs, ys = [run.read(x) for x in self._xs], [run.read(y) for y in op.outs]
+        if self._mask is not ALL:
+            xs, ys = (
+                [run.where(self._mask, xs[0], 0.5)],
+                [run.where(self._mask, ys[0], self._harmless(run)[0])],
+            )
+        terms = None if self._terms is None else self._recipe.backward(self._known(run), ys)[1]
+        if (handed := self._record(run, xs, terms, self._xs[0])) is not None:
+            run.hand_on(op.out, handed, self._mask)
+
+    def _record(self, run: Run, xs: Sequence[Any], ildjs: Sequence[Any] | None, source: Var) -> Any:
+        if not run.mode.log_det:
+            return None
+        terms = self._derived(run, xs) if ildjs is None else [-run.real(term) for term in ildjs]
+        if run.mode.per_element:
+            return run.terms(source) + run.where(self._mask, terms[0], 0)
+        for term in terms:
+            run.add(self._op, term, mask=self._mask)
+        return None
+
+    def _derived(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        op = self._op
+        if self._plan is not None and not self._plan.surplus:
+            ins = [Cell(x) for x in self._with(run, xs)]
+            inner = self._plan.measure(run.mode, ins)
+            run.absorb(inner.ledger(), inner.is_guarded)
+            return [inner.terms(self._plan.graph.outputs[0])] if run.mode.per_element else []
+        blocks = self._structure()
+        excess = blocks.too_large(max(v.size for op in self._body().ops for v in op.outs))
+        if excess or not blocks.is_square:
+            raise NonInvertibleError(
+                f"Cannot derive the log-determinant for {self._recipe}: "
+                f"{excess or 'its Jacobian is not square'}. Give it an `f_ildj`."
+            )
+
+        def f(flat: Any) -> Any:
+            return matrices.precise(flatten(self._forward(run, unflatten(flat, self._xs))))
+
+        try:
+            jacobians = blocks.jacobians(f, matrices.precise(flatten(xs)))
+        except (ValueError, NotImplementedError) as error:
+            raise NonInvertibleError(
+                f"Cannot derive the log-determinant for {self._recipe}, since JAX cannot "
+                "differentiate the function. Give it an `f_ildj`."
+            ) from error
+        terms = [matrices.factor(jacobian).log_det for jacobian in jacobians]
+        if not self._is_elementwise():
+            return terms
+        return [blocks.by_column([terms[0][:, None]]).reshape(op.out.shape)]
+
+
+register(_Marker(), "custom_inverse")

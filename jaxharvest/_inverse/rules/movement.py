@@ -1,0 +1,372 @@
+"""Operations that only copy elements. Their log-determinant is zero.
+
+They share one rule: run the operation on the elements' numbers, and see where each one lands.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..constants import RETYPING, branch_index, cases, constant, evaluating
+from ..graph import Op, Var
+from ..links import Axes, Copies, Link, ids
+from ..masks import ALL, NONE, Mask
+from ..pieces import bounding_box, crop, rearrangement
+from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..run import Cell, Run, conform
+from .elementwise import Elementwise
+from .scalars import not_onto
+
+
+class Copying(Rule):
+    def filler(self, op: Op) -> float | None:
+        return None
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return self.is_movement(op, unknown)
+
+
+def _each(f: Callable[[Any], Any], cell: Cell) -> Cell:
+    return Cell(f(cell.value), None if cell.terms is None else f(cell.terms))
+
+
+def passing(op: Op, pairs: Sequence[tuple[Var, Var, Mask]], reads: Sequence[Part] = ()) -> Step:
+    """A step in which elements of results are those of operands, in the same places."""
+
+    def solve(run: Run) -> None:
+        for x, y, mask in pairs:
+            run.write(x, run.cell(y), mask)
+
+    def measure(run: Run) -> None:
+        run.evaluate(op)
+        for x, y, mask in pairs if run.mode.per_element else ():
+            run.hand_on(y, run.terms(x), mask)
+
+    spends, solves = ([(pair[side], pair[2]) for pair in pairs] for side in (1, 0))
+    return Step([op], spends, solves, solve, measure, reads)
+
+
+class _Identity(Copying):
+    """Each result is the operand in its place, but for its type or its layout."""
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        for i, (x, y) in enumerate(zip(op.ins, op.outs, strict=False)):
+            yield i, i, Axes.aligned(x.shape, y.shape)
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return [known(var) for var in op.ins]
+
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
+
+    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+        return [conform(x, var) for x, var in zip(args, op.outs, strict=False)]
+
+    def _pairs(self, op: Op, state: State) -> list[tuple[Var, Var, Mask]]:
+        pairs = {
+            x: (x, y, state.credit(y) - state.known(x))
+            for x, y in zip(op.ins, op.outs, strict=False)
+        }
+        return [pair for pair in pairs.values() if pair[2]]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        while pairs := self._pairs(op, state):
+            yield passing(op, pairs)
+
+
+class _Cast(_Identity):
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return jnp.issubdtype(op.out.dtype, jnp.inexact) and not self._obstacle(op)
+
+    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+        return run.apply(op, args)
+
+    def _obstacle(self, op: Op) -> Obstacle | None:
+        (x,), y = op.ins, op.out
+        floats = [jnp.issubdtype(var.dtype, jnp.inexact) for var in (x, y)]
+        if all(floats):
+            before, after = jnp.finfo(x.dtype), jnp.finfo(y.dtype)
+            keeps = after.nmant >= before.nmant and after.nexp >= before.nexp
+            # JAX's half-precision functions compute in float32, and cast back to their input's type.
+            if keeps or x.aval.weak_type or y.dtype in op.setting.widest:
+                return None
+        elif not floats[0] and (
+            floats[1] or y.dtype.itemsize > x.dtype.itemsize or x.dtype == bool
+        ):
+            return None if x.dtype == y.dtype else not_onto(op)
+        elif not floats[0] and y.dtype.itemsize == x.dtype.itemsize and y.dtype != bool:
+            return None
+        remedy = f"Leave the cast out, or give the input the type {y.dtype} to begin with."
+        return Obstacle(op, True, f"it rounds {x.dtype} to {y.dtype}", remedy)
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        if jnp.issubdtype(op.ins[0].dtype, jnp.complexfloating):
+            yield Obstacle(op, False, "complex values invert only within a linear map", CUSTOM)
+        elif obstacle := self._obstacle(op):
+            yield obstacle
+        else:
+            yield from super().backward(op, state)
+
+
+class _Sow(_Identity):
+    """Its operands may end in a predicate, and its results in a ticket."""
+
+    def _leaves(self, op: Op) -> int:
+        return op.params["sown"].tree.num_leaves if op.outs else 0
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        return (link for link in super().link(op) if link[0] < self._leaves(op))
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return [known(op.ins[i]) if i < self._leaves(op) else NONE for i in range(len(op.outs))]
+
+    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+        return [*args[: self._leaves(op)], *map(run.read, op.outs[self._leaves(op) :])]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        while pairs := self._pairs(op, state):
+            yield self._step(op, pairs, state)
+
+    def _step(self, op: Op, pairs: list[tuple[Var, Var, Mask]], state: State) -> Step:
+        sources = {x: y for x, y, _ in pairs}
+        others = [(x, state.known(x)) for x in op.ins if x not in sources]
+        made = [(y, ALL) for x, y in zip(op.ins, op.outs, strict=False) if state.known(x) is ALL]
+        made = [(y, mask) for y, mask in made if y in op.outs[: self._leaves(op)]]
+
+        def solve(run: Run) -> None:
+            outs = run.apply(op, [run.read(sources.get(x, x)) for x in op.ins])
+            planted = dict(zip(op.outs, outs, strict=True))
+            for y, _ in made:
+                run.write(y, Cell(planted[y], run.cell(y).terms))
+            for x, y, mask in pairs:
+                run.write(x, Cell(planted[y], run.cell(y).terms), mask)
+
+        step = passing(op, pairs)
+        step.solve, step.gives, step.consults = solve, made, others
+        return step
+
+
+class _Select(Copying, Elementwise):
+    def _shows(self, op: Op, known: Known) -> list[Mask] | None:
+        """Where each choice is the result, if the predicate is known."""
+        which, *choices = op.ins
+        table = cases(which)
+        if table is None or (table.key is not None and known(table.key) is not ALL):
+            table = branch_index(which, len(choices)) if known(which) is ALL else None
+        if table is None:
+            return None
+        if op.memo.get("key", op) is not table.key:
+            shows = [Mask.of(table.table == i, table.key, table.at) for i in range(len(choices))]
+            op.memo.update(key=table.key, shows=shows)
+        return op.memo["shows"]
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        if not known(op.ins[0]) or (shows := self._shows(op, known)) is None:
+            return super().forward(op, known)
+        parts = (shown & known(var) for shown, var in zip(shows, op.ins[1:], strict=True))
+        return [functools.reduce(Mask.__or__, parts) & known(op.ins[0])]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        which, *choices = super().needs(op, wanted, known)
+        shows = self._shows(op, known) or [ALL] * len(choices)
+        triples = zip(op.ins[1:], choices, shows, strict=True)
+        return [which, *(need & shown if var.live else need for var, need, shown in triples)]
+
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not unknown[0]
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        if (shows := self._shows(op, state.known)) is None:
+            reason = "its predicate depends on the value that is being solved for"
+            yield Obstacle(op, False, reason, CUSTOM)
+            return
+        for shown, var in zip(shows, op.ins[1:], strict=True):
+            if mask := (state.credit(op.out) & shown) - state.known(var):
+                yield passing(op, [(var, op.out, mask)], [(shown.key, ALL)] if shown.key else [])
+
+
+def _reshape(x: np.ndarray, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    new = tuple(set(range(len(shape))) - set(broadcast_dimensions))
+    return np.broadcast_to(np.expand_dims(x, new), shape)
+
+
+# JAX can run any of them on numbers, but would compile each.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "reshape": _reshape,
+    "slice": _slice,
+    "broadcast_in_dim": _broadcast,
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
+}
+
+# Which operands are indices.
+_INDICES = {
+    "gather": slice(1, 2),
+    "scatter": slice(1, 2),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+}
+
+
+class _Movement(Copying):
+    def _indices(self, op: Op) -> range:
+        return range(len(op.ins))[_INDICES.get(op.name, slice(0))]
+
+    def _is_static(self, op: Op) -> bool:
+        return all(constant(op.ins[i]) is not None for i in self._indices(op))
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        if not self._is_static(op):
+            yield from super().link(op)
+            return
+        data = [i for i in range(len(op.ins)) if i not in self._indices(op)]
+        starts = dict(zip(data, np.cumsum([0, *(op.ins[i].size for i in data)]), strict=False))
+        landed = functools.cache(lambda: self._land(op, starts))
+
+        def find(i: int, j: int) -> np.ndarray:
+            index = landed()[j] - np.int32(starts[i])
+            return (
+                index
+                if len(data) == 1
+                else np.where((index >= 0) & (index < op.ins[i].size), index, -1)
+            )
+
+        total = len(data) == 1 and op.name != "gather"
+        for i, operand in enumerate(op.ins):
+            for j, result in enumerate(op.outs):
+                shapes = operand.shape, result.shape
+                yield (
+                    i,
+                    j,
+                    Copies(*shapes, functools.partial(find, i, j), total)
+                    if i in starts
+                    else Axes.dense(*shapes),
+                )
+
+    def _land(self, op: Op, starts: dict[int, int]) -> list[np.ndarray]:
+        args = [
+            ids(v.shape, starts[i]) if i in starts else constant(v) for i, v in enumerate(op.ins)
+        ]
+        if op.name in _IN_NUMPY:
+            outs = _IN_NUMPY[op.name](*args, **op.params)
+            return list(map(np.asarray, outs if isinstance(outs, list) else [outs]))
+        params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
+        with evaluating():
+            outs = op.apply(*args, **params | ({"fill_value": -1} if op.name == "gather" else {}))
+        return list(map(np.asarray, outs))
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        if not any(map(known, op.ins)):
+            return [NONE] * len(op.outs)
+        return super().forward(op, known)
+
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not any(unknown[i] for i in self._indices(op))
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        if not self._is_static(op):
+            reason = "its indices are traced, and it is not a permutation of known indices"
+            if any(state.known(op.ins[i]) is not ALL for i in self._indices(op)):
+                reason = "its indices depend on the value that is being solved for"
+            yield Obstacle(op, False, reason, "Build the indices with NumPy. " + CUSTOM)
+            return
+        for i, j, link in self.links(op):
+            x, y = op.ins[i], op.outs[j]
+            if isinstance(link, Copies) and state.credit(y) and state.known(x) is not ALL:
+                if step := _whole(op, state) or _partial(op, x, y, link, state):
+                    yield step
+
+
+def _undo_whole(op: Op) -> Callable[[Any], Any] | None:
+    x, params = op.ins[0], op.params
+    if op.name == "transpose":
+        return lambda y: lax.transpose(y, np.argsort(params["permutation"]).tolist())
+    if op.name == "rev":
+        return lambda y: lax.rev(y, params["dimensions"])
+    reshapes = op.name in ("squeeze", "broadcast_in_dim") or (
+        op.name == "reshape" and params["dimensions"] is None
+    )
+    sharding = x.aval.sharding if x.aval.sharding.mesh.explicit_axes else None
+    return (
+        (lambda y: lax.reshape(y, x.shape, out_sharding=sharding))
+        if reshapes and x.size == op.out.size
+        else None
+    )
+
+
+def _whole(op: Op, state: State) -> Step | None:
+    """The commonest case needs no numbering."""
+    x, y, undo = op.ins[0], op.out, _undo_whole(op)
+    if undo is None or state.credit(y) is not ALL or state.known(x):
+        return None
+
+    def measure(run: Run) -> None:
+        run.evaluate(op)
+        if run.mode.per_element:
+            run.hand_on(y, run.apply(op, [run.terms(x)])[0], ALL)
+
+    return Step(
+        [op], [(y, ALL)], [(x, ALL)], lambda run: run.write(x, _each(undo, run.cell(y))), measure
+    )
+
+
+def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
+    solved, chosen = link.originals(state.credit(y) - link.push(state.known(x)))
+    if not solved:
+        return None
+    # Of several copies, one is spent.
+    used = np.zeros(y.size + 1, bool)
+    used[chosen] = True
+    spent = (state.credit(y) - link.push(state.known(x))) & Mask.where(used[:-1].reshape(y.shape))
+    box = bounding_box(chosen >= 0)
+    undo = rearrangement(y.shape, crop(chosen, box))
+
+    def solve(run: Run) -> None:
+        run.write(x, _each(undo, run.cell(y)), solved, box)
+
+    def measure(run: Run) -> None:
+        run.evaluate(op)
+        if run.mode.per_element:
+            run.hand_on(y, rearrangement(x.shape, link.index)(run.terms(x)), spent)
+
+    return Step([op], [(y, spent)], [(x, solved)], solve, measure)
+
+
+class _ScatterAdd(Copying):
+    """Left over when its indices are traced or repeat. Into known values, it may still permute."""
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not unknown[1]
+
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return op.name == "scatter-add" and not (
+            unknown[0] or unknown[1] or constant(op.ins[1]) is not None
+        )
+
+
+register(
+    _Identity(), " ".join([*RETYPING, "identity copy name stop_gradient optimization_barrier"])
+)
+register(_Identity(), "stage relayout with_memory_space_constraint mesh_cast")
+register(_Cast(), "convert_element_type")
+register(_Sow(), "sow")
+register(_Select(), "select_n")
+register(_Movement(), " ".join([*_IN_NUMPY, *_INDICES, "pad tile"]))
+register(_ScatterAdd(), "scatter-add scatter-sub")

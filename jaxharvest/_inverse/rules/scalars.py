@@ -1,0 +1,404 @@
+"""Functions of one number, and their inverses.
+
+Each log-slope is written in whichever of x and y is unbounded, so that it stays accurate where the
+other saturates. A function's other operands are known, and come last.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.nn import softplus
+from jax.scipy.special import ndtri
+
+from ..constants import fixed
+from ..graph import Op
+from ..intervals import bounds, holds
+from ..masks import Mask
+from ..rule import CUSTOM, Obstacle
+
+Formula = Callable[..., Any]
+
+
+class Bijection(NamedTuple):
+    """y = f(x, *known).
+
+    Attributes:
+        inverse: x, from y.
+        log_slope: log|dy/dx|, from x and y. None is zero.
+        image: Whether a y has a preimage. None is always.
+        source: Whether f is defined at an x.
+        point: An x, its y and the known operands, at which nothing goes wrong.
+        scale: The slope has the known operand to this power as a further factor.
+        usable: Whether the known operands make f injective.
+    """
+
+    inverse: Formula
+    log_slope: Formula | None = None
+    image: Formula | None = None
+    source: Formula | None = None
+    point: tuple[Any, ...] | None = (0.0, 0.0)
+    scale: int = 0
+    usable: Formula | None = None
+
+
+# From an operation, the index of its unknown operand, and the elements to solve for.
+Chooser = Callable[[Op, int, Mask], Bijection | Obstacle]
+
+LN2, PI = math.log(2), math.pi
+_LOG_ERF = math.log(2 / math.sqrt(PI))
+_LOG_NORMAL = -math.log(2 * PI) / 2
+
+
+def log_abs(x: Any) -> Any:
+    return jnp.log(jnp.abs(x))
+
+
+def _log_cosh(x: Any) -> Any:
+    return jnp.logaddexp(x, -x) - LN2  # With `abs`, the second derivative at 0 would be wrong.
+
+
+def _log_sinh(x: Any) -> Any:
+    return jnp.abs(x) + jnp.log(-jnp.expm1(-2 * jnp.abs(x))) - LN2
+
+
+def _log_logistic_slope(x: Any) -> Any:
+    return -softplus(x) - softplus(-x)
+
+
+def _logit(y: Any) -> Any:
+    return jnp.log(y) - jnp.log1p(-y)
+
+
+def _above(low: float) -> Formula:
+    return lambda x, *_: x > low
+
+
+def _at_least(low: float) -> Formula:
+    return lambda x, *_: x >= low
+
+
+def _inside(low: float, high: float) -> Formula:
+    return lambda x, *_: (x > low) & (x < high)
+
+
+def _within(low: float, high: float) -> Formula:
+    return lambda x, *_: (x >= low) & (x <= high)
+
+
+def _both_ways(f: Bijection, forward: Formula) -> tuple[Bijection, Bijection]:
+    """A function's entry, and that of its inverse."""
+    assert f.log_slope is not None and f.point is not None
+    log_slope = f.log_slope
+    return f, Bijection(forward, lambda x, y: -log_slope(y, x), f.source, f.image, f.point[::-1])
+
+
+UNARY: dict[str, Bijection] = {
+    "neg": Bijection(jnp.negative, point=None),
+    "not": Bijection(jnp.invert, point=None),
+    "sqrt": Bijection(jnp.square, lambda x, y: -jnp.log(2 * y), *[_at_least(0)] * 2, (1.0, 1.0)),
+    "rsqrt": Bijection(
+        lambda y: y**-2, lambda x, y: 3 * jnp.log(y) - LN2, *[_above(0)] * 2, (1.0, 1.0)
+    ),
+    "cbrt": Bijection(lambda y: y**3, lambda x, y: -2 * log_abs(y) - math.log(3), point=(1.0, 1.0)),
+    "atan": Bijection(jnp.tan, lambda x, y: -2 * jnp.log(_hypot(1, x)), _inside(-PI / 2, PI / 2)),
+    "asin": Bijection(
+        jnp.sin, lambda x, y: -log_abs(jnp.cos(y)), _within(-PI / 2, PI / 2), _within(-1, 1)
+    ),
+    "acos": Bijection(
+        jnp.cos, lambda x, y: -log_abs(jnp.sin(y)), _within(0, PI), _within(-1, 1), (0.0, PI / 2)
+    ),
+    "acosh": Bijection(
+        jnp.cosh, lambda x, y: -_log_sinh(y), _at_least(0), _at_least(1), (math.cosh(1), 1.0)
+    ),
+    "erfc": Bijection(
+        lambda y: -ndtri(y / 2) / math.sqrt(2),
+        lambda x, y: _LOG_ERF - x**2,
+        _inside(0, 2),
+        point=(0.0, 1.0),
+    ),
+}
+UNARY["exp"], UNARY["log"] = _both_ways(
+    Bijection(jnp.log, lambda x, y: x, _above(0), point=(0.0, 1.0)), jnp.exp
+)
+UNARY["exp2"], UNARY["log2"] = _both_ways(
+    Bijection(jnp.log2, lambda x, y: LN2 * x + math.log(LN2), _above(0), point=(0.0, 1.0)), jnp.exp2
+)
+UNARY["expm1"], UNARY["log1p"] = _both_ways(
+    Bijection(jnp.log1p, lambda x, y: x, _above(-1)), jnp.expm1
+)
+UNARY["tanh"], UNARY["atanh"] = _both_ways(
+    Bijection(jnp.arctanh, lambda x, y: -2 * _log_cosh(x), _inside(-1, 1)), jnp.tanh
+)
+UNARY["sinh"], UNARY["asinh"] = _both_ways(
+    Bijection(jnp.arcsinh, lambda x, y: _log_cosh(x)), jnp.sinh
+)
+UNARY["logistic"], UNARY["logit"] = _both_ways(
+    Bijection(_logit, lambda x, y: _log_logistic_slope(x), _inside(0, 1), point=(0.0, 0.5)),
+    lax.logistic,
+)
+UNARY["erf"], UNARY["erf_inv"] = _both_ways(
+    Bijection(lax.erf_inv, lambda x, y: _LOG_ERF - x**2, _inside(-1, 1)), lax.erf
+)
+UNARY["ndtr"], UNARY["ndtri"] = _both_ways(
+    Bijection(ndtri, lambda x, y: _LOG_NORMAL - x**2 / 2, _inside(0, 1), point=(0.0, 0.5)),
+    lambda y: lax.erfc(-y / math.sqrt(2)) / 2,
+)
+
+
+def _hypot(a: Any, b: Any) -> Any:
+    """Neither overflows nor, as `jnp.hypot` does, has a wrong second derivative at 0."""
+    scale = lax.stop_gradient(jnp.maximum(jnp.abs(a), jnp.abs(b)))
+    return scale * jnp.sqrt((a / scale) ** 2 + (b / scale) ** 2)
+
+
+# Known operands
+
+
+def _nonzero(op: Op, index: int, mask: Mask) -> Formula | None:
+    """The guard on a factor, unless its bounds make that needless."""
+    return None if holds(bounds(op.ins[index]).nonzero, mask) else lambda k: k != 0
+
+
+def _add(op: Op, i: int, mask: Mask) -> Bijection:
+    return Bijection(lambda y, k: y - k, point=None)
+
+
+def _sub(op: Op, i: int, mask: Mask) -> Bijection:
+    return Bijection((lambda y, k: k - y) if i else (lambda y, k: y + k), point=None)
+
+
+def _xor(op: Op, i: int, mask: Mask) -> Bijection:
+    return Bijection(jnp.bitwise_xor, point=None)
+
+
+def _mul(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    if jnp.issubdtype(op.out.dtype, jnp.floating):
+        usable = _nonzero(op, 1 - i, mask)
+        return Bijection(lambda y, k: y / k, point=(1.0, 1.0, 1.0), scale=1, usable=usable)
+    factor = fixed(op.ins[1 - i])
+    if factor is not None and holds(np.abs(factor) == 1, mask):
+        return Bijection(lambda y, k: y * k, point=None)
+    return not_onto(op)
+
+
+def not_onto(op: Op) -> Obstacle:
+    reason = "not every result has an integer preimage, and an integer cannot be NaN to say so"
+    return Obstacle(op, False, reason, "Pass floats, or example arguments that are floats.")
+
+
+def _div(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    if not jnp.issubdtype(op.out.dtype, jnp.floating):
+        return Obstacle(op, True, "it rounds", "Pass floats.")
+    usable, point = _nonzero(op, 1 - i, mask), (1.0, 1.0, 1.0)
+    if i == 0:
+        return Bijection(lambda y, k: y * k, point=point, scale=-1, usable=usable)
+    nonzero = lambda x, k: x != 0  # noqa: E731
+    return Bijection(
+        lambda y, k: k / y, lambda x, y, k: -2 * log_abs(x), nonzero, nonzero, point, 1, usable
+    )
+
+
+def _logaddexp(unit: float) -> Chooser:
+    """In the base whose natural logarithm is `unit`."""
+    return lambda op, i, mask: Bijection(
+        lambda y, k: y + jnp.log(-jnp.expm1(unit * (k - y))) / unit,
+        lambda x, y, k: -softplus(unit * (k - x)),
+        lambda y, k: y > k,
+        point=(0.0, LN2 / unit, 0.0),
+    )
+
+
+def _atan2(op: Op, i: int, mask: Mask) -> Bijection:
+    def log_slope(x: Any, y: Any, k: Any) -> Any:
+        return -2 * jnp.log(_hypot(x, k))
+
+    def image(y: Any, k: Any) -> Any:
+        return (jnp.abs(y) <= PI) & (jnp.sign(k) * (jnp.sin if i else jnp.cos)(y) > 0)
+
+    def inverse(y: Any, k: Any) -> Any:
+        return k * jnp.cos(y) / jnp.sin(y) if i else k * jnp.tan(y)
+
+    return Bijection(
+        inverse, log_slope, image, None, (1.0, PI / 4, 1.0), 1, _nonzero(op, 1 - i, mask)
+    )
+
+
+# Branches
+
+
+def _folds(op: Op, where: str) -> Obstacle:
+    remedy = "Pass a `domain=(low, high)` on which it is monotone. " + CUSTOM
+    return Obstacle(op, True, f"its operand may lie on both sides of {where}", remedy)
+
+
+def _sign(op: Op, mask: Mask) -> np.ndarray | None:
+    """The sign of the first operand, if its bounds fix that."""
+    low, high, _ = bounds(op.ins[0])
+    return (
+        np.where(low >= 0, 1, -1).astype(np.int8) if holds((low >= 0) | (high <= 0), mask) else None
+    )
+
+
+def _even(half: Bijection) -> Chooser:
+    """An even function, from its half on the right."""
+
+    def choose(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+        if (sign := _sign(op, mask)) is None:
+            return _folds(op, "0")
+        return half._replace(inverse=lambda y: sign * half.inverse(y))
+
+    return choose
+
+
+def _root(n: int) -> Bijection:
+    """x ** n, for positive x if n is even."""
+
+    def root(y: Any) -> Any:
+        y = 1 / y if n < 0 else y
+        named = {1: lambda y: y, 2: jnp.sqrt, 3: jnp.cbrt}
+        return named.get(abs(n), lambda y: jnp.sign(y) * jnp.abs(y) ** (1 / abs(n)))(y)
+
+    def log_slope(x: Any, y: Any) -> Any:
+        return math.log(abs(n)) + (n - 1) * log_abs(x)
+
+    nonzero = (lambda x: x != 0) if n < 0 else None
+    image = nonzero if n % 2 else _above(0) if n < 0 else _at_least(0)
+    return Bijection(root, None if n == 1 else log_slope, image, nonzero, (1.0, 1.0))
+
+
+def _integer_pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    n = op.params["y"]
+    if n == 0:
+        return Obstacle(op, True, "its result is always 1", "Check the exponent.")
+    return _root(n) if n % 2 else _even(_root(n))(op, i, mask)
+
+
+def _exponential(op: Op, mask: Mask) -> Bijection | Obstacle:
+    base = fixed(op.ins[0])
+    if base is not None and not holds((base > 0) & (base != 1), mask):
+        reason = "its base is 1, 0 or negative"
+        return Obstacle(op, True, reason, "Use a positive base other than 1.")
+    return Bijection(
+        lambda y, k: jnp.log(y) / jnp.log(k),
+        lambda x, y, k: x * jnp.log(k) + log_abs(jnp.log(k)),
+        _above(0),
+        point=(0.0, 1.0, 2.0),
+        usable=None if base is not None else lambda k: (k > 0) & (k != 1),
+    )
+
+
+def _pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    """A negative base has a power only if the exponent is an integer."""
+    if i:
+        return _exponential(op, mask)
+    low, high, _ = bounds(op.ins[0])
+    signed = (low >= 0) | (high <= 0)
+    sign = np.where((low < 0) & signed, -1, 1).astype(np.int8)
+    if (exponent := fixed(op.ins[1])) is not None:
+        if not holds(exponent != 0, mask):
+            return Obstacle(op, True, "its result is always 1", "Check the exponent.")
+        if not holds(signed | (exponent % 2 != 0), mask):
+            return _folds(op, "0")
+
+    def inverse(y: Any, k: Any) -> Any:
+        return jnp.where(k % 2 == 0, sign, jnp.where(y < 0, -1, 1)) * jnp.abs(y) ** (1 / k)
+
+    def log_slope(x: Any, y: Any, k: Any) -> Any:
+        return (k - 1) * log_abs(jnp.where((x == 0) & (k == 1), 1, x))
+
+    return Bijection(
+        inverse,
+        log_slope,
+        lambda y, k: ((y >= 0) | (k % 2 == 1)) & ((y != 0) | (k > 0)),
+        lambda x, k: ((x >= 0) | (k % 1 == 0)) & ((x != 0) | (k > 0)),
+        (1.0, 1.0, 1.0),
+        scale=1,
+        usable=None if exponent is not None else lambda k: (k != 0) & (signed | (k % 2 != 0)),
+    )
+
+
+def _periodic(phase: float, branch: Callable[[np.ndarray], Bijection]) -> Chooser:
+    """Branch n covers the half turn that starts at `(n + phase) * pi`."""
+
+    def choose(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+        low, high, _ = bounds(op.ins[0])
+        low, high = low / PI - phase, high / PI - phase
+        with np.errstate(invalid="ignore"):
+            n = np.nan_to_num(np.floor((low + high) / 2), posinf=0, neginf=0)
+        # Bounds such as pi / 2 are themselves rounded.
+        slack = 2 * float(jnp.finfo(op.out.dtype).eps) * (np.abs(n) + 1)
+        if not holds((low >= n - slack) & (high <= n + 1 + slack), mask):
+            return _folds(op, "a pole" if op.name == "tan" else "a turning point")
+        return branch(n)
+
+    return choose
+
+
+def _like(y: Any, value: np.ndarray) -> Any:
+    return jnp.asarray(value, y.dtype)
+
+
+def _sin(n: np.ndarray) -> Bijection:
+    inverse = lambda y: _like(y, n * PI) + _like(y, (-1) ** n) * jnp.arcsin(y)  # noqa: E731
+    return Bijection(inverse, lambda x, y: log_abs(jnp.cos(x)), _within(-1, 1))
+
+
+def _cos(n: np.ndarray) -> Bijection:
+    def inverse(y: Any) -> Any:  # From the nearer maximum, where small angles are accurate.
+        return _like(y, (n + n % 2) * PI) + _like(y, (-1) ** n) * jnp.arccos(y)
+
+    return Bijection(inverse, lambda x, y: log_abs(jnp.sin(x)), _within(-1, 1), None, (PI / 2, 0.0))
+
+
+def _tan(n: np.ndarray) -> Bijection:
+    return Bijection(
+        lambda y: _like(y, n * PI) + jnp.arctan(y), lambda x, y: 2 * jnp.log(_hypot(1, y))
+    )
+
+
+def _limited(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    """`max`, `min` and `clamp` are the identity, if their limits are never passed."""
+    known = [var for j, var in enumerate(op.ins) if j != i]
+    sides = {"max": [1], "min": [-1], "clamp": [1, -1]}[op.name]
+    own = bounds(op.ins[i])
+    for side, limit in zip(sides, map(bounds, known), strict=True):
+        clear = own.low >= limit.high if side > 0 else own.high <= limit.low
+        if not holds(clear, mask) or (op.name == "clamp" and i != 1):
+            remedy = "Pass a `domain=(low, high)` that keeps clear of the limit. " + CUSTOM
+            return Obstacle(op, True, "it maps every value past its limit to the limit", remedy)
+
+    def image(y: Any, *limits: Any) -> Any:
+        checks = [y >= k if side > 0 else y <= k for side, k in zip(sides, limits, strict=True)]
+        return checks[0] & checks[-1]
+
+    return Bijection(lambda y, *_: y, None, image, point=(0.0,) * (2 + len(known)))
+
+
+CHOOSERS: dict[str, Chooser] = {
+    "add": _add,
+    "add_any": _add,
+    "sub": _sub,
+    "xor": _xor,
+    "mul": _mul,
+    "div": _div,
+    "logaddexp": _logaddexp(1.0),
+    "logaddexp2": _logaddexp(LN2),
+    "atan2": _atan2,
+    "pow": _pow,
+    "integer_pow": _integer_pow,
+    "square": _even(_root(2)),
+    "abs": _even(Bijection(lambda y: y, None, _at_least(0), point=(1.0, 1.0))),
+    "cosh": _even(
+        Bijection(jnp.arccosh, lambda x, y: _log_sinh(x), _at_least(1), None, (1.0, math.cosh(1)))
+    ),
+    "sin": _periodic(-0.5, _sin),
+    "cos": _periodic(0.0, _cos),
+    "tan": _periodic(-0.5, _tan),
+    "max": _limited,
+    "min": _limited,
+    "clamp": _limited,
+}

@@ -1,0 +1,28 @@
+"""What every function that takes a function and returns another needs."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ._errors import UsageError, closest
+
+
+def checked_function(f: Any, taker: str) -> Any:
+    if not callable(f):
+        raise UsageError(
+            f"`{taker}` takes a function, but got {f!r:.60}. Write `{taker}(f)(x)`, "
+            f"not `{taker}(f(x))`."
+        )
+    return f
+
+
+def check_options(given: Mapping[str, Any], known: Collection[str], taker: str) -> None:
+    for name in given.keys() - known:
+        likely = ", ".join(closest(name, known))
+        raise UsageError(f"`{taker}` has no option {name!r}. The closest are: {likely}.")
+
+
+def like(f: Any, wrapper: Any) -> Any:
+    """Gives `wrapper` the name, docstring and signature of `f`, but none of its attributes."""
+    wrapper.__name__ = wrapper.__qualname__ = type(f).__name__
+    return functools.update_wrapper(wrapper, f, updated=())
