@@ -44,7 +44,7 @@ class Region(NamedTuple):
         """The region as a map from the flat columns to the flat rows."""
 
         def f(flat: Any) -> Any:
-            values, made = {}, {}
+            values, made = dict[Var, Any](), dict[Var, Any]()
 
             def put(var: Var, mask: Mask, value: Any) -> None:
                 value = conform(value, var)

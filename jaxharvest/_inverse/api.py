@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._wrapping import checked_function, like
-from .arguments import Mismatch, bare, is_float, over_events, with_arrays
+from .arguments import LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
 from .domain import Domain
 from .effects import quietly
@@ -159,7 +159,7 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
         cure = (
             "Nothing broadcasts: use `event_ndims` or `jax.vmap` for a batch." if examples else cure
         )
-        raise Mismatch(
+        raise LayoutError(
             f"The arrays to invert have the shapes {given}, but {name_of(f)} returns {made}. {cure}"
         )
     pairs = list(zip(ys, traced.outputs, strict=True))

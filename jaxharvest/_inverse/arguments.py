@@ -1,5 +1,6 @@
 """Reads arguments as people give them, and splits their batch axes from their event axes."""
 
+import contextlib
 import functools
 import inspect
 import numbers
@@ -15,7 +16,7 @@ from .._errors import NonInvertibleError, UsageError
 T = TypeVar("T")
 
 
-class Mismatch(UsageError):
+class LayoutError(UsageError):
     """The values given are not laid out as the function's results are."""
 
 
@@ -67,12 +68,12 @@ def with_arrays(use: Callable[[Any], T], values: Any) -> T:
 
     try:
         return read(is_numbers)
-    except Mismatch as mismatch:
+    except LayoutError as mismatch:
         if not any(map(is_numbers, jax.tree.leaves(values, is_numbers))):
             raise
         try:
             return read(None)
-        except (Mismatch, TypeError):
+        except (LayoutError, TypeError):
             raise mismatch from None
 
 
@@ -97,24 +98,22 @@ def leaf_names(f: Any, args: Sequence[Any]) -> list[str]:
 def per_leaf(value: Any, args: Sequence[Any], option: str) -> list[Any]:
     """Spreads an option over the leaves. It may be laid out as they are, or be a flat list."""
     leaves = jax.tree.leaves(args)
-    whole = lambda x: x is None or is_numbers(x)  # noqa: E731
-    if len(leaves) == 1 and whole(value):
+    if len(leaves) == 1 and is_numbers(value):
         return [value]
     for layout in (bare(args), tuple(args), leaves):
-        outer = tuple(value) if type(value) is list and type(layout) is tuple else value
-        outer = list(value) if type(value) is tuple and type(layout) is list else outer
-        own, tree = jax.tree.flatten(
-            outer, lambda x, outer=outer: x is None or (x is not outer and whole(x))
-        )
-        try:
-            parts = tree.flatten_up_to(layout)
-        except (TypeError, ValueError):
-            continue
-        return [x for x, part in zip(own, parts, strict=True) for _ in jax.tree.leaves(part)]
+        same_kind = {type(value), type(layout)} <= {list, tuple}
+        with contextlib.suppress(TypeError, ValueError):
+            return _spread(type(layout)(value) if same_kind else value, layout)
     raise UsageError(
         f"`{option}` must be one value, or one for each of the {len(leaves)} arrays, but it is "
         f"{value!r:.80}."
     )
+
+
+def _spread(value: Any, layout: Any) -> list[Any]:
+    own: Any = jax.tree.flatten(value, lambda x: x is None or (x is not value and is_numbers(x)))
+    pairs = zip(own[0], own[1].flatten_up_to(layout), strict=True)
+    return [x for x, part in pairs for _ in jax.tree.leaves(part)]
 
 
 def over_events(f: Callable[[Any], T], args: Sequence[Any], event_ndims: Any) -> T:
@@ -122,9 +121,8 @@ def over_events(f: Callable[[Any], T], args: Sequence[Any], event_ndims: Any) ->
     if event_ndims is None:
         return f(args)
     batches = []
-    for x, given in zip(
-        jax.tree.leaves(args), per_leaf(event_ndims, args, "event_ndims"), strict=True
-    ):
+    each = per_leaf(event_ndims, args, "event_ndims")
+    for x, given in zip(jax.tree.leaves(args), each, strict=True):
         n = given[0] if type(given) is list and len(given) == 1 else given
         if not isinstance(n, numbers.Integral) or isinstance(n, bool) or not 0 <= int(n) <= x.ndim:
             raise UsageError(

@@ -14,7 +14,7 @@ import numpy as np
 
 from .graph import Op, Var, memoised
 from .links import Copies, ids
-from .masks import Cases, Tangled, compress
+from .masks import Cases, TangledError, compress
 from .rule import rule_of
 
 # Their results are not decided by their operands alone.
@@ -90,7 +90,7 @@ def _fold(var: Var) -> Any:
 
 # Cases
 
-_BY_CASE = {
+_BY_CASE: dict[str, Any] = {
     "not": np.logical_not,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -136,7 +136,7 @@ def _tabulate(var: Var) -> Cases | None:
         if link := _copies(op):
             return Cases.of(*link.move_cases(operands[0], 0))
         if op.name != "not" or var.dtype == bool:
-            with contextlib.suppress(Tangled):
+            with contextlib.suppress(TangledError):
                 return Cases.combine(lambda *x: _BY_CASE[op.name](*x).astype(var.dtype), *operands)
     if var.dtype == bool:
         return Cases(np.array([False, True]), var, ids(var.shape))

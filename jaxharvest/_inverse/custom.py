@@ -118,7 +118,7 @@ class _Traced(NamedTuple):
         return _compat.evaluate(self.jaxpr, *consts_and_args)
 
 
-class custom_inverse:
+class custom_inverse:  # noqa: N801
     """Wraps a function so that you can give it an inverse, which is then trusted, unchecked.
 
     Outside an inversion, the wrapper only calls the function.
@@ -175,8 +175,8 @@ class custom_inverse:
             return self._f(*args, **kwargs)
         if self._unary and len(args) != 1:
             raise UsageError(
-                f"{self._name.capitalize()} is for one argument, but the call has {len(args)}. Pass the "
-                "others as keywords, or use `def_inverse_and_ildj`."
+                f"The call has {len(args)} arguments, but {self._name} is for one. Pass the others "
+                "as keywords, or use `def_inverse_and_ildj`."
             )
         return _marked(self._f, self._unary, self._rule, self._name, args, kwargs)
 
@@ -200,40 +200,33 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
         return f(*args, **kwargs)
 
     def flat_args(value: Any, what: str) -> list[Any]:
-        own = dynamic[len(leaves) - tree.children()[1].num_leaves :]
+        layout: Any = jax.tree.structure(args)
         try:
-            flat = tree.children()[1].flatten_up_to(tuple(value))
+            flat = layout.flatten_up_to(tuple(value))
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"The {what} from {name} are not laid out as its arguments are: {error}"
             ) from None
-        return [x for x, d in zip(flat, own, strict=True) if d]
+        return [x for x, d in zip(flat, dynamic[len(leaves) - len(flat) :], strict=True) if d]
 
     body = _Traced.of(call, [jax.typeof(x) for x in arrays])
-    results = body(*body.consts, *arrays)
+    results, run = body(*body.consts, *arrays), body._replace(consts=[])
     if unary:
-        consts, backward = _unary_rule(*unary, kwargs, results, body.tree, flat_args)
+        consts, backward = _unary_rule(unary, kwargs, results, body.tree, flat_args)
     else:
-        consts, backward = (
-            [],
-            _general_rule(rule, rebuilt, body.tree, flat_args, keywords, len(body.consts)),
-        )
-    recipe = Recipe(
-        name,
-        len(consts) + len(body.consts) + keywords,
-        lambda *operands, n=len(consts), run=body._replace(consts=[]): run(*operands[n:]),
-        backward,
-        bool(unary),
-    )
+        consts = []
+        backward = _general_rule(rule, rebuilt, body.tree, flat_args, keywords, len(body.consts))
+    skipped = len(consts)
+    closure = skipped + len(body.consts) + keywords
+    recipe = Recipe(name, closure, lambda *xs: run(*xs[skipped:]), backward, bool(unary))
     operands = [*consts, *body.consts, *arrays]
     outs = marker_p.bind(*operands, *results, recipe=recipe, count=len(operands))
     return jax.tree.unflatten(body.tree, outs)
 
 
-def _unary_rule(
-    f_inv: Any, f_ildj: Any, kwargs: Any, results: Flat, tree: Any, flat_args: Any
-) -> Any:
+def _unary_rule(unary: Any, kwargs: Any, results: Flat, tree: Any, flat_args: Any) -> Any:
     """Traces the rule now, while the tracers that it closes over are alive."""
+    f_inv, f_ildj = unary
 
     def both(*ys: Any) -> Any:
         y = jax.tree.unflatten(tree, ys)

@@ -94,8 +94,8 @@ def _bound(value: Any, aval: Aval, unbounded: float) -> Any:
         fits = False
     if not fits or not (traced or not np.isnan(bound).any()):
         raise UsageError(
-            f"A bound in `domain` must be a number, or an array that broadcasts to the input's shape "
-            f"{aval.shape}, not {value!r:.60}."
+            f"A bound in `domain` must be a number, or an array that broadcasts to the input's "
+            f"shape {aval.shape}, not {value!r:.60}."
         )
     if not traced and (bound == unbounded).all():
         return None

@@ -122,15 +122,12 @@ def _again(problem: Problem, run: Run, xs: Sequence[Any]) -> list[Any]:
 
 
 def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
-    """Rounding may carry a point on the edge outside. Then the edge fits `ys` as well as it does."""
-    nearest, fits = problem.domain.nearest(xs), True
-    for y, near, own in zip(
-        ys, _again(problem, run, nearest), _again(problem, run, xs), strict=True
-    ):
+    """Rounding may carry a point on the edge outside. The edge then fits `ys` just as well."""
+    nearest, fits = problem.domain.nearest(xs), jnp.array(True)
+    at_edge, outside = _again(problem, run, nearest), _again(problem, run, xs)
+    for y, near, own in zip(ys, at_edge, outside, strict=True):
         if is_float(y):
-            slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(
-                jnp.abs(own - y)
-            )
+            slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(abs(own - y))
         fits &= jnp.all(jnp.abs(near - y) <= slack if is_float(y) else near == y)
     run.require(problem.domain.contains(xs) | fits, "The inverse is outside the `domain`.")
     return nearest

@@ -98,9 +98,9 @@ class Origin:
             return
         source = self.eqn.source_info
         scopes = source_info_util.current_name_stack() + self.scopes + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=scopes):
-            with self.eqn.ctx.manager:
-                yield
+        line = source_info_util.user_context(source.traceback, name_stack=scopes)
+        with line, self.eqn.ctx.manager:
+            yield
 
 
 @dataclasses.dataclass(eq=False)

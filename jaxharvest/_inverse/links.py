@@ -55,7 +55,7 @@ class Axes:
         table, at = ranked(known.table, rank + 1), ranked(known.at, rank)
         one = at.max(mixed, keepdims=True)
         agreed = ((at == one) | (at < 0)).all(mixed, keepdims=True)
-        table = table.all(mixed, keepdims=True)
+        table = np.asarray(table.all(mixed, keepdims=True))
         table = np.where(agreed[..., None], table, table.all(-1, keepdims=True))
         return Mask.of(self._place(table), known.key, self._place(one))
 

@@ -19,7 +19,7 @@ import numpy as np
 Shape = tuple[int, ...]
 
 
-class Tangled(Exception):
+class TangledError(Exception):
     """Two traced predicates decide over one element."""
 
 
@@ -71,7 +71,7 @@ class Cases:
             if operand.key is not None:
                 other = key is not None and key is not operand.key
                 if other or ((at != operand.at) & (np.minimum(at, operand.at) >= 0)).any():
-                    raise Tangled
+                    raise TangledError
                 key, at = operand.key, np.maximum(at, operand.at)
         return cls.of(f(*(operand.table for operand in operands)), key, at)
 
@@ -135,7 +135,7 @@ class Mask(Cases):
         key = jnp.ravel(read(self.key))
         in_order = np.array_equal(self.at.ravel(), np.arange(key.size))
         case = key.reshape(self.at.shape) if in_order else key[np.maximum(self.at, 0)]
-        result = self.table[..., 0]
+        result: Any = self.table[..., 0]
         for value in range(1, self.table.shape[-1]):
             result = jnp.where(case == value, self.table[..., value], result)
         return result

@@ -1,4 +1,4 @@
-"""Turns a jaxpr into a graph: calls inlined, repeats merged, broadcasts explicit, dead code gone."""
+"""Turns a jaxpr into a graph: calls inlined, repeats merged, broadcasts explicit, no dead code."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -28,11 +28,11 @@ def normalise(jaxpr: Jaxpr, inputs: list[Var], setting: Setting, within: Op | No
     return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))
 
 
-def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var], copies: bool = True) -> list[Var]:
-    """A body's inputs, which are copies of these variables or else parts of them."""
+def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:
+    """A body's inputs, as copies of these variables."""
     avals = [v.aval for v in _compat.parts(jaxpr)[0].invars]
     return [
-        Var(aval, outer.live, outer=outer, is_copy=copies, spread=outer.spread)
+        Var(aval, outer.live, outer=outer, is_copy=True, spread=outer.spread)
         for aval, outer in zip(avals, outers, strict=True)
     ]
 

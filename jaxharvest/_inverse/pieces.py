@@ -56,7 +56,7 @@ def rearrangement(shape: Shape, index: np.ndarray) -> Callable[[Any], Any]:
     def rearrange(x: Any) -> Any:
         for axis, pick in enumerate(picks):
             x = _take(x, pick, axis)
-        return jnp.broadcast_to(jnp.transpose(x, order).reshape(kept), index.shape)
+        return jnp.broadcast_to(jnp.transpose(x, order.tolist()).reshape(kept), index.shape)
 
     return rearrange
 

@@ -13,7 +13,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 
 from .graph import Graph, Op, Var
-from .masks import ALL, NONE, Mask, Tangled
+from .masks import ALL, NONE, Mask, TangledError
 from .regions import REGION_SOLVERS
 from .rule import CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
 from .schedule import Plan, Schedule
@@ -116,7 +116,7 @@ class Planner:
             for found in rule_of(op).backward(op, self):
                 if not self._accept(found, op) and isinstance(found, Step):
                     break
-        except Tangled:
+        except TangledError:
             reason = "two traced predicates decide over the same elements"
             self._obstacles[op] = Obstacle(op, False, reason, "Use one `lax.cond`. " + CUSTOM)
         self._passes[op] += steps < len(self.schedule.steps)
@@ -193,5 +193,5 @@ class Planner:
 def _grown(old: Mask, new: Mask) -> Mask | None:
     try:
         return old | new if new - old else None
-    except Tangled:
+    except TangledError:
         return old | new.surely if new.surely - old else None

@@ -15,7 +15,7 @@ from .arguments import is_float, leaf_names
 from .custom import inverting
 from .domain import Domain
 from .graph import Graph, Setting, Var
-from .masks import NONE, Mask, Tangled
+from .masks import NONE, Mask, TangledError
 from .normalise import normalise
 from .plan import computable, plan
 from .refusals import name_of, unsolved
@@ -106,7 +106,7 @@ def planned(traced: Traced, domain: Domain) -> Problem:
             problem = _expanding(traced, domain, Setting(hidden=unseen, widest=widest))
             if problem.plan.complete:
                 return problem
-    except Tangled:
+    except TangledError:
         raise NonInvertibleError(
             f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "
             "traced predicates decide over the same elements. Build the masks with NumPy."

@@ -39,7 +39,7 @@ def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[
     for name, (f, arity) in _FUNCTIONS.items():
         if name in _SINGLE_PRECISION and var.dtype.itemsize < 4:
             continue
-        reference, bound = references(f, arity, var.dtype), {}
+        reference, bound = references(f, arity, var.dtype), dict[Var, Var]()
         if _matches(reference.output, var, bound):
             operands = [bound[v] for v in reference.inputs]
             if all(v.shape == var.shape or not v.live for v in operands):

@@ -44,11 +44,12 @@ def unsolved(
     else:
         cause, remedy = "could not prove that it is injective", CUSTOM
     if outputs < inputs:
-        cause += f". The function takes {inputs} numbers, and only {outputs} of its result depend on them"
+        cause += f". The function maps {inputs} numbers to {outputs}"
         remedy += " Pass what is known as a keyword." * (len(graph.inputs) > 1 and bool(obstacle))
     more = f" and {len(unknown) - _LISTED} more" if len(unknown) > _LISTED else ""
     return NonInvertibleError(
-        f"Cannot invert {name_of(f)}: {cause}. That leaves {', '.join(listed)}{more} unresolved. {remedy}"
+        f"Cannot invert {name_of(f)}: {cause}. That leaves {', '.join(listed)}{more} "
+        f"unresolved. {remedy}"
     )
 
 

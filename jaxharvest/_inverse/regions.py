@@ -13,7 +13,7 @@ import numpy as np
 from .affine import Region, affine_step
 from .blocks import Blocks, Components, counts, unflatten
 from .graph import Op, Var
-from .masks import NONE, Mask, Tangled, ranked
+from .masks import NONE, Mask, TangledError, ranked
 from .rule import Obstacle, State, Step, rule_of
 
 # With more stuck operations than this, they are not tried in smaller company.
@@ -30,7 +30,7 @@ def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
                 yield found
                 if isinstance(found, Obstacle) and not found.lossy:
                     return
-        except Tangled:
+        except TangledError:
             continue
 
 
@@ -115,4 +115,4 @@ def _check_cases(labels: np.ndarray, parts: list[tuple[Var, Mask]]) -> None:
     first = np.zeros((labels.max() + 1, 2), np.int64)
     first[labels] = signatures
     if len(keys) > 1 or (first[labels] != signatures).any():
-        raise Tangled
+        raise TangledError

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .graph import Op, Var
 from .links import Axes, Link
-from .masks import ALL, NONE, Mask, Tangled
+from .masks import ALL, NONE, Mask, TangledError
 
 if TYPE_CHECKING:
     from .run import Run
@@ -141,7 +141,7 @@ def forward(op: Op, known: Known) -> list[Mask]:
         return [ALL] * len(op.outs)
     try:
         return rule_of(op).forward(op, known)
-    except Tangled:
+    except TangledError:
         return Rule.forward(rule_of(op), op, lambda var: known(var).surely)
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from .effects import belatedly, must_wait, quietly
 from .graph import Graph, Op, Var
-from .masks import ALL, NONE, Mask, Tangled
+from .masks import ALL, NONE, Mask, TangledError
 from .rule import Known, Obstacle, Part, Step, forward, rule_of
 from .run import Cell, Mode, Run
 
@@ -213,7 +213,7 @@ class Schedule:
                 want(key, ALL)
             try:
                 missing = (mask & known) - had | wanted.get(var, NONE)
-            except Tangled:
+            except TangledError:
                 missing = known
             if missing and (op := self._source(var)):
                 wanted[var] = missing
@@ -242,14 +242,14 @@ class Schedule:
             return [ALL] * len(op.ins)
         try:
             return rule_of(op).needs(op, [wanted.get(v, NONE) for v in op.outs], self._known)
-        except Tangled:
+        except TangledError:
             return [ALL] * len(op.ins)
 
     def _compute(self, op: Op, wanted: dict[Var, Mask]) -> None:
         had = [self._has(var) for var in op.ins]
         made = forward(op, self._has)
         if any(wanted.get(v, NONE) - self._has(v) - m for v, m in zip(op.outs, made, strict=True)):
-            raise Tangled
+            raise TangledError
         kept = [bool(self._has(var) - mask) for var, mask in zip(op.outs, made, strict=True)]
         filler = rule_of(op).filler(op)
 

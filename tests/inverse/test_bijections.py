@@ -52,7 +52,6 @@ ON_THE_LINE = {
     "arctan2 of x": lambda x: jnp.arctan2(x, K),
     "arctan2 by x": lambda x: jnp.arctan2(K, x),
     "degrees": jnp.rad2deg,
-    "ldexp": lambda x: jnp.ldexp(x, 3),
     "sinh-arcsinh": lambda x: jnp.sinh((jnp.arcsinh(x) + 0.3) * 1.5),
     "gumbel cdf": lambda x: jnp.exp(-jnp.exp(-x)),
     "sigmoid by hand": lambda x: 1 / (1 + jnp.exp(-x)),

@@ -132,22 +132,14 @@ class _Loop:
     def __init__(self, op: Op) -> None:
         self.op, self._counts = op, _compat.scan_counts(op.params)
         self.ins, self.outs = self.split(op.ins), self.split(op.outs, results=True)
-        avals = self.split(op.params["jaxpr"].in_avals)
-
-        def like(aval: Any, outer: Var, **kind: Any) -> Var:
-            return Var(aval, spread=outer.spread, **{"live": outer.live, "outer": outer} | kind)
-
-        inputs = [
-            *(
-                like(*pair, is_copy=True)
-                for pair in zip(avals.consts, self.ins.consts, strict=True)
-            ),
-            *(
-                like(*pair, live=True, outer=None)
-                for pair in zip(avals.carry, self.outs.carry, strict=True)
-            ),
-            *(like(*pair) for pair in zip(avals.rows, self.ins.rows, strict=True)),
-        ]
+        inputs = inputs_like(
+            op.params["jaxpr"], [*self.ins.consts, *self.outs.carry, *self.ins.rows]
+        )
+        _, carry, rows = self.split(inputs)
+        for var in carry:
+            var.live, var.outer = True, None
+        for var in (*carry, *rows):
+            var.is_copy = False
         self.body = body_of(op, op.params["jaxpr"], inputs)
 
     def split(self, flat: Sequence[Any], results: bool = False) -> _Thirds:
@@ -157,7 +149,8 @@ class _Loop:
 
     def per_step(self, variables: _Thirds, masks: Known) -> _Thirds:
         rows = [_steps_of(var).push(masks(var).surely) for var in variables.rows]
-        return _Thirds(*(known_masks(own, masks) for own in variables[:2]), rows)
+        consts, carry = (known_masks(own, masks) for own in variables[:2])
+        return _Thirds(consts, carry, rows)
 
     def computable(self, known: _Thirds) -> _Thirds:
         """What every step can compute, going forwards."""

@@ -76,12 +76,10 @@ class _ShardMap(Rule):
         body, params = self._body(op), op.params
         known = self._known(op, state.known)
         credit = list(map(_on_every_device, map(state.credit, op.outs), op.outs, body.outputs))
-        for outer, inner, spec, mask in zip(
-            op.outs, body.outputs, params["out_specs"], credit, strict=True
-        ):
-            if mask and inner.spread != (_axes_in(spec) | outer.spread) & set(
-                inner.producer.setting.devices
-            ):
+        devices = frozenset({*op.setting.devices, *params["newly_manual_axes"]})
+        for i, spec in enumerate(params["out_specs"]):
+            split = (_axes_in(spec) | op.outs[i].spread) & devices
+            if credit[i] and body.outputs[i].spread != split:
                 reason = "its `out_specs` repeat a value, or keep only one device's"
                 yield Obstacle(op, False, reason, "Split each output as the input is. " + CUSTOM)
                 return
@@ -152,13 +150,8 @@ class _Collective(Rule):
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         for i, (x, y) in enumerate(zip(op.ins, op.outs, strict=True)):
-            yield (
-                i,
-                i,
-                Axes.aligned(x.shape, y.shape)
-                if x.shape == y.shape
-                else Axes.dense(x.shape, y.shape),
-            )
+            link = Axes.aligned if x.shape == y.shape else Axes.dense
+            yield i, i, link(x.shape, y.shape)
 
     def filler(self, op: Op) -> float | None:
         return None

@@ -82,21 +82,20 @@ class _System(NamedTuple):
             yield not_onto(op)
         elif self.xs.length > self.ys.length:
             yield _merges(op, f"it maps {self.xs.length} numbers to {self.ys.length}")
-        elif (
-            self.xs.length == 1
-            or self.xs.length < self.ys.length
-            or not (masks := _whole_vectors(link, self.x, op.out, state))[0]
-        ):
+        elif self.xs.length == 1 or self.xs.length < self.ys.length:
             yield _partly_known(op)
         else:
-            yield self._step(*masks, self.how or self._structure(state))
+            solved, spent = _whole_vectors(link, self.x, op.out, state)
+            how = self.how or self._structure(state)
+            yield self._step(solved, spent, how) if solved else _partly_known(op)
 
     def _structure(self, state: State) -> Factor:
         zero = zeros(self.a, state.known).surely
-        nonzero = ~self.matrix(zero.bits(self.a.shape)) if zero else None
-        for lower, beyond in ((True, np.triu), (False, np.tril)) if nonzero is not None else ():
-            if not beyond(nonzero, 1 if lower else -1).any():
-                return functools.partial(matrices.triangular, lower=lower)
+        if zero:
+            nonzero = ~self.matrix(zero.bits(self.a.shape))
+            for lower, beyond in ((True, np.triu(nonzero, 1)), (False, np.tril(nonzero, -1))):
+                if not beyond.any():
+                    return functools.partial(matrices.triangular, lower=lower)
         return matrices.factor
 
     def _step(self, solved: Mask, spent: Mask, how: Factor) -> Step | Obstacle:
@@ -378,8 +377,8 @@ class _Cumulative(Rule):
             yield _partly_known(op)
         else:
             solver = functools.partial(_undo_total, op, total, solved)
-            ways = (functools.partial(solver, way) for way in (True, False))
-            yield Step([op], [(y, solved)], [(x, solved)], *ways, mixes=True)
+            solve, measure = (functools.partial(solver, way) for way in (True, False))
+            yield Step([op], [(y, solved)], [(x, solved)], solve, measure, mixes=True)
 
 
 def _undo_total(op: Op, total: _Total, mask: Mask, solves: bool, run: Run) -> None:

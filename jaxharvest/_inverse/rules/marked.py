@@ -79,16 +79,12 @@ class _Custom:
             return []
 
         with self._op.origin.entered():
-            if not all(
-                map(
-                    _compat.is_alive,
-                    _compat.trace(call, [*known, *(y.aval for y in self._op.outs)]).consts,
-                )
-            ):
-                raise UsageError(
-                    f"The rule that is {self._recipe} closes over a value that the inverted function "
-                    "computes. Pass that value as an argument."
-                )
+            jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
+        if not all(map(_compat.is_alive, jaxpr.consts)):
+            raise UsageError(
+                f"The rule that is {self._recipe} closes over a value that the inverted "
+                "function computes. Pass that value as an argument."
+            )
         return found[0]
 
     def _body(self) -> Graph:
@@ -209,10 +205,8 @@ class _Custom:
         if self._mask is not ALL:
             ys = [run.where(self._mask, ys[0], self._harmless(run)[0])]
         if self._given_inverse and run.mode.mends:
-            xs, _ = self._recipe.backward(
-                lax.stop_gradient(self._known(run)), lax.stop_gradient(ys)
-            )
-            ok = jnp.all(jnp.isfinite(flatten([xs[i] for i in self._places])))
+            trial: Any = self._recipe.backward(*lax.stop_gradient((self._known(run), ys)))[0]
+            ok = jnp.all(jnp.isfinite(flatten([trial[i] for i in self._places])))
             run.require(ok, "")
             ys = [jnp.where(ok, y, safe) for y, safe in zip(ys, self._harmless(run), strict=True)]
         xs, terms = self._recipe.backward(self._known(run), ys)

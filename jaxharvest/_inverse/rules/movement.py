@@ -46,7 +46,7 @@ def passing(op: Op, pairs: Sequence[tuple[Var, Var, Mask]], reads: Sequence[Part
         for x, y, mask in pairs if run.mode.per_element else ():
             run.hand_on(y, run.terms(x), mask)
 
-    spends, solves = ([(pair[side], pair[2]) for pair in pairs] for side in (1, 0))
+    spends, solves = [(y, mask) for _, y, mask in pairs], [(x, mask) for x, _, mask in pairs]
     return Step([op], spends, solves, solve, measure, reads)
 
 
@@ -91,7 +91,7 @@ class _Cast(_Identity):
         if all(floats):
             before, after = jnp.finfo(x.dtype), jnp.finfo(y.dtype)
             keeps = after.nmant >= before.nmant and after.nexp >= before.nexp
-            # JAX's half-precision functions compute in float32, and cast back to their input's type.
+            # JAX computes many half-precision functions in float32, and casts back.
             if keeps or x.aval.weak_type or y.dtype in op.setting.widest:
                 return None
         elif not floats[0] and (
@@ -242,23 +242,17 @@ class _Movement(Copying):
 
         def find(i: int, j: int) -> np.ndarray:
             index = landed()[j] - np.int32(starts[i])
-            return (
-                index
-                if len(data) == 1
-                else np.where((index >= 0) & (index < op.ins[i].size), index, -1)
-            )
+            own = (index >= 0) & (index < op.ins[i].size)
+            return index if len(data) == 1 else np.where(own, index, -1)
 
         total = len(data) == 1 and op.name != "gather"
         for i, operand in enumerate(op.ins):
             for j, result in enumerate(op.outs):
-                shapes = operand.shape, result.shape
-                yield (
-                    i,
-                    j,
-                    Copies(*shapes, functools.partial(find, i, j), total)
-                    if i in starts
-                    else Axes.dense(*shapes),
-                )
+                if i in starts:
+                    index = functools.partial(find, i, j)
+                    yield i, j, Copies(operand.shape, result.shape, index, total)
+                else:
+                    yield i, j, Axes.dense(operand.shape, result.shape)
 
     def _land(self, op: Op, starts: dict[int, int]) -> list[np.ndarray]:
         args = [
@@ -289,9 +283,10 @@ class _Movement(Copying):
             return
         for i, j, link in self.links(op):
             x, y = op.ins[i], op.outs[j]
-            if isinstance(link, Copies) and state.credit(y) and state.known(x) is not ALL:
-                if step := _whole(op, state) or _partial(op, x, y, link, state):
-                    yield step
+            if not isinstance(link, Copies) or not state.credit(y) or state.known(x) is ALL:
+                continue
+            if step := _whole(op, state) or _partial(op, x, y, link, state):
+                yield step
 
 
 def _undo_whole(op: Op) -> Callable[[Any], Any] | None:
@@ -300,15 +295,13 @@ def _undo_whole(op: Op) -> Callable[[Any], Any] | None:
         return lambda y: lax.transpose(y, np.argsort(params["permutation"]).tolist())
     if op.name == "rev":
         return lambda y: lax.rev(y, params["dimensions"])
-    reshapes = op.name in ("squeeze", "broadcast_in_dim") or (
-        op.name == "reshape" and params["dimensions"] is None
+    in_order = op.name in ("squeeze", "broadcast_in_dim", "reshape") and (
+        op.name != "reshape" or params["dimensions"] is None
     )
+    if not in_order or x.size != op.out.size:
+        return None
     sharding = x.aval.sharding if x.aval.sharding.mesh.explicit_axes else None
-    return (
-        (lambda y: lax.reshape(y, x.shape, out_sharding=sharding))
-        if reshapes and x.size == op.out.size
-        else None
-    )
+    return lambda y: lax.reshape(y, x.shape, out_sharding=sharding)
 
 
 def _whole(op: Op, state: State) -> Step | None:

@@ -91,17 +91,19 @@ def _within(low: float, high: float) -> Formula:
 
 def _both_ways(f: Bijection, forward: Formula) -> tuple[Bijection, Bijection]:
     """A function's entry, and that of its inverse."""
-    assert f.log_slope is not None and f.point is not None
-    log_slope = f.log_slope
-    return f, Bijection(forward, lambda x, y: -log_slope(y, x), f.source, f.image, f.point[::-1])
+    log_slope: Any = f.log_slope
+    point = f.point and f.point[::-1]
+    return f, Bijection(forward, lambda x, y: -log_slope(y, x), f.source, f.image, point)
 
 
 UNARY: dict[str, Bijection] = {
     "neg": Bijection(jnp.negative, point=None),
     "not": Bijection(jnp.invert, point=None),
-    "sqrt": Bijection(jnp.square, lambda x, y: -jnp.log(2 * y), *[_at_least(0)] * 2, (1.0, 1.0)),
+    "sqrt": Bijection(
+        jnp.square, lambda x, y: -jnp.log(2 * y), _at_least(0), _at_least(0), (1.0, 1.0)
+    ),
     "rsqrt": Bijection(
-        lambda y: y**-2, lambda x, y: 3 * jnp.log(y) - LN2, *[_above(0)] * 2, (1.0, 1.0)
+        lambda y: y**-2, lambda x, y: 3 * jnp.log(y) - LN2, _above(0), _above(0), (1.0, 1.0)
     ),
     "cbrt": Bijection(lambda y: y**3, lambda x, y: -2 * log_abs(y) - math.log(3), point=(1.0, 1.0)),
     "atan": Bijection(jnp.tan, lambda x, y: -2 * jnp.log(_hypot(1, x)), _inside(-PI / 2, PI / 2)),
