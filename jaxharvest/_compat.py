@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -203,6 +203,16 @@ def inside_map(lane: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def on_devices(sizes: Mapping[Hashable, int], check_vma: bool) -> Iterator[None]:
+    """What an equation's own context lacks, to trace it again as a part of a `shard_map` body."""
+    with contextlib.ExitStack() as stack:
+        if sizes:
+            stack.enter_context(core.extend_axis_env_nd(list(sizes.items())))
+            stack.enter_context(config._check_vma(check_vma))
+        yield
+
+
+@contextlib.contextmanager
 def use_mesh(mesh: Any) -> Iterator[None]:
     """`jax.set_mesh`, which refuses to run under any trace."""
     with contextlib.ExitStack() as stack:
@@ -338,6 +348,12 @@ def is_jax_function(fun: Any, rule: Any) -> bool:
 def is_jax_code(jaxpr: Jaxpr) -> bool:
     """Whether it was traced from a function of JAX's. Its equations then have stale lines."""
     return (parts(jaxpr)[0].debug_info.func_filename or "").startswith(_NUMERICS)
+
+
+def call_name(eqn: Any) -> str | None:
+    """The name of the function that a `jit` or a custom derivative calls."""
+    body = eqn.params.get("call_jaxpr")
+    return eqn.params.get("name") or (body and parts(body)[0].debug_info.func_name)
 
 
 def user_line(eqn: Any) -> str:

@@ -16,7 +16,7 @@ from .blocks import Blocks, flatten, pick, unflatten
 from .constants import constant, evaluating
 from .graph import Op, Var
 from .masks import ALL, Mask
-from .rule import CUSTOM, Obstacle, State, Step, rule_of
+from .rule import OR_CUSTOM, Obstacle, State, Step, rule_of
 from .run import Cell, Mode, Run, conform, place
 
 
@@ -82,7 +82,7 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
     elif excess := blocks.too_large(
         max(v.size for op, _, _ in region.ops for v in op.ins + op.outs)
     ):
-        remedy = "If some axes are batch axes, say so with `event_ndims`. " + CUSTOM
+        remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
         return Obstacle(region.last, False, f"it is linear, but {excess}", remedy)
     else:
         solver = _Dense(region, blocks)
@@ -194,7 +194,8 @@ class _Dense(_Solver):
 
 def _solve(factors: matrices.Factors, y: Any) -> Any:
     """`y` has a row for each block. The blocks may all share one matrix."""
-    return factors.solve(y.T[None])[0].T if len(factors.ok) == 1 else factors.solve(y[..., None])
+    solve = factors.solve_sharded
+    return solve(y.T[None])[0].T if len(factors.ok) == 1 else solve(y[..., None])
 
 
 def _constant_factors(region: Region, blocks: Blocks) -> list[matrices.Factors] | None:

@@ -135,7 +135,7 @@ class Op:
         blamed = self.origin.blamed
         if blamed is None:
             return f"`{self.name}`"
-        call = blamed.params.get("name") if blamed is not self.origin.eqn else None
+        call = _compat.call_name(blamed) if blamed is not self.origin.eqn else None
         within = f" (in `{call.lstrip('_')}`)" if call and call != self.name else ""
         return f"`{self.name}`{within} at {_compat.user_line(blamed)}"
 

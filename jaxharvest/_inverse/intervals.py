@@ -103,6 +103,8 @@ def _bound(var: Var) -> Interval:
 def _part(whole: Interval, var: Var) -> Interval:
     """Bounds on any slice along the first axis, or on any device's block."""
     assert var.outer is not None
+    if not var.outer.size:
+        return ANYTHING
     rank = len(var.outer.shape)
     axes = (0,) if rank > len(var.shape) else tuple(range(rank))
     low, high, nonzero = (ranked(array, rank) for array in whole)

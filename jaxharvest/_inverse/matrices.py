@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,6 +21,18 @@ class Factors(NamedTuple):
     ok: Any
     log_det: Any
     solve: Callable[[Any], Any]
+
+    def solve_sharded(self, y: Any) -> Any:
+        """Like `solve`, but vectors that are split over devices stay where they are.
+
+        XLA splits a product with the inverse matrix, where it would gather for a triangular solve.
+        """
+        mesh = jax.typeof(y).sharding.mesh
+        if all(mesh.shape[axis] == 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes)):
+            return self.solve(y)
+        eye = jnp.eye(y.shape[-2], dtype=y.dtype)
+        inverse = self.solve(jnp.broadcast_to(eye, (*self.ok.shape, *eye.shape)))
+        return matmul(inverse, y)
 
 
 Factor = Callable[[Any], Factors]

@@ -25,7 +25,8 @@ def normalise(jaxpr: Jaxpr, inputs: list[Var], setting: Setting, within: Op | No
     """The graph of a jaxpr. If it is a body of the operation `within`, errors point there."""
     blamed = within.origin.blamed if within and _is_borrowed(within, jaxpr) else None
     builder = _Builder(setting, _references)
-    return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))
+    with _compat.on_devices(setting.devices, setting.checks_vma):
+        return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))
 
 
 def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from .graph import Graph, Op, Var
 from .masks import ALL, NONE, Mask, TangledError
 from .regions import REGION_SOLVERS
-from .rule import CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
+from .rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
 from .schedule import Plan, Schedule
 
 # An operation that is undone a few elements at a time is written out as often. After this many
@@ -118,7 +118,7 @@ class Planner:
                     break
         except TangledError:
             reason = "two traced predicates decide over the same elements"
-            self._obstacles[op] = Obstacle(op, False, reason, "Use one `lax.cond`. " + CUSTOM)
+            self._obstacles[op] = Obstacle(op, False, reason, "Use one `lax.cond`" + OR_CUSTOM)
         self._passes[op] += steps < len(self.schedule.steps)
 
     def _accept(self, found: Step | Obstacle, op: Op) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._errors import NonInvertibleError
-from .graph import Var
+from .constants import fixed
+from .graph import Op, Var
 from .masks import ALL, Mask
 from .pieces import bounding_box, crop
 from .rule import CUSTOM
@@ -43,6 +44,8 @@ def unsolved(
         cause = "it is not injective: its result does not depend on all of its inputs"
     else:
         cause, remedy = "could not prove that it is injective", CUSTOM
+    if not (obstacle and obstacle.lossy) and any(map(_may_be_float_mask, graph.ops)):
+        remedy += " If a traced array of zeros and ones is a mask, make it boolean."
     if outputs < inputs:
         cause += f". The function maps {inputs} numbers to {outputs}"
         remedy += " Pass what is known as a keyword." * (len(graph.inputs) > 1 and bool(obstacle))
@@ -51,6 +54,13 @@ def unsolved(
         f"Cannot invert {name_of(f)}: {cause}. That leaves {', '.join(listed)}{more} "
         f"unresolved. {remedy}"
     )
+
+
+def _may_be_float_mask(op: Op) -> bool:
+    """Whether it is `1 - mask`, for an array whose elements are not known while tracing."""
+    if op.name != "sub" or op.out.live or op.out.size < 2 or fixed(op.out) is not None:
+        return False
+    return bool(np.all(fixed(op.ins[0]) == 1))
 
 
 def _elements(name: str, var: Var, mask: Mask) -> str:

@@ -71,6 +71,7 @@ class Obstacle(NamedTuple):
 
 
 CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
+OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
 
 
 class Rule:

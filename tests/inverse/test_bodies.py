@@ -195,12 +195,12 @@ def test_pmap():
     same(jh.call_and_ldj(jax.pmap(f, "d"))(x), (y, ldj), 1e-5)
 
 
-@pytest.mark.parametrize("mapped", [sharded, lambda f: lambda x: jax.pmap(f)(x[:, None])[:, 0]])
+@pytest.mark.parametrize("mapped", [lambda f: jax.jit(sharded(f)), jax.pmap])
 def test_an_inverse_inside_a_map_over_devices(mapped):
-    x = jnp.float32(points(4, 4))
+    x = jnp.float32(points(4, 2, 4))
     f = scanned(lambda x, w: coupling(x @ w, w), jnp.float32(STACK))
-    got = jax.jit(mapped(jh.inverse_and_ildj(f, event_ndims=1) if mapped is sharded else jh.inverse(f)))
-    same(jax.tree.leaves(got(f(x)))[0], x, 1e-4)
+    ldj = jax.vmap(jax.vmap(lambda x: log_det(f, x)))(x)
+    same(mapped(jh.inverse_and_ildj(f, event_ndims=1))(f(x)), (x, -ldj), 1e-4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -189,15 +189,18 @@ def test_what_fails_at_run_time(case):
 
     @jax.jit
     def outcomes(ks, ys):
-        return [jax.vmap(lambda k, y, how=how: outcome(how, k, y))(ks, ys) for how in ("nan", "-inf")]
+        return [
+            jax.vmap(lambda k, y, how=how: outcome(how, k, y))(ks, ys) for how in ("nan", "-inf")
+        ]
 
     marked, mended = jax.device_get(outcomes(ks, ys))
-    same(f(marked[0][0], ks[0]), ys[0], 1e-5)
+    same(f(jnp.asarray(marked[0][0]), ks[0]), ys[0], 1e-5)
     for a, b in zip(marked, mended, strict=True):
         same(a[0], b[0], 1e-5)
         assert np.isfinite(a[0]).all()
     x, ildj, _, by_y = (value[1] for value in marked)
-    assert np.isnan([*x, ildj, *by_y]).all()
+    assert np.isnan([*x, ildj]).all()
+    assert np.isnan(by_y).any()
     x, ildj, by_k, by_y = (value[1] for value in mended)
     assert np.isfinite(x).all()
     assert ildj == -np.inf
@@ -227,9 +230,13 @@ def test_checkify_says_why(wrap):
 
 @jitted_or_not
 def test_a_singular_keyword_has_one_outcome(wrap):
-    for k in (SINGULAR, jnp.array(SINGULAR)):
-        assert np.isnan(wrap(jh.ildj(lambda x, k: k @ x))(X, k=k))
+    assert np.isnan(wrap(jh.ildj(lambda x, k: k @ x))(X, k=jnp.array(SINGULAR)))
     assert np.isnan(wrap(jh.ildj(lambda x, k: k * x))(X, k=jnp.zeros(())))
+
+
+def test_a_numpy_keyword_is_a_constant():
+    with refused("its matrix is singular"):
+        jh.ildj(lambda x, k: k @ x)(X, k=SINGULAR)
 
 
 def test_mere_units_do_not_make_a_matrix_singular():

@@ -14,7 +14,7 @@ from ..links import Axes
 from ..masks import ALL, NONE, Mask
 from ..normalise import inputs_like
 from ..plan import computable, plan
-from ..rule import CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, register
 from ..run import Cell, Ledger, Run
 from ..schedule import Plan
 from .bodies import (
@@ -310,7 +310,7 @@ class _Scan(Rule):
 
 class _While(Rule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers. " + CUSTOM
+        remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
         yield Obstacle(op, False, "its number of steps is not known", remedy)
 
 

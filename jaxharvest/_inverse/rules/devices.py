@@ -14,7 +14,7 @@ from ..links import Axes, Link
 from ..masks import ALL, Mask, ranked
 from ..normalise import inputs_like
 from ..plan import computable, plan
-from ..rule import CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, register
 from ..run import Cell, Run
 from .bodies import (
     body_of,
@@ -81,7 +81,7 @@ class _ShardMap(Rule):
             split = (_axes_in(spec) | op.outs[i].spread) & devices
             if credit[i] and body.outputs[i].spread != split:
                 reason = "its `out_specs` repeat a value, or keep only one device's"
-                yield Obstacle(op, False, reason, "Split each output as the input is. " + CUSTOM)
+                yield Obstacle(op, False, reason, "Split each output as the input is" + OR_CUSTOM)
                 return
         found = plan(body, known, credit)
         if not is_settled(found):

@@ -19,7 +19,7 @@ from ..intervals import zeros
 from ..links import Axes, Link
 from ..masks import ALL, Mask, Shape, ranked
 from ..matrices import Factor, Factors, precise
-from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
 from ..run import Cell, Run
 from .scalars import log_abs, not_onto
 
@@ -124,9 +124,8 @@ class _System(NamedTuple):
 
         def solve(run: Run) -> None:
             found, y = factors(run), self.ys.of(precise(run.read(op.out)))
-            run.write(
-                self.x, Cell(self.xs.back(found.solve(y.astype(found.log_det.dtype)))), solved
-            )
+            x = found.solve_sharded(y.astype(found.log_det.dtype))
+            run.write(self.x, Cell(self.xs.back(x)), solved)
 
         def measure(run: Run) -> None:
             run.evaluate(op)
@@ -312,7 +311,7 @@ class _Window(Rule):
 
 class _Ordering(Rule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        yield Obstacle(op, True, "it forgets the order of its operand", "Leave it out. " + CUSTOM)
+        yield Obstacle(op, True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
 
 
 class _Total(NamedTuple):

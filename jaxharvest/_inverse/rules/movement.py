@@ -16,7 +16,7 @@ from ..graph import Op, Var
 from ..links import Axes, Copies, Link, ids
 from ..masks import ALL, NONE, Mask
 from ..pieces import bounding_box, crop, rearrangement
-from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
 from ..run import Cell, Run, conform
 from .elementwise import Elementwise
 from .scalars import not_onto
@@ -279,7 +279,7 @@ class _Movement(Copying):
             reason = "its indices are traced, and it is not a permutation of known indices"
             if any(state.known(op.ins[i]) is not ALL for i in self._indices(op)):
                 reason = "its indices depend on the value that is being solved for"
-            yield Obstacle(op, False, reason, "Build the indices with NumPy. " + CUSTOM)
+            yield Obstacle(op, False, reason, "Build the indices with NumPy" + OR_CUSTOM)
             return
         for i, j, link in self.links(op):
             x, y = op.ins[i], op.outs[j]

@@ -1,0 +1,198 @@
+"""`custom_inverse`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import refused, same
+from jacobians import check, points, table
+from jax import lax
+
+import jaxharvest as jh
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+X = jnp.array([0.3, -0.7, 1.1, 0.9])
+
+
+def root(y):
+    return 2 * jnp.sinh(jnp.arcsinh(y / 2) / 3)
+
+
+def terms(y):
+    return -jnp.log(3 * root(y) ** 2 + 3)
+
+
+def cubic(f_ildj=None):
+    f = jh.custom_inverse(lambda x: x**3 + 3 * x)
+    f.def_inverse_unary(root, f_ildj)
+    return f
+
+
+@jh.custom_inverse
+def scaled_cubic(x, scale):
+    return scale * (x**3 + 3 * x)
+
+
+@scaled_cubic.def_inverse_and_ildj
+def _(invals, outvals, out_ildjs):
+    x, scale = invals
+    if scale is None:
+        raise jh.NonInvertibleError("the scale must be known")
+    unscaled = outvals / scale
+    return (root(unscaled), scale), (out_ildjs + terms(unscaled) - jnp.log(jnp.abs(scale)), None)
+
+
+KINDS = {
+    "derived": cubic(),
+    "terms": cubic(terms),
+    "total": cubic(lambda y: terms(y).sum()),
+    "rule": lambda x: scaled_cubic(x, jnp.full_like(lax.stop_gradient(X[0]), -2.0)),
+}
+PLACES = {
+    "alone": lambda f: f,
+    "jit and remat": lambda f: jax.checkpoint(jax.jit(lambda x: jnp.exp(f(x) / 9))),
+    "vmap": lambda f: lambda x: jax.vmap(f, 1)(x.reshape(2, 2)),
+    "scan": lambda f: lambda x: lax.fori_loop(0, 2, lambda i, x: f(x) / 4, x),
+    "cond": lambda f: lambda x: lax.cond(X[0] > 0, f, jnp.exp, x),
+    "coupling": lambda f: lambda x: jnp.concatenate([x[:2], f(x[2:] + f(x[:2]))]),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(**table(KINDS))
+def test_it_inverts_wherever_it_stands(case, place):
+    check(PLACES[place](case), points(4))
+
+
+@pytest.mark.parametrize(**table(KINDS))
+def test_its_inverse_has_second_derivatives(case):
+    def total(y):
+        x, ildj = jh.inverse_and_ildj(case)(y)
+        return x.sum() + ildj
+
+    scale = case(1.0) / 4
+    expected = jax.jit(jax.hessian(lambda y: (root(y / scale) + terms(y / scale)).sum()))(X)
+    same(jax.jit(jax.hessian(total))(X), expected, 1e-5)
+
+
+def test_outside_an_inversion_it_leaves_no_trace():
+    plain = jax.make_jaxpr(lambda x: x**3 + 3 * x)(X)
+    assert str(jax.make_jaxpr(cubic())(X)) == str(plain)
+
+
+def test_a_jitted_call_that_has_already_run_still_carries_it():
+    f = jax.jit(cubic())
+    same(jh.inverse(f)(f(X)), X, 1e-5)
+
+
+def test_a_rule_is_trusted():
+    f = jh.custom_inverse(jnp.exp)
+    f.def_inverse_unary(lambda y: y + 1, lambda y: 7.0)
+    same(jh.inverse_and_ildj(f)(2.0), (3.0, 7.0))
+
+
+def test_without_a_rule_the_body_is_inverted():
+    same(jh.inverse_and_ildj(jh.custom_inverse(jnp.exp))(2.0), (np.log(2), -np.log(2)))
+
+
+def test_a_log_det_can_be_given_alone():
+    f = jh.custom_inverse(jnp.exp)
+    f.def_inverse_unary(f_ildj=lambda y: 7.0)
+    same(jh.inverse_and_ildj(f)(2.0), (np.log(2), 7.0))
+
+
+def test_a_derived_log_det_takes_the_whole_jacobian():
+    f = jh.custom_inverse(lambda x: x * jnp.linalg.norm(x))
+    f.def_inverse_unary(lambda y: y / jnp.sqrt(jnp.linalg.norm(y)))
+    check(f, points(3))
+
+
+def test_keywords_pytrees_and_closures():
+    def f(x, shift, scale):
+        @jh.custom_inverse
+        def inner(pair, *, scale):
+            return {"y": scale * (pair[0] ** 3 + 3 * pair[0]) + shift, "z": pair[1]}
+
+        inner.def_inverse_unary(lambda y, *, scale: (root((y["y"] - shift) / scale), y["z"]))
+        return inner((x[:2], x[2:]), scale=scale)
+
+    check(f, points(4), kwargs=dict(shift=0.5, scale=-2.0))
+
+
+def test_gradients_reach_what_a_rule_closes_over():
+    def inverse(shift):
+        f = jh.custom_inverse(lambda x: x**3 + 3 * x + shift)
+        f.def_inverse_unary(lambda y: root(y - shift))
+        return sum(jh.inverse_and_ildj(f)(2.0))
+
+    same(jax.grad(inverse)(0.5), jax.grad(lambda s: root(2 - s) + terms(2 - s))(0.5), 1e-5)
+
+
+def test_a_method():
+    class Layer:
+        @jh.custom_inverse
+        def forward(self, x):
+            return x**3 + 3 * x
+
+        @forward.def_inverse_and_ildj
+        def _(invals, outvals, out_ildjs):
+            return (invals[0], root(outvals)), (None, terms(outvals))
+
+    check(Layer().forward, points(2))
+
+
+def test_a_rule_waits_until_it_knows_enough():
+    check(lambda x, s: (scaled_cubic(x, jnp.exp(s)), jnp.sinh(s)), points(2), points(2, seed=1))
+
+
+def test_a_rule_that_declines_is_not_bypassed():
+    f = jh.custom_inverse(jnp.exp)
+
+    @f.def_inverse_and_ildj
+    def _(invals, outvals, out_ildjs):
+        raise jh.NonInvertibleError("not today")
+
+    for call in (jh.inverse(f), jh.call_and_ldj(f)):
+        with refused("not today", __file__):
+            call(X)
+
+
+def test_terms_for_each_element():
+    for f in (cubic(), cubic(terms)):
+        same(jh.ildj(f, reduce_ildj=False)(X), terms(X), 1e-5)
+    with refused("reduce_ildj=False"):
+        jh.ildj(KINDS["total"], reduce_ildj=False)(X)
+
+
+def test_a_nan_from_a_rule_is_invalid():
+    f = jh.custom_inverse(jnp.exp)
+    f.def_inverse_unary(jnp.log, lambda y: -jnp.log(y))
+    inverse = jh.inverse_and_ildj(f, on_invalid="-inf")
+    x, ildj = inverse(-1.0)
+    assert np.isfinite(x)
+    assert ildj == -np.inf
+    same(jax.grad(lambda y: sum(inverse(y)))(-1.0), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("f_inv", "f_ildj", "phrases"),
+    [
+        (lambda y: y[:2], None, ["(2,)", "(4,)"]),
+        (lambda y: (y, y), None, ["laid out"]),
+        (None, None, ["needs `f_inv`"]),
+        (1.0, None, ["function"]),
+    ],
+)
+def test_mistakes_are_named(f_inv, f_ildj, phrases):
+    f = jh.custom_inverse(jnp.exp)
+    with refused(*phrases):
+        f.def_inverse_unary(f_inv, f_ildj)
+        jh.inverse(f)(X)
+
+
+def test_a_unary_inverse_is_for_one_argument():
+    f = jh.custom_inverse(jnp.add)
+    f.def_inverse_unary(lambda y: y)
+    with refused("2 arguments", "def_inverse_and_ildj"):
+        jh.inverse(lambda x: f(x, 1.0))(X)
