@@ -356,13 +356,13 @@ def call_name(eqn: Any) -> str | None:
     return eqn.params.get("name") or (body and parts(body)[0].debug_info.func_name)
 
 
-def user_line(eqn: Any) -> str:
+def user_line(eqn: Any) -> str | None:
     """`file:line` of the innermost frame of an equation that is neither ours nor JAX's."""
     ours = os.path.dirname(__file__) + os.sep
     for frame in source_info.user_frames(eqn.source_info.traceback):
         if not frame.file_name.startswith(ours):
             return f"{frame.file_name}:{frame.start_line}"
-    return "an unknown line"
+    return None
 
 
 def is_lazy_rule(value: Any) -> bool:

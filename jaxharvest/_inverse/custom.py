@@ -207,7 +207,10 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
             raise UsageError(
                 f"The {what} from {name} are not laid out as its arguments are: {error}"
             ) from None
-        return [x for x, d in zip(flat, dynamic[len(leaves) - len(flat) :], strict=True) if d]
+        flat = [x for x, d in zip(flat, dynamic[len(leaves) - len(flat) :], strict=True) if d]
+        if not jax.tree_util.all_leaves([x for x in flat if x is not None]):
+            raise UsageError(f"The {what} from {name} are not laid out as its arguments are.")
+        return flat
 
     body = _Traced.of(call, [jax.typeof(x) for x in arrays])
     results, run = body(*body.consts, *arrays), body._replace(consts=[])

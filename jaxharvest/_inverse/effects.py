@@ -35,7 +35,8 @@ class _Effects(Handler):
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is sow_p:
-            return Claim((params["sown"].tag, params["sown"].name), params["sown"])
+            sown = params["sown"]
+            return Claim((sown.tag, sown.name, sown.mode), sown)
         if primitive.name in _PRINTS and not self.runs:
             return Claim(primitive.name, f"`{primitive.name}`")
         return None
@@ -85,7 +86,12 @@ def effect_names(eqn: Any) -> list[Any]:
 
 
 def must_wait(graph: Graph) -> set[Op]:
-    """The operations that share a site with another, so that their order matters."""
+    """The operations whose order matters: they share a site, or a loop's last write is kept."""
     names = {op: set(effect_names(op.origin.eqn)) - set(_PRINTS) for op in graph.effects}
     counts = collections.Counter(name for own in names.values() for name in own)
-    return {op for op, own in names.items() if any(counts[name] > 1 for name in own)}
+    return {
+        op
+        for op, own in names.items()
+        for name in own
+        if counts[name] > 1 or (op.name == "scan" and name[2] != "append")
+    }

@@ -10,6 +10,7 @@ from jax.extend import source_info_util
 
 from .. import _compat
 from .._compat import Aval, Params
+from .._errors import caller
 from .masks import Shape
 
 
@@ -90,6 +91,11 @@ class Origin:
     scopes: Any = None
     remat: Any = None
 
+    @property
+    def line(self) -> str:
+        """If the function is wholly JAX's, the user's line is the one that inverts it."""
+        return _compat.user_line(self.blamed) or caller()
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Has new equations stand where this one stood, for profilers and error messages."""
@@ -137,7 +143,7 @@ class Op:
             return f"`{self.name}`"
         call = _compat.call_name(blamed) if blamed is not self.origin.eqn else None
         within = f" (in `{call.lstrip('_')}`)" if call and call != self.name else ""
-        return f"`{self.name}`{within} at {_compat.user_line(blamed)}"
+        return f"`{self.name}`{within} at {self.origin.line}"
 
     def __repr__(self) -> str:
         return f"Op({self.name})"

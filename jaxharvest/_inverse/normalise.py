@@ -201,7 +201,7 @@ def _refuse_effects(origin: Origin) -> None:
     if names and (eqn.outvars or eqn.primitive.name != "io_callback"):
         raise NonInvertibleError(
             f"Cannot invert a function with side effects: `{eqn.primitive.name}` at "
-            f"{_compat.user_line(origin.blamed)} has {', '.join(names)}. Move it out of the "
+            f"{origin.line} has {', '.join(names)}. Move it out of the "
             "function, and pass what it yields as a keyword argument."
         )
 

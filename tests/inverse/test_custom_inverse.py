@@ -36,7 +36,7 @@ def scaled_cubic(x, scale):
 
 @scaled_cubic.def_inverse_and_ildj
 def _(invals, outvals, out_ildjs):
-    x, scale = invals
+    _, scale = invals
     if scale is None:
         raise jh.NonInvertibleError("the scale must be known")
     unscaled = outvals / scale
@@ -47,7 +47,7 @@ KINDS = {
     "derived": cubic(),
     "terms": cubic(terms),
     "total": cubic(lambda y: terms(y).sum()),
-    "rule": lambda x: scaled_cubic(x, jnp.full_like(lax.stop_gradient(X[0]), -2.0)),
+    "rule": lambda x: scaled_cubic(x, jnp.array(-2.0)),
 }
 PLACES = {
     "alone": lambda f: f,
@@ -135,9 +135,9 @@ def test_a_method():
         def forward(self, x):
             return x**3 + 3 * x
 
-        @forward.def_inverse_and_ildj
-        def _(invals, outvals, out_ildjs):
-            return (invals[0], root(outvals)), (None, terms(outvals))
+    @Layer.forward.def_inverse_and_ildj
+    def _(invals, outvals, out_ildjs):
+        return (invals[0], root(outvals)), (None, terms(outvals))
 
     check(Layer().forward, points(2))
 
@@ -154,7 +154,7 @@ def test_a_rule_that_declines_is_not_bypassed():
         raise jh.NonInvertibleError("not today")
 
     for call in (jh.inverse(f), jh.call_and_ldj(f)):
-        with refused("not today", __file__):
+        with refused(__file__, "not today"):
             call(X)
 
 

@@ -235,7 +235,7 @@ def test_a_singular_keyword_has_one_outcome(wrap):
 
 
 def test_a_numpy_keyword_is_a_constant():
-    with refused("its matrix is singular"):
+    with refused("`dot_general`", "is singular"):
         jh.ildj(lambda x, k: k @ x)(X, k=SINGULAR)
 
 

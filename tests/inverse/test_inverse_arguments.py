@@ -38,7 +38,7 @@ def test_the_three_inversions_agree(wrap):
 
 def test_pytrees_and_several_arguments():
     def f(state, pair):
-        return [pair.b * jnp.exp(state["s"]), {"u": state["s"] + pair.a.sum()}], jnp.sinh(pair.a)
+        return (pair.b * jnp.exp(state["s"]), {"u": state["s"] + pair.a.sum()}), jnp.sinh(pair.a)
 
     check(f, {"s": points()}, Pair(points(2), points(3, seed=1)))
 
@@ -239,7 +239,7 @@ def test_an_inverse_has_an_inverse():
         (lambda: jh.inverse(jnp.exp, event_ndims=(0, 1))(X), ["event_ndims"]),
         (lambda: jh.inverse(jnp.exp, domain=1)(X), ["domain", "(low, high)"]),
         (lambda: jh.inverse(jnp.exp, domain=(1, 0))(X), ["domain"]),
-        (lambda: jh.inverse(jnp.exp, domain=(np.zeros(3), 1))(X), ["domain", "(3,)"]),
+        (lambda: jh.inverse(jnp.exp, domain=(np.zeros(3), 1))(X), ["domain", "(4,)"]),
         (lambda: jh.inverse(jnp.exp)(x=X), ["positional"]),
         (lambda: jh.inverse(lambda x, name: x)(X, "text"), ["'text'", "keyword"]),
         (lambda: jh.inverse(lambda x: "text")(X), ["must return arrays"]),
