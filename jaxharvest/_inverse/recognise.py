@@ -23,8 +23,6 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "ndtri": (special.ndtri, 1),
 }
 _SINGLE_PRECISION = ("ndtr", "ndtri")
-# They do not change what is computed, and `vmap` adds and removes them.
-_IGNORED = ("identity", "pvary")
 
 
 class Reference(NamedTuple):
@@ -47,20 +45,26 @@ def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[
     return None
 
 
+def _changes_nothing(op: Op) -> bool:
+    """Such operations come and go with `vmap`, `shard_map` and weak types."""
+    same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == op.out.dtype
+    return same_dtype or op.name in ("identity", "pvary")
+
+
 def _stripped(var: Var) -> Var:
-    while var.producer and var.producer.name in _IGNORED and var.shortcut is None:
+    while var.producer and _changes_nothing(var.producer) and var.shortcut is None:
         var = var.producer.ins[0]
     return var
 
 
 def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
-    while model.producer and model.producer.name == "identity":
+    while model.producer and _changes_nothing(model.producer):
         model = model.producer.ins[0]
     if not model.live:
         return _same_constant(model, var)
     if model.producer is None:  # An argument.
         return _stripped(bound.setdefault(model, var)) is _stripped(var)
-    while var.producer and var.producer.name in _IGNORED:
+    while var.producer and _changes_nothing(var.producer):
         var = var.producer.ins[0]
     if model in bound:
         return bound[model] is var
