@@ -71,7 +71,8 @@ def _elements(name: str, var: Var, mask: Mask) -> str:
     if crop(bits, box).all():
         return f"`{name}[{', '.join(map(_slice, box, var.shape))}]`"
     first = ", ".join(f"`{name}{index.tolist()}`" for index in np.argwhere(bits)[:_LISTED])
-    return f"{bits.sum()} elements of `{name}` ({first}{', ...' * (bits.sum() > _LISTED)})"
+    count = int(bits.sum())
+    return f"{count} elements of `{name}` ({first}{', ...' * (count > _LISTED)})"
 
 
 def _slice(span: range, size: int) -> str:

@@ -54,7 +54,7 @@ ELEMENTWISE = {
     "scale": lambda rng, n: lambda x, p: x * -jnp.exp(p[:n] / 4) + p[-n:],
     "divide": lambda rng, n: lambda x, p: (p[0] - x) / (1.5 + jnp.sin(p[:n])),
     "sinh": lambda rng, n: lambda x, p: jnp.sinh(jnp.arcsinh(x) * 0.8 + p[1] / 4),
-    "cube": lambda rng, n: lambda x, p: jnp.cbrt(x**3 + 40) - 3,
+    "odd powers": lambda rng, n: lambda x, p: jnp.log(-jnp.cbrt((-jnp.exp(x)) ** 5 / 2)) / 2,
     "softplus": lambda rng, n: lambda x, p: jnp.log(nn.softplus(x + 1)),
     "probit": lambda rng, n: lambda x, p: 2 * special.ndtri(nn.sigmoid(x)),
     "logit": lambda rng, n: lambda x, p: special.logit(special.ndtr(x / 2)),

@@ -98,6 +98,12 @@ def test_a_refusal_names_the_line_the_elements_and_a_remedy(wrap):
         jh.inverse(layer)({"z": X})
 
 
+def test_scattered_elements_are_listed():
+    places = np.array([0, 1, 3, 7, 8])
+    with refused("5 elements of `x` (`x[0]`, `x[1]`, `x[3]`, `x[7]`, ...)"):
+        jh.inverse(lambda x: x.at[places].set(abs(x[places])))(jnp.ones(9))
+
+
 def test_an_unused_argument_is_named():
     with refused("is not injective", "`scale` unresolved", "keyword"):
         jh.inverse(lambda x, scale: 2 * x, X, 1.0)(X)
