@@ -3,11 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo induction test lint bench fuzz
+.PHONY: demo flow induction test lint bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
+
+flow: $(VENV)/.has-examples
+	$(BIN)/python examples/realnvp.py
 
 induction: $(VENV)/.has-gpt2
 	$(BIN)/python examples/induction_heads.py
@@ -20,13 +23,15 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.has-examples
+bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/harvest.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/flows.py
 
 SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated.cases $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated.bijections $(SEEDS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

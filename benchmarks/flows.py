@@ -1,6 +1,7 @@
 """Inverses of coupling flows against those that distrax has by hand, and the cost of planning."""
 
 import functools
+import gc
 import re
 
 import distrax
@@ -121,14 +122,21 @@ def image_coupling(x, kernel):
 def planning(rounds):
     """Here the baseline is our own time for a tenth of the size."""
 
-    def traced(f, y, **kwargs):
-        return lambda: jax.make_jaxpr(lambda y, kw: jh.inverse_and_ildj(f)(y, **kw))(y, kwargs)
+    def traced(f, y, collect=True, **kwargs):
+        def run():
+            (gc.enable if collect else gc.disable)()
+            jax.make_jaxpr(lambda y, kwargs: jh.inverse_and_ildj(f)(y, **kwargs))(y, kwargs)
+            gc.enable()
 
-    deep = (traced(masked, jnp.ones(SIZE), params=init(n, SIZE, 8)) for n in (500, 50))
-    yield compare("plan: 500 layers, against 50", *deep, rounds=rounds, limit=13)
+        return run
+
+    # Python's full collections begin only once a program is large, and so bend the line once.
+    for collect, note, limit in ((False, ", no garbage collection", 13), (True, "", None)):
+        deep = (traced(masked, jnp.ones(SIZE), collect, params=init(n, SIZE, 8)) for n in (500, 50))
+        yield compare(f"plan: 500 layers against 50{note}", *deep, rounds=rounds, limit=limit)
     kernel = jnp.ones((3, 3, 3, 6))
     wide = (traced(image_coupling, jnp.ones((n, 64, 3)), kernel=kernel) for n in (640, 64))
-    yield compare("plan: a 640x64x3 image, against 64x64x3", *wide, rounds=rounds, limit=13)
+    yield compare("plan: a 640x64x3 image against 64x64x3", *wide, rounds=rounds, limit=13)
 
 
 def rows(rounds):

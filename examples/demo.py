@@ -1,4 +1,7 @@
-"""Trains a small residual network on two spirals, then looks inside it and ablates its layers."""
+"""Trains a small residual network on two spirals, then looks inside it and ablates its layers.
+
+Then it inverts a function that distorts the spirals.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +57,28 @@ def train(params, points, labels, steps):
     return jax.lax.fori_loop(0, steps, step, (params, jax.tree.map(jnp.zeros_like, params)))[0]
 
 
+def warp(x):
+    """Stretches the plane and shears it, again and again."""
+
+    def shear(_, x):
+        return jnp.stack([x[1], 0.3 * jnp.sin(3 * x[1]) - 1.1 * x[0]])
+
+    return jax.lax.fori_loop(0, 5, shear, jnp.sinh(x))
+
+
+def invert(points):
+    warped = jax.vmap(warp)(points)
+    restored, ildj = jax.jit(jh.inverse_and_ildj(warp, event_ndims=1))(warped)
+    by_autodiff = -jnp.linalg.slogdet(jax.vmap(jax.jacfwd(warp))(points))[1]
+    print("\nThe inverse of `warp`, derived from its code:")
+    print(f"  the points come back to within {abs(restored - points).max():.0e}")
+    print(f"  the log-determinants match autodiff's to within {abs(ildj - by_autodiff).max():.0e}")
+    try:
+        jh.inverse(lambda x: warp(x) ** 2)(warped[0])
+    except jh.NonInvertibleError as error:
+        print(f"\nIts square has none:\n  {error}")
+
+
 def main(_):
     points, labels = spirals()
     params = train(init(jax.random.key(0)), points, labels, _STEPS.value)
@@ -74,6 +99,8 @@ def main(_):
     for layer in range(LAYERS):
         without = accuracy(ablate({"update": jh.at[layer].set(0.0)}, params, points))
         print(f"{layer:5}  {so_far[layer]:17.0%}  {without:19.0%}")
+
+    invert(points)
 
 
 if __name__ == "__main__":

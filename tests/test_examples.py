@@ -1,5 +1,6 @@
 """Runs the examples, the benchmarks' hand-written baselines and the notebooks. Downloads GPT-2."""
 
+import importlib
 import os
 import pathlib
 import re
@@ -31,12 +32,24 @@ def run(script, *flags):
     return done.stdout
 
 
-def test_the_demo_lists_reads_and_ablates():
+def test_the_demo_lists_reads_ablates_and_inverts():
     out = run("demo.py")
     assert re.search(r"residual +append +float32\[4,400,32\]", out)
     after, without = np.array(re.findall(r"^ +\d +(\d+)% +(\d+)%$", out, re.M), int).T
     assert after[0] < after[-1] == 100
     assert without.min() < 90
+    errors = [float(x) for x in re.findall(r"to within (\S+)", out)]
+    assert len(errors) == 2
+    assert max(errors) < 1e-4
+    assert re.search(r"`integer_pow` at .*demo.py:\d+ is not injective", out)
+
+
+def test_the_flow_learns_a_density(tmp_path):
+    out = run("realnvp.py", "--updates=500", f"--plot={tmp_path / 'flow.png'}")
+    first, last, mass = map(float, re.findall(r"(?:from|to) (\d+\.\d+)", out))
+    assert last < first - 1
+    assert abs(mass - 1) < 0.01
+    assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_induction_heads_of_gpt2():
@@ -94,6 +107,19 @@ def test_the_benchmarks_compare_like_with_like():
     same(jh.reap(b.scanned, select={"h": jh.at[5]})(ws, x)["h"], b.selected_by_hand(ws, x, 5)[1])
     same(jh.plant(b.scanned)({"h": jh.at[2, :, 7].set(0.0)}, ws, x), b.ablated_by_hand(ws, x, 2))
     same(jh.reap(b.nested)(3, x)["h"], b.nested_by_hand(3, x)[1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From distrax's use of JAX.
+@pytest.mark.parametrize("name", ["masked", "split"])
+def test_inverses_match_those_of_distrax(name):
+    flows = importlib.import_module("flows")
+    f = getattr(flows, name)
+    y, params = flows.arguments(f, hidden=8, batch=3)
+    ours, theirs = (jax.jit(inverse)(y, params) for inverse in flows.inverses(f))
+    same(ours, theirs, 1e-5)
+    # Its forward function is one more program to invert.
+    forward = flows.distrax_flow(f, params).forward
+    same(jax.jit(jh.inverse_and_ildj(forward, event_ndims=1))(y), theirs, 1e-5)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)

@@ -1,6 +1,6 @@
 import jax.numpy as jnp
 import pytest
-from generated import cases, programs
+from generated import bijections, cases, programs
 
 import jaxharvest as jh
 
@@ -31,5 +31,38 @@ def test_the_oracle_notices_a_wrong_reap(monkeypatch):
     case.program = (programs.Sow("s", "strict", "x", True),)
     case.f, case.infos = programs.as_function(case.program), cases.layouts.analyse(case.program)
     case.plants, case.edits, case.reaped = {}, {}, {"s": (None, False, None)}
+    with pytest.raises(AssertionError, match="Not equal"):
+        case.check()
+
+
+BIJECTIONS = range(12)
+
+
+@pytest.mark.parametrize("seed", BIJECTIONS)
+def test_random_bijections_invert(seed):
+    bijections.Case(seed).check(gradients=seed % 2 == 0)
+
+
+def test_a_lossy_step_yields_no_number():
+    outcomes = {bijections.Case(seed, lossy=True).check_lossy() for seed in range(16)}
+    assert outcomes == {"refused", "marked"}
+
+
+def test_the_sample_of_bijections_covers_every_family():
+    names = {name for seed in BIJECTIONS for name in bijections.Case(seed).names}
+    b = bijections
+    for family in (b.ELEMENTWISE, b.MOVEMENT, b.LINEAR, b.COUPLED, b.WRAPPERS, b.HALVING):
+        assert len(names & family.keys()) >= 2
+
+
+def test_the_oracle_notices_a_wrong_log_det(monkeypatch):
+    ildj = jh.inverse_and_ildj
+
+    def wrong(f):
+        return lambda y, p: (ildj(f)(y, p=p)[0], ildj(f)(y, p=p)[1] + 1e-6)
+
+    monkeypatch.setattr(jh, "inverse_and_ildj", wrong)
+    case = bijections.Case(0)
+    case.f = lambda x, p: x + p
     with pytest.raises(AssertionError, match="Not equal"):
         case.check()

@@ -88,5 +88,8 @@ def _same_operation(ours: Op, theirs: Op) -> bool:
 
 
 def _signature(op: Op) -> tuple[Any, ...]:
-    bodies = [[eqn.primitive for eqn in jaxpr.eqns] for jaxpr in jaxprs_in_params(op.params)]
+    bodies = [
+        [eqn.primitive for eqn in jaxpr.eqns if eqn.primitive.name != "pvary"]
+        for jaxpr in jaxprs_in_params(op.params)
+    ]
     return len(op.ins), bodies, [op.params.get(name) for name in ("y", "length", "reverse")]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from helpers import operations, refused, same
 from jacobians import check, log_det, matrix, points, table
-from jax import lax
+from jax import lax, nn
+from jax.scipy import special
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -161,6 +162,7 @@ def sharded(f, check_vma=True, ins=P("d"), outs=P("d")):  # noqa: B008
 
 ON_DEVICES = {
     "coupling": coupling,
+    "recognised": lambda x: special.ndtri(nn.sigmoid(nn.softplus(x))),
     "by device": lambda x: x * (2.0 + lax.axis_index("d")),
     "ppermute": lambda x: coupling(lax.ppermute(jnp.exp(x), "d", RING)),
     "half of it sent": lambda x: x.at[:, 2:].set(lax.ppermute(x[:, 2:], "d", RING)),
