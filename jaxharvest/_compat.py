@@ -152,6 +152,8 @@ def is_folding_constants() -> bool:
 
 def is_alive(x: Any) -> bool:
     """Whether a value is not the tracer of a transformation that has ended."""
+    if isinstance(x, pe.DynamicJaxprTracer):  # JAX never marks these as ended.
+        return x._trace in core.unsafe_get_trace_stack(core.trace_ctx.trace)
     return not isinstance(x, core.Tracer) or x._trace.is_valid()
 
 

@@ -99,3 +99,37 @@ def test_unrepeatable_effects_have_the_names_we_look_for():
 
     names = _compat.unrepeatable_effects(jax.make_jaxpr(f)(jax.new_ref(0.0)))
     assert names == ["AccumEffect", "IOEffect", "OrderedIOEffect", "WriteEffect"]
+
+
+def test_calls_have_names_and_equations_have_lines():
+    def mine(x):
+        return jax.nn.relu(x)
+
+    call = only_equation(jax.jit(mine), 1.0)
+    (inner,) = call.params["jaxpr"].eqns
+    assert [_compat.call_name(eqn) for eqn in (call, inner)] == ["mine", "relu"]
+    assert _compat.user_line(inner) == f"{__file__}:{inspect.getsourcelines(mine)[1] + 1}"
+    assert not _compat.is_jax_code(call.params["jaxpr"])
+    assert _compat.is_jax_code(inner.params["call_jaxpr"])
+
+
+def test_a_body_can_be_traced_again_with_the_types_of_its_devices():
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    f = jax.shard_map(lambda x: lax.psum(x, "d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    (eqn,) = only_equation(f, jnp.ones(4)).params["jaxpr"].eqns
+    assert _compat.named_axes(eqn) == {"d"}
+    with _compat.on_devices({"d": 4}, check_vma=True), eqn.ctx.manager:
+        again = _compat.trace(lambda x: [x + 1, lax.psum(x, "d")], [eqn.invars[0].aval])
+    assert list(map(_compat.varying, again.out_avals)) == [{"d"}, set()]
+
+
+def test_a_tracer_is_alive_only_during_its_trace():
+    seen = []
+    jax.make_jaxpr(lambda x: seen.extend([x, _compat.is_alive(x)]))(1.0)
+    assert seen[1]
+    assert not _compat.is_alive(seen[0])
+
+
+def test_a_body_that_makes_a_ref_owns_it():
+    assert _compat.owns_refs(jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(1.0))
+    assert not _compat.owns_refs(jax.make_jaxpr(jnp.sin)(1.0))

@@ -1,7 +1,7 @@
 """Explicit mesh axes make sharding part of an array's type, which our own arrays must match."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,13 @@ def spec_of(x: Any) -> Spec:
 def reshard(x: Any, spec: Spec) -> Any:
     partition = _partition(spec)
     return x if partition.partitions == spec_of(x) else jax.reshard(x, partition)
+
+
+def gathered(x: Any, keep: Container[int] = ()) -> Any:
+    """`x`, with every axis whole on each device but those to `keep`."""
+    if not isinstance(x, jax.Array) or not any(spec := spec_of(x)):
+        return x
+    return reshard(x, [axes if i in keep else None for i, axes in enumerate(spec)])
 
 
 def retype(x: Any) -> Any:

@@ -141,7 +141,9 @@ def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:
         raise UsageError(
             "Pass the arrays as positional arguments. Keywords go to `f`, and are known."
         )
-    with on_mesh(explicit_mesh(map(jax.typeof, leaves), (), leaves)):
+    mesh = on_mesh(explicit_mesh(map(jax.typeof, leaves), (), leaves))
+    # Our formulas rely on JAX's usual promotions, which a user may have turned off.
+    with mesh, jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return over_events(event, args, options.event_ndims)
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._interpreter.meshes import gathered
 from .graph import Op, Var
 from .links import ids
 from .masks import Mask
@@ -158,7 +159,7 @@ def _scattered(values: Sequence[Any], places: Sequence[np.ndarray], size: int) -
 
 
 def flatten(arrays: Sequence[Any]) -> Any:
-    return jnp.concatenate([jnp.ravel(array) for array in arrays])
+    return jnp.concatenate([jnp.ravel(gathered(array)) for array in arrays])
 
 
 def unflatten(flat: Any, variables: Sequence[Var]) -> list[Any]:

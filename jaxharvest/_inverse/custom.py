@@ -218,7 +218,8 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
         consts, backward = _unary_rule(unary, kwargs, results, body.tree, flat_args)
     else:
         consts = []
-        backward = _general_rule(rule, rebuilt, body.tree, flat_args, keywords, len(body.consts))
+        general = _general_rule(rule, rebuilt, body.tree, flat_args, keywords, len(body.consts))
+        backward = _rebound(general, [*body.consts, *arrays], name)
     skipped = len(consts)
     closure = skipped + len(body.consts) + keywords
     recipe = Recipe(name, closure, lambda *xs: run(*xs[skipped:]), backward, bool(unary))
@@ -272,3 +273,28 @@ def _general_rule(
         return [None] * (consts + keywords) + xs, terms
 
     return backward
+
+
+def _rebound(backward: Any, originals: Flat, name: str) -> Any:
+    """A rule runs after the function's trace has ended, so what it closes over is swapped for the
+    operands that stand for the same values."""
+    places = {id(x): i for i, x in enumerate(originals) if isinstance(x, jax.core.Tracer)}
+
+    def rebound(operands: Flat, ys: Flat) -> Any:
+        def current(x: Any) -> Any:
+            place = places.get(id(x)) if isinstance(x, jax.core.Tracer) else None
+            if place is not None and operands[place] is not None:
+                return operands[place]
+            if not _compat.is_alive(x):
+                raise UsageError(
+                    f"The rule that is {name} closes over a traced value that the function itself "
+                    "does not use. Pass that value as a keyword."
+                )
+            return x
+
+        args, tree = jax.tree.flatten((operands, ys))
+        avals = [jax.typeof(x) for x in args]
+        traced = _Traced.of(lambda *xs: backward(*jax.tree.unflatten(tree, xs)), avals)
+        return jax.tree.unflatten(traced.tree, traced(*map(current, traced.consts), *args))
+
+    return rebound

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._interpreter.meshes import gathered, spec_of
 from .masks import Mask, Shape, compress
 
 # Evenly spaced indices along each axis.
@@ -42,12 +43,12 @@ def rearrangement(shape: Shape, index: np.ndarray) -> Callable[[Any], Any]:
     """Returns `lambda x: x.ravel()[index]` for arrays of this shape. An index of -1 is free."""
     wanted = index >= 0
     if index.size == math.prod(shape) and _counts_up(index):
-        return lambda x: jnp.reshape(x, index.shape)
+        return lambda x: jnp.reshape(gathered(x, _same_start(shape, index.shape)), index.shape)
     picks, places = [], []
     for coordinate in np.unravel_index(np.maximum(index, 0), shape):
         found = _along_one_axis(np.asarray(coordinate), wanted)
         if found is None or (found[1] is not None and found[1] in places):
-            return lambda x: _gather(jnp.ravel(x), np.maximum(index, 0), 0)
+            return lambda x: _gather(jnp.ravel(gathered(x)), np.maximum(index, 0), 0)
         picks.append(found[0])
         places.append(found[1])
     order = np.argsort([-1 if place is None else place for place in places], kind="stable")
@@ -59,6 +60,10 @@ def rearrangement(shape: Shape, index: np.ndarray) -> Callable[[Any], Any]:
         return jnp.broadcast_to(jnp.transpose(x, order.tolist()).reshape(kept), index.shape)
 
     return rearrange
+
+
+def _same_start(a: Shape, b: Shape) -> range:
+    return range(next((i for i, (m, n) in enumerate(zip(a, b, strict=False)) if m != n), len(b)))
 
 
 def _counts_up(index: np.ndarray) -> bool:
@@ -80,7 +85,9 @@ def _along_one_axis(values: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray,
 
 
 def _take(x: Any, index: np.ndarray, axis: int) -> Any:
-    steps = np.unique(np.diff(index))
+    if np.array_equal(index, np.arange(x.shape[axis])):
+        return x
+    x, steps = gathered(x, set(range(x.ndim)) - {axis}), np.unique(np.diff(index))
     if len(steps) > 1 or 0 in steps:
         return _gather(x, index, axis)
     step = int(steps[0]) if len(steps) else 1
@@ -95,6 +102,8 @@ def _gather(x: Any, index: np.ndarray, axis: int) -> Any:
 
 def assemble(shape: Shape, pieces: list[Piece], where: Callable[[Mask, Any, Any], Any]) -> Any:
     """An array that holds every piece. Its other elements are finite."""
+    if len(pieces) > 1 or pieces[0].box is not None:
+        pieces = _alike(shape, pieces)
     if (joined := _concatenated(shape, pieces)) is not None:
         return joined
     first, *others = pieces
@@ -102,6 +111,14 @@ def assemble(shape: Shape, pieces: list[Piece], where: Callable[[Mask, Any, Any]
     for piece in others:
         whole = where(piece.mask, _padded(shape, piece), whole)
     return whole
+
+
+def _alike(shape: Shape, pieces: list[Piece]) -> list[Piece]:
+    """They stay split over devices only along the axes that all of them span, and split alike."""
+    layouts = [zip(jnp.shape(p.array), spec_of(p.array), strict=True) for p in pieces]
+    columns = enumerate(zip(*layouts, strict=False))
+    keep = {i for i, own in columns if len(set(own)) == 1 and own[0][0] == shape[i]}
+    return [piece._replace(array=gathered(piece.array, keep)) for piece in pieces]
 
 
 def _concatenated(shape: Shape, pieces: list[Piece]) -> Any:

@@ -219,6 +219,26 @@ def test_a_sharded_batch_stays_sharded(kind, event_ndims):
     assert not operations(inverse, y)["all-gather"]
 
 
+EXPLICITLY_SHARDED = {
+    "affine region": lambda x: x + 0.3 * jnp.roll(x, 1, 1),
+    "a matrix for each row": jax.vmap(lambda x: (x[:2], (jnp.eye(2) + x[:2] ** 2) @ x[2:])),
+    "triangle": jax.vmap(
+        lambda x: jnp.zeros((3, 3)).at[np.array([0, 1, 2, 2]), [0, 1, 0, 2]].set(x)
+    ),
+}
+
+
+@pytest.mark.parametrize(**table(EXPLICITLY_SHARDED))
+def test_what_cannot_stay_sharded_is_gathered(case):
+    x = jnp.float32(points(8, 4))
+    expected = jax.jit(lambda x: jh.inverse_and_ildj(case, x)(case(x))[1])(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Explicit,))):
+        rows = jax.device_put(x, P("d"))
+        got = jax.jit(lambda x: jh.inverse_and_ildj(case, x)(case(x)))(rows)
+    same(got, (x, expected), 1e-5)
+    assert jax.typeof(got[0]) == jax.typeof(rows)
+
+
 @pytest.mark.parametrize(
     ("f", "phrases"),
     [

@@ -129,6 +129,32 @@ def test_gradients_reach_what_a_rule_closes_over():
     same(jax.grad(inverse)(0.5), jax.grad(lambda s: root(2 - s) + terms(2 - s))(0.5), 1e-5)
 
 
+@pytest.mark.parametrize("place", ["alone", "jit and remat", "vmap", "scan"])
+def test_a_rule_may_close_over_what_the_function_does(place):
+    def f(x, w):
+        def bent(x):
+            scale = jnp.exp(w)
+            inner = jh.custom_inverse(lambda x: scale * (x**3 + 3 * x))
+            inner.def_inverse_and_ildj(
+                lambda _, y, zeros: ((root(y / scale),), (terms(y / scale) - jnp.log(scale),))
+            )
+            return inner(x)
+
+        return PLACES[place](bent)(x)
+
+    check(f, points(4), kwargs={"w": -0.5})
+
+
+def test_a_rule_that_closes_over_anything_else_is_refused():
+    def f(x, w):
+        other, inner = w + 1, jh.custom_inverse(jnp.exp)
+        inner.def_inverse_and_ildj(lambda _, y, zeros: ((jnp.log(y) + other,), (zeros,)))
+        return inner(x)
+
+    with refused("closes over a traced value", "keyword"):
+        jh.inverse(f)(X, w=X)
+
+
 def test_a_method():
     class Layer:
         @jh.custom_inverse

@@ -93,6 +93,11 @@ def test_a_python_integer_is_a_number(wrap):
     same(wrap(jh.call_and_ldj(jnp.exp))(1), (np.e, 1.0))
 
 
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        same(jh.inverse(jnp.square, domain=(-3, 0))(jnp.array([4.0, 1.0])), [-2.0, -1.0])
+
+
 def test_integers_invert_exactly():
     x = jnp.array([2**30 + 1, 5, -7])
     f = lambda x: jnp.roll(x, 1).at[0].add(x[0] // 2) - 3  # noqa: E731

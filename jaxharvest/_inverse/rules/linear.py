@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._interpreter.meshes import gathered
 from .. import matrices
 from ..constants import constant, evaluating
 from ..graph import Op, Var
@@ -58,7 +59,9 @@ class _Stack(NamedTuple):
 
     def of(self, array: Any) -> Any:
         count = math.prod(self.shape[axis] for axis in self.matrix) * self.groups
-        return array.transpose(self._order).reshape(count, self.length, -1)
+        # Only the first axis of vectors can stay split over devices, once they are merged.
+        vectors = self._order[len(self.matrix) + len(self.element) :]
+        return gathered(array, vectors[:1]).transpose(self._order).reshape(count, self.length, -1)
 
     def back(self, stack: Any) -> Any:
         order = self._order
@@ -136,7 +139,7 @@ class _System(NamedTuple):
 
     def _matrices(self, a: Any) -> Any:
         dtype = jnp.promote_types(self.op.out.dtype, jnp.float32)
-        return self.matrix(jnp.asarray(a, dtype))
+        return self.matrix(gathered(jnp.asarray(a, dtype)))
 
 
 class _Bilinear(Rule):

@@ -79,12 +79,7 @@ class _Custom:
             return []
 
         with self._op.origin.entered():
-            jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
-        if not all(map(_compat.is_alive, jaxpr.consts)):
-            raise UsageError(
-                f"The rule that is {self._recipe} closes over a value that the inverted "
-                "function computes. Pass that value as an argument."
-            )
+            _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
         return found[0]
 
     def _body(self) -> Graph:
