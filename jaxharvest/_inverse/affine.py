@@ -4,7 +4,7 @@ The slopes are exact: the region holds only linear operations, and neither `stop
 custom rule is evaluated in it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import matrices
+from .arguments import is_float
 from .blocks import Blocks, flatten, pick, unflatten
 from .constants import constant, evaluating
 from .graph import Op, Var
@@ -40,8 +41,11 @@ class Region(NamedTuple):
     def last(self) -> Op:
         return self.ops[-1][0]
 
-    def function(self, run: Run) -> Callable[[Any], Any]:
-        """The region as a map from the flat columns to the flat rows."""
+    def function(self, run: Run, cancels: bool = True) -> Callable[[Any], Any]:
+        """The region as a map from the flat columns to the flat rows.
+
+        Unless it `cancels`, every term counts as positive.
+        """
 
         def f(flat: Any) -> Any:
             values, made = dict[Var, Any](), dict[Var, Any]()
@@ -54,7 +58,8 @@ class Region(NamedTuple):
                 put(var, self.columns[var], value)
             for op, _, _ in self.ops:
                 args = [values[var] if var in values else run.read(var) for var in op.ins]
-                made.update(zip(op.outs, rule_of(op).linear(op, run, args), strict=True))
+                outs = rule_of(op).linear(op, run, args) if cancels else _positive(op, run, args)
+                made.update(zip(op.outs, outs, strict=True))
                 for var in op.outs:
                     if var in self.inner:
                         put(var, self.inner[var], made[var])
@@ -62,8 +67,31 @@ class Region(NamedTuple):
 
         return f
 
+    def jacobians(self, run: Run, blocks: Blocks) -> list[tuple[Any, Any]]:
+        """Each group's matrices, and the sizes that their rounding errors are relative to."""
+        slopes, sizes = (
+            blocks.jacobians(self.function(run, cancels), self.origin())
+            for cancels in (True, False)
+        )
+        dtypes = [v.dtype for op, _, _ in self.ops for v in op.outs if is_float(v)]
+        # Half precision has too few digits to allow for more than one rounding.
+        coarsest = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+        excess = max(1, coarsest / float(jnp.finfo(slopes[0].dtype).eps) / matrices.ROUNDINGS)
+        return [(a, excess * abs(size)) for a, size in zip(slopes, sizes, strict=True)]
+
     def origin(self) -> Any:
         return matrices.precise(flatten([conform(0, var) for var in self.columns]))
+
+
+def _positive(op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+    if op.name in _SIGNED and is_float(op.out):
+        args = [jnp.abs(x) for x in args]
+        if op.name in ("sub", "neg"):
+            return [args[0] + args[1] if op.name == "sub" else args[0]]
+    return rule_of(op).linear(op, run, args)
+
+
+_SIGNED = ("add", "add_any", "sub", "neg", "mul", "div", "dot_general", "conv_general_dilated")
 
 
 def affine_step(region: Region, state: State) -> Step | Obstacle:
@@ -166,11 +194,10 @@ class _Dense(_Solver):
         failure = f"The linear map that ends in {region.last} is singular."
         traced = any(mask.key for mask in region.rows.values())
         rows = self._in_play(run, region.rows) if traced else None
-        jacobians = blocks.jacobians(region.function(run), region.origin())
         actives = [pick(rows, group.rows[:, 0]) if traced else None for group in blocks.groups]
         return [
-            matrices.guarded(run, matrices.factor, jacobian, active, failure)
-            for jacobian, active in zip(jacobians, actives, strict=True)
+            matrices.guarded(run, matrices.factor, a, active, failure, sizes)
+            for (a, sizes), active in zip(region.jacobians(run, blocks), actives, strict=True)
         ]
 
     def _linear(self, run: Run) -> Any:
@@ -216,5 +243,10 @@ def _constant_factors(region: Region, blocks: Blocks) -> list[matrices.Factors] 
             else:
                 run.write(var, Cell(value))
     with evaluating():
-        jacobians = map(np.asarray, blocks.jacobians(region.function(run), region.origin()))
-        return [matrices.factor(jnp.asarray(a[:1] if (a == a[:1]).all() else a)) for a in jacobians]
+        return [_factor_once(*pair) for pair in jax.device_get(region.jacobians(run, blocks))]
+
+
+def _factor_once(a: np.ndarray, sizes: np.ndarray) -> matrices.Factors:
+    if (a == a[:1]).all():
+        a, sizes = a[:1], sizes.max(0, keepdims=True)
+    return matrices.factor(jnp.asarray(a), sizes)

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
@@ -91,7 +92,7 @@ def call_and_ldj(
         def event(args: Any) -> Any:
             traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
             problem = planned(traced, Domain(parsed.domain, traced.args))
-            outs, ldj = forwards(problem, mode_of(problem, parsed, True), jax.tree.leaves(args))
+            outs, ldj, _ = forwards(problem, mode_of(problem, parsed, True), jax.tree.leaves(args))
             count, aux[:] = len(traced.outputs), traced.aux
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
             return (
@@ -120,7 +121,7 @@ def _inverter(
         problem = planned(traced, Domain(parsed.domain, traced.args))
         ys = list(map(conform, ys, problem.graph.outputs))
         solve = _invertibly if inverting.value and taker != "ildj" else _solved
-        xs, ildj = solve(problem, parsed, taker != "inverse", ys)
+        xs, ildj, _ = solve(problem, parsed, taker != "inverse", ys)
         apart = taker != "inverse" and not parsed.reduce_ildj
         return pick(_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj)
 
@@ -174,7 +175,7 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
         lossless = (
             y.dtype == aval.dtype
             or is_float(aval)
-            or (not is_float(y) and (y.weak_type or jnp.can_cast(y.dtype, aval.dtype)))
+            or (not is_float(y) and (jnp.can_cast(y.dtype, aval.dtype) or _fits(y, aval.dtype)))
         )
         if not lossless and examples:
             raise UsageError(
@@ -182,6 +183,13 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
                 f"{name_of(f)} returns {aval.dtype}. Give them the types of the real inputs."
             )
     return traced
+
+
+def _fits(y: Any, dtype: Any) -> bool:
+    """Whether it stands for a Python integer that the type can hold."""
+    if not y.weak_type or isinstance(y, jax.core.Tracer):
+        return False
+    return np.array_equal(y, np.asarray(y).astype(dtype))
 
 
 def _solved(problem: Problem, options: Options, log_det: bool, ys: Sequence[Any]) -> Outcome:

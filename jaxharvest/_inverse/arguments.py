@@ -34,7 +34,7 @@ def is_float(x: Any) -> bool:
 def _is_loose_integer(x: Any) -> bool:
     if type(x) is list:
         return all(map(_is_loose_integer, x))
-    weak = isinstance(x, jax.Array) and x.weak_type and jnp.issubdtype(x.dtype, jnp.integer)
+    weak = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.integer) and x.weak_type
     return weak or type(x) is int
 
 

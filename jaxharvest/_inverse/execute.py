@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
+from .. import _compat
+from .._compat import Jaxpr
 from .._errors import NonInvertibleError
 from .arguments import is_float
+from .effects import quietly
 from .masks import ALL
 from .options import Options
 from .problem import Problem, source
 from .refusals import check_log_det, name_of
-from .run import Cell, Mode, Run, conform
+from .run import Cell, Mode, Run, blank, conform
 from .schedule import evaluate
 
 
@@ -23,6 +27,7 @@ class Outcome(NamedTuple):
 
     values: list[Any]
     log_det: Any
+    ok: Any = True
 
 
 def mode_of(problem: Problem, options: Options, log_det: bool) -> Mode:
@@ -33,11 +38,43 @@ def mode_of(problem: Problem, options: Options, log_det: bool) -> Mode:
     dtype = jnp.result_type(
         jnp.float32, *(aval.dtype for aval in avals if is_float(aval) and aval.dtype.itemsize > 2)
     )
-    return Mode(dtype, log_det, per_element, mends=options.on_invalid == "-inf")
+    mends = options.on_invalid == "-inf"
+    return Mode(dtype, log_det, per_element, mends, not _maps_devices(problem.traced.jaxpr))
+
+
+def _maps_devices(jaxpr: Jaxpr) -> bool:
+    """`checkify` fails on a `shard_map` with checks on both sides, so it gets one, at the end."""
+    return any(
+        eqn.primitive.name == "shard_map" or any(map(_maps_devices, jaxprs_in_params(eqn.params)))
+        for eqn in _compat.parts(jaxpr)[0].eqns
+    )
 
 
 def backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
-    graph, domain, checks = problem.graph, problem.domain, Run(mode)
+    return _guarded(_backwards, problem, mode, ys, lambda: _again(problem, mode, _point(problem)))
+
+
+def forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
+    return _guarded(_forwards, problem, mode, xs, lambda: _point(problem))
+
+
+def _point(problem: Problem) -> list[Any]:
+    pairs = zip(problem.domain.point(), problem.graph.inputs, strict=True)
+    return [conform(x, var) if is_float(var) else blank(var) for x, var in pairs]
+
+
+def _guarded(way: Any, problem: Problem, mode: Mode, values: Sequence[Any], safe: Any) -> Outcome:
+    """Each step mends its own invalid values. If that is too late, a trial run finds them first."""
+    checks = Run(mode)
+    if mode.mends and problem.fragile:
+        trial = quietly(way, problem, Run(mode), lax.stop_gradient(values))
+        checks.require(trial.ok, "")
+        values = _chosen(trial.ok, values, lax.stop_gradient(safe()))
+    return way(problem, checks, values)
+
+
+def _backwards(problem: Problem, checks: Run, ys: Sequence[Any]) -> Outcome:
+    graph, domain, mode = problem.graph, problem.domain, checks.mode
     ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
     run = problem.plan.solve(mode, [None] * len(graph.inputs), list(map(Cell, ys)))
     xs = [conform(run.read(var), var) for var in graph.inputs]
@@ -52,8 +89,8 @@ def backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     return _marked(problem, run, xs, domain.point(), terms)
 
 
-def forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
-    graph, domain, checks = problem.graph, problem.domain, Run(mode)
+def _forwards(problem: Problem, checks: Run, xs: Sequence[Any]) -> Outcome:
+    graph, domain, mode = problem.graph, problem.domain, checks.mode
     count = len(problem.traced.outputs)
     if domain:
         checks.require(inside := domain.contains(xs), "The input is outside the `domain`.")
@@ -79,8 +116,8 @@ def forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
     checks.absorb(ledger, guarded[0])
     for y in filter(is_float, outs[:count]):
         checks.require(jnp.isfinite(y) if mode.mends else ~jnp.isnan(y), "The result is NaN.")
-    ys, terms = _marked(problem, checks, outs[:count], [0.5] * count, terms)
-    return Outcome([*ys, *outs[count:]], terms)
+    marked = _marked(problem, checks, outs[:count], [0.5] * count, terms)
+    return marked._replace(values=[*marked.values, *outs[count:]])
 
 
 def _finite(run: Run, x: Any, failure: str) -> Any:
@@ -94,7 +131,7 @@ def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequ
     """Outputs that the inverse did not use must be what the function gives."""
     graph, failure = problem.graph, "The outputs contradict one another, so no input gives them."
     if problem.plan.surplus:
-        made, masks = _again(problem, run, xs), [ALL] * len(ys)
+        made, masks = _again(problem, run.mode, xs), [ALL] * len(ys)
     else:
         masks = problem.constant
         made = [
@@ -117,14 +154,14 @@ def _largest(ys: Sequence[Any]) -> Any:
     return functools.reduce(jnp.maximum, (jnp.abs(y).max() for y in ys if is_float(y) and y.size))
 
 
-def _again(problem: Problem, run: Run, xs: Sequence[Any]) -> list[Any]:
-    return evaluate(problem.graph, run.mode, list(map(Cell, lax.stop_gradient(xs))))
+def _again(problem: Problem, mode: Mode, xs: Sequence[Any]) -> list[Any]:
+    return evaluate(problem.graph, mode, list(map(Cell, lax.stop_gradient(xs))))
 
 
 def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
     """Rounding may carry a point on the edge outside. The edge then fits `ys` just as well."""
     nearest, fits = problem.domain.nearest(xs), jnp.array(True)
-    at_edge, outside = _again(problem, run, nearest), _again(problem, run, xs)
+    at_edge, outside = _again(problem, run.mode, nearest), _again(problem, run.mode, xs)
     for y, near, own in zip(ys, at_edge, outside, strict=True):
         if is_float(y):
             slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(abs(own - y))
@@ -155,9 +192,10 @@ def _marked(
         )
     ok = run.ledger().ok
     if run.mode.mends:
-        return Outcome(
-            _chosen(ok, values, safe), jax.tree.map(lambda t: jnp.where(ok, t, -jnp.inf), log_det)
-        )
+        log_det = jax.tree.map(lambda t: jnp.where(ok, t, -jnp.inf), log_det)
+        return Outcome(_chosen(ok, values, safe), log_det, ok)
+    if not run.mode.explains:
+        _compat.check_under_checkify(ok, f"A value is invalid for {name_of(problem.traced.f)}.")
     # A product, unlike a selection, makes the gradient NaN too.
     factor = jnp.where(ok, 1.0, jnp.nan)
     return Outcome(*jax.tree.map(lambda x: x * factor if is_float(x) else x, (values, log_det)))

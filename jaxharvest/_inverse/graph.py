@@ -66,6 +66,8 @@ class Setting:
         expanded: The `scan` and `cond` equations to write out, by identity.
         hidden: The identities of arrays whose values the plan must not depend on.
         widest: The dtype of the most precise input, if any is a float. A cast to it is no loss.
+        fragile: Collects the operations whose derivative may be infinite or NaN on a value that
+            only a later step finds invalid.
     """
 
     devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -73,6 +75,7 @@ class Setting:
     expanded: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     hidden: frozenset[int] = frozenset()
     widest: tuple[Any, ...] = ()
+    fragile: set["Op"] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +139,15 @@ class Op:
     @property
     def out(self) -> Var:
         return self.outs[0]
+
+    @contextlib.contextmanager
+    def retracing(self) -> Iterator[None]:
+        """The context in which it was traced, for use while planning."""
+        with (
+            self.origin.entered(),
+            _compat.on_devices(self.setting.devices, self.setting.checks_vma),
+        ):
+            yield
 
     def __str__(self) -> str:
         blamed = self.origin.blamed

@@ -66,6 +66,32 @@ def holds(condition: Any, mask: Mask) -> bool:
     return not mask - Mask.where(condition)
 
 
+_SMOOTH_ABOVE_ZERO = {"sqrt", "rsqrt", "log", "log2", "pow", "lgamma", "digamma"}
+_ROUGH = {
+    "log1p",
+    "cbrt",
+    "asin",
+    "acos",
+    "acosh",
+    "atanh",
+    "erf_inv",
+    "logit",
+    "ndtri",
+    "cholesky",
+}
+
+
+def may_be_singular(op: Op) -> bool:
+    """Whether finite operands may give a result or a derivative that is not finite."""
+    if op.name == "call":
+        return any(map(may_be_singular, op.covers))
+    if op.name == "div" or (op.name == "integer_pow" and op.params["y"] < 0):
+        return op.ins[-1].live and not bounds(op.ins[-1]).nonzero.all()
+    if op.name in _SMOOTH_ABOVE_ZERO:
+        return op.ins[0].live and not bounds(op.ins[0]).positive.all()
+    return op.name in _ROUGH and op.ins[0].live
+
+
 def is_real(var: Var) -> bool:
     return any(jnp.issubdtype(var.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
 
@@ -212,7 +238,15 @@ def _logaddexp(op: Op, a: Interval, b: Interval) -> Interval:
     return Interval.of(low, high, (a.low >= 0) | (b.low >= 0))
 
 
+def _total(op: Op, a: Interval) -> Interval:
+    """A sum, running or not, of terms that all have one sign has that sign."""
+    above, below = (a.low >= 0).all(), (a.high <= 0).all()
+    nonzero = (above or below) and a.nonzero.all() and op.ins[0].size > 0
+    return Interval.of(0 if above else -np.inf, 0 if below else np.inf, nonzero)
+
+
 _RULES: dict[str, Callable[..., Interval]] = {
+    **dict.fromkeys(["reduce_sum", "cumsum"], _total),
     **dict.fromkeys(["identity", "convert_element_type", "stop_gradient"], lambda op, a: a),
     **dict.fromkeys([*RETYPING - {"device_put"}, "copy", "name"], lambda op, a: a),
     "add": _add,

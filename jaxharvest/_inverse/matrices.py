@@ -35,55 +35,78 @@ class Factors(NamedTuple):
         return matmul(inverse, y)
 
 
-Factor = Callable[[Any], Factors]
+Factor = Callable[..., Factors]
 
 
-def factor(a: Any) -> Factors:
-    """A tall matrix gets the least-squares solution, and no meaningful log-determinant."""
+# Rounding may move each entry of a matrix by this many times eps, relative to the terms it sums.
+ROUNDINGS = 4
+
+
+def factor(a: Any, sizes: Any = None) -> Factors:
+    """A tall matrix gets the least-squares solution, and no meaningful log-determinant.
+
+    If the entries were computed, `sizes` says how large they would be without cancellation.
+    """
     rows, columns = a.shape[-2:]
+    sizes = lax.stop_gradient(jnp.abs(a) if sizes is None else jnp.maximum(jnp.abs(a), sizes))
+    rounding = ROUNDINGS * float(jnp.finfo(a.dtype).eps)
     if rows == 1:
-        return _diagonal_of(a, lambda y: y / a)
+        return _diagonal_of(a, lambda y: y / a)._replace(ok=(abs(a) > rounding * sizes)[..., 0, 0])
     # Rows and columns are scaled to 1, so that mere units do not make a matrix look singular.
-    by_row = _scale(a, -1)
-    by_column = _scale(a * by_row, -2)
+    by_row = _scale(sizes, -1)
+    by_column = _scale(sizes * by_row, -2)
     scaled = a * by_row * by_column
-    inner = _lu(scaled) if rows == columns else _qr(scaled)
-    log_det = inner.log_det - jnp.log(by_row).sum((-2, -1)) - jnp.log(by_column).sum((-2, -1))
-    return Factors(inner.ok, log_det, lambda y: by_column.mT * inner.solve(by_row * y))
+    triangle, solve, solve_transposed = _lu(scaled) if rows == columns else _qr(scaled)
+    noise = rounding * _norm(sizes * by_row * by_column) / columns**0.5
+    ok = _least_gain(scaled, solve, solve_transposed) > noise
+    log_det = _diagonal_of(triangle, solve).log_det
+    log_det -= jnp.log(by_row).sum((-2, -1)) + jnp.log(by_column).sum((-2, -1))
+    return Factors(ok[..., 0, 0], log_det, lambda y: by_column.mT * solve(by_row * y))
 
 
-def _scale(a: Any, axis: int) -> Any:
-    largest = jnp.abs(lax.stop_gradient(a)).max(axis, keepdims=True)
+def _scale(sizes: Any, axis: int) -> Any:
+    largest = sizes.max(axis, keepdims=True)
     return 1 / jnp.where(largest > 0, largest, 1)
 
 
-def _lu(a: Any) -> Factors:
+def _lu(a: Any) -> tuple[Any, Any, Any]:
+    """The factor whose diagonal gives the determinant, and solvers for `a` and its transpose."""
     lu, _, order = lax.linalg.lu(a)
 
+    def permuted(y: Any, order: Any) -> Any:
+        return jnp.take_along_axis(y, order[..., None], -2, mode="promise_in_bounds")
+
     def solve(y: Any) -> Any:
-        y = jnp.take_along_axis(y, order[..., None], -2, mode="promise_in_bounds")
-        return _substitute(lu, _substitute(lu, y, lower=True, unit_diagonal=True))
+        return _substitute(lu, _substitute(lu, permuted(y, order), lower=True, unit_diagonal=True))
 
-    return _diagonal_of(lu, solve)._replace(ok=_is_regular(lu))
+    def solve_transposed(y: Any) -> Any:
+        y = _substitute(lu, y, transpose_a=True)
+        y = _substitute(lu, y, lower=True, unit_diagonal=True, transpose_a=True)
+        return permuted(y, jnp.argsort(order))
+
+    return lu, solve, solve_transposed
 
 
-def _qr(a: Any) -> Factors:
+def _qr(a: Any) -> tuple[Any, Any, Any]:
     q, r = lax.linalg.qr(a, full_matrices=False)
-    solve = lambda y: _substitute(r, matmul(q.mT, y))  # noqa: E731
-    return _diagonal_of(r, solve)._replace(ok=_is_regular(r))
+    return (
+        r,
+        lambda y: _substitute(r, matmul(q.mT, y)),
+        lambda y: matmul(q, _substitute(r, y, transpose_a=True)),
+    )
 
 
-def _is_regular(upper: Any) -> Any:
-    """Whether the smallest singular value of the upper triangle stands out from rounding error.
+def _least_gain(a: Any, solve: Any, solve_transposed: Any) -> Any:
+    """Estimates the smallest singular value, by a step of inverse iteration, in quadratic time.
 
-    Pivots cannot tell: those of a singular matrix may be a thousand times the precision. One step
-    of inverse iteration can, and takes only quadratic time.
+    Pivots cannot tell: those of a singular matrix may be a thousand times the precision. The
+    factors have rounding errors of their own, so the direction found is also tried on `a` itself.
     """
-    upper, size = lax.stop_gradient(upper), upper.shape[-1]
-    start = np.random.default_rng(0).normal(size=(size, 1)).astype(upper.dtype)
-    half = _substitute(upper, start, transpose_a=True)
-    growth = _norm(_substitute(upper, half / _norm(half))) * _norm(jnp.triu(upper)) / size**0.5
-    return growth[..., 0, 0] * jnp.finfo(upper.dtype).eps < 0.25
+    start = np.random.default_rng(0).normal(size=(a.shape[-1], 1)).astype(a.dtype)
+    half = solve_transposed(start)
+    direction = solve(half / _norm(half))
+    length = _norm(direction)
+    return lax.stop_gradient(jnp.minimum(1, _norm(matmul(a, direction))) / length)
 
 
 def _norm(x: Any) -> Any:
@@ -115,12 +138,13 @@ def inverted(a: Any) -> Factors:
     return Factors(ok, -log_det, solve)
 
 
-def guarded(run: Run, how: Factor, a: Any, active: Any, failure: str) -> Factors:
+def guarded(run: Run, how: Factor, a: Any, active: Any, failure: str, *sizes: Any) -> Factors:
     """Factors the `active` matrices, which must be regular. The others become the identity."""
     eye = np.eye(*a.shape[-2:], dtype=a.dtype)
     if active is not None:
         a = jnp.where(active[..., None, None], a, eye)
-    factors = how(lax.stop_gradient(a) if run.mode.mends else a)
+        sizes = tuple(jnp.where(active[..., None, None], x, 0) for x in sizes)
+    factors = how(lax.stop_gradient(a) if run.mode.mends else a, *sizes)
     run.require(factors.ok, failure)
     return how(jnp.where(factors.ok[..., None, None], a, eye)) if run.mode.mends else factors
 

@@ -17,7 +17,7 @@ from .constants import hide
 from .effects import effect_names, muted
 from .graph import Graph, Op, Origin, Setting, Var
 from .recognise import Reference, recognise
-from .rewrites import Inlined, inlined
+from .rewrites import Inlined, inlined, is_apply
 from .rule import RULES
 
 
@@ -109,6 +109,7 @@ class _Builder:
         if body := inlined(eqn, ins, self._setting):
             return self._inline(body, origin, ins)
         _refuse_effects(origin)
+        name = "scatter-apply" if is_apply(eqn) else name
         if name == "mul" and ins[0] is ins[1] and ins[0].live:
             return self._add("square", lambda x: [lax.mul(x, x)], ins[:1], avals, {}, origin)
         if name in RULES and RULES[name].broadcasts:

@@ -82,12 +82,14 @@ class Problem(NamedTuple):
 
     Attributes:
         constant: The elements of each output that do not depend on the inputs.
+        fragile: Whether an invalid value could spoil gradients before a guard finds it.
     """
 
     traced: Traced
     domain: Domain
     plan: Plan
     constant: list[Mask]
+    fragile: bool
 
     @property
     def graph(self) -> Graph:
@@ -134,7 +136,8 @@ def _attempt(traced: Traced, domain: Domain, setting: Setting) -> Problem:
     constant = computable(graph, unknown)[:count]
     credit = [~mask for mask in constant] + [NONE] * (len(graph.outputs) - count)
     wanted = [source(var) for var, mask in zip(graph.outputs, constant, strict=False) if mask]
-    return Problem(traced, domain, plan(graph, unknown, credit, wanted), constant)
+    found = plan(graph, unknown, credit, wanted)
+    return Problem(traced, domain, found, constant, bool(setting.fragile))
 
 
 def source(output: Var) -> Var:

@@ -80,7 +80,9 @@ def _same_constant(model: Var, var: Var) -> bool:
     ours, theirs = fixed(model), fixed(var)
     if ours is None or theirs is None:
         return False
-    return np.array_equal(ours.ravel(), theirs.ravel(), equal_nan=ours.dtype.kind == "f")
+    # A weakly typed literal is held in double precision.
+    ours, theirs = ours.astype(model.dtype).ravel(), theirs.astype(var.dtype).ravel()
+    return np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == "f")
 
 
 def _same_operation(ours: Op, theirs: Op) -> bool:

@@ -59,6 +59,8 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
         return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
     if eqn.primitive is deferred_vmap_p:
         return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
+    if name == "sort" and params["is_stable"] and any(v.live for v in ins[params["num_keys"] :]):
+        return Inlined(_trace(functools.partial(_sorted_by_keys, params), eqn), borrowed=True)
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
 
@@ -102,6 +104,14 @@ def _batched(params: Any, *args: Any) -> Sequence[Any]:
     return vmap(lane, params["lane"], params["in_axes"], list(params["out_axes"]))(*args)
 
 
+def _sorted_by_keys(params: Any, *args: Any) -> list[Any]:
+    """What is not a key is only permuted."""
+    count, axis = params["num_keys"], params["dimension"]
+    places = lax.broadcasted_iota(np.int32, args[0].shape, axis)
+    *keys, order = lax.sort((*args[:count], places), axis, num_keys=count)
+    return [*keys, *(jnp.take_along_axis(x, order, axis) for x in args[count:])]
+
+
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
     "fmuladd": lambda a, b, c: a * b + c,
@@ -119,20 +129,32 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _SCATTERS = {"scatter-add": (lax.add, 0), "scatter-sub": (lax.sub, 0), "scatter-mul": (lax.mul, 1)}
 
 
+def is_apply(eqn: Any) -> bool:
+    """Whether it is `x.at[i].apply(f)`, which shares its primitive with `set`."""
+    return eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None
+
+
 def _split_scatter(eqn: Any, ins: list[Var]) -> Callable[..., Any] | None:
     """`x.at[i].add(v)` is `x + zeros.at[i].set(v)`, if no element is updated twice."""
-    if eqn.primitive.name not in _SCATTERS or (indices := constant(ins[1])) is None:
+    name, params = eqn.primitive.name, eqn.params
+    if not (name in _SCATTERS or is_apply(eqn)) or (indices := constant(ins[1])) is None:
         return None
-    combine, neutral = _SCATTERS[eqn.primitive.name]
-    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    numbers, mode = params["dimension_numbers"], params["mode"]
     with evaluating():
         zeros, ones = np.zeros(ins[0].shape, np.int32), np.ones(ins[2].shape, np.int32)
-        if np.asarray(lax.scatter_add(zeros, indices, ones, numbers, mode=mode)).max() > 1:
-            return None
+        updates = np.asarray(lax.scatter_add(zeros, indices, ones, numbers, mode=mode))
+    if updates.max() > 1:
+        return None
+
+    def applied(x: Any, indices: Any, _: Any) -> Any:
+        def f(x: Any) -> Any:
+            return _compat.evaluate(params["update_jaxpr"], *params["update_consts"], x, x)[0]
+
+        return jnp.where(updates > 0, jnp.vectorize(f)(x), x)
 
     def split(x: Any, indices: Any, updates: Any) -> Any:
-        return combine(
-            x, lax.scatter(jnp.full_like(x, neutral), indices, updates, numbers, mode=mode)
-        )
+        combine, neutral = _SCATTERS[name]
+        spread = lax.scatter(jnp.full_like(x, neutral), indices, updates, numbers, mode=mode)
+        return combine(x, spread)
 
-    return split
+    return applied if is_apply(eqn) else split

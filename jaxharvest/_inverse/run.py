@@ -23,12 +23,14 @@ class Mode(NamedTuple):
         log_det: Whether to compute one.
         per_element: Whether its terms travel with the elements, instead of being summed.
         mends: Whether invalid values are swapped for valid ones, so that gradients stay finite.
+        explains: Whether each guard tells `checkify` why it failed.
     """
 
     dtype: Any
     log_det: bool
     per_element: bool
     mends: bool
+    explains: bool = True
 
 
 class Cell(NamedTuple):
@@ -172,7 +174,7 @@ class Run:
     def require(self, ok: Any, failure: str) -> None:
         """Makes the whole result invalid unless every element of `ok` is true."""
         ok = jnp.all(ok)
-        if not self.mode.mends:
+        if self.mode.explains and not self.mode.mends:
             _compat.check_under_checkify(ok, failure)
         self._guards.append(ok)
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from .effects import belatedly, must_wait, quietly
 from .graph import Graph, Op, Var
+from .intervals import may_be_singular
 from .masks import ALL, NONE, Mask, TangledError
 from .rule import Known, Obstacle, Part, Step, forward, rule_of
 from .run import Cell, Mode, Run
@@ -252,6 +253,8 @@ class Schedule:
             raise TangledError
         kept = [bool(self._has(var) - mask) for var, mask in zip(op.outs, made, strict=True)]
         filler = rule_of(op).filler(op)
+        if may_be_singular(op):
+            op.setting.fragile.add(op)
 
         def do(run: Run) -> None:
             args = [run.read(var) for var in op.ins]

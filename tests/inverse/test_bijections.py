@@ -151,6 +151,7 @@ def revnet(x):
 
 
 COUPLINGS = {
+    "apply": lambda x: x.at[1:3].apply(jnp.exp),
     "split": split_coupling,
     "slice written twice": lambda x: jnp.concatenate([x[:2], x[2:] * jnp.exp(x[:2].sum())]),
     "strided": lambda x: x.at[1::2].set(x[1::2] * jnp.exp(conditioner(x[::2])[:3])),
@@ -207,6 +208,7 @@ LINEAR = {
     "low rank": lambda x: K * x + V[:, :2] @ (V[:2] @ x),
     "plus the mean": lambda x: x + x.mean(),
     "sum and differences": lambda x: jnp.append(x.sum(), x[1:] - x[:-1]),
+    "square of a sum of positives": lambda x: jnp.cumsum(jnp.exp(x)) ** 2,
     "haar": lambda x: (x[::2] + x[1::2], x[::2] - x[1::2]),
     "rotation": lambda x: x.at[:2].set([0.6 * x[0] - 0.8 * x[1], 0.8 * x[0] + 0.6 * x[1]]),
     "circulant": lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * np.fft.rfft(K), 6),
@@ -269,6 +271,7 @@ TRACED = {
     "scatter-add": (lambda x, k: jnp.ones(6).at[k].add(x), ORDER),
     "argsort": (lambda x, k: split_coupling(x[jnp.argsort(k)]), K),
     "shuffle": (lambda x, k: x[jax.random.permutation(jax.random.key(k), 6)], 1),
+    "shuffled directly": (lambda x, k: K * jax.random.permutation(jax.random.key(k), x), 1),
     "roll": (lambda x, k: K * jnp.roll(x, k), 2),
     "predicate": (lambda x, k: jnp.where(k, jnp.exp(x), x[::1] * 3), EVEN),
     "boolean coupling": (lambda x, k: boolean_masked(x, k), EVEN),

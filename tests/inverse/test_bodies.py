@@ -9,6 +9,7 @@ import pytest
 from helpers import operations, refused, same
 from jacobians import check, log_det, matrix, points, table
 from jax import lax, nn
+from jax.experimental import checkify
 from jax.scipy import special
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -160,9 +161,13 @@ def sharded(f, check_vma=True, ins=P("d"), outs=P("d")):  # noqa: B008
     return jax.shard_map(f, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=check_vma)
 
 
+leaky = jh.custom_inverse(lambda x: jnp.where(x > 0, x, 0.3 * x))
+leaky.def_inverse_unary(lambda y: jnp.where(y > 0, y, y / 0.3))
+
 ON_DEVICES = {
     "coupling": coupling,
     "recognised": lambda x: special.ndtri(nn.sigmoid(nn.softplus(x))),
+    "custom inverse": leaky,
     "by device": lambda x: x * (2.0 + lax.axis_index("d")),
     "ppermute": lambda x: coupling(lax.ppermute(jnp.exp(x), "d", RING)),
     "half of it sent": lambda x: x.at[:, 2:].set(lax.ppermute(x[:, 2:], "d", RING)),
@@ -184,6 +189,12 @@ def test_a_replicated_element_counts_once(check_vma):
     specs = (P(), P("d"))
     f = sharded(lambda a, x: (jnp.exp(a), x * jnp.exp(a[0])), check_vma, specs, specs)
     check(f, points(3), points(8, seed=1))
+
+
+def test_checkify_around_a_shard_map():
+    checked = jax.jit(checkify.checkify(jh.inverse(sharded(jnp.tanh))))
+    assert checked(jnp.zeros(4))[0].get() is None
+    assert "invalid" in checked(jnp.arange(4.0))[0].get()
 
 
 def test_pmap():

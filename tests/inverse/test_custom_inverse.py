@@ -1,5 +1,7 @@
 """`custom_inverse`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +76,62 @@ def test_its_inverse_has_second_derivatives(case):
     scale = case(1.0) / 4
     expected = jax.jit(jax.hessian(lambda y: (root(y / scale) + terms(y / scale)).sum()))(X)
     same(jax.jit(jax.hessian(total))(X), expected, 1e-5)
+
+
+def halve(y, bracket):
+    middle = sum(bracket) / 2
+    above = middle**3 + 3 * middle > y
+    return jnp.where(above, bracket[0], middle), jnp.where(above, middle, bracket[1])
+
+
+def newton(y):
+    def step(state):
+        return state[0] + 1, (2 * state[1] ** 3 + y) / (3 * state[1] ** 2 + 3)
+
+    return lax.while_loop(lambda state: state[0] < 20, step, (0, y))[1]
+
+
+SEARCHES = {
+    "bisection": lambda y: lax.fori_loop(0, 30, lambda _, b: halve(y, b), (y - 9, y + 9))[0],
+    "written out": lambda y: functools.reduce(lambda b, _: halve(y, b), range(24), (-1, 1))[0],
+    "while": newton,
+}
+
+
+@pytest.mark.parametrize("given", ["derived", "terms", "total"])
+@pytest.mark.parametrize(**table(SEARCHES))
+def test_a_search_has_the_derivatives_of_the_true_inverse(case, given):
+    def ours(y, scale):
+        f = jh.custom_inverse(lambda x: scale * (x**3 + 3 * x))
+        each = lambda y: -jnp.log(scale * (3 * case(y / scale) ** 2 + 3))  # noqa: E731
+        f_ildj = {"derived": None, "terms": each, "total": lambda y: each(y).sum()}[given]
+        f.def_inverse_unary(lambda y: case(y / scale), f_ildj)
+        x, ildj = jh.inverse_and_ildj(f)(y)
+        return x.sum() + ildj + jh.call_and_ldj(f)(y)[1]
+
+    def exact(y, scale):
+        return (root(y / scale) + terms(y / scale) + jnp.log(3 * y**2 + 3)).sum()
+
+    def derivatives(f):
+        gradient = jax.value_and_grad(f, (0, 1))
+        return jax.jit(lambda *args: jax.jvp(gradient, args, args))(X / 2, 1.5)
+
+    same(derivatives(ours), derivatives(exact), 1e-4)
+
+
+def test_a_search_in_several_unknowns_has_them_too():
+    f = jh.custom_inverse(lambda x: jnp.cumsum(x**3 + 3 * x))
+    f.def_inverse_unary(lambda y: newton(jnp.diff(y, prepend=0)))
+    expected = jax.jacrev(lambda y: root(jnp.diff(y, prepend=0)))(X)
+    same(jax.jit(jax.jacrev(jh.inverse(f)))(X), expected, 1e-5)
+
+
+def test_a_search_with_nothing_to_differentiate_refuses():
+    f = jh.custom_inverse(lambda x: jax.pure_callback(np.exp, x, x))
+    f.def_inverse_unary(lambda y: jax.pure_callback(np.log, y, y))
+    same(jh.inverse(f)(jnp.exp(X)), X)
+    with refused("Cannot differentiate", "custom_jvp"):
+        jax.grad(lambda y: jh.inverse(f)(y).sum())(jnp.exp(X))
 
 
 def test_outside_an_inversion_it_leaves_no_trace():
@@ -206,6 +264,8 @@ def test_a_nan_from_a_rule_is_invalid():
     [
         (lambda y: y[:2], None, ["(2,)", "(4,)"]),
         (lambda y: (y, y), None, ["laid out"]),
+        (jnp.log, lambda y: y[:2], ["(2,)", "one total"]),
+        (jnp.log, lambda y: jnp.outer(y, y), ["(4, 4)", "one total"]),
         (None, None, ["needs `f_inv`"]),
         (1.0, None, ["function"]),
     ],

@@ -162,6 +162,8 @@ INVALID = {
     "nan": beyond(jnp.sinh, 0.5, np.nan),
     "infinity": beyond(jnp.negative, 0.5, np.inf),
     "upstream": beyond(lambda x: jnp.exp(x) ** 3, 0.5, -8.0),
+    "past a valid edge": beyond(lambda x: jnp.sqrt(jnp.exp(x)), 0.5, 0.0),
+    "root in a conditioner": beyond(lambda x: x.at[2:].multiply(jnp.sqrt(x[:2])), 2.0, -1.0),
     "cumprod": beyond(jnp.cumprod, 0.5, 0.0),
     "in a scan": beyond(lambda x: lax.fori_loop(0, 2, lambda i, x: jnp.exp(x), x), 2.0, 0.5),
     "in a branch": beyond(lambda x: lax.cond(X[0] > 0, jnp.exp, jnp.sinh, x), 2.0, -1.0),
@@ -243,6 +245,42 @@ def test_a_singular_keyword_has_one_outcome(wrap):
 def test_a_numpy_keyword_is_a_constant():
     with refused("`dot_general`", "is singular"):
         jh.ildj(lambda x, k: k @ x)(X, k=SINGULAR)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(41, "float32"), (784, "float32"), (100, "float64"), (7, "bfloat16")]
+)
+def test_rounding_does_not_hide_a_singular_region(size, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        y = jnp.ones(size, dtype)
+        with refused("is singular"):
+            jh.ildj(lambda x: x - x.mean())(y)
+        same(jax.jit(jh.ildj(lambda x: x - x.mean() / 2))(y), np.log(2), 2e-2)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, k: x - k * (k @ x) / (k @ k),
+        lambda x, k: x - nn.softmax(k) @ x,
+        lambda x, k: x * k / 3 + x * 2 * k / 3 - x * k,
+    ],
+)
+def test_nor_does_cancellation(f):
+    ks = jnp.float32(points(500, 2))
+    assert np.isnan(jax.jit(jax.vmap(lambda k: jh.ildj(f)(X[:2], k=k)))(ks)).all()
+
+
+def test_a_python_integer_that_does_not_fit_is_refused():
+    inverse = jh.inverse(lambda x: x + 1, jnp.uint8(0))
+    assert inverse(200) == 199
+    with refused("uint8"):
+        inverse(300)
+
+
+def test_apply_at_traced_indices_is_not_taken_for_set():
+    with refused("could not prove", "scatter-apply"):
+        jax.jit(jh.inverse(lambda x, i: x.at[i].apply(jnp.exp)))(X, i=1)
 
 
 def test_mere_units_do_not_make_a_matrix_singular():

@@ -74,6 +74,13 @@ def test_a_keyword_may_share_its_name_with_an_option():
     same(jh.inverse(lambda x, domain, f: domain * x + f)(7.0, domain=2.0, f=1.0), 3.0)
 
 
+def test_a_key_is_carried_along():
+    f = lambda x, key: (x + jax.random.normal(key, x.shape), key)  # noqa: E731
+    x, key = jh.inverse(f)(*f(X, jax.random.key(1)))
+    same(x, X)
+    assert key == jax.random.key(1)
+
+
 def test_an_empty_array_is_carried_along():
     f = lambda x, e: (jnp.exp(x), jnp.tanh(e))  # noqa: E731
     same(jh.inverse_and_ildj(f)(*f(X, X[:0])), ((X, X[:0]), -X.sum()))
@@ -129,6 +136,7 @@ def test_half_precision_keeps_its_type_and_sums_in_float32(dtype):
         (jnp.arcsinh, 1e30, -np.log(1e30)),
         (jnp.arctan, 1e30, -2 * np.log(1e30)),
         (jnp.expm1, -200.0, -200.0),
+        (jnp.cumprod, np.full(200, 0.5), 199 * 100 * np.log(0.5)),
     ],
 )
 def test_log_dets_are_stable_in_the_tails(f, x, expected):

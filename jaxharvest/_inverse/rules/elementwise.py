@@ -100,6 +100,10 @@ class _Product(_Additive):
         return not unknown[0] & unknown[1]
 
 
+# Each is valid at a point where its slope is zero or infinite.
+_WITH_EDGES = "sqrt cbrt square integer_pow pow sin cos asin acos cosh acosh".split()  # noqa: SIM905
+
+
 def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
     x, y, known = op.ins[i], op.out, [var for j, var in enumerate(op.ins) if j != i]
     f = UNARY.get(op.name) or CHOOSERS[op.name](op, i, mask)
@@ -107,6 +111,8 @@ def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
         return f
     if not jnp.issubdtype(x.dtype, jnp.floating) and f.point is not None:
         return not_onto(op)
+    if op.name in _WITH_EDGES:
+        op.setting.fragile.add(op)
     reads: list[Part] = [(var, mask if var.live else ALL) for var in known]
     log_scale = _log_abs(known[0], mask, state.known, reads) if f.scale else None
     solver = _Solver(op, i, mask, f, log_scale)
@@ -123,9 +129,10 @@ class _Solver:
         y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
         ok = self._check(run, f.image, y, known, f"The value is outside the range of {op}.")
         if run.mode.mends and f.point:
+            y, *known = _swapped(ok, [y, *known], f.point[1:])
             finite = jnp.isfinite(f.inverse(*lax.stop_gradient([y, *known])))
             run.require(finite, "")
-            y, *known = _swapped(finite & ok, [y, *known], f.point[1:])
+            y, *known = _swapped(finite, [y, *known], f.point[1:])
         x = f.inverse(y, *known)
         terms = self._record(run, x, y, known, op.out)
         run.write(op.ins[self._i], Cell(x, terms), self._mask)

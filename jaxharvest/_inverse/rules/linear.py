@@ -378,31 +378,41 @@ class _Cumulative(Rule):
         elif not solved:
             yield _partly_known(op)
         else:
-            solver = functools.partial(_undo_total, op, total, solved)
-            solve, measure = (functools.partial(solver, way) for way in (True, False))
+            solve = functools.partial(_solve_total, op, total, solved)
+            measure = functools.partial(_measure_total, op, solved)
             yield Step([op], [(y, solved)], [(x, solved)], solve, measure, mixes=True)
 
 
-def _undo_total(op: Op, total: _Total, mask: Mask, solves: bool, run: Run) -> None:
-    (x,), axis, reverse = op.ins, op.params["axis"], op.params["reverse"]
-    if not solves:
-        run.evaluate(op)
-    y = run.read(op.out)
+def _before(op: Op, totals: Any, start: float) -> Any:
+    axis, step = op.params["axis"], -1 if op.params["reverse"] else 1
+    shift = [(step, -step, 0) if a == axis else (0, 0, 0) for a in range(totals.ndim)]
+    return lax.pad(totals, np.array(start, totals.dtype), shift)
+
+
+def _solve_total(op: Op, total: _Total, mask: Mask, run: Run) -> None:
+    (x,), y = op.ins, run.read(op.out)
     y = precise(y) if jnp.issubdtype(x.dtype, jnp.floating) else y
-    shift = [
-        ((-1, 1, 0) if reverse else (1, -1, 0)) if a == axis else (0, 0, 0) for a in range(y.ndim)
-    ]
-    before = lax.pad(y, np.array(total.start, y.dtype), shift)
-    if total.valid and (solves or op.name == "cumprod"):
+    before = _before(op, y, total.start)
+    if total.valid:
         y, before = run.where(mask, y, 2.0), run.where(mask, before, 1.0)
         run.require(ok := total.valid(y, before), f"The value is outside the range of {op}.")
         if run.mode.mends:
             y, before = jnp.where(ok, y, 2.0), jnp.where(ok, before, 1.0)
-    element = total.element(y, before) if solves else run.read(x)
+    element = total.element(y, before)
     if total.log_slope and run.mode.log_det:
         run.add(op, total.log_slope(*map(run.real, (element, y, before))), x.shape, mask)
-    if solves:
-        run.write(x, Cell(element), mask)
+    run.write(x, Cell(element), mask)
+
+
+def _measure_total(op: Op, mask: Mask, run: Run) -> None:
+    run.evaluate(op)
+    if op.name == "cumprod":  # Its results may underflow, which their logarithms do not.
+        factors = run.where(mask, _before(op, run.real(run.read(op.ins[0])), 1), 1)
+        run.require(factors != 0, f"An operand of {op} is zero.")
+        logs = log_abs(jnp.where(factors != 0, factors, 1))
+        run.add(op, lax.cumsum(logs, op.params["axis"], op.params["reverse"]))
+    elif op.name == "cumlogsumexp":
+        run.add(op, run.real(run.read(op.ins[0])) - run.real(run.read(op.out)), mask=mask)
 
 
 register(_Dot(), "dot_general")

@@ -1,5 +1,6 @@
 """The rule for a function with a `custom_inverse`. Credit goes by the marker, never by the body."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..plan import plan
 from ..rule import Obstacle, Rule, State, Step, register, rule_of
 from ..run import Cell, Run, conform
 from ..schedule import Plan
+from ..searches import as_root, only_slopes, searches, without_slopes
 from .bodies import body_of, distinct, failure
 
 
@@ -64,6 +66,7 @@ class _Custom:
                     f"The value from {self._recipe} has the shape {xs[i].shape}, but the "
                     f"argument has {operands[i].shape}."
                 )
+        self._check_terms()
         self._mask = ALL
         self._plan: Plan | None = None
         self._blocks: Blocks | None = None
@@ -76,11 +79,27 @@ class _Custom:
             given = iter(args)
             results = self._recipe.backward([aval and next(given) for aval in avals], list(given))
             found.append(jax.tree.map(lambda x: jax.typeof(jnp.asarray(x)), results))
-            return []
+            return jax.tree.leaves(results)
 
-        with self._op.origin.entered():
-            _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
+        with self._op.retracing():
+            jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
+        values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
+        self._xs_search, self._terms_search = (
+            searches(_compat.prune(jaxpr, used.tolist())) for used in (values, ~values)
+        )
         return found[0]
+
+    def _check_terms(self) -> None:
+        """Terms are summed, so one that is meant to broadcast would be miscounted."""
+        shapes = [var.shape for var in (*self._xs, *self._op.outs)]
+        for term in self._terms or ():
+            summed = tuple(size for size in term.shape if size != 1)
+            leading = (tuple(size for size in shape if size != 1) for shape in shapes)
+            if not any(shape[: len(summed)] == summed for shape in leading):
+                raise UsageError(
+                    f"The log-determinant from {self._recipe} has the shape {term.shape}. It must "
+                    f"be one total, or a term for each element of the shape {shapes[0]}."
+                )
 
     def _body(self) -> Graph:
         if "body" not in self._op.memo.setdefault(tuple(self._unknown), {}):
@@ -88,7 +107,7 @@ class _Custom:
                 Var(var.aval, unknown, outer=var, is_copy=not unknown, spread=var.spread)
                 for var, unknown in zip(self._operands, self._unknown, strict=True)
             ]
-            with self._op.origin.entered():
+            with self._op.retracing():
                 jaxpr = muted(_compat.trace(self._recipe.forward, [v.aval for v in inputs]))
             self._op.memo[tuple(self._unknown)]["body"] = body_of(self._op, jaxpr, inputs)
         return self._op.memo[tuple(self._unknown)]["body"]
@@ -195,6 +214,44 @@ class _Custom:
             values.update(zip(op.outs, outs, strict=True))
         return [values[var] for var in body.outputs]
 
+    def _given(self, run: Run, ys: Sequence[Any]) -> tuple[Any, Any]:
+        """What the rule gives. The part that comes from a search has no derivatives yet."""
+        args = self._known(run), ys
+        if not (self._xs_search or self._terms_search):
+            return self._recipe.backward(*args)
+        xs, terms = self._recipe.backward(*lax.stop_gradient(args))
+        return (
+            xs if self._xs_search else self._recipe.backward(*args)[0],
+            terms if self._terms_search else self._recipe.backward(*args)[1],
+        )
+
+    def _flat(self, run: Run) -> Any:
+        return lambda x: matrices.precise(flatten(self._forward(run, unflatten(x, self._xs))))
+
+    def _why_no_jacobian(self, run: Run, xs: Sequence[Any]) -> str | None:
+        blocks, x = self._structure(), matrices.precise(flatten(xs))
+        if excess := blocks.too_large(max(v.size for op in self._body().ops for v in op.outs)):
+            return excess
+        try:
+            jax.eval_shape(lambda x: jax.jvp(self._flat(run), (x,), (x,)), x)
+        except (ValueError, NotImplementedError):
+            return "JAX cannot differentiate the function"
+        return None if blocks.is_square else "its Jacobian is not square"
+
+    def _no_slopes(self, run: Run, values: Sequence[Any], dtype: Any, cause: str) -> Any:
+        reason = (
+            f"Cannot differentiate {self._recipe}: it searches for its result, and {cause}. Give "
+            "it a derivative with `jax.custom_jvp`."
+        )
+        return without_slopes((self._known(run), values), dtype, reason)
+
+    def _implicitly(self, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
+        if cause := self._why_no_jacobian(run, xs):
+            return [x + self._no_slopes(run, ys, x.dtype, cause) for x in xs]
+        f, y = self._flat(run), matrices.precise(flatten(ys))
+        root = as_root(lambda x: f(x) - y, self._structure(), matrices.precise(flatten(xs)))
+        return unflatten(root, self._xs)
+
     def _solve(self, run: Run) -> None:
         op, ys = self._op, [run.read(y) for y in self._op.outs]
         if self._mask is not ALL:
@@ -204,7 +261,7 @@ class _Custom:
             ok = jnp.all(jnp.isfinite(flatten([trial[i] for i in self._places])))
             run.require(ok, "")
             ys = [jnp.where(ok, y, safe) for y, safe in zip(ys, self._harmless(run), strict=True)]
-        xs, terms = self._recipe.backward(self._known(run), ys)
+        xs, terms = self._given(run, ys)
         if xs is None:
             assert self._plan is not None
             mode = run.mode._replace(log_det=False, per_element=False)
@@ -213,6 +270,8 @@ class _Custom:
             run.absorb(inner.ledger(), inner.is_guarded)
             xs = [inner.read(var) for var in self._plan.graph.inputs]
         xs = [xs[i] for i in self._places]
+        if self._xs_search:
+            xs = self._implicitly(run, xs, ys)
         handed = self._record(run, xs, terms, op.out)
         for var, x in zip(self._xs, xs, strict=True):
             run.write(var, Cell(x, handed), self._mask)
@@ -226,7 +285,7 @@ class _Custom:
                 [run.where(self._mask, xs[0], 0.5)],
                 [run.where(self._mask, ys[0], self._harmless(run)[0])],
             )
-        terms = None if self._terms is None else self._recipe.backward(self._known(run), ys)[1]
+        terms = None if self._terms is None else self._given(run, ys)[1]
         if (handed := self._record(run, xs, terms, self._xs[0])) is not None:
             run.hand_on(op.out, handed, self._mask)
 
@@ -234,41 +293,42 @@ class _Custom:
         if not run.mode.log_det:
             return None
         terms = self._derived(run, xs) if ildjs is None else [-run.real(term) for term in ildjs]
+        if self._terms_search:
+            terms[0] += self._slopes_of_terms(run, xs, terms[0].shape)
         if run.mode.per_element:
             return run.terms(source) + run.where(self._mask, terms[0], 0)
         for term in terms:
             run.add(self._op, term, mask=self._mask)
         return None
 
+    def _slopes_of_terms(self, run: Run, xs: Sequence[Any], shape: Any) -> Any:
+        if cause := self._why_no_jacobian(run, xs):
+            return self._no_slopes(run, xs, run.mode.dtype, cause)
+        derived = self._by_jacobian(run, xs)
+        if self._is_elementwise():
+            return only_slopes(run.real(derived[0]))
+        return only_slopes(run.real(sum(term.sum() for term in derived))) / math.prod(shape)
+
     def _derived(self, run: Run, xs: Sequence[Any]) -> list[Any]:
-        op = self._op
         if self._plan is not None and not self._plan.surplus:
             ins = [Cell(x) for x in self._with(run, xs)]
             inner = self._plan.measure(run.mode, ins)
             run.absorb(inner.ledger(), inner.is_guarded)
             return [inner.terms(self._plan.graph.outputs[0])] if run.mode.per_element else []
-        blocks = self._structure()
-        excess = blocks.too_large(max(v.size for op in self._body().ops for v in op.outs))
-        if excess or not blocks.is_square:
+        if cause := self._why_no_jacobian(run, xs):
             raise NonInvertibleError(
-                f"Cannot derive the log-determinant for {self._recipe}: "
-                f"{excess or 'its Jacobian is not square'}. Give it an `f_ildj`."
+                f"Cannot derive the log-determinant for {self._recipe}: {cause}. Give it an "
+                "`f_ildj`."
             )
+        return self._by_jacobian(run, xs)
 
-        def f(flat: Any) -> Any:
-            return matrices.precise(flatten(self._forward(run, unflatten(flat, self._xs))))
-
-        try:
-            jacobians = blocks.jacobians(f, matrices.precise(flatten(xs)))
-        except (ValueError, NotImplementedError) as error:
-            raise NonInvertibleError(
-                f"Cannot derive the log-determinant for {self._recipe}, since JAX cannot "
-                "differentiate the function. Give it an `f_ildj`."
-            ) from error
+    def _by_jacobian(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        blocks = self._structure()
+        jacobians = blocks.jacobians(self._flat(run), matrices.precise(flatten(xs)))
         terms = [matrices.factor(jacobian).log_det for jacobian in jacobians]
         if not self._is_elementwise():
             return terms
-        return [blocks.by_column([terms[0][:, None]]).reshape(op.out.shape)]
+        return [blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
 
 
 register(_Marker(), "custom_inverse")
