@@ -118,6 +118,15 @@ class _Traced(NamedTuple):
         return _compat.evaluate(self.jaxpr, *consts_and_args)
 
 
+def call_pruned(f: Any, args: Sequence[Any], swap: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`f(*args)` without its dead code, and with `swap` applied to what it closes over."""
+    leaves, tree = jax.tree.flatten(args)
+    avals = [jax.typeof(x) for x in leaves]
+    jaxpr, consts, result = _Traced.of(lambda *xs: f(*jax.tree.unflatten(tree, xs)), avals)
+    jaxpr = _compat.prune(jaxpr, [True] * result.num_leaves)
+    return jax.tree.unflatten(result, _compat.evaluate(jaxpr, *map(swap, consts), *leaves))
+
+
 class custom_inverse:  # noqa: N801
     """Wraps a function so that you can give it an inverse, which is then trusted, unchecked.
 
@@ -292,9 +301,6 @@ def _rebound(backward: Any, originals: Flat, name: str) -> Any:
                 )
             return x
 
-        args, tree = jax.tree.flatten((operands, ys))
-        avals = [jax.typeof(x) for x in args]
-        traced = _Traced.of(lambda *xs: backward(*jax.tree.unflatten(tree, xs)), avals)
-        return jax.tree.unflatten(traced.tree, traced(*map(current, traced.consts), *args))
+        return call_pruned(backward, (operands, ys), current)
 
     return rebound

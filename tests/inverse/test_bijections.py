@@ -151,7 +151,6 @@ def revnet(x):
 
 
 COUPLINGS = {
-    "apply": lambda x: x.at[1:3].apply(jnp.exp),
     "split": split_coupling,
     "slice written twice": lambda x: jnp.concatenate([x[:2], x[2:] * jnp.exp(x[:2].sum())]),
     "strided": lambda x: x.at[1::2].set(x[1::2] * jnp.exp(conditioner(x[::2])[:3])),
@@ -226,6 +225,11 @@ def test_inverts(case):
 @pytest.mark.parametrize(**table(ON_THE_UNIT_INTERVAL))
 def test_inverts_where_it_is_defined(case):
     check(case, points(6, low=0.05, high=0.95))
+
+
+def test_apply():
+    x = points(4)
+    check(lambda x: x.at[1:3].apply(jnp.exp), x, expected=x[1:3].sum())
 
 
 BRANCHES = {

@@ -13,7 +13,7 @@ from ... import _compat
 from ..._errors import NonInvertibleError, UsageError
 from .. import matrices
 from ..blocks import Blocks, Components, flatten, unflatten
-from ..custom import Recipe
+from ..custom import Recipe, call_pruned
 from ..effects import muted
 from ..graph import Graph, Op, Var
 from ..links import Axes, Link
@@ -219,11 +219,12 @@ class _Custom:
         args = self._known(run), ys
         if not (self._xs_search or self._terms_search):
             return self._recipe.backward(*args)
-        xs, terms = self._recipe.backward(*lax.stop_gradient(args))
-        return (
-            xs if self._xs_search else self._recipe.backward(*args)[0],
-            terms if self._terms_search else self._recipe.backward(*args)[1],
-        )
+
+        def part(i: int, search: bool) -> Any:
+            own = lax.stop_gradient(args) if search else args
+            return call_pruned(lambda *args: self._recipe.backward(*args)[i], own)
+
+        return part(0, self._xs_search), part(1, self._terms_search)
 
     def _flat(self, run: Run) -> Any:
         return lambda x: matrices.precise(flatten(self._forward(run, unflatten(x, self._xs))))
