@@ -79,6 +79,11 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return core.eval_jaxpr(*parts(jaxpr), *args)
 
 
+def has_tangents(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs have a derivative in these inputs that is not zero by construction."""
+    return list(ad.jvp_jaxpr(close(jaxpr), inputs, instantiate=False)[1])
+
+
 def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
     """Drops the unused outputs and what only they need. Keeps every input."""
     open_jaxpr, consts = hoist_consts(close(jaxpr))

@@ -109,7 +109,9 @@ class Ledger:
             raise Misfit(
                 "the inverse does not pass through it in one piece, or it shares its name with "
                 "another site of the inverted function, so it can only be reaped. Sow a value that "
-                "a whole layer depends on, under a name of its own, outside any `vmap`."
+                "a whole layer depends on, under a name of its own, outside any `vmap`. "
+                'A `domain`, `on_invalid="-inf"` or surplus outputs may also have the inverse '
+                "compute it twice. To invert an edited function, put the plant inside."
             )
         # Only `on_grad` applies to a site whose forward pass ran before the harvest.
         if any(isinstance(plant, OnGrad) for plant in plants):

@@ -11,7 +11,7 @@ import numpy as np
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._wrapping import checked_function, like
-from .arguments import LayoutError, bare, is_float, over_events, with_arrays
+from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
 from .domain import Domain
 from .effects import quietly
@@ -165,6 +165,11 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
         raise LayoutError(
             f"The arrays to invert have the shapes {given}, but {name_of(f)} returns {made}. {cure}"
         )
+    keys, own = _dict_keys(args), _dict_keys(traced.result)
+    if keys and own and keys != own:
+        raise LayoutError(
+            f"The arrays to invert have the keys {keys}, but {name_of(f)} returns {own}."
+        )
     pairs = list(zip(ys, traced.outputs, strict=True))
     if not examples and any(is_float(aval) and not is_float(y) for y, aval in pairs):
         floats = [
@@ -178,11 +183,16 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
             or (not is_float(y) and (jnp.can_cast(y.dtype, aval.dtype) or _fits(y, aval.dtype)))
         )
         if not lossless and examples:
-            raise UsageError(
+            raise DtypeError(
                 f"An array to invert has the type {y.dtype}, but on the example arguments "
                 f"{name_of(f)} returns {aval.dtype}. Give them the types of the real inputs."
             )
     return traced
+
+
+def _dict_keys(tree: Any) -> list[Any]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    return [step.key for path in paths for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
 def _fits(y: Any, dtype: Any) -> bool:

@@ -11,13 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._errors import NonInvertibleError, UsageError
+from .._errors import HarvestError, NonInvertibleError, UsageError
 
 T = TypeVar("T")
 
 
 class LayoutError(UsageError):
     """The values given are not laid out as the function's results are."""
+
+
+class DtypeError(UsageError):
+    """The values given do not fit the types of the function's results."""
 
 
 def is_numbers(x: Any) -> bool:
@@ -59,12 +63,19 @@ def with_arrays(use: Callable[[Any], T], values: Any) -> T:
     """
 
     def read(is_leaf: Any) -> T:
-        if any(map(_is_loose_integer, jax.tree.leaves(values, is_leaf))):
-            try:
-                return use(jax.tree.map(lambda x: _array(x, False), values, is_leaf=is_leaf))
-            except (NonInvertibleError, TypeError, OverflowError, UsageError):
-                pass
-        return use(jax.tree.map(lambda x: _array(x, True), values, is_leaf=is_leaf))
+        def attempt(floats: bool) -> T:
+            return use(jax.tree.map(lambda x: _array(x, floats), values, is_leaf=is_leaf))
+
+        if not any(map(_is_loose_integer, jax.tree.leaves(values, is_leaf))):
+            return attempt(True)
+        try:
+            return attempt(False)
+        except (NonInvertibleError, TypeError, OverflowError, UsageError) as error:
+            as_integers = error
+        try:
+            return attempt(True)
+        except DtypeError as as_floats:
+            raise (as_integers if isinstance(as_integers, HarvestError) else as_floats) from None
 
     try:
         return read(is_numbers)

@@ -64,17 +64,21 @@ def _point(problem: Problem) -> list[Any]:
 
 
 def _guarded(way: Any, problem: Problem, mode: Mode, values: Sequence[Any], safe: Any) -> Outcome:
-    """Each step mends its own invalid values. If that is too late, a trial run finds them first."""
-    checks = Run(mode)
-    if mode.mends and problem.fragile:
-        trial = quietly(way, problem, Run(mode), lax.stop_gradient(values))
-        checks.require(trial.ok, "")
-        values = _chosen(trial.ok, values, lax.stop_gradient(safe()))
-    return way(problem, checks, values)
+    """Each step mends its own invalid values. If that is too late, a trial run finds them first.
+
+    It also finds the valid points that have no finite derivative.
+    """
+    if not (mode.mends and problem.fragile):
+        return way(problem, mode, values)
+    trial = lax.stop_gradient(quietly(way, problem, mode, lax.stop_gradient(values)))
+    finite = [jnp.isfinite(terms).all() for terms in jax.tree.leaves(trial.log_det)]
+    smooth = functools.reduce(jnp.logical_and, finite, trial.ok)
+    outcome = way(problem, mode, _chosen(smooth, values, lax.stop_gradient(safe())))
+    return jax.tree.map(functools.partial(jnp.where, smooth), outcome, trial)
 
 
-def _backwards(problem: Problem, checks: Run, ys: Sequence[Any]) -> Outcome:
-    graph, domain, mode = problem.graph, problem.domain, checks.mode
+def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
+    graph, domain, checks = problem.graph, problem.domain, Run(mode)
     ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
     run = problem.plan.solve(mode, [None] * len(graph.inputs), list(map(Cell, ys)))
     xs = [conform(run.read(var), var) for var in graph.inputs]
@@ -89,8 +93,8 @@ def _backwards(problem: Problem, checks: Run, ys: Sequence[Any]) -> Outcome:
     return _marked(problem, run, xs, domain.point(), terms)
 
 
-def _forwards(problem: Problem, checks: Run, xs: Sequence[Any]) -> Outcome:
-    graph, domain, mode = problem.graph, problem.domain, checks.mode
+def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
+    graph, domain, checks = problem.graph, problem.domain, Run(mode)
     count = len(problem.traced.outputs)
     if domain:
         checks.require(inside := domain.contains(xs), "The input is outside the `domain`.")

@@ -186,6 +186,7 @@ class Planner:
             unknown = any(self.known(var) is not ALL for var in op.ins)
             if unknown and op.outs and all(self.known(var) is ALL for var in op.outs):
                 reason = "some elements of its operand have no effect on its result"
+                reason += ", since their factor is zero" if op.name == "mul" else ""
                 yield Obstacle(op, True, reason, "Return them too, or pass them as keywords.")
                 return
 

@@ -28,6 +28,18 @@ def searches(jaxpr: Jaxpr) -> bool:
     return _comparisons(jaxpr) >= _MANY
 
 
+def is_flat(jaxpr: Jaxpr, count: int) -> bool:
+    """Whether no output has a derivative in the last `count` inputs, as with a look-up."""
+    variables = _compat.parts(jaxpr)[0].invars
+    inputs = [i >= len(variables) - count and _has_floats([v]) for i, v in enumerate(variables)]
+    try:
+        return (
+            any(inputs) and bool(jaxpr.out_avals) and not any(_compat.has_tangents(jaxpr, inputs))
+        )
+    except (ValueError, NotImplementedError):
+        return True
+
+
 def _comparisons(jaxpr: Jaxpr) -> int:
     total = 0
     for eqn in _compat.parts(jaxpr)[0].eqns:

@@ -263,6 +263,7 @@ TRACED = {
     "scale": (lambda x, k: k * x, K),
     "divisor": (lambda x, k: x / k, K),
     "exponent": (lambda x, k: jnp.exp(x) ** k, K),
+    "integer exponent": (lambda x, k: x**k, np.int32(3)),
     "base": (lambda x, k: k**x, np.abs(K)),
     "matrix": (lambda x, k: k @ x, A),
     "masked matrix": (lambda x, k: jnp.tril(k) @ x, V + np.diag(K)),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import refused, same
-from jacobians import check, points, table
+from jacobians import check, log_det, points, table
 from jax import lax
 
 import jaxharvest as jh
@@ -117,6 +117,23 @@ def test_a_search_has_the_derivatives_of_the_true_inverse(case, given):
         return jax.jit(lambda *args: jax.jvp(gradient, args, args))(X / 2, 1.5)
 
     same(derivatives(ours), derivatives(exact), 1e-4)
+
+
+def test_a_look_up_has_them_too():
+    grid, f = jnp.linspace(-1, 1, 20001), jh.custom_inverse(lambda x: x**3 + 3 * x)
+    f.def_inverse_unary(lambda y: grid[jnp.searchsorted(grid**3 + 3 * grid, y)])
+    same(jax.jit(jax.jacrev(jh.inverse(f)))(X), jax.jacrev(root)(X), 1e-3)
+
+
+@pytest.mark.parametrize("place", ["alone", "jit and remat", "scan", "cond"])
+def test_a_derived_log_det_ignores_rules_for_derivatives(place):
+    straight_through = jax.custom_jvp(lambda x: x**3)
+    straight_through.defjvp(lambda xs, dots: (xs[0] ** 3, dots[0]))
+    f = jh.custom_inverse(PLACES[place](lambda x: straight_through(x) + 3 * lax.stop_gradient(x)))
+    f.def_inverse_unary(jh.inverse(PLACES[place](cubic())))
+    with jax.enable_x64():
+        expected = log_det(PLACES[place](lambda x: x**3 + 3 * x), points(4))
+    check(f, points(4), expected=expected)
 
 
 def test_a_search_in_several_unknowns_has_them_too():

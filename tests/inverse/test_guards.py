@@ -283,6 +283,24 @@ def test_apply_at_traced_indices_is_not_taken_for_set():
         jax.jit(jh.inverse(lambda x, i: x.at[i].apply(jnp.exp)))(X, i=1)
 
 
+@pytest.mark.parametrize(("f", "at_edge"), [(jnp.sqrt, -np.inf), (lambda x: x**3, np.inf)])
+def test_a_valid_edge_does_not_spoil_the_other_gradients(f, at_edge):
+    def last(s, y):
+        x, ildj = jh.inverse_and_ildj(lambda x: s * f(x), event_ndims=0, on_invalid="-inf")(y)
+        return x[-1] + ildj[-1], (x[0], ildj[0])
+
+    gradient = jax.jit(jax.grad(last, has_aux=True))
+    same(gradient(0.5, jnp.array([0.0, 1.0])), (gradient(0.5, jnp.ones(2))[0], (0.0, at_edge)))
+
+
+def test_a_loop_too_long_to_write_out_names_the_limit():
+    def f(x):
+        return lax.fori_loop(1, 999, lambda i, x: x.at[i].add(jnp.sin(x[i - 1])), x)
+
+    with refused("too long to write out", "4096", "scan over the elements"):
+        jh.inverse(f)(jnp.ones(999))
+
+
 def test_mere_units_do_not_make_a_matrix_singular():
     a = jnp.float32(matrix(4, 4) * np.array([1e-9, 1, 1e9, 1e3])[:, None])
     same(jax.jit(jh.inverse(lambda x, a: a @ x))(a @ X, a=a), X, 1e-5)

@@ -253,6 +253,8 @@ def test_an_inverse_has_an_inverse():
         (lambda: jh.inverse(jnp.exp, domain=1)(X), ["domain", "(low, high)"]),
         (lambda: jh.inverse(jnp.exp, domain=(1, 0))(X), ["domain"]),
         (lambda: jh.inverse(jnp.exp, domain=(np.zeros(3), 1))(X), ["domain", "(4,)"]),
+        (lambda: jh.inverse(lambda d: {"b": d["a"]})({"a": X}), ["keys ['a']", "returns ['b']"]),
+        (lambda: jh.inverse(lambda n: (n, 1), jnp.int32(0))(3, 1), ["on integers"]),
         (lambda: jh.inverse(jnp.exp)(x=X), ["positional"]),
         (lambda: jh.inverse(lambda x, name: x)(X, "text"), ["'text'", "keyword"]),
         (lambda: jh.inverse(lambda x: "text")(X), ["must return arrays"]),

@@ -304,8 +304,14 @@ class _Scan(Rule):
             plans.append(found)
         small = op.params["length"] * len(loop.body.ops) <= MAX_UNROLLED
         reason = "neither its first carry nor its last is known throughout"
-        reason += "" if small else ", and it is too long to write out"
-        yield failure(op, plans, reason, op.origin.eqn if small else None)
+        obstacle = failure(op, plans, reason, op.origin.eqn if small else None)
+        if not small and not obstacle.lossy:
+            obstacle = obstacle._replace(
+                reason=f"{obstacle.reason}, and the loop around it is too long to write out, at "
+                f"more than {MAX_UNROLLED} operations",
+                remedy="If each step updates one element, scan over the elements" + OR_CUSTOM,
+            )
+        yield obstacle
 
 
 class _While(Rule):

@@ -12,7 +12,6 @@ from ..graph import Op, Var
 from ..intervals import bounds, zeros
 from ..links import Axes, Link
 from ..masks import ALL, Mask
-from ..matrices import precise
 from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
 from ..run import Cell, Run
 from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
@@ -156,7 +155,8 @@ class _Solver:
         if (point := self._f.point) is None:
             return values
         pairs = zip(values, (point[side], *point[2:]), strict=False)
-        return [run.where(self._mask, precise(value), safe) for value, safe in pairs]
+        dtype = jnp.promote_types(self._op.out.dtype, jnp.float32)  # An exponent may be an integer.
+        return [run.where(self._mask, jnp.asarray(value, dtype), safe) for value, safe in pairs]
 
     def _check(self, run: Run, inside: Any, value: Any, known: list[Any], failure: str) -> Any:
         ok = True

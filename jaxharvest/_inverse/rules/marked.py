@@ -22,7 +22,7 @@ from ..plan import plan
 from ..rule import Obstacle, Rule, State, Step, register, rule_of
 from ..run import Cell, Run, conform
 from ..schedule import Plan
-from ..searches import as_root, only_slopes, searches, without_slopes
+from ..searches import as_root, is_flat, only_slopes, searches, without_slopes
 from .bodies import body_of, distinct, failure
 
 
@@ -84,9 +84,10 @@ class _Custom:
         with self._op.retracing():
             jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
         values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
-        self._xs_search, self._terms_search = (
-            searches(_compat.prune(jaxpr, used.tolist())) for used in (values, ~values)
-        )
+        xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
+        count = len(self._op.outs)
+        self._xs_search = searches(xs) or is_flat(xs, count)
+        self._terms_search = searches(terms) or (self._xs_search and is_flat(terms, count))
         return found[0]
 
     def _check_terms(self) -> None:

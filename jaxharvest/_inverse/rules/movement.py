@@ -274,6 +274,11 @@ class _Movement(Copying):
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not any(unknown[i] for i in self._indices(op))
 
+    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+        # XLA's CPU backend may update an array in place while it still reads the update from it.
+        writes = op.name in ("dynamic_update_slice", "scatter")
+        return run.apply(op, [lax.optimization_barrier(x) for x in args] if writes else args)
+
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if not self._is_static(op):
             reason = "its indices are traced, and it is not a permutation of known indices"

@@ -233,7 +233,7 @@ def _atan2(op: Op, i: int, mask: Mask) -> Bijection:
 
 
 def _folds(op: Op, where: str) -> Obstacle:
-    remedy = "Pass a `domain=(low, high)` on which it is monotone" + OR_CUSTOM
+    remedy = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
     return Obstacle(op, True, f"its operand may lie on both sides of {where}", remedy)
 
 
@@ -370,7 +370,9 @@ def _limited(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
     for side, limit in zip(sides, map(bounds, known), strict=True):
         clear = own.low >= limit.high if side > 0 else own.high <= limit.low
         if not holds(clear, mask) or (op.name == "clamp" and i != 1):
-            remedy = "Pass a `domain=(low, high)` that keeps clear of the limit" + OR_CUSTOM
+            remedy = (
+                "Pass a constant `domain=(low, high)` that keeps clear of the limit" + OR_CUSTOM
+            )
             return Obstacle(op, True, "it maps every value past its limit to the limit", remedy)
 
     def image(y: Any, *limits: Any) -> Any:
