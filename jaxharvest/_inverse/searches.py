@@ -48,12 +48,9 @@ def _comparisons(jaxpr: Jaxpr) -> int:
             total += _has_floats(eqn.invars)
         elif name not in _HAVE_DERIVATIVES and _has_floats(eqn.outvars):
             inner = sum(map(_comparisons, jaxprs_in_params(eqn.params)))
-            total += _MANY if name in ("while", "pure_callback") else inner * _repeats(eqn)
+            iterates = name in ("while", "pure_callback") or (name == "scan" and inner)
+            total += _MANY if iterates else inner
     return total
-
-
-def _repeats(eqn: Any) -> int:
-    return eqn.params["length"] if eqn.primitive.name == "scan" else 1
 
 
 def _has_floats(variables: Sequence[Any]) -> bool:

@@ -318,7 +318,6 @@ class Case:
 
 def main(first, last):
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
     failures = 0
     for seed in range(first, last):
         for case, check in ((Case(seed), Case.check), (Case(seed, True), Case.check_lossy)):

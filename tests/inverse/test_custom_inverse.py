@@ -131,6 +131,10 @@ def test_a_derived_log_det_ignores_rules_for_derivatives(place):
     straight_through.defjvp(lambda xs, dots: (xs[0] ** 3, dots[0]))
     f = jh.custom_inverse(PLACES[place](lambda x: straight_through(x) + 3 * lax.stop_gradient(x)))
     f.def_inverse_unary(jh.inverse(PLACES[place](cubic())))
+    if place in ("scan", "cond"):
+        with refused("Cannot derive", f"`{place}`", "custom derivative", "f_ildj"):
+            jh.ildj(f)(X)
+        return
     with jax.enable_x64():
         expected = log_det(PLACES[place](lambda x: x**3 + 3 * x), points(4))
     check(f, points(4), expected=expected)

@@ -18,6 +18,7 @@ def in_a_window(g):
 UPDATES = {
     "mixed": in_a_window(lambda b: b + 0.5 * b[::-1]),
     "flipped": in_a_window(lambda b: 2 * b[::-1]),
+    "row": lambda x, i: (m := x.reshape(2, 2)).at[i].add(0.5 * m[i, ::-1]).ravel(),
     "added": lambda x, i: x + lax.dynamic_update_slice(jnp.zeros(4), 0.5 * x[:2], (i,)),
 }
 
@@ -25,7 +26,7 @@ UPDATES = {
 @pytest.mark.parametrize(**table(UPDATES))
 def test_an_update_that_overlaps_its_source(case):
     x = points(4)
-    # Under `jit`, the oracle itself would be miscompiled.
+    # The oracle runs without `jit`, since it is open to the same fault.
     jacobian = np.stack([case(jnp.asarray(column), 1) for column in np.eye(4)], 1)
     inverse = jax.jit(jh.inverse_and_ildj(case))
     expected = np.linalg.slogdet(jacobian)[1]

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from ... import _compat
+from ..._compat import Jaxpr
 from ..._errors import NonInvertibleError, UsageError
 from .. import matrices
 from ..blocks import Blocks, Components, flatten, unflatten
@@ -234,6 +236,9 @@ class _Custom:
         blocks, x = self._structure(), matrices.precise(flatten(xs))
         if excess := blocks.too_large(max(v.size for op in self._body().ops for v in op.outs)):
             return excess
+        for op in self._body().ops:
+            if any(v.live for v in op.ins) and any(map(_has_rules, jaxprs_in_params(op.params))):
+                return f"{op} holds a `stop_gradient` or a custom derivative"
         try:
             jax.eval_shape(lambda x: jax.jvp(self._flat(run), (x,), (x,)), x)
         except (ValueError, NotImplementedError):
@@ -331,6 +336,20 @@ class _Custom:
         if not self._is_elementwise():
             return terms
         return [blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
+
+
+_RULES = ("stop_gradient", "custom_jvp_call", "custom_vjp_call", _compat.hi_primitive_p.name)
+
+
+def _has_rules(jaxpr: Jaxpr) -> bool:
+    """Whether autodiff may not give its true slopes. The rules of JAX's own functions do."""
+    for eqn in _compat.parts(jaxpr)[0].eqns:
+        bodies = list(jaxprs_in_params(eqn.params))
+        if bodies and all(map(_compat.is_jax_code, bodies)):
+            continue
+        if eqn.primitive.name in _RULES or any(map(_has_rules, bodies)):
+            return True
+    return False
 
 
 register(_Marker(), "custom_inverse")

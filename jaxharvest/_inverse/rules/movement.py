@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._interpreter.meshes import gathered
 from ..constants import RETYPING, branch_index, cases, constant, evaluating
 from ..graph import Op, Var
 from ..links import Axes, Copies, Link, ids
@@ -275,9 +276,8 @@ class _Movement(Copying):
         return not any(unknown[i] for i in self._indices(op))
 
     def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
-        # XLA's CPU backend may update an array in place while it still reads the update from it.
-        writes = op.name in ("dynamic_update_slice", "scatter")
-        return run.apply(op, [lax.optimization_barrier(x) for x in args] if writes else args)
+        writes = op.name in ("dynamic_update_slice", "scatter") and not self._is_static(op)
+        return [jnp.where(*_written(op, args), args[0])] if writes else run.apply(op, args)
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if not self._is_static(op):
@@ -292,6 +292,24 @@ class _Movement(Copying):
                 continue
             if step := _whole(op, state) or _partial(op, x, y, link, state):
                 yield step
+
+
+def _written(op: Op, args: Sequence[Any]) -> tuple[Any, Any]:
+    """Where the updates land, and their values there, found by a gather.
+
+    XLA's CPU backend miscompiles the probes of a Jacobian otherwise: it writes a window in place
+    while it still reads the update from the same array.
+    """
+    is_window = op.name == "dynamic_update_slice"
+    updates = args[1 if is_window else 2]
+    empty, numbers = np.full(op.out.shape, -1, np.int32), ids(jnp.shape(updates))
+    if is_window:
+        places = lax.dynamic_update_slice(empty, numbers, args[2:])
+    else:
+        numbering, mode = op.params["dimension_numbers"], op.params["mode"]
+        places = lax.scatter(empty, gathered(args[1]), numbers, numbering, mode=mode)
+    values = jnp.take(jnp.ravel(gathered(updates)), places, mode="clip")
+    return places >= 0, conform(values, op.out)
 
 
 def _undo_whole(op: Op) -> Callable[[Any], Any] | None:
@@ -352,6 +370,12 @@ class _ScatterAdd(Copying):
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not unknown[1]
+
+    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+        if op.ins[1].size != op.ins[1].shape[-1]:  # With several indices, updates may collide.
+            return run.apply(op, args)
+        updates = jnp.where(*_written(op, args), 0)
+        return [args[0] + updates if op.name == "scatter-add" else args[0] - updates]
 
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return op.name == "scatter-add" and not (
