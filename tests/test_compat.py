@@ -133,3 +133,8 @@ def test_a_tracer_is_alive_only_during_its_trace():
 def test_a_body_that_makes_a_ref_owns_it():
     assert _compat.owns_refs(jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(1.0))
     assert not _compat.owns_refs(jax.make_jaxpr(jnp.sin)(1.0))
+
+
+def test_a_look_up_has_no_tangent():
+    jaxpr = jax.make_jaxpr(lambda x: (jnp.sin(x), jnp.arange(3.0)[jnp.int32(x)]))(1.0)
+    assert _compat.has_tangents(jaxpr, [True]) == [True, False]

@@ -85,11 +85,11 @@ class _Custom:
 
         with self._op.retracing():
             jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
-        values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
-        xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
-        count = len(self._op.outs)
-        self._xs_search = searches(xs) or is_flat(xs, count)
-        self._terms_search = searches(terms) or (self._xs_search and is_flat(terms, count))
+            values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
+            xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
+            count = len(self._op.outs)
+            self._xs_search = searches(xs) or is_flat(xs, count)
+            self._terms_search = searches(terms) or (self._xs_search and is_flat(terms, count))
         return found[0]
 
     def _check_terms(self) -> None:
