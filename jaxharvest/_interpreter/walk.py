@@ -35,12 +35,12 @@ def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
                 avals = [atom.aval for atom in eqn.invars]
                 outs = handle(frame, survey, primitive, eqn.params, avals, read(eqn.invars))
             else:
-                outs = _bind(primitive, eqn.params, read(eqn.invars))
+                outs = bind(primitive, eqn.params, read(eqn.invars))
         env.update(zip(eqn.outvars, outs, strict=True))
     return read(jaxpr.outvars)
 
 
-def _bind(primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
+def bind(primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
     outs = primitive.bind(*args, **primitive.get_bind_params(params))
     return outs if primitive.multiple_results else [outs]
 
@@ -64,7 +64,7 @@ def handle(
         return outs
     if rule := RULES.get(primitive.name):
         return rule.run(frame, survey, primitive, params, args)
-    return _bind(primitive, params, args)
+    return bind(primitive, params, args)
 
 
 def _is_another_mesh(mesh: Any) -> bool:

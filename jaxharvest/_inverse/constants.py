@@ -79,13 +79,22 @@ def _fold(var: Var) -> Any:
         return values[op.outs.index(var)]
     if op.name == "broadcast_in_dim" and not jnp.issubdtype(var.dtype, jax.dtypes.extended):
         # A view, which takes no memory and no compilation.
-        new = set(range(len(var.shape))) - set(op.params["broadcast_dimensions"])
-        return np.broadcast_to(np.expand_dims(np.asarray(values[0]), tuple(new)), var.shape)
+        return broadcast(np.asarray(values[0]), **op.params)
     if "folded" not in op.memo:
-        params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
-        with evaluating():
-            op.memo["folded"] = op.apply(*values, **params)
+        op.memo["folded"] = applied(op, values)
     return op.memo["folded"][op.outs.index(var)]
+
+
+def broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    new = tuple(set(range(len(shape))) - set(broadcast_dimensions))
+    return np.broadcast_to(np.expand_dims(x, new), shape)
+
+
+def applied(op: Op, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Runs an operation at once, on one device."""
+    params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
+    with evaluating():
+        return op.apply(*args, **params | changes)
 
 
 # Cases

@@ -33,14 +33,12 @@ class Recipe(NamedTuple):
         forward: From the operands to the results.
         backward: From the operands, None where unknown, and the results, to the operands again
             and a list of arrays that sum to log|det dx/dy|. Either is None if it is to be derived.
-        unary: Whether all the other operands are solved for at once.
     """
 
     name: str
     closure: int
     forward: Callable[..., Flat]
     backward: Callable[[Flat, Flat], tuple[Flat | None, Flat | None]]
-    unary: bool
 
     def __repr__(self) -> str:
         return self.name
@@ -231,7 +229,7 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
         backward = _rebound(general, [*body.consts, *arrays], name)
     skipped = len(consts)
     closure = skipped + len(body.consts) + keywords
-    recipe = Recipe(name, closure, lambda *xs: run(*xs[skipped:]), backward, bool(unary))
+    recipe = Recipe(name, closure, lambda *xs: run(*xs[skipped:]), backward)
     operands = [*consts, *body.consts, *arrays]
     outs = marker_p.bind(*operands, *results, recipe=recipe, count=len(operands))
     return jax.tree.unflatten(body.tree, outs)

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import heapq
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
@@ -174,6 +175,23 @@ class Graph:
     ops: list[Op]
     outputs: list[Var]
     effects: list[Op]
+
+
+class Agenda:
+    """Operations, each at most once, in order of `sign * index`."""
+
+    def __init__(self, sign: int) -> None:
+        self._sign, self._heap = sign, list[int]()
+        self._ops: dict[int, Op] = {}
+
+    def push(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if (key := self._sign * op.index) not in self._ops:
+                self._ops[key] = op
+                heapq.heappush(self._heap, key)
+
+    def pop(self) -> Op | None:
+        return self._ops.pop(heapq.heappop(self._heap)) if self._heap else None
 
 
 def memoised(var: Var, fact: Callable[[Var], Any], needs: Callable[[Var], Sequence[Var]]) -> Any:

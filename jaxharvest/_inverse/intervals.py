@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from .arguments import is_float
 from .constants import RETYPING, cases, fixed
 from .graph import Op, Var, memoised
 from .links import Copies
@@ -102,7 +103,7 @@ def _bounded_by(var: Var) -> Sequence[Var]:
         return []
     if op is None:
         return [var.outer] if var.outer else []
-    if op.name in _RULES and not jnp.issubdtype(var.dtype, jnp.floating):
+    if op.name in _RULES and not is_float(var):
         return []  # Integers wrap around.
     return op.ins if op.name in _RULES or _is_movement(op) else []
 

@@ -13,6 +13,7 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params
 from .._errors import NonInvertibleError
+from .._interpreter.walk import bind
 from .constants import hide
 from .effects import effect_names, muted
 from .graph import Graph, Op, Origin, Setting, Var
@@ -56,11 +57,7 @@ def _references(f: Callable[..., Any], arity: int, dtype: Any) -> Reference:
 
 
 def _binder(primitive: Primitive) -> Callable[..., Sequence[Any]]:
-    def apply(*args: Any, **params: Any) -> Sequence[Any]:
-        outs = primitive.bind(*args, **primitive.get_bind_params(params))
-        return outs if primitive.multiple_results else [outs]
-
-    return apply
+    return lambda *args, **params: bind(primitive, params, list(args))
 
 
 def _identity(x: Any) -> list[Any]:

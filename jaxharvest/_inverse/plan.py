@@ -9,10 +9,9 @@ The latest operation goes first, so that a layer is undone whole before the one 
 """
 
 import collections
-import heapq
 from collections.abc import Iterable, Sequence
 
-from .graph import Graph, Op, Var
+from .graph import Agenda, Graph, Op, Var
 from .masks import ALL, NONE, Mask, TangledError
 from .regions import REGION_SOLVERS
 from .rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
@@ -44,29 +43,12 @@ def plan(
     return Planner(graph, known, silent).solve(credit, wanted)
 
 
-class _Agenda:
-    """Operations, each at most once, in order of `sign * index`."""
-
-    def __init__(self, sign: int) -> None:
-        self._sign, self._heap = sign, list[int]()
-        self._ops: dict[int, Op] = {}
-
-    def push(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            if (key := self._sign * op.index) not in self._ops:
-                self._ops[key] = op
-                heapq.heappush(self._heap, key)
-
-    def pop(self) -> Op | None:
-        return self._ops.pop(heapq.heappop(self._heap)) if self._heap else None
-
-
 class Planner:
     def __init__(self, graph: Graph, known: Sequence[Mask], silent: bool = False) -> None:
         self._graph = graph
         self._known = dict(zip(graph.inputs, known, strict=True))
         self._credit: dict[Var, Mask] = {}
-        self._agenda = _Agenda(-1)
+        self._agenda = Agenda(-1)
         self._passes = collections.Counter[Op]()
         self._obstacles: dict[Op, Obstacle] = {}
         self._propagate(graph.ops)
@@ -163,7 +145,7 @@ class Planner:
         self._propagate(op for var, _ in parts for op in var.consumers)
 
     def _propagate(self, ops: Iterable[Op]) -> None:
-        pending = _Agenda(1)
+        pending = Agenda(1)
         pending.push(ops)
         while op := pending.pop():
             if any(map(self.credit, op.outs)):

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.scipy import special
 
+from .arguments import is_float
 from .constants import fixed
 from .graph import Op, Var
 
@@ -32,7 +33,7 @@ class Reference(NamedTuple):
 
 def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[Var]] | None:
     """The name, function and operands of what computes `var`, if it is one of these."""
-    if not var.live or var.dtype is None or not jnp.issubdtype(var.dtype, jnp.floating):
+    if not var.live or var.dtype is None or not is_float(var):
         return None
     for name, (f, arity) in _FUNCTIONS.items():
         if name in _SINGLE_PRECISION and var.dtype.itemsize < 4:

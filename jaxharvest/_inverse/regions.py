@@ -4,15 +4,14 @@ A solver takes the operations whose credit is stuck, latest first. It yields a s
 obstacles that it met. They are tried in order, so the more exact ones come first.
 """
 
-import heapq
 from collections.abc import Callable, Iterator
 
-import jax.numpy as jnp
 import numpy as np
 
 from .affine import Region, affine_step
+from .arguments import is_float
 from .blocks import Blocks, Components, counts, unflatten
-from .graph import Op, Var
+from .graph import Agenda, Op, Var
 from .masks import NONE, Mask, TangledError, ranked
 from .rule import Obstacle, State, Step, rule_of
 
@@ -40,12 +39,11 @@ REGION_SOLVERS: list[Callable[[list[Op], State], Iterator[Step | Obstacle]]] = [
 def _regions(roots: list[Op], state: State) -> Iterator[Region]:
     """Grows a region backwards through affine operations, and yields it whenever it has as many
     credited elements as unknown ones."""
-    ops = {op.index: op for op in roots}
-    heap = sorted(-index for index in ops)
+    pending = Agenda(-1)
+    pending.push(roots)
     unknown: dict[Var, Mask] = {}
     region, components, last = Region([], {}, {}, {}, None), Components(), 0
-    while heap:
-        op = ops[-heapq.heappop(heap)]
+    while op := pending.pop():
         rule = rule_of(op)
         rows = [state.credit(var) if op in roots else NONE for var in op.outs]
         wanted = [row | unknown.get(var, NONE) for row, var in zip(rows, op.outs, strict=True)]
@@ -60,9 +58,7 @@ def _regions(roots: list[Op], state: State) -> Iterator[Region]:
         for var, mask in zip(op.ins, operands, strict=True):
             if mask:
                 unknown[var] = unknown.get(var, NONE) | mask
-                if var.producer and var.producer.index not in ops:
-                    ops[var.producer.index] = var.producer
-                    heapq.heappush(heap, -var.producer.index)
+                pending.push([var.producer] if var.producer else [])
         if found := _determined(region, unknown, components):
             assert found.blocks is not None
             if last != (last := int((found.blocks.rows >= 0).sum())):  # It was not just refused.
@@ -71,12 +67,12 @@ def _regions(roots: list[Op], state: State) -> Iterator[Region]:
 
 def _determined(region: Region, unknown: dict[Var, Mask], components: Components) -> Region | None:
     """The part of a region whose components have enough rows for their unknowns."""
-    if not all(jnp.issubdtype(var.dtype, jnp.floating) for var in region.rows):
+    if not all(is_float(var) for var in region.rows):
         return None
     rows, columns = components.labels(region.rows), components.labels(unknown)
     heights, widths = counts(rows, columns)
     solvable = (widths > 0) & (heights >= widths)
-    real = [np.full(v.size, jnp.issubdtype(v.dtype, jnp.floating)) for v in unknown]
+    real = [np.full(v.size, is_float(v)) for v in unknown]
     solvable[columns[~np.concatenate(real)]] = False
     if not solvable.any():
         return None

@@ -6,7 +6,6 @@ reads it, by which time its whole array usually can be, so that each operation r
 
 import dataclasses
 import functools
-import heapq
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from .effects import belatedly, must_wait, quietly
-from .graph import Graph, Op, Var
+from .graph import Agenda, Graph, Op, Var
 from .intervals import may_be_singular
 from .masks import ALL, NONE, Mask, TangledError
 from .rule import Known, Obstacle, Part, Step, forward, rule_of
@@ -205,7 +204,7 @@ class Schedule:
     def demand(self, parts: Iterable[Part]) -> None:
         """Schedules the forward operations that compute these known elements."""
         wanted: dict[Var, Mask] = {}
-        heap: list[int] = []
+        pending = Agenda(-1)
         ops: dict[int, Op] = {}
 
         def want(var: Var, mask: Mask) -> None:
@@ -218,15 +217,13 @@ class Schedule:
                 missing = known
             if missing and (op := self._source(var)):
                 wanted[var] = missing
-                if ops.setdefault(op.index, op) is op and -op.index not in queued:
-                    queued.add(-op.index)
-                    heapq.heappush(heap, -op.index)
+                if op.index not in ops:
+                    ops[op.index] = op
+                    pending.push([op])
 
-        queued: set[int] = set()
         for part in parts:
             want(*part)
-        while heap:
-            op = ops[-heapq.heappop(heap)]
+        while op := pending.pop():
             for part in zip(op.ins, self._needs(op, wanted), strict=True):
                 want(*part)
         for _, op in sorted(ops.items()):

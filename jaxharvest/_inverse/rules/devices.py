@@ -26,6 +26,7 @@ from .bodies import (
     store,
     store_results,
 )
+from .movement import rearranging
 
 
 def _axes_in(spec: PartitionSpec) -> frozenset[Any]:
@@ -160,20 +161,6 @@ class _Collective(Rule):
         yield Obstacle(op, True, "it merges the values of several devices", CUSTOM)
 
 
-def _exchange(op: Op, mask: Mask, undo: Any) -> Step:
-    (x,), y = op.ins, op.out
-
-    def solve(run: Run) -> None:
-        run.write(x, jax.tree.map(undo, run.carried(y)), mask)
-
-    def measure(run: Run) -> None:
-        run.evaluate(op)
-        if run.mode.per_element:
-            run.hand_on(y, run.apply(op, [run.terms(x)])[0], mask)
-
-    return Step([op], [(y, mask)], [(x, mask)], solve, measure)
-
-
 class _Permute(_Collective):
     def forward(self, op: Op, known: Known) -> list[Mask]:
         return [known(var).surely for var in op.ins]
@@ -186,7 +173,7 @@ class _Permute(_Collective):
             yield Obstacle(op, True, reason, "List every device in `perm`.")
         elif mask := state.credit(op.out).surely - state.known(op.ins[0]).possibly:
             back = [(target, source) for source, target in pairs]
-            yield _exchange(op, mask, lambda y: lax.ppermute(y, names, back))
+            yield rearranging(op, mask, lambda y: lax.ppermute(y, names, back))
 
 
 class _AllToAll(Rule):
@@ -196,7 +183,7 @@ class _AllToAll(Rule):
             return
         params = op.params
         swapped = dict(params, split_axis=params["concat_axis"], concat_axis=params["split_axis"])
-        yield _exchange(op, ALL, lambda y: op.apply(y, **swapped)[0])
+        yield rearranging(op, ALL, lambda y: op.apply(y, **swapped)[0])
 
 
 register(_ShardMap(), "shard_map")

@@ -1,6 +1,7 @@
 """Operations that work on each element by itself."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import log_sigmoid
 
+from ..arguments import is_float
 from ..graph import Op, Var
 from ..intervals import bounds, zeros
 from ..links import Axes, Link
@@ -49,8 +51,7 @@ class _Complex(Elementwise):
 
 class _Invertible(Elementwise):
     def filler(self, op: Op) -> float | None:
-        point = UNARY[op.name].point if op.name in UNARY else None
-        return point[0] if point and op.name == "acosh" else 0.5
+        return math.cosh(1) if op.name == "acosh" else 0.5
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         if op.name == "div":
@@ -108,7 +109,7 @@ def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
     f = UNARY.get(op.name) or CHOOSERS[op.name](op, i, mask)
     if isinstance(f, Obstacle):
         return f
-    if not jnp.issubdtype(x.dtype, jnp.floating) and f.point is not None:
+    if not is_float(x) and f.point is not None:
         return not_onto(op)
     if op.name in _WITH_EDGES:
         op.setting.fragile.add(op)

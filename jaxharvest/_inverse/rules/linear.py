@@ -14,6 +14,7 @@ from jax import lax
 
 from ..._interpreter.meshes import gathered
 from .. import matrices
+from ..arguments import is_float
 from ..constants import constant, evaluating
 from ..graph import Op, Var
 from ..intervals import zeros
@@ -81,7 +82,7 @@ class _System(NamedTuple):
 
     def steps(self, link: Link, state: State) -> Iterator[Step | Obstacle]:
         op = self.op
-        if not jnp.issubdtype(self.x.dtype, jnp.floating):
+        if not is_float(self.x):
             yield not_onto(op)
         elif self.xs.length > self.ys.length:
             yield _merges(op, f"it maps {self.xs.length} numbers to {self.ys.length}")
@@ -373,7 +374,7 @@ class _Cumulative(Rule):
         solved, _ = _whole_vectors(self.links(op)[0][2], x, y, state)
         if total is None:
             yield Obstacle(op, True, "it forgets the elements that set no record", CUSTOM)
-        elif total.valid and not jnp.issubdtype(x.dtype, jnp.floating):
+        elif total.valid and not is_float(x):
             yield not_onto(op)
         elif not solved:
             yield _partly_known(op)
@@ -391,7 +392,7 @@ def _before(op: Op, totals: Any, start: float) -> Any:
 
 def _solve_total(op: Op, total: _Total, mask: Mask, run: Run) -> None:
     (x,), y = op.ins, run.read(op.out)
-    y = precise(y) if jnp.issubdtype(x.dtype, jnp.floating) else y
+    y = precise(y) if is_float(x) else y
     before = _before(op, y, total.start)
     if total.valid:
         y, before = run.where(mask, y, 2.0), run.where(mask, before, 1.0)

@@ -7,12 +7,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ..._interpreter.meshes import gathered
-from ..constants import RETYPING, branch_index, cases, constant, evaluating
+from ..constants import RETYPING, applied, branch_index, broadcast, cases, constant
 from ..graph import Op, Var
 from ..links import Axes, Copies, Link, ids
 from ..masks import ALL, NONE, Mask
@@ -31,10 +32,6 @@ class Copying(Rule):
         return self.is_movement(op, unknown)
 
 
-def _each(f: Callable[[Any], Any], cell: Cell) -> Cell:
-    return Cell(f(cell.value), None if cell.terms is None else f(cell.terms))
-
-
 def passing(op: Op, pairs: Sequence[tuple[Var, Var, Mask]], reads: Sequence[Part] = ()) -> Step:
     """A step in which elements of results are those of operands, in the same places."""
 
@@ -49,6 +46,21 @@ def passing(op: Op, pairs: Sequence[tuple[Var, Var, Mask]], reads: Sequence[Part
 
     spends, solves = [(y, mask) for _, y, mask in pairs], [(x, mask) for x, _, mask in pairs]
     return Step([op], spends, solves, solve, measure, reads)
+
+
+def rearranging(op: Op, mask: Mask, undo: Callable[[Any], Any]) -> Step:
+    """A step through an operation of one operand, which `undo` reverses for values and terms."""
+    (x,), y = op.ins, op.out
+
+    def solve(run: Run) -> None:
+        run.write(x, jax.tree.map(undo, run.carried(y)), mask)
+
+    def measure(run: Run) -> None:
+        run.evaluate(op)
+        if run.mode.per_element:
+            run.hand_on(y, run.apply(op, [run.terms(x)])[0], mask)
+
+    return Step([op], [(y, mask)], [(x, mask)], solve, measure)
 
 
 class _Identity(Copying):
@@ -198,16 +210,11 @@ def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) 
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
-    new = tuple(set(range(len(shape))) - set(broadcast_dimensions))
-    return np.broadcast_to(np.expand_dims(x, new), shape)
-
-
 # JAX can run any of them on numbers, but would compile each.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "slice": _slice,
-    "broadcast_in_dim": _broadcast,
+    "broadcast_in_dim": broadcast,
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
@@ -262,10 +269,8 @@ class _Movement(Copying):
         if op.name in _IN_NUMPY:
             outs = _IN_NUMPY[op.name](*args, **op.params)
             return list(map(np.asarray, outs if isinstance(outs, list) else [outs]))
-        params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
-        with evaluating():
-            outs = op.apply(*args, **params | ({"fill_value": -1} if op.name == "gather" else {}))
-        return list(map(np.asarray, outs))
+        changes = {"fill_value": -1} if op.name == "gather" else {}
+        return list(map(np.asarray, applied(op, args, **changes)))
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if not any(map(known, op.ins)):
@@ -332,15 +337,7 @@ def _whole(op: Op, state: State) -> Step | None:
     x, y, undo = op.ins[0], op.out, _undo_whole(op)
     if undo is None or state.credit(y) is not ALL or state.known(x):
         return None
-
-    def measure(run: Run) -> None:
-        run.evaluate(op)
-        if run.mode.per_element:
-            run.hand_on(y, run.apply(op, [run.terms(x)])[0], ALL)
-
-    return Step(
-        [op], [(y, ALL)], [(x, ALL)], lambda run: run.write(x, _each(undo, run.cell(y))), measure
-    )
+    return rearranging(op, ALL, undo)
 
 
 def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
@@ -355,7 +352,7 @@ def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
     undo = rearrangement(y.shape, crop(chosen, box))
 
     def solve(run: Run) -> None:
-        run.write(x, _each(undo, run.cell(y)), solved, box)
+        run.write(x, jax.tree.map(undo, run.cell(y)), solved, box)
 
     def measure(run: Run) -> None:
         run.evaluate(op)

@@ -14,6 +14,7 @@ from jax import lax
 from jax.nn import softplus
 from jax.scipy.special import ndtri
 
+from ..arguments import is_float
 from ..constants import fixed
 from ..graph import Op
 from ..intervals import bounds, holds
@@ -178,7 +179,7 @@ def _xor(op: Op, i: int, mask: Mask) -> Bijection:
 
 
 def _mul(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
-    if jnp.issubdtype(op.out.dtype, jnp.floating):
+    if is_float(op.out):
         usable = _nonzero(op, 1 - i, mask)
         return Bijection(lambda y, k: y / k, point=(1.0, 1.0, 1.0), scale=1, usable=usable)
     factor = fixed(op.ins[1 - i])
@@ -193,7 +194,7 @@ def not_onto(op: Op) -> Obstacle:
 
 
 def _div(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
-    if not jnp.issubdtype(op.out.dtype, jnp.floating):
+    if not is_float(op.out):
         return Obstacle(op, True, "it rounds", "Pass floats.")
     usable, point = _nonzero(op, 1 - i, mask), (1.0, 1.0, 1.0)
     if i == 0:
