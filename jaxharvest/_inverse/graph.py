@@ -69,6 +69,8 @@ class Setting:
         widest: The dtype of the most precise input, if any is a float. A cast to it is no loss.
         fragile: Collects the operations whose derivative may be infinite or NaN on a value that
             only a later step finds invalid.
+        by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
+        predicates: Collects those that did.
     """
 
     devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -77,6 +79,8 @@ class Setting:
     hidden: frozenset[int] = frozenset()
     widest: tuple[Any, ...] = ()
     fragile: set["Op"] = dataclasses.field(default_factory=set)
+    by_case: bool = True
+    predicates: set[Var] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True)

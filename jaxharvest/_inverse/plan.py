@@ -105,6 +105,10 @@ class Planner:
 
     def _accept(self, found: Step | Obstacle, op: Op) -> bool:
         if isinstance(found, Step):
+            keys = {mask.key for _, mask in (*found.spends, *found.solves) if mask.key}
+            if keys and not op.setting.by_case:
+                return False
+            op.setting.predicates.update(keys)
             before, after = ({var.spread for var, _ in own} for own in (found.solves, found.spends))
             if before == after:
                 self._take(found)
@@ -153,6 +157,8 @@ class Planner:
             if all(self.known(var) is ALL for var in op.outs):
                 continue
             for var, mask in zip(op.outs, forward(op, self.known), strict=True):
+                mask = mask if op.setting.by_case else mask.surely
+                op.setting.predicates.update([mask.key] if mask.key else [])
                 if (more := _grown(self.known(var), mask)) is not None:
                     self._known[var] = more
                     pending.push(var.consumers)

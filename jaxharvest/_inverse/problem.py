@@ -105,9 +105,13 @@ def planned(traced: Traced, domain: Domain) -> Problem:
     widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
     try:
         for unseen in dict.fromkeys([hidden, frozenset[int]()]):
-            problem = _expanding(traced, domain, Setting(hidden=unseen, widest=widest))
+            problem = _expanding(traced, domain, setting := Setting(hidden=unseen, widest=widest))
             if problem.plan.complete:
                 return problem
+            if setting.predicates:  # Solving case by case may have broken up an affine region.
+                whole = _expanding(traced, domain, dataclasses.replace(setting, by_case=False))
+                if whole.plan.complete:
+                    return whole
     except TangledError:
         raise NonInvertibleError(
             f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "

@@ -48,6 +48,7 @@ def _regions(roots: list[Op], state: State) -> Iterator[Region]:
         rows = [state.credit(var) if op in roots else NONE for var in op.outs]
         wanted = [row | unknown.get(var, NONE) for row, var in zip(rows, op.outs, strict=True)]
         needs = rule.needs(op, wanted, state.known)
+        needs = needs if op.setting.by_case else [need.possibly for need in needs]
         operands = [need - state.known(var) for need, var in zip(needs, op.ins, strict=True)]
         if not any(operands) or not rule.is_affine(op, operands):
             continue

@@ -61,6 +61,9 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
         return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
     if name == "sort" and params["is_stable"] and any(v.live for v in ins[params["num_keys"] :]):
         return Inlined(_trace(functools.partial(_sorted_by_keys, params), eqn), borrowed=True)
+    if name == "psum" and all(isinstance(axis, int) for axis in params["axes"]):  # From `vmap`.
+        sums = _trace(lambda *xs: [lax.reduce_sum(x, params["axes"]) for x in xs], eqn)
+        return Inlined(sums, borrowed=True)
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
 

@@ -208,6 +208,7 @@ LINEAR = {
     "plus the mean": lambda x: x + x.mean(),
     "sum and differences": lambda x: jnp.append(x.sum(), x[1:] - x[:-1]),
     "square of a sum of positives": lambda x: jnp.cumsum(jnp.exp(x)) ** 2,
+    "psum over a vmap": jax.vmap(lambda x: x + lax.psum(x, "i"), axis_name="i"),
     "haar": lambda x: (x[::2] + x[1::2], x[::2] - x[1::2]),
     "rotation": lambda x: x.at[:2].set([0.6 * x[0] - 0.8 * x[1], 0.8 * x[0] + 0.6 * x[1]]),
     "circulant": lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * np.fft.rfft(K), 6),
@@ -281,6 +282,9 @@ TRACED = {
     "predicate": (lambda x, k: jnp.where(k, jnp.exp(x), x[::1] * 3), EVEN),
     "boolean coupling": (lambda x, k: boolean_masked(x, k), EVEN),
     "boolean factor": (lambda x, k: float_masked(x, k * 1.0), EVEN),
+    "mask, then mixed": (lambda x, k: x + 0.5 * jnp.where(k, x, 0)[::-1], K > 0),
+    "mask, then a matrix": (lambda x, k: jnp.sinh(x) + V @ jnp.where(k, jnp.sinh(x), 1), EVEN),
+    "boolean factor, then mixed": (lambda x, k: 2 * x + jnp.cumsum(k * x), EVEN),
     "one predicate": (lambda x, k: jnp.where(k > 0, x[::-1], 2 * x), 1.0),
 }
 

@@ -1,6 +1,7 @@
 """Calls, custom rules, `vmap`, control flow and devices on the way from the input to the output."""
 
 import functools
+import importlib
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +150,13 @@ def test_the_inverse_of_a_remat_is_rematerialised():
         return sum(x.size for x in jax.tree.leaves(back))
 
     assert saved(jax.checkpoint) < 0.6 * saved(lambda f: f)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From Equinox's use of JAX.
+def test_a_check_that_returns_its_operand():
+    equinox = importlib.import_module("equinox")
+    x = points(4)
+    check(lambda x: jnp.exp(equinox.error_if(x, (x > 9).any(), "too large")), x, expected=x.sum())
 
 
 # Devices

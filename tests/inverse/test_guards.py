@@ -172,6 +172,11 @@ INVALID = {
     "zero slope": (lambda x, k: k * x + x, (ONES, X), (-MASK, X)),
     "singular matrix": (lambda x, k: k @ x, (EYE, X), (SINGULAR / 7, X)),
     "singular region": (lambda x, k: k @ x + x, (EYE, X), (SINGULAR / 7 - EYE, X)),
+    "singular under a mask": (
+        lambda x, k: x + jnp.where(k > 0, x, 0)[::-1],
+        (MASK - 0.5, X),
+        (ONES, X),
+    ),
     "singular triangle": (lambda x, k: jnp.tril(k) @ x, (EYE, X), (np.diag(MASK), X)),
     "repeated index": (lambda x, k: x[k.astype(int)], (ORDER * 1.0, X), (ORDER % 3 * 1.0, X)),
     "index past the end": (
