@@ -557,12 +557,17 @@ def _known_part(eqn: Any, unknown: Sequence[bool], unknown_out: Sequence[bool]) 
     return new_eqn(eqn, primitives.closed_call_p, invars, outvars, call_jaxpr=known)
 
 
+HOISTS_FROM_SCANS = hasattr(loops, "_scan_known_hoisting")  # Before JAX 0.12.2.
+
+
 def keep_inside_scans(effect: Any) -> None:
     """Stops differentiation from hoisting equations with this effect out of a `scan`.
 
     JAX finds loop-invariant work by partial evaluation, which ignores effects: it would run such
     an equation once in all, or drop it if its results are unused.
     """
+    if not HOISTS_FROM_SCANS:
+        return
     hoist, split_remat = loops._scan_known_hoisting, _REMAT_RULES[primitives.scan_p]
     state = threading.local()
 

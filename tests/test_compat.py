@@ -36,10 +36,10 @@ def test_the_interpreter_knows_nothing_of_harvests():
 def test_importing_installs_no_hook_and_starts_no_backend():
     program = """
 from jax._src import xla_bridge
-from jax._src.lax.control_flow import loops
-before = loops._scan_known_hoisting
+from jax._src.interpreters import batching
+before = batching.BatchTrace.process_shard_map
 import jaxharvest
-assert loops._scan_known_hoisting is before and not xla_bridge.backends_are_initialized()
+assert batching.BatchTrace.process_shard_map is before and not xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
@@ -67,12 +67,15 @@ def test_jit_params_extends_everything_that_is_per_operand():
 
 
 def test_scan_hoists_only_where_we_pin():
+    def f(w):
+        return lax.scan(lambda h, _: (h * jnp.sin(w), None), w, length=2)[0]
+
+    outside = str([eqn.primitive for eqn in jax.make_jaxpr(jax.grad(f))(1.0).eqns])
+    assert ("sin" in outside) == _compat.HOISTS_FROM_SCANS
     for rule in (loops._scan_linearize, loops._scan_partial_eval):
-        assert inspect.getsource(rule).count("_scan_known_hoisting(") == 1
-    assert (
-        inspect.getsource(loops._scan_partial_eval_custom).count("pe.partial_eval_jaxpr_nounits(")
-        == 1
-    )
+        assert inspect.getsource(rule).count("_scan_known_hoisting(") == _compat.HOISTS_FROM_SCANS
+    source = inspect.getsource(loops._scan_partial_eval_custom)
+    assert source.count("pe.partial_eval_jaxpr_nounits(") == _compat.HOISTS_FROM_SCANS
 
 
 def test_splitting_a_while_uses_its_trace_only_to_stage_the_copy():
