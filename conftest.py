@@ -6,6 +6,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import pytest
+from jax._src import tree_util
 
 import jaxharvest as jh
 
@@ -13,6 +14,16 @@ import jaxharvest as jh
 if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
     jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+os.environ["KERAS_BACKEND"] = "jax"
+
+
+class _PytreeClasses:
+    def __contains__(self, kind):
+        return jax.tree_util.is_tree_node(kind)
+
+
+# JAX 0.12.2 dropped this private name, without which NNX up to Flax 0.12.12 does not import.
+vars(tree_util).setdefault("_registry", _PytreeClasses())
 
 
 @pytest.fixture(scope="module")

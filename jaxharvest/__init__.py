@@ -1,6 +1,7 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
 from ._errors import HarvestError, NonInvertibleError
+from ._frameworks.scoping import add_scopes
 from ._harvest.api import call_and_reap, harvest, plant, reap
 from ._harvest.at import at
 from ._harvest.buffer import Buffer
@@ -10,12 +11,14 @@ from ._harvest.sites import Site, sites
 from ._harvest.sow import nest, sow, sow_cond, sowing
 from ._inverse.api import call_and_ldj, ildj, inverse, inverse_and_ildj
 from ._inverse.custom import custom_inverse
+from ._tap.api import tap
 
 __all__ = [
     "Buffer",
     "HarvestError",
     "NonInvertibleError",
     "Site",
+    "add_scopes",
     "at",
     "call_and_ldj",
     "call_and_reap",
@@ -34,4 +37,5 @@ __all__ = [
     "sow",
     "sow_cond",
     "sowing",
+    "tap",
 ]

@@ -46,6 +46,7 @@ split_for_remat = pe.partial_eval_jaxpr_custom
 custom_vmap_p = custom_batching.custom_vmap_p
 hi_primitive_p = hijax.call_hi_primitive_p
 ManualAxisType = core.ManualAxisType
+jaxprs_in = core.jaxprs_in_params
 
 
 # Jaxprs
@@ -101,9 +102,18 @@ def effects_of(jaxpr: Jaxpr, bound_axis: Hashable = None) -> Any:
 def new_eqn(
     like: Any, primitive: Primitive, invars: list[Any], outvars: list[Any], **params: Any
 ) -> Any:
-    """An equation with the source line and context of `like`."""
+    """An equation with the source line and context of `like`, if there is one."""
     _, effs = primitive.abstract_eval(*(v.aval for v in invars), **params)
-    return pe.new_jaxpr_eqn(invars, outvars, primitive, params, effs, like.source_info, like.ctx)
+    context = (like.source_info, like.ctx) if like else ()
+    return pe.new_jaxpr_eqn(invars, outvars, primitive, params, effs, *context)
+
+
+def with_equations(jaxpr: Jaxpr, eqns: list[Any], outvars: list[Any], effect: Any) -> Jaxpr:
+    """The jaxpr with other equations, which have one more effect, and results of the same types."""
+    inner, consts = parts(jaxpr)
+    effs, info = inner.effects | {effect}, inner.debug_info
+    edited = inner.replace(eqns=eqns, outvars=outvars, effects=effs, debug_info=info)
+    return edited if inner is jaxpr else ClosedJaxpr(edited, consts)
 
 
 def scan_counts(params: Params) -> tuple[int, int]:
@@ -136,6 +146,30 @@ def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
         "out_layouts": (None,) * outs,
     }
     return dict(params, jaxpr=jaxpr, **{k: (*params[k], *more) for k, more in further.items()})
+
+
+# Name stacks
+
+# While it is set, the hooks keep each scope's equations together, and its calls apart.
+keeping_scopes: Any = jax.make_user_context(False)
+marked = source_info.transform_name_stack
+
+
+def name_stack(eqn: Any) -> tuple[Any, ...]:
+    """The scopes and transformations around an equation, within its jaxpr. Each has a `name`."""
+    return eqn.source_info.name_stack.stack
+
+
+def is_scope(entry: Any) -> bool:
+    return type(entry) is source_info.Scope
+
+
+def is_transposed(eqn: Any) -> bool:
+    return any(entry.name == "transpose" and not is_scope(entry) for entry in name_stack(eqn))
+
+
+def current_scopes() -> list[str]:
+    return [entry.name for entry in source_info.current_name_stack().stack if is_scope(entry)]
 
 
 # Traces and types
@@ -363,9 +397,9 @@ def call_name(eqn: Any) -> str | None:
     return eqn.params.get("name") or (body and parts(body)[0].debug_info.func_name)
 
 
-def user_line(eqn: Any) -> str | None:
-    """`file:line` of the innermost frame of an equation that is neither ours nor JAX's."""
-    ours = os.path.dirname(__file__) + os.sep
+def user_line(eqn: Any, folders: Sequence[str] = ()) -> str | None:
+    """`file:line` of an equation's innermost frame that is not ours, JAX's or in these folders."""
+    ours = (os.path.dirname(__file__) + os.sep, *folders)
     for frame in source_info.user_frames(eqn.source_info.traceback):
         if not frame.file_name.startswith(ours):
             return f"{frame.file_name}:{frame.start_line}"
@@ -379,6 +413,19 @@ def is_lazy_rule(value: Any) -> bool:
 def lazy_rule(params: Params) -> Any:
     """The rule, not yet traced, in the parameters of a custom JVP or VJP equation."""
     return params.get("jvp_jaxpr_fun") or params["fwd_jaxpr_thunk"]
+
+
+def map_rule(params: Params, f: Callable[[Any, Jaxpr], Jaxpr], how: Hashable) -> Params:
+    """These parameters, with `f(how, jaxpr)` for the rule's jaxpr, once that is traced."""
+    name = "jvp_jaxpr_fun" if "jvp_jaxpr_fun" in params else "fwd_jaxpr_thunk"
+    return dict(params, **{name: run_through(params[name], _map_traced, (f, how))})
+
+
+def _map_traced(mapping: Any, thunk: Callable[..., Any], *zeros: Any) -> Any:
+    f, how = mapping
+    with keeping_scopes(True):
+        jaxpr, *rest = thunk(*zeros)
+    return f(how, jaxpr), *rest
 
 
 def wrap_like(f: Callable[..., Any], like: Any) -> Any:
@@ -478,6 +525,25 @@ def hook_bind(primitive: Primitive, hook: Callable[[Params], Params]) -> None:
     )
 
 
+def hook_trace_state(beneath: Callable[[Any], Any]) -> None:
+    """Has libraries that compare traces take `beneath(trace)` for the current one."""
+    state: Any = core.OpaqueTraceState
+    original = state.__init__
+    state.__init__ = lambda self, ref: original(self, beneath(ref())._weakref)
+
+
+def hook_inlining() -> None:
+    """Two inlined calls of one `jit` share its scope objects. This puts a new entry before them."""
+    inline = pe.inline_jaxpr_into_trace
+
+    def inline_apart(trace: Any, source: Any, jaxpr: Jaxpr, *args: Any) -> Any:
+        if keeping_scopes.value and any(map(name_stack, jaxpr.eqns)):
+            source = source.replace(name_stack=source.name_stack.transform("inlined"))
+        return inline(trace, source, jaxpr, *args)
+
+    pe.inline_jaxpr_into_trace = inline_apart  # type: ignore[assignment]
+
+
 def define_sparsify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Has `sparsify` call `rule` with its sparse operands as arrays, if that module is in use."""
     sparse = sys.modules.get("jax.experimental.sparse.transform")
@@ -564,7 +630,8 @@ def keep_inside_scans(effect: Any) -> None:
     """Stops differentiation from hoisting equations with this effect out of a `scan`.
 
     JAX finds loop-invariant work by partial evaluation, which ignores effects: it would run such
-    an equation once in all, or drop it if its results are unused.
+    an equation once in all, or drop it if its results are unused. It would also take equations
+    out of their scopes.
     """
     if not HOISTS_FROM_SCANS:
         return
@@ -589,15 +656,21 @@ def keep_inside_scans(effect: Any) -> None:
 
 
 def _pinned(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
+    if keeping_scopes.value and parts(jaxpr)[0].eqns:
+        return _pin_equations(jaxpr, None)
     return _pin_equations(jaxpr, effect) if effect in jaxpr.effects else jaxpr
 
 
 @weak_cache
 def _pin_equations(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
+    """Pins those with the effect, or all if it is None."""
+
     def pin(eqn: Any) -> Any:
-        if effect not in eqn.effects:
+        if effect and effect not in eqn.effects:
             return eqn
-        if eqn.primitive is primitives.jit_p:  # Its other equations may still be hoisted.
+        if (
+            effect and eqn.primitive is primitives.jit_p
+        ):  # Its other equations may still be hoisted.
             return eqn.replace(params=dict(eqn.params, jaxpr=_pinned(eqn.params["jaxpr"], effect)))
         return eqn.replace(primitive=_pin_p, params={"eqn": eqn})
 

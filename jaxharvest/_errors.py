@@ -1,5 +1,6 @@
 """The errors we raise, and the pieces their messages share."""
 
+import contextlib
 import difflib
 import os
 import sys
@@ -8,7 +9,15 @@ from types import FrameType
 
 import jax
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+_LIBRARIES = (*(os.path.dirname(p) + os.sep for p in (__file__, jax.__file__)), contextlib.__file__)
+
+# What JAX raises for code that cannot be traced.
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class HarvestError(ValueError):
@@ -57,10 +66,10 @@ class NonInvertibleError(HarvestError):
     """
 
 
-def caller() -> str:
-    """Returns `file:line` of the innermost frame that is neither ours nor JAX's."""
+def caller(folders: tuple[str, ...] = ()) -> str:
+    """Returns `file:line` of the innermost frame that is not ours, JAX's or in these folders."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES + folders):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 

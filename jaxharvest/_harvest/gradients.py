@@ -16,11 +16,13 @@ from jax.interpreters import ad
 
 from .._compat import Aval, Params
 from .._errors import UsageError
-from .._interpreter.derivatives import chosen, filled, is_inexact
+from .._frameworks.loans import Loan, sharing_updates
+from .._interpreter.derivatives import filled, is_inexact
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
+from .._trees import is_jax_array, partition
 from .._wrapping import checked_function, like
 from .address import resolve
 from .at import at
@@ -71,12 +73,23 @@ def reap_grads(
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         positions = _positions(numbers, args)
 
-        def loss(*moving: Any) -> tuple[Any, Any]:
-            given = dict(zip(positions, moving, strict=True))
-            return _split(f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs), has_aux)
+        loan, originals = Loan(f, args, kwargs), [args[i] for i in positions]
 
-        out, reaps, grads, arg_grads = _Passes(parsed).run(loss, [args[i] for i in positions])
-        result = (out if has_aux else out[0], nested(reaps), nested(grads))
+        def call(moving: Sequence[Any]) -> Any:
+            given = dict(zip(positions, moving, strict=True))
+            with sharing_updates(originals, moving):
+                return f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+        def loss(*moving: Any) -> tuple[Any, Any]:
+            out, updates = loan.call(lambda: call(moving))
+            value, aux = _split(out, has_aux)
+            return value, (aux, updates)
+
+        (value, (aux, updates)), reaps, grads, arg_grads = _Passes(parsed).run(
+            loss, originals, loan.holds
+        )
+        loan.repay(updates)
+        result = ((value, aux) if has_aux else value, nested(reaps), nested(grads))
         if argnums is None:
             return result
         return (*result, arg_grads[0] if single else tuple(arg_grads))
@@ -161,20 +174,21 @@ class _Passes:
         self._frame = Frame(Context(_Collector()))
         self._reaps: dict[Name, Any] = {}
 
-    def run(self, loss: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
+    def run(
+        self, loss: Callable[..., Any], args: Sequence[Any], is_model: Callable[[Any], bool]
+    ) -> tuple[Any, Any, Any, Any]:
         """Returns `(loss, aux)`, the reaps, their gradients, and those of `args`."""
-        ledger, aux_parts = self._ledger, []
+        ledger, rebuilds = self._ledger, []
 
         def forward(seed: Any, *args: Any) -> Any:
             ledger.token = functools.partial(_token, seed)
             value, aux = ledger.run(lambda: loss(*args))
             tokens = [cell.token for cell in ledger.frame.cells.values()]
-            leaves, tree = jax.tree.flatten(aux)
-            is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
-            aux_parts.extend([tree, is_array, filled(is_array, [None] * len(leaves), leaves)])
+            arrays, rebuild = partition(aux, is_jax_array, is_model)
+            rebuilds.append(rebuild)
             reaps = OrderedDict(ledger.reaped())
             ledger.forget_values()
-            return (value, tokens), (chosen(is_array, leaves), reaps)
+            return (value, tokens), (arrays, reaps)
 
         def both() -> Any:
             outs, pullback, (aux, self._reaps) = jax.vjp(
@@ -186,8 +200,7 @@ class _Passes:
 
         with gate(self._gate):
             value, arrays, arg_grads = interpret(self._frame, both, self._prepare)
-        tree, is_array, others = aux_parts
-        aux = jax.tree.unflatten(tree, filled(is_array, arrays, others))
+        aux = rebuilds[0](arrays)
         with on_mesh(ledger.mesh):
             grads = {name: self._gradient(ledger.records[name]) for name in self._reaps}
         return (value, aux), self._reaps, grads, arg_grads

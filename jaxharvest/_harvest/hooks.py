@@ -14,21 +14,39 @@ from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params, varying
+from .._frameworks import loans
 from .._interpreter import deferred
 from .._interpreter.custom import FLAGS
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.replay import transform
 from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
+from .._interpreter.trace import beneath_handlers
 from .filters import Replay
 from .gate import Gate, gate
 from .primitives import echo_p, sow_effect, sow_p
 from .site import Sown
 
+REHEARSAL = "rehearsal"
+
 
 def install() -> None:
     _install_once()
     _compat.define_sparsify(sow_p, _sow_sparse)
+    loans.install(_rehearsed)
+
+
+def _rehearsed(f: Callable[..., Any]) -> Callable[..., Any]:
+    """For code that a framework runs only to learn about it: it holds no sites of any kind."""
+
+    @functools.wraps(f)
+    def rehearse(*args: Any, **kwargs: Any) -> Any:
+        if not gate.value.read:
+            return f(*args, **kwargs)
+        with gate(Gate()), _compat.marked(REHEARSAL):
+            return f(*args, **kwargs)
+
+    return rehearse
 
 
 def _sow_sparse(*args: Any, sown: Sown) -> list[Any]:
@@ -54,6 +72,8 @@ def _install_once() -> None:
     _compat.hook_checkify(primitives.while_p, _refuse_checked_condition)
     _compat.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
     _compat.keep_inside_scans(sow_effect)
+    _compat.hook_inlining()
+    _compat.hook_trace_state(beneath_handlers)
 
 
 @dataclasses.dataclass(frozen=True)

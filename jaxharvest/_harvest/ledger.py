@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .._frameworks.loans import guarding
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Tally
 from .._interpreter.meshes import explicit_mesh, on_mesh
@@ -46,7 +47,7 @@ class Ledger:
         inner = self._outer
         if self.options.exclusive:
             inner = Gate(thawed=inner.thawed).opened(tag, inner.level(tag))
-        with contextlib.ExitStack() as stack:
+        with guarding(), contextlib.ExitStack() as stack:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))

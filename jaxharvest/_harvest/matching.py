@@ -38,6 +38,10 @@ class Matcher:
     def meet(self, sown: Sown) -> Settings | None:
         """Notes a new site. Returns None if the filters leave it out."""
         name, options = sown.name, self._options
+        if sown.flaw and sown.flaw.allows == "unmatched":
+            if options.ignore_missing:
+                return None
+            raise _missing(sown.flaw.reason)
         self.seen[name] = sown
         if not self._passes_filters(name):
             self._filtered.add(name)

@@ -68,6 +68,7 @@ class Record:
                 "its value is typed as unreduced or reduced over a mesh axis, and so has no one "
                 "value on each device. Sow it before the `pcast`, or after the `psum`."
             )
+        self._check_flaws(tally.uses)
         fitted = self._fit(tally.uses, direct) if self.plant is not UNPLANTED else {}
         views: dict[Use, View] = {}
         store = None
@@ -142,6 +143,13 @@ class Record:
     def check_complete(self) -> None:
         for use, fitted in self._fitted.values():
             plants.check_rows(self.plant, fitted, use.info, self.layout(use, complete=True))
+
+    def _check_flaws(self, uses: Iterable[Use]) -> None:
+        for flaw in filter(None, (use.info.sown.flaw for use in uses)):
+            if flaw.allows == "nothing" and self.lenient:
+                self.reaper = None
+            elif flaw.allows == "nothing" or self.plant is not UNPLANTED or self.token:
+                raise Misfit(flaw.reason)
 
     def _check_mode(self, tally: Tally) -> None:
         for use in tally.uses:
@@ -228,7 +236,8 @@ class Record:
             raise Unlayable(
                 f"its executions and loops cannot be concatenated, since their inner append axes "
                 f"differ: {' and '.join(shapes)} (sown at {', '.join(sources)}). "
-                "Give them different names, or scopes with `jh.nest`."
+                "Give them different names, or scopes with `jh.nest`. For tapped sites, use "
+                "`jh.tap(f, {name: pattern}, split=True)`."
             )
 
     def _reads(self, plant: Fitted, use: Use) -> tuple[bool, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,16 @@ class Name(NamedTuple):
         return "/".join((*self.scope, self.name))
 
 
+class Flaw(NamedTuple):
+    """Why a site that `tap` made allows less than one that is sown by hand.
+
+    It `allows` a `"read"` or `"nothing"`. An `"unmatched"` one stands for a pattern with no match.
+    """
+
+    allows: Literal["read", "nothing", "unmatched"]
+    reason: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Sown:
     """One call of `sow`: the parameter of our primitives.
@@ -58,6 +68,7 @@ class Sown:
     saved: bool = False
     ticketed: bool = False
     differentiated: bool = False
+    flaw: Flaw | None = None
 
     def __str__(self) -> str:
         return f"Site {self.name.path!r} (sown at {self.source})"
@@ -126,7 +137,8 @@ def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
     first, second = (f"{what} (sown at {use.info.sown.source})" for what, use in (one, other))
     return Unlayable(
         f"its executions differ: one is {first}, and another {second}. Give them different names "
-        "or scopes with `jh.nest`, or make them alike with `reduce`."
+        "or scopes with `jh.nest`, or make them alike with `reduce`. For tapped sites, use "
+        "`jh.tap(f, {name: pattern}, split=True)`."
     )
 
 

@@ -3,14 +3,15 @@
 import dataclasses
 import html
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ParamSpec, Unpack
 
 import jax
-import numpy as np
 
-from .._interpreter.derivatives import chosen, filled
+from .._frameworks.loans import Loan
+from .._trees import is_numpy_array, partition
 from .._wrapping import checked_function, like
 from .address import Block
 from .buffer import Buffer, flattened_axes
@@ -56,7 +57,8 @@ class Sites(dict[str, Site]):
             size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
             first, *others = site._shapes
             path = path if path.isprintable() else repr(path)
-            rows.append((path, site.mode, first, ", ".join(site.axes), size, site.source))
+            source = site.source.rpartition(f"site-packages{os.sep}")[2]
+            rows.append((path, site.mode, first, ", ".join(site.axes), size, source))
             rows.extend(("", "", shape, "", "", "") for shape in others)
         return rows
 
@@ -105,13 +107,13 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
     parsed = parse(options, "sites")
 
     def wrapper(*args: Any, **kwargs: Any) -> Sites:
-        leaves, tree = jax.tree.flatten((args, OrderedDict(kwargs)), _has_no_arrays)
-        abstract = [_is_array(leaf) for leaf in leaves]
+        loan = Loan(f, args, kwargs)
+        arrays, rebuild = partition((args, kwargs), _is_array)
         ledger = Ledger(parsed, lenient=True)
 
         def reap(arrays: list[Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(tree, filled(abstract, arrays, leaves))
-            ledger.run(lambda: f(*args, **kwargs))
+            args, kwargs = rebuild(arrays)
+            loan.call(lambda: ledger.run(lambda: f(*args, **kwargs)))
             values = OrderedDict(ledger.reaped())
             described.update((r.name, _describe(r, values)) for r in ledger.records.values())
             ledger.records.clear()
@@ -119,7 +121,7 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
             return values
 
         described: dict[Any, Site] = {}
-        specs = jax.eval_shape(reap, chosen(abstract, leaves))
+        specs = jax.eval_shape(reap, arrays)
         return Sites(
             (name.path, _with_spec(site, specs[name]) if name in specs else site)
             for name, site in described.items()
@@ -129,13 +131,7 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
 
 
 def _is_array(x: Any) -> bool:
-    is_numpy = isinstance(x, np.ndarray) and x.ndim > 0 and jax.extend.core.valid_jaxtype(x)
-    return is_numpy or isinstance(x, jax.Array | jax.ShapeDtypeStruct)
-
-
-def _has_no_arrays(x: Any) -> bool:
-    """A dict of options goes to `f` as it is, not with its keys sorted."""
-    return type(x) is dict and not any(map(_is_array, jax.tree.leaves(list(x.values()))))
+    return is_numpy_array(x) or isinstance(x, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _describe(record: Record, values: dict[Any, Any]) -> Site:
@@ -145,7 +141,9 @@ def _describe(record: Record, values: dict[Any, Any]) -> Site:
     if record.name not in values:
         leading = (record.layout(use, complete=True) for use in uses)
         shapes = (
-            f"{layout.describe() + ' of ' if layout.shape else ''}{describe(*use.info.types)}"
+            "refused"
+            if (flaw := use.info.sown.flaw) and flaw.allows == "nothing"
+            else f"{layout.describe() + ' of ' if layout.shape else ''}{describe(*use.info.types)}"
             for use, layout in zip(uses, leading, strict=True)
         )
         return Site(

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from .. import _compat
 from .._compat import Jaxpr, Params
-from .._errors import UnsupportedError
+from .._errors import NEEDS_VALUES, UnsupportedError
 from .derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
 from .frame import Frame
 from .handler import VISIT, Handler, Survey
@@ -201,7 +201,7 @@ def _python_call(
     trace: HandlerTrace, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
 ) -> Sequence[Any]:
     frame, (fun, *rules) = trace.frame, subfuns
-    with set_current_trace(trace.parent):
+    with set_current_trace(trace.parent_trace):
         if _compat.is_jax_function(fun, rules[0]):
             return primitive.bind(*args, subfuns=subfuns, **params)
         if frame.handler.stateless:
@@ -211,7 +211,7 @@ def _python_call(
                 return fun.call_wrapped(*args)
         try:
             traced = _compat.trace(fun.call_wrapped, [jax.typeof(x) for x in args])
-        except _NEEDS_VALUES:
+        except NEEDS_VALUES:
             _refuse_claims_in(frame, fun, args)
             return primitive.bind(*args, subfuns=subfuns, **params)
         body, consts = _compat.hoist_consts(traced)
@@ -231,14 +231,6 @@ def _python_call(
     if _compat.has_run(rules[0]):
         _compat.forget_run(fun)
     return outs
-
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def _refuse_claims_in(frame: Frame, fun: Any, args: list[Any]) -> None:

@@ -49,7 +49,7 @@ def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared)
         trace = HandlerTrace()
     try:
         with take_current_trace() as parent, set_current_trace(trace):
-            trace.parent, trace.frame, trace.prepare = parent, frame, prepare
+            trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
             trace.failure = None
             result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
@@ -69,18 +69,25 @@ def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
     return interpret(Frame(Context(handler)), lambda: f(*args)) if handler else f(*args)
 
 
+def beneath_handlers(trace: Any) -> Any:
+    """The trace that values under this one belong to."""
+    while isinstance(trace, HandlerTrace):
+        trace = trace.parent_trace
+    return trace
+
+
 def is_concrete() -> bool:
     """Whether equations that are bound now are evaluated, and never staged or differentiated."""
     with take_current_trace() as trace:
         while beneath := (
-            trace.parent if isinstance(trace, HandlerTrace) else _compat.beneath_vmap(trace)
+            trace.parent_trace if isinstance(trace, HandlerTrace) else _compat.beneath_vmap(trace)
         ):
             trace = beneath
         return _compat.evaluates(trace)
 
 
 class HandlerTrace(jax.core.Trace):
-    parent: Any
+    parent_trace: Any  # By this name JAX finds the traces beneath.
     frame: Frame
     prepare: Prepare
     failure: Exception | None
@@ -99,10 +106,13 @@ class HandlerTrace(jax.core.Trace):
             self.failure = self.failure or error
             raise
         if not survey:
-            return primitive.bind_with_trace(self.parent, args, avals, params)
+            return primitive.bind_with_trace(self.parent_trace, args, avals, params)
         direct = self.frame.handler.claim(primitive, params, avals) is not None
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
-        with set_current_trace(self.parent), self.preparing(Outermost(survey, direct, values)):
+        with (
+            set_current_trace(self.parent_trace),
+            self.preparing(Outermost(survey, direct, values)),
+        ):
             outs = handle(self.frame, survey, primitive, params, avals, list(args))
         return outs if primitive.multiple_results else outs[0]
 
@@ -127,14 +137,14 @@ class HandlerTrace(jax.core.Trace):
         return self.custom_call(primitive, (fun, fwd, bwd), params, list(args))
 
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
-        with set_current_trace(self.parent):
+        with set_current_trace(self.parent_trace):
             jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
             survey = survey_jaxpr(jaxpr, self.frame.handler)
             with self.preparing(Outermost(survey, False, args)):
                 return rebuild(walk(self.frame, jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:
-        return self.parent.stage_value(val)
+        return self.parent_trace.stage_value(val)
 
     # Only JAX 0.10 calls these two.
 
@@ -143,4 +153,4 @@ class HandlerTrace(jax.core.Trace):
             return fun.call_wrapped(*args)
 
     def cur_qdd(self, x: Any) -> Any:
-        return self.parent.cur_qdd(x)
+        return self.parent_trace.cur_qdd(x)

@@ -1,0 +1,1 @@
+"""What each neural network library needs. Its module is imported only if that library is."""

@@ -1,0 +1,49 @@
+"""Equinox. Its modules are immutable pytrees, whose scopes are at most the names of classes."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from .registry import Framework
+from .scoping import scoped_class
+
+
+class _Equinox(Framework):
+    def add_scopes(self, model: Any) -> Any:
+        done: dict[int, Any] = {}  # By identity, so that what is shared stays so.
+
+        def visit(node: Any, path: tuple[Any, ...]) -> Any:
+            if id(node) not in done:
+                done[id(node)] = node, rebuilt(node, path)
+            return done[id(node)][1]
+
+        def rebuilt(node: Any, path: tuple[Any, ...]) -> Any:
+            pairs, tree = jax.tree.flatten_with_path(node, lambda x: x is not node and _is_layer(x))
+            leaves = [visit(x, (*path, *keys)) if keys and _is_layer(x) else x for keys, x in pairs]
+            if not _is_layer(node):
+                return jax.tree.unflatten(tree, leaves) if any(map(_is_layer, leaves)) else node
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            copy = jax.tree.unflatten(tree, leaves)
+            kind = scoped_class(node, model, name, eqx.Module, _without_class_scope)
+            object.__setattr__(copy, "__class__", kind)
+            return copy
+
+        holds_layers = any(map(_is_layer, jax.tree.leaves([model], _is_layer)))
+        return visit(model, ()) if holds_layers else model
+
+
+def _is_layer(node: Any) -> bool:
+    """Equinox's transformations and bound methods are modules too."""
+    is_machinery = type(node).__module__.startswith(("equinox._", "equinox.internal"))
+    return isinstance(node, eqx.Module) and not is_machinery
+
+
+def _without_class_scope(method: Any) -> Any:
+    """`eqx.nn.MLP` would otherwise put that name in front of `layers/0`."""
+    inner = getattr(method, "__wrapped__", None)
+    is_scoped = inner and getattr(method, "__globals__", {}).get("__name__", "").startswith("jax.")
+    return inner if is_scoped and inner.__module__.startswith("equinox.nn.") else method
+
+
+ADAPTER = _Equinox()

@@ -1,0 +1,103 @@
+"""Keeps models that update themselves whole: they get their updates, or the call is refused.
+
+A harvest has no tracers of its own, so under it a model behaves as it does outside. `tap`, `sites`
+and `reap_grads` do trace. They borrow the models, and return the updates as further results.
+"""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from .._errors import UnsupportedError, caller
+from .registry import Framework, Update, Wrapper, folders, frameworks
+
+guarded = contextvars.ContextVar("guarded", default=False)
+
+_installed: set[Framework] = set()
+_installing = threading.Lock()
+
+
+def install(rehearsed: Wrapper) -> None:
+    for framework in set(frameworks()) - _installed:
+        with _installing:
+            if framework not in _installed:
+                framework.install(rehearsed)
+                _installed.add(framework)
+
+
+def trace_state() -> Any:
+    return get_opaque_trace_state(convention="jaxharvest")
+
+
+def refusal(cause: str, cure: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model updates its own state where the update cannot be kept: {cause.rstrip('.')}. "
+        f"(Called at {caller(folders())}.) {cure}"
+    )
+
+
+@contextlib.contextmanager
+def guarding() -> Iterator[None]:
+    """Refuses an update that would be lost or leave a tracer behind, with a form that works."""
+    token = guarded.set(True)
+    try:
+        yield
+    except Exception as error:
+        for framework in frameworks():
+            if isinstance(error, framework.errors):
+                raise refusal(str(error).split(" (http")[0], framework.cure) from error
+        raise
+    finally:
+        guarded.reset(token)
+
+
+class Loan:
+    """The models that a call can reach from its function and arguments. Made outside the trace."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._holders = {framework: framework.holders(roots) for framework in frameworks()}
+        self._ids = {id(holder) for holders in self._holders.values() for holder in holders}
+        self._outside = trace_state()
+        self._appliers: list[Callable[[Any], Any]] = []
+
+    def holds(self, node: Any) -> bool:
+        return id(node) in self._ids
+
+    def call(self, f: Callable[[], Any]) -> tuple[Any, list[Any]]:
+        """Returns the result and the updates, inside the trace. The models stay as they were."""
+        updates: list[Update] = []
+        with guarding(), contextlib.ExitStack() as stack:
+            for framework, holders in self._holders.items():
+                stack.enter_context(framework.borrow(holders, self._outside, updates))
+            out = f()
+        self._appliers = [update.apply for update in updates]
+        return out, [update.value for update in updates]
+
+    def repay(self, values: Sequence[Any]) -> None:
+        """Makes the updates, outside the trace."""
+        with guarding():
+            for apply, value in zip(self._appliers, values, strict=True):
+                apply(value)
+
+
+@contextlib.contextmanager
+def sharing_updates(original: Any, copy: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for framework in frameworks():
+            stack.enter_context(framework.sharing_updates(original, copy))
+        yield
+
+
+@contextlib.contextmanager
+def unchanged(state: Callable[[], Any], cause: str, cure: str) -> Iterator[None]:
+    """Refuses code that changes `state()`, a pytree that cannot be borrowed."""
+    before = jax.tree.leaves(state())
+    yield
+    kept = set(map(id, before))
+    if any(isinstance(x, jax.core.Tracer) and id(x) not in kept for x in jax.tree.leaves(state())):
+        raise refusal(cause, cure)

@@ -1,0 +1,115 @@
+"""Flax NNX. Its modules and variables are mutable, but only in the trace that made them."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import flax.errors
+import jax
+from flax import nnx
+
+from .loans import refusal
+from .reach import reachable
+from .registry import Framework, Update
+from .scoping import scoped_class
+
+_NODES = (nnx.Pytree, nnx.Variable)
+_STATE = "_pytree__state"
+_lending = threading.Lock()
+
+
+class _NNX(Framework):
+    errors = (flax.errors.TraceContextError,)
+    cure = (
+        "Pass an NNX model as an argument, and use NNX's own transformations in the place of "
+        "JAX's: `nnx.jit(jh.reap(jh.tap(lambda model, x: model(x))))(model, x)`. Or pass in the "
+        "state from `nnx.split`, call `nnx.merge(graph, state, copy=True)` inside, and return "
+        "`nnx.state(model)` for `nnx.update`."
+    )
+
+    def holders(self, roots: Any) -> list[Any]:
+        return [x for x in reachable(roots, (nnx.Pytree,), True) if issubclass(type(x), _NODES)]
+
+    @contextlib.contextmanager
+    def borrow(self, holders: Sequence[Any], outside: Any, updates: list[Update]) -> Iterator[None]:
+        # What belongs to an outer trace, or is lent to another thread, stays read-only.
+        with _lending:
+            owned = [node for node in holders if _stamped(node)._trace_state.jax_trace == outside]
+            stamps = [(_stamped(node), _stamped(node)._trace_state) for node in owned]
+            before = [_contents(node) for node in owned]
+            for stamped, stamp in stamps:
+                object.__setattr__(stamped, "_trace_state", type(stamp)())
+        try:
+            yield
+            for node, old in zip(owned, before, strict=True):
+                new = _contents(node)
+                changed = {k: v for k, v in new.items() if k not in old or old[k] is not v}
+                changed.pop(_STATE, None)
+                if changed or len(new) != len(old):
+                    gone = old.keys() - new.keys()
+                    updates.append(Update(functools.partial(_change, node, gone), changed))
+        finally:
+            for node, old in zip(owned, before, strict=True):
+                _change(node, _contents(node).keys() - old.keys(), old)
+            for stamped, stamp in stamps:
+                object.__setattr__(stamped, "_trace_state", stamp)
+
+    @contextlib.contextmanager
+    def sharing_updates(self, original: Any, copy: Any) -> Iterator[None]:
+        originals, copies = _variables(original), _variables(copy)
+        before = [variable.get_raw_value() for variable in copies]
+        yield
+        if list(map(id, _variables(copy))) != list(map(id, copies)):
+            raise refusal("a module in `argnums` gains or loses variables", self.cure)
+        for variable, own, old in zip(originals, copies, before, strict=True):
+            if own.get_raw_value() is not old:
+                variable.set_raw_value(own.get_raw_value())
+
+    def add_scopes(self, model: Any) -> Any:
+        if not any(map(_is_module, jax.tree.leaves([model], _is_module))):
+            return model
+        copy = nnx.clone(model, graph=True)
+        for path, node in list(nnx.iter_graph(copy, graph=True)):
+            if _is_module(node) and not isinstance(node, nnx.List | nnx.Dict):
+                kind = scoped_class(node, model, "/".join(map(str, path)), nnx.Module)
+                object.__setattr__(node, "__class__", kind)
+        return copy
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, nnx.Module)
+
+
+def _is_variable(node: Any) -> bool:
+    return issubclass(type(node), nnx.Variable)
+
+
+def _variables(tree: Any) -> list[Any]:
+    """Those of modules. A bare `nnx.State` is passed by value."""
+    modules = list(filter(_is_module, jax.tree.leaves([tree], _is_module)))
+    return list(filter(_is_variable, jax.tree.leaves(modules, _is_variable)))
+
+
+def _stamped(node: Any) -> Any:
+    """What records the trace that a node belongs to."""
+    return node if _is_variable(node) else vars(node)[_STATE]
+
+
+def _contents(node: Any) -> dict[str, Any]:
+    if _is_variable(node):
+        return {**node._var_metadata, "_raw_value": node._raw_value}
+    return dict(vars(node))
+
+
+def _change(node: Any, gone: Any, changed: dict[str, Any]) -> None:
+    contents = node._var_metadata if _is_variable(node) else vars(node)
+    for name in gone:
+        del contents[name]
+    contents.update(changed)
+    if _is_variable(node) and "_raw_value" in contents:
+        object.__setattr__(node, "_raw_value", contents.pop("_raw_value"))
+
+
+ADAPTER = _NNX()

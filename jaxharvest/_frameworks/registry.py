@@ -1,0 +1,74 @@
+"""The interface of a framework's adapter, and which of them are in use."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+# From the module whose import shows that a framework is in use, to ours.
+_ADAPTERS = {
+    "equinox": "equinox",
+    "flax.linen": "linen",
+    "flax.nnx": "nnx",
+    "haiku": "haiku",
+    "keras": "keras",
+    "ninjax": "ninjax",
+}
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Update(NamedTuple):
+    """A change to a model: `apply(value)` makes it. The value is a pytree."""
+
+    apply: Callable[[Any], Any]
+    value: Any
+
+
+class Framework:
+    """The defaults are those of a library without state.
+
+    Attributes:
+        errors: What it raises for an update from inside a transformation.
+        cure: The form that works instead.
+    """
+
+    errors: tuple[type[Exception], ...] = ()
+    cure = ""
+
+    def install(self, rehearsed: Wrapper) -> None:
+        """Runs once. `rehearsed(f)` is `f` without sites, for a run whose result is discarded."""
+
+    def holders(self, roots: Any) -> list[Any]:
+        """The mutable pytrees that a call can reach. They are lent, and never rebuilt."""
+        return []
+
+    def borrow(
+        self, holders: Sequence[Any], outside: Any, updates: list[Update]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Lets code in a new trace update models, then undoes that and lists it in `updates`.
+
+        `outside` is the state of the trace around the new one.
+        """
+        return contextlib.nullcontext()
+
+    def sharing_updates(self, original: Any, copy: Any) -> contextlib.AbstractContextManager[Any]:
+        """Passes updates on from a pytree that JAX has rebuilt to the one that it was given."""
+        return contextlib.nullcontext()
+
+    def add_scopes(self, model: Any) -> Any:
+        return model
+
+
+def frameworks() -> list[Framework]:
+    in_use = (ours for theirs, ours in _ADAPTERS.items() if sys.modules.get(theirs))
+    return [importlib.import_module(f"{__package__}.{name}").ADAPTER for name in in_use]
+
+
+def folders() -> tuple[str, ...]:
+    """Where the frameworks' own code is. A line of the model that calls it says more."""
+    modules = (sys.modules.get(name.partition(".")[0]) for name in _ADAPTERS)
+    files = (getattr(module, "__file__", None) for module in modules)
+    return tuple(os.path.dirname(file) + os.sep for file in files if file)

@@ -1,0 +1,123 @@
+"""Scopes for the frameworks that have none, and the paths that scopes make."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from .. import _compat
+from .registry import frameworks
+
+T = TypeVar("T")
+
+
+def add_scopes(model: T) -> T:
+    """Returns an equal NNX or Equinox model whose submodules run under their attribute paths.
+
+    `jh.tap` can then name them. Each submodule becomes an instance of a subclass of its class. The
+    arrays are shared, but NNX's variables are new, as they are after `nnx.clone`. Models of other
+    frameworks name their layers themselves, and are returned as they are.
+
+    >>> import equinox as eqx
+    >>> model = jh.add_scopes(eqx.nn.MLP(2, 1, 8, depth=1, key=jax.random.key(0)))
+    >>> list(jh.sites(jh.tap(model))(jnp.ones(2)))
+    ['layers/0', 'layers/1']
+    """
+    for framework in frameworks():
+        model = framework.add_scopes(model)
+    return model
+
+
+class Member(NamedTuple):
+    """A submodule of a model of the class `root`, or one of its further methods."""
+
+    root: type
+    path: str
+    method: str = ""
+
+
+class _Scope(str):
+    """A scope's name that also says where its module is, which a `jit` would hide from it."""
+
+    member: Member
+
+
+class Path(NamedTuple):
+    """The scopes that are running, as one name.
+
+    Attributes:
+        member: The innermost submodule among them, if any.
+        base: The name at the root of that submodule's model.
+    """
+
+    text: str = ""
+    member: Member | None = None
+    base: str = ""
+
+    def under(self, scope: str) -> "Path":
+        if not isinstance(scope, _Scope):
+            return self._replace(text=_join(self.text, scope))
+        outer, (root, path, method) = self.member, scope.member
+        base = self.base if outer and outer.root is root else self.text
+        if outer and outer[:2] == (root, path):
+            return self
+        if outer and outer.root is root and not outer.method and path.startswith(f"{outer.path}/"):
+            text = _join(self.text, path.removeprefix(f"{outer.path}/"))
+        else:  # A shared module has one name, whoever calls it.
+            text = _join(base, path)
+        return Path(f"{text}.{method}" if method else text, scope.member, base)
+
+
+def _join(outer: str, inner: str) -> str:
+    return f"{outer}/{inner}" if outer and inner else outer or inner
+
+
+_ORIGINALS: dict[type, type] = {}
+
+
+def scoped_class(
+    module: Any, root: Any, path: str, base: type, unwrap: Callable[[Any], Any] = lambda f: f
+) -> type:
+    """A subclass whose methods, but for those of the framework's `base`, run under `path`."""
+    kind, root = (_ORIGINALS.get(type(x), type(x)) for x in (module, root))
+    return _scoped_class(kind, Member(root, path), base, unwrap)
+
+
+# One class for each place, so that two scoped copies of a model have one pytree structure.
+@functools.cache
+def _scoped_class(kind: type, member: Member, base: type, unwrap: Callable[[Any], Any]) -> type:
+    names = [name for name in dir(kind) if name == "__call__" or not name.startswith("_")]
+    methods = {name: inspect.getattr_static(kind, name, None) for name in names}
+    namespace = {}
+    for name, method in methods.items():
+        binds = callable(method) and hasattr(type(method), "__get__")
+        if not binds or isinstance(method, staticmethod) or name in dir(base):
+            continue
+        if member.path:
+            # A further method gives another kind of value, so it needs a name of its own.
+            further = name != "__call__" and "__call__" in methods
+            namespace[name] = _scoped(unwrap(method), member._replace(method=name * further))
+        elif unwrap(method) is not method:
+            namespace[name] = unwrap(method)
+    if not namespace:
+        return kind
+    namespace.update({name: getattr(kind, name) for name in ("__module__", "__doc__")})
+    scoped = types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(namespace))
+    _ORIGINALS[scoped] = kind
+    return scoped
+
+
+def _scoped(method: Any, member: Member) -> Callable[..., Any]:
+    @functools.wraps(method, updated=())
+    def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        running = (name for name in _compat.current_scopes()[::-1] if isinstance(name, _Scope))
+        outer = next((scope.member.path for scope in running), "")
+        scope = _Scope(member.path.removeprefix(f"{outer}/"))  # What a profiler shows.
+        scope.member = member
+        with jax.named_scope(scope):
+            return method.__get__(self, type(self))(*args, **kwargs)
+
+    return scoped

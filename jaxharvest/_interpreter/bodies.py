@@ -1,0 +1,69 @@
+"""The bodies of an equation, for passes that read or edit a jaxpr without running it."""
+
+from typing import Any, NamedTuple
+
+from .. import _compat
+from .._compat import Jaxpr, Params
+
+
+class Body(NamedTuple):
+    """A jaxpr that an equation runs.
+
+    Attributes:
+        param: The parameter that holds it.
+        operands: For each of its inputs, the index of the equation's operand that feeds it.
+        kind: `"call"`, `"branch"`, `"step"` of a loop, or the `"test"` of a `while`.
+        carry: The inputs that a loop carries. A step returns them first.
+    """
+
+    jaxpr: Jaxpr
+    param: str
+    operands: tuple[int, ...]
+    kind: str = "call"
+    carry: range = range(0)
+
+    @property
+    def repeats(self) -> bool:
+        return self.kind in ("step", "test")
+
+
+_CALLS = {
+    **dict.fromkeys(["jit", "remat2", "shard_map", "deferred_vmap"], "jaxpr"),
+    **dict.fromkeys(["call", "closed_call", "eval_jaxpr"], "call_jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "remat_opt": "fwd_jaxpr",
+}
+
+
+def bodies_of(eqn: Any) -> list[Body]:
+    """Those that the interpreter enters, in the order that they first run."""
+    name, params, operands = eqn.primitive.name, eqn.params, tuple(range(len(eqn.invars)))
+    if name in _CALLS:
+        jaxpr = params[_CALLS[name]]
+        skipped = has_rule(eqn) and _compat.is_jax_function(jaxpr, _compat.lazy_rule(params))
+        return [] if skipped else [Body(jaxpr, _CALLS[name], operands)]
+    if name == "cond":
+        return [Body(branch, "branches", operands[1:], "branch") for branch in params["branches"]]
+    if name == "scan":
+        consts, carry = _compat.scan_counts(params)
+        return [Body(params["jaxpr"], "jaxpr", operands, "step", range(consts, consts + carry))]
+    if name == "while":
+        tests, consts = params["cond_nconsts"], params["body_nconsts"]
+        tested, stepped = operands[:tests] + operands[tests + consts :], operands[tests:]
+        return [
+            Body(params["cond_jaxpr"], "cond_jaxpr", tested, "test", range(tests, len(tested))),
+            Body(params["body_jaxpr"], "body_jaxpr", stepped, "step", range(consts, len(stepped))),
+        ]
+    return []
+
+
+def has_rule(eqn: Any) -> bool:
+    """Whether it calls a function with a custom derivative."""
+    return eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+
+
+def with_bodies(eqn: Any, jaxprs: list[Jaxpr]) -> Params:
+    """The equation's parameters, with these in the place of its bodies."""
+    if eqn.primitive.name == "cond":
+        return dict(eqn.params, branches=tuple(jaxprs))
+    return dict(eqn.params, **{b.param: j for b, j in zip(bodies_of(eqn), jaxprs, strict=True)})

@@ -1,0 +1,1 @@
+"""`tap`: a pass over a traced program that turns its scopes into sites."""

@@ -1,0 +1,86 @@
+"""`tap`."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from .. import _compat
+from .._errors import caller
+from .._frameworks.registry import folders
+from .._harvest import hooks
+from .._harvest.gate import Level, gate
+from .._harvest.primitives import sow_effect, sow_p
+from .._harvest.site import DEFAULT_TAG, Flaw, Name, Sown
+from .._harvest.sow import checked_tag
+from .._wrapping import checked_function, like
+from .insert import tapped
+from .naming import Request, why_unmatched
+from .search import Place, Search
+from .tracing import Traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Patterns = str | Iterable[str]
+
+
+def tap(
+    f: Callable[P, T],
+    /,
+    scopes: Patterns | Mapping[str, Patterns] = "**",
+    *,
+    tag: Hashable = DEFAULT_TAG,
+    split: bool = False,
+) -> Callable[P, T]:
+    """Returns `f` with sites at its `jax.named_scope`s, which most frameworks give their layers.
+
+    >>> def f(x):
+    ...     for name in ("first", "second"):
+    ...         with jax.named_scope(name):
+    ...             x = 2 * x
+    ...     return x
+    >>> jh.reap(jh.tap(f))(jnp.array(1))
+    {'first': Array(2, dtype=int32), 'second': Array(4, dtype=int32)}
+    >>> jh.reap(jh.tap(f, {"inputs": "*:in0"}))(jnp.array(1))
+    {'inputs': Array([1, 2], dtype=int32)}
+
+    The site `a/b` is the last value to leave that scope. `a/b:in` is its activation input,
+    `a/b:in0` and `a/b:out0` number all that enter and leave it, `a/b:dot_general` is the result of
+    that primitive, and `a/b:while0` and `a/b:scan0` are loops' carries. `jh.sites` lists them.
+
+    Args:
+        f: A function or a model that can be traced. For NNX and Equinox, see `jh.add_scopes`.
+        scopes: A pattern or several, or `{name: pattern}` to append all matches under one name.
+            Only a pattern with a colon matches names with a colon.
+        tag: The tag of the sites. Outside a harvest of it, `f` is simply called.
+        split: With `{name: pattern}`, makes each run of matches that are alike in shape and in
+            their loops a site of its own: `name/0`, `name/1` and so on.
+    """
+    checked_function(f, "tap")
+    checked_tag(tag)
+    request = Request(scopes, split)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        level = gate.value.level(tag)
+        if not level:
+            return f(*args, **kwargs)
+        hooks.install()
+        traced = Traced(f, args, kwargs)
+        search = Search(request.wants, request.has_suffixes).run(traced.jaxpr, Place(traced.ages))
+        template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
+
+        # The harvest raises these, since it knows whether to ignore what is missing.
+        if not (request.is_default and sow_effect in traced.jaxpr.effects):
+            for pattern in request.unmatched(search.found):
+                flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
+                sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
+
+        template = template.but(editable=level >= Level.EDIT, saved=level == Level.PROBE)
+        sows: list[list[Sown]] = [[] for _ in search.found]
+        libraries = folders()
+        for i, name, mode in request.sites(search.found):
+            source = _compat.user_line(search.found[i].eqn, libraries) or template.source
+            sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
+        return traced.run(tapped(traced.jaxpr, search, sows))
+
+    return like(f, wrapper)

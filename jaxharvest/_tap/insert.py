@@ -1,0 +1,203 @@
+"""Adds sows to a jaxpr. No type changes, so every equation keeps its parameters but for bodies."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import DropVar, Var
+
+from .. import _compat
+from .._compat import Jaxpr
+from .._harvest.primitives import sow_effect, sow_p
+from .._harvest.site import Flaw, Sown
+from .._interpreter.bodies import bodies_of, with_bodies
+from .flow import key_of
+from .search import Found, Place, Search, Spot, Step
+
+
+class InRule(NamedTuple):
+    """The sites of a function with a custom rule, which JAX may run in its place.
+
+    Attributes:
+        sites: For each name that was found in the function, the sows of each of its executions.
+    """
+
+    place: Place
+    sites: tuple[tuple[str, tuple[tuple[Sown, ...], ...]], ...]
+
+
+class Edit(NamedTuple):
+    """What to add to one jaxpr. It is a cache key."""
+
+    sows: tuple[tuple[Spot, Sown], ...] = ()
+    bodies: tuple[tuple[Step, "Edit"], ...] = ()
+    rules: tuple[tuple[int, InRule], ...] = ()
+
+
+def for_execution(sown: Sown, found: Found) -> Sown:
+    """A site's sow, with the structure and the flaw of one execution."""
+    flaw: Flaw | None = found.flaw
+    leaves = (0,) * len(found.avals)
+    value = None if flaw and flaw.allows != "read" else leaves if found.is_tuple else 0
+    limits = dict(editable=False, saved=False) if flaw else {}
+    return sown.but(tree=jax.tree.structure(value), flaw=flaw, **limits)
+
+
+def tapped(jaxpr: Jaxpr, search: Search, sows: Sequence[Sequence[Sown]]) -> Jaxpr:
+    """The jaxpr that was searched, with these sows for each execution that was found."""
+    items: list[tuple[tuple[Step, ...], Any, Any]] = [
+        (found.route, found.spot, for_execution(sown, found))
+        for found, own in zip(search.found, sows, strict=True)
+        for sown in own
+    ]
+    for ruled in search.ruled:
+        sites = collections.defaultdict(list)
+        for i in ruled.found:
+            sites[search.found[i].name].append(tuple(sows[i]))
+        listed = tuple((name, tuple(executions)) for name, executions in sites.items())
+        items.append((ruled.route, ruled.eqn, InRule(ruled.place, listed)))
+    return _edited(jaxpr, _as_edit(items)) if items else jaxpr
+
+
+def _as_edit(items: Iterable[tuple[tuple[Step, ...], Any, Any]]) -> Edit:
+    sows: list[Any] = []
+    rules: list[Any] = []
+    inside = collections.defaultdict(list)
+    for route, where, what in items:
+        if route:
+            inside[route[0]].append((route[1:], where, what))
+        else:
+            (rules if isinstance(what, InRule) else sows).append((where, what))
+    bodies = tuple((step, _as_edit(items)) for step, items in inside.items())
+    return Edit(tuple(sows), bodies, tuple(rules))
+
+
+# An edited body lives as long as the original, so JAX compiles it no more often.
+@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+def _cached(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
+    return _edited(jaxpr, edit)
+
+
+def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
+    inner, _ = _compat.parts(jaxpr)
+    sows, bodies = collections.defaultdict(list), collections.defaultdict(dict)  # type: Any, Any
+    for spot, sown in edit.sows:
+        sows[spot.at].append((spot, sown))
+    for step, body in edit.bodies:
+        bodies[step.eqn][step.body] = body
+    rules, outvars = dict(edit.rules), list(inner.outvars)
+    sown_keys = {key for spot, _ in edit.sows for keys in spot.keys for key in keys}
+    current: dict[Hashable, Any] = {}  # What now stands for a variable.
+    expiring: dict[int, list[dict[Hashable, Any]]] = collections.defaultdict(list)
+    eqns: list[Any] = []
+
+    def read(atoms: Iterable[Any]) -> list[Any]:
+        return [current.get(key_of(atom), atom) for atom in atoms]
+
+    def sow(at: int, atoms: list[Any], sown: Sown) -> list[Any]:
+        atoms = atoms[: sown.tree.num_leaves]
+        outs = [Var(atom.aval) for atom in atoms] if sown.editable else []
+        beside = inner.eqns[min(at, len(inner.eqns) - 1)] if inner.eqns else None
+        eqns.append(_compat.new_eqn(beside, sow_p, atoms, outs, sown=sown))
+        return outs
+
+    for i, eqn in enumerate([*inner.eqns, None]):
+        for before in reversed(expiring.pop(i, ())):
+            current.update(before)
+        for spot, sown in sows.get(i, ()):
+            if spot.carry is not None:
+                continue
+            outs = sow(
+                i - (spot.until is None and i > 0), read(group[-1] for group in spot.atoms), sown
+            )
+            for out, keys, atoms in zip(outs, spot.keys, spot.atoms, strict=False):
+                if spot.until is not None:
+                    expiring[spot.until].append(dict(zip(keys, read(atoms), strict=True)))
+                current.update(dict.fromkeys(keys, out))
+        if eqn is None:
+            break
+        if dropped := [v for v in eqn.outvars if type(v) is DropVar and v in sown_keys]:
+            current.update((var, Var(var.aval)) for var in dropped)
+            eqn = eqn.replace(outvars=read(eqn.outvars))
+        if any(key_of(atom) in current for atom in eqn.invars):
+            eqn = eqn.replace(invars=read(eqn.invars))
+        if i in bodies:
+            eqn = _with_edited_bodies(eqn, bodies[i])
+        if i in rules:
+            eqn = eqn.replace(params=_compat.map_rule(eqn.params, _tapped_rule, rules[i]))
+        eqns.append(eqn)
+    outvars = read(outvars)
+    for spot, sown in edit.sows:
+        if spot.carry is not None:
+            outs = sow(spot.at, outvars[: spot.carry], sown)
+            outvars[: len(outs)] = outs
+    return _compat.with_equations(jaxpr, eqns, outvars, sow_effect)
+
+
+def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
+    bodies = bodies_of(eqn)
+    if bodies[0].kind == "test" and bodies[0].jaxpr.out_avals[0].ndim:
+        return _unbatched_while(eqn, edits.get(0, Edit()), edits.get(1, Edit()))
+    jaxprs = [_cached(b.jaxpr, edits[i]) if i in edits else b.jaxpr for i, b in enumerate(bodies)]
+    return eqn.replace(params=with_bodies(eqn, jaxprs), effects=eqn.effects | {sow_effect})
+
+
+def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:
+    """Where the rule runs a scope of its function, that is the same site."""
+    sites = {name: itertools.cycle(executions) for name, executions in how.sites}
+    count = len(_compat.parts(jaxpr)[0].invars)
+    place = how.place._replace(ages=(*how.place.ages, *[(0, 0)] * count)[:count])
+    search = Search(sites.__contains__, any(":" in name for name in sites)).run(jaxpr, place)
+    return tapped(jaxpr, search, [next(sites[found.name]) for found in search.found])
+
+
+# A `while` that `vmap` has given a condition for each lane can carry nothing without those lanes.
+
+
+def _unbatched_while(eqn: Any, test_edit: Edit, step_edit: Edit) -> Any:
+    """The same loop with one condition. Lanes that have finished keep their carry."""
+    tests, params = eqn.params["cond_nconsts"], eqn.params
+    test, step = _unbatched(params["body_jaxpr"], params["cond_jaxpr"], tests, test_edit, step_edit)
+    params = dict(
+        params, cond_jaxpr=test, body_jaxpr=step, body_nconsts=tests + params["body_nconsts"]
+    )
+    invars = [*eqn.invars[:tests], *eqn.invars]
+    return eqn.replace(invars=invars, params=params, effects=eqn.effects | {sow_effect})
+
+
+@_compat.weak_cache(maxsize=None)
+def _unbatched(
+    step: Jaxpr, test: Jaxpr, tests: int, test_edit: Edit, step_edit: Edit
+) -> tuple[Jaxpr, Jaxpr]:
+    carries = [(spot, sown) for spot, sown in step_edit.sows if spot.carry is not None]
+    others = tuple(pair for pair in step_edit.sows if pair not in carries)
+    run: Callable[..., list[Any]] = functools.partial(
+        _compat.evaluate, _edited(step, step_edit._replace(sows=others))
+    )
+
+    def masked(*args: Any) -> list[Any]:
+        old = args[len(args) - len(step.out_avals) :]
+        (running,) = _compat.evaluate(test, *args[:tests], *old)
+
+        def keep(new: Sequence[Any]) -> list[Any]:
+            masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in old)
+            return list(map(lax.select, masks, new, old))
+
+        carry = keep(run(*args[tests:]))
+        for _, sown in carries:
+            outs = sow_p.bind(*carry[: sown.tree.num_leaves], sown=sown)
+            carry = keep(outs) if outs else carry
+        return carry
+
+    def any_lane(*args: Any) -> list[Any]:
+        return [jnp.any(*_compat.evaluate(_edited(test, test_edit), *args))]
+
+    return (
+        _compat.trace(any_lane, test.in_avals, test),
+        _compat.trace(masked, [*test.in_avals[:tests], *step.in_avals], step),
+    )

@@ -1,0 +1,165 @@
+"""Matches what a program offers with `tap`'s patterns, and gives each site its name and mode."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import UsageError, closest
+from .._harvest.patterns import Globs
+from .._interpreter.extent import NEVER, ONCE, Extent
+from .search import Found, Step
+
+
+class Patterns:
+    """Patterns over the names of scopes. Only one with a colon matches a name with a colon."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.all = list(dict.fromkeys(patterns))
+        self._spelt: dict[str, list[str]] = {}
+        for pattern in self.all:
+            for spelling in _spellings(pattern):
+                self._spelt.setdefault(spelling, []).append(pattern)
+        self._globs = Globs(self._spelt)
+
+    def matching(self, name: str) -> list[str]:
+        spellings = dict.fromkeys([name, *self._globs.matching(name)])
+        found = (pattern for spelling in spellings for pattern in self._spelt.get(spelling, ()))
+        if name.endswith((":while", ":scan")):  # `:while*` is for carries, not for results.
+            return [p for p in found if p.rpartition(":")[2] == name.rpartition(":")[2]]
+        return [pattern for pattern in found if ":" in pattern or ":" not in name]
+
+
+def _spellings(pattern: str) -> list[str]:
+    """In `a/**:in` the stars still stand for any number of segments."""
+    scope, _, suffix = pattern.rpartition(":")
+    outer, _, last = scope.rpartition("/")
+    if last != "**":
+        return [pattern]
+    return [f"{scope}/*:{suffix}", *_spellings(f"{outer}:{suffix}")]
+
+
+class Named(NamedTuple):
+    """The execution `found[index]`, as one of a site."""
+
+    found: int
+    name: str
+    mode: str
+
+
+class Request:
+    """The `scopes` and `split` of a `tap`."""
+
+    def __init__(self, scopes: Any, split: Any) -> None:
+        if split not in (True, False):
+            raise UsageError(f"`split` must be True or False, but got {split!r:.60}.")
+        self._split, self._renames = split, isinstance(scopes, Mapping)
+        if split and not self._renames:
+            raise UsageError(
+                "`split` needs `scopes` in the form `{name: pattern}`, as in "
+                "`jh.tap(f, {'resid': '**/h/*'}, split=True)`."
+            )
+        self._owners: dict[str, list[str]] = {}
+        for name, patterns in (scopes if self._renames else {"scopes": scopes}).items():
+            if not isinstance(name, str) or not name:
+                raise UsageError(f"A site's name must be a non-empty string, not {name!r:.60}.")
+            for pattern in _listed(patterns):
+                self._owners.setdefault(pattern, []).append(name)
+        if not self._owners:
+            raise UsageError("`scopes` is empty. Leave it out to tap every scope.")
+        self._patterns = Patterns(self._owners)
+        self.has_suffixes = any(":" in pattern for pattern in self._owners)
+        self.is_default = not self._renames and self._patterns.all == ["**"]
+
+    def wants(self, name: str) -> bool:
+        return bool(self._patterns.matching(name))
+
+    def sites(self, found: Sequence[Found]) -> list[Named]:
+        """In program order."""
+        groups: dict[str, list[int]] = {}
+        for i, one in enumerate(found):
+            owners = (name for p in self._patterns.matching(one.name) for name in self._owners[p])
+            for name in dict.fromkeys(owners) if self._renames else [one.name]:
+                groups.setdefault(name, []).append(i)
+        if self._split:
+            groups = {
+                f"{name}/{number}": list(run)
+                for name, group in groups.items()
+                for number, (_, run) in enumerate(
+                    itertools.groupby(group, lambda i: _likeness(found[i]))
+                )
+            }
+        named = []
+        for name, group in groups.items():
+            mode = "append" if self._renames else _mode([found[i].route for i in group])
+            named += [Named(i, name, mode) for i in group]
+        return sorted(named, key=lambda site: site.found)
+
+    def unmatched(self, found: Sequence[Found]) -> list[str]:
+        used = {p for name in {one.name for one in found} for p in self._patterns.matching(name)}
+        return [pattern for pattern in self._patterns.all if pattern not in used]
+
+
+def _listed(patterns: Any) -> list[str]:
+    many = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes | Mapping)
+    listed = list(patterns) if many else [patterns]
+    for pattern in listed:
+        if not isinstance(pattern, str) or not pattern:
+            raise UsageError(
+                "`scopes` takes a pattern, several, or `{name: pattern}`, and a pattern is a "
+                f"non-empty string, but got {pattern!r:.60}."
+            )
+    if not listed:
+        raise UsageError("`scopes` has an empty list of patterns.")
+    return listed
+
+
+def _likeness(found: Found) -> Hashable:
+    inside = [i + 1 for i, step in enumerate(found.route) if step.kind in ("step", "test")]
+    loops = found.route[: max(inside, default=0)]
+    # A loop's test and its step are one loop.
+    loop = (*loops[:-1], loops[-1].eqn) if loops else ()
+    return found.is_tuple, [(aval.shape, aval.dtype) for aval in found.avals].__repr__(), loop
+
+
+def _mode(routes: Sequence[tuple[Step, ...]]) -> str:
+    extent = _extent(routes)
+    return "append" if not extent.single else "strict" if extent.rows == 1 else "clobber"
+
+
+def _extent(routes: Sequence[tuple[Step, ...]]) -> Extent:
+    """How often the executions at the ends of these routes run."""
+    total = NEVER
+    inside: dict[int, list[tuple[Step, ...]]] = {}
+    for route in routes:
+        if route:
+            inside.setdefault(route[0].eqn, []).append(route)
+        else:
+            total = total.then(ONCE)
+    for group in inside.values():
+        step = group[0][0]
+        extent, *others = (
+            _extent([route[1:] for route in group if route[0].body == body])
+            for body in range(step.bodies)
+        )
+        for other in others:
+            extent = extent.either(other) if step.kind == "branch" else extent.then(other)
+        total = total.then(extent.repeated(None) if step.kind in ("step", "test") else extent)
+    return total
+
+
+def why_unmatched(pattern: str, names: Iterable[str]) -> str:
+    candidates = [name for name in names if (":" in name) == (":" in pattern)]
+    start = f"{pattern!r} in the `scopes` of `tap` matches no scope."
+    if not candidates:
+        return (
+            f"{start} The function has none: pass an NNX or Equinox model through "
+            "`jh.add_scopes`, mark code with `jax.named_scope`, or tap a primitive or a loop, "
+            "such as ':dot_general' or ':while0'."
+        )
+    # What matches but for its outer scopes is likelier than what is spelt alike.
+    deeper = Patterns([f"**/{pattern}"])
+    near = dict.fromkeys([*filter(deeper.matching, candidates)][:5] + closest(pattern, candidates))
+    return (
+        f"{start} The closest are {', '.join(map(repr, [*near][:5]))}. A layer that computes "
+        "nothing, such as dropout in evaluation, leaves no scope."
+    )

@@ -1,0 +1,119 @@
+"""Splits a jaxpr into the executions of its scopes, and says which of them can be trusted.
+
+Each entry into a scope puts a new object on the name stack. So a run of equations that share one
+is an execution, also where the next has the same name.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _compat
+from .._compat import Jaxpr
+from .._harvest.hooks import REHEARSAL
+from .._harvest.site import Flaw
+
+_INSIDE = "Put `tap` inside the derivative, as in `jax.grad(jh.tap(f))`."
+
+DIFFERENTIATED = Flaw(
+    "read",
+    "it is under a derivative inside the tapped function, which was taken before the site was "
+    f"made. So it can be reaped, but has no plant or gradient. {_INSIDE}",
+)
+ENTANGLED = Flaw(
+    "nothing",
+    "it is under a derivative inside the tapped function, where its value cannot be told from "
+    f"its tangents or residuals. {_INSIDE} Or leave the site out.",
+)
+REPLAYED = Flaw(
+    "nothing",
+    "it holds one jaxpr that is evaluated several times in a row, so it is unclear whether these "
+    "are one execution or several. Wrap that jaxpr's function in `jax.jit`, or leave the site out.",
+)
+
+
+@dataclasses.dataclass
+class Run:
+    """The equations from `start` up to `end`, which share an entry of the name stack.
+
+    Attributes:
+        scope: The scope's name, or None for a transformation.
+        skipped: Whether it holds no sites: it is a backward pass, or a framework's rehearsal.
+        flaw: That of all the sites in it.
+        own_flaw: That of the scope's own inputs and outputs.
+    """
+
+    start: int
+    end: int
+    scope: str | None
+    skipped: bool = False
+    flaw: Flaw | None = None
+    own_flaw: Flaw | None = None
+
+
+@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
+    """The runs that start at each equation, outermost first."""
+    eqns = _compat.parts(jaxpr)[0].eqns
+    starts: dict[int, list[Run]] = {}
+    forward: dict[int, list[Run]] = collections.defaultdict(list)  # Under a derivative, by entry.
+    derivatives: list[tuple[Run, int]] = []
+    transposed: set[int] = set()
+    running: list[tuple[Any, Run]] = []
+    for i, stack in enumerate([*map(_compat.name_stack, eqns), ()]):
+        shared = 0
+        while shared < min(len(stack), len(running)) and stack[shared] is running[shared][0]:
+            shared += 1
+        for _, run in running[shared:]:
+            run.end = i
+        del running[shared:]
+        for entry in stack[shared:]:
+            transform = None if _compat.is_scope(entry) else entry.name
+            outer = [run for _, run in running]
+            skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in outer)
+            run = Run(i, i, None if transform else entry.name, skipped)
+            if transform == "jvp" and skipped:
+                transposed.add(id(entry))
+            elif transform == "jvp":
+                run.flaw = DIFFERENTIATED
+                derivatives.append((run, id(entry)))
+            elif not skipped and any(r.flaw for r in outer):
+                forward[id(entry)].append(run)
+            running.append((entry, run))
+            starts.setdefault(i, []).append(run)
+
+    for run, entry in derivatives:
+        if entry not in transposed:  # In forward mode, tangents are computed in the same scopes.
+            run.flaw = ENTANGLED
+    for runs in forward.values():
+        for run in runs if len(runs) > 1 else ():  # So they are where `linearize` is applied.
+            run.flaw = ENTANGLED
+    for runs in starts.values():
+        for run in runs:
+            if run.scope and not run.skipped and _is_replayed(eqns[run.start : run.end]):
+                run.own_flaw = REPLAYED
+    return starts
+
+
+def _is_replayed(eqns: Sequence[Any]) -> bool:
+    """Whether they repeat the same equations of another jaxpr, and so kept their scope objects."""
+    first, count = eqns[0], len(eqns)
+    if "," in _compat.name_stack(first)[-1].name:  # An einsum may repeat a product by itself.
+        return False
+    return any(
+        all(map(_are_copies, eqns, eqns[period:]))
+        for period in range(1, count // 2 + 1)
+        if count % period == 0
+    )
+
+
+def _are_copies(a: Any, b: Any) -> bool:
+    one, other = a.source_info, b.source_info
+    return (
+        one.traceback is other.traceback
+        and one.name_stack is not other.name_stack  # Code that runs for the first time shares one.
+        and a.primitive is b.primitive
+        and [v.aval for v in a.invars] == [v.aval for v in b.invars]
+        and (bool(list(_compat.jaxprs_in(a.params))) or a.params == b.params)
+    )

@@ -1,0 +1,311 @@
+"""Finds the values that a program offers as sites, under their full names."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from .. import _compat
+from .._compat import Aval, Jaxpr
+from .._frameworks.scoping import Path
+from .._harvest.primitives import echo_p, sow_p
+from .._harvest.site import Flaw
+from .._interpreter.bodies import Body, bodies_of, has_rule
+from .flow import CONSTANT, INPUT, Demand, Flow, Value, flow_of, is_array, key_of
+from .runs import ENTANGLED, Run, runs_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Spot:
+    """Where a sow goes in its jaxpr.
+
+    Attributes:
+        at: The index of the equation that it precedes.
+        until: The index of the first equation that reads the original value again, if any does.
+        atoms: For each leaf, the variables that stand for it.
+        carry: How many of the jaxpr's results it sows instead, if it is for a loop's carry.
+    """
+
+    at: int
+    until: int | None = None
+    atoms: tuple[tuple[Any, ...], ...] = dataclasses.field(default=(), compare=False)
+    keys: tuple[tuple[Hashable, ...], ...] = ()
+    carry: int | None = None
+
+
+def _spot(at: int, atoms: Iterable[Iterable[Any]], until: int | None = None) -> Spot:
+    groups = tuple(map(tuple, atoms))
+    return Spot(at, until, groups, tuple(tuple(map(key_of, group)) for group in groups))
+
+
+class Step(NamedTuple):
+    """The way into one of the `bodies` bodies of an equation."""
+
+    eqn: int
+    body: int
+    kind: str
+    bodies: int
+
+
+class Found(NamedTuple):
+    """One execution of a site. `eqn` is the equation whose line it is given."""
+
+    name: str
+    route: tuple[Step, ...]
+    spot: Spot
+    avals: tuple[Aval, ...]
+    is_tuple: bool
+    eqn: Any
+    flaw: Flaw | None
+
+
+class Place(NamedTuple):
+    """What a body needs to know of the code around it.
+
+    Attributes:
+        ages: For each input, a key that sorts it after those that were computed before it.
+        loops: How many loops of each kind have begun in this execution of the scope.
+        differentiated: Whether it is under a derivative that was taken inside the tapped function.
+    """
+
+    ages: tuple[Any, ...]
+    path: Path = Path()
+    loops: tuple[tuple[str, int], ...] = ()
+    flaw: Flaw | None = None
+
+
+class Ruled(NamedTuple):
+    """A call of a function with a custom rule, and what was found in that function."""
+
+    route: tuple[Step, ...]
+    eqn: int
+    place: Place
+    found: range
+
+
+class _Level(NamedTuple):
+    """The scope that is running."""
+
+    path: Path
+    loops: collections.Counter[str]
+    flaw: Flaw | None
+    run: Run | None = None
+
+
+class Search:
+    """Walks a program in order.
+
+    Attributes:
+        found: The executions whose names are `wanted`.
+        names: Every name that was met. Those with a suffix are looked for only if `suffixes`.
+    """
+
+    def __init__(self, wanted: Callable[[str], bool], suffixes: bool) -> None:
+        self.wanted, self.suffixes = functools.cache(wanted), suffixes
+        self.found: list[Found] = []
+        self.ruled: list[Ruled] = []
+        self.names: dict[str, None] = {}
+
+    def run(self, jaxpr: Jaxpr, place: Place) -> "Search":
+        level = _Level(place.path, collections.Counter(dict(place.loops)), place.flaw)
+        demands = [Demand.FORWARD] * len(_compat.parts(jaxpr)[0].outvars)
+        _Walk(self, jaxpr, (), place.ages, demands, None).run(level)
+        return self
+
+    def wants(self, name: str) -> bool:
+        self.names[name] = None
+        return self.wanted(name)
+
+    def enters(self, jaxpr: Jaxpr) -> bool:
+        return self.suffixes or _has_names(jaxpr)
+
+
+@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+def _has_names(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name == "name"
+        or any(map(_compat.is_scope, _compat.name_stack(eqn)))
+        or any(map(_has_names, _every_body(eqn)))
+        for eqn in _compat.parts(jaxpr)[0].eqns
+    )
+
+
+def _every_body(eqn: Any) -> list[Jaxpr]:
+    if eqn.primitive is _compat.hi_primitive_p and _compat.hi_primitive_kind(eqn.params):
+        return [_compat.expand_hi_primitive(eqn.primitive, eqn.params)]
+    return list(_compat.jaxprs_in(eqn.params))
+
+
+def _worst(one: Flaw | None, other: Flaw | None) -> Flaw | None:
+    return one if one and (one.allows == "nothing" or not other) else other
+
+
+class _Walk:
+    """One visit of one jaxpr. `caller` is the user's equation, if this is JAX's own code."""
+
+    def __init__(
+        self,
+        search: Search,
+        jaxpr: Jaxpr,
+        route: tuple[Step, ...],
+        ages: Sequence[Any],
+        demands: Sequence[Demand],
+        caller: Any,
+    ) -> None:
+        self.search, self.route, self.ages, self.caller = search, route, ages, caller
+        self.eqns, self.runs = _compat.parts(jaxpr)[0].eqns, runs_of(jaxpr)
+        self.flow: Flow = flow_of(jaxpr)
+        pairs = sorted(zip(demands, self.flow.outputs, strict=True), key=lambda pair: pair[0])
+        self.returned: Mapping[Value | None, Demand] = {value: demand for demand, value in pairs}
+
+    def run(self, outer: _Level) -> None:
+        levels, i = [outer], 0
+        while i < len(self.eqns):
+            for run in self.runs.get(i, ()):
+                if run.skipped:
+                    i = run.end
+                    break
+                levels.append(self._enter(levels[-1], run))
+            else:
+                self._visit(i, levels[-1])
+                i += 1
+            while len(levels) > 1 and (last := levels[-1].run) and last.end <= i:
+                if (level := levels.pop()).path != levels[-1].path:
+                    self._leave(level, last)
+
+    def _add(
+        self, name: str, spot: Spot, at: int, flaw: Flaw | None, is_tuple: bool = False
+    ) -> None:
+        avals = tuple(group[0].aval for group in spot.atoms)
+        eqn = self.caller or self.eqns[at]
+        self.search.found.append(Found(name, self.route, spot, avals, is_tuple, eqn, flaw))
+
+    def _demand(self, value: Value | None, start: int) -> Demand:
+        return max(self.flow.demand(value, start), self.returned.get(value, Demand.NOTHING))
+
+    def _age(self, value: Value | None) -> tuple[Any, ...]:
+        if value is None or value.eqn == CONSTANT:
+            return (0, value.rank if value else 0)
+        return (1, self.ages[value.rank]) if value.eqn == INPUT else (2, value)
+
+    def _grouped(self, atoms: Iterable[Any]) -> dict[Value, list[Any]]:
+        groups: dict[Value, dict[Hashable, Any]] = {}
+        for atom in atoms:
+            if value := self.flow.value(atom):
+                groups.setdefault(value, {})[key_of(atom)] = atom
+        return {value: list(group.values()) for value, group in groups.items()}
+
+    # Scopes
+
+    def _enter(self, outer: _Level, run: Run) -> _Level:
+        path = outer.path.under(run.scope) if run.scope else outer.path
+        if path == outer.path:
+            return outer._replace(flaw=_worst(outer.flaw, run.flaw), run=run)
+        level = _Level(path, collections.Counter(), _worst(outer.flaw, run.flaw), run)
+        if not self.search.suffixes:
+            return level
+        inside = {var for eqn in self.eqns[run.start : run.end] for var in eqn.outvars}
+        read = self._grouped(a for atoms in self.flow.reads[run.start : run.end] for a in atoms)
+        operands = (a for eqn in self.eqns[run.start : run.end] for a in eqn.invars)
+        outside = self._grouped(a for a in operands if key_of(a) not in inside)
+        values = [value for value in read if value.eqn < run.start]
+        names = [(f"in{i}", value) for i, value in enumerate(values)]
+        if floats := [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]:
+            names.insert(0, ("in", max(floats, key=self._age)))
+        for suffix, value in names:
+            if self.search.wants(name := f"{path.text}:{suffix}"):
+                spot = _spot(run.start, [outside[value]], until=run.end)
+                self._add(name, spot, run.start, _worst(level.flaw, run.own_flaw))
+        return level
+
+    def _leave(self, level: _Level, run: Run) -> None:
+        name, search = level.path.text, self.search
+        if not (search.wanted(name) or search.suffixes):
+            search.names[name] = None
+            return
+        results = self._grouped(v for eqn in self.eqns[run.start : run.end] for v in eqn.outvars)
+        made = sorted(value for value in results if value.eqn >= run.start)
+        if not made:
+            return
+        flaw = _worst(level.flaw, run.own_flaw)
+        least = Demand.FORWARD if level.flaw else Demand.BACKWARD
+        leaving = [value for value in made if self._demand(value, run.end) >= least]
+        if not leaving and level.flaw:  # A loss that `grad` discards, unless it is a residual too.
+            leaving = [value for value in made if not self._demand(value, 0)]
+            flaw = flaw if len(leaving) == 1 else _worst(ENTANGLED, flaw)
+        leaving = leaving or made[-1:]
+        numbered = [(f"{name}:out{i}", value) for i, value in enumerate(leaving)]
+        for site, value in [*(numbered if search.suffixes else ()), (name, leaving[-1])]:
+            if search.wants(site):
+                self._add(site, _spot(run.end, [results[value]]), value.eqn, flaw)
+
+    # Equations
+
+    def _visit(self, i: int, level: _Level) -> None:
+        eqn, search, prefix = self.eqns[i], self.search, level.path.text
+        primitive, bodies = eqn.primitive.name, bodies_of(eqn)
+        if eqn.primitive is sow_p or eqn.primitive is echo_p:
+            return
+        start, loops = len(search.found), tuple(level.loops.items())
+        loop = f"{prefix}:{primitive}{level.loops[primitive]}"
+        if bodies and bodies[0].repeats:
+            level.loops[primitive] += 1
+        for index, body in enumerate(bodies):
+            route = (*self.route, Step(i, index, body.kind, len(bodies)))
+            if search.enters(body.jaxpr):
+                caller = self.caller or (eqn if _compat.is_jax_code(body.jaxpr) else None)
+                ages, demands = self._ages_in(eqn, bodies, body), self._demands_on(i, body)
+                _Walk(search, body.jaxpr, route, ages, demands, caller).run(level)
+            if body.kind == "step" and body.carry and search.suffixes and search.wants(loop):
+                jaxpr, _ = _compat.parts(body.jaxpr)
+                carry = [atom.aval for atom in jaxpr.outvars[: len(body.carry)]]
+                spot = Spot(len(jaxpr.eqns), carry=len(carry))
+                line = self.caller or eqn
+                search.found.append(Found(loop, route, spot, (*carry,), True, line, level.flaw))
+        if has_rule(eqn) and len(search.found) > start:
+            ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params["num_consts"] :]
+            place = Place(ages, level.path, loops, level.flaw)
+            search.ruled.append(Ruled(self.route, i, place, range(start, len(search.found))))
+        if not bodies and not has_rule(eqn) and not self.caller:
+            self._visit_hidden(i, level)
+
+        names = [f"{prefix}:{primitive}"] if search.suffixes else []
+        if primitive == "name":
+            names.append(level.path.under(str(eqn.params["name"])).text)
+        results = [[var] for var in eqn.outvars if is_array(var)]
+        for name in filter(search.wants, names if results else ()):
+            self._add(name, _spot(i + 1, results), i, level.flaw, is_tuple=len(results) > 1)
+
+    def _ages_in(self, eqn: Any, bodies: Sequence[Body], body: Body) -> tuple[Any, ...]:
+        ages = [self._age(self.flow.value(eqn.invars[j])) for j in body.operands]
+        # The last step computed what a loop carries.
+        for j, value in zip(body.carry, flow_of(bodies[-1].jaxpr).outputs, strict=False):
+            ages[j] = (3, value or Value(CONSTANT, 0))
+        return tuple(ages)
+
+    def _demands_on(self, i: int, body: Body) -> list[Demand]:
+        if body.kind == "test":
+            return [Demand.FORWARD]
+        demands = [self._demand(self.flow.value(var), i + 1) for var in self.eqns[i].outvars]
+        return [*[Demand.FORWARD] * len(body.carry), *demands[len(body.carry) :]]
+
+    def _visit_hidden(self, i: int, level: _Level) -> None:
+        """What is inside a primitive with no rule is a site that can only be refused."""
+        eqn, search = self.eqns[i], self.search
+        for jaxpr in filter(_has_names, _every_body(eqn)):
+            inner = Search(search.wanted, search.suffixes).run(jaxpr, unordered(jaxpr, level.path))
+            flaw = Flaw(
+                "nothing",
+                f"it is inside `{eqn.primitive.name}`, which `tap` cannot enter. Tap a scope "
+                "around it, or leave the site out.",
+            )
+            search.names.update(inner.names)
+            for name in dict.fromkeys(found.name for found in inner.found):
+                self._add(name, Spot(i), i, flaw)
+
+
+def unordered(jaxpr: Jaxpr, path: Path) -> Place:
+    return Place(tuple(range(len(_compat.parts(jaxpr)[0].invars))), path)
