@@ -32,6 +32,7 @@ SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated.cases $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.bijections $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated.scopes $(SEEDS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -386,6 +386,12 @@ def is_jax_function(fun: Any, rule: Any) -> bool:
     return fun_file.startswith(_NUMERICS) and rule_file.startswith(_JAX)
 
 
+def is_transforming(frame: Any) -> bool:
+    """Whether a Python frame is that of a transformation, and not of a mere `named_call`."""
+    file = frame.f_code.co_filename
+    return file.startswith(_JAX) and file != source_info.__file__
+
+
 def is_jax_code(jaxpr: Jaxpr) -> bool:
     """Whether it was traced from a function of JAX's. Its equations then have stale lines."""
     return (parts(jaxpr)[0].debug_info.func_filename or "").startswith(_NUMERICS)
@@ -464,6 +470,13 @@ def hi_primitive_kind(params: Params) -> str | None:
 
 def expand_hi_primitive(primitive: Primitive, params: Params) -> Jaxpr:
     return trace(functools.partial(primitive.to_lojax, **params), params["_prim"].in_avals_flat)
+
+
+@weak_cache(maxsize=None, trace_context_in_key=False)
+def expansion(prim: Any) -> Jaxpr:
+    """The same for the `_prim` of an equation, as one object for as long as that lives."""
+    with keeping_scopes(True):
+        return expand_hi_primitive(hi_primitive_p, {"_prim": prim})
 
 
 # Hooks. Each hands JAX's own rule whatever holds none of our equations.

@@ -1,6 +1,6 @@
 import jax.numpy as jnp
 import pytest
-from generated import bijections, cases, programs
+from generated import bijections, cases, programs, scopes
 
 import jaxharvest as jh
 
@@ -66,3 +66,18 @@ def test_the_oracle_notices_a_wrong_log_det(monkeypatch):
     case.f = lambda x, p: x + p
     with pytest.raises(AssertionError, match="Not equal"):
         case.check()
+
+
+@pytest.mark.parametrize("first", range(0, 24, 8))
+def test_tapped_scopes_agree_with_plain_python(first):
+    outcomes = [scopes.check(seed) for seed in range(first, first + 8)]
+    assert outcomes.count("right") >= 7, outcomes
+
+
+def test_the_oracle_notices_a_wrong_tap(monkeypatch):
+    tap = jh.tap
+    monkeypatch.setattr(
+        jh, "tap", lambda f, names: tap(f, dict(zip(names, [*names.values()][::-1], strict=True)))
+    )
+    with pytest.raises(AssertionError):
+        scopes.check(0)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 
 from .registry import Framework
-from .scoping import scoped_class
+from .scoping import Member, original_class, scoped_class
 
 
 class _Equinox(Framework):
@@ -25,7 +25,8 @@ class _Equinox(Framework):
                 return jax.tree.unflatten(tree, leaves) if any(map(_is_layer, leaves)) else node
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             copy = jax.tree.unflatten(tree, leaves)
-            kind = scoped_class(node, model, name, eqx.Module, _without_class_scope)
+            member = Member(original_class(model), name)
+            kind = scoped_class(original_class(node), member, eqx.Module, _without_class_scope)
             object.__setattr__(copy, "__class__", kind)
             return copy
 

@@ -6,6 +6,7 @@ and `reap_grads` do trace. They borrow the models, and return the updates as fur
 
 import contextlib
 import contextvars
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +14,10 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from .. import _compat
 from .._errors import UnsupportedError, caller
-from .registry import Framework, Update, Wrapper, folders, frameworks
+from .reach import reachable
+from .registry import Framework, Update, Wrapper, folders, frameworks, tolerating
 
 guarded = contextvars.ContextVar("guarded", default=False)
 
@@ -26,7 +29,8 @@ def install(rehearsed: Wrapper) -> None:
     for framework in set(frameworks()) - _installed:
         with _installing:
             if framework not in _installed:
-                framework.install(rehearsed)
+                with tolerating(type(framework).__name__.lstrip("_")):
+                    framework.install(rehearsed)
                 _installed.add(framework)
 
 
@@ -56,24 +60,41 @@ def guarding() -> Iterator[None]:
         guarded.reset(token)
 
 
+def watched(f: Callable[..., Any]) -> Callable[..., Any]:
+    """If JAX itself calls `f`, the arguments are copies, so their updates must be returned."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not _compat.is_transforming(sys._getframe(1)):
+            return f(*args, **kwargs)
+        checks = [framework.watch((args, kwargs)) for framework in frameworks()]
+        result = f(*args, **kwargs)
+        for check in checks:
+            check(result)
+        return result
+
+    return wrapper
+
+
 class Loan:
     """The models that a call can reach from its function and arguments. Made outside the trace."""
 
     def __init__(self, *roots: Any) -> None:
-        self._holders = {framework: framework.holders(roots) for framework in frameworks()}
-        self._ids = {id(holder) for holders in self._holders.values() for holder in holders}
+        kinds = tuple(kind for framework in frameworks() for kind in framework.holders)
+        reached = reachable(roots, kinds, functions=True) if kinds else ()
+        self._holders = {id(node): node for node in reached if issubclass(type(node), kinds)}
         self._outside = trace_state()
         self._appliers: list[Callable[[Any], Any]] = []
 
     def holds(self, node: Any) -> bool:
-        return id(node) in self._ids
+        return id(node) in self._holders
 
     def call(self, f: Callable[[], Any]) -> tuple[Any, list[Any]]:
         """Returns the result and the updates, inside the trace. The models stay as they were."""
         updates: list[Update] = []
         with guarding(), contextlib.ExitStack() as stack:
-            for framework, holders in self._holders.items():
-                stack.enter_context(framework.borrow(holders, self._outside, updates))
+            for framework in frameworks():
+                own = [x for x in self._holders.values() if issubclass(type(x), framework.holders)]
+                stack.enter_context(framework.borrow(own, self._outside, updates))
             out = f()
         self._appliers = [update.apply for update in updates]
         return out, [update.value for update in updates]

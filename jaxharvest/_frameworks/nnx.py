@@ -3,24 +3,24 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.errors
 import jax
 from flax import nnx
 
+from .._trees import is_jax_array, partition
 from .loans import refusal
-from .reach import reachable
 from .registry import Framework, Update
-from .scoping import scoped_class
+from .scoping import Member, original_class, scoped_class
 
-_NODES = (nnx.Pytree, nnx.Variable)
 _STATE = "_pytree__state"
 _lending = threading.Lock()
 
 
 class _NNX(Framework):
+    holders = (nnx.Pytree, nnx.Variable)
     errors = (flax.errors.TraceContextError,)
     cure = (
         "Pass an NNX model as an argument, and use NNX's own transformations in the place of "
@@ -28,9 +28,6 @@ class _NNX(Framework):
         "state from `nnx.split`, call `nnx.merge(graph, state, copy=True)` inside, and return "
         "`nnx.state(model)` for `nnx.update`."
     )
-
-    def holders(self, roots: Any) -> list[Any]:
-        return [x for x in reachable(roots, (nnx.Pytree,), True) if issubclass(type(x), _NODES)]
 
     @contextlib.contextmanager
     def borrow(self, holders: Sequence[Any], outside: Any, updates: list[Update]) -> Iterator[None]:
@@ -67,13 +64,30 @@ class _NNX(Framework):
             if own.get_raw_value() is not old:
                 variable.set_raw_value(own.get_raw_value())
 
+    def watch(self, args: Any) -> Callable[[Any], None]:
+        before = [(variable, variable.get_raw_value()) for variable in _variables(args)]
+
+        def check(result: Any) -> None:
+            new = [v.get_raw_value() for v, old in before if v.get_raw_value() is not old]
+            lost = set(map(id, jax.tree.leaves(new)))
+            if lost and lost - set(map(id, partition(result, is_jax_array)[0])):
+                raise refusal("JAX's transformations pass a copy of an NNX model", self.cure)
+
+        return check
+
     def add_scopes(self, model: Any) -> Any:
         if not any(map(_is_module, jax.tree.leaves([model], _is_module))):
             return model
         copy = nnx.clone(model, graph=True)
-        for path, node in list(nnx.iter_graph(copy, graph=True)):
+        graphs = (list(nnx.iter_graph(root, graph=True)) for root in (model, copy))
+        for (_, original), (path, node) in zip(*graphs, strict=True):
+            if isinstance(node, dict | nnx.Pytree):  # A clone's keys are sorted.
+                old, new = (x if isinstance(x, dict) else vars(x) for x in (original, node))
+                new.update((key, new.pop(key)) for key in list(old) if key in new)
             if _is_module(node) and not isinstance(node, nnx.List | nnx.Dict):
-                kind = scoped_class(node, model, "/".join(map(str, path)), nnx.Module)
+                member = Member(original_class(model), "/".join(map(str, path)))
+                pytree = node._pytree__is_pytree  # A subclass does not inherit it.
+                kind = scoped_class(original_class(node), member, nnx.Module, pytree=pytree)
                 object.__setattr__(node, "__class__", kind)
         return copy
 
@@ -88,7 +102,7 @@ def _is_variable(node: Any) -> bool:
 
 def _variables(tree: Any) -> list[Any]:
     """Those of modules. A bare `nnx.State` is passed by value."""
-    modules = list(filter(_is_module, jax.tree.leaves([tree], _is_module)))
+    modules, _ = partition(tree, _is_module)
     return list(filter(_is_variable, jax.tree.leaves(modules, _is_variable)))
 
 

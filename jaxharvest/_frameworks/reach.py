@@ -1,6 +1,7 @@
 """Finds the objects that a function can reach: what it is bound to, closes over, or names."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import types
@@ -34,6 +35,8 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
         return node
     if isinstance(node, types.FunctionType | types.MethodType | functools.partial):
         return _parts_of_function(node) if functions else ()
+    if dataclasses.is_dataclass(node) and not functions:
+        return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
     wraps = functions and callable(node) and not _is_from(type(node), {"keras"})
     if wraps or isinstance(node, (types.SimpleNamespace, *also)) or not _is_from(type(node)):
         return list(getattr(node, "__dict__", {}).values())

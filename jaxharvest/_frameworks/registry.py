@@ -1,10 +1,12 @@
 """The interface of a framework's adapter, and which of them are in use."""
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 # From the module whose import shows that a framework is in use, to ours.
@@ -33,17 +35,16 @@ class Framework:
     Attributes:
         errors: What it raises for an update from inside a transformation.
         cure: The form that works instead.
+        holders: The classes of its mutable objects. Those that a call can reach are lent to the
+            trace as they are, and never rebuilt as pytrees.
     """
 
     errors: tuple[type[Exception], ...] = ()
     cure = ""
+    holders: tuple[type, ...] = ()
 
     def install(self, rehearsed: Wrapper) -> None:
         """Runs once. `rehearsed(f)` is `f` without sites, for a run whose result is discarded."""
-
-    def holders(self, roots: Any) -> list[Any]:
-        """The mutable pytrees that a call can reach. They are lent, and never rebuilt."""
-        return []
 
     def borrow(
         self, holders: Sequence[Any], outside: Any, updates: list[Update]
@@ -58,13 +59,33 @@ class Framework:
         """Passes updates on from a pytree that JAX has rebuilt to the one that it was given."""
         return contextlib.nullcontext()
 
+    def watch(self, args: Any) -> Callable[[Any], None]:
+        """Returns a check that a call's result holds every update to the models in `args`."""
+        return lambda result: None
+
     def add_scopes(self, model: Any) -> Any:
         return model
 
 
 def frameworks() -> list[Framework]:
-    in_use = (ours for theirs, ours in _ADAPTERS.items() if sys.modules.get(theirs))
-    return [importlib.import_module(f"{__package__}.{name}").ADAPTER for name in in_use]
+    return [_adapter(theirs) for theirs in _ADAPTERS if sys.modules.get(theirs)]
+
+
+@functools.cache
+def _adapter(library: str) -> Framework:
+    with tolerating(library):
+        return importlib.import_module(f"{__package__}.{_ADAPTERS[library]}").ADAPTER
+    return Framework()
+
+
+@contextlib.contextmanager
+def tolerating(library: str) -> Iterator[None]:
+    """A release that we do not know must not break the harvests of programs that only import it."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        message = f"jaxharvest does not know this release of {library}, and cannot guard its state"
+        warnings.warn(f"{message}: {error}", stacklevel=1)
 
 
 def folders() -> tuple[str, ...]:

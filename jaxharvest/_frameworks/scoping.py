@@ -1,5 +1,6 @@
 """Scopes for the frameworks that have none, and the paths that scopes make."""
 
+import copy
 import functools
 import inspect
 import types
@@ -26,6 +27,9 @@ def add_scopes(model: T) -> T:
     >>> list(jh.sites(jh.tap(model))(jnp.ones(2)))
     ['layers/0', 'layers/1']
     """
+    owner = getattr(model, "__self__", None)
+    if owner is not None and (scoped := add_scopes(owner)) is not owner:  # A model's method.
+        return getattr(scoped, model.__name__)  # type: ignore[attr-defined]
     for framework in frameworks():
         model = framework.add_scopes(model)
     return model
@@ -78,17 +82,20 @@ def _join(outer: str, inner: str) -> str:
 _ORIGINALS: dict[type, type] = {}
 
 
-def scoped_class(
-    module: Any, root: Any, path: str, base: type, unwrap: Callable[[Any], Any] = lambda f: f
-) -> type:
-    """A subclass whose methods, but for those of the framework's `base`, run under `path`."""
-    kind, root = (_ORIGINALS.get(type(x), type(x)) for x in (module, root))
-    return _scoped_class(kind, Member(root, path), base, unwrap)
+def original_class(module: Any) -> type:
+    return _ORIGINALS.get(type(module), type(module))
 
 
 # One class for each place, so that two scoped copies of a model have one pytree structure.
 @functools.cache
-def _scoped_class(kind: type, member: Member, base: type, unwrap: Callable[[Any], Any]) -> type:
+def scoped_class(
+    kind: type,
+    member: Member,
+    base: type,
+    unwrap: Callable[[Any], Any] = lambda f: f,
+    **options: Any,
+) -> type:
+    """A subclass whose methods, but for those of the framework's `base`, run under a path."""
     names = [name for name in dir(kind) if name == "__call__" or not name.startswith("_")]
     methods = {name: inspect.getattr_static(kind, name, None) for name in names}
     namespace = {}
@@ -105,9 +112,23 @@ def _scoped_class(kind: type, member: Member, base: type, unwrap: Callable[[Any]
     if not namespace:
         return kind
     namespace.update({name: getattr(kind, name) for name in ("__module__", "__doc__")})
-    scoped = types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(namespace))
+    copying = {name: _copy for name in ("__copy__", "__deepcopy__") if not hasattr(kind, name)}
+    namespace.update(copying, __reduce_ex__=_reduce)
+    scoped = types.new_class(kind.__name__, (kind,), options, lambda body: body.update(namespace))
     _ORIGINALS[scoped] = kind
     return scoped
+
+
+def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    """A pickle holds the original class, and so opens without jaxharvest."""
+    kind: Any = original_class(self)
+    return object.__new__, (kind,), *kind.__reduce_ex__(self, 2)[2:]
+
+
+def _copy(self: Any, memo: dict[int, Any] | None = None) -> Any:
+    new = object.__new__(type(self))
+    vars(new).update(vars(self) if memo is None else copy.deepcopy(vars(self), memo))
+    return new
 
 
 def _scoped(method: Any, member: Member) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._errors import UsageError
+from .._frameworks.loans import watched
 from .._wrapping import checked_function, like
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
@@ -37,7 +38,7 @@ def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, 
             - `capacity=None`: `n`, or `{pattern: n}`, reaps append sites as a `Buffer` of `n` rows.
     """
     run = _harvester(f, options, "reap")
-    return like(f, lambda *args, **kwargs: run(None, args, kwargs)[1])
+    return like(f, watched(lambda *args, **kwargs: run(None, args, kwargs)[1]))
 
 
 def call_and_reap(
@@ -49,7 +50,7 @@ def call_and_reap(
     (4, {'y': Array(2, dtype=int32)})
     """
     run = _harvester(f, options, "call_and_reap")
-    return like(f, lambda *args, **kwargs: run(None, args, kwargs))
+    return like(f, watched(lambda *args, **kwargs: run(None, args, kwargs)))
 
 
 def plant(
@@ -107,7 +108,7 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
 
 def _with_plants(f: Any, wrapper: Any) -> Any:
     """`jit` finds static and donated arguments by the signature, so that must show the plants."""
-    like(f, wrapper)
+    wrapper = like(f, watched(wrapper))
     with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
         signature = inspect.signature(f)
         name = "plants"

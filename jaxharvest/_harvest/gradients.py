@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from .._compat import Aval, Params
 from .._errors import UsageError
-from .._frameworks.loans import Loan, sharing_updates
+from .._frameworks.loans import Loan, sharing_updates, watched
 from .._interpreter.derivatives import filled, is_inexact
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler
@@ -94,7 +94,7 @@ def reap_grads(
             return result
         return (*result, arg_grads[0] if single else tuple(arg_grads))
 
-    return like(f, wrapper)
+    return like(f, watched(wrapper))
 
 
 def _positions(numbers: Sequence[int], args: Sequence[Any]) -> list[int]:

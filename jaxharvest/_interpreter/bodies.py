@@ -2,15 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import jax
+
 from .. import _compat
 from .._compat import Jaxpr, Params
+from .custom import FLAGS
 
 
 class Body(NamedTuple):
     """A jaxpr that an equation runs.
 
     Attributes:
-        param: The parameter that holds it.
+        param: The parameter that holds it. A high-level primitive has none: this is its expansion.
         operands: For each of its inputs, the index of the equation's operand that feeds it.
         kind: `"call"`, `"branch"`, `"step"` of a loop, or the `"test"` of a `while`.
         carry: The inputs that a loop carries. A step returns them first.
@@ -42,6 +45,11 @@ def bodies_of(eqn: Any) -> list[Body]:
         jaxpr = params[_CALLS[name]]
         skipped = has_rule(eqn) and _compat.is_jax_function(jaxpr, _compat.lazy_rule(params))
         return [] if skipped else [Body(jaxpr, _CALLS[name], operands)]
+    if eqn.primitive is _compat.hi_primitive_p:
+        is_entered = _compat.hi_primitive_kind(params) not in (None, *FLAGS)
+        is_flat = all(type(v.aval) is jax.core.ShapedArray for v in (*eqn.invars, *eqn.outvars))
+        if is_entered and is_flat:
+            return [Body(_compat.expansion(params["_prim"]), "", operands)]
     if name == "cond":
         return [Body(branch, "branches", operands[1:], "branch") for branch in params["branches"]]
     if name == "scan":

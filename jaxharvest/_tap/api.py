@@ -7,6 +7,7 @@ import jax
 
 from .. import _compat
 from .._errors import caller
+from .._frameworks.loans import watched
 from .._frameworks.registry import folders
 from .._harvest import hooks
 from .._harvest.gate import Level, gate
@@ -83,4 +84,4 @@ def tap(
             sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
         return traced.run(tapped(traced.jaxpr, search, sows))
 
-    return like(f, wrapper)
+    return like(f, watched(wrapper))

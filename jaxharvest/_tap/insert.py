@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import DropVar, Var
+from jax.extend.core.primitives import closed_call_p
 
 from .. import _compat
 from .._compat import Jaxpr
 from .._harvest.primitives import sow_effect, sow_p
 from .._harvest.site import Flaw, Sown
 from .._interpreter.bodies import bodies_of, with_bodies
+from .._interpreter.derivatives import partial_jvp
 from .flow import key_of
 from .search import Found, Place, Search, Spot, Step
 
@@ -39,19 +41,22 @@ class Edit(NamedTuple):
     rules: tuple[tuple[int, InRule], ...] = ()
 
 
-def for_execution(sown: Sown, found: Found) -> Sown:
+def _for_execution(sown: Sown, found: Found) -> Sown:
     """A site's sow, with the structure and the flaw of one execution."""
-    flaw: Flaw | None = found.flaw
-    leaves = (0,) * len(found.avals)
-    value = None if flaw and flaw.allows != "read" else leaves if found.is_tuple else 0
-    limits = dict(editable=False, saved=False) if flaw else {}
-    return sown.but(tree=jax.tree.structure(value), flaw=flaw, **limits)
+    value = (0,) * len(found.avals) if found.is_tuple else 0
+    sown = sown.but(tree=jax.tree.structure(value), flaw=None)
+    return _flawed(sown, found.flaw) if found.flaw else sown
+
+
+def _flawed(sown: Sown, flaw: Flaw) -> Sown:
+    tree = sown.tree if flaw.allows == "read" else jax.tree.structure(None)
+    return sown.but(tree=tree, flaw=flaw, editable=False, saved=False)
 
 
 def tapped(jaxpr: Jaxpr, search: Search, sows: Sequence[Sequence[Sown]]) -> Jaxpr:
     """The jaxpr that was searched, with these sows for each execution that was found."""
     items: list[tuple[tuple[Step, ...], Any, Any]] = [
-        (found.route, found.spot, for_execution(sown, found))
+        (found.route, found.spot, _for_execution(sown, found))
         for found, own in zip(search.found, sows, strict=True)
         for sown in own
     ]
@@ -143,6 +148,8 @@ def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
     bodies = bodies_of(eqn)
     if bodies[0].kind == "test" and bodies[0].jaxpr.out_avals[0].ndim:
         return _unbatched_while(eqn, edits.get(0, Edit()), edits.get(1, Edit()))
+    if not bodies[0].param:
+        return _expanded(eqn, bodies[0].jaxpr, edits[0])
     jaxprs = [_cached(b.jaxpr, edits[i]) if i in edits else b.jaxpr for i, b in enumerate(bodies)]
     return eqn.replace(params=with_bodies(eqn, jaxprs), effects=eqn.effects | {sow_effect})
 
@@ -154,6 +161,32 @@ def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:
     place = how.place._replace(ages=(*how.place.ages, *[(0, 0)] * count)[:count])
     search = Search(sites.__contains__, any(":" in name for name in sites)).run(jaxpr, place)
     return tapped(jaxpr, search, [next(sites[found.name]) for found in search.found])
+
+
+def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:
+    """A high-level primitive, such as `custom_root`, as a function that keeps its derivative."""
+    call = jax.custom_jvp(lambda *xs: _compat.evaluate(_cached(expansion, edit), *xs))
+    original = functools.partial(eqn.primitive.bind, **eqn.params)
+    flaw = Flaw(
+        "nothing",
+        f"it is inside JAX's `{_compat.hi_primitive_kind(eqn.params)}`, whose derivative `tap` "
+        "cannot enter. Differentiate outside the harvest, or leave the site out.",
+    )
+
+    @call.defjvp
+    def rule(xs: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        for sown in dict.fromkeys(_sows_in(edit)):
+            sow_p.bind(sown=_flawed(sown, flaw))
+        return partial_jvp(original, xs, dots)
+
+    jaxpr = _compat.trace(call, expansion.in_avals, expansion)
+    effects = eqn.effects | {sow_effect}
+    return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": jaxpr}, effects=effects)
+
+
+def _sows_in(edit: Edit) -> list[Sown]:
+    inner = (sown for _, body in edit.bodies for sown in _sows_in(body))
+    return [*(sown for _, sown in edit.sows), *inner]
 
 
 # A `while` that `vmap` has given a condition for each lane can carry nothing without those lanes.

@@ -156,10 +156,16 @@ def why_unmatched(pattern: str, names: Iterable[str]) -> str:
             "`jh.add_scopes`, mark code with `jax.named_scope`, or tap a primitive or a loop, "
             "such as ':dot_general' or ':while0'."
         )
-    # What matches but for its outer scopes is likelier than what is spelt alike.
-    deeper = Patterns([f"**/{pattern}"])
-    near = dict.fromkeys([*filter(deeper.matching, candidates)][:5] + closest(pattern, candidates))
+    # A name that fits but for its outer scopes or its ending is likelier than one spelt alike.
+    scope, colon, suffix = pattern.lower().partition(":")
+    looser = Patterns([f"**/{scope}/**:{suffix}*" if colon else f"**/{scope}*"])
+    near = [name for name in candidates if looser.matching(name.lower())][:5]
+    if pattern.startswith("**/"):
+        depth = pattern.count("/")
+        endings = {"/".join(name.split("/")[-depth:]): name for name in reversed(candidates)}
+        near += map(endings.__getitem__, closest(pattern.removeprefix("**/"), endings))
+    near = list(dict.fromkeys(near + closest(pattern, candidates)))[:5]
     return (
-        f"{start} The closest are {', '.join(map(repr, [*near][:5]))}. A layer that computes "
+        f"{start} The closest are {', '.join(map(repr, near))}. A layer that computes "
         "nothing, such as dropout in evaluation, leaves no scope."
     )

@@ -135,7 +135,7 @@ def _has_names(jaxpr: Jaxpr) -> bool:
 
 def _every_body(eqn: Any) -> list[Jaxpr]:
     if eqn.primitive is _compat.hi_primitive_p and _compat.hi_primitive_kind(eqn.params):
-        return [_compat.expand_hi_primitive(eqn.primitive, eqn.params)]
+        return [_compat.expansion(eqn.params["_prim"])]
     return list(_compat.jaxprs_in(eqn.params))
 
 

@@ -1,5 +1,8 @@
 """Equinox, and the solvers that are built on it."""
 
+import copy
+import pickle
+
 import diffrax
 import equinox as eqx
 import jax
@@ -59,6 +62,15 @@ def test_a_scoped_model_is_equal():
     )
     assert list(jh.sites(jh.tap(model))(X[0])) == ["mlp/layers/0", "mlp/layers/1", "mlp"]
     assert list(jh.sites(jh.tap(jh.add_scopes(model.mlp)))(X[0])) == ["layers/0", "layers/1"]
+
+
+def test_copies_keep_their_scopes_and_pickles_hold_the_original_classes():
+    original = eqx.nn.Sequential([eqx.nn.Linear(3, 2, key=KEY)])
+    model = jh.add_scopes(original)
+    assert eqx.tree_equal(copy.deepcopy(model), copy.copy(model), model)
+    assert b"jaxharvest" not in pickle.dumps(model)
+    assert eqx.tree_equal(pickle.loads(pickle.dumps(model)), original)
+    assert list(jh.sites(jh.tap(jh.add_scopes(original.__call__)))(X[0])) == ["layers/0"]
 
 
 def test_a_shared_module_stays_shared():

@@ -124,3 +124,12 @@ def test_inside_a_module_a_harvest_works_and_a_tap_that_makes_variables_is_refus
     same(Outer(True).apply(variables, X), out)
     with refused("updates its own state", "jh.tap(model.apply)"):
         Outer(True).init(KEY, X)
+
+
+def test_a_bound_module_is_read_unless_it_would_be_left_with_tracers():
+    model = nn.Sequential([nn.BatchNorm(False)])
+    variables = model.init(KEY, X)
+    with refused("updates its own state", "jh.tap(model.apply)"):
+        jh.reap(jh.tap(model.bind(variables, mutable=True)))(X)
+    bound = MLP().bind(MLP().init(KEY, X))
+    same(jh.reap(jh.tap(bound, "MLP"))(X), {"MLP": bound(X)})

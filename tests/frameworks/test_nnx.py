@@ -180,7 +180,7 @@ def test_new_attributes_and_python_values_are_kept():
         def __call__(self, x):
             self.calls += 1
             del self.old
-            self.sow(nnx.Intermediate, "y", y := self.linear(x))
+            self.y = nnx.Intermediate(y := self.linear(x))
             return y, self
 
     model = jh.add_scopes(Counting())
@@ -196,6 +196,7 @@ def test_new_attributes_and_python_values_are_kept():
     "run",
     [
         lambda harvest, model: jax.jit(harvest(model))(X),
+        lambda harvest, model: jax.jit(harvest(call))(model, X),
         lambda harvest, model: harvest(jax.jit(lambda x: model(x)))(X),
         lambda harvest, model: harvest(lambda x: jax.lax.map(lambda x: model(x), x))(X[None]),
     ],
@@ -218,6 +219,8 @@ def test_the_forms_that_the_refusal_shows_work():
 
     (out, state), _ = jax.jit(jh.call_and_reap(jh.tap(pure)))(state, X)
     nnx.update(model, state)
+    same((out, arrays(model)), (twin(X), arrays(twin)), 1e-5)
+    (out, model), _ = jax.jit(jh.call_and_reap(jh.tap(lambda m, x: (m(x), m))))(model, X)
     same((out, arrays(model)), (twin(X), arrays(twin)), 1e-5)
 
 
@@ -259,8 +262,8 @@ def test_scan_and_vmap():
     same(jh.reap(jh.tap(model, "blocks"))(X), {"h": rows, "blocks": rows}, 1e-5)
     out = jh.plant(jh.tap(model))({"blocks": jh.at[1].set(X)}, X)
     same(out, jnp.tanh(X @ weights[2]), 1e-5)
-    reaps = jh.reap(jh.tap(model.ensemble, "blocks"))(X)
-    same(reaps, {"h": jnp.tanh(X @ weights)[:, None], "blocks": jnp.tanh(X @ weights)}, 1e-5)
+    reaps, each = jh.reap(jh.tap(model.ensemble, "blocks"))(X), jnp.tanh(X @ weights)
+    same(reaps, {"h": each[:, None], "blocks": each.swapaxes(0, 1)}, 1e-5)  # As JAX laid it out.
     same(model.blocks.calls[...], [4, 4, 4])
 
 
@@ -272,3 +275,37 @@ def test_threads_may_read_one_model():
             same(reaps["linear"], model.linear(X))
     model.train()
     same(model(X), Noisy()(X))
+
+
+@pytest.mark.parametrize("container", [nnx.Dict, nnx.data])
+def test_a_scoped_model_keeps_the_order_of_its_dicts(container):
+    class Ordered(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = container({name: nnx.Linear(3, 3, rngs=rngs) for name in "zam"})
+
+        def __call__(self, x):
+            return functools.reduce(lambda x, layer: layer(x), self.layers.values(), x)
+
+    original = Ordered(nnx.Rngs(0))
+    out, reaps = jh.call_and_reap(jh.tap(jh.add_scopes(original)))(X)
+    same(out, original(X))
+    assert list(reaps) == [f"layers/{name}" for name in original.layers]
+
+
+def test_a_module_that_is_no_pytree_stays_none():
+    class Opaque(nnx.Module, pytree=False):
+        def __init__(self, inner):
+            self.inner = [inner]
+
+        def __call__(self, x):
+            return self.inner[0](x)
+
+    model, twin = jh.add_scopes(Opaque(Opaque(Noisy()))), Noisy()
+    assert jax.tree.leaves(model.inner) == model.inner
+    out, reaps = jh.call_and_reap(jh.tap(call, "inner/0/inner/0/drop"))(model, X)
+    same((out, reaps["inner/0/inner/0/drop"]), (twin(X),) * 2, 1e-5)
+    same(model(X), twin(X), 1e-5)
+
+
+def test_a_method_takes_scopes_too():
+    assert "norm" in jh.sites(jh.tap(jh.add_scopes(Noisy().loss)))(X)

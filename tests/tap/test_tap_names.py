@@ -283,6 +283,8 @@ def test_a_pattern_that_matches_nothing_lists_the_closest_scopes():
         read(block, ["block", "dense"], PARAMS, X)
     with refused("'block:dot'", "closest are", "'block/dense:dot_general'"):
         names(block, ["block:dot", "**:dot_general"], PARAMS, X)
+    with refused("'**/Dence'", "closest are 'block/dense'"):
+        names(block, "**/Dence", PARAMS, X)
     with refused("'**'", "The function has none", "jh.add_scopes"):
         read(jnp.sin, "**", X)
     assert list(read(block, ["block", "nope"], PARAMS, X, missing="ignore")) == ["block"]

@@ -75,6 +75,27 @@ def test_a_rule_that_runs_the_scope_has_its_site(rule, wrap):
     same(jh.plant(jax.grad(f))({"h": jh.at[1].set(1.0)}, X), [98, 98, 98])
 
 
+def test_the_solver_of_custom_root():
+    def root(a):
+        def newton(f, x):
+            return loop(scoped("step", lambda x: x - f(x) / (2 * x)), x, 5)
+
+        return lax.custom_root(lambda x: x**2 - a, 1.0, newton, lambda g, y: y / g(1.0))
+
+    f = jh.call_and_reap(jh.tap(root, "step"))
+    (out, reaps), slope = jax.value_and_grad(f, has_aux=True)(4.0)
+    same((out, slope, reaps["step"][:2]), (2, 0.25, [2.5, 2.05]))
+
+
+def test_explicit_shardings_are_kept():
+    with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+        x = jax.reshard(normal(4, 3), jax.P("d"))
+        f = jh.tap(lambda x: loop(scoped("s", lambda h: h @ h.sum(0)[:, None] * h), x, 2), "s:in")
+        out, reaps = jax.jit(jh.harvest(f))({"s:in": jh.at[1].multiply(0.0)}, x)
+    assert jax.typeof(reaps["s:in"]).sharding.spec == jax.P(None, "d", None)
+    same((out, np.asarray(reaps["s:in"])[0]), (np.zeros((4, 3)), x))
+
+
 def test_transformations_around_a_tap_commute_with_the_harvest():
     f, xs = jh.tap(lambda x: loop(inner, x, 2).sum()), normal(4, 3)
     same(jh.reap(jax.vmap(f))(xs), jax.vmap(jh.reap(f))(xs))

@@ -1,0 +1,136 @@
+"""Random programs of nested scopes and control flow, tapped, against the same in plain Python.
+
+Run as `python -m generated.scopes FIRST LAST` from `tests/`.
+"""
+
+import collections
+import functools
+import random
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxharvest as jh
+
+Node = collections.namedtuple("Node", "kind body label")
+
+
+def _custom(decorator, f):
+    g = decorator(f)
+    if decorator is jax.custom_jvp:
+        g.defjvp(lambda xs, dots: (g(*xs), dots[0]))
+    else:
+        g.defvjp(lambda x: (g(x), None), lambda _, ct: (ct,))
+    return g
+
+
+# How each construct wraps a function in JAX, and how often it runs it.
+WRAPPERS = {
+    "jit": (jax.jit, 1),
+    "inline": (functools.partial(jax.jit, inline=True), 1),
+    "remat": (jax.checkpoint, 1),
+    "custom_jvp": (functools.partial(_custom, jax.custom_jvp), 1),
+    "custom_vjp": (functools.partial(_custom, jax.custom_vjp), 1),
+    "cond": (lambda f: lambda x: lax.cond(x[0] < 1e9, f, lambda x: f(-x), x), 1),
+    "scan": (lambda f: lambda x: lax.scan(lambda h, _: (f(h), h), x, length=2)[0], 2),
+    "while": (
+        lambda f: lambda x: lax.fori_loop(0, jnp.int32(x[0] < 1e9) + 1, lambda _, h: f(h), x),
+        2,
+    ),
+    "twice": (lambda f: lambda x: f(f(x)), 2),
+    "twice inlined": (lambda f: WRAPPERS["twice"][0](jax.jit(f, inline=True)), 2),
+}
+
+
+def draw(rng, depth):
+    kind = rng.choice(["scope", "scope", "chain", "skip", "wrap", "wrap"]) if depth else "step"
+    if kind == "step":
+        return Node(kind, (), rng.uniform(0.5, 1.5))
+    body = tuple(draw(rng, rng.randrange(depth // 2, depth)) for _ in range(1 + (kind == "chain")))
+    label = rng.choice("ab" if kind == "scope" else list(WRAPPERS))
+    return Node(kind, body, label)
+
+
+def as_function(node):
+    first, *rest = [*map(as_function, node.body)] or [None]
+    if node.kind == "step":
+        return lambda x: jnp.sin(node.label * x) + 0.1
+    if node.kind == "chain":
+        return lambda x: rest[0](first(x))
+    if node.kind == "skip":
+        return lambda x: x - first(x)
+    return (
+        jax.named_call(first, name=node.label)
+        if node.kind == "scope"
+        else WRAPPERS[node.label][0](first)
+    )
+
+
+def run(node, x, path, visit):
+    """The oracle. `visit(name, value)` gives the value to go on with."""
+    if node.kind == "step":
+        return np.sin(node.label * x) + 0.1
+    first, *rest = (functools.partial(run, part, visit=visit) for part in node.body)
+    if node.kind == "chain":
+        return rest[0](first(x, path), path)
+    if node.kind == "skip":
+        return x - first(x, path)
+    if node.kind == "scope":
+        path = f"{path}/{node.label}".lstrip("/")
+        return visit(path, first(visit(f"{path}:in", x), path))
+    for _ in range(WRAPPERS[node.label][1]):
+        x = first(x, path)
+    return x
+
+
+def check(seed):
+    """Reads the input and output of every scope, with one of them edited."""
+    rng = random.Random(seed)
+    program, x = Node("scope", (draw(rng, 6),), "a"), np.array([0.3, -0.8], np.float32)
+    names = {}
+    run(program, x, "", lambda name, value: (names.setdefault(name), value)[1])
+    edited, log = rng.choice(list(names)), collections.defaultdict(list)
+
+    def visit(name, value):
+        log[name].append(value := 0.5 * value + 1 if name == edited else value)
+        return value
+
+    expected = run(program, x.astype(float), "", visit)
+    f = jh.tap(as_function(program), {name: name for name in names})
+    # One site may sit in loops of different depths, so its executions are gathered by callbacks.
+    got = collections.defaultdict(list)
+
+    def plant(name, value):
+        value = 0.5 * value + 1 if name == edited else value
+        jax.debug.callback(got[name].append, value)
+        return value
+
+    planted = functools.partial(
+        jh.plant(f), {name: functools.partial(plant, name) for name in names}
+    )
+    try:
+        out = (jax.jit(planted) if seed % 2 else planted)(x)
+    except jh.HarvestError as error:
+        # Inlined, a function that repeats itself looks like a jaxpr that is evaluated twice.
+        if "several times in a row" in str(error) and "inline" in str(program):
+            return "refused"
+        raise
+    jax.effects_barrier()
+    np.testing.assert_allclose(out, expected, 1e-3, 1e-4)
+    for name in names:
+        rows = (np.sort(np.array(rows), 0) for rows in (got[name], log[name]))
+        np.testing.assert_allclose(*rows, 1e-3, 1e-4, err_msg=f"{name} in seed {seed}")
+    return "right"
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    outcomes = collections.Counter()
+    for seed in range(*map(int, sys.argv[1:])):
+        outcomes[check(seed)] += 1
+        if seed % 50 == 49:
+            jax.clear_caches()
+    print(dict(outcomes))
