@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow induction test lint bench fuzz
+.PHONY: demo flow induction steer gradcam iterates test lint bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -14,6 +14,15 @@ flow: $(VENV)/.has-examples
 
 induction: $(VENV)/.has-gpt2
 	$(BIN)/python examples/induction_heads.py
+
+steer: $(VENV)/.has-models
+	$(BIN)/python examples/steering.py
+
+gradcam: $(VENV)/.has-models
+	$(BIN)/python examples/grad_cam.py
+
+iterates: $(VENV)/.has-models
+	$(BIN)/python examples/solver_iterates.py
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -W error -n auto --maxprocesses 4 $(ARGS)
@@ -27,6 +36,7 @@ bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/harvest.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/flows.py
+	PYTHONPATH=examples $(BIN)/python benchmarks/tapping.py
 
 SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test

@@ -165,7 +165,8 @@ def is_scope(entry: Any) -> bool:
 
 
 def is_transposed(eqn: Any) -> bool:
-    return any(entry.name == "transpose" and not is_scope(entry) for entry in name_stack(eqn))
+    stack = name_stack(eqn)  # Entries are tuples, so the quick test also finds a scope so named.
+    return ("transpose",) in stack and any(e == ("transpose",) and not is_scope(e) for e in stack)
 
 
 def current_scopes() -> list[str]:
@@ -374,9 +375,10 @@ define_checkify(_check_p, _check_rule)
 # Custom derivatives
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_NUMERICS = tuple(
-    os.path.join(_JAX, "_src", *path.split("/"))
-    for path in ("nn", "numpy", "scipy", "third_party", "lax/other", "lax/linalg", "lax/special")
+_NUMERICS = (
+    *(os.path.join(_JAX, "_src", folder) for folder in ("nn", "numpy", "scipy", "third_party")),
+    *(os.path.join(_JAX, "_src", "lax", name) for name in ("other", "linalg", "special")),
+    os.path.join(_JAX, "_src", "ops", "special"),
 )
 
 

@@ -87,8 +87,9 @@ def test_splitting_a_while_uses_its_trace_only_to_stage_the_copy():
 def test_jaxs_own_custom_functions_are_told_from_users():
     ours = jax.custom_jvp(jnp.sin)
     ours.defjvp(lambda xs, dots: (jnp.sin(*xs), dots[0]))
-    for f, expected in ((jax.nn.relu, True), (ours, False)):
-        params = only_equation(f, 1.0).params
+    for f, expected in ((jax.nn.relu, True), (jax.nn.softmax, True), (ours, False)):
+        with jax.softmax_custom_jvp(True):
+            params = only_equation(f, jnp.ones(2)).params
         assert _compat.is_jax_function(params["call_jaxpr"], _compat.lazy_rule(params)) is expected
 
 

@@ -18,6 +18,7 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+from absl import flags
 from helpers import compilations, normal, same
 
 import jaxharvest as jh
@@ -81,6 +82,61 @@ def test_gpt2_from_a_folder_with_one_program_for_every_head(tmp_path):
     params["layers"]["attn.c_proj"] = matrix.at[5, 64:128].set(0), bias
     same(planted, jax.jit(induction_heads.repeat_loss)(params, tokens), rtol=1e-4)
     assert planted != first
+
+
+def test_hugging_faces_gpt2_agrees_with_ours(monkeypatch, capsys):
+    """One test, so that the two models are loaded once."""
+    steering, tapping = map(importlib.import_module, ("steering", "tapping"))
+    loaded = model, params, their_tokenizer = steering.load()
+    ours, tokenizer = gpt2.load()
+
+    # The induction heads. Each block has one einsum that gives its heads' outputs.
+    tokens = induction_heads.repeated_tokens(tokenizer, np.random.default_rng(0))
+    layers, heads = np.array([5, 6, 7, 5, 7]), np.array([5, 9, 10, 1, 2])
+    f = jh.plant(jh.tap(model, {"heads": "**/attn/*hqk,*->*"}))
+    logits = jax.jit(f)(
+        {"heads": jh.at[layers, :, :, heads].set(0.0)}, tokens, params=params
+    ).logits
+    half = induction_heads.LENGTH + 1
+    losses = -np.take_along_axis(
+        jax.nn.log_softmax(logits[:, half:-1]), tokens[:, half + 1 :, None], 2
+    )
+    same(losses.mean(), induction_heads.loss_without(ours, tokens, layers, heads), rtol=1e-4)
+    assert 4 < losses.mean() < 5
+
+    # The example, and then its generation against one pass of our model, which has no cache.
+    monkeypatch.setattr(steering, "load", lambda _: loaded)
+    flags.FLAGS.mark_as_parsed()
+    steering.main(None)
+    plain, steered = re.findall(r"^Strength.*", capsys.readouterr().out, re.M)
+    assert ("guests" in plain, "guests" in steered) == (False, True)
+    ids, vector = np.array([their_tokenizer.encode(flags.FLAGS.prompt)]), 2 * normal(768)
+    tokens, residuals = steering.steered(model, flags.FLAGS.tokens, params, ids, 6, vector)
+    run = jax.jit(jh.harvest(gpt2.forward, allowlist="residual"))
+    logits, reaps = run({"residual": jh.at[6, :, 1:].add(vector)}, ours, tokens[None, :-1])
+    new = slice(ids.size - 1, None)
+    same(tokens[ids.size :], logits[0, new].argmax(-1))
+    same(residuals, reaps["residual"][:, 0, new].swapaxes(0, 1), rtol=1e-3)
+
+    # The benchmark compares like with like.
+    pair = (tapping.tapped, tapping.own_hidden_states)
+    same(*(jax.jit(f, static_argnums=0)(model, params, ids) for f in pair))
+
+
+def test_grad_cam_finds_each_shape(tmp_path):
+    out = run("grad_cam.py", f"--heatmaps={tmp_path / 'maps.png'}")
+    assert [int(hits) > 90 for hits in re.findall(r"(\d+)%", out)] == [True, True]
+    assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_iterates_of_bfgs_descend_to_its_solution(tmp_path):
+    example = importlib.import_module("solver_iterates")
+    solution, buffer = example.solve_with_iterates(np.float32(example.START))
+    points = buffer.values[: buffer.count]
+    same((buffer.count, points[-1]), (solution.stats["num_steps"], solution.value))
+    assert np.all(np.diff(example.rosenbrock(points.T)) <= 0)
+    assert "the solution is [1. 1.]" in run("solver_iterates.py", f"--path={tmp_path / 'path.png'}")
+    assert (tmp_path / "path.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_mixture_of_experts_learns():

@@ -21,6 +21,8 @@ def spec_of(x: Any) -> Spec:
 
 
 def reshard(x: Any, spec: Spec) -> Any:
+    if not any(spec) and tuple(spec) == spec_of(x):
+        return x
     partition = _partition(spec)
     return x if partition.partitions == spec_of(x) else jax.reshard(x, partition)
 

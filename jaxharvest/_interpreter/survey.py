@@ -50,9 +50,9 @@ def _hidden(handler: Handler, primitive: Primitive, hidden: Survey) -> Survey:
 def _jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
     """Effects do not show every claim: some primitives hide those of their bodies."""
     for value in values:
-        if isinstance(value, OpenJaxpr | ClosedJaxpr):
+        if isinstance(value, (OpenJaxpr, ClosedJaxpr)):
             yield value
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)) and value:
             yield from _jaxprs_in(value)
 
 

@@ -56,36 +56,56 @@ class Flow:
 
     Attributes:
         reads: For each equation, the operands that it really reads, in order of first use.
+        made: For each equation, the values that it computes, in order.
+        results: For each such value, the variables that stand for it, each with its equation.
         outputs: The value of each result, or None for what is no array.
+        inputs_read: The inputs that some equation reads, in order of first use.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         jaxpr, _ = _compat.parts(jaxpr)
-        self._values = {var: Value(INPUT, i) for i, var in enumerate(jaxpr.invars)}
-        self._last_read: dict[Demand, dict[Value | None, int]] = {demand: {} for demand in Demand}
+        inputs = enumerate(jaxpr.invars)
+        self._values = {var: Value(INPUT, i) if is_array(var) else None for i, var in inputs}
+        self._last_forward: dict[Value | None, int] = {}
+        self._last_read: dict[Value | None, int] = {}
         self.reads: list[list[Any]] = []
+        self.made: list[list[Value]] = []
+        self.results: dict[Value, list[tuple[int, Any]]] = {}
         for i, eqn in enumerate(jaxpr.eqns):
             bodies = bodies_of(eqn)
-            self.reads.append([a for a in _reads(eqn, bodies) if is_array(a)])
-            demand = Demand.BACKWARD if _compat.is_transposed(eqn) else Demand.FORWARD
-            self._last_read[demand].update(dict.fromkeys(map(self.value, self.reads[-1]), i))
+            self.reads.append(_reads(eqn, bodies))
+            read = dict.fromkeys(map(self.value, self.reads[-1]), i)
+            self._last_read.update(read)
+            if not _compat.is_transposed(eqn):
+                self._last_forward.update(read)
+            self.made.append([])
             for var, origin in zip(eqn.outvars, _origins(eqn, bodies), strict=True):
-                passed_on = None if isinstance(origin, int) else self.value(origin)
-                self._values[var] = passed_on or Value(i, origin if isinstance(origin, int) else -1)
+                self._define(var, i, origin)
+            self.made[-1].sort()
         self.outputs = [self.value(atom) for atom in jaxpr.outvars]
-        read = dict.fromkeys(self._values[key_of(a)] for atoms in self.reads for a in atoms)
-        self.inputs_read = [value.rank for value in read if value.eqn == INPUT]
+        self.inputs_read = [v.rank for v in self._last_read if v and v.eqn == INPUT]
+
+    def _define(self, var: Any, i: int, origin: Any) -> None:
+        if not is_array(var):
+            self._values[var] = None
+            return
+        value = Value(i, origin) if isinstance(origin, int) else self.value(origin) or Value(i, -1)
+        self._values[var] = value
+        if value.eqn == i and value not in self.results:
+            self.made[i].append(value)
+        self.results.setdefault(value, []).append((i, var))
 
     def value(self, atom: Any) -> Value | None:
-        if not is_array(atom):
-            return None
-        # Of two constants, the one that is used first counts as the more recent.
-        return self._values.setdefault(key_of(atom), Value(CONSTANT, -len(self._values)))
+        if (key := key_of(atom)) not in self._values:
+            # Of two constants, the one that is used first counts as the more recent.
+            self._values[key] = Value(CONSTANT, -len(self._values)) if is_array(atom) else None
+        return self._values[key]
 
     def demand(self, value: Value | None, start: int) -> Demand:
         """What the equations from `start` on need a value for."""
-        found = (d for d, last in self._last_read.items() if last.get(value, -1) >= start)
-        return max(found, default=Demand.NOTHING)
+        if self._last_read.get(value, -1) < start:
+            return Demand.NOTHING
+        return Demand.FORWARD if self._last_forward.get(value, -1) >= start else Demand.BACKWARD
 
 
 @_compat.weak_cache(maxsize=None, trace_context_in_key=False)
@@ -95,7 +115,7 @@ def flow_of(jaxpr: Jaxpr) -> Flow:
 
 def _reads(eqn: Any, bodies: Sequence[Body]) -> list[Any]:
     if not bodies:
-        return list(eqn.invars)
+        return eqn.invars
     read = [0] if bodies[0].kind == "branch" else []
     for body in bodies:
         flow = flow_of(body.jaxpr)

@@ -61,8 +61,11 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     derivatives: list[tuple[Run, int]] = []
     transposed: set[int] = set()
     running: list[tuple[Any, Run]] = []
+    previous = None
     for i, stack in enumerate([*map(_compat.name_stack, eqns), ()]):
-        shared = 0
+        if stack is previous:
+            continue
+        shared, previous = 0, stack
         while shared < min(len(stack), len(running)) and stack[shared] is running[shared][0]:
             shared += 1
         for _, run in running[shared:]:
@@ -104,7 +107,7 @@ def _is_replayed(eqns: Sequence[Any]) -> bool:
     return any(
         all(map(_are_copies, eqns, eqns[period:]))
         for period in range(1, count // 2 + 1)
-        if count % period == 0
+        if count % period == 0 and _are_copies(first, eqns[period])
     )
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ class Place(NamedTuple):
     Attributes:
         ages: For each input, a key that sorts it after those that were computed before it.
         loops: How many loops of each kind have begun in this execution of the scope.
-        differentiated: Whether it is under a derivative that was taken inside the tapped function.
+        flaw: What a derivative around it, inside the tapped function, means for its sites.
     """
 
     ages: tuple[Any, ...]
@@ -226,13 +227,13 @@ class _Walk:
         if not (search.wanted(name) or search.suffixes):
             search.names[name] = None
             return
-        results = self._grouped(v for eqn in self.eqns[run.start : run.end] for v in eqn.outvars)
-        made = sorted(value for value in results if value.eqn >= run.start)
+        made = [value for values in self.flow.made[run.start : run.end] for value in values]
         if not made:
             return
         flaw = _worst(level.flaw, run.own_flaw)
         least = Demand.FORWARD if level.flaw else Demand.BACKWARD
-        leaving = [value for value in made if self._demand(value, run.end) >= least]
+        last_first = (value for value in reversed(made) if self._demand(value, run.end) >= least)
+        leaving = [*itertools.islice(last_first, None if search.suffixes else 1)][::-1]
         if not leaving and level.flaw:  # A loss that `grad` discards, unless it is a residual too.
             leaving = [value for value in made if not self._demand(value, 0)]
             flaw = flaw if len(leaving) == 1 else _worst(ENTANGLED, flaw)
@@ -240,7 +241,8 @@ class _Walk:
         numbered = [(f"{name}:out{i}", value) for i, value in enumerate(leaving)]
         for site, value in [*(numbered if search.suffixes else ()), (name, leaving[-1])]:
             if search.wants(site):
-                self._add(site, _spot(run.end, [results[value]]), value.eqn, flaw)
+                atoms = [var for i, var in self.flow.results[value] if i < run.end]
+                self._add(site, _spot(run.end, [atoms]), value.eqn, flaw)
 
     # Equations
 
@@ -249,9 +251,22 @@ class _Walk:
         primitive, bodies = eqn.primitive.name, bodies_of(eqn)
         if eqn.primitive is sow_p or eqn.primitive is echo_p:
             return
+        if bodies:
+            self._visit_bodies(i, level, bodies)
+        elif not has_rule(eqn) and not self.caller:
+            self._visit_hidden(i, level)
+        names = [f"{prefix}:{primitive}"] if search.suffixes else []
+        if primitive == "name":
+            names.append(level.path.under(str(eqn.params["name"])).text)
+        results = [[var] for var in eqn.outvars if is_array(var)] if names else []
+        for name in filter(search.wants, names if results else ()):
+            self._add(name, _spot(i + 1, results), i, level.flaw, is_tuple=len(results) > 1)
+
+    def _visit_bodies(self, i: int, level: _Level, bodies: Sequence[Body]) -> None:
+        eqn, search, primitive = self.eqns[i], self.search, self.eqns[i].primitive.name
         start, loops = len(search.found), tuple(level.loops.items())
-        loop = f"{prefix}:{primitive}{level.loops[primitive]}"
-        if bodies and bodies[0].repeats:
+        loop = f"{level.path.text}:{primitive}{level.loops[primitive]}"
+        if bodies[0].repeats:
             level.loops[primitive] += 1
         for index, body in enumerate(bodies):
             route = (*self.route, Step(i, index, body.kind, len(bodies)))
@@ -269,15 +284,6 @@ class _Walk:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params["num_consts"] :]
             place = Place(ages, level.path, loops, level.flaw)
             search.ruled.append(Ruled(self.route, i, place, range(start, len(search.found))))
-        if not bodies and not has_rule(eqn) and not self.caller:
-            self._visit_hidden(i, level)
-
-        names = [f"{prefix}:{primitive}"] if search.suffixes else []
-        if primitive == "name":
-            names.append(level.path.under(str(eqn.params["name"])).text)
-        results = [[var] for var in eqn.outvars if is_array(var)]
-        for name in filter(search.wants, names if results else ()):
-            self._add(name, _spot(i + 1, results), i, level.flaw, is_tuple=len(results) > 1)
 
     def _ages_in(self, eqn: Any, bodies: Sequence[Body], body: Body) -> tuple[Any, ...]:
         ages = [self._age(self.flow.value(eqn.invars[j])) for j in body.operands]
