@@ -559,6 +559,17 @@ def hook_inlining() -> None:
     pe.inline_jaxpr_into_trace = inline_apart  # type: ignore[assignment]
 
 
+def mark_checkify() -> None:
+    """`checkify` adds values to the scopes that it rewrites, and leaves no sign of itself."""
+    rewrite = checkify.checkify_jaxpr_flat
+
+    def marking(*args: Any) -> Any:
+        with marked("checkify") if keeping_scopes.value else contextlib.nullcontext():
+            return rewrite(*args)
+
+    checkify.checkify_jaxpr_flat = marking  # type: ignore[assignment]
+
+
 def define_sparsify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Has `sparsify` call `rule` with its sparse operands as arrays, if that module is in use."""
     sparse = sys.modules.get("jax.experimental.sparse.transform")

@@ -73,6 +73,7 @@ def _install_once() -> None:
     _compat.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
     _compat.keep_inside_scans(sow_effect)
     _compat.hook_inlining()
+    _compat.mark_checkify()
     _compat.hook_trace_state(beneath_handlers)
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import html
 import math
 import os
+import sys
+import textwrap
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ParamSpec, Unpack
@@ -51,11 +53,11 @@ class Site:
 class Sites(dict[str, Site]):
     """A dict from paths to sites, in program order, that prints as a table."""
 
-    def _rows(self) -> list[tuple[str, ...]]:
+    def _rows(self, width: int) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("site", "mode", "shape", "axes", "bytes", "source")]
         for path, site in self.items():
             size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
-            first, *others = site._shapes
+            first, *others = (line for text in site._shapes for line in textwrap.wrap(text, width))
             path = path if path.isprintable() else repr(path)
             source = site.source.rpartition(f"site-packages{os.sep}")[2]
             rows.append((path, site.mode, first, ", ".join(site.axes), size, source))
@@ -63,7 +65,7 @@ class Sites(dict[str, Site]):
         return rows
 
     def __repr__(self) -> str:
-        rows = self._rows()
+        rows = self._rows(width=72)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = [">" if title == "bytes" else "<" for title in rows[0]]
         return "\n".join(
@@ -72,7 +74,7 @@ class Sites(dict[str, Site]):
         )
 
     def _repr_html_(self) -> str:
-        titles, *rows = self._rows()
+        titles, *rows = self._rows(width=sys.maxsize)  # A browser wraps text itself.
 
         def line(cell: str, row: tuple[str, ...]) -> str:
             aligns = ("right" if title == "bytes" else "left" for title in titles)

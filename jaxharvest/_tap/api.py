@@ -17,7 +17,7 @@ from .._harvest.sow import checked_tag
 from .._wrapping import checked_function, like
 from .insert import tapped
 from .naming import Request, why_unmatched
-from .search import Place, Search
+from .search import Place
 from .tracing import Traced
 
 P = ParamSpec("P")
@@ -67,12 +67,12 @@ def tap(
             return f(*args, **kwargs)
         hooks.install()
         traced = Traced(f, args, kwargs)
-        search = Search(request.wants, request.has_suffixes).run(traced.jaxpr, Place(traced.ages))
+        search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
         template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
 
-        # The harvest raises these, since it knows whether to ignore what is missing.
+        # The harvest raises this, since it knows whether to ignore what is missing.
         if not (request.is_default and sow_effect in traced.jaxpr.effects):
-            for pattern in request.unmatched(search.found):
+            for pattern in request.unmatched(search.found)[:1]:
                 flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
                 sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
 
@@ -82,6 +82,6 @@ def tap(
         for i, name, mode in request.sites(search.found):
             source = _compat.user_line(search.found[i].eqn, libraries) or template.source
             sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
-        return traced.run(tapped(traced.jaxpr, search, sows))
+        return traced.run(tapped(traced.jaxpr, request.patterns, search, sows))
 
     return like(f, watched(wrapper))

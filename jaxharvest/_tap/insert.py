@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .._harvest.site import Flaw, Sown
 from .._interpreter.bodies import bodies_of, with_bodies
 from .._interpreter.derivatives import partial_jvp
 from .flow import key_of
+from .naming import Patterns
 from .search import Found, Place, Search, Spot, Step
 
 
@@ -30,6 +32,7 @@ class InRule(NamedTuple):
     """
 
     place: Place
+    patterns: Patterns
     sites: tuple[tuple[str, tuple[tuple[Sown, ...], ...]], ...]
 
 
@@ -53,7 +56,9 @@ def _flawed(sown: Sown, flaw: Flaw) -> Sown:
     return sown.but(tree=tree, flaw=flaw, editable=False, saved=False)
 
 
-def tapped(jaxpr: Jaxpr, search: Search, sows: Sequence[Sequence[Sown]]) -> Jaxpr:
+def tapped(
+    jaxpr: Jaxpr, patterns: Patterns, search: Search, sows: Sequence[Sequence[Sown]]
+) -> Jaxpr:
     """The jaxpr that was searched, with these sows for each execution that was found."""
     items: list[tuple[tuple[Step, ...], Any, Any]] = [
         (found.route, found.spot, _for_execution(sown, found))
@@ -65,7 +70,7 @@ def tapped(jaxpr: Jaxpr, search: Search, sows: Sequence[Sequence[Sown]]) -> Jaxp
         for i in ruled.found:
             sites[search.found[i].name].append(tuple(sows[i]))
         listed = tuple((name, tuple(executions)) for name, executions in sites.items())
-        items.append((ruled.route, ruled.eqn, InRule(ruled.place, listed)))
+        items.append((ruled.route, ruled.eqn, InRule(ruled.place, patterns, listed)))
     return _edited(jaxpr, _as_edit(items)) if items else jaxpr
 
 
@@ -159,8 +164,21 @@ def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:
     sites = {name: itertools.cycle(executions) for name, executions in how.sites}
     count = len(_compat.parts(jaxpr)[0].invars)
     place = how.place._replace(ages=(*how.place.ages, *[(0, 0)] * count)[:count])
-    search = Search(sites.__contains__, any(":" in name for name in sites)).run(jaxpr, place)
-    return tapped(jaxpr, search, [next(sites[found.name]) for found in search.found])
+    search = how.patterns.search().run(jaxpr, place)
+    # A rule may run them under another outer scope, as Equinox's loops do.
+    names = {found.name for found in search.found}
+    renamed = {_without_outermost(name, how.place): name for name in sites.keys() - names}
+    for name in names - sites.keys():
+        if original := renamed.get(_without_outermost(name, how.place)):
+            sites[name] = sites[original]
+    sows = [next(sites[found.name]) if found.name in sites else () for found in search.found]
+    return tapped(jaxpr, how.patterns, search, sows)
+
+
+def _without_outermost(name: str, place: Place) -> str:
+    """A name in a function with a custom rule, less the first scope that the function opens."""
+    inside = name.removeprefix(place.path.text).lstrip("/")
+    return re.sub(r"^[^/:]+(?=[/:])", "", inside)
 
 
 def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:

@@ -1,13 +1,14 @@
 """Matches what a program offers with `tap`'s patterns, and gives each site its name and mode."""
 
 import itertools
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import UsageError, closest
 from .._harvest.patterns import Globs
 from .._interpreter.extent import NEVER, ONCE, Extent
-from .search import Found, Step
+from .search import Found, Search, Step
 
 
 class Patterns:
@@ -20,6 +21,17 @@ class Patterns:
             for spelling in _spellings(pattern):
                 self._spelt.setdefault(spelling, []).append(pattern)
         self._globs = Globs(self._spelt)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.all))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patterns) and self.all == other.all
+
+    def search(self) -> Search:
+        suffixes = [pattern.rpartition(":")[2] for pattern in self.all if ":" in pattern]
+        equations = any(not re.fullmatch(r"(in|out)\d*", suffix) for suffix in suffixes)
+        return Search(lambda name: bool(self.matching(name)), bool(suffixes), equations)
 
     def matching(self, name: str) -> list[str]:
         spellings = dict.fromkeys([name, *self._globs.matching(name)])
@@ -66,18 +78,14 @@ class Request:
                 self._owners.setdefault(pattern, []).append(name)
         if not self._owners:
             raise UsageError("`scopes` is empty. Leave it out to tap every scope.")
-        self._patterns = Patterns(self._owners)
-        self.has_suffixes = any(":" in pattern for pattern in self._owners)
-        self.is_default = not self._renames and self._patterns.all == ["**"]
-
-    def wants(self, name: str) -> bool:
-        return bool(self._patterns.matching(name))
+        self.patterns = Patterns(self._owners)
+        self.is_default = not self._renames and self.patterns.all == ["**"]
 
     def sites(self, found: Sequence[Found]) -> list[Named]:
         """In program order."""
         groups: dict[str, list[int]] = {}
         for i, one in enumerate(found):
-            owners = (name for p in self._patterns.matching(one.name) for name in self._owners[p])
+            owners = (name for p in self.patterns.matching(one.name) for name in self._owners[p])
             for name in dict.fromkeys(owners) if self._renames else [one.name]:
                 groups.setdefault(name, []).append(i)
         if self._split:
@@ -95,8 +103,8 @@ class Request:
         return sorted(named, key=lambda site: site.found)
 
     def unmatched(self, found: Sequence[Found]) -> list[str]:
-        used = {p for name in {one.name for one in found} for p in self._patterns.matching(name)}
-        return [pattern for pattern in self._patterns.all if pattern not in used]
+        used = {p for name in {one.name for one in found} for p in self.patterns.matching(name)}
+        return [pattern for pattern in self.patterns.all if pattern not in used]
 
 
 def _listed(patterns: Any) -> list[str]:
@@ -118,7 +126,7 @@ def _likeness(found: Found) -> Hashable:
     loops = found.route[: max(inside, default=0)]
     # A loop's test and its step are one loop.
     loop = (*loops[:-1], loops[-1].eqn) if loops else ()
-    return found.is_tuple, [(aval.shape, aval.dtype) for aval in found.avals].__repr__(), loop
+    return found.is_tuple, str([(aval.shape, aval.dtype) for aval in found.avals]), loop
 
 
 def _mode(routes: Sequence[tuple[Step, ...]]) -> str:

@@ -26,6 +26,11 @@ ENTANGLED = Flaw(
     "it is under a derivative inside the tapped function, where its value cannot be told from "
     f"its tangents or residuals. {_INSIDE} Or leave the site out.",
 )
+CHECKED = Flaw(
+    "nothing",
+    "it is under `checkify` inside the tapped function, where its value cannot be told from the "
+    "state of the checks. Put `tap` inside, as in `checkify(jh.tap(f))`, or leave the site out.",
+)
 REPLAYED = Flaw(
     "nothing",
     "it holds one jaxpr that is evaluated several times in a row, so it is unclear whether these "
@@ -81,7 +86,9 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             elif transform == "jvp":
                 run.flaw = DIFFERENTIATED
                 derivatives.append((run, id(entry)))
-            elif not skipped and any(r.flaw for r in outer):
+            elif transform == "checkify":
+                run.flaw = CHECKED
+            elif not skipped and any(r.flaw is DIFFERENTIATED for r in outer):
                 forward[id(entry)].append(run)
             running.append((entry, run))
             starts.setdefault(i, []).append(run)

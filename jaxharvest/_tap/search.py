@@ -101,11 +101,13 @@ class Search:
 
     Attributes:
         found: The executions whose names are `wanted`.
-        names: Every name that was met. Those with a suffix are looked for only if `suffixes`.
+        names: Every name that was met.
+        suffixes: Whether to look for names with a colon, and `equations` whether for those of
+            primitives and loops too.
     """
 
-    def __init__(self, wanted: Callable[[str], bool], suffixes: bool) -> None:
-        self.wanted, self.suffixes = functools.cache(wanted), suffixes
+    def __init__(self, wanted: Callable[[str], bool], suffixes: bool, equations: bool) -> None:
+        self.wanted, self.suffixes, self.equations = functools.cache(wanted), suffixes, equations
         self.found: list[Found] = []
         self.ruled: list[Ruled] = []
         self.names: dict[str, None] = {}
@@ -121,7 +123,7 @@ class Search:
         return self.wanted(name)
 
     def enters(self, jaxpr: Jaxpr) -> bool:
-        return self.suffixes or _has_names(jaxpr)
+        return self.equations or _has_names(jaxpr)
 
 
 @_compat.weak_cache(maxsize=None, trace_context_in_key=False)
@@ -255,7 +257,7 @@ class _Walk:
             self._visit_bodies(i, level, bodies)
         elif not has_rule(eqn) and not self.caller:
             self._visit_hidden(i, level)
-        names = [f"{prefix}:{primitive}"] if search.suffixes else []
+        names = [f"{prefix}:{primitive}"] if search.equations else []
         if primitive == "name":
             names.append(level.path.under(str(eqn.params["name"])).text)
         results = [[var] for var in eqn.outvars if is_array(var)] if names else []
@@ -274,7 +276,7 @@ class _Walk:
                 caller = self.caller or (eqn if _compat.is_jax_code(body.jaxpr) else None)
                 ages, demands = self._ages_in(eqn, bodies, body), self._demands_on(i, body)
                 _Walk(search, body.jaxpr, route, ages, demands, caller).run(level)
-            if body.kind == "step" and body.carry and search.suffixes and search.wants(loop):
+            if body.kind == "step" and body.carry and search.equations and search.wants(loop):
                 jaxpr, _ = _compat.parts(body.jaxpr)
                 carry = [atom.aval for atom in jaxpr.outvars[: len(body.carry)]]
                 spot = Spot(len(jaxpr.eqns), carry=len(carry))
@@ -302,7 +304,9 @@ class _Walk:
         """What is inside a primitive with no rule is a site that can only be refused."""
         eqn, search = self.eqns[i], self.search
         for jaxpr in filter(_has_names, _every_body(eqn)):
-            inner = Search(search.wanted, search.suffixes).run(jaxpr, unordered(jaxpr, level.path))
+            inputs = len(_compat.parts(jaxpr)[0].invars)
+            inner = Search(search.wanted, search.suffixes, search.equations)
+            inner.run(jaxpr, Place(tuple(range(inputs)), level.path))
             flaw = Flaw(
                 "nothing",
                 f"it is inside `{eqn.primitive.name}`, which `tap` cannot enter. Tap a scope "
@@ -311,7 +315,3 @@ class _Walk:
             search.names.update(inner.names)
             for name in dict.fromkeys(found.name for found in inner.found):
                 self._add(name, Spot(i), i, flaw)
-
-
-def unordered(jaxpr: Jaxpr, path: Path) -> Place:
-    return Place(tuple(range(len(_compat.parts(jaxpr)[0].invars))), path)

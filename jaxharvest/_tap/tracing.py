@@ -1,5 +1,6 @@
 """Traces a call with whatever arguments it takes, and later runs it from the edited jaxpr."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,49 +26,49 @@ class Traced:
     ages: tuple[Any, ...]
 
     def __init__(self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
+        self._loan = Loan(f, args, kwargs)
+        self._call = lambda xs: f(
+            *xs[: len(args)], **dict(zip(kwargs, xs[len(args) :], strict=True))
+        )
+        # The last positional argument is the likeliest to be data. Keywords are masks and the like.
+        self._values = [*args, *kwargs.values()]
+        self._ranks = [*range(len(args)), *range(-1, -1 - len(kwargs), -1)]
+
         # Arithmetic on NumPy arrays and Python numbers leaves no equation, so they are traced too
         # if `f` allows. Integers are sizes and axes, unless there is nothing else to compute on.
-        self._loan = Loan(f, args, kwargs)
-        arrays, _ = partition((args, kwargs), _is_array)
-        numbers = (float, complex) if arrays or any(type(x) is float for x in args) else (int,)
-        loose = [isinstance(x, np.floating) or type(x) in numbers for x in args]
-        if any(loose) or any(map(is_numpy_array, arrays)):
-            try:
-                self._trace(f, args, kwargs, _is_array, loose)
+        arrays, _ = partition(self._values, _is_array)
+        kinds = [_kind_of_number(x) for x in self._values]
+        traced = "fc" if arrays or {"f", "c"} & set(kinds) else "iu"
+        numbers = [kind is not None and kind in traced for kind in kinds]
+        if any(numbers) or any(map(is_numpy_array, arrays)):
+            with contextlib.suppress(
+                TypeError, ValueError, IndexError, AttributeError, AssertionError
+            ):
+                self._trace(_is_array, numbers)
                 return
-            except (TypeError, ValueError, IndexError, AttributeError, AssertionError):
-                pass
         try:
-            self._trace(f, args, kwargs, is_jax_array, [False] * len(args))
+            self._trace(is_jax_array, [False] * len(kinds))
         except NEEDS_VALUES as error:
             raise _untraceable(error) from error
 
-    def _trace(
-        self,
-        f: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        wanted: Callable[[Any], bool],
-        loose: Sequence[bool],
-    ) -> None:
-        loan = self._loan
+    def _trace(self, wanted: Callable[[Any], bool], numbers: Sequence[bool]) -> None:
+        loan, values = self._loan, self._values
         parts = [
-            partition(x, (lambda _: True) if traced else wanted, loan.holds)
-            for x, traced in zip([*args, *kwargs.values()], [*loose, *[False] * len(kwargs)])  # noqa: B905
+            partition(x, (lambda _: True) if is_number else wanted, loan.holds)
+            for x, is_number in zip(values, numbers, strict=True)
         ]
         self._operands = [leaf for leaves, _ in parts for leaf in leaves]
-        # Parameters come in trees, and by convention before the data.
         self.ages = tuple(
-            (leaves[0] is x, -len(leaves), -_precedence(i, len(args)), j)
-            for i, (x, (leaves, _)) in enumerate(zip([*args, *kwargs.values()], parts, strict=True))
-            for j in range(len(leaves))
+            (not is_number, leaf is x, -len(leaves), rank, i)  # Parameters come in large trees.
+            for x, is_number, rank, (leaves, _) in zip(
+                values, numbers, self._ranks, parts, strict=True
+            )
+            for i, leaf in enumerate(leaves)
         )
 
         def flat(*leaves: Any) -> list[Any]:
             remaining = iter(leaves)
-            values = [rebuild(remaining) for _, rebuild in parts]
-            keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-            result = loan.call(lambda: f(*values[: len(args)], **keywords))
+            result = loan.call(lambda: self._call([rebuild(remaining) for _, rebuild in parts]))
             outs, self._rebuild = partition(result, _is_tracer, loan.holds)
             return outs
 
@@ -88,9 +89,10 @@ class Traced:
         return out
 
 
-def _precedence(position: int, positional: int) -> int:
-    """The last positional argument comes first, and keywords, such as masks, after all those."""
-    return positional - 1 - position if position < positional else position
+def _kind_of_number(x: Any) -> str | None:
+    """NumPy's letter for the dtype of a Python or NumPy scalar."""
+    is_number = type(x) in (int, float, complex) or isinstance(x, np.generic | np.ndarray)
+    return np.asarray(x).dtype.kind if is_number and np.ndim(x) == 0 else None
 
 
 def _is_array(x: Any) -> bool:

@@ -144,3 +144,5 @@ def test_a_diffrax_vector_field(tapped):
     same((out, reaps["decay"].count, reaps["decay"].values[:8]), (starts[4], 8, -stages))
     same(reaps["decay"].steps[:8], [[i, j] for i in range(4) for j in range(2)])
     same(jh.plant(f)({"decay": 2.0}, 1.0), 3)
+    slope, again = jax.jit(jh.call_and_reap(jax.grad(f), capacity=30))(1.0)
+    same((slope, again["decay"].values[:8]), (starts[4], -stages))

@@ -91,6 +91,7 @@ def test_inputs_come_in_order_of_use_and_outputs_in_order_of_production(wrap):
         (lambda p, batch: dense(p, batch["x"]), (PARAMS, {"x": X}), {}),
         (lambda w, x: (w @ x.T).T, (W, X), {}),
         (lambda x, mask: x * mask, (X,), {"mask": B}),
+        (lambda x, gain: gain * x, (X, 0.5), {}),
         (lambda x: (W @ x.T).T + B, (X,), {}),
         (lambda p, x: dense(p, x), (PARAMS, np.asarray(X)), {}),
     ],
@@ -346,8 +347,9 @@ def test_a_nest_around_a_tap_gives_its_sites_a_scope():
     same(jh.reap(f)(1.0), {"a": {"double": 2}, "b": {"double": 4}})
 
 
-@pytest.mark.parametrize("x", [2, 2.0, np.float32(2), np.array([2.0]), np.array([2], np.int64)])
+@pytest.mark.parametrize("x", [2, 2.0, np.float32(2), np.int8(2), np.array(2.0), np.array([2])])
 def test_python_and_numpy_inputs_are_traced(x):
+    same(jh.reap(jh.tap(unrolled, "h/0"))(x=x), {"h/0": np.multiply(x, 2) + 1})
     same(read(unrolled, "h/0/double", x), {"h/0/double": np.multiply(x, 2)})
 
 
@@ -406,3 +408,10 @@ def test_sites_gives_shapes_and_lines_with_a_symbolic_batch():
     assert str(sites["block"].spec.shape) == "(batch, 3)"
     assert sites["block/dense"].source == f"{__file__}:{inspect.getsourcelines(dense)[1] + 1}"
     assert "float32[batch,3]" in str(sites)
+
+
+def test_a_long_tuple_is_wrapped_in_the_table():
+    f = jh.tap(lambda x: loop(lambda xs: [-x for x in xs], [x] * 40, 2), ":scan0")
+    lines = str(jh.sites(f)(X)).splitlines()
+    assert "".join(lines).count("float32[2,2,3]") == 40
+    assert max(map(len, lines)) < 120 + len(__file__)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import compilations, eager, jitted_or_not, loop, normal, operations, refused, same
 from jax import lax
+from jax.experimental import checkify
 
 import jaxharvest as jh
 
@@ -156,6 +157,13 @@ def test_a_scope_in_a_primitive_with_no_rule_is_refused():
     same(jh.reap(jh.tap(f, "solve"))(X), {"solve": X / 2})
     assert "refused" in str(jh.sites(jh.tap(f))(X))
     assert list(jh.reap(jh.tap(scoped("s", jnp.linalg.solve)))(W, X)) == ["s"]
+
+
+def test_checkify_goes_around_the_tap():
+    log = scoped("s", jnp.log)
+    with refused("'s'", "under `checkify`", "checkify(jh.tap(f))"):
+        jh.reap(jh.tap(checkify.checkify(log, checkify.float_checks)))(2.0)
+    same(jh.reap(checkify.checkify(jh.tap(log), checkify.float_checks))(2.0), {"s": np.log(2)})
 
 
 # Derivatives inside the tap
