@@ -23,6 +23,7 @@ from .record import Record
 from .site import describe
 
 P = ParamSpec("P")
+_STYLES = {"site": "text-align: left; white-space: pre", "bytes": "text-align: right"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Sites(dict[str, Site]):
             size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
             first, *others = (line for text in site._shapes for line in textwrap.wrap(text, width))
             path = path if path.isprintable() else repr(path)
-            source = site.source.rpartition(f"site-packages{os.sep}")[2]
+            is_installed = f"{os.sep}site-packages{os.sep}" in site.source  # Its path is long.
+            source = os.path.basename(site.source) if is_installed else site.source
             rows.append((path, site.mode, first, ", ".join(site.axes), size, source))
             rows.extend(("", "", shape, "", "", "") for shape in others)
         return rows
@@ -75,12 +77,12 @@ class Sites(dict[str, Site]):
 
     def _repr_html_(self) -> str:
         titles, *rows = self._rows(width=sys.maxsize)  # A browser wraps text itself.
+        styles = [_STYLES.get(title, "text-align: left") for title in titles]
 
         def line(cell: str, row: tuple[str, ...]) -> str:
-            aligns = ("right" if title == "bytes" else "left" for title in titles)
             cells = (
-                f'<{cell} style="text-align: {align}">{html.escape(text)}</{cell}>'
-                for text, align in zip(row, aligns, strict=True)
+                f'<{cell} style="{style}">{html.escape(text)}</{cell}>'
+                for text, style in zip(row, styles, strict=True)
             )
             return f"<tr>{''.join(cells)}</tr>"
 
