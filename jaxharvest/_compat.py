@@ -169,6 +169,25 @@ def is_transposed(eqn: Any) -> bool:
     return ("transpose",) in stack and any(e == ("transpose",) and not is_scope(e) for e in stack)
 
 
+def push_for_scope(entry: Any) -> None:
+    """Adds an entry, with a `name` and a `wrap`, to the name stack until the running scope ends."""
+    stack = source_info.current_name_stack().stack
+    source_info.set_name_stack(source_info.NameStack((*stack, entry))).__enter__()
+
+
+def innermost_scope() -> str:
+    """The name of the last entry of the name stack, if that is a scope."""
+    stack = source_info.current_name_stack().stack
+    return stack[-1].name if stack and is_scope(stack[-1]) else ""
+
+
+def variable_of(x: Any) -> Any:
+    """The variable that stands for a value in the jaxpr that is being traced, if any does."""
+    while isinstance(x, core.Tracer) and not isinstance(x, pe.DynamicJaxprTracer):
+        x = x.val if isinstance(x, batching.BatchTracer) else getattr(x, "primal", None)
+    return x.val if isinstance(x, core.Tracer) and isinstance(x.val, core.Var) else None
+
+
 def current_scopes() -> list[str]:
     return [entry.name for entry in source_info.current_name_stack().stack if is_scope(entry)]
 

@@ -35,7 +35,7 @@ def partition(
             return next
         if opaque(node):
             return None
-        children, build = _one_level(node)
+        children, build = one_level(node)
         builders = [builder(child) for child in children]
         if not any(builders):
             return None
@@ -47,10 +47,20 @@ def partition(
     return leaves, lambda others: root(iter(others)) if root else kept
 
 
-def _one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """A node's children, and how to make its like from others. A leaf has none."""
     if type(node) is dict:
         keys = list(node)
         return list(node.values()), lambda values: dict(zip(keys, values, strict=True))
     children, tree = jax.tree.flatten(node, lambda x: x is not node)
-    is_leaf = bool(children) and children[0] is node
-    return [] if is_leaf else children, functools.partial(jax.tree.unflatten, tree)
+    if not children or children[0] is not node:
+        return children, functools.partial(jax.tree.unflatten, tree)
+    return list(node) if isinstance(node, list) else [], type(node)  # Keras subclasses `list`.
+
+
+def pairs_of_containers(copy: Any, original: Any) -> Iterator[tuple[Any, Any]]:
+    """The dicts and lists that `partition` has rebuilt, each with its original."""
+    if copy is not original and isinstance(copy, dict | list | tuple):
+        yield copy, original
+        for pair in zip(one_level(copy)[0], one_level(original)[0], strict=True):
+            yield from pairs_of_containers(*pair)

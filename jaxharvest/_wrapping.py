@@ -8,6 +8,8 @@ from ._errors import UsageError, closest
 
 
 def checked_function(f: Any, taker: str) -> Any:
+    if not callable(f) and callable(getattr(f, "apply", None)):
+        raise UsageError(f"`{taker}` takes a function. Write `{taker}(model.apply)`.")
     if not callable(f):
         raise UsageError(
             f"`{taker}` takes a function, but got {f!r:.60}. Write `{taker}(f)(x)`, "

@@ -1,13 +1,14 @@
 """Haiku. It names its layers, and its pure functions need nothing."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import haiku as hk
 
+from .layers import call_layer
 from .loans import unchanged
-from .registry import Framework, Update
+from .registry import Framework, Terms
 
 
 def _state() -> Any:
@@ -17,15 +18,20 @@ def _state() -> Any:
         return None
 
 
+def _intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    if context.method_name == "__init__":
+        return method(*args, **kwargs)
+    return call_layer(context.module.module_name.rpartition("/")[2], method, args, kwargs)
+
+
 class _Haiku(Framework):
-    def borrow(
-        self, holders: Sequence[Any], outside: Any, updates: list[Update]
-    ) -> contextlib.AbstractContextManager[Any]:
-        return unchanged(
-            _state,
-            "it is traced inside `hk.transform`, and makes parameters, sets state or draws keys",
-            "Harvest Haiku's pure function: `jh.reap(jh.tap(model.apply))(params, key, x)`.",
-        )
+    cure = "Harvest Haiku's pure function: `jh.reap(jh.tap(model.apply))(params, key, x)`."
+
+    @contextlib.contextmanager
+    def borrow(self, terms: Terms) -> Iterator[None]:
+        cause = "it is traced inside `hk.transform`, and makes parameters, sets state or draws keys"
+        with unchanged(_state, cause, self.cure), hk.intercept_methods(_intercept):
+            yield
 
 
 ADAPTER = _Haiku()

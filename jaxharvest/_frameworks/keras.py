@@ -8,17 +8,20 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.variables import Variable
 
 from .. import _compat
+from .._errors import UnsupportedError, caller
+from .layers import call_layer
 from .loans import guarded, refusal, trace_state
-from .registry import Framework, Update, Wrapper
+from .registry import Framework, Terms, Update, Wrapper, folders
 
 _CURE = (
     "Harvest `model.stateless_call` in the place of `model`, and assign the variables that it "
@@ -34,6 +37,7 @@ class _Journal:
 
     trace: Any
     scope: Any
+    watch: Callable[[Any], None]
     before: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     losses: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
 
@@ -74,6 +78,35 @@ def _create(create: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any
         return create(variable, *args, **kwargs)
 
 
+def _call(call: Callable[..., Any], operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not guarded.get() or not isinstance(operation, keras.layers.Layer):
+        return call(operation, *args, **kwargs)
+    if journal := _journal.get():
+        journal.watch(vars(operation))
+    return call_layer(operation.name, functools.partial(call, operation), args, kwargs)
+
+
+def _drive(drive: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`predict` and the like empty the model's variables while they run, and if they fail."""
+    if _journal.get():
+        raise UnsupportedError(
+            f"Keras's `{drive.__name__}` loops over batches in Python, so it cannot be traced. Tap "
+            f"the model itself, as in `jh.reap(jh.tap(model))(x)`. (Called at {caller(folders())}.)"
+        )
+    if not guarded.get():
+        return drive(model, *args, **kwargs)
+    owners = filter(None, (model, getattr(model, "optimizer", None), *model.metrics))
+    before = [(variable, variable._value) for owner in owners for variable in owner.variables]
+    try:
+        return drive(model, *args, **kwargs)
+    except BaseException:
+        model.jax_state_sync()  # From the last step that ended, if any did.
+        for variable, value in before:
+            if variable._value is None:
+                variable._value = value
+        raise
+
+
 def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(lambda *a, **kw: hook(original, *a, **kw)))
@@ -86,10 +119,22 @@ class _Keras(Framework):
             _hook(Variable, "__init__", _create)
             _hook(Variable, "_deferred_initialize", _create)
             _hook(keras.layers.Layer, "add_loss", _add_loss)
+            _hook(keras.Operation, "__call__", _call)
+            for name in ("fit", "evaluate", "predict"):
+                _hook(keras.Model, name, _drive)
+
+    def mask_of(self, array: Any) -> Any:
+        return get_keras_mask(array)
+
+    def set_mask(self, array: Any, mask: Any) -> None:
+        set_keras_mask(array, mask)
 
     @contextlib.contextmanager
-    def borrow(self, holders: Sequence[Any], outside: Any, updates: list[Update]) -> Iterator[None]:
-        journal = _Journal(trace_state(), get_stateless_scope())
+    def borrow(self, terms: Terms) -> Iterator[None]:
+        journal, updates = (
+            _Journal(trace_state(), get_stateless_scope(), terms.watch),
+            terms.updates,
+        )
         token = _journal.set(journal)
         try:
             yield

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from .. import _compat
 from .._errors import UnsupportedError, caller
+from .containers import Containers
 from .reach import reachable
-from .registry import Framework, Update, Wrapper, folders, frameworks, tolerating
+from .registry import Framework, Terms, Update, Wrapper, folders, frameworks, tolerating
 
 guarded = contextvars.ContextVar("guarded", default=False)
 
@@ -66,7 +67,7 @@ def watched(f: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not _compat.is_transforming(sys._getframe(1)):
             return f(*args, **kwargs)
-        checks = [framework.watch((args, kwargs)) for framework in frameworks()]
+        checks = [framework.check_returned((args, kwargs)) for framework in frameworks()]
         result = f(*args, **kwargs)
         for check in checks:
             check(result)
@@ -78,24 +79,37 @@ def watched(f: Callable[..., Any]) -> Callable[..., Any]:
 class Loan:
     """The models that a call can reach from its function and arguments. Made outside the trace."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, f: Any, args: Any, kwargs: Any) -> None:
         kinds = tuple(kind for framework in frameworks() for kind in framework.holders)
-        reached = reachable(roots, kinds, functions=True) if kinds else ()
+        reached = reachable((f, args, kwargs), kinds, functions=True) if kinds else ()
         self._holders = {id(node): node for node in reached if issubclass(type(node), kinds)}
-        self._outside = trace_state()
+        self._arguments, self._outside = (*args, *kwargs.values()), trace_state()
+        self._restored: set[int] = set()
         self._appliers: list[Callable[[Any], Any]] = []
 
     def holds(self, node: Any) -> bool:
-        return id(node) in self._holders
+        """Whether it is updated in place, and so must not be rebuilt."""
+        return id(node) in self._holders or id(node) in self._restored
 
-    def call(self, f: Callable[[], Any]) -> tuple[Any, list[Any]]:
-        """Returns the result and the updates, inside the trace. The models stay as they were."""
+    def call(
+        self, f: Callable[[], Any], copies: Iterable[tuple[Any, Any]] = ()
+    ) -> tuple[Any, list[Any]]:
+        """Returns the result and the updates, inside the trace. The models stay as they were.
+
+        `copies` are the containers that `f` gets in the place of others, each with its original.
+        """
         updates: list[Update] = []
-        with guarding(), contextlib.ExitStack() as stack:
+        containers = Containers()
+        for copy, original in copies:
+            containers.watch(copy, original)
+        containers.watch(self._arguments)
+        with guarding(), containers.collecting(updates), contextlib.ExitStack() as stack:
             for framework in frameworks():
                 own = [x for x in self._holders.values() if issubclass(type(x), framework.holders)]
-                stack.enter_context(framework.borrow(own, self._outside, updates))
+                terms = Terms(own, self._outside, updates, containers.watch)
+                stack.enter_context(framework.borrow(terms))
             out = f()
+        self._restored = containers.restored
         self._appliers = [update.apply for update in updates]
         return out, [update.value for update in updates]
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 from ninjax import ninjax
 
 from .loans import unchanged
-from .registry import Framework, Update, Wrapper
+from .registry import Framework, Terms, Wrapper
 
 
 def _state() -> Any:
@@ -21,9 +20,7 @@ class _Ninjax(Framework):
         """Its `scan`, `cond` and `grad` first run their function to see which state it touches."""
         ninjax._prerun = rehearsed(ninjax._prerun)
 
-    def borrow(
-        self, holders: Sequence[Any], outside: Any, updates: list[Update]
-    ) -> contextlib.AbstractContextManager[Any]:
+    def borrow(self, terms: Terms) -> contextlib.AbstractContextManager[Any]:
         return unchanged(
             _state,
             "it is traced inside `nj.pure`, and creates or writes state, or draws a seed",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.errors
@@ -12,7 +12,7 @@ from flax import nnx
 
 from .._trees import is_jax_array, partition
 from .loans import refusal
-from .registry import Framework, Update
+from .registry import Framework, Terms, Update
 from .scoping import Member, original_class, scoped_class
 
 _STATE = "_pytree__state"
@@ -30,7 +30,8 @@ class _NNX(Framework):
     )
 
     @contextlib.contextmanager
-    def borrow(self, holders: Sequence[Any], outside: Any, updates: list[Update]) -> Iterator[None]:
+    def borrow(self, terms: Terms) -> Iterator[None]:
+        holders, outside, updates, watch = terms
         # What belongs to an outer trace, or is lent to another thread, stays read-only.
         with _lending:
             owned = [node for node in holders if _stamped(node)._trace_state.jax_trace == outside]
@@ -38,6 +39,7 @@ class _NNX(Framework):
             before = [_contents(node) for node in owned]
             for stamped, stamp in stamps:
                 object.__setattr__(stamped, "_trace_state", type(stamp)())
+        watch(tuple(value for contents in before for value in contents.values()))
         try:
             yield
             for node, old in zip(owned, before, strict=True):
@@ -64,7 +66,7 @@ class _NNX(Framework):
             if own.get_raw_value() is not old:
                 variable.set_raw_value(own.get_raw_value())
 
-    def watch(self, args: Any) -> Callable[[Any], None]:
+    def check_returned(self, args: Any) -> Callable[[Any], None]:
         before = [(variable, variable.get_raw_value()) for variable in _variables(args)]
 
         def check(result: Any) -> None:

@@ -11,13 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._trees import one_level
+
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.
 _LIBRARIES = {"jax", "jaxlib", "jaxharvest", "flax", "keras", "numpy", *sys.stdlib_module_names}
 
 
 def reachable(root: Any, also: tuple[type, ...] = (), functions: bool = False) -> Iterator[Any]:
-    """Each object once. It looks into libraries' objects only if they are callable or `also`."""
+    """Each object once. Of libraries' objects it opens only pytrees, callables and `also`."""
     seen, pending = {id(root): root}, [root]
     while pending:
         yield (node := pending.pop())
@@ -39,8 +41,8 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
         return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
     wraps = functions and callable(node) and not _is_from(type(node), {"keras"})
     if wraps or isinstance(node, (types.SimpleNamespace, *also)) or not _is_from(type(node)):
-        return list(getattr(node, "__dict__", {}).values())
-    return ()
+        return [*getattr(node, "__dict__", {}).values(), *one_level(node)[0]]
+    return one_level(node)[0]
 
 
 def _parts_of_function(f: Any) -> Iterator[Any]:

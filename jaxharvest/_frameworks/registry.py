@@ -29,6 +29,21 @@ class Update(NamedTuple):
     value: Any
 
 
+class Terms(NamedTuple):
+    """What an adapter is given for one trace.
+
+    Attributes:
+        holders: Those of its mutable objects that the call can reach.
+        outside: The state of the trace around the new one.
+        watch: Has writes to a dict or a list, and to those in it, become updates.
+    """
+
+    holders: Sequence[Any]
+    outside: Any
+    updates: list[Update]
+    watch: Callable[[Any], None]
+
+
 class Framework:
     """The defaults are those of a library without state.
 
@@ -46,20 +61,21 @@ class Framework:
     def install(self, rehearsed: Wrapper) -> None:
         """Runs once. `rehearsed(f)` is `f` without sites, for a run whose result is discarded."""
 
-    def borrow(
-        self, holders: Sequence[Any], outside: Any, updates: list[Update]
-    ) -> contextlib.AbstractContextManager[Any]:
-        """Lets code in a new trace update models, then undoes that and lists it in `updates`.
-
-        `outside` is the state of the trace around the new one.
-        """
+    def borrow(self, terms: Terms) -> contextlib.AbstractContextManager[Any]:
+        """Lets code in a new trace update models, then undoes that and lists the updates."""
         return contextlib.nullcontext()
 
     def sharing_updates(self, original: Any, copy: Any) -> contextlib.AbstractContextManager[Any]:
         """Passes updates on from a pytree that JAX has rebuilt to the one that it was given."""
         return contextlib.nullcontext()
 
-    def watch(self, args: Any) -> Callable[[Any], None]:
+    def mask_of(self, array: Any) -> Any:
+        return None
+
+    def set_mask(self, array: Any, mask: Any) -> None:
+        pass
+
+    def check_returned(self, args: Any) -> Callable[[Any], None]:
         """Returns a check that a call's result holds every update to the models in `args`."""
         return lambda result: None
 

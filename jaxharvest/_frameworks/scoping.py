@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from .. import _compat
+from .layers import call_layer
 from .registry import frameworks
 
 T = TypeVar("T")
@@ -139,6 +140,6 @@ def _scoped(method: Any, member: Member) -> Callable[..., Any]:
         scope = _Scope(member.path.removeprefix(f"{outer}/"))  # What a profiler shows.
         scope.member = member
         with jax.named_scope(scope):
-            return method.__get__(self, type(self))(*args, **kwargs)
+            return call_layer(scope, method.__get__(self, type(self)), args, kwargs)
 
     return scoped

@@ -16,6 +16,7 @@ from jax.interpreters import ad
 
 from .._compat import Aval, Params
 from .._errors import UsageError
+from .._frameworks.layers import mask_of, with_mask
 from .._frameworks.loans import Loan, sharing_updates, watched
 from .._interpreter.derivatives import filled, is_inexact
 from .._interpreter.frame import Context, Frame
@@ -76,7 +77,8 @@ def reap_grads(
         loan, originals = Loan(f, args, kwargs), [args[i] for i in positions]
 
         def call(moving: Sequence[Any]) -> Any:
-            given = dict(zip(positions, moving, strict=True))
+            masked = map(with_mask, moving, map(mask_of, originals))
+            given = dict(zip(positions, masked, strict=True))
             with sharing_updates(originals, moving):
                 return f(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
 
@@ -106,11 +108,13 @@ def _positions(numbers: Sequence[int], args: Sequence[Any]) -> list[int]:
     if len(set(positions)) < len(positions):
         raise UsageError(f"`argnums` names an argument twice: {numbers}.")
     for i in positions:
-        for leaf in jax.tree.leaves(args[i]):
+        for path, leaf in jax.tree.leaves_with_path(args[i]):
             if not jax.extend.core.valid_jaxtype(leaf) or not is_inexact(leaf):
                 raise UsageError(
                     f"Argument {i} is in `argnums`, so it must hold only floats, but it holds "
-                    f"{leaf!r:.60}."
+                    f"{leaf!r:.60}{' at ' * bool(path)}{jax.tree_util.keystr(path)}. Pass the "
+                    "floats as an argument of their own: `nnx.split(model, nnx.Param, ...)` and "
+                    "`eqx.partition(model, eqx.is_inexact_array)` take them out of a model."
                 )
     return positions
 

@@ -117,13 +117,17 @@ class Matcher:
         if len(route) > 1 and pattern in sources:
             return "Nested dicts follow only `nest` scopes: use that path as one key."
         near = ", ".join(f"{path!r} ({sources[path]})" for path in closest(pattern, sources))
-        return f"The closest names are {near}." if near else self._no_sites()
+        hint = " `tap` makes a name with a colon only if its `scopes` ask for it." * (
+            ":" in pattern
+        )
+        return f"The closest names are {near}.{hint}" if near else self._no_sites()
 
     def _no_sites(self) -> str:
         return (
             f"No site has the tag {self._options.tag!r}. Check the `tag` of your sows. Code holds "
             "no sites if it was compiled or exported ahead of time, runs in another thread, or was "
-            "traced earlier outside `jh.sowing`."
+            "traced earlier outside `jh.sowing`. A model without sows needs `jh.tap` inside the "
+            "harvest: `jh.reap(jh.tap(model))`."
         )
 
 

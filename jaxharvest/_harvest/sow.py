@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._errors import UsageError, caller, closest
+from .._frameworks.layers import mask_of, with_mask
 from .._interpreter.trace import handled
 from .._wrapping import checked_function
 from . import hooks
@@ -103,6 +104,9 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
         return value
     outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
+    outs = [
+        x if x is old else with_mask(x, mask_of(old)) for x, old in zip(outs, leaves, strict=True)
+    ]
     return _ordered_like(value, jax.tree.unflatten(tree, outs))
 
 

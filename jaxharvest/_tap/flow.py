@@ -101,6 +101,10 @@ class Flow:
             self._values[key] = Value(CONSTANT, -len(self._values)) if is_array(atom) else None
         return self._values[key]
 
+    def values(self, variables: Sequence[Any]) -> set[Value]:
+        """Those of the variables that belong to this jaxpr."""
+        return set(filter(None, map(self._values.get, variables)))
+
     def demand(self, value: Value | None, start: int) -> Demand:
         """What the equations from `start` on need a value for."""
         if self._last_read.get(value, -1) < start:

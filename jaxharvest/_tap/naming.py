@@ -160,9 +160,10 @@ def why_unmatched(pattern: str, names: Iterable[str]) -> str:
     start = f"{pattern!r} in the `scopes` of `tap` matches no scope."
     if not candidates:
         return (
-            f"{start} The function has none: pass an NNX or Equinox model through "
-            "`jh.add_scopes`, mark code with `jax.named_scope`, or tap a primitive or a loop, "
-            "such as ':dot_general' or ':while0'."
+            f"{start} The function has none that computes on JAX arrays. An NNX or Equinox model "
+            "gets scopes for its submodules from `jh.add_scopes`, and other code from "
+            "`jax.named_scope`. Or tap a primitive or a loop, such as ':dot_general' or ':while0'. "
+            "For a symbolic input, pass a `jax.ShapeDtypeStruct` to `jh.sites`."
         )
     # A name that fits but for its outer scopes or its ending is likelier than one spelt alike.
     scope, colon, suffix = pattern.lower().partition(":")

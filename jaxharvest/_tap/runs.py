@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import _compat
 from .._compat import Jaxpr
+from .._frameworks.layers import LayerCall
 from .._harvest.hooks import REHEARSAL
 from .._harvest.site import Flaw
 
@@ -47,6 +48,7 @@ class Run:
         skipped: Whether it holds no sites: it is a backward pass, or a framework's rehearsal.
         flaw: That of all the sites in it.
         own_flaw: That of the scope's own inputs and outputs.
+        layer: The call that the scope was opened for, if a framework has said.
     """
 
     start: int
@@ -55,6 +57,7 @@ class Run:
     skipped: bool = False
     flaw: Flaw | None = None
     own_flaw: Flaw | None = None
+    layer: LayerCall | None = None
 
 
 @_compat.weak_cache(maxsize=None, trace_context_in_key=False)
@@ -81,7 +84,9 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             outer = [run for _, run in running]
             skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in outer)
             run = Run(i, i, None if transform else entry.name, skipped)
-            if transform == "jvp" and skipped:
+            if isinstance(entry, LayerCall) and outer:
+                outer[-1].layer = entry
+            elif transform == "jvp" and skipped:
                 transposed.add(id(entry))
             elif transform == "jvp":
                 run.flaw = DIFFERENTIATED

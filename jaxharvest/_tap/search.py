@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -217,7 +216,11 @@ class _Walk:
         values = [value for value in read if value.eqn < run.start]
         names = [(f"in{i}", value) for i, value in enumerate(values)]
         if floats := [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]:
-            names.insert(0, ("in", max(floats, key=self._age)))
+            # What a layer is passed by position comes before its keywords, and its weights.
+            layer = run.layer
+            passed = [*map(self.flow.values, (layer.arguments, layer.keywords))] if layer else []
+            activation = max(floats, key=lambda v: ([v in own for own in passed], self._age(v)))
+            names.insert(0, ("in", activation))
         for suffix, value in names:
             if self.search.wants(name := f"{path.text}:{suffix}"):
                 spot = _spot(run.start, [outside[value]], until=run.end)
@@ -234,14 +237,24 @@ class _Walk:
             return
         flaw = _worst(level.flaw, run.own_flaw)
         least = Demand.FORWARD if level.flaw else Demand.BACKWARD
-        last_first = (value for value in reversed(made) if self._demand(value, run.end) >= least)
-        leaving = [*itertools.islice(last_first, None if search.suffixes else 1)][::-1]
-        if not leaving and level.flaw:  # A loss that `grad` discards, unless it is a residual too.
-            leaving = [value for value in made if not self._demand(value, 0)]
-            flaw = flaw if len(leaving) == 1 else _worst(ENTANGLED, flaw)
-        leaving = leaving or made[-1:]
-        numbered = [(f"{name}:out{i}", value) for i, value in enumerate(leaving)]
-        for site, value in [*(numbered if search.suffixes else ()), (name, leaving[-1])]:
+
+        def leaves(value: Value) -> bool:
+            return self._demand(value, run.end) >= least
+
+        # A layer's statistics, losses and masks may leave after its result.
+        returned = self.flow.values(run.layer.results) if run.layer else set()
+        own = sorted(value for value in returned if value.eqn >= run.start)
+        last_first = filter(leaves, [*reversed(own), *reversed(made)])
+        leaving = [*filter(leaves, made)] if search.suffixes else []
+        if (output := next(last_first, None)) is None:
+            unused = [value for value in made if not self._demand(value, 0)]
+            if level.flaw and not own and len(unused) != 1:  # What `grad` drops may be a residual.
+                flaw = _worst(ENTANGLED, flaw)
+            leaving = [output := (own or (level.flaw and unused) or made)[-1]]
+        sites = [(f"{name}:out{i}", value) for i, value in enumerate(leaving) if search.suffixes]
+        if own or not returned:  # Otherwise the layer returns its input.
+            sites.append((name, output))
+        for site, value in sites:
             if search.wants(site):
                 atoms = [var for i, var in self.flow.results[value] if i < run.end]
                 self._add(site, _spot(run.end, [atoms]), value.eqn, flaw)

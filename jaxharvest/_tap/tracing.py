@@ -1,6 +1,7 @@
 """Traces a call with whatever arguments it takes, and later runs it from the edited jaxpr."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,12 @@ import numpy as np
 from .. import _compat
 from .._compat import Jaxpr
 from .._errors import NEEDS_VALUES, UnsupportedError, caller
+from .._frameworks.layers import mask_of, with_mask
 from .._frameworks.loans import Loan
 from .._frameworks.reach import reachable
-from .._trees import is_jax_array, is_numpy_array, partition
+from .._harvest.site import can_hold
+from .._interpreter.frame import as_jax_array
+from .._trees import is_jax_array, is_numpy_array, pairs_of_containers, partition
 
 
 class Traced:
@@ -67,18 +71,21 @@ class Traced:
         )
 
         def flat(*leaves: Any) -> list[Any]:
-            remaining = iter(leaves)
-            result = loan.call(lambda: self._call([rebuild(remaining) for _, rebuild in parts]))
+            remaining = map(with_mask, leaves, map(mask_of, self._operands))
+            copies = [rebuild(remaining) for _, rebuild in parts]
+            pairs = itertools.chain(*map(pairs_of_containers, copies, values))
+            result = loan.call(lambda: self._call(copies), pairs)
             outs, self._rebuild = partition(result, _is_tracer, loan.holds)
-            return outs
+            masks, self._rebuild_masks = partition([*map(mask_of, outs)], _is_tracer)
+            return [*masks, *outs]
 
         with _compat.keeping_scopes(True):
             self.jaxpr = _compat.trace(flat, [jax.typeof(x) for x in self._operands])
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
-        outs = _compat.evaluate(jaxpr, *self._operands)
-        out, updates = self._rebuild(x if is_jax_array(x) else jax.numpy.asarray(x) for x in outs)
+        outs = map(as_jax_array, _compat.evaluate(jaxpr, *self._operands))
+        out, updates = self._rebuild([with_mask(next(outs), m) for m in self._rebuild_masks(outs)])
         self._loan.repay(updates)
         if any(_is_tracer(x) and not _compat.is_alive(x) for x in reachable(out)):
             raise UnsupportedError(
@@ -92,11 +99,21 @@ class Traced:
 def _kind_of_number(x: Any) -> str | None:
     """NumPy's letter for the dtype of a Python or NumPy scalar."""
     is_number = type(x) in (int, float, complex) or isinstance(x, np.generic | np.ndarray)
-    return np.asarray(x).dtype.kind if is_number and np.ndim(x) == 0 else None
+    return np.asarray(x).dtype.kind if is_number and np.ndim(x) == 0 and _fits(x) else None
+
+
+def _fits(x: Any) -> bool:
+    """Whether JAX's dtype keeps its integers, and the units of a float such as a timestamp."""
+    dtype = np.asarray(x).dtype
+    if dtype.kind not in "iuf" or (narrow := jax.dtypes.canonicalize_dtype(dtype)) == dtype:
+        return True
+    if dtype.kind in "iu":
+        return can_hold(narrow, x)
+    return np.ndim(x) > 0 or abs(x) < 2 ** (np.finfo(narrow).nmant + 1)
 
 
 def _is_array(x: Any) -> bool:
-    return is_jax_array(x) or is_numpy_array(x)
+    return is_jax_array(x) or (is_numpy_array(x) and _fits(x))
 
 
 def _is_tracer(x: Any) -> bool:

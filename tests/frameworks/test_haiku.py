@@ -61,3 +61,14 @@ def test_a_tap_inside_the_transform_works_or_is_refused():
         tapped(linear).init(KEY, X)
     with refused("inside `hk.transform`"):
         tapped(noisy).apply(*hk.transform_with_state(noisy).init(KEY, X), KEY, X)
+
+
+def test_a_layers_site_is_its_result_and_not_later_state():
+    class Tracking(hk.Module):
+        def __call__(self, x):
+            y = 2 * x
+            hk.set_state("mean", y.mean())
+            return y
+
+    model = hk.transform_with_state(lambda x: Tracking()(x))
+    same(jh.reap(jh.tap(model.apply))(*model.init(KEY, X), None, X), {"tracking": 2 * X})

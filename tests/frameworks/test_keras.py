@@ -191,3 +191,60 @@ def test_outside_a_harvest_keras_is_as_it_was():
     variable = keras.Variable(np.zeros(2, "float32"))
     jax.make_jaxpr(variable.assign)(np.ones(2, "float32"))
     assert not holds_no_tracer(variable.value)
+
+
+def test_masks_survive_sites_and_taps():
+    embed, pool = layers.Embedding(3, 1, mask_zero=True), layers.GlobalAveragePooling1D(name="pool")
+    embed.build()
+    embed.set_weights([np.array([[100.0], [1], [3]])])
+    ids, ones = np.array([[1, 2, 0, 0]]), jnp.ones((1, 4, 1))
+
+    def f(ids):
+        return pool(jh.sow(embed(ids), "h")).sum()
+
+    loss, _, grads = jh.reap_grads(f)(ids)
+    same((loss, grads["h"].ravel()), (2, [0.5, 0.5, 0, 0]))
+    for wrap in (jax.jit, jh.tap, lambda f: f):
+        same(jh.plant(wrap(f))({"h": jh.at[0, 0].add(2.0)}, ids), 3)
+    same((jh.plant(f)({"h": ones}, ids), pool(ones.at[0, 0].set(5))), (1, [[2]]))
+    assert getattr(ones, "_keras_mask", None) is None
+    same(jh.call_and_reap(lambda ids: pool(jh.tap(embed)(ids)))(ids)[0], [[2]])
+    same(jh.reap(jh.tap(pool))(embed(ids)), {"pool": [[2]]})
+    same(jh.reap_grads(lambda h: jh.sow(pool(h), "y").sum(), argnums=0)(embed(ids))[0], 2)
+
+
+def test_a_layers_site_is_its_result_and_not_its_loss_or_mask():
+    dense = layers.Dense(2, activity_regularizer="l2", name="dense")
+    parts = [layers.Masking(name="mask"), dense, layers.ActivityRegularization(1.0, name="only")]
+    model = keras.Sequential([*parts, layers.GlobalAveragePooling1D(name="pool")], name="net")
+    x = X.at[1].set(0)[None]
+    reaps = jh.reap(jh.tap(lambda x: model(x) + sum(model.losses), "net/*"))(x)
+    same(reaps, {"net/mask": x, "net/dense": dense(x), "net/pool": model(x)})
+    same(jh.plant(jh.tap(model))({"net/dense": 1.0}, x), [[1, 1]])
+
+
+def test_attributes_that_a_layer_sets_are_kept():
+    class Keeping(layers.Layer):
+        def call(self, x):
+            self.last = jh.sow(2 * x, "y")
+            self.history = [*getattr(self, "history", []), x.sum()]
+            return x + 1
+
+    layer = Keeping()
+    jh.reap(jh.tap(layer))(X)
+    jh.sites(jh.tap(layer))(3 * X)
+    same(layer.last, 2 * X)
+    jh.reap_grads(lambda x: layer(x).sum())(-X)
+    same((layer.last, tuple(layer.history)), (-2 * X, (X.sum(), -X.sum())))
+
+
+def test_predict_keeps_the_weights_when_it_is_refused():
+    model = noisy()
+    expected, x = model(X), np.asarray(X)
+    with refused("`predict`", "jh.tap(model)", __file__):
+        jh.reap(jh.tap(model.predict))(x, verbose=0)
+    with refused("'sown'", "runs again"):
+        jh.reap(model.predict)(x, batch_size=2, verbose=0)
+    with refused("'sown'", "has shape"):
+        jh.plant(model.predict)({"sown": np.ones(7)}, x, verbose=0)
+    same(model(X), expected)

@@ -133,3 +133,21 @@ def test_a_bound_module_is_read_unless_it_would_be_left_with_tracers():
         jh.reap(jh.tap(model.bind(variables, mutable=True)))(X)
     bound = MLP().bind(MLP().init(KEY, X))
     same(jh.reap(jh.tap(bound, "MLP"))(X), {"MLP": bound(X)})
+
+
+def test_a_layers_input_is_not_its_mask_or_weight_and_its_output_not_what_it_sows():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            normed, mask = nn.LayerNorm(name="norm")(x), nn.make_causal_mask(x[..., 0])
+            y = nn.MultiHeadAttention(1, name="attention")(normed, mask=mask)
+            self.sow("intermediates", "size", y.mean())
+            return y
+
+    def f(variables, x):
+        variables = jax.tree.map(lambda w: w.astype(jnp.bfloat16), variables)
+        return Block().apply(variables, x, mutable="intermediates")
+
+    (y, _), reaps = jh.call_and_reap(jh.tap(f, ["**", "**:in"]))(Block().init(KEY, X), X)
+    same((reaps["Block"], reaps["Block/norm:in"]), (y, X))
+    same(reaps["Block/attention:in"], reaps["Block/norm"])

@@ -6,6 +6,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from helpers import compilations, refused, same
@@ -309,3 +310,43 @@ def test_a_module_that_is_no_pytree_stays_none():
 
 def test_a_method_takes_scopes_too():
     assert "norm" in jh.sites(jh.tap(jh.add_scopes(Noisy().loss)))(X)
+
+
+def test_a_layers_site_is_its_result_and_plain_containers_are_kept():
+    class Tracking(nnx.Module):
+        def __init__(self):
+            self.mean, self.log, self.last = nnx.BatchStat(jnp.zeros(())), [], {}
+
+        def __call__(self, x):
+            self.last["y"] = y = 2 * x
+            self.mean[...] = y.mean()
+            self.log.append(self.mean[...])
+            return y
+
+    model = jh.add_scopes(nnx.Sequential(Tracking()))
+    jh.sites(jh.tap(model))(X)
+    same(jh.reap(jh.tap(model))(X), {"layers/0": 2 * X})
+    jh.reap_grads(lambda x: jh.sow(model(x), "y").sum())(-X)
+    (layer,) = model.layers
+    same((layer.last, tuple(layer.log)), ({"y": -2 * X}, (2 * X.mean(), -2 * X.mean())))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit])
+def test_an_optimisers_state_is_kept(wrap):
+    def step(model, optimiser):
+        optimiser.update(model, nnx.grad(lambda model: model.loss(X))(model))
+
+    ours, theirs = (
+        (model, nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param))
+        for model in (jh.add_scopes(Noisy()), Noisy())
+    )
+    for _ in range(2):
+        expected = theirs[0].linear(X)
+        step(*theirs)
+        same(wrap(jh.reap(jh.tap(step, "linear")))(*ours)["linear"], expected, 1e-5)
+    same(arrays(ours), arrays(theirs), 1e-5)
+
+
+def test_a_model_with_keys_in_argnums_is_refused_with_the_leaf_and_the_cure():
+    with refused("only floats", ".drop.rngs.count", "nnx.split(model, nnx.Param, ...)"):
+        jh.reap_grads(lambda model: model.loss(X), argnums=0)(Noisy())

@@ -415,3 +415,35 @@ def test_a_long_tuple_is_wrapped_in_the_table():
     lines = str(jh.sites(f)(X)).splitlines()
     assert "".join(lines).count("float32[2,2,3]") == 40
     assert max(map(len, lines)) < 120 + len(__file__)
+
+
+def test_numbers_that_jax_would_narrow_stay_as_they_are():
+    def f(x, time, index):
+        return double(x[index % 3] * (time - 1.7e9))
+
+    same(read(f, "**", B, 1.7e9 + 5, np.array([2**32 + 1])), {"double": 10 * B[2:]})
+
+
+def test_writes_to_the_arguments_are_kept():
+    def f(cache, found, x):
+        cache["layers"][0]["n"] = double(cache["layers"][0]["n"] + x)
+        cache["layers"].append("text")
+        found.append(x + cache.pop("once"))
+        return cache, found
+
+    first, found = {"n": jnp.array(1.0)}, []
+    cache = {"layers": [first], "once": jnp.array(5.0)}
+    jh.sites(jh.tap(f))(cache, found, 2.0)
+    assert (found, len(cache), len(cache["layers"])) == ([], 2, 1)
+    out, _ = jh.call_and_reap(jh.tap(f))(cache, found, 2.0)
+    assert out == (cache, found)
+    assert (cache, first, found) == ({"layers": [{"n": 6}, "text"]}, {"n": 6}, [7])
+
+
+def test_common_slips_name_their_cure():
+    with refused("No site", "jh.reap(jh.tap(model))"):
+        jh.reap(double)(X)
+    with refused("'double:in'", "only if its `scopes` ask for it"):
+        jh.plant(jh.tap(double))({"double:in": 0.0}, X)
+    with refused("tap(model.apply)"):
+        jh.tap(collections.namedtuple("Transformed", "apply")(double))

@@ -1,0 +1,101 @@
+"""Dicts and lists that traced code writes to, such as a cache or a layer's attributes."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from .. import _compat
+from .._trees import partition
+from .registry import Update
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Kept:
+    """An object that no pytree function looks into."""
+
+    node: Any
+
+
+_ABSENT = _Kept(None)
+_active: contextvars.ContextVar["Containers | None"] = contextvars.ContextVar("containers")
+
+
+class Containers:
+    """Finds the writes to some containers, and turns them into updates.
+
+    Attributes:
+        restored: The ids of those that have had writes taken back.
+    """
+
+    def __init__(self) -> None:
+        # By id: the container, its earlier contents, and the one that it stands in for.
+        self._watched: dict[int, tuple[Any, Any, Any]] = {}
+        self.restored: set[int] = set()
+
+    def watch(self, node: Any, original: Any = None) -> None:
+        """Watches it and what it holds. A stand-in for an `original` is watched alone."""
+        if id(node) in self._watched or not isinstance(node, dict | list | tuple):
+            return
+        contents = dict(node) if isinstance(node, dict) else list(node)
+        if not isinstance(node, tuple):
+            self._watched[id(node)] = node, contents, original
+        if original is None:
+            for child in contents.values() if isinstance(contents, dict) else contents:
+                self.watch(child)
+
+    @contextlib.contextmanager
+    def collecting(self, updates: list[Update]) -> Iterator[None]:
+        """At its end, lists the writes to stand-ins, and lists and takes back those of tracers."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+            for node, before, original in self._watched.values():
+                for key, old, new in _changes(node, before):
+                    updates += self._update(node, original, key, old, self._as_originals(new))
+            self._watched.clear()
+
+    def _update(self, node: Any, original: Any, key: Any, old: Any, new: Any) -> list[Update]:
+        if original is not None:
+            return [Update(functools.partial(_apply, original, key), new)]
+        tracers, _ = partition(new, lambda x: isinstance(x, jax.core.Tracer))
+        if not tracers or not all(map(_compat.is_alive, tracers)):
+            return []
+        _write(node, key, old)
+        self.restored.add(id(node))
+        return [Update(functools.partial(_apply, node, key), new)]
+
+    def _as_originals(self, value: Any) -> Any:
+        def original(node: Any) -> Any:
+            return self._watched.get(id(node), (None,) * 3)[2]
+
+        stand_ins, rebuild = partition(value, lambda node: original(node) is not None)
+        return rebuild(_Kept(original(node)) for node in stand_ins)
+
+
+def _changes(node: Any, before: Any) -> list[tuple[Any, Any, Any]]:
+    if isinstance(node, list):
+        same = list(map(id, node)) == list(map(id, before))
+        return [] if same else [(slice(None), before, list(node))]
+    pairs = ((k, before.get(k, _ABSENT), node.get(k, _ABSENT)) for k in {**before, **node})
+    return [(key, old, new) for key, old, new in pairs if old is not new]
+
+
+def _apply(node: Any, key: Any, value: Any) -> None:
+    if outer := _active.get(None):  # The value may hold its tracers.
+        outer.watch(node)
+    kept, rebuild = partition(value, lambda x: isinstance(x, _Kept) and x is not _ABSENT)
+    _write(node, key, rebuild(x.node for x in kept))
+
+
+def _write(node: Any, key: Any, value: Any) -> None:
+    if value is _ABSENT:
+        del node[key]
+    else:
+        node[key] = value
