@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import valid_jaxtype
 
 Builder = Callable[[Iterator[Any]], Any]
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def is_numpy_array(x: Any) -> bool:
@@ -33,7 +34,7 @@ def partition(
         if wanted(node):
             found.append(node)
             return next
-        if opaque(node):
+        if type(node) in _PLAIN or opaque(node):
             return None
         children, build = one_level(node)
         builders = [builder(child) for child in children]
@@ -52,6 +53,8 @@ def one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     if type(node) is dict:
         keys = list(node)
         return list(node.values()), lambda values: dict(zip(keys, values, strict=True))
+    if type(node) in (tuple, list):
+        return list(node), type(node)
     children, tree = jax.tree.flatten(node, lambda x: x is not node)
     if not children or children[0] is not node:
         return children, functools.partial(jax.tree.unflatten, tree)

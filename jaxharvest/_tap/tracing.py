@@ -80,11 +80,11 @@ class Traced:
             return [*masks, *outs]
 
         with _compat.keeping_scopes(True):
-            self.jaxpr = _compat.trace(flat, [jax.typeof(x) for x in self._operands])
+            self.jaxpr = _with_room(_compat.trace, flat, [jax.typeof(x) for x in self._operands])
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
-        outs = map(as_jax_array, _compat.evaluate(jaxpr, *self._operands))
+        outs = map(as_jax_array, _with_room(_compat.evaluate, jaxpr, *self._operands))
         out, updates = self._rebuild([with_mask(next(outs), m) for m in self._rebuild_masks(outs)])
         self._loan.repay(updates)
         if any(_is_tracer(x) and not _compat.is_alive(x) for x in reachable(out)):
@@ -94,6 +94,16 @@ class Traced:
                 f"class with `jax.tree_util`. (Called at {caller()}.)"
             )
         return out
+
+
+def _with_room(f: Callable[..., Any], *args: Any) -> Any:
+    return f(*args)
+
+
+# CPython keeps frames in chunks of 16 KiB, and maps and unmaps one each time that calls cross the
+# end of another. A model's deep calls may do that for every operation, which doubles the time to
+# trace it. A frame of just over 128 KiB gets a chunk of 256 KiB, with room for all of those.
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
 
 
 def _kind_of_number(x: Any) -> str | None:
