@@ -4,6 +4,7 @@ import inspect
 import pathlib
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax._src.lax.control_flow import loops
 from jax.experimental import io_callback
 from jax.extend.core import primitives
 
+import jaxharvest as jh
 from jaxharvest import _compat
 from jaxharvest._interpreter.survey import RULES
 
@@ -142,3 +144,49 @@ def test_a_body_that_makes_a_ref_owns_it():
 def test_a_look_up_has_no_tangent():
     jaxpr = jax.make_jaxpr(lambda x: (jnp.sin(x), jnp.arange(3.0)[jnp.int32(x)]))(1.0)
     assert _compat.has_tangents(jaxpr, [True]) == [True, False]
+
+
+def test_each_entry_into_a_scope_is_a_new_object_that_derivatives_keep():
+    layer = jax.named_call(jnp.sin, name="s")
+    eqns = jax.make_jaxpr(jax.grad(lambda x: layer(layer(x))))(1.0).eqns
+    forward, backward = (
+        {
+            id(entry)
+            for eqn in eqns
+            if _compat.is_transposed(eqn) is transposed
+            for entry in _compat.name_stack(eqn)
+            if entry.name != "transpose"
+        }
+        for transposed in (False, True)
+    )
+    assert len(forward) == 3  # The derivative, and two scopes.
+    assert forward == backward
+
+
+def test_an_entry_that_is_pushed_ends_with_its_scope_and_knows_its_variables():
+    entry, seen = types.SimpleNamespace(name="entry", wrap=lambda stack: None), []
+
+    def f(x):
+        with jax.named_scope("s"):
+            assert _compat.innermost_scope() == "s"
+            _compat.push_for_scope(entry)
+            seen.append(_compat.variable_of(y := lax.sin(x)))
+        return lax.cos(y)
+
+    inside, after = jax.make_jaxpr(jax.vmap(f))(jnp.ones(2)).eqns
+    assert [entry in _compat.name_stack(eqn) for eqn in (inside, after)] == [True, False]
+    assert seen == inside.outvars
+
+
+def test_under_a_harvest_the_trace_is_the_one_outside():
+    def state():
+        return jax.extend.core.get_opaque_trace_state()
+
+    def f(x):
+        return state(), _compat.is_alive(x)
+
+    @jax.jit
+    def outside(x):
+        assert jh.call_and_reap(f, missing="ignore")(x)[0] == (state(), True)
+
+    outside(1.0)
