@@ -1,4 +1,4 @@
-"""Dicts and lists that traced code writes to, such as a cache or a layer's attributes."""
+"""Dicts, lists and attributes that traced code writes to, such as a cache."""
 
 import contextlib
 import contextvars
@@ -11,6 +11,7 @@ import jax
 
 from .. import _compat
 from .._trees import partition
+from .reach import attributes, reachable
 from .registry import Update
 
 
@@ -35,18 +36,16 @@ class Containers:
     def __init__(self) -> None:
         # By id: the container, its earlier contents, and the one that it stands in for.
         self._watched: dict[int, tuple[Any, Any, Any]] = {}
+        self._seen: dict[int, Any] = {}
         self.restored: set[int] = set()
 
     def watch(self, node: Any, original: Any = None) -> None:
         """Watches it and what it holds. A stand-in for an `original` is watched alone."""
-        if id(node) in self._watched or not isinstance(node, dict | list | tuple):
-            return
-        contents = dict(node) if isinstance(node, dict) else list(node)
-        if not isinstance(node, tuple):
-            self._watched[id(node)] = node, contents, original
-        if original is None:
-            for child in contents.values() if isinstance(contents, dict) else contents:
-                self.watch(child)
+        for x in reachable(node, seen=self._seen) if original is None else [node]:
+            container = x if isinstance(x, dict | list) else attributes(x)
+            if container is not None and id(container) not in self._watched:
+                contents = dict(container) if isinstance(container, dict) else list(container)
+                self._watched[id(container)] = container, contents, original
 
     @contextlib.contextmanager
     def collecting(self, updates: list[Update]) -> Iterator[None]:
@@ -60,6 +59,7 @@ class Containers:
                 for key, old, new in _changes(node, before):
                     updates += self._update(node, original, key, old, self._as_originals(new))
             self._watched.clear()
+            self._seen.clear()
 
     def _update(self, node: Any, original: Any, key: Any, old: Any, new: Any) -> list[Update]:
         if original is not None:

@@ -46,6 +46,14 @@ class _Journal:
         value = self.scope.get_current_value(variable) if self.scope else None
         return variable._value if value is None else value
 
+    def swap(self, variable: Any, value: Any) -> Any:
+        old = self.stored(variable)
+        if self.scope:
+            self.scope.add_update((variable, value))
+        else:
+            variable._value = value
+        return old
+
 
 _journal: contextvars.ContextVar[_Journal | None] = contextvars.ContextVar("journal", default=None)
 
@@ -138,20 +146,20 @@ class _Keras(Framework):
         token = _journal.set(journal)
         try:
             yield
-            updates += [Update(v.assign, journal.stored(v)) for v, _ in journal.before.values()]
+            for variable, _ in journal.before.values():
+                swap = functools.partial(journal.swap, variable)
+                updates.append(Update(variable.assign, journal.stored(variable), swap))
         finally:
             _journal.reset(token)
             for variable, value in journal.before.values():
-                if journal.scope:
-                    journal.scope.add_update((variable, value))
-                else:
-                    variable._direct_assign(value)
+                journal.swap(variable, value)
             for layer, loss in journal.losses:
                 losses = journal.scope.losses if journal.scope else layer._losses
                 others = [other for other in losses if other is not loss]
                 if len(others) < len(losses) and _compat.is_alive(loss):
                     updates.append(Update(layer.add_loss, loss))
                 losses[:] = others
+            journal.losses.clear()  # The updates refer to it, and must keep no tracer alive.
 
 
 ADAPTER = _Keras()

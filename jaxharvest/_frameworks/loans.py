@@ -76,6 +76,23 @@ def watched(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+class _Pending:
+    """Stands in for the value of a variable whose update is still being computed."""
+
+    def refuse(self, *_: Any, **__: Any) -> Any:
+        raise refusal(
+            "a plant uses a variable that the tapped function updates",
+            "Give the plant a layer of its own, or read the variable before the call.",
+        )
+
+    __getattr__ = __getitem__ = __array__ = __neg__ = refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __rpow__ = refuse
+
+
+_PENDING = _Pending()
+
+
 class Loan:
     """The models that a call can reach from its function and arguments. Made outside the trace."""
 
@@ -83,9 +100,9 @@ class Loan:
         kinds = tuple(kind for framework in frameworks() for kind in framework.holders)
         reached = reachable((f, args, kwargs), kinds, functions=True) if kinds else ()
         self._holders = {id(node): node for node in reached if issubclass(type(node), kinds)}
-        self._arguments, self._outside = (*args, *kwargs.values()), trace_state()
+        self._roots, self._outside = (f, *args, *kwargs.values()), trace_state()
         self._restored: set[int] = set()
-        self._appliers: list[Callable[[Any], Any]] = []
+        self._updates: list[Update] = []
 
     def holds(self, node: Any) -> bool:
         """Whether it is updated in place, and so must not be rebuilt."""
@@ -102,7 +119,7 @@ class Loan:
         containers = Containers()
         for copy, original in copies:
             containers.watch(copy, original)
-        containers.watch(self._arguments)
+        containers.watch(self._roots)
         with guarding(), containers.collecting(updates), contextlib.ExitStack() as stack:
             for framework in frameworks():
                 own = [x for x in self._holders.values() if issubclass(type(x), framework.holders)]
@@ -110,14 +127,25 @@ class Loan:
                 stack.enter_context(framework.borrow(terms))
             out = f()
         self._restored = containers.restored
-        self._appliers = [update.apply for update in updates]
+        self._updates = [update._replace(value=None) for update in updates]
         return out, [update.value for update in updates]
+
+    @contextlib.contextmanager
+    def pending(self) -> Iterator[None]:
+        """For when the traced call runs. Its plants would find stale values in what it updates."""
+        swaps = [(u.swap, u.swap(_PENDING)) for u in self._updates if u.swap]
+        try:
+            yield
+        finally:
+            found = [swap(value) for swap, value in swaps]
+        if any(value is not _PENDING for value in found):
+            _PENDING.refuse()
 
     def repay(self, values: Sequence[Any]) -> None:
         """Makes the updates, outside the trace."""
         with guarding():
-            for apply, value in zip(self._appliers, values, strict=True):
-                apply(value)
+            for update, value in zip(self._updates, values, strict=True):
+                update.apply(value)
 
 
 @contextlib.contextmanager

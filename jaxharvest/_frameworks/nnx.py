@@ -48,7 +48,8 @@ class _NNX(Framework):
                 changed.pop(_STATE, None)
                 if changed or len(new) != len(old):
                     gone = old.keys() - new.keys()
-                    updates.append(Update(functools.partial(_change, node, gone), changed))
+                    swap = functools.partial(_swap, node) if "_raw_value" in changed else None
+                    updates.append(Update(functools.partial(_change, node, gone), changed, swap))
         finally:
             for node, old in zip(owned, before, strict=True):
                 _change(node, _contents(node).keys() - old.keys(), old)
@@ -117,6 +118,12 @@ def _contents(node: Any) -> dict[str, Any]:
     if _is_variable(node):
         return {**node._var_metadata, "_raw_value": node._raw_value}
     return dict(vars(node))
+
+
+def _swap(variable: Any, value: Any) -> Any:
+    old = variable._raw_value
+    object.__setattr__(variable, "_raw_value", value)
+    return old
 
 
 def _change(node: Any, gone: Any, changed: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Finds the objects that a function can reach: what it is bound to, closes over, or names."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import types
@@ -18,16 +17,29 @@ _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.nd
 _LIBRARIES = {"jax", "jaxlib", "jaxharvest", "flax", "keras", "numpy", *sys.stdlib_module_names}
 
 
-def reachable(root: Any, also: tuple[type, ...] = (), functions: bool = False) -> Iterator[Any]:
-    """Each object once. Of libraries' objects it opens only pytrees, callables and `also`."""
-    seen, pending = {id(root): root}, [root]
+def reachable(
+    root: Any,
+    also: tuple[type, ...] = (),
+    functions: bool = False,
+    seen: dict[int, Any] | None = None,
+) -> Iterator[Any]:
+    """Each object that is not `seen`. Of libraries' objects it opens only pytrees and `also`.
+
+    With `functions`, it goes on through closures, globals and whatever else is callable.
+    """
+    seen, pending = {} if seen is None else seen, [root]
     while pending:
-        yield (node := pending.pop())
-        if not isinstance(node, _LEAVES):
-            for child in _parts(node, also, functions):
-                if id(child) not in seen:
-                    seen[id(child)] = child
-                    pending.append(child)
+        if id(node := pending.pop()) not in seen:
+            seen[id(node)] = node
+            yield node
+            pending += () if isinstance(node, _LEAVES) else _parts(node, also, functions)
+
+
+def attributes(node: Any) -> dict[str, Any] | None:
+    """Those of an object of the user's own."""
+    is_own = type(node).__module__ == "types" or not _is_from(type(node))  # Such as a namespace.
+    found = None if isinstance(node, _LEAVES) or not is_own else getattr(node, "__dict__", None)
+    return found if isinstance(found, dict) else None
 
 
 def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
@@ -36,21 +48,18 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
     if isinstance(node, list | tuple):
         return node
     if isinstance(node, types.FunctionType | types.MethodType | functools.partial):
-        return _parts_of_function(node) if functions else ()
-    if dataclasses.is_dataclass(node) and not functions:
-        return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+        return _parts_of_function(node, functions)
     wraps = functions and callable(node) and not _is_from(type(node), {"keras"})
-    if wraps or isinstance(node, (types.SimpleNamespace, *also)) or not _is_from(type(node)):
-        return [*getattr(node, "__dict__", {}).values(), *one_level(node)[0]]
-    return one_level(node)[0]
+    own = getattr(node, "__dict__", {}) if wraps or isinstance(node, also) else attributes(node)
+    return [*(own or {}).values(), *one_level(node)[0]]
 
 
-def _parts_of_function(f: Any) -> Iterator[Any]:
+def _parts_of_function(f: Any, closures: bool) -> Iterator[Any]:
     if isinstance(f, types.MethodType):
         yield from (f.__self__, f.__func__)
     elif isinstance(f, functools.partial):
         yield from (f.func, f.args, f.keywords)
-    else:
+    elif closures:
         yield from (f.__defaults__, f.__kwdefaults__)
         for cell in f.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is still empty.

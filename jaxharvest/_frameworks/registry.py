@@ -23,10 +23,14 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Update(NamedTuple):
-    """A change to a model: `apply(value)` makes it. The value is a pytree."""
+    """A change to a model: `apply(value)` makes it. The value is a pytree.
+
+    For a variable, `swap(other)` puts any object in the place of its value, and returns that.
+    """
 
     apply: Callable[[Any], Any]
     value: Any
+    swap: Callable[[Any], Any] | None = None
 
 
 class Terms(NamedTuple):

@@ -137,8 +137,8 @@ def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
     first, second = (f"{what} (sown at {use.info.sown.source})" for what, use in (one, other))
     return Unlayable(
         f"its executions differ: one is {first}, and another {second}. Give them different names "
-        "or scopes with `jh.nest`, or make them alike with `reduce`. For tapped sites, use "
-        "`jh.tap(f, {name: pattern}, split=True)`."
+        "or scopes with `jh.nest`, or make them alike with `reduce`. For tapped sites, narrow "
+        "the `scopes`, or use `jh.tap(f, {name: pattern}, split=True)`."
     )
 
 

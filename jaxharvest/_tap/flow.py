@@ -13,8 +13,8 @@ from jax.extend.core import Literal
 
 from .. import _compat
 from .._compat import Jaxpr
-from .._harvest.primitives import sow_p
-from .._interpreter.bodies import Body, bodies_of
+from .._harvest.primitives import sow_effect, sow_p
+from .._interpreter.bodies import Body, bodies_of, has_rule
 
 CONSTANT, INPUT = -2, -1
 
@@ -58,6 +58,8 @@ class Flow:
         reads: For each equation, the operands that it really reads, in order of first use.
         made: For each equation, the values that it computes, in order.
         results: For each such value, the variables that stand for it, each with its equation.
+        last_use: For each variable, the last equation that takes it, or past all if it is returned.
+        sown: The variables that a plant may part from others that stand for the same value.
         outputs: The value of each result, or None for what is no array.
         inputs_read: The inputs that some equation reads, in order of first use.
     """
@@ -71,8 +73,11 @@ class Flow:
         self.reads: list[list[Any]] = []
         self.made: list[list[Value]] = []
         self.results: dict[Value, list[tuple[int, Any]]] = {}
+        self.last_use: dict[Hashable, int] = {}
+        self.sown: set[Hashable] = set()
         for i, eqn in enumerate(jaxpr.eqns):
             bodies = bodies_of(eqn)
+            self.last_use.update(dict.fromkeys(map(key_of, eqn.invars), i))
             self.reads.append(_reads(eqn, bodies))
             read = dict.fromkeys(map(self.value, self.reads[-1]), i)
             self._last_read.update(read)
@@ -81,7 +86,10 @@ class Flow:
             self.made.append([])
             for var, origin in zip(eqn.outvars, _origins(eqn, bodies), strict=True):
                 self._define(var, i, origin)
+                if sow_effect in eqn.effects or (self.sown and key_of(origin) in self.sown):
+                    self.sown.add(var)
             self.made[-1].sort()
+        self.last_use.update(dict.fromkeys(map(key_of, jaxpr.outvars), len(jaxpr.eqns)))
         self.outputs = [self.value(atom) for atom in jaxpr.outvars]
         self.inputs_read = [v.rank for v in self._last_read if v and v.eqn == INPUT]
 
@@ -117,15 +125,22 @@ def flow_of(jaxpr: Jaxpr) -> Flow:
     return Flow(jaxpr)
 
 
+def _is_plain(eqn: Any, body: Body) -> bool:
+    """Whether its results are just its body's. Others may differ in value, shape or derivative."""
+    is_custom = has_rule(eqn) or not body.param
+    return body.kind == "call" and not is_custom and eqn.primitive.name != "shard_map"
+
+
 def _reads(eqn: Any, bodies: Sequence[Body]) -> list[Any]:
     if not bodies:
         return eqn.invars
     read = [0] if bodies[0].kind == "branch" else []
     for body in bodies:
         flow = flow_of(body.jaxpr)
-        # What a call merely returns is the same value, and is read by whoever reads the result.
-        returned = [v.rank for v in flow.outputs if v and v.eqn == INPUT and body.kind != "call"]
-        read += [body.operands[i] for i in (*flow.inputs_read, *returned)]
+        # What a plain call merely returns is the same value, and is read with the result.
+        returned = [v.rank for v in flow.outputs if v and v.eqn == INPUT]
+        inputs = (*flow.inputs_read, *(() if _is_plain(eqn, body) else returned))
+        read += [body.operands[i] for i in inputs]
     return [eqn.invars[i] for i in dict.fromkeys(read)]
 
 
@@ -139,7 +154,7 @@ def _origins(eqn: Any, bodies: Sequence[Body]) -> list[Any]:
         return origins
     body = max(reversed(bodies), key=lambda b: (b.kind != "test", len(flow_of(b.jaxpr).reads)))
     outputs = [v or Value(CONSTANT, i) for i, v in enumerate(flow_of(body.jaxpr).outputs)]
-    if body.kind != "call":  # One value may feed two results that then differ.
+    if not _is_plain(eqn, body):
         order = sorted(origins, key=lambda i: (outputs[i], i))
         return sorted(origins, key=order.__getitem__)
     ranks = {value: rank for rank, value in enumerate(sorted(set(outputs)))}

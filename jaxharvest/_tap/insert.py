@@ -95,7 +95,8 @@ def _cached(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
 
 def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
     inner, _ = _compat.parts(jaxpr)
-    sows, bodies = collections.defaultdict(list), collections.defaultdict(dict)  # type: Any, Any
+    sows: dict[int, list[tuple[Spot, Sown]]] = collections.defaultdict(list)
+    bodies: dict[int, dict[int, Edit]] = collections.defaultdict(dict)
     for spot, sown in edit.sows:
         sows[spot.at].append((spot, sown))
     for step, body in edit.bodies:
@@ -109,10 +110,12 @@ def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
     def read(atoms: Iterable[Any]) -> list[Any]:
         return [current.get(key_of(atom), atom) for atom in atoms]
 
-    def sow(at: int, atoms: list[Any], sown: Sown) -> list[Any]:
+    def sow(spot: Spot, atoms: list[Any], sown: Sown) -> list[Any]:
         atoms = atoms[: sown.tree.num_leaves]
         outs = [Var(atom.aval) for atom in atoms] if sown.editable else []
-        beside = inner.eqns[min(at, len(inner.eqns) - 1)] if inner.eqns else None
+        # It takes the context of the scope's first equation if it is an input, else of its last.
+        at = spot.at if spot.until is not None else max(spot.at - 1, 0)
+        beside = inner.eqns[at] if inner.eqns else None
         eqns.append(_compat.new_eqn(beside, sow_p, atoms, outs, sown=sown))
         return outs
 
@@ -122,9 +125,7 @@ def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
         for spot, sown in sows.get(i, ()):
             if spot.carry is not None:
                 continue
-            outs = sow(
-                i - (spot.until is None and i > 0), read(group[-1] for group in spot.atoms), sown
-            )
+            outs = sow(spot, read(group[-1] for group in spot.atoms), sown)
             for out, keys, atoms in zip(outs, spot.keys, spot.atoms, strict=False):
                 if spot.until is not None:
                     expiring[spot.until].append(dict(zip(keys, read(atoms), strict=True)))
@@ -144,7 +145,7 @@ def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
     outvars = read(outvars)
     for spot, sown in edit.sows:
         if spot.carry is not None:
-            outs = sow(spot.at, outvars[: spot.carry], sown)
+            outs = sow(spot, outvars[: spot.carry], sown)
             outvars[: len(outs)] = outs
     return _compat.with_equations(jaxpr, eqns, outvars, sow_effect)
 

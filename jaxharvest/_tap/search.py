@@ -17,6 +17,12 @@ from .._interpreter.bodies import Body, bodies_of, has_rule
 from .flow import CONSTANT, INPUT, Demand, Flow, Value, flow_of, is_array, key_of
 from .runs import ENTANGLED, Run, runs_of
 
+FORKED = Flaw(
+    "read",
+    "its value goes on both through a `sow` and past it, so it can be reaped, but has no one plant "
+    "or gradient. Use the result of that `sow` everywhere, or plant at the `sow`.",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Spot:
@@ -183,6 +189,8 @@ class _Walk:
     ) -> None:
         avals = tuple(group[0].aval for group in spot.atoms)
         eqn = self.caller or self.eqns[at]
+        if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in spot.keys):
+            flaw = _worst(flaw, FORKED)
         self.search.found.append(Found(name, self.route, spot, avals, is_tuple, eqn, flaw))
 
     def _demand(self, value: Value | None, start: int) -> Demand:
@@ -257,7 +265,8 @@ class _Walk:
         for site, value in sites:
             if search.wants(site):
                 atoms = [var for i, var in self.flow.results[value] if i < run.end]
-                self._add(site, _spot(run.end, [atoms]), value.eqn, flaw)
+                live = [var for var in atoms if self.flow.last_use.get(var, -1) >= run.end]
+                self._add(site, _spot(run.end, [live or atoms[-1:]]), value.eqn, flaw)
 
     # Equations
 

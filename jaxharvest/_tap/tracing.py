@@ -84,7 +84,8 @@ class Traced:
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
-        outs = map(as_jax_array, _with_room(_compat.evaluate, jaxpr, *self._operands))
+        with self._loan.pending():
+            outs = map(as_jax_array, _with_room(_compat.evaluate, jaxpr, *self._operands))
         out, updates = self._rebuild([with_mask(next(outs), m) for m in self._rebuild_masks(outs)])
         self._loan.repay(updates)
         if any(_is_tracer(x) and not _compat.is_alive(x) for x in reachable(out)):

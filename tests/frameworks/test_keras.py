@@ -1,5 +1,7 @@
 """Keras 3 on the JAX backend: nested models, `keras.ops`, and state that is kept or refused."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -248,3 +250,11 @@ def test_predict_keeps_the_weights_when_it_is_refused():
     with refused("'sown'", "has shape"):
         jh.plant(model.predict)({"sown": np.ones(7)}, x, verbose=0)
     same(model(X), expected)
+
+
+def test_a_plant_that_uses_a_variable_with_a_pending_update_is_refused():
+    model = noisy()
+    before, drop = values(model), functools.partial(model.layers[1], training=True)
+    with refused("a plant uses a variable that the tapped function updates"):
+        jh.plant(jh.tap(model))({"net/inner": drop}, X, training=True)
+    same(values(model), before)

@@ -350,3 +350,21 @@ def test_an_optimisers_state_is_kept(wrap):
 def test_a_model_with_keys_in_argnums_is_refused_with_the_leaf_and_the_cure():
     with refused("only floats", ".drop.rngs.count", "nnx.split(model, nnx.Param, ...)"):
         jh.reap_grads(lambda model: model.loss(X), argnums=0)(Noisy())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, h: model.drop(h),
+        lambda model, h: h - model.norm.mean[...],
+        lambda model, h: jnp.subtract(h, model.norm.mean),
+        lambda model, h: model.norm.mean.set_raw_value(h[0]) or h,
+    ],
+)
+def test_a_plant_that_uses_a_variable_with_a_pending_update_is_refused(use):
+    model = jh.add_scopes(Noisy())
+    with refused("a plant uses a variable that the tapped function updates"):
+        jh.plant(jh.tap(model))({"norm": functools.partial(use, model)}, X)
+    same(arrays(model), arrays(Noisy()))
+    _, reaps = jh.harvest(jh.tap(model))({"norm": lambda _: model.linear(X)}, X)
+    same(reaps["norm"], reaps["linear"])

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import inspect
+import types
 
 import jax
 import jax.numpy as jnp
@@ -447,3 +448,16 @@ def test_common_slips_name_their_cure():
         jh.plant(jh.tap(double))({"double:in": 0.0}, X)
     with refused("tap(model.apply)"):
         jh.tap(collections.namedtuple("Transformed", "apply")(double))
+
+
+def test_attributes_of_a_plain_model_and_of_its_arguments_are_kept():
+    class Model:
+        def step(self, cache, x):
+            self.helper.last = cache.h = double(x)
+
+    model, cache = Model(), types.SimpleNamespace()
+    model.helper = Model()
+    jh.sites(jh.tap(model.step))(cache, X)
+    assert (vars(model.helper), vars(cache)) == ({}, {})
+    read(model.step, "**", cache, X)
+    same((model.helper.last, cache.h), (2 * X, 2 * X))

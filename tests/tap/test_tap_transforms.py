@@ -272,3 +272,36 @@ def test_scopes_nest_thirty_deep():
         f = scoped("s", lambda x, f=f: loop(f, x, 1))
     (value,) = jax.eval_shape(jh.reap(jh.tap(f, "/".join("s" * 30))), 0.0).values()
     assert value.shape == (1,) * 29
+
+
+# Values that only seem to be one
+
+
+@pytest.mark.parametrize("rule", [with_jvp, with_vjp])
+def test_an_identity_with_a_rule_gives_another_value(rule):
+    def f(x):
+        y, boosted = scoped("make", lambda x: (y := 2 * x, rule(lambda y: y)(y)))(x)
+        return scoped("use", jnp.add)(y, boosted)
+
+    grad = jax.grad(jh.tap(f, ["make", "make:out*", "use:in*"]))
+    same(jh.plant(grad)({"use:in": lambda v: v}, 1.0), 16)
+    same(jh.plant(grad)({"make": 0.0}, 1.0), 2)
+
+
+def test_an_identity_on_devices_gives_another_value():
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    tile = jax.shard_map(
+        lambda x: x, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("d"), check_vma=False
+    )
+    same(jh.reap(jh.tap(scoped("s", lambda x: tile(2 * x))))(X), {"s": jnp.tile(2 * X, 4)})
+
+
+@pytest.mark.parametrize("wrap", [eager, jax.jit])
+def test_a_value_that_passes_a_sow_and_goes_around_it_can_only_be_read(wrap):
+    sow = wrap(lambda x: jh.sow(x, "sown"))
+    f = jh.tap(lambda x: scoped("s", jnp.add)(x, sow(x)), "s:in")
+    same(jh.harvest(f)({"sown": 5.0}, 1.0)[0], 6)
+    with refused("'s:in'", "both through a `sow` and past it"):
+        jh.plant(f)({"s:in": 0.0}, 1.0)
+    through = jh.tap(scoped("s", lambda x: sow(x + 1)))
+    same(jh.plant(through)({"sown": 5.0, "s": jnp.square}, 1.0), 25)
