@@ -680,7 +680,7 @@ def keep_inside_scans(effect: Any) -> None:
     """
     if not HOISTS_FROM_SCANS:
         return
-    hoist, split_remat = loops._scan_known_hoisting, _REMAT_RULES[primitives.scan_p]
+    hoist, split_remat = vars(loops)["_scan_known_hoisting"], _REMAT_RULES[primitives.scan_p]
     state = threading.local()
 
     def remat_rule(*args: Any) -> Any:
@@ -695,7 +695,7 @@ def keep_inside_scans(effect: Any) -> None:
         jaxpr = _pinned(jaxpr, effect) if getattr(state, "hoisting", False) else jaxpr
         return split_by_unknowns(jaxpr, *args, **kwargs)
 
-    loops._scan_known_hoisting = lambda jaxpr, *args: hoist(_pinned(jaxpr, effect), *args)
+    vars(loops)["_scan_known_hoisting"] = lambda jaxpr, *args: hoist(_pinned(jaxpr, effect), *args)
     _REMAT_RULES[primitives.scan_p] = remat_rule
     pe.partial_eval_jaxpr_nounits = split
 
