@@ -1,5 +1,6 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
+from . import interop
 from ._errors import HarvestError, NonInvertibleError
 from ._frameworks.scoping import add_scopes
 from ._harvest.api import call_and_reap, harvest, plant, reap
@@ -26,6 +27,7 @@ __all__ = [
     "harvest",
     "ildj",
     "indexed",
+    "interop",
     "inverse",
     "inverse_and_ildj",
     "nest",

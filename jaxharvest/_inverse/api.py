@@ -13,7 +13,6 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._wrapping import checked_function, like
 from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
-from .domain import Domain
 from .effects import quietly
 from .execute import Outcome, backwards, forwards, mode_of
 from .options import Options, OptionsDict, parse
@@ -43,6 +42,8 @@ def inverse_and_ildj(
               axes. `f` then sees one event, and each has a log-determinant of its own.
             - `reduce_ildj=True`: or False, for terms shaped like `x` that sum to the total.
             - `domain=None`: `(low, high)` bounds the inputs, inclusively.
+            - `assume=()`: `"monotone"` vouches that each elementwise part of `f` is strictly
+              monotone, and `"contractive"` that in each `x + g(x)`, `g` is a contraction.
             - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
               finite `x`, a log-determinant of minus infinity and zero gradients.
     """
@@ -91,7 +92,7 @@ def call_and_ldj(
 
         def event(args: Any) -> Any:
             traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
-            problem = planned(traced, Domain(parsed.domain, traced.args))
+            problem = planned(traced, parsed)
             outs, ldj, _ = forwards(problem, mode_of(problem, parsed, True), jax.tree.leaves(args))
             count, aux[:] = len(traced.outputs), traced.aux
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
@@ -118,7 +119,7 @@ def _inverter(
     def event(examples: Any, kwargs: Any, args: Any) -> Any:
         ys = jax.tree.leaves(args)
         traced = _traced_for(f, examples, args, kwargs)
-        problem = planned(traced, Domain(parsed.domain, traced.args))
+        problem = planned(traced, parsed)
         ys = list(map(conform, ys, problem.graph.outputs))
         solve = _invertibly if inverting.value and taker != "ildj" else _solved
         xs, ildj, _ = solve(problem, parsed, taker != "inverse", ys)

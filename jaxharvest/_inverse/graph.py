@@ -71,6 +71,7 @@ class Setting:
             only a later step finds invalid.
         by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
         predicates: Collects those that did.
+        assume: What the user vouches for.
     """
 
     devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -81,6 +82,7 @@ class Setting:
     fragile: set["Op"] = dataclasses.field(default_factory=set)
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
+    assume: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,8 +50,8 @@ def bounds(var: Var) -> Interval:
         return memoised(var, _bound, _bounded_by)
 
 
-def declare(var: Var, low: Any, high: Any) -> None:
-    var.facts[_bound] = Interval.of(compress(np.asarray(low)), compress(np.asarray(high)))
+def declare(var: Var, low: Any, high: Any, nonzero: Any = False) -> None:
+    var.facts[_bound] = Interval.of(compress(np.asarray(low)), compress(np.asarray(high)), nonzero)
 
 
 def zeros(var: Var, known: Known) -> Mask:

@@ -22,9 +22,15 @@ from .rewrites import Inlined, inlined, is_apply
 from .rule import RULES
 
 
-def normalise(jaxpr: Jaxpr, inputs: list[Var], setting: Setting, within: Op | None = None) -> Graph:
-    """The graph of a jaxpr. If it is a body of the operation `within`, errors point there."""
-    blamed = within.origin.blamed if within and _is_borrowed(within, jaxpr) else None
+def normalise(
+    jaxpr: Jaxpr,
+    inputs: list[Var],
+    setting: Setting,
+    within: Op | None = None,
+    borrowed: bool = False,
+) -> Graph:
+    """The graph of a jaxpr. If the user did not write it, errors point at `within`."""
+    blamed = within.origin.blamed if within and (borrowed or _is_borrowed(within, jaxpr)) else None
     builder = _Builder(setting, _references)
     with _compat.on_devices(setting.devices, setting.checks_vma):
         return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))

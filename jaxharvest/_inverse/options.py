@@ -1,7 +1,7 @@
 """The options that every inversion takes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -14,6 +14,7 @@ class OptionsDict(TypedDict, total=False):
     event_ndims: Any
     reduce_ildj: bool
     domain: tuple[Any, Any] | None
+    assume: str | Collection[str]
     on_invalid: Literal["nan", "-inf"]
 
 
@@ -22,6 +23,7 @@ class Options:
     event_ndims: Any = None
     reduce_ildj: bool = True
     domain: tuple[Any, Any] | None = None
+    assume: Any = frozenset()
     on_invalid: str = "nan"
 
 
@@ -37,4 +39,11 @@ def parse(given: Mapping[str, Any], taker: str) -> Options:
         isinstance(domain, tuple | list | np.ndarray) and len(domain) == 2
     ):
         raise UsageError(f"`domain` must be a pair `(low, high)`, not {domain!r:.60}.")
-    return options
+    return dataclasses.replace(options, assume=_assumptions(options.assume))
+
+
+def _assumptions(given: Any) -> frozenset[str]:
+    names = () if given is None else given if isinstance(given, tuple | list | Set) else [given]
+    if not all(isinstance(name, str) and name in ("monotone", "contractive") for name in names):
+        raise UsageError(f'`assume` may hold "monotone" and "contractive", not {given!r:.60}.')
+    return frozenset(names)

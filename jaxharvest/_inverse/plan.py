@@ -40,16 +40,25 @@ def plan(
     The plan also computes what is then known of the `wanted` variables. It has effects unless it
     is `silent`.
     """
-    return Planner(graph, known, silent).solve(credit, wanted)
+    first = Planner(graph, known, silent)
+    found = first.solve(credit, wanted)
+    if not first.tedious:
+        return found
+    # The passes before a region solver took over would be compiled for nothing.
+    shorter = Planner(graph, known, silent, first.tedious).solve(credit, wanted)
+    as_good = all(map(Mask.same, shorter.solved, found.solved)) and shorter.surplus == found.surplus
+    return shorter if as_good else found
 
 
 class Planner:
-    def __init__(self, graph: Graph, known: Sequence[Mask], silent: bool = False) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: Graph, known: Sequence[Mask], silent: bool = False, tedious: Iterable[Op] = ()
+    ) -> None:
+        self._graph, self.tedious = graph, set(tedious)
         self._known = dict(zip(graph.inputs, known, strict=True))
         self._credit: dict[Var, Mask] = {}
         self._agenda = Agenda(-1)
-        self._passes = collections.Counter[Op]()
+        self._passes = collections.Counter(dict.fromkeys(self.tedious, _PATIENCE))
         self._obstacles: dict[Op, Obstacle] = {}
         self._propagate(graph.ops)
         self._given = dict(self._known)
@@ -84,7 +93,8 @@ class Planner:
         self._obstacles.pop(op, None)
         if not self._is_stuck(op):
             return
-        if self._passes[op] == _PATIENCE and self._solve_region(self._stuck()):
+        if self._passes[op] == _PATIENCE and self._solve_region(self._stuck(), op):
+            self.tedious.add(op)
             self._agenda.push([op])
             self._passes[op] += 1
             return
@@ -115,7 +125,8 @@ class Planner:
                 return True
             reason = "its operand is the same on several devices, and its result is not"
             found = Obstacle(op, False, reason, "Split the input over the same mesh axes.")
-        self._obstacles[op] = found
+        if not (op in self._obstacles and self._obstacles[op].expandable):
+            self._obstacles[op] = found
         return False
 
     def _is_stuck(self, op: Op) -> bool:
@@ -125,12 +136,19 @@ class Planner:
         ops = {var.producer for var in self._credit if var.producer}
         return sorted(filter(self._is_stuck, ops), key=lambda op: -op.index)
 
-    def _solve_region(self, stuck: list[Op]) -> bool:
+    def _solve_region(self, stuck: list[Op], tedious: Op | None = None) -> bool:
+        """Takes one step. To be of use to a `tedious` operation, it must do most of its work."""
         for solver in REGION_SOLVERS if stuck else ():
             for found in solver(stuck, self):
+                if tedious and isinstance(found, Step) and not self._relieves(found, tedious):
+                    continue
                 if self._accept(found, found.ops[-1] if isinstance(found, Step) else found.op):
                     return True
         return False
+
+    def _relieves(self, step: Step, op: Op) -> bool:
+        spent = sum(mask.count(var.shape) for var, mask in step.spends if var in op.outs)
+        return 2 * spent > sum(self.credit(var).count(var.shape) for var in op.outs)
 
     def _take(self, step: Step) -> None:
         self.schedule.add(step)

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from .. import _compat
 from .._compat import Aval, Jaxpr
 from .._errors import NonInvertibleError, UsageError
-from . import rules  # noqa: F401
+from . import rules, solvers  # noqa: F401
 from .arguments import is_float, leaf_names
 from .custom import inverting
 from .domain import Domain
 from .graph import Graph, Setting, Var
 from .masks import NONE, Mask, TangledError
 from .normalise import normalise
+from .options import Options
 from .plan import computable, plan
 from .refusals import name_of, unsolved
 from .schedule import Plan
@@ -96,7 +97,8 @@ class Problem(NamedTuple):
         return self.plan.graph
 
 
-def planned(traced: Traced, domain: Domain) -> Problem:
+def planned(traced: Traced, options: Options) -> Problem:
+    domain = Domain(options.domain, traced.args)
     # Arrays passed as keywords are parameters. If the plan can do without their values, a zero or
     # a singular matrix among them has the same outcome with and without `jit`.
     arrays = [x for x in jax.tree.leaves(traced.kwargs) if isinstance(x, jax.Array)]
@@ -105,7 +107,8 @@ def planned(traced: Traced, domain: Domain) -> Problem:
     widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
     try:
         for unseen in dict.fromkeys([hidden, frozenset[int]()]):
-            problem = _expanding(traced, domain, setting := Setting(hidden=unseen, widest=widest))
+            setting = Setting(hidden=unseen, widest=widest, assume=options.assume)
+            problem = _expanding(traced, domain, setting)
             if problem.plan.complete:
                 return problem
             if setting.predicates:  # Solving case by case may have broken up an affine region.

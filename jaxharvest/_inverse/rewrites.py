@@ -55,6 +55,8 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
     if name == "cond" and (index := _only_branch(eqn, ins, setting)) is not None:
         branch = functools.partial(_compat.evaluate, params["branches"][index])
         return Inlined(_trace(lambda _, *args: branch(*args), eqn), mutes=True)
+    if name == "cond" and id(eqn) in setting.expanded:
+        return Inlined(_trace(functools.partial(_selected, params), eqn), mutes=True)
     if name == "scan" and id(eqn) in setting.expanded:
         return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
     if eqn.primitive is deferred_vmap_p:
@@ -80,7 +82,13 @@ def _only_branch(eqn: Any, ins: list[Var], setting: Setting) -> int | None:
         return next(i for i, own in enumerate(platforms) if own is None or set(own) & set(here))
     if any(map(_raises_for_equinox, eqn.params["branches"][-1].eqns)):
         return 0
-    return int(constant(ins[0])) if id(eqn) in setting.expanded else None
+    index = constant(ins[0]) if id(eqn) in setting.expanded else None
+    return None if index is None else int(index)
+
+
+def _selected(params: Any, index: Any, *args: Any) -> list[Any]:
+    results = [_compat.evaluate(branch, *args) for branch in params["branches"]]
+    return [lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
 
 
 def _raises_for_equinox(eqn: Any) -> bool:

@@ -55,7 +55,7 @@ class _Cond(Rule):
         index, *operands = op.ins
         if state.known(index) is not ALL:
             reason = "its predicate depends on the value that is being solved for"
-            yield Obstacle(op, False, reason, CUSTOM)
+            yield Obstacle(op, False, reason, CUSTOM, op.origin.eqn)
             return
         known, credit = known_masks(operands, state.known), credit_masks(op.outs, state)
         plans = [plan(graph, known, credit) for graph in self._branches(op)]

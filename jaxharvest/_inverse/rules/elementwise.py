@@ -14,7 +14,7 @@ from ..graph import Op, Var
 from ..intervals import bounds, zeros
 from ..links import Axes, Link
 from ..masks import ALL, Mask
-from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register, rule_of
 from ..run import Cell, Run
 from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
 
@@ -37,6 +37,10 @@ class _Lossy(Elementwise):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
         yield Obstacle(op, True, "it maps many values to one", remedy)
+
+
+def is_lossy(op: Op) -> bool:
+    return isinstance(rule_of(op), _Lossy)
 
 
 class _Complex(Elementwise):
@@ -234,7 +238,7 @@ register(_Complex(), "real imag conj complex")
 register(
     _Lossy(),
     "floor ceil round sign rem reduce_precision is_finite eq ne lt le gt ge and or shift_left "
-    "shift_right_logical shift_right_arithmetic population_count clz bessel_i0e",
+    "shift_right_logical shift_right_arithmetic population_count clz eq_to le_to lt_to bessel_i0e",
 )
 register(
     Elementwise(),

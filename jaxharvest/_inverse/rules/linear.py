@@ -155,7 +155,7 @@ class _Bilinear(Rule):
 
 
 class _Dot(_Bilinear):
-    def _axes(self, op: Op) -> tuple[list[list[int]], list[int]]:
+    def axes(self, op: Op) -> tuple[list[list[int]], list[int]]:
         """Numbers the axes of the operands and of the result, as `einsum` takes them."""
         summed, batch = op.params["dimension_numbers"]
         rank = len(op.out.shape)
@@ -168,7 +168,7 @@ class _Dot(_Bilinear):
         return operands, list(range(rank))
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
-        operands, result = self._axes(op)
+        operands, result = self.axes(op)
         for i, (var, axes) in enumerate(zip(op.ins, operands, strict=True)):
             yield i, 0, Axes(var.shape, op.out.shape, [a if a in result else None for a in axes])
 
@@ -182,7 +182,7 @@ class _Dot(_Bilinear):
     def forward(self, op: Op, known: Known) -> list[Mask]:
         (result,) = super().forward(op, known)
         if sparse := self._sparse(op, known):
-            (i, nonzero), (axes, out) = sparse, self._axes(op)
+            (i, nonzero), (axes, out) = sparse, self.axes(op)
             unknown = _counts(~known(op.ins[i]), op.ins[i])
             result |= Mask.where(
                 np.einsum(unknown, axes[i], nonzero, axes[1 - i], out, optimize=True) == 0
@@ -192,7 +192,7 @@ class _Dot(_Bilinear):
     def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
         needs = super().needs(op, wanted, known)
         if sparse := self._sparse(op, known):
-            (i, nonzero), (axes, out) = sparse, self._axes(op)
+            (i, nonzero), (axes, out) = sparse, self.axes(op)
             used = np.einsum(
                 _counts(wanted[0], op.out), out, nonzero, axes[1 - i], axes[i], optimize=True
             )
@@ -206,7 +206,7 @@ class _Dot(_Bilinear):
             yield self._both_unknown(op)
             return
         (i,), (summed, batch) = unknown, op.params["dimension_numbers"]
-        x, a, (axes, out) = op.ins[i], op.ins[1 - i], self._axes(op)
+        x, a, (axes, out) = op.ins[i], op.ins[1 - i], self.axes(op)
         free = [axis for axis in range(len(a.shape)) if axis not in (*summed[1 - i], *batch[1 - i])]
         xs = _Stack(x.shape, batch[i], summed[i])
         ys = _Stack(op.out.shape, out[: len(batch[i])], [axes[1 - i][axis] for axis in free])

@@ -63,7 +63,7 @@ def rearranging(op: Op, mask: Mask, undo: Callable[[Any], Any]) -> Step:
     return Step([op], [(y, mask)], [(x, mask)], solve, measure)
 
 
-class _Identity(Copying):
+class Identity(Copying):
     """Each result is the operand in its place, but for its type or its layout."""
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
@@ -91,7 +91,7 @@ class _Identity(Copying):
             yield passing(op, pairs)
 
 
-class _Cast(_Identity):
+class _Cast(Identity):
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return jnp.issubdtype(op.out.dtype, jnp.inexact) and not self._obstacle(op)
 
@@ -125,7 +125,7 @@ class _Cast(_Identity):
             yield from super().backward(op, state)
 
 
-class _Sow(_Identity):
+class _Sow(Identity):
     """Its operands may end in a predicate, and its results in a ticket."""
 
     def _leaves(self, op: Op) -> int:
@@ -380,10 +380,8 @@ class _ScatterAdd(Copying):
         )
 
 
-register(
-    _Identity(), " ".join([*RETYPING, "identity copy name stop_gradient optimization_barrier"])
-)
-register(_Identity(), "stage relayout with_memory_space_constraint mesh_cast")
+register(Identity(), " ".join([*RETYPING, "identity copy name stop_gradient optimization_barrier"]))
+register(Identity(), "stage relayout with_memory_space_constraint mesh_cast")
 register(_Cast(), "convert_element_type")
 register(_Sow(), "sow")
 register(_Select(), "select_n")

@@ -1,0 +1,1 @@
+"""Adapters to libraries of bijections. Each module imports its library, so is imported on use."""

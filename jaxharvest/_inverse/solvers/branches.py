@@ -1,0 +1,114 @@
+"""Inverts a function of a whole array that a few scalar comparisons on that array steer.
+
+Each outcome of the comparisons gets a plan, and offers a preimage that the function must confirm.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..graph import Op
+from ..masks import ALL, NONE
+from ..matrices import precise
+from ..plan import plan
+from ..rule import Obstacle, State, Step
+from ..rules.bodies import failure
+from ..run import Cell, Mode, Run, conform
+from ..schedule import Plan
+from .span import Span, graph_of, inputs_of, spans
+
+MAX_COMPARISONS = 3
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    for root in stuck:
+        span = next(spans(root, state), None)
+        if not span or span.is_aligned or span.rows.key or span.columns.key:
+            continue
+        tests = [op for op in span.ops if op.name in ("lt", "le", "gt", "ge")]
+        if not 0 < len(tests) <= MAX_COMPARISONS or any(op.out.size > 1 for op in tests):
+            continue
+        outcomes = itertools.product((False, True), repeat=len(tests))
+        plans = [_planned(span, dict(zip(tests, own, strict=True))) for own in outcomes]
+        if any(p.surplus or not p.solved[0].same(span.columns) for p in plans):
+            yield failure(root, plans, "one of its branches cannot be inverted")._replace(op=root)
+        else:
+            branches = _Branches(span, tests, plans)
+            yield span.step(branches.solve, branches.measure, mixes=True)
+
+
+def _planned(span: Span, outcomes: dict[Op, bool]) -> Plan:
+    def decided(op: Op, args: list[Any]) -> Sequence[Any] | None:
+        return [np.full(op.out.shape, outcomes[op])] if op in outcomes else None
+
+    graph = graph_of(lambda x, *values: [span(x, values, decided)], inputs_of(span), span.last)
+    return plan(graph, [NONE] + [ALL] * len(span.reads), [span.rows])
+
+
+class _Branches:
+    def __init__(self, span: Span, tests: list[Op], plans: list[Plan]) -> None:
+        self._span, self._tests, self._plans = span, tests, plans
+
+    def _evaluate(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The function's value, and the index of the branch that it takes."""
+        made = self._span.evaluate(x, values)
+        bits = [jnp.asarray(made[op.out], np.int32).reshape(()) for op in self._tests]
+        return made[self._span.y], functools.reduce(lambda a, b: 2 * a + b, bits)
+
+    def _backwards(self, mode: Mode, plan: Plan, y: Any, values: Sequence[Any]) -> Any:
+        run, x = plan.solve(mode, [None, *map(Cell, values)], [Cell(y)]), plan.graph.inputs[0]
+        return conform(run.read(x), x), run.typed_ledger(self._span.last)
+
+    def _forwards(self, mode: Mode, plan: Plan, x: Any, values: Sequence[Any]) -> Any:
+        run = plan.measure(mode, list(map(Cell, [x, *values])))
+        return run.read(plan.graph.outputs[0]), run.typed_ledger(self._span.last)
+
+    def _locate(self, run: Run, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The branch that has a preimage, and whether one has. It requires that no other does."""
+        span, (y, values) = self._span, lax.stop_gradient((y, values))
+        quiet = run.mode._replace(log_det=False, mends=False, explains=False)
+        eps, xs, ranks, alone = float(jnp.finfo(y.dtype).eps), [], [], jnp.array(True)
+        for i, own in enumerate(self._plans):
+            x, (_, ok) = self._backwards(quiet, own, y, values)
+            x = run.where(span.columns, x, 0)
+            again, taken = self._evaluate(x, values)
+            # Where branches meet, rounding may carry a preimage across.
+            size = jnp.abs(run.where(span.rows, y, 0)).max()
+            fits = run.where(span.rows, jnp.abs(again - y) <= 16 * eps * size, True).all()
+            xs.append(x)
+            ranks.append((ok & jnp.isfinite(x).all()) * (2 * (taken == i) + fits))
+            # A coefficient may make a branch singular, which then offers no preimage at all.
+            level, (_, ok) = self._forwards(
+                quiet, own, conform(span.start(y.dtype), own.graph.inputs[0]), values
+            )
+            alone &= ok | ~jnp.isfinite(level).all()
+        best = jnp.argmax(jnp.stack(ranks))
+        chosen = jnp.stack(xs)[best]
+        for x, rank in zip(xs, ranks, strict=True):
+            alone &= (rank == 0) | (jnp.abs(x - chosen).max() <= eps ** (2 / 3) * jnp.abs(x).max())
+        run.require(alone, f"Several inputs give the same result at {span.last}.")
+        return best, jnp.stack(ranks).max() > 0
+
+    def _switch(self, run: Run, way: Any, index: Any, *args: Any) -> Any:
+        branches = [functools.partial(way, run.mode, own) for own in self._plans]
+        result, ledger = lax.switch(index, branches, *args)
+        run.absorb(ledger, guarded=True)
+        return result
+
+    def solve(self, run: Run) -> None:
+        span, y, values = self._span, precise(run.read(self._span.y)), self._span.values(run)
+        index, found = self._locate(run, y, values)
+        run.require(found, f"The value is outside the range of {span.last}.")
+        run.write(span.x, Cell(self._switch(run, self._backwards, index, y, values)), span.columns)
+
+    def measure(self, run: Run) -> None:
+        span, x, values = self._span, precise(run.read(self._span.x)), self._span.values(run)
+        run.evaluate(span.last)
+        y, index = self._evaluate(x, values)
+        self._locate(run, y, values)
+        self._switch(run, self._forwards, index, x, values)

@@ -1,0 +1,306 @@
+"""Splits a function of one number into the smooth pieces that its comparisons choose between.
+
+A piece is what is left of the function once each comparison that it meets is decided. Each
+comparison must be invertible itself, so that it cuts the line in at most one place.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arguments import is_float
+from ..constants import evaluating, fixed
+from ..graph import Graph, Op, Var
+from ..intervals import bounds, declare, may_be_singular
+from ..masks import ALL, NONE
+from ..plan import computable, plan
+from ..rule import OR_CUSTOM, Obstacle, rule_of
+from ..rules.movement import Identity
+from ..run import Cell, Mode
+from ..schedule import Plan
+from .enclosures import hull
+from .span import Span, apply_precisely, graph_of, interior, precise_type
+
+MAX_PIECES = 64
+ASSUME = 'If it is strictly monotone, pass `assume="monotone"`' + OR_CUSTOM
+_ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
+DECIDING = {*_ORDERS, "abs", "sign", "max", "min", "clamp"}
+
+# An operation, and which of its comparisons.
+Question = tuple[Op, int]
+Answers = dict[Question, bool]
+
+
+class Test(NamedTuple):
+    """The comparison `a < b`, or `a <= b` unless it is `strict`."""
+
+    a: Any
+    b: Any
+    strict: bool
+
+    @property
+    def holds(self) -> Any:
+        return self.a < self.b if self.strict else self.a <= self.b
+
+
+class _UndecidedError(Exception):
+    pass
+
+
+class RefusedError(Exception):
+    """It holds an obstacle."""
+
+
+class _Reading:
+    """Evaluates only the operations that these answers lead to, on scalars."""
+
+    def __init__(self, function: "Function", answers: Answers, x: Any, values: Sequence[Any]):
+        self._function, self._answers, self.tests = function, answers, dict[Question, Test]()
+        self._made = {function.span.x: x, **function.constants}
+        self._made.update(zip(function.coefficients, values, strict=True))
+
+    def read(self, var: Var) -> Any:
+        stack = [var]
+        while stack:
+            top = stack[-1]
+            if top in self._made:
+                stack.pop()
+            elif missing := [v for v in self._operands(top) if v not in self._made]:
+                stack.append(missing[0])
+            else:
+                self._made[top] = self._compute(top)
+        return self._made[var]
+
+    def _operands(self, var: Var) -> Sequence[Var]:
+        op = var.producer
+        assert op is not None
+        if isinstance(rule_of(op), Identity):
+            return [op.ins[op.outs.index(var)]]
+        if op.name != "select_n":
+            return op.ins
+        which = self._made.get(op.ins[0])
+        if isinstance(which, np.generic):
+            return [op.ins[1 + int(which)]]
+        return op.ins[:1] if which is None else op.ins
+
+    def _compute(self, var: Var) -> Any:
+        op, args = var.producer, [self._made[v] for v in self._operands(var)]
+        assert op is not None
+        if len(args) < len(op.ins):
+            return args[0]
+        if op.name in DECIDING and any(isinstance(x, jax.Array) and is_float(x) for x in args):
+            return self._decide(op, *args)
+        if not any(isinstance(x, jax.Array) for x in args):  # Logic on what has been decided.
+            with evaluating():
+                return np.asarray(apply_precisely(op, args)[0])[()]
+        return apply_precisely(op, args)[0]
+
+    def _ask(self, op: Op, index: int, a: Any, b: Any, strict: bool) -> bool:
+        self.tests[op, index] = Test(a, b, strict)
+        if (op, index) not in self._answers:
+            raise _UndecidedError((op, index))
+        return self._answers[op, index]
+
+    def _decide(self, op: Op, a: Any, b: Any = 0, c: Any = None) -> Any:
+        ask = functools.partial(self._ask, op)
+        match op.name:
+            case "lt" | "le":
+                return np.bool_(ask(0, a, b, op.name == "lt"))
+            case "gt" | "ge":
+                return np.bool_(ask(0, b, a, op.name == "gt"))
+            case "eq" | "ne":  # They differ on both sides. The cut itself is looked at apart.
+                if a is not b:
+                    ask(0, a, b, True)
+                return np.bool_((op.name == "ne") != (a is b))
+            case "abs":
+                return -a if ask(0, a, 0, True) else a
+            case "sign":
+                return a.dtype.type(-1 if ask(0, a, 0, True) else 1)
+            case "max":
+                return b if ask(0, a, b, isinstance(a, jax.Array)) else a
+            case "min":
+                return b if ask(0, b, a, isinstance(a, jax.Array)) else a
+        above = a if ask(0, b, a, True) else b
+        return c if ask(1, c, above, True) else above
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """A comparison, and the plan that finds where its sides meet. It has none if they never do."""
+
+    question: Question
+    plan: Plan | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """The function on an interval.
+
+    Attributes:
+        low, high: What constants show of the interval.
+        cuts: The comparisons that narrow it further, by traced values.
+        plan: Its inverse. It has none if it is flat.
+    """
+
+    answers: Answers
+    low: float
+    high: float
+    cuts: tuple[Cut, ...] = ()
+    plan: Plan | None = None
+
+
+QUIET = Mode(np.float32, False, False, False, False)
+
+
+class Function:
+    """An aligned span, as a function of a scalar and of scalar coefficients."""
+
+    def __init__(self, span: Span) -> None:
+        self.span, self.dtype = span, precise_type(span.x.aval).dtype
+        used = {var for op in span.ops for var in op.ins}
+        known = [var for var in span.reads if var in used and var not in span.unknown]
+        values = {var: fixed(var) for var in known}
+        self.constants = {
+            var: value.astype(var.dtype).astype(precise_type(var.aval).dtype).ravel()[0]
+            for var, value in values.items()
+            if value is not None and value.size == 1
+        }
+        self.coefficients = [var for var in known if var not in self.constants]
+
+    def on(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
+        return jnp.asarray(_Reading(self, piece.answers, x, values).read(self.span.y), self.dtype)
+
+    def owns(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
+        """Whether the function's comparisons come out at `x` as the piece has them."""
+        reading = _Reading(self, piece.answers, x, values)
+        reading.read(self.span.y)
+        agreed = [test.holds == piece.answers[q] for q, test in reading.tests.items()]
+        return functools.reduce(jnp.logical_and, agreed, jnp.array(True))
+
+    def __call__(self, x: Any, values: Sequence[Any]) -> Any:
+        made = {
+            self.span.x: x,
+            **self.constants,
+            **dict(zip(self.coefficients, values, strict=True)),
+        }
+        for op in self.span.ops:
+            args = [made.get(var) for var in op.ins]
+            made.update(zip(op.outs, apply_precisely(op, args), strict=False))
+        return jnp.asarray(made[self.span.y], self.dtype)
+
+    def _test(self, answers: Answers, question: Question, x: Any, values: Sequence[Any]) -> Test:
+        reading = _Reading(self, answers, x, values)
+        with contextlib.suppress(_UndecidedError):
+            reading.read(self.span.y)
+        return reading.tests[question]
+
+    def ends(self, piece: Piece, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The piece's interval, for these coefficients. It may be empty."""
+        low, high = (jnp.asarray(end, self.dtype) for end in (piece.low, piece.high))
+        for cut in piece.cuts:
+            low, high = self._narrowed(piece.answers, cut, low, high, values)
+        return low, high
+
+    def _narrowed(self, answers: Answers, cut: Cut, low: Any, high: Any, values: Any) -> Any:
+        def agrees(low: Any, high: Any) -> Any:
+            test = self._test(answers, cut.question, inside(low, high), values)
+            return test.holds == answers[cut.question]
+
+        at = high
+        if cut.plan:
+            at, ok = solved(cut.plan, jnp.zeros((), self.dtype), values)
+            at = jnp.where(ok & (at > low) & (at < high), at + 0.0, high)
+        left, right = agrees(low, at), agrees(at, high) & (at < high)
+        return jnp.where(left, low, at), jnp.where(right, high, at)
+
+    def _graph(self, piece: Piece, f: Callable[..., Any]) -> Graph:
+        x = Var(jax.core.ShapedArray((), self.dtype), live=True)
+        declare(x, piece.low, piece.high, piece.low >= 0 or piece.high <= 0)
+        inputs = [x]
+        for var in self.coefficients:
+            inputs.append(Var(jax.core.ShapedArray((), precise_type(var.aval).dtype)))
+            declare(inputs[-1], *hull(var), bounds(var).nonzero.all())
+        # A piece is never taken on trust: the user vouches for the whole.
+        changes = dict(assume=frozenset(), devices={}, checks_vma=False, widest=(self.dtype,))
+        return graph_of(lambda x, *values: [f(x, values)], inputs, self.span.last, **changes)
+
+    def _plan(self, graph: Graph, what: str) -> Plan | None:
+        known = [NONE] + [ALL] * len(self.coefficients)
+        if computable(graph, known)[0] is ALL:
+            return None
+        found = plan(graph, known, [ALL])
+        if not found.complete:
+            inner = next(iter(found.obstacles), None)
+            reason = f"{what} cannot be inverted" + (
+                f", at `{inner.op.name}`: {inner.reason}" if inner else ""
+            )
+            raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
+        return found
+
+    def pieces(self) -> list[Piece]:
+        low, high = map(float, hull(self.span.x))
+        found, pending = [], [Piece({}, low, high)]
+        while pending:
+            piece = pending.pop()
+            try:
+                graph = self._graph(piece, functools.partial(self.on, piece))
+            except _UndecidedError as undecided:
+                pending += self._split(piece, undecided.args[0])
+            else:
+                found.append(
+                    dataclasses.replace(piece, plan=self._plan(graph, "one of its pieces"))
+                )
+            if len(found) + len(pending) > MAX_PIECES:
+                reason = f"it ends a function with more than {MAX_PIECES} pieces"
+                raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
+        return found
+
+    def _split(self, piece: Piece, question: Question) -> list[Piece]:
+        def gap(x: Any, values: Sequence[Any]) -> Any:
+            a, b, _ = self._test(piece.answers, question, x, values)
+            return jnp.asarray(a - b, self.dtype)
+
+        graph = self._graph(piece, gap)
+        if any(map(may_be_singular, graph.ops)):
+            reason = f"the operand of {question[0]} may have a pole, or be undefined"
+            remedy = "Pass a constant `domain=(low, high)` on which it is continuous" + OR_CUSTOM
+            raise RefusedError(Obstacle(self.span.last, False, reason, remedy))
+        cut = Cut(question, self._plan(graph, f"the comparison in {question[0]}"))
+        sides = [
+            dataclasses.replace(piece, answers={**piece.answers, question: answer})
+            for answer in (False, True)
+        ]
+        if any(var.consumers for var in graph.inputs[1:]):
+            return [dataclasses.replace(side, cuts=(*side.cuts, cut)) for side in sides]
+        with evaluating():
+            values = [jnp.zeros((), var.dtype) for var in graph.inputs[1:]]
+            ends = [self.ends(dataclasses.replace(side, cuts=(cut,)), values) for side in sides]
+        return [
+            dataclasses.replace(side, low=float(low), high=float(high))
+            for side, (low, high) in zip(sides, ends, strict=True)
+            if float(low) < float(high)
+        ]
+
+
+def inside(low: Any, high: Any) -> Any:
+    return interior(low, high, jnp, low.dtype)
+
+
+def solved(plan: Plan, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+    """The input of a scalar plan, and whether it is valid."""
+    run = plan.solve(QUIET, [None, *map(Cell, values)], [Cell(y)])
+    x = jnp.asarray(run.read(plan.graph.inputs[0]), y.dtype)
+    return x, run.ledger().ok & jnp.isfinite(x)
+
+
+def measured(plan: Plan, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+    """The log-slope of a scalar plan, and whether it is valid."""
+    return plan.measure(
+        QUIET._replace(dtype=x.dtype, log_det=True), [Cell(x), *map(Cell, values)]
+    ).ledger()

@@ -1,0 +1,135 @@
+"""Inverts `y = x + g(x)`, where `g` is assumed to be a contraction, by iterating `x = y - g(x)`.
+
+The log-determinant is exact: it comes from the dense Jacobian of each independent block.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _compat
+from ..._errors import NonInvertibleError
+from ..blocks import Blocks, Components, flatten, pick, unflatten
+from ..graph import Op
+from ..masks import NONE
+from ..matrices import precise
+from ..rule import OR_CUSTOM, Obstacle, State, Step
+from ..run import Cell, Run, place
+from . import implicit
+from .span import Span, spans
+
+# That reaches double precision with a Lipschitz constant of 0.998.
+MAX_ITERATIONS = 20_000
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    for root in stuck:
+        span = next(spans(root, state), None)
+        if not span or span.is_aligned or not span.is_residual:
+            continue
+        if "contractive" in root.setting.assume:
+            residual = _Residual(span)
+            yield span.step(residual.solve, residual.measure, mixes=True)
+        else:
+            remedy = 'If `g` is a contraction, pass `assume="contractive"`' + OR_CUSTOM
+            yield Obstacle(
+                root, False, "it has the form `x + g(x)`, and `g` mixes elements", remedy
+            )
+
+
+class _Residual:
+    def __init__(self, span: Span) -> None:
+        self._span, components = span, Components()
+        for op in span.ops:
+            operands = [
+                need & span.unknown.get(v, NONE)
+                for v, need in zip(op.ins, span.needs[op], strict=True)
+            ]
+            results = [span.rows if v is span.y else span.unknown.get(v, NONE) for v in op.outs]
+            components.join(op, operands, results)
+        self._blocks = Blocks(*(components.labels({var: span.rows}) for var in (span.y, span.x)))
+
+    def _f(self, x: Any, values: Sequence[Any]) -> Any:
+        """The identity, outside the rows."""
+        span = self._span
+        return span.within(span.rows, values, span(x, values, _one_sided), x)
+
+    def _norms(self, x: Any) -> Any:
+        """Of each block, since a batch may mix scales."""
+        parts = [pick(flatten([x]), group.columns) for group in self._blocks.groups]
+        sizes = [jnp.maximum(jnp.abs(part).max(-1), jnp.finfo(x.dtype).tiny) for part in parts]
+        pairs = zip(parts, sizes, strict=True)
+        return flatten(
+            [size * jnp.linalg.norm(part / size[:, None], axis=-1) for part, size in pairs]
+        )
+
+    def _iterate(self, g: Callable[[Any], Any], start: Any) -> tuple[Any, Any]:
+        """A fixed point of `g`, and whether the iteration came to rest on it."""
+        eps, size = float(jnp.finfo(start.dtype).eps), self._norms(start)
+
+        def step(state: Any) -> Any:
+            count, x, least, idle, _, _ = state
+            change, scale = self._norms((new := g(x)) - x), size + self._norms(x)
+            idle = jnp.where(change < least, 0, idle + 1)
+            close = change <= 64 * eps * jnp.maximum(scale, 1)
+            # In the end rounding takes over. Before that, the norm that shrinks may not be ours.
+            rests = ~(change > eps * scale) | (idle >= jnp.where(close, 4, 256))
+            return count + 1, new, jnp.minimum(change, least), idle, close, rests
+
+        no = size < 0
+        state = (0, start, size + np.inf, no.astype(np.int32), no, no)
+        state = lax.while_loop(lambda s: (s[0] < MAX_ITERATIONS) & ~s[-1].all(), step, state)
+        return state[1], (state[-2] & state[-1]).all()
+
+    def solve(self, run: Run) -> None:
+        span = self._span
+        y = place(run.where(span.rows, precise(run.read(span.y)), 0.5), span.x)
+        given = [y, *span.values(run)]
+
+        def g(x: Any, given: Sequence[Any]) -> Any:
+            return x + (given[0] - self._f(x, given[1:]))
+
+        still = lax.stop_gradient(given)
+        start = _compat.vary(still[0], frozenset().union(*map(_compat.varying, given)))
+        x, ok = self._iterate(lambda x: g(x, still), start)
+        run.require(ok, f"The iteration for {span.last} did not converge. Is it a contraction?")
+        x = jnp.where(ok, x, span.start(x.dtype))
+        solution = implicit.fixed_point(g, self._repeat, x, given)
+        x = jnp.where(ok, solution, x)
+        self._record(run, x, given[1:])
+        run.write(span.x, Cell(x), span.columns)
+
+    def _repeat(self, g: Callable[[Any], Any], start: Any, _: Any) -> Any:
+        x, ok = self._iterate(g, start)
+        return jnp.where(ok, x, jnp.nan)
+
+    def measure(self, run: Run) -> None:
+        run.evaluate(self._span.last)
+        self._record(run, precise(run.read(self._span.x)), self._span.values(run))
+
+    def _record(self, run: Run, x: Any, values: Sequence[Any]) -> None:
+        span = self._span
+        if not run.mode.log_det:
+            return
+        if excess := self._blocks.too_large(max(var.size for var in span.unknown)):
+            raise NonInvertibleError(
+                f"Cannot compute the log-determinant of {span.last}: {excess}. If some axes are "
+                "batch axes, say so with `event_ndims`. `jh.inverse` works as it is."
+            )
+
+        def flat(x: Any) -> Any:
+            return flatten([self._f(place(unflatten(x, [span.x])[0], span.x), values)])
+
+        for jacobians in self._blocks.jacobians(flat, flatten([x])):
+            run.add(span.last, jnp.linalg.slogdet(jacobians)[1])
+
+
+def _one_sided(op: Op, args: list[Any]) -> Sequence[Any] | None:
+    """At a tie, JAX would average the slopes. This takes that of the limit, as `relu` does."""
+    if op.name not in ("max", "min"):
+        return None
+    a, b = args if op.ins[0].live else args[::-1]
+    return [jnp.where(a <= b if op.name == "max" else a >= b, b, a)]

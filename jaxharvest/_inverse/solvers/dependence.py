@@ -1,0 +1,246 @@
+"""Follows marks on elements forwards through a span. Each result gets the largest that reaches it.
+
+Marks that are numbers show which unknown an element belongs to. Marks that are true or false show
+what still waits for an unknown, and stop at zeros, which a traced boolean mask may put there.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _compat
+from ..constants import fixed
+from ..graph import Graph, Op, Var
+from ..intervals import bounds, is_real
+from ..links import Axes, Copies, Link, ids
+from ..masks import ALL, Mask, compress
+from ..normalise import inputs_like, normalise
+from ..rule import rule_of
+
+Marks = dict[Var, Any]
+# The elements of a known variable that may be nonzero, or None if any may.
+Support = Callable[[Var], Any]
+
+
+def follow(
+    ops: Sequence[Op], marks: Marks, within: Mapping[Var, Mask] = {}, support: Support | None = None
+) -> Marks:
+    """Adds the marks of the operations' results. Only the elements `within` keep theirs."""
+    for op in ops:
+        if any(var in marks for var in op.ins):
+            for var, mark in zip(op.outs, _results(op, marks, support), strict=True):
+                if mark is not None:
+                    marks[var] = only(mark, within.get(var, ALL).possibly)
+    return marks
+
+
+def only(mark: Any, mask: Mask) -> Any:
+    return mark if mask is ALL else mark * mask.table[..., 0]
+
+
+def numbered(var: Var, mask: Mask) -> list[np.ndarray]:
+    """Marks that count the elements upwards and downwards. Together they tell one from several."""
+    return [only(n, mask.possibly) for n in (ids(var.shape, 1), var.size - ids(var.shape))]
+
+
+def owners(up: Any, down: Any, x: Var, y: Var) -> np.ndarray | None:
+    """For each element of `y`, the one of `x` that it depends on, or -1. None if it has several."""
+    if ((up > 0) & (up + down != x.size + 1)).any():
+        return None
+    return np.broadcast_to(up - 1, y.shape)
+
+
+def _module(*arrays: Any) -> Any:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def _largest(marks: Sequence[Any]) -> Any:
+    marks = [mark for mark in marks if mark is not None]
+    return functools.reduce(_module(*marks).maximum, marks) if marks else None
+
+
+def _ranked(array: Any, var: Var) -> Any:
+    return array.reshape((1,) * (len(var.shape) - array.ndim) + array.shape)
+
+
+def _results(op: Op, marks: Marks, support: Support | None) -> list[Any]:
+    own = [_ranked(marks[var], var) if var in marks else None for var in op.ins]
+    if op.name in _FINER and (found := _FINER[op.name](op, own, support)) is not None:
+        return found
+    reaching: list[list[Any]] = [[] for _ in op.outs]
+    for i, j, link in rule_of(op).links(op):
+        if own[i] is not None:
+            reaching[j].append(_along(link, own[i]))
+    return list(map(_largest, reaching))
+
+
+def _along(link: Link, mark: Any) -> Any:
+    xp = _module(mark)
+    if isinstance(link, Copies):
+        flat = xp.broadcast_to(mark, link.source).ravel()
+        moved = xp.concatenate([flat, xp.zeros(1, flat.dtype)])[link.index]
+        return compress(np.asarray(moved)) if xp is np else moved
+    mixed = tuple(i for i, axis in enumerate(link.kept) if axis is None)
+    places = [axis for axis in link.kept if axis is not None]
+    kept = xp.asarray(mark.max(mixed, initial=mark.dtype.type(0))).transpose(np.argsort(places))
+    return xp.expand_dims(kept, tuple(set(range(len(link.target))) - set(places)))
+
+
+# Where links are too coarse
+
+
+def _product(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    if support is None:
+        return None
+    factors = [
+        None if mark is None else support(var)
+        for mark, var in zip(marks, op.ins[::-1], strict=True)
+    ]
+    return [_largest([m if s is None else m & s for m, s in zip(marks, factors, strict=True)])]
+
+
+def _bilinear(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    """Counts the marked elements that meet a nonzero coefficient."""
+    i = int(marks[0] is None)
+    nonzero = support(op.ins[1 - i]) if support and marks[1 - i] is None else None
+    if nonzero is None:
+        return None
+    operands = [marks[i], _ranked(nonzero, op.ins[1 - i])][:: 1 - 2 * i]
+    xp, operands = _module(*operands), [x.astype(np.float32) for x in operands]
+    if op.name == "dot_general":
+        (left, right), out = rule_of(op).axes(op)  # type: ignore[attr-defined]
+        return [xp.einsum(operands[0], left, operands[1], right, out, optimize=True) > 0]
+    full = [jnp.broadcast_to(x, var.shape) for x, var in zip(operands, op.ins, strict=True)]
+    counts = op.apply(*full, **{**op.params, "preferred_element_type": None})[0]
+    return [xp.asarray(counts) > 0.5]
+
+
+def _select(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    if (which := fixed(op.ins[0])) is None:
+        return None
+    return [_largest([None if m is None else m * (which == i) for i, m in enumerate(marks[1:])])]
+
+
+def _running(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    (mark,), axis = marks, op.params["axis"]
+    if _module(mark) is jnp:
+        return [lax.cummax(mark.astype(np.int32), axis, op.params["reverse"]).astype(mark.dtype)]
+    flips = axis if op.params["reverse"] else ()
+    return [np.flip(np.maximum.accumulate(np.flip(mark, flips), axis), flips)]
+
+
+def _gather(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    """With indices that are not constant, each slice still draws only on its own, in its batch."""
+    (operand, indices), numbers = op.ins, op.params["dimension_numbers"]
+    if fixed(indices) is not None:
+        return None
+    batch = [axis for axis in range(len(op.out.shape)) if axis not in numbers.offset_dims]
+    paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    kept = {axis: batch[other] for axis, other in paired}
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    sliced = [axis for axis in range(len(operand.shape)) if axis not in dropped]
+    for axis, place in zip(sliced, numbers.offset_dims, strict=True):
+        if operand.shape[axis] == op.out.shape[place]:
+            kept[axis] = place
+    links = [
+        Axes(operand.shape, op.out.shape, [kept.get(axis) for axis in range(len(operand.shape))]),
+        Axes(indices.shape, op.out.shape, [*batch, None]),
+    ]
+    return [_largest([_along(k, m) for k, m in zip(links, marks, strict=True) if m is not None])]
+
+
+def _body(op: Op) -> Graph:
+    if follow not in op.memo:
+        inputs = inputs_like(op.params["jaxpr"], op.ins)
+        for var in inputs:
+            var.live, var.outer, var.is_copy = True, None, False
+        op.memo[follow] = normalise(op.params["jaxpr"], inputs, op.setting, op)
+    return op.memo[follow]
+
+
+def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
+    """`jnp.searchsorted` is a scan. The carries' marks grow until they hold for every step."""
+    if _module(*marks) is jnp:
+        return None
+    body, (consts, carried) = _body(op), _compat.scan_counts(op.params)
+    carry = slice(consts, consts + carried)
+    marks = [
+        m if m is None or i < carry.stop else np.asarray(m.max(0)) for i, m in enumerate(marks)
+    ]
+    while True:
+        given = {
+            var: mark for var, mark in zip(body.inputs, marks, strict=True) if mark is not None
+        }
+        outs = list(map(follow(body.ops, given).get, body.outputs))
+        grown = list(map(_largest, zip(marks[carry], outs, strict=False)))
+        if all(np.all(old == new) for old, new in zip(marks[carry], grown, strict=True)):
+            return [*grown, *outs[carried:]]
+        marks[carry] = grown
+
+
+_FINER: dict[str, Callable[[Op, list[Any], Support | None], list[Any] | None]] = {
+    "mul": _product,
+    "dot_general": _bilinear,
+    "conv_general_dilated": _bilinear,
+    "select_n": _select,
+    "gather": _gather,
+    "scan": _scan,
+    **dict.fromkeys(["cumsum", "cumprod", "cumlogsumexp", "cummax", "cummin"], _running),
+}
+
+
+# Zeros
+
+
+class Zeros:
+    """Finds where known variables may be nonzero, from constants and from traced booleans.
+
+    A traced float is never looked at, since its zeros have gradients.
+
+    Attributes:
+        masks: The traced boolean variables that this needs the values of.
+    """
+
+    _DEPTH = 12
+
+    def __init__(self, masks: dict[Var, Any] | None = None) -> None:
+        self.masks = masks or {}
+
+    def __call__(self, var: Var, depth: int = _DEPTH) -> Any:
+        if not is_real(var):
+            return None
+        if (value := fixed(var)) is not None:
+            return value != 0
+        zero = bounds(var).zero
+        traced = self._traced(var, depth) if depth and not var.live else None
+        if traced is None:
+            return np.asarray(~zero) if zero.any() else None
+        return traced & ~zero
+
+    def _traced(self, var: Var, depth: int) -> Any:
+        if var.dtype == bool:
+            return self.masks.setdefault(var, np.ones((), bool))
+        if (op := var.producer) is None:
+            return None
+        inner = functools.partial(self, depth=depth - 1)
+        if op.name == "select_n" and op.ins[0].dtype == bool:
+            no, yes = map(inner, op.ins[1:])
+            if no is None and yes is None:
+                return None
+            which = inner(op.ins[0])
+            choices = [np.True_ if own is None else own for own in (yes, no)]
+            return _module(which, *choices).where(which, *choices)
+        if op.name in ("mul", "div"):
+            factors = [s for s in map(inner, op.ins[: 1 + (op.name == "mul")]) if s is not None]
+            return functools.reduce(lambda a, b: a & b, factors) if factors else None
+        links = [link for _, j, link in rule_of(op).links(op) if op.outs[j] is var]
+        copies = len(op.ins) == len(links) == 1 and (
+            op.name in ("neg", "abs", "convert_element_type") or rule_of(op).is_movement(op, [ALL])
+        )
+        source = inner(op.ins[0]) if copies else None
+        return None if source is None else _along(links[0], _ranked(source, op.ins[0]))

@@ -1,0 +1,130 @@
+"""Inverts an elementwise function that is proved or assumed to be monotone, by a search."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..constants import constant, evaluating, fixed
+from ..graph import Op
+from ..rule import Obstacle, State, Step
+from ..rules.elementwise import is_lossy
+from ..rules.scalars import CHOOSERS, log_abs
+from ..run import Run
+from . import enclosures, implicit, roots
+from .cases import ASSUME, DECIDING
+from .pointwise import Pairing, Pointwise, steadily
+from .span import Span, apply_precisely, interior, spans
+
+# A function that turns back on its own may be monotone together with what comes before it.
+_TRIES = 3
+_KINKS = ("max", "min", "clamp", "abs")
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    for root in stuck:
+        assume = root.setting.assume
+        for span in itertools.islice(spans(root, state), _TRIES):
+            if is_lossy(root) or (len(span.ops) == 1 and not span.is_aligned):
+                break
+            if len(span.ops) == 1 and root.name in CHOOSERS and _is_single(span):
+                continue  # Its own rule has said why not.
+            if not (pairing := Pairing.of(span)):
+                break
+            if "monotone" in assume or ("contractive" in assume and span.is_residual):
+                yield _Monotone(pairing, span.limits()).step()
+            elif not (span.is_aligned and any(op.name in DECIDING for op in span.ops)):
+                yield _proved(pairing)
+            break
+
+
+def _is_single(span: Span) -> bool:
+    return sum(var in span.unknown for var in span.last.ins) == 1
+
+
+def _proved(pairing: Pairing) -> Step | Obstacle:
+    span, reason = pairing.span, "it ends a function of one number whose slope may change sign"
+    try:
+        if defined := enclosures.proved_range(span):
+            return _Monotone(pairing, [np.clip(end, *defined) for end in span.limits()]).step()
+        if all((value := fixed(var)) is not None and value.size == 1 for var in span.reads):
+            return Obstacle(span.last, False, reason, ASSUME)
+        values = [constant(var) for var in span.reads]
+        if all(value is not None for value in values):
+            with evaluating():
+                holds = np.asarray(enclosures.certificate(span, values))
+            if (holds | ~span.rows.bits(span.y.shape)).all():
+                return _Monotone(pairing, span.limits()).step()
+        elif enclosures.may_certify(span):
+            return _Monotone(pairing, span.limits(), certifies=True).step()
+    except enclosures.UnprovableError as error:
+        reason = f"it ends a function of one number, with no bound on the slope of {error.args[0]}"
+    return Obstacle(span.last, False, reason, ASSUME)
+
+
+class _Monotone(Pointwise):
+    """It searches between these `limits`. If it `certifies`, it checks the coefficients first."""
+
+    def __init__(self, pairing: Pairing, limits: Sequence[Any], certifies: bool = False) -> None:
+        super().__init__(pairing)
+        (self._low, self._high), self._certifies = limits, certifies
+        self._has_kinks = any(op.name in (*_KINKS, "select_n") for op in self.span.ops)
+
+    def _certify(self, run: Run, values: Sequence[Any]) -> None:
+        if self._certifies:
+            holds = enclosures.certificate(self.span, lax.stop_gradient(values))
+            failure = f"The coefficients before {self.span.last} do not prove it monotone."
+            self.require(run, self.pairing.to_x(holds), failure)
+
+    def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
+        self._certify(run, values)
+        target, still = lax.stop_gradient((y, values))
+        active = self.span.columns.array(run.read)
+        x, found = roots.search(lambda x: self.f(x, still), target, self._low, self._high, active)
+        self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        x = jnp.where(found, x, interior(self._low, self._high, np, x.dtype))
+
+        def slope(x: Any, values: Sequence[Any]) -> Any:
+            own = self._slope(x, values)
+            return jnp.where(own == 0, 1, own) if run.mode.mends else own
+
+        return jnp.where(found, implicit.root(self.f, slope, x, y, values), x)
+
+    def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
+        self._certify(run, values)
+
+    def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
+        slope = run.where(self.span.columns, self._slope(x, values), 1)
+        if not run.mode.mends:
+            return log_abs(slope)
+        return jnp.where(slope == 0, -jnp.inf, log_abs(jnp.where(slope == 0, 1, slope)))
+
+    def _slope(self, x: Any, values: Sequence[Any]) -> Any:
+        """At a kink, JAX averages the slopes, and a spline's `clip` may be flat for a few ulps.
+
+        Neither is a slope of the function, so such points step aside.
+        """
+        if self._has_kinks:
+            at, still = lax.stop_gradient((x, values))
+            smooth = jnp.abs(self.slope(at, still, _poisoning_ties)) > 0
+            nudge = 8 * float(jnp.finfo(x.dtype).eps) * jnp.maximum(jnp.abs(at), 1)
+            inside = at + nudge <= np.asarray(self._high, x.dtype)
+            x = x + jnp.where(smooth, 0, jnp.where(inside, nudge, -nudge))
+        return self.slope(x, values)
+
+
+def _poisoning_ties(op: Op, args: list[Any]) -> Sequence[Any] | None:
+    """Makes the slope NaN wherever it passes through a kink."""
+    if op.name not in _KINKS or not jnp.issubdtype(op.out.dtype, jnp.floating):
+        return steadily(op, args)
+    (out,) = apply_precisely(op, args)
+    tie = out == 0 if op.name == "abs" else sum((x == out).astype(np.int8) for x in args) > 1
+    return [jnp.where(tie, _poisoned(out), out)]
+
+
+_poisoned = jax.custom_jvp(lambda x: x)
+_poisoned.defjvps(lambda tangent, *_: tangent * np.nan)

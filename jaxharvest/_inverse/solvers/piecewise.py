@@ -1,0 +1,189 @@
+"""Inverts a function of one number that is put together from pieces.
+
+Each piece offers its own inverse, which counts if the function does take that piece there. A value
+that two pieces reach, or that a flat one takes, has no single preimage.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..arguments import is_float
+from ..constants import evaluating
+from ..graph import Op
+from ..intervals import may_be_singular
+from ..masks import ALL
+from ..matrices import precise
+from ..rule import OR_CUSTOM, Obstacle, State, Step
+from ..rules.elementwise import is_lossy
+from ..run import Run
+from . import implicit
+from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
+from .pointwise import Pairing, Pointwise
+from .span import spans
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    for root in stuck:
+        span = next(spans(root, state), None)
+        if not span or not span.is_aligned or is_lossy(root):
+            continue
+        if not any(op.name in DECIDING for op in span.ops) or (
+            span.ops == [root] and root.name == "abs"
+        ):
+            continue
+        function = Function(span)
+        try:
+            pieces = function.pieces()
+        except RefusedError as refusal:
+            yield refusal.args[0]
+            continue
+        yield _never_unique(function, pieces) or _Piecewise(function, pieces).step()
+
+
+def _never_unique(function: Function, pieces: list[Piece]) -> Obstacle | None:
+    """Refuses at once if constants show that every value is taken more than once."""
+    sloped, last = [piece for piece in pieces if piece.plan], function.span.last
+    remedy = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
+    if not sloped:
+        return Obstacle(
+            last, True, "it ends a function that is flat wherever it is continuous", remedy
+        )
+    if function.coefficients or len(sloped) == 1:
+        return None
+    if any(may_be_singular(op) for piece in pieces if piece.plan for op in piece.plan.graph.ops):
+        return None
+    with evaluating():
+        ends = [[function.on(p, end, []) for end in function.ends(p, [])] for p in sloped]
+    images = np.sort(np.array(ends))
+    marks = np.unique(images)
+    covers = (images[:, :1] <= marks[:-1]) & (images[:, 1:] >= marks[1:])
+    if np.isnan(images).any() or not covers.size or (covers.sum(0) == 1).any():
+        return None
+    return Obstacle(last, True, "it ends a function whose pieces fold onto one another", remedy)
+
+
+class _Candidate(NamedTuple):
+    """A preimage, if it is `valid`. Candidates with one `place` differ only by rounding."""
+
+    x: Any
+    place: Any
+    valid: Any
+
+
+class _Piecewise(Pointwise):
+    def __init__(self, function: Function, pieces: list[Piece]) -> None:
+        super().__init__(Pairing(function.span))
+        self._function, self._pieces = function, pieces
+        self._sloped = [piece for piece in pieces if piece.plan]
+        self._eps = float(jnp.finfo(function.dtype).eps)
+
+    def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
+        x, found, alone = self._each(self._locate, *lax.stop_gradient((y, values)))
+        self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        self._require_alone(run, alone)
+        valid = run.where(self.span.columns, found & alone, False)
+        x = jnp.where(valid, x, self._each(self._harmless, *lax.stop_gradient((y, values))))
+        f = functools.partial(self._each, functools.partial(self._owned, self._function.on))
+        slope = functools.partial(self._each, functools.partial(self._owned, self._slope))
+        return jnp.where(valid, implicit.root(f, slope, x, y, values), x)
+
+    def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
+        self._require_alone(run, self._each(self._locate, y, values)[2])
+
+    def _require_alone(self, run: Run, alone: Any) -> None:
+        self.require(run, alone, f"Several inputs give the same result at {self.span.last}.")
+
+    def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
+        def log_slope(piece: Piece, x: Any, values: Sequence[Any]) -> Any:
+            assert piece.plan is not None
+            return measured(piece.plan, x, values)[0]
+
+        return self._each(functools.partial(self._owned, log_slope), x, values)
+
+    def _each(self, f: Callable[..., Any], array: Any, values: Sequence[Any]) -> Any:
+        """Maps a function of a scalar and its coefficients over the elements."""
+        known = dict(zip(self.span.reads, values, strict=True))
+        own, rank = [], array.ndim
+        for var in self._function.coefficients:
+            value = precise(known[var]) if is_float(var) else jnp.asarray(known[var])
+            if var.live and self.span.rows is not ALL and is_float(var):
+                value = jnp.where(self.span.rows.array(known.get), value, 0.5)
+            own.append(value.reshape((1,) * (rank - value.ndim) + value.shape))
+        for axis in reversed(range(rank)):
+            f = jax.vmap(f, (0, [None if x.shape[axis] == 1 else 0 for x in own]))
+        return f(array, [jnp.squeeze(x) for x in own])
+
+    def _slope(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
+        return jax.jvp(lambda x: self._function.on(piece, x, values), (x,), (jnp.ones_like(x),))[1]
+
+    def _harmless(self, _: Any, values: Sequence[Any]) -> Any:
+        """A point on a slope."""
+        ends = [self._function.ends(piece, values) for piece in self._sloped]
+        return jnp.select([low < high for low, high in ends], [inside(*own) for own in ends])
+
+    def _owned(self, f: Callable[..., Any], x: Any, values: Sequence[Any]) -> Any:
+        """`f` of the piece that `x` is on. The others see a point of their own, and not a NaN."""
+        function, (at, still) = self._function, lax.stop_gradient((x, values))
+        ends = [function.ends(piece, still) for piece in self._sloped]
+        # A point on a cut goes to the piece that the comparisons pick, or else to a neighbour.
+        claims = [
+            ((at >= low) & (at <= high) & (low < high)) + 2 * function.owns(piece, at, still)
+            for piece, (low, high) in zip(self._sloped, ends, strict=True)
+        ]
+        best, result = functools.reduce(jnp.maximum, claims), jnp.ones_like(x)
+        for piece, claim, own in zip(self._sloped, claims, ends, strict=True):
+            taken = (claim == best) & (claim > 0)
+            result = jnp.where(taken, f(piece, jnp.where(taken, x, inside(*own)), values), result)
+        return result
+
+    def _locate(self, y: Any, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """A preimage, whether there is one, and whether there is no other."""
+        function, alone = self._function, jnp.array(True)
+        strict, on_cuts = [], dict[Any, _Candidate]()
+        for piece in self._pieces:
+            low, high = function.ends(piece, values)
+            middle = inside(low, high)
+            level = function.on(piece, middle, values)
+            if not piece.plan:
+                alone &= (y != level) | (low >= high)
+                continue
+            # A coefficient may flatten or fold a piece, which then offers no preimage at all.
+            alone &= measured(piece.plan, middle, values)[1] | ~jnp.isfinite(level) | (low >= high)
+            x, valid = solved(piece.plan, y, values)
+            place = x
+            for end, known in ((low, piece.low), (high, piece.high)):
+                if piece.cuts or np.isfinite(known):
+                    reaches = self._near(functools.partial(function.on, piece), end, y, values)
+                    place = jnp.where(reaches, end, place)
+                    at_end = self._near(function, end, y, values) & (low < high)
+                    on_cuts[(len(on_cuts),) if piece.cuts else known] = _Candidate(end, end, at_end)
+            valid &= function.owns(piece, x, values) & (x >= piece.low) & (x <= piece.high)
+            strict.append(_Candidate(x, place, valid))
+
+        candidates = [*strict, *on_cuts.values()]
+        x, place = (_first(candidates, field) for field in (0, 1))
+        for other in candidates:
+            close = jnp.abs(other.place - place) <= self._eps ** (2 / 3) * jnp.abs(place)
+            alone &= close | (other.x == x) | ~other.valid
+        return x, functools.reduce(jnp.logical_or, (c.valid for c in candidates)), alone
+
+    def _near(self, f: Callable[..., Any], end: Any, y: Any, values: Sequence[Any]) -> Any:
+        """Whether only rounding parts `y` from the value at the end of a piece."""
+        value, change = jax.jvp(lambda x: f(x, values), (end,), (end,))
+        size = jnp.abs(value) + jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
+        return (
+            jnp.isfinite(end) & jnp.isfinite(value) & (jnp.abs(y - value) <= 8 * self._eps * size)
+        )
+
+
+def _first(candidates: Sequence[_Candidate], field: int) -> Any:
+    result = candidates[-1][field]
+    for candidate in candidates[-2::-1]:
+        result = jnp.where(candidate.valid, candidate[field], result)
+    return result

@@ -1,0 +1,140 @@
+"""What the solvers share for a span in which each result depends on one unknown, of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..graph import Op
+from ..links import ids
+from ..matrices import precise
+from ..pieces import rearrangement
+from ..rule import Step
+from ..run import Cell, Run, place
+from .dependence import follow, numbered, owners
+from .span import Override, Span
+
+
+class Pairing(NamedTuple):
+    """Pairs the rows of a span with its columns.
+
+    Attributes:
+        owner: For each element of `y`, the flat index of its partner in `x`, or -1.
+        owned: The reverse. Both are None if partners stand in the same place.
+    """
+
+    span: Span
+    owner: np.ndarray | None = None
+    owned: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, span: Span) -> Self | None:
+        if span.is_aligned:
+            return cls(span)
+        starts = numbered(span.x, span.columns)
+        up, down = (
+            follow(span.ops, {span.x: n}, {**span.unknown, span.y: span.rows}) for n in starts
+        )
+        return cls.from_marks(span, up.get(span.y), down.get(span.y))
+
+    @classmethod
+    def from_marks(cls, span: Span, up: Any, down: Any) -> Self | None:
+        x, y = span.x, span.y
+        if up is None or (owner := owners(up, down, x, y)) is None:
+            return None
+        rows, columns = span.rows.bits(y.shape), span.columns.bits(x.shape)
+        if not np.array_equal(np.sort(owner[rows]), np.flatnonzero(columns)):
+            return None
+        if x.shape == y.shape and (owner == ids(x.shape))[rows].all():
+            return cls(span) if span.rows.same(span.columns) else None
+        if span.rows.key or span.columns.key:
+            return None
+        owned = np.full(x.size, -1, np.int32)
+        owned[owner[rows]] = np.flatnonzero(rows)
+        return cls(span, np.where(rows, owner, -1), owned.reshape(x.shape))
+
+    def to_x(self, array: Any) -> Any:
+        shape = self.span.y.shape
+        array = jnp.broadcast_to(array, shape)
+        return array if self.owned is None else rearrangement(shape, self.owned)(array)
+
+    def to_y(self, array: Any) -> Any:
+        return array if self.owner is None else rearrangement(self.span.x.shape, self.owner)(array)
+
+
+class Pointwise:
+    """Subclasses see only arrays that are laid out like `x`, in at least single precision."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        self.pairing, self.span = pairing, pairing.span
+
+    def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
+        """Returns `x`, and requires that it is the only one."""
+        raise NotImplementedError
+
+    def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> Any:
+        """Going forwards, requires that no other `x` gives `y`."""
+
+    def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def f(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
+        return self.pairing.to_x(self.span(x, values, override or steadily))
+
+    def slope(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
+        return jax.jvp(lambda x: self.f(x, values, override), (x,), (jnp.ones_like(x),))[1]
+
+    def require(self, run: Run, ok: Any, failure: str) -> None:
+        run.require(run.where(self.span.columns, ok, True), failure)
+
+    def step(self) -> Step:
+        return self.span.step(self._solve, self._measure)
+
+    def _solve(self, run: Run) -> None:
+        span, values = self.span, self.span.values(run)
+        y = place(self.pairing.to_x(precise(run.read(span.y))), span.x)
+        x = self.invert(run, y, values)
+        terms = self.pairing.to_x(run.terms(span.y)) if run.mode.per_element else None
+        run.write(span.x, Cell(x, self._record(run, x, values, terms)), span.columns)
+
+    def _measure(self, run: Run) -> None:
+        span, values = self.span, self.span.values(run)
+        run.evaluate(span.last)
+        x = precise(run.read(span.x))
+        self.check(run, *lax.stop_gradient((x, self.f(x, values), values)))
+        terms = self._record(run, x, values, run.terms(span.x))
+        if terms is not None:
+            run.hand_on(span.y, self.pairing.to_y(terms), span.rows)
+
+    def _record(self, run: Run, x: Any, values: Sequence[Any], terms: Any) -> Any:
+        if not run.mode.log_det:
+            return None
+        span, own = self.span, run.real(self.log_slope(run, x, values))
+        if terms is None:
+            return run.add(span.last, own, span.x.shape, span.columns)
+        return terms + run.where(span.columns, own, 0)
+
+
+def _with_slope(f: Any, slope: Any) -> Any:
+    steady = jax.custom_jvp(f)
+    steady.defjvps(lambda tangent, _, x: tangent * slope(x))
+    return steady
+
+
+def _bell(x: Any) -> Any:
+    return jnp.exp(-jax.nn.softplus(x) - jax.nn.softplus(-x))
+
+
+# JAX takes these slopes from the function's value, so they vanish as soon as that saturates.
+_STEADY = {
+    "tanh": _with_slope(jnp.tanh, lambda x: 4 * _bell(2 * x)),
+    "logistic": _with_slope(lax.logistic, _bell),
+    "expm1": _with_slope(jnp.expm1, jnp.exp),
+}
+
+
+def steadily(op: Op, args: list[Any]) -> Sequence[Any] | None:
+    return [_STEADY[op.name](precise(args[0]))] if op.name in _STEADY else None

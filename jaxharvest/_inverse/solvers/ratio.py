@@ -1,0 +1,55 @@
+"""Solves `y = (a x + b) / (c x + d)`, element by element. Softsign is two of these."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..graph import Op
+from ..masks import NONE
+from ..rule import Obstacle, State, Step, rule_of
+from ..rules.scalars import log_abs
+from ..run import Run
+from .pointwise import Pairing, Pointwise
+from .span import spans
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    for root in stuck:
+        span = next(spans(root, state), None) if root.name == "div" else None
+        if not span or not span.is_aligned or not all(var in span.unknown for var in root.ins):
+            continue
+        operands = {op: [span.unknown.get(var, NONE) for var in op.ins] for op in span.ops[:-1]}
+        if all(rule_of(op).is_affine(op, own) for op, own in operands.items()):
+            yield _Ratio(Pairing(span)).step()
+
+
+class _Ratio(Pointwise):
+    def _coefficients(self, run: Run, like: Any, values: Sequence[Any]) -> list[Any]:
+        span = self.span
+
+        def parts(x: Any) -> list[Any]:
+            made = span.evaluate(x, values, ops=span.ops[:-1])
+            return [made[var] for var in span.last.ins]
+
+        (b, d), (a, c) = jax.jvp(parts, (jnp.zeros_like(like),), (jnp.ones_like(like),))
+        rounding = 4 * float(jnp.finfo(like.dtype).eps) * (jnp.abs(a * d) + jnp.abs(b * c))
+        ok = jnp.abs(a * d - b * c) > rounding
+        self.require(run, ok, f"The ratio at {span.last} is constant.")
+        ok = run.where(span.columns, ok, False)
+        return [
+            jnp.where(ok, k, plain) for k, plain in zip((a, b, c, d), (1, 0, 0, 1), strict=True)
+        ]
+
+    def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
+        a, b, c, d = self._coefficients(run, y, values)
+        self.require(run, ok := a != c * y, f"The value is outside the range of {self.span.last}.")
+        return (d * y - b) / jnp.where(ok, a - c * y, 1)
+
+    def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
+        self.require(run, jnp.isfinite(y), f"The value is outside the domain of {self.span.last}.")
+
+    def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
+        a, b, c, d = self._coefficients(run, x, values)
+        return log_abs(a * d - b * c) - 2 * log_abs(c * x + d)

@@ -1,0 +1,170 @@
+"""Finds where a monotone function takes a value, for all the elements of an array at once.
+
+Newton's method runs inside a bracket. When a step leaves the bracket or fails to shrink, the
+bracket is halved instead: in the end by its floats' bit patterns, so that any range is searched in
+as many halvings as a float has bits.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _compat
+from .span import interior
+
+# For this many steps the root is taken to be of ordinary size.
+_HOPEFUL = 12
+
+
+class _Search(NamedTuple):
+    """The state of each element.
+
+    Attributes:
+        best: The point with the least `error` so far, which is f - y. Its `slope` goes with it.
+        sign: That of the function's slope, or 0 until it shows.
+        low, high: The bracket. A side is `tried` once the function has been evaluated there.
+        stride: The length of the step to `x` if that was Newton's, and else infinite.
+    """
+
+    x: Any
+    best: Any
+    error: Any
+    slope: Any
+    sign: Any
+    low: Any
+    high: Any
+    stride: Any
+    low_tried: Any = False
+    high_tried: Any = False
+    done: Any = False
+    found: Any = False
+
+
+def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) -> tuple[Any, Any]:
+    """The `x` in `[low, high]` where `f(x) == y`, and whether there is one. It has no derivative.
+
+    A `y` at which `f` levels off, if only by rounding, is out of its range.
+    """
+    info = jnp.finfo(y.dtype)
+    low, high = (np.clip(end, float(info.min), float(info.max)) for end in (low, high))
+    start = interior(low, high, np, y.dtype)
+    low, high = low.astype(y.dtype), high.astype(y.dtype)
+
+    def full(value: Any, dtype: Any = y.dtype) -> Any:
+        return _compat.vary(jnp.full_like(y, value, dtype), _compat.varying(y))
+
+    def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
+        count, old = state
+        value, slope = jax.jvp(f, (old.x,), (jnp.ones_like(old.x),))
+        new = _advance(_judge(old, value - y, slope, y), count, start)
+        return count + 1, jax.tree.map(lambda a, b: jnp.where(old.done, a, b), old, new)
+
+    no = full(False, bool)
+    first = _Search(
+        *map(full, (start, start, np.inf, 0, 0, low, high, np.inf)),
+    )._replace(low_tried=no, high_tried=no, done=no | ~(active & jnp.isfinite(y)), found=no)
+    limit = _HOPEFUL + 3 * info.bits
+    _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, (0, first))
+    polished = last.best - last.error / last.slope
+    x = jnp.where((polished >= last.low) & (polished <= last.high), polished, last.best)
+    outward = jnp.where(x < start, -1, 1)
+    beyond = jnp.clip(x + outward * jnp.maximum(jnp.abs(x), 1), low, high)
+    levels = (outward * last.sign * (f(beyond) - y) <= 0) & (beyond > low) & (beyond < high)
+    return x, last.found & ~levels
+
+
+def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
+    """Takes in the function's value at `s.x`."""
+    eps, size = float(jnp.finfo(y.dtype).eps), jnp.abs(error)
+    chord = jnp.where(jnp.isfinite(s.error), jnp.sign(error - s.error) * jnp.sign(s.x - s.best), 0)
+    shown = jnp.where(jnp.isnan(error), 0, jnp.where(jnp.abs(slope) > 0, jnp.sign(slope), chord))
+    sign = jnp.where(s.sign == 0, shown, s.sign)
+    # The function is defined on an interval, so a NaN lies beyond all of its values.
+    above = (sign != 0) & jnp.where(jnp.isnan(error), s.x > s.best, sign * error > 0)
+    below = (sign != 0) & jnp.where(jnp.isnan(error), s.x < s.best, sign * error < 0)
+
+    # On a straight stretch, only rounding keeps a Newton step from removing the error.
+    straight = jnp.isfinite(s.stride) & (jnp.abs(slope - s.slope) <= jnp.abs(slope) / 64)
+    stalls = (2 * size >= jnp.abs(s.error)) & (size <= 64 * eps * _scale(y, slope, s.x, 1))
+    exact = (size == 0) | (jnp.isfinite(slope) & (size / (2 * eps) <= jnp.abs(slope * s.x)))
+    settled = exact | (straight & (stalls | (size <= 2 * eps * jnp.abs(y))))
+    found = (sign != 0) & jnp.isfinite(error) & settled
+
+    better = size <= jnp.abs(s.error)
+    return s._replace(
+        best=jnp.where(better, s.x, s.best),
+        error=jnp.where(better, error, s.error),
+        slope=jnp.where(better, slope, s.slope),
+        sign=sign,
+        low=jnp.where(below, s.x, s.low),
+        high=jnp.where(above, s.x, s.high),
+        low_tried=s.low_tried | below,
+        high_tried=s.high_tried | above,
+        done=found,
+        found=found | _fits(s, y),
+    )
+
+
+def _scale(y: Any, slope: Any, x: Any, least: float) -> Any:
+    """What the rounding errors of a value are relative to."""
+    return jnp.abs(y) + jnp.nan_to_num(jnp.abs(slope), posinf=0) * jnp.maximum(jnp.abs(x), least)
+
+
+def _fits(s: _Search, y: Any) -> Any:
+    """Whether the best point would do if the bracket closed. If not, `y` lies in a gap."""
+    return jnp.abs(s.error) <= 64 * float(jnp.finfo(y.dtype).eps) * _scale(y, s.slope, s.best, 0)
+
+
+def _advance(s: _Search, count: Any, start: Any) -> _Search:
+    """Picks the next point."""
+    hopeful, upwards = count < _HOPEFUL, s.sign * s.error < 0
+    open_ended = ~jnp.where(upwards, s.high_tried, s.low_tried)
+    near = jnp.where(upwards, s.low, s.high)
+    # Far out a function may overflow to a wrong value, so the reach grows step by step.
+    reach = 4 * jnp.square(jnp.maximum(jnp.abs(near), 1))
+    outpost = jnp.clip(near + jnp.where(upwards, reach, -reach), s.low, s.high)
+
+    newton = s.best - s.error / s.slope
+    stride = jnp.abs(newton - s.best)
+    shrinks = (2 * stride <= s.stride) | (hopeful & open_ended)
+    trusted = (newton > s.low) & (newton < s.high) & shrinks & (stride <= reach)
+
+    middle = _middle(s.low, s.high)
+    splits = (middle > s.low) & (middle < s.high)
+    plain = s.low / 2 + s.high / 2
+    ordinary = hopeful & (s.high - s.low < 1024) & (plain > s.low) & (plain < s.high)
+    fallback = jnp.where(open_ended, outpost, jnp.where(ordinary, plain, middle))
+
+    probe = (1 - 2 * (count % 2)) * jnp.exp2((count // 2).astype(s.x.dtype))
+    probe = start + jnp.clip(
+        probe, (s.low - start) / (1 + 1 / abs(probe)), (s.high - start) / (1 + 1 / abs(probe))
+    )
+    closed = (s.sign != 0) & ~splits & (~open_ended | (s.low == s.high))
+    return s._replace(
+        x=jnp.where(s.sign == 0, probe, jnp.where(trusted, newton, fallback)),
+        stride=jnp.where(trusted, stride, jnp.inf),
+        done=s.done | closed,
+        found=s.done | (s.found & closed),
+    )
+
+
+def _middle(low: Any, high: Any) -> Any:
+    """The float that has as many between it and `low` as between it and `high`.
+
+    Subnormal numbers do not count, since XLA treats them as zero.
+    """
+    info = jnp.finfo(low.dtype)
+    whole, skipped = np.dtype(f"int{info.bits}"), 2**info.nmant - 1
+
+    def rank(x: Any) -> Any:
+        place = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x), whole) - skipped, 0)
+        return jnp.where(x < 0, -place, place)
+
+    a, b = rank(low), rank(high)
+    place = (a >> 1) + (b >> 1) + (a & b & 1)
+    size = lax.bitcast_convert_type(jnp.abs(place) + skipped, low.dtype)
+    return jnp.where(place == 0, 0, jnp.where(place < 0, -size, size))

@@ -1,0 +1,233 @@
+"""The stretch of a program that leads from one unknown array to one credited array."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from ... import _compat
+from ..._compat import Aval
+from ..arguments import is_float
+from ..graph import Agenda, Graph, Op, Var
+from ..intervals import bounds, may_be_singular
+from ..masks import ALL, NONE, Mask, TangledError
+from ..matrices import precise
+from ..normalise import normalise
+from ..rule import Part, State, Step, rule_of
+from ..rules.elementwise import Elementwise
+from ..rules.movement import Copying, Identity
+from ..run import Mode, Run, place
+
+# Growing a span costs a visit to each operation, and most spans that are this long lead nowhere.
+MAX_OPS = 2048
+# Their results depend on more than their operands, or they have no derivative.
+_BARRIERS = {"while", "pure_callback", "shard_map"}
+
+Override = Callable[[Op, list[Any]], Sequence[Any] | None]
+
+
+@dataclasses.dataclass(eq=False)
+class Span:
+    """Operations through which the `rows` of `y` depend on the `columns` of `x`, and on no other
+    unknown element.
+
+    Attributes:
+        needs: The elements of each operation's operands that the rows depend on.
+        unknown: Those of each variable on the way that are not known.
+        reads: The others.
+    """
+
+    ops: list[Op]
+    x: Var
+    y: Var
+    rows: Mask
+    needs: dict[Op, list[Mask]]
+    unknown: dict[Var, Mask]
+    reads: dict[Var, Mask]
+
+    @property
+    def last(self) -> Op:
+        return self.ops[-1]
+
+    @property
+    def columns(self) -> Mask:
+        return self.unknown[self.x]
+
+    @functools.cached_property
+    def is_aligned(self) -> bool:
+        """Whether it is one function of a number, applied to each element where it stands."""
+        return (
+            all(isinstance(rule_of(op), Elementwise | Identity) for op in self.ops)
+            and all(var.shape == self.x.shape for var in self.unknown)
+            and all(mask.same(self.rows) for mask in self.unknown.values())
+        )
+
+    @functools.cached_property
+    def is_residual(self) -> bool:
+        """Whether it has the form `x + g(x)`."""
+        carrying = {self.x}
+        for op in self.ops:
+            terms = {"add": op.ins, "add_any": op.ins, "sub": op.ins[:1]}.get(op.name, ())
+            pairs = zip(op.ins, op.outs, strict=False) if isinstance(rule_of(op), Identity) else ()
+            carrying.update(y for x, y in (*pairs, *((x, op.out) for x in terms)) if x in carrying)
+        return self.y in carrying and len(self.ops) > 1 and self.rows.same(self.columns)
+
+    def within(self, mask: Mask, values: Sequence[Any], inside: Any, outside: Any) -> Any:
+        if mask is ALL:
+            return inside
+        return jnp.where(
+            mask.array(lambda key: values[list(self.reads).index(key)]), inside, outside
+        )
+
+    def values(self, run: Run) -> list[Any]:
+        return [run.read(var) for var in self.reads]
+
+    def evaluate(
+        self,
+        x: Any,
+        values: Sequence[Any],
+        override: Override | None = None,
+        ops: Sequence[Op] | None = None,
+    ) -> dict[Var, Any]:
+        """Runs the span, in at least single precision. Its derivatives are its true slopes."""
+        known, made = dict(zip(self.reads, values, strict=True)), dict[Var, Any]()
+
+        def put(var: Var, value: Any) -> None:
+            partly = var in known
+            made[var] = (
+                self.within(self.unknown[var], values, value, known[var]) if partly else value
+            )
+
+        put(self.x, place(x, self.x))
+        for op in self.ops if ops is None else ops:
+            args = [made.get(var, known.get(var)) for var in op.ins]
+            for i, (var, need) in enumerate(zip(op.ins, self.needs[op], strict=True)):
+                if args[i] is None:
+                    args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
+                elif (filler := rule_of(op).filler(op)) and is_float(var):
+                    args[i] = self.within(need, values, args[i], filler)
+            outs = (override and override(op, args)) or apply_precisely(op, args)
+            for var, value in zip(op.outs, outs, strict=False):
+                if var in self.unknown:
+                    put(var, value)
+                elif var is self.y:
+                    made[var] = value
+        return made
+
+    def __call__(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
+        return self.evaluate(x, values, override)[self.y]
+
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high, _ = bounds(self.x)
+        return low, high
+
+    def start(self, dtype: Any) -> np.ndarray:
+        """A value of `x` at which little can go wrong."""
+        return interior(*self.limits(), np, dtype)
+
+    def step(self, solve: Any, measure: Any, mixes: bool = False) -> Step:
+        self.last.setting.fragile.update(filter(may_be_singular, self.ops))
+        spends, solves = [(self.y, self.rows)], [(self.x, self.columns)]
+        return Step(self.ops, spends, solves, solve, measure, list(self.reads.items()), mixes=mixes)
+
+
+def spans(root: Op, state: State) -> Iterator[Span]:
+    """Grows backwards from an operation, and yields whenever one array holds every unknown."""
+    credited = [var for var in root.outs if state.credit(var)]
+    if len(credited) != 1 or not is_float(y := credited[0]):
+        return
+    rows, pending = state.credit(y), Agenda(-1)
+    pending.push([root])
+    needs, unknown, frontier = dict[Op, list[Mask]](), dict[Var, Mask](), set[Var]()
+    reads: dict[Var, Mask] = {}
+    while (op := pending.pop()) and _may_cross(op) and len(needs) < MAX_OPS:
+        wanted = [rows if var is y else unknown.get(var, NONE) for var in op.outs]
+        try:
+            needs[op] = _needs(op, wanted, state)
+            for var, need in zip(op.ins, needs[op], strict=True):
+                if mask := need - state.known(var):
+                    unknown[var] = unknown.get(var, NONE) | mask
+                    frontier.add(var)
+                    pending.push([var.producer] if var.producer else [])
+                for read, part in _reads(var, need, state):
+                    reads[read] = reads.get(read, NONE) | part
+        except TangledError:
+            return
+        frontier.difference_update(op.outs)
+        if len(frontier) != 1 or not is_float(x := next(iter(frontier))):
+            continue
+        if unknown[x].count(x.shape) <= rows.count(y.shape):
+            yield Span(list(needs)[::-1], x, y, rows, dict(needs), dict(unknown), dict(reads))
+
+
+def _needs(op: Op, wanted: list[Mask], state: State) -> list[Mask]:
+    needs = rule_of(op).needs(op, wanted, state.known)
+    needs = needs if op.setting.by_case else [need.possibly for need in needs]
+    return [need if var.live else ALL for var, need in zip(op.ins, needs, strict=True)]
+
+
+def _reads(var: Var, need: Mask, state: State) -> list[Part]:
+    known = state.known(var)
+    keys = [(mask.key, ALL) for mask in (need, known) if mask.key]
+    return [(var, mask) for mask in [known if known is ALL else need & known] if mask] + keys
+
+
+def _may_cross(op: Op) -> bool:
+    if op.name in _BARRIERS or (op.effects and op.name != "sow"):
+        return False
+    return not (op.setting.devices and _compat.named_axes(op.origin.eqn) and op.name != "pvary")
+
+
+# Only `Run.apply` is used, which needs no values.
+_STATELESS = Run(Mode(np.float32, False, False, False))
+
+
+def apply_precisely(op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    """Leaves out `stop_gradient`, sites, and rounding to half precision."""
+    rule = rule_of(op)
+    if op.name == "convert_element_type" and is_float(op.out) and op.out.dtype.itemsize < 4:
+        return [jnp.asarray(args[0], jnp.float32)]
+    if isinstance(rule, Identity) and op.name != "convert_element_type":
+        return args
+    if isinstance(rule, Elementwise | Copying) and not any(jaxprs_in_params(op.params)):
+        args = [precise(x) if is_float(v) else x for x, v in zip(args, op.ins, strict=True)]
+    else:
+        args = [
+            jnp.asarray(x, v.dtype) if is_float(v) else x for x, v in zip(args, op.ins, strict=True)
+        ]
+    outs = _STATELESS.apply(op, args)
+    return [precise(x) if is_float(v) else x for x, v in zip(outs, op.outs, strict=True)]
+
+
+def precise_type(aval: Aval) -> Aval:
+    dtype = jnp.promote_types(aval.dtype, jnp.float32) if is_float(aval) else aval.dtype
+    return aval.update(dtype=dtype, weak_type=False)
+
+
+def inputs_of(span: Span) -> list[Var]:
+    """Those of a graph that is made of the span's operations: `x`, and then what it reads."""
+    avals = [precise_type(span.x.aval), *(var.aval for var in span.reads)]
+    return [
+        Var(aval, live=i == 0, outer=var, is_copy=True, spread=var.spread)
+        for i, (aval, var) in enumerate(zip(avals, [span.x, *span.reads], strict=True))
+    ]
+
+
+def graph_of(f: Callable[..., Sequence[Any]], inputs: list[Var], op: Op, **changes: Any) -> Graph:
+    """The graph of a function that is made of a span's operations. Its errors point at `op`."""
+    with op.retracing():
+        jaxpr = _compat.trace(f, [var.aval for var in inputs])
+    setting = dataclasses.replace(op.setting, **changes)
+    return normalise(jaxpr, inputs, setting, op, borrowed=True)
+
+
+def interior(low: Any, high: Any, xp: Any, dtype: Any) -> Any:
+    """A point between two bounds, near the origin if there is room, and unlikely to be special."""
+    largest = float(jnp.finfo(dtype).max)
+    low, high = xp.clip(low, -largest, largest), xp.clip(high, -largest, largest)
+    room = xp.minimum(high / 2 - low / 2, xp.maximum(1, xp.maximum(low, -high))) * 0.618
+    return xp.clip(0.309, low + room, high - room).astype(dtype)

@@ -1,0 +1,59 @@
+"""Turns a forward function into a bijection of NumPyro, distrax or flowjax.
+
+Each adapter takes a function from one array to one array, an example of one event, and the options
+of `jh.inverse_and_ildj`. `on_invalid` is `"-inf"` unless you say otherwise, so a value that the
+function never takes has density zero. If the function is a pytree, its arrays are the adapter's.
+
+>>> jh.interop.distrax_bijector(jnp.exp, 0.0).inverse_and_log_det(jnp.array([1.0, -1.0]))[1]
+Array([  0., -inf], dtype=float32)
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+from ._interop.bijection import Bijection
+from ._inverse.options import OptionsDict
+
+__all__ = ["distrax_bijector", "flowjax_bijection", "numpyro_transform"]
+
+
+def numpyro_transform(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+    """`f` as a `numpyro.distributions.transforms.Transform`, which takes any batch of events.
+
+    >>> transform = jh.interop.numpyro_transform(lambda x: x + jnp.exp(x), 0.0)
+    >>> print(f"{transform.inv(1 + jnp.e):.3f}")
+    1.000
+    """
+    return _adapter("numpyro", "numpyro_transform", f, example, options)
+
+
+def distrax_bijector(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+    """`f` as a `distrax.Bijector`, which takes any batch of events.
+
+    >>> bijector = jh.interop.distrax_bijector(jnp.cumsum, jnp.zeros(2))
+    >>> bijector.inverse(jnp.array([[1.0, 3.0], [2.0, 2.0]])).tolist()
+    [[1.0, 2.0], [2.0, 0.0]]
+    """
+    return _adapter("distrax", "distrax_bijector", f, example, options)
+
+
+def flowjax_bijection(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+    """`f` as a flowjax bijection. Like any other, it takes one event, and distributions batch it.
+
+    >>> bijection = jh.interop.flowjax_bijection(jax.nn.leaky_relu, jnp.zeros(2))
+    >>> bijection.inverse(jnp.array([-1.0, 1.0])).tolist()
+    [-100.0, 1.0]
+    """
+    return _adapter("flowjax", "flowjax_bijection", f, example, options)
+
+
+def _adapter(library: str, taker: str, f: Any, example: Any, options: Mapping[str, Any]) -> Any:
+    if importlib.util.find_spec(library) is None:
+        raise ModuleNotFoundError(
+            f"`jh.interop.{taker}` needs {library}. Run `pip install 'jaxharvest[{library}]'`.",
+            name=library,
+        )
+    module = importlib.import_module(f"._interop.{library}", __package__)
+    return module.Inverted(Bijection.of(f, example, options, taker))
