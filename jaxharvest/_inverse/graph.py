@@ -72,6 +72,7 @@ class Setting:
         by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
         predicates: Collects those that did.
         assume: What the user vouches for.
+        affine_only: Whether to solve no other regions. Their guards would overrule a user's rule.
     """
 
     devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -83,6 +84,7 @@ class Setting:
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
     assume: frozenset[str] = frozenset()
+    affine_only: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -138,7 +138,9 @@ class _Builder:
             scopes=origin.scopes + eqn.source_info.name_stack,
             remat=origin.remat or (origin if eqn.primitive.name == "remat2" else None),
         )
-        outs = self.walk(muted(body.jaxpr) if body.mutes else body.jaxpr, ins, inner)
+        outs = self.walk(
+            muted(body.jaxpr) if body.mutes else body.jaxpr, body.operands or ins, inner
+        )
         if not body.keeps_call:
             return outs
         outs = [self._copy(out, origin) for out in outs]

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from .graph import Agenda, Graph, Op, Var
 from .masks import ALL, NONE, Mask, TangledError
-from .regions import REGION_SOLVERS
+from .regions import solvers_for
 from .rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
 from .schedule import Plan, Schedule
 
@@ -138,11 +138,17 @@ class Planner:
 
     def _solve_region(self, stuck: list[Op], tedious: Op | None = None) -> bool:
         """Takes one step. To be of use to a `tedious` operation, it must do most of its work."""
-        for solver in REGION_SOLVERS if stuck else ():
+        explained = set[Op]()  # The most exact solver that has a reason gives it.
+        for solver in solvers_for(stuck):
+            earlier = set(explained)
             for found in solver(stuck, self):
-                if tedious and isinstance(found, Step) and not self._relieves(found, tedious):
-                    continue
-                if self._accept(found, found.ops[-1] if isinstance(found, Step) else found.op):
+                if isinstance(found, Obstacle):
+                    explained.add(found.op)
+                    if found.op not in earlier:
+                        self._accept(found, found.op)
+                elif (not tedious or self._relieves(found, tedious)) and self._accept(
+                    found, found.ops[-1]
+                ):
                     return True
         return False
 

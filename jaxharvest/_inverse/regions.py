@@ -33,7 +33,13 @@ def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
             continue
 
 
-REGION_SOLVERS: list[Callable[[list[Op], State], Iterator[Step | Obstacle]]] = [_affine]
+Solver = Callable[[list[Op], State], Iterator[Step | Obstacle]]
+# The modules in `solvers` add theirs, since they plan parts of a region in turn.
+NONLINEAR: list[Solver] = []
+
+
+def solvers_for(stuck: list[Op]) -> list[Solver]:
+    return [_affine, *([] if stuck[0].setting.affine_only else NONLINEAR)] if stuck else []
 
 
 def _regions(roots: list[Op], state: State) -> Iterator[Region]:

@@ -24,12 +24,14 @@ class Inlined(NamedTuple):
         keeps_call: Whether the equation is still the better way to compute its results.
         mutes: Whether the jaxpr's sites would be laid out differently, so the equation runs them.
         borrowed: Whether the user did not write the jaxpr.
+        operands: What the jaxpr takes, if that is not what the equation does.
     """
 
     jaxpr: Jaxpr
     keeps_call: bool = True
     mutes: bool = False
     borrowed: bool = False
+    operands: list[Var] | None = None
 
 
 _CALLS = {"jit": "jaxpr", **dict.fromkeys(["call", "closed_call", "eval_jaxpr"], "call_jaxpr")}
@@ -51,7 +53,8 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
     if body := _CUSTOM_CALLS.get(name):
         return None if _compat.owns_refs(params[body]) else Inlined(params[body])
     if eqn.primitive is _compat.hi_primitive_p:
-        return Inlined(_compat.expand_hi_primitive(eqn.primitive, params), borrowed=True)
+        with eqn.ctx.manager:
+            return Inlined(_compat.expand_hi_primitive(eqn.primitive, params), borrowed=True)
     if name == "cond" and (index := _only_branch(eqn, ins, setting)) is not None:
         branch = functools.partial(_compat.evaluate, params["branches"][index])
         return Inlined(_trace(lambda _, *args: branch(*args), eqn), mutes=True)
@@ -66,6 +69,11 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
     if name == "psum" and all(isinstance(axis, int) for axis in params["axes"]):  # From `vmap`.
         sums = _trace(lambda *xs: [lax.reduce_sum(x, params["axes"]) for x in xs], eqn)
         return Inlined(sums, borrowed=True)
+    if name == "argmax" and (rows := _conditions(ins[0], *params["axes"])):
+        with eqn.ctx.manager:
+            first = functools.partial(_first_true, params["index_dtype"])
+            jaxpr = _compat.trace(first, [var.aval for var in rows])
+        return Inlined(jaxpr, keeps_call=False, borrowed=True, operands=rows)
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
 
@@ -121,6 +129,31 @@ def _sorted_by_keys(params: Any, *args: Any) -> list[Any]:
     places = lax.broadcasted_iota(np.int32, args[0].shape, axis)
     *keys, order = lax.sort((*args[:count], places), axis, num_keys=count)
     return [*keys, *(jnp.take_along_axis(x, order, axis) for x in args[count:])]
+
+
+def _conditions(var: Var, axis: int) -> list[Var] | None:
+    """The boolean arrays that `jnp.select` stacks, to take their `argmax`."""
+    op, shape = var.producer, var.shape[:axis] + var.shape[axis + 1 :]
+    if op is None or var.dtype != bool:
+        return None
+    if op.name == "stack" and op.params["axis"] == axis:
+        return op.ins
+    if op.name != "concatenate" or op.params["dimension"] != axis:
+        return None
+    kept = tuple(i for i in range(len(var.shape)) if i != axis)
+    rows = [
+        row.producer.ins[0]
+        for row in op.ins
+        if row.producer and row.producer.params.get("broadcast_dimensions") == kept
+    ]
+    return rows if [row.shape for row in rows] == [shape] * var.shape[axis] else None
+
+
+def _first_true(dtype: Any, *rows: Any) -> list[Any]:
+    index = jnp.zeros((), dtype)
+    for i in reversed(range(len(rows))):
+        index = jnp.where(rows[i], np.array(i, dtype), index)
+    return [index]
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

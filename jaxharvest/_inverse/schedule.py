@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from .effects import belatedly, must_wait, quietly
-from .graph import Agenda, Graph, Op, Var
+from .graph import Agenda, Graph, Op, Origin, Var
 from .intervals import may_be_singular
 from .masks import ALL, NONE, Mask, TangledError
 from .rule import Known, Obstacle, Part, Step, forward, rule_of
@@ -54,6 +54,11 @@ class Plan:
     @property
     def complete(self) -> bool:
         return all(self.known[var] is ALL for var in self.graph.inputs)
+
+    def detached(self) -> "Plan":
+        """A plan that solves in its caller's context, and not on the mesh that it was traced on."""
+        bare = [Action(dataclasses.replace(op, origin=Origin()), do) for op, do in self.actions]
+        return dataclasses.replace(self, actions=bare)
 
     def solve(self, mode: Mode, ins: Sequence[Cell | None], outs: Sequence[Cell | None]) -> Run:
         """Runs from the outputs and the known inputs to the other inputs."""

@@ -1,5 +1,6 @@
 """The rule for a function with a `custom_inverse`. Credit goes by the marker, never by the body."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -112,7 +113,8 @@ class _Custom:
             ]
             with self._op.retracing():
                 jaxpr = muted(_compat.trace(self._recipe.forward, [v.aval for v in inputs]))
-            self._op.memo[tuple(self._unknown)]["body"] = body_of(self._op, jaxpr, inputs)
+            setting = dataclasses.replace(self._op.setting, affine_only=self._given_inverse)
+            self._op.memo[tuple(self._unknown)]["body"] = body_of(self._op, jaxpr, inputs, setting)
         return self._op.memo[tuple(self._unknown)]["body"]
 
     def step(self, state: State) -> Step | Obstacle:

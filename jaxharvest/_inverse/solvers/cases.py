@@ -25,9 +25,10 @@ from ..rules.movement import Identity
 from ..run import Cell, Mode
 from ..schedule import Plan
 from .enclosures import hull
-from .span import Span, apply_precisely, graph_of, interior, precise_type
+from .span import Span, graph_of, interior, precise_type
 
-MAX_PIECES = 64
+# Each piece is compiled. If a search may be trusted, that is the better way for more than a few.
+MAX_PIECES, _FEW = 64, 8
 ASSUME = 'If it is strictly monotone, pass `assume="monotone"`' + OR_CUSTOM
 _ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
 DECIDING = {*_ORDERS, "abs", "sign", "max", "min", "clamp"}
@@ -92,14 +93,16 @@ class _Reading:
     def _compute(self, var: Var) -> Any:
         op, args = var.producer, [self._made[v] for v in self._operands(var)]
         assert op is not None
-        if len(args) < len(op.ins):
+        if len(args) < len(op.ins) or (
+            isinstance(rule_of(op), Identity) and op.name != "convert_element_type"
+        ):
             return args[0]
         if op.name in DECIDING and any(isinstance(x, jax.Array) and is_float(x) for x in args):
             return self._decide(op, *args)
         if not any(isinstance(x, jax.Array) for x in args):  # Logic on what has been decided.
             with evaluating():
-                return np.asarray(apply_precisely(op, args)[0])[()]
-        return apply_precisely(op, args)[0]
+                return np.asarray(self._function.span.apply(op, args)[0])[()]
+        return self._function.span.apply(op, args)[0]
 
     def _ask(self, op: Op, index: int, a: Any, b: Any, strict: bool) -> bool:
         self.tests[op, index] = Test(a, b, strict)
@@ -107,8 +110,8 @@ class _Reading:
             raise _UndecidedError((op, index))
         return self._answers[op, index]
 
-    def _decide(self, op: Op, a: Any, b: Any = 0, c: Any = None) -> Any:
-        ask = functools.partial(self._ask, op)
+    def _decide(self, op: Op, a: Any, b: Any = None, c: Any = None) -> Any:
+        ask, zero = functools.partial(self._ask, op), a.dtype.type(0)
         match op.name:
             case "lt" | "le":
                 return np.bool_(ask(0, a, b, op.name == "lt"))
@@ -119,9 +122,9 @@ class _Reading:
                     ask(0, a, b, True)
                 return np.bool_((op.name == "ne") != (a is b))
             case "abs":
-                return -a if ask(0, a, 0, True) else a
+                return -a if ask(0, a, zero, True) else a
             case "sign":
-                return a.dtype.type(-1 if ask(0, a, 0, True) else 1)
+                return a.dtype.type(-1 if ask(0, a, zero, True) else 1)
             case "max":
                 return b if ask(0, a, b, isinstance(a, jax.Array)) else a
             case "min":
@@ -181,6 +184,9 @@ class Function:
         reading = _Reading(self, piece.answers, x, values)
         reading.read(self.span.y)
         agreed = [test.holds == piece.answers[q] for q, test in reading.tests.items()]
+        # These give the cut itself a value that neither side has.
+        apart = [t for (op, _), t in reading.tests.items() if op.name in ("sign", "eq", "ne")]
+        agreed += [test.a != test.b for test in apart]
         return functools.reduce(jnp.logical_and, agreed, jnp.array(True))
 
     def __call__(self, x: Any, values: Sequence[Any]) -> Any:
@@ -191,7 +197,7 @@ class Function:
         }
         for op in self.span.ops:
             args = [made.get(var) for var in op.ins]
-            made.update(zip(op.outs, apply_precisely(op, args), strict=False))
+            made.update(zip(op.outs, self.span.apply(op, args), strict=False))
         return jnp.asarray(made[self.span.y], self.dtype)
 
     def _test(self, answers: Answers, question: Question, x: Any, values: Sequence[Any]) -> Test:
@@ -246,6 +252,7 @@ class Function:
     def pieces(self) -> list[Piece]:
         low, high = map(float, hull(self.span.x))
         found, pending = [], [Piece({}, low, high)]
+        limit = _FEW if "monotone" in self.span.last.setting.assume else MAX_PIECES
         while pending:
             piece = pending.pop()
             try:
@@ -256,8 +263,8 @@ class Function:
                 found.append(
                     dataclasses.replace(piece, plan=self._plan(graph, "one of its pieces"))
                 )
-            if len(found) + len(pending) > MAX_PIECES:
-                reason = f"it ends a function with more than {MAX_PIECES} pieces"
+            if len(found) + len(pending) > limit:
+                reason = f"it ends a function with more than {limit} pieces"
                 raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
         return found
 
@@ -278,6 +285,7 @@ class Function:
         ]
         if any(var.consumers for var in graph.inputs[1:]):
             return [dataclasses.replace(side, cuts=(*side.cuts, cut)) for side in sides]
+        cut = Cut(question, cut.plan and cut.plan.detached())
         with evaluating():
             values = [jnp.zeros((), var.dtype) for var in graph.inputs[1:]]
             ends = [self.ends(dataclasses.replace(side, cuts=(cut,)), values) for side in sides]

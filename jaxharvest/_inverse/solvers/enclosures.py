@@ -21,7 +21,7 @@ from ..masks import NONE
 from ..matrices import precise
 from ..rule import rule_of
 from ..rules.movement import Identity
-from .span import Span, apply_precisely
+from .span import Span
 
 # A lower and an upper bound.
 Range = tuple[Any, Any]
@@ -76,10 +76,14 @@ def certificate(span: Span, values: Sequence[Any]) -> Any:
     return _is_monotone(_Arithmetic(span, jnp).run(_halves(*hull(span.x)), point))
 
 
+def _keeps_sign(a: Range, void: Any) -> Any:
+    return ((void > 0) | (a[0] >= 0)).all(0) | ((void > 0) | (a[1] <= 0)).all(0)
+
+
 def _is_monotone(e: Enclosure) -> Any:
-    """A smooth function that never falls is constant or strictly rises. The search tells which."""
-    void = e.void > 0
-    return (void | (e.slope[0] >= 0)).all(0) | (void | (e.slope[1] <= 0)).all(0)
+    """A smooth function that never falls is constant or strictly rises."""
+    moves = (e.void == 0) & ((e.slope[0] != 0) | (e.slope[1] != 0))
+    return _keeps_sign(e.slope, e.void) & moves.any(0)
 
 
 def _halves(low: float, high: float) -> np.ndarray:
@@ -253,8 +257,7 @@ class _Arithmetic:
 
     def _has_pole(self, a: Enclosure) -> Any:
         """Even if a function rises on both sides of a pole, it is not monotone."""
-        slope = tuple(self._xp.atleast_1d(end) for end in a.value)
-        return ~_is_monotone(a._replace(slope=slope))
+        return ~_keeps_sign(a.value, self._xp.atleast_1d(a.void))
 
     def _reciprocal(self, a: Enclosure) -> Enclosure:
         xp, (low, high), pole = self._xp, a.value, self._has_pole(a)
@@ -310,7 +313,7 @@ class _Arithmetic:
                 ).astype(v.dtype)
                 for a, v in pairs
             ]
-            return jax.vmap(lambda *args: apply_precisely(op, args))(*full)
+            return jax.vmap(lambda *args: self._span.apply(op, args))(*full)
 
         if op.name == "dot_general":
             return [self._weighted(op, operands, lambda *args: apply(*args)[0])]

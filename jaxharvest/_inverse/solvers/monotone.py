@@ -18,7 +18,7 @@ from ..run import Run
 from . import enclosures, implicit, roots
 from .cases import ASSUME, DECIDING
 from .pointwise import Pairing, Pointwise, steadily
-from .span import Span, apply_precisely, interior, spans
+from .span import Span, interior, spans
 
 # A function that turns back on its own may be monotone together with what comes before it.
 _TRIES = 3
@@ -28,17 +28,20 @@ _KINKS = ("max", "min", "clamp", "abs")
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root in stuck:
         assume = root.setting.assume
-        for span in itertools.islice(spans(root, state), _TRIES):
+        for grown, span in enumerate(itertools.islice(spans(root, state), _TRIES)):
+            if root.name == "custom_inverse":
+                break  # A rule that declines is not bypassed.
             if is_lossy(root) or (len(span.ops) == 1 and not span.is_aligned):
                 break
             if len(span.ops) == 1 and root.name in CHOOSERS and _is_single(span):
                 continue  # Its own rule has said why not.
-            if not (pairing := Pairing.of(span)):
+            if span.rounds or not (pairing := Pairing.of(span)):
                 break
             if "monotone" in assume or ("contractive" in assume and span.is_residual):
                 yield _Monotone(pairing, span.limits()).step()
             elif not (span.is_aligned and any(op.name in DECIDING for op in span.ops)):
-                yield _proved(pairing)
+                found = _proved(pairing)
+                yield from [found] if isinstance(found, Step) or not grown else []
             break
 
 
@@ -110,20 +113,19 @@ class _Monotone(Pointwise):
         """
         if self._has_kinks:
             at, still = lax.stop_gradient((x, values))
-            smooth = jnp.abs(self.slope(at, still, _poisoning_ties)) > 0
+            smooth = jnp.abs(self.slope(at, still, self._poisoning_ties)) > 0
             nudge = 8 * float(jnp.finfo(x.dtype).eps) * jnp.maximum(jnp.abs(at), 1)
             inside = at + nudge <= np.asarray(self._high, x.dtype)
             x = x + jnp.where(smooth, 0, jnp.where(inside, nudge, -nudge))
         return self.slope(x, values)
 
-
-def _poisoning_ties(op: Op, args: list[Any]) -> Sequence[Any] | None:
-    """Makes the slope NaN wherever it passes through a kink."""
-    if op.name not in _KINKS or not jnp.issubdtype(op.out.dtype, jnp.floating):
-        return steadily(op, args)
-    (out,) = apply_precisely(op, args)
-    tie = out == 0 if op.name == "abs" else sum((x == out).astype(np.int8) for x in args) > 1
-    return [jnp.where(tie, _poisoned(out), out)]
+    def _poisoning_ties(self, op: Op, args: list[Any]) -> Sequence[Any] | None:
+        """Makes the slope NaN wherever it passes through a kink."""
+        if op.name not in _KINKS or not jnp.issubdtype(op.out.dtype, jnp.floating):
+            return steadily(op, args)
+        (out,) = self.span.apply(op, args)
+        tie = out == 0 if op.name == "abs" else sum((x == out).astype(np.int8) for x in args) > 1
+        return [jnp.where(tie, _poisoned(out), out)]
 
 
 _poisoned = jax.custom_jvp(lambda x: x)

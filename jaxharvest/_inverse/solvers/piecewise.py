@@ -31,7 +31,7 @@ from .span import spans
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root in stuck:
         span = next(spans(root, state), None)
-        if not span or not span.is_aligned or is_lossy(root):
+        if not span or not span.is_aligned or span.rounds or is_lossy(root):
             continue
         if not any(op.name in DECIDING for op in span.ops) or (
             span.ops == [root] and root.name == "abs"

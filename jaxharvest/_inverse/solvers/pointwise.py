@@ -137,4 +137,4 @@ _STEADY = {
 
 
 def steadily(op: Op, args: list[Any]) -> Sequence[Any] | None:
-    return [_STEADY[op.name](precise(args[0]))] if op.name in _STEADY else None
+    return [_STEADY[op.name](args[0])] if op.name in _STEADY else None

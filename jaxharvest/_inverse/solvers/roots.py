@@ -60,7 +60,7 @@ def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) ->
     def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         count, old = state
         value, slope = jax.jvp(f, (old.x,), (jnp.ones_like(old.x),))
-        new = _advance(_judge(old, value - y, slope, y), count, start)
+        new = _advance(_judge(old, value - y, slope, y), y, count, start)
         return count + 1, jax.tree.map(lambda a, b: jnp.where(old.done, a, b), old, new)
 
     no = full(False, bool)
@@ -68,13 +68,15 @@ def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) ->
         *map(full, (start, start, np.inf, 0, 0, low, high, np.inf)),
     )._replace(low_tried=no, high_tried=no, done=no | ~(active & jnp.isfinite(y)), found=no)
     limit = _HOPEFUL + 3 * info.bits
-    _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, (0, first))
+    state = (jnp.zeros((), np.int32), first)  # A bare 0 has no mesh, which `vmap` may need.
+    _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, state)
     polished = last.best - last.error / last.slope
     x = jnp.where((polished >= last.low) & (polished <= last.high), polished, last.best)
     outward = jnp.where(x < start, -1, 1)
     beyond = jnp.clip(x + outward * jnp.maximum(jnp.abs(x), 1), low, high)
-    levels = (outward * last.sign * (f(beyond) - y) <= 0) & (beyond > low) & (beyond < high)
-    return x, last.found & ~levels
+    gain, noise = outward * last.sign * (f(beyond) - y), 2 * float(info.eps) * jnp.abs(y)
+    levels = gain <= jnp.where(jnp.abs(last.slope * (beyond - x)) <= noise, noise, 0)
+    return x, last.found & ~(levels & (beyond > low) & (beyond < high))
 
 
 def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
@@ -89,12 +91,12 @@ def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
 
     # On a straight stretch, only rounding keeps a Newton step from removing the error.
     straight = jnp.isfinite(s.stride) & (jnp.abs(slope - s.slope) <= jnp.abs(slope) / 64)
-    stalls = (2 * size >= jnp.abs(s.error)) & (size <= 64 * eps * _scale(y, slope, s.x, 1))
-    exact = (size == 0) | (jnp.isfinite(slope) & (size / (2 * eps) <= jnp.abs(slope * s.x)))
+    stalls = (2 * size >= jnp.abs(s.error)) & (size <= _noise(y, slope, s.x, 1))
+    exact = (size == 0) | (jnp.isfinite(slope) & (size / jnp.abs(slope) <= 2 * eps * jnp.abs(s.x)))
     settled = exact | (straight & (stalls | (size <= 2 * eps * jnp.abs(y))))
     found = (sign != 0) & jnp.isfinite(error) & settled
 
-    better = size <= jnp.abs(s.error)
+    better = found | (size <= jnp.abs(s.error))
     return s._replace(
         best=jnp.where(better, s.x, s.best),
         error=jnp.where(better, error, s.error),
@@ -105,21 +107,18 @@ def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
         low_tried=s.low_tried | below,
         high_tried=s.high_tried | above,
         done=found,
-        found=found | _fits(s, y),
+        found=found,
     )
 
 
-def _scale(y: Any, slope: Any, x: Any, least: float) -> Any:
-    """What the rounding errors of a value are relative to."""
-    return jnp.abs(y) + jnp.nan_to_num(jnp.abs(slope), posinf=0) * jnp.maximum(jnp.abs(x), least)
+def _noise(y: Any, slope: Any, x: Any, least: float) -> Any:
+    """The most that rounding may put a value off by, if `x` meets terms of the size `least`."""
+    rounding = 64 * float(jnp.finfo(y.dtype).eps)
+    moved = jnp.abs(slope) * (rounding * jnp.maximum(jnp.abs(x), least))
+    return rounding * jnp.abs(y) + jnp.where(jnp.isfinite(moved), moved, 0)
 
 
-def _fits(s: _Search, y: Any) -> Any:
-    """Whether the best point would do if the bracket closed. If not, `y` lies in a gap."""
-    return jnp.abs(s.error) <= 64 * float(jnp.finfo(y.dtype).eps) * _scale(y, s.slope, s.best, 0)
-
-
-def _advance(s: _Search, count: Any, start: Any) -> _Search:
+def _advance(s: _Search, y: Any, count: Any, start: Any) -> _Search:
     """Picks the next point."""
     hopeful, upwards = count < _HOPEFUL, s.sign * s.error < 0
     open_ended = ~jnp.where(upwards, s.high_tried, s.low_tried)
@@ -148,7 +147,8 @@ def _advance(s: _Search, count: Any, start: Any) -> _Search:
         x=jnp.where(s.sign == 0, probe, jnp.where(trusted, newton, fallback)),
         stride=jnp.where(trusted, stride, jnp.inf),
         done=s.done | closed,
-        found=s.done | (s.found & closed),
+        # If the bracket closes on a larger error, `y` lies in a gap or past an end.
+        found=s.done | (closed & (jnp.abs(s.error) <= _noise(y, s.slope, s.best, 0))),
     )
 
 

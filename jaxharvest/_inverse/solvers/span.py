@@ -26,6 +26,9 @@ from ..run import Mode, Run, place
 MAX_OPS = 2048
 # Their results depend on more than their operands, or they have no derivative.
 _BARRIERS = {"while", "pure_callback", "shard_map"}
+_SUMS = ("dot_general", "conv_general_dilated", "reduce_", "cum")
+# Only its `apply` is used, which needs no values.
+_STATELESS = Run(Mode(np.float32, False, False, False))
 
 Override = Callable[[Op, list[Any]], Sequence[Any] | None]
 
@@ -65,6 +68,12 @@ class Span:
             and all(var.shape == self.x.shape for var in self.unknown)
             and all(mask.same(self.rows) for mask in self.unknown.values())
         )
+
+    @property
+    def rounds(self) -> bool:
+        casts = (op for op in self.ops if op.name == "convert_element_type")
+        floats = (op for op in casts if is_float(op.ins[0]) and is_float(op.out))
+        return not all(rule_of(op).is_movement(op, [ALL]) for op in floats)
 
     @functools.cached_property
     def is_residual(self) -> bool:
@@ -110,7 +119,7 @@ class Span:
                     args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
                 elif (filler := rule_of(op).filler(op)) and is_float(var):
                     args[i] = self.within(need, values, args[i], filler)
-            outs = (override and override(op, args)) or apply_precisely(op, args)
+            outs = (override and override(op, args)) or self.apply(op, args)
             for var, value in zip(op.outs, outs, strict=False):
                 if var in self.unknown:
                     put(var, value)
@@ -120,6 +129,32 @@ class Span:
 
     def __call__(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
         return self.evaluate(x, values, override)[self.y]
+
+    def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        """Leaves out `stop_gradient` and sites. If `x` has half precision, it works in single."""
+        rule, casts = rule_of(op), op.name == "convert_element_type"
+        if isinstance(rule, Identity) and not casts:
+            return [
+                _compat.vary(x, _compat.varying(v.aval))
+                for x, v in zip(args, op.outs, strict=False)
+            ]
+        if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
+            axes = frozenset().union(*map(_compat.varying, args))
+            args = [_compat.vary(x, axes) for x in args]
+        if self.x.dtype.itemsize > 2:
+            return _STATELESS.apply(op, args)
+        if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
+            return [jnp.asarray(args[0], jnp.float32)]
+        adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
+        adapts &= not any(jaxprs_in_params(op.params))
+        if adapts and op.params.get("preferred_element_type") and is_float(op.out):
+            op = dataclasses.replace(op, params={**op.params, "preferred_element_type": None})
+        args = [
+            x if not is_float(var) else precise(x) if adapts else jnp.asarray(x, var.dtype)
+            for x, var in zip(args, op.ins, strict=True)
+        ]
+        outs = zip(_STATELESS.apply(op, args), op.outs, strict=True)
+        return [precise(x) if is_float(var) else x for x, var in outs]
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         low, high, _ = bounds(self.x)
@@ -166,6 +201,8 @@ def spans(root: Op, state: State) -> Iterator[Span]:
 
 def _needs(op: Op, wanted: list[Mask], state: State) -> list[Mask]:
     needs = rule_of(op).needs(op, wanted, state.known)
+    if op.name == "custom_inverse":  # Its rule reads the arguments, and not the body.
+        needs[: op.params["count"]] = [ALL] * op.params["count"]
     needs = needs if op.setting.by_case else [need.possibly for need in needs]
     return [need if var.live else ALL for var, need in zip(op.ins, needs, strict=True)]
 
@@ -180,27 +217,6 @@ def _may_cross(op: Op) -> bool:
     if op.name in _BARRIERS or (op.effects and op.name != "sow"):
         return False
     return not (op.setting.devices and _compat.named_axes(op.origin.eqn) and op.name != "pvary")
-
-
-# Only `Run.apply` is used, which needs no values.
-_STATELESS = Run(Mode(np.float32, False, False, False))
-
-
-def apply_precisely(op: Op, args: Sequence[Any]) -> Sequence[Any]:
-    """Leaves out `stop_gradient`, sites, and rounding to half precision."""
-    rule = rule_of(op)
-    if op.name == "convert_element_type" and is_float(op.out) and op.out.dtype.itemsize < 4:
-        return [jnp.asarray(args[0], jnp.float32)]
-    if isinstance(rule, Identity) and op.name != "convert_element_type":
-        return args
-    if isinstance(rule, Elementwise | Copying) and not any(jaxprs_in_params(op.params)):
-        args = [precise(x) if is_float(v) else x for x, v in zip(args, op.ins, strict=True)]
-    else:
-        args = [
-            jnp.asarray(x, v.dtype) if is_float(v) else x for x, v in zip(args, op.ins, strict=True)
-        ]
-    outs = _STATELESS.apply(op, args)
-    return [precise(x) if is_float(v) else x for x, v in zip(outs, op.outs, strict=True)]
 
 
 def precise_type(aval: Aval) -> Aval:

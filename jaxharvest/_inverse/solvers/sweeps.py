@@ -104,6 +104,8 @@ def _torn(span: Span, starts: list[Op]) -> _Tear | None:
     reads = {var: ALL for var in (*coefficients, *span.reads) if var in used}
     unknown = {var: mask for var, mask in span.unknown.items() if var not in coefficients}
     transformer = dataclasses.replace(span, ops=inner, unknown=unknown, reads=reads)
+    if dataclasses.replace(span, ops=[op for op in inner if op.outs[0] in up]).rounds:
+        return None
     return _Tear(span, conditioner, list(coefficients), transformer, pairing)
 
 
@@ -176,7 +178,8 @@ def _step(tear: _Tear, levels: _Levels) -> Step | Obstacle:
     span, transformer = tear.span, tear.transformer
     inputs = inputs_of(transformer)
     for var, outer in zip(inputs[1:], transformer.reads, strict=True):
-        var.aval = precise_type(var.aval) if outer in tear.coefficients else var.aval
+        lifted = outer in tear.coefficients and span.x.dtype.itemsize <= 2
+        var.aval = precise_type(var.aval) if lifted else var.aval
     graph = graph_of(lambda x, *values: [transformer(x, values)], inputs, span.last)
     found = plan(graph, [NONE] + [ALL] * len(transformer.reads), [span.rows])
     if found.surplus or not found.solved[0].same(span.columns):

@@ -30,7 +30,8 @@ MAX_ELEMENTS = 1024
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root in stuck:
-        span = next(spans(root, state), None) if "monotone" in root.setting.assume else None
+        trusted = "monotone" in root.setting.assume and root.name != "custom_inverse"
+        span = next(spans(root, state), None) if trusted else None
         if not span or span.x.shape != span.y.shape or not 1 < span.x.size <= MAX_ELEMENTS:
             continue
         if span.rows is span.columns is ALL and (levels := _levels(span)) is not None:
