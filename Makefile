@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow induction steer gradcam iterates test lint bench fuzz
+.PHONY: demo flow nuts induction steer gradcam iterates test lint survey bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -11,6 +11,9 @@ demo: $(VENV)/.has-examples
 
 flow: $(VENV)/.has-examples
 	$(BIN)/python examples/realnvp.py
+
+nuts: $(VENV)/.has-flows
+	$(BIN)/python examples/nuts.py
 
 induction: $(VENV)/.has-gpt2
 	$(BIN)/python examples/induction_heads.py
@@ -32,16 +35,21 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+survey: $(VENV)/.has-flows
+	$(BIN)/python benchmarks/survey.py
+
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/harvest.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/flows.py
+	$(BIN)/python benchmarks/loops.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/tapping.py
 
 SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated.cases $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.bijections $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated.curves $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.scopes $(SEEDS)
 
 $(BIN)/python:

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from generated import bijections, cases, programs, scopes
+from generated import bijections, cases, curves, programs, scopes
 
 import jaxharvest as jh
 
@@ -43,6 +44,24 @@ def test_random_bijections_invert(seed):
     bijections.Case(seed).check(gradients=seed % 2 == 0)
 
 
+@pytest.mark.parametrize("seed", BIJECTIONS[::3])
+def test_random_bijections_invert_in_single_precision(seed):
+    bijections.Case(seed).check_single_precision()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_curves_invert_in_their_far_tails(seed):
+    curves.Case(seed, [np.float32, np.float64][seed % 2]).check()
+
+
+def test_the_oracle_notices_a_root_that_is_slightly_off():
+    case = curves.Case(0, np.float32)
+    f = case.f
+    case.f = lambda x, weights=None, m=jnp: f(x * (1 + 1e-4 * (m is np)), weights, m)
+    with pytest.raises(AssertionError, match="not strictly ordered"):
+        case.check()
+
+
 def test_a_lossy_step_yields_no_number():
     outcomes = {bijections.Case(seed, lossy=True).check_lossy() for seed in range(16)}
     assert outcomes == {"refused", "marked"}
@@ -53,6 +72,8 @@ def test_the_sample_of_bijections_covers_every_family():
     b = bijections
     for family in (b.ELEMENTWISE, b.MOVEMENT, b.LINEAR, b.COUPLED, b.WRAPPERS, b.HALVING):
         assert len(names & family.keys()) >= 2
+    for family in (b.PIECEWISE, b.MONOTONE, b.AUTOREGRESSIVE, b.ASSUMED):
+        assert names & family.keys()
 
 
 def test_the_oracle_notices_a_wrong_log_det(monkeypatch):
@@ -63,7 +84,7 @@ def test_the_oracle_notices_a_wrong_log_det(monkeypatch):
 
     monkeypatch.setattr(jh, "inverse_and_ildj", wrong)
     case = bijections.Case(0)
-    case.f = lambda x, p: x + p
+    case.f, case.options = (lambda x, p: x + p), {}
     with pytest.raises(AssertionError, match="Not equal"):
         case.check()
 

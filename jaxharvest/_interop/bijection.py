@@ -37,7 +37,7 @@ class _Static(NamedTuple):
 class Bijection:
     """If the function is a pytree, such as an Equinox module, its arrays are the leaves."""
 
-    arrays: list[Any]
+    arrays: tuple[Any, ...]
     static: _Static = dataclasses.field(metadata=dict(static=True))
 
     @classmethod
@@ -63,7 +63,7 @@ class Bijection:
         static = _Static(
             tree, rest, x.shape, y.shape, x.dtype, parsed.assume, parsed.on_invalid, domain
         )
-        bijection = cls(arrays, static)
+        bijection = cls(tuple(arrays), static)
         jax.eval_shape(bijection.inverse_and_log_det, y)  # To refuse now, and not in a sampler.
         return bijection
 

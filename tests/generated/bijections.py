@@ -1,7 +1,7 @@
 """Random bijections of eight numbers, and the same with one step that loses information.
 
-A step is `f(x, p)`, where `p` holds traced parameters. Every step but the last maps onto all of
-space, so a lossy one is lossy wherever it stands.
+A step is `f(x, p)`, where `p` holds traced parameters. A lossy step is lossy at any point that
+the others can bring it to.
 
 To check the seeds 0 to 499, run `python -m generated.bijections 0 500` in `tests/`.
 """
@@ -161,13 +161,79 @@ COUPLED = {
     "recurrence": _recurrence,
     "leapfrog": _leapfrog,
 }
-STEPS = ELEMENTWISE | MOVEMENT | LINEAR | COUPLED
+
+PIECEWISE = {
+    "leaky": lambda rng, n: lambda x, p: nn.leaky_relu(x, 0.4 + p[:n] ** 2),
+    "hinge": lambda rng, n: lambda x, p: x + jnp.abs(x - p[0]) / 3,
+    "symlog": lambda rng, n: lambda x, p: 2 * jnp.sign(x) * jnp.log1p(jnp.abs(x)),
+    "elu": lambda rng, n: lambda x, p: jnp.log1p(nn.elu(x)),
+    "softsign": lambda rng, n: lambda x, p: 2 * jnp.arctanh(nn.soft_sign(x)),
+    "jump": lambda rng, n: lambda x, p: jnp.where(x > p[1], x + 0.25, x),
+    "half-space": lambda rng, n: lambda x, p: lax.cond(p[:n] @ x > 0, lambda: x / 2, lambda: x),
+}
+MONOTONE = {
+    "ripple": lambda rng, n: lambda x, p: x + jnp.sin(x) / 2,
+    "ramp": lambda rng, n: lambda x, p: x / 2 + nn.softplus(x + p[:n]),
+    "certified": lambda rng, n: lambda x, p: x + jnp.tanh(x) * p[:n] / (1 + p[:n] ** 2),
+    "mixture": lambda rng, n: lambda x, p: x / 2 + nn.sigmoid(x[:, None] - p).mean(-1),
+}
+
+
+def _made(traced):
+    def make(rng, n):
+        order, w = rng.permutation(n), rng.normal(size=(3, n, n)) / n**0.5
+
+        def f(x, p):
+            degree = p[:n] if traced else order
+            h = jnp.tanh(jnp.where(degree[:, None] >= degree, w[0], 0) @ x + p[-n:])
+            shift, scale = jnp.where(degree[:, None] > degree, w[1:], 0) @ h
+            return nn.leaky_relu(x * jnp.exp(scale / 2) + shift, 0.7)
+
+        return f
+
+    return make
+
+
+AUTOREGRESSIVE = {"made": _made(False), "traced made": _made(True)}
+
+
+def _spline(rng, n):
+    """Rational-quadratic, with two bins between -1 and 1."""
+
+    def f(x, p):
+        knot, height = jnp.tanh(p[:2]) / 2
+        xs, ys = jnp.stack([-1, knot, 1]), jnp.stack([-1, height, 1])
+        slopes = jnp.stack([1, jnp.exp(p[2] / 2), 1])
+        k = jnp.clip(jnp.searchsorted(xs, x) - 1, 0, 1)
+        z = jnp.clip((x - xs[k]) / (xs[k + 1] - xs[k]), 0, 1)
+        s = (ys[k + 1] - ys[k]) / (xs[k + 1] - xs[k])
+        rise = (s * z**2 + slopes[k] * z * (1 - z)) / (
+            s + (slopes[k] + slopes[k + 1] - 2 * s) * z * (1 - z)
+        )
+        return jnp.where(jnp.abs(x) < 1, ys[k] + (ys[k + 1] - ys[k]) * rise, x)
+
+    return f
+
+
+def _resnet(rng, n):
+    first, last = _matrix(rng, n), _matrix(rng, n)
+    return lambda x, p: x + last @ jnp.sin(first @ x + p[:n]) / 3
+
+
+ASSUMED = {"spline": _spline, "resnet": _resnet}
+PROVED = ELEMENTWISE | MOVEMENT | LINEAR | COUPLED | PIECEWISE | MONOTONE | AUTOREGRESSIVE
 
 LOSSY = {
     "square": lambda x, p: x.at[1].set(x[1] ** 2),
     "abs": lambda x, p: jnp.abs(x),
     "sin": lambda x, p: jnp.sin(x),
-    "relu": lambda x, p: nn.relu(x),
+    "relu": lambda x, p: nn.relu(x - 99),
+    "overlap": lambda x, p: jnp.where(x > 99, x - 199, x),
+    "traced fold": lambda x, p: nn.leaky_relu(x, -1 - p[0] ** 2),
+    "traced ripple": lambda x, p: x + (2 + p[0] ** 2) * jnp.sin(x),
+    "traced cycle": lambda x, p: (
+        x + jnp.sin(jnp.where(p[: len(x), None] < 99, np.ones((len(x),) * 2), 0) @ x)
+    ),
     "fold": lambda x, p: x + 2 * jnp.sin(x),
     "round": lambda x, p: jnp.round(x, 3),
     "sort": lambda x, p: jnp.sort(x),
@@ -209,7 +275,7 @@ def _fori(rng, n, inner):
 
 
 def _cond(rng, n, inner):
-    f, other = inner(n), _choose(rng, list(STEPS.values()))(rng, n)
+    f, other = inner(n), _choose(rng, list(PROVED.values()))(rng, n)
     return lambda x, p: lax.cond(p[0] > 99, other, f, x, p)
 
 
@@ -249,8 +315,9 @@ class Case:
     """A function and a point. `names` lists what it is made of."""
 
     def __init__(self, seed, lossy=False):
+        self._seed = seed
         self._rng = rng = np.random.default_rng(seed)
-        self.names = []
+        self.names, self._steps = [], PROVED if lossy else PROVED | ASSUMED
         place, end = rng.integers(3), _choose(rng, ENDS)
         steps = [self._nested(SIZE, 2, lossy and i == place) for i in range(3)]
         self.x, self.p = rng.uniform(-1, 1, (2, SIZE))
@@ -261,6 +328,9 @@ class Case:
             return end(x)
 
         self.f = f
+        self.options = (
+            dict(assume=("monotone", "contractive")) if ASSUMED.keys() & self.names else {}
+        )
 
     def _pick(self, table):
         self.names.append(name := _choose(self._rng, list(table)))
@@ -268,7 +338,7 @@ class Case:
 
     def _nested(self, n, depth, lossy):
         if not depth or self._rng.random() < 0.4:
-            return self._pick(LOSSY) if lossy else self._pick(STEPS)(self._rng, n)
+            return self._pick(LOSSY) if lossy else self._pick(self._steps)(self._rng, n)
         table = WRAPPERS | (HALVING if n > 2 else {})
         table |= {"shard_map": _shard_map} if depth == 2 else {}
         return self._pick(table)(self._rng, n, lambda n: self._nested(n, depth - 1, lossy))
@@ -280,10 +350,10 @@ class Case:
         @jax.jit
         def forwards(x, p):
             ldj = jnp.linalg.slogdet(jax.jacfwd(f)(x, p))[1]
-            return (f(x, p), ldj), jh.call_and_ldj(f)(x, p=p)
+            return (f(x, p), ldj), jh.call_and_ldj(f, **self.options)(x, p=p)
 
         def total(y, p):
-            x, ildj = jh.inverse_and_ildj(f)(y, p=p)
+            x, ildj = jh.inverse_and_ildj(f, **self.options)(y, p=p)
             return weights @ x + ildj, (x, ildj)
 
         with jax.enable_x64():
@@ -303,6 +373,17 @@ class Case:
                 )
                 same(slope @ step[i] * 1e7, (ahead - behind) / 2 * 1e7, 1e-4)
 
+    def check_single_precision(self):
+        """Against double precision. The errors allowed follow from the Jacobian."""
+        f = Case(self._seed).f  # JAX remembers the type that it first gave a NumPy array.
+        with jax.enable_x64():
+            y, jacobian = (np.asarray(jax.jit(g)(self.x, self.p)) for g in (f, jax.jacfwd(f)))
+        x, ildj = jax.jit(jh.inverse_and_ildj(self.f, **self.options))(y, p=self.p)
+        assert x.dtype == ildj.dtype == np.float32
+        tolerance = 1e-5 * max(1, np.abs(np.linalg.inv(jacobian)).sum(1).max() * np.abs(y).max())
+        same(x, self.x, tolerance)
+        same(ildj, -np.linalg.slogdet(jacobian)[1], 10 * tolerance)
+
     def check_lossy(self):
         """Returns how it was turned down."""
         with jax.enable_x64():
@@ -320,7 +401,8 @@ def main(first, last):
     jax.config.update("jax_num_cpu_devices", 4)
     failures = 0
     for seed in range(first, last):
-        for case, check in ((Case(seed), Case.check), (Case(seed, True), Case.check_lossy)):
+        for check in (Case.check, Case.check_single_precision, Case.check_lossy):
+            case = Case(seed, lossy=check is Case.check_lossy)
             try:
                 check(case)
             except Exception as error:
@@ -328,7 +410,7 @@ def main(first, last):
                 print(seed, check.__name__, case.names, repr(error)[:400], flush=True)
         if seed % 20 == 0:
             jax.clear_caches()
-    print(f"{failures} of {2 * (last - first)} cases failed.")
+    print(f"{failures} of {3 * (last - first)} cases failed.")
     return bool(failures)
 
 

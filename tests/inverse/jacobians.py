@@ -49,3 +49,35 @@ def check(f, *xs, kwargs=None, expected=None, tolerance=1e-9, **options):
 def table(cases):
     """`pytest.mark.parametrize` arguments for a dict of cases."""
     return dict(argnames="case", argvalues=list(cases.values()), ids=list(cases))
+
+
+def check_derivatives(f, x, kwargs, **options):
+    """The inverse undoes the function for any parameters, so `x` and the log-determinant are known
+    functions of them. Their first and second derivatives must match, in both modes."""
+
+    def ours(x, kwargs):
+        found, ildj = jh.inverse_and_ildj(f, x, **options)(f(x, **kwargs), **kwargs)
+        return jnp.sin(found).sum() + ildj + 2 * jh.call_and_ldj(f, **options)(x, **kwargs)[1]
+
+    def exact(x, kwargs):
+        return jnp.sin(x).sum() + log_det(f, x, **kwargs)
+
+    def derivatives(g):
+        gradient = jax.value_and_grad(g, (0, 1))
+        return jax.jit(lambda *args: jax.jvp(gradient, args, args))(x, kwargs)
+
+    with jax.enable_x64():
+        same(jax.device_get(derivatives(ours)), jax.device_get(derivatives(exact)), 1e-7)
+
+
+def each(f, y, **options):
+    """Inverts each element on its own, so that an invalid one does not spoil the others."""
+    return jax.device_get(jax.jit(jh.inverse_and_ildj(f, event_ndims=0, **options))(y))
+
+
+def around(joins, dtype, count=40):
+    """The floats next to each join, and some further off."""
+    joins, info = np.asarray(joins, dtype)[:, None], np.finfo(dtype)
+    steps = np.concatenate([np.arange(count), np.geomspace(count, 1 / info.eps / 8, count)])
+    offsets = np.concatenate([-steps, steps]) * info.eps * np.maximum(np.abs(joins), 1e-3)
+    return (joins + offsets).astype(dtype).ravel()

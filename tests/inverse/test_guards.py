@@ -29,8 +29,8 @@ LOSSY = {
     "cos": (jnp.cos, "cos"),
     "tan": (jnp.tan, "tan"),
     "cosh": (jnp.cosh, "cosh"),
-    "relu": (nn.relu, "max"),
-    "clip": (lambda x: jnp.clip(x, -1, 1), "min"),
+    "fold": (lambda x: jnp.where(x > 0, x, -2 * x), "select_n"),
+    "step": (lambda x: jnp.where(x > 0, 1.0, -1.0), "select_n"),
     "floor": (jnp.floor, "floor"),
     "sign": (jnp.sign, "sign"),
     "remainder": (lambda x: lax.rem(x, 1.0), "rem"),
@@ -54,7 +54,7 @@ LOSSY = {
     "in a branch": (lambda x: lax.cond(x[0] < 0, jnp.exp, jnp.abs, x[1:]), None),
 }
 UNPROVED = {
-    "monotone": lambda x: x + jnp.exp(x),
+    "monotone": lambda x: x / jnp.sqrt(1 + x**2),
     "three roots": lambda x: x + 2 * jnp.sin(x),
     "softmax": nn.softmax,
     "normalised": lambda x: x / jnp.linalg.norm(x),
@@ -63,7 +63,7 @@ UNPROVED = {
     "residual block": lambda x: x + jnp.tanh(matrix(4, 4) @ x),
     "leaky mask": lambda x: x + MASK * jnp.sin(x.sum()),
     "sorted by itself": lambda x: x[jnp.argsort(x)],
-    "branch on itself": lambda x: lax.cond(x.sum() > 0, jnp.negative, lambda x: x, x),
+    "branch on itself": lambda x: lax.cond(x.sum() > 0, nn.gelu, lambda x: x, x),
     "while": lambda x: lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x),
     "callback": lambda x: jax.pure_callback(np.exp, x, x),
 }
@@ -88,13 +88,13 @@ def test_what_cannot_be_proved_is_refused(case):
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, jax.vmap])
 def test_a_refusal_names_the_line_the_elements_and_a_remedy(wrap):
     def squash(x):
-        return nn.relu(x)
+        return jnp.cosh(x)
 
     def layer(state):
         return {"z": state["z"].at[1:3].set(wrap(squash)(state["z"][1:3]))}
 
     line = f"{__file__}:{inspect.getsourcelines(squash)[1] + 1} "
-    with refused("`layer`", "`max` (in `relu`)", line, "`state['z'][1:3]`", "domain=(low, high)"):
+    with refused("`layer`", "`cosh`", line, "`state['z'][1:3]`", "domain=(low, high)"):
         jh.inverse(layer)({"z": X})
 
 

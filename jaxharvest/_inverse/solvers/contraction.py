@@ -80,7 +80,7 @@ class _Residual:
             return count + 1, new, jnp.minimum(change, least), idle, close, rests
 
         no = size < 0
-        state = (jnp.zeros((), np.int32), start, size + np.inf, no.astype(np.int32), no, no)
+        state = (no.sum(), start, size + np.inf, no.astype(np.int32), no, no)
         state = lax.while_loop(lambda s: (s[0] < MAX_ITERATIONS) & ~s[-1].all(), step, state)
         return state[1], (state[-2] & state[-1]).all()
 

@@ -165,22 +165,30 @@ def _body(op: Op) -> Graph:
 
 def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
     """`jnp.searchsorted` is a scan. The carries' marks grow until they hold for every step."""
-    if _module(*marks) is jnp:
-        return None
     body, (consts, carried) = _body(op), _compat.scan_counts(op.params)
-    carry = slice(consts, consts + carried)
-    marks = [
-        m if m is None or i < carry.stop else np.asarray(m.max(0)) for i, m in enumerate(marks)
+    xp, dtype = _module(*marks), next(mark.dtype for mark in marks if mark is not None)
+    own = [xp.zeros((), dtype) if mark is None else mark for mark in marks]
+    rows = [
+        _ranked(m, v).max(0) for m, v in list(zip(own, op.ins, strict=True))[consts + carried :]
     ]
-    while True:
-        given = {
-            var: mark for var, mark in zip(body.inputs, marks, strict=True) if mark is not None
-        }
+
+    def step(carry: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = dict(zip(body.inputs, map(xp.asarray, [*own[:consts], *carry, *rows]), strict=True))
         outs = list(map(follow(body.ops, given).get, body.outputs))
-        grown = list(map(_largest, zip(marks[carry], outs, strict=False)))
-        if all(np.all(old == new) for old, new in zip(marks[carry], grown, strict=True)):
-            return [*grown, *outs[carried:]]
-        marks[carry] = grown
+        return list(map(_largest, zip(carry, outs, strict=False))), outs[carried:]
+
+    def grows(pair: Any) -> Any:
+        return xp.asarray([(old != new).any() for old, new in zip(*pair, strict=True)]).any()
+
+    first = [
+        xp.broadcast_to(m, v.shape) for m, v in zip(own[consts:], op.outs[:carried], strict=False)
+    ]
+    pair = (first, step(first)[0])
+    if xp is jnp:
+        pair = lax.while_loop(grows, lambda pair: (pair[1], step(pair[1])[0]), pair)
+    while xp is np and grows(pair):
+        pair = (pair[1], step(pair[1])[0])
+    return [*pair[1], *step(pair[1])[1]]
 
 
 _FINER: dict[str, Callable[[Op, list[Any], Support | None], list[Any] | None]] = {

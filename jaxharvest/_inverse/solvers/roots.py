@@ -68,7 +68,7 @@ def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) ->
         *map(full, (start, start, np.inf, 0, 0, low, high, np.inf)),
     )._replace(low_tried=no, high_tried=no, done=no | ~(active & jnp.isfinite(y)), found=no)
     limit = _HOPEFUL + 3 * info.bits
-    state = (jnp.zeros((), np.int32), first)  # A bare 0 has no mesh, which `vmap` may need.
+    state = (no.sum(), first)  # A bare 0 has no mesh, which `vmap` may need.
     _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, state)
     polished = last.best - last.error / last.slope
     x = jnp.where((polished >= last.low) & (polished <= last.high), polished, last.best)
