@@ -41,12 +41,10 @@ def main(_):
     noise = MEAN + np.random.default_rng(0).normal(size=(COUNT, 2))
     sampler = MCMC(NUTS(model), num_warmup=500, num_samples=_SAMPLES.value, progress_bar=False)
     sampler.run(jax.random.key(0), jax.vmap(warp)(noise))
-    draws = sampler.get_samples()["mean"]
+    draws = np.asarray(sampler.get_samples()["mean"], float)
     exact = noise.sum(0) / (COUNT + 1), np.full(2, (COUNT + 1) ** -0.5)
     for name, (mean, deviation) in {"NUTS": (draws.mean(0), draws.std(0)), "exact": exact}.items():
-        print(
-            f"{name:5}  mean {mean[0]:.3f} {mean[1]:.3f}  deviation {deviation[0]:.3f} {deviation[1]:.3f}"
-        )
+        print(f"{name:5}  mean {np.round(mean, 3)}  deviation {np.round(deviation, 3)}")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,12 @@ def test_the_flow_learns_a_density(tmp_path):
     assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_nuts_recovers_the_exact_posterior():
+    sampled, exact = np.array(re.findall(r"-?\d+\.\d+", run("nuts.py")), float).reshape(2, 4)
+    # The standard error is about 0.005.
+    np.testing.assert_allclose(sampled, exact, 0, 0.02)
+
+
 def test_the_induction_heads_of_gpt2():
     out = run("induction_heads.py")
     assert set(re.findall(r"^(\d+\.\d+) ", out, re.M)) == {"5.1", "5.5", "6.9", "7.2", "7.10"}
@@ -176,6 +182,16 @@ def test_inverses_match_those_of_distrax(name):
     # Its forward function is one more program to invert.
     forward = flows.distrax_flow(f, params).forward
     same(jax.jit(jh.inverse_and_ildj(forward, event_ndims=1))(y), theirs, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_loops_match_those_of_flowjax():
+    loops = importlib.import_module("loops")
+    flow, y = loops.autoregressive_flow(size=5), normal(3, 5)
+    same(*(loops.eqx.filter_jit(inverse)(flow, y) for inverse in loops.inverses()), 1e-5)
+    for bijection, assume in loops.searched().values():
+        ours, theirs = loops.inverses(assume=assume)
+        same(ours(bijection, y[0]), theirs(loops.numerical(bijection), y[0]), 1e-4)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)

@@ -12,7 +12,7 @@ from jax import lax
 from .. import _compat
 from .._compat import Jaxpr
 from .._interpreter.deferred import deferred_vmap_p, vmap
-from .constants import constant, evaluating
+from .constants import constant, evaluating, fixed
 from .effects import muted
 from .graph import Setting, Var
 
@@ -62,6 +62,13 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
         return Inlined(_trace(functools.partial(_selected, params), eqn), mutes=True)
     if name == "scan" and id(eqn) in setting.expanded:
         return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
+    if name == "scan" and (masks := _outside_masks(params, ins)):
+        operands = [*ins, *masks.values()]
+        with eqn.ctx.manager:
+            jaxpr = _compat.trace(
+                functools.partial(_remasked, params, list(masks)), [v.aval for v in operands]
+            )
+        return Inlined(jaxpr, keeps_call=False, operands=operands)
     if eqn.primitive is deferred_vmap_p:
         return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
     if name == "sort" and params["is_stable"] and any(v.live for v in ins[params["num_keys"] :]):
@@ -115,6 +122,44 @@ def _unrolled(params: Any, *args: Any) -> list[Any]:
         carry = tuple(outs[:carried])
         rows.append(outs[carried:])
     return [*carry, *(jnp.stack(ys[::direction]) for ys in zip(*rows, strict=True))]
+
+
+def _outside_masks(params: Any, ins: list[Var]) -> dict[int, Var]:
+    """The traced masks that zeroed a scan's operands, by operand, unless its body has them."""
+    consts, carried = _compat.scan_counts(params)
+    masks = {i: _mask_of(var) for i, var in enumerate(ins) if not consts <= i < consts + carried}
+    return {i: mask for i, mask in masks.items() if mask and mask not in ins}
+
+
+def _mask_of(var: Var) -> Var | None:
+    if var.live or (op := var.producer) is None:
+        return None
+    masks = []
+    if op.name == "select_n" and (other := fixed(op.ins[1])) is not None and not other.any():
+        masks = op.ins[:1]
+    elif op.name == "mul":
+        casts = (v.producer for v in op.ins if v.producer)
+        masks = [cast.ins[0] for cast in casts if cast.name == "convert_element_type"]
+    fitting = (mask for mask in masks if mask.dtype == bool and mask.shape == var.shape)
+    return next((mask for mask in fitting if fixed(mask) is None), None)
+
+
+def _remasked(params: Any, places: list[int], *args: Any) -> list[Any]:
+    """The same scan, which applies the masks once more where its body's plan can see them."""
+    consts, carried = _compat.scan_counts(params)
+    args, masks = args[: -len(places)], dict(zip(places, args[-len(places) :], strict=True))
+
+    def step(carry: Any, rows: Any) -> Any:
+        own = [*args[:consts], *carry, *rows[0]]
+        for i, mask in (masks | rows[1]).items():
+            own[i] = lax.select(mask, own[i], jnp.zeros_like(own[i]))
+        outs = _compat.evaluate(params["jaxpr"], *own)
+        return tuple(outs[:carried]), outs[carried:]
+
+    rows = (args[consts + carried :], {i: mask for i, mask in masks.items() if i >= consts})
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, args[consts : consts + carried], rows, **options)
+    return [*carry, *ys]
 
 
 def _batched(params: Any, *args: Any) -> Sequence[Any]:

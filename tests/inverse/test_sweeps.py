@@ -83,6 +83,17 @@ def test_a_scan_over_layers_with_traced_masks_and_permutations():
     check(flow, X, kwargs=dict(layers=layers))
 
 
+@pytest.mark.parametrize("apply", [lambda m, w: jnp.where(m, w, 0), jnp.multiply])
+def test_masks_that_are_applied_before_a_scan(apply):
+    def flow(x, w, masks):
+        return lax.scan(lambda x, w: (x + jnp.tanh(w @ x), None), x, apply(masks, w))[0]
+
+    kwargs = dict(w=W, masks=np.stack([strictly_lower(N, seed) for seed in range(3)]))
+    check(flow, X, kwargs=kwargs)
+    program = str(jax.make_jaxpr(jh.inverse(flow))(X, **kwargs))
+    assert program.count(" tanh ") == 2  # In the loop and in the last sweep, for all the layers.
+
+
 @pytest.mark.parametrize("n", [N, 130])
 def test_masks_that_make_a_cycle_give_no_number(n):
     mask, w, y = strictly_lower(n), points(3, n, n) / n, points(n)

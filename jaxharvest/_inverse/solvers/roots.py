@@ -60,7 +60,9 @@ def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) ->
     def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         count, old = state
         value, slope = jax.jvp(f, (old.x,), (jnp.ones_like(old.x),))
-        new = _advance(_judge(old, value - y, slope, y), y, count, start)
+        # Without barriers, XLA would repeat all the work for each field of the state.
+        old, error, slope = lax.optimization_barrier((old, value - y, slope))
+        new = _advance(lax.optimization_barrier(_judge(old, error, slope, y)), y, count, start)
         return count + 1, jax.tree.map(lambda a, b: jnp.where(old.done, a, b), old, new)
 
     no = full(False, bool)
