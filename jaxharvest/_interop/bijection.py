@@ -108,25 +108,40 @@ class Bijection:
         rank = len(self.static.y_shape)
         return inverse_and_ildj(self.f, example, event_ndims=rank, **self._options)(y)
 
+    # NumPyro asks for an inverse and its log-determinant in two calls, and may pass the second a
+    # `y` that it made anew. So the `x` of an invalid value must itself show that it is one.
+
+    def inverse_or_token(self, y: Any) -> Any:
+        x, log_det = self.inverse_and_log_det(y)
+        invalid = jnp.expand_dims(log_det == -jnp.inf, _last(self.static.x_shape))
+        return jnp.where(invalid, _token(x.dtype), x) if self.static.on_invalid == "-inf" else x
+
     def log_det_between(self, x: Any, y: Any) -> Any:
         """log|det dy/dx| at a pair that came from either direction.
 
-        A density subtracts it, so it is plus infinity if `x` only stands in for a preimage.
+        A density subtracts it, so it is plus infinity if `x` is only the token.
         """
-        x, y = self._events(x, self.static.x_shape), self._events(y, self.static.y_shape)
-        again, log_det = self.forward_and_log_det(x)
+        x, x_axes = self._events(x, self.static.x_shape), _last(self.static.x_shape)
+        invalid = (x == _token(x.dtype)).all(x_axes)
+        if y is not None and self.static.on_invalid == "-inf":
+            # Earlier transforms may have rounded the token, on its way back and forth.
+            y, slack = self._events(y, self.static.y_shape), float(jnp.finfo(x.dtype).eps) ** 0.5
+            fits = jnp.abs(self.forward(x) - y) <= slack * jnp.maximum(jnp.abs(y), 1)
+            strays = (jnp.isfinite(y) & ~fits).any(_last(self.static.y_shape))
+            invalid |= (jnp.abs(x) <= slack).all(x_axes) & strays
         event = jax.ShapeDtypeStruct(self.static.x_shape, x.dtype)
-        (stand_in,) = Domain(self._options["domain"], (event,)).point()
+        (harmless,) = Domain(self._options["domain"], (event,)).point()
+        x = jnp.where(jnp.expand_dims(invalid, x_axes), harmless, x)
+        return jnp.where(invalid, jnp.inf, self.forward_and_log_det(x)[1])
 
-        def throughout(holds: Any, shape: Shape) -> Any:
-            return holds.all(tuple(range(-len(shape), 0)))
 
-        tolerance = float(jnp.finfo(y.dtype).eps) ** 0.5 * jnp.abs(again).max(
-            tuple(range(-len(self.static.y_shape), 0)), keepdims=True
-        )
-        fits = throughout(jnp.abs(again - y) <= tolerance, self.static.y_shape)
-        invalid = throughout(x == stand_in, self.static.x_shape) & ~(fits & (log_det > -jnp.inf))
-        return jnp.where(invalid, jnp.inf, log_det)
+def _token(dtype: Any) -> Any:
+    """Floats lie so close here that no sample is ever this one."""
+    return np.asarray(19.75 * float(jnp.finfo(dtype).tiny), dtype)
+
+
+def _last(event: Shape) -> tuple[int, ...]:
+    return tuple(range(-len(event), 0))
 
 
 def _event(example: Any, taker: str) -> jax.ShapeDtypeStruct:

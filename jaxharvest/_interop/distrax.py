@@ -20,3 +20,6 @@ class Inverted(distrax.Bijector):
 
     def inverse_and_log_det(self, y: Any) -> tuple[Any, Any]:
         return self._bijection.inverse_and_log_det(y)
+
+    def same_as(self, other: Any) -> bool:
+        return other is self

@@ -29,6 +29,9 @@ class Inverted(AbstractBijection):
     def cond_shape(self) -> None:
         return None
 
+    def transform(self, x: Any, condition: Any = None) -> Any:
+        return self.bijection.forward(x)
+
     def transform_and_log_det(self, x: Any, condition: Any = None) -> tuple[Any, Any]:
         return self.bijection.forward_and_log_det(x)
 

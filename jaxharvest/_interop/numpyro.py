@@ -24,7 +24,7 @@ class Inverted(transforms.Transform):
         return self.bijection.forward(x)
 
     def _inverse(self, y: Any) -> Any:
-        return self.bijection.inverse_and_log_det(y)[0]
+        return self.bijection.inverse_or_token(y)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
         return self.bijection.log_det_between(x, y)

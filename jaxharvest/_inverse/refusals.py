@@ -57,9 +57,11 @@ def unsolved(
 
 
 def _may_be_float_mask(op: Op) -> bool:
-    """Whether it is `1 - mask`, for an array whose elements are not known while tracing."""
-    if op.name != "sub" or op.out.live or op.out.size < 2 or fixed(op.out) is not None:
+    """Whether it is `1 - mask` or `weights * mask`, for arrays that are traced."""
+    if op.name not in ("sub", "mul") or op.out.live or op.out.size < 2 or fixed(op.out) is not None:
         return False
+    if op.name == "mul":
+        return all(len(var.shape) > 1 and fixed(var) is None for var in op.ins)
     return bool(np.all(fixed(op.ins[0]) == 1))
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from .. import _compat
 from .._compat import Jaxpr
 from .._interpreter.deferred import deferred_vmap_p, vmap
+from .conditions import unstacked_argmax
 from .constants import constant, evaluating, fixed
 from .effects import muted
 from .graph import Setting, Var
@@ -64,10 +65,7 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
         return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
     if name == "scan" and (masks := _outside_masks(params, ins)):
         operands = [*ins, *masks.values()]
-        with eqn.ctx.manager:
-            jaxpr = _compat.trace(
-                functools.partial(_remasked, params, list(masks)), [v.aval for v in operands]
-            )
+        jaxpr = _trace(functools.partial(_remasked, params, list(masks)), eqn, operands)
         return Inlined(jaxpr, keeps_call=False, operands=operands)
     if eqn.primitive is deferred_vmap_p:
         return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
@@ -76,18 +74,16 @@ def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
     if name == "psum" and all(isinstance(axis, int) for axis in params["axes"]):  # From `vmap`.
         sums = _trace(lambda *xs: [lax.reduce_sum(x, params["axes"]) for x in xs], eqn)
         return Inlined(sums, borrowed=True)
-    if name == "argmax" and (rows := _conditions(ins[0], *params["axes"])):
-        with eqn.ctx.manager:
-            first = functools.partial(_first_true, params["index_dtype"])
-            jaxpr = _compat.trace(first, [var.aval for var in rows])
-        return Inlined(jaxpr, keeps_call=False, borrowed=True, operands=rows)
+    if name == "argmax" and (unstacked := unstacked_argmax(ins[0], params)):
+        argmax, operands = unstacked
+        return Inlined(_trace(argmax, eqn, operands), False, borrowed=True, operands=operands)
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
 
 
-def _trace(f: Callable[..., Sequence[Any]], eqn: Any) -> Jaxpr:
+def _trace(f: Callable[..., Sequence[Any]], eqn: Any, operands: Sequence[Var] = ()) -> Jaxpr:
     with eqn.ctx.manager:
-        return _compat.trace(f, [v.aval for v in eqn.invars])
+        return _compat.trace(f, [v.aval for v in operands or eqn.invars])
 
 
 def _only_branch(eqn: Any, ins: list[Var], setting: Setting) -> int | None:
@@ -174,31 +170,6 @@ def _sorted_by_keys(params: Any, *args: Any) -> list[Any]:
     places = lax.broadcasted_iota(np.int32, args[0].shape, axis)
     *keys, order = lax.sort((*args[:count], places), axis, num_keys=count)
     return [*keys, *(jnp.take_along_axis(x, order, axis) for x in args[count:])]
-
-
-def _conditions(var: Var, axis: int) -> list[Var] | None:
-    """The boolean arrays that `jnp.select` stacks, to take their `argmax`."""
-    op, shape = var.producer, var.shape[:axis] + var.shape[axis + 1 :]
-    if op is None or var.dtype != bool:
-        return None
-    if op.name == "stack" and op.params["axis"] == axis:
-        return op.ins
-    if op.name != "concatenate" or op.params["dimension"] != axis:
-        return None
-    kept = tuple(i for i in range(len(var.shape)) if i != axis)
-    rows = [
-        row.producer.ins[0]
-        for row in op.ins
-        if row.producer and row.producer.params.get("broadcast_dimensions") == kept
-    ]
-    return rows if [row.shape for row in rows] == [shape] * var.shape[axis] else None
-
-
-def _first_true(dtype: Any, *rows: Any) -> list[Any]:
-    index = jnp.zeros((), dtype)
-    for i in reversed(range(len(rows))):
-        index = jnp.where(rows[i], np.array(i, dtype), index)
-    return [index]
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

@@ -121,9 +121,38 @@ def test_options(inside):
     )
 
 
+def test_an_impossible_value_in_a_composed_transform():
+    own = numpyro.distributions
+    ours, shift = numpyro_transform(jnp.exp, 0.0), own.transforms.AffineTransform(0.3, 1.7)
+    unsure = numpyro_transform(jnp.exp, 0.0, on_invalid="nan")
+    for parts, invalid in [
+        ([ours, shift], -np.inf),
+        ([shift, ours], -np.inf),
+        ([shift, unsure, shift], np.nan),
+    ]:
+        theirs = [own.transforms.ExpTransform() if part is not shift else part for part in parts]
+        got, want = (
+            own.TransformedDistribution(
+                own.Normal(validate_args=False),
+                own.transforms.ComposeTransform(each),
+                validate_args=False,
+            ).log_prob
+            for each in (parts, theirs)
+        )
+        same(jax.jit(got)(np.float32([-1, 2])), [invalid, want(2.0)])
+
+
+@adapters
+def test_going_forwards_is_the_function_itself(adapt):
+    adapter = adapt(jnp.log, 0.0)
+    forward = getattr(adapter, "forward", getattr(adapter, "transform", adapter))
+    assert np.isnan(forward(-1.0))
+
+
 def test_numpyro_keeps_the_log_det_where_values_saturate():
     transform = numpyro_transform(jnp.tanh, 0.0)
     same(transform.log_abs_det_jacobian(30.0, transform(30.0)), np.log(4) - 60)
+    same(transform.log_abs_det_jacobian(0.0, None), 0)
 
 
 def test_events_that_change_shape():

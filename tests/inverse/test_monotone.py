@@ -165,6 +165,11 @@ OUT_OF_RANGE = {
     "closed edge": (lambda x: x + jnp.sqrt(x), [-1e-3, -5], 2),
     "gap": (ASSUMED["steps"], [1.5, -0.5], 2.5),
     "flat ends": (ASSUMED["table"], [np.float32(K[0]), 99], 2),
+    "plateau": (
+        lambda x: jnp.interp(x, np.float32([-9, 0, 1, 9]), np.float32([-9, 0, 0, 8])),
+        [0],
+        2,
+    ),
     "not finite": (lambert, [np.inf, np.nan], 1),
 }
 
@@ -192,6 +197,19 @@ def test_a_function_that_lives_far_from_the_origin():
         (lambda x: 1e9 * x + jnp.tanh(1e9 * x), -3e-9),
     ]:
         np.testing.assert_allclose(each(f, f(x), assume="monotone")[0], x, 1e-6)
+
+
+@pytest.mark.parametrize("assume", [(), "monotone"])
+def test_a_function_that_is_defined_between_traced_bounds(assume):
+    def f(x, a, b):
+        return jnp.log(x - a) - jnp.log(b - x)
+
+    a = np.float32([20, 10, -110, 0, 1e-9])
+    b = np.float32([30, 11, -100, 1, 2e-9])
+    inverse = jh.inverse_and_ildj(f, assume=assume, reduce_ildj=False)
+    x, ildj = jax.jit(inverse)(np.full(5, np.log(3), np.float32), a=a, b=b)
+    np.testing.assert_allclose(x, a + 0.75 * (b - a), 1e-6)
+    same(ildj, np.log(3 / 16 * (b - a)), 1e-4)
 
 
 def test_slopes_stay_accurate_where_values_saturate():

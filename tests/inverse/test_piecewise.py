@@ -55,7 +55,7 @@ OTHERS = {
     "jump": lambda x: x + jnp.sign(x),
     "swapped halves": lambda x: jnp.where(x > 0, -jnp.exp(x), jnp.exp(x)),
     "ratio": lambda x: (2 * x + 1) / (x - 5),
-    "piecewise": lambda x: jnp.piecewise(x, [x < 0], [jnp.arctan, jnp.sinh]),
+    "piecewise": lambda x: jnp.piecewise(x, [x < 0, x > 1], [jnp.arctan, jnp.exp, jnp.sinh]),
     "select": lambda x: jnp.select([x < -1, x < 1], [x - 1, 2 * x], x + 1),
     "two conditions": lambda x: jnp.where((x > -1) & ~(x > 1), 2 * x, x + jnp.sign(x)),
     "slope for each": lambda x: nn.leaky_relu(x, np.linspace(0.1, 2, 8)),

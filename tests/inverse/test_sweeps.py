@@ -113,6 +113,8 @@ def test_masks_that_make_a_cycle_give_no_number(n):
 def test_zeros_in_traced_floats_are_not_structure():
     with refused("could not prove"):
         jax.jit(jh.inverse(lambda x, w: x + jnp.tanh(w @ x)))(X, w=W[0] * MASK)
+    with refused("could not prove", "make it boolean"):
+        jax.jit(jh.inverse(lambda x, w, m: x + jnp.tanh(w * m @ x)))(X, w=W[0], m=1.0 * MASK)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -202,7 +204,6 @@ CONTRACTIVE = {
     "radial": (lambda x: x + (x - 1) / (2 + jnp.linalg.norm(x - 1)), X),
     "nearly not": (lambda x: x + 0.99 * ROTATION @ jnp.sin(x), X[:2] / 100),
     "elementwise": (lambda x: x + x / (2 * jnp.sqrt(1 + x**2)), X),
-    "at a kink": (lambda x: x + nn.relu(x @ V[0]), np.zeros(N)),
     "coupled": (lambda x: x.at[2:].set(block(x[2:], V[:, 2:, 2:] * jnp.sin(x[0]))), X),
 }
 
@@ -210,6 +211,19 @@ CONTRACTIVE = {
 @pytest.mark.parametrize(**table(CONTRACTIVE))
 def test_contractions(case):
     check(*case, assume="contractive")
+
+
+@pytest.mark.parametrize(
+    ("g", "slope"),
+    [
+        (lambda x: jnp.sign(x) * jnp.log1p(jnp.abs(x)), 1),
+        (lambda x: nn.relu(x) - nn.relu(-x), 1),
+        (lambda x: x / (2 + jnp.linalg.norm(x)), 0.5),
+    ],
+)
+def test_a_contraction_at_a_kink_that_cancels(g, slope):
+    expected = np.linalg.slogdet(np.eye(N) + slope * V[0])[1]
+    check(lambda x: x + V[0] @ g(x), np.zeros(N), expected=expected, assume="contractive")
 
 
 def test_derivatives_of_a_contraction():

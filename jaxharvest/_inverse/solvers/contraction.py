@@ -55,7 +55,7 @@ class _Residual:
     def _f(self, x: Any, values: Sequence[Any]) -> Any:
         """The identity, outside the rows."""
         span = self._span
-        return span.within(span.rows, values, span(x, values, _one_sided), x)
+        return span.within(span.rows, values, span(x, values), x)
 
     def _norms(self, x: Any) -> Any:
         """Of each block, since a batch may mix scales."""
@@ -123,13 +123,5 @@ class _Residual:
         def flat(x: Any) -> Any:
             return flatten([self._f(place(unflatten(x, [span.x])[0], span.x), values)])
 
-        for jacobians in self._blocks.jacobians(flat, flatten([x])):
+        for jacobians in self._blocks.jacobians(flat, flatten([span.off_kinks(x)])):
             run.add(span.last, jnp.linalg.slogdet(jacobians)[1])
-
-
-def _one_sided(op: Op, args: list[Any]) -> Sequence[Any] | None:
-    """At a tie, JAX would average the slopes. This takes that of the limit, as `relu` does."""
-    if op.name not in ("max", "min"):
-        return None
-    a, b = args if op.ins[0].live else args[::-1]
-    return [jnp.where(a <= b if op.name == "max" else a >= b, b, a)]

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..constants import fixed
 from ..graph import Op, Var
-from ..intervals import bounds
+from ..intervals import bounds, may_be_singular
 from ..masks import NONE
 from ..matrices import precise
 from ..rule import rule_of
@@ -145,6 +145,14 @@ _CURVES = {
         lambda xp, x: _erfc(xp, -x / 2**0.5) / 2, lambda xp, x: _ERF / 8**0.5 * xp.exp(-x * x / 2)
     ),
 }
+
+
+def source(op: Op) -> Range | None:
+    """Where an operation is defined in its first operand, unless bounds keep that inside."""
+    curve = _CURVES.get("sqrt" if op.name == "pow" else op.name)
+    if curve is None or not may_be_singular(op) or curve.start == -np.inf:
+        return None
+    return curve.start, curve.end
 
 
 class _Arithmetic:

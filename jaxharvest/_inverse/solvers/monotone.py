@@ -83,13 +83,42 @@ class _Monotone(Pointwise):
             failure = f"The coefficients before {self.span.last} do not prove it monotone."
             self.require(run, self.pairing.to_x(holds), failure)
 
+    def _start(self, like: Any, values: Sequence[Any]) -> Any:
+        """A point where the function is defined. Operands that are out of range show the way."""
+        span, start = self.span, interior(self._low, self._high, np, like.dtype)
+        edges = {
+            op.ins[0]: ends
+            for op in span.ops
+            if (ends := enclosures.source(op))
+            and op.ins[0].shape == span.x.shape
+            and op.ins[0] in span.unknown
+        }
+        if not edges:
+            return start
+
+        def way(x: Any) -> Any:
+            def operands(x: Any) -> list[Any]:
+                made = span.evaluate(x, values)
+                return [made[var] for var in edges]
+
+            each = zip(*jax.jvp(operands, (x,), (jnp.ones_like(x),)), edges.values(), strict=True)
+            ways = (
+                ((a <= low) * 1 - (a >= high)) * jnp.sign(jnp.nan_to_num(slope))
+                for a, slope, (low, high) in each
+            )
+            lost = span.within(span.columns, values, ~jnp.isfinite(self.f(x, values)), False)
+            return jnp.where(lost, jnp.sign(sum(ways)), jnp.zeros_like(like)).astype(like.dtype)
+
+        return roots.follow_signs(way, self._low, self._high, jnp.zeros_like(like) + start)
+
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         self._certify(run, values)
         target, still = lax.stop_gradient((y, values))
         active = self.span.columns.array(run.read)
-        x, found = roots.search(lambda x: self.f(x, still), target, self._low, self._high, active)
+        start, limits = self._start(target, still), (self._low, self._high)
+        x, found = roots.search(lambda x: self.f(x, still), target, *limits, active, start)
         self.require(run, found, f"The value is outside the range of {self.span.last}.")
-        x = jnp.where(found, x, interior(self._low, self._high, np, x.dtype))
+        x = jnp.where(found, x, start)
 
         def slope(x: Any, values: Sequence[Any]) -> Any:
             own = self._slope(x, values)

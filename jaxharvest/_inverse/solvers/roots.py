@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
-from .span import interior
 
 # For this many steps the root is taken to be of ordinary size.
 _HOPEFUL = 12
@@ -44,18 +43,20 @@ class _Search(NamedTuple):
     found: Any = False
 
 
-def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) -> tuple[Any, Any]:
+def search(
+    f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any, start: Any
+) -> tuple[Any, Any]:
     """The `x` in `[low, high]` where `f(x) == y`, and whether there is one. It has no derivative.
 
     A `y` at which `f` levels off, if only by rounding, is out of its range.
     """
     info = jnp.finfo(y.dtype)
-    low, high = (np.clip(end, float(info.min), float(info.max)) for end in (low, high))
-    start = interior(low, high, np, y.dtype)
-    low, high = low.astype(y.dtype), high.astype(y.dtype)
+    low, high = _finite(low, high, y.dtype)
 
     def full(value: Any, dtype: Any = y.dtype) -> Any:
-        return _compat.vary(jnp.full_like(y, value, dtype), _compat.varying(y))
+        return _compat.vary(
+            jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), _compat.varying(y)
+        )
 
     def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         count, old = state
@@ -75,10 +76,31 @@ def search(f: Callable[[Any], Any], y: Any, low: Any, high: Any, active: Any) ->
     polished = last.best - last.error / last.slope
     x = jnp.where((polished >= last.low) & (polished <= last.high), polished, last.best)
     outward = jnp.where(x < start, -1, 1)
-    beyond = jnp.clip(x + outward * jnp.maximum(jnp.abs(x), 1), low, high)
+    stretch = jnp.maximum(jnp.abs(x), 1) / jnp.where(last.slope == 0, 1024, 1)
+    beyond = jnp.clip(x + outward * stretch, low, high)
     gain, noise = outward * last.sign * (f(beyond) - y), 2 * float(info.eps) * jnp.abs(y)
     levels = gain <= jnp.where(jnp.abs(last.slope * (beyond - x)) <= noise, noise, 0)
     return x, last.found & ~(levels & (beyond > low) & (beyond < high))
+
+
+def _finite(low: Any, high: Any, dtype: Any) -> list[np.ndarray]:
+    largest = float(jnp.finfo(dtype).max)
+    return [np.clip(end, -largest, largest).astype(dtype) for end in (low, high)]
+
+
+def follow_signs(sign: Callable[[Any], Any], low: Any, high: Any, start: Any) -> Any:
+    """Bisects for a point where `sign` is 0. Elsewhere it points the way."""
+
+    def step(state: Any) -> Any:
+        count, x, way, low, high = state
+        low, high = jnp.where(way > 0, x, low), jnp.where(way < 0, x, high)
+        x = jnp.where(way == 0, x, _middle(low, high))
+        return count + 1, x, sign(x), low, high
+
+    way = sign(start)
+    x, low, high = (jnp.zeros_like(way) + x for x in (start, *_finite(low, high, start.dtype)))
+    state, limit = ((way > 1).sum(), x, way, low, high), jnp.finfo(x.dtype).bits
+    return lax.while_loop(lambda s: (s[0] < limit) & s[2].any(), step, state)[1]
 
 
 def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from ... import _compat
@@ -26,6 +27,7 @@ from ..run import Mode, Run, place
 MAX_OPS = 2048
 # Their results depend on more than their operands, or they have no derivative.
 _BARRIERS = {"while", "pure_callback", "shard_map"}
+_KINKED = ("abs", "sign", "max", "min", "clamp", "sqrt", "select_n")
 _SUMS = ("dot_general", "conv_general_dilated", "reduce_", "cum")
 # Only its `apply` is used, which needs no values.
 _STATELESS = Run(Mode(np.float32, False, False, False))
@@ -159,6 +161,14 @@ class Span:
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         low, high, _ = bounds(self.x)
         return low, high
+
+    def off_kinks(self, x: Any) -> Any:
+        """A point next to `x`. On a kink, JAX's slopes may be those of no side, as for `sign`."""
+        if not any(op.name in _KINKED for op in self.ops):
+            return x
+        eps = float(jnp.finfo(x.dtype).eps)
+        shares = np.random.default_rng(0).uniform(4, 8, x.shape[-1:]).astype(x.dtype)
+        return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), eps))
 
     def start(self, dtype: Any) -> np.ndarray:
         """A value of `x` at which little can go wrong."""

@@ -65,6 +65,8 @@ class _Triangle:
         self._span, self._levels, self._count = span, levels, int(levels.max()) + 1
 
     def _diagonal(self, x: Any, values: Sequence[Any]) -> Any:
+        x = self._span.off_kinks(x)
+
         def slopes(level: Any) -> Any:
             own = self._levels == level
             probe = jnp.where(own, jnp.ones_like(x), 0)
@@ -85,7 +87,7 @@ class _Triangle:
             def f(trial: Any) -> Any:
                 return span(jnp.where(own, trial, x), still, steadily)
 
-            root, found = roots.search(f, target, *span.limits(), own)
+            root, found = roots.search(f, target, *span.limits(), own, span.start(y.dtype))
             return jnp.where(own & found, root, x), ok | (own & found)
 
         start = jnp.zeros_like(target) + span.start(y.dtype)
