@@ -135,6 +135,34 @@ def test_derivatives_of_sweeps(transformer):
     check_derivatives(f, X, dict(w=W))
 
 
+def doubled_jvp():
+    f = jax.custom_jvp(lambda h, k: jnp.tanh(h * jnp.exp(k)))
+    f.defjvp(lambda args, dots: (f(*args), 2 * dots[0] + args[0] * dots[1]))
+    return f
+
+
+def doubled_vjp():
+    f = jax.custom_vjp(lambda h, k: jnp.tanh(h * jnp.exp(k)))
+    f.defvjp(lambda h, k: (f(h, k), h), lambda h, g: (2 * g, h @ g))
+    return f
+
+
+@pytest.mark.parametrize(
+    "bend", [doubled_jvp(), doubled_vjp(), lambda h, k: k * h + lax.stop_gradient(jnp.sin(h) - h)]
+)
+def test_rules_for_derivatives_hold_in_the_conditioner(bend):
+    def shift(x, w, k):
+        return bend(jnp.where(MASK, w, 0) @ x, k)
+
+    def ours(y, w, k):
+        return jnp.sin(jh.inverse(lambda x: x + shift(x, w, k))(y)).sum()
+
+    def by_hand(y, w, k):
+        return jnp.sin(lax.fori_loop(0, N, lambda _, x: y - shift(x, w, k), y)).sum()
+
+    same(*(jax.jit(jax.grad(f, (0, 1, 2)))(X, W[0], 0.3) for f in (ours, by_hand)), 1e-4)
+
+
 def test_a_transformer_with_a_custom_inverse():
     calls = []
 

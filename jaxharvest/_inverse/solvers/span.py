@@ -21,7 +21,7 @@ from ..normalise import normalise
 from ..rule import Part, State, Step, rule_of
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Copying, Identity
-from ..run import Mode, Run, place
+from ..run import Mode, Run, conform, place
 
 # Growing a span costs a visit to each operation, and most spans that are this long lead nowhere.
 MAX_OPS = 2048
@@ -103,8 +103,12 @@ class Span:
         values: Sequence[Any],
         override: Override | None = None,
         ops: Sequence[Op] | None = None,
+        as_written: bool = False,
     ) -> dict[Var, Any]:
-        """Runs the span, in at least single precision. Its derivatives are its true slopes."""
+        """Runs the span, in at least single precision.
+
+        Its derivatives are its true slopes, unless it runs `as_written`, with the user's rules.
+        """
         known, made = dict(zip(self.reads, values, strict=True)), dict[Var, Any]()
 
         def put(var: Var, value: Any) -> None:
@@ -121,7 +125,10 @@ class Span:
                     args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
                 elif (filler := rule_of(op).filler(op)) and is_float(var):
                     args[i] = self.within(need, values, args[i], filler)
-            outs = (override and override(op, args)) or self.apply(op, args)
+            outs = override and override(op, args)
+            outs = (
+                outs or (as_written and _by_rules(op, args, known | made)) or self.apply(op, args)
+            )
             for var, value in zip(op.outs, outs, strict=False):
                 if var in self.unknown:
                     put(var, value)
@@ -178,6 +185,17 @@ class Span:
         self.last.setting.fragile.update(filter(may_be_singular, self.ops))
         spends, solves = [(self.y, self.rows)], [(self.x, self.columns)]
         return Step(self.ops, spends, solves, solve, measure, list(self.reads.items()), mixes=mixes)
+
+
+def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[Any] | None:
+    """The results of a `stop_gradient`, or of the call that an operation ends the body of."""
+    if op.name == "stop_gradient":
+        return lax.stop_gradient(args)
+    call = op.out.shortcut
+    if call is None or call.effects or any(var not in values for var in call.ins):
+        return None
+    outs = _STATELESS.apply(call, [conform(values[var], var) for var in call.ins])
+    return [jnp.asarray(outs[call.outs.index(op.out)], jnp.result_type(args[0]))]
 
 
 def spans(root: Op, state: State) -> Iterator[Span]:

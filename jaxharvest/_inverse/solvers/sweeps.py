@@ -40,6 +40,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         span = next(spans(root, state), None)
         if not span or span.is_aligned or any(m.key for m in (span.rows, *span.unknown.values())):
             continue
+        span = _with_calls(span, state)
         uses = [op for op in span.ops if span.x in op.ins]
         for starts in [uses, *([op] for op in uses if 1 < len(uses) <= 4)]:
             if (tear := _torn(span, starts)) and (levels := _Levels(tear)).are_possible():
@@ -59,11 +60,16 @@ class _Tear(NamedTuple):
     pairing: Pairing
 
     def operands(self, x: Any, values: Sequence[Any]) -> list[Any]:
-        made = self.span.evaluate(x, values, ops=self.conditioner)
-        known = dict(zip(self.span.reads, values, strict=True)) | {
-            v: made[v] for v in self.coefficients
-        }
-        return [known[var] for var in self.transformer.reads]
+        made = self.span.evaluate(x, values, ops=self.conditioner, as_written=True)
+        known = dict(zip(self.span.reads, values, strict=True))
+        return [made[v] if v in self.coefficients else known[v] for v in self.transformer.reads]
+
+
+def _with_calls(span: Span, state: State) -> Span:
+    """Also reads what the calls in a span take, so that their rules for derivatives can hold."""
+    calls = [op.out.shortcut for op in span.ops if op.out.shortcut]
+    whole = {var: ALL for call in calls for var in call.ins if state.known(var) is ALL}
+    return dataclasses.replace(span, reads=span.reads | whole)
 
 
 def _torn(span: Span, starts: list[Op]) -> _Tear | None:
@@ -123,9 +129,7 @@ class _Levels:
         marks = {var: marks[var] for var in coefficients if var in marks}
         waits = follow(transformer.ops, marks, span.unknown, support).get(span.y, np.False_)
         if pairing.owned is not None:
-            waits = (
-                waits.__array_namespace__().broadcast_to(waits, span.y.shape).ravel()[pairing.owned]
-            )
+            waits = (waits | np.zeros(span.y.shape, bool)).ravel()[pairing.owned]
         return waits & self._columns
 
     def _count(self, zeros: Zeros) -> np.ndarray | None:
