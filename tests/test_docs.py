@@ -6,6 +6,7 @@ import io
 import pathlib
 import re
 
+import numpy as np
 import pytest
 
 import jaxharvest as jh
@@ -13,6 +14,12 @@ import jaxharvest as jh
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def _own_print_options():
+    with np.printoptions():
+        yield
 
 
 @pages

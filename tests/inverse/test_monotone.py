@@ -38,7 +38,7 @@ PROVED = {
     "pole outside its range": lambda x: jnp.exp(x) - 1 / jnp.exp(x),
     "coefficient for each": lambda x: K * x + jnp.tanh(x) * K[::-1],
     "either sign for each": lambda x: (x + jnp.tanh(x) / 2) * (K - 1) + (K - 1) * x**3,
-    "mixture": lambda x: (K * nn.sigmoid(x[:, None] * K - X)).sum(-1),
+    "mixture": lambda x: (K * nn.sigmoid(x[:, None] * K - points(6))).sum(-1),
     "stop_gradient": lambda x: x + jnp.exp(x) + 0 * lax.stop_gradient(x),
     "coupling": lambda x: jnp.where(EVEN, x, x + jnp.exp(x + jnp.sin(x @ EVEN))),
 }

@@ -62,7 +62,7 @@ OTHERS = {
     "masked": lambda x: jnp.where(EVEN, x, nn.leaky_relu(x, jnp.exp(jnp.sin(x @ EVEN)))),
     "network": lambda x: nn.elu(matrix(8, 8) @ nn.leaky_relu(matrix(8, 8, seed=1) @ x, 0.2)),
     "half-spaces": lambda x: lax.cond(x.sum() > 0, lambda: 2 * x, lambda: x / 3),
-    "planar": lambda x: x + nn.leaky_relu(x @ X - 0.3, 0.2) * X,
+    "planar": lambda x: x + nn.leaky_relu(x @ points(8) - 0.3, 0.2) * points(8),
 }
 
 
