@@ -53,7 +53,7 @@ def _levels(span: Span) -> np.ndarray | None:
         return None
     np.fill_diagonal(affects, False)
     unsolved, levels = np.ones(size, bool), np.zeros(size, np.int32)
-    while (waiting := affects[unsolved].any(0)).any():
+    while (waiting := np.asarray(affects[unsolved].any(0))).any():
         if (waiting == unsolved).all():
             return None
         unsolved, levels = waiting, levels + waiting
