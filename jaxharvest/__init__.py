@@ -2,6 +2,10 @@
 
 from . import interop
 from ._errors import HarvestError, NonInvertibleError
+from ._experiments.nans.api import first_nan
+from ._experiments.store.collect import collect
+from ._experiments.store.store import Store, load
+from ._experiments.sweep import sweep
 from ._frameworks.scoping import add_scopes
 from ._harvest.api import call_and_reap, harvest, plant, reap
 from ._harvest.at import at
@@ -19,17 +23,21 @@ __all__ = [
     "HarvestError",
     "NonInvertibleError",
     "Site",
+    "Store",
     "add_scopes",
     "at",
     "call_and_ldj",
     "call_and_reap",
+    "collect",
     "custom_inverse",
+    "first_nan",
     "harvest",
     "ildj",
     "indexed",
     "interop",
     "inverse",
     "inverse_and_ildj",
+    "load",
     "nest",
     "on_grad",
     "plant",
@@ -39,5 +47,6 @@ __all__ = [
     "sow",
     "sow_cond",
     "sowing",
+    "sweep",
     "tap",
 ]

@@ -15,24 +15,33 @@ from typing import Any
 
 import jax
 from jax._src import (
+    array,
+    callback,
     checkify,
     config,
     core,
     custom_batching,
+    debugging,
+    dispatch,
+    distributed,
     effects,
     hijax,
     shard_map,
     sharding_impls,
     util,
+    xla_bridge,
 )
 from jax._src import linear_util as lu
 from jax._src import source_info_util as source_info
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax as lax_internal
-from jax._src.lax.control_flow import loops
+from jax._src.lax.control_flow import loops, solves
+from jax._src.state import primitives as state_primitives
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Primitive, primitives
+
+from ._errors import is_installed
 
 Aval = Any
 # Open or closed. They are two classes before JAX 0.11.2, and one since.
@@ -45,6 +54,7 @@ split_by_unknowns = pe.partial_eval_jaxpr_nounits
 split_for_remat = pe.partial_eval_jaxpr_custom
 custom_vmap_p = custom_batching.custom_vmap_p
 hi_primitive_p = hijax.call_hi_primitive_p
+get_p, swap_p = state_primitives.get_p, state_primitives.swap_p
 ManualAxisType = core.ManualAxisType
 jaxprs_in = core.jaxprs_in_params
 
@@ -311,6 +321,106 @@ def vary(x: Any, axes: frozenset[Hashable]) -> Any:
     return core.pvary(x, tuple(axes - varying(x))) if axes else x
 
 
+# Running programs again
+
+CALLBACK_LOGGERS = (callback.logger, debugging.logger)
+
+
+def bound_here(primitive: Primitive, params: Params, invars: list[Any]) -> Any:
+    """The equation of binding a primitive on this line, but for its results."""
+    try:
+        _, effs = primitive.abstract_eval(*(v.aval for v in invars), **params)
+    except NotImplementedError:
+        effs = {effect for jaxpr in jaxprs_in(params) for effect in jaxpr.effects}
+    return pe.new_jaxpr_eqn(invars, [], primitive, params, effs, source_info.current())
+
+
+def own_lines(eqn: Any) -> tuple[str, ...]:
+    """`file:line` of the calls around an equation that are not ours or JAX's, innermost first.
+
+    They stop where its jaxpr begins. Further frames are of whichever call first traced that.
+    """
+    traceback, lines = eqn.source_info.traceback, []
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        file = code.co_filename
+        if file.startswith(_JAX) and code.co_name.startswith("trace_to_jaxpr"):
+            break
+        if source_info.is_user_filename(file) and not file.startswith(_OURS):
+            lines.append(f"{file}:{source_info.raw_frame_to_frame(code, offset).start_line}")
+    return tuple(lines)
+
+
+def implementation(eqn: Any) -> Jaxpr | None:
+    """What a primitive does, if somebody has defined that by a function of JAX operations."""
+    primitive, params = eqn.primitive, eqn.params
+    run = vars(primitive).get("impl")
+    if primitive is hi_primitive_p:
+        run = primitive.to_lojax
+    elif primitive is primitives.linear_solve_p:
+        run = solves._custom_linear_solve_impl
+    elif primitive.name not in ("composite", "custom_vmap_call", "linear_call"):
+        module = getattr(getattr(run, "func", run), "__module__", None)
+        if not module or module.startswith("jax."):
+            return None
+
+    def flat(*args: Any) -> Sequence[Any]:
+        outs = run(*args, **params)  # type: ignore[misc]
+        return outs if primitive.multiple_results else [outs]
+
+    with contextlib.suppress(Exception):  # It may work on NumPy arrays, or in any other way.
+        return trace(flat, [v.aval for v in eqn.invars])
+    return None
+
+
+def own_platform(platforms: Sequence[Sequence[str] | None]) -> int:
+    """The branch of a `platform_dependent` that runs here."""
+    here = set(xla_bridge.expand_platform_alias(jax.default_backend()))
+    return next(i for i, names in enumerate(platforms) if names is None or here & set(names))
+
+
+def forget_failed_effects() -> None:
+    """After a callback has raised, JAX would raise its error again for each later effect."""
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()
+    dispatch.runtime_tokens.clear()
+
+
+_readers: dict[object, tuple[int, Callable[[Any], None]]] = {}
+_readers_lock = threading.Lock()
+_array_value = vars(array.ArrayImpl)["_value"]
+
+
+def _watched_value(x: Any) -> Any:
+    for thread, note in list(_readers.values()):
+        if thread == threading.get_ident():
+            note(x)
+    return _array_value.fget(x)
+
+
+@contextlib.contextmanager
+def watching_reads(note: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `note` with each array whose value this thread asks for, as `if` and `float` do."""
+    key, kind = object(), array.ArrayImpl
+    with _readers_lock:
+        _readers[key] = threading.get_ident(), note
+        kind._value = property(_watched_value)  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        with _readers_lock:
+            del _readers[key]
+            if not _readers:
+                kind._value = _array_value  # type: ignore[method-assign]
+
+
+# Processes
+
+
+def shared_keys() -> Any:
+    """The key-value service of `jax.distributed`. Unlike a collective, a wait for it can end."""
+    return distributed.global_state.client
+
+
 # Effects
 
 
@@ -394,6 +504,7 @@ define_checkify(_check_p, _check_rule)
 # Custom derivatives
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
 _NUMERICS = (
     *(os.path.join(_JAX, "_src", folder) for folder in ("nn", "numpy", "scipy", "third_party")),
     *(os.path.join(_JAX, "_src", "lax", name) for name in ("other", "linalg", "special")),
@@ -426,7 +537,7 @@ def call_name(eqn: Any) -> str | None:
 
 def user_line(eqn: Any, folders: Sequence[str] = ()) -> str | None:
     """`file:line` of an equation's innermost frame that is not ours, JAX's or in these folders."""
-    ours = (os.path.dirname(__file__) + os.sep, *folders)
+    ours = (_OURS, *folders)
     for frame in source_info.user_frames(eqn.source_info.traceback):
         if not frame.file_name.startswith(ours):
             return f"{frame.file_name}:{frame.start_line}"
@@ -557,6 +668,35 @@ def hook_bind(primitive: Primitive, hook: Callable[[Params], Params]) -> None:
     primitive.def_bind_with_trace(
         lambda trace, xs, avals, params: bind(trace, xs, avals, hook(params))
     )
+
+
+# While it is set, the equations of users' own custom rules have the lines of those rules.
+rule_lines: Any = jax.make_user_context(False)
+
+
+@once
+def hook_rule_lines() -> None:
+    """JAX gives some equations of a custom rule the line that called its function."""
+
+    def on_its_own_lines(_: None, rule: Callable[..., Any], *args: Any) -> Any:
+        context = source_info._source_info_context
+        before, context.context = (
+            context.context,
+            source_info.SourceInfo(None, context.context.name_stack),
+        )
+        try:
+            return rule(*args)
+        finally:
+            context.context = before
+
+    def hook(params: Params) -> Params:
+        fun, *rules = params["subfuns"]
+        if not rule_lines.value or is_installed(rules[-1].debug_info.func_filename or ""):
+            return params
+        return dict(params, subfuns=(fun, *(run_through(r, on_its_own_lines, None) for r in rules)))
+
+    hook_bind(primitives.custom_jvp_call_p, hook)
+    hook_bind(primitives.custom_vjp_call_p, hook)
 
 
 def hook_trace_state(beneath: Callable[[Any], Any]) -> None:

@@ -52,6 +52,10 @@ class UnsupportedError(HarvestError):
     """A site is somewhere that we cannot follow it."""
 
 
+class StoreError(HarvestError):
+    """A store cannot be written or read as asked."""
+
+
 class NonInvertibleError(HarvestError):
     """Raised when a function is not injective, or cannot be proved to be.
 
@@ -72,6 +76,11 @@ def caller(folders: tuple[str, ...] = ()) -> str:
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES + folders):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to a library, and so is not the user's own."""
+    return any(f"{os.sep}{kind}-packages{os.sep}" in file for kind in ("site", "dist"))
 
 
 def closest(name: str, candidates: Iterable[str]) -> list[str]:

@@ -1,6 +1,8 @@
 """What every function that takes a function and returns another needs."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,6 +24,13 @@ def check_options(given: Mapping[str, Any], known: Collection[str], taker: str) 
     for name in given.keys() - known:
         likely = ", ".join(closest(name, known))
         raise UsageError(f"`{taker}` has no option {name!r}. The closest are: {likely}.")
+
+
+def checked_size(size: Any, what: str) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(size, bool) and operator.index(size) > 0:
+            return operator.index(size)
+    raise UsageError(f"{what} must be a positive integer, but got {size!r:.60}.")
 
 
 def like(f: Any, wrapper: Any) -> Any:

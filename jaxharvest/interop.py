@@ -9,10 +9,10 @@ Array([  0., -inf], dtype=float32)
 """
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
+from ._extras import require
 from ._interop.bijection import Bijection
 from ._inverse.options import OptionsDict
 
@@ -50,10 +50,6 @@ def flowjax_bijection(f: Callable[..., Any], example: Any, **options: Unpack[Opt
 
 
 def _adapter(library: str, taker: str, f: Any, example: Any, options: Mapping[str, Any]) -> Any:
-    if importlib.util.find_spec(library) is None:
-        raise ModuleNotFoundError(
-            f"`jh.interop.{taker}` needs {library}. Run `pip install 'jaxharvest[{library}]'`.",
-            name=library,
-        )
+    require(library, library, f"`jh.interop.{taker}`")
     module = importlib.import_module(f"._interop.{library}", __package__)
     return module.Inverted(Bijection.of(f, example, options, taker))

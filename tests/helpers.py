@@ -3,6 +3,9 @@
 import collections
 import contextlib
 import re
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -87,3 +90,38 @@ def temporaries(f, *args):
 
 def normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+_PROCESS = """
+import sys
+import jax, jax.numpy as jnp, numpy as np
+from jax.sharding import NamedSharding, PartitionSpec as P
+import jaxharvest as jh
+
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, initialization_timeout=90
+)
+%s
+jax.distributed.shutdown()
+print("done", rank)
+"""
+
+
+def two_processes(script, *args):
+    """Runs a script in two processes of two devices each, joined on the loopback address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-c", _PROCESS % script, address]
+    workers = [subprocess.Popen([*command, str(rank), *args], **pipes) for rank in range(2)]
+    try:
+        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    for rank, output in enumerate(outputs):
+        assert f"done {rank}" in output, output

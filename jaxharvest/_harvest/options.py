@@ -40,8 +40,9 @@ class Options:
     capacity: Any
 
 
-def parse(options: Mapping[str, Any], taker: str) -> Options:
-    check_options(options, OptionsDict.__optional_keys__, taker)
+def parse(options: Mapping[str, Any], taker: str, own: Iterable[str] = ()) -> Options:
+    """`own` are the taker's other keywords, which a misspelt one may have meant."""
+    check_options(options, {*OptionsDict.__optional_keys__, *own}, taker)
     missing, exclusive = options.get("missing", "raise"), options.get("exclusive", False)
     if missing not in ("raise", "ignore"):
         raise UsageError(f"`missing` must be 'raise' or 'ignore', but got {missing!r}.")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -84,14 +84,19 @@ class Fitted(Protocol):
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]: ...
 
 
+class Prefitted:
+    """A `Fitted` that was made for its site, from the whole reaped shape. It holds no function."""
+
+
 def holds_no_function(plant: Any, tree: Any) -> bool:
-    is_edit = isinstance(plant, Edit)
-    return all(step.op != "map" for step in plant.steps) if is_edit else replaces(plant, tree)
+    if isinstance(plant, Edit):
+        return all(step.op != "map" for step in plant.steps)
+    return isinstance(plant, Prefitted) or replaces(plant, tree)
 
 
 def replaces(plant: Any, tree: Any) -> bool:
     """Whether a plant is a value. A callable one is, if it has the site's own structure."""
-    if isinstance(plant, Edit | Indexed | OnGrad | Index | At):
+    if isinstance(plant, Edit | Indexed | OnGrad | Index | At | Prefitted):
         return False
     return not callable(plant) or (tree.num_nodes > 1 and jax.tree.structure(plant) == tree)
 
@@ -101,6 +106,8 @@ def fit(plant: Any, target: Target) -> Fitted:
     sown, avals = target.execution.sown, target.execution.avals
     if replaces(plant, sown.tree):
         return _fit_value(plant, target)
+    if isinstance(plant, Prefitted):
+        return cast(Fitted, plant)
     if isinstance(plant, Edit):
         return Chain([_fit_step(step, target) for step in plant.steps])
     if isinstance(plant, Index | At):
@@ -135,7 +142,7 @@ def _check_arity(fn: Callable[..., Any], steps: int) -> None:
 def check_rows(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
     """Checks a fitted plant again, now that more rows are known, or all of them."""
     if isinstance(fitted, Replacement):
-        _check_value(fitted.arrays, execution.avals, layout)
+        check_value(fitted.arrays, execution.avals, layout)
     elif isinstance(plant, Edit) and isinstance(fitted, Chain):
         for step, done in zip(plant.steps, fitted.steps, strict=True):
             addresses = resolve_all(step.index, execution, layout)
@@ -168,7 +175,7 @@ class Replacement:
 def _fit_value(plant: Any, target: Target) -> Replacement:
     (sown, avals, *_), leading = target.execution, len(target.layout.shape)
     arrays = as_leaves(plant, sown.tree, avals, "its plant")
-    _check_value(arrays, avals, target.layout)
+    check_value(arrays, avals, target.layout)
     pairs = list(zip(arrays, avals, strict=True))
     if any(n != 1 for a, aval in pairs for n in a.shape[: max(a.ndim - aval.ndim, 0)]):
         return Replacement(
@@ -179,13 +186,15 @@ def _fit_value(plant: Any, target: Target) -> Replacement:
     )
 
 
-def _check_value(arrays: Sequence[Any], avals: Sequence[Aval], layout: Layout) -> None:
+def check_value(
+    arrays: Sequence[Any], avals: Sequence[Aval], layout: Layout, what: str = "its plant"
+) -> None:
     for array, aval in zip(arrays, avals, strict=True):
         if not _value_fits(array.shape, aval.shape, layout):
             full = f", or to the reaped shape {layout.describe(aval.shape)} with all its axes"
             data = " An axis that depends on data (?) takes size 1." * (None in layout.append)
             raise Misfit(
-                f"its plant has shape {list(array.shape)}, but must broadcast to one execution's "
+                f"{what} has shape {list(array.shape)}, but must broadcast to one execution's "
                 f"shape {list(aval.shape)}{full if layout.shape else ''}.{data}"
             )
 

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Unpack
 
 import jax
 
+from .._errors import is_installed
 from .._frameworks.loans import Loan
 from .._trees import is_numpy_array, partition
 from .._wrapping import checked_function, like
@@ -60,8 +61,8 @@ class Sites(dict[str, Site]):
             size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
             first, *others = (line for text in site._shapes for line in textwrap.wrap(text, width))
             path = path if path.isprintable() else repr(path)
-            is_installed = f"{os.sep}site-packages{os.sep}" in site.source  # Its path is long.
-            source = os.path.basename(site.source) if is_installed else site.source
+            # A library's path is long.
+            source = os.path.basename(site.source) if is_installed(site.source) else site.source
             rows.append((path, site.mode, first, ", ".join(site.axes), size, source))
             rows.extend(("", "", shape, "", "", "") for shape in others)
         return rows

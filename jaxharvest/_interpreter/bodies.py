@@ -30,7 +30,7 @@ class Body(NamedTuple):
         return self.kind in ("step", "test")
 
 
-_CALLS = {
+CALLS = {
     **dict.fromkeys(["jit", "remat2", "shard_map", "deferred_vmap"], "jaxpr"),
     **dict.fromkeys(["call", "closed_call", "eval_jaxpr"], "call_jaxpr"),
     **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
@@ -41,10 +41,10 @@ _CALLS = {
 def bodies_of(eqn: Any) -> list[Body]:
     """Those that the interpreter enters, in the order that they first run."""
     name, params, operands = eqn.primitive.name, eqn.params, tuple(range(len(eqn.invars)))
-    if name in _CALLS:
-        jaxpr = params[_CALLS[name]]
+    if name in CALLS:
+        jaxpr = params[CALLS[name]]
         skipped = has_rule(eqn) and _compat.is_jax_function(jaxpr, _compat.lazy_rule(params))
-        return [] if skipped else [Body(jaxpr, _CALLS[name], operands)]
+        return [] if skipped else [Body(jaxpr, CALLS[name], operands)]
     if eqn.primitive is _compat.hi_primitive_p:
         is_entered = _compat.hi_primitive_kind(params) not in (None, *FLAGS)
         is_flat = all(type(v.aval) is jax.core.ShapedArray for v in (*eqn.invars, *eqn.outvars))

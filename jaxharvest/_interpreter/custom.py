@@ -132,6 +132,10 @@ def _instantiate(cts: Sequence[Any]) -> list[Any]:
     return [ad.zeros_like_aval(ct.aval) if type(ct) is SymbolicZero else ct for ct in cts]
 
 
+def _is_skipped(handler: Handler, fun: Any, rule: Any) -> bool:
+    return not handler.enters_jax_functions and _compat.is_jax_function(fun, rule)
+
+
 def _follow(handler: Handler, primitive: Primitive, params: Params, args: list[Any]) -> Any:
     """A stateless handler just goes along into the function and its rules, when they run."""
     subfuns = tuple(_compat.run_through(f, handled, handler) for f in params["subfuns"])
@@ -143,7 +147,7 @@ def _follow(handler: Handler, primitive: Primitive, params: Params, args: list[A
 
 def _survey_equation(handler: Handler, primitive: Primitive, params: Params) -> Survey:
     body = params["call_jaxpr"]
-    if _compat.is_jax_function(body, _compat.lazy_rule(params)):
+    if _is_skipped(handler, body, _compat.lazy_rule(params)):
         return {}
     return survey_jaxpr(body, handler) or (VISIT if handler.stateless else {})
 
@@ -202,7 +206,7 @@ def _python_call(
 ) -> Sequence[Any]:
     frame, (fun, *rules) = trace.frame, subfuns
     with set_current_trace(trace.parent_trace):
-        if _compat.is_jax_function(fun, rules[0]):
+        if _is_skipped(frame.handler, fun, rules[0]):
             return primitive.bind(*args, subfuns=subfuns, **params)
         if frame.handler.stateless:
             return _follow(frame.handler, primitive, dict(params, subfuns=subfuns), args)

@@ -91,6 +91,11 @@ class Handler:
         return True
 
     @property
+    def enters_jax_functions(self) -> bool:
+        """Whether it may have claims in JAX's own functions with custom rules, such as `relu`."""
+        return False
+
+    @property
     def in_rules(self) -> "Handler | None":
         """What handles a custom rule that is differentiated outside this handler."""
         return self

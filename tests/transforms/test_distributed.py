@@ -1,21 +1,8 @@
-"""Two processes, joined on the loopback address, harvest one sharded program."""
+"""Two processes harvest one sharded program."""
 
-import socket
-import subprocess
-import sys
+from helpers import two_processes
 
 WORKER = """
-import sys
-import jax, jax.numpy as jnp, numpy as np
-from jax.sharding import NamedSharding, PartitionSpec as P
-import jaxharvest as jh
-
-address, rank = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, initialization_timeout=90
-)
 mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
 whole = np.arange(4.0, dtype=np.float32)
 x = jax.make_array_from_callback((4,), NamedSharding(mesh, P("d")), lambda i: whole[i])
@@ -39,24 +26,8 @@ for out, reaps in results:
         for shard in got.addressable_shards:
             assert shard.data.shape[0] == 1
             np.testing.assert_allclose(shard.data, expected[shard.index])
-jax.distributed.shutdown()
-print("done", rank)
 """
 
 
 def test_reap_and_plant_across_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, address, str(rank)], **pipes)
-        for rank in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for rank, output in enumerate(outputs):
-        assert f"done {rank}" in output, output
+    two_processes(WORKER)

@@ -1,0 +1,1 @@
+"""Whole experiments: patching sweeps, activation stores, and the origin of a NaN."""

@@ -1,0 +1,228 @@
+"""Replays a tape with labels, an equation at a time, and turns a label back into its origin."""
+
+import bisect
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from ... import _compat
+from ..._errors import UnsupportedError, caller
+from ..._interpreter.walk import bind
+from .clock import Clock, Reading
+from .labels import LAST_TIME, Marked, Search, overall, time_of
+from .report import Origin
+from .shadow import Shadow
+from .tape import Tape, is_ref
+
+Found = tuple[Origin, tuple[int, ...]]
+
+
+class _Step:
+    """The shadow of equations that are alike, compiled once."""
+
+    def __init__(self, eqn: Any, search: Search, constants: Sequence[bool]) -> None:
+        self.origins: list[Origin] = []
+        self._failures: list[tuple[int, Reading]] = []
+        self._constants: list[bool] = []
+
+        def run(pairs: Any, reading: Reading, target: Any) -> Any:
+            shadow = Shadow(search, Clock(self.origins, target, reading), self._failures)
+            ins = _marked(pairs, constants)
+            with eqn.ctx.manager:
+                outs = shadow.equation(eqn, ins)
+            self._constants = [x.constant for x in outs]
+            return [x[:2] for x in outs], shadow.clock.read()
+
+        # A `Ref` can be passed to `jit`, but not made in one and returned.
+        self._run = (
+            run if eqn.primitive.name in ("new_ref", "empty_ref", "freeze") else jax.jit(run)
+        )
+
+    def __call__(
+        self, ins: Sequence[Marked], now: int, target: int = -1
+    ) -> tuple[list[Marked], Reading, int | None]:
+        """Returns the results and the clock. If it fails, a third result is the check's label."""
+        self._failures.clear()
+        try:
+            pairs, reading = jax.block_until_ready(
+                self._run([x[:2] for x in ins], Reading.at(now), np.int32(target))
+            )
+            jax.effects_barrier()
+        except Exception:
+            if not self._failures:
+                raise
+            _compat.forget_failed_effects()
+            label, reading = self._failures[0]
+            return [], reading, label
+        return _marked(pairs, self._constants), reading, None
+
+
+class Replay:
+    """The labels of a tape's variables.
+
+    `arguments` names the sources that were passed in. They are older than anything else.
+    """
+
+    def __init__(self, tape: Tape, search: Search, arguments: Mapping[Var, str]) -> None:
+        self._tape, self._search, self._now = tape, search, 1
+        self._steps: dict[Hashable, _Step] = {}
+        # From each of these times on, the function that finds the origin of a time.
+        self._starts: list[int] = []
+        self._finders: list[Callable[[int], Found | None]] = []
+        self._env = {
+            var: self._source(var, Origin("argument", argument=name))._replace(constant=False)
+            for var, name in arguments.items()
+        }
+
+    def labels(self, wanted: Sequence[Var]) -> list[int]:
+        self._run_up_to(wanted)
+        return [int(overall(np.uint32(0), self._read(var, Origin()).label)) for var in wanted]
+
+    def failure(self) -> int:
+        """The label of the check at which the last equation raised."""
+        *_, eqn = self._tape.eqns
+        _refuse_closed_over_refs(eqn)
+        self._run_up_to(eqn.invars, self._tape.eqns[:-1])
+        ins = [self._read(var, Origin.of(eqn)) for var in eqn.invars]
+        if not _holds_code(eqn):
+            return int(overall(np.uint32(0), *(x.label for x in ins)))
+        return self._shadowed(eqn, ins)[1] or 0
+
+    def origin(self, label: int) -> Found:
+        time = time_of(label)
+        if time >= LAST_TIME:
+            raise UnsupportedError(
+                f"`first_nan` counts at most {LAST_TIME:,} operations, and this NaN comes later. "
+                f"Start from a later state of the loop. (Called at {caller()}.)"
+            )
+        found = self._finders[bisect.bisect_right(self._starts, time) - 1](time)
+        if found is None:
+            raise unrepeatable()
+        return found
+
+    def _run_up_to(self, wanted: Sequence[Var], eqns: Sequence[Any] | None = None) -> None:
+        """Runs only what they depend on, and frees each value after its last use."""
+        needed, program = set(wanted), []
+        for eqn in reversed(self._tape.eqns if eqns is None else eqns):
+            uses_refs = any(is_ref(var) for var in eqn.invars)
+            if uses_refs or needed.intersection(eqn.outvars):
+                _refuse_closed_over_refs(eqn)
+                program.append((eqn, {*eqn.invars, *eqn.outvars} - needed))
+                needed.update(eqn.invars)
+        for eqn, dead in reversed(program):
+            outs = self._equation(eqn, [self._read(var, Origin.of(eqn)) for var in eqn.invars])
+            self._env.update(zip(eqn.outvars, outs, strict=True))
+            for var in dead:
+                del self._env[var]
+
+    def _read(self, var: Var, user: Origin) -> Marked:
+        if var not in self._env:
+            self._env[var] = self._source(var, user._replace(primitive="constant"))
+        return self._env[var]
+
+    def _source(self, var: Var, origin: Origin) -> Marked:
+        value = self._tape.sources[var]
+        if is_ref(var):
+            raise _foreign_ref()
+        if not self._search.holds_bad(value):
+            return Marked(value, None, True)
+        self._starts.append(self._now)
+        self._finders.append(lambda _: (origin, ()))
+        self._now += 1
+        return Marked(value, self._search.settled(jnp.asarray(value), None, self._now - 1), True)
+
+    def _equation(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
+        is_simple = not (eqn.effects or any(map(is_ref, eqn.outvars)))
+        may_hide = self._search.failure and _holds_code(eqn)  # A NaN inside may steer a result.
+        if is_simple and not may_hide and all(x.label is None for x in ins):
+            with eqn.ctx.manager:
+                outs = bind(eqn.primitive, eqn.params, [x.value for x in ins])
+            if not any(map(self._search.holds_bad, outs)):
+                return list(map(Marked, outs))
+        marked, failure = self._shadowed(eqn, ins)
+        if failure is not None:
+            raise unrepeatable()
+        return marked
+
+    def _shadowed(self, eqn: Any, ins: Sequence[Marked]) -> tuple[list[Marked], int | None]:
+        constants = tuple(x.constant for x in ins)
+        types = tuple((var.aval, x.label is None) for var, x in zip(eqn.invars, ins, strict=True))
+        key = (eqn.primitive, tuple(eqn.params.items()), eqn.ctx, constants, types)
+        if key not in self._steps:
+            self._steps[key] = _Step(eqn, self._search, constants)
+        step, start, has_refs = self._steps[key], self._now, any(map(is_ref, eqn.invars))
+        before = _copied(ins) if has_refs else ins
+        outs, reading, failure = step(ins, start)
+        self._now = int(reading.now)
+
+        arrays = [x.label for x in outs if isinstance(x.label, jax.Array)]
+        is_new = any(bool(_is_since(label, start)) for label in arrays)
+        if is_new or failure or has_refs:  # Only then are its operands kept.
+            self._starts.append(start)
+            self._finders.append(functools.partial(_find, eqn, step, before, start))
+        is_clean = lambda x: isinstance(x.label, jax.Array) and not x.label.any()  # noqa: E731
+        return [x._replace(label=None) if is_clean(x) else x for x in outs], failure
+
+
+def _marked(pairs: Sequence[tuple[Any, Any]], constants: Sequence[bool]) -> list[Marked]:
+    return [Marked(*pair, constant) for pair, constant in zip(pairs, constants, strict=True)]
+
+
+def _find(eqn: Any, step: _Step, ins: Sequence[Marked], start: int, time: int) -> Found | None:
+    found = step(ins, start, time)[1].decoded(step.origins)
+    return found and (found[0].within(Origin.of(eqn)), found[1])
+
+
+@jax.jit
+def _is_since(label: Any, start: Any) -> Any:
+    return ((label > 0) & (LAST_TIME - (label & LAST_TIME).astype(np.int32) >= start)).any()
+
+
+def _refuse_closed_over_refs(eqn: Any) -> None:
+    if any(isinstance(x, jax.Ref) for x in getattr(eqn.params.get("jaxpr"), "consts", ())):
+        raise _foreign_ref()
+
+
+def _copied(ins: Sequence[Marked]) -> Sequence[Marked]:
+    return jax.tree.map(lambda x: jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x, ins)
+
+
+def _holds_code(eqn: Any) -> bool:
+    return any(True for _ in _compat.jaxprs_in(eqn.params))
+
+
+def unrepeatable() -> UnsupportedError:
+    return UnsupportedError(
+        "The function gave a NaN, but did otherwise when `first_nan` ran it again to follow that. "
+        "A callback may give other values each time, or the NaN may depend on how the compiler "
+        f"rounds: try it under `jax.disable_jit()`. (Called at {caller()}.)"
+    )
+
+
+def _foreign_ref() -> UnsupportedError:
+    return UnsupportedError(
+        "`first_nan` has to run the function again, but it uses a `Ref` that it did not make, or a "
+        "`jit` that closes over one, whose earlier value is lost. Pass an array, and make the "
+        f"`Ref` inside. (Called at {caller()}.)"
+    )
+
+
+@contextlib.contextmanager
+def quiet_callbacks() -> Iterator[None]:
+    """JAX logs the traceback of a callback that raises, which a replay would only repeat."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    with contextlib.ExitStack() as stack:
+        for logger in _compat.CALLBACK_LOGGERS:
+            logger.addFilter(drop)
+            stack.callback(logger.removeFilter, drop)
+        yield

@@ -1,0 +1,93 @@
+"""Where an operation is in the user's program, and the report that `first_nan` returns."""
+
+import dataclasses
+import linecache
+from typing import Any, NamedTuple
+
+from ... import _compat
+from ..._errors import is_installed
+
+
+class Origin(NamedTuple):
+    """An operation that may make a NaN.
+
+    Attributes:
+        lines: `file:line` of the calls around it, innermost first, without JAX's and ours.
+    """
+
+    primitive: str = ""
+    lines: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
+    backward: bool = False
+    argument: str | None = None
+
+    @classmethod
+    def of(cls, eqn: Any) -> "Origin":
+        """Within the jaxpr that holds it."""
+        scopes = tuple(entry.name for entry in _compat.name_stack(eqn) if _compat.is_scope(entry))
+        return cls(eqn.primitive.name, _compat.own_lines(eqn), scopes, _compat.is_transposed(eqn))
+
+    def within(self, outer: "Origin") -> "Origin":
+        lines, scopes = self.lines + outer.lines, outer.scopes + self.scopes
+        return Origin(self.primitive, lines, scopes, self.backward or outer.backward)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class NanReport:
+    """Where a NaN was made. It prints as a few lines.
+
+    Attributes:
+        primitive: The name of the operation, such as `"log"`. It is `"argument"` for a NaN that was
+            passed in, and `"constant"` for one that is written in the code or closed over.
+        source: `"file:line"` of the operation: the innermost line outside installed libraries.
+        scope: The `jax.named_scope`s around it, joined by slashes.
+        steps: The index of each `scan` and `while_loop` around it, outermost first.
+        backward: Whether it is in a backward pass. `source` is then the line being differentiated.
+        argument: Which argument holds it, as `"args[0]['w']"`, or None.
+        error: What the function raised, or None.
+    """
+
+    primitive: str
+    source: str
+    scope: str
+    steps: tuple[int, ...]
+    backward: bool
+    argument: str | None
+    error: Exception | None
+    _what: str
+    _reaches: str
+    _innermost: str
+
+    def __repr__(self) -> str:
+        if self.argument:
+            title = f"{self._what} was passed in: the argument {self.argument} holds it."
+        elif self.primitive == "constant":
+            title = f"{self._what} is a constant: written in the code, closed over, or from NumPy."
+        else:
+            title = f"{self._what} was made by `{self.primitive}`"
+            title += ", in the backward pass." if self.backward else "."
+        file, _, number = self.source.rpartition(":")
+        rows = {
+            "source": self.source,
+            "code": linecache.getline(file, int(number)).strip() if number.isdigit() else "",
+            "inside": self._innermost * (self._innermost != self.source),
+            "scope": self.scope,
+            "steps": ", ".join(map(str, self.steps)),
+            "reaches": self._reaches,
+        }
+        return "\n".join([title, *(f"  {name:8} {text}" for name, text in rows.items() if text)])
+
+
+def report(
+    origin: Origin,
+    steps: tuple[int, ...],
+    what: str,
+    reaches: str,
+    error: Exception | None,
+    call: str,
+) -> NanReport:
+    """`call` is the line that stands in for an origin that has none."""
+    own = (line for line in origin.lines if not is_installed(line))
+    source, scope = next(own, call), "/".join(origin.scopes)
+    fields = (origin.primitive, source, scope, steps, origin.backward, origin.argument, error)
+    return NanReport(*fields, what, reaches, next(iter(origin.lines), source))

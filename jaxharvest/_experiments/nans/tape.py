@@ -1,0 +1,107 @@
+"""Runs a function on its real values, and records its outermost equations.
+
+Nothing is traced, so Python may branch on arrays and models update themselves. A tape keeps the
+arrays that come from outside, and none that were computed: a replay makes those again.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive, Var
+
+from ... import _compat
+from ..._compat import Aval, Params
+from ..._interpreter.frame import Context, Frame
+from ..._interpreter.handler import Claim, Handler
+from ..._interpreter.trace import interpret
+from ..._interpreter.walk import bind
+
+
+def is_ref(var: Var) -> bool:
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+class Tape:
+    """A straight-line program.
+
+    Attributes:
+        sources: The value of each variable that no equation makes.
+        failed: Whether the last equation raised.
+        read: The variables whose values Python has asked for since the last equation.
+    """
+
+    def __init__(self) -> None:
+        self.eqns: list[Any] = []
+        self.sources: dict[Var, Any] = {}
+        self.failed = False
+        self.read: list[Var] = []
+        self._scalars: list[Var] = []
+        self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
+
+    def record(self, f: Callable[[], Any]) -> Any:
+        frame = Frame(Context(_Recorder()))
+        frame.consts[None] = self
+        with _compat.watching_reads(self._note_read):
+            return interpret(frame, f)
+
+    def seen_by_python(self) -> list[Var]:
+        """What it may have looked at: every scalar that it asked for, and the latest results."""
+        latest = self.eqns[-1].outvars if self.eqns and not self.failed else []
+        return [var for var in (*self.read, *self._scalars, *latest) if not is_ref(var)]
+
+    def find(self, x: Any) -> Var | None:
+        ref, var = self._vars.get(id(x), (None, None))
+        return var if ref is not None and ref() is x else None
+
+    def variable(self, x: Any) -> Var:
+        """That of a value, which becomes a source if it is new."""
+        if (var := self.find(x)) is None:
+            var = self._new(x)
+            self.sources[var] = jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x
+        return var
+
+    def _new(self, x: Any) -> Var:
+        var = Var(jax.typeof(x))
+        if isinstance(x, jax.Array | jax.Ref):
+            self._vars[id(x)] = weakref.ref(x), var
+        return var
+
+    def _note_read(self, x: Any) -> None:
+        if (var := self.find(x)) is not None:
+            self.read.append(var)
+            self._scalars.extend([var] * (not x.ndim))
+
+    def run(self, primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
+        if "donated_invars" in params:  # The replay needs them.
+            params = dict(params, donated_invars=(False,) * len(args))
+        eqn = _compat.bound_here(primitive, params, list(map(self.variable, args)))
+        self.eqns.append(eqn)
+        self.failed = True
+        try:
+            outs = bind(primitive, params, args)
+            jax.block_until_ready([x for x in outs if isinstance(x, jax.Array)])
+            if eqn.effects:
+                jax.effects_barrier()
+        finally:
+            self.read = []
+        self.failed = False
+        eqn.outvars.extend(map(self._new, outs))
+        return outs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recorder(Handler):
+    stateless = False
+    enters_jax_functions = True
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim:
+        return Claim(None, primitive.name)
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return frame.consts[None].run(primitive, params, args)

@@ -1,0 +1,87 @@
+"""The plant of a sweep: it moves the slices that a mask picks to the same slices of a value."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from .._harvest.arrays import conform
+from .._harvest.plants import Prefitted
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.frame import as_index, take_row
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch(Prefitted):
+    """For each leaf, a mask and a value with the rank of its reap.
+
+    A boolean mask replaces. One of floats is zero, and is there to be differentiated.
+
+    Attributes:
+        steps: The `Buffer.steps` that say which execution each row is, if that matters.
+        flat: How many append axes are flattened into the rows of a `Buffer`. 0 without one.
+    """
+
+    masks: list[Any]
+    values: list[Any]
+    steps: Any
+    lanes: int = dataclasses.field(metadata={"static": True})
+    flat: int = dataclasses.field(metadata={"static": True})
+
+    def reads(self, axis: int) -> bool:
+        if axis < self.lanes + self.flat and self.steps is not None:
+            return True
+        if self.flat and axis >= self.lanes:
+            axis = max(axis - self.flat + 1, self.lanes)
+        return any(array.shape[axis] != 1 for array in (*self.masks, *self.values))
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        place, is_row = self._place(position)
+
+        def patched(x: Any, mask: Any, value: Any) -> Any:
+            here = [*place, *[0] * mask.ndim][: mask.ndim - x.ndim]
+            mask, value = (functools.reduce(take_row, here, a) for a in (mask, value))
+            aval = jax.typeof(x)
+            if mask.dtype == bool:
+                return jnp.where(mask & is_row, conform(value, aval), x)
+            if not is_inexact(x):
+                return x
+            # In the mask's dtype, so that a slice's terms are not summed in half precision.
+            share = conform(mask * is_row, aval.update(dtype=mask.dtype, weak_type=False))
+            return _towards(x, conform(value, aval), share)
+
+        return list(map(patched, leaves, self.masks, self.values))
+
+    def _place(self, position: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        """An execution's index in the reap, and whether it has one."""
+        if not self.flat or not position:
+            return position, True
+        end = self.lanes + self.flat
+        lanes, steps, inner = position[: self.lanes], position[self.lanes : end], position[end:]
+        if self.steps is None:
+            return (*lanes, 0, *inner), True
+        rows = functools.reduce(take_row, lanes, self.steps)
+        same = (rows == jnp.stack([as_index(step) for step in steps])[None]).all(1)
+        return (*lanes, jnp.argmax(same), *inner), same.any()
+
+
+@jax.custom_jvp
+def _towards(x: Any, value: Any, share: Any) -> Any:
+    """`x + share * (value - x)` where `share` is zero. As written, an infinite `x` gives NaN."""
+    return x
+
+
+@functools.partial(_towards.defjvp, symbolic_zeros=True)
+def _towards_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    x, value, share = primals
+    wide = jnp.promote_types(x.dtype, share.dtype) if x.dtype.itemsize > 1 else share.dtype
+    weight = share.astype(wide)
+    gap = jnp.where(value == x, 0, value.astype(wide) - x.astype(wide))
+    pairs = zip((1 - weight, weight, gap), tangents, strict=True)
+    terms = [slope * dot.astype(wide) for slope, dot in pairs if type(dot) is not SymbolicZero]
+    return _towards(*primals), sum(terms[1:], terms[0]).astype(x.dtype)

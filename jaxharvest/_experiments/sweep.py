@@ -1,0 +1,293 @@
+"""`sweep`: patches each slice of a site in turn."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, ParamSpec, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from .._errors import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError, caller
+from .._frameworks.loans import Loan
+from .._harvest.arrays import as_leaves, with_rank
+from .._harvest.buffer import Buffer, flattened_axes
+from .._harvest.ledger import Ledger
+from .._harvest.options import Options, OptionsDict, parse
+from .._harvest.patterns import Table
+from .._harvest.plants import check_value, replaces
+from .._harvest.site import Execution, Layout, Misfit, blame
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.staging import Staged, stage
+from .._wrapping import checked_function, checked_size, like
+from .patch import Patch
+from .progress import checked_progress
+from .runs import for_each_index
+
+P = ParamSpec("P")
+_INDEX = jax.core.ShapedArray((), np.int32)
+
+
+def sweep(
+    metric: Callable[P, Any],
+    /,
+    name: str,
+    *,
+    axes: int | Sequence[int],
+    value: Any = 0.0,
+    method: Literal["exact", "gradient"] = "exact",
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **options: Unpack[OptionsDict],
+) -> Callable[P, Any]:
+    """Turns `metric` into a function that gives its result with each slice of a site replaced.
+
+    >>> def metric(x):
+    ...     return jh.sow(x, "h").sum() ** 2
+    >>> x = jnp.array([[1.0, 2.0], [0.0, 1.0]])
+    >>> print(jh.sweep(metric, "h", axes=0)(x))  # Zero each row in turn.
+    [1. 9.]
+    >>> print(jh.sweep(metric, "h", axes=0, method="gradient")(x))
+    [-8.  8.]
+
+    Args:
+        metric: A function that can be traced, and returns any pytree of arrays.
+        name: The path of one site.
+        axes: Axes of the site's reaped shape. They lead each result, in this order.
+        value: What a slice becomes the same slice of. It is cast and broadcast as a plant is.
+        method: `"gradient"` estimates the same array to first order, from one backward pass.
+        batch_size: How many runs share one `vmap`. By default they run one at a time.
+        progress: Whether to show a bar. By default only a long run does. Under `jit` none does.
+        **options: Those of `reap`, but for `select` and `reduce`.
+    """
+    checked_function(metric, "sweep")
+    parsed = parse(options, "sweep", own=("value", "method", "batch_size", "progress"))
+    numbers, progress = _axes(axes), checked_progress(progress)
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"`sweep` takes the path of one site, but got {name!r:.60}.")
+    if method not in ("exact", "gradient"):
+        raise UsageError(f"`method` must be 'exact' or 'gradient', but got {method!r:.60}.")
+    if parsed.select is not None or parsed.reduce is not None:
+        raise UsageError(
+            "`sweep` addresses the whole site, so it takes neither `select` nor `reduce`. "
+            "Index its result, or sow the part that you want to sweep."
+        )
+    size = None if batch_size is None else checked_size(batch_size, "`batch_size`")
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(Loan(metric, args, kwargs), functools.partial(metric, *args, **kwargs), parsed)
+        try:
+            site = call.find(name)
+            with blame(site.execution.sown):
+                run = _Sweep(call, site, numbers, value, differentiated=method == "gradient")
+            if method == "gradient":
+                return _evaluate(stage(functools.partial(run.estimate, size), ()))
+            return for_each_index(stage(run.exact, (), _INDEX), run.shape, size, progress)
+        except NEEDS_VALUES as error:
+            raise UnsupportedError(
+                "`sweep` has to trace its metric, as `jit` does, but this one needs the value of "
+                f"an array. Use `jax.lax.cond` and the like, and return arrays. (Called at "
+                f"{caller()}.) JAX said: {error}"
+            ) from error
+
+    return like(metric, wrapper)
+
+
+def _axes(axes: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, axes if np.iterable(axes) else [axes]))
+    except TypeError:
+        raise UsageError(f"`axes` must be an int or several, but got {axes!r:.60}.") from None
+
+
+@jax.jit
+def _evaluate(program: Staged) -> Any:
+    return program()
+
+
+class _Site(NamedTuple):
+    """A site's reaped shape. `flat` append axes make one, if it is reaped as a `Buffer`."""
+
+    execution: Execution
+    layout: Layout
+    flat: int
+    unbounded: bool
+
+
+class _Call(NamedTuple):
+    """A call of the metric. Every run starts from the models' present state, and leaves it."""
+
+    loan: Loan
+    f: Callable[[], Any]
+    options: Options
+
+    def reap(self, name: str) -> Ledger:
+        only = Table({name: True}, "the call of `sweep`")
+        ledger = Ledger(dataclasses.replace(self.options, allowlist=only))
+        self.loan.call(lambda: ledger.run(self.f))
+        return ledger
+
+    def find(self, name: str) -> _Site:
+        found: list[_Site] = []
+
+        def look() -> None:
+            ledger = self.reap(name)
+            for record in ledger.records.values():
+                assert record.reaper is not None
+                use = record.reaper.use
+                layout, flat = record.layout(use, complete=True), 0
+                if record.reaper.is_buffered:
+                    flat = flattened_axes(layout.append)
+                    layout = layout._replace(append=(record.reaper.capacity, *layout.append[flat:]))
+                found.append(_Site(use.info, layout, flat, any(u.unbounded for u in record.uses)))
+            ledger.records.clear()
+            ledger.forget_values()
+
+        jax.eval_shape(look)
+        if not found:
+            raise _left_out(name)
+        if len(found) > 1:
+            paths = ", ".join(repr(site.execution.sown.name.path) for site in found[:4])
+            raise UsageError(
+                f"`sweep` takes one site, but {name!r} matches {len(found)}: {paths}. Sweep each "
+                "in turn, or append them under one name, as `jh.tap(f, {name: pattern})` does."
+            )
+        return found[0]
+
+    def plant(self, site: _Site, patch: Patch) -> Any:
+        name = site.execution.sown.name
+        ledger = Ledger(self.options, {name.path: patch}, reaps=False)
+        out, _ = self.loan.call(lambda: ledger.run(self.f))
+        if name not in ledger.records:
+            raise _left_out(name.path)
+        ledger.records.clear()
+        ledger.forget_values()
+        for leaf in jax.tree.leaves(out):
+            if not jax.extend.core.valid_jaxtype(leaf):
+                raise UsageError(f"The metric of `sweep` must return arrays, not {leaf!r:.60}.")
+        return out
+
+
+def _left_out(name: str) -> MissingSiteError:
+    return MissingSiteError(
+        f"{name!r} matches no site that passes the filters, so there is nothing to sweep. "
+        f"`jh.sites` lists the names. (Called at {caller()}.)"
+    )
+
+
+class _Sweep:
+    """A sweep that has been checked against its site.
+
+    Attributes:
+        shape: The sizes of the swept axes.
+    """
+
+    def __init__(
+        self, call: _Call, site: _Site, axes: Sequence[int], value: Any, differentiated: bool
+    ) -> None:
+        self._call, self._site = call, site
+        (sown, avals, *_), layout = site.execution, site.layout
+        self._ranks = [len(layout.shape) + aval.ndim for aval in avals]
+        self._axes = [_within(axes, layout, aval.shape) for aval in avals]
+        shapes = {
+            tuple((*layout.shape, *aval.shape)[axis] for axis in own)
+            for aval, own in zip(avals, self._axes, strict=True)
+        }
+        if len(shapes) != 1:
+            reaped = " and ".join(layout.describe(aval.shape) for aval in avals) or "nothing"
+            raise Misfit(
+                f"its leaves must agree on the sizes of the axes {list(axes)}, but it is reaped as "
+                f"{reaped}. Sow the arrays apart."
+            )
+        (self.shape,) = shapes
+        if differentiated:
+            _check_differentiable(site)
+
+        if site.flat and isinstance(value, Buffer):
+            value = value.values
+        if isinstance(value, dict) and jax.tree_util.treedef_is_leaf(sown.tree):
+            raise Misfit(
+                f"`value` is a dict, but it is one array. Pass `reaps[{sown.name.name!r}]`."
+            )
+        if not replaces(value, sown.tree):
+            raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
+        arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep")
+        check_value(arrays, avals, layout, "the `value` of its sweep")
+        self._values = list(map(with_rank, arrays, self._ranks))
+
+    def exact(self, index: Any) -> Any:
+        every = jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
+        return self._run(every == index, self._steps())
+
+    def estimate(self, batch_size: int | None) -> Any:
+        steps = self._steps()
+        shares = jnp.zeros(self.shape, float)
+        out, pullback = jax.vjp(lambda shares: _floats(self._run(shares, steps)), shares)
+        flat, unravel = ravel_pytree(out)
+
+        def slope(i: Any) -> Any:
+            return pullback(unravel((jnp.arange(flat.size) == i).astype(flat.dtype)))[0]
+
+        if flat.size == 1:
+            slopes = slope(0)[None]
+        else:  # A backward pass for each number of the result.
+            slopes = jax.lax.map(slope, jnp.arange(flat.size), batch_size=batch_size)
+        rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
+        stacked = jax.vmap(unravel)(rows.astype(flat.dtype))
+        return jax.tree.map(lambda x: x.reshape(self.shape + x.shape[1:]), stacked)
+
+    def _steps(self) -> Any:
+        """Which execution each row of a `Buffer` is, in the run without a patch."""
+        rows, name = len(self._site.layout.lanes), self._site.execution.sown.name
+        if not self._site.flat or not (
+            any(rows in axes for axes in self._axes) or any(v.shape[rows] > 1 for v in self._values)
+        ):
+            return None
+        return self._call.reap(name.path).reaped()[name].steps
+
+    def _run(self, mask: Any, steps: Any) -> Any:
+        masks = [
+            jnp.expand_dims(mask.transpose(np.argsort(axes)), _others(axes, rank))
+            for axes, rank in zip(self._axes, self._ranks, strict=True)
+        ]
+        values = [jnp.asarray(value) for value in self._values]
+        lanes = len(self._site.layout.lanes)
+        return self._call.plant(self._site, Patch(masks, values, steps, lanes, self._site.flat))
+
+
+def _within(axes: Iterable[int], layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.lib.array_utils.normalize_axis_tuple(tuple(axes), len(layout.shape) + len(shape))
+    except ValueError:
+        raise Misfit(
+            f"`axes` is {list(axes)}, but must name different axes of its reaped shape, "
+            f"{layout.describe(shape)}."
+        ) from None
+
+
+def _others(axes: Sequence[int], rank: int) -> list[int]:
+    return [axis for axis in range(rank) if axis not in axes]
+
+
+def _check_differentiable(site: _Site) -> None:
+    if site.unbounded:
+        raise Misfit(
+            "it is in a `while_loop`, through which JAX takes no gradient in reverse. "
+            'Use a `scan`, or method="exact".'
+        )
+    if not any(map(is_inexact, site.execution.avals)):
+        raise Misfit('it holds no floats, and so has no gradient. Use method="exact".')
+
+
+def _floats(out: Any) -> Any:
+    for leaf in jax.tree.leaves(out):
+        if not jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.floating):
+            raise UsageError(
+                f'method="gradient" needs a metric that returns real floats, but it returns '
+                f'{dtype}. Use a smooth metric, or method="exact".'
+            )
+    return out

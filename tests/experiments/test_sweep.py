@@ -1,0 +1,323 @@
+"""Sweeps, against a plain Python model that is patched by hand."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    append,
+    clobber,
+    compilations,
+    jitted_or_not,
+    loop,
+    normal,
+    refused,
+    same,
+    temporaries,
+)
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxharvest as jh
+from jaxharvest._experiments import progress, runs
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+methods = pytest.mark.parametrize("method", ["exact", "gradient"])
+WS, X, OTHER = normal(3, 4, 4) / 2, normal(2, 4, seed=1), normal(3, 2, 4, seed=2)
+
+
+def scanned(ws, x):
+    return jnp.sin(lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]).sum()
+
+
+def unrolled(ws, x):
+    for w in ws:
+        x = append(jnp.tanh(x @ w))
+    return jnp.sin(x).sum()
+
+
+def with_scopes(ws, x):
+    for i, w in enumerate(ws):
+        with jax.named_scope(f"layer{i}"):
+            x = jnp.tanh(x @ w)
+    return jnp.sin(x).sum()
+
+
+def by_hand(axes, value, method, shape=(3, 2, 4)):
+    """In NumPy and float64, with a central difference for the gradient."""
+
+    def run(share):
+        h = np.float64(X)
+        for w, s, v in zip(np.float64(WS), share, np.broadcast_to(value, shape), strict=True):
+            h = np.tanh(h @ w)
+            h = h + s * (v - h)
+        return np.sin(h).sum()
+
+    want = np.zeros([shape[axis] for axis in axes])
+    for index in np.ndindex(want.shape):
+        mask = np.zeros(shape)
+        np.moveaxis(mask, axes, range(len(axes)))[index] = 1
+        slope = (run(1e-6 * mask) - run(-1e-6 * mask)) / 2e-6
+        want[index] = run(mask) if method == "exact" else run(0 * mask) + slope
+    return want
+
+
+@methods
+@pytest.mark.parametrize("axes", [(), (0,), (2,), (0, 2), (2, 0), (-1, 0, 1)])
+def test_any_axes_in_any_order(axes, method):
+    got = jh.sweep(scanned, "h", axes=axes, value=OTHER, method=method)(WS, X)
+    same(got, by_hand(axes, OTHER, method), 1e-5)
+
+
+@methods
+@pytest.mark.parametrize(
+    "value", [0.0, 1, np.float64(OTHER[0]), OTHER[:, :1], OTHER[0, 0].tolist()], ids=np.shape
+)
+def test_the_value_broadcasts_as_a_plant_does(value, method):
+    got = jh.sweep(scanned, "h", axes=[0, 1], value=value, method=method)(WS, x=np.asarray(X))
+    same(got, by_hand((0, 1), value, method), 1e-5)
+
+
+@methods
+@jitted_or_not
+@pytest.mark.parametrize(
+    "f",
+    [unrolled, jax.jit(scanned), jax.checkpoint(scanned), jh.tap(with_scopes, {"h": "layer*"})],
+    ids=["unrolled", "jit", "remat", "tapped"],
+)
+def test_structure_does_not_matter(f, wrap, method):
+    got = wrap(jh.sweep(f, "h", axes=(0, 2), value=OTHER, method=method, batch_size=5))(WS, X)
+    same(got, by_hand((0, 2), OTHER, method), 1e-5)
+
+
+@methods
+@pytest.mark.parametrize("kind", ["vmap", "auto", "explicit"])
+def test_lane_and_device_axes(kind, method):
+    mesh = jax.make_mesh(
+        (2,), ("d",), (AxisType.Explicit if kind == "explicit" else AxisType.Auto,)
+    )
+
+    def f(ws, x):
+        if kind == "vmap":
+            return jax.vmap(scanned, (None, 0))(ws, x).sum()
+        local = lambda ws, x: scanned(ws, x[0])[None]  # noqa: E731
+        return jax.shard_map(local, in_specs=(P(), P("d")), out_specs=P("d"))(ws, x).sum()
+
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, NamedSharding(mesh, P("d")))
+        value = np.swapaxes(np.asarray(OTHER), 0, 1)
+        got = jh.sweep(f, "h", axes=(1, 0), value=value, method=method)(WS, x)
+    same(got, by_hand((0, 1), OTHER, method), 1e-5)
+
+
+@methods
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_site_compiles_once(kind, method):
+    mesh = jax.make_mesh((2,), ("d",), (kind,))
+    x = jax.device_put(X, NamedSharding(mesh, P("d")))
+    with jax.set_mesh(mesh), compilations() as events:
+        got = jh.sweep(scanned, "h", axes=(0, 1), method=method, batch_size=2)(WS, x)
+    assert len(events) == 1
+    same(got, by_hand((0, 1), 0.0, method), 1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 5, 24, 1000, np.int64(7)])
+def test_it_compiles_once_whatever_the_chunks(batch_size, monkeypatch):
+    monkeypatch.setattr(runs, "_SECONDS_PER_CALL", 0)
+    jax.clear_caches()
+    twice = 2 * X
+
+    def run(x, value):
+        metric = lambda: scanned(WS, x)  # noqa: E731
+        return jh.sweep(metric, "h", axes=(0, 1, 2), value=value, batch_size=batch_size)()
+
+    with compilations() as events:
+        run(twice, 1.0)
+        got = run(X, 0.5)
+    assert len(events) == 1
+    same(got, by_hand((0, 1, 2), 0.5, "exact"), 1e-5)
+
+
+def test_memory_follows_the_batch_size_and_not_the_sweep():
+    ws, x = normal(3, 64, 64), normal(128, 64)
+
+    def memory(axes, size):
+        return temporaries(jh.sweep(scanned, "h", axes=axes, batch_size=size), ws, x)
+
+    assert memory((0, 2), 3) < 1.2 * memory(0, 3)
+    assert memory((0, 2), 48) > 8 * memory((0, 2), 3)
+
+
+@methods
+def test_pytree_sites_and_results(method):
+    def f(x):
+        site = jh.sow({"k": x, "v": 2 * x[:, 0]}, "kv")
+        return {"rows": site["k"].sum(1) + site["v"], "total": site["v"].sum()}
+
+    got = jh.sweep(f, "kv", axes=0, method=method)(jnp.array([[1.0, 2.0], [3.0, 4.0]]))
+    same(got, {"rows": [[0, 13], [5, 0]], "total": [6, 2]})
+
+
+@methods
+def test_a_clobbered_site_is_patched_at_every_execution(method):
+    def f(x):
+        return loop(lambda h: h + clobber(x), jnp.zeros(2), 3).sum()
+
+    same(jh.sweep(f, "h", axes=0, method=method)(jnp.array([1.0, 10.0])), [30, 3])
+
+
+@methods
+def test_infinite_scores_that_stay_as_they_are(method):
+    def f(x):
+        return jnp.exp(jh.sow(jnp.where(jnp.tri(2, dtype=bool), x, -jnp.inf), "scores")).sum()
+
+    value = jh.reap(f)(jnp.ones((2, 2)))["scores"]
+    got = jh.sweep(f, "scores", axes=0, value=value, method=method)(jnp.zeros((2, 2)))
+    same(got, [2 + np.e, 1 + 2 * np.e] if method == "exact" else [4, 5])
+
+
+def test_half_precision_terms_are_summed_in_full():
+    f = lambda x: jh.sow(x, "h").astype(np.float32).sum()  # noqa: E731
+    x = jnp.ones((2, 1001), jnp.bfloat16)
+    same(jh.sweep(f, "h", axes=0, method="gradient")(x), [1001, 1001])
+
+
+@methods
+def test_a_gradient_inside_the_metric(method):
+    def f(x):
+        return jax.grad(lambda x: (jh.sow(x, "h") ** 2).sum())(x).sum()
+
+    # Exactly, no gradient reaches a replaced element. With a share s, it is 2 x (1 - s)^2.
+    got = jh.sweep(f, "h", axes=0, method=method)(jnp.array([1.0, 10.0]))
+    same(got, [20, 2] if method == "exact" else [18, -18])
+
+
+def halvings(x):
+    def step(carry):
+        return carry[0] // 2, carry[1] + append(carry[0] * jnp.array([1.0, 100.0])).sum()
+
+    return lax.while_loop(lambda carry: carry[0] > 0, step, (x, 0.0))[1]
+
+
+def test_the_rows_of_a_buffer():
+    same(jh.sweep(halvings, "h", axes=0, capacity=4)(4), [303, 505, 606, 707])
+    same(jh.sweep(halvings, "h", axes=0, capacity=2)(4), [303, 505])
+    same(jh.sweep(halvings, "h", axes=1, capacity=2)(4), [700, 7])
+    other = jh.reap(halvings, capacity=2)(6)["h"]
+    got = jh.sweep(halvings, "h", axes=(0, 1), value=other, capacity=2)(4)
+    same(got, [[709, 907], [708, 807]])
+
+
+def test_the_rows_of_a_buffer_in_nested_loops_and_lanes():
+    def f(xs):
+        return jax.vmap(lambda x: lax.map(halvings, jnp.stack([x, 1])).sum())(xs).sum()
+
+    got = jh.sweep(f, "h", axes=(0, 1), capacity=3)(jnp.array([1, 2]))
+    same(got, 101 * (6 - np.array([[1, 1, 0], [2, 1, 1]])))
+
+
+def test_integers_keys_and_empty_axes():
+    f = lambda x: jh.sow(x, "n").sum()  # noqa: E731
+    same(jh.sweep(f, "n", axes=0, value=0)(jnp.arange(3)), [3, 2, 1])
+    assert jh.sweep(f, "n", axes=(1, 0))(jnp.ones((0, 2))).shape == (2, 0)
+    keys, other = jax.random.split(jax.random.key(0)), jax.random.key(1)
+    got = jh.sweep(lambda k: jh.sow(k, "k"), "k", axes=0, value=other)(keys)
+    assert (got == other).tolist() == [[True, False], [False, True]]
+
+
+@methods
+def test_a_sweep_is_an_ordinary_function(method):
+    f = jh.sweep(lambda x: jh.sow(x, "h").sum() * x[0], "h", axes=0, method=method)
+    plain = lambda x: (x.sum() - x) * x[0]  # noqa: E731
+    same(jax.vmap(f)(X), jax.vmap(plain)(X), 1e-5)
+    same(jax.jacrev(f)(X[0]), jax.jacrev(plain)(X[0]), 1e-5)
+    assert jh.sweep(scanned, "h", axes=0).__name__ == "scanned"
+    with jax.checking_leaks():
+        same(f(X[1]), plain(X[1]), 1e-5)
+
+
+def test_scopes_tags_and_outer_plants():
+    def f(x):
+        return jh.nest(lambda x: jh.sow(x, "h", tag="t"), scope="s")(x).sum() * clobber(1.0, "gain")
+
+    swept = jh.sweep(f, "s/h", axes=0, tag="t")
+    same(jh.plant(swept)({"gain": 2.0}, jnp.array([1.0, 3.0])), [6, 2])
+
+
+def test_a_model_with_state_starts_each_run_afresh():
+    nnx = pytest.importorskip("flax.nnx")
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    f = lambda x: dropout(jh.sow(x, "h"))  # noqa: E731
+    got = jh.sweep(f, "h", axes=0)(jnp.ones(16))
+    same(got, f(jnp.ones(16)) * (1 - np.eye(16)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "patience", "shown"), [(True, 99, 1), (None, 99, 0), (None, 0, 1), (False, 0, 0)]
+)
+def test_the_progress_bar(setting, patience, shown, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "PATIENCE", patience)
+    jh.sweep(scanned, "h", axes=(0, 2), batch_size=5, progress=setting)(WS, X)
+    assert ("12/12" in capsys.readouterr().err) == shown
+
+
+def test_without_tqdm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    jh.sweep(scanned, "h", axes=0, progress=False)(WS, X)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'jaxharvest\[experiments\]'"):
+        jh.sweep(scanned, "h", axes=0, progress=True)(WS, X)
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    with pytest.warns(UserWarning, match="needs tqdm"):
+        same(jh.sweep(scanned, "h", axes=0)(WS, X), by_hand((0,), 0.0, "exact"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrases"),
+    [
+        ({"name": "g"}, ["'g'", "matches no site", "closest names are 'h'"]),
+        ({"name": "g", "missing": "ignore"}, ["nothing to sweep"]),
+        ({"blocklist": "h"}, ["leaves it out"]),
+        ({"allowlist": "g", "missing": "ignore"}, ["nothing to sweep"]),
+        ({"name": ["h"]}, ["the path of one site"]),
+        ({"axes": 3}, ["Site 'h'", "helpers.py", "`axes` is [3]", "[3, 2, 4]"]),
+        ({"axes": (0, -3)}, ["different axes"]),
+        ({"axes": "layer"}, ["an int or several"]),
+        ({"value": np.ones(3)}, ["`value` of its sweep has shape [3]", "[2, 4]", "[3, 2, 4]"]),
+        ({"value": 1j}, ["`value` of its sweep has dtype complex"]),
+        ({"value": jnp.sin}, ["`value` must be arrays"]),
+        ({"value": {"h": OTHER}}, ["`value` is a dict", "`reaps['h']`"]),
+        ({"method": "grad"}, ["'exact' or 'gradient'"]),
+        ({"batch_size": 0}, ["`batch_size` must be a positive integer"]),
+        ({"progress": "yes"}, ["`progress` must be"]),
+        ({"select": jh.at[0]}, ["neither `select` nor `reduce`"]),
+        ({"batchsize": 2}, ["no option 'batchsize'", "batch_size"]),
+    ],
+)
+def test_refused_arguments(changes, phrases):
+    with refused(*phrases):
+        jh.sweep(scanned, **{"name": "h", "axes": 0, **changes})(WS, X)
+
+
+def test_refused_programs():
+    def sweep(f, name="h", **options):
+        return jh.sweep(f, name, axes=0, **options)(X)
+
+    with refused("'*' matches 2: 'a', 'b'"):
+        sweep(lambda x: jh.sow(jh.sow(x, "a"), "b"), "*")
+    with refused("must agree", "[2, 4] and [4]"):
+        sweep(lambda x: jh.sow((x, x[0]), "h"))
+    with refused("has to trace its metric"):
+        sweep(lambda x: float(jh.sow(x, "h").sum()))
+    with refused("must return arrays, not 'text'"):
+        sweep(lambda x: (jh.sow(x, "h"), "text"))
+    with refused("real floats", "int32"):
+        sweep(lambda x: jh.sow(x, "h").argmax(), method="gradient")
+    with refused("holds no floats"):
+        sweep(lambda x: jh.sow(x > 0, "h") * x, method="gradient", value=False)
+    with refused("`capacity=n`"):
+        sweep(lambda x: halvings(4))
+    with refused("`while_loop`", 'method="exact"'):
+        sweep(lambda x: halvings(4), method="gradient", capacity=3)
