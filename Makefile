@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow nuts induction steer gradcam iterates test lint survey bench fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates test lint survey bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -17,6 +17,9 @@ nuts: $(VENV)/.has-flows
 
 induction: $(VENV)/.has-gpt2
 	$(BIN)/python examples/induction_heads.py
+
+sae: $(VENV)/.has-gpt2
+	$(BIN)/python examples/sparse_autoencoder.py
 
 steer: $(VENV)/.has-models
 	$(BIN)/python examples/steering.py
@@ -44,6 +47,7 @@ bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/flows.py
 	$(BIN)/python benchmarks/loops.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/tapping.py
+	$(BIN)/python benchmarks/experiments.py
 
 SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test

@@ -24,10 +24,11 @@ class Row(NamedTuple):
         return self.limit is None or self.ratio <= self.limit
 
 
-def compare(case, ours, by_hand, *, rounds, calls=1, limit=None):
+def compare(case, ours, by_hand, *, rounds, calls=1, limit=None, tidy=lambda: None):
     """The ratio is the median over the rounds, each of which times both in alternating order."""
 
     def timed(f):
+        tidy()
         start = time.perf_counter()
         for _ in range(calls):
             jax.block_until_ready(f())

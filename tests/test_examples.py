@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import experiments
 import experts
 import gpt2
 import harvest as benchmark
@@ -129,6 +130,16 @@ def test_hugging_faces_gpt2_agrees_with_ours(monkeypatch, capsys):
     same(*(jax.jit(f, static_argnums=0)(model, params, ids) for f in pair))
 
 
+def test_a_sparse_autoencoder_recovers_much_of_the_loss(tmp_path):
+    small = ["--block=1", "--batches=4", "--features=512", "--train_steps=200"]
+    out = run("sparse_autoencoder.py", *small, f"--store={tmp_path}")
+    explained, clean, spliced, ablated = map(float, re.findall(r": (\d+\.\d+)$", out, re.M))
+    assert explained > 0.5
+    assert clean < spliced < (clean + ablated) / 2
+    assert len(re.findall(r"^feature +\d+: .*\[.+\]", out, re.M)) == 8
+    assert jh.load(tmp_path)[3]["residual"].shape == (16, 64, 768)
+
+
 def test_grad_cam_finds_each_shape(tmp_path):
     out = run("grad_cam.py", f"--heatmaps={tmp_path / 'maps.png'}")
     assert [int(hits) > 90 for hits in re.findall(r"(\d+)%", out)] == [True, True]
@@ -169,6 +180,7 @@ def test_the_benchmarks_compare_like_with_like():
     same(jh.reap(b.scanned, select={"h": jh.at[5]})(ws, x)["h"], b.selected_by_hand(ws, x, 5)[1])
     same(jh.plant(b.scanned)({"h": jh.at[2, :, 7].set(0.0)}, ws, x), b.ablated_by_hand(ws, x, 2))
     same(jh.reap(b.nested)(3, x)["h"], b.nested_by_hand(3, x)[1])
+    same(experiments.swept(5)(ws, x), experiments.swept_by_hand(5, ws, x), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From distrax's use of JAX.
@@ -202,3 +214,8 @@ def test_notebooks_run_and_plot(path, monkeypatch):
     nbclient.execute(notebook, cwd=path.parent, timeout=1200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    if path.stem == "patching":
+        text = "".join(output.get("text", "") for output in outputs)
+        rankings = re.findall(r"strongest: (.*)  most negative: (.*)", text)
+        assert [{"8.6", "9.9"} < set(strongest.split()) for strongest, _ in rankings] == [True] * 2
+        assert [negative for _, negative in rankings] == ["10.7 11.10"] * 2

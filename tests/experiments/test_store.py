@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import json
 import pathlib
 import shutil
@@ -191,6 +192,28 @@ def test_a_source_may_reuse_its_memory(tmp_path):
     f = lambda x: (jh.sow(jax.device_put(x), "h"), x)[1]  # noqa: E731
     for i, batch in enumerate(jh.collect(f, source(), tmp_path, outputs=True)):
         assert {*np.unique(batch["h"]), *np.unique(batch["outputs"])} == {i}
+
+
+def branchy(x):
+    return jax.vmap(layers)(x), count_to(3, lambda i: append(i, "loop"))
+
+
+@pytest.mark.parametrize("f", [branchy, jax.jit(branchy)], ids=["eager", "jit"])
+def test_batches_are_freed_without_the_garbage_collector(f, tmp_path):
+    options = {"capacity": {"loop": 2}, "select": {"h": jh.at[:, 1]}, "reduce": jnp.negative}
+    alive = []
+
+    def source():
+        for _ in range(12):
+            alive.append(sum(x.shape[-1:] == (77,) for x in jax.live_arrays()))
+            yield jnp.ones((2, 77))
+
+    gc.disable()
+    try:
+        jh.collect(f, source(), tmp_path, outputs=True, **options)
+    finally:
+        gc.enable()
+    assert max(alive) - alive[0] <= 6
 
 
 def test_the_files_are_plain_safetensors_that_others_may_read(tmp_path):

@@ -30,21 +30,22 @@ def path_of(route: Route) -> str:
 def describe(value: Any) -> tuple[Node, dict[Route, Any]]:
     """Returns the schema of a batch, and its arrays. Refuses what would not come back the same."""
     arrays: dict[Route, Any] = {}
-    taken = {"__metadata__"}
+    return _visit(value, (), arrays, {"__metadata__"}), arrays
 
-    def visit(value: Any, route: Route) -> Node:
-        if type(value) in _PLAIN or jax.tree_util.is_tree_node(type(value)):
-            node, children = _container(value, route)
-            pairs = zip(node["keys"], children, strict=True)
-            return {**node, "children": [visit(x, (*route, _decode(key))) for key, x in pairs]}
-        arrays[route] = array = _checked_array(value, route)
-        name = path_of(route).encode(errors="backslashreplace").decode()
-        while name in taken:
-            name += "'"
-        taken.add(name)
-        return {"kind": "array", "tensor": name, "dtype": array.dtype.name, "ndim": array.ndim}
 
-    return visit(value, ()), arrays
+def _visit(value: Any, route: Route, arrays: dict[Route, Any], taken: set[str]) -> Node:
+    """Not a closure, whose reference to itself would keep each batch until a full collection."""
+    if type(value) in _PLAIN or jax.tree_util.is_tree_node(type(value)):
+        node, children = _container(value, route)
+        pairs = zip(node["keys"], children, strict=True)
+        visited = [_visit(x, (*route, _decode(key)), arrays, taken) for key, x in pairs]
+        return {**node, "children": visited}
+    arrays[route] = array = _checked_array(value, route)
+    name = path_of(route).encode(errors="backslashreplace").decode()
+    while name in taken:
+        name += "'"
+    taken.add(name)
+    return {"kind": "array", "tensor": name, "dtype": array.dtype.name, "ndim": array.ndim}
 
 
 def _checked_array(value: Any, route: Route) -> Any:

@@ -1,0 +1,138 @@
+"""Sweeps against a hand-written `lax.map`, and stores against computing and writing alone."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import pathlib
+import tempfile
+
+import harvest
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from absl import app, flags, logging
+from jax import lax
+from timing import ROUNDS, Row, compare, report
+
+import jaxharvest as jh
+
+_SCRATCH = flags.DEFINE_string("scratch", None, "Where to write up to 2 GB. Not a RAM disk.")
+_ROWS, _WIDTH = 2560, 1024  # A batch of a store: 10 MB of float32.
+
+
+def metric(ws, h):
+    return jnp.square(harvest.scanned(ws, h)).mean()
+
+
+def swept(batch_size):
+    return jh.sweep(metric, "h", axes=(0, 1), batch_size=batch_size, progress=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def swept_by_hand(batch_size, ws, h):
+    def run(index):
+        layer, row = jnp.divmod(index, len(h))
+
+        def step(carry, w):
+            i, h = carry
+            h = harvest.block(h, w)
+            return (i + 1, h.at[row].set(jnp.where(i == layer, 0, h[row]))), None
+
+        return jnp.square(lax.scan(step, (0, h), ws)[0][1]).mean()
+
+    return lax.map(run, jnp.arange(len(ws) * len(h)), batch_size=batch_size).reshape(len(ws), -1)
+
+
+def sweeps(rounds):
+    ws = jax.random.normal(jax.random.key(0), (12, 2, 256, 256)) / 32
+    h = jax.random.normal(jax.random.key(1), (12, 16, 256))
+    for size in (None, 8):
+        ours, by_hand = swept(size), functools.partial(swept_by_hand, size)
+        for case, f in [("sweep", ours), ("jitted sweep", jax.jit(ours))]:
+            pair = (functools.partial(g, ws, h) for g in (f, by_hand))
+            yield compare(f"run: {case}, batch_size={size}", *pair, rounds=rounds, limit=1.1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def activations(depth, seed):
+    h = jnp.sin(jnp.arange(_ROWS * _WIDTH, dtype=float).reshape(_ROWS, _WIDTH) * (seed + 1))
+    w = h[:_WIDTH] / _WIDTH
+    return jh.sow(lax.fori_loop(0, depth, lambda _, h: h + jnp.tanh(h @ w), h), "h")
+
+
+def collect(depth, count, folder):
+    return jh.collect(functools.partial(activations, depth), range(count), folder, progress=False)
+
+
+def collecting(rounds, count=40):
+    """Writing alone is `save_file` and a flush to the disk, as a store's files get."""
+    batch = {"h": np.asarray(activations(0, 0))}
+
+    def write(folder):
+        for i in range(count):
+            safetensors.numpy.save_file(batch, path := pathlib.Path(folder, str(i)))
+            with path.open("r+b") as file:
+                os.fsync(file)
+
+    def compute(depth, _):
+        for seed in range(count):
+            activations(depth, seed).block_until_ready()
+
+    with tempfile.TemporaryDirectory(dir=_SCRATCH.value) as scratch:
+
+        def afresh(f, *args):
+            return lambda: f(*args, tempfile.mkdtemp(dir=scratch))
+
+        def empty():
+            for path in pathlib.Path(scratch).glob("*/*"):
+                path.unlink()
+
+        for depth in (0, 1, 4):
+            ours = afresh(collect, depth, count)
+            rows = [
+                compare(f"collect, {depth} matmuls: {slower}", ours, f, rounds=rounds, tidy=empty)
+                for slower, f in [("writing", afresh(write)), ("computing", afresh(compute, depth))]
+            ]
+            yield max(rows, key=lambda row: row.by_hand)._replace(limit=1.2)
+
+
+def read(folder):
+    assert sum(map(len, jh.load(folder).rows("h", 4096, seed=0))) == _ROWS * len(jh.load(folder))
+
+
+def peak(f, *args):
+    """In MiB, by Linux's count. `getrusage` would include the parent's."""
+    f(*args)
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def memory():
+    def in_a_new_process(*args):
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
+            return pool.submit(peak, *args).result()
+
+    def peaks(count):
+        with tempfile.TemporaryDirectory(dir=_SCRATCH.value) as folder:
+            return in_a_new_process(collect, 0, count, folder), in_a_new_process(read, folder)
+
+    for case, large, small in zip(("collect", "rows"), peaks(200), peaks(20), strict=True):
+        yield Row(
+            f"peak memory: {case}, 2 GB against 200 MB", large, small, large / small, "MiB", 1.1
+        )
+
+
+def rows():
+    rounds = max(ROUNDS.value // 14, 1)
+    yield from sweeps(rounds)
+    yield from collecting(rounds)
+    yield from memory()
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
+    app.run(lambda _: report(rows()))
