@@ -55,6 +55,7 @@ fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated.bijections $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.curves $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.scopes $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated.nans $(SEEDS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

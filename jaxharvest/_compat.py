@@ -385,32 +385,41 @@ def forget_failed_effects() -> None:
     dispatch.runtime_tokens.clear()
 
 
-_readers: dict[object, tuple[int, Callable[[Any], None]]] = {}
+_readers: dict[object, tuple[int, Callable[[Any, Any], None]]] = {}
 _readers_lock = threading.Lock()
-_array_value = vars(array.ArrayImpl)["_value"]
+_READS = {name: vars(array.ArrayImpl)[name] for name in ("_value", "__bool__", "__float__", "item")}
 
 
-def _watched_value(x: Any) -> Any:
-    for thread, note in list(_readers.values()):
-        if thread == threading.get_ident():
-            note(x)
-    return _array_value.fget(x)
+def _watched(read: Any) -> Any:
+    if isinstance(read, property):
+        return property(_watched(read.fget))
+
+    def watched(x: Any, *args: Any) -> Any:
+        result = read(x, *args)
+        for thread, note in list(_readers.values()):
+            if thread == threading.get_ident():
+                note(x, result)
+        return result
+
+    return watched
 
 
 @contextlib.contextmanager
-def watching_reads(note: Callable[[Any], None]) -> Iterator[None]:
-    """Calls `note` with each array whose value this thread asks for, as `if` and `float` do."""
-    key, kind = object(), array.ArrayImpl
+def watching_reads(note: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Calls `note` with each array that this thread turns into a bool, a float or a NumPy array,
+    and with the result. It misses NumPy's own reads of an array on the CPU."""
+    key = object()
     with _readers_lock:
         _readers[key] = threading.get_ident(), note
-        kind._value = property(_watched_value)  # type: ignore[assignment, method-assign]
+        for name, read in _READS.items():
+            setattr(array.ArrayImpl, name, _watched(read))
     try:
         yield
     finally:
         with _readers_lock:
             del _readers[key]
-            if not _readers:
-                kind._value = _array_value  # type: ignore[method-assign]
+            for name, read in () if _readers else _READS.items():
+                setattr(array.ArrayImpl, name, read)
 
 
 # Processes
@@ -440,6 +449,16 @@ def unrepeatable_effects(jaxpr: Jaxpr) -> list[str]:
     """Names the effects that would change a result if `jaxpr` ran twice."""
     names = {type(effect).__name__ for effect in jaxpr.effects}
     return sorted(names & {"WriteEffect", "AccumEffect", "IOEffect", "OrderedIOEffect"})
+
+
+def writes_outside(jaxpr: Jaxpr) -> bool:
+    """Whether it writes to a mutable array that it takes, or that a `jit` in it closes over."""
+    bodies = (body for eqn in parts(jaxpr)[0].eqns for body in jaxprs_in(eqn.params))
+    return bool({"WriteEffect", "AccumEffect"} & set(unrepeatable_effects(jaxpr))) or any(
+        writes_outside(body)
+        for body in bodies
+        if any(isinstance(x, jax.Ref) for x in parts(body)[1])
+    )
 
 
 def owns_refs(jaxpr: Jaxpr) -> bool:

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, programs, scopes
+from generated import bijections, cases, curves, nans, programs, scopes
 
 import jaxharvest as jh
 
@@ -102,3 +102,7 @@ def test_the_oracle_notices_a_wrong_tap(monkeypatch):
     )
     with pytest.raises(AssertionError):
         scopes.check(0)
+
+
+def test_first_nan_agrees_with_sets_of_origins():
+    assert {nans.check(seed) for seed in range(16)} == {"found", "healthy"}

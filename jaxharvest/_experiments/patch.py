@@ -48,11 +48,11 @@ class Patch(Prefitted):
             mask, value = (functools.reduce(take_row, here, a) for a in (mask, value))
             aval = jax.typeof(x)
             if mask.dtype == bool:
-                return jnp.where(mask & is_row, conform(value, aval), x)
+                return jnp.where(_spread(mask & is_row, aval), conform(value, aval), x)
             if not is_inexact(x):
                 return x
             # In the mask's dtype, so that a slice's terms are not summed in half precision.
-            share = conform(mask * is_row, aval.update(dtype=mask.dtype, weak_type=False))
+            share = _spread(jnp.where(is_row, mask, 0), aval)
             return _towards(x, conform(value, aval), share)
 
         return list(map(patched, leaves, self.masks, self.values))
@@ -70,6 +70,11 @@ class Patch(Prefitted):
         return (*lanes, jnp.argmax(same), *inner), same.any()
 
 
+def _spread(mask: Any, aval: Any) -> Any:
+    """With the shape and sharding of a site."""
+    return conform(mask, aval.update(dtype=mask.dtype, weak_type=False))
+
+
 @jax.custom_jvp
 def _towards(x: Any, value: Any, share: Any) -> Any:
     """`x + share * (value - x)` where `share` is zero. As written, an infinite `x` gives NaN."""
@@ -78,10 +83,10 @@ def _towards(x: Any, value: Any, share: Any) -> Any:
 
 @functools.partial(_towards.defjvp, symbolic_zeros=True)
 def _towards_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    x, value, share = primals
-    wide = jnp.promote_types(x.dtype, share.dtype) if x.dtype.itemsize > 1 else share.dtype
-    weight = share.astype(wide)
-    gap = jnp.where(value == x, 0, value.astype(wide) - x.astype(wide))
-    pairs = zip((1 - weight, weight, gap), tangents, strict=True)
-    terms = [slope * dot.astype(wide) for slope, dot in pairs if type(dot) is not SymbolicZero]
-    return _towards(*primals), sum(terms[1:], terms[0]).astype(x.dtype)
+    (x, value, share), (x_dot, _, share_dot) = primals, tangents
+    x_dot = jnp.zeros_like(x) if type(x_dot) is SymbolicZero else x_dot
+    if type(share_dot) is SymbolicZero:
+        return _towards(*primals), x_dot
+    wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
+    gap = jnp.where(jnp.isinf(x) & (value == x), 0, value.astype(wide) - x.astype(wide))
+    return _towards(*primals), x_dot + (gap * share_dot.astype(wide)).astype(x.dtype)

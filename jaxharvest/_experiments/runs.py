@@ -14,6 +14,7 @@ from jax.extend.core import take_current_trace
 
 from .. import _compat
 from .._interpreter.staging import Staged
+from .._trees import is_numpy_array
 from .progress import progress_bar
 
 _SECONDS_PER_CALL = 0.5  # Between calls the bar moves, and an interrupt is heard.
@@ -29,7 +30,7 @@ def for_each_index(
     if not count or not _can_pause(program):
         return _at_once(program, shape, size)
 
-    program = jax.tree.map(lambda x: jax.device_put(x) if np.ndim(x) else x, program)
+    program = jax.tree.map(lambda x: jax.device_put(x) if is_numpy_array(x) else x, program)
     results = [np.zeros(shape + aval.shape, aval.dtype) for aval in program.avals]
     start, span = 0, 1
     with progress_bar(progress, "sweep", "run", count) as show:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from .. import _compat
 from .._errors import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError, caller
 from .._frameworks.loans import Loan
 from .._harvest.arrays import as_leaves, with_rank
@@ -20,6 +21,7 @@ from .._harvest.ledger import Ledger
 from .._harvest.options import Options, OptionsDict, parse
 from .._harvest.patterns import Table
 from .._harvest.plants import check_value, replaces
+from .._harvest.record import Record
 from .._harvest.site import Execution, Layout, Misfit, blame
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.staging import Staged, stage
@@ -85,8 +87,8 @@ def sweep(
             with blame(site.execution.sown):
                 run = _Sweep(call, site, numbers, value, differentiated=method == "gradient")
             if method == "gradient":
-                return _evaluate(stage(functools.partial(run.estimate, size), ()))
-            return for_each_index(stage(run.exact, (), _INDEX), run.shape, size, progress)
+                return _evaluate(_repeatable(functools.partial(run.estimate, size)))
+            return for_each_index(_repeatable(run.exact, _INDEX), run.shape, size, progress)
         except NEEDS_VALUES as error:
             raise UnsupportedError(
                 "`sweep` has to trace its metric, as `jit` does, but this one needs the value of "
@@ -104,6 +106,16 @@ def _axes(axes: Any) -> tuple[int, ...]:
         raise UsageError(f"`axes` must be an int or several, but got {axes!r:.60}.") from None
 
 
+def _repeatable(f: Callable[..., Any], *avals: Any) -> Staged:
+    program = stage(f, (), *avals)
+    if _compat.writes_outside(program.program.jaxpr):
+        raise UnsupportedError(
+            "The metric of `sweep` writes to a `Ref` that it did not make, so each run would see "
+            f"the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
+        )
+    return program
+
+
 @jax.jit
 def _evaluate(program: Staged) -> Any:
     return program()
@@ -117,6 +129,32 @@ class _Site(NamedTuple):
     flat: int
     unbounded: bool
 
+    @classmethod
+    def of(cls, record: Record) -> "_Site":
+        use, flat = next(iter(record.uses)), 0
+        layout = record.layout(use, complete=True)
+        if record.reaper is None:
+            with blame(record.sown):
+                raise Misfit(_why_no_shape(record, layout))
+        if record.reaper.is_buffered:
+            flat = flattened_axes(layout.append)
+            layout = layout._replace(append=(record.reaper.capacity, *layout.append[flat:]))
+        return cls(use.info, layout, flat, any(use.unbounded for use in record.uses))
+
+
+def _why_no_shape(record: Record, layout: Layout) -> str:
+    for flaw in filter(None, (use.info.sown.flaw for use in record.uses)):
+        return flaw.reason
+    if None in layout.append and len(record.extent.inner) == 1:
+        return (
+            f"its leading axes are {layout.describe()}, where ? depends on data (a `while_loop`, "
+            "or branches that append unequally). Pass `capacity=n` to sweep its first n rows."
+        )
+    return (
+        "its executions differ, as `jh.sites` shows, so it has no reaped shape. Give them "
+        "different names, or for tapped sites use `jh.tap(f, {name: pattern}, split=True)`."
+    )
+
 
 class _Call(NamedTuple):
     """A call of the metric. Every run starts from the models' present state, and leaves it."""
@@ -127,7 +165,7 @@ class _Call(NamedTuple):
 
     def reap(self, name: str) -> Ledger:
         only = Table({name: True}, "the call of `sweep`")
-        ledger = Ledger(dataclasses.replace(self.options, allowlist=only))
+        ledger = Ledger(dataclasses.replace(self.options, allowlist=only), lenient=True)
         self.loan.call(lambda: ledger.run(self.f))
         return ledger
 
@@ -136,14 +174,7 @@ class _Call(NamedTuple):
 
         def look() -> None:
             ledger = self.reap(name)
-            for record in ledger.records.values():
-                assert record.reaper is not None
-                use = record.reaper.use
-                layout, flat = record.layout(use, complete=True), 0
-                if record.reaper.is_buffered:
-                    flat = flattened_axes(layout.append)
-                    layout = layout._replace(append=(record.reaper.capacity, *layout.append[flat:]))
-                found.append(_Site(use.info, layout, flat, any(u.unbounded for u in record.uses)))
+            found.extend(map(_Site.of, ledger.records.values()))
             ledger.records.clear()
             ledger.forget_values()
 
@@ -215,6 +246,8 @@ class _Sweep:
             )
         if not replaces(value, sown.tree):
             raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
+        if type(value) is float and not value:  # The default zeroes integers and masks too.
+            value = False
         arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep")
         check_value(arrays, avals, layout, "the `value` of its sweep")
         self._values = list(map(with_rank, arrays, self._ranks))

@@ -120,6 +120,8 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
             body, rule = params["call_jaxpr"], _compat.lazy_rule(params)
             if not with_rules or _compat.is_jax_function(body, rule):
                 params = {"body": body, "source": rule.debug_info.func_src_info}
+        if not with_rules and eqn.primitive.name == "remat2":  # Only a derivative asks its policy.
+            params = dict(params, policy=None)
         if not with_callbacks and eqn.primitive.name.endswith(("callback", "debug_print")):
             params = {}
         params = tuple((name, param(value)) for name, value in params.items())

@@ -3,6 +3,7 @@
 import functools
 import linecache
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -344,7 +345,6 @@ def by_equinox(x):
 
 CHECKS = {
     "python": (False, lambda x: demand(x < 9)),
-    "python float": (False, lambda x: demand(float(x) < 9)),
     "checkify": (False, checked),
     "eager check": (False, lambda x: checkify.check(x < 9, "It is too large.")),
     "pure callback": (True, lambda x: jax.pure_callback(demand, x < 9, x < 9)),
@@ -381,6 +381,67 @@ def test_a_check_in_numpy_that_speaks_of_nan(wrap):
     blames(jh.first_nan(lambda x: np.asarray(wrap(root)(x)))(-jnp.ones(2)), "sqrt")
     with pytest.raises(AssertionError):
         jh.first_nan(f)(jnp.full(2, jnp.inf))
+
+
+@jax.jit
+def train(w):
+    return countdown(w), decoy(-w)
+
+
+@pytest.mark.parametrize("convert", [float, lambda w: w.item(), jax.device_get, np.asarray])
+def test_a_nan_that_is_only_logged_is_not_blamed(convert):
+    def f(w, checks):
+        for _ in range(5):
+            w, metric = train(w)
+            log.append(float(metric))
+            if checks and math.isnan(float(w + 0)):
+                raise ValueError("Stop.")
+        return convert(w)
+
+    log = []
+    for checks in (False, True):
+        blames(jh.first_nan(f)(jnp.array(3.0), checks), "sqrt")
+
+
+def test_what_python_computes_is_not_guessed():
+    with refused("computed by NumPy or Python", "It may come from", "`sqrt`"):
+        jh.first_nan(lambda x: 2 * float(root(x)))(-1.0)
+    assert jh.first_nan(lambda x: float(root(x)) * math.nan)(1.0).primitive == "constant"
+
+    def f(w, message):
+        [float(x) for x in train(w)[: 1 + ("NaN" in message)]]
+        raise ValueError(message)
+
+    for message, count in [("Unknown optimiser.", 1), ("One is NaN.", 2)]:
+        with pytest.raises(ValueError, match=message) as caught:
+            jh.first_nan(f)(jnp.array(0.25), message)
+        assert len(caught.value.__notes__) == count
+        assert "cannot tell whether this led to the error" in caught.value.__notes__[0]
+
+
+def test_objects_that_are_no_pytrees():
+    box = types.SimpleNamespace
+    report = jh.first_nan(lambda x: box(inner=[box(loss=root(x))]))(-1.0)
+    blames(report, "sqrt")
+    assert "output.inner[0].loss" in str(report)
+    assert jh.first_nan(lambda b: b.w + 1)(box(w=jnp.array(math.nan))).argument == "args[0].w"
+
+
+@jitted_or_not
+def test_a_recomputed_forward_pass_is_no_backward_pass(wrap):
+    f = jax.grad(jax.checkpoint(lambda x: jnp.sin(loop(countdown, x, 3))))
+    blames(jh.first_nan(wrap(f))(1.0), "sqrt", (1,))
+
+
+def test_a_healthy_condition_masks_one_that_a_nan_steers():
+    @jax.jit
+    def f(x, ready):
+        ok = ready & (root(x) < 9)
+        return jax.pure_callback(demand, ok, ok)
+
+    blames(jh.first_nan(f)(-1.0, True), "sqrt")
+    with pytest.raises(Exception, match="It is too large"):
+        jh.first_nan(f)(-1.0, False)
 
 
 def test_an_unrelated_error_is_raised_unchanged():
@@ -436,10 +497,10 @@ def test_the_report_prints_in_a_few_lines():
 
 
 def test_jax_is_left_as_it_was():
-    before = type(jnp.ones(1))._value
-    with jax.debug_nans(True), jax.checking_leaks():
+    before = dict(vars(type(jnp.ones(1))))
+    with jax.debug_nans(True), jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
         blames(jh.first_nan(jax.jit(lambda x: loop(countdown, x, 9)))(3.0), "sqrt", (3,))
-    assert type(jnp.ones(1))._value is before
+    assert dict(vars(type(jnp.ones(1)))) == before
 
 
 def test_refusals(monkeypatch):

@@ -63,6 +63,7 @@ def test_batches_of_any_size_with_options_and_outputs(tmp_path):
     same(store[-1], want[2])
     same(tuple(store[1:][::-1]), (want[2], want[1]))
     same(tuple(store[np.array([2, 0])]), (want[2], want[0]))
+    same(tuple(store[[True, False, True]]), (want[0], want[2]))
     store[0]["h"][:] = 0
     same(store[np.int64(0)], want[0])
     assert "3 batches" in repr(store)
@@ -333,13 +334,18 @@ def test_a_mask_broadcasts_over_layers_and_positions(tmp_path):
 
 def test_rows_of_pytrees_and_of_the_filled_part_of_buffers(tmp_path):
     def f(limits):
-        sow = lambda i: append({"i": i[None], "pair": jnp.stack([i, -i])})["i"][0]  # noqa: E731
+        def sow(i):
+            append(i % 2 == 1, "odd")
+            return append({"i": i[None], "pair": jnp.stack([i, -i])})["i"][0]
+
         jax.vmap(lambda n: count_to(n, sow))(jnp.array(limits))
 
     store = jh.collect(f, [[2, 0], [4, 1]], tmp_path, capacity=3)
     i = np.array([[1], [2], [1], [2], [3], [1]])
-    same(next(store.rows("h", 99)), {"i": i, "pair": i * [1, -1]})
-    same(next(store.rows("h/values/i", 99)), i)
+    with pytest.warns(UserWarning, match="had 4 rows in batch 1, of which its `capacity` kept 3"):
+        same(next(store.rows("h", 99)), {"i": i, "pair": i * [1, -1]})
+    same(next(store[:1].rows("h/values/i", 99)), i[:2])
+    same(next(store[:1].rows("h/values/i", 99, where="odd")), i[:1])
 
 
 def test_the_memory_of_rows_does_not_follow_the_store(tmp_path):

@@ -195,11 +195,15 @@ def test_a_damaged_batch_leaves_the_others(damage, cause, tmp_path):
         lambda: store[2],
         lambda: list(store),
         lambda: store.rows("h", 2),
-        lambda: jh.collect(f, BATCHES, tmp_path, resume=True),
     ):
         with refused("Batch 2", f"batch-000002.safetensors {cause}", "`store[:2]`"):
             use()
     assert values(store[[0, 1, 3]]) == [0, 1, 3]
+    with refused("Batch 2", cause, 'set "batches" to 2'):
+        jh.collect(f, BATCHES, tmp_path, resume=True)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "batches": 2}))
+    check_resumes(tmp_path, 2)
 
 
 @pytest.mark.parametrize(
@@ -243,8 +247,37 @@ def test_a_folder_that_we_cannot_read_is_left_alone(edit, phrases, tmp_path):
 )
 def test_resuming_with_changed_sites(g, options, change, tmp_path):
     jh.collect(f, BATCHES[:2], tmp_path)
-    with refused("The sites have changed", change):
-        jh.collect(g, [*BATCHES[:2], np.ones((7, 3), np.float32)], tmp_path, resume=True, **options)
+    for more in ([], [np.ones((7, 3), np.float32)]):
+        with refused("The sites have changed", change):
+            jh.collect(g, [*BATCHES[:2], *more], tmp_path, resume=True, **options)
+    check_resumes(tmp_path, 2)
+
+
+def test_resuming_with_another_long_selection(tmp_path):
+    batches, index = [np.arange(50)] * 3, np.arange(20)
+    jh.collect(f, batches[:1], tmp_path, select=jh.at[index])
+    jh.collect(f, batches[:2], tmp_path, select=jh.at[index.tolist()], resume=True)
+    with refused("The sites have changed", "was reaped as"):
+        jh.collect(f, batches, tmp_path, select=jh.at[index + 1], resume=True)
+
+
+def test_resuming_a_finished_store_computes_nothing(tmp_path):
+    calls = []
+
+    def g(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return f(x)
+
+    for _ in range(2):
+        jh.collect(g, BATCHES, tmp_path, resume=True)
+    jax.effects_barrier()
+    assert len(calls) == 6
+
+
+def test_stop_iteration_from_the_function_is_an_error_like_any_other(tmp_path):
+    extras = iter([0, 0])
+    with pytest.raises(StopIteration):
+        jh.collect(lambda x: f(x + next(extras)), BATCHES, tmp_path)
     check_resumes(tmp_path, 2)
 
 

@@ -190,9 +190,7 @@ def test_a_gradient_inside_the_metric(method):
     def f(x):
         return jax.grad(lambda x: (jh.sow(x, "h") ** 2).sum())(x).sum()
 
-    # Exactly, no gradient reaches a replaced element. With a share s, it is 2 x (1 - s)^2.
-    got = jh.sweep(f, "h", axes=0, method=method)(jnp.array([1.0, 10.0]))
-    same(got, [20, 2] if method == "exact" else [18, -18])
+    same(jh.sweep(f, "h", axes=0, method=method)(jnp.array([1.0, 10.0])), [20, 2])
 
 
 def halvings(x):
@@ -221,7 +219,8 @@ def test_the_rows_of_a_buffer_in_nested_loops_and_lanes():
 
 def test_integers_keys_and_empty_axes():
     f = lambda x: jh.sow(x, "n").sum()  # noqa: E731
-    same(jh.sweep(f, "n", axes=0, value=0)(jnp.arange(3)), [3, 2, 1])
+    same(jh.sweep(f, "n", axes=0)(jnp.arange(3)), [3, 2, 1])
+    same(jh.sweep(f, "n", axes=0)(jnp.ones(2, bool)), [1, 1])
     assert jh.sweep(f, "n", axes=(1, 0))(jnp.ones((0, 2))).shape == (2, 0)
     keys, other = jax.random.split(jax.random.key(0)), jax.random.key(1)
     got = jh.sweep(lambda k: jh.sow(k, "k"), "k", axes=0, value=other)(keys)
@@ -233,10 +232,49 @@ def test_a_sweep_is_an_ordinary_function(method):
     f = jh.sweep(lambda x: jh.sow(x, "h").sum() * x[0], "h", axes=0, method=method)
     plain = lambda x: (x.sum() - x) * x[0]  # noqa: E731
     same(jax.vmap(f)(X), jax.vmap(plain)(X), 1e-5)
-    same(jax.jacrev(f)(X[0]), jax.jacrev(plain)(X[0]), 1e-5)
+    x = X[0].at[1].set(0)  # Equal to the value, where the estimate still has a slope.
+    same(jax.jacrev(f)(x), jax.jacrev(plain)(x), 1e-5)
     assert jh.sweep(scanned, "h", axes=0).__name__ == "scanned"
     with jax.checking_leaks():
         same(f(X[1]), plain(X[1]), 1e-5)
+
+
+@methods
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_strict_flags_and_a_split_axis_beside_another(dtype, method):
+    f = lambda x: jh.sow(x, "h").real.astype(np.float32).sum()  # noqa: E731
+    mesh, x = jax.make_mesh((2,), ("d",)), np.arange(4).reshape(2, 2)
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = jh.sweep(f, "h", axes=(0, 1), method=method)(jax.device_put(x.astype(dtype), P("d")))
+    same(got, 6 - x)
+
+
+@methods
+def test_a_fresh_checkpoint_policy_does_not_compile_again(method):
+    def f(x):
+        policy = jax.checkpoint_policies.save_only_these_names("a")
+        return jax.checkpoint(lambda x: scanned(WS, x), policy=policy)(x)
+
+    jh.sweep(f, "h", axes=0, method=method)(X)
+    with compilations() as events:
+        jh.sweep(f, "h", axes=0, method=method)(X)
+    assert not events
+
+
+@methods
+@jitted_or_not
+def test_refs(wrap, method):
+    def f(x, ref):
+        ref[...] += jh.sow(x, "h")
+        return ref[...].sum()
+
+    own = wrap(lambda x: f(x, jax.new_ref(jnp.ones(2))))
+    same(jh.sweep(own, "h", axes=0, method=method)(jnp.array([1.0, 2.0])), [4, 3])
+    outer = jax.new_ref(jnp.ones(2))
+    counted = wrap(lambda x: (jax.ref.addupdate(outer, 0, 1.0), jh.sow(x, "h").sum())[1])
+    with refused("writes to a `Ref` that it did not make"):
+        jh.sweep(counted, "h", axes=0, method=method)(jnp.ones(2))
+    same(outer[...], [1, 1])
 
 
 def test_scopes_tags_and_outer_plants():
@@ -317,7 +355,9 @@ def test_refused_programs():
         sweep(lambda x: jh.sow(x, "h").argmax(), method="gradient")
     with refused("holds no floats"):
         sweep(lambda x: jh.sow(x > 0, "h") * x, method="gradient", value=False)
-    with refused("`capacity=n`"):
+    with refused("executions differ", "split=True"):
+        sweep(lambda x: append(append(x)[0]))
+    with refused("`capacity=n` to sweep"):
         sweep(lambda x: halvings(4))
     with refused("`while_loop`", 'method="exact"'):
         sweep(lambda x: halvings(4), method="gradient", capacity=3)

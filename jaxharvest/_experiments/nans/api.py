@@ -1,28 +1,27 @@
 """`first_nan`."""
 
-import dis
-import re
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
 from ... import _compat
-from ..._errors import HarvestError, UsageError, caller
+from ..._errors import HarvestError, UnsupportedError, UsageError, caller
 from ..._harvest import hooks
 from ..._interpreter.trace import is_concrete
 from ..._trees import is_jax_array, partition
 from ..._wrapping import checked_function, like
 from .labels import INF, Search
-from .replay import Replay, quiet_callbacks, unrepeatable
+from .python import is_about_nan, is_deliberate, leaves, summary
+from .replay import Found, Replay, quiet_callbacks, unrepeatable
 from .report import NanReport, Origin, report
 from .tape import Tape
 
 P = ParamSpec("P")
-_SPEAKS_OF_NAN = re.compile(r"\bnans?\b|finite\b|FloatingPointError", re.IGNORECASE)
 
 
 def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanReport | None]:
@@ -66,6 +65,13 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
     return like(f, wrapper)
 
 
+@contextlib.contextmanager
+def _own_arithmetic() -> Iterator[None]:
+    """The user's code has run, and strict flags would only trip up the labels."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 class _Hunt:
     def __init__(self, search: Search) -> None:
         self._search, self._tape = search, Tape()
@@ -76,82 +82,72 @@ class _Hunt:
         bad, rebuild = partition((args, kwargs), self._is_bad_on_the_host)
         args, kwargs = rebuild(map(jnp.asarray, bad))
         for name, tree in (("args", args), ("kwargs", kwargs)):
-            for path, leaf in _leaves(tree, name):
+            for path, leaf in leaves(tree, name):
                 if is_jax_array(leaf):
                     self._arguments.setdefault(self._tape.variable(leaf), path)
         try:
             out = self._tape.record(lambda: f(*args, **kwargs))
         except Exception as error:
             _compat.forget_failed_effects()
-            if not isinstance(error, HarvestError) and (found := self._behind_failure(error)):
-                return found
+            try:
+                with _own_arithmetic():
+                    if not isinstance(error, HarvestError) and (
+                        found := self._behind_failure(error)
+                    ):
+                        return found
+            except Exception as other:  # Such as the same failure to compile.
+                error.add_note(f"`first_nan` could not look for a NaN behind this error: {other}")
             raise
-        return self._behind_outputs(out)
+        with _own_arithmetic():
+            return self._behind_outputs(out)
 
     def _is_bad_on_the_host(self, x: Any) -> bool:
-        return isinstance(x, np.ndarray | np.generic | float | complex) and self._search.holds_bad(
-            x
-        )
+        is_number = isinstance(x, np.ndarray | np.generic | float | complex)
+        return is_number and self._search.holds_bad(x)
 
     def _behind_outputs(self, out: Any) -> NanReport | None:
         tape, search = self._tape, self._search
-        bad = [(path, x) for path, x in _leaves(out, "output") if search.holds_bad(x)]
+        bad = [(path, x) for path, x in leaves(out, "output") if search.holds_bad(x)]
         if not bad:
             return None
-        wanted = {tape.variable(x): path for path, x in reversed(bad) if is_jax_array(x)}
-        is_jax = bool(wanted)
-        if not is_jax:  # As from `float(loss)`.
-            wanted = dict.fromkeys(tape.seen_by_python(), bad[0][0])
+        found = ((tape.variable(x) if is_jax_array(x) else tape.behind(x), p) for p, x in bad[::-1])
+        wanted = {var: path for var, path in found if var is not None}
         replay = Replay(tape, search, self._arguments)
-        labels = replay.labels(list(wanted))
-        if max(labels, default=0) >= INF:
-            label, path = max(zip(labels, wanted.values(), strict=True), key=lambda pair: pair[0])
-            return self._report(*replay.origin(label), path, None)
-        if is_jax:
-            raise unrepeatable()
-        return self._report(Origin("constant"), (), bad[0][0], None)
+        if wanted:
+            labelled = zip(replay.labels(list(wanted)), wanted.values(), strict=True)
+            label, path = max(labelled, key=operator.itemgetter(0))
+            if label < INF:
+                raise unrepeatable()
+            return self._report(replay.origin(label), path)
+        path, label = bad[0][0], max(replay.labels([*tape.scalars, *tape.latest]), default=0)
+        if label < INF:
+            return self._report((Origin("constant"), ()), path)
+        raise UnsupportedError(
+            f"The NaN in {path} was computed by NumPy or Python, where `first_nan` cannot follow "
+            f"it. Return JAX arrays. (Called at {caller()}.) It may come from this one:\n"
+            f"{self._report(replay.origin(label), '')}"
+        )
 
     def _behind_failure(self, error: Exception) -> NanReport | None:
-        """The check is a callback that raised, or else what Python looked at last."""
-        tape = self._tape
-        # NumPy reads arrays unseen, so an error that speaks of NaN is taken at its word.
-        suspects = tape.seen_by_python() if _SPEAKS_OF_NAN.search(repr(error)) else []
-        suspects += tape.read if _is_deliberate(error) else []
+        """The check is a callback that raised, or else what Python has just looked at."""
+        tape, reaches = self._tape, f"a check that raised {summary(error)}"
+        tested = tape.tested if is_deliberate(error) else []
+        # Python and NumPy compute unseen, so what they were given is only a suspect.
+        suspects = tape.read or (tape.latest if is_about_nan(error) else [])
         if not (tape.failed or suspects):
             return None
-        try:
-            replay = Replay(tape, self._search._replace(failure=True), self._arguments)
-            label = replay.failure() if tape.failed else max(replay.labels(suspects))
-            found = replay.origin(label) if label else None
-        except Exception as other:  # Such as the same failure to compile.
-            error.add_note(f"`first_nan` could not look for a NaN behind this error: {other}")
-            return None
-        return found and self._report(*found, f"a check that raised {_summary(error)}", error)
+        replay = Replay(tape, self._search._replace(failure=True), self._arguments)
+        labels = [replay.failure()] if tape.failed else replay.labels([*tested, *suspects])
+        if label := max(labels if tape.failed else labels[: len(tested)], default=0):
+            return self._report(replay.origin(label), reaches, error)
+        bad = sorted({label for label in labels if label >= INF}, reverse=True)
+        if len(bad) == 1 and is_about_nan(error):
+            return self._report(replay.origin(bad[0]), reaches, error)
+        for label in bad[:3]:
+            found = self._report(replay.origin(label), "")
+            error.add_note(f"`first_nan` cannot tell whether this led to the error:\n{found}")
+        return None
 
-    def _report(
-        self, origin: Origin, steps: tuple[int, ...], reaches: str, error: Exception | None
-    ) -> NanReport:
+    def _report(self, found: Found, reaches: str, error: Exception | None = None) -> NanReport:
         what = "A NaN or infinity" if self._search.inf else "A NaN"
-        return report(origin, steps, what, reaches, error, caller())
-
-
-def _leaves(tree: Any, name: str) -> list[tuple[str, Any]]:
-    return [(name + jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(tree)]
-
-
-def _is_deliberate(error: Exception) -> bool:
-    """Whether it comes from a `raise` or an `assert`, and not from a call that went wrong."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    is_raised = last and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return bool(is_raised) or isinstance(error, checkify.JaxRuntimeError)
-
-
-def _summary(error: Exception) -> str:
-    """Its type and its gist. Libraries and JAX put a traceback before that."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    raised = (line for line in reversed(lines) if line.partition(": ")[0].endswith("Error"))
-    gist = next(raised, None) or f"{type(error).__name__}: {lines[0] if lines else ''}"
-    head, _, message = gist.partition(": ")
-    return f"{head.rpartition('.')[2]}: {message}".rstrip(": ")[:200]
+        return report(*found, what, reaches, error, caller())

@@ -7,29 +7,35 @@ from typing import Any, NamedTuple
 from ... import _compat
 from ..._errors import is_installed
 
+_RECOMPUTED = "rematted_computation"  # JAX's scope for a forward pass that runs again.
+
 
 class Origin(NamedTuple):
     """An operation that may make a NaN.
 
     Attributes:
         lines: `file:line` of the calls around it, innermost first, without JAX's and ours.
+        backward: None if that is for the equations around it to say.
     """
 
     primitive: str = ""
     lines: tuple[str, ...] = ()
     scopes: tuple[str, ...] = ()
-    backward: bool = False
+    backward: bool | None = None
     argument: str | None = None
 
     @classmethod
     def of(cls, eqn: Any) -> "Origin":
         """Within the jaxpr that holds it."""
         scopes = tuple(entry.name for entry in _compat.name_stack(eqn) if _compat.is_scope(entry))
-        return cls(eqn.primitive.name, _compat.own_lines(eqn), scopes, _compat.is_transposed(eqn))
+        backward = False if _RECOMPUTED in scopes else _compat.is_transposed(eqn) or None
+        scopes = tuple(scope for scope in scopes if scope != _RECOMPUTED)
+        return cls(eqn.primitive.name, _compat.own_lines(eqn), scopes, backward)
 
     def within(self, outer: "Origin") -> "Origin":
         lines, scopes = self.lines + outer.lines, outer.scopes + self.scopes
-        return Origin(self.primitive, lines, scopes, self.backward or outer.backward)
+        backward = outer.backward if self.backward is None else self.backward
+        return Origin(self.primitive, lines, scopes, backward)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,7 +68,8 @@ class NanReport:
         if self.argument:
             title = f"{self._what} was passed in: the argument {self.argument} holds it."
         elif self.primitive == "constant":
-            title = f"{self._what} is a constant: written in the code, closed over, or from NumPy."
+            title = f"{self._what} is a constant: a function's answer to invalid input, or a value "
+            title += "that is written in the code, closed over, or from NumPy."
         else:
             title = f"{self._what} was made by `{self.primitive}`"
             title += ", in the backward pass." if self.backward else "."
@@ -89,5 +96,5 @@ def report(
     """`call` is the line that stands in for an origin that has none."""
     own = (line for line in origin.lines if not is_installed(line))
     source, scope = next(own, call), "/".join(origin.scopes)
-    fields = (origin.primitive, source, scope, steps, origin.backward, origin.argument, error)
+    fields = (origin.primitive, source, scope, steps, bool(origin.backward), origin.argument, error)
     return NanReport(*fields, what, reaches, next(iter(origin.lines), source))

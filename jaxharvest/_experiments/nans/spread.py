@@ -46,14 +46,25 @@ def _steering(*indices: Marked) -> Any:
 
 
 @_rule("""
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clz
+    abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clz
     complex conj convert_element_type cos cosh digamma div eq_to erf erf_inv erfc exp exp2 expm1
     floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p
-    logistic lt lt_to mul ne neg nextafter not or polygamma population_count pow real
+    logistic lt lt_to mul ne neg nextafter not polygamma population_count pow real
     reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta""")
 def _elementwise(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
     return [worst(*(x.label for x in ins))]
+
+
+@_rule("and or")
+def _logic(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+    """A healthy operand that settles the result masks the other, as `where` would."""
+    label = worst(*(x.label for x in ins))
+    if outs[0].dtype != bool:
+        return [label]
+    decisive = eqn.primitive is lax.or_p
+    left, right = ((x.value == decisive) & (filled(x.label, x.value) == 0) for x in ins)
+    return [jnp.where(left | right, np.uint32(0), label)]
 
 
 @_rule("eq")

@@ -5,6 +5,7 @@ arrays that come from outside, and none that were computed: a replay makes those
 """
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,8 @@ class Tape:
         sources: The value of each variable that no equation makes.
         failed: Whether the last equation raised.
         read: The variables whose values Python has asked for since the last equation.
+        tested: Those of them that it has branched on.
+        scalars: Every scalar that it has ever asked for.
     """
 
     def __init__(self) -> None:
@@ -39,7 +42,9 @@ class Tape:
         self.sources: dict[Var, Any] = {}
         self.failed = False
         self.read: list[Var] = []
-        self._scalars: list[Var] = []
+        self.tested: list[Var] = []
+        self.scalars: list[Var] = []
+        self._floats: list[tuple[float, Var]] = []  # Those that Python got, unless finite.
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
 
     def record(self, f: Callable[[], Any]) -> Any:
@@ -48,10 +53,17 @@ class Tape:
         with _compat.watching_reads(self._note_read):
             return interpret(frame, f)
 
-    def seen_by_python(self) -> list[Var]:
-        """What it may have looked at: every scalar that it asked for, and the latest results."""
-        latest = self.eqns[-1].outvars if self.eqns and not self.failed else []
-        return [var for var in (*self.read, *self._scalars, *latest) if not is_ref(var)]
+    @property
+    def latest(self) -> list[Var]:
+        """The results of the last equation, which NumPy may have read unseen."""
+        return [var for eqn in self.eqns[-1:] for var in eqn.outvars if not is_ref(var)]
+
+    def behind(self, x: Any) -> Var | None:
+        """The variable that a Python float or a NumPy array was taken from, if that is sure."""
+        viewed = getattr(getattr(x, "base", None), "obj", None)
+        if isinstance(viewed, jax.Array) and (viewed.size, viewed.dtype) == (x.size, x.dtype):
+            return self.find(viewed)
+        return self.find(x) or next((var for y, var in self._floats if y is x), None)
 
     def find(self, x: Any) -> Var | None:
         ref, var = self._vars.get(id(x), (None, None))
@@ -70,10 +82,17 @@ class Tape:
             self._vars[id(x)] = weakref.ref(x), var
         return var
 
-    def _note_read(self, x: Any) -> None:
-        if (var := self.find(x)) is not None:
+    def _note_read(self, x: Any, result: Any) -> None:
+        if (var := self.find(x)) is None:
+            return
+        if isinstance(result, np.ndarray):
+            self._vars[id(result)] = weakref.ref(result), var
             self.read.append(var)
-            self._scalars.extend([var] * (not x.ndim))
+            self.scalars.extend([var] * (not x.ndim))
+        elif type(result) is bool:
+            self.tested.append(var)
+        elif type(result) is float and not math.isfinite(result) and x.size == 1:
+            self._floats.append((result, var))
 
     def run(self, primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
         if "donated_invars" in params:  # The replay needs them.
@@ -87,7 +106,7 @@ class Tape:
             if eqn.effects:
                 jax.effects_barrier()
         finally:
-            self.read = []
+            self.read, self.tested = [], []
         self.failed = False
         eqn.outvars.extend(map(self._new, outs))
         return outs

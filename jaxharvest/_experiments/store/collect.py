@@ -11,18 +11,20 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from ..._errors import StoreError, UsageError
+from ..._errors import MissingSiteError, StoreError, UsageError
 from ..._extras import require
+from ..._frameworks.loans import Loan
+from ..._harvest.at import Index
 from ..._harvest.ledger import Ledger, nested
 from ..._harvest.options import Options, OptionsDict, parse
-from ..._trees import partition
+from ..._trees import is_jax_array, is_numpy_array, partition
 from ..._wrapping import checked_function
 from ..progress import checked_progress, progress_bar
-from .folder import Manifest, checked_folder, owning, read_manifest
+from .folder import MANIFEST, Manifest, checked_folder, owning, read_manifest
 from .schema import Node, Route, array_nodes, describe, difference, path_of
 from .store import Store, load
 from .team import Team
-from .tensors import Batch, Shard
+from .tensors import Batch, DamageError, Shard
 from .writer import Writer
 
 _END = object()
@@ -79,8 +81,7 @@ def collect(
     with _writing(folder, resume, team) as writer:
         done, shown = writer.manifest.batches, progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, done) as show:
-            for _ in _Collector(f, parsed, outputs, folder, writer, team).run(iter(batches)):
-                show(writer.manifest.batches)
+            _Collector(f, parsed, outputs, folder, writer, team).run(iter(batches), show)
     return load(folder)
 
 
@@ -131,11 +132,10 @@ class _Collector:
     writer: Writer
     team: Team
 
-    def run(self, batches: Iterator[Any]) -> Iterator[None]:
-        """Yields after each batch."""
+    def run(self, batches: Iterator[Any], show: Callable[[int], None]) -> None:
         stored, last = self.writer.manifest, _END
         for index in range(stored.batches):
-            Batch(self.folder, stored.id, index)  # Nothing is added to a damaged store.
+            self._check_whole(index)
             if (last := next(batches, _END)) is _END:
                 raise StoreError(
                     f"`batches` ended after {index}, but the store has {stored.batches}. To "
@@ -144,12 +144,25 @@ class _Collector:
         while self._all_have(batch := next(batches, _END)):
             reaped = self._reap(batch)
             self._check_sites(reaped)
-            if last is not _END:
-                self._check_sizes(reaped, batch, last)
+            if last is not _END and not all(
+                self.team.exchange(self._explains(batch, last, reaped))
+            ):
+                self._check_again(last)
             self.writer.add(self._shards(reaped, batch))
             del batch, reaped
             last = _END
-            yield
+            show(self.writer.manifest.batches)
+        if last is not _END and any(self.team.exchange(self._seems_changed(last))):
+            self._check_again(last)
+
+    def _check_whole(self, index: int) -> None:
+        try:
+            Batch(self.folder, self.writer.manifest.id, index)
+        except DamageError as error:
+            raise StoreError(
+                f'{error.what} Restore the file, or set "batches" to {index} in {MANIFEST}: '
+                "resuming then computes that batch and all later ones again."
+            ) from None
 
     def _all_have(self, batch: Any) -> bool:
         if len(set(self.team.exchange(batch is _END))) > 1:
@@ -165,7 +178,7 @@ class _Collector:
         if not reaps and not self.outputs and not self.options.ignore_missing:
             raise StoreError("The filters leave out every site, so there is nothing to store.")
         sites = {
-            name.path: f"{record.sown.mode} {record.reaper.select or ''}".rstrip()
+            name.path: _setting(record.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()
             if record.reaper is not None
         }
@@ -185,27 +198,46 @@ class _Collector:
             if (now := reaped.sites.get(path)) != was:
                 raise self._changed(f"{path!r} was reaped as `{was}`, and now as `{now}`")
 
-    def _check_sizes(self, reaped: _Reaped, batch: Any, last: Any) -> None:
-        """On resuming, a size may change with the batch, but not with the function.
-
-        Where the batches do not explain a change, the last stored one is computed again to tell.
-        """
+    def _last_shapes(self) -> dict[Route, tuple[int, ...]]:
         manifest = self.writer.manifest
         assert manifest.tree is not None
-        on_disk = Batch(self.folder, manifest.id, manifest.batches - 1)
-        stored = {route: on_disk.shape(node) for route, node in array_nodes(manifest.tree).items()}
-        inputs = [(1, 1), *zip(_sizes(last), _sizes(batch), strict=False)]
+        batch = Batch(self.folder, manifest.id, manifest.batches - 1)
+        return {route: batch.shape(node) for route, node in array_nodes(manifest.tree).items()}
+
+    def _explains(self, batch: Any, last: Any, reaped: _Reaped) -> bool:
+        """Whether each size has changed since the last stored batch as one of the batch's has."""
+        inputs, stored = (
+            [(1, 1), *zip(_sizes(last), _sizes(batch), strict=False)],
+            self._last_shapes(),
+        )
         pairs = (
             p for r, shape in reaped.shapes.items() for p in zip(stored[r], shape, strict=True)
         )
-        is_explained = all(any(a and old * b == new * a for a, b in inputs) for old, new in pairs)
-        if not all(self.team.exchange(is_explained)):
-            for route, shape in self._reap(last).shapes.items():
-                if shape != stored.get(route):
-                    raise self._changed(
-                        f"for batch {manifest.batches - 1}, {path_of(route)!r} had the shape "
-                        f"{stored.get(route)}, and now has {shape}"
-                    )
+        return all(any(a and old * b == new * a for a, b in inputs) for old, new in pairs)
+
+    def _seems_changed(self, last: Any) -> bool:
+        """With no new batch to go by, a trace of the last one. It computes and updates nothing."""
+        loan, (arrays, rebuild) = Loan(self.f, (last,), {}), partition(last, _is_array)
+
+        def trace(arrays: list[Any]) -> None:
+            loan.call(lambda: self._check_again(rebuild(arrays)))
+
+        try:
+            jax.eval_shape(trace, arrays)
+        except Exception as error:  # Any other says only that it cannot be traced.
+            return isinstance(error, StoreError | MissingSiteError)
+        return False
+
+    def _check_again(self, last: Any) -> None:
+        """Reaps the last stored batch once more, whose sizes cannot have a reason to differ."""
+        reaped, stored = self._reap(last), self._last_shapes()
+        self._check_sites(reaped)
+        for route, shape in reaped.shapes.items():
+            if shape != stored[route]:
+                raise self._changed(
+                    f"for the last of them, {path_of(route)!r} had the shape {stored[route]}, and "
+                    f"now has {shape}"
+                )
 
     def _changed(self, change: str) -> StoreError:
         return StoreError(
@@ -222,6 +254,11 @@ class _Collector:
         shards, digests = {}, {}
         for route, array in reaped.arrays.items():
             name, digest = nodes[route]["tensor"], 0
+            if isinstance(array, jax.core.Tracer):
+                raise StoreError(
+                    f"{name!r} is traced, and has no value to store. Call `collect` outside `jit`, "
+                    "`vmap` and `grad`, and transform the function that you pass to it."
+                )
             if isinstance(array, jax.Array) and not array.is_fully_addressable:
                 shards[name] = self._own_shards(name, array)
             else:
@@ -256,8 +293,19 @@ class _Collector:
         ]
 
 
+def _setting(mode: str, select: Index | None) -> str:
+    """Stores hold this text, so it must stay as it is. A `repr` leaves out long index arrays."""
+    long = [np.asarray(x, "<i8") for x in select.arrays if np.size(x) > 8] if select else []
+    digests = (f"#{zlib.crc32(x.tobytes()):08x}" for x in long)
+    return " ".join([mode, *([repr(select)] if select else []), *digests])
+
+
+def _is_array(x: Any) -> bool:
+    return is_jax_array(x) or is_numpy_array(x)
+
+
 def _sizes(batch: Any) -> list[int]:
-    arrays, _ = partition(batch, lambda x: isinstance(x, np.ndarray | jax.Array))
+    arrays, _ = partition(batch, _is_array)
     return [n for array in arrays for n in array.shape]
 
 

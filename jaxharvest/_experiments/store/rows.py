@@ -8,6 +8,7 @@ reads are contiguous, and no index of all the rows is ever made.
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._errors import StoreError, UsageError
-from .schema import Node, find, rebuild, steps_around
+from .schema import Node, buffers_around, find, rebuild
 from .tensors import Batch
 
 _STRATA = 512
@@ -49,7 +50,8 @@ class Table:
     ) -> None:
         self._is_bare = isinstance(names, str) or not isinstance(names, Iterable)
         self._columns: dict[str, _Column] = {}
-        self._steps = steps_around(tree)
+        self._counts: dict[str, tuple[Node, Node]] = {}  # Of buffers that have not overflowed.
+        self._buffers = buffers_around(tree)
         listed = [names] if self._is_bare else names
         self._trees = {name: self._add(find(tree, name)) for name in listed}
         if not self._columns:
@@ -67,16 +69,25 @@ class Table:
             return self._add(node["children"][0])
         if node["kind"] != "array":
             return {**node, "children": list(map(self._add, node["children"]))}
-        steps = self._steps.get(node["tensor"])
+        _, count, steps = self._buffers.get(node["tensor"], [None] * 3)
         if node["ndim"] < (steps["ndim"] if steps else 1):
             raise StoreError(
                 f"{node['tensor']!r} is sown as a scalar, so it has no last axis to make rows of. "
                 "Read it with `store[i]`, or sow `value[None]`."
             )
         self._columns[node["tensor"]] = _Column(node, steps)
+        if count and steps:
+            self._counts[node["tensor"]] = count, steps
         return node
 
     def _count(self, batch: Batch, i: int) -> int:
+        for name, (count, steps) in list(self._counts.items()):
+            if (most := batch.read(count).max(initial=0)) > (room := batch.shape(steps)[-2]):
+                del self._counts[name]
+                text = (
+                    f"{name!r} had {most} rows in batch {i}, of which its `capacity` kept {room}."
+                )
+                warnings.warn(text, stacklevel=1)
         leading = self._leading(batch)
         for name, (node, _) in self._columns.items():
             *own, width = batch.shape(node)
@@ -155,6 +166,7 @@ def _checked_mask(tree: Node, where: Any) -> Node:
     if not isinstance(where, str):
         raise UsageError(f"`where` takes the name of a stored array, but got {where!r:.60}.")
     node = find(tree, where)
+    node = node["children"][0] if node["kind"] == "buffer" else node
     if node.get("dtype") != "bool":
         raise StoreError(
             f"`where` must name a boolean array, but {where!r} holds "

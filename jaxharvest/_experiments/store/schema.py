@@ -49,11 +49,6 @@ def _visit(value: Any, route: Route, arrays: dict[Route, Any], taken: set[str]) 
 
 
 def _checked_array(value: Any, route: Route) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        raise StoreError(
-            f"{path_of(route)!r} is traced, and has no value to store. Call `collect` outside "
-            "`jit`, `vmap` and `grad`, and transform the function that you pass to it."
-        )
     array = np.asarray(value) if isinstance(value, int | float | complex | np.generic) else value
     if not isinstance(array, jax.Array | np.ndarray) or isinstance(array, np.ma.MaskedArray):
         raise _unstorable(route, f"it is {value!r:.60}", "Keep only arrays and numbers.")
@@ -195,9 +190,7 @@ def find(schema: Node, path: Any) -> Node:
     return found[0]
 
 
-def steps_around(schema: Node) -> dict[str, Node]:
-    """For each tensor among the values of a `Buffer`, the node of that buffer's `steps`."""
+def buffers_around(schema: Node) -> dict[str, list[Node]]:
+    """For each tensor among the values of a `Buffer`, the three children of that buffer."""
     buffers = (node["children"] for _, node in nodes(schema) if node["kind"] == "buffer")
-    return {
-        n["tensor"]: steps for values, _, steps in buffers for n in array_nodes(values).values()
-    }
+    return {node["tensor"]: b for b in buffers for node in array_nodes(b[0]).values()}

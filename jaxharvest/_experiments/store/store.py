@@ -6,6 +6,8 @@ import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..._errors import UsageError
 from ..._wrapping import checked_size
 from . import rows
@@ -57,7 +59,10 @@ class Store:
         if isinstance(index, slice):
             return Store(self.path, self._manifest, self._indices[index])
         if not isinstance(index, str) and getattr(index, "ndim", isinstance(index, Iterable)):
-            indices = [self._indices[self._checked(i)] for i in index]
+            listed = np.asarray(list(index))
+            if listed.dtype == bool and listed.shape == (len(self),):
+                listed = np.flatnonzero(listed)
+            indices = [self._indices[self._checked(i)] for i in listed.tolist()]
             return Store(self.path, self._manifest, indices)
         batch = self._open(self._checked(index))
         assert self._manifest.tree is not None

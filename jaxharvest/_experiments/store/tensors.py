@@ -88,6 +88,12 @@ def write(
         raise
 
 
+class DamageError(StoreError):
+    """A batch cannot be read. `what` is the message without its advice to readers."""
+
+    what: str
+
+
 class _Piece(NamedTuple):
     """Where a shard lies in a file, and as what."""
 
@@ -134,12 +140,14 @@ class Batch:
             self._pieces.setdefault(shard["tensor"], []).append(piece)
         return metadata["parts"]
 
-    def _damaged(self, cause: str) -> StoreError:
-        return StoreError(
-            f"Batch {self._index} of the store {self._folder} is damaged: {cause}. Restore the "
-            f"file, or leave the batch out: `store[:{self._index}]` is a store of those before it, "
-            "and `store[[0, 2]]` one of any that you list."
+    def _damaged(self, cause: str) -> DamageError:
+        what = f"Batch {self._index} of the store {self._folder} is damaged: {cause}."
+        error = DamageError(
+            f"{what} Restore the file, or leave the batch out: `store[:{self._index}]` is a store "
+            "of those before it, and `store[[0, 2]]` one of any that you list."
         )
+        error.what = what
+        return error
 
     def shape(self, node: Mapping[str, Any]) -> tuple[int, ...]:
         pieces, ndim = self._pieces.get(node["tensor"], []), node["ndim"]
