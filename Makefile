@@ -56,6 +56,7 @@ fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated.curves $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.scopes $(SEEDS)
 	cd tests && $(abspath $(BIN))/python -m generated.nans $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated.effects $(SEEDS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

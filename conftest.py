@@ -37,4 +37,4 @@ def quick_compiles():
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, jh=jh)
+    doctest_namespace.update(jax=jax, jnp=jnp, jh=jh, state=jh.state)

@@ -1,6 +1,7 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
-from . import interop
+from . import interop, state
+from ._effects.handle import handle
 from ._errors import HarvestError, NonInvertibleError
 from ._experiments.nans.api import first_nan
 from ._experiments.store.collect import collect
@@ -31,6 +32,7 @@ __all__ = [
     "collect",
     "custom_inverse",
     "first_nan",
+    "handle",
     "harvest",
     "ildj",
     "indexed",
@@ -47,6 +49,7 @@ __all__ = [
     "sow",
     "sow_cond",
     "sowing",
+    "state",
     "sweep",
     "tap",
 ]

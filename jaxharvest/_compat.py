@@ -310,6 +310,22 @@ def varying(x: Any) -> frozenset[Hashable]:
     return aval.manual_axis_type.varying if isinstance(aval, core.ShapedArray) else frozenset()
 
 
+def type_inside(aval: Aval, lanes: Sequence[Any] = (), per_device: bool = False) -> Aval:
+    """The type that a value from outside has here, or further in, in these lanes."""
+    with contextlib.ExitStack() as stack:
+        for lane in lanes:
+            stack.enter_context(inside_map(lane))
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            return aval
+        explicit, own = set(mesh.explicit_axes), aval.sharding.spec.partitions
+        spec = [axes if explicit.issuperset(jax.tree.leaves(axes)) else None for axes in own]
+        everywhere = mesh.manual_axes if per_device and config._check_vma.value else ()
+        axes = varying(aval).intersection(mesh.manual_axes).union(everywhere)
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        return aval.update(sharding=sharding, manual_axis_type=ManualAxisType(varying=axes))
+
+
 def is_partial(aval: Aval) -> bool:
     return any(
         part.unreduced or part.reduced for part in (aval.manual_axis_type, aval.sharding.spec)

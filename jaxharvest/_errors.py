@@ -52,6 +52,14 @@ class UnsupportedError(HarvestError):
     """A site is somewhere that we cannot follow it."""
 
 
+class HandlerError(HarvestError):
+    """What a user's handler returns does not fit."""
+
+
+class StateError(HarvestError):
+    """A variable or a key cannot be used as asked."""
+
+
 class StoreError(HarvestError):
     """A store cannot be written or read as asked."""
 

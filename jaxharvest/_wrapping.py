@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from ._errors import UsageError, closest
 
@@ -33,7 +37,36 @@ def checked_size(size: Any, what: str) -> int:
     raise UsageError(f"{what} must be a positive integer, but got {size!r:.60}.")
 
 
+def checked_loss(out: Any, has_aux: bool, taker: str) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise UsageError("With `has_aux`, the function must return a pair `(loss, aux)`.")
+    loss, aux = out if has_aux else (out, None)
+    aval = jax.typeof(loss) if jax.extend.core.valid_jaxtype(loss) else None
+    if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
+        got = f"a {type(loss).__name__}" if aval is None else aval.str_short()
+        raise UsageError(
+            f"`{taker}` needs a loss that is one real float, but the function returns {got}. "
+            "Sum it, or pass `has_aux=True` and return `(loss, aux)`."
+        )
+    return loss, aux
+
+
 def like(f: Any, wrapper: Any) -> Any:
     """Gives `wrapper` the name, docstring and signature of `f`, but none of its attributes."""
     wrapper.__name__ = wrapper.__qualname__ = type(f).__name__
     return functools.update_wrapper(wrapper, f, updated=())
+
+
+def with_leading(f: Any, wrapper: Any, *names: str) -> Any:
+    """`like`, with arguments in front. `jit` finds static and donated ones by the signature."""
+    wrapper = like(f, wrapper)
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        signature, first = inspect.signature(f), []
+        for name in names:
+            while name in signature.parameters:
+                name += "_"
+            first.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY))
+        wrapper.__signature__ = signature.replace(
+            parameters=[*first, *signature.parameters.values()]
+        )
+    return wrapper

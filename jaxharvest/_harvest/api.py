@@ -1,13 +1,11 @@
 """`reap`, `call_and_reap`, `plant` and `harvest`."""
 
-import contextlib
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._errors import UsageError
 from .._frameworks.loans import watched
-from .._wrapping import checked_function, like
+from .._wrapping import checked_function, like, with_leading
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
 
@@ -107,15 +105,4 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
 
 
 def _with_plants(f: Any, wrapper: Any) -> Any:
-    """`jit` finds static and donated arguments by the signature, so that must show the plants."""
-    wrapper = like(f, watched(wrapper))
-    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-        signature = inspect.signature(f)
-        name = "plants"
-        while name in signature.parameters:
-            name += "_"
-        first = inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY)
-        wrapper.__signature__ = signature.replace(
-            parameters=[first, *signature.parameters.values()]
-        )
-    return wrapper
+    return with_leading(f, watched(wrapper), "plants")

@@ -9,17 +9,17 @@ from jax.extend.core import Primitive
 from .._compat import Aval, Params
 from .._interpreter.frame import Frame
 from .._interpreter.handler import Claim, Handler
-from .primitives import UNHARVESTED, Value, blank_ticket, echo_p, sow_p
+from .primitives import SCOPED, UNHARVESTED, Value, blank_ticket, echo_p
 from .site import REPLAYED, Name, Sown
 
 
 class _Filter(Handler):
-    def wants(self, sown: Sown) -> bool:
+    def wants(self, named: Any) -> bool:
         return True
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        if (primitive is sow_p or primitive is echo_p) and self.wants(params["sown"]):
-            return Claim(None, params["sown"])
+        if primitive in SCOPED and self.wants(named := params[SCOPED[primitive]]):
+            return Claim(None, named)
         return None
 
 
@@ -30,15 +30,15 @@ class Rename(_Filter):
     scope: tuple[str, ...]
     absolute: bool
 
-    def wants(self, sown: Sown) -> bool:
-        return not sown.absolute
+    def wants(self, named: Any) -> bool:
+        return not named.absolute
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
-        scope, name = params["sown"].name
-        sown = params["sown"].but(name=Name(self.scope + scope, name), absolute=self.absolute)
-        return primitive.bind(*args, **dict(params, sown=sown))
+        scope, name = claim.info.name
+        named = claim.info.but(name=Name(self.scope + scope, name), absolute=self.absolute)
+        return primitive.bind(*args, **{**params, SCOPED[primitive]: named})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Remove(_Filter):
     own: bool
     others: bool
 
-    def wants(self, sown: Sown) -> bool:
-        return self.own if sown.tag == self.tag else self.others
+    def wants(self, named: Any) -> bool:
+        return isinstance(named, Sown) and (self.own if named.tag == self.tag else self.others)
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -65,7 +65,8 @@ class Replay(_Filter):
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
-        sown = params["sown"]
+        if not isinstance(sown := claim.info, Sown):  # Its own handler says if it may run again.
+            return primitive.bind(*args, **{SCOPED[primitive]: sown.but(replayed=True)})
         if primitive is echo_p:
             return echo_p.bind(*args, **dict(params, lost=params["lost"] or REPLAYED))
         if not sown.editable:

@@ -25,12 +25,21 @@ class Level(enum.IntEnum):
 
 
 class Gate(NamedTuple):
-    """The tags that are open to each level or higher, and the frozen sites to trace again."""
+    """The tags that are open to each level or higher, and the frozen sites to trace again.
+
+    Inside `state.pure`, `state` tells apart calls whose variables differ in type.
+    """
 
     read: frozenset[Hashable] = frozenset()
     edit: frozenset[Hashable] = frozenset()
     probe: frozenset[Hashable] = frozenset()
     thawed: frozenset[Name] = frozenset()
+    state: frozenset[Hashable] = frozenset()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether equations with our effect may be bound."""
+        return bool(self.read or self.state)
 
     def level(self, tag: Hashable) -> Level:
         if tag not in self.read:
@@ -47,6 +56,25 @@ class Gate(NamedTuple):
 
 # Made once, at import: making one is not thread-safe, and recompiles every warm `jit`.
 gate: Any = jax.make_user_context(Gate())
+
+
+class Place(NamedTuple):
+    """The scope of the running Python code, and who wants to hear what `nest`s meet."""
+
+    scope: tuple[str, ...] = ()
+    listener: Callable[[tuple[str, ...], Any], None] | None = None
+
+
+place = contextvars.ContextVar("place", default=Place())  # noqa: B039
+
+
+@contextlib.contextmanager
+def placed(where: Place) -> Iterator[None]:
+    token = place.set(where)
+    try:
+        yield
+    finally:
+        place.reset(token)
 
 
 # `sow` gives Python and NumPy leaves back as they are, unless they are planted. It has to decide

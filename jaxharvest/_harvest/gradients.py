@@ -24,7 +24,7 @@ from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, like
+from .._wrapping import checked_function, checked_loss, like
 from .address import resolve
 from .at import at
 from .buffer import Buffer, SameRows
@@ -84,7 +84,7 @@ def reap_grads(
 
         def loss(*moving: Any) -> tuple[Any, Any]:
             out, updates = loan.call(lambda: call(moving))
-            value, aux = _split(out, has_aux)
+            value, aux = checked_loss(out, has_aux, "reap_grads")
             return value, (aux, updates)
 
         (value, (aux, updates)), reaps, grads, arg_grads = _Passes(parsed).run(
@@ -117,20 +117,6 @@ def _positions(numbers: Sequence[int], args: Sequence[Any]) -> list[int]:
                     "`eqx.partition(model, eqx.is_inexact_array)` take them out of a model."
                 )
     return positions
-
-
-def _split(out: Any, has_aux: bool) -> tuple[Any, Any]:
-    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise UsageError("With `has_aux`, the function must return a pair `(loss, aux)`.")
-    loss, aux = out if has_aux else (out, None)
-    aval = jax.typeof(loss) if jax.extend.core.valid_jaxtype(loss) else None
-    if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
-        got = f"a {type(loss).__name__}" if aval is None else aval.str_short()
-        raise UsageError(
-            f"`reap_grads` needs a loss that is one real float, but the function returns {got}. "
-            "Sum it, or pass `has_aux=True` and return `(loss, aux)`."
-        )
-    return loss, aux
 
 
 def _token(seed: Any, layout: Layout, varying: frozenset[Hashable]) -> Any:

@@ -24,7 +24,7 @@ from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
 from .._interpreter.trace import beneath_handlers
 from .filters import Replay
 from .gate import Gate, gate
-from .primitives import echo_p, sow_effect, sow_p
+from .primitives import SCOPED, echo_p, sow_effect, sow_p
 from .site import Sown
 
 REHEARSAL = "rehearsal"
@@ -43,7 +43,7 @@ def _rehearsed(f: Callable[..., Any]) -> Callable[..., Any]:
     def rehearse(*args: Any, **kwargs: Any) -> Any:
         if not gate.value.read:
             return f(*args, **kwargs)
-        with gate(Gate()), _compat.marked(REHEARSAL):
+        with gate(Gate(state=gate.value.state)), _compat.marked(REHEARSAL):
             return f(*args, **kwargs)
 
     return rehearse
@@ -84,7 +84,7 @@ class _Find(Handler):
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is sow_p or primitive is echo_p:
             return Claim(params["sown"].editable, params["sown"])
-        return None
+        return Claim(True, params[SCOPED[primitive]]) if primitive in SCOPED else None
 
 
 def _is_editable(params: Params) -> bool:
@@ -92,7 +92,7 @@ def _is_editable(params: Params) -> bool:
 
 
 def _is_deferring() -> bool:
-    return bool(gate.value.read) and deferred.may_defer()
+    return gate.value.is_open and deferred.may_defer()
 
 
 def _must_defer(params: Params) -> bool:
@@ -146,7 +146,7 @@ def _batch_shard_map(jaxpr: Jaxpr, axis_data: Any, args: Any, dims: Any) -> Any:
 
 def _refuse_flagged(params: Params) -> Params:
     """Some high-level primitives have no rule, and a derivative would rewrite them unseen."""
-    if gate.value.read and _compat.hi_primitive_kind(params) in FLAGS:
+    if gate.value.is_open and _compat.hi_primitive_kind(params) in FLAGS:
         survey_equation(_Find(), _compat.hi_primitive_p, params, ())
     return params
 
@@ -168,7 +168,7 @@ def _refuse_checked_condition(params: Params) -> None:
 def _keep_gate_open(params: Params) -> Params:
     """A rule is traced when it is first needed, maybe after the harvest, and then memoised."""
     fun, *rules = params["subfuns"]
-    if not gate.value.read or _compat.is_jax_function(fun, rules[0]):
+    if not gate.value.is_open or _compat.is_jax_function(fun, rules[0]):
         return params
     rules = [_compat.run_through(rule, _with_gate, gate.value) for rule in rules]
     return dict(params, subfuns=(fun, *rules))

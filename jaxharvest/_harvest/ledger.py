@@ -10,7 +10,7 @@ from .._interpreter.handler import Tally
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.trace import Outermost, interpret
 from . import hooks
-from .gate import Gate, Level, gate, planting, thawing
+from .gate import Gate, Level, gate, place, placed, planting, thawing
 from .handler import Echoes, Harvester
 from .matching import UNPLANTED, Matcher
 from .options import Options
@@ -34,6 +34,7 @@ class Ledger:
         self.options, self._reaps, self._lenient = options, reaps, lenient
         self._matcher = Matcher(options, plants)
         self._outer: Gate = gate.value
+        self._place = place.get()
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
         self.token: Any = None
@@ -46,7 +47,7 @@ class Ledger:
         level = Level.PROBE if self.token else Level.EDIT if plants else Level.READ
         inner = self._outer
         if self.options.exclusive:
-            inner = Gate(thawed=inner.thawed).opened(tag, inner.level(tag))
+            inner = Gate(thawed=inner.thawed, state=inner.state).opened(tag, inner.level(tag))
         with guarding(), contextlib.ExitStack() as stack:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
@@ -85,7 +86,7 @@ class Ledger:
         mesh = next(filter(None, meshes), None)
         self.mesh = mesh or self.mesh
         # What we bind from here on, users' plants included, is for the harvests around this one.
-        with gate(self._outer), on_mesh(mesh):
+        with gate(self._outer), placed(self._place), on_mesh(mesh):
             with on_mesh(frame.mesh):
                 # Echoes come last, since they need to know how their sites ran.
                 for key in sorted(filter(None, equation.survey), key=lambda k: type(k) is Echoes):

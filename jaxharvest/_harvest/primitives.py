@@ -255,3 +255,6 @@ batch_by_deferring(echo_p, _run_echo, lambda args, **_: len(args))
 
 # What each primitive computes when nothing is planted.
 UNHARVESTED: dict[Primitive, Callable[..., list[Any]]] = {sow_p: unharvested, echo_p: _run_echo}
+
+# The primitives that `nest` renames, and their parameter with a `name`, an `absolute` and a `but`.
+SCOPED: dict[Primitive, str] = {sow_p: "sown", echo_p: "sown"}

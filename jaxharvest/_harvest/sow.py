@@ -12,11 +12,12 @@ import numpy as np
 
 from .._errors import UsageError, caller, closest
 from .._frameworks.layers import mask_of, with_mask
-from .._interpreter.trace import handled
+from .._interpreter.frame import Context, Frame
+from .._interpreter.trace import Outermost, interpret, unprepared
 from .._wrapping import checked_function
 from . import hooks
 from .filters import Rename
-from .gate import Level, freezes, gate, nesting
+from .gate import Level, Place, freezes, gate, nesting, place, placed
 from .primitives import sow_p
 from .site import DEFAULT_TAG, MODES, Misfit, Name, Sown, blame, can_hold
 
@@ -79,7 +80,7 @@ def sow_cond(
 
 
 def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
-    _check_name(name, "A site's name")
+    check_name(name, "A site's name")
     if mode not in MODES:
         raise UsageError(
             f"Site {name!r} has the unknown mode {mode!r}. "
@@ -172,17 +173,26 @@ def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P
         scope: A non-empty string. Reaps come back under `{scope: {...}}`, with paths `scope/name`.
         absolute: Whether to drop the scopes of the `nest`s around this one.
     """
-    _check_name(scope, "A scope")
+    check_name(scope, "A scope")
     return scoped(checked_function(f, "nest"), (scope,), bool(absolute))
 
 
 def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:
     @functools.wraps(f, updated=())
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not gate.value.read or not scope:
+        if not gate.value.is_open or not scope:
             return f(*args, **kwargs)
-        with nesting(scope, absolute):
-            return handled(Rename(scope, absolute), lambda: f(*args, **kwargs))
+        outer, listener = place.get()
+        whole = scope if absolute else outer + scope
+
+        def tell(frame: Frame, equation: Outermost) -> Any:
+            if listener is not None:
+                listener(whole, equation.survey)
+            return unprepared(frame, equation)
+
+        with nesting(scope, absolute), placed(Place(whole, listener)):
+            frame = Frame(Context(Rename(scope, absolute)))
+            return interpret(frame, lambda: f(*args, **kwargs), tell)
 
     return nested
 
@@ -209,7 +219,7 @@ def sowing(*tags: Hashable) -> Iterator[None]:
         yield
 
 
-def _check_name(name: Any, what: str) -> None:
+def check_name(name: Any, what: str) -> None:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{what} must be a non-empty string, but got {name!r:.60}.")
 

@@ -51,8 +51,8 @@ def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequ
         if altered:
             raise UnsupportedError(
                 f"{first_claim(altered)} is inside a function with a custom derivative, whose rule "
-                "knows nothing of it, so no derivative can go through a plant there or stop at "
-                "it. Sow the value outside that function, or differentiate inside the harvest."
+                "knows nothing of it, so no derivative can go through it, or stop at "
+                f"it. {handler.advice_on_rules}"
             )
         again = replay(handler, survey, body.jaxpr, "a differentiated function with a custom rule")
         return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
@@ -176,7 +176,7 @@ FLAGS = {"RematTraced": "jax_remat3", "Scan3": "jax_scan3"}
 
 def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:
     kind = _compat.hi_primitive_kind(params)
-    if kind is None:
+    if kind is None and not handler.enters_jax_functions:
         return {}
     survey = survey_jaxpr(_compat.expand_hi_primitive(primitive, params), handler)
     if kind in FLAGS:

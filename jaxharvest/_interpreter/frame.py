@@ -8,6 +8,7 @@
 | logs    | ys        | what executions emit, laid out as feeds are        |
 
 Each key has its own, and a cursor too if the handler wants to know which execution is running.
+A handler may instead share its cells among lanes, and they then have no lane axes.
 """
 
 import dataclasses
@@ -80,7 +81,7 @@ class Frame:
         self.feeds = dict(inputs.feeds)
         self.cells = dict(inputs.cells)
         self.cursors = dict(inputs.cursors)
-        self.indices = inputs.indices  # On each lane axis. Empty if no key has a cursor.
+        self.indices = inputs.indices  # On each lane axis. Empty if no key needs them.
         self._used: dict[Key, Any] = {}
         # Each piece is (arrays, whether they have a row axis).
         self._logs: dict[Key, list[tuple[tuple[Any, ...], bool]]] = {}
@@ -136,16 +137,22 @@ class Frame:
     def inputs(self, survey: Survey) -> Inputs:
         """The channels that code with this survey needs."""
 
-        def select(channel: Mapping[Key, Any]) -> Mapping[Key, Any]:
+        def select(channel: Mapping[Key, Any]) -> dict[Key, Any]:
             return OrderedDict((key, channel[key]) for key in survey if key in channel)
 
         cursors = OrderedDict((key, self.cursor(key)) for key in survey if key in self.cursors)
+        consts, cells = select(self.consts), select(self.cells)
+        for key in [
+            k for k in cells if not any(self.handler.writes(u.info) for u in survey[k].uses)
+        ]:
+            consts[key] = cells.pop(key)
+        has_indices = cursors or any(map(self.handler.is_counter, survey))
         return Inputs(
-            select(self.consts),
+            consts,
             select(self.feeds),
-            select(self.cells),
+            cells,
             jax.tree.map(as_index, cursors),
-            self.indices if cursors else (),
+            self.indices if has_indices else (),
         )
 
     def outputs(self, extents: Extents) -> Outputs:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from jax.extend.core import Primitive
 
@@ -10,6 +10,7 @@ from .._compat import Aval, Params
 from .extent import NEVER, Extent, Size
 
 if TYPE_CHECKING:
+    from .divergence import Operands
     from .frame import Frame
 
 Key = Hashable
@@ -105,10 +106,40 @@ class Handler:
         """What silences code that runs a second time, only for this handler's channels."""
         return None
 
+    @property
+    def advice_on_rules(self) -> str:
+        """What to do about a derivative of an altered claim in a function with a custom rule."""
+        return "Sow the value outside that function, or differentiate inside the harvest."
+
+    def writes(self, info: Any) -> bool:
+        """Whether a claim may change its cell. A body that only reads one gets it as a constant."""
+        return True
+
     def may_hide(self, info: Any) -> bool:
         """Whether a claim in a primitive with no rule may stay as it is, instead of raising."""
         return False
 
     def alters(self, const: Any) -> bool:
         """Whether the equations of a key with this constant change what the program computes."""
+        return False
+
+    @property
+    def shares_cells(self) -> bool:
+        """Whether all lanes have one cell, instead of one each. The methods below then apply."""
+        return False
+
+    def is_counter(self, key: Key) -> bool:
+        """Whether a cell may vary all the same. Its claims then know their lanes' indices, and the
+        largest count leaves a map."""
+        return False
+
+    def refuse_lanes(self, tally: Tally) -> NoReturn:
+        """Raises for any other cell that has come to vary over a `vmap`."""
+        raise NotImplementedError
+
+    def on_devices(self, frame: "Frame", claim: Claim, operands: "Operands") -> bool:
+        """Whether a claim's results differ by device, whatever its operands.
+
+        It raises if the cell would.
+        """
         return False

@@ -13,8 +13,9 @@ from .. import _compat
 from .._compat import Jaxpr, Params
 from .._errors import UnsupportedError
 from .deferred import deferred_vmap_p, vmap
+from .divergence import check_devices
 from .frame import Context, Feed, Frame, Inputs, Outputs, extents_of
-from .handler import VISIT, Handler, Lane, Survey
+from .handler import VISIT, Handler, Key, Lane, Survey
 from .meshes import explicit_mesh, on_mesh, reshard, spec_of
 from .replay import first_claim
 from .survey import RULES, Rule, in_map, survey_jaxpr
@@ -29,7 +30,7 @@ class _Placed(NamedTuple):
     lanes: tuple[Lane, ...] = ()
 
 
-def _place(inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[list[_Placed], Any]:
+def _place(handler: Handler, inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[list[_Placed], Any]:
     """Flattens the channels, and says where each array has its lanes."""
 
     def place_feed(feed: Feed) -> list[_Placed]:
@@ -45,20 +46,25 @@ def _place(inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[list[_Placed], Any]
     placed = [
         *map(_Placed, leaves(inputs.consts)),
         *(array for feed in inputs.feeds.values() for array in place_feed(feed)),
-        *(_Placed(x, 0, lanes) for x in leaves(inputs.cells)),
+        *(_Placed(x, 0, () if handler.shares_cells else lanes) for x in leaves(inputs.cells)),
         *(_Placed(x, 0, lanes if x.ndim else ()) for x in leaves(inputs.cursors)),
         *map(_Placed, inputs.indices),
     ]
     return placed, jax.tree.structure(inputs)
 
 
-def _lane_axes(survey: Survey, axis: Callable[[int], Any]) -> Outputs:
-    """`axis(start)` for each channel that leaves a map, where its lane axes begin at `start`."""
+def _lane_axes(
+    handler: Handler, survey: Survey, inputs: Inputs, axis: Callable[[Any], Any]
+) -> Outputs:
+    """`axis(start)` for each channel that leaves a map: where its lane axes begin, or None."""
     logs = OrderedDict(
         (key, axis(0 if extent.single else len(extent.shape)))
         for key, (extent, _) in survey.items()
     )
-    return Outputs(axis(0), logs, axis(0))
+    cells = OrderedDict(
+        (key, axis(None if _is_shared(handler, key) else 0)) for key in inputs.cells
+    )
+    return Outputs(cells, logs, axis(0))
 
 
 def _walk_lane(
@@ -69,11 +75,31 @@ def _walk_lane(
     args: Any,
     inputs: Inputs,
 ) -> tuple[list[Any], Outputs]:
-    if inputs.cursors:
+    handler = frame.handler
+    survey = survey_jaxpr(jaxpr, handler) or VISIT
+    if _wants_indices(frame, survey):
         inputs = inputs._replace(indices=(*inputs.indices, *map(lax.axis_index, names)))
-    inner = Frame(Context(frame.handler, (*frame.context.lanes, *lanes)), inputs)
-    survey = survey_jaxpr(jaxpr, frame.handler) or VISIT
-    return walk(inner, jaxpr, args), inner.outputs(extents_of(survey))
+    inner = Frame(Context(handler, (*frame.context.lanes, *lanes)), inputs)
+    outs = walk(inner, jaxpr, args)
+    for key, cell in inner.cells.items():
+        may_vary = not _is_shared(handler, key) or any(lane.kind == "device" for lane in lanes)
+        if not may_vary and any(map(_compat.is_batched, jax.tree.leaves(cell))):
+            handler.refuse_lanes(survey[key])
+    return outs, inner.outputs(extents_of(survey))
+
+
+def _is_shared(handler: Handler, key: Key) -> bool:
+    return handler.shares_cells and not handler.is_counter(key)
+
+
+def _absorb(frame: Frame, survey: Survey, outputs: Outputs) -> None:
+    is_counter = frame.handler.is_counter
+    cells = OrderedDict((k, x.max() if is_counter(k) else x) for k, x in outputs.cells.items())
+    frame.absorb(survey, outputs._replace(cells=cells))
+
+
+def _wants_indices(frame: Frame, survey: Survey) -> bool:
+    return any(key in frame.cursors or frame.handler.is_counter(key) for key in survey)
 
 
 def _survey_vmap(handler: Handler, primitive: Primitive, params: Params) -> Survey:
@@ -86,9 +112,9 @@ def _vmap(
 ) -> Sequence[Any]:
     lane, out_axes = params["lane"], list(params["out_axes"])
     inputs = frame.inputs(survey)
-    placed, tree = _place(inputs, (lane,))
+    placed, tree = _place(frame.handler, inputs, (lane,))
     named = lane
-    if lane.name is None and inputs.cursors:
+    if lane.name is None and _wants_indices(frame, survey):
         named = lane._replace(name=f"jaxharvest_lane_{len(frame.context.lanes)}")
 
     def body(args: list[Any], leaves: list[Any]) -> tuple[list[Any], Outputs]:
@@ -100,10 +126,15 @@ def _vmap(
         return outs, outputs
 
     in_axes = (list(params["in_axes"]), [p.start if p.lanes else None for p in placed])
-    mapped = vmap(body, named, in_axes, (out_axes, _lane_axes(survey, lambda start: start)))
+    mapped = vmap(
+        body,
+        named,
+        in_axes,
+        (out_axes, _lane_axes(frame.handler, survey, inputs, lambda start: start)),
+    )
     with _on_their_mesh([lane], args):
         outs, outputs = mapped(args, _split_like_lanes(placed, [lane]))
-    frame.absorb(survey, outputs)
+    _absorb(frame, survey, outputs)
     return outs
 
 
@@ -141,7 +172,8 @@ def _shard_map(
 ) -> Sequence[Any]:
     lanes = _device_lanes(params)
     names = [lane.name for lane in lanes]
-    placed, tree = _place(frame.inputs(survey), lanes)
+    inputs = frame.inputs(survey)
+    placed, tree = _place(frame.handler, inputs, lanes)
     taken = {name for lane in frame.context.lanes for name in lane.spmd_name or ()} & set(names)
     if taken and any(tally.uses for tally in survey.values()):
         raise UnsupportedError(
@@ -149,7 +181,9 @@ def _shard_map(
             "which a `vmap` around it has as its `spmd_axis_name`. Drop that name, or put the "
             "harvest inside the `shard_map`."
         )
-    starts = _lane_axes(survey, lambda start: start)
+    if frame.handler.shares_cells:
+        check_devices(frame, params)
+    starts = _lane_axes(frame.handler, survey, inputs, lambda start: start)
 
     def body(args: list[Any], blocks: list[Any]) -> tuple[list[Any], Outputs]:
         leaves = [
@@ -158,12 +192,16 @@ def _shard_map(
         ]
         inputs = jax.tree.unflatten(tree, leaves)
         outs, outputs = _walk_lane(frame, lanes, names, params["jaxpr"], args, inputs)
-        return outs, jax.tree.map(unsqueeze, starts, outputs)
+        return outs, jax.tree.map(unsqueeze, starts, outputs, is_leaf=lambda x: x is None)
 
-    def unsqueeze(start: int, channel: Any) -> Any:
+    def unsqueeze(start: int | None, channel: Any) -> Any:
+        if start is None:
+            return channel
         return jax.tree.map(lambda x: lax.expand_dims(x, range(start, start + len(lanes))), channel)
 
-    def spec(start: int, lanes: Sequence[Lane] = lanes) -> PartitionSpec:
+    def spec(start: int | None, lanes: Sequence[Lane] = lanes) -> PartitionSpec:
+        if start is None:
+            return PartitionSpec()
         return PartitionSpec(*[None] * start, *(lane.name for lane in lanes))
 
     with _on_their_mesh(lanes, args):
@@ -172,11 +210,11 @@ def _shard_map(
         body,
         mesh=params["mesh"],
         in_specs=(list(params["in_specs"]), [spec(p.start, p.lanes) for p in placed]),
-        out_specs=(list(params["out_specs"]), _lane_axes(survey, spec)),
+        out_specs=(list(params["out_specs"]), _lane_axes(frame.handler, survey, inputs, spec)),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(args, blocks)
-    frame.absorb(survey, outputs)
+    _absorb(frame, survey, outputs)
     return outs
 
 

@@ -46,7 +46,11 @@ def replay(handler: Handler, survey: Survey, jaxpr: Jaxpr, where: str) -> Jaxpr:
             f"{first_claim(survey)} is in {where}, which has to run twice to be harvested, but it "
             f"has effects that must not ({', '.join(effects)}). Sow the value outside it."
         )
-    return transform(transform(jaxpr, handler.in_replay), _Unprint())
+    return without_prints(transform(jaxpr, handler.in_replay))
+
+
+def without_prints(jaxpr: Jaxpr) -> Jaxpr:
+    return transform(jaxpr, _Unprint())
 
 
 def silently(handler: Handler, f: Callable[..., Any], *args: Any) -> Any:

@@ -124,15 +124,17 @@ def walk(nodes):
             yield from walk(body)
 
 
-def as_function(nodes):
+def as_function(nodes, site=None):
+    """`site(node, x, n)` takes the place of each sow."""
+
     def run(x, n):
         for node in nodes:
             if isinstance(node, Step):
                 x, n = jnp.sin(node.a * x + 0.1 * n) + 0.25 * x[::-1], (5 * n + node.b) % 17
             elif isinstance(node, Sow):
-                x, n = _sow(node, x, n)
+                x, n = (site or _sow)(node, x, n)
             else:
-                x, n = _OPS[node.op](node, *map(as_function, node.bodies), x=x, n=n)
+                x, n = _OPS[node.op](node, *(as_function(b, site) for b in node.bodies), x=x, n=n)
         return x, n
 
     return run

@@ -1,0 +1,1 @@
+"""Handlers beyond harvests: users' own, and variables with random keys."""

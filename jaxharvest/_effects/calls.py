@@ -1,0 +1,187 @@
+"""What code inside `pure` calls: variables and keys."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from .. import _compat
+from .._errors import UsageError, caller
+from .._harvest.arrays import strong
+from .._harvest.gate import Gate, gate, place
+from .._harvest.site import Name
+from .._harvest.sow import check_name
+from .._interpreter.survey import survey_jaxpr
+from .keys import DEFAULT
+from .operations import Init, Kind, Operation
+from .run import Known, Run, as_leaves, current, matcher
+from .threader import Stream, Threader
+
+_initialising = contextvars.ContextVar("initialising", default=False)
+
+
+def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
+    """The current value of a variable, which `init(*init_args)` makes if there is none yet.
+
+    `init` runs once, even in a loop, and may call `next_key`. The value is any pytree of arrays.
+
+    >>> def f(x):
+    ...     return x * state.variable("gain", jnp.full, (), 2.0)
+    >>> state.pure(jh.nest(f, scope="layer"))({}, None, 3.0)
+    (Array(6., dtype=float32), {'layer/gain': Array(2., dtype=float32)})
+    """
+    run = current("variable")
+    check_name(name, "A variable's name")
+    if not callable(init):
+        raise UsageError(f"`init` must be a function, but got {init!r:.60}. Pass `lambda: value`.")
+    path = "/".join((*place.get().scope, name))
+    call = functools.partial(_operation, name=Name((), name))
+    known = run.known.get(path)
+    if known is None or not (known.sure or known.init):
+        jaxpr, tree = _traced(lambda: init(*init_args), f"The initial value of {path!r}")
+        if known is None and _needs_only_keys(jaxpr):
+            known = Known(tree, tuple(jaxpr.out_avals), init=Init(jaxpr))
+        else:
+            known = Known(tree, tuple(jaxpr.out_avals))
+            _make_here(jaxpr, call("made", known), call("create", known))
+        run.mention(path, call("read", known))
+    read = call("read", known if known.init else run.known[path])
+    return read.tree.unflatten(read())
+
+
+def _operation(kind: Kind, known: Known, name: Name, absolute: bool = False) -> Operation:
+    avals = tuple(map(_compat.type_inside, known.avals))
+    return Operation(kind, name, caller(), known.tree, avals, absolute, known.init)
+
+
+def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
+    trees = []
+
+    def flat() -> list[Any]:
+        leaves, tree = as_leaves(init(), what)
+        trees.append(tree)
+        return list(map(strong, leaves))
+
+    token = _initialising.set(True)
+    try:
+        with gate(Gate(state=gate.value.state)):  # It runs at most once, so it holds no sites.
+            jaxpr = _compat.trace(flat, [])
+    finally:
+        _initialising.reset(token)
+    return _compat.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
+
+
+def _needs_only_keys(jaxpr: Any) -> bool:
+    keys = survey_jaxpr(jaxpr, Threader())
+    return all(key is None or isinstance(key, Stream) for key in keys) and not any(
+        isinstance(x, jax.core.Tracer) for x in jaxpr.consts
+    )
+
+
+def _make_here(jaxpr: Any, made: Operation, create: Operation) -> None:
+    """An initialiser that needs values of the program runs where it is first reached."""
+
+    def make() -> None:
+        create(np.True_, *_compat.evaluate(jaxpr))
+
+    (is_made,) = made()
+    if isinstance(is_made, jax.core.Tracer):
+        lax.cond(is_made, lambda: None, make)
+    elif not is_made:
+        make()
+
+
+def assign(name: str, value: Any) -> None:
+    """Sets a variable, which keeps its structure, shapes and dtypes. It is made if it is new.
+
+    >>> def count():
+    ...     state.assign("calls", state.variable("calls", lambda: 0) + 1)
+    >>> state.pure(lambda: jax.lax.fori_loop(0, 3, lambda i, _: count(), None))({}, None)[1]
+    {'calls': Array(3, dtype=int32)}
+    """
+    _assign(current("assign"), name, value, absolute=False)
+
+
+def update(values: Mapping[str, Any]) -> None:
+    """Assigns each value to its absolute path.
+
+    >>> def halve():
+    ...     state.update(jax.tree.map(lambda x: x / 2, state.variables()))
+    >>> state.pure(halve)({"a/w": 3.0}, None)[1]
+    {'a/w': Array(1.5, dtype=float32)}
+    """
+    run = current("update")
+    if not isinstance(values, Mapping):
+        raise UsageError(f"`state.update` takes a dict from paths to values, not {values!r:.60}.")
+    for path, value in values.items():
+        _assign(run, path, value, absolute=True)
+
+
+def _assign(run: Run, name: str, value: Any, absolute: bool) -> None:
+    check_name(name, "A variable's name")
+    path = name if absolute else "/".join((*place.get().scope, name))
+    leaves, tree = as_leaves(value, f"The value of {path!r} (at {caller()})")
+    if (known := run.known.get(path)) and known.init:  # So that it is made before it is set.
+        _operation("read", known, Name((), name), absolute)()
+    avals = tuple(map(jax.typeof, leaves))
+    operation = Operation("assign", Name((), name), caller(), tree, avals, absolute)
+    run.mention(path, operation)
+    operation(*leaves)
+
+
+def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
+    """The variables so far that match an absolute pattern, or one of several, by their paths.
+
+    >>> state.pure(lambda: list(state.variables("a")))({"a/w": 1, "a/b": 2, "c/w": 3}, None)[0]
+    ['a/w', 'a/b']
+    """
+    run = current("variables")
+    reads = (read_path(run, path) for path in listed(run, as_patterns(pattern)))
+    return {read.name.path: read.tree.unflatten(read()) for read in reads}
+
+
+def as_patterns(pattern: Any) -> tuple[str, ...]:
+    patterns = tuple(
+        pattern if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
+    )
+    for each in patterns:
+        check_name(each, "A pattern")
+    return patterns
+
+
+def listed(run: Run, patterns: tuple[str, ...]) -> list[str]:
+    run.listed = True
+    paths = list(filter(matcher(patterns), run.known))
+    Operation(
+        "listed", Name((), ""), caller(), absolute=True, assumed=(patterns, frozenset(paths))
+    )()
+    return paths
+
+
+def read_path(run: Run, path: str, kind: Kind = "read") -> Operation:
+    return _operation(kind, run.known[path], Name((), path), absolute=True)
+
+
+def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
+    """A fresh key: for each call, loop step, `vmap` lane and device.
+
+    >>> def noise(broadcast):
+    ...     draw = lambda _: jax.random.normal(state.next_key(broadcast=broadcast))
+    ...     return len(set(jax.vmap(draw)(jnp.arange(3)).tolist()))
+    >>> [state.pure(noise)({}, 0, broadcast)[0] for broadcast in (False, True)]
+    [3, 1]
+
+    Args:
+        stream: Any name. Draws from one stream do not change those of another.
+        broadcast: Whether lanes and devices share the key.
+    """
+    run = current("next_key")
+    check_name(stream, "A stream's name")
+    given, shared = run.streams.given(stream, caller()), broadcast or _initialising.get()
+    aval = _compat.type_inside(jax.typeof(given), per_device=not shared)
+    kind: Kind = "shared key" if shared else "key"
+    return Operation(kind, Name((), stream), caller(), avals=(aval,), absolute=True)()[0]

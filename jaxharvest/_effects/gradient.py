@@ -1,0 +1,101 @@
+"""`value_and_grad`: threads the variables of a function by itself, and differentiates that."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from .._errors import StateError, caller, closest
+from .._harvest.gate import place
+from .._harvest.site import Name
+from .._interpreter.frame import Context, Frame
+from .._interpreter.survey import survey_jaxpr
+from .._interpreter.walk import walk
+from .._trees import is_jax_array, partition
+from .._wrapping import checked_function, checked_loss, like
+from .calls import as_patterns, listed, read_path
+from .operations import Operation
+from .run import Run, check_type, current
+from .threader import Threader, Variable
+
+
+def value_and_grad(
+    f: Callable[..., Any], /, pattern: str | Iterable[str], *, has_aux: bool = False
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """Turns a loss into a function that returns it, and its gradient in some variables by path.
+
+    The gradient is in the values that they have on entry, or are made with. The assignments of `f`
+    are kept.
+
+    >>> def loss(x):
+    ...     return (x * state.variable("w", lambda: 3.0)) ** 2
+    >>> state.pure(state.value_and_grad(loss, "w"))({}, None, 2.0)[0]
+    (Array(36., dtype=float32), {'w': Array(24., dtype=float32)})
+
+    Args:
+        f: A function that can be traced, and returns a real scalar.
+        pattern: An absolute pattern, or several. It covers the variables that `f` makes.
+        has_aux: Whether `f` returns `(loss, aux)`, which is then the first result.
+    """
+    checked_function(f, "value_and_grad")
+    patterns = as_patterns(pattern)
+
+    def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        run, rebuilds = current("value_and_grad"), []
+
+        def flat() -> list[Any]:
+            loss, aux = checked_loss(f(*args, **kwargs), has_aux, "state.value_and_grad")
+            arrays, rebuild = partition(aux, is_jax_array)
+            rebuilds.append(rebuild)
+            return [loss, *arrays]
+
+        (loss, *aux), grads = _differentiate(run, _compat.trace(flat, []), patterns)
+        return ((loss, rebuilds[0](aux)) if has_aux else loss), grads
+
+    return like(f, wrapper)
+
+
+def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[list[Any], Any]:
+    scope = place.get().scope
+    Operation("placed", Name((), ""), caller(), assumed=scope)()
+    handler = Threader(scope)
+    used = {
+        path: [use.info for use in tally.uses]
+        for path, tally in survey_jaxpr(jaxpr, handler).items()
+        if isinstance(path, str)
+    }
+    for path, operations in used.items():
+        for operation in operations:
+            run.mention(path, operation)
+            check_type(operation.but(name=Name((), path)), run.known[path])
+    if not (paths := listed(run, patterns)):
+        near = ", ".join(map(repr, closest(patterns[0] if patterns else "", run.known)))
+        raise StateError(
+            f"{list(patterns)} matches no variable, in `state.value_and_grad` (at {caller()}). "
+            f"Patterns are absolute. {f'The closest paths are {near}.' * bool(near)}"
+        )
+    cells = {path: _borrowed(run, path) for path in dict.fromkeys([*used, *paths])}
+
+    def loss(moving: dict[str, list[Any]]) -> Any:
+        frame = Frame(Context(handler))
+        frame.cells = {p: c._replace(leaves=moving.get(p, c.leaves)) for p, c in cells.items()}
+        outs = walk(frame, jaxpr, [])
+        return outs[0], (outs, {path: frame.cells[path] for path in used})
+
+    moving = {path: cells[path].leaves for path in paths}
+    grads, (outs, after) = jax.grad(loss, has_aux=True, allow_int=True)(moving)
+    for path, cell in after.items():
+        if cell.made is not None:
+            read_path(run, path, "create")(cell.made, *cell.initial)
+        for assigned in [op for op in used[path] if op.kind == "assign"][:1]:
+            read_path(run, path, "assign").but(source=assigned.source, init=None)(*cell.leaves)
+    return list(map(jnp.asarray, outs)), {p: run.known[p].tree.unflatten(grads[p]) for p in paths}
+
+
+def _borrowed(run: Run, path: str) -> Variable:
+    known = run.known[path]
+    made = None if known.sure or known.init else jnp.asarray(read_path(run, path, "made")()[0])
+    leaves = read_path(run, path)()
+    return Variable(leaves, made, None if made is None else leaves)

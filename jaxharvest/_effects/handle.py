@@ -1,0 +1,321 @@
+"""`handle`: threads a state through the equations of some primitives."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive, primitives
+
+from .. import _compat
+from .._compat import Aval, Params
+from .._errors import HandlerError, UnsupportedError, UsageError, caller, closest
+from .._frameworks.loans import guarding, watched
+from .._harvest import hooks
+from .._harvest.arrays import conform
+from .._harvest.filters import Replay
+from .._harvest.site import describe
+from .._interpreter.divergence import Operands
+from .._interpreter.frame import Context, Frame, as_jax_array
+from .._interpreter.handler import Claim, Handler, Use
+from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.staging import Staged, stage
+from .._interpreter.trace import Outermost, interpret
+from .._wrapping import checked_function, with_leading
+
+Rule = Callable[..., tuple[Any, Any]]
+_STATE = "state"
+# These reach a trace as Python functions, and have no parameters that a handler could bind.
+_UNHANDLED = ("custom_jvp_call", "custom_vjp_call", "shard_map")
+# Their jaxprs say how to combine two numbers, and are no code of the program's.
+_COMBINERS = ("scatter", "reduce", "select_and_")
+
+
+def handle(
+    f: Callable[..., Any], /, handlers: Mapping[Primitive | str, Rule]
+) -> Callable[..., tuple[Any, Any]]:
+    """Turns `f` into a function of `(state, *args, **kwargs)` that returns `(out, state)`.
+
+    Each equation of a handled primitive is replaced by a call of its handler, in the order of
+    execution and inside all control flow. A handler's own operations are not handled.
+
+    >>> def count(calls, x, **params):
+    ...     return jax.lax.sin_p.bind(x, **params), calls + 1
+    >>> def f(x):
+    ...     return jax.lax.while_loop(lambda x: x > 0.5, jnp.sin, x)
+    >>> int(jh.handle(f, {"sin": count})(0, 1.0)[1])
+    9
+
+    Args:
+        f: Any function.
+        handlers: From a primitive, or its name, to `handler(state, *inputs, **params)`, which
+            returns what `bind` would, and the next state. The state is a pytree of arrays whose
+            types do not change.
+    """
+    checked_function(f, "handle")
+    rules = _checked(handlers)
+
+    def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not args:
+            raise UsageError("The state must be the first positional argument: keywords go to `f`.")
+        return _Call(rules, args[0]).run(lambda: f(*args[1:], **kwargs))
+
+    return with_leading(f, watched(wrapper), "state")
+
+
+def _checked(handlers: Any) -> dict[Primitive | str, Rule]:
+    if not isinstance(handlers, Mapping):
+        raise UsageError(
+            f"`handlers` must be a dict from primitives to functions, not {handlers!r:.60}."
+        )
+    for key, rule in handlers.items():
+        if not isinstance(key, Primitive | str):
+            raise UsageError(
+                f"`handlers` is keyed by primitives, such as `lax.sin_p` or 'sin', not {key!r:.60}."
+            )
+        name = getattr(key, "name", key)
+        if not callable(rule):
+            raise UsageError(f"The handler of `{name}` must be a function, not {rule!r:.60}.")
+        if name in _UNHANDLED:
+            raise UsageError(f"`{name}` cannot have a handler. Handle the primitives inside it.")
+        if name != key and name in handlers:
+            raise UsageError(
+                f"`{name}` has two handlers: one by its name, and one by its primitive."
+            )
+        if name == key and name not in _jax_names() and name not in (names := _all_names()):
+            raise UsageError(
+                f"No primitive is named {name!r}. The closest: {', '.join(closest(name, names))}."
+            )
+    return dict(handlers)
+
+
+@functools.cache
+def _jax_names() -> set[str]:
+    found = (*vars(primitives).values(), *vars(jax.lax).values())
+    return {x.name for x in found if isinstance(x, Primitive)}
+
+
+def _all_names() -> set[str]:
+    """JAX keeps no list of primitives. This is slow, and so only for uncommon names."""
+    _jax_names().update(x.name for x in gc.get_objects() if issubclass(type(x), Primitive))
+    return _jax_names()
+
+
+class _Equation(NamedTuple):
+    """What a handler is traced for."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+    avals: tuple[Aval, ...]
+
+    def __str__(self) -> str:
+        return f"A handled `{self.primitive.name}`"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Plan:
+    """For each equation, a function from the state and the inputs to the results and the state."""
+
+    rules: Mapping[_Equation, Any]
+    altering: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Handled(Handler):
+    keys: frozenset[Primitive | str]
+
+    stateless = False
+    shares_cells = enters_jax_functions = True
+    in_rules = None
+    in_replay = Replay()
+    advice_on_rules = "Differentiate inside `handle`, so that it sees the rule's own operations."
+
+    def alters(self, const: _Plan) -> bool:
+        return const.altering
+
+    def may_hide(self, info: Any) -> bool:
+        return True  # `_Call` refuses, since it knows in which primitive.
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive not in self.keys and primitive.name not in self.keys:
+            return None
+        return Claim(_STATE, _Equation(primitive, tuple(params.items()), tuple(avals)))
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        rule = frame.consts[_STATE].rules[claim.info]
+        outs, frame.cells[_STATE] = rule(frame.cells[_STATE], list(map(as_jax_array, args)))
+        return outs
+
+    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
+        rule = frame.consts[_STATE].rules[claim.info]
+        jaxpr, count = rule.program.jaxpr, rule.program.out_tree.children()[0].num_leaves
+        outs = operands.results_of(jaxpr)
+        state, before = jaxpr.outvars[count:], jaxpr.invars[len(rule.consts) :]
+        if any(outs[count:]) or (operands.apart and any(map(operator.is_not, state, before))):
+            raise _varies(claim.info)
+        return any(outs[:count]) and not any(operands.varying)
+
+
+def _varies(equation: _Equation) -> HandlerError:
+    return HandlerError(
+        f"{equation} gives the state a value for each device of a `shard_map`, but there is one "
+        "state. Reduce it with `jax.lax.psum` or `pmax`, on a path that every device takes, or put "
+        f"`handle` inside the `shard_map`. (Called at {caller()}.)"
+    )
+
+
+class _Call:
+    def __init__(self, rules: Mapping[Primitive | str, Rule], state: Any) -> None:
+        for leaf in jax.tree.leaves(state):
+            if not jax.extend.core.valid_jaxtype(leaf):
+                raise UsageError(f"The state must be a pytree of arrays, but holds {leaf!r:.60}.")
+        self._rules, self._frame = rules, Frame(Context(_Handled(frozenset(rules))))
+        self._frame.cells[_STATE] = jax.tree.map(as_jax_array, state)
+
+    def run(self, f: Callable[[], Any]) -> tuple[Any, Any]:
+        hooks.install()
+        with guarding():
+            out = interpret(self._frame, f, self._prepare)
+        return out, self._frame.cells[_STATE]
+
+    @contextlib.contextmanager
+    def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
+        uses = outermost.survey[_STATE].uses if _STATE in outermost.survey else ()
+        uses = tuple(filter(_is_reachable, uses))
+        meshes = (explicit_mesh((), use.lanes, outermost.values) for use in uses)
+        with on_mesh(next(filter(None, meshes), None)):
+            if outermost.direct:
+                frame.consts[_STATE] = _Plan({u.info: self._rule(u.info) for u in uses})
+            else:
+                frame.consts[_STATE] = self._staged(frame, uses)
+            yield
+
+    def _staged(self, frame: Frame, uses: Sequence[Use]) -> _Plan:
+        """A Python number in the state takes the dtype that the handlers give it, as in a scan."""
+        leaves, tree = jax.tree.flatten(frame.cells[_STATE])
+        rules: dict[_Equation, Any] = OrderedDict()
+        for use in uses:
+            avals = [_compat.type_inside(jax.typeof(x), use.lanes) for x in leaves]
+            rule = stage(
+                self._rule(use.info), use.lanes, tree.unflatten(avals), list(use.info.avals)
+            )
+            after = rule.avals[len(rule.avals) - len(leaves) :]
+            if [(a.dtype, a.weak_type) for a in after] != [(a.dtype, a.weak_type) for a in avals]:
+                pairs = zip(leaves, after, strict=True)
+                frame.cells[_STATE] = tree.unflatten(
+                    _compat.convert(x, a.dtype, a.weak_type) for x, a in pairs
+                )
+                return self._staged(frame, uses)
+            rules[use.info] = rule
+        return _Plan(rules, any(_alters(*pair) for pair in rules.items()))
+
+    def _rule(self, equation: _Equation) -> Callable[[Any, list[Any]], tuple[list[Any], Any]]:
+        primitive, params = equation.primitive, dict(equation.params)
+        handler = self._rules.get(primitive) or self._rules[primitive.name]
+
+        def rule(state: Any, inputs: list[Any]) -> tuple[list[Any], Any]:
+            result = handler(state, *inputs, **params)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise _misfit(
+                    equation, f"must return `(result, state)`, but returns {result!r:.60}"
+                )
+            return _checked_results(equation, result[0]), _checked_state(equation, state, result[1])
+
+        return rule
+
+
+def _is_reachable(use: Use) -> bool:
+    if use.hidden_in and not use.hidden_in.startswith(_COMBINERS):
+        raise UnsupportedError(
+            f"{use.info} is inside `{use.hidden_in}`, which jaxharvest cannot enter. Give that "
+            f"primitive a handler of its own. (Called at {caller()}.)"
+        )
+    if any(lane.kind == "vmap" for lane in use.lanes):
+        raise UnsupportedError(
+            f"{use.info} shares a `cond`, `while_loop` or `shard_map` under `vmap` with a site or "
+            "state, so it has not been batched yet. Put the harvest or `pure` inside `handle`. "
+            f"(Called at {caller()}.)"
+        )
+    return not use.hidden_in
+
+
+def _misfit(equation: _Equation, complaint: str) -> HandlerError:
+    return HandlerError(
+        f"The handler of `{equation.primitive.name}` {complaint}. (Called at {caller()}.)"
+    )
+
+
+def _arrays(equation: _Equation, leaves: Sequence[Any]) -> list[Any]:
+    for leaf in leaves:
+        if not jax.extend.core.valid_jaxtype(leaf):
+            raise _misfit(equation, f"must return arrays, but returns {leaf!r:.60}")
+    return list(map(as_jax_array, leaves))
+
+
+def _checked_results(equation: _Equation, results: Any) -> list[Any]:
+    primitive = equation.primitive
+    is_list = primitive.multiple_results and isinstance(results, list | tuple | None)
+    outs = _arrays(equation, (results or []) if is_list else [results])
+    try:
+        avals, _ = primitive.abstract_eval(*equation.avals, **dict(equation.params))
+    except NotImplementedError:  # Such a primitive can be bound, but not traced.
+        return outs
+    avals = list(avals) if primitive.multiple_results else [avals]
+    want, got = ([(a.shape, a.dtype) for a in xs] for xs in (avals, outs))
+    if want != got:
+        want, got = (describe(jax.tree.structure(xs), xs) for xs in (avals, outs))
+        raise _misfit(equation, f"returns {got}, but the rest of the program needs {want}")
+    return list(map(conform, outs, avals))
+
+
+def _checked_state(equation: _Equation, before: Any, after: Any) -> Any:
+    (olds, tree), (news, new_tree) = jax.tree.flatten(before), jax.tree.flatten(after)
+    news = _arrays(equation, news)
+
+    def dtype(old: Any, new: Any) -> Any:
+        """What the state goes on with: a weak side gives way to the other."""
+        if old.dtype == new.dtype or not (jax.typeof(old).weak_type or jax.typeof(new).weak_type):
+            return old.dtype if old.dtype == new.dtype else None
+        result = jnp.result_type(old, new)
+        return result if jax.typeof(old).weak_type or result == old.dtype else None
+
+    pairs = list(zip(olds, news, strict=False))
+    if tree != new_tree or any(a.shape != b.shape or dtype(a, b) is None for a, b in pairs):
+        raise _misfit(
+            equation,
+            f"gets the state {describe(tree, olds)} but returns {describe(new_tree, news)}. A loop "
+            "carries the state, so its types cannot change",
+        )
+    if any(not _compat.varying(new) <= _compat.varying(old) for old, new in pairs):
+        raise _varies(equation)
+
+    def settled(old: Any, new: Any) -> Any:
+        if jax.typeof(old) == jax.typeof(new):
+            return new
+        weak = jax.typeof(old).weak_type and jax.typeof(new).weak_type
+        return conform(
+            _compat.convert(new, dtype(old, new), weak),
+            jax.typeof(old).update(dtype=dtype(old, new), weak_type=weak),
+        )
+
+    return tree.unflatten(settled(old, new) for old, new in pairs)
+
+
+def _alters(equation: _Equation, rule: Staged) -> bool:
+    """Whether its results are anything but those of the equation as it was."""
+    jaxpr = rule.program.jaxpr
+    inputs = jaxpr.invars[len(jaxpr.invars) - len(equation.avals) :]
+    results = jaxpr.outvars[: rule.program.out_tree.children()[0].num_leaves]
+    original = (equation.primitive, dict(equation.params), inputs, results)
+    return all(
+        (e.primitive, e.params, list(e.invars), list(e.outvars)) != original for e in jaxpr.eqns
+    )

@@ -1,0 +1,66 @@
+"""Streams of random keys.
+
+A draw folds a counter into its stream's root, and then its index on each map. Draws that lanes
+share have a root and a counter of their own, so that no other draw can put those out of step. An
+initialiser's roots come from its variable's path, so making a variable changes no other draw.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import StateError, UsageError
+
+DEFAULT = "default"
+
+
+class Streams:
+    def __init__(self, keys: Any) -> None:
+        given = keys if isinstance(keys, Mapping) else {} if keys is None else {DEFAULT: keys}
+        self._keys = {stream: _as_key(stream, key) for stream, key in given.items()}
+
+    @property
+    def types(self) -> frozenset[Any]:
+        return frozenset((stream, key.shape, key.dtype) for stream, key in self._keys.items())
+
+    def given(self, stream: str, source: str) -> Any:
+        """The key that a stream derives from."""
+        key = self._keys.get(stream, self._keys.get(DEFAULT))
+        if key is None:
+            have = f"only {sorted(self._keys)}" if self._keys else "none"
+            raise StateError(
+                f"`next_key` (at {source}) needs a key for the stream {stream!r}, but `pure` was "
+                f"given {have}. Pass a seed or a key as `keys`, or a dict that has {stream!r}"
+                f"{f' or {DEFAULT!r}' * (stream != DEFAULT)}."
+            )
+        return key
+
+    def root(self, stream: str, source: str, *purpose: str) -> Any:
+        digest = hashlib.sha256(ascii((stream, *purpose)).encode()).digest()
+        return folded(self.given(stream, source), np.frombuffer(digest[:8], "<u4"))
+
+
+def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:
+    for number in numbers:
+        key = jax.random.fold_in(key, number)
+    return key
+
+
+def _as_key(stream: Any, key: Any) -> Any:
+    if not isinstance(stream, str):
+        raise UsageError(f"The streams of `keys` are named by strings, but got {stream!r:.60}.")
+    array: Any = key if isinstance(key, jax.Array) else np.asarray(key)
+    if jnp.issubdtype(array.dtype, np.integer) and not array.ndim:
+        return jax.random.key(key)
+    is_typed = jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and not array.ndim
+    legacy = jax.eval_shape(jax.random.PRNGKey, 0)
+    if is_typed or (array.shape, array.dtype) == (legacy.shape, legacy.dtype):
+        return jnp.asarray(array)
+    raise UsageError(
+        f"`keys` must be one key, an integer seed, a dict of those or None, but got {key!r:.60}. "
+        "The order is `pure(f)(variables, keys, *args)`."
+    )

@@ -1,0 +1,113 @@
+"""The primitive behind every call of `jaxharvest.state`.
+
+It has a sow's effect, so JAX's transformations neither drop, repeat nor hoist it, and `vmap` is
+deferred around it. A derivative inside `pure` sees a constant.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from .. import _compat
+from .._compat import Aval, Jaxpr
+from .._errors import StateError
+from .._harvest.primitives import SCOPED, sow_effect
+from .._harvest.site import Name
+from .._interpreter.deferred import defer, may_defer
+
+Kind = Literal["read", "assign", "create", "made", "key", "shared key", "listed", "placed"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Init:
+    """A traced initialiser that needs nothing but keys, and so can run outside any loop."""
+
+    jaxpr: Jaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One call. A cached trace keeps it, so it holds what that trace assumed, to be checked.
+
+    | kind            | operands     | results                                        |
+    |-----------------|--------------|------------------------------------------------|
+    | read            |              | the leaves                                     |
+    | assign          | leaves       |                                                |
+    | create          | when, leaves | (it sets a variable that has not been made)    |
+    | made            |              | whether it has been                            |
+    | key, shared key |              | a key of the stream `name`                     |
+    | listed          |              | (`assumed` holds patterns and all they match)  |
+    | placed          |              | (`assumed` is the scope)                       |
+
+    Attributes:
+        avals: The types of the variable's leaves, or of the key.
+        replayed: Whether it is in a copy of code that has run already.
+    """
+
+    kind: Kind
+    name: Name
+    source: str
+    tree: Any = None
+    avals: tuple[Aval, ...] = ()
+    absolute: bool = False
+    init: Init | None = None
+    assumed: Any = None
+    replayed: bool = False
+
+    def __str__(self) -> str:
+        what = "A key of the stream" if self.is_key else "Variable"
+        return f"{what} {self.name.path!r} (at {self.source})"
+
+    def __repr__(self) -> str:
+        return f"{self.kind}[{self.name.path!r}]"
+
+    @property
+    def is_key(self) -> bool:
+        return self.kind in ("key", "shared key")
+
+    @property
+    def results(self) -> list[Aval]:
+        if self.kind == "made":
+            return [_compat.type_inside(jax.core.ShapedArray((), bool))]
+        return list(self.avals) if self.is_key or self.kind == "read" else []
+
+    def but(self, **changes: Any) -> "Operation":
+        return dataclasses.replace(self, **changes)
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return state_p.bind(*operands, operation=self)
+
+
+def _escaped(*_: Any, operation: Operation) -> Any:
+    raise StateError(
+        f"{operation} was traced inside `state.pure`, but runs outside it, or under "
+        "`jax.ensure_compile_time_eval`. Put `pure` around the call that runs it."
+    )
+
+
+def _jvp(xs: Sequence[Any], dots: Sequence[Any], operation: Operation) -> Any:
+    outs = operation(*xs)
+    return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+
+
+def _batch(axis_data: Any, args: Any, dims: Any, operation: Operation) -> Any:
+    if may_defer():
+        return defer(operation, axis_data, args, dims)
+    # Only to learn which results have lanes. The handler runs the real `vmap`.
+    outs = operation() if operation.results else []
+    if operation.kind == "key":
+        return [jnp.broadcast_to(x, (axis_data.size, *x.shape)) for x in outs], [0]
+    return outs, [None] * len(outs)
+
+
+state_p = Primitive("state")
+_compat.define_by(state_p, _escaped)
+state_p.def_effectful_abstract_eval(lambda *_, operation: (operation.results, {sow_effect}))
+ad.primitive_jvps[state_p] = _jvp
+batching.fancy_primitive_batchers[state_p] = _batch
+SCOPED[state_p] = "operation"

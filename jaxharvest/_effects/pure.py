@@ -1,0 +1,92 @@
+"""`pure` and `unzip`: from a function with variables to one that takes and returns them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import _compat
+from .._errors import NEEDS_VALUES, UsageError
+from .._frameworks.loans import Loan, watched
+from .._harvest.gate import Gate, gate
+from .._interpreter.frame import as_jax_array
+from .._interpreter.replay import without_prints
+from .._trees import is_jax_array, partition
+from .._wrapping import checked_function, with_leading
+from .run import Run
+
+Variables = dict[str, Any]
+
+
+def pure(
+    f: Callable[..., Any], /, *, create: bool = True, modify: bool = True
+) -> Callable[..., tuple[Any, Variables]]:
+    """Turns `f` into a function of `(variables, keys, *args, **kwargs)` with no hidden state.
+
+    It returns `(out, variables)`. `variables` is a flat dict keyed by path, and all of it comes
+    back. `keys` is a key, a seed, `{stream: key}`, or None if `f` draws none.
+
+    >>> def total(x):
+    ...     state.assign("sum", state.variable("sum", lambda: 0.0) + x)
+    >>> step = jax.jit(state.pure(total))
+    >>> step(step({}, 0, 2.0)[1], 0, 3.0)
+    (None, {'sum': Array(5., dtype=float32)})
+
+    Args:
+        f: Any function.
+        create: Whether `f` may make variables.
+        modify: Whether it may assign to them.
+    """
+    checked_function(f, "pure")
+    for name, flag in (("create", create), ("modify", modify)):
+        if flag not in (True, False):
+            raise UsageError(f"`{name}` must be True or False, but got {flag!r:.60}.")
+
+    def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, Variables]:
+        if len(args) < 2:
+            raise UsageError(
+                "The variables and the keys must be the first two positional arguments: "
+                "`pure(f)({}, seed, *args)`. Keywords go to `f`."
+            )
+        run = Run(*args[:2], create=create, modify=modify)
+        return run.call(lambda: f(*args[2:], **kwargs)), run.variables()
+
+    return with_leading(f, watched(wrapper), "variables", "keys")
+
+
+def unzip(
+    f: Callable[..., Any], /
+) -> tuple[Callable[..., Variables], Callable[..., tuple[Any, Variables]]]:
+    """Returns `init(keys, *args, **kwargs)`, which gives the variables, and `apply`.
+
+    `init` gives each variable as it was made, before any assignment, and computes only what that
+    takes. `apply` is `pure(f, create=False)`.
+
+    >>> def dense(x):
+    ...     return x @ state.variable("w", lambda: jnp.ones((x.shape[-1], 2)))
+    >>> init, apply = state.unzip(dense)
+    >>> apply(init(0, jnp.ones(3)), 0, jnp.ones(3))[0]
+    Array([3., 3.], dtype=float32)
+    """
+    checked_function(f, "unzip")
+
+    def init(*args: Any, **kwargs: Any) -> Variables:
+        if not args:
+            raise UsageError("The keys must be the first positional argument: `init(seed, *args)`.")
+        loan, rebuilds = Loan(f, args, kwargs), []
+
+        def initial() -> list[Any]:
+            run = Run({}, args[0], create=True, modify=True)
+            with gate(Gate()):  # A site would keep the work that leads to it.
+                loan.call(lambda: run.call(lambda: f(*args[1:], **kwargs)))
+            arrays, rebuild = partition(run.variables(initial=True), is_jax_array)
+            rebuilds.append(rebuild)
+            return arrays
+
+        try:
+            jaxpr = without_prints(_compat.trace(initial, []))
+        except NEEDS_VALUES:  # Python looks at values, so all of it has to run.
+            arrays = initial()
+        else:
+            arrays = _compat.evaluate(_compat.prune(jaxpr, [True] * len(jaxpr.out_avals)))
+        return rebuilds[-1](map(as_jax_array, arrays))
+
+    return with_leading(f, init, "keys"), pure(f, create=False)

@@ -1,0 +1,157 @@
+"""The handler that carries variables and counters through a program, each in a cell."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from .. import _compat
+from .._compat import Aval, Params
+from .._errors import StateError
+from .._harvest.arrays import conform
+from .._harvest.filters import Replay
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.divergence import Operands
+from .._interpreter.frame import Frame, as_jax_array
+from .._interpreter.handler import Claim, Handler, Key, Tally
+from .keys import folded
+from .operations import Operation, state_p
+
+
+class Stream(NamedTuple):
+    """The key of a counter, whose constant is its root. A variable's key is its path."""
+
+    name: str
+    kind: str
+
+
+class Variable(NamedTuple):
+    """A variable's cell.
+
+    Attributes:
+        made: Whether it has a value yet. None where that is certain.
+        initial: Its first value, while that is not.
+    """
+
+    leaves: list[Any]
+    made: Any = None
+    initial: list[Any] | None = None
+
+    @classmethod
+    def unmade(cls, avals: Sequence[Aval]) -> "Variable":
+        zeros = [jnp.zeros_like(_compat.type_inside(aval)) for aval in avals]
+        return cls(zeros, jnp.asarray(False), zeros)
+
+
+@dataclasses.dataclass(frozen=True)
+class Threader(Handler):
+    """That of `pure`, or of `value_and_grad` if it has a `scope`, which leaves keys to `pure`."""
+
+    scope: tuple[str, ...] | None = None
+
+    stateless = False
+    shares_cells = True
+    in_rules = None
+    in_replay = Replay()
+    advice_on_rules = "Make that call outside the function, and pass its result as an argument."
+
+    def alters(self, const: Any) -> bool:
+        return True
+
+    def writes(self, info: Operation) -> bool:
+        return info.kind not in ("read", "made")
+
+    def path(self, operation: Operation) -> str:
+        return "/".join([*(() if operation.absolute else self.scope or ()), operation.name.path])
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive is not state_p:
+            return None
+        operation = params["operation"]
+        if not operation.is_key and operation.assumed is None:
+            return Claim(self.path(operation), operation)
+        if self.scope is not None:
+            return None
+        key = Stream(operation.name.name, operation.kind) if operation.is_key else operation
+        return Claim(key, operation)
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        key, operation = claim
+        if operation.assumed is not None:
+            return []
+        if operation.is_key:
+            count = frame.cells[key]
+            frame.cells[key] = count + np.uint32(1)
+            indices = frame.indices if operation.kind == "key" else ()
+            return [conform(_draw(frame.consts[key], count, indices), *operation.avals)]
+        variable = frame.cells[key] if key in frame.cells else frame.consts[key]
+        if operation.kind == "read":
+            return list(map(conform, variable.leaves, operation.avals))
+        if operation.kind == "made":
+            return [np.True_ if variable.made is None else variable.made]
+        frame.cells[key] = self._written(variable, operation, list(map(as_jax_array, args)))
+        return []
+
+    def _written(self, old: Variable, operation: Operation, args: list[Any]) -> Variable:
+        when, leaves = (True, args) if operation.kind == "assign" else (args[0], args[1:])
+        if any(
+            not _compat.varying(x) <= _compat.varying(y)
+            for x, y in zip(leaves, old.leaves, strict=True)
+        ):
+            raise _varies(operation, "the devices of a `shard_map`")
+        new = [
+            conform(x if x.dtype == y.dtype else x.astype(y.dtype), jax.typeof(y))
+            for x, y in zip(leaves, old.leaves, strict=True)
+        ]
+        if old.made is None or old.initial is None:
+            return Variable(new) if operation.kind == "assign" else old
+
+        def if_first(xs: list[Any], ys: Any) -> list[Any]:
+            return [jnp.where(when & ~old.made, x, y) for x, y in zip(xs, ys, strict=True)]
+
+        initial = if_first(new, old.initial)
+        if operation.kind == "create":
+            if self.scope is not None:  # The zeros that stood in for it are what is differentiated.
+                pairs = zip(new, old.leaves, strict=True)
+                new = [lax.stop_gradient(x) + y if is_inexact(x) else x for x, y in pairs]
+            new = if_first(new, old.leaves)
+        return Variable(new, old.made | when, initial)
+
+    def is_counter(self, key: Key) -> bool:
+        return isinstance(key, Stream)
+
+    def refuse_lanes(self, tally: Tally) -> NoReturn:
+        write = next(use.info for use in tally.uses if self.writes(use.info))
+        raise _varies(write, "the lanes of a `vmap`")
+
+    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
+        operation, apart = claim.info, operands.apart
+        if operation.kind in ("assign", "create") and (apart or any(operands.varying)):
+            raise _varies(operation, "the devices of a `shard_map`")
+        if operation.kind == "shared key" and apart:
+            raise StateError(
+                f"{operation} is broadcast, but on a path that only some devices take. Draw it "
+                "before the `cond` or the `while_loop`."
+            )
+        return operation.kind == "key"
+
+
+def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
+    varying = frozenset().union(*map(_compat.varying, (root, count, *indices)))
+    root, *numbers = (_compat.vary(x, varying) for x in (root, count, *indices))
+    return folded(root, numbers)
+
+
+def _varies(operation: Operation, over: str) -> StateError:
+    return StateError(
+        f"{operation} gets a value that varies over {over}, or is set on a path that only some "
+        "take. A variable has one value. Reduce it first, as `jax.lax.pmean` does, or return it "
+        "from the map and assign it outside."
+    )

@@ -1,0 +1,96 @@
+"""Finds which claims in a `shard_map` may differ between devices.
+
+Types say nothing of it without `check_vma`, and never say whether devices take the same path.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Literal
+
+from .. import _compat
+from .._compat import Jaxpr, Params
+from .bodies import CALLS, Body, bodies_of
+from .frame import Frame
+
+Axes = frozenset[Hashable]
+_NONE: Axes = frozenset()
+_JOINS = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+
+
+def check_devices(frame: Frame, params: Params) -> None:
+    """Shows the handler each claim, with what may differ there."""
+    axes = frozenset(params["newly_manual_axes"])
+    ins = [axes.intersection(jax.tree.leaves(tuple(spec))) for spec in params["in_specs"]]
+    _Flow(frame, axes).walk(params["jaxpr"], tuple(ins), _NONE)
+
+
+class Operands(NamedTuple):
+    """Of a claim. It is `apart` if only some devices may reach it."""
+
+    varying: Sequence[Axes]
+    apart: bool
+    axes: Axes
+
+    def results_of(self, jaxpr: Jaxpr) -> list[Axes]:
+        """For a jaxpr without claims that takes them last, after values that devices share."""
+        shared = [_NONE] * (len(jaxpr.invars) - len(self.varying))
+        return _Flow(None, self.axes).walk(jaxpr, (*shared, *self.varying), _NONE)
+
+
+class _Flow:
+    """For each value, the mesh axes over which it may vary. `control` are those of the path."""
+
+    def __init__(self, frame: Frame | None, axes: Axes) -> None:
+        self._frame, self._axes = frame, axes
+        self._done: dict[Hashable, list[Axes]] = {}
+
+    def walk(self, jaxpr: Jaxpr, ins: tuple[Axes, ...], control: Axes) -> list[Axes]:
+        if (key := (jaxpr, ins, control)) not in self._done:
+            inner, _ = _compat.parts(jaxpr)
+            env = dict(zip(inner.invars, ins, strict=True))
+
+            def read(atoms: Sequence[Any]) -> list[Axes]:
+                return [_NONE if type(a) is Literal else env.get(a, _NONE) for a in atoms]
+
+            for eqn in inner.eqns:
+                env.update(
+                    zip(eqn.outvars, self._equation(eqn, read(eqn.invars), control), strict=True)
+                )
+            self._done[key] = read(inner.outvars)
+        return self._done[key]
+
+    def _equation(self, eqn: Any, ins: list[Axes], control: Axes) -> Sequence[Axes]:
+        name, frame, axes = eqn.primitive.name, self._frame, _NONE.union(*ins)
+        avals = [v.aval for v in eqn.invars]
+        if frame and (claim := frame.handler.claim(eqn.primitive, eqn.params, avals)):
+            if frame.handler.on_devices(frame, claim, Operands(ins, bool(control), self._axes)):
+                axes = self._axes
+        elif name in CALLS:
+            return self.walk(eqn.params[CALLS[name]], tuple(ins), control)
+        elif bodies := bodies_of(eqn):
+            return self._bodies(bodies, ins, control, len(eqn.outvars))
+        named = _compat.named_axes(eqn) & self._axes
+        joins = name in _JOINS and eqn.params.get("axis_index_groups") is None
+        return [axes - named if joins else axes | named] * len(eqn.outvars)
+
+    def _bodies(self, bodies: list[Body], ins: list[Axes], control: Axes, count: int) -> list[Axes]:
+        """Runs them until nothing more varies."""
+        path, outs = ins[0] if bodies[0].kind == "branch" else _NONE, [_NONE] * count
+        while True:
+            before = (path, list(ins))
+            for body in bodies:
+                results = self.walk(
+                    body.jaxpr, tuple(ins[i] for i in body.operands), control | path
+                )
+                if body.kind == "test":
+                    path |= results[0]
+                    continue
+                for i, axes in zip(body.carry, results, strict=False):
+                    ins[body.operands[i]] |= axes | path
+                carried = [ins[body.operands[i]] for i in body.carry]
+                results = [*carried, *results[len(carried) :]]
+                outs = [old | new | path for old, new in zip(outs, results, strict=True)]
+            if before == (path, ins):
+                return outs
