@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates test lint survey bench fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates world test lint survey bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -30,6 +30,9 @@ gradcam: $(VENV)/.has-models
 iterates: $(VENV)/.has-models
 	$(BIN)/python examples/solver_iterates.py
 
+world: $(VENV)/.has-models
+	$(BIN)/python examples/world_model.py
+
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -W error -n auto --maxprocesses 4 $(ARGS)
 
@@ -48,6 +51,7 @@ bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/loops.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/tapping.py
 	$(BIN)/python benchmarks/experiments.py
+	PYTHONPATH=examples $(BIN)/python benchmarks/threaded.py
 
 SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test

@@ -156,6 +156,17 @@ def test_the_iterates_of_bfgs_descend_to_its_solution(tmp_path):
     assert (tmp_path / "path.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From Haiku's use of JAX.
+def test_the_world_model_learns_and_matches_one_threaded_by_hand(monkeypatch):
+    model, threaded = map(importlib.import_module, ("world_model", "threaded"))
+    errors, _ = model.train({}, 0, 150)
+    assert errors[-5:].mean() < 0.1 * errors[0]
+    monkeypatch.setattr(model, "DROPOUT", 0.0)  # The two draw other keys.
+    args = threaded.arguments()
+    ours = jax.jit(jh.state.pure(model.train_step))(*args)
+    same(ours, jax.jit(lambda *args: threaded.step_by_hand(*args, rate=0.0))(*args), 1e-4)
+
+
 def test_the_mixture_of_experts_learns():
     losses = [float(x) for x in re.findall(r"loss (\S+)", run("mixture_of_experts.py"))]
     assert losses[-1] < 0.8 * losses[0]

@@ -1,7 +1,8 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, nans, programs, scopes
+from generated import bijections, cases, curves, effects, nans, programs, scopes
 
 import jaxharvest as jh
 
@@ -106,3 +107,14 @@ def test_the_oracle_notices_a_wrong_tap(monkeypatch):
 
 def test_first_nan_agrees_with_sets_of_origins():
     assert {nans.check(seed) for seed in range(16)} == {"found", "healthy"}
+
+
+@pytest.mark.parametrize("first", [0, 6])
+def test_state_and_handlers_agree_with_plain_python(first):
+    assert [effects.Case(seed).check() for seed in range(first, first + 6)].count("right") >= 5
+
+
+def test_the_oracle_notices_a_repeated_key(monkeypatch):
+    monkeypatch.setattr(jh.state, "next_key", lambda: jax.random.key(1))
+    with pytest.raises(AssertionError, match="drawn twice"):
+        [effects.Case(seed).check() for seed in range(12)]

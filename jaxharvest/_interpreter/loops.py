@@ -161,7 +161,7 @@ def _while(
     if replays:
         _replay_test(last, test, [*test_consts, *carry])
     rows = {key: state.step + np.int32(key in tested) for key in shared.cursors}
-    frame.absorb(survey, Outputs(last.cells, {}, rows))
+    frame.absorb(survey, Outputs(OrderedDict(last.cells), {}, OrderedDict(rows)))
     return carry
 
 

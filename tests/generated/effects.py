@@ -57,14 +57,18 @@ class Case:
         self.program = programs.draw(rng, rng.choice([2, 3]), not self.handled, around)
         self.infos = layouts.analyse(self.program)
         self.lanes = {info.sow.name: info.lanes for info in self.infos.values()}
-        self.keyed = [p for p, info in self.infos.items() if info.valid and info.sow.mode == "append"]
+        self.keyed = [
+            p for p, info in self.infos.items() if info.valid and info.sow.mode == "append"
+        ]
 
     def _with_state(self, node, x, n):
         kept = state.variable(node.name, lambda: START)
         out, kept = visit(kept, x, n)
         if not self.lanes[node.name]:
             state.assign(node.name, kept)
-        jh.sow(jax.random.key_data(state.next_key()), node.name, mode=node.mode.removeprefix("cond_"))
+        jh.sow(
+            jax.random.key_data(state.next_key()), node.name, mode=node.mode.removeprefix("cond_")
+        )
         return out
 
     def run(self, x, n):
