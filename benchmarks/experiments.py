@@ -120,10 +120,14 @@ def memory():
         with tempfile.TemporaryDirectory(dir=_SCRATCH.value) as folder:
             return in_a_new_process(collect, 0, count, folder), in_a_new_process(read, folder)
 
-    for case, large, small in zip(("collect", "rows"), peaks(200), peaks(20), strict=True):
-        yield Row(
-            f"peak memory: {case}, 2 GB against 200 MB", large, small, large / small, "MiB", 1.1
-        )
+    # glibc keeps freed blocks in a pool for each thread, whose size differs from run to run by tens
+    # of percent. With this setting it gives them back, so the peak is what the program holds.
+    for allocator, limit in [("default", None), ("unpooled", 1.1)]:
+        if limit:
+            os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
+        for case, large, small in zip(("collect", "rows"), peaks(200), peaks(20), strict=True):
+            title = f"peak memory, {allocator} allocator: {case}, 2 GB against 200 MB"
+            yield Row(title, large, small, large / small, "MiB", limit)
 
 
 def rows():

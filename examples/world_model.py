@@ -1,8 +1,8 @@
 """Trains a small recurrent world model of a pendulum, with its state in `jaxharvest.state`.
 
 Weights, running statistics, the slow encoder and the optimiser are all variables, made where they
-are first used. Time and training are plain `lax.scan`s. The model learns to predict what a slow copy
-of its encoder makes of the next observation, and that observation itself.
+are first used. Time and training are plain `lax.scan`s. The model learns to predict what a slow
+copy of its encoder makes of the next observation, and that observation itself.
 """
 
 import functools

@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -310,8 +310,11 @@ def varying(x: Any) -> frozenset[Hashable]:
     return aval.manual_axis_type.varying if isinstance(aval, core.ShapedArray) else frozenset()
 
 
-def type_inside(aval: Aval, lanes: Sequence[Any] = (), per_device: bool = False) -> Aval:
-    """The type that a value from outside has here, or further in, in these lanes."""
+def type_inside(aval: Aval, lanes: Sequence[Any] = (), over: Iterable[Hashable] = ()) -> Aval:
+    """The type that a value from outside has here, or further in, in these lanes.
+
+    It varies `over` these further mesh axes.
+    """
     with contextlib.ExitStack() as stack:
         for lane in lanes:
             stack.enter_context(inside_map(lane))
@@ -320,8 +323,11 @@ def type_inside(aval: Aval, lanes: Sequence[Any] = (), per_device: bool = False)
             return aval
         explicit, own = set(mesh.explicit_axes), aval.sharding.spec.partitions
         spec = [axes if explicit.issuperset(jax.tree.leaves(axes)) else None for axes in own]
-        everywhere = mesh.manual_axes if per_device and config._check_vma.value else ()
-        axes = varying(aval).intersection(mesh.manual_axes).union(everywhere)
+        axes = (
+            varying(aval)
+            .intersection(mesh.manual_axes)
+            .union(over if config._check_vma.value else ())
+        )
         sharding = jax.NamedSharding(mesh, jax.P(*spec))
         return aval.update(sharding=sharding, manual_axis_type=ManualAxisType(varying=axes))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import valid_jaxtype
 
 from ._errors import UsageError, closest
 
@@ -41,7 +42,7 @@ def checked_loss(out: Any, has_aux: bool, taker: str) -> tuple[Any, Any]:
     if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
         raise UsageError("With `has_aux`, the function must return a pair `(loss, aux)`.")
     loss, aux = out if has_aux else (out, None)
-    aval = jax.typeof(loss) if jax.extend.core.valid_jaxtype(loss) else None
+    aval = jax.typeof(loss) if valid_jaxtype(loss) else None
     if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
         got = f"a {type(loss).__name__}" if aval is None else aval.str_short()
         raise UsageError(

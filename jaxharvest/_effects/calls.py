@@ -1,9 +1,8 @@
 """What code inside `pure` calls: variables and keys."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ from jax import lax
 
 from .. import _compat
 from .._errors import UsageError, caller
+from .._frameworks.loans import trace_state
 from .._harvest.arrays import strong
 from .._harvest.gate import Gate, gate, place
 from .._harvest.site import Name
@@ -19,9 +19,13 @@ from .._interpreter.survey import survey_jaxpr
 from .keys import DEFAULT
 from .operations import Init, Kind, Operation
 from .run import Known, Run, as_leaves, current, matcher
-from .threader import Stream, Threader
+from .threader import Stream, Threader, with_own_keys
 
-_initialising = contextvars.ContextVar("initialising", default=False)
+
+class _InInit(NamedTuple):
+    """In the gate while an initialiser is traced. Its draws do not vary over the mesh around it."""
+
+    axes: frozenset[Any]
 
 
 def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
@@ -41,13 +45,14 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     path = "/".join((*place.get().scope, name))
     call = functools.partial(_operation, name=Name((), name))
     known = run.known.get(path)
-    if known is None or not (known.sure or known.init):
+    if known is None or not (known.sure or known.init or run.made_in.get(path) == trace_state()):
         jaxpr, tree = _traced(lambda: init(*init_args), f"The initial value of {path!r}")
         if known is None and _needs_only_keys(jaxpr):
             known = Known(tree, tuple(jaxpr.out_avals), init=Init(jaxpr))
         else:
             known = Known(tree, tuple(jaxpr.out_avals))
             _make_here(jaxpr, call("made", known), call("create", known))
+            run.made_in[path] = trace_state()
         run.mention(path, call("read", known))
     read = call("read", known if known.init else run.known[path])
     return read.tree.unflatten(read())
@@ -66,12 +71,9 @@ def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
         trees.append(tree)
         return list(map(strong, leaves))
 
-    token = _initialising.set(True)
-    try:
-        with gate(Gate(state=gate.value.state)):  # It runs at most once, so it holds no sites.
-            jaxpr = _compat.trace(flat, [])
-    finally:
-        _initialising.reset(token)
+    inside = _InInit(frozenset(jax.sharding.get_abstract_mesh().manual_axes))
+    with gate(Gate(state=gate.value.state | {inside})):  # It runs once, so it holds no sites.
+        jaxpr = _compat.trace(flat, [])
     return _compat.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
 
 
@@ -85,8 +87,12 @@ def _needs_only_keys(jaxpr: Any) -> bool:
 def _make_here(jaxpr: Any, made: Operation, create: Operation) -> None:
     """An initialiser that needs values of the program runs where it is first reached."""
 
+    def root(stream: Stream, draw: Operation) -> Any:
+        avals = (_compat.type_inside(draw.avals[0]),)
+        return Operation("root", made.name, draw.source, avals=avals, assumed=stream)()[0]
+
     def make() -> None:
-        create(np.True_, *_compat.evaluate(jaxpr))
+        create(np.True_, *with_own_keys(jaxpr, root))
 
     (is_made,) = made()
     if isinstance(is_made, jax.core.Tracer):
@@ -181,7 +187,8 @@ def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
     """
     run = current("next_key")
     check_name(stream, "A stream's name")
-    given, shared = run.streams.given(stream, caller()), broadcast or _initialising.get()
-    aval = _compat.type_inside(jax.typeof(given), per_device=not shared)
-    kind: Kind = "shared key" if shared else "key"
+    axes = set(() if broadcast else jax.sharding.get_abstract_mesh().manual_axes)
+    axes.difference_update(*(x.axes for x in gate.value.state if isinstance(x, _InInit)))
+    aval = _compat.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
+    kind: Kind = "shared key" if broadcast else "key"
     return Operation(kind, Name((), stream), caller(), avals=(aval,), absolute=True)()[0]

@@ -60,7 +60,7 @@ def value_and_grad(
 def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[list[Any], Any]:
     scope = place.get().scope
     Operation("placed", Name((), ""), caller(), assumed=scope)()
-    handler = Threader(scope)
+    handler = Threader("variables", scope)
     used = {
         path: [use.info for use in tally.uses]
         for path, tally in survey_jaxpr(jaxpr, handler).items()

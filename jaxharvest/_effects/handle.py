@@ -7,20 +7,17 @@ import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive, primitives
 
 from .. import _compat
 from .._compat import Aval, Params
-from .._errors import HandlerError, UnsupportedError, UsageError, caller, closest
+from .._errors import UnsupportedError, UsageError, caller, closest
 from .._frameworks.loans import guarding, watched
 from .._harvest import hooks
-from .._harvest.arrays import conform
 from .._harvest.filters import Replay
-from .._harvest.site import describe
 from .._interpreter.divergence import Operands
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Use
@@ -28,6 +25,7 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
 from .._wrapping import checked_function, with_leading
+from .results import Equation, checked_results, checked_state, misfit, varies
 
 Rule = Callable[..., tuple[Any, Any]]
 _STATE = "state"
@@ -79,7 +77,7 @@ def _checked(handlers: Any) -> dict[Primitive | str, Rule]:
             raise UsageError(
                 f"`handlers` is keyed by primitives, such as `lax.sin_p` or 'sin', not {key!r:.60}."
             )
-        name = getattr(key, "name", key)
+        name = key if isinstance(key, str) else key.name
         if not callable(rule):
             raise UsageError(f"The handler of `{name}` must be a function, not {rule!r:.60}.")
         if name in _UNHANDLED:
@@ -107,23 +105,12 @@ def _all_names() -> set[str]:
     return _jax_names()
 
 
-class _Equation(NamedTuple):
-    """What a handler is traced for."""
-
-    primitive: Primitive
-    params: tuple[tuple[str, Any], ...]
-    avals: tuple[Aval, ...]
-
-    def __str__(self) -> str:
-        return f"A handled `{self.primitive.name}`"
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Plan:
     """For each equation, a function from the state and the inputs to the results and the state."""
 
-    rules: Mapping[_Equation, Any]
+    rules: Mapping[Equation, Any]
     altering: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
@@ -146,7 +133,7 @@ class _Handled(Handler):
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive not in self.keys and primitive.name not in self.keys:
             return None
-        return Claim(_STATE, _Equation(primitive, tuple(params.items()), tuple(avals)))
+        return Claim(_STATE, Equation(primitive, tuple(params.items()), tuple(avals)))
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -161,16 +148,8 @@ class _Handled(Handler):
         outs = operands.results_of(jaxpr)
         state, before = jaxpr.outvars[count:], jaxpr.invars[len(rule.consts) :]
         if any(outs[count:]) or (operands.apart and any(map(operator.is_not, state, before))):
-            raise _varies(claim.info)
+            raise varies(claim.info)
         return any(outs[:count]) and not any(operands.varying)
-
-
-def _varies(equation: _Equation) -> HandlerError:
-    return HandlerError(
-        f"{equation} gives the state a value for each device of a `shard_map`, but there is one "
-        "state. Reduce it with `jax.lax.psum` or `pmax`, on a path that every device takes, or put "
-        f"`handle` inside the `shard_map`. (Called at {caller()}.)"
-    )
 
 
 class _Call:
@@ -202,33 +181,34 @@ class _Call:
     def _staged(self, frame: Frame, uses: Sequence[Use]) -> _Plan:
         """A Python number in the state takes the dtype that the handlers give it, as in a scan."""
         leaves, tree = jax.tree.flatten(frame.cells[_STATE])
-        rules: dict[_Equation, Any] = OrderedDict()
+        rules: dict[Equation, Any] = OrderedDict()
         for use in uses:
             avals = [_compat.type_inside(jax.typeof(x), use.lanes) for x in leaves]
             rule = stage(
-                self._rule(use.info), use.lanes, tree.unflatten(avals), list(use.info.avals)
+                self._rule(use.info),
+                use.lanes,
+                jax.tree.unflatten(tree, avals),
+                list(use.info.avals),
             )
             after = rule.avals[len(rule.avals) - len(leaves) :]
             if [(a.dtype, a.weak_type) for a in after] != [(a.dtype, a.weak_type) for a in avals]:
                 pairs = zip(leaves, after, strict=True)
-                frame.cells[_STATE] = tree.unflatten(
-                    _compat.convert(x, a.dtype, a.weak_type) for x, a in pairs
+                frame.cells[_STATE] = jax.tree.unflatten(
+                    tree, [_compat.convert(x, a.dtype, a.weak_type) for x, a in pairs]
                 )
                 return self._staged(frame, uses)
             rules[use.info] = rule
         return _Plan(rules, any(_alters(*pair) for pair in rules.items()))
 
-    def _rule(self, equation: _Equation) -> Callable[[Any, list[Any]], tuple[list[Any], Any]]:
+    def _rule(self, equation: Equation) -> Callable[[Any, list[Any]], tuple[list[Any], Any]]:
         primitive, params = equation.primitive, dict(equation.params)
         handler = self._rules.get(primitive) or self._rules[primitive.name]
 
         def rule(state: Any, inputs: list[Any]) -> tuple[list[Any], Any]:
             result = handler(state, *inputs, **params)
             if not isinstance(result, tuple) or len(result) != 2:
-                raise _misfit(
-                    equation, f"must return `(result, state)`, but returns {result!r:.60}"
-                )
-            return _checked_results(equation, result[0]), _checked_state(equation, state, result[1])
+                raise misfit(equation, f"must return `(result, state)`, but returns {result!r:.60}")
+            return checked_results(equation, result[0]), checked_state(equation, state, result[1])
 
         return rule
 
@@ -248,69 +228,7 @@ def _is_reachable(use: Use) -> bool:
     return not use.hidden_in
 
 
-def _misfit(equation: _Equation, complaint: str) -> HandlerError:
-    return HandlerError(
-        f"The handler of `{equation.primitive.name}` {complaint}. (Called at {caller()}.)"
-    )
-
-
-def _arrays(equation: _Equation, leaves: Sequence[Any]) -> list[Any]:
-    for leaf in leaves:
-        if not jax.extend.core.valid_jaxtype(leaf):
-            raise _misfit(equation, f"must return arrays, but returns {leaf!r:.60}")
-    return list(map(as_jax_array, leaves))
-
-
-def _checked_results(equation: _Equation, results: Any) -> list[Any]:
-    primitive = equation.primitive
-    is_list = primitive.multiple_results and isinstance(results, list | tuple | None)
-    outs = _arrays(equation, (results or []) if is_list else [results])
-    try:
-        avals, _ = primitive.abstract_eval(*equation.avals, **dict(equation.params))
-    except NotImplementedError:  # Such a primitive can be bound, but not traced.
-        return outs
-    avals = list(avals) if primitive.multiple_results else [avals]
-    want, got = ([(a.shape, a.dtype) for a in xs] for xs in (avals, outs))
-    if want != got:
-        want, got = (describe(jax.tree.structure(xs), xs) for xs in (avals, outs))
-        raise _misfit(equation, f"returns {got}, but the rest of the program needs {want}")
-    return list(map(conform, outs, avals))
-
-
-def _checked_state(equation: _Equation, before: Any, after: Any) -> Any:
-    (olds, tree), (news, new_tree) = jax.tree.flatten(before), jax.tree.flatten(after)
-    news = _arrays(equation, news)
-
-    def dtype(old: Any, new: Any) -> Any:
-        """What the state goes on with: a weak side gives way to the other."""
-        if old.dtype == new.dtype or not (jax.typeof(old).weak_type or jax.typeof(new).weak_type):
-            return old.dtype if old.dtype == new.dtype else None
-        result = jnp.result_type(old, new)
-        return result if jax.typeof(old).weak_type or result == old.dtype else None
-
-    pairs = list(zip(olds, news, strict=False))
-    if tree != new_tree or any(a.shape != b.shape or dtype(a, b) is None for a, b in pairs):
-        raise _misfit(
-            equation,
-            f"gets the state {describe(tree, olds)} but returns {describe(new_tree, news)}. A loop "
-            "carries the state, so its types cannot change",
-        )
-    if any(not _compat.varying(new) <= _compat.varying(old) for old, new in pairs):
-        raise _varies(equation)
-
-    def settled(old: Any, new: Any) -> Any:
-        if jax.typeof(old) == jax.typeof(new):
-            return new
-        weak = jax.typeof(old).weak_type and jax.typeof(new).weak_type
-        return conform(
-            _compat.convert(new, dtype(old, new), weak),
-            jax.typeof(old).update(dtype=dtype(old, new), weak_type=weak),
-        )
-
-    return tree.unflatten(settled(old, new) for old, new in pairs)
-
-
-def _alters(equation: _Equation, rule: Staged) -> bool:
+def _alters(equation: Equation, rule: Staged) -> bool:
     """Whether its results are anything but those of the equation as it was."""
     jaxpr = rule.program.jaxpr
     inputs = jaxpr.invars[len(jaxpr.invars) - len(equation.avals) :]

@@ -20,7 +20,7 @@ from .._harvest.primitives import SCOPED, sow_effect
 from .._harvest.site import Name
 from .._interpreter.deferred import defer, may_defer
 
-Kind = Literal["read", "assign", "create", "made", "key", "shared key", "listed", "placed"]
+Kind = Literal["read", "assign", "create", "made", "key", "shared key", "root", "listed", "placed"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +41,7 @@ class Operation:
     | create          | when, leaves | (it sets a variable that has not been made)    |
     | made            |              | whether it has been                            |
     | key, shared key |              | a key of the stream `name`                     |
+    | root            |              | what the stream `assumed` starts from, in init |
     | listed          |              | (`assumed` holds patterns and all they match)  |
     | placed          |              | (`assumed` is the scope)                       |
 
@@ -74,7 +75,7 @@ class Operation:
     def results(self) -> list[Aval]:
         if self.kind == "made":
             return [_compat.type_inside(jax.core.ShapedArray((), bool))]
-        return list(self.avals) if self.is_key or self.kind == "read" else []
+        return list(self.avals) if self.is_key or self.kind in ("read", "root") else []
 
     def but(self, **changes: Any) -> "Operation":
         return dataclasses.replace(self, **changes)

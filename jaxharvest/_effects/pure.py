@@ -46,7 +46,7 @@ def pure(
                 "The variables and the keys must be the first two positional arguments: "
                 "`pure(f)({}, seed, *args)`. Keywords go to `f`."
             )
-        run = Run(*args[:2], create=create, modify=modify)
+        run = Run(args[0], args[1], create, modify)
         return run.call(lambda: f(*args[2:], **kwargs)), run.variables()
 
     return with_leading(f, watched(wrapper), "variables", "keys")

@@ -26,12 +26,10 @@ from .._harvest.site import Name, can_hold, describe
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Survey, Tally
 from .._interpreter.meshes import explicit_mesh, on_mesh
-from .._interpreter.survey import survey_jaxpr
 from .._interpreter.trace import Outermost, interpret
-from .._interpreter.walk import walk
 from .keys import Streams
 from .operations import Init, Operation
-from .threader import Stream, Threader, Variable
+from .threader import Stream, Threader, Variable, with_own_keys
 
 _running: contextvars.ContextVar["Run"] = contextvars.ContextVar("run")
 # By the types that a call starts with, how often its traces have been spoilt for later calls.
@@ -85,6 +83,7 @@ class Run:
 
     Attributes:
         known: Every variable that has been given or mentioned, by path.
+        made_in: The trace in which an initialiser that needs the program's values last ran.
         listed: Whether Python has asked which variables there are.
     """
 
@@ -97,6 +96,7 @@ class Run:
         self.streams, self.create, self._modify = Streams(keys), create, modify
         self.known: dict[str, Known] = {}
         self.listed = False
+        self.made_in: dict[str, Any] = {}
         self._frame = Frame(Context(Threader()))
         self._trees: dict[str, Any] = {}  # Of those that have a cell.
         self._initial: dict[str, list[Any]] = {}
@@ -140,7 +140,7 @@ class Run:
         """From what a `nest` meets, which may be a trace that was made under another scope."""
         for info in (use.info for tally in survey.values() for use in tally.uses):
             if isinstance(info, Operation) and info.tree is not None and self.create:
-                self.mention(Threader(scope).path(info), info)
+                self.mention(Threader(scope=scope).path(info), info)
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
@@ -152,7 +152,7 @@ class Run:
                     if isinstance(key, Stream):
                         self._open_stream(frame, key, tally)
                     elif isinstance(key, Operation):
-                        self._check_assumption(key)
+                        self._open_other(key)
                     elif isinstance(key, str):
                         self._made_in_a_trace |= key not in self._trees and not outermost.direct
                         self._open_variable(key, tally)
@@ -163,13 +163,13 @@ class Run:
                 self._initial[path] = cell.initial
                 self._hold(path, self._trees[path], Variable(cell.leaves))
 
-    def _open_stream(self, frame: Frame, stream: Stream, tally: Tally, *purpose: str) -> None:
+    def _open_stream(self, frame: Frame, stream: Stream, tally: Tally) -> None:
         for use in tally.uses:
             if use.info.replayed:
                 raise _replayed(use.info)
         if stream not in frame.cells:
             source = tally.uses[0].info.source
-            frame.consts[stream] = self.streams.root(stream.name, source, stream.kind, *purpose)
+            frame.consts[stream] = self.streams.root(stream.name, source, stream.kind)
             frame.cells[stream] = jnp.zeros((), np.uint32)
 
     def _open_variable(self, path: str, tally: Tally) -> None:
@@ -191,11 +191,13 @@ class Run:
         if not self.create:
             raise self.not_creating(operation)
         if operation.init:
-            frame, jaxpr = Frame(Context(Threader())), operation.init.jaxpr
-            for key, tally in survey_jaxpr(jaxpr, frame.handler).items():
-                if isinstance(key, Stream):
-                    self._open_stream(frame, key, tally, path)
-            self._initial[path] = [strong(x) for x in walk(frame, jaxpr, [])]
+            leaves = with_own_keys(
+                operation.init.jaxpr,
+                lambda stream, draw: self.streams.root(
+                    stream.name, draw.source, "init", stream.kind, path
+                ),
+            )
+            self._initial[path] = list(map(strong, leaves))
             self._hold(path, operation.tree, Variable(self._initial[path]))
         elif operation.kind == "read":
             raise stale(operation)
@@ -209,7 +211,11 @@ class Run:
             f"`state.unzip`'s `init`. {f'The closest are {near}.' if near else 'None was given.'}"
         )
 
-    def _check_assumption(self, operation: Operation) -> None:
+    def _open_other(self, operation: Operation) -> None:
+        if operation.kind == "root":
+            (stream, kind), path = operation.assumed, operation.name.path
+            root = self.streams.root(stream, operation.source, "init", kind, path)
+            self._frame.consts[operation] = root
         if operation.kind == "placed" and operation.name.scope != operation.assumed:
             raise stale(f"`state.value_and_grad` (at {operation.source})")
         if operation.kind == "listed":

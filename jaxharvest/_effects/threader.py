@@ -1,8 +1,8 @@
 """The handler that carries variables and counters through a program, each in a cell."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from .. import _compat
-from .._compat import Aval, Params
+from .._compat import Aval, Jaxpr, Params
 from .._errors import StateError
 from .._harvest.arrays import conform
 from .._harvest.filters import Replay
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.divergence import Operands
-from .._interpreter.frame import Frame, as_jax_array
+from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Key, Tally
+from .._interpreter.survey import survey_jaxpr
+from .._interpreter.walk import walk
 from .keys import folded
 from .operations import Operation, state_p
 
@@ -45,14 +47,19 @@ class Variable(NamedTuple):
     @classmethod
     def unmade(cls, avals: Sequence[Aval]) -> "Variable":
         zeros = [jnp.zeros_like(_compat.type_inside(aval)) for aval in avals]
-        return cls(zeros, jnp.asarray(False), zeros)
+        return cls(zeros, np.False_, zeros)
 
 
 @dataclasses.dataclass(frozen=True)
 class Threader(Handler):
-    """That of `pure`, or of `value_and_grad` if it has a `scope`, which leaves keys to `pure`."""
+    """That of `pure`, or of a part of a program that threads one kind of state by itself.
 
-    scope: tuple[str, ...] | None = None
+    Attributes:
+        scope: What the `nest`s around the part will put in front of its names.
+    """
+
+    only: Literal["variables", "keys", None] = None
+    scope: tuple[str, ...] = ()
 
     stateless = False
     shares_cells = True
@@ -67,25 +74,27 @@ class Threader(Handler):
         return info.kind not in ("read", "made")
 
     def path(self, operation: Operation) -> str:
-        return "/".join([*(() if operation.absolute else self.scope or ()), operation.name.path])
+        return "/".join([*(() if operation.absolute else self.scope), operation.name.path])
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not state_p:
             return None
         operation = params["operation"]
-        if not operation.is_key and operation.assumed is None:
-            return Claim(self.path(operation), operation)
-        if self.scope is not None:
-            return None
-        key = Stream(operation.name.name, operation.kind) if operation.is_key else operation
-        return Claim(key, operation)
+        key: Key
+        if operation.is_key:
+            key, kind = Stream(operation.name.name, operation.kind), "keys"
+        elif operation.assumed is None:
+            key, kind = self.path(operation), "variables"
+        else:
+            key, kind = operation, "others"
+        return Claim(key, operation) if self.only in (None, kind) else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         key, operation = claim
         if operation.assumed is not None:
-            return []
+            return [conform(frame.consts[key], aval) for aval in operation.avals]
         if operation.is_key:
             count = frame.cells[key]
             frame.cells[key] = count + np.uint32(1)
@@ -96,11 +105,12 @@ class Threader(Handler):
             return list(map(conform, variable.leaves, operation.avals))
         if operation.kind == "made":
             return [np.True_ if variable.made is None else variable.made]
-        frame.cells[key] = self._written(variable, operation, list(map(as_jax_array, args)))
+        frame.cells[key] = self._written(variable, operation, args)
         return []
 
     def _written(self, old: Variable, operation: Operation, args: list[Any]) -> Variable:
-        when, leaves = (True, args) if operation.kind == "assign" else (args[0], args[1:])
+        when, leaves = (np.True_, args) if operation.kind == "assign" else (args[0], args[1:])
+        leaves = list(map(as_jax_array, leaves))
         if any(
             not _compat.varying(x) <= _compat.varying(y)
             for x, y in zip(leaves, old.leaves, strict=True)
@@ -118,11 +128,12 @@ class Threader(Handler):
 
         initial = if_first(new, old.initial)
         if operation.kind == "create":
-            if self.scope is not None:  # The zeros that stood in for it are what is differentiated.
+            if self.only:  # The zeros that stood in for it are what is differentiated.
                 pairs = zip(new, old.leaves, strict=True)
                 new = [lax.stop_gradient(x) + y if is_inexact(x) else x for x, y in pairs]
             new = if_first(new, old.leaves)
-        return Variable(new, old.made | when, initial)
+        is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
+        return Variable(new, np.True_ if is_sure else old.made | when, initial)
 
     def is_counter(self, key: Key) -> bool:
         return isinstance(key, Stream)
@@ -141,6 +152,16 @@ class Threader(Handler):
                 "before the `cond` or the `while_loop`."
             )
         return operation.kind == "key"
+
+
+def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> list[Any]:
+    """Runs an initialiser, whose draws count from zero and know of no lane around it."""
+    frame = Frame(Context(Threader("keys")))
+    for stream, tally in survey_jaxpr(jaxpr, frame.handler).items():
+        if isinstance(stream, Stream):
+            frame.consts[stream] = root(stream, tally.uses[0].info)
+            frame.cells[stream] = jnp.zeros((), np.uint32)
+    return walk(frame, jaxpr, [])
 
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:

@@ -78,6 +78,22 @@ def test_a_broadcast_key_on_a_path_that_only_some_devices_take():
         state.pure(jax.pmap(lane))({}, 0, jnp.arange(4))
 
 
+@pytest.mark.parametrize("kind", MAPS)
+def test_an_initialiser_draws_the_same_wherever_it_runs(kind):
+    def layer(gain):
+        init = lambda gain: (gain * draw(), draw(), jax.vmap(lambda _: draw())(jnp.ones(2)))  # noqa: E731
+        return state.variable("w", init, gain), state.variable("v", init, 1)
+
+    def mapped(gain, ns):
+        return MAPS[kind](lambda n: n + jh.nest(layer, scope="s")(gain)[0][0][0])(ns)
+
+    _, want = state.pure(jh.nest(layer, scope="s"))({}, 0, jnp.uint32(1))
+    assert distinct(want) == 8
+    same(
+        jax.jit(state.pure(mapped))({}, 0, jnp.uint32(1), jnp.arange(4, dtype="uint32"))[1], want, 0
+    )
+
+
 def test_a_scan_draws_what_a_python_loop_does():
     looped = state.pure(lambda: jnp.stack([draw() for _ in range(3)]))({}, 7)
     same(state.pure(lambda: lax.map(lambda _: draw(), jnp.ones(3)))({}, 7), looped, 0)

@@ -130,6 +130,15 @@ def test_an_initialiser_runs_once_and_may_use_the_programs_values(around, wrap):
 
 
 @jitted_or_not
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+def test_an_initialiser_with_arguments_is_traced_once(inner, wrap):
+    calls = []
+    get = lambda x: state.variable("w", lambda x: calls.append(1) or x, x)  # noqa: E731
+    same(wrap(state.pure(inner(lambda x: get(x) + get(2 * x))))({}, None, 1.0), (2, {"w": 1}))
+    assert len(calls) == 1
+
+
+@jitted_or_not
 def test_a_variable_in_code_that_never_runs(wrap):
     def f(x):
         return weight(x) + state.variable("from_x", lambda: x)
