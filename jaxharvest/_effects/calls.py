@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 
 from .. import _compat
-from .._errors import UsageError, caller
+from .._errors import StateError, UsageError, caller
 from .._frameworks.loans import trace_state
-from .._harvest.arrays import strong
+from .._harvest.arrays import number_fits, strong
 from .._harvest.gate import Gate, gate, place
 from .._harvest.site import Name
 from .._harvest.sow import check_name
 from .._interpreter.survey import survey_jaxpr
+from .._trees import is_jax_array
 from .keys import DEFAULT
 from .operations import Init, Kind, Operation
 from .run import Known, Run, as_leaves, current, matcher
@@ -47,14 +48,15 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     known = run.known.get(path)
     if known is None or not (known.sure or known.init or run.made_in.get(path) == trace_state()):
         jaxpr, tree = _traced(lambda: init(*init_args), f"The initial value of {path!r}")
-        if known is None and _needs_only_keys(jaxpr):
-            known = Known(tree, tuple(jaxpr.out_avals), init=Init(jaxpr))
-        else:
-            known = Known(tree, tuple(jaxpr.out_avals))
-            _make_here(jaxpr, call("made", known), call("create", known))
+        known, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
+        if path not in run.known and hoisted and not any(map(is_jax_array, jaxpr.consts)):
+            known = known._replace(init=hoisted)
+        else:  # Such an array might be traced under `jit`, and it must not matter whether it is.
+            _make_here(jaxpr, call("made", known._replace(init=hoisted)), call("create", known))
             run.made_in[path] = trace_state()
-        run.mention(path, call("read", known))
-    read = call("read", known if known.init else run.known[path])
+        run.known.setdefault(path, known)
+    run.check_read(path)
+    read = call("read", run.known[path])
     return read.tree.unflatten(read())
 
 
@@ -77,11 +79,12 @@ def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
     return _compat.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
 
 
-def _needs_only_keys(jaxpr: Any) -> bool:
+def _hoisted(jaxpr: Any) -> Init | None:
+    """The initialiser, if it can run outside the loops and maps around it."""
     keys = survey_jaxpr(jaxpr, Threader())
-    return all(key is None or isinstance(key, Stream) for key in keys) and not any(
-        isinstance(x, jax.core.Tracer) for x in jaxpr.consts
-    )
+    needs_more = any(key is not None and not isinstance(key, Stream) for key in keys)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts)
+    return None if needs_more or is_traced or _compat.named_axes(jaxpr) else Init(jaxpr)
 
 
 def _make_here(jaxpr: Any, made: Operation, create: Operation) -> None:
@@ -133,6 +136,12 @@ def _assign(run: Run, name: str, value: Any, absolute: bool) -> None:
     leaves, tree = as_leaves(value, f"The value of {path!r} (at {caller()})")
     if (known := run.known.get(path)) and known.init:  # So that it is made before it is set.
         _operation("read", known, Name((), name), absolute)()
+    if known and known.tree == tree:
+        for leaf, aval in zip(jax.tree.leaves(value), known.avals, strict=True):
+            if not number_fits(leaf, aval.dtype):
+                raise StateError(
+                    f"Variable {path!r} (at {caller()}) holds {aval.dtype}, which {leaf} overflows."
+                )
     avals = tuple(map(jax.typeof, leaves))
     operation = Operation("assign", Name((), name), caller(), tree, avals, absolute)
     run.mention(path, operation)
@@ -146,7 +155,10 @@ def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
     ['a/w', 'a/b']
     """
     run = current("variables")
-    reads = (read_path(run, path) for path in listed(run, as_patterns(pattern)))
+    paths = listed(run, as_patterns(pattern), every_step=True)
+    for path in paths:
+        run.check_read(path)
+    reads = (read_path(run, path) for path in paths)
     return {read.name.path: read.tree.unflatten(read()) for read in reads}
 
 
@@ -159,12 +171,12 @@ def as_patterns(pattern: Any) -> tuple[str, ...]:
     return patterns
 
 
-def listed(run: Run, patterns: tuple[str, ...]) -> list[str]:
+def listed(run: Run, patterns: tuple[str, ...], every_step: bool) -> list[str]:
+    """The paths that match. With `every_step`, it matters that a loop makes no more of them."""
     run.listed = True
     paths = list(filter(matcher(patterns), run.known))
-    Operation(
-        "listed", Name((), ""), caller(), absolute=True, assumed=(patterns, frozenset(paths))
-    )()
+    assumed = (patterns, frozenset(paths), every_step)
+    Operation("listed", Name((), ""), caller(), absolute=True, assumed=assumed)()
     return paths
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .. import _compat
 from .._errors import StateError, caller, closest
-from .._harvest.gate import place
+from .._harvest.gate import gate, place, placed
 from .._harvest.site import Name
 from .._interpreter.frame import Context, Frame
 from .._interpreter.survey import survey_jaxpr
@@ -17,7 +17,7 @@ from .._trees import is_jax_array, partition
 from .._wrapping import checked_function, checked_loss, like
 from .calls import as_patterns, listed, read_path
 from .operations import Operation
-from .run import Run, check_type, current
+from .run import Run, check_type, current, matcher
 from .threader import Threader, Variable
 
 
@@ -51,7 +51,9 @@ def value_and_grad(
             rebuilds.append(rebuild)
             return [loss, *arrays]
 
-        (loss, *aux), grads = _differentiate(run, _compat.trace(flat, []), patterns)
+        with placed(place.get()._replace(gradients=place.get().gradients + 1)):
+            jaxpr = _compat.trace(flat, [])
+        (loss, *aux), grads = _differentiate(run, jaxpr, patterns)
         return ((loss, rebuilds[0](aux)) if has_aux else loss), grads
 
     return like(f, wrapper)
@@ -61,21 +63,25 @@ def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[lis
     scope = place.get().scope
     Operation("placed", Name((), ""), caller(), assumed=scope)()
     handler = Threader("variables", scope)
-    used = {
-        path: [use.info for use in tally.uses]
-        for path, tally in survey_jaxpr(jaxpr, handler).items()
-        if isinstance(path, str)
-    }
+    survey = survey_jaxpr(jaxpr, handler)
+    used = {k: [u.info for u in t.uses] for k, t in survey.items() if isinstance(k, str)}
+    for key in survey:
+        if isinstance(key, Operation):  # Checked now, before borrowing makes the variables.
+            key.but(assumed=(*key.assumed[:2], False))()
     for path, operations in used.items():
         for operation in operations:
             run.mention(path, operation)
             check_type(operation.but(name=Name((), path)), run.known[path])
-    if not (paths := listed(run, patterns)):
-        near = ", ".join(map(repr, closest(patterns[0] if patterns else "", run.known)))
-        raise StateError(
-            f"{list(patterns)} matches no variable, in `state.value_and_grad` (at {caller()}). "
-            f"Patterns are absolute. {f'The closest paths are {near}.' * bool(near)}"
-        )
+    paths = listed(run, patterns, every_step=False)
+    for pattern in patterns:
+        if not any(map(matcher([pattern]), paths)):
+            near = ", ".join(map(repr, closest(pattern, run.known)))
+            raise StateError(
+                f"{pattern!r} matches no variable, in `state.value_and_grad` (at {caller()}). "
+                f"Patterns are absolute. {f'The closest paths are {near}.' * bool(near)}"
+            )
+    if gate.value.edit:
+        run.differentiated.update(dict.fromkeys(paths, place.get().gradients))
     cells = {path: _borrowed(run, path) for path in dict.fromkeys([*used, *paths])}
 
     def loss(moving: dict[str, list[Any]]) -> Any:

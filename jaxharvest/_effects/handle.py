@@ -184,18 +184,13 @@ class _Call:
         rules: dict[Equation, Any] = OrderedDict()
         for use in uses:
             avals = [_compat.type_inside(jax.typeof(x), use.lanes) for x in leaves]
-            rule = stage(
-                self._rule(use.info),
-                use.lanes,
-                jax.tree.unflatten(tree, avals),
-                list(use.info.avals),
-            )
+            state = jax.tree.unflatten(tree, avals)
+            rule = stage(self._rule(use.info), use.lanes, state, list(use.info.avals))
             after = rule.avals[len(rule.avals) - len(leaves) :]
             if [(a.dtype, a.weak_type) for a in after] != [(a.dtype, a.weak_type) for a in avals]:
                 pairs = zip(leaves, after, strict=True)
-                frame.cells[_STATE] = jax.tree.unflatten(
-                    tree, [_compat.convert(x, a.dtype, a.weak_type) for x, a in pairs]
-                )
+                promoted = [_compat.convert(x, a.dtype, a.weak_type) for x, a in pairs]
+                frame.cells[_STATE] = jax.tree.unflatten(tree, promoted)
                 return self._staged(frame, uses)
             rules[use.info] = rule
         return _Plan(rules, any(_alters(*pair) for pair in rules.items()))

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from .. import _compat
 from .._compat import Aval
 from .._errors import HandlerError, caller
-from .._harvest.arrays import conform
+from .._harvest.arrays import conform, number_fits
 from .._harvest.site import describe
 from .._interpreter.frame import as_jax_array
 
@@ -65,6 +65,9 @@ def checked_results(equation: Equation, results: Any) -> list[Any]:
 def checked_state(equation: Equation, before: Any, after: Any) -> Any:
     tree: Any
     (olds, tree), (news, new_tree) = jax.tree.flatten(before), jax.tree.flatten(after)
+    for old, new in zip(olds, news, strict=False):
+        if not number_fits(new, old.dtype) and not jax.typeof(old).weak_type:
+            raise misfit(equation, f"returns {new}, which overflows its state's {old.dtype}")
     news = _arrays(equation, news)
 
     def dtype(old: Any, new: Any) -> Any:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _compat
 from .._compat import Aval
 from .._errors import StateError, UsageError, caller, closest
 from .._frameworks.loans import guarding
@@ -24,12 +25,12 @@ from .._harvest.gate import Place, gate, place, placed
 from .._harvest.patterns import Table
 from .._harvest.site import Name, can_hold, describe
 from .._interpreter.frame import Context, Frame, as_jax_array
-from .._interpreter.handler import Survey, Tally
+from .._interpreter.handler import Survey, Tally, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.trace import Outermost, interpret
 from .keys import Streams
 from .operations import Init, Operation
-from .threader import Stream, Threader, Variable, with_own_keys
+from .threader import Stream, Threader, Variable, with_own_keys, within_devices
 
 _running: contextvars.ContextVar["Run"] = contextvars.ContextVar("run")
 # By the types that a call starts with, how often its traces have been spoilt for later calls.
@@ -59,11 +60,14 @@ def as_leaves(value: Any, what: str) -> tuple[list[Any], Any]:
     leaves, tree = jax.tree.flatten(value)
     for leaf in leaves:
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
+        if is_array and not isinstance(leaf, jax.Array):
+            dtype = jax.dtypes.canonicalize_dtype(
+                int if type(leaf) is int else np.result_type(leaf)
+            )
+            if dtype.kind in "iu" and not can_hold(dtype, leaf):
+                raise StateError(f"{what} holds integers that {dtype} cannot.")
         if not is_array or not jax.extend.core.valid_jaxtype(leaf):
             raise StateError(f"{what} must be a pytree of arrays, but holds {leaf!r:.60}.")
-        is_integer = not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "iu"
-        if is_integer and not can_hold(dtype := jax.typeof(leaf).dtype, leaf):
-            raise StateError(f"{what} holds integers that {dtype} cannot.")
     return [as_jax_array(x.copy() if isinstance(x, np.ndarray) else x) for x in leaves], tree
 
 
@@ -84,6 +88,7 @@ class Run:
     Attributes:
         known: Every variable that has been given or mentioned, by path.
         made_in: The trace in which an initialiser that needs the program's values last ran.
+        differentiated: For what `value_and_grad` differentiates under a plant, its depth.
         listed: Whether Python has asked which variables there are.
     """
 
@@ -97,6 +102,8 @@ class Run:
         self.known: dict[str, Known] = {}
         self.listed = False
         self.made_in: dict[str, Any] = {}
+        self.differentiated: dict[str, int] = {}
+        self._axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
         self._frame = Frame(Context(Threader()))
         self._trees: dict[str, Any] = {}  # Of those that have a cell.
         self._initial: dict[str, list[Any]] = {}
@@ -132,9 +139,28 @@ class Run:
         avals = tuple(map(jax.typeof, variable.leaves))
         self.known[path] = Known(tree, avals, sure=variable.made is None)
 
+    def typed(self, tree: Any, avals: Sequence[Aval]) -> Known:
+        """A variable varies over no mesh axes but those around `pure`."""
+
+        def stored(aval: Aval) -> Aval:
+            axes = _compat.ManualAxisType(varying=_compat.varying(aval) & self._axes)
+            return aval.update(weak_type=False, manual_axis_type=axes)
+
+        return Known(tree, tuple(map(stored, avals)))
+
     def mention(self, path: str, operation: Operation) -> None:
-        avals = tuple(aval.update(weak_type=False) for aval in operation.avals)
-        self.known.setdefault(path, Known(operation.tree, avals, init=operation.init))
+        if path not in self.known:
+            init = operation.init if operation.kind == "read" else None
+            self.known[path] = self.typed(operation.tree, operation.avals)._replace(init=init)
+
+    def check_read(self, path: str) -> None:
+        here = place.get()
+        if here.in_plant and here.gradients <= self.differentiated.get(path, -1):
+            raise StateError(
+                f"Variable {path!r} (at {caller()}) is read by a plant around a "
+                "`state.value_and_grad` that differentiates it, and would miss that use. Put the "
+                "plant inside `value_and_grad`."
+            )
 
     def _learn(self, scope: tuple[str, ...], survey: Survey) -> None:
         """From what a `nest` meets, which may be a trace that was made under another scope."""
@@ -155,7 +181,8 @@ class Run:
                         self._open_other(key)
                     elif isinstance(key, str):
                         self._made_in_a_trace |= key not in self._trees and not outermost.direct
-                        self._open_variable(key, tally)
+                        self._open_variable(key, tally, outermost.direct)
+                self._check_loops(outermost.survey)
             yield
         for path in (key for key in outermost.survey if isinstance(key, str)):
             cell = frame.cells[path]
@@ -172,10 +199,10 @@ class Run:
             frame.consts[stream] = self.streams.root(stream.name, source, stream.kind)
             frame.cells[stream] = jnp.zeros((), np.uint32)
 
-    def _open_variable(self, path: str, tally: Tally) -> None:
+    def _open_variable(self, path: str, tally: Tally, direct: bool) -> None:
         operations = [use.info for use in tally.uses]
         if path not in self._trees:
-            self._make(path, operations[0])
+            self._make(path, tally.uses[0], direct)
         known = self.known[path]
         self._written.update(path for op in operations if op.kind in ("assign", "create"))
         for operation in operations:
@@ -184,21 +211,30 @@ class Run:
             if operation.kind == "assign" and not self._modify:
                 raise StateError(f"{operation} is assigned, but `pure` has `modify=False`.")
             check_type(operation, known)
-            if operation.init and not known.sure:
+            if operation.init and operation.kind == "read" and not known.sure:
                 raise stale(operation)
 
-    def _make(self, path: str, operation: Operation) -> None:
+    def _make(self, path: str, use: Use, direct: bool) -> None:
+        operation = use.info
+        if (tree := self._trees.get(first := path.partition("/")[0])) and _is_dict(tree):
+            raise StateError(
+                f"{operation} does not exist, but the variable {first!r} is a dict. `variables` is "
+                "flat: key it by whole paths."
+            )
         if not self.create:
             raise self.not_creating(operation)
-        if operation.init:
-            leaves = with_own_keys(
-                operation.init.jaxpr,
-                lambda stream, draw: self.streams.root(
-                    stream.name, draw.source, "init", stream.kind, path
-                ),
-            )
-            self._initial[path] = list(map(strong, leaves))
-            self._hold(path, operation.tree, Variable(self._initial[path]))
+
+        def root(stream: Stream, draw: Operation) -> Any:
+            return self.streams.root(stream.name, draw.source, "init", stream.kind, path)
+
+        if operation.init and not (direct and operation.kind == "made"):
+            made = within_devices(lambda: with_own_keys(operation.init.jaxpr, root), use.lanes)
+            leaves = list(map(strong, made))
+            if operation.kind == "made":  # These stand in until the program gets there.
+                self._hold(path, operation.tree, Variable(leaves, np.False_, leaves))
+            else:
+                self._initial[path] = leaves
+                self._hold(path, operation.tree, Variable(leaves))
         elif operation.kind == "read":
             raise stale(operation)
         else:
@@ -219,9 +255,25 @@ class Run:
         if operation.kind == "placed" and operation.name.scope != operation.assumed:
             raise stale(f"`state.value_and_grad` (at {operation.source})")
         if operation.kind == "listed":
-            patterns, paths = operation.assumed
+            patterns, paths, _ = operation.assumed
             for path in filter(matcher(patterns), self._trees.keys() - paths):
                 raise stale(f"The call at {operation.source}, which would have to see {path!r},")
+
+    def _check_loops(self, survey: Survey) -> None:
+        """A loop's body is traced once, so its list of variables cannot grow."""
+        looped = [key for key, tally in survey.items() if tally.extent.looped]
+        for key in looped:
+            if isinstance(key, Operation) and key.kind == "listed" and key.assumed[2]:
+                later = {path for path in looped if isinstance(path, str)} - key.assumed[1]
+                for path in filter(matcher(key.assumed[0]), later):
+                    raise StateError(
+                        f"`state.variables` (at {key.source}) is in a loop that makes {path!r} "
+                        "after it, so later steps would miss that. Make the variable first."
+                    )
+
+
+def _is_dict(tree: Any) -> bool:
+    return tree.num_nodes > 1 and tree.node_data()[0] is dict
 
 
 def check_type(operation: Operation, known: Known) -> None:

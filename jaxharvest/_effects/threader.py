@@ -18,7 +18,7 @@ from .._harvest.filters import Replay
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.divergence import Operands
 from .._interpreter.frame import Context, Frame, as_jax_array
-from .._interpreter.handler import Claim, Handler, Key, Tally
+from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
 from .._interpreter.survey import survey_jaxpr
 from .._interpreter.walk import walk
 from .keys import folded
@@ -83,6 +83,8 @@ class Threader(Handler):
         key: Key
         if operation.is_key:
             key, kind = Stream(operation.name.name, operation.kind), "keys"
+        elif operation.kind == "listed":
+            key, kind = operation, "variables"
         elif operation.assumed is None:
             key, kind = self.path(operation), "variables"
         else:
@@ -128,9 +130,12 @@ class Threader(Handler):
 
         initial = if_first(new, old.initial)
         if operation.kind == "create":
-            if self.only:  # The zeros that stood in for it are what is differentiated.
+            if self.only:  # What stood in for it is what is differentiated.
                 pairs = zip(new, old.leaves, strict=True)
-                new = [lax.stop_gradient(x) + y if is_inexact(x) else x for x, y in pairs]
+                new = [
+                    lax.stop_gradient(x) + (y - lax.stop_gradient(y)) if is_inexact(x) else x
+                    for x, y in pairs
+                ]
             new = if_first(new, old.leaves)
         is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
@@ -162,6 +167,28 @@ def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> lis
             frame.consts[stream] = root(stream, tally.uses[0].info)
             frame.cells[stream] = jnp.zeros((), np.uint32)
     return walk(frame, jaxpr, [])
+
+
+def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[Any]:
+    """Runs code that is typed for a `shard_map`, but computes the same on every device."""
+    devices = [lane for lane in lanes if lane.kind == "device"]
+    if not any(lane.check_vma or lane.sharded_on for lane in devices):
+        return f()
+    names = tuple(lane.name for lane in devices)
+
+    def shared(x: Any) -> Any:
+        axes = tuple(name for name in names if name in _compat.varying(x))
+        return lax.all_gather(x, axes, to="invarying")[0] if axes else x
+
+    mapped = jax.shard_map(
+        lambda: [shared(as_jax_array(x)) for x in f()],
+        mesh=devices[0].mesh,
+        in_specs=(),
+        out_specs=jax.P(),
+        axis_names=set(names),
+        check_vma=devices[-1].check_vma,
+    )
+    return jax.jit(mapped)()
 
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:

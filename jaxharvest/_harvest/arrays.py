@@ -61,6 +61,14 @@ def _kind(dtype: Any) -> int | None:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
 
 
+def number_fits(x: Any, dtype: Any) -> bool:
+    """Whether a dtype has room for a Python number. Anything else passes."""
+    if type(x) is int and jnp.issubdtype(dtype, np.integer):
+        return can_hold(dtype, x)
+    is_real = type(x) in (int, float) and jnp.issubdtype(dtype, np.floating)
+    return not is_real or not float(jnp.finfo(dtype).max) < abs(x) < float("inf")
+
+
 def broadcasts(shape: Sequence[Any], target: Sequence[Any]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(n in (1, m) for n, m in pairs)

@@ -59,10 +59,18 @@ gate: Any = jax.make_user_context(Gate())
 
 
 class Place(NamedTuple):
-    """The scope of the running Python code, and who wants to hear what `nest`s meet."""
+    """Where the running Python code is, which `state` has to know before its handler does.
+
+    Attributes:
+        listener: Hears what each `nest` meets.
+        gradients: How many calls of `state.value_and_grad` are around it.
+        in_plant: Whether a harvest is calling it.
+    """
 
     scope: tuple[str, ...] = ()
     listener: Callable[[tuple[str, ...], Any], None] | None = None
+    gradients: int = 0
+    in_plant: bool = False
 
 
 place = contextvars.ContextVar("place", default=Place())  # noqa: B039

@@ -34,7 +34,7 @@ class Ledger:
         self.options, self._reaps, self._lenient = options, reaps, lenient
         self._matcher = Matcher(options, plants)
         self._outer: Gate = gate.value
-        self._place = place.get()
+        self._place = place.get()._replace(in_plant=True)
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
         self.token: Any = None

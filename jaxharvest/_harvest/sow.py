@@ -17,7 +17,7 @@ from .._interpreter.trace import Outermost, interpret, unprepared
 from .._wrapping import checked_function
 from . import hooks
 from .filters import Rename
-from .gate import Level, Place, freezes, gate, nesting, place, placed
+from .gate import Level, freezes, gate, nesting, place, placed
 from .primitives import sow_p
 from .site import DEFAULT_TAG, MODES, Misfit, Name, Sown, blame, can_hold
 
@@ -182,7 +182,7 @@ def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callabl
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
         if not gate.value.is_open or not scope:
             return f(*args, **kwargs)
-        outer, listener = place.get()
+        outer, listener, *_ = here = place.get()
         whole = scope if absolute else outer + scope
 
         def tell(frame: Frame, equation: Outermost) -> Any:
@@ -190,7 +190,7 @@ def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callabl
                 listener(whole, equation.survey)
             return unprepared(frame, equation)
 
-        with nesting(scope, absolute), placed(Place(whole, listener)):
+        with nesting(scope, absolute), placed(here._replace(scope=whole)):
             frame = Frame(Context(Rename(scope, absolute)))
             return interpret(frame, lambda: f(*args, **kwargs), tell)
 

@@ -138,6 +138,7 @@ def _while(
     # and is replayed for its channels at the start of each step, and once after the last.
     tested = survey_jaxpr(test, frame.handler)
     replays = any(key in shared.cursors or key in state.cells for key in tested)
+    replays |= _masks_lanes(test, state)
     replay_consts, replay_avals = (test_consts, test_avals) if replays else ([], [])
     test_shared = shared if tested else None
 
@@ -168,7 +169,13 @@ def _while(
 def _while_test(jaxpr: Jaxpr, loop: tuple[Context, Extents], fixed: Any, carried: Any) -> Any:
     (consts, shared), (carry, state) = fixed, carried
     frame = _step_frame(*loop, shared, state) if shared else Frame(loop[0])
-    return walk(frame, jaxpr, [*consts, *carry])
+    (goes_on,) = walk(frame, jaxpr, [*consts, *carry])
+    return [goes_on.any() if _masks_lanes(jaxpr, state) else goes_on]
+
+
+def _masks_lanes(test: Jaxpr, state: _State) -> bool:
+    """A batched condition masks each lane of the carry. Cells have none, so we do the masking."""
+    return bool(test.out_avals[0].ndim and state.cells)
 
 
 def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
@@ -178,17 +185,25 @@ def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
         carried,
     )
     frame = _step_frame(context, extents, shared, state)
-    if test is not None:
-        _replay_test(frame, test, [*test_consts, *carry])
-    return walk(frame, jaxpr, [*consts, *carry]), state.next(frame)
+    tested = [] if test is None else _replay_test(frame, test, [*test_consts, *carry])
+    outs = walk(frame, jaxpr, [*consts, *carry])
+    if test is not None and _masks_lanes(test, state):
+        outs = [where_lanes(tested[0], new, old) for new, old in zip(outs, carry, strict=True)]
+    return outs, state.next(frame)
 
 
-def _replay_test(frame: Frame, test: Jaxpr, args: list[Any]) -> None:
+def where_lanes(pred: Any, new: Any, old: Any) -> Any:
+    """Selects by a predicate that has only the first axes, and keeps the type of `old`."""
+    out = lax.select(lax.broadcast_in_dim(pred, old.shape, range(pred.ndim)), new, old)
+    return _compat.convert(out, out.dtype, True) if jax.typeof(old).weak_type else out
+
+
+def _replay_test(frame: Frame, test: Jaxpr, args: list[Any]) -> list[Any]:
     survey = survey_jaxpr(test, frame.handler)
     call = Call(frame, survey)
     body = call.body(test)
     again = replay(frame.handler, survey, body.jaxpr, "the condition of a `while_loop`")
-    call.finish(body, _compat.evaluate(again, *args, *call.operands))
+    return call.finish(body, _compat.evaluate(again, *args, *call.operands))
 
 
 RULES["while"] = Rule(_survey_while, _while)

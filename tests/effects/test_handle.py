@@ -71,6 +71,13 @@ def test_in_the_order_of_execution(f, number, key, wrap):
     ("f", "count"),
     [
         (jax.vmap(lambda x: loop(jnp.sin, x, 3)), 12),
+        (jax.vmap(lambda n: count_to(n, lambda i: i + 0 * jnp.sin(i))), 12),
+        (
+            jax.vmap(
+                lambda n: lax.while_loop(lambda i: i + 0 * jnp.sin(i) < n, lambda i: i + 1, 0.0)
+            ),
+            16,
+        ),
         (jax.vmap(lambda x: lax.cond(x > 1, jnp.sin, jnp.cos, x)), 4),
         (jax.grad(lambda x: loop(jnp.cos, x, 2).sum()), 8),
         (jax.grad(jax.checkpoint(lambda x: jnp.square(jnp.sin(x)).sum())), 8),
@@ -176,6 +183,7 @@ def test_the_combiner_of_a_scatter_is_no_operation_of_the_program():
         (lambda s, x, **_: (x.astype("bfloat16"), s), ["returns [bfloat16[2]]"]),
         (lambda s, x, **_: (x, x), ["gets the state int32[] but returns float32[2]"]),
         (lambda s, x, **_: (x, s + 0.5), ["gets the state int32[] but returns float32[]"]),
+        (lambda s, x, **_: (x, 2**31), ["overflows its state's int32"]),
         (lambda s, x, **_: (x, "text"), ["must return arrays"]),
     ],
 )

@@ -403,7 +403,7 @@ def test_lanes_share_a_variable(kind, wrap):
     "f",
     [
         add,
-        lambda x: loop(lambda y: add(y) + x, 0 * lax.pmean(x, "d"), 2),
+        lambda x: loop(lambda y: add(y) + x, jnp.zeros_like(x), 2),
         lambda x: lax.cond(x > 1, lambda: add(1.0), lambda: 1.0) + x,
         lambda x: count_to(x, lambda i: i + 0 * add(1.0)),
         lambda x: x + add(jax.random.normal(state.next_key())),
@@ -412,11 +412,8 @@ def test_lanes_share_a_variable(kind, wrap):
     ids=["value", "second step", "cond", "while", "noise", "initial"],
 )
 def test_a_variable_cannot_vary(f, kind):
-    with pytest.raises((jh.HarvestError, TypeError)) as caught:
+    with refused("'sum'", "varies over"):
         state.pure(MAPS[kind](f))({}, 0, jnp.arange(4.0))
-    # JAX itself refuses a carry that comes to vary.
-    assert "'sum'" in str(caught.value) or "pcast" in str(caught.value)
-    assert "varies over" in str(caught.value) or "pcast" in str(caught.value)
 
 
 @jitted_or_not
@@ -431,6 +428,50 @@ def test_a_sharded_variable_keeps_its_sharding(wrap):
             _, variables = wrap(state.pure(f))(start, None, x)
             same(variables, {"w": [0, 2, 4, 6]})
             assert variables["w"].sharding.spec == P("d")
+
+
+@jitted_or_not
+@pytest.mark.parametrize("kind", MAPS)
+def test_zeros_like_a_value_that_varies(kind, wrap):
+    f = MAPS[kind](lambda x: x + state.variable("m", jnp.ones_like, x))
+    same(wrap(state.pure(f))({}, None, jnp.arange(4.0)), ([1, 2, 3, 4], {"m": 1}))
+
+
+@jitted_or_not
+def test_the_branch_that_runs_gives_the_initial_value(wrap):
+    def f(pred, x):
+        layer = lambda h: state.variable("m", lambda: h)  # noqa: E731
+        return lax.cond(pred, lambda: layer(x), lambda: layer(10 * x))
+
+    for pred, want in [(True, 3), (False, 30)]:
+        same(wrap(state.pure(f))({}, None, jnp.array(pred), jnp.array(3.0)), (want, {"m": want}))
+    loaded = jnp.array(5.0)
+    never = lambda: loop(lambda x: x * state.variable("w", lambda: loaded), 1.0, 0)  # noqa: E731
+    same(wrap(state.pure(never))({}, None)[1], {"w": 5})
+
+
+def test_listing_before_a_variable_is_made():
+    def loss():
+        return sum(jnp.square(w) for w in state.variables().values()) + weight(1.0)
+
+    twice = lambda: tuple(state.value_and_grad(loss, "w")()[1]["w"] for _ in range(2))  # noqa: E731
+    same(state.pure(twice)({}, None)[0], (1, 7))
+    with refused("in a loop that makes 'w' after it"):
+        state.pure(lambda: loop(lambda _: loss(), 0.0, 2))({}, None)
+
+
+def test_the_gradient_of_a_variable_that_a_plant_reads():
+    plants, f = {"h": weight}, lambda: append(4.0) * weight(1.0)
+    inside = state.value_and_grad(lambda: jh.plant(f)(plants), "w")
+    same(state.pure(inside)({}, None)[0], (36, {"w": 24}))
+    with refused("'w'", "read by a plant", "inside `value_and_grad`"):
+        state.pure(jh.plant(state.value_and_grad(f, "w")))({}, None, plants)
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("int8", 300), ("uint8", -1), ("float16", 1e6)])
+def test_a_python_number_that_does_not_fit(dtype, number):
+    with refused("'a'", f"holds {dtype}", "overflows"):
+        state.pure(lambda: state.assign("a", number))({"a": np.zeros((), dtype)}, None)
 
 
 def test_threads_share_nothing():
@@ -493,7 +534,11 @@ def test_other_refusals():
     with refused("'sum'", "does not exist", "closest are 'sun'"):
         run(looped, {"sun": 0.0}, create=False)
     with refused("matches no variable", "closest paths are 'w'"):
-        run(state.value_and_grad(weight, "v"))
+        run(state.value_and_grad(weight, ["w", "v"]))
+    with refused("integers that int32 cannot"):
+        run(add, {"n": 2**40})
+    with refused("'m/w'", "`variables` is flat"):
+        run(jh.nest(weight, scope="m"), {"m": {"w": 1.0}})
     with refused("one real float"):
         run(state.value_and_grad(lambda x: (x, x), "**"))
     with refused("`init` must be a function", "`lambda: value`"):

@@ -20,6 +20,7 @@ from jax.extend.core import Literal, Primitive
 from ... import _compat
 from ..._compat import Jaxpr
 from ..._interpreter.bodies import CALLS, bodies_of
+from ..._interpreter.loops import where_lanes
 from ..._interpreter.meshes import gathered, reshard, spec_of
 from ..._interpreter.walk import bind
 from .clock import Clock, Reading
@@ -189,7 +190,7 @@ class Shadow:
             inner = self._inside(reading, i, control=steering)
             outs = inner._pairs(inner.walk(body.jaxpr, [*stepped, *_as_marked(carried)]))
             if goes_on.ndim:  # Under `vmap`, lanes that have finished keep their values.
-                outs = jax.tree.map(functools.partial(_by_lane, goes_on), outs, carried)
+                outs = jax.tree.map(functools.partial(where_lanes, goes_on), outs, carried)
             return decide(i + np.int32(1), outs, inner.clock.read(), steering)
 
         carried = self._pairs(ins[len(tested) + len(stepped) :])
@@ -277,7 +278,3 @@ _RULES: dict[str, Callable[[Shadow, Any, Sequence[Marked]], Sequence[Marked]]] =
 
 def _as_marked(pairs: Sequence[tuple[Any, Any]]) -> list[Marked]:
     return [Marked(*pair) for pair in pairs]
-
-
-def _by_lane(pred: Any, new: Any, old: Any) -> Any:
-    return lax.select(lax.broadcast_in_dim(pred, new.shape, range(pred.ndim)), new, old)
