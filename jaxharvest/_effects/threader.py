@@ -1,7 +1,7 @@
 """The handler that carries variables and counters through a program, each in a cell."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
@@ -15,11 +15,13 @@ from .._compat import Aval, Jaxpr, Params
 from .._errors import StateError
 from .._harvest.arrays import conform
 from .._harvest.filters import Replay
+from .._harvest.gate import gate
+from .._harvest.primitives import sow_effect
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.divergence import Operands
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
-from .._interpreter.survey import survey_jaxpr
+from .._interpreter.survey import survey_equation, survey_jaxpr
 from .._interpreter.walk import walk
 from .keys import folded
 from .operations import Operation, state_p
@@ -157,6 +159,18 @@ class Threader(Handler):
                 "before the `cond` or the `while_loop`."
             )
         return operation.kind == "key"
+
+
+def first_change(eqns: Iterable[Any], kinds: Container[str]) -> Operation | None:
+    """For passes that run equations again or out of order, and so allow only some operations."""
+    for eqn in eqns if gate.value.state else ():
+        if sow_effect in eqn.effects:
+            avals = [v.aval for v in eqn.invars]
+            for tally in survey_equation(Threader(), eqn.primitive, eqn.params, avals).values():
+                for use in tally.uses:
+                    if use.info.kind in kinds:
+                        return use.info
+    return None
 
 
 def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> list[Any]:

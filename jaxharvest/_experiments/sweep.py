@@ -13,6 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .. import _compat
+from .._effects.threader import first_change
 from .._errors import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError, caller
 from .._frameworks.loans import Loan
 from .._harvest.arrays import as_leaves, with_rank
@@ -112,6 +113,11 @@ def _repeatable(f: Callable[..., Any], *avals: Any) -> Staged:
         raise UnsupportedError(
             "The metric of `sweep` writes to a `Ref` that it did not make, so each run would see "
             f"the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
+        )
+    if change := first_change(program.program.jaxpr.eqns, ("assign", "key", "shared key")):
+        raise UnsupportedError(
+            f"{change} is set or drawn in the metric of `sweep`, so its runs would differ. Put "
+            "`state.pure` inside the metric."
         )
     return program
 

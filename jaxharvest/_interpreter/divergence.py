@@ -16,7 +16,7 @@ from .frame import Frame
 
 Axes = frozenset[Hashable]
 _NONE: Axes = frozenset()
-_JOINS = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+REPLICATING = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
 
 
 def check_devices(frame: Frame, params: Params) -> None:
@@ -72,7 +72,7 @@ class _Flow:
         elif bodies := bodies_of(eqn):
             return self._bodies(bodies, ins, control, len(eqn.outvars))
         named = _compat.named_axes(eqn) & self._axes
-        joins = name in _JOINS and eqn.params.get("axis_index_groups") is None
+        joins = name in REPLICATING and eqn.params.get("axis_index_groups") is None
         return [axes - named if joins else axes | named] * len(eqn.outvars)
 
     def _bodies(self, bodies: list[Body], ins: list[Axes], control: Axes, count: int) -> list[Axes]:

@@ -12,7 +12,9 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params
+from .._effects.threader import first_change
 from .._errors import NonInvertibleError
+from .._interpreter.divergence import REPLICATING
 from .._interpreter.walk import bind
 from .constants import hide
 from .effects import effect_names, muted
@@ -203,6 +205,11 @@ class _Builder:
 def _refuse_effects(origin: Origin) -> None:
     """The inverse runs operations out of order, and some twice, which only a pure one allows."""
     eqn = origin.eqn
+    if change := first_change([eqn], ("assign", "create", "key", "shared key")):
+        raise NonInvertibleError(
+            f"Cannot invert a function that changes its state: {change} is set or drawn in it. An "
+            "inverse runs out of order, so it may only read variables. Make that call outside."
+        )
     names = _compat.unrepeatable_effects(eqn)
     if names and (eqn.outvars or eqn.primitive.name != "io_callback"):
         raise NonInvertibleError(
@@ -210,9 +217,6 @@ def _refuse_effects(origin: Origin) -> None:
             f"{origin.line} has {', '.join(names)}. Move it out of the "
             "function, and pass what it yields as a keyword argument."
         )
-
-
-_REPLICATING = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
 
 
 def _spread(op: Op, aval: Aval) -> frozenset[Hashable]:
@@ -224,5 +228,5 @@ def _spread(op: Op, aval: Aval) -> frozenset[Hashable]:
         return spread | _compat.named_axes(op.origin.eqn) & frozenset(devices)
     names = op.params.get("axis_name", op.params.get("axes", ()))
     names = frozenset(jax.tree.leaves(names)) & frozenset(devices)
-    whole = op.name in _REPLICATING and not op.params.get("axis_index_groups")
+    whole = op.name in REPLICATING and not op.params.get("axis_index_groups")
     return spread - names if whole else spread | names

@@ -474,6 +474,23 @@ def test_a_python_number_that_does_not_fit(dtype, number):
         state.pure(lambda: state.assign("a", number))({"a": np.zeros((), dtype)}, None)
 
 
+@pytest.mark.parametrize(
+    "change", [add, lambda x: x + jax.random.normal(state.next_key())], ids=["assign", "draw"]
+)
+def test_inverses_and_sweeps_may_only_read(change):
+    def swept(f):
+        return jh.sweep(lambda x: f(jh.sow(x, "h").sum()), "h", axes=0)
+
+    same(state.pure(jh.inverse(lambda x: loop(weight, x, 2)))({}, 0, 18.0), (2, {"w": 3}))
+    same(state.pure(swept(weight))({}, 0, jnp.arange(2.0)), ([3, 0], {"w": 3}))
+    for f in (change, lambda x: loop(change, x, 2)):
+        for inverted in (jh.inverse(f), jh.call_and_ldj(f)):
+            with refused("changes its state", "test_state.py"):
+                state.pure(inverted)({}, 0, 1.0)
+        with refused("test_state.py", "`state.pure` inside the metric"):
+            state.pure(swept(f))({}, 0, jnp.ones(2))
+
+
 def test_threads_share_nothing():
     barrier = threading.Barrier(4)
 
