@@ -88,8 +88,8 @@ def sweep(
             with blame(site.execution.sown):
                 run = _Sweep(call, site, numbers, value, differentiated=method == "gradient")
             if method == "gradient":
-                return _evaluate(_repeatable(functools.partial(run.estimate, size)))
-            return for_each_index(_repeatable(run.exact, _INDEX), run.shape, size, progress)
+                return _evaluate(stage(functools.partial(run.estimate, size), ()))
+            return for_each_index(stage(run.exact, (), _INDEX), run.shape, size, progress)
         except NEEDS_VALUES as error:
             raise UnsupportedError(
                 "`sweep` has to trace its metric, as `jit` does, but this one needs the value of "
@@ -107,19 +107,17 @@ def _axes(axes: Any) -> tuple[int, ...]:
         raise UsageError(f"`axes` must be an int or several, but got {axes!r:.60}.") from None
 
 
-def _repeatable(f: Callable[..., Any], *avals: Any) -> Staged:
-    program = stage(f, (), *avals)
-    if _compat.writes_outside(program.program.jaxpr):
+def _check_repeatable(jaxpr: Any) -> None:
+    if _compat.writes_outside(jaxpr):
         raise UnsupportedError(
             "The metric of `sweep` writes to a `Ref` that it did not make, so each run would see "
             f"the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
         )
-    if change := first_change(program.program.jaxpr.eqns, ("assign", "key", "shared key")):
+    if change := first_change(jaxpr.eqns, ("assign", "key", "shared key")):
         raise UnsupportedError(
             f"{change} is set or drawn in the metric of `sweep`, so its runs would differ. Put "
             "`state.pure` inside the metric."
         )
-    return program
 
 
 @jax.jit
@@ -178,13 +176,14 @@ class _Call(NamedTuple):
     def find(self, name: str) -> _Site:
         found: list[_Site] = []
 
-        def look() -> None:
+        def look() -> list[Any]:
             ledger = self.reap(name)
             found.extend(map(_Site.of, ledger.records.values()))
             ledger.records.clear()
             ledger.forget_values()
+            return []
 
-        jax.eval_shape(look)
+        _check_repeatable(_compat.trace(look, []))
         if not found:
             raise _left_out(name)
         if len(found) > 1:
