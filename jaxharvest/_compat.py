@@ -26,8 +26,10 @@ from jax._src import (
     distributed,
     effects,
     hijax,
+    pjit,
     shard_map,
     sharding_impls,
+    traceback_util,
     util,
     xla_bridge,
 )
@@ -208,6 +210,11 @@ def current_scopes() -> list[str]:
 def beneath_vmap(trace: Any) -> Any:
     """The trace that a `vmap`'s trace binds to, or None if this is no such trace."""
     return trace.parent_trace if isinstance(trace, batching.BatchTrace) else None
+
+
+def is_bottom(trace: Any) -> bool:
+    """Whether it is the trace of code that no transformation is around."""
+    return trace is core.eval_trace
 
 
 def evaluates(trace: Any) -> bool:
@@ -745,6 +752,26 @@ def hook_trace_state(beneath: Callable[[Any], Any]) -> None:
     state: Any = core.OpaqueTraceState
     original = state.__init__
     state.__init__ = lambda self, ref: original(self, beneath(ref())._weakref)
+
+
+def hook_dispatch(passes: Callable[[Any, Jaxpr], bool]) -> None:
+    """Calls a `jit` as if under no trace, if `passes(trace, jaxpr)`.
+
+    JAX then files the executable under that trace, and its next such call never leaves C++. So the
+    answer must be the same for as long as the trace object lives.
+    """
+    run = pjit._run_python_pjit
+
+    def run_python_pjit(p: Any, *args: Any) -> Any:
+        if not passes(core.trace_ctx.trace, p.params["jaxpr"]):
+            return run(p, *args)
+        with core.set_current_trace(core.eval_trace):
+            return run(p, *args)
+
+    # This frame is now around the binding of every `jit`, and must not pass for the user's line.
+    source_info.register_exclusion(__file__)
+    traceback_util.register_exclusion(__file__)
+    pjit._run_python_pjit = run_python_pjit  # type: ignore[assignment]
 
 
 def hook_inlining() -> None:

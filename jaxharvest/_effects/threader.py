@@ -14,7 +14,7 @@ from .. import _compat
 from .._compat import Aval, Jaxpr, Params
 from .._errors import StateError
 from .._harvest.arrays import conform
-from .._harvest.filters import Replay
+from .._harvest.filters import OURS, Replay
 from .._harvest.gate import gate
 from .._harvest.primitives import sow_effect
 from .._interpreter.derivatives import is_inexact
@@ -64,6 +64,7 @@ class Threader(Handler):
     scope: tuple[str, ...] = ()
 
     stateless = False
+    sieve = OURS
     shares_cells = True
     in_rules = None
     in_replay = Replay()

@@ -13,7 +13,25 @@ from .primitives import SCOPED, UNHARVESTED, Value, blank_ticket, echo_p
 from .site import REPLAYED, Name, Sown
 
 
+@dataclasses.dataclass(frozen=True)
+class _Ours(Handler):
+    """Claims every equation of our own primitives, wherever it is."""
+
+    stateless = False  # Else it would visit every custom rule, which no un-jitted call runs.
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        return Claim(None, params[SCOPED[primitive]]) if primitive in SCOPED else None
+
+    def may_hide(self, info: Any) -> bool:
+        return True
+
+
+OURS = _Ours()
+
+
 class _Filter(Handler):
+    sieve = OURS
+
     def wants(self, named: Any) -> bool:
         return True
 

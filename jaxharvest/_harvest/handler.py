@@ -18,7 +18,7 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.replay import silently
 from .._interpreter.staging import staged_in
 from .arrays import conform
-from .filters import Remove, Replay
+from .filters import OURS, Remove, Replay
 from .plants import Fitted, GradHook
 from .primitives import TICKET_SIZE, UNHARVESTED, Value, echo_p, sow_p, ticket_aval
 from .probe import probe
@@ -94,6 +94,7 @@ class Harvester(Handler):
     passes: bool
 
     stateless = False
+    sieve = OURS
     in_replay = Replay()
 
     @property

@@ -92,6 +92,14 @@ class Handler:
         return True
 
     @property
+    def sieve(self) -> "Handler | None":
+        """One handler for many, which claims all that they do.
+
+        Outside `jit`, what it has no claim in keeps JAX's C++ dispatch.
+        """
+        return None
+
+    @property
     def enters_jax_functions(self) -> bool:
         """Whether it may have claims in JAX's own functions with custom rules, such as `relu`."""
         return False

@@ -4,6 +4,7 @@ It needs no tracers. It sees each equation as it is bound, passes most straight 
 beneath it, and gives the rest to the handler or to a rule.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _compat
-from .._compat import Params
+from .._compat import Jaxpr, Params
 from .._errors import HarvestError
 from .frame import Context, Frame
 from .handler import Handler, Survey
@@ -43,25 +44,40 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
 
 def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
     """Calls `f` under the frame's handler."""
-    try:
-        trace = _IDLE.pop()
-    except IndexError:
-        trace = HandlerTrace()
-    try:
-        with take_current_trace() as parent, set_current_trace(trace):
+    with take_current_trace() as parent:
+        sieve = frame.handler.sieve
+        if not (_compat.is_bottom(parent) or sieve is _sieve_of(parent)):
+            sieve = None
+        try:
+            trace = _IDLE[sieve].pop()
+        except IndexError:
+            trace = HandlerTrace()
+        try:
             trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
-            trace.failure = None
-            result = f()
+            trace.sieve, trace.failure = sieve, None
+            with set_current_trace(trace):
+                result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
                 raise trace.failure
             return result
-    finally:
-        trace.__dict__.clear()
-        _IDLE.append(trace)
+        finally:
+            trace.__dict__.clear()
+            _IDLE[sieve].append(trace)
 
 
-# Each new trace adds an entry to the cache of every `jit` that it calls, so they are reused.
-_IDLE: list["HandlerTrace"] = []
+# Each new trace adds an entry to the cache of every `jit` that it calls, so they are reused. Those
+# entries may skip the trace, so each keeps to the sieve that allowed that.
+_IDLE: dict[Handler | None, list["HandlerTrace"]] = collections.defaultdict(list)
+
+
+def _sieve_of(trace: Any) -> Handler | None:
+    return trace.sieve if type(trace) is HandlerTrace else None
+
+
+def lets_pass(trace: Any, jaxpr: Jaxpr) -> bool:
+    """Whether only handlers are around a call, and none of them could claim anything in it."""
+    sieve = _sieve_of(trace)
+    return sieve is not None and not jaxpr.effects and not survey_jaxpr(jaxpr, sieve)
 
 
 def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
@@ -90,6 +106,7 @@ class HandlerTrace(jax.core.Trace):
     parent_trace: Any  # By this name JAX finds the traces beneath.
     frame: Frame
     prepare: Prepare
+    sieve: Handler | None  # That of every trace down to the bottom, if they have one.
     failure: Exception | None
     # How to get through a custom JVP or VJP call. Set by the module that has their rule.
     custom_call: Callable[..., Sequence[Any]]
