@@ -53,14 +53,8 @@ bench: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/experiments.py
 	PYTHONPATH=examples $(BIN)/python benchmarks/threaded.py
 
-SEEDS ?= 0 2000
 fuzz: $(VENV)/.has-test
-	cd tests && $(abspath $(BIN))/python -m generated.cases $(SEEDS)
-	cd tests && $(abspath $(BIN))/python -m generated.bijections $(SEEDS)
-	cd tests && $(abspath $(BIN))/python -m generated.curves $(SEEDS)
-	cd tests && $(abspath $(BIN))/python -m generated.scopes $(SEEDS)
-	cd tests && $(abspath $(BIN))/python -m generated.nans $(SEEDS)
-	cd tests && $(abspath $(BIN))/python -m generated.effects $(SEEDS)
+	cd tests && $(abspath $(BIN))/python -m generated $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

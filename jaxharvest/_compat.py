@@ -217,6 +217,19 @@ def is_bottom(trace: Any) -> bool:
     return trace is core.eval_trace
 
 
+def dispatches_at_once() -> bool:
+    """Whether a `jit` that is called now runs its executable, and nothing else."""
+    debugging = config.disable_jit.value or config.debug_nans.value or config.debug_infs.value
+    return is_bottom(core.trace_ctx.trace) and not debugging
+
+
+def is_jit(f: Any) -> bool:
+    return type(f) is _JIT
+
+
+_JIT = type(jax.jit(lambda: None))
+
+
 def evaluates(trace: Any) -> bool:
     return isinstance(trace, core.EvalTrace | shard_map.ShardMapTrace)
 
@@ -754,8 +767,9 @@ def hook_trace_state(beneath: Callable[[Any], Any]) -> None:
     state.__init__ = lambda self, ref: original(self, beneath(ref())._weakref)
 
 
-def hook_dispatch(passes: Callable[[Any, Jaxpr], bool]) -> None:
-    """Calls a `jit` as if under no trace, if `passes(trace, jaxpr)`.
+def hook_dispatch(compiled_as: Callable[[Any, Jaxpr, Any], tuple[Jaxpr, Any] | None]) -> None:
+    """Calls a `jit` as if under no trace, if `compiled_as(trace, jaxpr, out_tree)` gives it a jaxpr
+    and a tree of results. Those may have further results after its own.
 
     JAX then files the executable under that trace, and its next such call never leaves C++. So the
     answer must be the same for as long as the trace object lives.
@@ -763,8 +777,11 @@ def hook_dispatch(passes: Callable[[Any, Jaxpr], bool]) -> None:
     run = pjit._run_python_pjit
 
     def run_python_pjit(p: Any, *args: Any) -> Any:
-        if not passes(core.trace_ctx.trace, p.params["jaxpr"]):
+        jaxpr = p.params["jaxpr"]
+        if (body := compiled_as(core.trace_ctx.trace, jaxpr, p.out_tree)) is None:
             return run(p, *args)
+        if body[0] is not jaxpr:
+            p = p._replace(params=jit_params(p.params, body[0]), out_tree=body[1])
         with core.set_current_trace(core.eval_trace):
             return run(p, *args)
 

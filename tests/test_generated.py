@@ -1,10 +1,13 @@
+import contextvars
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, effects, nans, programs, scopes
+from generated import bijections, cases, curves, effects, faults, nans, programs, scopes
 
 import jaxharvest as jh
+from jaxharvest._context import Setting
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -118,3 +121,18 @@ def test_the_oracle_notices_a_repeated_key(monkeypatch):
     monkeypatch.setattr(jh.state, "next_key", lambda: jax.random.key(1))
     with pytest.raises(AssertionError, match="drawn twice"):
         [effects.Case(seed).check() for seed in range(12)]
+
+
+def test_a_reap_inside_its_jit_agrees_with_the_oracle():
+    outcomes = [cases.outcome(cases.Case(seed, True, fused=True)) for seed in range(6)]
+    assert outcomes.count("right") >= 5, outcomes
+
+
+def test_the_call_after_an_interrupt_is_right():
+    assert [faults.check(seed, faults=4) for seed in range(4)].count("right") >= 3
+
+
+def test_the_oracle_notices_what_an_interrupt_leaves_set(monkeypatch):
+    monkeypatch.setattr(Setting, "__exit__", lambda *_: None)
+    with pytest.raises(AssertionError, match="left something set"):
+        contextvars.Context().run(faults.check, 1)

@@ -17,6 +17,7 @@ import numpy as np
 
 from .. import _compat
 from .._compat import Aval
+from .._context import Setting
 from .._errors import StateError, UsageError, caller, closest
 from .._frameworks.loans import guarding
 from .._harvest import hooks
@@ -119,12 +120,10 @@ class Run:
         start = hash((frozenset(self.known.items()), self.streams.types))
         opened = gate.value._replace(state=frozenset({(start, _spoilt[start])}))
         self._outer = gate.value, place.get()
-        token = _running.set(self)
         try:
-            with guarding(), gate(opened), placed(Place((), self._learn)):
+            with Setting(_running, self), guarding(), gate(opened), placed(Place((), self._learn)):
                 return interpret(self._frame, f, self._prepare)
         finally:
-            _running.reset(token)
             if self.listed and self._made_in_a_trace:  # A cached trace would make them unseen.
                 _spoilt[start] += 1
 

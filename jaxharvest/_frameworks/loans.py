@@ -15,6 +15,7 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from .. import _compat
+from .._context import Setting
 from .._errors import UnsupportedError, caller
 from .containers import Containers
 from .reach import reachable
@@ -49,16 +50,14 @@ def refusal(cause: str, cure: str) -> UnsupportedError:
 @contextlib.contextmanager
 def guarding() -> Iterator[None]:
     """Refuses an update that would be lost or leave a tracer behind, with a form that works."""
-    token = guarded.set(True)
     try:
-        yield
+        with Setting(guarded, True):
+            yield
     except Exception as error:
         for framework in frameworks():
             if isinstance(error, framework.errors):
                 raise refusal(str(error).split(" (http")[0], framework.cure) from error
         raise
-    finally:
-        guarded.reset(token)
 
 
 def watched(f: Callable[..., Any]) -> Callable[..., Any]:

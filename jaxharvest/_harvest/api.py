@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 from .._errors import UsageError
 from .._frameworks.loans import watched
 from .._wrapping import checked_function, like, with_leading
+from .fusion import Fusion
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
 
@@ -95,8 +96,12 @@ def _split(args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
 def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = True) -> Any:
     checked_function(f, taker)
     parsed = parse(options, taker)
+    fusion = Fusion.of(f, options, parsed) if reaps else None
 
     def run(plants: Any, args: Any, kwargs: Any) -> tuple[Any, Reaps]:
+        if fusion and plants is None and fusion.applies():
+            out, values = fusion.run(lambda: f(*args, **kwargs))
+            return out, nested(values)
         ledger = Ledger(parsed, plants, reaps)
         out = ledger.run(lambda: f(*args, **kwargs))
         return out, nested(ledger.reaped())

@@ -4,14 +4,14 @@ The gate is part of JAX's cache keys, so a warm `jit` is traced again when it op
 reason it holds as little as it can: each new value retraces every function.
 """
 
-import contextlib
 import contextvars
 import enum
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 
+from .._context import Setting
 from .site import Name
 
 
@@ -76,13 +76,8 @@ class Place(NamedTuple):
 place = contextvars.ContextVar("place", default=Place())  # noqa: B039
 
 
-@contextlib.contextmanager
-def placed(where: Place) -> Iterator[None]:
-    token = place.set(where)
-    try:
-        yield
-    finally:
-        place.reset(token)
+def placed(where: Place) -> Setting:
+    return Setting(place, where)
 
 
 # `sow` gives Python and NumPy leaves back as they are, unless they are planted. It has to decide
@@ -100,25 +95,14 @@ _planters: contextvars.ContextVar[tuple[_Planter, ...]] = contextvars.ContextVar
 _frozen: dict[Hashable, dict[Name, None]] = {}
 
 
-@contextlib.contextmanager
-def _asking(planters: tuple[_Planter, ...]) -> Iterator[None]:
-    token = _planters.set(planters)
-    try:
-        yield
-    finally:
-        _planters.reset(token)
-
-
-def planting(tag: Hashable, may_plant: Callable[[Name], bool]) -> Any:
+def planting(tag: Hashable, may_plant: Callable[[Name], bool]) -> Setting:
     """A context in which the sites that `may_plant` accepts do not freeze."""
-    return _asking((*_planters.get(()), _Planter(tag, may_plant)))
+    return Setting(_planters, (*_planters.get(()), _Planter(tag, may_plant)))
 
 
-def nesting(scope: tuple[str, ...], absolute: bool) -> Any:
-    planters = _planters.get(())
-    return _asking(
-        tuple(p._replace(scope=scope if absolute else p.scope + scope) for p in planters)
-    )
+def nesting(scope: tuple[str, ...], absolute: bool) -> Setting:
+    moved = (p._replace(scope=scope if absolute else p.scope + scope) for p in _planters.get(()))
+    return Setting(_planters, tuple(moved))
 
 
 def freezes(tag: Hashable, name: str) -> bool:

@@ -21,7 +21,7 @@ from .._interpreter.derivatives import is_inexact
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.replay import transform
 from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
-from .._interpreter.trace import beneath_handlers, lets_pass
+from .._interpreter.trace import beneath_handlers, compiled_as
 from .filters import Replay
 from .gate import Gate, gate
 from .primitives import SCOPED, echo_p, sow_effect, sow_p
@@ -75,7 +75,7 @@ def _install_once() -> None:
     _compat.hook_inlining()
     _compat.mark_checkify()
     _compat.hook_trace_state(beneath_handlers)
-    _compat.hook_dispatch(lets_pass)
+    _compat.hook_dispatch(compiled_as)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,6 +64,10 @@ class Reaper:
         return self._first[0]
 
     @property
+    def is_plain(self) -> bool:
+        return self.select is None and self.reduce is None and self.capacity is None
+
+    @property
     def is_buffered(self) -> bool:
         return isinstance(self.store, Rows)
 
@@ -106,7 +110,7 @@ class Reaper:
                 lambda xs: _arrays(fn(jax.tree.unflatten(sown.tree, xs))), use.lanes, avals
             )
             avals, tree = reduce.avals, reduce.program.out_tree
-        typed_parts = [*avals, *jax.tree.leaves([use.info.pred, typed(addresses)])]
+        typed_parts = [*avals, *jax.tree.leaves([use.info.pred, addresses and typed(addresses)])]
         self._varying = self._varying.union(
             (lane.name for lane in use.lanes if lane.check_vma),
             *(_compat.varying(aval) for aval in typed_parts),
@@ -206,8 +210,7 @@ class Reaper:
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Refuses a node that stores its own shape, as a sparse array does, if that is stale."""
         value = jax.tree.unflatten(self.tree, leaves)
-        nodes = _shaped_nodes(value)
-        if nodes:
+        if self.tree.num_nodes > len(leaves) and (nodes := _shaped_nodes(value)):
             avals = self.view.avals if self.reduce else self.use.info.avals
             specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
             for old, new in zip(_shaped_nodes(self.tree.unflatten(specs)), nodes, strict=True):

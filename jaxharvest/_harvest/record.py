@@ -45,6 +45,7 @@ class Record:
         self._fitted: dict[Signature, tuple[Use, Fitted]] = {}
         self._echoed = False  # Whether echoes may follow, which need functions to be staged.
         self._unsteady = False  # Whether two traces of a function plant have differed.
+        self._settled: Tally | None = None  # What the plan serves however often it comes again.
         if self.replaced:
             self.reaper = None
 
@@ -61,6 +62,8 @@ class Record:
 
     def prepare(self, frame: Frame, tally: Tally, direct: bool) -> None:
         start, self.extent = self.extent.rows, self.extent.then(tally.extent)
+        if tally == self._settled:
+            return
         self.uses.update(dict.fromkeys(tally.uses))
         self._check_mode(tally)
         if any(_compat.is_partial(aval) for use in tally.uses for aval in use.info.avals):
@@ -98,6 +101,8 @@ class Record:
         if self.reaper is not None:
             self.reaper.views.update((s, action.view) for s, action in actions.items())
         frame.consts[self.name] = Plan(actions, store, bool(fitted), self.replaced, probed)
+        logs = self.sown.mode == "append" and self.reaper is not None and self.reaper.is_plain
+        self._settled = tally if direct and logs and not (fitted or self.token) else None
 
     def prepare_echoes(self, frame: Frame, tally: Tally) -> None:
         """Fits the plant to the site's derivatives and recomputed copies."""

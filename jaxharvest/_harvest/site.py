@@ -1,8 +1,7 @@
 """What is known of a site before it runs."""
 
-import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -142,16 +141,19 @@ def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
     )
 
 
-@contextlib.contextmanager
-def blame(sown: Sown) -> Iterator[None]:
-    try:
-        yield
-    except Misfit as misfit:
-        raise SiteError(f"{sown}: {misfit}") from None
-    except Exception as error:
-        if not isinstance(error, HarvestError):
-            error.add_note(f"{sown} was being planted or reaped. Its functions may be traced.")
-        raise
+class blame(NamedTuple):  # noqa: N801
+    """A context in which errors are of this site. Not a generator, since every sow enters three."""
+
+    sown: Sown
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Misfit):
+            raise SiteError(f"{self.sown}: {error}") from None
+        if isinstance(error, Exception) and not isinstance(error, HarvestError):
+            error.add_note(f"{self.sown} was being planted or reaped. Its functions may be traced.")
 
 
 def can_hold(dtype: Any, integers: Any) -> bool:

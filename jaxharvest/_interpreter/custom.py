@@ -228,8 +228,8 @@ def _python_call(
 
         if survey := survey_jaxpr(body, frame.handler):
             custom = _Custom(body, original, len(rules) == 2, len(consts))
-            with trace.preparing(Outermost(survey, False, args)):
-                outs = _run(frame, survey, custom, [*consts, *args])
+            equation = Outermost(survey, False, args)
+            outs = trace.run(equation, lambda: _run(frame, survey, custom, [*consts, *args]))
         else:
             outs = original(*consts, *args)
     if _compat.has_run(rules[0]):

@@ -65,7 +65,10 @@ def explicit_mesh(avals: Iterable[Aval], lanes: Sequence[Lane], values: Iterable
 
 
 def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if mesh is None or mesh.empty else _compat.use_mesh(mesh)
+    return _NO_MESH if mesh is None or mesh.empty else _compat.use_mesh(mesh)
+
+
+_NO_MESH = contextlib.nullcontext()
 
 
 def any_sharding(f: Callable[..., Any], spec: Callable[[], Spec], *args: Any) -> Any:

@@ -6,7 +6,7 @@ beneath it, and gives the rest to the handler or to a rule.
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from .._errors import HarvestError
 from .frame import Context, Frame
 from .handler import Handler, Survey
 from .survey import survey_equation, survey_jaxpr
-from .walk import handle, walk
+from .walk import Body, handle, walk
 
 
 class Outermost(NamedTuple):
@@ -54,7 +54,7 @@ def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared)
             trace = HandlerTrace()
         try:
             trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
-            trace.sieve, trace.failure = sieve, None
+            trace.sieve = sieve
             with set_current_trace(trace):
                 result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
@@ -74,10 +74,37 @@ def _sieve_of(trace: Any) -> Handler | None:
     return trace.sieve if type(trace) is HandlerTrace else None
 
 
-def lets_pass(trace: Any, jaxpr: Jaxpr) -> bool:
-    """Whether only handlers are around a call, and none of them could claim anything in it."""
-    sieve = _sieve_of(trace)
-    return sieve is not None and not jaxpr.effects and not survey_jaxpr(jaxpr, sieve)
+# From the jaxpr of a `jit` and the tree of its results, what to compile in their place.
+Fuse = Callable[[Jaxpr, Any], Body]
+
+
+def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
+    """A trace for calling a `jit` at the bottom. It gets `fuse`, once, if the handler has claims.
+
+    It has no state, so it may serve any number of calls and threads.
+    """
+    trace = HandlerTrace()
+    with take_current_trace() as trace.parent_trace:
+        trace.frame, trace.prepare = Frame(Context(handler)), unprepared
+        trace.sieve, trace.fuse = handler.sieve, fuse
+    return trace
+
+
+def compiled_as(trace: Any, jaxpr: Jaxpr, out_tree: Any) -> tuple[Jaxpr, Any] | None:
+    """What a `jit` under this trace may run without going through it, if anything."""
+    if (sieve := _sieve_of(trace)) is None:
+        return None
+    if not jaxpr.effects and not survey_jaxpr(jaxpr, sieve):
+        return jaxpr, out_tree
+    if trace.fuse and survey_jaxpr(jaxpr, trace.frame.handler):
+        return trace.fuse(jaxpr, out_tree)
+    return None
+
+
+def call_whole(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    """Evaluates a jaxpr as one outermost equation of the innermost `interpret`."""
+    with take_current_trace() as trace:
+        return trace.process_jaxpr(jaxpr, args)
 
 
 def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
@@ -107,7 +134,8 @@ class HandlerTrace(jax.core.Trace):
     frame: Frame
     prepare: Prepare
     sieve: Handler | None  # That of every trace down to the bottom, if they have one.
-    failure: Exception | None
+    failure: Exception | None = None
+    fuse: Fuse | None = None
     # How to get through a custom JVP or VJP call. Set by the module that has their rule.
     custom_call: Callable[..., Sequence[Any]]
 
@@ -116,28 +144,31 @@ class HandlerTrace(jax.core.Trace):
         self.requires_low = False
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Params, /) -> Any:
-        avals = [jax.typeof(x) for x in args]
+        frame, avals = self.frame, [jax.typeof(x) for x in args]
         try:
-            survey = survey_equation(self.frame.handler, primitive, params, avals)
+            survey = survey_equation(frame.handler, primitive, params, avals)
         except HarvestError as error:
             self.failure = self.failure or error
             raise
         if not survey:
             return primitive.bind_with_trace(self.parent_trace, args, avals, params)
-        direct = self.frame.handler.claim(primitive, params, avals) is not None
+        direct = frame.handler.claim(primitive, params, avals) is not None
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
-        with (
-            set_current_trace(self.parent_trace),
-            self.preparing(Outermost(survey, direct, values)),
-        ):
-            outs = handle(self.frame, survey, primitive, params, avals, list(args))
+        outs = self.run(
+            Outermost(survey, direct, values),
+            lambda: handle(frame, survey, primitive, params, avals, list(args)),
+        )
         return outs if primitive.multiple_results else outs[0]
 
-    @contextlib.contextmanager
-    def preparing(self, equation: Outermost) -> Iterator[None]:
+    def process_jaxpr(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+        equation = Outermost(survey_jaxpr(jaxpr, self.frame.handler), False, args)
+        return self.run(equation, lambda: walk(self.frame, jaxpr, args))
+
+    def run(self, equation: Outermost, f: Callable[[], Any]) -> Any:
+        """Calls `f` beneath this trace, with the frame prepared for the equation."""
         try:
-            with self.prepare(self.frame, equation):
-                yield
+            with set_current_trace(self.parent_trace), self.prepare(self.frame, equation):
+                return f()
         except Exception as error:
             if equation.survey:
                 self.failure = self.failure or error
@@ -156,9 +187,7 @@ class HandlerTrace(jax.core.Trace):
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
         with set_current_trace(self.parent_trace):
             jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
-            survey = survey_jaxpr(jaxpr, self.frame.handler)
-            with self.preparing(Outermost(survey, False, args)):
-                return rebuild(walk(self.frame, jaxpr, args))
+            return rebuild(self.process_jaxpr(jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:
         return self.parent_trace.stage_value(val)

@@ -1,12 +1,7 @@
 """Random bijections of eight numbers, and the same with one step that loses information.
 
 A step is `f(x, p)`, where `p` holds traced parameters. A lossy step is lossy at any point that
-the others can bring it to.
-
-To check the seeds 0 to 499, run `python -m generated.bijections 0 500` in `tests/`.
-"""
-
-import sys
+the others can bring it to."""
 
 import jax
 import jax.numpy as jnp
@@ -397,22 +392,7 @@ class Case:
         return "marked"
 
 
-def main(first, last):
-    jax.config.update("jax_num_cpu_devices", 4)
-    failures = 0
-    for seed in range(first, last):
-        for check in (Case.check, Case.check_single_precision, Case.check_lossy):
-            case = Case(seed, lossy=check is Case.check_lossy)
-            try:
-                check(case)
-            except Exception as error:
-                failures += 1
-                print(seed, check.__name__, case.names, repr(error)[:400], flush=True)
-        if seed % 20 == 0:
-            jax.clear_caches()
-    print(f"{failures} of {3 * (last - first)} cases failed.")
-    return bool(failures)
-
-
-if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+def check(seed):
+    Case(seed).check()
+    Case(seed).check_single_precision()
+    return f"right, and a lossy one is {Case(seed, lossy=True).check_lossy()}"

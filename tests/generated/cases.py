@@ -1,12 +1,7 @@
-"""Harvests a random program with random plants and options, and compares with the oracle.
+"""Harvests a random program with random plants and options, and compares with the oracle."""
 
-`python -m generated.cases FIRST LAST`, from `tests/`, checks a range of seeds.
-"""
-
-import collections
 import functools
 import random
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -181,10 +176,10 @@ def expected_reap(info, runs, total_rows, select, reduce, capacity):
 class Case:
     """A program, and what to do with each of its sites."""
 
-    def __init__(self, seed, transforms):
+    def __init__(self, seed, transforms, fused=False):
         rng = self.rng = random.Random(seed)
         outers = ["jit", "jit", "eager"] + ["jit", "vmap", "grad", "reap_grads"] * transforms
-        self.outer = rng.choice(outers)
+        self.outer = "fused" if fused else rng.choice(outers)
         differentiated = self.outer in ("grad", "reap_grads")
         around = programs.Around(reverse=differentiated, outer_grad=differentiated)
         self.program = programs.draw(rng, rng.choice([3, 3, 4]), transforms, around)
@@ -198,6 +193,9 @@ class Case:
 
     def _choose(self, path, info):
         rng, replaced = self.rng, False
+        if self.outer == "fused":
+            self.reaped[path] = None, False, rng.choice([1, 8]) if None in info.append else None
+            return
         if self.outer != "reap_grads" and rng.random() < 0.5:
             per_lane = info.sow.kind == "x" and not self.ops & {"jacfwd", "hessian"}
             self.plants[path], self.edits[path], replaced = random_plant(rng, info, per_lane)
@@ -269,6 +267,9 @@ class Case:
             for i in range(2):
                 self.check_values(xs[i], ns[i], *jax.tree.map(lambda r, i=i: r[i], results))
             return None
+        if self.outer == "fused":
+            reap = jh.call_and_reap(jax.jit(self.f), **self.options, missing="ignore")
+            return [self.check_values(X, n, *reap(X, n)) for n in (N, N + 1)]
         if self.outer == "eager":
             return self.check_values(X, N, *harvest(self.plants, jnp.asarray(X), jnp.asarray(N)))
         # Whatever can be traced is.
@@ -338,9 +339,12 @@ def assert_close(got, want, what):
         np.testing.assert_allclose(np.asarray(a, float), b, atol=2e-4 * scale, err_msg=what)
 
 
-def check(seed, transforms):
+def check(seed, transforms=True):
+    return outcome(Case(seed, transforms))
+
+
+def outcome(case):
     """Returns "right", or why there is no result to compare."""
-    case = Case(seed, transforms)
     try:
         case.check()
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -370,24 +374,3 @@ def _jax_refuses(case):
     except (ValueError, TypeError, NotImplementedError):
         return True
     return False
-
-
-def main(first, last, transforms=1):
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
-    outcomes = collections.Counter()
-    for seed in range(first, last):
-        try:
-            outcomes[check(seed, transforms)] += 1
-        except (Exception, pytest.fail.Exception) as error:
-            outcomes["FAILED"] += 1
-            print(f"seed {seed}: {type(error).__name__}: {error!s:.300}", flush=True)
-        if seed % 50 == 49:
-            jax.clear_caches()
-            print(f"seeds {first} to {seed}: {dict(outcomes)}", flush=True)
-    print(jax.__version__, dict(outcomes))
-    return outcomes["FAILED"] > 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))

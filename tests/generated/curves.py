@@ -1,12 +1,7 @@
 """Random piecewise and monotone functions of one number, out to the far tails of a float type.
 
 The oracle is NumPy in extended precision, with each slope written by hand. A result may be off by
-as much as rounding the terms of its function explains, and no more.
-
-To check the seeds 0 to 499, run `python -m generated.curves 0 500` in `tests/`.
-"""
-
-import sys
+as much as rounding the terms of its function explains, and no more."""
 
 import jax
 import jax.numpy as jnp
@@ -101,20 +96,7 @@ class Case:
             np.testing.assert_array_less(abs(log_slope - np.log(slope)), slack)
 
 
-def main(first, last):
-    failures = 0
-    for seed in range(first, last):
-        for case in (Case(seed, np.float32), Case(seed, np.float64)):
-            try:
-                case.check()
-            except Exception as error:
-                failures += 1
-                print(seed, case.dtype, case.traced, case.names, repr(error)[:500], flush=True)
-        if seed % 20 == 0:
-            jax.clear_caches()
-    print(f"{failures} of {2 * (last - first)} cases failed.")
-    return bool(failures)
-
-
-if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+def check(seed):
+    for dtype in (np.float32, np.float64):
+        Case(seed, dtype).check()
+    return "right"

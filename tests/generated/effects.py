@@ -1,8 +1,6 @@
 """The nested programs again, with variables, keys or a handled primitive in place of the sows."""
 
-import collections
 import random
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -126,17 +124,5 @@ class Case:
         assert self.handled or len(drawn) == sum(len(oracle.runs[path]) for path in self.keyed)
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
-    outcomes = collections.Counter()
-    for seed in range(*map(int, sys.argv[1:])):
-        try:
-            outcomes[Case(seed).check()] += 1
-        except Exception as error:
-            outcomes["failed"] += 1
-            print(f"Seed {seed}: {type(error).__name__}: {error!s:.300}", flush=True)
-        if seed % 20 == 19:
-            jax.clear_caches()
-    print(dict(outcomes))
-    sys.exit(outcomes["failed"] > 0)
+def check(seed):
+    return Case(seed).check()

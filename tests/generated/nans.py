@@ -3,10 +3,8 @@
 A program maps `(x, n)` to the next: four floats, and an integer that decides every path.
 """
 
-import collections
 import itertools
 import random
-import sys
 from typing import NamedTuple
 
 import jax
@@ -125,14 +123,3 @@ def check(seed):
     assert (report.scope, report.steps) in {origin[1:] for origin in origins}, seed
     assert report.primitive == "log", seed
     return "found"
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)
-    outcomes = collections.Counter()
-    for seed in range(*map(int, sys.argv[1:])):
-        outcomes[check(seed)] += 1
-        if seed % 50 == 49:
-            jax.clear_caches()
-    print(dict(outcomes))

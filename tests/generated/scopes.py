@@ -1,12 +1,8 @@
-"""Random programs of nested scopes and control flow, tapped, against the same in plain Python.
-
-Run as `python -m generated.scopes FIRST LAST` from `tests/`.
-"""
+"""Random programs of nested scopes and control flow, tapped, against the same in plain Python."""
 
 import collections
 import functools
 import random
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -124,13 +120,3 @@ def check(seed):
         rows = (np.sort(np.array(rows), 0) for rows in (got[name], log[name]))
         np.testing.assert_allclose(*rows, 1e-3, 1e-4, err_msg=f"{name} in seed {seed}")
     return "right"
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)
-    outcomes = collections.Counter()
-    for seed in range(*map(int, sys.argv[1:])):
-        outcomes[check(seed)] += 1
-        if seed % 50 == 49:
-            jax.clear_caches()
-    print(dict(outcomes))

@@ -1,0 +1,95 @@
+"""An un-jitted reap of a `jit` moves inside it, and is then dispatched from C++ like any call.
+
+The reaps become further results of the user's own `jit`, which keeps its shardings, its donations
+and its cache. Plants and functions may differ between calls, so they take the general path.
+"""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import set_current_trace
+
+from .. import _compat
+from .._compat import Jaxpr
+from .._frameworks.loans import guarding
+from .._interpreter.trace import call_whole, fusing
+from .._interpreter.walk import Body, in_avals, rewrite
+from . import hooks
+from .gate import Gate, Level, gate
+from .handler import Harvester
+from .ledger import Ledger
+from .options import Options
+from .site import Name
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Results:
+    outs: list[Any]
+    values: list[Any]
+    out_tree: Any = dataclasses.field(metadata={"static": True})
+    names: tuple[Name, ...] = dataclasses.field(metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """Reaps with options that are plain data, and so can be compared."""
+
+    key: Hashable
+    options: Options = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, f: Any, given: Mapping[str, Any], options: Options) -> "Fusion | None":
+        while type(f) in (functools.partial, types.MethodType):
+            f = f.func if type(f) is functools.partial else f.__func__
+        if not _compat.is_jit(f):
+            return None
+        leaves, tree = jax.tree.flatten({**given, "tag": None}, _is_no_container)
+        leaves = [frozenset(leaf) if type(leaf) is set else leaf for leaf in leaves]
+        is_plain = all(type(leaf) in (str, int, bool, frozenset) for leaf in leaves)
+        return cls((options.tag, tree, *leaves), options) if is_plain else None
+
+    @staticmethod
+    def applies() -> bool:
+        return _compat.dispatches_at_once() and not gate.value.is_open
+
+    def run(self, call: Callable[[], Any]) -> tuple[Any, Mapping[Name, Any]]:
+        """Returns the result of a call of the `jit`, and the value of each site that is reaped."""
+        hooks.install()
+        trace, opened = _setting(self)
+        with guarding(), gate(opened), set_current_trace(trace):
+            results = call()
+        if type(results) is _Results:
+            values = dict(zip(results.names, results.values, strict=True))
+            return results.out_tree.unflatten(results.outs), values
+        return Ledger(self.options).run(lambda: results), {}  # It has no sites, which may be wrong.
+
+    def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> Body:
+        with gate(Gate()):
+            return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
+
+
+def _is_no_container(x: Any) -> bool:
+    """An index is a pytree, and so may a function be."""
+    return x is not None and type(x) not in (dict, list, tuple)
+
+
+@functools.lru_cache(maxsize=256)
+def _setting(fusion: Fusion) -> tuple[Any, Gate]:
+    """JAX files an executable under the trace, so each set of options has one of its own."""
+    tag = fusion.options.tag
+    handler = Harvester(tag, exclusive=False, passes=False)
+    return fusing(handler, fusion.fuse), Gate().opened(tag, Level.READ)
+
+
+def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results:
+    fusion, out_tree = static
+    ledger = Ledger(fusion.options)
+    outs = ledger.run(lambda: call_whole(jaxpr, args))
+    values = ledger.reaped()
+    ledger.forget_values()
+    return _Results(outs, list(values.values()), out_tree, tuple(values))
