@@ -62,11 +62,11 @@ def test_what_a_harvest_let_pass_is_still_seen_by_others():
         return jnp.log(jnp.sin(x) - 2)
 
     x, reap = jnp.asarray(X), jh.call_and_reap(f, missing="ignore")
-    count = jh.handle(f, {lax.sin_p: lambda n, x: (x, n + 1)})
+    count = jh.handle(f, {lax.sin_p: lambda n, x, **_: (x, n + 1)})
     for _ in range(3):
         assert np.isnan(reap(x)[0]).all()
         assert count(0, x)[1] == 1
-        assert jh.handle(reap, {lax.sin_p: lambda n, x: (x, n + 1)})(0, x)[1] == 1
+        assert jh.handle(reap, {lax.sin_p: lambda n, x, **_: (x, n + 1)})(0, x)[1] == 1
         assert jh.first_nan(reap)(x).primitive == "log"
         assert "log" in str(jax.make_jaxpr(lambda: reap(x))())
 
