@@ -40,6 +40,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 survey: $(VENV)/.has-flows
 	$(BIN)/python benchmarks/survey.py

@@ -85,7 +85,7 @@ def trace(f: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Jaxpr = 
     return ClosedJaxpr(jaxpr, consts)
 
 
-_DEBUG_INFO = core.DebugInfo("jaxharvest", "harvested", None, None)
+_DEBUG_INFO = core.DebugInfo("jaxharvest", "traced", None, None)
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
@@ -212,15 +212,15 @@ def beneath_vmap(trace: Any) -> Any:
     return trace.parent_trace if isinstance(trace, batching.BatchTrace) else None
 
 
-def is_bottom(trace: Any) -> bool:
-    """Whether it is the trace of code that no transformation is around."""
-    return trace is core.eval_trace
+def is_untransformed() -> bool:
+    """Whether no transformation or handler is around the running code."""
+    return core.trace_ctx.trace is core.eval_trace
 
 
 def dispatches_at_once() -> bool:
     """Whether a `jit` that is called now runs its executable, and nothing else."""
     debugging = config.disable_jit.value or config.debug_nans.value or config.debug_infs.value
-    return is_bottom(core.trace_ctx.trace) and not debugging
+    return is_untransformed() and not debugging
 
 
 def is_jit(f: Any) -> bool:
@@ -324,9 +324,14 @@ def convert(x: Any, dtype: Any, weak_type: bool) -> Any:
     return lax_internal._convert_element_type(x, dtype, weak_type)
 
 
+def type_of(x: Any) -> Aval:
+    """`jax.typeof`, which also takes a type."""
+    return x if isinstance(x, core.AbstractValue) else jax.typeof(x)
+
+
 def varying(x: Any) -> frozenset[Hashable]:
     """The manual mesh axes that a value, or a type, varies over."""
-    aval = x if isinstance(x, core.AbstractValue) else jax.typeof(x)
+    aval = type_of(x)
     return aval.manual_axis_type.varying if isinstance(aval, core.ShapedArray) else frozenset()
 
 
@@ -605,10 +610,6 @@ def user_line(eqn: Any, folders: Sequence[str] = ()) -> str | None:
     return None
 
 
-def is_lazy_rule(value: Any) -> bool:
-    return isinstance(value, lu.WrappedFun)
-
-
 def lazy_rule(params: Params) -> Any:
     """The rule, not yet traced, in the parameters of a custom JVP or VJP equation."""
     return params.get("jvp_jaxpr_fun") or params["fwd_jaxpr_thunk"]
@@ -741,10 +742,8 @@ def hook_rule_lines() -> None:
 
     def on_its_own_lines(_: None, rule: Callable[..., Any], *args: Any) -> Any:
         context = source_info._source_info_context
-        before, context.context = (
-            context.context,
-            source_info.SourceInfo(None, context.context.name_stack),
-        )
+        before = context.context
+        context.context = source_info.SourceInfo(None, before.name_stack)
         try:
             return rule(*args)
         finally:
@@ -826,6 +825,12 @@ def define_sparsify(primitive: Primitive, rule: Callable[..., Any]) -> None:
         )
 
     sparse.sparse_rules_bcsr[primitive] = sparse.sparse_rules_bcoo[primitive] = on_buffers
+
+
+def define_jet(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Gives `jet` a rule, if that module is in use."""
+    if jet := sys.modules.get("jax.experimental.jet"):
+        jet.jet_rules[primitive] = rule
 
 
 def hook_checkify(primitive: Primitive, hook: Callable[[Params], None]) -> None:
@@ -938,9 +943,7 @@ def _pin_equations(jaxpr: Jaxpr, effect: Any) -> Jaxpr:
     def pin(eqn: Any) -> Any:
         if effect and effect not in eqn.effects:
             return eqn
-        if (
-            effect and eqn.primitive is primitives.jit_p
-        ):  # Its other equations may still be hoisted.
+        if effect and eqn.primitive is primitives.jit_p:  # Its other equations may be hoisted.
             return eqn.replace(params=dict(eqn.params, jaxpr=_pinned(eqn.params["jaxpr"], effect)))
         return eqn.replace(primitive=_pin_p, params={"eqn": eqn})
 

@@ -40,6 +40,10 @@ class UsageError(HarvestError):
         super().__init__(f"{message} (Called at {caller()}.)")
 
 
+class SignatureError(UsageError, TypeError):
+    """A user's function does not take the arguments that it is given."""
+
+
 class MissingSiteError(HarvestError):
     """A plant, a pattern or a tag matches nothing."""
 

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import valid_jaxtype
 
-from ._errors import UsageError, closest
+from ._errors import SignatureError, UsageError, closest
 
 
 def checked_function(f: Any, taker: str) -> Any:
@@ -23,6 +23,32 @@ def checked_function(f: Any, taker: str) -> Any:
             f"not `{taker}(f(x))`."
         )
     return f
+
+
+def checked_callable(f: Any, taker: str) -> Any:
+    """For a function that is not the one transformed, such as a rule."""
+    if not callable(f):
+        raise UsageError(f"`{taker}` takes a function, but got {f!r:.60}.")
+    return f
+
+
+def call_or_explain(f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], advice: str) -> Any:
+    """`f(*args, **kwargs)`, for arguments that we chose. `advice` is for when they do not fit."""
+    try:
+        return f(*args, **kwargs)
+    except TypeError as error:
+        if why := signature_mismatch(f, args, kwargs):
+            raise SignatureError(f"{advice} Python says: {why}.") from error
+        raise
+
+
+def signature_mismatch(f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    with contextlib.suppress(ValueError):  # Not every callable has a signature.
+        try:
+            inspect.signature(f).bind(*args, **kwargs)
+        except TypeError as error:
+            return str(error)
+    return None
 
 
 def check_options(given: Mapping[str, Any], known: Collection[str], taker: str) -> None:

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax._src import pjit
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops
-from jax.experimental import io_callback
-from jax.extend.core import primitives
+from jax._src.lib import _jax
+from jax.experimental import checkify, io_callback
+from jax.extend import source_info_util
+from jax.extend.core import Primitive, primitives, set_current_trace
 
 import jaxharvest as jh
 from jaxharvest import _compat
@@ -28,11 +31,6 @@ def test_only_compat_imports_private_jax():
     package = pathlib.Path(_compat.__file__).parent
     users = [path.name for path in package.rglob("*.py") if "jax._src" in path.read_text()]
     assert users == ["_compat.py"]
-
-
-def test_the_interpreter_knows_nothing_of_harvests():
-    for path in (pathlib.Path(_compat.__file__).parent / "_interpreter").glob("*.py"):
-        assert "_harvest" not in path.read_text()
 
 
 def test_importing_installs_no_hook_and_starts_no_backend():
@@ -190,3 +188,136 @@ def test_under_a_harvest_the_trace_is_the_one_outside():
         assert jh.call_and_reap(f, missing="ignore")(x)[0] == (state(), True)
 
     outside(1.0)
+
+
+def test_a_jit_is_dispatched_by_the_function_that_we_hook():
+    assert "= _run_python_pjit(" in inspect.getsource(pjit._cpp_pjit)
+    assert {"params", "out_tree"} <= set(pjit.PjitParams._fields)
+    assert _compat.is_jit(jax.jit(len))
+    assert _compat.dispatches_at_once()
+    jax.eval_shape(lambda: _compat.is_untransformed() and pytest.fail("Under a trace."))
+
+
+def test_cpp_dispatch_is_keyed_by_the_trace():
+    f, x = jax.jit(lambda x: -x), jnp.ones(2)
+    f(x), f(x)
+    with set_current_trace(jax.core.Trace()), pytest.raises(NotImplementedError):
+        f(x)
+
+
+def test_our_hooks_are_not_taken_for_a_users_line():
+    jh.reap(jnp.sin, missing="ignore")(1.0)
+    eqn = only_equation(lambda x: jax.jit(lax.sin)(x), 1.0)
+    assert __file__ in source_info_util.summarize(eqn.source_info)
+
+
+def test_two_inlined_calls_are_kept_apart_and_checkify_is_marked():
+    jh.reap(jnp.sin, missing="ignore")(1.0)
+    layer = jax.jit(jax.named_call(lax.sin, name="s"), inline=True)
+    with _compat.keeping_scopes(True):
+        first, second = map(_compat.name_stack, jax.make_jaxpr(lambda x: layer(layer(x)))(1.0).eqns)
+        checked = only_equation(checkify.checkify(lax.sin), 1.0)
+    assert first[0].name == "inlined"
+    assert first[0] is not second[0]
+    assert [entry.name for entry in _compat.name_stack(checked)] == ["checkify"]
+
+
+def test_an_equations_own_lines_stop_where_its_jaxpr_begins():
+    def inner(x):
+        return lax.sin(x)
+
+    line = inspect.getsourcelines(inner)[1]
+    eqn = only_equation(lambda x: inner(x), 1.0)
+    assert _compat.own_lines(eqn) == (f"{__file__}:{line + 1}", f"{__file__}:{line + 4}")
+
+
+def test_a_custom_rule_gets_its_own_lines():
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), backward := lambda _, g: (lax.cos(g),))
+    _compat.hook_rule_lines()
+    with _compat.rule_lines(True):
+        eqn = only_equation(jax.grad(f), 1.0)
+    assert _compat.user_line(eqn) == f"{__file__}:{backward.__code__.co_firstlineno}"
+
+
+def test_only_a_primitive_that_is_defined_by_jax_operations_has_an_implementation():
+    mine = Primitive("mine")
+    mine.def_impl(lambda x: lax.cos(x))
+    mine.def_abstract_eval(lambda x: x)
+    assert _compat.implementation(only_equation(mine.bind, 1.0)).eqns[0].primitive is lax.cos_p
+    assert _compat.implementation(only_equation(lax.cos, 1.0)) is None
+
+
+def test_each_way_to_read_an_array_is_watched():
+    for read in (bool, float, jax.device_get, lambda x: x.item(), lambda x: x.tolist()):
+        x, seen = jnp.ones(()), []
+        with _compat.watching_reads(lambda x, _, seen=seen: seen.append(id(x))):
+            read(x)
+        assert id(x) in seen, read
+    seen.clear()
+    float(x)
+    assert not seen
+
+
+def test_effects_work_again_after_a_callback_has_raised():
+    def call(callback):
+        jax.jit(lambda: io_callback(callback, None, ordered=True))()
+        jax.effects_barrier()
+
+    with pytest.raises(Exception, match="division by zero"):
+        call(lambda: 1 / 0)
+    _compat.forget_failed_effects()
+    seen = []
+    call(lambda: seen.append(1))
+    assert seen == [1]
+
+
+def test_a_custom_function_says_whether_it_has_run():
+    states = []
+
+    class Spy(jax.core.Trace):
+        def process_custom_jvp_call(self, primitive, fun, jvp, args, /, **params):
+            states.append(_compat.has_run(fun))
+            outs = fun.call_wrapped(*args)
+            states.append(_compat.has_run(fun))
+            _compat.forget_run(fun)
+            states.append(_compat.has_run(fun))
+            return fun.call_wrapped(*args) and outs
+
+    f, x = jax.custom_jvp(lambda x: x), jnp.ones(())
+    f.defjvps(lambda dot, *_: dot)
+    with set_current_trace(Spy()):
+        f(x)
+    assert states == [False, True, False]
+
+
+def test_a_platforms_branch_is_found_by_name():
+    here = jax.default_backend().replace("gpu", "cuda")
+    assert _compat.own_platform([("other",), (here,), None]) == 1
+    assert _compat.own_platform([("other",), None]) == 1
+
+
+def test_a_write_is_outside_if_the_ref_is_given_or_closed_over():
+    ref = jax.new_ref(0.0)
+
+    def write(ref):
+        ref[...] = 1.0
+
+    functions = [lambda: write(ref), jax.jit(lambda: write(ref)), lambda: write(jax.new_ref(0.0))]
+    assert [_compat.writes_outside(jax.make_jaxpr(f)()) for f in functions] == [True, True, False]
+
+
+def test_a_type_from_outside_can_be_made_to_vary_inside():
+    mesh, outside = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,)), jax.typeof(1.0)
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("d"), out_specs=None)
+    def f(x):
+        assert _compat.type_inside(outside, over=["d"]) == jax.typeof(_compat.vary(1.0, {"d"}))
+
+    jax.make_jaxpr(f)(jnp.ones(4))
+
+
+def test_the_key_value_service_has_the_calls_that_a_store_makes():
+    assert _compat.shared_keys() is None  # In a single process.
+    calls = {"key_value_set", "blocking_key_value_get"}
+    assert calls <= set(dir(_jax.DistributedRuntimeClient))

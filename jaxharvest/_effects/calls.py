@@ -17,6 +17,7 @@ from .._harvest.site import Name
 from .._harvest.sow import check_name
 from .._interpreter.survey import survey_jaxpr
 from .._trees import is_jax_array
+from .._wrapping import call_or_explain
 from .keys import DEFAULT
 from .operations import Init, Kind, Operation
 from .run import Known, Run, as_leaves, current, matcher
@@ -47,7 +48,12 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     call = functools.partial(_operation, name=Name((), name))
     known = run.known.get(path)
     if known is None or not (known.sure or known.init or run.made_in.get(path) == trace_state()):
-        jaxpr, tree = _traced(lambda: init(*init_args), f"The initial value of {path!r}")
+        advice = (
+            f"The `init` of {path!r} gets the {len(init_args)} arguments after it. For a key, "
+            "write `lambda: init(state.next_key())`."
+        )
+        initial = functools.partial(call_or_explain, init, init_args, {}, advice)
+        jaxpr, tree = _traced(initial, f"The initial value of {path!r}")
         known, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
         if path not in run.known and hoisted and not any(map(is_jax_array, jaxpr.consts)):
             known = known._replace(init=hoisted)

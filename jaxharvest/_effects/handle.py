@@ -24,7 +24,7 @@ from .._interpreter.handler import Claim, Handler, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
-from .._wrapping import checked_function, with_leading
+from .._wrapping import call_or_explain, checked_function, with_leading
 from .results import Equation, checked_results, checked_state, misfit, varies
 
 Rule = Callable[..., tuple[Any, Any]]
@@ -200,7 +200,11 @@ class _Call:
         handler = self._rules.get(primitive) or self._rules[primitive.name]
 
         def rule(state: Any, inputs: list[Any]) -> tuple[list[Any], Any]:
-            result = handler(state, *inputs, **params)
+            advice = (
+                f"The handler of `{primitive.name}` gets the state, {len(inputs)} operands and the "
+                f"keywords {list(params)}. Write `lambda state, *operands, **params: ...`."
+            )
+            result = call_or_explain(handler, (state, *inputs), params, advice)
             if not isinstance(result, tuple) or len(result) != 2:
                 raise misfit(equation, f"must return `(result, state)`, but returns {result!r:.60}")
             return checked_results(equation, result[0]), checked_state(equation, state, result[1])

@@ -62,5 +62,5 @@ def _as_key(stream: Any, key: Any) -> Any:
         return jnp.asarray(array)
     raise UsageError(
         f"`keys` must be one key, an integer seed, a dict of those or None, but got {key!r:.60}. "
-        "The order is `pure(f)(variables, keys, *args)`."
+        "The order is `pure(f)(variables, keys, *args)`, or `init(keys, *args)` after `unzip`."
     )

@@ -68,7 +68,7 @@ def sweep(
         **options: Those of `reap`, but for `select` and `reduce`.
     """
     checked_function(metric, "sweep")
-    parsed = parse(options, "sweep", own=("value", "method", "batch_size", "progress"))
+    parsed = parse(options, "sweep", own=("axes", "value", "method", "batch_size", "progress"))
     numbers, progress = _axes(axes), checked_progress(progress)
     if not isinstance(name, str) or not name:
         raise UsageError(f"`sweep` takes the path of one site, but got {name!r:.60}.")
@@ -179,8 +179,7 @@ class _Call(NamedTuple):
         def look() -> list[Any]:
             ledger = self.reap(name)
             found.extend(map(_Site.of, ledger.records.values()))
-            ledger.records.clear()
-            ledger.forget_values()
+            ledger.forget()
             return []
 
         _check_repeatable(_compat.trace(look, []))
@@ -200,8 +199,7 @@ class _Call(NamedTuple):
         out, _ = self.loan.call(lambda: ledger.run(self.f))
         if name not in ledger.records:
             raise _left_out(name.path)
-        ledger.records.clear()
-        ledger.forget_values()
+        ledger.forget()
         for leaf in jax.tree.leaves(out):
             if not jax.extend.core.valid_jaxtype(leaf):
                 raise UsageError(f"The metric of `sweep` must return arrays, not {leaf!r:.60}.")

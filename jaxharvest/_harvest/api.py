@@ -95,6 +95,8 @@ def _split(args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
 
 def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = True) -> Any:
     checked_function(f, taker)
+    if "plants" in options:
+        raise UsageError("Plants go to the function that is returned: `jh.plant(f)(plants, x)`.")
     parsed = parse(options, taker)
     fusion = Fusion.of(f, options, parsed) if reaps else None
 

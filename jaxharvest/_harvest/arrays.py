@@ -1,6 +1,6 @@
 """Turns what people plant into arrays of a site's type, and other small typed operations."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -104,3 +104,8 @@ def where(condition: Any, new: Any, old: Any) -> Any:
         rank = max(np.ndim(new), np.ndim(old))
         condition = condition.reshape(condition.shape + (1,) * (rank - condition.ndim))
     return jnp.where(condition, new, old)
+
+
+def shared_varying(leaves: Sequence[Any]) -> frozenset[Hashable]:
+    """The manual mesh axes that all these values or types vary over."""
+    return frozenset.intersection(*map(_compat.varying, leaves)) if leaves else frozenset()

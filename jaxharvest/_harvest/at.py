@@ -3,13 +3,14 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._errors import UsageError
+from .._wrapping import checked_callable
 
 
 class Slice(NamedTuple):
@@ -28,8 +29,7 @@ class Slot(NamedTuple):
 
 def as_pytree(f: Any, taker: str) -> Any:
     """A function in a form that can be an argument of `jit`."""
-    if not callable(f):
-        raise UsageError(f"`{taker}` takes a function, but got {f!r:.60}.")
+    checked_callable(f, taker)
     return jax.tree_util.Partial(f) if jax.tree_util.all_leaves([f]) else f
 
 
@@ -57,6 +57,12 @@ class Index:
     def map(self, fn: Callable[[Any], Any]) -> "Edit":
         """Replaces the addressed slice of each execution by `fn` of it."""
         return self._then("map", as_pytree(fn, "map"))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`jh.at[...]` has no {name!r}. Its edits are `.set`, `.add`, `.multiply` and `.map`, "
+            "and as it is, it reads when given to `select`."
+        )
 
     def _then(self, op: str, operand: Any) -> "Edit":
         return Edit((*self.earlier, Step(Index(self.arrays, (), self.items), operand, op)))
@@ -136,6 +142,11 @@ class At:
         if items.count(...) > 1:
             raise UsageError("An index of `jh.at` can have only one `...`.")
         return Index(tuple(arrays), self._earlier, tuple(items))
+
+    __iter__ = None  # Python would index it for ever.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"`jh.at` has no {name!r}. Index it first, as in `jh.at[...].set(0)`.")
 
     def __repr__(self) -> str:
         return f"{Edit(self._earlier)!r}.at"

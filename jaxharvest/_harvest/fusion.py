@@ -91,5 +91,5 @@ def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results
     ledger = Ledger(fusion.options)
     outs = ledger.run(lambda: call_whole(jaxpr, args))
     values = ledger.reaped()
-    ledger.forget_values()
+    ledger.forget()
     return _Results(outs, list(values.values()), out_tree, tuple(values))

@@ -63,7 +63,7 @@ def reap_grads(
         **options: Those of `reap`.
     """
     checked_function(f, "reap_grads")
-    parsed = parse(options, "reap_grads")
+    parsed = parse(options, "reap_grads", own=("argnums", "has_aux"))
     single = hasattr(argnums, "__index__")
     listed: Any = [argnums] if single else [] if argnums is None else argnums
     try:

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params, varying
+from .._errors import UnsupportedError
 from .._frameworks import loans
 from .._interpreter import deferred
 from .._interpreter.custom import FLAGS
@@ -33,6 +34,7 @@ REHEARSAL = "rehearsal"
 def install() -> None:
     _install_once()
     _compat.define_sparsify(sow_p, _sow_sparse)
+    _compat.define_jet(sow_p, _sow_jet)
     loans.install(_rehearsed)
 
 
@@ -58,6 +60,15 @@ def _sow_sparse(*args: Any, sown: Sown) -> list[Any]:
         return []
     value = jax.tree.unflatten(tree, outs[: len(leaves)])
     return [*sown.tree.flatten_up_to(value), *outs[len(leaves) :]]
+
+
+def _sow_jet(xs: Sequence[Any], series: Any, sown: Sown) -> tuple[list[Any], list[Any]]:
+    if sown.editable:
+        raise UnsupportedError(
+            f"{sown} is under `jet`, where it can be reaped, but not while anything is planted or "
+            "its gradient is taken. Put the harvest inside the function that `jet` expands."
+        )
+    return sow_p.bind(*xs, sown=sown), []
 
 
 @_compat.once

@@ -78,6 +78,11 @@ class Ledger:
             if record.reaper is not None:
                 record.reaper.windows.clear()
 
+    def forget(self) -> None:
+        """The same, and of the records, whose plants and views may hold some too."""
+        self.records.clear()
+        self.forget_values()
+
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
         tallies = (tally for key, tally in equation.survey.items() if key is not None)

@@ -40,22 +40,34 @@ def _with_gaps(parts: Sequence[str], unit: str) -> str:
 
 
 class Globs:
-    """Patterns with wildcards. Each is filed under its rarest plain segment, and tried only on
-    paths that have it, so that a thousand patterns cost a path no more than one."""
+    """Patterns with wildcards. Each is filed under its rarest clue, and tried only on paths that
+    have it, so that a thousand patterns cost a path no more than one."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        plain = {p: [s for s in p.split("/") if "*" not in s] for p in patterns if "*" in p}
-        counts = collections.Counter(s for segments in plain.values() for s in segments)
+        clues = {pattern: _clues(pattern) for pattern in patterns if "*" in pattern}
+        counts = collections.Counter(clue for own in clues.values() for clue in own)
         self._filed: dict[str | None, list[tuple[str, re.Pattern[str]]]] = {}
-        for pattern, segments in plain.items():
-            rarest = min(segments, key=counts.__getitem__, default=None)
+        for pattern, own in clues.items():
+            rarest = min(own, key=counts.__getitem__, default=None)
             self._filed.setdefault(rarest, []).append((pattern, _regex(pattern)))
+        self._lengths = sorted({len(clue) - 1 for clue in self._filed if clue and "*" in clue})
 
     def matching(self, path: str) -> list[str]:
         if not self._filed:
             return []
-        files = (self._filed.get(s, ()) for s in dict.fromkeys([*path.split("/"), None]))
+        segments = path.split("/")
+        ends = (end for s in segments for n in self._lengths for end in (f"{s[:n]}*", f"*{s[-n:]}"))
+        files = (self._filed.get(clue, ()) for clue in dict.fromkeys([*segments, *ends, None]))
         return [pattern for file in files for pattern, regex in file if regex.fullmatch(path + "/")]
+
+
+def _clues(pattern: str) -> list[str]:
+    """Its plain segments, and how the others start and end: `a*b*c` gives `a*` and `*c`."""
+    clues = []
+    for segment in pattern.split("/"):
+        first, *rest = segment.split("*")
+        clues += [f"{first}*", f"*{rest[-1]}"] if rest else [segment]
+    return [clue for clue in clues if clue != "*"]
 
 
 class Match(NamedTuple):

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import jax
@@ -17,8 +16,9 @@ from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
 from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import stage
+from .._wrapping import signature_mismatch
 from .address import Address, resolve
-from .arrays import as_leaves, broadcasts, conform, with_rank
+from .arrays import as_leaves, broadcasts, conform, shared_varying, with_rank
 from .at import At, Edit, Index, Step, as_pytree
 from .edits import Combine, Map
 from .primitives import index_aval
@@ -128,15 +128,11 @@ def fit(plant: Any, target: Target) -> Fitted:
 
 
 def _check_arity(fn: Callable[..., Any], steps: int) -> None:
-    try:
-        inspect.signature(fn).bind(None, *range(steps))
-    except TypeError:
+    if signature_mismatch(fn, range(1 + steps), {}):
         raise Misfit(
             f"`jh.indexed` passes its function the value and {steps} more arguments, one for each "
             "append axis, which it does not take. Write `lambda value, *steps: ...`."
-        ) from None
-    except ValueError:  # It has no signature.
-        pass
+        )
 
 
 def check_rows(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
@@ -227,7 +223,7 @@ class Function:
         return axis in range(*self.axes)
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
-        steps, varying = position[slice(*self.axes)], _shared_varying(leaves)
+        steps, varying = position[slice(*self.axes)], shared_varying(leaves)
         if not all(_compat.varying(step) <= varying for step in steps):
             raise Misfit(per_lane_message("it", "a `shard_map`"))
         if varying:  # As it was staged.
@@ -361,9 +357,5 @@ def _leaf_function(
 
     if not target.staged:
         return apply
-    step = index_aval((), avals, _shared_varying(avals))
+    step = index_aval((), avals, shared_varying(avals))
     return stage(apply, target.lanes, chosen(used, avals), *[step] * steps)
-
-
-def _shared_varying(leaves: Sequence[Any]) -> frozenset[Hashable]:
-    return frozenset.intersection(*map(_compat.varying, leaves)) if leaves else frozenset()

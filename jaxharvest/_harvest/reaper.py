@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .. import _compat
 from .._compat import Aval
-from .._interpreter.frame import Frame, as_index
+from .._interpreter.frame import Frame, as_index, join
 from .._interpreter.handler import Use
 from .._interpreter.staging import stage
 from .address import Address
@@ -193,7 +193,7 @@ class Reaper:
             cell = self._from_log(frame, record, layout)
         elif self.windows:
             pieces = zip(*self.windows, cell, strict=True)
-            cell = [jnp.concatenate(xs, len(layout.lanes)) for xs in pieces]
+            cell = [join(xs, axis=len(layout.lanes)) for xs in pieces]
         return self.unflatten(assemble(cell, self.view, layout))
 
     def _from_log(self, frame: Frame, record: "Record", layout: Layout) -> list[Any]:

@@ -16,6 +16,7 @@ from .._interpreter.handler import Tally, Use
 from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import staged_in
 from . import plants
+from .arrays import shared_varying
 from .at import Edit
 from .handler import Action, Cell, Echoes, Plan, Signature
 from .matching import UNPLANTED
@@ -272,8 +273,8 @@ class Record:
                 raise Misfit(per_lane_message("it", "a `shard_map`"))
             kept, token = frame.cells.get(self.name, Cell())
             if token is None:
-                varying = frozenset.intersection(*(_compat.varying(a) for a in floats))
-                frame.cells[self.name] = Cell(kept, self.token(self.layout(use), varying))
+                token = self.token(self.layout(use), shared_varying(floats))
+                frame.cells[self.name] = Cell(kept, token)
             probed = True
         return probed
 

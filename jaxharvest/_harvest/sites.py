@@ -121,8 +121,7 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
             loan.call(lambda: ledger.run(lambda: f(*args, **kwargs)))
             values = OrderedDict(ledger.reaped())
             described.update((r.name, _describe(r, values)) for r in ledger.records.values())
-            ledger.records.clear()
-            ledger.forget_values()
+            ledger.forget()
             return values
 
         described: dict[Any, Site] = {}

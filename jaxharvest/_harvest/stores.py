@@ -120,11 +120,22 @@ class Window:
 
 
 def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
-    """`cell.at[place].set(new)` where `hit` holds, in place."""
+    """`cell.at[place].set(new)` where `hit` holds, in place: the old cell may be deleted."""
     if 0 in cell.shape:
         return cell
     if not place:
         return where(hit, new, cell)
+    operands = cell, place, new, hit
+    return (_put_donated if _may_donate(operands) else _put)(*operands)
+
+
+def _may_donate(operands: Any) -> bool:
+    """Outside `jit`, each write would otherwise copy the rows of all the others."""
+    arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
+    return _compat.is_untransformed() and len({d for x in arrays for d in x.devices()}) == 1
+
+
+def _put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
     if _compat.maps_explicit_axis() or not all(type(n) is int for n in cell.shape[: len(place)]):
         # JAX cannot batch an update over an explicit mesh axis, nor slice what may be empty.
         shape = cell.shape[: len(place) + np.ndim(hit)]
@@ -141,6 +152,9 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
     return lax.dynamic_update_slice(
         cell, lax.expand_dims(new, ones), start, allow_negative_indices=False
     )
+
+
+_put_donated = jax.jit(_put, donate_argnums=0)
 
 
 def zeros(

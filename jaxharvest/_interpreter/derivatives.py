@@ -18,7 +18,7 @@ Flat = Callable[..., Sequence[Any]]
 
 def is_inexact(x: Any) -> bool:
     """Whether a value, or a type, has a derivative."""
-    aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
+    aval = _compat.type_of(x)
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 

@@ -27,6 +27,7 @@ from .handler import Handler, Key, Lane, Survey
 from .meshes import reshard, spec_of
 
 Extents = tuple[tuple[Key, Extent], ...]
+_GROUP = 128
 
 
 @jax.tree_util.register_dataclass
@@ -118,11 +119,11 @@ class Frame:
         if single:
             return pieces[0][0]
         if not any(stacked for _, stacked in pieces):
-            return tuple(_join(xs, jnp.stack) for xs in zip(*(xs for xs, _ in pieces), strict=True))
+            return tuple(join(xs, jnp.stack) for xs in zip(*(xs for xs, _ in pieces), strict=True))
         blocks = [
             xs if stacked else [lax.expand_dims(x, [0]) for x in xs] for xs, stacked in pieces
         ]
-        return tuple(_join(xs, jnp.concatenate) for xs in zip(*blocks, strict=True))
+        return tuple(map(join, zip(*blocks, strict=True)))
 
     # For rules.
 
@@ -205,14 +206,14 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
     return lax.dynamic_index_in_dim(array, as_index(row), axis, keepdims=False)
 
 
-def _join(arrays: Sequence[Any], join: Callable[[Sequence[Any]], Any], most: int = 128) -> Any:
+def join(arrays: Sequence[Any], how: Callable[..., Any] = jnp.concatenate, axis: int = 0) -> Any:
     """Joins in groups, since the time to compile one operation outgrows its operands' number."""
     if spec := next(filter(any, map(spec_of, arrays)), None):
         arrays = [reshard(array, spec) for array in arrays]
-    if len(arrays) <= most:
-        return join(arrays)
-    groups = [join(arrays[i : i + most]) for i in range(0, len(arrays), most)]
-    return _join(groups, jnp.concatenate)
+    if len(arrays) <= _GROUP:
+        return how(arrays, axis)
+    groups = [how(arrays[i : i + _GROUP], axis) for i in range(0, len(arrays), _GROUP)]
+    return join(groups, axis=axis)
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -16,8 +16,7 @@ Spec = Sequence[Any]
 
 
 def spec_of(x: Any) -> Spec:
-    aval: Aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
-    return aval.sharding.spec.partitions
+    return _compat.type_of(x).sharding.spec.partitions
 
 
 def reshard(x: Any, spec: Spec) -> Any:

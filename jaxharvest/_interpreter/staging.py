@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from .. import _compat
 from .handler import Lane
 from .trace import is_concrete
+from .walk import trace_trees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,25 +63,19 @@ def staged_in(tree: Any) -> list[Staged]:
 def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
     """Traces `f` on pytrees of types, as if inside these lanes."""
     leaves, tree = jax.tree.flatten(avals)
-    out_trees = []
-
-    def flat(*leaves: Any) -> list[Any]:
-        outs, out_tree = jax.tree.flatten(f(*jax.tree.unflatten(tree, leaves)))
-        out_trees.append(out_tree)
-        return outs
-
     with contextlib.ExitStack() as stack:
         for lane in lanes:
             stack.enter_context(_compat.inside_map(lane))
         meshes = [aval.sharding.mesh for aval in leaves if not aval.sharding.mesh.empty]
         if meshes and not jax.sharding.get_abstract_mesh().empty:  # It may be in `auto_axes`.
             stack.enter_context(jax.sharding.use_abstract_mesh(meshes[-1]))
-        jaxpr, consts = _compat.hoist_consts(_compat.trace(flat, leaves))
+        closed, out_tree = trace_trees(f, tree, leaves)
+        jaxpr, consts = _compat.hoist_consts(closed)
     concrete = is_concrete()
     if concrete:  # So that an un-jitted sweep over a Python number compiles once.
         jaxpr, literals = _hoist_literals(jaxpr)
         consts = [*literals, *consts]
-    return Staged(consts, _Program(jaxpr, out_trees[0], _fingerprint(jaxpr, not concrete)))
+    return Staged(consts, _Program(jaxpr, out_tree, _fingerprint(jaxpr, not concrete)))
 
 
 def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -44,9 +44,9 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
 
 def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
     """Calls `f` under the frame's handler."""
+    sieve, is_outermost = frame.handler.sieve, _compat.is_untransformed()
     with take_current_trace() as parent:
-        sieve = frame.handler.sieve
-        if not (_compat.is_bottom(parent) or sieve is _sieve_of(parent)):
+        if not (is_outermost or sieve is _sieve_of(parent)):
             sieve = None
         try:
             trace = _IDLE[sieve].pop()

@@ -1,5 +1,6 @@
 """Runs a jaxpr under a handler, and rewrites bodies so that they carry its channels."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -103,22 +104,28 @@ def rewrite(f: Callable[..., Any], jaxpr: Jaxpr, static: Hashable, *args: Any) -
     called, and JAX, which caches by jaxpr, compiles it no more often than the original.
     """
     leaves, tree = jax.tree.flatten(args)
-    avals = tuple(x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x) for x in leaves)
-    return _rewrite(jaxpr, f, static, tree, avals)
+    return _rewrite(jaxpr, f, static, tree, tuple(map(_compat.type_of, leaves)))
 
 
 @_compat.weak_cache
 def _rewrite(
     jaxpr: Jaxpr, f: Callable[..., Any], static: Hashable, tree: Any, avals: tuple[Aval, ...]
 ) -> Body:
+    return trace_trees(functools.partial(f, jaxpr, static), tree, avals, like=jaxpr)
+
+
+def trace_trees(
+    f: Callable[..., Any], tree: Any, avals: Sequence[Aval], like: Jaxpr = None
+) -> Body:
+    """Traces a function of pytrees, whose arguments have this structure and these leaves."""
     out_trees = []
 
     def flat(*leaves: Any) -> list[Any]:
-        outs, out_tree = jax.tree.flatten(f(jaxpr, static, *jax.tree.unflatten(tree, leaves)))
+        outs, out_tree = jax.tree.flatten(f(*jax.tree.unflatten(tree, leaves)))
         out_trees.append(out_tree)
         return outs
 
-    return Body(_compat.trace(flat, avals, like=jaxpr), out_trees[0])
+    return Body(_compat.trace(flat, avals, like), out_trees[0])
 
 
 def in_avals(jaxpr: Jaxpr) -> list[Aval]:

@@ -85,7 +85,7 @@ def call_and_ldj(
     1.0 -58.614
     """
     checked_function(f, "call_and_ldj")
-    parsed = parse(options, "call_and_ldj")
+    parsed = parse(options, "call_and_ldj", own=["has_aux"])
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         aux: list[Any] = []

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching
 from .. import _compat
 from .._compat import Aval, Jaxpr
 from .._errors import NonInvertibleError, UsageError, caller
-from .._wrapping import checked_function
+from .._wrapping import checked_callable, checked_function
 
 # Whether a function is being traced to be inverted. It is part of JAX's cache keys.
 inverting: Any = jax.make_user_context(False)
@@ -158,7 +158,7 @@ class custom_inverse:  # noqa: N801
         """
         if f_inv is None and f_ildj is None:
             raise UsageError("`def_inverse_unary` needs `f_inv`, `f_ildj` or both.")
-        f_inv, f_ildj = (f and checked_function(f, "def_inverse_unary") for f in (f_inv, f_ildj))
+        f_inv, f_ildj = (f and checked_callable(f, "def_inverse_unary") for f in (f_inv, f_ildj))
         self._unary, self._rule = (f_inv, f_ildj), None
         return f_inv
 
@@ -171,7 +171,7 @@ class custom_inverse:  # noqa: N801
                 in what it can solve for, with terms that sum to log|det dx/dy|. It also gets the
                 keywords of the call, and may raise `NonInvertibleError` to decline.
         """
-        self._unary, self._rule = None, checked_function(rule, "def_inverse_and_ildj")
+        self._unary, self._rule = None, checked_callable(rule, "def_inverse_and_ildj")
         return rule
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -27,17 +27,16 @@ class Options:
     on_invalid: str = "nan"
 
 
-def parse(given: Mapping[str, Any], taker: str) -> Options:
-    check_options(given, OptionsDict.__optional_keys__, taker)
+def parse(given: Mapping[str, Any], taker: str, own: Collection[str] = ()) -> Options:
+    check_options(given, {*OptionsDict.__optional_keys__, *own}, taker)
     options = Options(**given)
     if not isinstance(options.reduce_ildj, bool | np.bool_):
         raise UsageError(f"`reduce_ildj` must be True or False, not {options.reduce_ildj!r}.")
     if not isinstance(options.on_invalid, str) or options.on_invalid not in ("nan", "-inf"):
         raise UsageError(f'`on_invalid` must be "nan" or "-inf", not {options.on_invalid!r}.')
     domain = options.domain
-    if domain is not None and not (
-        isinstance(domain, tuple | list | np.ndarray) and len(domain) == 2
-    ):
+    is_sequence = isinstance(domain, tuple | list) or getattr(domain, "ndim", 0) > 0
+    if domain is not None and not (is_sequence and len(domain) == 2):
         raise UsageError(f"`domain` must be a pair `(low, high)`, not {domain!r:.60}.")
     return dataclasses.replace(options, assume=_assumptions(options.assume))
 

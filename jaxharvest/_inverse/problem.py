@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from .. import _compat
 from .._compat import Aval, Jaxpr
 from .._errors import NonInvertibleError, UsageError
+from .._wrapping import call_or_explain
 from . import rules, solvers  # noqa: F401
 from .arguments import is_float, leaf_names
 from .custom import inverting
@@ -52,7 +53,12 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
     found = []
 
     def flat(*xs: Any) -> list[Any]:
-        result = f(*jax.tree.unflatten(tree, xs), **kwargs)
+        advice = (
+            f"Cannot call {name_of(f)} with {len(args)} positional arguments. An inverse takes "
+            "their number from its examples, as in `jh.inverse(f, a, b)`, or else from its own "
+            "arguments. Pass what is known as a keyword."
+        )
+        result = call_or_explain(f, jax.tree.unflatten(tree, xs), kwargs, advice)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise UsageError(f"With `has_aux=True`, {name_of(f)} must return a pair `(y, aux)`.")
         result, aux = result if has_aux else (result, None)

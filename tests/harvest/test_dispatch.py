@@ -45,7 +45,7 @@ def plain(x):
         functools.partial(jh.state.pure(plain), {}, 0),
         jh.reap(jax.jit(plain)),
         jh.reap(functools.partial(jax.jit(plain)), allowlist={"y"}),
-        lambda x, f=jax.jit(layers): jh.call_and_reap(f, capacity={"h": 2})(x),
+        lambda x: jh.call_and_reap(jax.jit(layers), capacity={"h": 2})(x),
     ],
 )
 def test_what_stays_in_cpp(run):

@@ -1,0 +1,77 @@
+"""What a new user may write first. Each message names the cause."""
+
+import jax.numpy as jnp
+import pytest
+from helpers import refused, same
+from jax import lax
+from jax.experimental import jet
+
+import jaxharvest as jh
+from jaxharvest import state
+
+X = jnp.ones(3)
+
+
+def f(x):
+    return jh.sow(2 * x, "h").sum()
+
+
+MISTAKES = {
+    "jh.plant(f)(plants, x)": lambda: jh.plant(f, plants={"h": 0}),
+    "closest are: argnums": lambda: jh.reap_grads(f, argnum=0),
+    "closest are: has_aux": lambda: jh.call_and_ldj(f, hasaux=True),
+    "closest are: axes": lambda: jh.sweep(f, "h", axes=0, axis=0),
+    "a `reap` inside has taken them": lambda: jh.reap(jh.reap(f))(X),
+    "`def_inverse_unary` takes a function, but got 1. (": lambda: jh.custom_inverse(
+        f
+    ).def_inverse_unary(1),
+    "`init(keys, *args)` after `unzip`": lambda: state.unzip(f)[0](X),
+    "`domain` must be a pair": lambda: jh.inverse(f, domain=jnp.array(1.0)),
+}
+SIGNATURES = {
+    "1 operands and the keywords ['accuracy']": lambda: jh.handle(
+        jnp.sin, {lax.sin_p: lambda n, x: (x, n)}
+    )(0, X),
+    "with 1 positional arguments": lambda: jh.inverse(lambda a, b: a + b)(X),
+    "with 2 positional arguments": lambda: jh.inverse(jnp.exp)(X, X),
+    "unexpected keyword argument 'gain'": lambda: jh.ildj(lambda x: x)(X, gain=2),
+    "write `lambda: init(state.next_key())`": lambda: state.pure(state.variable)(
+        {}, 0, "w", lambda key: X
+    ),
+}
+
+
+@pytest.mark.parametrize(("message", "call"), {**MISTAKES, **SIGNATURES}.items())
+def test_the_message_names_the_cause(message, call):
+    with refused(message) as caught:
+        call()
+    assert isinstance(caught.value, TypeError) == (message in SIGNATURES)
+
+
+def test_a_type_error_inside_the_function_is_left_alone():
+    with pytest.raises(TypeError, match="has no len") as caught:
+        jh.inverse(lambda x: x * len(1))(X)
+    assert not isinstance(caught.value, jh.HarvestError)
+
+
+def test_at_says_what_it_has():
+    with pytest.raises(AttributeError, match=r"no 'apply'.*`\.map`"):
+        jh.at[0].apply(jnp.sin)
+    with pytest.raises(AttributeError, match="Index it first"):
+        jh.at.set(0)
+    with pytest.raises(TypeError, match="not iterable"):
+        list(jh.at)
+
+
+def test_a_domain_may_be_an_array():
+    same(jh.inverse(jnp.square, domain=jnp.array([0.0, 5.0]))(4.0), 2.0)
+
+
+def test_under_jet_a_site_is_reaped_but_not_planted():
+    def expanded(x):
+        return jet.jet(f, (x,), ((x, x),))
+
+    same(jh.call_and_reap(expanded)(X)[1], {"h": 2 * X})
+    same(tuple(jh.call_and_reap(expanded)(X)[0][1]), (6.0, 6.0))
+    with refused("Site 'h'", "under `jet`"):
+        jh.plant(expanded)({"h": 0.0}, X)
