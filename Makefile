@@ -45,14 +45,12 @@ lint: $(VENV)/.has-lint
 survey: $(VENV)/.has-flows
 	$(BIN)/python benchmarks/survey.py
 
+# Runs them all, and then fails if any missed a limit.
+BENCHMARKS ?= harvest scale experts flows loops tapping experiments threaded
 bench: $(VENV)/.has-benchmarks
-	$(BIN)/python benchmarks/harvest.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/flows.py
-	$(BIN)/python benchmarks/loops.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/tapping.py
-	$(BIN)/python benchmarks/experiments.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/threaded.py
+	status=0; for name in $(BENCHMARKS); do \
+	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \
+	done; exit $$status
 
 fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated $(ARGS)

@@ -1,7 +1,8 @@
-"""Harvests against the same programs written by hand."""
+"""Harvests against the same programs written by hand, and with Flax linen's own `sow`."""
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from absl import app, logging
@@ -75,21 +76,63 @@ def nested_by_hand(depth, h):
     return lax.scan(lambda h, _: nested_by_hand(depth - 1, h), h, length=2)
 
 
+class Unrolled(nn.Module):
+    def __call__(self, ws, h):
+        for w in ws:
+            self.sow("intermediates", "h", h := block(h, w))
+        return h
+
+
+class Scanned(nn.Module):
+    keep: object = lambda h: h
+
+    def __call__(self, ws, h):
+        def step(module, h, w):
+            module.sow("intermediates", "h", self.keep(h := block(h, w)))
+            return h, None
+
+        return nn.scan(step, variable_axes={"intermediates": 0})(self, h, ws)[0]
+
+
+class Nested(nn.Module):
+    def __call__(self, depth, h):
+        if depth:
+            scan = functools.partial(nn.scan, variable_axes={"intermediates": 0}, length=2)
+            return scan(lambda module, h, _: (module(depth - 1, h), None))(self, h, None)[0]
+        self.sow("intermediates", "h", h := jnp.sin(h))
+        return h
+
+
+class Unused(nn.Module):
+    def __call__(self, h):
+        self.sow("intermediates", "h", h := h + 1)
+        return h
+
+
+def by_flax(module):
+    def run(*args):
+        h, state = module.apply({}, *args, mutable="intermediates")
+        kept = state["intermediates"]["h"]
+        return h, {"h": jnp.stack(kept) if len(kept) > 1 else kept[0]}
+
+    return run
+
+
 def rows(rounds):
     stacked = jax.random.normal(jax.random.key(0), (LAYERS, 2, WIDTH, WIDTH)) / WIDTH
     listed, x = [tuple(w) for w in stacked], jax.random.normal(jax.random.key(1), (BATCH, WIDTH))
 
-    def jitted(case, ours, by_hand, *args, **options):
-        ours, by_hand = (functools.partial(jax.jit(f), *args) for f in (ours, by_hand))
-        return compare(case, ours, by_hand, rounds=rounds, limit=1.05, **options)
+    def called(case, functions, *args, wrap=lambda f: f, rounds=rounds, **options):
+        """`functions` are ours, the one by hand, and Flax's if it can do the job."""
+        ours, by_hand, *flax = (functools.partial(wrap(f), *args) for f in functions)
+        return compare(case, ours, by_hand, flax=flax and flax[0], rounds=rounds, **options)
 
-    def traced(case, ours, by_hand, *args, limit=2):
+    def tracing(f):
         # A new function each time, or JAX would answer from its cache.
-        ours, by_hand = (
-            lambda f=f: jax.jit(lambda *args: f(*args)).trace(*args) and None
-            for f in (ours, by_hand)
-        )
-        return compare(case, ours, by_hand, rounds=rounds, limit=limit)
+        return lambda *args: jax.jit(lambda *args: f(*args)).trace(*args) and None
+
+    jitted = functools.partial(called, wrap=jax.jit, limit=1.05)
+    traced = functools.partial(called, wrap=tracing, limit=2)
 
     def select(ws, h, layer):
         return jh.call_and_reap(scanned, select={"h": jh.at[layer]})(ws, h)
@@ -97,39 +140,43 @@ def rows(rounds):
     def ablate(ws, h, layer):
         return jh.plant(scanned)({"h": jh.at[layer, :, 7].set(0.0)}, ws, h)
 
-    reap_unrolled, reap_scanned = jh.call_and_reap(unrolled), jh.call_and_reap(scanned)
-    reduced = jh.call_and_reap(scanned, reduce=jnp.linalg.norm)
-    reduced_by_hand = functools.partial(scanned_by_hand, keep=jnp.linalg.norm)
-
-    yield jitted("run: reap 24 layers", reap_unrolled, unrolled_by_hand, listed, x)
-    yield jitted("run: reap a scan", reap_scanned, scanned_by_hand, stacked, x)
-    yield jitted("run: reduce in a scan", reduced, reduced_by_hand, stacked, x)
-    yield jitted("run: select one layer", select, selected_by_hand, stacked, x, 5)
-    yield jitted("run: ablate one layer", ablate, ablated_by_hand, stacked, x, 5)
-    yield compare_temporaries(
-        "temporaries: reduce", reduced, reduced_by_hand, stacked, x, limit=1.05
+    layers = jh.call_and_reap(unrolled), unrolled_by_hand, by_flax(Unrolled())
+    scans = jh.call_and_reap(scanned), scanned_by_hand, by_flax(Scanned())
+    reduced = (
+        jh.call_and_reap(scanned, reduce=jnp.linalg.norm),
+        functools.partial(scanned_by_hand, keep=jnp.linalg.norm),
+        by_flax(Scanned(jnp.linalg.norm)),
     )
+    unused = lambda h: mark(h + 1), lambda h: h + 1, functools.partial(Unused().apply, {})
+    deep = jh.call_and_reap(nested), nested_by_hand, by_flax(Nested())
+    deep, small = [functools.partial(f, 8) for f in deep], jnp.ones(4)
+
+    yield jitted("run: reap 24 layers", layers, listed, x, limit=1.03, rounds=3 * rounds)
+    yield jitted("run: reap a scan", scans, stacked, x)
+    yield jitted("run: reduce in a scan", reduced, stacked, x)
+    yield jitted("run: select one layer", (select, selected_by_hand), stacked, x, 5)
+    yield jitted("run: ablate one layer", (ablate, ablated_by_hand), stacked, x, 5)
+    yield compare_temporaries("temporaries: reduce", *reduced[:2], stacked, x, limit=1.05)
     yield compare_temporaries(
         "temporaries: select", select, selected_by_hand, stacked, x, 5, limit=1.05
     )
-    small = jnp.ones(4)
-    yield jitted(
-        "dispatch: an unused sow", lambda h: mark(h + 1), lambda h: h + 1, small, calls=500
-    )
-    yield traced("trace: reap 24 layers", reap_unrolled, unrolled_by_hand, listed, x)
-    yield traced("trace: reap a scan", reap_scanned, scanned_by_hand, stacked, x)
-    yield traced("trace: ablate one layer", ablate, ablated_by_hand, stacked, x, 5)
-    deep = (functools.partial(f, 8) for f in (jh.call_and_reap(nested), nested_by_hand))
-    yield traced("trace: reap 8 nested scans", *deep, small, limit=None)
+    yield jitted("dispatch: an unused sow", unused, small, calls=500)
+    yield traced("trace: reap 24 layers", layers, listed, x, limit=1.5)
+    yield traced("trace: reap a scan", scans, stacked, x)
+    yield traced("trace: ablate one layer", (ablate, ablated_by_hand), stacked, x, 5)
+    yield traced("trace: reap 8 nested scans", deep, small, limit=4, rounds=rounds // 5 + 1)
 
     tiny, x = [tuple(w) for w in stacked[:, :, :8, :8]], x[:2, :8]
-    for case, wrap in (("un-jitted reap of a jit", jax.jit), ("un-jitted reap", lambda f: f)):
-        pair = (jh.call_and_reap(wrap(unrolled)), wrap(unrolled_by_hand))
-        yield compare(case, *(functools.partial(f, tiny, x) for f in pair), rounds=rounds)
+    inner, by_hand = jax.jit(unrolled), jax.jit(unrolled_by_hand)
+    of_a_jit = jh.call_and_reap(inner), by_hand, by_flax(nn.jit(Unrolled)())
+    around = jh.call_and_reap(lambda *args: inner(*args)), by_hand
+    yield called("un-jitted: reap a jit", of_a_jit, tiny, x, calls=10, limit=3)
+    yield called("un-jitted: reap code that calls a jit", around, tiny, x, calls=10, limit=10)
+    yield called("un-jitted: reap 24 layers", layers, tiny, x, limit=10)
 
 
 def main(_):
-    return report(rows(ROUNDS.value))
+    return report(rows(ROUNDS.value), flax=True)
 
 
 if __name__ == "__main__":

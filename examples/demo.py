@@ -1,15 +1,17 @@
 """Trains a small residual network on two spirals, then looks inside it and ablates its layers.
 
-Then it inverts a function that distorts the spirals.
+Then it inverts a function that distorts the spirals, and draws all three.
 """
 
 import jax
 import jax.numpy as jnp
 from absl import app, flags, logging
+from matplotlib.figure import Figure
 
 import jaxharvest as jh
 
 _STEPS = flags.DEFINE_integer("steps", 600, "Training steps.")
+_PICTURE = flags.DEFINE_string("picture", "demo.png", "Where to save the picture.")
 LAYERS, WIDTH = 4, 32
 
 
@@ -77,6 +79,35 @@ def invert(points):
         jh.inverse(lambda x: warp(x) ** 2)(warped[0])
     except jh.NonInvertibleError as error:
         print(f"\nIts square has none:\n  {error}")
+    return warped, restored
+
+
+def draw(params, points, labels, warped, restored):
+    side = jnp.linspace(-2.2, 2.2, 200)
+    grid = jnp.stack(jnp.meshgrid(side, side), -1).reshape(-1, 2)
+    lens = jh.reap(model, allowlist="residual", reduce=lambda h: h @ params["readout"])
+    so_far = lens(params, grid)["residual"]
+    without = [jh.plant(model)({"update": jh.at[i].set(0.0)}, params, grid) for i in (0, 3)]
+    groups = {
+        "jh.reap": {"after layer 0": (points, so_far[0]), "after layer 3": (points, so_far[3])},
+        "jh.plant": {
+            f"without layer {i}": (points, z) for i, z in zip((0, 3), without, strict=True)
+        },
+        "jh.inverse": {"y = warp(x)": (warped, None), "x again": (restored, None)},
+    }
+    figure = Figure((12, 2.6), layout="constrained")
+    for part, (call, panels) in zip(
+        figure.subfigures(1, 3, wspace=0.05), groups.items(), strict=True
+    ):
+        part.suptitle(call, family="monospace", weight="bold")
+        for axes, (title, (dots, logits)) in zip(part.subplots(1, 2), panels.items(), strict=True):
+            if logits is not None:
+                belief = jax.nn.sigmoid(logits).reshape(200, 200)
+                axes.pcolormesh(side, side, belief, cmap="coolwarm", vmin=-0.6, vmax=1.6)
+            axes.scatter(*dots.T, c=labels, s=3, cmap="coolwarm")
+            axes.set(title=title, xticks=[], yticks=[], box_aspect=1)
+    figure.savefig(_PICTURE.value)
+    print(f"\nThe picture is in {_PICTURE.value}.")
 
 
 def main(_):
@@ -100,7 +131,7 @@ def main(_):
         without = accuracy(ablate({"update": jh.at[layer].set(0.0)}, params, points))
         print(f"{layer:5}  {so_far[layer]:17.0%}  {without:19.0%}")
 
-    invert(points)
+    draw(params, points, labels, *invert(points))
 
 
 if __name__ == "__main__":

@@ -213,7 +213,8 @@ def test_our_hooks_are_not_taken_for_a_users_line():
 
 def test_two_inlined_calls_are_kept_apart_and_checkify_is_marked():
     jh.reap(jnp.sin, missing="ignore")(1.0)
-    layer = jax.jit(jax.named_call(lax.sin, name="s"), inline=True)
+    early = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+    layer = jax.jit(jax.named_call(lax.sin, name="s"), inline=early)
     with _compat.keeping_scopes(True):
         first, second = map(_compat.name_stack, jax.make_jaxpr(lambda x: layer(layer(x)))(1.0).eqns)
         checked = only_equation(checkify.checkify(lax.sin), 1.0)
@@ -319,5 +320,5 @@ def test_a_type_from_outside_can_be_made_to_vary_inside():
 
 def test_the_key_value_service_has_the_calls_that_a_store_makes():
     assert _compat.shared_keys() is None  # In a single process.
-    calls = {"key_value_set", "blocking_key_value_get"}
+    calls = {"key_value_set", "blocking_key_value_get", "key_value_delete"}
     assert calls <= set(dir(_jax.DistributedRuntimeClient))

@@ -34,8 +34,9 @@ def run(script, *flags):
     return done.stdout
 
 
-def test_the_demo_lists_reads_ablates_and_inverts():
-    out = run("demo.py")
+def test_the_demo_lists_reads_ablates_and_inverts(tmp_path):
+    out = run("demo.py", f"--picture={tmp_path / 'demo.png'}")
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     assert re.search(r"residual +append +float32\[4,400,32\]", out)
     after, without = np.array(re.findall(r"^ +\d +(\d+)% +(\d+)%$", out, re.M), int).T
     assert after[0] < after[-1] == 100
@@ -191,6 +192,9 @@ def test_the_benchmarks_compare_like_with_like():
     same(jh.reap(b.scanned, select={"h": jh.at[5]})(ws, x)["h"], b.selected_by_hand(ws, x, 5)[1])
     same(jh.plant(b.scanned)({"h": jh.at[2, :, 7].set(0.0)}, ws, x), b.ablated_by_hand(ws, x, 2))
     same(jh.reap(b.nested)(3, x)["h"], b.nested_by_hand(3, x)[1])
+    same(b.by_flax(b.Unrolled())(ws, x), b.unrolled_by_hand(ws, x))
+    same(b.by_flax(b.Scanned())(ws, x), b.scanned_by_hand(ws, x))
+    same(b.by_flax(b.Nested())(3, x)[1]["h"], b.nested_by_hand(3, x)[1])
     same(experiments.swept(5)(ws, x), experiments.swept_by_hand(5, ws, x), 1e-5)
 
 

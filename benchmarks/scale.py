@@ -1,0 +1,87 @@
+"""Time and memory at ten times the size, and after ten times the calls."""
+
+import functools
+import gc
+import resource
+import sys
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+from absl import app, logging
+from harvest import block, mark, scanned
+from timing import Row, compare, report
+
+import jaxharvest as jh
+
+
+def named(count, h):
+    return functools.reduce(lambda h, i: jh.sow(h + 1, f"h{i}"), range(count), h)
+
+
+def layers(count, h):
+    return functools.reduce(lambda h, _: mark(block(h, (h, h))), range(count), h).sum()
+
+
+def planted(count, h):
+    return jh.plant(named)({f"h{i}": jnp.sin for i in range(count)}, count, h)
+
+
+def peak(f):
+    """Of Python's own memory, in MiB."""
+    tracemalloc.start()
+    try:
+        f()
+        return tracemalloc.get_traced_memory()[1] / 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def growth(case, f, count):
+    def trace(count):
+        jax.eval_shape(lambda h: f(count, h), jnp.ones((8, 8)))
+
+    large, small = (functools.partial(trace, n) for n in (10 * count, count))
+    case = f"{10 * count:,} {case} over {count:,}"
+    gc.disable()  # Full collections begin only once a program is large.
+    yield compare(f"trace: {case}", large, small, rounds=3, limit=12, tidy=gc.collect)
+    gc.enable()
+    a, b = peak(large), peak(small)
+    yield Row(f"memory: {case}", a, b, a / b, "MiB", 12)
+
+
+def repetition():
+    ws, x, model, compiled = jnp.ones((2, 2, 8, 8)), jnp.ones((2, 8)), jax.jit(scanned), []
+
+    def listener(event, duration, **_):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    def after(calls):
+        for i in range(calls):
+            jh.reap(model, allowlist=["h"])(ws, x)
+            jh.harvest(lambda v=x + i: model(ws, v))({"h": lambda h, v=x * i: h + v})
+        gc.collect()
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return sys.getallocatedblocks() / 1000, resident / 1024, len(compiled)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    measures = (
+        ("Python's allocations", "k", 1.01),
+        ("peak memory", "MiB", 1.02),
+        ("programs", "", 1),
+    )
+    for (what, unit, limit), b, a in zip(measures, after(1_000), after(9_000), strict=True):
+        yield Row(f"{what}: 10,000 calls over 1,000", a, b, a / b, unit, limit)
+
+
+def rows():
+    yield from repetition()  # First, while the process's peak is its own.
+    yield from growth("sites", jh.reap(named), 1_000)
+    yield from growth("plants", planted, 1_000)
+    yield from growth("layers", jh.reap(layers), 100)
+    yield from growth("layers with gradients", jh.reap_grads(layers), 100)
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
+    app.run(lambda _: report(rows(), sides=("large", "small")))
