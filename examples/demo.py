@@ -87,11 +87,11 @@ def draw(params, points, labels, warped, restored):
     grid = jnp.stack(jnp.meshgrid(side, side), -1).reshape(-1, 2)
     lens = jh.reap(model, allowlist="residual", reduce=lambda h: h @ params["readout"])
     so_far = lens(params, grid)["residual"]
-    without = [jh.plant(model)({"update": jh.at[i].set(0.0)}, params, grid) for i in (0, 3)]
+    without = [jh.plant(model)({"update": jh.at[i].set(0.0)}, params, grid) for i in (1, 3)]
     groups = {
         "jh.reap": {"after layer 0": (points, so_far[0]), "after layer 3": (points, so_far[3])},
         "jh.plant": {
-            f"without layer {i}": (points, z) for i, z in zip((0, 3), without, strict=True)
+            f"without layer {i}": (points, z) for i, z in zip((1, 3), without, strict=True)
         },
         "jh.inverse": {"y = warp(x)": (warped, None), "x again": (restored, None)},
     }
