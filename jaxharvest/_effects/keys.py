@@ -1,6 +1,6 @@
 """Streams of random keys.
 
-A draw folds a counter into its stream's root, and then its index on each map. Draws that lanes
+A draw mixes a counter into its stream's root, and then its index on each map. Draws that lanes
 share have a root and a counter of their own, so that no other draw can put those out of step. An
 initialiser's roots come from its variable's path, so making a variable changes no other draw.
 """
@@ -48,6 +48,16 @@ def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:
     for number in numbers:
         key = jax.random.fold_in(key, number)
     return key
+
+
+def nth(root: Any, count: Any) -> Any:
+    """The key of a stream's draw. A root is a hash already, so two streams' draws do not meet."""
+    if jax.random.key_impl(root) != "threefry2x32":
+        return jax.random.fold_in(root, count)
+    # To Threefry, neighbouring keys are as independent as seeds are, and `fold_in` slows a loop.
+    data = jax.random.key_data(root) + count * np.array([0, 1], np.uint32)
+    data = jax.lax.optimization_barrier(data)  # Or each use reads the counter, and holds it up.
+    return data if root.dtype == np.uint32 else jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 def _as_key(stream: Any, key: Any) -> Any:

@@ -23,7 +23,7 @@ from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
 from .._interpreter.survey import survey_equation, survey_jaxpr
 from .._interpreter.walk import walk
-from .keys import folded
+from .keys import folded, nth
 from .operations import Operation, state_p
 
 
@@ -208,8 +208,8 @@ def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[An
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
     varying = frozenset().union(*map(_compat.varying, (root, count, *indices)))
-    root, *numbers = (_compat.vary(x, varying) for x in (root, count, *indices))
-    return folded(root, numbers)
+    root, count, *indices = (_compat.vary(x, varying) for x in (root, count, *indices))
+    return folded(nth(root, count), indices)
 
 
 def _varies(operation: Operation, over: str) -> StateError:
