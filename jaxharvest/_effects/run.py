@@ -17,7 +17,7 @@ import numpy as np
 
 from .. import _compat
 from .._compat import Aval
-from .._context import Setting
+from .._context import Setting, usual_promotion
 from .._errors import StateError, UsageError, caller, closest
 from .._frameworks.loans import guarding
 from .._harvest import hooks
@@ -286,7 +286,7 @@ def check_type(operation: Operation, known: Known) -> None:
             and aval.weak_type
             and isinstance(own.dtype, np.dtype)
         ):
-            with jax.numpy_dtype_promotion("standard"):
+            with usual_promotion():
                 aval = aval.update(
                     dtype=jnp.result_type(own.dtype, np.zeros((), aval.dtype).item())
                 )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._context import usual_promotion
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._wrapping import checked_function, like
@@ -144,8 +145,7 @@ def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:
             "Pass the arrays as positional arguments. Keywords go to `f`, and are known."
         )
     mesh = on_mesh(explicit_mesh(map(jax.typeof, leaves), (), leaves))
-    # Our formulas rely on JAX's usual promotions, which a user may have turned off.
-    with mesh, jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with mesh, usual_promotion():
         return over_events(event, args, options.event_ndims)
 
 

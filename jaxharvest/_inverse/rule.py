@@ -74,6 +74,10 @@ CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
 OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
 
 
+def partly_known(op: Op) -> Obstacle:
+    return Obstacle(op, False, "only a part of its result is known", CUSTOM)
+
+
 class Rule:
     """The defaults suit an operation that we know nothing about."""
 

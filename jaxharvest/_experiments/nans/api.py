@@ -1,8 +1,7 @@
 """`first_nan`."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _compat
+from ..._context import usual_promotion
 from ..._errors import HarvestError, UnsupportedError, UsageError, caller
 from ..._harvest import hooks
 from ..._interpreter.trace import is_concrete
@@ -65,13 +65,6 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
     return like(f, wrapper)
 
 
-@contextlib.contextmanager
-def _own_arithmetic() -> Iterator[None]:
-    """The user's code has run, and strict flags would only trip up the labels."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 class _Hunt:
     def __init__(self, search: Search) -> None:
         self._search, self._tape = search, Tape()
@@ -90,7 +83,7 @@ class _Hunt:
         except Exception as error:
             _compat.forget_failed_effects()
             try:
-                with _own_arithmetic():
+                with usual_promotion():
                     if not isinstance(error, HarvestError) and (
                         found := self._behind_failure(error)
                     ):
@@ -98,7 +91,7 @@ class _Hunt:
             except Exception as other:  # Such as the same failure to compile.
                 error.add_note(f"`first_nan` could not look for a NaN behind this error: {other}")
             raise
-        with _own_arithmetic():
+        with usual_promotion():
             return self._behind_outputs(out)
 
     def _is_bad_on_the_host(self, x: Any) -> bool:

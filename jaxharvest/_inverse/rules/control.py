@@ -14,7 +14,7 @@ from ..links import Axes
 from ..masks import ALL, NONE, Mask
 from ..normalise import inputs_like
 from ..plan import computable, plan
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, partly_known, register
 from ..run import Cell, Ledger, Run
 from ..schedule import Plan
 from .bodies import (
@@ -337,7 +337,7 @@ class _LinearSolve(Rule):
             yield Obstacle(op, False, "its matrix depends on the unknown value", CUSTOM)
             return
         if any(state.known(x) or state.credit(y) is not ALL for x, y in zip(xs, ys, strict=True)):
-            yield Obstacle(op, False, "only a part of its result is known", CUSTOM)
+            yield partly_known(op)
             return
         inputs = inputs_like(matvec, [*consts, *ys])
         for var in inputs[len(consts) :]:

@@ -14,7 +14,7 @@ from ..links import Axes, Link
 from ..masks import ALL, Mask, ranked
 from ..normalise import inputs_like
 from ..plan import computable, plan
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, register
+from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, partly_known, register
 from ..run import Cell, Run
 from .bodies import (
     body_of,
@@ -179,7 +179,7 @@ class _Permute(_Collective):
 class _AllToAll(Rule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if state.credit(op.out) is not ALL or state.known(op.ins[0]):
-            yield Obstacle(op, False, "only a part of its result is known", CUSTOM)
+            yield partly_known(op)
             return
         params = op.params
         swapped = dict(params, split_axis=params["concat_axis"], concat_axis=params["split_axis"])

@@ -21,7 +21,18 @@ from ..intervals import zeros
 from ..links import Axes, Link
 from ..masks import ALL, Mask, Shape, ranked
 from ..matrices import Factor, Factors, precise
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..rule import (
+    CUSTOM,
+    OR_CUSTOM,
+    Known,
+    Obstacle,
+    Part,
+    Rule,
+    State,
+    Step,
+    partly_known,
+    register,
+)
 from ..run import Cell, Run
 from .scalars import log_abs, not_onto
 
@@ -30,10 +41,6 @@ def _whole_vectors(link: Link, x: Var, y: Var, state: State) -> tuple[Mask, Mask
     """The vectors that are wholly unknown in `x` and wholly credited in `y`, in each."""
     solved = ~link.pull(~(state.credit(y) & link.push(~state.known(x))))
     return solved, link.push(solved)
-
-
-def _partly_known(op: Op) -> Obstacle:
-    return Obstacle(op, False, "only a part of its result is known", CUSTOM)
 
 
 def _merges(op: Op, reason: str) -> Obstacle:
@@ -87,11 +94,11 @@ class _System(NamedTuple):
         elif self.xs.length > self.ys.length:
             yield _merges(op, f"it maps {self.xs.length} numbers to {self.ys.length}")
         elif self.xs.length == 1 or self.xs.length < self.ys.length:
-            yield _partly_known(op)
+            yield partly_known(op)
         else:
             solved, spent = _whole_vectors(link, self.x, op.out, state)
             how = self.how or self._structure(state)
-            yield self._step(solved, spent, how) if solved else _partly_known(op)
+            yield self._step(solved, spent, how) if solved else partly_known(op)
 
     def _structure(self, state: State) -> Factor:
         zero = zeros(self.a, state.known).surely
@@ -377,7 +384,7 @@ class _Cumulative(Rule):
         elif total.valid and not is_float(x):
             yield not_onto(op)
         elif not solved:
-            yield _partly_known(op)
+            yield partly_known(op)
         else:
             solve = functools.partial(_solve_total, op, total, solved)
             measure = functools.partial(_measure_total, op, solved)

@@ -20,15 +20,14 @@ from ..rule import Obstacle, State, Step
 from ..rules.bodies import failure
 from ..run import Cell, Mode, Run, conform
 from ..schedule import Plan
-from .span import Span, graph_of, inputs_of, spans
+from .span import Span, graph_of, inputs_of, shortest_spans
 
 MAX_COMPARISONS = 3
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        span = next(spans(root, state), None)
-        if not span or span.is_aligned or span.rows.key or span.columns.key:
+    for root, span in shortest_spans(stuck, state):
+        if span.is_aligned or span.rows.key or span.columns.key:
             continue
         tests = [op for op in span.ops if op.name in ("lt", "le", "gt", "ge")]
         if not 0 < len(tests) <= MAX_COMPARISONS or any(op.out.size > 1 for op in tests):

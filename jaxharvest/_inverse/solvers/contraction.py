@@ -19,16 +19,15 @@ from ..matrices import precise
 from ..rule import OR_CUSTOM, Obstacle, State, Step
 from ..run import Cell, Run, place
 from . import implicit
-from .span import Span, spans
+from .span import Span, shortest_spans
 
 # That reaches double precision with a Lipschitz constant of 0.998.
 MAX_ITERATIONS = 20_000
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        span = next(spans(root, state), None)
-        if not span or span.is_aligned or not span.is_residual:
+    for root, span in shortest_spans(stuck, state):
+        if span.is_aligned or not span.is_residual:
             continue
         if "contractive" in root.setting.assume:
             residual = _Residual(span)

@@ -55,6 +55,16 @@ def owners(up: Any, down: Any, x: Var, y: Var) -> np.ndarray | None:
     return np.broadcast_to(up - 1, y.shape)
 
 
+def count_levels(waiting: Callable[[np.ndarray], Any], unsolved: np.ndarray) -> np.ndarray | None:
+    """How many turns each element waits for others. None if some wait for themselves."""
+    levels = np.zeros((), np.int32)
+    while (still := np.asarray(waiting(unsolved))).any():
+        if (still == unsolved).all():
+            return None
+        unsolved, levels = still, levels + still
+    return levels
+
+
 def _module(*arrays: Any) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 

@@ -1,13 +1,14 @@
 """Gives a solution that a loop found the derivatives that its equation implies, of any order."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+
+from ..._context import usual_promotion
 
 # From the solution and the equation's other values.
 Equation = Callable[[Any, Sequence[Any]], Any]
@@ -58,7 +59,7 @@ def _implicit(f: Equation, solve: Callable[..., Any], x: Any, values: Sequence[A
         def moved(changed: dict[int, Any]) -> Any:
             return f(x, [changed.get(i, value) for i, value in enumerate(values)])
 
-        with _usual_promotion():
+        with usual_promotion():  # A rule is traced after the inversion has returned.
             _, drift = jax.jvp(moved, ({i: values[i] for i in moving},), (moving,))
             return x, solve(x, values, drift)
 
@@ -68,10 +69,3 @@ def _implicit(f: Equation, solve: Callable[..., Any], x: Any, values: Sequence[A
 
 def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
-
-
-@contextlib.contextmanager
-def _usual_promotion() -> Iterator[None]:
-    """A derivative's rule is traced after the inversion has returned."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield

@@ -25,13 +25,12 @@ from ..run import Run
 from . import implicit
 from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
 from .pointwise import Pairing, Pointwise
-from .span import spans
+from .span import shortest_spans
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        span = next(spans(root, state), None)
-        if not span or not span.is_aligned or span.rounds or is_lossy(root):
+    for root, span in shortest_spans(stuck, state):
+        if not span.is_aligned or span.rounds or is_lossy(root):
             continue
         if not any(op.name in DECIDING for op in span.ops) or (
             span.ops == [root] and root.name == "abs"

@@ -12,13 +12,12 @@ from ..rule import Obstacle, State, Step, rule_of
 from ..rules.scalars import log_abs
 from ..run import Run
 from .pointwise import Pairing, Pointwise
-from .span import spans
+from .span import shortest_spans
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        span = next(spans(root, state), None) if root.name == "div" else None
-        if not span or not span.is_aligned or not all(var in span.unknown for var in root.ins):
+    for root, span in shortest_spans((op for op in stuck if op.name == "div"), state):
+        if not span.is_aligned or not all(var in span.unknown for var in root.ins):
             continue
         operands = {op: [span.unknown.get(var, NONE) for var in op.ins] for op in span.ops[:-1]}
         if all(rule_of(op).is_affine(op, own) for op, own in operands.items()):

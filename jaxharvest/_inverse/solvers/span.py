@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -225,6 +226,11 @@ def spans(root: Op, state: State) -> Iterator[Span]:
             continue
         if unknown[x].count(x.shape) <= rows.count(y.shape):
             yield Span(list(needs)[::-1], x, y, rows, dict(needs), dict(unknown), dict(reads))
+
+
+def shortest_spans(roots: Iterable[Op], state: State) -> Iterator[tuple[Op, Span]]:
+    """Each of these operations that ends a span, with its shortest."""
+    return ((root, span) for root in roots for span in itertools.islice(spans(root, state), 1))
 
 
 def _needs(op: Op, wanted: list[Mask], state: State) -> list[Mask]:

@@ -27,18 +27,17 @@ from ..rules.elementwise import Elementwise
 from ..run import Cell, Run, conform
 from ..schedule import Plan
 from . import implicit
-from .dependence import Zeros, follow, numbered, only, owners
+from .dependence import Zeros, count_levels, follow, numbered, only, owners
 from .pointwise import Pairing
-from .span import Span, graph_of, inputs_of, precise_type, spans
+from .span import Span, graph_of, inputs_of, precise_type, shortest_spans
 
 # With no more unknowns than this, one pass finds what each depends on.
 _SMALL = 128
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        span = next(spans(root, state), None)
-        if not span or span.is_aligned or any(m.key for m in (span.rows, *span.unknown.values())):
+    for root, span in shortest_spans(stuck, state):
+        if span.is_aligned or any(m.key for m in (span.rows, *span.unknown.values())):
             continue
         span = _with_calls(span, state)
         uses = [op for op in span.ops if span.x in op.ins]
@@ -133,14 +132,9 @@ class _Levels:
         return waits & self._columns
 
     def _count(self, zeros: Zeros) -> np.ndarray | None:
-        support = functools.cache(zeros)
-        unsolved, levels = self._columns, np.zeros((), np.int32)
+        waiting = functools.partial(self._waiting, support=functools.cache(zeros))
         with evaluating():
-            while (waiting := np.asarray(self._waiting(unsolved, support))).any():
-                if (waiting == unsolved).all():
-                    return None
-                unsolved, levels = waiting, levels + waiting
-        return levels
+            return count_levels(waiting, self._columns)
 
     def are_possible(self) -> bool:
         """Whether no element waits for itself, at least if traced masks are all on or all off."""

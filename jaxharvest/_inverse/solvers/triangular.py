@@ -20,19 +20,20 @@ from ..rule import Obstacle, State, Step
 from ..rules.scalars import log_abs
 from ..run import Cell, Run, place
 from . import implicit, roots
-from .dependence import Zeros, follow
+from .dependence import Zeros, count_levels, follow
 from .pointwise import steadily
-from .span import Span, spans
+from .span import Span, shortest_spans
 
 # Finding the structure takes a pass for each element.
 MAX_ELEMENTS = 1024
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root in stuck:
-        trusted = "monotone" in root.setting.assume and root.name != "custom_inverse"
-        span = next(spans(root, state), None) if trusted else None
-        if not span or span.x.shape != span.y.shape or not 1 < span.x.size <= MAX_ELEMENTS:
+    trusted = (op for op in stuck if "monotone" in op.setting.assume)
+    for root, span in shortest_spans(trusted, state):
+        if root.name == "custom_inverse":
+            continue  # A rule that declines is not bypassed.
+        if span.x.shape != span.y.shape or not 1 < span.x.size <= MAX_ELEMENTS:
             continue
         if span.rows is span.columns is ALL and (levels := _levels(span)) is not None:
             triangle = _Triangle(span, levels)
@@ -52,12 +53,8 @@ def _levels(span: Span) -> np.ndarray | None:
     if zeros.masks or not affects.diagonal().all():
         return None
     np.fill_diagonal(affects, False)
-    unsolved, levels = np.ones(size, bool), np.zeros(size, np.int32)
-    while (waiting := np.asarray(affects[unsolved].any(0))).any():
-        if (waiting == unsolved).all():
-            return None
-        unsolved, levels = waiting, levels + waiting
-    return levels.reshape(shape) if levels.any() else None
+    levels = count_levels(lambda unsolved: affects[unsolved].any(0), np.ones(size, bool))
+    return levels.reshape(shape) if levels is not None and levels.any() else None
 
 
 class _Triangle:
