@@ -99,6 +99,20 @@ def test_a_scan_draws_what_a_python_loop_does():
     same(state.pure(lambda: lax.map(lambda _: draw(), jnp.ones(3)))({}, 7), looped, 0)
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_what_successive_keys_draw_is_independent(impl):
+    def samples(_):
+        key = state.next_key()
+        keys = key, *jax.random.split(key), jax.random.fold_in(key, 1)
+        return jnp.concatenate([jax.random.normal(k, (2,)) for k in keys])
+
+    steps = 4096
+    run = state.pure(lambda: lax.map(samples, jnp.ones(steps + 1)))
+    x = np.asarray(run({}, jax.random.key(0, impl=impl))[0])
+    lagged = np.corrcoef(x[1:].T, x[:-1].T)[:8, 8:]
+    assert np.abs(lagged).max() < 4.5 / steps**0.5  # Standard errors.
+
+
 def test_streams_and_initialisers_do_not_disturb_each_other():
     def f(busy):
         if busy:
