@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 from jax._src import (
+    api_util,
     array,
     callback,
     checkify,
@@ -221,6 +222,20 @@ def dispatches_at_once() -> bool:
     """Whether a `jit` that is called now runs its executable, and nothing else."""
     debugging = config.disable_jit.value or config.debug_nans.value or config.debug_infs.value
     return is_untransformed() and not debugging
+
+
+# The options that change what a Python function traces to. Only later JAX has the last five.
+_OPTIONS = {
+    name: config.config._value_holders.get(f"jax_{name}")
+    for name in (
+        *("enable_x64", "explicit_x64_dtypes", "numpy_dtype_promotion", "numpy_rank_promotion"),
+        *("default_matmul_precision", "softmax_custom_jvp", "default_prng_impl"),
+        *("threefry_partitionable", "random_seed_offset", "high_dynamic_range_gumbel"),
+        *("random_normal_mode", "legacy_random_uniform", "accurate_erf_inv", "accurate_logistic"),
+        "tanh_sech_jvp",
+    )
+}
+OPTIONS: list[Any] = [option for option in _OPTIONS.values() if option is not None]
 
 
 def is_jit(f: Any) -> bool:
@@ -584,6 +599,19 @@ def is_jax_function(fun: Any, rule: Any) -> bool:
     return fun_file.startswith(_NUMERICS) and rule_file.startswith(_JAX)
 
 
+def name_defjvps(params: Params) -> Params:
+    """`defjvps` wraps users' rules in a function of JAX's, which must not pass for JAX's rule."""
+    fun, rule = params["subfuns"]
+    if getattr(rule.f, "__qualname__", "") != "custom_jvp.defjvps.<locals>.jvp":
+        return params
+    cells = dict(zip(rule.f.__code__.co_freevars, rule.f.__closure__, strict=True))
+    for given in filter(None, cells["jvps"].cell_contents):
+        if not hasattr(given, "__code__") or not given.__code__.co_filename.startswith(_JAX):
+            info = rule.debug_info._replace(func_src_info=api_util.fun_sourceinfo(given))
+            return dict(params, subfuns=(fun, rule.replace_debug_info(info)))
+    return params
+
+
 def is_transforming(frame: Any) -> bool:
     """Whether a Python frame is that of a transformation, and not of a mere `named_call`."""
     file = frame.f_code.co_filename
@@ -684,6 +712,10 @@ def once(f: Callable[[], None]) -> Callable[[], None]:
             cached()
 
     return run
+
+
+# Setting it keeps out what JAX traced and cached before the hooks were installed.
+past_hooks: Any = jax.make_user_context(False)
 
 
 def hook_batcher(primitive: Primitive, hook: Callable[..., Any]) -> None:

@@ -20,6 +20,7 @@ from jax.extend.core import Primitive, primitives, set_current_trace
 
 import jaxharvest as jh
 from jaxharvest import _compat
+from jaxharvest._harvest import hooks
 from jaxharvest._interpreter.survey import RULES
 
 
@@ -91,6 +92,24 @@ def test_jaxs_own_custom_functions_are_told_from_users():
         with jax.softmax_custom_jvp(True):
             params = only_equation(f, jnp.ones(2)).params
         assert _compat.is_jax_function(params["call_jaxpr"], _compat.lazy_rule(params)) is expected
+
+
+def test_the_rules_given_to_defjvps_can_be_found():
+    hooks.install()
+    ours = jax.custom_jvp(jnp.sign)
+    ours.defjvps(lambda dot, out, x: dot)
+    for f, expected in ((jax.nn.relu, True), (ours, False)):
+        params = only_equation(f, jnp.ones(2)).params
+        assert _compat.is_jax_function(params["call_jaxpr"], _compat.lazy_rule(params)) is expected
+
+
+def test_the_options_that_sows_record_exist():
+    assert all(list(_compat._OPTIONS.values())[i] is not None for i in range(10))
+    with jax.enable_x64(True):
+        assert _compat.OPTIONS[0].value
+    for option in _compat.OPTIONS:
+        with option(value := option.value):
+            assert option.value == value
 
 
 def test_unrepeatable_effects_have_the_names_we_look_for():

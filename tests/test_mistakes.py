@@ -27,8 +27,13 @@ MISTAKES = {
     ).def_inverse_unary(1),
     "`init(keys, *args)` after `unzip`": lambda: state.unzip(f)[0](X),
     "`domain` must be a pair": lambda: jh.inverse(f, domain=jnp.array(1.0)),
+    "The function comes first": lambda: jh.interop.numpyro_transform(X, jnp.exp),
 }
 SIGNATURES = {
+    "takes square brackets": lambda: jh.at(0),
+    "wrap it in `jh.indexed`": lambda: jh.plant(f)({"h": lambda h, i: h}, X),
+    "The state comes before": lambda: jh.handle(f, {})(X),
+    "Close over what else": lambda: jh.interop.numpyro_transform(lambda x, w: x * w, X),
     "1 operands and the keywords ['accuracy']": lambda: jh.handle(
         jnp.sin, {lax.sin_p: lambda n, x: (x, n)}
     )(0, X),

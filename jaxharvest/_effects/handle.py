@@ -22,6 +22,7 @@ from .._interpreter.divergence import Operands
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.settings import is_wide, widened
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
 from .._wrapping import call_or_explain, checked_function, with_leading
@@ -62,7 +63,8 @@ def handle(
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not args:
             raise UsageError("The state must be the first positional argument: keywords go to `f`.")
-        return _Call(rules, args[0]).run(lambda: f(*args[1:], **kwargs))
+        advice = "The state comes before the arguments of `f`: `handle(f, handlers)(state, *args)`."
+        return _Call(rules, args[0]).run(lambda: call_or_explain(f, args[1:], kwargs, advice))
 
     return with_leading(f, watched(wrapper), "state")
 
@@ -171,7 +173,8 @@ class _Call:
         uses = outermost.survey[_STATE].uses if _STATE in outermost.survey else ()
         uses = tuple(filter(_is_reachable, uses))
         meshes = (explicit_mesh((), use.lanes, outermost.values) for use in uses)
-        with on_mesh(next(filter(None, meshes), None)):
+        wide = any(is_wide(use.info.avals) for use in uses)
+        with on_mesh(next(filter(None, meshes), None)), widened(wide):
             if outermost.direct:
                 frame.consts[_STATE] = _Plan({u.info: self._rule(u.info) for u in uses})
             else:

@@ -28,6 +28,7 @@ from .._harvest.site import Name, can_hold, describe
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Survey, Tally, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.settings import is_wide, widened
 from .._interpreter.trace import Outermost, interpret
 from .keys import Streams
 from .operations import Init, Operation
@@ -169,9 +170,10 @@ class Run:
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
-        uses = (use for tally in outermost.survey.values() for use in tally.uses)
+        uses = [use for tally in outermost.survey.values() for use in tally.uses]
         meshes = (explicit_mesh(use.info.avals, use.lanes, outermost.values) for use in uses)
-        with gate(self._outer[0]), on_mesh(next(filter(None, meshes), None)):
+        wide = any(is_wide(use.info.avals) for use in uses)
+        with gate(self._outer[0]), on_mesh(next(filter(None, meshes), None)), widened(wide):
             with on_mesh(frame.mesh):
                 for key, tally in outermost.survey.items():
                     if isinstance(key, Stream):

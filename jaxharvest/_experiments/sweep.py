@@ -25,6 +25,7 @@ from .._harvest.plants import check_value, replaces
 from .._harvest.record import Record
 from .._harvest.site import Execution, Layout, Misfit, blame
 from .._interpreter.derivatives import is_inexact
+from .._interpreter.settings import widened
 from .._interpreter.staging import Staged, stage
 from .._wrapping import checked_function, checked_size, like
 from .patch import Patch
@@ -290,7 +291,8 @@ class _Sweep:
             jnp.expand_dims(mask.transpose(np.argsort(axes)), _others(axes, rank))
             for axes, rank in zip(self._axes, self._ranks, strict=True)
         ]
-        values = [jnp.asarray(value) for value in self._values]
+        with widened(self._site.execution.is_wide):
+            values = [jnp.asarray(value) for value in self._values]
         lanes = len(self._site.layout.lanes)
         return self._call.plant(self._site, Patch(masks, values, steps, lanes, self._site.flat))
 

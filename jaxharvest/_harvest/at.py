@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._errors import UsageError
+from .._errors import SignatureError, UsageError
 from .._wrapping import checked_callable
 
 
@@ -144,6 +144,9 @@ class At:
         return Index(tuple(arrays), self._earlier, tuple(items))
 
     __iter__ = None  # Python would index it for ever.
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise SignatureError("`jh.at` takes square brackets, as in `jh.at[0].set(0)`.")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"`jh.at` has no {name!r}. Index it first, as in `jh.at[...].set(0)`.")

@@ -80,6 +80,8 @@ class Remove(_Filter):
 class Replay(_Filter):
     """Turns a second run of sites into echoes, which take plants but are not reaped again."""
 
+    spares_backward: bool = False
+
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:

@@ -27,7 +27,8 @@ class Level(enum.IntEnum):
 class Gate(NamedTuple):
     """The tags that are open to each level or higher, and the frozen sites to trace again.
 
-    Inside `state.pure`, `state` tells apart calls whose variables differ in type.
+    Inside `state.pure`, `state` tells apart calls whose variables differ in type. `prng` is the
+    default kind of key, which sows remember and JAX leaves out of its own cache keys.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -35,6 +36,7 @@ class Gate(NamedTuple):
     probe: frozenset[Hashable] = frozenset()
     thawed: frozenset[Name] = frozenset()
     state: frozenset[Hashable] = frozenset()
+    prng: frozenset[str] = frozenset()
 
     @property
     def is_open(self) -> bool:
@@ -48,7 +50,8 @@ class Gate(NamedTuple):
 
     def opened(self, tag: Hashable, level: Level) -> "Gate":
         read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(Level)[1:])
-        return self.union(Gate(read, edit, probe))
+        prng = frozenset([jax.default_prng_impl.value])
+        return self.union(Gate(read, edit, probe, prng=prng))
 
     def union(self, other: "Gate") -> "Gate":
         return Gate._make(a | b for a, b in zip(self, other, strict=True))

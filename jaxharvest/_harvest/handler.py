@@ -12,15 +12,25 @@ from jax.extend.core import Primitive
 
 from .. import _compat
 from .._compat import Aval, Params
+from .._interpreter.derivatives import partial_vjp
 from .._interpreter.frame import Frame, as_index, as_jax_array
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.replay import silently
+from .._interpreter.settings import Settings
 from .._interpreter.staging import staged_in
 from .arrays import conform
 from .filters import OURS, Remove, Replay
 from .plants import Fitted, GradHook
-from .primitives import TICKET_SIZE, UNHARVESTED, Value, echo_p, sow_p, ticket_aval
+from .primitives import (
+    TICKET_SIZE,
+    UNHARVESTED,
+    Value,
+    echo_p,
+    is_first_pullback,
+    sow_p,
+    ticket_aval,
+)
 from .probe import probe
 from .site import Execution, Name, Sown, blame
 from .stores import View
@@ -40,11 +50,12 @@ class Signature(NamedTuple):
     lanes: tuple[Lane, ...]
     depth: int | None
     differentiated: bool
+    settings: Settings
 
     @classmethod
     def of(cls, execution: Execution, lanes: tuple[Lane, ...], depth: int | None) -> "Signature":
         sown = execution.sown
-        return cls(sown.tree, execution.avals, lanes, depth, sown.differentiated)
+        return cls(sown.tree, execution.avals, lanes, depth, sown.differentiated, sown.settings)
 
 
 @jax.tree_util.register_dataclass
@@ -133,9 +144,9 @@ class Harvester(Handler):
             if primitive is sow_p:
                 return _execute(frame, claim, plan, passes, args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
-            return params["recipe"](
-                functools.partial(_echo, self, action, claim.info, passes), *args
-            )
+            recipe = params["recipe"]
+            silencer = Replay(spares_backward=is_first_pullback(recipe))
+            return recipe(functools.partial(_echo, silencer, action, claim.info, passes), *args)
 
 
 def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
@@ -173,16 +184,23 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
 
 
 def _echo(
-    handler: Handler, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
+    silencer: Handler, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
 ) -> list[Any]:
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
     plant: Any = action.plant
-    if staged_in(plant) and not isinstance(plant, GradHook):  # Its sows and prints have run.
-        plant = functools.partial(silently, handler, plant)
+    if (functions := staged_in(plant)) and not isinstance(plant, GradHook):
+        if echo.sown.differentiated and any(f.has_rules for f in functions):
+            plant = functools.partial(_by_forward_rules, plant)
+        plant = functools.partial(silently, silencer, plant)  # Its sows and prints have run.
     edited = plant([as_jax_array(x) for x in leaves], position)
     edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
     if not passes:
         return edited
     rest = jnp.roll(ticket, -count) if count else ticket
     return echo_p.bind(rest, *edited, sown=echo.sown, recipe=Value(), lost=echo.lost)
+
+
+def _by_forward_rules(plant: Fitted, leaves: list[Any], position: list[Any]) -> list[Any]:
+    """A second derivative is that of a custom function's rule, which need not call the function."""
+    return partial_vjp(lambda *xs: plant(xs, position), leaves)[0]

@@ -77,6 +77,7 @@ def _install_once() -> None:
     _compat.hook_batcher(primitives.while_p, _batch_while)
     _compat.hook_batched_shard_map(_is_deferring, _batch_shard_map)
     _compat.hook_bind(primitives.custom_jvp_call_p, _keep_gate_open)
+    _compat.hook_bind(primitives.custom_jvp_call_p, _compat.name_defjvps)  # It runs first.
     _compat.hook_bind(primitives.custom_vjp_call_p, _keep_gate_open)
     _compat.hook_bind(_compat.hi_primitive_p, _refuse_flagged)
     _compat.hook_bind(_compat.custom_vmap_p, _refuse_custom_vmap)

@@ -8,6 +8,7 @@ from .._frameworks.loans import guarding
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Tally
 from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.settings import widened
 from .._interpreter.trace import Outermost, interpret
 from . import hooks
 from .gate import Gate, Level, gate, place, placed, planting, thawing
@@ -26,6 +27,7 @@ class Ledger:
     Attributes:
         token: Set by `reap_grads` for every record, before it runs.
         mesh: The mesh that sites are split over, if the caller has set none.
+        wide: Whether any site has run with 64-bit types.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Ledger:
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
         self.token: Any = None
         self.mesh: Any = None
+        self.wide = False
         self.records: dict[Name, Record] = {}
 
     def run(self, f: Callable[[], Any]) -> Any:
@@ -66,7 +69,7 @@ class Ledger:
         for name, record in self.records.items():
             if record.reaper is not None:
                 tolerated = contextlib.suppress(*[Unlayable] * self._lenient)
-                with blame(record.sown), tolerated, on_mesh(self.mesh):
+                with blame(record.sown), tolerated, on_mesh(self.mesh), widened(self.wide):
                     values[name] = record.reaper.finish(self.frame, record)
         return values
 
@@ -86,12 +89,13 @@ class Ledger:
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
         tallies = (tally for key, tally in equation.survey.items() if key is not None)
-        uses = (use for tally in tallies for use in tally.uses)
+        uses = [use for tally in tallies for use in tally.uses]
         meshes = (explicit_mesh(use.info.avals, use.lanes, equation.values) for use in uses)
         mesh = next(filter(None, meshes), None)
         self.mesh = mesh or self.mesh
+        self.wide = self.wide or any(use.info.is_wide for use in uses)
         # What we bind from here on, users' plants included, is for the harvests around this one.
-        with gate(self._outer), placed(self._place), on_mesh(mesh):
+        with gate(self._outer), placed(self._place), on_mesh(mesh), widened(self.wide):
             with on_mesh(frame.mesh):
                 # Echoes come last, since they need to know how their sites ran.
                 for key in sorted(filter(None, equation.survey), key=lambda k: type(k) is Echoes):

@@ -15,8 +15,9 @@ from .._interpreter.derivatives import chosen, filled, is_inexact
 from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
 from .._interpreter.maps import per_lane_message
+from .._interpreter.settings import under
 from .._interpreter.staging import stage
-from .._wrapping import signature_mismatch
+from .._wrapping import call_or_explain, signature_mismatch
 from .address import Address, resolve
 from .arrays import as_leaves, broadcasts, conform, shared_varying, with_rank
 from .at import At, Edit, Index, Step, as_pytree
@@ -336,13 +337,15 @@ def _leaf_function(
     sown = target.execution.sown
     used = [is_inexact(aval) or not gradient for aval in avals]
     fn = scoped(fn, sown.name.scope, sown.absolute)
+    advice = "A function plant gets only the value. For its step too, wrap it in `jh.indexed`."
+    call = under(target.execution.settings, lambda *args: call_or_explain(fn, args, {}, advice))
 
     def apply(leaves: list[Any], *steps: Any) -> list[Any]:
         others = [
             None if u else jnp.zeros(a.shape, a.dtype) for a, u in zip(avals, used, strict=True)
         ]
         value = jax.tree.unflatten(sown.tree, filled(used, leaves, others))
-        result = fn(value, *steps)
+        result = call(value, *steps)
         if not all(used):
             result = jax.tree.unflatten(
                 sown.tree, filled(used, chosen(used, sown.tree.flatten_up_to(result)), others)

@@ -203,6 +203,11 @@ class Cotangent:
         return partial_transpose(functools.partial(self.of, edit), xs, [not f for f in fixed], cts)
 
 
+def is_first_pullback(recipe: Any) -> bool:
+    """Whether it runs a plant's backward rules for the first time. Higher orders repeat them."""
+    return type(recipe) is Cotangent and type(recipe.of) is Tangent and recipe.of.of == Value()
+
+
 def _run_echo(*args: Any, sown: Sown, recipe: Any, lost: str) -> list[Any]:
     return list(recipe(lambda ticket, *leaves: leaves, *args))
 

@@ -10,6 +10,7 @@ from .. import _compat
 from .._compat import Aval
 from .._interpreter.frame import Frame, as_index, join
 from .._interpreter.handler import Use
+from .._interpreter.settings import under
 from .._interpreter.staging import stage
 from .address import Address
 from .at import Index
@@ -105,7 +106,7 @@ class Reaper:
             check_same_executions(self.select, addresses)
             avals = stage(read_parts, use.lanes, typed(addresses), avals).avals
         if self.reduce is not None:
-            fn = scoped(self.reduce, sown.name.scope, sown.absolute)
+            fn = under(use.info.settings, scoped(self.reduce, sown.name.scope, sown.absolute))
             reduce = stage(
                 lambda xs: _arrays(fn(jax.tree.unflatten(sown.tree, xs))), use.lanes, avals
             )

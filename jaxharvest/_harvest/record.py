@@ -14,7 +14,7 @@ from .._interpreter.extent import NEVER
 from .._interpreter.frame import Cursor, Frame
 from .._interpreter.handler import Tally, Use
 from .._interpreter.maps import per_lane_message
-from .._interpreter.staging import staged_in
+from .._interpreter.staging import differentiable, staged_in
 from . import plants
 from .arrays import shared_varying
 from .at import Edit
@@ -119,7 +119,8 @@ class Record:
                     f"its derivative is used inside `{use.hidden_in}`, which jaxharvest cannot "
                     "enter. Put the `plant` inside the function that is differentiated."
                 )
-            actions[Signature.of(use.info, use.lanes, None)] = self._echo_action(use)
+            action = differentiable(self._echo_action(use))
+            actions[Signature.of(use.info, use.lanes, None)] = action
         frame.consts[Echoes(self.name)] = Plan(actions, planted=True, replaced=self.replaced)
 
     def _echo_action(self, echo: Use) -> Action:
@@ -130,7 +131,11 @@ class Record:
         alike = [
             pair for pair in self._fitted.values() if _shapes(pair[0].info) == _shapes(echo.info)
         ]
-        use, plant = max(alike, key=lambda pair: len(staged_in(pair[1])))
+        settings = echo.info.sown.settings
+        use, plant = max(
+            alike,
+            key=lambda pair: (pair[0].info.sown.settings == settings, len(staged_in(pair[1]))),
+        )
         if not staged_in(plant) and not plants.holds_no_function(self.plant, self.sown.tree):
             # A sow inside another harvest's function plant gave no sign that it would be echoed.
             plant = plants.fit(self.plant, Target(echo.info, self.layout(use), echo.lanes, True))

@@ -12,6 +12,7 @@ from .._compat import Aval
 from .._errors import HarvestError, SiteError
 from .._interpreter.extent import Size
 from .._interpreter.handler import Lane, Use
+from .._interpreter.settings import Settings, current, is_wide
 
 MODES = ("strict", "append", "clobber", "cond_clobber")
 DEFAULT_TAG = "intermediates"
@@ -54,6 +55,7 @@ class Sown:
         saved: Whether remat must keep its results, so that every use of them passes through it.
         ticketed: Whether it has a last result, the ticket, which tells its echoes where it ran.
         differentiated: Whether a derivative has been taken through it already.
+        settings: JAX's options where it was sown, which hold for users' functions of it.
     """
 
     name: Name
@@ -68,6 +70,7 @@ class Sown:
     ticketed: bool = False
     differentiated: bool = False
     flaw: Flaw | None = None
+    settings: Settings = dataclasses.field(default_factory=current)
 
     def __str__(self) -> str:
         return f"Site {self.name.path!r} (sown at {self.source})"
@@ -94,6 +97,15 @@ class Execution(NamedTuple):
     @property
     def types(self) -> tuple[Any, tuple[Aval, ...]]:
         return self.sown.tree, self.avals
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it runs with 64-bit types. Of a tapped site, only the value shows that."""
+        return self.sown.settings[0] or is_wide(self.avals)
+
+    @property
+    def settings(self) -> Settings:
+        return self.is_wide, *self.sown.settings[1:]
 
 
 class Layout(NamedTuple):

@@ -16,7 +16,7 @@ from .._inverse.domain import Domain
 from .._inverse.masks import Shape
 from .._inverse.options import parse
 from .._inverse.refusals import name_of
-from .._wrapping import checked_function
+from .._wrapping import call_or_explain, checked_callable
 
 
 class _Static(NamedTuple):
@@ -44,9 +44,12 @@ class Bijection:
     def of(
         cls, f: Callable[..., Any], example: Any, options: Mapping[str, Any], taker: str
     ) -> Self:
-        checked_function(f, taker)
+        if callable(example) and not callable(f):
+            raise UsageError(f"The function comes first: `{taker}(f, example)`.")
+        checked_callable(f, taker)
         parsed, x = parse({"on_invalid": "-inf", **options}, taker), _event(example, taker)
-        y = jax.eval_shape(lambda x: f(x), x)
+        advice = f"`{taker}` calls its function with one array. Close over what else it takes."
+        y = jax.eval_shape(lambda x: call_or_explain(f, [x], {}, advice), x)
         if not isinstance(y, jax.ShapeDtypeStruct):
             raise UsageError(f"`{taker}` needs a function from one array to one array.")
         if not parsed.reduce_ildj or parsed.event_ndims not in (None, x.ndim, y.ndim):

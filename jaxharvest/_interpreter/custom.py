@@ -139,6 +139,8 @@ def _is_skipped(handler: Handler, fun: Any, rule: Any) -> bool:
 def _follow(handler: Handler, primitive: Primitive, params: Params, args: list[Any]) -> Any:
     """A stateless handler just goes along into the function and its rules, when they run."""
     subfuns = tuple(_compat.run_through(f, handled, handler) for f in params["subfuns"])
+    if handler.spares_backward:
+        subfuns = (*subfuns[:2], *params["subfuns"][2:])
     return primitive.bind(*args, **dict(params, subfuns=subfuns))
 
 

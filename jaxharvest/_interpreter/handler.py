@@ -105,6 +105,11 @@ class Handler:
         return False
 
     @property
+    def spares_backward(self) -> bool:
+        """Whether it stays out of the backward rules of `custom_vjp`, though stateless."""
+        return False
+
+    @property
     def in_rules(self) -> "Handler | None":
         """What handles a custom rule that is differentiated outside this handler."""
         return self

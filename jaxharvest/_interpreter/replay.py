@@ -18,6 +18,8 @@ from .walk import in_avals, rewrite, walk
 
 @dataclasses.dataclass(frozen=True)
 class _Unprint(Handler):
+    spares_backward: bool = False
+
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         printing = primitive.name in ("debug_callback", "debug_print")
         return Claim(None, "A debug callback") if printing else None
@@ -53,9 +55,9 @@ def without_prints(jaxpr: Jaxpr) -> Jaxpr:
     return transform(jaxpr, _Unprint())
 
 
-def silently(handler: Handler, f: Callable[..., Any], *args: Any) -> Any:
-    """Calls `f` as `replay` would have rewritten it."""
-    return handled(_Unprint(), handled, handler.in_replay, f, *args)
+def silently(silencer: Handler, f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f` as `replay` would have rewritten it, given a handler's `in_replay`."""
+    return handled(_Unprint(silencer.spares_backward), handled, silencer, f, *args)
 
 
 def first_claim(survey: Survey) -> Any:

@@ -50,6 +50,11 @@ class Staged:
         return mine == theirs and all(map(same, self.consts, other.consts))
 
     @property
+    def has_rules(self) -> bool:
+        """Whether a rule of the user's bears on its derivative."""
+        return _fingerprint(self.program.jaxpr, True) != _fingerprint(self.program.jaxpr, False)
+
+    @property
     def avals(self) -> list[Any]:
         """The types of the leaves that it returns."""
         return [v.aval for v in self.program.jaxpr.outvars]
@@ -58,6 +63,18 @@ class Staged:
 def staged_in(tree: Any) -> list[Staged]:
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Staged))
     return [node for node in nodes if isinstance(node, Staged)]
+
+
+def differentiable(tree: Any) -> Any:
+    """The same, for code that differentiates it although nothing beneath could."""
+
+    def with_rules(node: Any) -> Any:
+        if not isinstance(node, Staged):
+            return node
+        fingerprint = _fingerprint(node.program.jaxpr, True)
+        return Staged(node.consts, dataclasses.replace(node.program, fingerprint=fingerprint))
+
+    return jax.tree.map(with_rules, tree, is_leaf=lambda node: isinstance(node, Staged))
 
 
 def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
@@ -69,6 +86,7 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
         meshes = [aval.sharding.mesh for aval in leaves if not aval.sharding.mesh.empty]
         if meshes and not jax.sharding.get_abstract_mesh().empty:  # It may be in `auto_axes`.
             stack.enter_context(jax.sharding.use_abstract_mesh(meshes[-1]))
+        stack.enter_context(_compat.past_hooks(True))
         closed, out_tree = trace_trees(f, tree, leaves)
         jaxpr, consts = _compat.hoist_consts(closed)
     concrete = is_concrete()

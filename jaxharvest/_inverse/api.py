@@ -11,6 +11,7 @@ import numpy as np
 from .._context import usual_promotion
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
+from .._interpreter.settings import holds_wide, widened
 from .._wrapping import checked_function, like
 from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
@@ -93,8 +94,10 @@ def call_and_ldj(
 
         def event(args: Any) -> Any:
             traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
-            problem = planned(traced, parsed)
-            outs, ldj, _ = forwards(problem, mode_of(problem, parsed, True), jax.tree.leaves(args))
+            with widened(holds_wide(traced.jaxpr)):
+                problem = planned(traced, parsed)
+                mode = mode_of(problem, parsed, True)
+                outs, ldj, _ = forwards(problem, mode, jax.tree.leaves(args))
             count, aux[:] = len(traced.outputs), traced.aux
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
             return (
@@ -120,10 +123,11 @@ def _inverter(
     def event(examples: Any, kwargs: Any, args: Any) -> Any:
         ys = jax.tree.leaves(args)
         traced = _traced_for(f, examples, args, kwargs)
-        problem = planned(traced, parsed)
-        ys = list(map(conform, ys, problem.graph.outputs))
         solve = _invertibly if inverting.value and taker != "ildj" else _solved
-        xs, ildj, _ = solve(problem, parsed, taker != "inverse", ys)
+        with widened(holds_wide(traced.jaxpr)):
+            problem = planned(traced, parsed)
+            ys = list(map(conform, ys, problem.graph.outputs))
+            xs, ildj, _ = solve(problem, parsed, taker != "inverse", ys)
         apart = taker != "inverse" and not parsed.reduce_ildj
         return pick(_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj)
 
