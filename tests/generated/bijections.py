@@ -380,19 +380,31 @@ class Case:
         same(ildj, -np.linalg.slogdet(jacobian)[1], 10 * tolerance)
 
     def check_lossy(self):
-        """Returns how it was turned down."""
+        """Neither direction may give a number. Returns how the inverse was turned down."""
         with jax.enable_x64():
             y = jax.jit(self.f)(self.x, self.p)
-            try:
-                x, ildj = jax.jit(jh.inverse_and_ildj(self.f))(y, p=self.p)
-            except jh.NonInvertibleError:
-                return "refused"
-            _, ldj = jax.jit(jh.call_and_ldj(self.f))(self.x, p=self.p)
-            assert np.isnan([*np.asarray(x), float(ildj), float(ldj)]).all()
-        return "marked"
+            _turned_down(lambda x, p: jh.call_and_ldj(self.f)(x, p=p)[1], self.x, self.p)
+            return _turned_down(jh.inverse_and_ildj(self.f), y, self.p)
+
+
+def _turned_down(f, x, p):
+    try:
+        results = jax.jit(f)(x, p=p)
+    except jh.NonInvertibleError:
+        return "refused"
+    assert all(np.isnan(result).all() for result in jax.tree.leaves(results))
+    return "marked"
 
 
 def check(seed):
-    Case(seed).check()
+    case = Case(seed)
+    try:
+        case.check()
+    except jh.NonInvertibleError as error:
+        # A documented limit, which only the half-space step can meet.
+        where = f"{__file__}:{PIECEWISE['half-space'].__code__.co_firstlineno} "
+        if "vmap" in case.names and where in str(error) and "each row takes" in str(error):
+            return "refused: a branch for each row"
+        raise
     Case(seed).check_single_precision()
     return f"right, and a lossy one is {Case(seed, lossy=True).check_lossy()}"

@@ -160,6 +160,15 @@ def test_branches_of_a_whole_array_that_overlap_give_no_number():
     assert np.isnan([inverse(np.float32([-1, -2])), inverse(np.float32([1, 2]))]).all()
 
 
+def test_a_branch_for_each_row_is_refused_with_a_remedy_that_works():
+    f, x = OTHERS["half-spaces"], np.float32([[1, 2], [-3, 1]])
+    y = jax.vmap(f)(x)
+    with pytest.raises(jh.NonInvertibleError, match=r"each row takes a branch.*`event_ndims`"):
+        jh.inverse(jax.vmap(f))(y)
+    same(jh.inverse_and_ildj(f, event_ndims=1)(y), (x, -2 * np.log([2, 1 / 3])))
+    same(jax.vmap(jh.inverse(f))(y), x)
+
+
 def test_a_domain_removes_a_rival():
     same(jh.inverse(PARTLY["zigzag"][0], domain=(-1, 1))(np.float32([0.5, 1])), [-0.5, -1])
     same(jh.inverse(lambda x: jnp.where(x > 0, x, -2 * x), domain=(None, 0))(4.0), -2)

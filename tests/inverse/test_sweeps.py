@@ -110,6 +110,50 @@ def test_masks_that_make_a_cycle_give_no_number(n):
         jh.inverse(lambda x: made(x, w, mask))(y)
 
 
+def coupled(inner):
+    return lambda x, **kwargs: jnp.concatenate([x[:N], inner(x[:N], x[N:], **kwargs)])
+
+
+@pytest.mark.parametrize("apply", [lambda mask, w: jnp.where(mask, w, 0), jnp.multiply])
+def test_masks_that_are_computed_from_solved_elements(apply):
+    f = coupled(lambda a, b, w: made(b, w, a[:, None] > a, apply=apply))
+    check(f, points(2 * N), kwargs=dict(w=W))
+    check_derivatives(f, points(2 * N), dict(w=W))
+
+
+def test_solved_masks_that_make_a_cycle_give_no_number():
+    f = coupled(lambda a, b: made(b, W, jnp.abs(a[:, None] - a) > 0))
+    assert np.isnan(np.hstack(jax.jit(jh.inverse_and_ildj(f))(points(2 * N)))).all()
+    assert np.isnan(jax.jit(jh.call_and_ldj(f))(points(2 * N))[1])
+
+
+def test_a_gate_from_solved_elements_is_left_to_the_solver_that_always_works():
+    def branching(a, b):
+        return b + jnp.where(a > 0, 0.1, 0) * jnp.where(b.sum() > 0, b.sum(), 0)
+
+    check(coupled(branching), np.abs(points(2 * N)))
+
+
+def test_masks_that_depend_on_unsolved_elements_are_refused():
+    with pytest.raises(jh.NonInvertibleError, match="could not prove"):
+        jh.inverse(lambda x: made(x, W, x[:, None] > x))(X)
+
+
+@pytest.mark.parametrize("depth", range(9, 14))
+def test_a_dense_mask_gives_no_number_however_far_it_is_from_its_use(depth):
+    def f(x, mask):
+        w = jnp.where(mask, W[0], np.zeros((N, N)))
+        for _ in range(depth):
+            w = -w
+        return x + jnp.tanh(w @ x)
+
+    try:
+        found = jax.jit(jh.inverse_and_ildj(f))(X, mask=np.ones((N, N), bool))
+    except jh.NonInvertibleError:
+        return
+    assert np.isnan(np.hstack(found)).all()
+
+
 def test_zeros_in_traced_floats_are_not_structure():
     with refused("could not prove"):
         jax.jit(jh.inverse(lambda x, w: x + jnp.tanh(w @ x)))(X, w=W[0] * MASK)

@@ -195,7 +195,8 @@ class _Select(Copying, Elementwise):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if (shows := self._shows(op, state.known)) is None:
             reason = "its predicate depends on the value that is being solved for"
-            yield Obstacle(op, False, reason, CUSTOM)
+            by_row = "If each row takes a branch of its own, invert one row, with `event_ndims`"
+            yield Obstacle(op, False, reason, by_row + OR_CUSTOM if op.out.shape[1:] else CUSTOM)
             return
         for shown, var in zip(shows, op.ins[1:], strict=True):
             if mask := (state.credit(op.out) & shown) - state.known(var):

@@ -222,12 +222,15 @@ class Zeros:
 
     Attributes:
         masks: The traced boolean variables that this needs the values of.
+        known: Whether a variable that depends on the input may be looked at.
     """
 
     _DEPTH = 12
 
-    def __init__(self, masks: dict[Var, Any] | None = None) -> None:
-        self.masks = masks or {}
+    def __init__(
+        self, masks: dict[Var, Any] | None = None, known: Callable[[Var], bool] = lambda var: False
+    ) -> None:
+        self.masks, self.known = masks or {}, known
 
     def __call__(self, var: Var, depth: int = _DEPTH) -> Any:
         if not is_real(var):
@@ -235,10 +238,13 @@ class Zeros:
         if (value := fixed(var)) is not None:
             return value != 0
         zero = bounds(var).zero
-        traced = self._traced(var, depth) if depth and not var.live else None
+        traced = self._traced(var, depth) if depth and self._is_visible(var) else None
         if traced is None:
             return np.asarray(~zero) if zero.any() else None
         return traced & ~zero
+
+    def _is_visible(self, var: Var) -> bool:
+        return not var.live or self.known(var)
 
     def _traced(self, var: Var, depth: int) -> Any:
         if var.dtype == bool:
@@ -246,11 +252,11 @@ class Zeros:
         if (op := var.producer) is None:
             return None
         inner = functools.partial(self, depth=depth - 1)
-        if op.name == "select_n" and op.ins[0].dtype == bool:
+        if op.name == "select_n" and op.ins[0].dtype == bool and self._is_visible(op.ins[0]):
             no, yes = map(inner, op.ins[1:])
             if no is None and yes is None:
                 return None
-            which = inner(op.ins[0])
+            which = self(op.ins[0])  # It must be exact, however deep it lies.
             choices = [np.True_ if own is None else own for own in (yes, no)]
             return _module(which, *choices).where(which, *choices)
         if op.name in ("mul", "div"):

@@ -7,7 +7,7 @@ elements. If the levels hang on traced masks, they are found and checked when th
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,13 +36,26 @@ _SMALL = 128
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    return _steps(stuck, state, lambda var: False)
+
+
+def with_solved_masks(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    """Also takes masks that are computed from solved elements. Most of those are mere gates,
+    which leave a cycle, so every other solver goes first."""
+    # The cache keeps the answers as they are now, for when the program runs.
+    return _steps(stuck, state, functools.cache(lambda var: state.known(var) is ALL))
+
+
+def _steps(
+    stuck: list[Op], state: State, known: Callable[[Var], bool]
+) -> Iterator[Step | Obstacle]:
     for root, span in shortest_spans(stuck, state):
         if span.is_aligned or any(m.key for m in (span.rows, *span.unknown.values())):
             continue
         span = _with_calls(span, state)
         uses = [op for op in span.ops if span.x in op.ins]
         for starts in [uses, *([op] for op in uses if 1 < len(uses) <= 4)]:
-            if (tear := _torn(span, starts)) and (levels := _Levels(tear)).are_possible():
+            if (tear := _torn(span, starts)) and (levels := _Levels(tear, known)).are_possible():
                 if levels.masks and span.is_residual and "contractive" in root.setting.assume:
                     break  # The masks may well be dropout.
                 yield _step(tear, levels)
@@ -117,8 +130,9 @@ def _torn(span: Span, starts: list[Op]) -> _Tear | None:
 class _Levels:
     """An element's level is the number of sweeps that it must wait for."""
 
-    def __init__(self, tear: _Tear) -> None:
+    def __init__(self, tear: _Tear, known: Callable[[Var], bool]) -> None:
         self._tear, self._columns = tear, tear.span.columns.table[..., 0]
+        self._zeros = functools.partial(Zeros, known=known)
         self._fixed: np.ndarray | None = None
         self.masks: list[Var] = []
 
@@ -138,18 +152,19 @@ class _Levels:
 
     def are_possible(self) -> bool:
         """Whether no element waits for itself, at least if traced masks are all on or all off."""
-        zeros = Zeros()
+        zeros = self._zeros()
         self._fixed = self._count(zeros)
         self.masks = list(zeros.masks)
         if not self.masks or self._fixed is not None:
             return self._fixed is not None
-        return self._count(Zeros(dict.fromkeys(self.masks, np.False_))) is not None
+        return self._count(self._zeros(dict.fromkeys(self.masks, np.False_))) is not None
 
     def find(self, run: Run) -> Any:
         if not self.masks:
             return self._fixed
         span = self._tear.span
-        support = functools.cache(Zeros({var: jnp.asarray(run.read(var)) for var in self.masks}))
+        masks = {var: jnp.asarray(run.read(var)) for var in self.masks}
+        support = functools.cache(self._zeros(masks))
         shape, size = span.x.shape, span.x.size
 
         def waiting(unsolved: Any) -> Any:
