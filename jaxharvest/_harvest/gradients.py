@@ -22,7 +22,6 @@ from .._interpreter.derivatives import filled, is_inexact
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
-from .._interpreter.settings import widened
 from .._interpreter.trace import Outermost, interpret
 from .._trees import is_jax_array, partition
 from .._wrapping import checked_function, checked_loss, like
@@ -185,20 +184,20 @@ class _Passes:
             outs, pullback, (aux, self._reaps) = jax.vjp(
                 forward, np.float32(0), *args, has_aux=True
             )
-            with on_mesh(ledger.mesh), widened(ledger.wide):
+            with ledger.like_sites():
                 ones = jax.tree.map(lambda x: ad.zeros_like_aval(jax.typeof(x)) + 1, outs)
             return outs[0], aux, pullback(ones)[1:]
 
         with gate(self._gate):
             value, arrays, arg_grads = interpret(self._frame, both, self._prepare)
         aux = rebuilds[0](arrays)
-        with on_mesh(ledger.mesh), widened(ledger.wide):
+        with ledger.like_sites():
             grads = {name: self._gradient(ledger.records[name]) for name in self._reaps}
         return (value, aux), self._reaps, grads, arg_grads
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
-        with gate(self._outer), on_mesh(self._ledger.mesh), widened(self._ledger.wide):
+        with gate(self._outer), self._ledger.like_sites():
             for name in equation.survey:
                 if isinstance(name, Name) and name not in frame.cells:
                     with on_mesh(frame.mesh):

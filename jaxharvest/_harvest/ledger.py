@@ -26,8 +26,6 @@ class Ledger:
 
     Attributes:
         token: Set by `reap_grads` for every record, before it runs.
-        mesh: The mesh that sites are split over, if the caller has set none.
-        wide: Whether any site has run with 64-bit types.
     """
 
     def __init__(
@@ -40,8 +38,8 @@ class Ledger:
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
         self.token: Any = None
-        self.mesh: Any = None
-        self.wide = False
+        self._mesh: Any = None
+        self._wide = False
         self.records: dict[Name, Record] = {}
 
     def run(self, f: Callable[[], Any]) -> Any:
@@ -63,13 +61,19 @@ class Ledger:
                 record.check_complete()
         return out
 
+    @contextlib.contextmanager
+    def like_sites(self) -> Iterator[None]:
+        """For work on the sites' values: on their mesh, and in 64 bits if any has run so."""
+        with on_mesh(self._mesh), widened(self._wide):
+            yield
+
     def reaped(self) -> dict[Name, Any]:
         """The value of each site that is reaped."""
         values = {}
         for name, record in self.records.items():
             if record.reaper is not None:
                 tolerated = contextlib.suppress(*[Unlayable] * self._lenient)
-                with blame(record.sown), tolerated, on_mesh(self.mesh), widened(self.wide):
+                with blame(record.sown), tolerated, self.like_sites():
                     values[name] = record.reaper.finish(self.frame, record)
         return values
 
@@ -92,10 +96,10 @@ class Ledger:
         uses = [use for tally in tallies for use in tally.uses]
         meshes = (explicit_mesh(use.info.avals, use.lanes, equation.values) for use in uses)
         mesh = next(filter(None, meshes), None)
-        self.mesh = mesh or self.mesh
-        self.wide = self.wide or any(use.info.is_wide for use in uses)
+        self._mesh = mesh or self._mesh
+        self._wide = self._wide or any(use.info.is_wide for use in uses)
         # What we bind from here on, users' plants included, is for the harvests around this one.
-        with gate(self._outer), placed(self._place), on_mesh(mesh), widened(self.wide):
+        with gate(self._outer), placed(self._place), on_mesh(mesh), widened(self._wide):
             with on_mesh(frame.mesh):
                 # Echoes come last, since they need to know how their sites ran.
                 for key in sorted(filter(None, equation.survey), key=lambda k: type(k) is Echoes):
