@@ -67,7 +67,7 @@ def collect(depth, count, folder):
 
 
 def collecting(rounds, count=40):
-    """Writing alone is `save_file` and a flush to the disk, as a store's files get."""
+    """Writing alone is `save_file` and a flush. Leaving files in the cache is slower."""
     batch = {"h": np.asarray(activations(0, 0))}
 
     def write(folder):
@@ -75,6 +75,7 @@ def collecting(rounds, count=40):
             safetensors.numpy.save_file(batch, path := pathlib.Path(folder, str(i)))
             with path.open("r+b") as file:
                 os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def compute(depth, _):
         for seed in range(count):
@@ -133,7 +134,7 @@ def memory():
 def rows():
     rounds = max(ROUNDS.value // 14, 1)
     yield from sweeps(rounds)
-    yield from collecting(rounds)
+    yield from collecting(2 * rounds + 1)  # The disk is noisy.
     yield from memory()
 
 

@@ -102,7 +102,7 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
 
     def run(plants: Any, args: Any, kwargs: Any) -> tuple[Any, Reaps]:
         if fusion and plants is None and fusion.applies():
-            out, values = fusion.run(lambda: f(*args, **kwargs))
+            out, values, _ = fusion.run(lambda: f(*args, **kwargs))
             return out, nested(values)
         ledger = Ledger(parsed, plants, reaps)
         out = ledger.run(lambda: f(*args, **kwargs))

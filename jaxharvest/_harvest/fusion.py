@@ -32,7 +32,7 @@ class _Results:
     outs: list[Any]
     values: list[Any]
     out_tree: Any = dataclasses.field(metadata={"static": True})
-    names: tuple[Name, ...] = dataclasses.field(metadata={"static": True})
+    modes: tuple[tuple[Name, str], ...] = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +57,18 @@ class Fusion:
     def applies() -> bool:
         return _compat.dispatches_at_once() and not gate.value.is_open
 
-    def run(self, call: Callable[[], Any]) -> tuple[Any, Mapping[Name, Any]]:
-        """Returns the result of a call of the `jit`, and the value of each site that is reaped."""
+    def run(self, call: Callable[[], Any]) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
+        """Returns the result of a call of the `jit`, and each reaped site's value and mode."""
         hooks.install()
         trace, opened = _setting(self)
         with guarding(), gate(opened), set_current_trace(trace):
             results = call()
         if type(results) is _Results:
-            values = dict(zip(results.names, results.values, strict=True))
-            return results.out_tree.unflatten(results.outs), values
-        return Ledger(self.options).run(lambda: results), {}  # It has no sites, which may be wrong.
+            modes = dict(results.modes)
+            values = dict(zip(modes, results.values, strict=True))
+            return results.out_tree.unflatten(results.outs), values, modes
+        # It has no sites, which may be wrong.
+        return Ledger(self.options).run(lambda: results), {}, {}
 
     def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> Body:
         with gate(Gate()):
@@ -91,5 +93,6 @@ def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results
     ledger = Ledger(fusion.options)
     outs = ledger.run(lambda: call_whole(jaxpr, args))
     values = ledger.reaped()
+    modes = tuple((name, ledger.records[name].sown.mode) for name in values)
     ledger.forget()
-    return _Results(outs, list(values.values()), out_tree, tuple(values))
+    return _Results(outs, list(values.values()), out_tree, modes)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import json
 import pathlib
@@ -71,6 +72,42 @@ def test_batches_of_any_size_with_options_and_outputs(tmp_path):
         store[3]
     with refused("indexed by batch", "`store[i][name]`"):
         store["h"]
+
+
+def test_a_jit_gives_the_store_that_code_which_calls_it_does(tmp_path):
+    f, batches = jax.jit(layers), [normal(2, 3), normal(4, 3), normal(1, 3)]
+    for i, g in enumerate([f, lambda x: f(x), functools.partial(f)]):
+        store = jh.collect(g, batches[: i + 1], tmp_path, outputs=True, resume=True)
+    want = [{"h": np.stack([x + 1, x + 2, x + 3]), "outputs": x + 3} for x in batches]
+    same(tuple(store), tuple(want))
+    with refused("'g'"):
+        jh.collect(f, batches, tmp_path / "other", allowlist="g")
+
+
+def test_files_of_every_length_are_what_safetensors_reads(tmp_path):
+    """They end before, on and after the edge of a disk's block, and reuse each other's memory."""
+    rng = np.random.default_rng(0)
+    batches = [
+        {
+            "bytes": rng.integers(0, 256, n, np.uint8),
+            "halves": rng.normal(size=(3, 5)).astype(np.float16).T,
+            "words": np.arange(6, dtype=">i4")[::-2],
+            "flag": np.array(True),
+        }
+        for n in [10**6, 0, *range(7744, 7808), 2 * 10**6]
+    ]
+    stored(batches, tmp_path)
+    paths = sorted(tmp_path.glob("batch-*"))
+    assert {4095, 0, 1} <= {path.stat().st_size % 4096 for path in paths}
+    for path, batch in zip(paths, batches, strict=True):
+        want = {f"outputs/{name}": x.astype(x.dtype.name) for name, x in batch.items()}
+        identical(safetensors.numpy.load_file(path), want)
+        # So that a reader which maps the file gets aligned arrays.
+        length = int.from_bytes((data := path.read_bytes())[:8], "little")
+        header = json.loads(data[8 : 8 + length])
+        assert all(
+            (length + header[k]["data_offsets"][0]) % x.itemsize == 0 for k, x in want.items()
+        )
 
 
 def test_odd_names_stay_names(tmp_path):
@@ -193,6 +230,12 @@ def test_a_source_may_reuse_its_memory(tmp_path):
     f = lambda x: (jh.sow(jax.device_put(x), "h"), x)[1]  # noqa: E731
     for i, batch in enumerate(jh.collect(f, source(), tmp_path, outputs=True)):
         assert {*np.unique(batch["h"]), *np.unique(batch["outputs"])} == {i}
+
+
+def test_the_next_batch_may_donate_what_was_stored(tmp_path):
+    step, carry = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.zeros(2**18)]
+    store = jh.collect(lambda _: carry.append(jh.sow(step(carry.pop()), "h")), range(8), tmp_path)
+    assert [set(np.unique(batch["h"])) for batch in store] == [{i + 1} for i in range(8)]
 
 
 def branchy(x):

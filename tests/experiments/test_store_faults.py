@@ -1,6 +1,7 @@
 """Whatever goes wrong gives a clear error, and whole batches survive."""
 
 import errno
+import io
 import json
 import os
 import pathlib
@@ -17,7 +18,7 @@ import pytest
 from helpers import clobber, refused, same, two_processes
 
 import jaxharvest as jh
-from jaxharvest._experiments.store import tensors
+from jaxharvest._experiments.store import collect, direct, tensors
 
 BATCHES = [np.full((2, 3), i, np.float32) for i in range(6)]
 
@@ -132,8 +133,60 @@ def test_a_full_disk_that_shows_only_when_a_file_is_flushed(name, tmp_path, monk
     check_resumes(tmp_path, tensors.index_of(name))
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="Needs Linux's device with no room.")
+@pytest.mark.parametrize("width", [3, 10**5])
+def test_a_device_with_no_room(width, tmp_path):
+    def source():
+        (tmp_path / ".partial" / tensors.file_name(2)).symlink_to("/dev/full")
+        yield from BATCHES[:2]
+        yield np.ones((2, width), np.float32)
+        yield from BATCHES[3:]
+
+    with pytest.raises(OSError, match="No space left on device"):
+        jh.collect(f, source(), tmp_path)
+    check_resumes(tmp_path, 2)
+
+
+@pytest.mark.parametrize("accepted", [None, 0, 4096])
+def test_a_file_system_that_refuses_direct_writes(accepted, tmp_path, monkeypatch):
+    refusals = []
+
+    def refuse():
+        refusals.append(1)
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    class File(io.FileIO):
+        def write(self, data):
+            return super().write(data[:accepted]) if self.tell() < accepted else refuse()
+
+    def opened(path, mode, *_, **__):
+        return refuse() if accepted is None else File(path, mode)
+
+    monkeypatch.setattr(direct, "open", opened, raising=False)
+    x = np.arange(10**4, dtype=np.float32)
+    same(jh.collect(f, [x], tmp_path)[0], {"h": x})
+    assert refusals == [1]
+
+
+def test_an_accelerator_does_not_wait_for_a_batch_to_be_copied(tmp_path, monkeypatch):
+    serialize, ahead = tensors.serialize, threading.Event()
+
+    def slow(*args):
+        assert ahead.wait(60)
+        return serialize(*args)
+
+    def source():
+        yield from map(jnp.array, BATCHES[:2])
+        ahead.set()
+        yield from map(jnp.array, BATCHES[2:])
+
+    monkeypatch.setattr(collect, "_is_on_host", lambda _: False)
+    monkeypatch.setattr(tensors, "serialize", slow)
+    assert values(jh.collect(f, source(), tmp_path)) == list(range(6))
+
+
 def test_computing_overlaps_writing_but_does_not_run_away(tmp_path, monkeypatch):
-    write, ahead, computed, written = tensors.write, threading.Event(), [], []
+    write, ahead, computed, written = direct.write, threading.Event(), [], []
 
     def slow(*args):
         assert ahead.wait(60)
@@ -146,7 +199,7 @@ def test_computing_overlaps_writing_but_does_not_run_away(tmp_path, monkeypatch)
         if len(computed) == 3:
             ahead.set()
 
-    monkeypatch.setattr(tensors, "write", slow)
+    monkeypatch.setattr(direct, "write", slow)
     assert values(jh.collect(g, BATCHES, tmp_path)) == list(range(6))
 
 

@@ -15,8 +15,10 @@ from ..._errors import MissingSiteError, StoreError, UsageError
 from ..._extras import require
 from ..._frameworks.loans import Loan
 from ..._harvest.at import Index
+from ..._harvest.fusion import Fusion
 from ..._harvest.ledger import Ledger, nested
 from ..._harvest.options import Options, OptionsDict, parse
+from ..._harvest.site import Name
 from ..._trees import is_jax_array, is_numpy_array, partition
 from ..._wrapping import checked_function
 from ..progress import checked_progress, progress_bar
@@ -77,11 +79,11 @@ def collect(
     with contextlib.suppress(TypeError):  # A data loader over a stream has a `len` that raises.
         total = len(batches) if isinstance(batches, Sized) else None
 
-    team = Team(folder)
+    team, fusion = Team(folder), Fusion.of(f, options, parsed)
     with _writing(folder, resume, team) as writer:
         done, shown = writer.manifest.batches, progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, done) as show:
-            _Collector(f, parsed, outputs, folder, writer, team).run(iter(batches), show)
+            _Collector(f, parsed, fusion, outputs, folder, writer, team).run(iter(batches), show)
     return load(folder)
 
 
@@ -117,6 +119,7 @@ class _Reaped(NamedTuple):
     sites: dict[str, str]
     tree: Node
     arrays: dict[Route, Any]
+    results: list[jax.Array]
 
     @property
     def shapes(self) -> dict[Route, tuple[int, ...]]:
@@ -127,6 +130,7 @@ class _Reaped(NamedTuple):
 class _Collector:
     f: Callable[[Any], Any]
     options: Options
+    fusion: Fusion | None
     outputs: bool
     folder: pathlib.Path
     writer: Writer
@@ -144,11 +148,17 @@ class _Collector:
         while self._all_have(batch := next(batches, _END)):
             reaped = self._reap(batch)
             self._check_sites(reaped)
+            # A failure belongs to this batch, and the source may then reuse the batch's memory.
+            jax.block_until_ready(reaped.results)
             if last is not _END and not all(
                 self.team.exchange(self._explains(batch, last, reaped))
             ):
                 self._check_again(last)
-            self.writer.add(self._shards(reaped, batch))
+            copied = self.writer.add(self._shards(reaped))
+            # The source may reuse such memory. So does XLA, for the next batch, if it is free by
+            # then. Otherwise the allocator's pools fragment, and each batch costs fresh pages.
+            if any(map(_is_on_host, reaped.arrays.values())):
+                copied.wait()
             del batch, reaped
             last = _END
             show(self.writer.manifest.batches)
@@ -169,22 +179,30 @@ class _Collector:
             raise StoreError("Some processes have run out of batches before the others.")
         return batch is not _END
 
-    def _reap(self, batch: Any) -> _Reaped:
+    def _call(self, batch: Any) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
+        """Returns the result of `f`, and each reaped site's value and setting."""
+        if self.fusion and self.fusion.applies():  # Then nothing is selected.
+            return self.fusion.run(lambda: self.f(batch))
         ledger = Ledger(self.options)
         out = ledger.run(lambda: self.f(batch))
-        reaps = nested(ledger.reaped())
+        settings = {
+            name: _setting(record.sown.mode, record.reaper.select)
+            for name, record in ledger.records.items()
+            if record.reaper is not None
+        }
+        return out, ledger.reaped(), settings
+
+    def _reap(self, batch: Any) -> _Reaped:
+        """Does not wait for the values, so that they are checked while the device is busy."""
+        out, values, settings = self._call(batch)
+        reaps = nested(values)
         if self.outputs and "outputs" in reaps:
             raise StoreError("A site or scope is named 'outputs', which `outputs=True` needs.")
         if not reaps and not self.outputs and not self.options.ignore_missing:
             raise StoreError("The filters leave out every site, so there is nothing to store.")
-        sites = {
-            name.path: _setting(record.sown.mode, record.reaper.select)
-            for name, record in ledger.records.items()
-            if record.reaper is not None
-        }
-        # A failure belongs to this batch, and the source may now reuse the batch's memory.
-        jax.block_until_ready(partition(out, _is_live)[0])
-        return _Reaped(sites, *describe({**reaps, "outputs": out} if self.outputs else reaps))
+        sites = {name.path: setting for name, setting in settings.items()}
+        tree, arrays = describe({**reaps, "outputs": out} if self.outputs else reaps)
+        return _Reaped(sites, tree, arrays, partition(out, _is_live)[0])
 
     def _check_sites(self, reaped: _Reaped) -> None:
         manifest = self.writer.manifest
@@ -231,6 +249,7 @@ class _Collector:
     def _check_again(self, last: Any) -> None:
         """Reaps the last stored batch once more, whose sizes cannot have a reason to differ."""
         reaped, stored = self._reap(last), self._last_shapes()
+        jax.block_until_ready(reaped.results)
         self._check_sites(reaped)
         for route, shape in reaped.shapes.items():
             if shape != stored[route]:
@@ -246,11 +265,10 @@ class _Collector:
             "dtypes and ranks. Restore the function and its options, or choose a new folder."
         )
 
-    def _shards(self, reaped: _Reaped, batch: Any) -> dict[str, list[Shard]]:
-        """What this process writes, on the host and safe from whatever runs next."""
+    def _shards(self, reaped: _Reaped) -> dict[str, list[Shard]]:
+        """What this process writes, as NumPy arrays."""
         assert self.writer.manifest.tree is not None
         nodes, team = array_nodes(self.writer.manifest.tree), self.team
-        lent = partition(batch, lambda x: isinstance(x, np.ndarray))[0]
         shards, digests = {}, {}
         for route, array in reaped.arrays.items():
             name, digest = nodes[route]["tensor"], 0
@@ -263,10 +281,6 @@ class _Collector:
                 shards[name] = self._own_shards(name, array)
             else:
                 whole = np.asarray(array)
-                if isinstance(array, np.ndarray) or any(
-                    np.may_share_memory(whole, x) for x in lent
-                ):
-                    whole = whole.copy()
                 shards[name] = [Shard(whole, (0,) * whole.ndim, whole.shape)] * (team.rank == 0)
                 digest = zlib.crc32(whole.tobytes()) if team.size > 1 else 0
             digests[name] = [list(array.shape), array.dtype.name, digest]
@@ -287,7 +301,7 @@ class _Collector:
             empty = np.empty(array.shape, array.dtype)
             return [Shard(empty, (0,) * array.ndim, array.shape)] * (self.team.rank == 0)
         return [
-            Shard(np.array(shard.data), tuple(s.start or 0 for s in shard.index), array.shape)
+            Shard(np.asarray(shard.data), tuple(s.start or 0 for s in shard.index), array.shape)
             for shard in array.addressable_shards
             if shard.replica_id == 0
         ]
@@ -307,6 +321,10 @@ def _is_array(x: Any) -> bool:
 def _sizes(batch: Any) -> list[int]:
     arrays, _ = partition(batch, _is_array)
     return [n for array in arrays for n in array.shape]
+
+
+def _is_on_host(x: jax.Array | np.ndarray) -> bool:
+    return isinstance(x, np.ndarray) or any(device.platform == "cpu" for device in x.devices())
 
 
 def _is_live(x: Any) -> bool:

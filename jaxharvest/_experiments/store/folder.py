@@ -74,18 +74,13 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
 def write_manifest(folder: pathlib.Path, manifest: Manifest) -> None:
     _flush(folder)  # The renames of what it counts must reach the disk first.
     text = json.dumps({"format": FORMAT, "version": VERSION, **vars(manifest)})
-    with replacing(folder, MANIFEST) as path:
-        path.write_text(text + "\n")
+    (folder / PARTIAL / MANIFEST).write_text(text + "\n")
+    publish(folder, MANIFEST)
 
 
-@contextlib.contextmanager
-def replacing(folder: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
-    """Yields where to write a file, which then gets its name, whole."""
-    path = folder / PARTIAL / name
-    yield path
-    if name != MANIFEST:  # safetensors makes files that only their owner can read.
-        shutil.copymode(folder / MANIFEST, path)
-    _flush(path)
+def publish(folder: pathlib.Path, name: str) -> None:
+    """Gives a file that was written under `.partial` its name, once it is on the disk."""
+    _flush(path := folder / PARTIAL / name)
     path.replace(folder / name)
 
 

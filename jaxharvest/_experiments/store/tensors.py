@@ -3,10 +3,9 @@
 import contextlib
 import json
 import math
-import os
 import pathlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,14 +28,11 @@ def can_store(dtype: Any) -> bool:
     return dtype.name in (*_NATIVE, "complex128") or (is_number and dtype.itemsize == 1)
 
 
-def _encoded(array: np.ndarray) -> np.ndarray:
-    """safetensors writes an array's memory as it lies, and lacks some dtypes."""
-    array = np.asarray(
-        array, array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else None, "C"
-    )
-    if array.dtype == np.complex128:
-        return array[..., None].view(np.float64)
-    return array if array.dtype.name in _NATIVE else array.view(np.uint8)
+def _stored_as(block: np.ndarray) -> dict[str, Any]:
+    """safetensors lacks some dtypes."""
+    if block.dtype.name == "complex128":
+        return {"dtype": "F64", "shape": (*block.shape, 2)}
+    return {"dtype": _NATIVE.get(block.dtype.name, "U8"), "shape": block.shape}
 
 
 def _decoded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -61,10 +57,15 @@ def index_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def write(
-    path: pathlib.Path, stamp: Mapping[str, Any], arrays: Mapping[str, Sequence[Shard]]
-) -> None:
-    """Writes one process's part of a batch. `stamp` says which, so that no other passes for it."""
+def serialize(
+    stamp: Mapping[str, Any],
+    arrays: Mapping[str, Sequence[Shard]],
+    allocate: Callable[[int], np.ndarray],
+) -> np.ndarray:
+    """The file of one process's part of a batch. `stamp` says which, so no other passes for it.
+
+    safetensors' own writer cannot fill memory that it is given, and so cannot skip the page cache.
+    """
     tensors, shards, taken = {}, {}, set(arrays)
     for name, own in arrays.items():
         for block, start, shape in own:
@@ -75,17 +76,26 @@ def write(
                     key += "'"
                 taken.add(key)
                 shards[key] = {"tensor": name, "start": start, "shape": shape}
-            tensors[key] = _encoded(block)
+            tensors[key] = block
     metadata = {key: str(value) for key, value in stamp.items()}
     if shards:
         metadata["shards"] = json.dumps(shards)
-    library = require("safetensors", "experiments", "`collect`")
-    try:
-        require("safetensors.numpy", "experiments", "`collect`").save_file(tensors, path, metadata)
-    except library.SafetensorError as error:
-        if code := re.search(r"\(os error (\d+)\)", str(error)):  # Callers look for `ENOSPC`.
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
-        raise
+
+    entries, size = {}, 0
+    for key in sorted(tensors, key=lambda key: -tensors[key].itemsize):  # So each is aligned.
+        span = (size, size := size + tensors[key].nbytes)
+        entries[key] = {**_stored_as(tensors[key]), "data_offsets": span}
+    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+
+    file = allocate(len(header) + size)
+    file[: len(header)] = np.frombuffer(header, np.uint8)
+    for key, block in tensors.items():
+        dtype = block.dtype.newbyteorder() if block.dtype.byteorder == ">" else block.dtype
+        offset = len(header) + entries[key]["data_offsets"][0]
+        np.ndarray(block.shape, dtype, file, offset)[...] = block
+    return file
 
 
 class DamageError(StoreError):
