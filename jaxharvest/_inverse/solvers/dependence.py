@@ -93,7 +93,9 @@ def _along(link: Link, mark: Any) -> Any:
     xp = _module(mark)
     if isinstance(link, Copies):
         flat = xp.broadcast_to(mark, link.source).ravel()
-        moved = xp.concatenate([flat, xp.zeros(1, flat.dtype)])[link.index]
+        if (link.index < 0).any():
+            flat = xp.concatenate([flat, xp.zeros(1, flat.dtype)])
+        moved = flat[link.index]
         return compress(np.asarray(moved)) if xp is np else moved
     mixed = tuple(i for i, axis in enumerate(link.kept) if axis is None)
     places = [axis for axis in link.kept if axis is not None]

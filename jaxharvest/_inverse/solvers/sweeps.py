@@ -171,10 +171,10 @@ class _Levels:
             return jnp.broadcast_to(self._waiting(unsolved.reshape(shape), support), shape).ravel()
 
         start = jnp.broadcast_to(self._columns, shape).ravel()
-        first = waiting(start)  # Also fills the cache, outside the loop.
         if size <= _SMALL:
             table = jax.vmap(waiting)(jnp.eye(size, dtype=bool))
             waiting = lambda unsolved: (table & unsolved[:, None]).any(0)  # noqa: E731
+        first = waiting(start)  # Without a table, this fills the cache outside the loop.
 
         def step(state: Any) -> Any:
             _, unsolved, levels = state
