@@ -29,23 +29,25 @@ def partition(
     for a node that is `opaque` or holds nothing wanted.
     """
     found: list[Any] = []
+    root, kept = _builder(tree, wanted, opaque, found), None if found else tree
+    return found, lambda others: root(iter(others)) if root else kept
 
-    def builder(node: Any) -> Builder | None:
-        if wanted(node):
-            found.append(node)
-            return next
-        if type(node) in _PLAIN or opaque(node):
-            return None
-        children, build = one_level(node)
-        builders = [builder(child) for child in children]
-        if not any(builders):
-            return None
-        parts = [(b, None if b else child) for b, child in zip(builders, children, strict=True)]
-        return lambda leaves: build([b(leaves) if b else child for b, child in parts])
 
-    root, kept = builder(tree), None if found else tree
-    found, leaves = [], found  # `builder` refers to itself, and must not keep tracers alive.
-    return leaves, lambda others: root(iter(others)) if root else kept
+def _builder(
+    node: Any, wanted: Callable[[Any], bool], opaque: Callable[[Any], bool], found: list[Any]
+) -> Builder | None:
+    """Not a closure, whose reference to itself would keep arrays until a garbage collection."""
+    if wanted(node):
+        found.append(node)
+        return next
+    if type(node) in _PLAIN or opaque(node):
+        return None
+    children, build = one_level(node)
+    builders = [_builder(child, wanted, opaque, found) for child in children]
+    if not any(builders):
+        return None
+    parts = [(b, None if b else child) for b, child in zip(builders, children, strict=True)]
+    return lambda leaves: build([b(leaves) if b else child for b, child in parts])
 
 
 def one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:

@@ -142,6 +142,26 @@ def test_calls_with_fresh_closures_leave_nothing_behind(case):
     assert (events, [ref() for ref in refs]) == ([], [None] * len(refs))
 
 
+# An inverse's graph refers to itself, so what that captures waits for the collector.
+PROMPT = {case: f for case, f in FRESH.items() if case != "inverse"} | {
+    "first_nan": lambda v: jh.first_nan(lambda x: jnp.log(-x * v))(X),
+    "sweep": lambda v: jh.sweep(lambda x: jh.sow(x * v, "h").sum(), "h", axes=0)(X),
+}
+
+
+@pytest.mark.parametrize("case", PROMPT)
+def test_captured_arrays_are_freed_without_the_garbage_collector(case):
+    PROMPT[case](jnp.asarray(X + 1))
+    gc.disable()
+    try:
+        PROMPT[case](v := jnp.asarray(X + 2))
+        ref = weakref.ref(v)
+        del v
+        assert ref() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("wrap", [eager, jax.jit])
 def test_threads_see_only_their_own_harvests(wrap):
     together = threading.Barrier(8, timeout=120)
