@@ -4,14 +4,35 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import valid_jaxtype
 
 from ._errors import SignatureError, UsageError, closest
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def transformation(usage: str) -> Callable[[F], F]:
+    """For a function that returns another. People give it the arguments that are meant for that."""
+
+    def decorate(transform: F) -> F:
+        @functools.wraps(transform)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if len(args) > (most := transform.__code__.co_argcount):
+                raise SignatureError(
+                    f"`{transform.__name__}` got {len(args)} positional arguments, but takes "
+                    f"{most}, and options as keywords. The arguments of the function come in a "
+                    f"second call: `{usage}`."
+                )
+            return transform(*args, **kwargs)
+
+        return cast(F, checked)
+
+    return decorate
 
 
 def checked_function(f: Any, taker: str) -> Any:

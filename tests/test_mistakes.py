@@ -1,10 +1,12 @@
 """What a new user may write first. Each message names the cause."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from helpers import refused, same
 from jax import lax
 from jax.experimental import jet
+from jax.extend.core import jaxpr_as_fun
 
 import jaxharvest as jh
 from jaxharvest import state
@@ -27,6 +29,11 @@ MISTAKES = {
     ).def_inverse_unary(1),
     "`init(keys, *args)` after `unzip`": lambda: state.unzip(f)[0](X),
     "`domain` must be a pair": lambda: jh.inverse(f, domain=jnp.array(1.0)),
+    "`@jh.sowing()`": lambda: jh.sowing(f)(X),
+    "`with jh.sowing():`": lambda: jh.sowing(lambda: 0)(),
+    "What is known goes in as a keyword": lambda: jh.inverse(lambda x, w: x * w)(X, 2.0),
+    "Pass only its results": lambda: jh.inverse(lambda x, w: x * w, X, 2.0)(X, 2.0),
+    "is known goes in as a keyword": lambda: jh.ildj(lambda x, w: x * w, event_ndims=1)(X, 2.0),
     "The function comes first": lambda: jh.interop.numpyro_transform(X, jnp.exp),
 }
 SIGNATURES = {
@@ -51,6 +58,31 @@ def test_the_message_names_the_cause(message, call):
     with refused(message) as caught:
         call()
     assert isinstance(caught.value, TypeError) == (message in SIGNATURES)
+
+
+@pytest.mark.parametrize(
+    ("transform", "own"),
+    [
+        *((g, []) for g in (jh.reap, jh.call_and_reap, jh.plant, jh.harvest, jh.reap_grads)),
+        *((g, []) for g in (jh.sites, jh.nest, jh.first_nan, jh.call_and_ldj)),
+        *((g, []) for g in (state.pure, state.unzip)),
+        *((g, ["h"]) for g in (jh.tap, jh.sweep, state.value_and_grad)),
+        (jh.handle, [{}]),
+    ],
+)
+def test_arguments_that_are_meant_for_the_second_call(transform, own):
+    with refused(f"got {len(own) + 2} positional", f".{transform.__name__}(", __file__) as caught:
+        transform(f, *own, X)
+    assert isinstance(caught.value, TypeError)
+
+
+def test_sowing_decorates_a_function_and_takes_one_as_a_tag():
+    @jh.sowing(f)
+    def traced():
+        return jax.make_jaxpr(lambda x: jh.sow(2 * x, "h", tag=f))(X)
+
+    for _ in range(2):
+        same(jh.reap(jaxpr_as_fun(traced()), tag=f)(X), {"h": 2 * X})
 
 
 def test_a_type_error_inside_the_function_is_left_alone():

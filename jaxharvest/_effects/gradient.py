@@ -14,13 +14,14 @@ from .._interpreter.frame import Context, Frame
 from .._interpreter.survey import survey_jaxpr
 from .._interpreter.walk import walk
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, checked_loss, like
+from .._wrapping import checked_function, checked_loss, like, transformation
 from .calls import as_patterns, listed, read_path
 from .operations import Operation
 from .run import Run, check_type, current, matcher
 from .threader import Threader, Variable
 
 
+@transformation("state.value_and_grad(f, pattern)(x)")
 def value_and_grad(
     f: Callable[..., Any], /, pattern: str | Iterable[str], *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, dict[str, Any]]]:

@@ -25,7 +25,7 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import is_wide, widened
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
-from .._wrapping import call_or_explain, checked_function, with_leading
+from .._wrapping import call_or_explain, checked_function, transformation, with_leading
 from .results import Equation, checked_results, checked_state, misfit, varies
 
 Rule = Callable[..., tuple[Any, Any]]
@@ -36,6 +36,7 @@ _UNHANDLED = ("custom_jvp_call", "custom_vjp_call", "shard_map")
 _COMBINERS = ("scatter", "reduce", "select_and_")
 
 
+@transformation("jh.handle(f, handlers)(state, x)")
 def handle(
     f: Callable[..., Any], /, handlers: Mapping[Primitive | str, Rule]
 ) -> Callable[..., tuple[Any, Any]]:

@@ -10,12 +10,13 @@ from .._harvest.gate import Gate, gate
 from .._interpreter.frame import as_jax_array
 from .._interpreter.replay import without_prints
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, with_leading
+from .._wrapping import checked_function, transformation, with_leading
 from .run import Run
 
 Variables = dict[str, Any]
 
 
+@transformation("state.pure(f)(variables, keys, x)")
 def pure(
     f: Callable[..., Any], /, *, create: bool = True, modify: bool = True
 ) -> Callable[..., tuple[Any, Variables]]:
@@ -52,6 +53,7 @@ def pure(
     return with_leading(f, watched(wrapper), "variables", "keys")
 
 
+@transformation("state.unzip(f)[0](keys, x)")
 def unzip(
     f: Callable[..., Any], /
 ) -> tuple[Callable[..., Variables], Callable[..., tuple[Any, Variables]]]:

@@ -27,7 +27,7 @@ from .._harvest.site import Execution, Layout, Misfit, blame
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.settings import widened
 from .._interpreter.staging import Staged, stage
-from .._wrapping import checked_function, checked_size, like
+from .._wrapping import checked_function, checked_size, like, transformation
 from .patch import Patch
 from .progress import checked_progress
 from .runs import for_each_index
@@ -36,6 +36,7 @@ P = ParamSpec("P")
 _INDEX = jax.core.ShapedArray((), np.int32)
 
 
+@transformation("jh.sweep(metric, name, axes=0)(x)")
 def sweep(
     metric: Callable[P, Any],
     /,

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._errors import UsageError
 from .._frameworks.loans import watched
-from .._wrapping import checked_function, like, with_leading
+from .._wrapping import checked_function, like, transformation, with_leading
 from .fusion import Fusion
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
@@ -16,6 +16,7 @@ Reaps = dict[str, Any]
 Plants = Mapping[str, Any]
 
 
+@transformation("jh.reap(f)(x)")
 def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, Reaps]:
     """Turns `f` into a function that returns the values that `f` sows, as a dict.
 
@@ -40,6 +41,7 @@ def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, 
     return like(f, watched(lambda *args, **kwargs: run(None, args, kwargs)[1]))
 
 
+@transformation("jh.call_and_reap(f)(x)")
 def call_and_reap(
     f: Callable[P, T], /, **options: Unpack[OptionsDict]
 ) -> Callable[P, tuple[T, Reaps]]:
@@ -52,6 +54,7 @@ def call_and_reap(
     return like(f, watched(lambda *args, **kwargs: run(None, args, kwargs)))
 
 
+@transformation("jh.plant(f)(plants, x)")
 def plant(
     f: Callable[P, T], /, **options: Unpack[OptionsDict]
 ) -> Callable[Concatenate[Plants, P], T]:
@@ -71,6 +74,7 @@ def plant(
     return _with_plants(f, lambda *args, **kwargs: run(*_split(args), kwargs)[0])
 
 
+@transformation("jh.harvest(f)(plants, x)")
 def harvest(
     f: Callable[P, T], /, **options: Unpack[OptionsDict]
 ) -> Callable[Concatenate[Plants, P], tuple[T, Reaps]]:

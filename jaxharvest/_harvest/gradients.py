@@ -24,7 +24,7 @@ from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, checked_loss, like
+from .._wrapping import checked_function, checked_loss, like, transformation
 from .address import resolve
 from .at import at
 from .buffer import Buffer, SameRows
@@ -37,6 +37,7 @@ from .site import Layout, Name
 from .stores import Window, assemble, zeros
 
 
+@transformation("jh.reap_grads(f)(x)")
 def reap_grads(
     f: Callable[..., Any],
     /,

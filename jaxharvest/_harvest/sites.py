@@ -15,7 +15,7 @@ import jax
 from .._errors import is_installed
 from .._frameworks.loans import Loan
 from .._trees import is_numpy_array, partition
-from .._wrapping import checked_function, like
+from .._wrapping import checked_function, like, transformation
 from .address import Block
 from .buffer import Buffer, flattened_axes
 from .ledger import Ledger
@@ -95,6 +95,7 @@ class Sites(dict[str, Site]):
         )
 
 
+@transformation("jh.sites(f)(x)")
 def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, dict[str, Site]]:
     """Turns `f` into a function that lists its sites, as `{path: Site}` in program order.
 

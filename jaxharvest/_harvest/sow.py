@@ -14,7 +14,7 @@ from .._errors import UsageError, caller, closest
 from .._frameworks.layers import mask_of, with_mask
 from .._interpreter.frame import Context, Frame
 from .._interpreter.trace import Outermost, interpret, unprepared
-from .._wrapping import checked_function
+from .._wrapping import checked_function, transformation
 from . import hooks
 from .filters import Rename
 from .gate import Level, freezes, gate, nesting, place, placed
@@ -158,6 +158,7 @@ def _predicate(pred: Any) -> Any:
     return jnp.asarray(pred, bool)
 
 
+@transformation("jh.nest(f, scope=name)(x)")
 def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P, T]:
     """Puts the sites of `f` under a scope, so that several calls can keep their own.
 
@@ -197,8 +198,23 @@ def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callabl
     return nested
 
 
-@contextlib.contextmanager
-def sowing(*tags: Hashable) -> Iterator[None]:
+class _Sowing(contextlib.ExitStack):
+    """A context manager, and a decorator that notices when it was used without brackets."""
+
+    def __init__(self, tags: tuple[Hashable, ...]) -> None:
+        super().__init__()
+        self._tags = tags
+
+    def __enter__(self) -> Any:
+        self.enter_context(_opened(self._tags))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not callable(args[0]):
+            raise UsageError("`sowing` takes tags. Write `with jh.sowing():` or `@jh.sowing()`.")
+        return _opened(self._tags)(*args)
+
+
+def sowing(*tags: Hashable) -> _Sowing:
     """Keeps the sites in code that is traced now and harvested later.
 
     `jit` needs no such help. `jax.vjp`, `jax.make_jaxpr` and `jax.closure_convert` do.
@@ -211,6 +227,11 @@ def sowing(*tags: Hashable) -> Iterator[None]:
     Args:
         *tags: The tags whose sites to keep. With none, the default tag.
     """
+    return _Sowing(tags)
+
+
+@contextlib.contextmanager
+def _opened(tags: tuple[Hashable, ...]) -> Iterator[None]:
     hooks.install()
     opened = gate.value
     for tag in tags or [DEFAULT_TAG]:

@@ -12,7 +12,7 @@ from .._context import usual_promotion
 from .._errors import UsageError
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import holds_wide, widened
-from .._wrapping import checked_function, like
+from .._wrapping import checked_function, like, transformation
 from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
 from .effects import quietly
@@ -74,6 +74,7 @@ def ildj(
     return _inverter(f, example_args, options, "ildj", lambda x, ildj: ildj)
 
 
+@transformation("jh.call_and_ldj(f)(x)")
 def call_and_ldj(
     f: Callable[..., Any], /, *, has_aux: bool = False, **options: Unpack[OptionsDict]
 ) -> Callable[..., tuple[Any, Any]]:
@@ -167,6 +168,8 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
         cure = (
             "Nothing broadcasts: use `event_ndims` or `jax.vmap` for a batch." if examples else cure
         )
+        if len(given) > len(made):
+            cure = "Pass only its results. What is known goes in as a keyword, or is closed over."
         raise LayoutError(
             f"The arrays to invert have the shapes {given}, but {name_of(f)} returns {made}. {cure}"
         )

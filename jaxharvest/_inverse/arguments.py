@@ -136,9 +136,10 @@ def over_events(f: Callable[[Any], T], args: Sequence[Any], event_ndims: Any) ->
     for x, given in zip(jax.tree.leaves(args), each, strict=True):
         n = given[0] if type(given) is list and len(given) == 1 else given
         if not isinstance(n, numbers.Integral) or isinstance(n, bool) or not 0 <= int(n) <= x.ndim:
+            hint = " An array that is known goes in as a keyword." if len(args) > 1 else ""
             raise UsageError(
                 f"`event_ndims` must be an integer from 0 to {x.ndim} for an array of shape "
-                f"{x.shape}, not {n!r}."
+                f"{x.shape}, not {n!r}.{hint}"
             )
         batches.append(x.shape[: x.ndim - int(n)])
     if len(set(batches)) > 1:

@@ -14,7 +14,7 @@ from .._harvest.gate import Level, gate
 from .._harvest.primitives import sow_effect, sow_p
 from .._harvest.site import DEFAULT_TAG, Flaw, Name, Sown
 from .._harvest.sow import checked_tag
-from .._wrapping import checked_function, like
+from .._wrapping import checked_function, like, transformation
 from .insert import tapped
 from .naming import Request, why_unmatched
 from .search import Place
@@ -25,6 +25,7 @@ T = TypeVar("T")
 Patterns = str | Iterable[str]
 
 
+@transformation("jh.tap(f, scopes)(x)")
 def tap(
     f: Callable[P, T],
     /,

@@ -14,7 +14,7 @@ from ..._errors import HarvestError, UnsupportedError, UsageError, caller
 from ..._harvest import hooks
 from ..._interpreter.trace import is_concrete
 from ..._trees import is_jax_array, partition
-from ..._wrapping import checked_function, like
+from ..._wrapping import checked_function, like, transformation
 from .labels import INF, Search
 from .python import is_about_nan, is_deliberate, leaves, summary
 from .replay import Found, Replay, quiet_callbacks, unrepeatable
@@ -24,6 +24,7 @@ from .tape import Tape
 P = ParamSpec("P")
 
 
+@transformation("jh.first_nan(f)(x)")
 def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanReport | None]:
     """Turns `f` into a function that finds the operation that made the NaN in its result.
 
