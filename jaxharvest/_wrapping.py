@@ -35,14 +35,12 @@ def transformation(usage: str) -> Callable[[F], F]:
     return decorate
 
 
-def checked_function(f: Any, taker: str) -> Any:
+def checked_function(f: Any, taker: str, usage: str = "") -> Any:
     if not callable(f) and callable(getattr(f, "apply", None)):
         raise UsageError(f"`{taker}` takes a function. Write `{taker}(model.apply)`.")
     if not callable(f):
-        raise UsageError(
-            f"`{taker}` takes a function, but got {f!r:.60}. Write `{taker}(f)(x)`, "
-            f"not `{taker}(f(x))`."
-        )
+        cure = f"`{usage}`" if usage else f"`{taker}(f)(x)`, not `{taker}(f(x))`"
+        raise UsageError(f"`{taker}` takes a function, but got {f!r:.60}. Write {cure}.")
     return f
 
 

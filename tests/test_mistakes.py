@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import refused, same
 from jax import lax
@@ -34,6 +35,14 @@ MISTAKES = {
     "What is known goes in as a keyword": lambda: jh.inverse(lambda x, w: x * w)(X, 2.0),
     "Pass only its results": lambda: jh.inverse(lambda x, w: x * w, X, 2.0)(X, 2.0),
     "is known goes in as a keyword": lambda: jh.ildj(lambda x, w: x * w, event_ndims=1)(X, 2.0),
+    "Write `jh.collect(f, batches, path)`": lambda: jh.collect([X], f, "unused"),
+    "Write `init, apply = state.unzip(f)`": lambda: state.unzip(X),
+    "array of int64, which JAX cannot take as an array. Set `jax_enable_x64`": lambda: jh.reap(
+        lambda: jh.sow(np.array([2**40]), "h")
+    )(),
+    "array of datetime64[s], which JAX cannot take as an array. Cast it": lambda: jh.reap(
+        lambda: jh.sow(np.zeros(2, "M8[s]"), "h")
+    )(),
     "The function comes first": lambda: jh.interop.numpyro_transform(X, jnp.exp),
 }
 SIGNATURES = {
@@ -98,6 +107,12 @@ def test_at_says_what_it_has():
         jh.at.set(0)
     with pytest.raises(TypeError, match="not iterable"):
         list(jh.at)
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">i2", ">f8", ">i8"])
+def test_an_array_may_be_big_endian(dtype):
+    got = jh.reap(lambda: jh.sow(np.arange(3).astype(dtype), "h"))()["h"]
+    assert (got.tolist(), got.dtype) == ([0, 1, 2], jnp.asarray(np.zeros(1, dtype[1:])).dtype)
 
 
 def test_a_domain_may_be_an_array():

@@ -68,7 +68,7 @@ def unzip(
     >>> apply(init(0, jnp.ones(3)), 0, jnp.ones(3))[0]
     Array([3., 3.], dtype=float32)
     """
-    checked_function(f, "unzip")
+    checked_function(f, "unzip", "init, apply = state.unzip(f)")
 
     def init(*args: Any, **kwargs: Any) -> Variables:
         if not args:

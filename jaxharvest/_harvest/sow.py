@@ -136,16 +136,18 @@ def _operand(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, jax.Ref):
         raise Misfit("its value holds a `Ref`, which may change later. Sow `ref[...]` instead.")
+    cure = "Sow only arrays, Python scalars and PRNG keys."
     if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        own = np.result_type(leaf)  # In this machine's byte order.
         with contextlib.suppress(TypeError, OverflowError):
-            dtype = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            dtype = jax.dtypes.canonicalize_dtype(own)
             if dtype.kind not in "iu" or can_hold(dtype, leaf):
                 # A copy, since the caller may go on to write to a NumPy array.
-                return jnp.asarray(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
-    raise Misfit(
-        f"its value holds {leaf!r:.60}, which JAX cannot take as an array. "
-        "Sow only arrays, Python scalars and PRNG keys, and set `jax_enable_x64` for big integers."
-    )
+                return jnp.asarray(leaf.astype(own) if isinstance(leaf, np.ndarray) else leaf)
+        is_big = isinstance(leaf, int) or own.kind in "iu"
+        cure = "Set `jax_enable_x64` for big integers." if is_big else "Cast it to another dtype."
+    what = f"a NumPy array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"{leaf!r:.60}"
+    raise Misfit(f"its value holds {what}, which JAX cannot take as an array. {cure}")
 
 
 def _predicate(pred: Any) -> Any:

@@ -72,6 +72,11 @@ def test_batches_of_any_size_with_options_and_outputs(tmp_path):
         store[3]
     with refused("indexed by batch", "`store[i][name]`"):
         store["h"]
+    for index, culprit in [((0, "h"), "'h'"), ([0, 1.5], "1.5"), ([np.True_], "True")]:
+        with refused(f"indexed by batch, but got {culprit}."):
+            store[index]
+    with refused("`'h' in store[0]`"):
+        assert "h" in store
 
 
 def test_a_jit_gives_the_store_that_code_which_calls_it_does(tmp_path):
@@ -236,6 +241,14 @@ def test_the_next_batch_may_donate_what_was_stored(tmp_path):
     step, carry = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.zeros(2**18)]
     store = jh.collect(lambda _: carry.append(jh.sow(step(carry.pop()), "h")), range(8), tmp_path)
     assert [set(np.unique(batch["h"])) for batch in store] == [{i + 1} for i in range(8)]
+
+
+def test_a_site_that_the_function_donates(tmp_path):
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    f = lambda x: step(jh.sow(2 * x, "h"))  # noqa: E731
+    with refused("'h' cannot be stored", "donate", "`jax.jit(f)`"):
+        jh.collect(f, [jnp.ones(3)], tmp_path)
+    same(jh.collect(jax.jit(f), [jnp.ones(3)], tmp_path)[0], {"h": np.full(3, 2.0)})
 
 
 def branchy(x):

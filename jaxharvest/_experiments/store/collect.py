@@ -63,7 +63,7 @@ def collect(
         progress: Whether to show a bar. By default only a long run does.
         **options: Those of `reap`.
     """
-    checked_function(f, "collect")
+    checked_function(f, "collect", "jh.collect(f, batches, path)")
     parsed = parse(options, "collect", own=("outputs", "resume", "progress"))
     folder, progress = checked_folder(path), checked_progress(progress)
     if isinstance(batches, str | bytes | Mapping) or not (
@@ -262,7 +262,8 @@ class _Collector:
         return StoreError(
             f"The sites have changed since the first {self.writer.manifest.batches} batches of "
             f"{self.folder}: {change}. Every batch of a store has the same sites, with the same "
-            "dtypes and ranks. Restore the function and its options, or choose a new folder."
+            "dtypes and ranks. Keep the function, its options and the types of the batches as "
+            "they were, or choose a new folder."
         )
 
     def _shards(self, reaped: _Reaped) -> dict[str, list[Shard]]:

@@ -52,6 +52,15 @@ def _checked_array(value: Any, route: Route) -> Any:
     array = np.asarray(value) if isinstance(value, int | float | complex | np.generic) else value
     if not isinstance(array, jax.Array | np.ndarray) or isinstance(array, np.ma.MaskedArray):
         raise _unstorable(route, f"it is {value!r:.60}", "Keep only arrays and numbers.")
+    if (
+        isinstance(array, jax.Array)
+        and not isinstance(array, jax.core.Tracer)
+        and array.is_deleted()
+    ):
+        raise StoreError(
+            f"{path_of(route)!r} cannot be stored, since the function went on to donate or delete "
+            "it. Pass `jax.jit(f)` to `collect`, or sow a copy."
+        )
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         raise _unstorable(route, "it holds PRNG keys", "Keep `jax.random.key_data` of them.")
     if not can_store(array.dtype):

@@ -55,11 +55,16 @@ class Store:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, name: Any) -> bool:
+        raise UsageError(f"A store holds batches. For a site, ask `{name!r:.60} in store[0]`.")
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Store(self.path, self._manifest, self._indices[index])
         if not isinstance(index, str) and getattr(index, "ndim", isinstance(index, Iterable)):
-            listed = np.asarray(list(index))
+            listed = np.asarray(items := list(index))
+            if listed.dtype.kind not in "biu":  # NumPy has converted the good ones too.
+                listed = np.array(items, object)
             if listed.dtype == bool and listed.shape == (len(self),):
                 listed = np.flatnonzero(listed)
             indices = [self._indices[self._checked(i)] for i in listed.tolist()]
