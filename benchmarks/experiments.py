@@ -63,7 +63,8 @@ def activations(depth, seed):
 
 
 def collect(depth, count, folder):
-    return jh.collect(functools.partial(activations, depth), range(count), folder, progress=False)
+    """Of code that calls a `jit`, as most is. A `jit` itself is dispatched faster."""
+    return jh.collect(lambda seed: activations(depth, seed), range(count), folder, progress=False)
 
 
 def collecting(rounds, count=40):
