@@ -133,9 +133,9 @@ def memory():
 
 
 def rows():
-    rounds = max(ROUNDS.value // 14, 1)
+    rounds = ROUNDS.value // 5 + 1
     yield from sweeps(rounds)
-    yield from collecting(2 * rounds + 1)  # The disk is noisy.
+    yield from collecting(rounds)
     yield from memory()
 
 

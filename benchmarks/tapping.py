@@ -38,8 +38,10 @@ def rows(rounds):
     def tracing(f):  # A new function each time, so that JAX's cache misses.
         return lambda: jax.make_jaxpr(lambda *args: f(model, *args))(params, ids) and None
 
+    # A full garbage collection takes half as long as a trace. Each round must get its share.
     for case, f in (("12 blocks under one name", stacked), ("every scope", every)):
-        yield compare(f"trace: {case}", tracing(f), tracing(plain), rounds=rounds // 5 + 1, limit=2)
+        pair = tracing(f), tracing(plain)
+        yield compare(f"trace: {case}", *pair, rounds=rounds // 12 + 1, calls=8, limit=2)
     theirs = functools.partial(own_hidden_states, model)
     for case, f in (("the hidden states", tapped), ("12 blocks under one name", stacked)):
         ours = functools.partial(f, model)
