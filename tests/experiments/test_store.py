@@ -77,6 +77,8 @@ def test_batches_of_any_size_with_options_and_outputs(tmp_path):
             store[index]
     with refused("`'h' in store[0]`"):
         assert "h" in store
+    with refused("`jh.load(path)`"):
+        jh.Store(store.path)
 
 
 def test_a_jit_gives_the_store_that_code_which_calls_it_does(tmp_path):

@@ -46,7 +46,11 @@ class Store:
         path: Its folder.
     """
 
-    def __init__(self, path: pathlib.Path, manifest: Manifest, indices: Sequence[int]) -> None:
+    def __init__(
+        self, path: pathlib.Path, manifest: Manifest | None = None, indices: Sequence[int] = ()
+    ) -> None:
+        if not isinstance(manifest, Manifest):
+            raise UsageError("Open a store with `jh.load(path)`, or make one with `jh.collect`.")
         self.path, self._manifest, self._indices = path, manifest, indices
 
     def __len__(self) -> int:
