@@ -26,6 +26,15 @@ class _PytreeClasses:
 vars(tree_util).setdefault("_registry", _PytreeClasses())
 
 
+# Importing distrax warns of deprecated JAX. The adapters' examples are all in interop.py.
+collect_ignore = ["jaxharvest/_interop"]
+
+
+def pytest_itemcollected(item):
+    if item.path.name == "interop.py":
+        item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning"))
+
+
 @pytest.fixture(scope="module")
 def quick_compiles():
     """For modules that compile hundreds of programs and look only at their results."""
