@@ -284,7 +284,7 @@ def test_effects_work_again_after_a_callback_has_raised():
         jax.jit(lambda: io_callback(callback, None, ordered=True))()
         jax.effects_barrier()
 
-    with pytest.raises(Exception, match="division by zero"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="division by zero"):
         call(lambda: 1 / 0)
     _compat.forget_failed_effects()
     seen = []

@@ -440,7 +440,7 @@ def test_a_healthy_condition_masks_one_that_a_nan_steers():
         return jax.pure_callback(demand, ok, ok)
 
     blames(jh.first_nan(f)(-1.0, True), "sqrt")
-    with pytest.raises(Exception, match="It is too large"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="It is too large"):
         jh.first_nan(f)(-1.0, False)
 
 

@@ -69,7 +69,8 @@ def test_a_failure_inside_a_compiled_function(tmp_path):
         return x
 
     g = jax.jit(lambda x: jax.pure_callback(check, x, f(x)))
-    with pytest.raises(Exception, match="broken"):
+    # Which of the two JAX raises depends on how it dispatched the call.
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="broken"):
         jh.collect(g, BATCHES, tmp_path)
     check_resumes(tmp_path, 3)
 
