@@ -126,8 +126,10 @@ class Matcher:
         return (
             f"No site has the tag {self._options.tag!r}. Check the `tag` of your sows. Code holds "
             "no sites if it was compiled or exported ahead of time, runs in another thread, or was "
-            "traced earlier outside `jh.sowing`, or if a `reap` inside has taken them. A model "
-            "without sows needs `jh.tap` inside the harvest: `jh.reap(jh.tap(model))`."
+            "traced earlier outside `jh.sowing`, or if a `reap` inside has taken them. Only a "
+            "value that is computed inside the harvest is a site: not one that JAX transposes, "
+            "nor one from a pullback's forward pass. A model without sows needs `jh.tap` inside "
+            "the harvest: `jh.reap(jh.tap(model))`."
         )
 
 

@@ -282,6 +282,15 @@ def test_a_transposed_site_has_no_value_and_takes_no_plant():
         jh.plant(f)({"*": lambda v: 3 * v}, 1.0)
 
 
+def test_a_reap_of_values_that_it_never_computes_says_so():
+    with refused("computed inside the harvest", "JAX transposes"):
+        jh.reap(lambda x: jax.linear_transpose(lambda y: jh.sow(2 * y, "a"), x)(x))(1.0)
+    with jh.sowing():
+        _, pullback = jax.vjp(lambda x: jnp.sin(jh.sow(x, "a")), 1.0)
+    with refused("computed inside the harvest", "a pullback's forward pass"):
+        jh.reap(pullback)(1.0)
+
+
 def test_the_derivative_of_an_unplanted_site_may_enter_a_solver():
     def newton(x):
         y, linear = jax.linearize(lambda x: jnp.sin(jh.sow(x, "a")), jh.sow(x, "b"))
