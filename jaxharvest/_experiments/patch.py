@@ -88,5 +88,6 @@ def _towards_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     if type(share_dot) is SymbolicZero:
         return _towards(*primals), x_dot
     wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
-    gap = jnp.where(jnp.isinf(x) & (value == x), 0, value.astype(wide) - x.astype(wide))
+    # If the metric is finite, such an element is masked: its gradient is 0, and 0 * inf is NaN.
+    gap = jnp.where(jnp.isfinite(x), value.astype(wide) - x.astype(wide), 0)
     return _towards(*primals), x_dot + (gap * share_dot.astype(wide)).astype(x.dtype)

@@ -86,5 +86,5 @@ def _some(
         pairs = zip(results, jax.tree.leaves(chunk), strict=True)
         return [result.at[indices].set(x) for result, x in pairs]
 
-    flat = [x.reshape(count, *x.shape[len(shape) :]) for x in results]
+    flat = [jnp.asarray(x).reshape(count, *x.shape[len(shape) :]) for x in results]
     return [x.reshape(shape + x.shape[1:]) for x in lax.fori_loop(start, stop, fill, flat)]

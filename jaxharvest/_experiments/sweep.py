@@ -25,9 +25,10 @@ from .._harvest.plants import check_value, replaces
 from .._harvest.record import Record
 from .._harvest.site import Execution, Layout, Misfit, blame
 from .._interpreter.derivatives import is_inexact
+from .._interpreter.meshes import gathered, reshard, spec_of
 from .._interpreter.settings import widened
 from .._interpreter.staging import Staged, stage
-from .._wrapping import checked_function, checked_size, like, transformation
+from .._wrapping import checked_size, like, transformation
 from .patch import Patch
 from .progress import checked_progress
 from .runs import for_each_index
@@ -69,7 +70,6 @@ def sweep(
         progress: Whether to show a bar. By default only a long run does. Under `jit` none does.
         **options: Those of `reap`, but for `select` and `reduce`.
     """
-    checked_function(metric, "sweep")
     parsed = parse(options, "sweep", own=("axes", "value", "method", "batch_size", "progress"))
     numbers, progress = _axes(axes), checked_progress(progress)
     if not isinstance(name, str) or not name:
@@ -171,6 +171,7 @@ class _Call(NamedTuple):
 
     def reap(self, name: str) -> Ledger:
         only = Table({name: True}, "the call of `sweep`")
+        only.may_miss = False
         ledger = Ledger(dataclasses.replace(self.options, allowlist=only), lenient=True)
         self.loan.call(lambda: ledger.run(self.f))
         return ledger
@@ -265,18 +266,22 @@ class _Sweep:
         steps = self._steps()
         shares = jnp.zeros(self.shape, float)
         out, pullback = jax.vjp(lambda shares: _floats(self._run(shares, steps)), shares)
-        flat, unravel = ravel_pytree(out)
+        flat, unravel = ravel_pytree(jax.tree.map(gathered, out))
 
         def slope(i: Any) -> Any:
-            return pullback(unravel((jnp.arange(flat.size) == i).astype(flat.dtype)))[0]
+            picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
+            return pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))[0]
+
+        def laid_out(rows: Any, x: Any) -> Any:
+            spec = (*[None] * len(self.shape), *spec_of(x))
+            return reshard(rows.reshape(self.shape + x.shape), spec, x)
 
         if flat.size == 1:
             slopes = slope(0)[None]
         else:  # A backward pass for each number of the result.
             slopes = jax.lax.map(slope, jnp.arange(flat.size), batch_size=batch_size)
         rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
-        stacked = jax.vmap(unravel)(rows.astype(flat.dtype))
-        return jax.tree.map(lambda x: x.reshape(self.shape + x.shape[1:]), stacked)
+        return jax.tree.map(laid_out, jax.vmap(unravel)(rows.astype(flat.dtype)), out)
 
     def _steps(self) -> Any:
         """Which execution each row of a `Buffer` is, in the run without a patch."""

@@ -9,16 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
 from .. import _compat
-from .._compat import Aval, Jaxpr, Params, varying
+from .._compat import Aval, Jaxpr, Params
 from .._errors import UnsupportedError
 from .._frameworks import loans
 from .._interpreter import deferred
+from .._interpreter.branches import every_branch, needs_own_rule
 from .._interpreter.custom import FLAGS
-from .._interpreter.derivatives import is_inexact
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.replay import transform
 from .._interpreter.survey import refuse_inside, survey_equation, survey_jaxpr
@@ -120,23 +119,9 @@ def _batch_cond(original: Any, axis_data: Any, args: Any, dims: Any, **params: A
     if dims[0] is not None and _must_defer(params):
         bind = functools.partial(primitives.cond_p.bind, **params)
         return deferred.defer(bind, axis_data, args, dims)
-    if dims[0] is not None and not all(_varies_as(x, args[0]) for x in args):
-        # JAX's rule fails on an operand that devices share, as plants are, if the index is not.
-        return deferred.batch(functools.partial(_every_branch, **params), axis_data, args, dims)
+    if dims[0] is not None and needs_own_rule(axis_data, args, dims, **params):
+        return deferred.batch(functools.partial(every_branch, **params), axis_data, args, dims)
     return original(axis_data, args, dims, **params)
-
-
-def _varies_as(x: Any, index: Any) -> bool:
-    return varying(index) <= varying(x)
-
-
-def _every_branch(index: Any, *args: Any, branches: Sequence[Jaxpr], **_: Any) -> list[Any]:
-    def guarded(i: int, x: Any) -> Any:
-        protect = is_inexact(x) and _varies_as(x, index)
-        return lax.select(index == i, x, lax.stop_gradient(x)) if protect else x
-
-    outs = [_compat.evaluate(b, *(guarded(i, x) for x in args)) for i, b in enumerate(branches)]
-    return [lax.select_n(index, *choices) for choices in zip(*outs, strict=True)]
 
 
 def _batch_while(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:

@@ -104,7 +104,9 @@ class Matcher:
             if isinstance(table, Table):
                 for route in table.routes(self._used.get(table, set())):
                     unmatched = f"{'/'.join(route)!r} in {table.what} matches no site."
-                    raise _missing(f"{unmatched} {self._why_unmatched(table, route)}")
+                    raise _missing(
+                        f"{unmatched} {self._why_unmatched(table, route)}", table.may_miss
+                    )
         if reaps and not self.seen:
             raise _missing(self._no_sites())
 
@@ -133,7 +135,6 @@ class Matcher:
         )
 
 
-def _missing(message: str) -> MissingSiteError:
-    return MissingSiteError(
-        f"{message} Pass missing='ignore' if that is as you mean it. (Called at {caller()}.)"
-    )
+def _missing(message: str, may_miss: bool = True) -> MissingSiteError:
+    cure = " Pass missing='ignore' if that is as you mean it." * may_miss
+    return MissingSiteError(f"{message}{cure} (Called at {caller()}.)")

@@ -82,6 +82,8 @@ class Table:
     With `dict_entries`, a dict under a site's exact path is that site's entry.
     """
 
+    may_miss = True  # Whether `missing="ignore"` is a cure for a pattern that matches nothing.
+
     def __init__(
         self, entries: Mapping[Any, Any], what: str, dict_entries: bool = False, route: Route = ()
     ) -> None:

@@ -44,14 +44,15 @@ TICKET_SIZE = 64
 def index_aval(
     shape: tuple[int, ...], leaves: Sequence[Aval], varying: frozenset[Hashable]
 ) -> Aval:
-    """An int32 type, on the mesh of these leaves if it is `varying` over any of its axes."""
-    if not varying:
+    """An int32 type, on the mesh of these leaves if it is `varying` or a `vmap` may split it."""
+    meshes = [leaf.sharding.mesh for leaf in leaves if varying and _compat.varying(leaf)]
+    meshes += [leaf.sharding.mesh for leaf in leaves if leaf.sharding.mesh.explicit_axes]
+    if not meshes:
         return jax.core.ShapedArray(shape, np.int32)
-    mesh = next(leaf.sharding.mesh for leaf in leaves if _compat.varying(leaf))
     return jax.core.ShapedArray(
         shape,
         np.int32,
-        sharding=NamedSharding(mesh, PartitionSpec()),
+        sharding=NamedSharding(meshes[0], PartitionSpec()),
         manual_axis_type=_compat.ManualAxisType(varying=varying),
     )
 

@@ -21,6 +21,7 @@ from .. import _compat
 from .._compat import Aval, Jaxpr
 from .derivatives import chosen, filled, partial_transpose
 from .handler import Lane
+from .meshes import explicit_mesh, on_mesh, reshard, spec_of
 
 Axes = tuple[int | None, ...]
 
@@ -35,7 +36,23 @@ def may_defer() -> bool:
 
 
 def vmap(f: Callable[..., Any], lane: Lane, in_axes: Any, out_axes: Any) -> Callable[..., Any]:
-    return jax.vmap(f, in_axes, out_axes, lane.name, lane.size, lane.spmd_name)
+    mapped = jax.vmap(f, in_axes, out_axes, lane.name, lane.size, lane.spmd_name)
+    return lambda *args: mapped(*_split_alike(lane, args, in_axes))
+
+
+def _split_alike(lane: Lane, args: Sequence[Any], axes: Sequence[Any]) -> Sequence[Any]:
+    """JAX's rules may leave an operand's lane axis whole where an explicit mesh axis splits it."""
+    if not lane.sharded_on:
+        return args
+
+    def split(axis: int | None, x: Any) -> Any:
+        if axis is None or (spec := spec_of(x))[axis]:
+            return x
+        return reshard(x, (*spec[:axis], lane.sharded_on, *spec[axis + 1 :]))
+
+    leaves = jax.tree.leaves(args)
+    with on_mesh(explicit_mesh(map(jax.typeof, leaves), [lane], leaves)):
+        return jax.tree.map(split, tuple(axes), tuple(args), is_leaf=lambda axis: axis is None)
 
 
 def defer(
@@ -56,7 +73,7 @@ def batch(
     """The batching rule that JAX would give the flat function `f`."""
     lane = Lane(**_compat.vmap_axis(axis_data))
     batched, out_axes = batch_now(trace_lane(f, lane, args, dims), lane, dims)
-    return _compat.evaluate(batched, *args), out_axes
+    return _compat.evaluate(batched, *_split_alike(lane, args, dims)), out_axes
 
 
 def trace_lane(

@@ -12,6 +12,7 @@ A handler may instead share its cells among lanes, and they then have no lane ax
 """
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from jax import lax
 from .._compat import maps_explicit_axis, vary
 from .extent import Extent
 from .handler import Handler, Key, Lane, Survey
-from .meshes import reshard, spec_of
+from .meshes import on_auto_axes, reshard, spec_of
 
 Extents = tuple[tuple[Key, Extent], ...]
 _GROUP = 128
@@ -203,7 +204,11 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
         return array.squeeze(axis)
     if array.shape[axis] == 0:  # In the body of an empty loop.
         return jnp.zeros_like(array, shape=array.shape[:axis] + array.shape[axis + 1 :])
-    return lax.dynamic_index_in_dim(array, as_index(row), axis, keepdims=False)
+    take = functools.partial(lax.dynamic_index_in_dim, axis=axis, keepdims=False)
+    if maps_explicit_axis():  # JAX batches it into a gather, whose sharding it cannot infer.
+        spec = spec_of(array)
+        return on_auto_axes(take, (*spec[:axis], *spec[axis + 1 :]))(array, as_index(row))
+    return take(array, as_index(row))
 
 
 def join(arrays: Sequence[Any], how: Callable[..., Any] = jnp.concatenate, axis: int = 0) -> Any:

@@ -228,10 +228,10 @@ def _on_their_mesh(lanes: Sequence[Lane], args: list[Any]) -> Any:
 
 def _split_like_lanes(placed: list[_Placed], lanes: Sequence[Lane]) -> list[Any]:
     """Gives the channels the shardings that explicit mesh axes demand of their types."""
-    manual = {lane.sharded_on for lane in lanes if lane.mesh is not None} - {None}
+    mapped = set(jax.tree.leaves([lane.sharded_on for lane in lanes]))
 
     def split(array: Any, start: int, own: tuple[Lane, ...]) -> Any:
-        spec = [None if manual & set(jax.tree.leaves(axes)) else axes for axes in spec_of(array)]
+        spec = [None if mapped & set(jax.tree.leaves(axes)) else axes for axes in spec_of(array)]
         spec[start : start + len(own)] = [lane.sharded_on for lane in own]
         if any(lane.sharded_on for lane in lanes) and jax.typeof(array).sharding.mesh.empty:
             return jax.reshard(array, PartitionSpec(*spec))

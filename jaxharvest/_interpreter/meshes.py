@@ -19,11 +19,16 @@ def spec_of(x: Any) -> Spec:
     return _compat.type_of(x).sharding.spec.partitions
 
 
-def reshard(x: Any, spec: Spec) -> Any:
+def reshard(x: Any, spec: Spec, like: Any = None) -> Any:
+    """If no mesh is set, it is that of `like`, or else of `x`."""
     if not any(spec) and tuple(spec) == spec_of(x):
         return x
     partition = _partition(spec)
-    return x if partition.partitions == spec_of(x) else jax.reshard(x, partition)
+    if partition.partitions == spec_of(x):
+        return x
+    placed = [x if like is None else like]
+    with on_mesh(explicit_mesh(map(jax.typeof, placed), (), placed)):
+        return jax.reshard(x, partition)
 
 
 def gathered(x: Any, keep: Container[int] = ()) -> Any:
@@ -67,6 +72,21 @@ def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     return _NO_MESH if mesh is None or mesh.empty else _compat.use_mesh(mesh)
 
 
+def on_mesh_of(x: Any) -> contextlib.AbstractContextManager[Any]:
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.use_abstract_mesh(mesh) if _is_foreign(x) else _NO_MESH
+
+
+def brought_here(tree: Any) -> Any:
+    return jax.tree.map(lambda x: retype(x) if _is_foreign(x) else x, tree)
+
+
+def _is_foreign(x: Any) -> bool:
+    """Whether it is from a place whose mesh has other kinds of axes, as inside `auto_axes`."""
+    mesh, here = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return not (mesh.empty or here.empty or mesh == here)
+
+
 _NO_MESH = contextlib.nullcontext()
 
 
@@ -74,5 +94,10 @@ def any_sharding(f: Callable[..., Any], spec: Callable[[], Spec], *args: Any) ->
     """`f(*args)`, which may index axes that are split, with the result split as `spec()`."""
     if not any(any(spec_of(x)) for x in jax.tree.leaves(args) if isinstance(x, jax.Array)):
         return f(*args)
+    return on_auto_axes(f, spec())(*args)
+
+
+def on_auto_axes(f: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
+    """`f`, with the shardings inside it left to the compiler."""
     axes = jax.sharding.get_abstract_mesh().explicit_axes
-    return jax.sharding.auto_axes(f, axes=axes, out_sharding=PartitionSpec(*spec()))(*args)
+    return jax.sharding.auto_axes(f, axes=axes, out_sharding=PartitionSpec(*spec)) if axes else f

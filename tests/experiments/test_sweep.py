@@ -179,6 +179,23 @@ def test_infinite_scores_that_stay_as_they_are(method):
     same(got, [2 + np.e, 1 + 2 * np.e] if method == "exact" else [4, 5])
 
 
+@pytest.mark.parametrize("masked", [-np.inf, np.nan])
+def test_masked_elements_do_not_spoil_the_estimate(masked):
+    def f(x):
+        mask = jnp.tri(2, dtype=bool)
+        return jnp.where(mask, jh.sow(jnp.where(mask, x, masked), "scores"), 0).sum()
+
+    x = jnp.array([[1.0, 2.0], [4.0, 8.0]])
+    for method in ("exact", "gradient"):
+        same(jh.sweep(f, "scores", axes=0, method=method)(x), [12, 1])
+
+
+@methods
+def test_without_jit(method):
+    with jax.disable_jit():
+        same(jh.sweep(scanned, "h", axes=0, method=method)(WS, X), by_hand((0,), 0.0, method), 1e-5)
+
+
 def test_half_precision_terms_are_summed_in_full():
     f = lambda x: jh.sow(x, "h").astype(np.float32).sum()  # noqa: E731
     x = jnp.ones((2, 1001), jnp.bfloat16)
@@ -337,6 +354,12 @@ def test_without_tqdm(monkeypatch):
 def test_refused_arguments(changes, phrases):
     with refused(*phrases):
         jh.sweep(scanned, **{"name": "h", "axes": 0, **changes})(WS, X)
+
+
+def test_a_wrong_name_is_not_told_to_be_ignored():
+    with refused("matches no site") as caught:
+        jh.sweep(scanned, "g", axes=0)(WS, X)
+    assert "ignore" not in str(caught.value)
 
 
 def test_refused_programs():
