@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import compilations, jitted_or_not, loop, refused
+from helpers import compilations, compiled, jitted_or_not, loop, refused
 from jax import lax
 from jax.experimental import checkify, io_callback
 from jax.sharding import AxisType, NamedSharding
@@ -108,6 +108,10 @@ def conv(x):
     return jnp.convolve(x, jnp.ones(2), "same")
 
 
+def above(x):
+    return x[jnp.array([[1, 0], [2, 3]])]
+
+
 # Each gets [earlier NaN, 1, 1, later NaN], and keeps only what the later one reaches.
 MASKS = {
     "where": lambda x: jnp.where(jnp.arange(4) > 0, x, 0).sum(),
@@ -117,6 +121,7 @@ MASKS = {
     "dynamic slice": lambda x: lax.dynamic_slice(x, (jnp.int32(2),), (2,)),
     "update": lambda x: lax.dynamic_update_slice(x, jnp.ones(1), (0,)).max(),
     "set": lambda x: x.at[jnp.array([0])].set(1.0).sum(),
+    "apply": lambda x: x.at[jnp.array([3])].apply(jnp.sin)[1:],
     "segment sum": lambda x: jax.ops.segment_sum(x, jnp.array([0, 0, 1, 1]), 2)[1],
     "pad": lambda x: jnp.pad(jnp.tile(jnp.stack(jnp.split(x, 2)), 2).T, 1)[:, 2],
     "rows": lambda x: (x.reshape(2, 2) @ jnp.ones((2, 3)))[1],
@@ -130,6 +135,8 @@ MASKS = {
     "pooling": lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (2,), "VALID")[1],
     "fft": lambda x: jnp.fft.fft(x.reshape(2, 2))[1],
     "cholesky": lambda x: jnp.linalg.cholesky(x.reshape(2, 2, 1) * jnp.eye(2))[1],
+    "unread triangle": lambda x: lax.linalg.cholesky(above(x), symmetrize_input=False)[1, 1],
+    "eigh": lambda x: lax.linalg.eigh(above(x).T, lower=False, symmetrize_input=False)[0],
     "median": lambda x: jnp.median(x.reshape(2, 2), 1)[1],
     "fallback": lambda x: jnp.where(jnp.isnan(x[0]), x[3], x[0]),
     "power": lambda x: (x ** jnp.array([0.0, 1, 1, 1])).sum(),
@@ -419,6 +426,99 @@ def test_what_python_computes_is_not_guessed():
         assert "cannot tell whether this led to the error" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("convert", [np.asarray, jax.device_get])
+@jitted_or_not
+def test_a_nan_that_comes_back_from_numpy_as_it_left(convert, wrap):
+    blames(jh.first_nan(lambda x: wrap(lambda y: y + x)(convert(root(x))))(-jnp.ones(2)), "sqrt")
+
+
+READS = [lambda y: float(y[0, 0]), lambda y: 2 * y[0, 0].item(), lambda y: 2 * jax.device_get(y)]
+VIEWS = [lambda y: np.asarray(y).T, lambda y: np.asarray(y)[::-1]]
+
+
+@pytest.mark.parametrize(
+    ("convert", "closes_over"), [*((c, False) for c in READS + VIEWS), *((c, True) for c in READS)]
+)
+def test_a_nan_that_python_changed_is_not_called_a_constant(convert, closes_over):
+    def f(x):
+        y = convert(root(x))
+        return jax.jit(lambda x: x + y)(x) if closes_over else x + y
+
+    with refused("or was computed by NumPy or Python", "Python had read", "`sqrt`"):
+        jh.first_nan(f)(jnp.array([[-1.0, -1.0], [1.0, 1.0]]))
+
+
+def test_a_constant_stays_one_if_python_reads_it_later():
+    def f(x):
+        hidden = decoy(x)
+        for _ in range(2):
+            x = x * math.nan  # Here.
+            float(x), float(hidden)
+        return x
+
+    blames(jh.first_nan(f)(jnp.array(-1.0)), "constant")
+
+
+RESHARDS = {
+    "get": lambda x, out: root(x).at[np.array([1, 2])].get(out_sharding=out),
+    "add": lambda x, out: root(x).at[np.arange(4)].add(x, out_sharding=out),
+    "made inside": lambda x, out: jax.sharding.auto_axes(root, out_sharding=out)(x) + 1,
+    "made before": lambda x, out: jax.sharding.auto_axes(jnp.sin, out_sharding=out)(root(x)) + 1,
+}
+
+
+@pytest.mark.parametrize("name", RESHARDS)
+@pytest.mark.parametrize("spec", [P(), P("d")])
+@pytest.mark.parametrize("context", [True, False])
+@jitted_or_not
+def test_where_the_kind_of_the_mesh_axes_changes(name, spec, context, wrap):
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Explicit,))
+    x = jax.device_put(np.array([1.0, -1.0, 2.0, 3.0]), NamedSharding(mesh, P("d")))
+    f = functools.partial(RESHARDS[name], out=NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh if context else None):
+        blames(jh.first_nan(wrap(f))(x), "sqrt")
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("checks", [False, True])
+@jitted_or_not
+def test_loops_on_both_sides_of_a_change_of_the_mesh(kind, checks, wrap):
+    def inner(x):
+        x = loop(countdown, x, 2)
+        if checks:
+            jax.debug.callback(demand, jnp.isfinite(x).all())
+        return x
+
+    if kind == AxisType.Auto:
+        changed = jax.sharding.explicit_axes(inner, in_sharding=(P("d"),))
+    else:
+        changed = jax.sharding.auto_axes(inner, out_sharding=P("d"))
+
+    def f(x):
+        step = lambda x: lax.cond(x.sum() > 0, changed, jnp.sin, x)  # noqa: E731
+        return loop(jnp.sin, loop(step, loop(countdown, x, 1), 2), 2)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
+        x = jax.device_put(jnp.array([9.0, 4.0, 9.0, 9.0]), P("d"))
+        blames(jh.first_nan(wrap(f))(x), "sqrt", (1, 1))
+
+
+@jitted_or_not
+def test_the_scope_in_the_backward_pass_of_a_checkpoint(wrap):
+    def scoped(name, f):
+        return jax.named_call(f, name=name)
+
+    f = scoped("a", scoped("a", jax.checkpoint(scoped("b", lambda x: 0 * root(x)))))
+
+    def apart(x):
+        y, pullback = scoped("forward", jax.vjp)(f, x)
+        return scoped("backward", lambda: pullback(y))()
+
+    gradients = {"": jax.grad(f), "step/": scoped("step", jax.grad(f)), "backward/": apart}
+    for outer, g in gradients.items():
+        blames(jh.first_nan(wrap(g))(0.0), "mul", (), outer + "a/a/b", backward=True)
+
+
 def test_objects_that_are_no_pytrees():
     box = types.SimpleNamespace
     report = jh.first_nan(lambda x: box(inner=[box(loss=root(x))]))(-1.0)
@@ -506,6 +606,8 @@ def test_jax_is_left_as_it_was():
 def test_refusals(monkeypatch):
     with refused("needs real values", "first_nan(jax.jit(f))"):
         jax.jit(jh.first_nan(root))(1.0)
+    with refused("compiled ahead of time"):
+        jh.first_nan(compiled(root, 1.0))
     with refused("takes a function"):
         jh.first_nan(1.0)
     values = iter(np.float32([-1, 1, 1]))

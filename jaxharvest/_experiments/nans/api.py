@@ -14,7 +14,7 @@ from ..._errors import HarvestError, UnsupportedError, UsageError, caller
 from ..._harvest import hooks
 from ..._interpreter.trace import is_concrete
 from ..._trees import is_jax_array, partition
-from ..._wrapping import checked_function, like, transformation
+from ..._wrapping import like, transformation
 from .labels import INF, Search
 from .python import is_about_nan, is_deliberate, leaves, summary
 from .replay import Found, Replay, quiet_callbacks, unrepeatable
@@ -41,7 +41,11 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
         f: Any function, with `jax.grad` inside it too. Its Python code runs once.
         inf: Whether an infinity counts too. A NaN is then followed back to the overflow behind it.
     """
-    checked_function(f, "first_nan")
+    if isinstance(f, jax.stages.Compiled):
+        raise UsageError(
+            "`first_nan` cannot look inside code that was compiled ahead of time. Pass the "
+            "function that it was compiled from."
+        )
     if inf not in (True, False):
         raise UsageError(f"`inf` must be True or False, but got {inf!r:.60}.")
 
@@ -143,5 +147,4 @@ class _Hunt:
         return None
 
     def _report(self, found: Found, reaches: str, error: Exception | None = None) -> NanReport:
-        what = "A NaN or infinity" if self._search.inf else "A NaN"
-        return report(*found, what, reaches, error, caller())
+        return report(*found, self._search.what, reaches, error, caller())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._errors import UnsupportedError
+from ..._interpreter.meshes import brought_here
 from .labels import LAST_TIME
 from .report import Origin
 
@@ -54,17 +55,20 @@ class Clock:
         """The time of the next operation."""
         self.origins.append(origin)
         self._ticks += 1
-        return jnp.minimum(self.reading.now + (self._ticks - 1) * self.stride, LAST_TIME)
+        now = brought_here(self.reading.now)
+        return jnp.minimum(now + (self._ticks - 1) * self.stride, LAST_TIME)
 
     def read(self) -> Reading:
         """Ends the present stretch."""
+        self.reading = brought_here(self.reading)
         if self._ticks:
+            target, steps = brought_here((self.target, self.steps))
             (now, found), first = self.reading, len(self.origins) - self._ticks
             if len(self.steps) > _MOST_LOOPS:
                 raise UnsupportedError(f"`first_nan` follows at most {_MOST_LOOPS} nested loops.")
-            span, offset = self._ticks * self.stride, self.target - now
+            span, offset = self._ticks * self.stride, target - now
             is_here = (offset >= 0) & (offset < span) & (offset % self.stride == 0)
-            here = jnp.stack([first + offset // self.stride, *self.steps]).astype(np.int32)
+            here = jnp.stack([first + offset // self.stride, *steps]).astype(np.int32)
             here = jnp.pad(here, (0, _MOST_LOOPS - len(self.steps)), constant_values=-1)
             now = jnp.minimum(now + span, LAST_TIME)
             self.reading, self._ticks = Reading(now, jnp.where(is_here, here, found)), 0

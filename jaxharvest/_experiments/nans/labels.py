@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._interpreter.meshes import on_mesh_of
+
 # An element is `TOUCHED` if it is healthy itself, but was computed from one that is not.
 TOUCHED, INF, NAN = (np.uint32(kind << 30) for kind in (1, 2, 3))
 LAST_TIME = 2**30 - 1
@@ -28,6 +30,10 @@ class Search(NamedTuple):
     inf: bool
     failure: bool = False
 
+    @property
+    def what(self) -> str:
+        return "A NaN or infinity" if self.inf else "A NaN"
+
     def labels(self, aval: Any) -> bool:
         """Whether values of this type have labels."""
         dtype = getattr(aval, "dtype", None)
@@ -45,8 +51,10 @@ class Search(NamedTuple):
             x = np.asarray(x if is_number else 0)
         if not is_float(x):
             return False
-        with jax.ensure_compile_time_eval():
-            return bool(self.is_bad(x, jnp if isinstance(x, jax.Array) else np).any())
+        if not isinstance(x, jax.Array):
+            return bool(self.is_bad(x, np).any())
+        with jax.ensure_compile_time_eval(), on_mesh_of(x):
+            return bool(self.is_bad(x).any())
 
     def settled(self, x: Any, inherited: Any, time: Any) -> Any:
         """The label of a result. A bad element that inherits none was made at `time`."""

@@ -16,8 +16,8 @@ from ... import _compat
 from ..._errors import UnsupportedError, caller
 from ..._interpreter.walk import bind
 from .clock import Clock, Reading
-from .labels import LAST_TIME, Marked, Search, overall, time_of
-from .report import Origin
+from .labels import INF, LAST_TIME, Marked, Search, overall, time_of
+from .report import Origin, report
 from .shadow import Shadow
 from .tape import Tape, is_ref
 
@@ -72,10 +72,12 @@ class Replay:
 
     def __init__(self, tape: Tape, search: Search, arguments: Mapping[Var, str]) -> None:
         self._tape, self._search, self._now = tape, search, 1
+        self._arguments = arguments
         self._steps: dict[Hashable, _Step] = {}
-        # From each of these times on, the function that finds the origin of a time.
+        # From each of these times on, the equation, and the function that finds a time's origin.
         self._starts: list[int] = []
-        self._finders: list[Callable[[int], Found | None]] = []
+        self._finders: list[tuple[Any, Callable[[int], Found | None]]] = []
+        self._eqn: Any = None
         self._env = {
             var: self._source(var, Origin("argument", argument=name))._replace(constant=False)
             for var, name in arguments.items()
@@ -90,6 +92,7 @@ class Replay:
         *_, eqn = self._tape.eqns
         _refuse_closed_over_refs(eqn)
         self._run_up_to(eqn.invars, self._tape.eqns[:-1])
+        self._eqn = eqn
         ins = [self._read(var, Origin.of(eqn)) for var in eqn.invars]
         if not _holds_code(eqn):
             return int(overall(np.uint32(0), *(x.label for x in ins)))
@@ -102,10 +105,24 @@ class Replay:
                 f"`first_nan` counts at most {LAST_TIME:,} operations, and this NaN comes later. "
                 f"Start from a later state of the loop. (Called at {caller()}.)"
             )
-        found = self._finders[bisect.bisect_right(self._starts, time) - 1](time)
-        if found is None:
+        eqn, find = self._finders[bisect.bisect_right(self._starts, time) - 1]
+        if (found := find(time)) is None:
             raise unrepeatable()
+        if found[0].primitive == "constant" and eqn is not None:
+            self._check_constant(found[0], eqn)
         return found
+
+    def _check_constant(self, origin: Origin, eqn: Any) -> None:
+        """What Python computes from a NaN of ours looks like a constant when it comes back."""
+        replay = Replay(self._tape, self._search, self._arguments)
+        label = max(replay.labels(self._tape.handed_before(eqn)), default=0)
+        if label >= INF and (suspect := replay.origin(label))[0].primitive != "constant":
+            raise UnsupportedError(
+                f"The NaN at {origin.source(caller())} is a constant, or was computed by NumPy or "
+                f"Python, where `first_nan` cannot follow it. Keep it in JAX arrays. (Called at "
+                f"{caller()}.) It may come from this one, which Python had read:\n"
+                f"{report(*suspect, self._search.what, '', None, caller())}"
+            )
 
     def _run_up_to(self, wanted: Sequence[Var], eqns: Sequence[Any] | None = None) -> None:
         """Runs only what they depend on, and frees each value after its last use."""
@@ -117,10 +134,12 @@ class Replay:
                 program.append((eqn, {*eqn.invars, *eqn.outvars} - needed))
                 needed.update(eqn.invars)
         for eqn, dead in reversed(program):
+            self._eqn = eqn
             outs = self._equation(eqn, [self._read(var, Origin.of(eqn)) for var in eqn.invars])
             self._env.update(zip(eqn.outvars, outs, strict=True))
             for var in dead:
                 del self._env[var]
+        self._eqn = None
 
     def _read(self, var: Var, user: Origin) -> Marked:
         if var not in self._env:
@@ -134,7 +153,7 @@ class Replay:
         if not self._search.holds_bad(value):
             return Marked(value, None, True)
         self._starts.append(self._now)
-        self._finders.append(lambda _: (origin, ()))
+        self._finders.append((self._eqn, lambda _: (origin, ())))
         self._now += 1
         return Marked(value, self._search.settled(jnp.asarray(value), None, self._now - 1), True)
 
@@ -163,12 +182,17 @@ class Replay:
         self._now = int(reading.now)
 
         arrays = [x.label for x in outs if isinstance(x.label, jax.Array)]
-        is_new = any(bool(_is_since(label, start)) for label in arrays)
+        with eqn.ctx.manager:
+            is_new = any(bool(_is_since(label, start)) for label in arrays)
+            outs = [x._replace(label=None) if _is_clean(x.label) else x for x in outs]
         if is_new or failure or has_refs:  # Only then are its operands kept.
             self._starts.append(start)
-            self._finders.append(functools.partial(_find, eqn, step, before, start))
-        is_clean = lambda x: isinstance(x.label, jax.Array) and not x.label.any()  # noqa: E731
-        return [x._replace(label=None) if is_clean(x) else x for x in outs], failure
+            self._finders.append((eqn, functools.partial(_find, eqn, step, before, start)))
+        return outs, failure
+
+
+def _is_clean(label: Any) -> bool:
+    return isinstance(label, jax.Array) and not label.any()
 
 
 def _marked(pairs: Sequence[tuple[Any, Any]], constants: Sequence[bool]) -> list[Marked]:

@@ -28,14 +28,29 @@ class Origin(NamedTuple):
     def of(cls, eqn: Any) -> "Origin":
         """Within the jaxpr that holds it."""
         scopes = tuple(entry.name for entry in _compat.name_stack(eqn) if _compat.is_scope(entry))
+        if eqn.primitive.name == "remat2" and eqn.params["differentiated"]:
+            scopes = _said_once(scopes)
         backward = False if _RECOMPUTED in scopes else _compat.is_transposed(eqn) or None
         scopes = tuple(scope for scope in scopes if scope != _RECOMPUTED)
         return cls(eqn.primitive.name, _compat.own_lines(eqn), scopes, backward)
+
+    def source(self, call: str) -> str:
+        """The user's innermost line. `call` stands in if there is none."""
+        return next((line for line in self.lines if not is_installed(line)), call)
 
     def within(self, outer: "Origin") -> "Origin":
         lines, scopes = self.lines + outer.lines, outer.scopes + self.scopes
         backward = outer.backward if self.backward is None else self.backward
         return Origin(self.primitive, lines, scopes, backward)
+
+
+def _said_once(scopes: tuple[str, ...]) -> tuple[str, ...]:
+    """JAX puts the scopes of a checkpoint's forward pass after those of its backward pass."""
+    for size in range(len(scopes) // 2, 0, -1):
+        for end in range(len(scopes) - size, size - 1, -1):
+            if scopes[end - size : end] == scopes[-size:]:
+                return scopes[:end]
+    return scopes
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -93,8 +108,6 @@ def report(
     error: Exception | None,
     call: str,
 ) -> NanReport:
-    """`call` is the line that stands in for an origin that has none."""
-    own = (line for line in origin.lines if not is_installed(line))
-    source, scope = next(own, call), "/".join(origin.scopes)
+    source, scope = origin.source(call), "/".join(origin.scopes)
     fields = (origin.primitive, source, scope, steps, bool(origin.backward), origin.argument, error)
     return NanReport(*fields, what, reaches, next(iter(origin.lines), source))

@@ -21,7 +21,15 @@ from ... import _compat
 from ..._compat import Jaxpr
 from ..._interpreter.bodies import CALLS, bodies_of
 from ..._interpreter.loops import where_lanes
-from ..._interpreter.meshes import gathered, reshard, spec_of
+from ..._interpreter.meshes import (
+    brought_here,
+    explicit_mesh,
+    gathered,
+    on_mesh,
+    reshard,
+    retype,
+    spec_of,
+)
 from ..._interpreter.walk import bind
 from .clock import Clock, Reading
 from .labels import Marked, Search, filled, is_float, overall, touched, worst
@@ -128,6 +136,9 @@ class Shadow:
             return None
         if label is not None and spec_of(label) != spec_of(value):
             label = gathered(label)
+        if label is not None and jax.typeof(label).sharding.mesh != jax.typeof(value).sharding.mesh:
+            with on_mesh(explicit_mesh([jax.typeof(value)], ())):
+                label = retype(label)
         return _compat.vary(reshard(filled(label, value), spec_of(value)), self.devices)
 
     def _pairs(self, marked: Sequence[Marked], steering: Any = None) -> list[tuple[Any, Any]]:
@@ -138,7 +149,10 @@ class Shadow:
         return touched(overall(decision.label)) if self.search.failure else None
 
     def _inside(self, reading: Reading, *step: Any, control: Any = None) -> "Shadow":
-        clock, control = self.clock.inside(reading, *step), worst(self.control, control)
+        clock, control = (
+            self.clock.inside(reading, *step),
+            worst(brought_here(self.control), control),
+        )
         return dataclasses.replace(self, clock=clock, control=control)
 
     def _scalar(self, x: Any) -> Any:
@@ -263,7 +277,7 @@ class Shadow:
                 on_failure.pop_all()
             return result
 
-        label = worst(np.uint32(0), self.control, overall(*(x.label for x in ins)))
+        label = worst(np.uint32(0), brought_here(self.control), overall(*(x.label for x in ins)))
         args = [label, *self.clock.read(), *(x.value for x in ins)]
         return bind(eqn.primitive, dict(eqn.params, callback=noting), args)
 

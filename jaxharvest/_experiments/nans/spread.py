@@ -140,7 +140,8 @@ def _index(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any])
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
     into, indices, updates = ins
-    scatter = lax.scatter if eqn.primitive is lax.scatter_p else lax.scatter_max
+    sets = eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is None  # Or `.apply`.
+    scatter = lax.scatter if sets else lax.scatter_max
     old, new = map(gathered, _labels([into, updates]))
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     return [
@@ -189,8 +190,10 @@ def _top(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -
 
 @_rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
 def _matrices(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
-    batch = ins[0].value.ndim - 2
-    label = worst(*(x.max(tuple(range(batch, x.ndim)), initial=0) for x in _labels(ins)))
+    batch, labels = ins[0].value.ndim - 2, _labels(ins)
+    if eqn.primitive.name in ("cholesky", "eigh"):  # They read one triangle.
+        labels = [(jnp.tril if eqn.params.get("lower", True) else jnp.triu)(gathered(labels[0]))]
+    label = worst(*(x.max(tuple(range(batch, x.ndim)), initial=0) for x in labels))
     return [lax.expand_dims(label, range(batch, out.ndim)) for out in outs]
 
 

@@ -20,6 +20,7 @@ from ..._interpreter.frame import Context, Frame
 from ..._interpreter.handler import Claim, Handler
 from ..._interpreter.trace import interpret
 from ..._interpreter.walk import bind
+from .labels import is_float
 
 
 def is_ref(var: Var) -> bool:
@@ -45,6 +46,7 @@ class Tape:
         self.tested: list[Var] = []
         self.scalars: list[Var] = []
         self._floats: list[tuple[float, Var]] = []  # Those that Python got, unless finite.
+        self._handed: list[tuple[int, Var]] = []  # What it got, unless finite, and when.
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
 
     def record(self, f: Callable[[], Any]) -> Any:
@@ -60,10 +62,21 @@ class Tape:
 
     def behind(self, x: Any) -> Var | None:
         """The variable that a Python float or a NumPy array was taken from, if that is sure."""
-        viewed = getattr(getattr(x, "base", None), "obj", None)
-        if isinstance(viewed, jax.Array) and (viewed.size, viewed.dtype) == (x.size, x.dtype):
-            return self.find(viewed)
-        return self.find(x) or next((var for y, var in self._floats if y is x), None)
+        var, whole = self._viewed(x)
+        if var is not None and (whole.nbytes, whole.itemsize) == (x.nbytes, x.itemsize):
+            return var
+        return next((var for y, var in self._floats if y is x), None)
+
+    def handed_before(self, eqn: Any) -> list[Var]:
+        """The variables that are not finite, and that Python is known to have had by then."""
+        position = next(i for i, other in enumerate(self.eqns) if other is eqn)
+        return list(dict.fromkeys(var for count, var in self._handed if count <= position))
+
+    def _viewed(self, x: Any) -> tuple[Var | None, Any]:
+        """The variable whose memory a NumPy array shares, and a view of all of that."""
+        while isinstance(x, np.ndarray) and self.find(x) is None:
+            x = x.base
+        return self.find(x.obj if isinstance(x, memoryview) else x), x
 
     def find(self, x: Any) -> Var | None:
         ref, var = self._vars.get(id(x), (None, None))
@@ -71,9 +84,15 @@ class Tape:
 
     def variable(self, x: Any) -> Var:
         """That of a value, which becomes a source if it is new."""
-        if (var := self.find(x)) is None:
-            var = self._new(x)
-            self.sources[var] = jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x
+        var, whole = self._viewed(x)
+        if var is not None:
+            if not isinstance(x, np.ndarray):
+                return var
+            if (x.strides, jax.typeof(x)) == (whole.strides, var.aval.update(weak_type=False)):
+                return var
+            self._note_handed(var, x)
+        var = self._new(x)
+        self.sources[var] = jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x
         return var
 
     def _new(self, x: Any) -> Var:
@@ -86,6 +105,7 @@ class Tape:
         if (var := self.find(x)) is None:
             return
         if isinstance(result, np.ndarray):
+            self._note_handed(var, result)
             self._vars[id(result)] = weakref.ref(result), var
             self.read.append(var)
             self.scalars.extend([var] * (not x.ndim))
@@ -93,6 +113,11 @@ class Tape:
             self.tested.append(var)
         elif type(result) is float and not math.isfinite(result) and x.size == 1:
             self._floats.append((result, var))
+            self._note_handed(var, result)
+
+    def _note_handed(self, var: Var, value: Any) -> None:
+        if is_float(var.aval) and not np.isfinite(value).all():
+            self._handed.append((len(self.eqns), var))
 
     def run(self, primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
         if "donated_invars" in params:  # The replay needs them.
