@@ -20,14 +20,17 @@ def transformation(usage: str) -> Callable[[F], F]:
     """For a function that returns another. People give it the arguments that are meant for that."""
 
     def decorate(transform: F) -> F:
+        name = transform.__name__
+
         @functools.wraps(transform)
         def checked(*args: Any, **kwargs: Any) -> Any:
             if len(args) > (most := transform.__code__.co_argcount):
                 raise SignatureError(
-                    f"`{transform.__name__}` got {len(args)} positional arguments, but takes "
-                    f"{most}, and options as keywords. The arguments of the function come in a "
-                    f"second call: `{usage}`."
+                    f"`{name}` got {len(args)} positional arguments, but takes {most}, and options "
+                    "as keywords. The arguments of the function come in a second call: "
+                    f"`{usage}`."
                 )
+            checked_function(args[0] if args else kwargs.get("f", transform), name, usage)
             return transform(*args, **kwargs)
 
         return cast(F, checked)
@@ -35,12 +38,14 @@ def transformation(usage: str) -> Callable[[F], F]:
     return decorate
 
 
-def checked_function(f: Any, taker: str, usage: str = "") -> Any:
+def checked_function(f: Any, taker: str, usage: str) -> Any:
     if not callable(f) and callable(getattr(f, "apply", None)):
-        raise UsageError(f"`{taker}` takes a function. Write `{taker}(model.apply)`.")
+        raise UsageError(f"`{taker}` takes a function. Pass `model.apply`, as in `{usage}`.")
     if not callable(f):
-        cure = f"`{usage}`" if usage else f"`{taker}(f)(x)`, not `{taker}(f(x))`"
-        raise UsageError(f"`{taker}` takes a function, but got {f!r:.60}. Write {cure}.")
+        raise UsageError(
+            f"`{taker}` takes a function, but got {f!r:.60}. Pass the function itself and not its "
+            f"result, as in `{usage}`."
+        )
     return f
 
 

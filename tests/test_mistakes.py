@@ -83,6 +83,8 @@ def test_arguments_that_are_meant_for_the_second_call(transform, own):
     with refused(f"got {len(own) + 2} positional", f".{transform.__name__}(", __file__) as caught:
         transform(f, *own, X)
     assert isinstance(caught.value, TypeError)
+    with refused("takes a function", "not its result", f".{transform.__name__}("):
+        transform(f(X), *own)
 
 
 def test_sowing_decorates_a_function_and_takes_one_as_a_tag():

@@ -14,7 +14,7 @@ from .._interpreter.frame import Context, Frame
 from .._interpreter.survey import survey_jaxpr
 from .._interpreter.walk import walk
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, checked_loss, like, transformation
+from .._wrapping import checked_loss, like, transformation
 from .calls import as_patterns, listed, read_path
 from .operations import Operation
 from .run import Run, check_type, current, matcher
@@ -40,7 +40,6 @@ def value_and_grad(
         pattern: An absolute pattern, or several. It covers the variables that `f` makes.
         has_aux: Whether `f` returns `(loss, aux)`, which is then the first result.
     """
-    checked_function(f, "value_and_grad")
     patterns = as_patterns(pattern)
 
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

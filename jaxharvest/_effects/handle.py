@@ -25,7 +25,7 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import is_wide, widened
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
-from .._wrapping import call_or_explain, checked_function, transformation, with_leading
+from .._wrapping import call_or_explain, transformation, with_leading
 from .results import Equation, checked_results, checked_state, misfit, varies
 
 Rule = Callable[..., tuple[Any, Any]]
@@ -58,7 +58,6 @@ def handle(
             returns what `bind` would, and the next state. The state is a pytree of arrays whose
             types do not change.
     """
-    checked_function(f, "handle")
     rules = _checked(handlers)
 
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from .._harvest.gate import Gate, gate
 from .._interpreter.frame import as_jax_array
 from .._interpreter.replay import without_prints
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, transformation, with_leading
+from .._wrapping import transformation, with_leading
 from .run import Run
 
 Variables = dict[str, Any]
@@ -36,7 +36,6 @@ def pure(
         create: Whether `f` may make variables.
         modify: Whether it may assign to them.
     """
-    checked_function(f, "pure")
     for name, flag in (("create", create), ("modify", modify)):
         if flag not in (True, False):
             raise UsageError(f"`{name}` must be True or False, but got {flag!r:.60}.")
@@ -68,7 +67,6 @@ def unzip(
     >>> apply(init(0, jnp.ones(3)), 0, jnp.ones(3))[0]
     Array([3., 3.], dtype=float32)
     """
-    checked_function(f, "unzip", "init, apply = state.unzip(f)")
 
     def init(*args: Any, **kwargs: Any) -> Variables:
         if not args:

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._errors import UsageError
 from .._frameworks.loans import watched
-from .._wrapping import checked_function, like, transformation, with_leading
+from .._wrapping import like, transformation, with_leading
 from .fusion import Fusion
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
@@ -98,7 +98,6 @@ def _split(args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = True) -> Any:
-    checked_function(f, taker)
     if "plants" in options:
         raise UsageError("Plants go to the function that is returned: `jh.plant(f)(plants, x)`.")
     parsed = parse(options, taker)

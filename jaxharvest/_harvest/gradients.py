@@ -24,7 +24,7 @@ from .._interpreter.handler import Claim, Handler
 from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_function, checked_loss, like, transformation
+from .._wrapping import checked_loss, like, transformation
 from .address import resolve
 from .at import at
 from .buffer import Buffer, SameRows
@@ -63,7 +63,6 @@ def reap_grads(
         has_aux: Whether `f` returns `(loss, aux)`, which is then the first result.
         **options: Those of `reap`.
     """
-    checked_function(f, "reap_grads")
     parsed = parse(options, "reap_grads", own=("argnums", "has_aux"))
     single = hasattr(argnums, "__index__")
     listed: Any = [argnums] if single else [] if argnums is None else argnums

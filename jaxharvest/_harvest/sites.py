@@ -15,7 +15,7 @@ import jax
 from .._errors import is_installed
 from .._frameworks.loans import Loan
 from .._trees import is_numpy_array, partition
-from .._wrapping import checked_function, like, transformation
+from .._wrapping import like, transformation
 from .address import Block
 from .buffer import Buffer, flattened_axes
 from .ledger import Ledger
@@ -109,7 +109,6 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
     >>> site.spec.shape, site.axes
     ((8,), ('vmap',))
     """
-    checked_function(f, "sites")
     parsed = parse(options, "sites")
 
     def wrapper(*args: Any, **kwargs: Any) -> Sites:

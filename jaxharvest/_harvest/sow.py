@@ -14,7 +14,7 @@ from .._errors import UsageError, caller, closest
 from .._frameworks.layers import mask_of, with_mask
 from .._interpreter.frame import Context, Frame
 from .._interpreter.trace import Outermost, interpret, unprepared
-from .._wrapping import checked_function, transformation
+from .._wrapping import transformation
 from . import hooks
 from .filters import Rename
 from .gate import Level, freezes, gate, nesting, place, placed
@@ -177,7 +177,7 @@ def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P
         absolute: Whether to drop the scopes of the `nest`s around this one.
     """
     check_name(scope, "A scope")
-    return scoped(checked_function(f, "nest"), (scope,), bool(absolute))
+    return scoped(f, (scope,), bool(absolute))
 
 
 def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:

@@ -87,7 +87,6 @@ def call_and_ldj(
     >>> print(f"{y:.1f} {ldj:.3f}")
     1.0 -58.614
     """
-    checked_function(f, "call_and_ldj")
     parsed = parse(options, "call_and_ldj", own=["has_aux"])
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -118,7 +117,7 @@ def call_and_ldj(
 def _inverter(
     f: Any, examples: Sequence[Any], options: Mapping[str, Any], taker: str, pick: Any
 ) -> Callable[..., Any]:
-    checked_function(f, taker)
+    checked_function(f, taker, f"jh.{taker}(f)(y)")
     parsed = parse(options, taker)
 
     def event(examples: Any, kwargs: Any, args: Any) -> Any:

@@ -140,7 +140,7 @@ class custom_inverse:  # noqa: N801
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        self._f = checked_function(f, "custom_inverse")
+        self._f = checked_function(f, "custom_inverse", "jh.custom_inverse(f)")
         self._name = f"the inverse given to `{getattr(f, '__name__', 'f')}` at {caller()}"
         self._unary: tuple[Any, Any] | None = None
         self._rule: Callable[..., Any] | None = None

@@ -14,7 +14,7 @@ from .._harvest.gate import Level, gate
 from .._harvest.primitives import sow_effect, sow_p
 from .._harvest.site import DEFAULT_TAG, Flaw, Name, Sown
 from .._harvest.sow import checked_tag
-from .._wrapping import checked_function, like, transformation
+from .._wrapping import like, transformation
 from .insert import tapped
 from .naming import Request, why_unmatched
 from .search import Place
@@ -58,7 +58,6 @@ def tap(
         split: With `{name: pattern}`, makes each run of matches that are alike in shape and in
             their loops a site of its own: `name/0`, `name/1` and so on.
     """
-    checked_function(f, "tap")
     checked_tag(tag)
     request = Request(scopes, split)
 

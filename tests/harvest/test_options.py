@@ -136,7 +136,7 @@ def test_a_bad_option_is_refused_at_once(options, phrases):
 
 
 def test_misplaced_arguments():
-    with refused("`reap` takes a function", "not `reap(f(x))`"):
+    with refused("`reap` takes a function", "not its result", "`jh.reap(f)(x)`"):
         jh.reap(hidden(1.0))
     with refused("first argument must be the plants"):
         jh.plant(hidden)(1.0)

@@ -446,7 +446,7 @@ def test_common_slips_name_their_cure():
         jh.reap(double)(X)
     with refused("'double:in'", "only if its `scopes` ask for it"):
         jh.plant(jh.tap(double))({"double:in": 0.0}, X)
-    with refused("tap(model.apply)"):
+    with refused("`tap` takes a function", "Pass `model.apply`"):
         jh.tap(collections.namedtuple("Transformed", "apply")(double))
 
 
