@@ -35,8 +35,8 @@ MISTAKES = {
     "What is known goes in as a keyword": lambda: jh.inverse(lambda x, w: x * w)(X, 2.0),
     "Pass only its results": lambda: jh.inverse(lambda x, w: x * w, X, 2.0)(X, 2.0),
     "is known goes in as a keyword": lambda: jh.ildj(lambda x, w: x * w, event_ndims=1)(X, 2.0),
-    "Write `jh.collect(f, batches, path)`": lambda: jh.collect([X], f, "unused"),
-    "Write `init, apply = state.unzip(f)`": lambda: state.unzip(X),
+    "as in `jh.collect(f, batches, path)`": lambda: jh.collect([X], f, "unused"),
+    "as in `state.unzip(f)[0](keys, x)`": lambda: state.unzip(X),
     "array of int64, which JAX cannot take as an array. Set `jax_enable_x64`": lambda: jh.reap(
         lambda: jh.sow(np.array([2**40]), "h")
     )(),
