@@ -72,22 +72,25 @@ def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     return _NO_MESH if mesh is None or mesh.empty else _compat.use_mesh(mesh)
 
 
+_NO_MESH = contextlib.nullcontext()
+
+
+def is_another_mesh(mesh: Any) -> bool:
+    """Whether it differs from the current one, as it does on the other side of `auto_axes`."""
+    here = jax.sharding.get_abstract_mesh()
+    return not (here.empty or mesh.empty or here == mesh)
+
+
 def on_mesh_of(x: Any) -> contextlib.AbstractContextManager[Any]:
     mesh = jax.typeof(x).sharding.mesh
-    return jax.sharding.use_abstract_mesh(mesh) if _is_foreign(x) else _NO_MESH
+    return jax.sharding.use_abstract_mesh(mesh) if is_another_mesh(mesh) else _NO_MESH
 
 
 def brought_here(tree: Any) -> Any:
-    return jax.tree.map(lambda x: retype(x) if _is_foreign(x) else x, tree)
-
-
-def _is_foreign(x: Any) -> bool:
-    """Whether it is from a place whose mesh has other kinds of axes, as inside `auto_axes`."""
-    mesh, here = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return not (mesh.empty or here.empty or mesh == here)
-
-
-_NO_MESH = contextlib.nullcontext()
+    """Retypes the leaves that are from another mesh."""
+    return jax.tree.map(
+        lambda x: retype(x) if is_another_mesh(jax.typeof(x).sharding.mesh) else x, tree
+    )
 
 
 def any_sharding(f: Callable[..., Any], spec: Callable[[], Spec], *args: Any) -> Any:

@@ -12,7 +12,7 @@ from .. import _compat
 from .._compat import Aval, Jaxpr, Params
 from .frame import Context, Extents, Frame, Inputs, Outputs, extents_of
 from .handler import Survey
-from .meshes import on_mesh, reshard, retype, spec_of
+from .meshes import is_another_mesh, on_mesh, reshard, retype, spec_of
 from .survey import RULES, survey_equations
 
 
@@ -55,7 +55,7 @@ def handle(
     args: list[Any],
 ) -> Sequence[Any]:
     """Runs an equation that the handler claims, or that holds one."""
-    if _is_another_mesh(frame.mesh):
+    if is_another_mesh(frame.mesh):
         return _across_meshes(
             frame, survey, lambda f: handle(f, survey, primitive, params, avals, args)
         )
@@ -66,11 +66,6 @@ def handle(
     if rule := RULES.get(primitive.name):
         return rule.run(frame, survey, primitive, params, args)
     return bind(primitive, params, args)
-
-
-def _is_another_mesh(mesh: Any) -> bool:
-    here = jax.sharding.get_abstract_mesh()
-    return not (here.empty or mesh.empty or here == mesh)
 
 
 def _across_meshes(frame: Frame, survey: Survey, run: Callable[[Frame], Any]) -> Sequence[Any]:

@@ -114,8 +114,10 @@ class Replay:
 
     def _check_constant(self, origin: Origin, eqn: Any) -> None:
         """What Python computes from a NaN of ours looks like a constant when it comes back."""
+        if not (handed := self._tape.handed_before(eqn)):
+            return
         replay = Replay(self._tape, self._search, self._arguments)
-        label = max(replay.labels(self._tape.handed_before(eqn)), default=0)
+        label = max(replay.labels(handed))
         if label >= INF and (suspect := replay.origin(label))[0].primitive != "constant":
             raise UnsupportedError(
                 f"The NaN at {origin.source(caller())} is a constant, or was computed by NumPy or "

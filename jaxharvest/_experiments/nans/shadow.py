@@ -149,11 +149,8 @@ class Shadow:
         return touched(overall(decision.label)) if self.search.failure else None
 
     def _inside(self, reading: Reading, *step: Any, control: Any = None) -> "Shadow":
-        clock, control = (
-            self.clock.inside(reading, *step),
-            worst(brought_here(self.control), control),
-        )
-        return dataclasses.replace(self, clock=clock, control=control)
+        control = worst(brought_here(self.control), control)
+        return dataclasses.replace(self, clock=self.clock.inside(reading, *step), control=control)
 
     def _scalar(self, x: Any) -> Any:
         return _compat.vary(jnp.asarray(x), self.devices)

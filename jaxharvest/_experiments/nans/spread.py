@@ -140,7 +140,8 @@ def _index(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any])
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
     into, indices, updates = ins
-    sets = eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is None  # Or `.apply`.
+    # `.apply` is a `scatter` too, but has a jaxpr that reads the old element.
+    sets = eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is None
     scatter = lax.scatter if sets else lax.scatter_max
     old, new = map(gathered, _labels([into, updates]))
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
