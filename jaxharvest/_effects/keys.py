@@ -50,13 +50,18 @@ def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:
     return key
 
 
+def new_counter() -> Any:
+    """It has the type of a scan's own index, so that XLA can merge the two. It may wrap around."""
+    return jnp.zeros((), np.int32)
+
+
 def nth(root: Any, count: Any) -> Any:
     """The key of a stream's draw. A root is a hash already, so two streams' draws do not meet."""
+    count = count.astype(np.uint32)
     if jax.random.key_impl(root) != "threefry2x32":
         return jax.random.fold_in(root, count)
     # To Threefry, neighbouring keys are as independent as seeds are, and `fold_in` slows a loop.
     data = jax.random.key_data(root) + count * np.array([0, 1], np.uint32)
-    data = jax.lax.optimization_barrier(data)  # Or each use reads the counter, and holds it up.
     return data if root.dtype == np.uint32 else jax.random.wrap_key_data(data, impl="threefry2x32")
 
 

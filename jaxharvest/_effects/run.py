@@ -30,7 +30,7 @@ from .._interpreter.handler import Survey, Tally, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import is_wide, widened
 from .._interpreter.trace import Outermost, interpret
-from .keys import Streams
+from .keys import Streams, new_counter
 from .operations import Init, Operation
 from .threader import Stream, Threader, Variable, with_own_keys, within_devices
 
@@ -198,7 +198,7 @@ class Run:
         if stream not in frame.cells:
             source = tally.uses[0].info.source
             frame.consts[stream] = self.streams.root(stream.name, source, stream.kind)
-            frame.cells[stream] = jnp.zeros((), np.uint32)
+            frame.cells[stream] = new_counter()
 
     def _open_variable(self, path: str, tally: Tally, direct: bool) -> None:
         operations = [use.info for use in tally.uses]

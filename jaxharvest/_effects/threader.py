@@ -23,7 +23,7 @@ from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
 from .._interpreter.survey import survey_equation, survey_jaxpr
 from .._interpreter.walk import walk
-from .keys import folded, nth
+from .keys import folded, new_counter, nth
 from .operations import Operation, state_p
 
 
@@ -102,7 +102,7 @@ class Threader(Handler):
             return [conform(frame.consts[key], aval) for aval in operation.avals]
         if operation.is_key:
             count = frame.cells[key]
-            frame.cells[key] = count + np.uint32(1)
+            frame.cells[key] = count + np.int32(1)
             indices = frame.indices if operation.kind == "key" else ()
             return [conform(_draw(frame.consts[key], count, indices), *operation.avals)]
         variable = frame.cells[key] if key in frame.cells else frame.consts[key]
@@ -180,7 +180,7 @@ def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> lis
     for stream, tally in survey_jaxpr(jaxpr, frame.handler).items():
         if isinstance(stream, Stream):
             frame.consts[stream] = root(stream, tally.uses[0].info)
-            frame.cells[stream] = jnp.zeros((), np.uint32)
+            frame.cells[stream] = new_counter()
     return walk(frame, jaxpr, [])
 
 
