@@ -51,7 +51,10 @@ def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:
 
 
 def new_counter() -> Any:
-    """It has the type of a scan's own index, so that XLA can merge the two. It may wrap around."""
+    """It has the type of a scan's own index, so that XLA can merge the two.
+
+    The largest count leaves a map, so lanes that end on both sides of 2**31 may repeat a key.
+    """
     return jnp.zeros((), np.int32)
 
 
