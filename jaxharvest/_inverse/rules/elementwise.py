@@ -13,7 +13,7 @@ from ..arguments import is_float
 from ..graph import Op, Var
 from ..intervals import bounds, zeros
 from ..links import Axes, Link
-from ..masks import ALL, Mask
+from ..masks import ALL, NONE, Mask
 from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register, rule_of
 from ..run import Cell, Run
 from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
@@ -104,6 +104,21 @@ class _Product(_Additive):
         return not unknown[0] & unknown[1]
 
 
+class _Quotient(_Invertible):
+    """A numerator of zero makes the denominator irrelevant."""
+
+    def _zero(self, op: Op, known: Known) -> Mask:
+        top, bottom = map(known, op.ins)
+        return top & zeros(op.ins[0], known) if is_float(op.out) and top - bottom else NONE
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        return [super().forward(op, known)[0] | self._zero(op, known)]
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        top, bottom = super().needs(op, wanted, known)
+        return [top, bottom - (self._zero(op, known) - known(op.ins[1]))]
+
+
 # Each is valid at a point where its slope is zero or infinite.
 _WITH_EDGES = "sqrt cbrt square integer_pow pow sin cos asin acos cosh acosh".split()  # noqa: SIM905
 
@@ -131,6 +146,8 @@ class _Solver:
     def solve(self, run: Run) -> None:
         op, f = self._op, self._f
         y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
+        if f.usable and (axes := _copied_along(op.ins[self._i])):
+            y, *known = self._filled(run, self._best_copy(run, axes, y, *known), 1)
         ok = self._check(run, f.image, y, known, f"The value is outside the range of {op}.")
         if run.mode.mends and f.point:
             y, *known = _swapped(ok, [y, *known], f.point[1:])
@@ -140,6 +157,20 @@ class _Solver:
         x = f.inverse(y, *known)
         terms = self._record(run, x, y, known, op.out)
         run.write(op.ins[self._i], Cell(x, terms), self._mask)
+
+    def _best_copy(self, run: Run, axes: tuple[int, ...], y: Any, k: Any) -> list[Any]:
+        """One usable equation is enough for an unknown that a broadcast repeats along `axes`.
+
+        The others are surplus outputs, which are checked in the end.
+        """
+        assert self._f.usable is not None
+        merit = run.where(self._mask, jnp.where(self._f.usable(k), jnp.abs(k), 0), -1)
+        merit = merit + jnp.zeros_like(y)
+        best, picked = merit == merit.max(axes, keepdims=True), []
+        for value in (k, y):
+            picked.append(jnp.where(best, value, -jnp.inf).max(axes, keepdims=True))
+            best &= value == picked[-1]
+        return [jnp.zeros_like(y) + value for value in picked[::-1]]
 
     def measure(self, run: Run) -> None:
         op, f, i = self._op, self._f, self._i
@@ -188,6 +219,14 @@ class _Solver:
         return None
 
 
+def _copied_along(var: Var) -> tuple[int, ...]:
+    op = var.producer
+    if op is None or op.name != "broadcast_in_dim":
+        return ()
+    kept = dict(zip(op.params["broadcast_dimensions"], op.ins[0].shape, strict=True))
+    return tuple(axis for axis, size in enumerate(var.shape) if kept.get(axis, 1) < size)
+
+
 def _swapped(ok: Any, values: Sequence[Any], point: Sequence[Any]) -> list[Any]:
     safe = (jnp.asarray(p, jnp.result_type(v)) for v, p in zip(values, point, strict=True))
     return [jnp.where(ok, value, p) for value, p in zip(values, safe, strict=True)]
@@ -234,6 +273,7 @@ def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int =
 register(_Invertible(), " ".join([*UNARY, *CHOOSERS]))
 register(_Additive(), "add add_any sub")
 register(_Product(), "mul")
+register(_Quotient(), "div")
 register(_Complex(), "real imag conj complex")
 register(
     _Lossy(),
