@@ -115,7 +115,8 @@ class _Builder:
             return self._inline(body, origin, ins)
         _refuse_effects(origin)
         name = "scatter-apply" if is_apply(eqn) else name
-        if name == "mul" and ins[0] is ins[1] and ins[0].live:
+        changes_type = eqn.params.get("out_dtype") is not None
+        if name == "mul" and ins[0] is ins[1] and ins[0].live and not changes_type:
             return self._add("square", lambda x: [lax.mul(x, x)], ins[:1], avals, {}, origin)
         if name in RULES and RULES[name].broadcasts:
             ins = [self._broadcast(var, avals[0], origin) for var in ins]

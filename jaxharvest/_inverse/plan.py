@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from .graph import Agenda, Graph, Op, Var
 from .masks import ALL, NONE, Mask, TangledError
+from .precision import hidden_cast
 from .regions import solvers_for
 from .rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
 from .schedule import Plan, Schedule
@@ -92,6 +93,9 @@ class Planner:
     def _undo(self, op: Op) -> None:
         self._obstacles.pop(op, None)
         if not self._is_stuck(op):
+            return
+        if obstacle := hidden_cast(op, self.known):
+            self._obstacles[op] = obstacle
             return
         if self._passes[op] == _PATIENCE and self._solve_region(self._stuck(), op):
             self.tedious.add(op)

@@ -13,6 +13,7 @@ from .arguments import is_float
 from .blocks import Blocks, Components, counts, unflatten
 from .graph import Agenda, Op, Var
 from .masks import NONE, Mask, TangledError, ranked
+from .precision import hidden_cast
 from .rule import Obstacle, State, Step, rule_of
 
 # With more stuck operations than this, they are not tried in smaller company.
@@ -56,7 +57,7 @@ def _regions(roots: list[Op], state: State) -> Iterator[Region]:
         needs = rule.needs(op, wanted, state.known)
         needs = needs if op.setting.by_case else [need.possibly for need in needs]
         operands = [need - state.known(var) for need, var in zip(needs, op.ins, strict=True)]
-        if not any(operands) or not rule.is_affine(op, operands):
+        if not any(operands) or not rule.is_affine(op, operands) or hidden_cast(op, state.known):
             continue
         region.ops.insert(0, (op, needs, operands))
         components.join(op, operands, wanted)

@@ -2,6 +2,9 @@
 
 A piece is what is left of the function once each comparison that it meets is decided. Each
 comparison must be invertible itself, so that it cuts the line in at most one place.
+
+A *flag* is a predicate that does not depend on the number. A piece keeps its flags if it can be
+inverted with them, and is otherwise split into one piece for each value of a flag.
 """
 
 import contextlib
@@ -18,7 +21,7 @@ from ..arguments import is_float
 from ..constants import evaluating, fixed
 from ..graph import Graph, Op, Var
 from ..intervals import bounds, declare, may_be_singular
-from ..masks import ALL, NONE
+from ..masks import ALL, NONE, TangledError
 from ..plan import computable, plan
 from ..rule import OR_CUSTOM, Obstacle, rule_of
 from ..rules.movement import Identity
@@ -35,7 +38,8 @@ DECIDING = {*_ORDERS, "abs", "sign", "max", "min", "clamp"}
 
 # An operation, and which of its comparisons.
 Question = tuple[Op, int]
-Answers = dict[Question, bool]
+# The outcome of each comparison that is decided, and the value of each such flag.
+Answers = dict[Question | Var, int]
 
 
 class Test(NamedTuple):
@@ -63,6 +67,8 @@ class _Reading:
 
     def __init__(self, function: "Function", answers: Answers, x: Any, values: Sequence[Any]):
         self._function, self._answers, self.tests = function, answers, dict[Question, Test]()
+        # The value of each traced flag that was met, and how many it may have.
+        self.flags: dict[Var, tuple[Any, int]] = {}
         self._made = {function.span.x: x, **function.constants}
         self._made.update(zip(function.coefficients, values, strict=True))
 
@@ -78,6 +84,11 @@ class _Reading:
                 self._made[top] = self._compute(top)
         return self._made[var]
 
+    def agreements(self) -> list[Any]:
+        """For each flag that is decided, whether it does have that value."""
+        decided = ((own, self._answers.get(flag)) for flag, (own, _) in self.flags.items())
+        return [own == answer for own, answer in decided if answer is not None]
+
     def _operands(self, var: Var) -> Sequence[Var]:
         op = var.producer
         assert op is not None
@@ -85,10 +96,13 @@ class _Reading:
             return [op.ins[op.outs.index(var)]]
         if op.name != "select_n":
             return op.ins
-        which = self._made.get(op.ins[0])
+        flag, *choices = op.ins
+        if (which := self._made.get(flag)) is None:
+            return [flag]
         if isinstance(which, np.generic):
-            return [op.ins[1 + int(which)]]
-        return op.ins[:1] if which is None else op.ins
+            return [choices[int(which)]]
+        self.flags[flag] = which, len(choices)
+        return [choices[self._answers[flag]]] if flag in self._answers else op.ins
 
     def _compute(self, var: Var) -> Any:
         op, args = var.producer, [self._made[v] for v in self._operands(var)]
@@ -108,7 +122,7 @@ class _Reading:
         self.tests[op, index] = Test(a, b, strict)
         if (op, index) not in self._answers:
             raise _UndecidedError((op, index))
-        return self._answers[op, index]
+        return bool(self._answers[op, index])
 
     def _decide(self, op: Op, a: Any, b: Any = None, c: Any = None) -> Any:
         ask, zero = functools.partial(self._ask, op), a.dtype.type(0)
@@ -181,9 +195,9 @@ class Function:
 
     def owns(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
         """Whether the function's comparisons come out at `x` as the piece has them."""
-        reading = _Reading(self, piece.answers, x, values)
-        reading.read(self.span.y)
+        reading = self._read(piece.answers, x, values)
         agreed = [test.holds == piece.answers[q] for q, test in reading.tests.items()]
+        agreed += reading.agreements()
         # These give the cut itself a value that neither side has.
         apart = [t for (op, _), t in reading.tests.items() if op.name in ("sign", "eq", "ne")]
         agreed += [test.a != test.b for test in apart]
@@ -196,18 +210,27 @@ class Function:
             **dict(zip(self.coefficients, values, strict=True)),
         }
         for op in self.span.ops:
-            args = [made.get(var) for var in op.ins]
+            # What is missing is a choice that a `where` never takes.
+            args = [made.get(v, precise_type(v.aval).dtype.type(0)) for v in op.ins]
             made.update(zip(op.outs, self.span.apply(op, args), strict=False))
         return jnp.asarray(made[self.span.y], self.dtype)
 
-    def _test(self, answers: Answers, question: Question, x: Any, values: Sequence[Any]) -> Test:
+    def _read(self, answers: Answers, x: Any, values: Sequence[Any]) -> _Reading:
+        """Evaluates the function as far as these answers lead."""
         reading = _Reading(self, answers, x, values)
         with contextlib.suppress(_UndecidedError):
             reading.read(self.span.y)
-        return reading.tests[question]
+        return reading
 
     def ends(self, piece: Piece, values: Sequence[Any]) -> tuple[Any, Any]:
         """The piece's interval, for these coefficients. It may be empty."""
+        low, high = self._between_cuts(piece, values)
+        if any(isinstance(key, Var) for key in piece.answers):
+            for agrees in self._read(piece.answers, inside(low, high), values).agreements():
+                high = jnp.where(agrees, high, low)
+        return low, high
+
+    def _between_cuts(self, piece: Piece, values: Sequence[Any]) -> tuple[Any, Any]:
         low, high = (jnp.asarray(end, self.dtype) for end in (piece.low, piece.high))
         for cut in piece.cuts:
             low, high = self._narrowed(piece.answers, cut, low, high, values)
@@ -215,7 +238,7 @@ class Function:
 
     def _narrowed(self, answers: Answers, cut: Cut, low: Any, high: Any, values: Any) -> Any:
         def agrees(low: Any, high: Any) -> Any:
-            test = self._test(answers, cut.question, inside(low, high), values)
+            test = self._read(answers, inside(low, high), values).tests[cut.question]
             return test.holds == answers[cut.question]
 
         at = high
@@ -234,6 +257,7 @@ class Function:
             declare(inputs[-1], *hull(var), bounds(var).nonzero.all())
         # A piece is never taken on trust: the user vouches for the whole.
         changes = dict(assume=frozenset(), devices={}, checks_vma=False, widest=(self.dtype,))
+        changes |= dict(by_case=True)
         return graph_of(lambda x, *values: [f(x, values)], inputs, self.span.last, **changes)
 
     def _plan(self, graph: Graph, what: str) -> Plan | None:
@@ -251,26 +275,48 @@ class Function:
 
     def pieces(self) -> list[Piece]:
         low, high = map(float, hull(self.span.x))
-        found, pending = [], [Piece({}, low, high)]
+        found, pending = list[Piece](), [Piece({}, low, high)]
         limit = _FEW if "monotone" in self.span.last.setting.assume else MAX_PIECES
         while pending:
             piece = pending.pop()
             try:
-                graph = self._graph(piece, functools.partial(self.on, piece))
-            except _UndecidedError as undecided:
-                pending += self._split(piece, undecided.args[0])
-            else:
-                found.append(
-                    dataclasses.replace(piece, plan=self._plan(graph, "one of its pieces"))
-                )
+                done, parts = self._planned_or_split(piece)
+            except (RefusedError, TangledError):
+                if not (parts := self._by_flag(piece)):
+                    raise
+                done = []
+            found, pending = found + done, pending + parts
             if len(found) + len(pending) > limit:
                 reason = f"it ends a function with more than {limit} pieces"
                 raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
         return found
 
+    def _planned_or_split(self, piece: Piece) -> tuple[list[Piece], list[Piece]]:
+        try:
+            graph = self._graph(piece, functools.partial(self.on, piece))
+        except _UndecidedError as undecided:
+            return [], self._split(piece, undecided.args[0])
+        return [dataclasses.replace(piece, plan=self._plan(graph, "one of its pieces"))], []
+
+    def _by_flag(self, piece: Piece) -> list[Piece]:
+        """A piece for each value of its first undecided flag, if it has one."""
+        counts: dict[Var, int] = {}
+
+        def note(x: Any, values: Sequence[Any]) -> Any:
+            flags = self._read(piece.answers, x, values).flags
+            counts.update({flag: n for flag, (_, n) in flags.items() if flag not in piece.answers})
+            return x
+
+        self._graph(piece, note)
+        return [
+            dataclasses.replace(piece, answers={**piece.answers, flag: value})
+            for flag in list(counts)[:1]
+            for value in range(counts[flag])
+        ]
+
     def _split(self, piece: Piece, question: Question) -> list[Piece]:
         def gap(x: Any, values: Sequence[Any]) -> Any:
-            a, b, _ = self._test(piece.answers, question, x, values)
+            a, b, _ = self._read(piece.answers, x, values).tests[question]
             return jnp.asarray(a - b, self.dtype)
 
         graph = self._graph(piece, gap)
@@ -288,7 +334,8 @@ class Function:
         cut = Cut(question, cut.plan and cut.plan.detached())
         with evaluating():
             values = [jnp.zeros((), var.dtype) for var in graph.inputs[1:]]
-            ends = [self.ends(dataclasses.replace(side, cuts=(cut,)), values) for side in sides]
+            alone = (dataclasses.replace(side, cuts=(cut,)) for side in sides)
+            ends = [self._between_cuts(side, values) for side in alone]
         return [
             dataclasses.replace(side, low=float(low), high=float(high))
             for side, (low, high) in zip(sides, ends, strict=True)

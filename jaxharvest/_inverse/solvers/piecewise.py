@@ -25,14 +25,16 @@ from ..run import Run
 from . import implicit
 from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
 from .pointwise import Pairing, Pointwise
-from .span import shortest_spans
+from .span import aligned_span
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    for root, span in shortest_spans(stuck, state):
-        if not span.is_aligned or span.rounds or is_lossy(root):
+    for root in stuck:
+        if is_lossy(root) or not (span := aligned_span(root, state)) or span.rounds:
             continue
-        if not any(op.name in DECIDING for op in span.ops) or (
+        # Known predicates are left to the rule for `where`, as long as that goes case by case.
+        deciding = DECIDING if root.setting.by_case else {*DECIDING, "select_n"}
+        if not any(op.name in deciding for op in span.ops) or (
             span.ops == [root] and root.name == "abs"
         ):
             continue

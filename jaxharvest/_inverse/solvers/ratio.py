@@ -17,7 +17,7 @@ from .span import shortest_spans
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root, span in shortest_spans((op for op in stuck if op.name == "div"), state):
-        if not span.is_aligned or not all(var in span.unknown for var in root.ins):
+        if not span.is_aligned or span.rounds or not all(var in span.unknown for var in root.ins):
             continue
         operands = {op: [span.unknown.get(var, NONE) for var in op.ins] for op in span.ops[:-1]}
         if all(rule_of(op).is_affine(op, own) for op, own in operands.items()):

@@ -19,6 +19,7 @@ from ..intervals import bounds, may_be_singular
 from ..masks import ALL, NONE, Mask, TangledError
 from ..matrices import precise
 from ..normalise import normalise
+from ..precision import hidden_cast
 from ..rule import Part, State, Step, rule_of
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Copying, Identity
@@ -74,6 +75,9 @@ class Span:
 
     @property
     def rounds(self) -> bool:
+        """Whether it casts an unknown value to a type that loses precision."""
+        if any(hidden_cast(op, lambda var: ~self.unknown.get(var, NONE)) for op in self.ops):
+            return True
         casts = (op for op in self.ops if op.name == "convert_element_type")
         floats = (op for op in casts if is_float(op.ins[0]) and is_float(op.out))
         return not all(rule_of(op).is_movement(op, [ALL]) for op in floats)
@@ -199,10 +203,14 @@ def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[A
     return [jnp.asarray(outs[call.outs.index(op.out)], jnp.result_type(args[0]))]
 
 
-def spans(root: Op, state: State) -> Iterator[Span]:
-    """Grows backwards from an operation, and yields whenever one array holds every unknown."""
+def spans(root: Op, state: State, whole: bool = False) -> Iterator[Span]:
+    """Grows backwards from an operation, and yields whenever one array holds every unknown.
+
+    With `whole`, a `where` with a known predicate needs each choice throughout, and not only where
+    it shows. The predicate is then one more coefficient, and any number of them may be traced.
+    """
     credited = [var for var in root.outs if state.credit(var)]
-    if len(credited) != 1 or not is_float(y := credited[0]):
+    if len(credited) != 1 or not is_float(y := credited[0]) or hidden_cast(root, state.known):
         return
     rows, pending = state.credit(y), Agenda(-1)
     pending.push([root])
@@ -211,7 +219,7 @@ def spans(root: Op, state: State) -> Iterator[Span]:
     while (op := pending.pop()) and _may_cross(op) and len(needs) < MAX_OPS:
         wanted = [rows if var is y else unknown.get(var, NONE) for var in op.outs]
         try:
-            needs[op] = _needs(op, wanted, state)
+            needs[op] = _needs(op, wanted, state, whole)
             for var, need in zip(op.ins, needs[op], strict=True):
                 if mask := need - state.known(var):
                     unknown[var] = unknown.get(var, NONE) | mask
@@ -220,6 +228,7 @@ def spans(root: Op, state: State) -> Iterator[Span]:
                 for read, part in _reads(var, need, state):
                     reads[read] = reads.get(read, NONE) | part
         except TangledError:
+            yield from [] if whole else spans(root, state, whole=True)
             return
         frontier.difference_update(op.outs)
         if len(frontier) != 1 or not is_float(x := next(iter(frontier))):
@@ -233,8 +242,20 @@ def shortest_spans(roots: Iterable[Op], state: State) -> Iterator[tuple[Op, Span
     return ((root, span) for root in roots for span in itertools.islice(spans(root, state), 1))
 
 
-def _needs(op: Op, wanted: list[Mask], state: State) -> list[Mask]:
-    needs = rule_of(op).needs(op, wanted, state.known)
+def aligned_span(root: Op, state: State) -> Span | None:
+    """The shortest span that ends in an operation, if that is a function of one number."""
+    span = next(spans(root, state), None)
+    if span and not span.is_aligned and any(op.name == "select_n" for op in span.ops):
+        span = next(spans(root, state, whole=True), None)
+    return span if span and span.is_aligned else None
+
+
+def _needs(op: Op, wanted: list[Mask], state: State, whole: bool) -> list[Mask]:
+    if whole and op.name == "select_n":
+        shown = rule_of(op).needs(op, [ALL], state.known)
+        needs = [wanted[0] if mask else NONE for mask in shown]
+    else:
+        needs = rule_of(op).needs(op, wanted, state.known)
     if op.name == "custom_inverse":  # Its rule reads the arguments, and not the body.
         needs[: op.params["count"]] = [ALL] * op.params["count"]
     needs = needs if op.setting.by_case else [need.possibly for need in needs]
