@@ -1,41 +1,80 @@
-"""A function of one event, in both directions and over any batch. The adapters only rename it."""
+"""A function of one event, in both directions and over any batch. The adapters only rename it.
+
+A value that comes alone is NaN if it is invalid. One that comes with a log-determinant is a finite
+stand-in, which a log-determinant of minus infinity marks, so that a density is zero there.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _compat
 from .._errors import UsageError
-from .._inverse.api import call_and_ldj, inverse_and_ildj
+from .._inverse.api import call_and_ldj, inverter
 from .._inverse.arguments import is_float, is_numbers
+from .._inverse.custom import inverting
 from .._inverse.domain import Domain
 from .._inverse.masks import Shape
 from .._inverse.options import parse
 from .._inverse.refusals import name_of
-from .._wrapping import call_or_explain, checked_callable
+from .._wrapping import call_or_explain, checked_callable, like
+
+# Whether a library is about to drop the log-determinant that would mark a stand-in. It is part of
+# JAX's cache keys, so it also reaches an adapter inside a `jit` that has been traced before.
+_values_only: Any = jax.make_user_context(False)
+
+
+def forbid_stand_ins(library_class: type, *methods: str) -> None:
+    """Has the adapters that run under these methods of a library give NaN for invalid values."""
+
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _values_only(True):
+                return method(*args, **kwargs)
+
+        return call
+
+    for name in methods:
+        setattr(library_class, name, wrapped(getattr(library_class, name)))
 
 
 class _Static(NamedTuple):
-    """All but the function's arrays. It is hashable, so that an adapter can be passed to `jit`."""
+    """All but the arrays. It is hashable, so that an adapter can be passed to `jit`.
 
+    Attributes:
+        tree: The structure of the function and its traced bounds.
+        leaves: Their leaves, with None for each array.
+        shapes: Those of the arrays when the adapter was made, with None for each other leaf.
+        domain: The bounds that are not traced.
+    """
+
+    name: str
     tree: Any
     leaves: tuple[Any, ...]
+    shapes: tuple[Shape | None, ...]
     x_shape: Shape
     y_shape: Shape
     dtype: Any
     assume: frozenset[str]
     on_invalid: Any
-    domain: Any
+    domain: tuple[Any, Any]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bijection:
-    """If the function is a pytree, such as an Equinox module, its arrays are the leaves."""
+    """If the function is a pytree, such as an Equinox module, its arrays are the leaves.
+
+    A `scan` or a `vmap` that returns an adapter adds axes in front of them. Those are batch axes,
+    which broadcast against the batch axes of a value.
+    """
 
     arrays: tuple[Any, ...]
     static: _Static = dataclasses.field(metadata=dict(static=True))
@@ -46,10 +85,10 @@ class Bijection:
     ) -> Self:
         if callable(example) and not callable(f):
             raise UsageError(f"The function comes first: `{taker}(f, example)`.")
-        checked_callable(f, taker)
+        name = name_of(checked_callable(_unwrapped(f), taker))
         parsed, x = parse({"on_invalid": "-inf", **options}, taker), _event(example, taker)
         advice = f"`{taker}` calls its function with one array. Close over what else it takes."
-        y = jax.eval_shape(lambda x: call_or_explain(f, [x], {}, advice), x)
+        y = jax.eval_shape(lambda x: call_or_explain(_unwrapped(f), [x], {}, advice), x)
         if not isinstance(y, jax.ShapeDtypeStruct):
             raise UsageError(f"`{taker}` needs a function from one array to one array.")
         if not parsed.reduce_ildj or parsed.event_ndims not in (None, x.ndim, y.ndim):
@@ -59,92 +98,213 @@ class Bijection:
                 "`reduce_ildj`."
             )
         Domain(parsed.domain, (x,))
-        domain = None if parsed.domain is None else tuple(map(_frozen, parsed.domain))
-        leaves, tree = jax.tree.flatten(f)
-        arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
-        rest = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
-        static = _Static(
-            tree, rest, x.shape, y.shape, x.dtype, parsed.assume, parsed.on_invalid, domain
-        )
-        bijection = cls(tuple(arrays), static)
+        bounds = (None, None) if parsed.domain is None else parsed.domain
+        low, high = (None if _is_traced(b) else _frozen(b) for b in bounds)
+        shapes, how = (x.shape, y.shape, x.dtype), (parsed.assume, parsed.on_invalid, (low, high))
+        static = _Static(name, None, (), (), *shapes, *how)
+        bijection = cls._holding(f, [b if _is_traced(b) else None for b in bounds], static)
         jax.eval_shape(bijection.inverse_and_log_det, y)  # To refuse now, and not in a sampler.
         return bijection
 
-    @property
-    def f(self) -> Callable[..., Any]:
+    @classmethod
+    def _holding(cls, f: Any, bounds: Sequence[Any], static: _Static) -> Self:
+        leaves, tree = jax.tree.flatten((f, bounds))
+        arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
+        rest = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
+        shapes = tuple(None if a is None else a.shape for a in arrays)
+        return cls(tuple(arrays), static._replace(tree=tree, leaves=rest, shapes=shapes))
+
+    def contents(self) -> tuple[Any, list[Any]]:
+        """The function as it was given, and the bounds of its domain that are traced."""
         pairs = zip(self.static.leaves, self.arrays, strict=True)
         return jax.tree.unflatten(
             self.static.tree, [a if leaf is None else leaf for leaf, a in pairs]
         )
 
-    @property
-    def _options(self) -> Any:
-        static = self.static
-        domain = static.domain and tuple(
-            np.array(b) if type(b) is tuple else b for b in static.domain
-        )
-        return dict(assume=static.assume, on_invalid=static.on_invalid, domain=domain)
+    def with_closure(self) -> Self:
+        """Makes leaves of the traced values that the function closes over, so they can leave the
+        `scan` that they belong to."""
+        x = jax.typeof(jnp.zeros(self.static.x_shape, self.static.dtype))
 
-    def _events(self, array: Any, shape: Shape) -> Any:
+        def trace(places: list[int]) -> tuple[Any, list[Any]]:
+            """Traces the function of `x` and of the arrays in these places."""
+
+            def flat(x: Any, *given: Any) -> list[Any]:
+                arrays = dict(enumerate(self.arrays)) | dict(zip(places, given, strict=True))
+                return [dataclasses.replace(self, arrays=tuple(arrays.values())).f(x)]
+
+            with inverting(True):
+                avals = [x, *(jax.typeof(self.arrays[i]) for i in places)]
+                return _compat.hoist_consts(_compat.trace(flat, avals))
+
+        _, consts = trace([i for i, a in enumerate(self.arrays) if _is_traced(a)])
+        if not any(map(_is_traced, consts)):
+            return self
+        places = [i for i, a in enumerate(self.arrays) if _is_traced(a) or _is_float_array(a)]
+        (jaxpr, consts), own = trace(places), [self.arrays[i] for i in places]
+        closure = _Closure(self.f, jaxpr, consts, own)
+        f = jax.tree_util.Partial(closure, own, list(filter(_is_traced, consts)))
+        return self._holding(f, self.contents()[1], self.static)
+
+    @property
+    def f(self) -> Callable[..., Any]:
+        f = self.contents()[0]
+        return like(f, lambda x: _unwrapped(f)(x))
+
+    @property
+    def domain(self) -> tuple[Any, ...]:
+        fixed = (np.array(b) if type(b) is tuple else b for b in self.static.domain)
+        return tuple(a if b is None else b for a, b in zip(fixed, self.contents()[1], strict=True))
+
+    @property
+    def mends(self) -> bool:
+        """Whether an invalid value has density zero, and not NaN."""
+        return self.static.on_invalid == "-inf"
+
+    def _options(self) -> Any:
+        return dict(
+            assume=self.static.assume, on_invalid=self.static.on_invalid, domain=self.domain
+        )
+
+    # Batches
+
+    def _batch_shapes(self) -> list[Shape]:
+        pairs = zip(self.arrays, self.static.shapes, strict=True)
+        return [_before(jnp.shape(a), own) or () if own is not None else () for a, own in pairs]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.broadcast_shapes(*self._batch_shapes())
+
+    def with_batch_axes(self, count: int) -> Self:
+        """Adds axes of size 1 after the batch axes of the arrays that have some."""
+        arrays = (
+            jnp.expand_dims(a, range(len(batch), len(batch) + count)) if batch else a
+            for a, batch in zip(self.arrays, self._batch_shapes(), strict=True)
+        )
+        return dataclasses.replace(self, arrays=tuple(arrays))
+
+    def over_events(self, use: Callable[[Self, Any], Any], array: Any, shape: Shape) -> Any:
+        """Maps `use(bijection, event)` over the batch axes of the bijection and of an array."""
         array = jnp.asarray(array)
-        if array.ndim < len(shape) or array.shape[array.ndim - len(shape) :] != shape:
+        if (own := _before(array.shape, shape)) is None:
             raise UsageError(
-                f"The events of {name_of(self.f)} have the shape {shape}, but the array's shape, "
+                f"The events of {self.static.name} have the shape {shape}, but the array's shape, "
                 f"{array.shape}, does not end in that. The example describes one event."
             )
-        return array.astype(
-            array.dtype if is_float(array) and not array.weak_type else self.static.dtype
-        )
+        try:
+            batch = jnp.broadcast_shapes(own, self.batch_shape)
+        except ValueError:
+            raise UsageError(
+                f"The arrays of {self.static.name} have been stacked to the batch shape "
+                f"{self.batch_shape}, which does not broadcast against the value's, {own}."
+            ) from None
+        dtype = array.dtype if is_float(array) and not array.weak_type else self.static.dtype
+        array = jnp.broadcast_to(array.astype(dtype), (*batch, *shape))
+        shapes = self._batch_shapes()
+        # The arrays that have no batch axes stay as they are, since the plan may read constants.
+        stacked = {
+            i: jnp.squeeze(self.arrays[i], [axis for axis, n in enumerate(sizes) if n == 1])
+            for i, sizes in enumerate(shapes)
+            if sizes
+        }
+
+        def one(stacked: dict[int, Any], event: Any) -> Any:
+            arrays = tuple(stacked.get(i, a) for i, a in enumerate(self.arrays))
+            return use(dataclasses.replace(self, arrays=arrays), event)
+
+        for back in range(1, len(batch) + 1):
+            sizes = {i: (*[1] * back, *shapes[i])[-back] for i in stacked}
+            one = jax.vmap(one, ({i: None if n == 1 else 0 for i, n in sizes.items()}, 0))
+        return one(stacked, array)
+
+    # The two directions
 
     def forward(self, x: Any) -> Any:
-        x, f = self._events(x, self.static.x_shape), self.f
-        batch = range(x.ndim - len(self.static.x_shape))
-        return functools.reduce(lambda g, _: jax.vmap(g), batch, lambda x: f(x))(x)
+        return self.over_events(lambda one, x: one.f(x), x, self.static.x_shape)
+
+    def measure(self, x: Any) -> tuple[Any, Any]:
+        """`f(x)` or a stand-in, and log|det dy/dx|."""
+        return self.over_events(
+            lambda one, x: call_and_ldj(one.f, **one._options())(x), x, self.static.x_shape
+        )
+
+    def solve(self, y: Any) -> tuple[Any, Any, Any]:
+        """The inverse or a stand-in, log|det dx/dy|, and whether each event is not a stand-in."""
+
+        def event(one: Self, y: Any) -> Any:
+            example = jax.ShapeDtypeStruct(self.static.x_shape, y.dtype)
+            return inverter(one.f, [example], one._options(), "inverse_and_ildj", tuple)(y)
+
+        return self.over_events(event, y, self.static.y_shape)
+
+    def inverse(self, y: Any) -> Any:
+        x, _, ok = self.solve(y)
+        return self._or_nan(x, ok)
+
+    def _or_nan(self, x: Any, ok: Any) -> Any:
+        failure = f"The value is not one that {self.static.name} takes, or not just once."
+        _compat.check_under_checkify(jnp.all(ok), failure)
+        return jnp.where(jnp.expand_dims(ok, last_axes(len(self.static.x_shape))), x, jnp.nan)
 
     def forward_and_log_det(self, x: Any) -> tuple[Any, Any]:
-        shape = self.static.x_shape
-        return call_and_ldj(self.f, event_ndims=len(shape), **self._options)(self._events(x, shape))
+        if not _values_only.value:
+            return self.measure(x)
+        strict = dataclasses.replace(self, static=self.static._replace(on_invalid="nan"))
+        return self.forward(x), strict.measure(x)[1]
 
     def inverse_and_log_det(self, y: Any) -> tuple[Any, Any]:
-        y = self._events(y, self.static.y_shape)
-        example = jax.ShapeDtypeStruct(self.static.x_shape, y.dtype)
-        rank = len(self.static.y_shape)
-        return inverse_and_ildj(self.f, example, event_ndims=rank, **self._options)(y)
-
-    # NumPyro asks for an inverse and its log-determinant in two calls, and may pass the second a
-    # `y` that it made anew. So the `x` of an invalid value must itself show that it is one.
-
-    def inverse_or_token(self, y: Any) -> Any:
-        x, log_det = self.inverse_and_log_det(y)
-        invalid = jnp.expand_dims(log_det == -jnp.inf, _last(self.static.x_shape))
-        return jnp.where(invalid, _token(x.dtype), x) if self.static.on_invalid == "-inf" else x
-
-    def log_det_between(self, x: Any, y: Any) -> Any:
-        """log|det dy/dx| at a pair that came from either direction.
-
-        A density subtracts it, so it is plus infinity if `x` is only the token.
-        """
-        x, x_axes = self._events(x, self.static.x_shape), _last(self.static.x_shape)
-        invalid = (x == _token(x.dtype)).all(x_axes)
-        if y is not None and self.static.on_invalid == "-inf":
-            # Earlier transforms may have rounded the token, on its way back and forth.
-            y, slack = self._events(y, self.static.y_shape), float(jnp.finfo(x.dtype).eps) ** 0.5
-            fits = jnp.abs(self.forward(x) - y) <= slack * jnp.maximum(jnp.abs(y), 1)
-            strays = (jnp.isfinite(y) & ~fits).any(_last(self.static.y_shape))
-            invalid |= (jnp.abs(x) <= slack).all(x_axes) & strays
-        event = jax.ShapeDtypeStruct(self.static.x_shape, x.dtype)
-        (harmless,) = Domain(self._options["domain"], (event,)).point()
-        x = jnp.where(jnp.expand_dims(invalid, x_axes), harmless, x)
-        return jnp.where(invalid, jnp.inf, self.forward_and_log_det(x)[1])
+        x, log_det, ok = self.solve(y)
+        if not _values_only.value:
+            return x, log_det
+        return self._or_nan(x, ok), jnp.where(ok, log_det, jnp.nan)
 
 
-def _token(dtype: Any) -> Any:
-    """Floats lie so close here that no sample is ever this one."""
-    return np.asarray(19.75 * float(jnp.finfo(dtype).tiny), dtype)
+class _Closure:
+    """A function whose traced values have become arguments.
+
+    While they are still the ones that it closes over, it runs as it was written, for any dtype.
+    """
+
+    def __init__(self, f: Any, jaxpr: Any, consts: list[Any], own: list[Any]) -> None:
+        self._f, self._jaxpr, self._consts, self._own = f, jaxpr, consts, own
+
+    def __call__(self, own: list[Any], traced: list[Any], x: Any) -> Any:
+        originals = [*self._own, *filter(_is_traced, self._consts)]
+        if all(a is b for a, b in zip([*own, *traced], originals, strict=True)):
+            return self._f(x)
+        given = iter(traced)
+        consts = [next(given) if _is_traced(c) else c for c in self._consts]
+        dtype = self._jaxpr.invars[len(consts)].aval.dtype
+        return _compat.evaluate(self._jaxpr, *consts, x.astype(dtype), *own)[0]
 
 
-def _last(event: Shape) -> tuple[int, ...]:
-    return tuple(range(-len(event), 0))
+def last_axes(count: int) -> tuple[int, ...]:
+    return tuple(range(-count, 0))
+
+
+def _before(shape: Shape, end: Shape) -> Shape | None:
+    """What comes before `end` in a shape, if it ends so."""
+    count = len(shape) - len(end)
+    return shape[:count] if count >= 0 and shape[count:] == end else None
+
+
+def _unwrapped(f: Any) -> Any:
+    """Applies paramax's wrappers. There are none unless it has been imported."""
+    paramax = sys.modules.get("paramax")
+    if paramax is None:
+        return f
+    nodes = jax.tree.leaves(f, lambda node: isinstance(node, paramax.AbstractUnwrappable))
+    wraps = any(isinstance(node, paramax.AbstractUnwrappable) for node in nodes)
+    return paramax.unwrap(f) if wraps else f
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _is_float_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) and is_float(x)
 
 
 def _event(example: Any, taker: str) -> jax.ShapeDtypeStruct:
@@ -155,7 +315,7 @@ def _event(example: Any, taker: str) -> jax.ShapeDtypeStruct:
 
 
 def _frozen(bound: Any) -> Any:
-    if bound is None or isinstance(bound, jax.core.Tracer):
+    if bound is None:
         return bound
     array = np.asarray(bound, float)
     return tuple(map(_frozen, array)) if array.ndim else array.item()

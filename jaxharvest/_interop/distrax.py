@@ -1,10 +1,12 @@
 """A distrax `Bijector`."""
 
+import functools
 from typing import Any
 
 import distrax
+import jax.numpy as jnp
 
-from .bijection import Bijection
+from .bijection import Bijection, forbid_stand_ins
 
 
 class Inverted(distrax.Bijector):
@@ -15,6 +17,9 @@ class Inverted(distrax.Bijector):
     def forward(self, x: Any) -> Any:
         return self._bijection.forward(x)
 
+    def inverse(self, y: Any) -> Any:
+        return self._bijection.inverse(y)
+
     def forward_and_log_det(self, x: Any) -> tuple[Any, Any]:
         return self._bijection.forward_and_log_det(x)
 
@@ -23,3 +28,33 @@ class Inverted(distrax.Bijector):
 
     def same_as(self, other: Any) -> bool:
         return other is self
+
+
+def _parts(bijector: Any) -> list[Any]:
+    """The links of a chain, in the order of its inverse."""
+    is_chain = type(bijector) is distrax.Chain
+    return [part for b in bijector.bijectors for part in _parts(b)] if is_chain else [bijector]
+
+
+def _holds_adapter(bijector: Any) -> bool:
+    if isinstance(bijector, distrax.Block | distrax.Inverse):
+        return any(map(_holds_adapter, _parts(bijector.bijector)))
+    return isinstance(bijector, Inverted)
+
+
+@functools.wraps(_log_prob := distrax.Transformed.log_prob)
+def _log_prob_or_zero(self: Any, value: Any) -> Any:
+    """A stand-in may lie outside the range of what comes before it, where the density is NaN."""
+    parts = _parts(self.bijector)
+    if not any(map(_holds_adapter, parts)):
+        return _log_prob(self, value)
+    total, invalid = 0.0, False
+    for part in parts:
+        value, log_det = part.inverse_and_log_det(value)
+        total, invalid = total + log_det, invalid | (log_det == -jnp.inf)
+    return jnp.where(invalid, -jnp.inf, self.distribution.log_prob(value) + total)
+
+
+distrax.Transformed.log_prob = _log_prob_or_zero
+forbid_stand_ins(distrax.Bijector, "forward", "inverse")
+forbid_stand_ins(distrax.Transformed, "_sample_n_and_log_prob")

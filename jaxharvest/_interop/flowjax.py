@@ -1,12 +1,16 @@
 """A flowjax bijection."""
 
+import dataclasses
 from typing import Any
 
+import jax
+import paramax
 from flowjax.bijections import AbstractBijection
+from flowjax.distributions import AbstractTransformed
 
 from .._errors import UsageError
 from .._inverse.masks import Shape
-from .bijection import Bijection
+from .bijection import Bijection, forbid_stand_ins
 
 
 class Inverted(AbstractBijection):
@@ -19,7 +23,7 @@ class Inverted(AbstractBijection):
                 f"A flowjax bijection keeps its shape, but the function maps {static.x_shape} to "
                 f"{static.y_shape}. Reshape its result."
             )
-        self.bijection = bijection
+        self.bijection = _marked_if_frozen(bijection)
 
     @property
     def shape(self) -> Shape:
@@ -30,10 +34,29 @@ class Inverted(AbstractBijection):
         return None
 
     def transform(self, x: Any, condition: Any = None) -> Any:
-        return self.bijection.forward(x)
+        return paramax.unwrap(self.bijection).forward(x)
+
+    # flowjax unwraps the adapter before it calls these two.
 
     def transform_and_log_det(self, x: Any, condition: Any = None) -> tuple[Any, Any]:
         return self.bijection.forward_and_log_det(x)
 
     def inverse_and_log_det(self, y: Any, condition: Any = None) -> tuple[Any, Any]:
         return self.bijection.inverse_and_log_det(y)
+
+
+def _marked_if_frozen(bijection: Bijection) -> Bijection:
+    """Training looks for `NonTrainable` nodes, and a bijection hides those of its function."""
+
+    def is_frozen(node: Any) -> bool:
+        return isinstance(node, paramax.NonTrainable)
+
+    nodes = jax.tree.leaves(bijection.contents(), is_frozen)
+    frozen = [is_frozen(node) for node in nodes for _ in jax.tree.leaves(node)]
+    pairs = zip(bijection.arrays, frozen, strict=True)
+    arrays = tuple(paramax.non_trainable(a) if freeze else a for a, freeze in pairs)
+    return dataclasses.replace(bijection, arrays=arrays)
+
+
+forbid_stand_ins(AbstractBijection, "transform", "inverse")
+forbid_stand_ins(AbstractTransformed, "_sample_and_log_prob")

@@ -49,7 +49,7 @@ def inverse_and_ildj(
             - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
               finite `x`, a log-determinant of minus infinity and zero gradients.
     """
-    return _inverter(f, example_args, options, "inverse_and_ildj", lambda x, ildj: (x, ildj))
+    return inverter(f, example_args, options, "inverse_and_ildj", lambda found: found[:2])
 
 
 def inverse(
@@ -60,7 +60,7 @@ def inverse(
     >>> jh.inverse(lambda a, b: (a, b + a**2))(3.0, 10.0)[1].item()
     1.0
     """
-    return _inverter(f, example_args, options, "inverse", lambda x, ildj: x)
+    return inverter(f, example_args, options, "inverse", lambda found: found[0])
 
 
 def ildj(
@@ -71,7 +71,7 @@ def ildj(
     >>> jh.ildj(jnp.log, event_ndims=1)(jnp.array([[1.0, 2.0], [3.0, 4.0]]))
     Array([3., 7.], dtype=float32)
     """
-    return _inverter(f, example_args, options, "ildj", lambda x, ildj: ildj)
+    return inverter(f, example_args, options, "ildj", lambda found: found[1])
 
 
 @transformation("jh.call_and_ldj(f)(x)")
@@ -114,9 +114,10 @@ def call_and_ldj(
     return like(f, call)
 
 
-def _inverter(
+def inverter(
     f: Any, examples: Sequence[Any], options: Mapping[str, Any], taker: str, pick: Any
 ) -> Callable[..., Any]:
+    """The inverse returns `pick((x, ildj, ok))`, where `ok` is false if `x` is a stand-in."""
     checked_function(f, taker, f"jh.{taker}(f)(y)")
     parsed = parse(options, taker)
 
@@ -127,9 +128,9 @@ def _inverter(
         with widened(holds_wide(traced.jaxpr)):
             problem = planned(traced, parsed)
             ys = list(map(conform, ys, problem.graph.outputs))
-            xs, ildj, _ = solve(problem, parsed, taker != "inverse", ys)
+            xs, ildj, ok = solve(problem, parsed, taker != "inverse", ys)
         apart = taker != "inverse" and not parsed.reduce_ildj
-        return pick(_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj)
+        return pick((_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj, ok))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         def run(given: Any) -> Any:
@@ -224,4 +225,5 @@ def _invertibly(problem: Problem, options: Options, log_det: bool, ys: Sequence[
     marked.def_inverse_unary(
         lambda xs: undone(xs, False).values, lambda xs: undone(xs, True).log_det
     )
-    return Outcome(marked(ys), log_det and quietly(_solved, problem, options, True, ys).log_det)
+    xs = marked(ys)
+    return Outcome(xs, *quietly(_solved, problem, options, True, ys)[1:] if log_det else [False])
