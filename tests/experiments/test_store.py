@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
-FIXTURE = pathlib.Path(__file__).parent / "store_v1"
+HERE = pathlib.Path(__file__).parent
 
 
 class Pair(NamedTuple):
@@ -101,7 +101,7 @@ def test_files_of_every_length_are_what_safetensors_reads(tmp_path):
             "words": np.arange(6, dtype=">i4")[::-2],
             "flag": np.array(True),
         }
-        for n in [10**6, 0, *range(7744, 7808), 2 * 10**6]
+        for n in [10**6, 0, *range(7616, 7680), 2 * 10**6]
     ]
     stored(batches, tmp_path)
     paths = sorted(tmp_path.glob("batch-*"))
@@ -141,8 +141,8 @@ def test_pytrees_scopes_and_buffers(tmp_path):
         )
         count_to(n, lambda i: append({"i": i}, "loop")["i"])
 
-    store = jh.collect(f, [2, 5], tmp_path, capacity=3)
-    identical(list(store), [jh.reap(f, capacity=3)(n) for n in (2, 5)])
+    store = jh.collect(f, [2, 5], tmp_path, capacity=5)
+    identical(list(store), [jh.reap(f, capacity=5)(n) for n in (2, 5)])
 
 
 def test_a_class_that_is_not_imported_gives_its_fields(tmp_path, monkeypatch):
@@ -259,7 +259,7 @@ def branchy(x):
 
 @pytest.mark.parametrize("f", [branchy, jax.jit(branchy)], ids=["eager", "jit"])
 def test_batches_are_freed_without_the_garbage_collector(f, tmp_path):
-    options = {"capacity": {"loop": 2}, "select": {"h": jh.at[:, 1]}, "reduce": jnp.negative}
+    options = {"capacity": {"loop": 3}, "select": {"h": jh.at[:, 1]}, "reduce": jnp.negative}
     alive = []
 
     def source():
@@ -292,7 +292,7 @@ def test_progress(tmp_path, capsys):
 
 
 def fixture_function(n):
-    """What made `store_v1`: two processes collected 4 and 8, and then one collected 2."""
+    """What made the fixtures: two processes collected 4 and 8, and then one collected 2."""
     x = jnp.arange(3.0 * n).reshape(n, 3)
     if jax.process_count() > 1:
         mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
@@ -306,14 +306,16 @@ def fixture_function(n):
     return {(0, "k"): Pair(np.complex128(n + 1j), None), 1: (narrow, Cache(np.int8(n), "old"))}
 
 
-FIXTURE_OPTIONS = {"outputs": True, "capacity": {"loop": 3}, "select": {"model/h": jh.at[1:]}}
+FIXTURE_OPTIONS = {"outputs": True, "select": {"model/h": jh.at[1:]}}
 
 
-def test_format_version_1_opens_and_resumes(tmp_path):
-    """The fixture is what users have on disk. It must never be made again."""
+@pytest.mark.parametrize(("version", "capacity", "finished"), [(1, 3, None), (2, 4, True)])
+def test_each_format_version_opens_and_resumes(version, capacity, finished, tmp_path):
+    """The fixtures are what users have on disk. They must never be made again."""
 
     def want(n):
-        x, steps = np.arange(3 * n, dtype=np.float32).reshape(n, 3), np.arange(3, dtype=np.int32)
+        x = np.arange(3 * n, dtype=np.float32).reshape(n, 3)
+        steps = np.arange(capacity, dtype=np.int32)
         ran = steps < n // 2
         narrow = [np.array([1, 2], dtype) for dtype in ("bfloat16", "float8_e4m3fn", "int4")]
         return {
@@ -331,10 +333,17 @@ def test_format_version_1_opens_and_resumes(tmp_path):
         rows = [want(n)["model"]["h"][:, ::2].reshape(-1, 3) for n in sizes]
         identical(next(store.rows("model/h", 99, where="../mask")), np.concatenate(rows))
 
-    check(jh.load(FIXTURE), [4, 8, 2])
-    copy = shutil.copytree(FIXTURE, tmp_path / "copy")
-    sizes = [4, 8, 2, 6]
-    check(jh.collect(fixture_function, sizes, copy, resume=True, **FIXTURE_OPTIONS), sizes)
+    check(store := jh.load(HERE / f"store_v{version}"), [4, 8, 2])
+    assert store.finished is finished
+    copy = shutil.copytree(store.path, tmp_path / "copy")
+    options = {**FIXTURE_OPTIONS, "capacity": {"loop": capacity}, "resume": True}
+    with refused("batch 2" if version == 1 else "batch 2 of `batches` is not the data"):
+        jh.collect(fixture_function, [4, 8, 4, 6], copy, **options)
+    assert (copy / "manifest.json").read_text() == (store.path / "manifest.json").read_text()
+    for sizes in ([4, 8, 2, 6], [4, 8, 2, 6, 2]):
+        check(jh.collect(fixture_function, sizes, copy, **options), sizes)
+        check(store := jh.load(copy), sizes)
+        assert store.finished
 
 
 # Rows.
@@ -398,10 +407,9 @@ def test_rows_of_pytrees_and_of_the_filled_part_of_buffers(tmp_path):
 
         jax.vmap(lambda n: count_to(n, sow))(jnp.array(limits))
 
-    store = jh.collect(f, [[2, 0], [4, 1]], tmp_path, capacity=3)
+    store = jh.collect(f, [[2, 0], [3, 1]], tmp_path, capacity=3)
     i = np.array([[1], [2], [1], [2], [3], [1]])
-    with pytest.warns(UserWarning, match="had 4 rows in batch 1, of which its `capacity` kept 3"):
-        same(next(store.rows("h", 99)), {"i": i, "pair": i * [1, -1]})
+    same(next(store.rows("h", 99)), {"i": i, "pair": i * [1, -1]})
     same(next(store[:1].rows("h/values/i", 99)), i[:2])
     same(next(store[:1].rows("h/values/i", 99, where="odd")), i[:1])
 

@@ -1,5 +1,6 @@
 """Whatever goes wrong gives a clear error, and whole batches survive."""
 
+import contextlib
 import errno
 import io
 import json
@@ -35,11 +36,19 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
-def check_resumes(folder, count):
-    assert values(jh.load(folder)) == list(range(count))
+def load(folder, finished):
+    with contextlib.nullcontext() if finished else pytest.warns(UserWarning, match="not finished"):
+        store = jh.load(folder)
+    assert store.finished is finished
+    return store
+
+
+def check_resumes(folder, count, finished=False):
+    assert values(load(folder, finished)) == list(range(count))
     seen = []
     store = jh.collect(lambda x: seen.append(f(x)[0, 0]), BATCHES, folder, resume=True)
-    assert (values(store), seen) == (list(range(6)), list(range(count, 6)))
+    assert (values(store), seen) == (list(range(6)), list(range(max(count - 1, 0), 6)))
+    assert values(load(folder, finished=True)) == list(range(6))
     assert len(contents(folder)) == 7
 
 
@@ -214,7 +223,7 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
                 jh.collect(f, BATCHES, tmp_path, resume=resume)
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
         assert b"Another writer" in done.stderr
-        assert values(jh.load(tmp_path))[:2] == [0, 1]
+        assert values(load(tmp_path, finished=False))[:2] == [0, 1]
         yield from BATCHES[4:]
 
     assert values(jh.collect(f, source(), tmp_path)) == list(range(6))
@@ -266,7 +275,7 @@ def test_a_damaged_batch_leaves_the_others(damage, cause, tmp_path):
         (lambda m: None, ["not a store", "no manifest.json"]),
         (lambda m: json.dumps(m)[:50], ["not a store", "not JSON"]),
         (lambda m: '{"name": "an app"}', ["not a store", "something else"]),
-        (lambda m: json.dumps({**m, "version": 2}), ["format version 2", "Upgrade"]),
+        (lambda m: json.dumps({**m, "version": 3}), ["format version 3", "Upgrade"]),
         (lambda m: json.dumps({**m, "batches": "2"}), ["has a wrong one"]),
         (lambda m: json.dumps({**m, "tree": None}), ["has a wrong one"]),
     ],
@@ -304,7 +313,7 @@ def test_resuming_with_changed_sites(g, options, change, tmp_path):
     for more in ([], [np.ones((7, 3), np.float32)]):
         with refused("The sites have changed", change):
             jh.collect(g, [*BATCHES[:2], *more], tmp_path, resume=True, **options)
-    check_resumes(tmp_path, 2)
+    check_resumes(tmp_path, 2, finished=True)
 
 
 def test_resuming_with_another_long_selection(tmp_path):
@@ -315,7 +324,8 @@ def test_resuming_with_another_long_selection(tmp_path):
         jh.collect(f, batches, tmp_path, select=jh.at[index + 1], resume=True)
 
 
-def test_resuming_a_finished_store_computes_nothing(tmp_path):
+@pytest.mark.parametrize(("verify", "count"), [(True, 7), ("data", 6), (False, 6)])
+def test_resuming_a_finished_store_computes_only_what_it_checks(verify, count, tmp_path):
     calls = []
 
     def g(x):
@@ -323,9 +333,9 @@ def test_resuming_a_finished_store_computes_nothing(tmp_path):
         return f(x)
 
     for _ in range(2):
-        jh.collect(g, BATCHES, tmp_path, resume=True)
+        jh.collect(g, BATCHES, tmp_path, resume=True, verify=verify)
     jax.effects_barrier()
-    assert len(calls) == 6
+    assert len(calls) == count
 
 
 def test_stop_iteration_from_the_function_is_an_error_like_any_other(tmp_path):
@@ -374,9 +384,29 @@ def test_refused_calls(tmp_path, monkeypatch):
 
 
 WORKER = """
-import pathlib
+import os, pathlib
 import pytest
 root = pathlib.Path(sys.argv[3])
+
+# As on NFS, a batch's file that was once looked for in vain stays missing, and a new manifest shows
+# late on the second host.
+missing, late = set(), [3 * rank]
+
+def cached(look):
+    def looking(path, *args, **kwargs):
+        if str(path).endswith("manifest.json") and late[0]:
+            late[0] -= 1
+            raise FileNotFoundError(2, "No such file", path)
+        if str(path) in missing:
+            raise FileNotFoundError(2, "No such file", path)
+        try:
+            return look(path, *args, **kwargs)
+        except FileNotFoundError:
+            missing.update([str(path)] * str(path).endswith(".safetensors"))
+            raise
+    return looking
+
+os.stat, pathlib.Path.open = cached(os.stat), cached(pathlib.Path.open)
 mesh = jax.make_mesh((2, 2), ("process", "device"), (jax.sharding.AxisType.Auto,) * 2)
 
 def batch(i):
@@ -399,7 +429,13 @@ def broken():
 
 with pytest.raises(RuntimeError if rank else jh.HarvestError, match="broken source"):
     jh.collect(f, source(broken), root / "store", outputs=True)
-assert len(jh.load(root / "store")) == 3
+with pytest.warns(UserWarning, match="not finished"):
+    assert len(jh.load(root / "store")) == 3
+with pytest.raises(jh.HarvestError, match="batch 1 of `batches` is not the data"):
+    jh.collect(f, map(batch, [0, 2, 2]), root / "store", outputs=True, resume=True)
+with pytest.raises(jh.HarvestError, match="has other values"):  # In one process's shards alone.
+    g = jax.jit(lambda x: (f(x.at[3, 3].add(1)), x.sum())[1])
+    jh.collect(g, map(batch, range(5)), root / "store", outputs=True, resume=True)
 with pytest.raises(jh.HarvestError, match="already exists"):
     jh.collect(f, [], root / "store")
 assert len(jh.collect(f, map(batch, range(5)), root / "store", outputs=True, resume=True)) == 5
@@ -419,7 +455,14 @@ def test_each_process_writes_its_own_shards(tmp_path):
     for got, x in zip(store, whole, strict=True):
         same(got, {"h": x, "real": x[:, 0] % 8 == 0, "empty": x[:0], "outputs": x.sum()})
     same(next(store.rows("h", 99, where="real")), whole[:, ::2].reshape(-1, 4))
-    assert len(jh.load(tmp_path / "uneven")) == 3
+    assert len(load(tmp_path / "uneven", finished=False)) == 3
+
+    def alone(x):
+        jh.sow(x, "h"), jh.sow(x[:, 0] % 8 == 0, "real"), jh.sow(x[:0], "empty")
+        return x.sum()
+
+    more = np.arange(96, dtype=np.float32).reshape(6, 4, 4)
+    assert len(jh.collect(alone, more, store.path, outputs=True, resume=True)) == 6
     (tmp_path / "store" / "batch-000001.1.safetensors").unlink()
     with refused("batch-000001.1.safetensors is missing"):
         store[1]

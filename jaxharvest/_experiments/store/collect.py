@@ -11,22 +11,24 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from ..._errors import MissingSiteError, StoreError, UsageError
+from ..._errors import StoreError, UsageError, caller
 from ..._extras import require
-from ..._frameworks.loans import Loan
 from ..._harvest.at import Index
 from ..._harvest.fusion import Fusion
 from ..._harvest.ledger import Ledger, nested
 from ..._harvest.options import Options, OptionsDict, parse
 from ..._harvest.site import Name
-from ..._trees import is_jax_array, is_numpy_array, partition
+from ..._trees import partition
 from ..._wrapping import checked_function
 from ..progress import checked_progress, progress_bar
-from .folder import MANIFEST, Manifest, checked_folder, owning, read_manifest
-from .schema import Node, Route, array_nodes, describe, difference, path_of
-from .store import Store, load
+from .fingerprint import Fingerprinter, combined
+from .folder import checked_folder
+from .resume import Shards, Stored, Verify, sites_changed
+from .schema import Node, Route, array_nodes, describe, difference, nodes, path_of
+from .session import writing
+from .store import Store
 from .team import Team
-from .tensors import Batch, DamageError, Shard
+from .tensors import Shard
 from .writer import Writer
 
 _END = object()
@@ -39,6 +41,7 @@ def collect(
     *,
     outputs: bool = False,
     resume: bool = False,
+    verify: Verify = True,
     progress: bool | None = None,
     **options: Unpack[OptionsDict],
 ) -> Store:
@@ -60,12 +63,18 @@ def collect(
         outputs: Whether to keep the result of `f` too, as `"outputs"`.
         resume: Whether to add to the store at `path`, if there is one. The first `len(store)`
             batches are then skipped, and the sites must be as they were.
+        verify: Whether resuming checks that the skipped batches are the stored ones, and that `f`
+            gives the last of them again. With `"data"` it checks only the batches, which is for a
+            function that is random.
         progress: Whether to show a bar. By default only a long run does.
         **options: Those of `reap`.
     """
     checked_function(f, "collect", "jh.collect(f, batches, path)")
-    parsed = parse(options, "collect", own=("outputs", "resume", "progress"))
+    parsed = parse(options, "collect", own=("outputs", "resume", "verify", "progress"))
     folder, progress = checked_folder(path), checked_progress(progress)
+    if verify not in (True, False, "data"):
+        raise UsageError(f"`verify` must be True, False or 'data', but got {verify!r:.60}.")
+    verify = verify if verify == "data" else bool(verify)
     if isinstance(batches, str | bytes | Mapping) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
@@ -80,39 +89,18 @@ def collect(
         total = len(batches) if isinstance(batches, Sized) else None
 
     team, fusion = Team(folder), Fusion.of(f, options, parsed)
-    with _writing(folder, resume, team) as writer:
-        done, shown = writer.manifest.batches, progress if team.rank == 0 else False
-        with progress_bar(shown, "collect", "batch", total, done) as show:
-            _Collector(f, parsed, fusion, outputs, folder, writer, team).run(iter(batches), show)
-    return load(folder)
-
-
-@contextlib.contextmanager
-def _writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[Writer]:
-    """On the way out every process finishes its writes, and only then does the first commit."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(team.part)
-        with team.telling():
-            if team.rank == 0:
-                stack.enter_context(owning(folder, resume))
-            team.exchange(None)
-            writer = Writer(folder, read_manifest(folder), team)
-            if len(set(team.exchange(writer.manifest.id))) > 1:
-                raise StoreError(f"The processes see different folders at {folder}. Share one.")
-        try:
-            with team.telling():
-                yield writer
-                writer.finish()
-                team.exchange(None)
-        except BaseException as error:
-            for step in (writer.finish, team.part, writer.commit):
-                try:
-                    step()
-                except Exception as other:
-                    if other is not error:
-                        error.add_note(f"An earlier batch could not be committed: {other!r}")
-            raise
-        writer.commit()
+    with writing(folder, resume, team) as (writer, leftovers):
+        stored = Stored(folder, writer.manifest, verify, set(leftovers))
+        collector = _Collector(f, parsed, fusion, outputs, folder, writer, team, stored)
+        shown = progress if team.rank == 0 else False
+        with progress_bar(shown, "collect", "batch", total, writer.added) as show:
+            collector.run(iter(batches), show)
+        if not writer.added and total != 0:
+            raise StoreError(
+                "`batches` gave no batch, so there is nothing to store. If it is an iterator or a "
+                f"generator, it has been used up: make a new one. (Called at {caller()}.)"
+            )
+    return Store(folder, writer.counting(writer.added, finished=True), range(writer.added))
 
 
 class _Reaped(NamedTuple):
@@ -120,10 +108,6 @@ class _Reaped(NamedTuple):
     tree: Node
     arrays: dict[Route, Any]
     results: list[jax.Array]
-
-    @property
-    def shapes(self) -> dict[Route, tuple[int, ...]]:
-        return {route: array.shape for route, array in self.arrays.items()}
 
 
 @dataclasses.dataclass
@@ -135,49 +119,59 @@ class _Collector:
     folder: pathlib.Path
     writer: Writer
     team: Team
+    stored: Stored
+    fingerprinter: Fingerprinter = dataclasses.field(default_factory=Fingerprinter)
 
     def run(self, batches: Iterator[Any], show: Callable[[int], None]) -> None:
-        stored, last = self.writer.manifest, _END
-        for index in range(stored.batches):
-            self._check_whole(index)
-            if (last := next(batches, _END)) is _END:
-                raise StoreError(
-                    f"`batches` ended after {index}, but the store has {stored.batches}. To "
-                    "resume, pass all the batches from the first: the stored ones are skipped."
-                )
+        writer, stored = self.writer, self.stored
+        self._skip_stored(batches)
+        writer.begin()
         while self._all_have(batch := next(batches, _END)):
-            reaped = self._reap(batch)
-            self._check_sites(reaped)
-            # A failure belongs to this batch, and the source may then reuse the batch's memory.
-            jax.block_until_ready(reaped.results)
-            if last is not _END and not all(
-                self.team.exchange(self._explains(batch, last, reaped))
-            ):
-                self._check_again(last)
-            copied = self.writer.add(self._shards(reaped))
+            fingerprint = self._fingerprint(batch)  # First, since `f` may donate or change it.
+            reaped = self._checked_reap(batch)
+            shards = self._shards(reaped)
+            self._check_capacity(shards, reaped.arrays)
+            stored.check_leftover(writer.manifest, writer.added, fingerprint, shards)
+            self.team.exchange(None)  # No process writes a batch that another has refused.
+            copied = writer.add(shards, fingerprint)
             # The source may reuse such memory. So does XLA, for the next batch, if it is free by
             # then. Otherwise the allocator's pools fragment, and each batch costs fresh pages.
             if any(map(_is_on_host, reaped.arrays.values())):
                 copied.wait()
-            del batch, reaped
-            last = _END
-            show(self.writer.manifest.batches)
-        if last is not _END and any(self.team.exchange(self._seems_changed(last))):
-            self._check_again(last)
+            del batch, reaped, shards
+            show(writer.added)
+        for index in sorted(i for i in stored.leftovers if i >= writer.added):
+            stored.check_leftover(writer.manifest, index, None, None)
 
-    def _check_whole(self, index: int) -> None:
-        try:
-            Batch(self.folder, self.writer.manifest.id, index)
-        except DamageError as error:
-            raise StoreError(
-                f'{error.what} Restore the file, or set "batches" to {index} in {MANIFEST}: '
-                "resuming then computes that batch and all later ones again."
-            ) from None
+    def _skip_stored(self, batches: Iterator[Any]) -> None:
+        for index in range(count := self.writer.added):
+            if not self._all_have(batch := next(batches, _END)):
+                raise StoreError(
+                    f"`batches` ended after {index}, but the store has {count}. To resume, pass "
+                    "all the batches from the first: the stored ones are skipped. An iterator that "
+                    "an earlier run has used goes on where it stopped, so make a new one."
+                )
+            fingerprint = self._fingerprint(batch) if self.stored.verify else None
+            if any(self.team.exchange(self.stored.check_data(index, fingerprint))):
+                self.stored.check_values(index, self._shards(self._checked_reap(batch)))
+        self.team.exchange(None)
 
     def _all_have(self, batch: Any) -> bool:
-        if len(set(self.team.exchange(batch is _END))) > 1:
+        ended, written = zip(*self.team.exchange([batch is _END, self.writer.written]), strict=True)
+        self.writer.learn(written)
+        if len(set(ended)) > 1:
             raise StoreError("Some processes have run out of batches before the others.")
         return batch is not _END
+
+    def _fingerprint(self, batch: Any) -> str | None:
+        return combined(self.team.exchange(self.fingerprinter(batch)))
+
+    def _checked_reap(self, batch: Any) -> _Reaped:
+        reaped = self._reap(batch)
+        self._check_sites(reaped)
+        # A failure belongs to this batch, and the source may then reuse the batch's memory.
+        jax.block_until_ready(reaped.results)
+        return reaped
 
     def _call(self, batch: Any) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
         """Returns the result of `f`, and each reaped site's value and setting."""
@@ -205,74 +199,39 @@ class _Collector:
         return _Reaped(sites, tree, arrays, partition(out, _is_live)[0])
 
     def _check_sites(self, reaped: _Reaped) -> None:
-        manifest = self.writer.manifest
-        if not manifest.batches:
-            self.writer.manifest = Manifest(manifest.id, 0, reaped.sites, reaped.tree)
+        manifest, count = self.writer.manifest, self.writer.added
+        if not count:
+            self.writer.describe(reaped.sites, reaped.tree)
             return
         assert manifest.tree is not None
         if changed := difference(manifest.tree, reaped.tree):
-            raise self._changed(changed)
+            raise sites_changed(self.folder, count, changed)
         for path, was in (manifest.sites or {}).items():
             if (now := reaped.sites.get(path)) != was:
-                raise self._changed(f"{path!r} was reaped as `{was}`, and now as `{now}`")
+                changed = f"{path!r} was reaped as `{was}`, and now as `{now}`"
+                raise sites_changed(self.folder, count, changed)
 
-    def _last_shapes(self) -> dict[Route, tuple[int, ...]]:
-        manifest = self.writer.manifest
-        assert manifest.tree is not None
-        batch = Batch(self.folder, manifest.id, manifest.batches - 1)
-        return {route: batch.shape(node) for route, node in array_nodes(manifest.tree).items()}
-
-    def _explains(self, batch: Any, last: Any, reaped: _Reaped) -> bool:
-        """Whether each size has changed since the last stored batch as one of the batch's has."""
-        inputs, stored = (
-            [(1, 1), *zip(_sizes(last), _sizes(batch), strict=False)],
-            self._last_shapes(),
-        )
-        pairs = (
-            p for r, shape in reaped.shapes.items() for p in zip(stored[r], shape, strict=True)
-        )
-        return all(any(a and old * b == new * a for a, b in inputs) for old, new in pairs)
-
-    def _seems_changed(self, last: Any) -> bool:
-        """With no new batch to go by, a trace of the last one. It computes and updates nothing."""
-        loan, (arrays, rebuild) = Loan(self.f, (last,), {}), partition(last, _is_array)
-
-        def trace(arrays: list[Any]) -> None:
-            loan.call(lambda: self._check_again(rebuild(arrays)))
-
-        try:
-            jax.eval_shape(trace, arrays)
-        except Exception as error:  # Any other says only that it cannot be traced.
-            return isinstance(error, StoreError | MissingSiteError)
-        return False
-
-    def _check_again(self, last: Any) -> None:
-        """Reaps the last stored batch once more, whose sizes cannot have a reason to differ."""
-        reaped, stored = self._reap(last), self._last_shapes()
-        jax.block_until_ready(reaped.results)
-        self._check_sites(reaped)
-        for route, shape in reaped.shapes.items():
-            if shape != stored[route]:
-                raise self._changed(
-                    f"for the last of them, {path_of(route)!r} had the shape {stored[route]}, and "
-                    f"now has {shape}"
-                )
-
-    def _changed(self, change: str) -> StoreError:
-        return StoreError(
-            f"The sites have changed since the first {self.writer.manifest.batches} batches of "
-            f"{self.folder}: {change}. Every batch of a store has the same sites, with the same "
-            "dtypes and ranks. Keep the function, its options and the types of the batches as "
-            "they were, or choose a new folder."
-        )
+    def _check_capacity(self, shards: Shards, arrays: dict[Route, Any]) -> None:
+        assert self.writer.manifest.tree is not None
+        for route, node in nodes(self.writer.manifest.tree):
+            if node["kind"] == "buffer":
+                room = arrays[*route, "steps"].shape[-2]
+                counts = shards[node["children"][1]["tensor"]]
+                if (most := max((s.block.max(initial=0) for s in counts), default=0)) > room:
+                    raise StoreError(
+                        f"{path_of(route)!r} has {most} rows in batch {self.writer.added}, but its "
+                        f"`capacity` keeps {room}, so the rest would be lost. Raise `capacity`, "
+                        "and pass `resume=True` to keep the earlier batches. "
+                        f"(Called at {caller()}.)"
+                    )
 
     def _shards(self, reaped: _Reaped) -> dict[str, list[Shard]]:
         """What this process writes, as NumPy arrays."""
         assert self.writer.manifest.tree is not None
-        nodes, team = array_nodes(self.writer.manifest.tree), self.team
+        tensors, team = array_nodes(self.writer.manifest.tree), self.team
         shards, digests = {}, {}
         for route, array in reaped.arrays.items():
-            name, digest = nodes[route]["tensor"], 0
+            name, digest = tensors[route]["tensor"], 0
             if isinstance(array, jax.core.Tracer):
                 raise StoreError(
                     f"{name!r} is traced, and has no value to store. Call `collect` outside `jit`, "
@@ -313,15 +272,6 @@ def _setting(mode: str, select: Index | None) -> str:
     long = [np.asarray(x, "<i8") for x in select.arrays if np.size(x) > 8] if select else []
     digests = (f"#{zlib.crc32(x.tobytes()):08x}" for x in long)
     return " ".join([mode, *([repr(select)] if select else []), *digests])
-
-
-def _is_array(x: Any) -> bool:
-    return is_jax_array(x) or is_numpy_array(x)
-
-
-def _sizes(batch: Any) -> list[int]:
-    arrays, _ = partition(batch, _is_array)
-    return [n for array in arrays for n in array.shape]
 
 
 def _is_on_host(x: jax.Array | np.ndarray) -> bool:

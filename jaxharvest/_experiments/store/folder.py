@@ -1,141 +1,95 @@
-"""A store's folder: its manifest, its lock, and the order in which a batch becomes part of it.
+"""A store's folder: who may write to it, and what may be removed from it.
 
-A file is written under `.partial`, flushed to the disk, and only then renamed. A batch counts once
-the manifest does, which is replaced in the same way. So whatever stops a writer, the manifest
-counts whole batches alone.
+A batch counts once its files have their names and the manifest says so. Files that do not count may
+still be good ones, if the manifest is an older copy. So only a resumed run removes any, and only
+once it has passed every check and come to its end.
 """
 
 import contextlib
-import dataclasses
-import json
 import os
 import pathlib
-import shutil
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from ..._errors import HarvestError, StoreError, UsageError
-from ..._extras import require
-from .schema import Node, nodes
-from .tensors import index_of
+from .disk import LOCK, PARTIAL, SOFT_LOCK, flush, locked
+from .manifest import MANIFEST, Manifest, read_manifest, write_manifest
+from .tensors import file_name, index_of
 
-FORMAT, VERSION = "jaxharvest-store", 1
-MANIFEST, LOCK, PARTIAL = "manifest.json", ".lock", ".partial"
-
-
-@dataclasses.dataclass(frozen=True)
-class Manifest:
-    """`sites` holds each site's mode and selection. It and `tree` are None until a batch counts."""
-
-    id: str
-    batches: int = 0
-    sites: dict[str, str] | None = None
-    tree: Node | None = None
+_SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")  # One letter alone is a Windows drive.
 
 
 def checked_folder(path: Any) -> pathlib.Path:
     """Absolute, so that a store outlives a change of the working directory."""
     if not isinstance(path, str | os.PathLike) or path == "":
         raise UsageError(f"`path` must be a folder, as a `str` or a `Path`, but got {path!r:.60}.")
-    if "://" in str(path):
-        raise UsageError(f"A store is a local folder, but got the URL {path!r}. Mount it first.")
+    if "://" in str(path) or _was_url(pathlib.Path(path).expanduser()):
+        raise UsageError(
+            f"A store is a local folder, but got the URL {path!r}. Mount it first. If you do mean "
+            "a local folder with a colon in its name, make it, and give its absolute path."
+        )
     return pathlib.Path(path).expanduser().resolve()
 
 
-def read_manifest(folder: pathlib.Path) -> Manifest:
-    def not_a_store(cause: str) -> StoreError:
-        return StoreError(f"{folder} is not a store, or is a damaged one: {cause}.")
-
-    if not folder.is_dir():
-        raise not_a_store("it is not a folder" if folder.exists() else "it does not exist")
-    try:
-        data = json.loads((folder / MANIFEST).read_bytes())
-    except FileNotFoundError:
-        raise not_a_store(f"it has no {MANIFEST}") from None
-    except ValueError as error:
-        raise not_a_store(f"its {MANIFEST} is not JSON ({error})") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise not_a_store(f"its {MANIFEST} belongs to something else")
-    if type(version := data.get("version")) is int and version > VERSION:
-        raise StoreError(
-            f"The store {folder} has format version {version}, which is newer than this release "
-            f"reads (version {VERSION}). Upgrade jaxharvest."
-        )
-    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        manifest = Manifest(*(data[field.name] for field in dataclasses.fields(Manifest)))
-        is_counted = type(manifest.batches) is int and manifest.batches >= 0
-        is_described = not manifest.batches or all(n["kind"] for _, n in nodes(data["tree"]))
-        if version == VERSION and is_counted and is_described:
-            return manifest
-    raise not_a_store(f"its {MANIFEST} lacks a field, or has a wrong one")
+def _was_url(path: pathlib.Path) -> bool:
+    """`Path` makes "gs://bucket" into "gs:/bucket", which may then be joined to another path."""
+    return any(
+        _SCHEME.fullmatch(parent.name) and (len(parent.parts) == 1 or not parent.is_dir())
+        for parent in path.parents
+    )
 
 
-def write_manifest(folder: pathlib.Path, manifest: Manifest) -> None:
-    _flush(folder)  # The renames of what it counts must reach the disk first.
-    text = json.dumps({"format": FORMAT, "version": VERSION, **vars(manifest)})
-    (folder / PARTIAL / MANIFEST).write_text(text + "\n")
-    publish(folder, MANIFEST)
+def uncounted(folder: pathlib.Path, count: int) -> list[int]:
+    """The batches from `count` on that have a file."""
+    indices = map(index_of, os.listdir(folder))
+    return sorted({i for i in indices if i is not None and i >= count})
 
 
-def publish(folder: pathlib.Path, name: str) -> None:
-    """Gives a file that was written under `.partial` its name, once it is on the disk."""
-    _flush(path := folder / PARTIAL / name)
-    path.replace(folder / name)
-
-
-def _flush(path: pathlib.Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open one.
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def is_finished(folder: pathlib.Path, manifest: Manifest) -> bool | None:
+    """What the manifest says, unless the files show that a run went on after it."""
+    was_killed = manifest.finished is None and PARTIAL in os.listdir(folder)
+    return False if was_killed or uncounted(folder, manifest.batches) else manifest.finished
 
 
 @contextlib.contextmanager
-def owning(folder: pathlib.Path, resume: bool) -> Iterator[None]:
+def owning(folder: pathlib.Path, resume: bool) -> Iterator[Manifest]:
     """Locks a store for writing, and makes it if it is new."""
-    filelock = require("filelock", "experiments", "`collect`")
-    if folder.exists() and not _is_unused(folder):  # Leave no lock in somebody else's folder.
+    is_new = not folder.exists()
+    if not is_new and not _is_unused(folder):  # Leave no lock in somebody else's folder.
         try:
             read_manifest(folder)
         except StoreError as error:
             raise StoreError(f"{error} `collect` never overwrites: choose a new folder.") from None
-    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
+    refused = False
     try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise StoreError(
-            f"Another writer is collecting into {folder}. Wait for it, or choose another folder."
-        ) from None
-    is_unused = refused = False
-    try:
-        with lock:
+        with locked(folder):
             is_unused = _is_unused(folder)
-            count = 0 if is_unused else read_manifest(folder).batches
-            if count and not resume:
+            manifest = Manifest(uuid.uuid4().hex) if is_unused else read_manifest(folder)
+            if not resume and (
+                count := manifest.batches + len(uncounted(folder, manifest.batches))
+            ):
                 raise StoreError(
                     f"The store {folder} already exists, with {count} batches, and `collect` never "
                     "overwrites. Pass `resume=True` to go on after them, or choose a new folder."
                 )
-            _tidy(folder, count)
-            (folder / PARTIAL).mkdir()
+            (folder / PARTIAL).mkdir(exist_ok=True)
             try:
                 if is_unused:
-                    write_manifest(folder, Manifest(uuid.uuid4().hex))
-                yield
+                    write_manifest(folder, manifest)
+                yield manifest
             except HarvestError:
-                refused = is_unused and not read_manifest(folder).batches
+                refused = is_unused and not uncounted(folder, 0)
                 raise
             finally:
-                with contextlib.suppress(OSError, StoreError):  # The first error is the cause.
-                    _tidy(folder, read_manifest(folder).batches)
-                    _flush(folder)
+                with contextlib.suppress(OSError):  # It is not empty if a writer was killed.
+                    (folder / PARTIAL).rmdir()
+                with contextlib.suppress(OSError):  # The first error is the cause.
                     if refused:
                         (folder / MANIFEST).unlink()
+                    flush(folder)
     finally:
         if refused:  # A call that was refused at its first batch leaves nothing behind.
             with contextlib.suppress(OSError):
@@ -145,12 +99,15 @@ def owning(folder: pathlib.Path, resume: bool) -> Iterator[None]:
 
 
 def _is_unused(folder: pathlib.Path) -> bool:
-    return folder.is_dir() and all(path.name in (LOCK, PARTIAL) for path in folder.iterdir())
+    return folder.is_dir() and {LOCK, SOFT_LOCK, PARTIAL}.issuperset(os.listdir(folder))
 
 
-def _tidy(folder: pathlib.Path, count: int) -> None:
-    """Removes what a writer left of batches that never came to count."""
-    shutil.rmtree(folder / PARTIAL, ignore_errors=True)
-    for path in folder.iterdir():
-        if (index := index_of(path.name)) is not None and index >= count:
-            path.unlink()
+def tidy(folder: pathlib.Path, added: range, parts: int) -> None:
+    """Removes what earlier runs left, now that one has ended with these batches in these parts."""
+    own = {file_name(index, part) for index in added for part in range(parts)}
+    for name in os.listdir(folder):
+        if (index := index_of(name)) is not None and index >= added.start and name not in own:
+            (folder / name).unlink()
+    for name in os.listdir(folder / PARTIAL):
+        if index_of(name) is not None:
+            (folder / PARTIAL / name).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ a random block from every stretch, and is then permuted. So each buffer samples 
 reads are contiguous, and no index of all the rows is ever made.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -17,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._errors import StoreError, UsageError
-from .schema import Node, buffers_around, find, rebuild
-from .tensors import Batch
+from .batch import Batch
+from .schema import Node, Paths, buffers_around, rebuild
 
 _STRATA = 512
 
@@ -52,11 +53,11 @@ class Table:
         self._columns: dict[str, _Column] = {}
         self._counts: dict[str, tuple[Node, Node]] = {}  # Of buffers that have not overflowed.
         self._buffers = buffers_around(tree)
-        listed = [names] if self._is_bare else names
-        self._trees = {name: self._add(find(tree, name)) for name in listed}
+        paths, listed = Paths(tree), [names] if self._is_bare else names
+        self._trees = {name: self._add(paths.find(name)) for name in listed}
         if not self._columns:
             raise UsageError(f"`rows` needs the name of at least one array, but got {names!r:.60}.")
-        self._where = None if where is None else _checked_mask(tree, where)
+        self._where = None if where is None else _checked_mask(paths, where)
         self._open = open_batch
         self._widths: dict[str, int] = {}
         counts = (self._count(open_batch(i), i) for i in range(count))
@@ -81,6 +82,7 @@ class Table:
         return node
 
     def _count(self, batch: Batch, i: int) -> int:
+        # `collect` refuses an overflow, but a store of format version 1 may hold one.
         for name, (count, steps) in list(self._counts.items()):
             if (most := batch.read(count).max(initial=0)) > (room := batch.shape(steps)[-2]):
                 del self._counts[name]
@@ -134,8 +136,9 @@ class Table:
         for i, own in zip(numbers, np.split(rows, firsts[1:]), strict=False):
             batch = self._open(i)
             local = self._unmasked(batch, own - self._starts[i])
+            unravel = functools.lru_cache(1)(functools.partial(_unravel, local))
             for out, (node, _) in zip(outs, self._columns.values(), strict=True):
-                index = _unravel(local, batch.shape(node)[:-1])
+                index = unravel(batch.shape(node)[:-1])
                 batch.gather(node, index, out[filled : filled + len(local)])
             filled += len(local)
         return [out[:filled] for out in outs]
@@ -162,10 +165,10 @@ class Table:
         return trees.popitem()[1] if self._is_bare else trees
 
 
-def _checked_mask(tree: Node, where: Any) -> Node:
+def _checked_mask(paths: Paths, where: Any) -> Node:
     if not isinstance(where, str):
         raise UsageError(f"`where` takes the name of a stored array, but got {where!r:.60}.")
-    node = find(tree, where)
+    node = paths.find(where)
     node = node["children"][0] if node["kind"] == "buffer" else node
     if node.get("dtype") != "bool":
         raise StoreError(

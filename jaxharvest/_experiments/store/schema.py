@@ -20,11 +20,16 @@ Node = dict[str, Any]
 Route = tuple[Hashable, ...]
 
 _PLAIN = {dict: "dict", list: "list", tuple: "tuple", type(None): "none", Buffer: "buffer"}
+_CONTAINERS = (*_PLAIN.values(), "namedtuple", "custom")
 _BUFFER = ["values", "count", "steps"]
 
 
 def path_of(route: Route) -> str:
     return "/".join(map(str, route))
+
+
+def _tensor_name(route: Route) -> str:
+    return path_of(route).encode(errors="backslashreplace").decode()
 
 
 def describe(value: Any) -> tuple[Node, dict[Route, Any]]:
@@ -41,7 +46,7 @@ def _visit(value: Any, route: Route, arrays: dict[Route, Any], taken: set[str]) 
         visited = [_visit(x, (*route, _decode(key)), arrays, taken) for key, x in pairs]
         return {**node, "children": visited}
     arrays[route] = array = _checked_array(value, route)
-    name = path_of(route).encode(errors="backslashreplace").decode()
+    name = _tensor_name(route)
     while name in taken:
         name += "'"
     taken.add(name)
@@ -185,18 +190,34 @@ def _summary(node: Node) -> str:
     return f"a {node['class'][1]} of {node['keys']} {node.get('static') or ''}".rstrip()
 
 
-def find(schema: Node, path: Any) -> Node:
-    """The node with this path: a site, a scope, or a part of a site."""
-    paths: dict[str, list[Node]] = collections.defaultdict(list)
-    for route, node in nodes(schema):
-        paths[path_of(route)].extend([node] * bool(route))
-    found = paths.get(path, []) if isinstance(path, str) else []
-    if not found:
-        near = ", ".join(map(repr, closest(str(path), filter(None, paths))))
-        raise StoreError(f"The store holds no {path!r}. The closest names are {near}.")
-    if len(found) > 1:
-        raise StoreError(f"The path {path!r} fits {len(found)} values. Ask for what holds one.")
-    return found[0]
+class Paths:
+    """Finds nodes by path: a site, a scope, or a part of a site."""
+
+    def __init__(self, schema: Node) -> None:
+        self._nodes: dict[str, list[Node]] = collections.defaultdict(list)
+        for route, node in nodes(schema):
+            self._nodes[path_of(route)].extend([node] * bool(route))
+
+    def find(self, path: Any) -> Node:
+        found = self._nodes.get(path, []) if isinstance(path, str) else []
+        if not found:
+            near = ", ".join(map(repr, closest(str(path), filter(None, self._nodes))))
+            raise StoreError(f"The store holds no {path!r}. The closest names are {near}.")
+        if len(found) > 1:
+            raise StoreError(f"The path {path!r} fits {len(found)} values. Ask for what holds one.")
+        return found[0]
+
+
+def is_well_formed(schema: Node) -> bool:
+    """Of JSON from the disk, on which it may also raise. Keys must lead to their own tensors."""
+
+    def fits(route: Route, node: Node) -> bool:
+        if node["kind"] != "array":
+            return node["kind"] in _CONTAINERS and len(node["keys"]) == len(node["children"])
+        is_typed = can_store(np.dtype(node["dtype"])) and type(node["ndim"]) is int
+        return is_typed and node["tensor"].rstrip("'") == _tensor_name(route).rstrip("'")
+
+    return all(fits(route, node) for route, node in nodes(schema))
 
 
 def buffers_around(schema: Node) -> dict[str, list[Node]]:

@@ -1,8 +1,10 @@
 """`load`, and the `Store` that it gives."""
 
+import dataclasses
 import operator
 import os
 import pathlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,13 +13,16 @@ import numpy as np
 from ..._errors import UsageError
 from ..._wrapping import checked_size
 from . import rows
-from .folder import Manifest, checked_folder, read_manifest
+from .batch import Batch
+from .folder import checked_folder, is_finished
+from .manifest import Manifest, read_manifest
 from .schema import array_nodes, path_of, rebuild
-from .tensors import Batch
 
 
 def load(path: str | os.PathLike[str]) -> "Store":
     """Opens the batches that have been committed to a folder so far. It reads none of them yet.
+
+    It warns if the run that wrote them has not finished.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -27,6 +32,14 @@ def load(path: str | os.PathLike[str]) -> "Store":
     """
     folder = checked_folder(path)
     manifest = read_manifest(folder)
+    manifest = dataclasses.replace(manifest, finished=is_finished(folder, manifest))
+    if manifest.finished is False:
+        warnings.warn(
+            f"The store {folder} is not finished: its `collect` failed or is still at work, or its "
+            f"manifest is out of date. It has {manifest.batches} whole batches so far. To complete "
+            "it, call `collect` with `resume=True`.",
+            stacklevel=2,
+        )
     return Store(folder, manifest, range(manifest.batches))
 
 
@@ -44,6 +57,8 @@ class Store:
 
     Attributes:
         path: Its folder.
+        finished: Whether `collect` had come to the end of its batches when the store was opened.
+            None for a store of format version 1 that shows no sign either way.
     """
 
     def __init__(
@@ -52,6 +67,7 @@ class Store:
         if not isinstance(manifest, Manifest):
             raise UsageError("Open a store with `jh.load(path)`, or make one with `jh.collect`.")
         self.path, self._manifest, self._indices = path, manifest, indices
+        self.finished = manifest.finished
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -88,13 +104,14 @@ class Store:
         return operator.index(index)
 
     def _open(self, i: int) -> Batch:
-        return Batch(self.path, self._manifest.id, self._indices[i])
+        return Batch(self.path, self._manifest, self._indices[i])
 
     def __repr__(self) -> str:
         arrays = array_nodes(self._manifest.tree) if self._manifest.tree else {}
         names = [f"{path_of(route)!r}: {node['dtype']}" for route, node in arrays.items()]
         listed = ", ".join(names[:8] + ["..."] * (len(names) > 8))
-        return f"<Store of {len(self)} batches at {self.path}: {{{listed}}}>"
+        unfinished = ", unfinished," * (self.finished is False)
+        return f"<Store of {len(self)} batches{unfinished} at {self.path}: {{{listed}}}>"
 
     def rows(
         self,

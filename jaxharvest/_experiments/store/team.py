@@ -52,10 +52,15 @@ class Team:
                     self._swap({"error": repr(error)}, _STOP)
             raise
 
-    def part(self) -> None:
-        """Waits for the others, though not for long after a failure."""
+    def part(self, count: int = 0) -> list[int]:
+        """Waits for the others, though not for long after a failure.
+
+        Returns each member's count, or zeros where that cannot be learnt.
+        """
         with contextlib.suppress(*[Exception] * self._broken):
-            self._swap({}, _STOP if self._broken else _STEP)
+            messages = self._swap({"count": count}, _STOP if self._broken else _STEP)
+            return [message.get("count", 0) for message in messages]
+        return [0] * self.size
 
     def _swap(self, message: Any, seconds: int) -> list[Any]:
         if len(self._members) == 1:

@@ -1,11 +1,18 @@
-"""The safetensors files of one batch."""
+"""One safetensors file: how it is laid out, and how a reader finds out that it is damaged.
+
+The header begins with its own CRC, and then the checksums of the tensors' pages. Both are ordinary
+metadata, but in fixed places. So opening a file skips the checksums, and a read takes only its own.
+"""
 
 import contextlib
+import functools
 import json
-import math
+import mmap
+import os
 import pathlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +21,18 @@ import numpy as np
 
 from ..._errors import StoreError
 from ..._extras import require
+from .checksums import DIGITS, PAGE, checksums, page_count, pages_of
 
 _NATIVE = {
     **{f"{kind}{n}": f"{kind[0].upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
     **{f"float{n}": f"F{n}" for n in (16, 32, 64)},
     **{"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"},
 }
-_DTYPES = {code: np.dtype(name) for name, code in _NATIVE.items()}
+_MAX_HEADER = 100_000_000  # The safetensors library refuses a longer one.
+_BEFORE_CRC, _AFTER_CRC = b'{"__metadata__":{"crc":"', b'","checksums":"'
+_CRC_AT = 8 + len(_BEFORE_CRC)
+_CHECKSUMS_AT = _CRC_AT + 8 + len(_AFTER_CRC)
+_PAGES_AT_ONCE = 32
 
 
 def can_store(dtype: Any) -> bool:
@@ -28,15 +40,11 @@ def can_store(dtype: Any) -> bool:
     return dtype.name in (*_NATIVE, "complex128") or (is_number and dtype.itemsize == 1)
 
 
-def _stored_as(block: np.ndarray) -> dict[str, Any]:
-    """safetensors lacks some dtypes."""
-    if block.dtype.name == "complex128":
-        return {"dtype": "F64", "shape": (*block.shape, 2)}
-    return {"dtype": _NATIVE.get(block.dtype.name, "U8"), "shape": block.shape}
-
-
-def _decoded(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return array.view(dtype)[..., 0] if dtype == np.complex128 else array.view(dtype)
+def stored_as(dtype: str, shape: Sequence[int]) -> dict[str, Any]:
+    """An array's entry in a header. safetensors lacks some dtypes."""
+    if dtype == "complex128":
+        return {"dtype": "F64", "shape": [*shape, 2]}
+    return {"dtype": _NATIVE.get(dtype, "U8"), "shape": list(shape)}
 
 
 class Shard(NamedTuple):
@@ -64,7 +72,8 @@ def serialize(
 ) -> np.ndarray:
     """The file of one process's part of a batch. `stamp` says which, so no other passes for it.
 
-    safetensors' own writer cannot fill memory that it is given, and so cannot skip the page cache.
+    `seal` has yet to fill in the checksums. safetensors' own writer cannot fill memory that it is
+    given, and so cannot skip the page cache.
     """
     tensors, shards, taken = {}, {}, set(arrays)
     for name, own in arrays.items():
@@ -84,10 +93,9 @@ def serialize(
     entries, size = {}, 0
     for key in sorted(tensors, key=lambda key: -tensors[key].itemsize):  # So each is aligned.
         span = (size, size := size + tensors[key].nbytes)
-        entries[key] = {**_stored_as(tensors[key]), "data_offsets": span}
-    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    header = len(header).to_bytes(8, "little") + header
+        entry = stored_as(tensors[key].dtype.name, tensors[key].shape)
+        entries[key] = {**entry, "data_offsets": span}
+    header = _header(metadata, entries, DIGITS * page_count(size))
 
     file = allocate(len(header) + size)
     file[: len(header)] = np.frombuffer(header, np.uint8)
@@ -98,106 +106,131 @@ def serialize(
     return file
 
 
-class DamageError(StoreError):
-    """A batch cannot be read. `what` is the message without its advice to readers."""
-
-    what: str
-
-
-class _Piece(NamedTuple):
-    """Where a shard lies in a file, and as what."""
-
-    path: pathlib.Path
-    offset: int
-    dtype: np.dtype
-    size: tuple[int, ...]
-    start: Sequence[int] | None = None
-    shape: Sequence[int] | None = None
-
-
-class Batch:
-    """One batch on disk. Opening it reads and checks its headers alone."""
-
-    def __init__(self, folder: pathlib.Path, store: str, index: int) -> None:
-        self._folder, self._index = folder, index
-        self._pieces: dict[str, list[_Piece]] = {}
-        parts = int(self._open(store, 0))
-        for part in range(1, parts):
-            self._open(store, part)
-
-    def _open(self, store: str, part: int) -> str:
-        """safetensors cannot gather rows, so it only checks the file and lists the tensors."""
-        library = require("safetensors", "experiments", "Reading a store")
-        path = self._folder / file_name(self._index, part)
-        try:
-            end = path.stat().st_size
-            with library.safe_open(path, "np") as file:
-                metadata = file.metadata() or {}
-                slices = [(key, file.get_slice(key)) for key in file.offset_keys()]
-                types = [(key, s.get_dtype(), tuple(s.get_shape())) for key, s in slices]
-        except FileNotFoundError:
-            raise self._damaged(f"{path.name} is missing") from None
-        except library.SafetensorError as error:
-            raise self._damaged(f"{path.name} is cut short or corrupt ({error})") from None
-        stamp = [metadata.get(key) for key in ("store", "batch", "part")]
-        if stamp != [store, str(self._index), str(part)]:
-            raise self._damaged(f"{path.name} was written for another batch or store")
-        shards = json.loads(metadata.get("shards", "{}"))
-        for key, code, size in reversed(types):  # Tensors end the file, and have no gaps.
-            end -= math.prod(size) * _DTYPES[code].itemsize
-            shard = shards.get(key, {"tensor": key})
-            piece = _Piece(path, end, _DTYPES[code], size, shard.get("start"), shard.get("shape"))
-            self._pieces.setdefault(shard["tensor"], []).append(piece)
-        return metadata["parts"]
-
-    def _damaged(self, cause: str) -> DamageError:
-        what = f"Batch {self._index} of the store {self._folder} is damaged: {cause}."
-        error = DamageError(
-            f"{what} Restore the file, or leave the batch out: `store[:{self._index}]` is a store "
-            "of those before it, and `store[[0, 2]]` one of any that you list."
+def _header(metadata: Mapping[str, str], entries: Mapping[str, Any], digits: int) -> bytes:
+    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":"))
+    rest = b'",' + text.removeprefix('{"__metadata__":{').encode()
+    rest += b" " * (-(_CHECKSUMS_AT + digits + len(rest)) % 8)
+    if (length := _CHECKSUMS_AT - 8 + digits + len(rest)) > _MAX_HEADER:
+        raise StoreError(
+            f"A batch of {len(entries):,} arrays needs a header of {length:,} bytes, but "
+            f"safetensors reads at most {_MAX_HEADER:,}. It holds the arrays' names, and "
+            f"{DIGITS} bytes for each {PAGE} of data. Store fewer arrays, under shorter names, or "
+            "use smaller batches."
         )
-        error.what = what
-        return error
+    return length.to_bytes(8, "little") + _opening(rest) + b"0" * digits + rest
 
-    def shape(self, node: Mapping[str, Any]) -> tuple[int, ...]:
-        pieces, ndim = self._pieces.get(node["tensor"], []), node["ndim"]
-        shape = tuple(pieces[0].shape or pieces[0].size[:ndim]) if pieces else None
-        if shape is None or sum(math.prod(p.size[:ndim]) for p in pieces) != math.prod(shape):
-            raise self._damaged(f"its files lack all or part of {node['tensor']!r}")
-        return shape
 
-    def _blocks(self, node: Mapping[str, Any]) -> Iterator[tuple[Sequence[int], np.ndarray]]:
-        """Each shard's start, and a map of it. Pages are read when touched, and freed with it."""
-        for piece in self._pieces[node["tensor"]]:
-            if math.prod(piece.size):
-                with self._reading(piece.path):
-                    mapped = np.memmap(piece.path, piece.dtype, "r", piece.offset, piece.size)
-                block = _decoded(np.asarray(mapped), np.dtype(node["dtype"]))
-                yield piece.start or [0] * block.ndim, block
+def _opening(rest: bytes) -> bytes:
+    """What comes before the checksums, in a header that has `rest` after them."""
+    return b"%s%08x%s" % (_BEFORE_CRC, zlib.crc32(rest), _AFTER_CRC)
 
-    @contextlib.contextmanager
-    def _reading(self, path: pathlib.Path) -> Iterator[None]:
+
+def seal(file: np.ndarray) -> None:
+    """Fills in the checksums of what `serialize` gave."""
+    digits = checksums(file[8 + int.from_bytes(file[:8].tobytes(), "little") :])
+    file[_CHECKSUMS_AT : _CHECKSUMS_AT + len(digits)] = np.frombuffer(digits, np.uint8)
+
+
+class CorruptError(Exception):
+    """Says what is wrong with a file. Its batch makes that into an error for the user."""
+
+
+class File:
+    """A file on disk. Opening it reads and checks its header alone.
+
+    Attributes:
+        is_sealed: Whether it has checksums, which a file of format version 1 does not.
+        entries: The header's dtype, shape and offsets for each tensor.
+    """
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            self._size = os.fstat(file.fileno()).st_size
+            self._first_bytes = file.read(_CHECKSUMS_AT)
+            self._data_at = 8 + int.from_bytes(self._first_bytes[:8], "little")
+            self.is_sealed = self._first_bytes[8:].startswith(_BEFORE_CRC)
+            start = 8
+            if self.is_sealed:
+                start = _CHECKSUMS_AT + DIGITS * page_count(self._size - self._data_at)
+            if not start < self._data_at <= self._size:
+                raise self._corrupt("its header does not fit in it")
+            file.seek(start)
+            text = file.read(self._data_at - start)
+        if not self.is_sealed:
+            self._check_layout()
+        elif self._first_bytes[8:] == _opening(text):
+            text = b'{"__metadata__":{' + text[2:]
+        else:
+            raise self._corrupt("its header does not match its checksum")
         try:
-            yield
-        except (FileNotFoundError, ValueError):
-            raise self._damaged(f"{path.name} changed while it was read") from None
+            self.entries: dict[str, Any] = json.loads(text)
+            self.metadata: dict[str, str] = self.entries.pop("__metadata__", {})
+            end = max((entry["data_offsets"][1] for entry in self.entries.values()), default=0)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._corrupt("its header cannot be parsed") from None
+        if self._data_at + end != self._size:
+            raise self._corrupt(f"it has {self._size} bytes, and not {self._data_at + end}")
+        self._verified = np.zeros(page_count(end), bool)
 
-    def read(self, node: Mapping[str, Any]) -> np.ndarray:
-        whole = np.empty(self.shape(node), node["dtype"])
-        for start, block in self._blocks(node):
-            whole[tuple(slice(i, i + n) for i, n in zip(start, block.shape, strict=True))] = block
-        return whole
+    def _opened(self) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            return self.path.open("rb")
+        try:
+            os.listdir(self.path.parent)  # A network file system then forgets failed look-ups.
+            return self.path.open("rb")
+        except FileNotFoundError:
+            raise CorruptError(f"{self.path.name} is missing") from None
 
-    def gather(self, node: Mapping[str, Any], index: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """`out[:] = self.read(node)[index]`, for an index array on each of some first axes."""
-        for start, block in self._blocks(node):
-            if block.shape == self.shape(node):
-                out[:] = block[tuple(index)]
-                continue
-            spans = [slice(i, i + n) for i, n in zip(start, block.shape, strict=True)]
-            inside = np.ones(len(out), bool)
-            for i, span in zip(index, spans, strict=False):
-                inside &= (span.start <= i) & (i < span.stop)
-            local = tuple(i[inside] - span.start for i, span in zip(index, spans, strict=False))
-            place: tuple[Any, ...] = (inside, *spans[len(index) :])
-            out[place] = block[local]
+    def _check_layout(self) -> None:
+        """With no CRC to vouch for a header, safetensors checks it, if it can read it."""
+        library = require("safetensors", "experiments", "Reading a store")
+        if self._data_at - 8 <= _MAX_HEADER:
+            try:
+                library.safe_open(self.path, "np")
+            except library.SafetensorError as error:
+                raise self._corrupt(str(error)) from None
+
+    def _corrupt(self, cause: str) -> CorruptError:
+        return CorruptError(f"{self.path.name} is cut short or corrupt ({cause})")
+
+    @functools.cached_property
+    def _bytes(self) -> np.ndarray:
+        """A map of the file. Its pages are read when touched, and freed with it."""
+        with self._opened() as file:
+            size = os.fstat(file.fileno()).st_size
+            if (size, file.read(_CHECKSUMS_AT)) != (self._size, self._first_bytes):
+                raise CorruptError(f"{self.path.name} changed while it was read")
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def take(
+        self, key: str, dtype: str, shape: Sequence[int], index: Sequence[np.ndarray] = ()
+    ) -> np.ndarray:
+        """A tensor, at an index array on each of some first axes. Verifies the pages it reads."""
+        start, stop = self.entries[key]["data_offsets"]
+        array = np.ndarray(shape, dtype, self._bytes, self._data_at + start)
+        if self.is_sealed and start < stop and all(i.size for i in index):
+            if index and stop - start > PAGE:
+                length = array.strides[len(index) - 1]
+                rows = np.ravel_multi_index(tuple(index), shape[: len(index)])
+                self._verify(key, pages_of(start + rows * length, length))
+            else:
+                self._verify(key, np.arange(start // PAGE, page_count(stop)))
+        return array[tuple(index)] if index else array
+
+    def _verify(self, key: str, pages: np.ndarray) -> None:
+        pages = pages[~self._verified[pages]]
+        if not pages.size:
+            return
+        data, count = self._bytes[self._data_at :], len(self._verified)
+        stored = self._bytes[_CHECKSUMS_AT:][: DIGITS * count].reshape(count, DIGITS)
+        if pages[-1] - pages[0] < pages.size:
+            digits = checksums(data[pages[0] * PAGE : (pages[-1] + 1) * PAGE])
+        else:  # Scattered pages are copied, a few at a time. Only the last may be short.
+            whole = data[: pages[-1] * PAGE].reshape(-1, PAGE)
+            groups = np.split(pages[:-1], range(_PAGES_AT_ONCE, pages.size - 1, _PAGES_AT_ONCE))
+            digits = b"".join(checksums(whole[group].ravel()) for group in groups)
+            digits += checksums(data[whole.size :][:PAGE])
+        if digits != stored[pages].tobytes():
+            raise CorruptError(f"{self.path.name} does not match its checksum, at {key!r}")
+        self._verified[pages] = True
