@@ -85,22 +85,17 @@ class Writer:
         copied: threading.Event,
     ) -> None:
         name = tensors.file_name(stamp["batch"], stamp["part"])
-        path, memory = self._folder / PARTIAL / name, self._spare.get()
+        memory = self._spare.get()
         try:
-            try:
-                file = tensors.serialize(stamp, arrays, memory.allocate)
-                arrays.clear()
-                copied.set()
-                tensors.seal(file)
-                direct.write(path, file)
-            finally:
-                copied.set()
-                self._spare.put(memory)
-            publish(self._folder, name)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                path.unlink()
-            raise
+            file = tensors.serialize(stamp, arrays, memory.allocate)
+            arrays.clear()
+            copied.set()
+            tensors.seal(file)
+            direct.write(self._folder / PARTIAL / name, file)
+        finally:
+            copied.set()
+            self._spare.put(memory)
+        publish(self._folder, name)
         with self._committing:
             self._past_gap.add(stamp["batch"])
             while self.written in self._past_gap:
@@ -128,5 +123,8 @@ class Writer:
     def wait(self) -> None:
         """Waits for every write, and raises the first error."""
         self._pool.shutdown()
+        for index in range(self.written, self.added):  # What failed writes have left.
+            with contextlib.suppress(OSError):
+                (self._folder / PARTIAL / tensors.file_name(index, self._team.rank)).unlink()
         for future in self._pending:
             future.result()
