@@ -18,6 +18,7 @@ from .. import _compat
 from .._compat import Aval, Jaxpr
 from .._errors import NonInvertibleError, UsageError, caller
 from .._wrapping import checked_callable, checked_function
+from .effects import belatedly
 
 # Whether a function is being traced to be inverted. It is part of JAX's cache keys.
 inverting: Any = jax.make_user_context(False)
@@ -220,7 +221,10 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
         return flat
 
     body = _Traced.of(call, [jax.typeof(x) for x in arrays])
-    results, run = body(*body.consts, *arrays), body._replace(consts=[])
+    # The rule would know nothing of a plant in the body.
+    evaluate = functools.partial(_compat.evaluate, body.jaxpr)
+    evaluate = functools.partial(belatedly, evaluate) if body.jaxpr.effects else evaluate
+    results, run = evaluate(*body.consts, *arrays), body._replace(consts=[])
     if unary:
         consts, backward = _unary_rule(unary, kwargs, results, body.tree, flat_args)
     else:

@@ -73,7 +73,7 @@ def quietly(f: Callable[..., Any], *args: Any) -> Any:
 
 
 def belatedly(f: Callable[..., Any], *args: Any) -> Any:
-    """Calls `f` for its effects alone."""
+    """Calls `f` with its effects, where a plant would come too late for the plan."""
     return handled(_Effects(runs=True, marks=True), f, *args)
 
 

@@ -36,6 +36,8 @@ class Plan:
         surplus: Whether some credit did not reach an input, so that outputs depend on each other.
         obstacles: What stands in the way of the rest.
         mixing: An operation that makes some element depend on several of the inputs.
+        piecemeal: The operations with sites that the plan takes for the identity, element by
+            element. A plant there would change the Jacobian behind its back.
     """
 
     graph: Graph
@@ -46,6 +48,7 @@ class Plan:
     surplus: bool
     obstacles: list[Obstacle]
     mixing: Op | None
+    piecemeal: frozenset[Op]
 
     @property
     def mixes(self) -> bool:
@@ -69,7 +72,7 @@ class Plan:
     def measure(self, mode: Mode, ins: Sequence[Cell | None]) -> Run:
         """Runs the program forwards, and takes the log-determinant on the way."""
         run = _started(mode, self.graph.inputs, ins)
-        _perform(_forwards(self.graph, self.steps), run)
+        _perform(_forwards(self.graph, self.steps, self.piecemeal), run)
         return run
 
 
@@ -77,7 +80,7 @@ def evaluate(graph: Graph, mode: Mode, ins: Sequence[Cell]) -> list[Any]:
     """Runs a graph forwards once more, without its effects."""
     run = _started(mode, graph.inputs, ins)
     quiet = dataclasses.replace(graph, effects=[])
-    _perform([_quiet(a) if a.op.effects else a for a in _forwards(quiet, [])], run)
+    _perform([_quiet(a) if a.op.effects else a for a in _forwards(quiet, [], frozenset())], run)
     return [run.read(var) for var in graph.outputs]
 
 
@@ -137,7 +140,7 @@ def _effects_alone(op: Op) -> Action:
     return Action(op, do)
 
 
-def _forwards(graph: Graph, steps: Sequence[Step]) -> list[Action]:
+def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> list[Action]:
     """Evaluates what the outputs, the effects and the steps need, in program order."""
     at: dict[Op, list[Step]] = {}
     for step in steps:
@@ -169,6 +172,8 @@ def _forwards(graph: Graph, steps: Sequence[Step]) -> list[Action]:
         own = [step.measure for step in at.get(op, [])] or [functools.partial(Run.evaluate, op=op)]
         for i, do in enumerate(own):
             repeats = op.effects and (i or (op in covered and op.name != "call"))
+            if not piecemeal.isdisjoint(op.effects):
+                do = functools.partial(belatedly, do)
             actions.append(_quiet(Action(op, do)) if repeats else Action(op, do))
     return sorted(actions, key=lambda action: action.op.index)
 
@@ -182,6 +187,12 @@ class Schedule:
         self.actions: list[Action] = []
         self._have = {var: known(var) for var in graph.inputs}
         self._touched, self._heard = set(graph.effects) if silent else must_wait(graph), set[Op]()
+        self._seen, self._piecemeal = set[Op](), set[Op]()
+        # Some calls run their sites themselves, and the operations of their bodies have none.
+        self._calls: dict[Op, list[Op]] = {}
+        for call in graph.effects:
+            for op in call.covers:
+                self._calls.setdefault(op, []).append(call)
 
     def _has(self, var: Var) -> Mask:
         return ALL if var.value is not None else self._have.get(var, NONE)
@@ -194,13 +205,20 @@ class Schedule:
         keys = [(mask.key, ALL) for _, mask in (*step.spends, *step.solves) if mask.key]
         self.demand([*step.reads, *step.consults, *keys])
         op, solved = step.ops[-1], {var for var, mask in step.solves if mask is ALL}
-        whole = len(step.ops) == 1 and all(v in solved or self._has(v) is ALL for v in op.ins)
-        self._append(Action(op, step.solve), [e for op in step.ops for e in op.effects], whole)
+        missing = [var for var in op.ins if self._has(var) is not ALL]
+        whole = len(step.ops) == 1 and solved.issuperset(missing) and len(missing) <= len(solved)
+        self._append(Action(op, step.solve), step.ops, whole)
         self.receive([*step.solves, *step.gives])
         self.steps.append(step)
 
-    def _append(self, action: Action, effects: list[Op], whole: bool) -> None:
+    def _append(self, action: Action, ops: list[Op], whole: bool) -> None:
         """Only an operation's first run may have effects, and only if it sees every value."""
+        effects = [effect for op in ops for effect in op.effects]
+        entered = [call for op in ops for call in self._calls.get(op, ())]
+        self._touched.update(entered)
+        self._piecemeal.update(entered)
+        self._piecemeal.update(e for e in effects if not whole or e in self._seen)
+        self._seen.update(effects)
         audible = whole and self._touched.isdisjoint(effects)
         self._touched.update(effects)
         self._heard.update(effects if audible else ())
@@ -268,7 +286,7 @@ class Schedule:
                     terms = run.cell(var).terms if var in run.pieces else None
                     run.write(var, Cell(x, terms), mask if keeps else ALL)
 
-        self._append(Action(op, do), op.effects, all(mask is ALL for mask in had))
+        self._append(Action(op, do), [op], all(mask is ALL for mask in had))
         self.receive(zip(op.outs, made, strict=True))
 
     def finish(
@@ -279,7 +297,8 @@ class Schedule:
             self._run_effects()
         known = {var: self._known(var) for var in (*graph.inputs, *graph.outputs)}
         surplus = bool(stranded) or any(step.wastes for step in self.steps)
-        return Plan(graph, self.steps, self.actions, solved, known, surplus, obstacles, mixing)
+        facts = solved, known, surplus, obstacles, mixing, frozenset(self._piecemeal)
+        return Plan(graph, self.steps, self.actions, *facts)
 
     def _run_effects(self) -> None:
         late = [op for op in self._graph.effects if op not in self._heard]

@@ -19,7 +19,7 @@ from ..links import Axes, Copies, Link, ids
 from ..masks import ALL, NONE, Mask
 from ..pieces import bounding_box, crop, rearrangement
 from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
-from ..run import Cell, Run, conform
+from ..run import Run, conform
 from .elementwise import Elementwise
 from .scalars import not_onto
 
@@ -80,11 +80,9 @@ class Identity(Copying):
         return [conform(x, var) for x, var in zip(args, op.outs, strict=False)]
 
     def _pairs(self, op: Op, state: State) -> list[tuple[Var, Var, Mask]]:
-        pairs = {
-            x: (x, y, state.credit(y) - state.known(x))
-            for x, y in zip(op.ins, op.outs, strict=False)
-        }
-        return [pair for pair in pairs.values() if pair[2]]
+        both = zip(op.ins, op.outs, strict=False)
+        pairs = [(x, y, state.credit(y) - state.known(x)) for x, y in both]
+        return list({pair[0]: pair for pair in pairs if pair[2]}.values())  # One for each operand.
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         while pairs := self._pairs(op, state):
@@ -123,44 +121,6 @@ class _Cast(Identity):
             yield obstacle
         else:
             yield from super().backward(op, state)
-
-
-class _Sow(Identity):
-    """Its operands may end in a predicate, and its results in a ticket."""
-
-    def _leaves(self, op: Op) -> int:
-        return op.params["sown"].tree.num_leaves if op.outs else 0
-
-    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
-        return (link for link in super().link(op) if link[0] < self._leaves(op))
-
-    def forward(self, op: Op, known: Known) -> list[Mask]:
-        return [known(op.ins[i]) if i < self._leaves(op) else NONE for i in range(len(op.outs))]
-
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
-        return [*args[: self._leaves(op)], *map(run.read, op.outs[self._leaves(op) :])]
-
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        while pairs := self._pairs(op, state):
-            yield self._step(op, pairs, state)
-
-    def _step(self, op: Op, pairs: list[tuple[Var, Var, Mask]], state: State) -> Step:
-        sources = {x: y for x, y, _ in pairs}
-        others = [(x, state.known(x)) for x in op.ins if x not in sources]
-        made = [(y, ALL) for x, y in zip(op.ins, op.outs, strict=False) if state.known(x) is ALL]
-        made = [(y, mask) for y, mask in made if y in op.outs[: self._leaves(op)]]
-
-        def solve(run: Run) -> None:
-            outs = run.apply(op, [run.read(sources.get(x, x)) for x in op.ins])
-            planted = dict(zip(op.outs, outs, strict=True))
-            for y, _ in made:
-                run.write(y, Cell(planted[y], run.cell(y).terms))
-            for x, y, mask in pairs:
-                run.write(x, Cell(planted[y], run.cell(y).terms), mask)
-
-        step = passing(op, pairs)
-        step.solve, step.gives, step.consults = solve, made, others
-        return step
 
 
 class _Select(Copying, Elementwise):
@@ -384,7 +344,6 @@ class _ScatterAdd(Copying):
 register(Identity(), " ".join([*RETYPING, "identity copy name stop_gradient optimization_barrier"]))
 register(Identity(), "stage relayout with_memory_space_constraint mesh_cast")
 register(_Cast(), "convert_element_type")
-register(_Sow(), "sow")
 register(_Select(), "select_n")
 register(_Movement(), " ".join([*_IN_NUMPY, *_INDICES, "pad tile"]))
 register(_ScatterAdd(), "scatter-add scatter-sub")
