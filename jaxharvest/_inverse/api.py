@@ -15,9 +15,11 @@ from .._interpreter.settings import holds_wide, widened
 from .._wrapping import checked_function, like, transformation
 from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
 from .custom import custom_inverse, inverting
+from .eager import reusing_loops
 from .effects import quietly
 from .execute import Outcome, backwards, forwards, mode_of
 from .options import Options, OptionsDict, parse
+from .platforms import on_each_platform
 from .problem import Problem, Traced, input_types, planned, trace
 from .refusals import name_of
 from .run import conform
@@ -94,10 +96,11 @@ def call_and_ldj(
 
         def event(args: Any) -> Any:
             traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
-            with widened(holds_wide(traced.jaxpr)):
-                problem = planned(traced, parsed)
-                mode = mode_of(problem, parsed, True)
-                outs, ldj, _ = forwards(problem, mode, jax.tree.leaves(args))
+
+            def measure(problem: Problem, xs: Sequence[Any]) -> Outcome:
+                return forwards(problem, mode_of(problem, parsed, True), xs)
+
+            outs, ldj, _ = _executed(traced, parsed, measure, jax.tree.leaves(args))
             count, aux[:] = len(traced.outputs), traced.aux
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
             return (
@@ -124,11 +127,13 @@ def inverter(
     def event(examples: Any, kwargs: Any, args: Any) -> Any:
         ys = jax.tree.leaves(args)
         traced = _traced_for(f, examples, args, kwargs)
-        solve = _invertibly if inverting.value and taker != "ildj" else _solved
-        with widened(holds_wide(traced.jaxpr)):
-            problem = planned(traced, parsed)
+        way = _invertibly if inverting.value and taker != "ildj" else _solved
+
+        def solve(problem: Problem, ys: Sequence[Any]) -> Outcome:
             ys = list(map(conform, ys, problem.graph.outputs))
-            xs, ildj, ok = solve(problem, parsed, taker != "inverse", ys)
+            return way(problem, parsed, taker != "inverse", ys)
+
+        xs, ildj, ok = _executed(traced, parsed, solve, ys)
         apart = taker != "inverse" and not parsed.reduce_ildj
         return pick((_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj, ok))
 
@@ -141,6 +146,17 @@ def inverter(
     call.__name__ = call.__qualname__ = f"{taker}_{getattr(f, '__name__', 'f')}"
     call.__doc__ = f"`jh.{taker}` of {name_of(f)}."
     return call
+
+
+def _executed(
+    traced: Traced, options: Options, run: Callable[[Problem, Any], Outcome], values: list[Any]
+) -> Outcome:
+    def execute(values: list[Any]) -> Outcome:
+        plan = functools.partial(planned, traced, options)
+        return on_each_platform(traced.jaxpr, plan, lambda problem: run(problem, values))
+
+    with widened(holds_wide(traced.jaxpr)):
+        return reusing_loops(execute, values)
 
 
 def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:

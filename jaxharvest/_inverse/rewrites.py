@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +15,7 @@ from .conditions import unstacked_argmax
 from .constants import constant, evaluating, fixed
 from .effects import muted
 from .graph import Setting, Var
+from .platforms import branch_taken
 
 
 class Inlined(NamedTuple):
@@ -89,8 +89,7 @@ def _trace(f: Callable[..., Sequence[Any]], eqn: Any, operands: Sequence[Var] = 
 def _only_branch(eqn: Any, ins: list[Var], setting: Setting) -> int | None:
     """The branch that a `cond` can be replaced by."""
     if platforms := eqn.params.get("branches_platforms"):
-        here = {"gpu": ("cuda", "rocm")}.get(jax.default_backend(), (jax.default_backend(),))
-        return next(i for i, own in enumerate(platforms) if own is None or set(own) & set(here))
+        return branch_taken(platforms)
     if any(map(_raises_for_equinox, eqn.params["branches"][-1].eqns)):
         return 0
     index = constant(ins[0]) if id(eqn) in setting.expanded else None

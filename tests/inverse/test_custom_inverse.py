@@ -9,6 +9,7 @@ import pytest
 from helpers import refused, same
 from jacobians import check, log_det, points, table
 from jax import lax
+from jax.experimental import checkify
 
 import jaxharvest as jh
 
@@ -117,6 +118,60 @@ def test_a_search_has_the_derivatives_of_the_true_inverse(case, given):
         return jax.jit(lambda *args: jax.jvp(gradient, args, args))(X / 2, 1.5)
 
     same(derivatives(ours), derivatives(exact), 1e-4)
+
+
+def bisect(y, steps, side):
+    """Halves a bracket that moves with `y`, so its written derivative is 1."""
+    x = y
+    for step in range(steps):
+        x = x - side(x**3 + 3 * x - y) / 2**step
+    return x
+
+
+SIDES = {
+    "comparison": lambda d: jnp.where(d > 0, 1.0, -1.0),
+    "floor": lambda d: 2 * jnp.floor(jnp.tanh(d / 99)) + 1,
+    "clip": lambda d: jnp.clip(1e30 * d, -1, 1),
+    "argmax": lambda d: 2 * jnp.argmax(jnp.stack([-d, d]), 0) - 1,
+    "ratio": lambda d: d / jnp.abs(d),
+}
+
+
+@pytest.mark.parametrize(**table(SIDES))
+def test_a_short_search_has_them_however_it_decides(case):
+    def total(y):
+        f = jh.custom_inverse(lambda x: x**3 + 3 * x)
+        f_inv = functools.partial(bisect, steps=12, side=case)
+        f.def_inverse_unary(f_inv, lambda y: -jnp.log(3 * f_inv(y) ** 2 + 3))
+        x, ildj = jh.inverse_and_ildj(f)(y)
+        return x.sum() + ildj
+
+    same(jax.jit(jax.grad(total))(X), jax.grad(lambda y: (root(y) + terms(y)).sum())(X), 1e-3)
+
+
+def test_a_wide_inverse_is_differentiated_as_written_if_that_is_right():
+    def gradient(f_inv):
+        f = jh.custom_inverse(lambda x: jnp.cumsum(x**3 + 3 * x))
+        f.def_inverse_unary(lambda y: f_inv(jnp.diff(y, prepend=0)))
+        return jax.grad(lambda y: jh.inverse(f)(y).sum())
+
+    y = jnp.cumsum(jnp.float32(points(100)))
+    with_cases = gradient(lambda y: jnp.where(y > 0, root(y), -root(-y)))
+    same(jax.jit(with_cases)(y), jax.grad(lambda y: root(jnp.diff(y, prepend=0)).sum())(y), 1e-5)
+    assert "100,100" not in str(jax.make_jaxpr(with_cases)(y))
+    search = gradient(functools.partial(bisect, steps=9, side=jnp.sign))
+    error, slopes = jax.jit(checkify.checkify(search))(y)
+    assert np.isnan(slopes).all()
+    assert "fori_loop" in error.get()
+
+
+def test_a_wide_log_det_that_searches_has_the_true_slopes():
+    f = jh.custom_inverse(lambda x: jnp.cumsum(jnp.sinh(x)))
+    f.def_inverse_unary(
+        f_ildj=lambda y: -jnp.round(512 * jnp.log1p(jnp.diff(y, prepend=0) ** 2)).sum() / 1024
+    )
+    x = jnp.float32(points(100))
+    same(jax.jit(jax.grad(lambda x: jh.call_and_ldj(f)(x)[1]))(x), np.tanh(x), 1e-5)
 
 
 def test_a_look_up_has_them_too():

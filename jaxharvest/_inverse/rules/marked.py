@@ -15,17 +15,28 @@ from ... import _compat
 from ..._compat import Jaxpr
 from ..._errors import NonInvertibleError, UsageError
 from .. import matrices
+from ..arguments import is_float
 from ..blocks import Blocks, Components, flatten, unflatten
 from ..custom import Recipe, call_pruned
-from ..effects import muted
+from ..effects import muted, quietly
 from ..graph import Graph, Op, Var
 from ..links import Axes, Link
 from ..masks import ALL, NONE
 from ..plan import plan
 from ..rule import Obstacle, Rule, State, Step, register, rule_of
-from ..run import Cell, Run, conform
+from ..run import Cell, Run, blank, conform
 from ..schedule import Plan
-from ..searches import as_root, is_flat, only_slopes, searches, without_slopes
+from ..searches import (
+    FEW_UNKNOWNS,
+    as_root,
+    decides,
+    is_flat,
+    iterates,
+    only_slopes,
+    slopes_agree,
+    with_slopes_if,
+    without_slopes,
+)
 from .bodies import body_of, distinct, failure
 
 
@@ -89,8 +100,9 @@ class _Custom:
             values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
             xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
             count = len(self._op.outs)
-            self._xs_search = searches(xs) or is_flat(xs, count)
-            self._terms_search = searches(terms) or (self._xs_search and is_flat(terms, count))
+            self._xs_search = iterates(xs) or is_flat(xs, count)
+            self._terms_search = iterates(terms) or (self._xs_search and is_flat(terms, count))
+            self._xs_decide, self._terms_decide = decides(xs), decides(terms)
         return found[0]
 
     def _check_terms(self) -> None:
@@ -219,6 +231,51 @@ class _Custom:
             values.update(zip(op.outs, outs, strict=True))
         return [values[var] for var in body.outputs]
 
+    def _choose_slopes(self, run: Run) -> None:
+        """Takes whatever makes a decision for a search, if the true slopes are cheap to have."""
+        if self._xs_decide <= self._xs_search and self._terms_decide <= self._terms_search:
+            return
+        cheap = (
+            all(map(is_float, (*self._xs, *self._op.outs)))
+            and self._structure().width <= FEW_UNKNOWNS
+            and not self._why_no_jacobian(run, list(map(blank, self._xs)))
+        )
+        self._xs_search |= self._xs_decide and cheap
+        self._terms_search |= self._terms_decide and (cheap or self._has_own_terms)
+
+    @property
+    def _has_own_terms(self) -> bool:
+        return self._plan is not None and not self._plan.surplus
+
+    def _checked(self, run: Run, xs: Any, ys: Any, values: Sequence[Any]) -> Sequence[Any]:
+        """These results of the rule, whose written derivatives hold only if the inverse's do."""
+        if self._xs_search or not self._xs_decide or not any(map(is_float, self._xs)):
+            return values
+        known, xs, ys = lax.stop_gradient((self._known(run), list(xs), list(ys)))
+        still = Run(run.mode)
+        for var, value in zip(self._operands, known, strict=True):
+            still.write(var, Cell(blank(var) if value is None else value))
+
+        def inverse(*ys: Any) -> list[Any]:
+            found: Any = quietly(self._recipe.backward, known, ys)[0]
+            return [conform(found[i], self._operands[i]) for i in self._places]
+
+        def agree() -> Any:
+            operands = list(map(conform, xs, self._xs))
+            return slopes_agree(lambda *xs: self._forward(still, xs), inverse, operands, ys)
+
+        try:
+            ok = call_pruned(agree, ())
+        except (ValueError, NotImplementedError):
+            cause = "JAX cannot differentiate the function"
+            return [x + self._no_slopes(run, values, jnp.result_type(x), cause) for x in values]
+        failure = (
+            f"The derivative of {self._recipe} does not undo that of the function. If it "
+            "searches, do so in a `lax.fori_loop`, or give it a derivative with `jax.custom_jvp`."
+        )
+        arrays = map(jnp.asarray, values)
+        return [with_slopes_if(failure, ok, x) if is_float(x) else x for x in arrays]
+
     def _given(self, run: Run, ys: Sequence[Any]) -> tuple[Any, Any]:
         """What the rule gives. The part that comes from a search has no derivatives yet."""
         args = self._known(run), ys
@@ -249,7 +306,7 @@ class _Custom:
 
     def _no_slopes(self, run: Run, values: Sequence[Any], dtype: Any, cause: str) -> Any:
         reason = (
-            f"Cannot differentiate {self._recipe}: it searches for its result, and {cause}. Give "
+            f"Cannot differentiate {self._recipe}: it may search for its result, and {cause}. Give "
             "it a derivative with `jax.custom_jvp`."
         )
         return without_slopes((self._known(run), values), dtype, reason)
@@ -270,6 +327,7 @@ class _Custom:
             ok = jnp.all(jnp.isfinite(flatten([trial[i] for i in self._places])))
             run.require(ok, "")
             ys = [jnp.where(ok, y, safe) for y, safe in zip(ys, self._harmless(run), strict=True)]
+        self._choose_slopes(run)
         xs, terms = self._given(run, ys)
         if xs is None:
             assert self._plan is not None
@@ -281,6 +339,8 @@ class _Custom:
         xs = [xs[i] for i in self._places]
         if self._xs_search:
             xs = self._implicitly(run, xs, ys)
+        checked = self._checked(run, xs, ys, [*xs, *(terms or ())])
+        xs, terms = checked[: len(xs)], terms and checked[len(xs) :]
         handed = self._record(run, xs, terms, op.out)
         for var, x in zip(self._xs, xs, strict=True):
             run.write(var, Cell(x, handed), self._mask)
@@ -294,7 +354,12 @@ class _Custom:
                 [run.where(self._mask, xs[0], 0.5)],
                 [run.where(self._mask, ys[0], self._harmless(run)[0])],
             )
-        terms = None if self._terms is None else self._given(run, ys)[1]
+        terms = None
+        if self._terms is not None:
+            self._choose_slopes(run)
+            terms = self._given(run, ys)[1]
+            if self._terms_decide and not self._terms_search:
+                terms = self._checked(run, xs, ys, terms)
         if (handed := self._record(run, xs, terms, self._xs[0])) is not None:
             run.hand_on(op.out, handed, self._mask)
 
@@ -311,6 +376,10 @@ class _Custom:
         return None
 
     def _slopes_of_terms(self, run: Run, xs: Sequence[Any], shape: Any) -> Any:
+        if self._plan is not None and self._has_own_terms and not self._is_elementwise():
+            mode = run.mode._replace(per_element=False, explains=False)
+            inner = self._plan.measure(mode, [Cell(x) for x in self._with(run, xs)])
+            return only_slopes(inner.ledger().log_det) / math.prod(shape)
         if cause := self._why_no_jacobian(run, xs):
             return self._no_slopes(run, xs, run.mode.dtype, cause)
         derived = self._by_jacobian(run, xs)

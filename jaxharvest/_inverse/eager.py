@@ -1,0 +1,144 @@
+"""Runs an inversion that is not under `jit` without compiling its loops at every call.
+
+JAX caches a loop's executable by the identity of its body, and each call of an inversion traces new
+bodies. So each loop is looked up by its equations instead. The function is still traced and planned
+for every call, and what a loop closes over is passed as data, so nothing can go stale.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
+
+from .. import _compat
+from .._compat import Aval, Params
+from .._interpreter.derivatives import partial_jvp
+from .._interpreter.frame import Context, Frame
+from .._interpreter.handler import Claim, Handler
+from .._interpreter.replay import transform
+from .._interpreter.staging import Staged, stage
+from .._interpreter.trace import HandlerTrace
+from .._interpreter.walk import bind, trace_trees, walk
+from .custom import marker_p
+
+T = TypeVar("T")
+Flat = Callable[..., Sequence[Any]]
+
+# JAX compiles each of these as a whole.
+_COMPILED = {"scan", "while", "cond", "shard_map", "custom_linear_solve"}
+_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
+# A Python number in a loop's body is a part of its equations, so there may be no end of programs.
+_PROGRAMS = 64
+
+
+def reusing_loops(f: Callable[[list[Any]], T], args: list[Any]) -> T:
+    """`f(args)`."""
+    order = _derivatives_around()
+    if order is None or order > 1:
+        return f(args)
+    body = trace_trees(f, jax.tree.structure((args,)), [jax.typeof(x) for x in args])
+    return body.unflatten(walk(Frame(Context(_Reuse(order == 1))), body.jaxpr, args))
+
+
+def _derivatives_around() -> int | None:
+    """How often the running code is differentiated, or None unless it runs as it is bound."""
+    if jax.config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    if _compat.is_folding_constants() or _compat.rule_lines.value:
+        return None  # The latter is `first_nan`, which needs the lines of this very loop.
+    order = 0
+    with take_current_trace() as trace:
+        while not _compat.evaluates(trace):
+            if type(trace).__name__ in ("JVPTrace", "LinearizeTrace"):
+                order += 1
+            elif not isinstance(trace, HandlerTrace) and _compat.beneath_vmap(trace) is None:
+                return None
+            trace = trace.parent_trace
+    return order
+
+
+def _names(primitive: Primitive, params: Params) -> Iterator[str]:
+    """The primitives of an equation and of its bodies."""
+    yield primitive.name
+    for body in jaxprs_in_params(params):
+        for eqn in _compat.parts(body)[0].eqns:
+            yield from _names(eqn.primitive, eqn.params)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reuse(Handler):
+    """Runs the outermost equations that hold a loop, or whose derivative may, from the cache."""
+
+    differentiated: bool
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        has_body = primitive.name in _COMPILED or any(True for _ in jaxprs_in_params(params))
+        return Claim(None, primitive.name) if has_body else None
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        def run(*args: Any) -> Sequence[Any]:
+            return bind(primitive, params, list(args))
+
+        names = set[str]() if primitive.name == "jit" else set(_names(primitive, params))
+        if not self.differentiated:
+            return _from_cache(run, args) if names & _COMPILED else run(*args)
+        # Some equations have no forward derivative, and a site must see its derivative taken.
+        special = names & {"custom_vjp_call", _compat.hi_primitive_p.name} or any(
+            body.effects for body in jaxprs_in_params(params)
+        )
+        worthwhile = names & _COMPILED or primitive.name == "custom_jvp_call"
+        return _with_derivative(run, args) if worthwhile and not special else run(*args)
+
+
+def _with_derivative(f: Flat, args: Sequence[Any]) -> Sequence[Any]:
+    """Rules for derivatives cannot be compared. The equations that they trace to can."""
+    cached = jax.custom_jvp(lambda *args: _from_cache(f, args))
+
+    def rule(xs: Sequence[Any], dots: Sequence[Any]) -> Any:
+        moving = [None if isinstance(dot, SymbolicZero) else dot for dot in dots]
+        leaves, tree = jax.tree.flatten((xs, moving))
+        outs = _from_cache(
+            lambda *leaves: jax.tree.leaves(partial_jvp(f, *jax.tree.unflatten(tree, leaves))),
+            leaves,
+        )
+        return outs[: len(outs) // 2], outs[len(outs) // 2 :]
+
+    cached.defjvp(rule, symbolic_zeros=True)
+    return cached(*args)
+
+
+def _from_cache(f: Flat, args: Sequence[Any]) -> list[Any]:
+    avals = [jax.typeof(x) for x in args]
+    bare = transform(_compat.trace(f, avals), _Bare())
+    staged = stage(functools.partial(_compat.evaluate, bare), (), *avals)
+    return _executable(staged.program)(staged.consts, args)
+
+
+@functools.lru_cache(_PROGRAMS)
+def _executable(program: Any) -> Any:
+    return jax.jit(lambda consts, args: Staged(consts, program)(*args))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bare(Handler):
+    """Drops custom rules, which nothing will ask for. They would keep a call's arrays alive."""
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        has_rule = primitive is marker_p or primitive.name in _CUSTOM
+        return Claim(None, primitive.name) if has_rule else None
+
+    def may_hide(self, info: Any) -> bool:
+        return True
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        if primitive is marker_p:
+            return args[params["count"] :]
+        return _compat.evaluate(transform(_compat.close(params["call_jaxpr"]), self), *args)
