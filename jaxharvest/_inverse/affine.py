@@ -4,12 +4,15 @@ The slopes are exact: the region holds only linear operations, and neither `stop
 custom rule is evaluated in it.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from . import matrices
 from .arguments import is_float
@@ -17,8 +20,13 @@ from .blocks import Blocks, flatten, pick, unflatten
 from .constants import constant, evaluating
 from .graph import Op, Var
 from .masks import ALL, Mask
+from .matrices import Factors
+from .recipes import Recipe
+from .rounding import as_solution
 from .rule import OR_CUSTOM, Obstacle, State, Step, rule_of
 from .run import Cell, Mode, Run, conform, place
+
+Apply = Callable[[Op, Run, list[Any]], Sequence[Any]]
 
 
 class Region(NamedTuple):
@@ -29,6 +37,7 @@ class Region(NamedTuple):
         rows: The credited elements.
         inner: The unknown elements on the way.
         columns: The elements to solve for.
+        recipes: Those of its known factors.
     """
 
     ops: list[tuple[Op, list[Mask], list[Mask]]]
@@ -36,16 +45,14 @@ class Region(NamedTuple):
     inner: dict[Var, Mask]
     columns: dict[Var, Mask]
     blocks: Blocks | None
+    recipes: Sequence[Recipe] = ()
 
     @property
     def last(self) -> Op:
         return self.ops[-1][0]
 
-    def function(self, run: Run, cancels: bool = True) -> Callable[[Any], Any]:
-        """The region as a map from the flat columns to the flat rows.
-
-        Unless it `cancels`, every term counts as positive.
-        """
+    def function(self, run: Run, apply: Apply | None = None) -> Callable[[Any], Any]:
+        """The region as a map from the flat columns to the flat rows."""
 
         def f(flat: Any) -> Any:
             values, made = dict[Var, Any](), dict[Var, Any]()
@@ -58,7 +65,7 @@ class Region(NamedTuple):
                 put(var, self.columns[var], value)
             for op, _, _ in self.ops:
                 args = [values[var] if var in values else run.read(var) for var in op.ins]
-                outs = rule_of(op).linear(op, run, args) if cancels else _positive(op, run, args)
+                outs = (apply or rule_of(op).linear)(op, run, args)
                 made.update(zip(op.outs, outs, strict=True))
                 for var in op.outs:
                     if var in self.inner:
@@ -69,9 +76,10 @@ class Region(NamedTuple):
 
     def jacobians(self, run: Run, blocks: Blocks) -> list[tuple[Any, Any]]:
         """Each group's matrices, and the sizes that their rounding errors are relative to."""
+        errors = {own.var: own.errors(run.read) for own in self.recipes}
         slopes, sizes = (
-            blocks.jacobians(self.function(run, cancels), self.origin())
-            for cancels in (True, False)
+            blocks.jacobians(self.function(run, apply), self.origin())
+            for apply in (_precisely, functools.partial(_positive, errors))
         )
         dtypes = [v.dtype for op, _, _ in self.ops for v in op.outs if is_float(v)]
         # Half precision has too few digits to allow for more than one rounding.
@@ -83,15 +91,34 @@ class Region(NamedTuple):
         return matrices.precise(flatten([conform(0, var) for var in self.columns]))
 
 
-def _positive(op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+def _precisely(op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+    """An accelerator would round a matrix, and so hide that it is singular."""
+    own = op
+    if "precision" in op.params:
+        own = dataclasses.replace(
+            op, params={**op.params, "precision": (lax.Precision.HIGHEST,) * 2}
+        )
+    return rule_of(op).linear(own, run, args)
+
+
+def _positive(errors: dict[Var, Any], op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+    """Counts every term as positive, and each factor as large enough to explain its `errors`."""
+
+    def size(x: Any, var: Var) -> Any:
+        if var not in errors or op.name not in _PRODUCTS:
+            return jnp.abs(x)
+        explains = errors[var] / (matrices.ROUNDINGS * float(jnp.finfo(var.dtype).eps))
+        return jnp.maximum(jnp.abs(x), explains.astype(var.dtype))
+
     if op.name in _SIGNED and is_float(op.out):
-        args = [jnp.abs(x) for x in args]
+        args = list(map(size, args, op.ins))
         if op.name in ("sub", "neg"):
             return [args[0] + args[1] if op.name == "sub" else args[0]]
     return rule_of(op).linear(op, run, args)
 
 
-_SIGNED = ("add", "add_any", "sub", "neg", "mul", "div", "dot_general", "conv_general_dilated")
+_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
+_SIGNED = ("add", "add_any", "sub", "neg", "div", *_PRODUCTS)
 
 
 def affine_step(region: Region, state: State) -> Step | Obstacle:
@@ -103,6 +130,10 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
         for var, need, unknown in zip(op.ins, needs, operands, strict=True)
     ]
     reads += [(mask.key, ALL) for mask in region.inner.values() if mask.key]
+    factors = (var for op, _, _ in region.ops if op.name in _PRODUCTS for var in op.ins)
+    recipes = (Recipe.of(v, state.known) for v in dict.fromkeys(factors) if state.known(v) is ALL)
+    region = region._replace(recipes=[own for own in recipes if own.ops and is_float(own.var)])
+    reads += [(var, ALL) for own in region.recipes for var in own.leaves]
     moves = all(rule_of(op).is_movement(op, operands) for op, _, operands in region.ops)
     solver: _Solver
     if moves and blocks.is_square:
@@ -135,15 +166,16 @@ class _Solver:
     def __init__(self, region: Region, blocks: Blocks) -> None:
         self._region, self._blocks = region, blocks
 
-    def _linear(self, run: Run) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Any]:
-        """Records the ledger's entries, and returns a solver and what moves terms each way."""
+    def _linear(self, run: Run) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any], Any]:
+        """Records the ledger's entries. Returns what solves `f(x) == y`, and what moves terms each
+        way."""
         raise NotImplementedError
 
     def solve(self, run: Run) -> None:
         rows, columns = self._region.rows, list(self._region.columns)
         solve, backwards, _ = self._linear(run)
-        offset = self._region.function(run)(self._region.origin())
-        values = unflatten(solve(flatten([run.read(var) for var in rows]) - offset), columns)
+        f, y = self._region.function(run), flatten([run.read(var) for var in rows])
+        values = unflatten(solve(f, y), columns)
         terms: list[Any] = [None] * len(columns)
         if run.mode.per_element:
             terms = unflatten(backwards(flatten([run.terms(var) for var in rows])), columns)
@@ -178,7 +210,11 @@ class _Permutation(_Solver):
         failure = f"The indices of {region.last} are not a permutation."
         run.require((backwards(jnp.ones_like(offset)) == 1) | ~columns, failure)
         run.require((forwards(jnp.ones_like(origin)) == 1) | ~rows, failure)
-        return backwards, backwards, lambda terms: forwards(terms.astype(origin.dtype))
+        return (
+            lambda f, y: backwards(y - f(origin)),
+            backwards,
+            lambda terms: forwards(terms.astype(origin.dtype)),
+        )
 
 
 class _Dense(_Solver):
@@ -189,14 +225,14 @@ class _Dense(_Solver):
     def is_singular(self) -> bool:
         return not all(np.all(np.asarray(factors.ok)) for factors in self._constant or ())
 
-    def _factors(self, run: Run) -> list[matrices.Factors]:
+    def _factors(self, run: Run) -> list[Factors]:
         region, blocks = self._region, self._blocks
         failure = f"The linear map that ends in {region.last} is singular."
         traced = any(mask.key for mask in region.rows.values())
         rows = self._in_play(run, region.rows) if traced else None
         actives = [pick(rows, group.rows[:, 0]) if traced else None for group in blocks.groups]
         return [
-            matrices.guarded(run, matrices.factor, a, active, failure, sizes)
+            matrices.guarded(run, matrices.factor, a, active, failure, sizes=sizes)
             for (a, sizes), active in zip(region.jacobians(run, blocks), actives, strict=True)
         ]
 
@@ -207,8 +243,12 @@ class _Dense(_Solver):
             for group, factors in groups:
                 run.add(self._region.last, factors.log_det, group.rows.shape[:1])
 
-        def solve(y: Any) -> Any:
-            return blocks.by_column([_solve(f, pick(y, group.rows)) for group, f in groups])
+        def each(how: Any, y: Any) -> Any:
+            return blocks.by_column([_solve(how, f, pick(y, group.rows)) for group, f in groups])
+
+        def solve(f: Any, y: Any) -> Any:
+            x = each(Factors.solve_sharded, y - f(self._region.origin()))
+            return as_solution(x, lambda x: each(Factors.solve_errors, y - f(x)))
 
         def backwards(terms: Any) -> Any:
             return blocks.by_column([pick(terms, g.rows) + f.log_det[:, None] for g, f in groups])
@@ -219,13 +259,13 @@ class _Dense(_Solver):
         return solve, backwards, forwards
 
 
-def _solve(factors: matrices.Factors, y: Any) -> Any:
+def _solve(how: Any, factors: Factors, y: Any) -> Any:
     """`y` has a row for each block. The blocks may all share one matrix."""
-    solve = factors.solve_sharded
+    solve = functools.partial(how, factors)
     return solve(y.T[None])[0].T if len(factors.ok) == 1 else solve(y[..., None])
 
 
-def _constant_factors(region: Region, blocks: Blocks) -> list[matrices.Factors] | None:
+def _constant_factors(region: Region, blocks: Blocks) -> list[Factors] | None:
     """If every coefficient is a constant, the matrix is factored once and for all."""
     run = Run(Mode(np.float32, False, False, False))
     for op, needs, operands in region.ops:
@@ -242,11 +282,13 @@ def _constant_factors(region: Region, blocks: Blocks) -> list[matrices.Factors] 
                 return None
             else:
                 run.write(var, Cell(value))
+    for var in (leaf for own in region.recipes for leaf in own.leaves):
+        run.write(var, Cell(constant(var)))
     with evaluating():
         return [_factor_once(*pair) for pair in jax.device_get(region.jacobians(run, blocks))]
 
 
-def _factor_once(a: np.ndarray, sizes: np.ndarray) -> matrices.Factors:
+def _factor_once(a: np.ndarray, sizes: np.ndarray) -> Factors:
     if (a == a[:1]).all():
         a, sizes = a[:1], sizes.max(0, keepdims=True)
     return matrices.factor(jnp.asarray(a), sizes)

@@ -1,7 +1,7 @@
 """Runs a plan in either direction, checks the outcome, and marks it if it is invalid."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,12 @@ from .._compat import Jaxpr
 from .._errors import NonInvertibleError
 from .arguments import is_float
 from .effects import quietly
+from .graph import Op
 from .masks import ALL
 from .options import Options
 from .problem import Problem, source
 from .refusals import check_log_det, name_of
+from .rounding import explains, second_opinion, tracked
 from .run import Cell, Mode, Run, blank, conform
 from .schedule import evaluate
 
@@ -80,9 +82,9 @@ def _guarded(way: Any, problem: Problem, mode: Mode, values: Sequence[Any], safe
 def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     graph, domain, checks = problem.graph, problem.domain, Run(mode)
     ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
-    run = problem.plan.solve(mode, [None] * len(graph.inputs), list(map(Cell, ys)))
-    xs = [conform(run.read(var), var) for var in graph.inputs]
+    run, xs = _solved(problem, mode, ys)
     run.absorb(checks.ledger(), checks.is_guarded)
+    _check_errors(problem, run, problem.flats, lambda: _solved(problem, _bare(mode), ys)[0])
     _check_other_outputs(problem, run, xs, ys)
     if domain:
         xs = _into_domain(problem, run, xs, ys)
@@ -91,6 +93,33 @@ def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
         [-run.terms(var) for var in graph.inputs] if mode.per_element else 0 - run.ledger().log_det
     )
     return _marked(problem, run, xs, domain.point(), terms)
+
+
+def _solved(problem: Problem, mode: Mode, ys: Sequence[Any]) -> tuple[Run, list[Any]]:
+    inputs = problem.graph.inputs
+    run = problem.plan.solve(mode, [None] * len(inputs), list(map(Cell, ys)))
+    return run, [conform(run.read(var), var) for var in inputs]
+
+
+def _bare(mode: Mode) -> Mode:
+    """For a run that is only asked for its errors."""
+    return Mode(
+        mode.dtype, log_det=False, per_element=False, mends=False, explains=False, tracks=True
+    )
+
+
+def _check_errors(
+    problem: Problem, run: Run, flats: Sequence[Op], again: Callable[[], Run]
+) -> None:
+    """Runs the plan `again` with its errors tracked, if a guard needs those from other steps.
+
+    Undoing later steps does not give the value of a flat piece back exactly. And a body cannot see
+    how much cancelled in a matrix that it is passed.
+    """
+    if doubted := [*flats, *problem.imported]:
+        ok, _ = tracked(lambda: again().ledger().ok, products=bool(flats))
+        places = " or ".join(dict.fromkeys(map(str, doubted)))
+        run.require(ok, f"Several inputs give the same result at {places}, to within rounding.")
 
 
 def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
@@ -118,6 +147,7 @@ def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
         _, (outs, ledger) = measure([None] * len(xs))
         terms = ledger.log_det
     checks.absorb(ledger, guarded[0])
+    _check_errors(problem, checks, [], lambda: problem.plan.measure(_bare(mode), [*map(Cell, xs)]))
     for y in filter(is_float, outs[:count]):
         checks.require(jnp.isfinite(y) if mode.mends else ~jnp.isnan(y), "The result is NaN.")
     marked = _marked(problem, checks, outs[:count], [0.5] * count, terms)
@@ -142,16 +172,38 @@ def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequ
             run.read(source(var)) if mask else None
             for var, mask in zip(graph.outputs, masks, strict=True)
         ]
-    for y, own, mask in zip(ys, made, masks, strict=True):
+    agreed = {}
+    for i, (y, own, mask) in enumerate(zip(ys, made, masks, strict=True)):
         if not mask or not y.size:
             continue
         agrees = y == own
         if is_float(y):
-            eps, size = float(jnp.finfo(y.dtype).eps), jnp.abs(y)
-            agrees |= jnp.abs(y - own) <= eps ** (2 / 3) * size + 4 * eps * _largest(ys).astype(
-                y.dtype
-            )
-        run.require(run.where(mask, agrees, True), failure)
+            eps, largest = float(jnp.finfo(y.dtype).eps), _largest(ys).astype(y.dtype)
+            agrees |= jnp.abs(y - own) <= eps ** (2 / 3) * jnp.abs(y) + 4 * eps * largest
+        if is_float(y) and problem.plan.surplus:
+            agreed[i] = agrees
+        else:
+            run.require(run.where(mask, agrees, True), failure)
+    if agreed:
+        run.require(_fit(problem, run, ys, agreed, lambda xs: xs), failure)
+
+
+def _fit(problem: Problem, run: Run, ys: Sequence[Any], agreed: dict[int, Any], moved: Any) -> Any:
+    """Whether the `moved` inverse gives these outputs: as `agreed`, or else to within rounding."""
+
+    def misses() -> dict[int, Any]:
+        made = _again(problem, run.mode, moved(_solved(problem, _bare(run.mode), ys)[1]))
+        return {i: ys[i] - made[i] for i in agreed}
+
+    def explained() -> Any:
+        within = explains(misses, dict.fromkeys(agreed, _largest(ys)))
+        return _all(jax.tree.map(jnp.logical_or, agreed, within))
+
+    return second_opinion(_all(agreed), ~run.ledger().ok, explained)
+
+
+def _all(checks: Any) -> Any:
+    return functools.reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(checks)), jnp.array(True))
 
 
 def _largest(ys: Sequence[Any]) -> Any:
@@ -164,13 +216,19 @@ def _again(problem: Problem, mode: Mode, xs: Sequence[Any]) -> list[Any]:
 
 def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
     """Rounding may carry a point on the edge outside. The edge then fits `ys` just as well."""
-    nearest, fits = problem.domain.nearest(xs), jnp.array(True)
+    nearest, inside = problem.domain.nearest(xs), problem.domain.contains(xs)
+    agreed, same = {}, jnp.array(True)
     at_edge, outside = _again(problem, run.mode, nearest), _again(problem, run.mode, xs)
-    for y, near, own in zip(ys, at_edge, outside, strict=True):
+    for i, (y, near, own) in enumerate(zip(ys, at_edge, outside, strict=True)):
         if is_float(y):
             slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(abs(own - y))
-        fits &= jnp.all(jnp.abs(near - y) <= slack if is_float(y) else near == y)
-    run.require(problem.domain.contains(xs) | fits, "The inverse is outside the `domain`.")
+            agreed[i] = (jnp.abs(near - y) <= slack) | inside
+        else:
+            same &= jnp.all(near == y)
+    # Only products of matrices round so coarsely that the slack may be too little.
+    coarse = any("precision" in op.params for op in problem.graph.ops)
+    fits = _fit(problem, run, ys, agreed, problem.domain.nearest) if coarse else _all(agreed)
+    run.require(inside | (fits & same), "The inverse is outside the `domain`.")
     return nearest
 
 

@@ -69,6 +69,8 @@ class Setting:
         widest: The dtype of the most precise input, if any is a float. A cast to it is no loss.
         fragile: Collects the operations whose derivative may be infinite or NaN on a value that
             only a later step finds invalid.
+        flats: Collects the operations that end a function with a flat piece.
+        imported: Collects the products in a body whose matrix is computed outside of it.
         by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
         predicates: Collects those that did.
         assume: What the user vouches for.
@@ -81,6 +83,8 @@ class Setting:
     hidden: frozenset[int] = frozenset()
     widest: tuple[Any, ...] = ()
     fragile: set["Op"] = dataclasses.field(default_factory=set)
+    flats: dict["Op", None] = dataclasses.field(default_factory=dict)
+    imported: dict["Op", None] = dataclasses.field(default_factory=dict)
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
     assume: frozenset[str] = frozenset()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .rounding import exact, is_tracking, snapped
 from .run import Run
 
 
@@ -30,9 +31,15 @@ class Factors(NamedTuple):
         mesh = jax.typeof(y).sharding.mesh
         if all(mesh.shape[axis] == 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes)):
             return self.solve(y)
+        return matmul(self._inverse(y), y)
+
+    def solve_errors(self, y: Any) -> Any:
+        """Like `solve`, in a form through which the errors of `y` can be tracked."""
+        return matmul(exact(self._inverse(y)), y)
+
+    def _inverse(self, y: Any) -> Any:
         eye = jnp.eye(y.shape[-2], dtype=y.dtype)
-        inverse = self.solve(jnp.broadcast_to(eye, (*self.ok.shape, *eye.shape)))
-        return matmul(inverse, y)
+        return self.solve(jnp.broadcast_to(eye, (*self.ok.shape, *eye.shape)))
 
 
 Factor = Callable[..., Factors]
@@ -42,23 +49,31 @@ Factor = Callable[..., Factors]
 ROUNDINGS = 4
 
 
-def factor(a: Any, sizes: Any = None) -> Factors:
+def factor(a: Any, sizes: Any = None, errors: Any = None) -> Factors:
     """A tall matrix gets the least-squares solution, and no meaningful log-determinant.
 
-    If the entries were computed, `sizes` says how large they would be without cancellation.
+    If the entries were computed, `sizes` says how large they would be without cancellation,
+    and `errors` how far rounding may have moved them (`propagation.py`).
     """
     rows, columns = a.shape[-2:]
     sizes = lax.stop_gradient(jnp.abs(a) if sizes is None else jnp.maximum(jnp.abs(a), sizes))
     rounding = ROUNDINGS * float(jnp.finfo(a.dtype).eps)
     if rows == 1:
-        return _diagonal_of(a, lambda y: y / a)._replace(ok=(abs(a) > rounding * sizes)[..., 0, 0])
+        least = rounding * sizes if errors is None else jnp.maximum(rounding * sizes, errors)
+        return _diagonal_of(a, lambda y: y / a)._replace(ok=(abs(a) > least)[..., 0, 0])
     # Rows and columns are scaled to 1, so that mere units do not make a matrix look singular.
     by_row = _scale(sizes, -1)
     by_column = _scale(sizes * by_row, -2)
     scaled = a * by_row * by_column
     triangle, solve, solve_transposed = _lu(scaled) if rows == columns else _qr(scaled)
     noise = rounding * _norm(sizes * by_row * by_column) / columns**0.5
-    ok = _least_gain(scaled, solve, solve_transposed) > noise
+    gain, left, right = _least_gain(scaled, solve, solve_transposed)
+    if errors is not None:  # To first order, each moves the singular value by this much.
+        noise = jnp.maximum(noise, _norm(left * (errors * by_row * by_column) * right.mT))
+    ok = gain > noise
+    if is_tracking():
+        weighted = a * exact(by_row * by_column)
+        ok &= snapped(matmul(exact(left.mT), matmul(weighted, exact(right)))) != 0
     log_det = _diagonal_of(triangle, solve).log_det
     log_det -= jnp.log(by_row).sum((-2, -1)) + jnp.log(by_column).sum((-2, -1))
     return Factors(ok[..., 0, 0], log_det, lambda y: by_column.mT * solve(by_row * y))
@@ -97,16 +112,17 @@ def _qr(a: Any) -> tuple[Any, Any, Any]:
 
 
 def _least_gain(a: Any, solve: Any, solve_transposed: Any) -> Any:
-    """Estimates the smallest singular value, by a step of inverse iteration, in quadratic time.
+    """Estimates the smallest singular value and its two vectors, by a step of inverse iteration.
 
     Pivots cannot tell: those of a singular matrix may be a thousand times the precision. The
     factors have rounding errors of their own, so the direction found is also tried on `a` itself.
     """
     start = np.random.default_rng(0).normal(size=(a.shape[-1], 1)).astype(a.dtype)
     half = solve_transposed(start)
-    direction = solve(half / _norm(half))
+    direction = solve(left := half / _norm(half))
     length = _norm(direction)
-    return lax.stop_gradient(jnp.minimum(1, _norm(matmul(a, direction))) / length)
+    gain = jnp.minimum(1, _norm(matmul(a, direction))) / length
+    return lax.stop_gradient((gain, left, direction / length))
 
 
 def _norm(x: Any) -> Any:
@@ -123,28 +139,32 @@ def matmul(a: Any, b: Any) -> Any:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _diagonal_of(a: Any, solve: Callable[[Any], Any]) -> Factors:
-    diagonal = jnp.where(np.eye(a.shape[-1], dtype=bool), a, 0).sum(-1)
-    return Factors((diagonal != 0).all(-1), jnp.log(jnp.abs(diagonal)).sum(-1), solve)
+def _diagonal_of(a: Any, solve: Callable[[Any], Any], errors: Any = None) -> Factors:
+    def diagonal(a: Any) -> Any:
+        return jnp.abs(jnp.where(np.eye(a.shape[-1], dtype=bool), a, 0).sum(-1))
+
+    sizes = diagonal(a)
+    ok = snapped(sizes) != 0 if errors is None else sizes > diagonal(errors)
+    return Factors(ok.all(-1), jnp.log(sizes).sum(-1), solve)
 
 
-def triangular(a: Any, lower: bool) -> Factors:
-    return _diagonal_of(a, lambda y: _substitute(a, y, lower=lower))
+def triangular(a: Any, lower: bool, errors: Any = None) -> Factors:
+    return _diagonal_of(a, lambda y: _substitute(a, y, lower=lower), errors)
 
 
-def inverted(a: Any) -> Factors:
+def inverted(a: Any, errors: Any = None) -> Factors:
     """The factors of the inverse of a triangular matrix."""
-    ok, log_det, solve = _diagonal_of(a, lambda y: matmul(a, y))
+    ok, log_det, solve = _diagonal_of(a, lambda y: matmul(a, y), errors)
     return Factors(ok, -log_det, solve)
 
 
-def guarded(run: Run, how: Factor, a: Any, active: Any, failure: str, *sizes: Any) -> Factors:
+def guarded(run: Run, how: Factor, a: Any, active: Any, failure: str, **noise: Any) -> Factors:
     """Factors the `active` matrices, which must be regular. The others become the identity."""
     eye = np.eye(*a.shape[-2:], dtype=a.dtype)
     if active is not None:
         a = jnp.where(active[..., None, None], a, eye)
-        sizes = tuple(jnp.where(active[..., None, None], x, 0) for x in sizes)
-    factors = how(lax.stop_gradient(a) if run.mode.mends else a, *sizes)
+        noise = jax.tree.map(lambda x: jnp.where(active[..., None, None], x, 0), noise)
+    factors = how(lax.stop_gradient(a) if run.mode.mends else a, **noise)
     run.require(factors.ok, failure)
     return how(jnp.where(factors.ok[..., None, None], a, eye)) if run.mode.mends else factors
 

@@ -28,9 +28,51 @@ _ON_ACCELERATORS = {
 }
 
 
+_COPIES = (
+    "identity copy name stop_gradient optimization_barrier sow select_n reshape slice squeeze "
+    "broadcast_in_dim transpose rev concatenate stack split unstack pad tile gather scatter "
+    "dynamic_slice dynamic_update_slice pvary reshard sharding_constraint ppermute all_to_all "
+    "all_gather"
+)
+# Each element of their results is one of an operand's.
+COPIES = frozenset(_COPIES.split())
+_EXACT = COPIES | {"neg", "abs", "max", "min", "clamp", "real", "imag", "conj", "complex"}
+_ROUNDED_ONCE = {"add", "add_any", "sub", "mul", "square", "sqrt", "reduce_sum", "cumsum"}
+# XLA's approximations of the other functions are off by up to this many roundings.
+_APPROXIMATE = {
+    "tanh": 4,
+    "erf": 4,
+    "erfc": 4,
+    "erf_inv": 4,
+    "ndtr": 4,
+    "ndtri": 4,
+    "eigh": 8,
+    "svd": 8,
+}
+
+
 def roundoff(dtype: Any) -> float:
     """The largest relative error of rounding a number to this type."""
     return float(jnp.finfo(dtype).eps) / 2
+
+
+def own_roundoff(name: str, params: Params, dtype: Any, operand: Any) -> float:
+    """The relative error that an operation adds to a result of this type, but for cancellation."""
+    if name in _EXACT:
+        return 0.0
+    if name == "reduce_precision":
+        return max(roundoff(dtype), 2.0 ** -(params["mantissa_bits"] + 1))
+    if name == "convert_element_type":
+        is_exact = jnp.issubdtype(operand, jnp.inexact) and not is_narrower(dtype, operand)
+        return 0.0 if is_exact else roundoff(dtype)
+    if name in _ROUNDED_ONCE:
+        return roundoff(dtype)
+    # A function of a narrow type is computed in single precision, and then rounded once.
+    count = _APPROXIMATE.get(name, 2) if np.dtype(dtype).itemsize > 2 else 1
+    accuracy = params.get("accuracy")
+    if isinstance(accuracy, lax.Tolerance):
+        return max(accuracy.rtol, max(count, 2 * accuracy.ulps) * roundoff(dtype))
+    return count * roundoff(dtype)
 
 
 def operand_roundoff(params: Params, dtype: Any) -> Any:

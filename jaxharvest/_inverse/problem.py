@@ -15,7 +15,7 @@ from . import rules, solvers  # noqa: F401
 from .arguments import is_float, leaf_names
 from .custom import inverting
 from .domain import Domain
-from .graph import Graph, Setting, Var
+from .graph import Graph, Op, Setting, Var
 from .masks import NONE, Mask, TangledError
 from .normalise import normalise
 from .options import Options
@@ -90,6 +90,8 @@ class Problem(NamedTuple):
     Attributes:
         constant: The elements of each output that do not depend on the inputs.
         fragile: Whether an invalid value could spoil gradients before a guard finds it.
+        flats: The operations that end a function with a flat piece.
+        imported: The products in a body whose matrix is computed outside of it.
     """
 
     traced: Traced
@@ -97,6 +99,8 @@ class Problem(NamedTuple):
     plan: Plan
     constant: list[Mask]
     fragile: bool
+    flats: list[Op]
+    imported: list[Op]
 
     @property
     def graph(self) -> Graph:
@@ -150,7 +154,8 @@ def _attempt(traced: Traced, domain: Domain, setting: Setting) -> Problem:
     credit = [~mask for mask in constant] + [NONE] * (len(graph.outputs) - count)
     wanted = [source(var) for var, mask in zip(graph.outputs, constant, strict=False) if mask]
     found = plan(graph, unknown, credit, wanted)
-    return Problem(traced, domain, found, constant, bool(setting.fragile))
+    doubts = list(setting.flats), list(setting.imported)
+    return Problem(traced, domain, found, constant, bool(setting.fragile), *doubts)
 
 
 def source(output: Var) -> Var:

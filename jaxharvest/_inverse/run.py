@@ -13,6 +13,7 @@ from .._interpreter.meshes import reshard, spec_of
 from .graph import Op, Var
 from .masks import ALL, Mask
 from .pieces import Box, Piece, assemble
+from .rounding import as_computed
 
 
 class Mode(NamedTuple):
@@ -24,6 +25,7 @@ class Mode(NamedTuple):
         per_element: Whether its terms travel with the elements, instead of being summed.
         mends: Whether invalid values are swapped for valid ones, so that gradients stay finite.
         explains: Whether each guard tells `checkify` why it failed.
+        tracks: Whether it repeats a run with the errors tracked, for the guards that need them.
     """
 
     dtype: Any
@@ -31,6 +33,7 @@ class Mode(NamedTuple):
     per_element: bool
     mends: bool
     explains: bool = True
+    tracks: bool = False
 
 
 class Cell(NamedTuple):
@@ -123,6 +126,7 @@ class Run:
 
     def write(self, var: Var, cell: Cell, mask: Mask = ALL, box: Box | None = None) -> None:
         """Sets the elements in `mask`. With a `box`, the cell holds only that part of the array."""
+        cell = cell._replace(value=as_computed(cell.value, var))
         self.put(var, [*([] if mask is ALL else self.pieces.get(var, [])), Piece(cell, mask, box)])
 
     def put(self, var: Var, pieces: list[Piece]) -> None:
@@ -171,8 +175,13 @@ class Run:
         total = terms.sum() if terms.ndim else terms
         self._log_dets.append(total if repeats == copies else total * (repeats / copies))
 
-    def require(self, ok: Any, failure: str) -> None:
-        """Makes the whole result invalid unless every element of `ok` is true."""
+    def require(self, ok: Any, failure: str, on_errors: bool = False) -> None:
+        """Makes the whole result invalid unless every element of `ok` is true.
+
+        A run that `tracks` keeps only the guards `on_errors`. The others have been checked.
+        """
+        if self.mode.tracks and not on_errors:
+            return
         ok = jnp.all(ok)
         if self.mode.explains and not self.mode.mends:
             _compat.check_under_checkify(ok, failure)

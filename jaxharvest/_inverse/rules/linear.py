@@ -21,6 +21,8 @@ from ..intervals import zeros
 from ..links import Axes, Link
 from ..masks import ALL, Mask, Shape, ranked
 from ..matrices import Factor, Factors, precise
+from ..recipes import Recipe
+from ..rounding import as_solution
 from ..rule import (
     CUSTOM,
     OR_CUSTOM,
@@ -33,7 +35,7 @@ from ..rule import (
     partly_known,
     register,
 )
-from ..run import Cell, Run
+from ..run import Cell, Run, conform
 from .scalars import log_abs, not_onto
 
 
@@ -98,7 +100,11 @@ class _System(NamedTuple):
         else:
             solved, spent = _whole_vectors(link, self.x, op.out, state)
             how = self.how or self._structure(state)
-            yield self._step(solved, spent, how) if solved else partly_known(op)
+            yield (
+                self._step(solved, spent, how, Recipe.of(self.a, state.known))
+                if solved
+                else partly_known(op)
+            )
 
     def _structure(self, state: State) -> Factor:
         zero = zeros(self.a, state.known).surely
@@ -109,11 +115,21 @@ class _System(NamedTuple):
                     return functools.partial(matrices.triangular, lower=lower)
         return matrices.factor
 
-    def _step(self, solved: Mask, spent: Mask, how: Factor) -> Step | Obstacle:
+    def _step(self, solved: Mask, spent: Mask, how: Factor, recipe: Recipe) -> Step | Obstacle:
         op, settled = self.op, None
-        if solved is ALL and (value := constant(self.a)) is not None:
+
+        def errors(read: Callable[[Var], Any]) -> Any:
+            own = recipe.errors(read)
+            if own is None:
+                return None
+            # A solve puts ones on a unit diagonal, which have no error.
+            return self._matrices(own) - self._matrices(jnp.zeros_like(own))
+
+        if recipe.is_imported:
+            op.setting.imported[op] = None
+        elif solved is ALL and (value := constant(self.a)) is not None:
             with evaluating():
-                settled = how(self._matrices(value))
+                settled = how(self._matrices(value), errors=errors(constant))
             if not np.all(np.asarray(settled.ok)):
                 return Obstacle(op, True, "its matrix is singular", "Check the matrix.")
 
@@ -126,8 +142,10 @@ class _System(NamedTuple):
                 active = vectors > 0
             failure = f"The matrix of {op} is singular."
             found = settled or matrices.guarded(
-                run, how, self._matrices(run.read(self.a)), active, failure
+                run, how, self._matrices(run.read(self.a)), active, failure, errors=errors(run.read)
             )
+            if recipe.is_imported and run.mode.tracks:
+                run.require(found.ok, failure, on_errors=True)
             if run.mode.log_det:
                 each = vectors // len(found.log_det) if active is None else run.real(vectors)
                 run.add(op, run.real(found.log_det) * each)
@@ -135,14 +153,21 @@ class _System(NamedTuple):
 
         def solve(run: Run) -> None:
             found, y = factors(run), self.ys.of(precise(run.read(op.out)))
-            x = found.solve_sharded(y.astype(found.log_det.dtype))
-            run.write(self.x, Cell(self.xs.back(x)), solved)
+            x = self.xs.back(found.solve_sharded(y.astype(found.log_det.dtype)))
+
+            def correction(x: Any) -> Any:
+                own = conform(run.where(solved, x, 0), self.x)
+                (made,) = run.apply(op, [own if v is self.x else run.read(v) for v in op.ins])
+                miss = run.where(spent, precise(run.read(op.out)) - made, 0)
+                return self.xs.back(found.solve_errors(self.ys.of(miss).astype(x.dtype)))
+
+            run.write(self.x, Cell(as_solution(x, correction)), solved)
 
         def measure(run: Run) -> None:
             run.evaluate(op)
             factors(run)
 
-        parts: list[Part] = [(self.a, ALL)]
+        parts: list[Part] = [(var, ALL) for var in (self.a, *recipe.leaves)]
         return Step([op], [(op.out, spent)], [(self.x, solved)], solve, measure, parts, mixes=True)
 
     def _matrices(self, a: Any) -> Any:

@@ -16,6 +16,7 @@ from ..graph import Op
 from ..masks import ALL, NONE
 from ..matrices import precise
 from ..plan import plan
+from ..rounding import explains
 from ..rule import Obstacle, State, Step
 from ..rules.bodies import failure
 from ..run import Cell, Mode, Run, conform
@@ -70,8 +71,9 @@ class _Branches:
     def _locate(self, run: Run, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The branch that has a preimage, and whether one has. It requires that no other does."""
         span, (y, values) = self._span, lax.stop_gradient((y, values))
-        quiet = run.mode._replace(log_det=False, mends=False, explains=False)
+        quiet = run.mode._replace(log_det=False, mends=False, explains=False, tracks=False)
         eps, xs, ranks, alone = float(jnp.finfo(y.dtype).eps), [], [], jnp.array(True)
+        miss = lambda x: span(x, values) - y  # noqa: E731
         for i, own in enumerate(self._plans):
             x, (_, ok) = self._backwards(quiet, own, y, values)
             x = run.where(span.columns, x, 0)
@@ -79,6 +81,9 @@ class _Branches:
             # Where branches meet, rounding may carry a preimage across.
             size = jnp.abs(run.where(span.rows, y, 0)).max()
             fits = run.where(span.rows, jnp.abs(again - y) <= 16 * eps * size, True).all()
+            if span.rounds_operands:
+                explained = explains(functools.partial(miss, x), size)
+                fits |= run.where(span.rows, explained, True).all()
             xs.append(x)
             ranks.append((ok & jnp.isfinite(x).all()) * (2 * (taken == i) + fits))
             # A coefficient may make a branch singular, which then offers no preimage at all.
@@ -88,8 +93,9 @@ class _Branches:
             alone &= ok | ~jnp.isfinite(level).all()
         best = jnp.argmax(jnp.stack(ranks))
         chosen = jnp.stack(xs)[best]
+        close = (2 * span.roundoff()) ** (2 / 3) if span.rounds_operands else eps ** (2 / 3)
         for x, rank in zip(xs, ranks, strict=True):
-            alone &= (rank == 0) | (jnp.abs(x - chosen).max() <= eps ** (2 / 3) * jnp.abs(x).max())
+            alone &= (rank == 0) | (jnp.abs(x - chosen).max() <= close * jnp.abs(x).max())
         run.require(alone, f"Several inputs give the same result at {span.last}.")
         return best, jnp.stack(ranks).max() > 0
 

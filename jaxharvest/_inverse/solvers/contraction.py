@@ -4,7 +4,7 @@ The log-determinant is exact: it comes from the dense Jacobian of each independe
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,7 @@ from ..blocks import Blocks, Components, flatten, pick, unflatten
 from ..graph import Op
 from ..masks import NONE
 from ..matrices import precise
+from ..rounding import exact, second_opinion, tracked
 from ..rule import OR_CUSTOM, Obstacle, State, Step
 from ..run import Cell, Run, place
 from . import implicit
@@ -37,6 +38,23 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
             yield Obstacle(
                 root, False, "it has the form `x + g(x)`, and `g` mixes elements", remedy
             )
+
+
+class _Iteration(NamedTuple):
+    """The steps so far, the point, and for each block:
+
+    Attributes:
+        least: The smallest change so far, which was `idle` steps ago.
+        close: Whether the last change was small enough for a fixed point.
+        rests: Whether going on would not help.
+    """
+
+    steps: Any
+    x: Any
+    least: Any
+    idle: Any
+    close: Any
+    rests: Any
 
 
 class _Residual:
@@ -68,20 +86,30 @@ class _Residual:
     def _iterate(self, g: Callable[[Any], Any], start: Any) -> tuple[Any, Any]:
         """A fixed point of `g`, and whether the iteration came to rest on it."""
         eps, size = float(jnp.finfo(start.dtype).eps), self._norms(start)
+        coarse = self._span.roundoff()
 
-        def step(state: Any) -> Any:
+        def step(state: _Iteration) -> _Iteration:
             count, x, least, idle, _, _ = state
             change, scale = self._norms((new := g(x)) - x), size + self._norms(x)
             idle = jnp.where(change < least, 0, idle + 1)
             close = change <= 64 * eps * jnp.maximum(scale, 1)
             # In the end rounding takes over. Before that, the norm that shrinks may not be ours.
-            rests = ~(change > eps * scale) | (idle >= jnp.where(close, 4, 256))
-            return count + 1, new, jnp.minimum(change, least), idle, close, rests
+            patience = jnp.where(close, 4, jnp.where(least <= 4 * coarse * scale, 16, 256))
+            rests = ~(change > eps * scale) | (idle >= patience)
+            return _Iteration(count + 1, new, jnp.minimum(change, least), idle, close, rests)
 
         no = size < 0
-        state = (no.sum(), start, size + np.inf, no.astype(np.int32), no, no)
-        state = lax.while_loop(lambda s: (s[0] < MAX_ITERATIONS) & ~s[-1].all(), step, state)
-        return state[1], (state[-2] & state[-1]).all()
+        first = _Iteration(no.sum(), start, size + np.inf, no.astype(np.int32), no, no)
+        last = lax.while_loop(lambda s: (s.steps < MAX_ITERATIONS) & ~s.rests.all(), step, first)
+
+        def explained() -> Any:
+            """An iteration that drifts off has large errors too, so the start sets a limit."""
+            change, error = map(self._norms, tracked(lambda: g(exact(last.x)) - exact(last.x)))
+            limit = jnp.sqrt(2 * coarse) * jnp.maximum(size + self._norms(g(start)), 1)
+            return change <= jnp.minimum(error, limit)
+
+        close = second_opinion(last.close, ~last.rests | ~jnp.isfinite(last.least), explained)
+        return last.x, (close & last.rests).all()
 
     def solve(self, run: Run) -> None:
         span = self._span

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from ..._context import usual_promotion
+from ..rounding import as_solution, is_tracking
 
 # From the solution and the equation's other values.
 Equation = Callable[[Any, Sequence[Any]], Any]
@@ -16,6 +17,8 @@ Equation = Callable[[Any, Sequence[Any]], Any]
 
 def root(f: Equation, slope: Equation, x: Any, y: Any, values: Sequence[Any]) -> Any:
     """`x`, where `f(x, values) == y` holds element by element."""
+    if is_tracking():
+        return as_solution(x, lambda x: (y - f(x, values)) / slope(x, values))
     return _implicit(
         lambda x, values: values[0] - f(x, values[1:]),
         lambda x, values, drift: drift / slope(x, values[1:]),
@@ -44,6 +47,8 @@ def fixed_point(
 
         return lax.custom_linear_solve(lambda v: v - slopes(v), drift, iterate, iterate)
 
+    if is_tracking():
+        return as_solution(x, lambda x: solve(x, values, f(x, values) - x))
     return _implicit(f, solve, x, values)
 
 

@@ -1,5 +1,6 @@
 """Inverts an elementwise function that is proved or assumed to be monotone, by a search."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ..constants import constant, evaluating, fixed
-from ..graph import Op
+from ..graph import Op, Var
 from ..rule import Obstacle, State, Step
 from ..rules.elementwise import is_lossy
 from ..rules.scalars import CHOOSERS, log_abs
@@ -49,6 +50,23 @@ def _is_single(span: Span) -> bool:
     return sum(var in span.unknown for var in span.last.ins) == 1
 
 
+def _may_be_flat(span: Span) -> bool:
+    """Whether its result is a known value on some stretch, as at the ends of a table.
+
+    A spline clips only in choices that its last `where` hides, and is spared the second search.
+    """
+    flat: set[Var] = set()
+    for op in span.ops:
+        choices = op.ins[op.name == "select_n" :]
+        moving = [var for var in choices if var in span.unknown]
+        picks = op.name in ("max", "min", "clamp") or (
+            op.name == "select_n" and op.ins[0] in span.unknown
+        )
+        if (picks and len(moving) < len(choices)) or (moving and flat.issuperset(moving)):
+            flat.update(op.outs)
+    return span.y in flat
+
+
 def _proved(pairing: Pairing) -> Step | Obstacle:
     span, reason = pairing.span, "it ends a function of one number whose slope may change sign"
     try:
@@ -76,6 +94,9 @@ class _Monotone(Pointwise):
         super().__init__(pairing)
         (self._low, self._high), self._certifies = limits, certifies
         self._has_kinks = any(op.name in (*_KINKS, "select_n") for op in self.span.ops)
+        self._may_be_flat = _may_be_flat(self.span)
+        if self._may_be_flat:
+            self.span.last.setting.flats[self.span.last] = None
 
     def _certify(self, run: Run, values: Sequence[Any]) -> None:
         if self._certifies:
@@ -118,6 +139,9 @@ class _Monotone(Pointwise):
         start, limits = self._start(target, still), (self._low, self._high)
         x, found = roots.search(lambda x: self.f(x, still), target, *limits, active, start)
         self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        if run.mode.tracks and self._may_be_flat:
+            f = functools.partial(self.f, values=still)
+            self.require(run, roots.is_sloped(f, x, target, *limits), "", on_errors=True)
         x = jnp.where(found, x, start)
 
         def slope(x: Any, values: Sequence[Any]) -> Any:

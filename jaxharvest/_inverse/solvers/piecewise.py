@@ -1,7 +1,8 @@
 """Inverts a function of one number that is put together from pieces.
 
 Each piece offers its own inverse, which counts if the function does take that piece there. A value
-that two pieces reach, or that a flat one takes, has no single preimage.
+that two pieces reach, or that a flat one takes, has no single preimage. Rounding in later steps may
+have moved such a value, so `execute.py` solves once more with the errors tracked.
 """
 
 import functools
@@ -19,6 +20,7 @@ from ..graph import Op
 from ..intervals import may_be_singular
 from ..masks import ALL
 from ..matrices import precise
+from ..rounding import exact, snapped
 from ..rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy
 from ..run import Run
@@ -26,6 +28,9 @@ from . import implicit
 from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
 from .pointwise import Pairing, Pointwise
 from .span import aligned_span
+
+# They give one point a value of its own, which is a flat piece of no width.
+_LONE = ("eq", "ne")
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
@@ -83,11 +88,19 @@ class _Piecewise(Pointwise):
         self._function, self._pieces = function, pieces
         self._sloped = [piece for piece in pieces if piece.plan]
         self._eps = float(jnp.finfo(function.dtype).eps)
+        self._flat = [piece for piece in pieces if not piece.plan]
+        self._has_lone_points = any(
+            op.name in _LONE and is_float(op.ins[0]) for op in function.span.ops
+        )
+        if self._flat or self._has_lone_points:
+            function.span.last.setting.flats[function.span.last] = None
 
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         x, found, alone = self._each(self._locate, *lax.stop_gradient((y, values)))
         self.require(run, found, f"The value is outside the range of {self.span.last}.")
         self._require_alone(run, alone)
+        if run.mode.tracks:
+            self.require(run, self._each(self._is_clear, y, values), "", on_errors=True)
         valid = run.where(self.span.columns, found & alone, False)
         x = jnp.where(valid, x, self._each(self._harmless, *lax.stop_gradient((y, values))))
         f = functools.partial(self._each, functools.partial(self._owned, self._function.on))
@@ -95,7 +108,22 @@ class _Piecewise(Pointwise):
         return jnp.where(valid, implicit.root(f, slope, x, y, values), x)
 
     def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
-        self._require_alone(run, self._each(self._locate, y, values)[2])
+        alone = self._each(self._locate, y, values)[2]
+        self._require_alone(run, alone & self._each(self._is_sloped, x, values))
+
+    def _is_sloped(self, x: Any, values: Sequence[Any]) -> Any:
+        """Whether `x` is on no flat piece, whose value XLA may round in two ways."""
+        flat = [self._function.owns(piece, x, values) for piece in self._flat]
+        return ~functools.reduce(jnp.logical_or, flat, jnp.array(False))
+
+    def _is_clear(self, y: Any, values: Sequence[Any]) -> Any:
+        """Whether more than the tracked errors part `y` from the value of each flat piece."""
+        clear = self._locate(y, values, snapped)[2] if self._has_lone_points else jnp.array(True)
+        for piece in self._flat:
+            low, high = self._function.ends(piece, values)
+            level = self._function.on(piece, exact(inside(low, high)), values)
+            clear &= (snapped(y - level) != 0) | (low >= high)
+        return clear
 
     def _require_alone(self, run: Run, alone: Any) -> None:
         self.require(run, alone, f"Several inputs give the same result at {self.span.last}.")
@@ -143,7 +171,7 @@ class _Piecewise(Pointwise):
             result = jnp.where(taken, f(piece, jnp.where(taken, x, inside(*own)), values), result)
         return result
 
-    def _locate(self, y: Any, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def _locate(self, y: Any, values: Sequence[Any], snap: Any = None) -> tuple[Any, Any, Any]:
         """A preimage, whether there is one, and whether there is no other."""
         function, alone = self._function, jnp.array(True)
         strict, on_cuts = [], dict[Any, _Candidate]()
@@ -162,7 +190,7 @@ class _Piecewise(Pointwise):
                 if piece.cuts or np.isfinite(known):
                     reaches = self._near(functools.partial(function.on, piece), end, y, values)
                     place = jnp.where(reaches, end, place)
-                    at_end = self._near(function, end, y, values) & (low < high)
+                    at_end = self._near(function, end, y, values, snap) & (low < high)
                     on_cuts[(len(on_cuts),) if piece.cuts else known] = _Candidate(end, end, at_end)
             valid &= function.owns(piece, x, values) & (x >= piece.low) & (x <= piece.high)
             strict.append(_Candidate(x, place, valid))
@@ -174,13 +202,14 @@ class _Piecewise(Pointwise):
             alone &= close | (other.x == x) | ~other.valid
         return x, functools.reduce(jnp.logical_or, (c.valid for c in candidates)), alone
 
-    def _near(self, f: Callable[..., Any], end: Any, y: Any, values: Sequence[Any]) -> Any:
+    def _near(
+        self, f: Callable[..., Any], end: Any, y: Any, values: Sequence[Any], snap: Any = None
+    ) -> Any:
         """Whether only rounding parts `y` from the value at the end of a piece."""
         value, change = jax.jvp(lambda x: f(x, values), (end,), (end,))
         size = jnp.abs(value) + jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
-        return (
-            jnp.isfinite(end) & jnp.isfinite(value) & (jnp.abs(y - value) <= 8 * self._eps * size)
-        )
+        near = jnp.abs(snap(y - value) if snap else y - value) <= 8 * self._eps * size
+        return jnp.isfinite(end) & jnp.isfinite(value) & near
 
 
 def _first(candidates: Sequence[_Candidate], field: int) -> Any:

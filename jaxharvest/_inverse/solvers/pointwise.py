@@ -87,8 +87,8 @@ class Pointwise:
     def slope(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
         return jax.jvp(lambda x: self.f(x, values, override), (x,), (jnp.ones_like(x),))[1]
 
-    def require(self, run: Run, ok: Any, failure: str) -> None:
-        run.require(run.where(self.span.columns, ok, True), failure)
+    def require(self, run: Run, ok: Any, failure: str, on_errors: bool = False) -> None:
+        run.require(run.where(self.span.columns, ok, True), failure, on_errors)
 
     def step(self) -> Step:
         return self.span.step(self._solve, self._measure)

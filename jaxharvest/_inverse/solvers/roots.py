@@ -5,6 +5,7 @@ bracket is halved instead: in the end by its floats' bit patterns, so that any r
 as many halvings as a float has bits.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +15,12 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
+from ..rounding import exact, explains, second_opinion, snapped
 
 # For this many steps the root is taken to be of ordinary size.
 _HOPEFUL = 12
+# How far from a root `_survey` looks, relative to its size.
+_DISTANCES = 4.0 ** np.arange(-7, 7)
 
 
 class _Search(NamedTuple):
@@ -48,7 +52,7 @@ def search(
 ) -> tuple[Any, Any]:
     """The `x` in `[low, high]` where `f(x) == y`, and whether there is one. It has no derivative.
 
-    A `y` at which `f` levels off, if only by rounding, is out of its range.
+    A `y` at which `f` is flat, or levels off for good, if only by rounding, is out of its range.
     """
     info = jnp.finfo(y.dtype)
     low, high = _finite(low, high, y.dtype)
@@ -74,13 +78,49 @@ def search(
     state = (no.sum(), first)  # A bare 0 has no mesh, which `vmap` may need.
     _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, state)
     polished = last.best - last.error / last.slope
-    x = jnp.where((polished >= last.low) & (polished <= last.high), polished, last.best)
+    slight = jnp.abs(polished - last.best) <= 8 * float(info.eps) * jnp.maximum(abs(last.best), 1)
+    x = jnp.where(slight & (polished >= last.low) & (polished <= last.high), polished, last.best)
+
+    # The loop cannot see terms that cancel inside `f`, nor how coarsely its products round.
+    size = jnp.maximum(jnp.abs(y), 1) + jnp.nan_to_num(jnp.abs(last.slope * last.best), posinf=0)
+    explained = functools.partial(explains, lambda: f(exact(last.best)) - y, size)
+    found = second_opinion(last.found, ~(last.low_tried & last.high_tried), explained)
+
     outward = jnp.where(x < start, -1, 1)
     stretch = jnp.maximum(jnp.abs(x), 1) / jnp.where(last.slope == 0, 1024, 1)
     beyond = jnp.clip(x + outward * stretch, low, high)
     gain, noise = outward * last.sign * (f(beyond) - y), 2 * float(info.eps) * jnp.abs(y)
     levels = gain <= jnp.where(jnp.abs(last.slope * (beyond - x)) <= noise, noise, 0)
-    return x, last.found & ~(levels & (beyond > low) & (beyond < high))
+    rises = ~(levels & (beyond > low) & (beyond < high))
+    survey = functools.partial(_survey, f, x, y, last.sign, low, high)
+    return x, found & second_opinion(rises, ~found, lambda: jnp.logical_and(*survey()))
+
+
+def is_sloped(f: Callable[[Any], Any], x: Any, y: Any, low: Any, high: Any) -> Any:
+    """Whether `f` has no plateau near the root `x` at a value that rounding could make `y`."""
+    return _survey(f, exact(x), y, 0, *_finite(low, high, y.dtype))[1]
+
+
+def _survey(f: Any, x: Any, y: Any, sign: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """Whether `f` passes `y` on both sides of `x`, and whether it is nowhere flat at that value.
+
+    A stretch of a spline may be so gentle that only rounding makes it look level. Unlike an
+    asymptote it ends, and unlike a plateau it has a slope.
+    """
+    noise = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y)
+
+    def look(state: Any, distance: Any) -> Any:
+        at = jnp.clip(x + distance * jnp.maximum(jnp.abs(x), 1), low, high)
+        value, slope = jax.jvp(f, (exact(at),), (jnp.ones_like(at),))
+        passes = (jnp.sign(distance) * sign * (value - y) > noise) | (at == low) | (at == high)
+        flat = (slope == 0) & (jnp.abs(snapped(value - y)) <= noise) & (at > low) & (at < high)
+        below, above, flats = state
+        return (below | passes & (distance < 0), above | passes & (distance > 0), flats + flat), ()
+
+    no = jnp.zeros_like(x, bool)
+    distances = np.concatenate([-_DISTANCES, _DISTANCES]).astype(y.dtype)
+    (below, above, flats), _ = lax.scan(look, (no, no, no.astype(np.int32)), distances)
+    return below & above, flats < 2  # One slope may cancel to zero by chance.
 
 
 def _finite(low: Any, high: Any, dtype: Any) -> list[np.ndarray]:
@@ -116,8 +156,8 @@ def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
     # On a straight stretch, only rounding keeps a Newton step from removing the error.
     straight = jnp.isfinite(s.stride) & (jnp.abs(slope - s.slope) <= jnp.abs(slope) / 64)
     stalls = (2 * size >= jnp.abs(s.error)) & (size <= _noise(y, slope, s.x, 1))
-    exact = (size == 0) | (jnp.isfinite(slope) & (size / jnp.abs(slope) <= 2 * eps * jnp.abs(s.x)))
-    settled = exact | (straight & (stalls | (size <= 2 * eps * jnp.abs(y))))
+    hits = (size == 0) | (jnp.isfinite(slope) & (size / jnp.abs(slope) <= 2 * eps * jnp.abs(s.x)))
+    settled = hits | (straight & (stalls | (size <= 2 * eps * jnp.abs(y))))
     found = (sign != 0) & jnp.isfinite(error) & settled
 
     better = found | (size <= jnp.abs(s.error))

@@ -20,6 +20,8 @@ from ..masks import ALL, NONE, Mask, TangledError
 from ..matrices import precise
 from ..normalise import normalise
 from ..precision import hidden_cast
+from ..propagation import coarsest
+from ..rounding import as_computed
 from ..rule import Part, State, Step, rule_of
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Copying, Identity
@@ -81,6 +83,11 @@ class Span:
         casts = (op for op in self.ops if op.name == "convert_element_type")
         floats = (op for op in casts if is_float(op.ins[0]) and is_float(op.out))
         return not all(rule_of(op).is_movement(op, [ALL]) for op in floats)
+
+    @property
+    def rounds_operands(self) -> bool:
+        """Whether it has a product of matrices, which may round more coarsely than its type."""
+        return any("precision" in op.params for op in self.ops)
 
     @functools.cached_property
     def is_residual(self) -> bool:
@@ -158,7 +165,7 @@ class Span:
         if self.x.dtype.itemsize > 2:
             return _STATELESS.apply(op, args)
         if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
-            return [jnp.asarray(args[0], jnp.float32)]
+            return [as_computed(jnp.asarray(args[0], jnp.float32), op.out)]
         adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
         adapts &= not any(jaxprs_in_params(op.params))
         if adapts and op.params.get("preferred_element_type") and is_float(op.out):
@@ -168,7 +175,11 @@ class Span:
             for x, var in zip(args, op.ins, strict=True)
         ]
         outs = zip(_STATELESS.apply(op, args), op.outs, strict=True)
-        return [precise(x) if is_float(var) else x for x, var in outs]
+        return [as_computed(precise(x), var) if is_float(var) else x for x, var in outs]
+
+    def roundoff(self) -> Any:
+        """The largest relative error of one rounding in it."""
+        return coarsest([op.origin.eqn for op in self.ops if op.origin.eqn], self.x.dtype)
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         low, high, _ = bounds(self.x)

@@ -1,0 +1,153 @@
+"""The value of a flat piece is invalid, however the steps after it round."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import same
+from jacobians import matrix, points
+from jax import lax, nn
+from jax.experimental import checkify
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxharvest as jh
+
+A = matrix(4, 4)
+# Each is flat at -1, and has a slope between 0.4 and 0.6.
+FLATS = {
+    "maximum": lambda x: jnp.maximum(x, 1e-5),
+    "minimum": lambda x: jnp.minimum(1 - x, 0.9),
+    "clip": lambda x: jnp.clip(x, 0.1, 0.9),
+    "relu": lambda x: nn.relu(x) + 0.1,
+    "where": lambda x: jnp.where(x > 0.2, x, 0.17),
+    "hinges": lambda x: nn.relu(x) / 3 + jnp.exp(jnp.clip(x, 0.1, 0.5)) / 7,
+    "hard sigmoid": lambda x: nn.hard_sigmoid(9 * x - 4.5) / 1.1 + 0.03,
+    "lone point": lambda x: jnp.where(x == -1, 0.23, x),
+    "in a scan": lambda x: lax.map(lambda x: jnp.clip(x, 0.1, 0.9), x),
+    "table": lambda x: jnp.interp(x, np.float32([0, 0.3, 1]), np.float32([0.1, 0.3, 0.9])).astype(
+        x.dtype
+    ),
+}
+
+
+def mixed(x):
+    return jnp.asarray(A, x.dtype) @ x
+
+
+def coupling(x):
+    h = jnp.tanh(jnp.asarray(A[:2, :2], x.dtype) @ x[2:])
+    return jnp.concatenate([x[2:], x[:2] * jnp.exp(h) + h[::-1]])
+
+
+LATER = {
+    "log": jnp.log,
+    "logit": lambda x: jnp.log(x) - jnp.log1p(-x),
+    "affine": lambda x: 3 * x + 0.7,
+    "there and back": lambda x: (x + 3) * 1.1 - 3.3,
+    "tanh": lambda x: jnp.tanh(x + 0.3),
+    "softplus": nn.softplus,
+    "cube": lambda x: (x**3 * 3 + 0.1) / 7,
+    "matrix": mixed,
+    "region": lambda x: x + mixed(x) / 3 + 1,
+    "cumsum": lambda x: jnp.cumsum(x[::-1] + 0.3),
+    "couplings": lambda x: coupling(coupling(coupling(x))),
+    "scan": lambda x: lax.fori_loop(0, 3, lambda _, x: coupling(x), x),
+    "cond": lambda x: lax.cond(jnp.array(True), jnp.exp, jnp.sinh, x),
+    "search": lambda x: x + jnp.exp(x) - 1,
+    "pieces": lambda x: nn.elu(x - 0.7),
+    "autoregression": lambda x: x + jnp.tanh(jnp.asarray(np.tril(A, -1), x.dtype) @ x),
+    "contraction": lambda x: x + jnp.sin(mixed(x)) / 4,
+}
+TYPES = [jnp.float32, jnp.float64, jnp.bfloat16]
+
+
+def cases():
+    """Every combination, of which each later step runs once unless slow tests are asked for."""
+    for i, later in enumerate(LATER):
+        for j, flat in enumerate(FLATS):
+            for k, dtype in enumerate(TYPES):
+                if (i + j + k) % 3 == 0:
+                    quick = j == i % len(FLATS) and later not in ("autoregression", "region")
+                    yield pytest.param(flat, later, dtype, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("flat", "later", "dtype"), list(cases()))
+def test_a_flat_value_is_invalid_and_others_are_not(flat, later, dtype):
+    def f(x):
+        return LATER[later](FLATS[flat](x))
+
+    x = points(256, 4, low=0.4, high=0.6)
+    x[np.arange(128), np.arange(128) % 4] = -1
+    assume = ["contractive"] * (later == "contraction") + ["monotone"] * (flat == "table")
+    with jax.enable_x64(dtype == jnp.float64):
+        x = jnp.asarray(x, dtype)
+        y = jax.jit(jax.vmap(f))(x)
+        inverse = jax.jit(jh.inverse_and_ildj(f, event_ndims=1, assume=assume))
+        found, ildj = (np.float64(own) for own in inverse(y))
+    assert np.isnan(found[:128]).all()
+    assert np.isnan(ildj[:128]).all()
+    assert np.isfinite(ildj[128:]).all()
+    same(found[128:], np.float64(x[128:]), 64 * float(jnp.finfo(dtype).eps))
+
+
+def floored_log(x, floor=1e-5):
+    return jnp.log(jnp.maximum(x, floor))
+
+
+def test_without_jit_and_close_to_the_edge():
+    inverse = jh.inverse_and_ildj(floored_log)
+    assert np.isnan(inverse(floored_log(-1.0))).all()
+    np.testing.assert_allclose(inverse(floored_log(1.0001e-5))[0], 1.0001e-5, 2e-6)
+
+
+def test_values_of_any_size_stay_valid():
+    x = np.float32([1e-30, 1e30])
+    np.testing.assert_allclose(jh.inverse(lambda x: 3 * nn.relu(x))(3 * x), x, 1e-6)
+
+
+def test_traced_levels_and_their_gradients():
+    floors = np.float32(points(200, low=1e-3, high=2))
+    inverse = jh.inverse_and_ildj(floored_log, on_invalid="-inf")
+    total = jax.value_and_grad(lambda y, floor: sum(inverse(y, floor=floor)), (0, 1))
+    both = jax.jit(jax.vmap(total))
+    values, slopes = both(floored_log(-1.0, floors), floors)
+    assert (values == -np.inf).all()
+    assert not np.any(slopes)
+    same(both(floored_log(3.0, floors), floors)[1], (4 + 0 * floors, 0 * floors))
+
+
+def test_checkify_says_why():
+    error, _ = jax.jit(checkify.checkify(jh.inverse(floored_log)))(floored_log(-1.0))
+    assert f"Several inputs give the same result at `max` at {__file__}" in error.get()
+
+
+def test_a_deep_flow_does_not_widen_the_margin():
+    def f(x):
+        layers = lambda _, x: coupling(jnp.asarray(np.linalg.qr(A)[0], x.dtype) @ x)  # noqa: E731
+        return lax.fori_loop(0, 12, layers, jnp.clip(x, 0, 1))
+
+    x = np.float32(points(64, 4, low=0.1, high=0.9))
+    x[:, 0] = np.repeat([-1, 1e-2], 32)
+    found = jax.jit(jh.inverse(f, event_ndims=1))(jax.vmap(f)(x))
+    assert np.isnan(found[:32]).all()
+    same(found[32:], x[32:], 1e-3)
+
+
+def test_sites_run_once():
+    f = lambda x: jnp.log(jh.sow(jnp.maximum(x, 1e-5), "floored"))  # noqa: E731
+    same(jh.reap(jh.inverse(f))(0.0), {"floored": 1})
+    same(jh.plant(jh.inverse(f))({"floored": 2.0}, 0.0), 2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(kind):
+    def mapped(f):
+        return jax.shard_map(f, in_specs=P("d"), out_specs=P("d"))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
+        x, flat = (jax.device_put(np.float32([own, 2]), P("d")) for own in (1, -1))
+        inverse = jh.inverse(floored_log)
+        for g in (inverse, mapped(inverse), jh.inverse(mapped(floored_log))):
+            same(jax.jit(g)(floored_log(x)), np.asarray(x))
+            assert np.isnan(np.asarray(jax.jit(g)(floored_log(flat)))[0])

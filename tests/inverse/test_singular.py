@@ -1,0 +1,81 @@
+"""A singular matrix that the function computes is told from its rounding errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import refused, same
+from jacobians import table
+from jax import lax, nn
+
+import jaxharvest as jh
+
+
+def projection(k, times=1):
+    return jnp.eye(len(k)) - times * jnp.outer(k[0], k[0]) / (k[0] @ k[0])
+
+
+SINGULAR = {
+    "projection": projection,
+    "generator": lambda k: jnp.eye(len(k)) - nn.softmax(k),
+    "covariance": lambda k: jnp.diag(p := nn.softmax(k[0])) - jnp.outer(p, p),
+    "centred": lambda k: k - k.mean(0),
+    "laplacian": lambda k: jnp.diag(jnp.exp(k).sum(1)) - jnp.exp(k),
+    "triangular": lambda k: jnp.tril(k).at[0, 0].set(nn.softmax(k[0]).sum() - 1),
+}
+REGULAR = {
+    "reflection": lambda k: projection(k, 2),
+    "gram": lambda k: k @ k.T + jnp.eye(len(k)) / 100,
+    "factors": lambda k: (jnp.tril(k, -1) + jnp.eye(len(k))) @ jnp.triu(jnp.exp(k / 3)),
+}
+USES = {
+    "product": lambda a, x: a @ x,
+    "region": lambda a, x: a @ x + (a @ x) / 2,
+    "solve": jnp.linalg.solve,
+    "scan": lambda a, x: lax.scan(lambda x, a: (a @ x, None), x, a[None])[0],
+}
+
+
+def log_dets(matrix, use, size):
+    def f(x, k):
+        return USES[use](matrix(k), x)
+
+    def both(k):
+        return -jh.ildj(f)(x, k=k), jh.call_and_ldj(f)(x, k=k)[1]
+
+    x, ks = jnp.ones(size), np.random.default_rng(0).normal(size=(2000, size, size))
+    return ks, jax.jit(jax.vmap(both))(np.float32(ks))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "use", "size"),
+    [
+        (name, use, size) if (i, size) == (j, 2) else slow(name, use, size)
+        for i, name in enumerate(SINGULAR)
+        for j, use in enumerate(USES)
+        for size in (2, 5)[: 1 + (j == 0)]
+    ],
+)
+def test_a_computed_singular_matrix_is_invalid(name, use, size):
+    assert np.isnan(log_dets(SINGULAR[name], use, size)[1]).all()
+
+
+@pytest.mark.parametrize(("use", "size"), [("product", 2), *(slow(use, 5) for use in USES)])
+@pytest.mark.parametrize(**table(REGULAR))
+def test_a_computed_regular_matrix_is_not(case, use, size):
+    ks, found = log_dets(case, use, size)
+    with jax.enable_x64():
+        jacobians = jax.vmap(lambda k: jax.jacfwd(USES[use], 1)(case(k), np.ones(size)))(ks)
+    expected = np.linalg.slogdet(np.asarray(jacobians))[1]
+    same(found, (expected, expected), 1e-3)
+
+
+@pytest.mark.parametrize("use", ["product", "region"])
+def test_one_that_is_computed_from_constants_is_refused(use):
+    k = np.float32([[1, 0.03], [0, 0]])
+    with refused("singular"):
+        jh.inverse(lambda x: USES[use](projection(jnp.asarray(k)), x))(jnp.ones(2))
