@@ -14,7 +14,7 @@ from .arguments import is_float
 from .constants import RETYPING, cases, fixed
 from .graph import Op, Var, memoised
 from .links import Copies
-from .masks import NONE, Mask, compress, ranked
+from .masks import NONE, Mask, compress, ranked, shared
 from .rule import Known, rule_of
 
 Bound = np.ndarray
@@ -113,6 +113,11 @@ def _is_movement(op: Op) -> bool:
 
 
 def _bound(var: Var) -> Interval:
+    found = _derived(var)
+    return found if found is ANYTHING else Interval(*map(shared, found))
+
+
+def _derived(var: Var) -> Interval:
     if not is_real(var):
         return ANYTHING
     if (value := fixed(var)) is not None:
@@ -142,9 +147,10 @@ def _moved(op: Op, result: int, operands: list[Interval]) -> Interval:
     links = [(i, k) for i, j, k in rule_of(op).links(op) if j == result and isinstance(k, Copies)]
     if all(operands[i] is ANYTHING for i, _ in links):
         return ANYTHING
-    (first, link), *others = links
-    if not others and link.total and all(array.size == 1 for array in operands[first]):
-        return Interval(*(array.reshape(()) for array in operands[first]))
+    covered = op.name in ("concatenate", "stack") or links[0][1].total
+    fields = list(zip(*(operands[i] for i, _ in links), strict=True))
+    if covered and all(a.size == 1 and a == own[0] for own in fields for a in own):
+        return Interval(*(own[0].reshape(()) for own in fields))
 
     def merged(field: int, merge: Any, fill: Any) -> np.ndarray:
         moved = (k.move(ranked(operands[i][field], len(k.source)), fill) for i, k in links)
@@ -166,8 +172,10 @@ def _neg(op: Op, a: Interval) -> Interval:
 
 def _mul(op: Op, a: Interval, b: Interval) -> Interval:
     # Infinite bounds are never reached, so 0 times one is 0.
-    corners = [np.where((x == 0) | (y == 0), 0, x * y) for x in a[:2] for y in b[:2]]
-    low, high = (functools.reduce(f, corners) for f in (np.minimum, np.maximum))
+    low: Any = np.inf
+    high: Any = -np.inf
+    for corner in (np.where((x == 0) | (y == 0), 0, x * y) for x in a[:2] for y in b[:2]):
+        low, high = np.minimum(low, corner), np.maximum(high, corner)
     return Interval.of(low, high, a.nonzero & b.nonzero)
 
 

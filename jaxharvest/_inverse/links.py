@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .masks import ALL, NONE, NOWHERE, Cases, Mask, Shape, ranked
+from .masks import ALL, NONE, NOWHERE, Box, Cases, Mask, Shape, as_slice, ranked
 
 
 def ids(shape: Shape, start: int = 0) -> np.ndarray:
@@ -85,7 +85,7 @@ class Copies:
 
     Attributes:
         find: Returns the flat index of each one's original, or -1 if it has none in this operand.
-            It is costly, and often not needed.
+            It is costly, and often not needed. A large one is not kept.
         total: Whether each is known to have one.
     """
 
@@ -94,7 +94,7 @@ class Copies:
     find: Callable[[], np.ndarray]
     total: bool
 
-    @functools.cached_property
+    @property
     def index(self) -> np.ndarray:
         return self.find()
 
@@ -118,20 +118,65 @@ class Copies:
         if wanted is NONE:
             return NONE
         pulled, chosen = self.originals(wanted)
+        if pulled.key is None:
+            return pulled
         distinct = (wanted.bits(self.target) & (self.index >= 0)).sum() == (chosen >= 0).sum()
         return pulled if distinct else pulled.possibly
 
     def originals(self, wanted: Mask) -> tuple[Mask, np.ndarray]:
         """The originals of the `wanted` elements, and the flat index of one copy of each."""
-        copies = np.flatnonzero(wanted.bits(self.target) & (self.index >= 0))[::-1]
-        chosen = np.full(math.prod(self.source), -1, np.int32)
-        chosen[self.index.ravel()[copies]] = copies
-        chosen = chosen.reshape(self.source)
+        # What is not wanted lands in a spare slot at the end. Of several copies, the first stays.
+        places = np.where(wanted.bits(self.target), self.index, -1).ravel()
+        chosen = np.full(math.prod(self.source) + 1, -1, np.int32)
+        chosen[places[::-1]] = ids(places.shape)[::-1]
+        chosen = chosen[:-1].reshape(self.source)
         back = Copies(self.target, self.source, lambda: chosen, False)
         return Mask.of(*back.move_cases(wanted, False)), chosen
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         return ids(self.source), self.index
+
+
+@dataclasses.dataclass(frozen=True)
+class Window(Copies):
+    """Copies of one box of elements, as in a slice or a concatenation.
+
+    It moves facts without numbering the elements, and axes of size 1 stay so where they can.
+
+    Attributes:
+        read: The box in the operand. Its ranges may fall.
+        written: Where those elements land.
+    """
+
+    read: Box
+    written: Box
+
+    def move(self, array: np.ndarray, fill: object) -> np.ndarray:
+        rank = len(self.source)
+        sizes = zip(self.read, array.shape, strict=False)
+        part = np.asarray(array[tuple(slice(None) if n == 1 else as_slice(r) for r, n in sizes)])
+        spans = [len(r) == n for r, n in zip(self.written, self.target, strict=True)]
+        if all(spans):
+            return part
+        shape = [part.shape[i] if spans[i] else self.target[i] for i in range(rank)]
+        moved = np.full((*shape, *array.shape[rank:]), fill, array.dtype)
+        pairs = zip(spans, self.written, strict=True)
+        moved[tuple(slice(None) if whole else as_slice(r) for whole, r in pairs)] = part
+        return moved
+
+    def pull(self, wanted: Mask) -> Mask:
+        pairs = zip(self.read, self.written, strict=True)
+        rising = [(r, w) if r.step > 0 else (r[::-1], w[::-1]) for r, w in pairs]
+        written, read = (tuple(pair[i] for pair in rising) for i in (0, 1))
+        back = Window(self.target, self.source, self.find, False, read, written)
+        return wanted and Mask.of(*back.move_cases(wanted, False))
+
+    def landing(self, box: Box) -> Box:
+        """Where a part of the box that is read lands."""
+        return tuple(
+            written[read.index(part[0]) :: part.step // read.step if part[1:] else 1][: len(part)]
+            for part, read, written in zip(box, self.read, self.written, strict=True)
+        )
 
 
 Link = Axes | Copies

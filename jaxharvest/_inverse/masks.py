@@ -9,7 +9,9 @@ Axes along which nothing changes have size 1, so a batch costs no more to plan t
 
 import dataclasses
 import functools
+import hashlib
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,6 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 Shape = tuple[int, ...]
+# Evenly spaced indices along each axis.
+Box = tuple[range, ...]
 
 
 class TangledError(Exception):
@@ -31,6 +35,23 @@ def compress(array: np.ndarray, keep_last: bool = False) -> np.ndarray:
             if not array.strides[axis] or (array == first).all():
                 array = first
     return array
+
+
+_shared: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
+# Arrays with more elements than this are worth some time to save their memory.
+LARGE = 2**16
+
+
+def shared(array: np.ndarray) -> np.ndarray:
+    """An equal array, which must not be changed. Layers repeat one another's masks and bounds."""
+    if array.size <= LARGE:
+        return array
+    digest = hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
+    return _shared.setdefault((array.shape, array.dtype, digest), array)
+
+
+def as_slice(span: range) -> slice:
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
 
 
 def ranked(array: np.ndarray, rank: int) -> np.ndarray:
@@ -81,11 +102,16 @@ class Mask(Cases):
 
     @staticmethod
     def where(bits: Any) -> "Mask":
-        return Mask.of(np.asarray(bits, bool)[..., None])
+        return Mask.of(np.array(bits, bool)[..., None])
 
     @classmethod
     def of(cls, table: np.ndarray, key: Any = None, at: np.ndarray = NOWHERE) -> "Mask":
-        return NONE if not table.any() else ALL if table.all() else super().of(table, key, at)
+        if not table.any():
+            return NONE
+        if table.all():
+            return ALL
+        mask = super().of(table, key, at)
+        return mask if mask.table.size <= LARGE else Mask(shared(mask.table), mask.key, mask.at)
 
     def __bool__(self) -> bool:
         return self is not NONE

@@ -4,8 +4,9 @@ Both emit what a person would write, a slice or a concatenation, wherever that w
 the last resort.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,10 +14,7 @@ import numpy as np
 from jax import lax
 
 from .._interpreter.meshes import gathered, spec_of
-from .masks import Mask, Shape, compress
-
-# Evenly spaced indices along each axis.
-Box = tuple[range, ...]
+from .masks import Box, Mask, Shape, as_slice, compress
 
 
 class Piece(NamedTuple):
@@ -30,36 +28,47 @@ class Piece(NamedTuple):
 def bounding_box(bits: np.ndarray) -> Box:
     box = []
     for axis in range(bits.ndim):
-        used = np.flatnonzero(bits.any(tuple(set(range(bits.ndim)) - {axis})))
-        box.append(range(used[0], used[-1] + 1, np.gcd.reduce(np.diff(used)) or 1))
+        box.append(_span(bits.any(tuple(set(range(bits.ndim)) - {axis}))))
     return tuple(box)
 
 
+def _span(used: np.ndarray) -> range:
+    """The sparsest range that holds every place that is used."""
+    first, stop = int(used.argmax()), len(used) - int(used[::-1].argmax())
+    step = 1 + int(used[first + 1 :].argmax()) if stop > first + 1 else 1
+    if np.count_nonzero(used[first::step]) < np.count_nonzero(used):
+        step = int(np.gcd.reduce(np.diff(np.flatnonzero(used))))
+    return range(first, stop, step)
+
+
 def crop(array: np.ndarray, box: Box) -> np.ndarray:
-    return np.asarray(array[tuple(slice(r.start, r.stop, r.step) for r in box)])
+    return np.asarray(array[tuple(map(as_slice, box))])
+
+
+def sliced(x: Any, picks: Sequence[range | np.ndarray]) -> Any:
+    """Takes these places along each axis."""
+    for axis, pick in enumerate(picks):
+        x = _take(x, pick, axis)
+    return x
 
 
 def rearrangement(shape: Shape, index: np.ndarray) -> Callable[[Any], Any]:
     """Returns `lambda x: x.ravel()[index]` for arrays of this shape. An index of -1 is free."""
-    wanted = index >= 0
+    wanted, result = index >= 0, index.shape
     if index.size == math.prod(shape) and _counts_up(index):
-        return lambda x: jnp.reshape(gathered(x, _same_start(shape, index.shape)), index.shape)
-    picks, places = [], []
-    for coordinate in np.unravel_index(np.maximum(index, 0), shape):
-        found = _along_one_axis(np.asarray(coordinate), wanted)
+        return lambda x: jnp.reshape(gathered(x, _same_start(shape, result)), result)
+    picks, places, flat = [], [], np.maximum(index, 0)
+    for axis, size in enumerate(shape):
+        found = _along_one_axis(np.asarray(flat // math.prod(shape[axis + 1 :]) % size), wanted)
         if found is None or (found[1] is not None and found[1] in places):
-            return lambda x: _gather(jnp.ravel(gathered(x)), np.maximum(index, 0), 0)
-        picks.append(found[0])
+            return lambda x: _gather(jnp.ravel(gathered(x)), flat, 0)
+        picks.append(_as_range(found[0]))
         places.append(found[1])
     order = np.argsort([-1 if place is None else place for place in places], kind="stable")
-    kept = tuple(size if axis in places else 1 for axis, size in enumerate(index.shape))
-
-    def rearrange(x: Any) -> Any:
-        for axis, pick in enumerate(picks):
-            x = _take(x, pick, axis)
-        return jnp.broadcast_to(jnp.transpose(x, order.tolist()).reshape(kept), index.shape)
-
-    return rearrange
+    kept = tuple(size if axis in places else 1 for axis, size in enumerate(result))
+    return lambda x: jnp.broadcast_to(
+        jnp.transpose(sliced(x, picks), order.tolist()).reshape(kept), result
+    )
 
 
 def _same_start(a: Shape, b: Shape) -> range:
@@ -84,15 +93,22 @@ def _along_one_axis(values: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray,
     return None
 
 
-def _take(x: Any, index: np.ndarray, axis: int) -> Any:
-    if np.array_equal(index, np.arange(x.shape[axis])):
+def _as_range(index: np.ndarray) -> range | np.ndarray:
+    step = int(index[1]) - int(index[0]) if len(index) > 1 else 1
+    if not len(index) or not step or (np.diff(index) != step).any():
+        return index.copy()  # A view would keep the whole numbering alive.
+    return range(int(index[0]), int(index[-1]) + step, step)
+
+
+def _take(x: Any, index: range | np.ndarray, axis: int) -> Any:
+    if isinstance(index, range) and index == range(x.shape[axis]):
         return x
-    x, steps = gathered(x, set(range(x.ndim)) - {axis}), np.unique(np.diff(index))
-    if len(steps) > 1 or 0 in steps:
+    x = gathered(x, set(range(x.ndim)) - {axis})
+    if not isinstance(index, range):
         return _gather(x, index, axis)
-    step = int(steps[0]) if len(steps) else 1
+    (low, high), step = sorted((index[0], index[-1])), index.step if index[1:] else 1
     if len(index) < x.shape[axis]:
-        x = lax.slice_in_dim(x, int(index.min()), int(index.max()) + 1, abs(step), axis)
+        x = lax.slice_in_dim(x, low, high + 1, abs(step), axis)
     return lax.rev(x, [axis]) if step < 0 else x
 
 
@@ -131,7 +147,8 @@ def _concatenated(shape: Shape, pieces: list[Piece]) -> Any:
     (axis,) = axes
     pairs = sorted(zip(boxes, pieces, strict=True), key=lambda pair: pair[0][axis].start)
     spans, arrays = [box[axis] for box, _ in pairs], [piece.array for _, piece in pairs]
-    if [i for span in spans for i in span] == list(range(shape[axis])):
+    ends = [0, *itertools.accumulate(map(len, spans))]
+    if ends[-1] == shape[axis] and spans == list(map(range, ends, ends[1:])):
         return jnp.concatenate(arrays, axis)
     in_turn = [range(start, shape[axis], len(spans)) for start in range(len(spans))]
     if spans == in_turn and shape[axis] % len(spans) == 0:

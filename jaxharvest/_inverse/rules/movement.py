@@ -15,9 +15,9 @@ from jax import lax
 from ..._interpreter.meshes import gathered
 from ..constants import RETYPING, applied, branch_index, broadcast, cases, constant
 from ..graph import Op, Var
-from ..links import Axes, Copies, Link, ids
-from ..masks import ALL, NONE, Mask
-from ..pieces import bounding_box, crop, rearrangement
+from ..links import Axes, Copies, Link, Window, ids
+from ..masks import ALL, LARGE, NONE, Box, Mask
+from ..pieces import bounding_box, crop, rearrangement, sliced
 from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
 from ..run import Run, conform
 from .elementwise import Elementwise
@@ -194,6 +194,28 @@ _INDICES = {
 }
 
 
+def _boxes(op: Op, i: int, j: int) -> tuple[Box, Box] | None:
+    """The box of an operand that is copied to a result, and where it lands, if that is all."""
+    params = op.params
+    read, written = ([*map(range, var.shape)] for var in (op.ins[i], op.outs[j]))
+    if op.name == "slice":
+        strides = params["strides"] or [1] * len(read)
+        read = [*map(range, params["start_indices"], params["limit_indices"], strides)]
+    elif op.name == "rev":
+        read = [r[::-1] if axis in params["dimensions"] else r for axis, r in enumerate(read)]
+    elif op.name == "split":
+        axis = params["axis"]
+        read[axis] = read[axis][sum(params["sizes"][:j]) :][: params["sizes"][j]]
+    elif op.name == "concatenate":
+        axis = params["dimension"]
+        if "offsets" not in op.memo:
+            op.memo["offsets"] = np.cumsum([0, *(var.shape[axis] for var in op.ins)]).tolist()
+        written[axis] = range(*op.memo["offsets"][i : i + 2])
+    else:
+        return None
+    return tuple(read), tuple(written)
+
+
 class _Movement(Copying):
     def _indices(self, op: Op) -> range:
         return range(len(op.ins))[_INDICES.get(op.name, slice(0))]
@@ -207,21 +229,26 @@ class _Movement(Copying):
             return
         data = [i for i in range(len(op.ins)) if i not in self._indices(op)]
         starts = dict(zip(data, np.cumsum([0, *(op.ins[i].size for i in data)]), strict=False))
-        landed = functools.cache(lambda: self._land(op, starts))
+        keep: Any = functools.cache if sum(v.size for v in op.outs) <= LARGE else lambda f: f
+        landed = keep(lambda: self._land(op, starts))
 
+        @keep
         def find(i: int, j: int) -> np.ndarray:
             index = landed()[j] - np.int32(starts[i])
-            own = (index >= 0) & (index < op.ins[i].size)
-            return index if len(data) == 1 else np.where(own, index, -1)
+            if len(data) == 1:
+                return index
+            return np.where((index >= 0) & (index < op.ins[i].size), index, -1)
 
         total = len(data) == 1 and op.name != "gather"
         for i, operand in enumerate(op.ins):
             for j, result in enumerate(op.outs):
-                if i in starts:
-                    index = functools.partial(find, i, j)
-                    yield i, j, Copies(operand.shape, result.shape, index, total)
-                else:
+                facts = operand.shape, result.shape, functools.partial(find, i, j), total
+                if i not in starts:
                     yield i, j, Axes.dense(operand.shape, result.shape)
+                elif operand.size and result.size and (boxes := _boxes(op, i, j)):
+                    yield i, j, Window(*facts, *boxes)
+                else:
+                    yield i, j, Copies(*facts)
 
     def _land(self, op: Op, starts: dict[int, int]) -> list[np.ndarray]:
         args = [
@@ -302,15 +329,21 @@ def _whole(op: Op, state: State) -> Step | None:
 
 
 def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
-    solved, chosen = link.originals(state.credit(y) - link.push(state.known(x)))
-    if not solved:
-        return None
-    # Of several copies, one is spent.
-    used = np.zeros(y.size + 1, bool)
-    used[chosen] = True
-    spent = (state.credit(y) - link.push(state.known(x))) & Mask.where(used[:-1].reshape(y.shape))
-    box = bounding_box(chosen >= 0)
-    undo = rearrangement(y.shape, crop(chosen, box))
+    available = state.credit(y) - link.push(state.known(x))
+    if isinstance(link, Window):
+        if not (solved := link.pull(available)):
+            return None
+        spent, box = available - link.push(NONE), bounding_box(solved.bits(x.shape))
+        undo: Callable[[Any], Any] = functools.partial(sliced, picks=link.landing(box))
+    else:
+        solved, chosen = link.originals(available)
+        if not solved:
+            return None
+        # Of several copies, one is spent.
+        used = np.zeros(y.size + 1, bool)
+        used[chosen] = True
+        spent, box = available & Mask.where(used[:-1].reshape(y.shape)), bounding_box(chosen >= 0)
+        undo = rearrangement(y.shape, crop(chosen, box))
 
     def solve(run: Run) -> None:
         run.write(x, jax.tree.map(undo, run.cell(y)), solved, box)
