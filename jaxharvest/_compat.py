@@ -14,6 +14,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any
 
 import jax
+import numpy as np
+
+# Before the private imports, which would fail on an older JAX with a bare error.
+if jax.__version_info__ < (0, 10, 2):
+    raise ImportError(
+        f"jaxharvest needs JAX 0.10.2 or later, but {jax.__version__} is installed. Upgrade it "
+        'with `pip install --upgrade "jax>=0.10.2"`.'
+    )
+
 from jax._src import (
     api_util,
     array,
@@ -25,8 +34,10 @@ from jax._src import (
     debugging,
     dispatch,
     distributed,
+    dtypes,
     effects,
     hijax,
+    literals,
     pjit,
     shard_map,
     sharding_impls,
@@ -60,6 +71,16 @@ hi_primitive_p = hijax.call_hi_primitive_p
 get_p, swap_p = state_primitives.get_p, state_primitives.swap_p
 ManualAxisType = core.ManualAxisType
 jaxprs_in = core.jaxprs_in_params
+
+
+def once(f: Callable[[], None]) -> Callable[[], None]:
+    lock, cached = threading.Lock(), functools.cache(f)
+
+    def run() -> None:
+        with lock:
+            cached()
+
+    return run
 
 
 # Jaxprs
@@ -165,6 +186,8 @@ def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
 
 # While it is set, the hooks keep each scope's equations together, and its calls apart.
 keeping_scopes: Any = jax.make_user_context(False)
+# While it is set too, `tap` wants no site with a suffix, such as a layer's input.
+scopes_only: Any = jax.make_user_context(False)
 marked = source_info.transform_name_stack
 
 
@@ -194,11 +217,18 @@ def innermost_scope() -> str:
     return stack[-1].name if stack and is_scope(stack[-1]) else ""
 
 
-def variable_of(x: Any) -> Any:
-    """The variable that stands for a value in the jaxpr that is being traced, if any does."""
+def is_made_in(x: Any, entry: Any) -> bool:
+    """Whether the equation that computed a traced value has this entry in its name stack."""
     while isinstance(x, core.Tracer) and not isinstance(x, pe.DynamicJaxprTracer):
         x = x.val if isinstance(x, batching.BatchTracer) else getattr(x, "primal", None)
-    return x.val if isinstance(x, core.Tracer) and isinstance(x.val, core.Var) else None
+    eqn = x.parent if isinstance(x, core.Tracer) else None
+    return eqn is not None and any(other is entry for other in name_stack(eqn))
+
+
+def variables_in(trace: Any, values: Sequence[Any]) -> list[Any]:
+    """Their variables if this is the current trace and they all belong to it, or else none."""
+    is_own = (isinstance(x, pe.DynamicJaxprTracer) and x._trace is trace for x in values)
+    return [x.val for x in values] if core.trace_ctx.trace is trace and all(is_own) else []
 
 
 def current_scopes() -> list[str]:
@@ -216,6 +246,16 @@ def beneath_vmap(trace: Any) -> Any:
 def is_untransformed() -> bool:
     """Whether no transformation or handler is around the running code."""
     return core.trace_ctx.trace is core.eval_trace
+
+
+def is_under_foreign_trace() -> bool:
+    """Whether an equation would meet a transformation with no rule for ours, such as `jet`."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        if not type(trace).__module__.startswith(("jax._src.", f"{__package__}.")):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def dispatches_at_once() -> bool:
@@ -268,6 +308,11 @@ def is_batched(x: Any) -> bool:
         and x._trace.tag is core.trace_ctx.trace.tag
         and x.batch_dim is not None
     )
+
+
+def is_mapped(x: Any) -> bool:
+    """Whether `x` is a tracer of the `vmap` whose body is running."""
+    return isinstance(x, batching.BatchTracer) and x._trace is core.trace_ctx.trace
 
 
 def maps_explicit_axis() -> bool:
@@ -383,6 +428,35 @@ def vary(x: Any, axes: frozenset[Hashable]) -> Any:
     return core.pvary(x, tuple(axes - varying(x))) if axes else x
 
 
+# Values of the host
+
+
+def as_constant(array: Any, aval: Aval) -> Any:
+    """A NumPy array that JAX takes as it is, with this type."""
+    return literals.TypedNdArray(array, aval=aval)
+
+
+def not_folding_constants() -> Any:
+    return config.eager_constant_folding(False)
+
+
+def register_stand_in(
+    kind: type, for_jax: Callable[[Any], Any], like: Callable[[Any], Any]
+) -> None:
+    """Has primitives take `for_jax(x)` for each `x` of this class, typed as `like(x)` is."""
+    core.pytype_aval_mappings[kind] = lambda x: jax.typeof(like(x))
+    dtypes.register_canonicalize_value_handler(
+        kind, lambda x: dtypes.canonicalize_value(for_jax(x))
+    )
+
+
+def dtype_wanted_by(frame: Any) -> Any:
+    """The dtype that a caller of `__jax_array__` is converting to, if it is one of JAX's casts."""
+    frame = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
+    name = {"array": "dtype", "_convert_element_type": "new_dtype"}.get(frame.f_code.co_name)
+    return frame.f_locals[name] if name and frame.f_code.co_filename.startswith(_JAX) else None
+
+
 # Running programs again
 
 CALLBACK_LOGGERS = (callback.logger, debugging.logger)
@@ -447,6 +521,46 @@ def forget_failed_effects() -> None:
     dispatch.runtime_tokens.clear()
 
 
+def outside_effects(eqn: Any) -> set[Any]:
+    """Those that are more than the use of a mutable array or of a named axis."""
+    inside = (core.NamedAxisEffect, core.InternalMutableArrayEffect, effects.JaxprInputEffect)
+    return {effect for effect in eqn.effects if not isinstance(effect, inside)}
+
+
+_listeners: dict[object, Callable[..., Any]] = {}
+
+
+@contextlib.contextmanager
+def watching_callbacks(listener: Callable[..., Any]) -> Iterator[None]:
+    """Has each callback, on any thread, run as `listener(callback, run, *args)`.
+
+    That holds for code that is compiled already, since it looks these functions up at each call.
+    """
+    _hook_callbacks()
+    _listeners[key := object()] = listener
+    try:
+        yield
+    finally:
+        del _listeners[key]
+
+
+def _listened(impl: Any) -> Any:
+    def listened(*args: Any, callback: Any, **params: Any) -> Any:
+        run = callback
+        for listener in list(_listeners.values()):
+            run = functools.partial(listener, callback, run)
+        return impl(*args, callback=run, **params)
+
+    return listened
+
+
+@once
+def _hook_callbacks() -> None:
+    callback.io_callback_impl = _listened(callback.io_callback_impl)
+    callback.pure_callback_impl = _listened(callback.pure_callback_impl)
+    debugging.debug_callback_p.def_impl(_listened(debugging.debug_callback_p.impl))
+
+
 _readers: dict[object, tuple[int, Callable[[Any, Any], None]]] = {}
 _readers_lock = threading.Lock()
 _READS = {name: vars(array.ArrayImpl)[name] for name in ("_value", "__bool__", "__float__", "item")}
@@ -468,8 +582,8 @@ def _watched(read: Any) -> Any:
 
 @contextlib.contextmanager
 def watching_reads(note: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Calls `note` with each array that this thread turns into a bool, a float or a NumPy array,
-    and with the result. It misses NumPy's own reads of an array on the CPU."""
+    """Calls `note` with each array that this thread turns into a number or a NumPy array, and
+    with the result. It misses NumPy's own reads of an array on the CPU."""
     key = object()
     with _readers_lock:
         _readers[key] = threading.get_ident(), note
@@ -651,7 +765,7 @@ def map_rule(params: Params, f: Callable[[Any, Jaxpr], Jaxpr], how: Hashable) ->
 
 def _map_traced(mapping: Any, thunk: Callable[..., Any], *zeros: Any) -> Any:
     f, how = mapping
-    with keeping_scopes(True):
+    with keeping_scopes(True), scopes_only(False):
         jaxpr, *rest = thunk(*zeros)
     return f(how, jaxpr), *rest
 
@@ -697,22 +811,11 @@ def expand_hi_primitive(primitive: Primitive, params: Params) -> Jaxpr:
 @weak_cache(maxsize=None, trace_context_in_key=False)
 def expansion(prim: Any) -> Jaxpr:
     """The same for the `_prim` of an equation, as one object for as long as that lives."""
-    with keeping_scopes(True):
+    with keeping_scopes(True), scopes_only(False):
         return expand_hi_primitive(hi_primitive_p, {"_prim": prim})
 
 
 # Hooks. Each hands JAX's own rule whatever holds none of our equations.
-
-
-def once(f: Callable[[], None]) -> Callable[[], None]:
-    lock, cached = threading.Lock(), functools.cache(f)
-
-    def run() -> None:
-        with lock:
-            cached()
-
-    return run
-
 
 # Setting it keeps out what JAX traced and cached before the hooks were installed.
 past_hooks: Any = jax.make_user_context(False)
@@ -832,6 +935,80 @@ def hook_inlining() -> None:
         return inline(trace, source, jaxpr, *args)
 
     pe.inline_jaxpr_into_trace = inline_apart  # type: ignore[assignment]
+
+
+def hook_scopes(ends: Callable[[], None]) -> None:
+    """While scopes are kept, calls `ends` as the last thing in each that is still empty."""
+    manager: Any = source_info.ExtendNameStackContextManager
+    leave = manager.__exit__
+
+    def leave_scope(self: Any, kind: Any, *error: Any) -> None:
+        try:
+            is_wanted = keeping_scopes.value and kind is None and innermost_scope()
+            if is_wanted and _is_scope_empty() and not is_under_foreign_trace():
+                ends()
+        finally:
+            leave(self, kind, *error)
+
+    manager.__exit__ = leave_scope
+
+
+def _is_scope_empty() -> bool:
+    """Whether a jaxpr is being traced, and has no equation in the running scope."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    if trace is None or trace.frame.auto_dce:  # That holds only tangents.
+        return False
+    scope = source_info.current_name_stack().stack[-1]
+    return not any(e is scope for eqn in trace.frame.tracing_eqns[-1:] for e in name_stack(eqn))
+
+
+def hook_vmap(wanted: Callable[[], bool], hook: Callable[..., Any]) -> None:
+    """While `wanted()`, `jax.vmap` calls `hook(None, f, *args)` in the place of its flat function.
+
+    Its entry of the name stack then follows one that is named "hooked".
+    """
+    batch: Any = batching.batch
+
+    def hooked_batch(fun: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (kwargs.get("transform_stack", True) and wanted()):
+            return batch(fun, *args, **kwargs)
+        is_wrapped = isinstance(fun, lu.WrappedFun)  # As it is in JAX 0.10.
+        fun = run_through(fun, hook, None) if is_wrapped else functools.partial(hook, None, fun)
+        batched = batch(fun, *args, **kwargs)
+        if is_wrapped:
+            return run_through(batched, _marking, "hooked")
+        return functools.partial(_marking, "hooked", batched)
+
+    batching.batch = hooked_batch
+
+
+def _marking(name: str, f: Callable[..., Any], *args: Any) -> Any:
+    with marked(name):
+        return f(*args)
+
+
+def beneath_lanes(rule: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
+    """Applies a batching `rule(axis_data, args, dims)` for the `vmap` whose body is running."""
+    trace: Any = core.trace_ctx.trace
+    with core.set_current_trace(trace.parent_trace):
+        outs, dims = rule(trace.axis_data, *util.unzip2(map(trace.to_batch_info, args)))
+    pairs = zip(outs, dims, strict=True)
+    return [x if d is None else batching.BatchTracer(trace, x, d) for x, d in pairs]
+
+
+def hook_constants(hook: Callable[[Any], Any]) -> None:
+    """While scopes are kept, passes each NumPy array through `hook` as it enters a jaxpr."""
+    staging: Any = pe.DynamicJaxprTrace
+    new_const = staging.new_const
+
+    def hooked(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(value, np.ndarray) and keeping_scopes.value:
+            value = hook(value)
+        return new_const(self, value, *args, **kwargs)
+
+    staging.new_const = hooked
 
 
 def mark_checkify() -> None:

@@ -180,19 +180,20 @@ def test_each_entry_into_a_scope_is_a_new_object_that_derivatives_keep():
     assert forward == backward
 
 
-def test_an_entry_that_is_pushed_ends_with_its_scope_and_knows_its_variables():
+def test_an_entry_that_is_pushed_ends_with_its_scope_and_knows_what_it_made():
     entry, seen = types.SimpleNamespace(name="entry", wrap=lambda stack: None), []
 
     def f(x):
         with jax.named_scope("s"):
             assert _compat.innermost_scope() == "s"
             _compat.push_for_scope(entry)
-            seen.append(_compat.variable_of(y := lax.sin(x)))
+            y = lax.sin(x)
+            seen.extend(_compat.is_made_in(value, entry) for value in (x, y))
         return lax.cos(y)
 
     inside, after = jax.make_jaxpr(jax.vmap(f))(jnp.ones(2)).eqns
     assert [entry in _compat.name_stack(eqn) for eqn in (inside, after)] == [True, False]
-    assert seen == inside.outvars
+    assert seen == [False, True]
 
 
 def test_under_a_harvest_the_trace_is_the_one_outside():

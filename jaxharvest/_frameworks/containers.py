@@ -11,6 +11,7 @@ import jax
 
 from .. import _compat
 from .._trees import partition
+from .host import is_proxy
 from .reach import attributes, reachable
 from .registry import Update
 
@@ -64,7 +65,7 @@ class Containers:
     def _update(self, node: Any, original: Any, key: Any, old: Any, new: Any) -> list[Update]:
         if original is not None:
             return [Update(functools.partial(_apply, original, key), new)]
-        tracers, _ = partition(new, lambda x: isinstance(x, jax.core.Tracer))
+        tracers, _ = partition(new, lambda x: isinstance(x, jax.core.Tracer) or is_proxy(x))
         if not tracers or not all(map(_compat.is_alive, tracers)):
             return []
         _write(node, key, old)

@@ -21,7 +21,8 @@ def _state() -> Any:
 def _intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     if context.method_name == "__init__":
         return method(*args, **kwargs)
-    return call_layer(context.module.module_name.rpartition("/")[2], method, args, kwargs)
+    scope = context.module.module_name.rpartition("/")[2]
+    return call_layer(scope, method, args, kwargs, context.orig_method)
 
 
 class _Haiku(Framework):

@@ -91,7 +91,8 @@ def _call(call: Callable[..., Any], operation: Any, /, *args: Any, **kwargs: Any
         return call(operation, *args, **kwargs)
     if journal := _journal.get():
         journal.watch(vars(operation))
-    return call_layer(operation.name, functools.partial(call, operation), args, kwargs)
+    layer = functools.partial(call, operation)
+    return call_layer(operation.name, layer, args, kwargs, operation.call)
 
 
 def _drive(drive: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

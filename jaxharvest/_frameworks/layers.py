@@ -1,51 +1,150 @@
-"""What a framework knows of a layer and a scope does not: its arguments, result and mask."""
+"""What a framework knows of a layer and a scope does not: its input, result and mask."""
 
+import contextlib
+import contextvars
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _compat
 from .._trees import is_jax_array, partition
+from .host import active_follower, can_follow, is_proxy, plain, twin_of
+from .notes import note
 from .registry import frameworks
+
+# The trace whose jaxpr only `tap` will see. A note for each layer there would slow tracing down.
+unrewritten: contextvars.ContextVar[Any] = contextvars.ContextVar("unrewritten", default=None)
 
 
 class LayerCall:
     """An entry of the name stack, that fills a layer's scope. It prints as nothing.
 
-    Its variables are those of the jaxpr as it was first traced. A transformation of that jaxpr
-    renames them, and the scope is then like any other.
+    The layer's input and results are in notes that have it as their last entry.
 
     Attributes:
-        arguments: The variables of the positional arguments, and `keywords` of the others.
+        is_idle: Whether it computed none of its results, as dropout does in evaluation.
+        results: Their variables, in the place of a note, where nothing will rename them.
     """
 
     name = "layer"
-
-    def __init__(self, arguments: list[Any], keywords: list[Any]) -> None:
-        self.arguments, self.keywords = arguments, keywords
-        self.results: list[Any] = []
+    has_input = has_results = is_idle = False
+    results: Sequence[Any] = ()
 
     def wrap(self, stack: list[str]) -> None:
         pass
 
 
 def call_layer(
-    scope: str, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    scope: str,
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    method: Any = None,
+    may_pass: bool = True,
 ) -> Any:
-    """Calls a layer, for which the framework should just have opened a scope that starts so."""
-    if not _compat.keeping_scopes.value or not _compat.innermost_scope().startswith(scope):
+    """Calls a layer, for which the framework should just have opened a scope that starts so.
+
+    Args:
+        method: What has the signature of `f`, if `f` hides it.
+        may_pass: Whether a call that computes none of its results has a site all the same.
+    """
+    running = _compat.keeping_scopes.value and _compat.innermost_scope()
+    if not running or not running.startswith(scope) or _compat.is_under_foreign_trace():
         return f(*args, **kwargs)
-    call = LayerCall(_variables(args), _variables(kwargs))
-    _compat.push_for_scope(call)
+    _compat.push_for_scope(call := LayerCall())
+    first = _input(method or f, args, kwargs)
+    if first is not None and not _compat.scopes_only.value:
+        call.has_input = True
+        if (followed := _followed(first)) is not first:
+            args, kwargs = _with((args, kwargs), first, followed)
+        first = followed
+        is_fixed = isinstance(first, np.ndarray | np.generic) and not is_proxy(first)
+        note("fixed input" if is_fixed else "input", twin_of(first))
     out = f(*args, **kwargs)
-    call.results = _variables(out)
+    results, _ = partition(out, _is_value)
+    if may_pass and results and not any(_compat.is_made_in(twin_of(x), call) for x in results):
+        result = next((x for x in results if x is first), results[0])
+        results, call.is_idle = [_passed_on(result)], True
+        out = _with(out, result, results[0])
+    if results:
+        call.has_results = True
+        call.results = _compat.variables_in(unrewritten.get(), results)
+        if not call.results:
+            note("results", *map(twin_of, results))
     return out
 
 
-def _variables(tree: Any) -> list[Any]:
-    variables = map(_compat.variable_of, partition(tree, is_jax_array)[0])
-    return [variable for variable in variables if variable is not None]
+def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> None:
+    """Tells `call_layer` of a method that `wrapper` has in its closure, and calls in a scope."""
+    while variable not in wrapper.__code__.co_freevars:
+        wrapper = wrapper.__wrapped__
+    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index(variable)]
+    method = cell.cell_contents
+
+    @functools.wraps(method)
+    def layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _compat.keeping_scopes.value:
+            return method(self, *args, **kwargs)
+        return call_layer("", functools.partial(method, self), args, kwargs, may_pass=may_pass)
+
+    cell.cell_contents = layer
+
+
+def _is_array(x: Any) -> bool:
+    return is_jax_array(x) or (isinstance(x, np.ndarray | np.generic) and can_follow(plain(x)))
+
+
+def _is_value(x: Any) -> bool:
+    return is_proxy(x) or _is_array(x)
+
+
+def _is_object(x: Any) -> bool:
+    return not isinstance(x, tuple | list | Mapping)
+
+
+def _input(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The first positional array. Without one, the first array in the order of the signature."""
+    if (first := next(filter(_is_array, args), None)) is not None:
+        return first
+    order: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        order += inspect.signature(method).parameters if len(kwargs) > 1 else ()
+    keywords = [kwargs[name] for name in dict.fromkeys([*order, *kwargs]) if name in kwargs]
+    found, _ = partition([*args, *keywords], _is_value, _is_object)
+    found = found or partition(args, _is_value, _is_model)[0]
+    return next(iter(found), None)
+
+
+def _is_model(x: Any) -> bool:
+    return callable(x) or any(isinstance(x, framework.holders) for framework in frameworks())
+
+
+def _with(tree: Any, old: Any, new: Any) -> Any:
+    found, rebuild = partition(tree, lambda x: x is old)
+    return rebuild([new] * len(found))
+
+
+def _followed(x: Any) -> Any:
+    """An input that the function closes over, in a form whose uses the jaxpr shows."""
+    if is_proxy(x) or isinstance(x, jax.core.Tracer):
+        return x
+    if not x.ndim:  # It would be a literal.
+        return _passed_on(x)
+    if is_jax_array(x) or not (follower := active_follower()):
+        return x
+    return follower.follow(x, known := follower.constant(x), known)
+
+
+def _passed_on(x: Any) -> Any:
+    if is_jax_array(x):
+        return jnp.copy(x) if mask_of(x) is None else with_mask(x, mask_of(x))
+    follower = active_follower()
+    return follower.passed_on(x) if follower else x
 
 
 def with_mask(array: Any, mask: Any) -> Any:

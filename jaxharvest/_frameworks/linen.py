@@ -1,23 +1,34 @@
-"""Flax linen. It names its layers, and its pure functions need nothing but for `nn.scan`."""
+"""Flax linen. It names its layers, and its pure functions need nothing but for `scan` and `jit`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.errors
+import jax
 from flax.core import axes_scan
-from flax.linen import module
+from flax.linen import module, transforms
 
+from .. import _compat
 from .layers import call_layer
 from .loans import unchanged
 from .registry import Framework, Terms, Wrapper
 
 
 def _intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    if context.method_name == "setup":  # It returns nothing, and leaves its values as attributes.
-        return method(*args, **kwargs)
-    return call_layer(context.module.name or type(context.module).__name__, method, args, kwargs)
+    scope = context.module.name or type(context.module).__name__
+    return call_layer(scope, method, args, kwargs, context.orig_method)
+
+
+def _names(value: Any) -> Any:
+    """Those of a module and of the modules in its fields, which become scopes."""
+    if not isinstance(value, module.Module):
+        leaves = jax.tree.leaves(value)
+        return tuple(_names(leaf) for leaf in leaves if isinstance(leaf, module.Module))
+    fields = (field.name for field in dataclasses.fields(value) if field.name != "parent")
+    return value.name, _names([vars(value).get(name) for name in fields])
 
 
 class _Linen(Framework):
@@ -40,18 +51,23 @@ class _Linen(Framework):
             yield
 
     def install(self, rehearsed: Wrapper) -> None:
-        """`nn.scan` first runs its body to find what is the same at each step."""
-        original = axes_scan.scan
+        original, fingerprint = axes_scan.scan, transforms._module_fingerprint
+
+        def with_names(layer: Any) -> Any:
+            """`nn.jit` shares a trace between instances, and with it the first one's scopes."""
+            own = fingerprint(layer)
+            return (own, _names(layer)) if _compat.keeping_scopes.value else own
 
         @functools.wraps(original)
         def scan(body: Callable[..., Any], *args: Any, **options: Any) -> Callable[..., Any]:
             def run(*operands: Any) -> Any:
+                # `nn.scan` first runs its body to find what is the same at each step.
                 first = iter([rehearsed(body)] * options.get("check_constancy_invariants", True))
                 return original(lambda *xs: next(first, body)(*xs), *args, **options)(*operands)
 
             return run
 
-        axes_scan.scan = scan
+        axes_scan.scan, transforms._module_fingerprint = scan, with_names
 
 
 ADAPTER = _Linen()

@@ -19,7 +19,16 @@ from .._context import Setting
 from .._errors import UnsupportedError, caller
 from .containers import Containers
 from .reach import reachable
-from .registry import Framework, Terms, Update, Wrapper, folders, frameworks, tolerating
+from .registry import (
+    Framework,
+    Terms,
+    Update,
+    Wrapper,
+    folders,
+    frameworks,
+    refusing_unknown,
+    tolerating,
+)
 
 guarded = contextvars.ContextVar("guarded", default=False)
 
@@ -31,7 +40,7 @@ def install(rehearsed: Wrapper) -> None:
     for framework in set(frameworks()) - _installed:
         with _installing:
             if framework not in _installed:
-                with tolerating(type(framework).__name__.lstrip("_")):
+                with tolerating(framework.library):
                     framework.install(rehearsed)
                 _installed.add(framework)
 
@@ -51,7 +60,7 @@ def refusal(cause: str, cure: str) -> UnsupportedError:
 def guarding() -> Iterator[None]:
     """Refuses an update that would be lost or leave a tracer behind, with a form that works."""
     try:
-        with Setting(guarded, True):
+        with Setting(guarded, True), refusing_unknown():
             yield
     except Exception as error:
         for framework in frameworks():

@@ -90,7 +90,7 @@ class _NNX(Framework):
             if _is_module(node) and not isinstance(node, nnx.List | nnx.Dict):
                 member = Member(original_class(model), "/".join(map(str, path)))
                 pytree = node._pytree__is_pytree  # A subclass does not inherit it.
-                kind = scoped_class(original_class(node), member, nnx.Module, pytree=pytree)
+                kind = scoped_class(original_class(node), member, nnx.Module, None, pytree=pytree)
                 object.__setattr__(node, "__class__", kind)
         return copy
 

@@ -4,10 +4,14 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
+
+from .._errors import UnsupportedError, caller
 
 # From the module whose import shows that a framework is in use, to ours.
 _ADAPTERS = {
@@ -18,6 +22,7 @@ _ADAPTERS = {
     "keras": "keras",
     "ninjax": "ninjax",
 }
+_OLDEST = {"flax.nnx": "0.12.5", "keras": "3.9"}
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -52,12 +57,14 @@ class Framework:
     """The defaults are those of a library without state.
 
     Attributes:
+        library: The module that it adapts.
         errors: What it raises for an update from inside a transformation.
         cure: The form that works instead.
         holders: The classes of its mutable objects. Those that a call can reach are lent to the
             trace as they are, and never rebuilt as pytrees.
     """
 
+    library = ""
     errors: tuple[type[Exception], ...] = ()
     cure = ""
     holders: tuple[type, ...] = ()
@@ -94,8 +101,21 @@ def frameworks() -> list[Framework]:
 @functools.cache
 def _adapter(library: str) -> Framework:
     with tolerating(library):
-        return importlib.import_module(f"{__package__}.{_ADAPTERS[library]}").ADAPTER
+        version = getattr(sys.modules[library.partition(".")[0]], "__version__", "")
+        if version and _numbers(version) < _numbers(oldest := _OLDEST.get(library, "0")):
+            raise ImportError(f"it is {version}, and the oldest that works is {oldest}")
+        adapter = importlib.import_module(f"{__package__}.{_ADAPTERS[library]}").ADAPTER
+        adapter.library = library
+        return adapter
     return Framework()
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+# From each library whose adapter does not work, to the reason.
+_unknown: dict[str, str] = {}
 
 
 @contextlib.contextmanager
@@ -104,8 +124,43 @@ def tolerating(library: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
-        message = f"jaxharvest does not know this release of {library}, and cannot guard its state"
-        warnings.warn(f"{message}: {error}", stacklevel=1)
+        _unknown[library] = f"jaxharvest does not know this release of {library}: {error}"
+        warnings.warn(f"{_unknown[library]}. A harvest that runs it is refused.", stacklevel=1)
+
+
+def refusing_unknown() -> contextlib.AbstractContextManager[None]:
+    """Refuses code that calls a library with no working adapter."""
+    return _watching_calls() if _unknown else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _watching_calls() -> Iterator[None]:
+    files = {
+        getattr(sys.modules.get(name), "__file__", None): why for name, why in _unknown.items()
+    }
+    reasons = {os.path.dirname(file) + os.sep: why for file, why in files.items() if file}
+    errors: list[Exception] = []
+    prefixes, previous = tuple(reasons), sys.getprofile()
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and (file := frame.f_code.co_filename).startswith(prefixes):
+            why = next(why for folder, why in reasons.items() if file.startswith(folder))
+            error = UnsupportedError(
+                f"{why}. Its models could lose updates, masks or sites under a harvest. Install "
+                f"a release that it knows, or a newer jaxharvest. (Called at {caller(folders())}.)"
+            )
+            errors.append(error)
+            raise error
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if previous is not None and not callable(previous):
+            previous.enable()  # It is `cProfile`'s.
+    if errors:  # The function caught it.
+        raise errors[0]
 
 
 def folders() -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -80,11 +81,12 @@ def _join(outer: str, inner: str) -> str:
     return f"{outer}/{inner}" if outer and inner else outer or inner
 
 
-_ORIGINALS: dict[type, type] = {}
+# The arguments of `scoped_class` that made each class.
+_RECIPES: dict[type, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
 
 def original_class(module: Any) -> type:
-    return _ORIGINALS.get(type(module), type(module))
+    return _RECIPES[type(module)][0][0] if type(module) in _RECIPES else type(module)
 
 
 # One class for each place, so that two scoped copies of a model have one pytree structure.
@@ -93,7 +95,7 @@ def scoped_class(
     kind: type,
     member: Member,
     base: type,
-    unwrap: Callable[[Any], Any] = lambda f: f,
+    unwrap: Callable[[Any], Any] | None,
     **options: Any,
 ) -> type:
     """A subclass whose methods, but for those of the framework's `base`, run under a path."""
@@ -104,26 +106,37 @@ def scoped_class(
         binds = callable(method) and hasattr(type(method), "__get__")
         if not binds or isinstance(method, staticmethod) or name in dir(base):
             continue
+        inner = unwrap(method) if unwrap else method
         if member.path:
             # A further method gives another kind of value, so it needs a name of its own.
             further = name != "__call__" and "__call__" in methods
-            namespace[name] = _scoped(unwrap(method), member._replace(method=name * further))
-        elif unwrap(method) is not method:
-            namespace[name] = unwrap(method)
+            namespace[name] = _scoped(inner, member._replace(method=name * further))
+        elif inner is not method:
+            namespace[name] = inner
     if not namespace:
         return kind
     namespace.update({name: getattr(kind, name) for name in ("__module__", "__doc__")})
     copying = {name: _copy for name in ("__copy__", "__deepcopy__") if not hasattr(kind, name)}
     namespace.update(copying, __reduce_ex__=_reduce)
     scoped = types.new_class(kind.__name__, (kind,), options, lambda body: body.update(namespace))
-    _ORIGINALS[scoped] = kind
+    _RECIPES[scoped] = (kind, member, base, unwrap), options
     return scoped
 
 
 def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-    """A pickle holds the original class, and so opens without jaxharvest."""
+    """A pickle holds the original class, and so opens without jaxharvest.
+
+    cloudpickle sends a function to where it will run, so there its model keeps the scopes.
+    """
     kind: Any = original_class(self)
-    return object.__new__, (kind,), *kind.__reduce_ex__(self, 2)[2:]
+    state = kind.__reduce_ex__(self, 2)[2:]
+    if "cloudpickle" in sys._getframe(1).f_globals.get("__name__", ""):
+        return _scoped_instance, _RECIPES[type(self)], *state
+    return object.__new__, (kind,), *state
+
+
+def _scoped_instance(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return object.__new__(scoped_class(*args, **options))
 
 
 def _copy(self: Any, memo: dict[int, Any] | None = None) -> Any:

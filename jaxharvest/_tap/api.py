@@ -10,7 +10,7 @@ from .._errors import caller
 from .._frameworks.loans import watched
 from .._frameworks.registry import folders
 from .._harvest import hooks
-from .._harvest.gate import Level, gate
+from .._harvest.gate import Level, freezes, gate
 from .._harvest.primitives import sow_effect, sow_p
 from .._harvest.site import DEFAULT_TAG, Flaw, Name, Sown
 from .._harvest.sow import checked_tag
@@ -46,14 +46,14 @@ def tap(
     >>> jh.reap(jh.tap(f, {"inputs": "*:in0"}))(jnp.array(1))
     {'inputs': Array([1, 2], dtype=int32)}
 
-    The site `a/b` is the last value to leave that scope. `a/b:in` is its activation input,
+    The site `a/b` is the last value to leave that scope. `a/b:in` is a layer's first array,
     `a/b:in0` and `a/b:out0` number all that enter and leave it, `a/b:dot_general` is the result of
     that primitive, and `a/b:while0` and `a/b:scan0` are loops' carries. `jh.sites` lists them.
 
     Args:
         f: A function or a model that can be traced. For NNX and Equinox, see `jh.add_scopes`.
         scopes: A pattern or several, or `{name: pattern}` to append all matches under one name.
-            Only a pattern with a colon matches names with a colon.
+            Only a pattern with a colon matches names with a suffix.
         tag: The tag of the sites. Outside a harvest of it, `f` is simply called.
         split: With `{name: pattern}`, makes each run of matches that are alike in shape and in
             their loops a site of its own: `name/0`, `name/1` and so on.
@@ -62,26 +62,33 @@ def tap(
     request = Request(scopes, split)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        level = gate.value.level(tag)
-        if not level:
-            return f(*args, **kwargs)
-        hooks.install()
-        traced = Traced(f, args, kwargs)
-        search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
-        template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
-
-        # The harvest raises this, since it knows whether to ignore what is missing.
-        if not (request.is_default and sow_effect in traced.jaxpr.effects):
-            for pattern in request.unmatched(search.found)[:1]:
-                flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
-                sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
-
-        template = template.but(editable=level >= Level.EDIT, saved=level == Level.PROBE)
-        sows: list[list[Sown]] = [[] for _ in search.found]
-        libraries = folders()
-        for i, name, mode in request.sites(search.found):
-            source = _compat.user_line(search.found[i].eqn, libraries) or template.source
-            sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
-        return traced.run(tapped(traced.jaxpr, request.patterns, search, sows))
+        return _call(f, request, tag, args, kwargs)
 
     return like(f, watched(wrapper))
+
+
+# Not a closure, which cloudpickle would copy with the gate that it names.
+def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwargs: Any) -> Any:
+    level = gate.value.level(tag)
+    if not level:
+        return f(*args, **kwargs)
+    hooks.install()
+    editable = level >= Level.EDIT
+    traced = Traced(f, args, kwargs, editable, bool(request.patterns.suffixes))
+    search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
+    template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
+    sites = request.sites(search.found, lambda name: editable and not freezes(tag, name))
+
+    # The harvest raises this, since it knows whether to ignore what is missing.
+    if not (request.is_default and sow_effect in traced.jaxpr.effects):
+        for pattern in request.unmatched(search.found, sites)[:1]:
+            flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
+            sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
+
+    template = template.but(editable=editable, saved=level == Level.PROBE)
+    sows: list[list[Sown]] = [[] for _ in search.found]
+    libraries = folders()
+    for i, name, mode in sites:
+        source = _compat.user_line(search.found[i].eqn, libraries) or template.source
+        sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
+    return traced.run(tapped(traced.jaxpr, request.patterns, search, sows))

@@ -13,6 +13,8 @@ from jax.extend.core import Literal
 
 from .. import _compat
 from .._compat import Jaxpr
+from .._frameworks.host import host_p
+from .._frameworks.notes import role_of
 from .._harvest.primitives import sow_effect, sow_p
 from .._interpreter.bodies import Body, bodies_of, has_rule
 
@@ -62,6 +64,8 @@ class Flow:
         sown: The variables that a plant may part from others that stand for the same value.
         outputs: The value of each result, or None for what is no array.
         inputs_read: The inputs that some equation reads, in order of first use.
+        taken: For each value, the equations through which Python takes it, or what the host
+            computed from it. A plant could not change what Python makes of that.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -75,8 +79,11 @@ class Flow:
         self.results: dict[Value, list[tuple[int, Any]]] = {}
         self.last_use: dict[Hashable, int] = {}
         self.sown: set[Hashable] = set()
+        takers = []
         for i, eqn in enumerate(jaxpr.eqns):
             bodies = bodies_of(eqn)
+            if bodies or eqn.primitive is host_p or role_of(eqn) == "read":
+                takers.append((i, eqn, bodies))
             self.last_use.update(dict.fromkeys(map(key_of, eqn.invars), i))
             self.reads.append(_reads(eqn, bodies))
             read = dict.fromkeys(map(self.value, self.reads[-1]), i)
@@ -92,6 +99,17 @@ class Flow:
         self.last_use.update(dict.fromkeys(map(key_of, jaxpr.outvars), len(jaxpr.eqns)))
         self.outputs = [self.value(atom) for atom in jaxpr.outvars]
         self.inputs_read = [v.rank for v in self._last_read if v and v.eqn == INPUT]
+        self.taken: dict[Value | None, list[int]] = {}
+        for i, eqn, bodies in reversed(takers):
+            for atom in self._taken_by(eqn, bodies):
+                self.taken.setdefault(self.value(atom), []).append(i)
+
+    def _taken_by(self, eqn: Any, bodies: Sequence[Body]) -> Sequence[Any]:
+        if eqn.primitive is host_p:
+            return eqn.invars if self.value(eqn.outvars[0]) in self.taken else ()
+        inputs = ((body, v) for body in bodies for v in flow_of(body.jaxpr).taken)
+        operands = [eqn.invars[body.operands[v.rank]] for body, v in inputs if v and v.eqn == INPUT]
+        return operands if bodies else eqn.invars
 
     def _define(self, var: Any, i: int, origin: Any) -> None:
         if not is_array(var):
@@ -109,9 +127,8 @@ class Flow:
             self._values[key] = Value(CONSTANT, -len(self._values)) if is_array(atom) else None
         return self._values[key]
 
-    def values(self, variables: Sequence[Any]) -> set[Value]:
-        """Those of the variables that belong to this jaxpr."""
-        return set(filter(None, map(self._values.get, variables)))
+    def values(self, atoms: Sequence[Any]) -> set[Value]:
+        return set(filter(None, map(self.value, atoms)))
 
     def demand(self, value: Value | None, start: int) -> Demand:
         """What the equations from `start` on need a value for."""
@@ -128,12 +145,13 @@ def flow_of(jaxpr: Jaxpr) -> Flow:
 def _is_plain(eqn: Any, body: Body) -> bool:
     """Whether its results are just its body's. Others may differ in value, shape or derivative."""
     is_custom = has_rule(eqn) or not body.param
-    return body.kind == "call" and not is_custom and eqn.primitive.name != "shard_map"
+    is_map = eqn.primitive.name in ("shard_map", "deferred_vmap")
+    return body.kind == "call" and not is_custom and not is_map
 
 
 def _reads(eqn: Any, bodies: Sequence[Body]) -> list[Any]:
     if not bodies:
-        return eqn.invars
+        return eqn.invars if role_of(eqn) in (None, "read") else []
     read = [0] if bodies[0].kind == "branch" else []
     for body in bodies:
         flow = flow_of(body.jaxpr)

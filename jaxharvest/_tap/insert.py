@@ -4,24 +4,23 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import DropVar, Var
 from jax.extend.core.primitives import closed_call_p
 
 from .. import _compat
 from .._compat import Jaxpr
+from .._frameworks.notes import note_p
 from .._harvest.primitives import sow_effect, sow_p
 from .._harvest.site import Flaw, Sown
 from .._interpreter.bodies import bodies_of, with_bodies
 from .._interpreter.derivatives import partial_jvp
 from .flow import key_of
 from .naming import Patterns
-from .search import Found, Place, Search, Spot, Step
+from .search import COLON, Found, Place, Search, Spot, Step
 
 
 class InRule(NamedTuple):
@@ -71,7 +70,7 @@ def tapped(
             sites[search.found[i].name].append(tuple(sows[i]))
         listed = tuple((name, tuple(executions)) for name, executions in sites.items())
         items.append((ruled.route, ruled.eqn, InRule(ruled.place, patterns, listed)))
-    return _edited(jaxpr, _as_edit(items)) if items else jaxpr
+    return _edited(jaxpr, _as_edit(items), _compat.keeping_scopes.value) if items else jaxpr
 
 
 def _as_edit(items: Iterable[tuple[tuple[Step, ...], Any, Any]]) -> Edit:
@@ -93,7 +92,8 @@ def _cached(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
     return _edited(jaxpr, edit)
 
 
-def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
+def _edited(jaxpr: Jaxpr, edit: Edit, keeps_notes: bool = True) -> Jaxpr:
+    """Notes are needed only by a further `tap` around this one."""
     inner, _ = _compat.parts(jaxpr)
     sows: dict[int, list[tuple[Spot, Sown]]] = collections.defaultdict(list)
     bodies: dict[int, dict[int, Edit]] = collections.defaultdict(dict)
@@ -132,6 +132,8 @@ def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
                 current.update(dict.fromkeys(keys, out))
         if eqn is None:
             break
+        if eqn.primitive is note_p and not keeps_notes:
+            continue
         if dropped := [v for v in eqn.outvars if type(v) is DropVar and v in sown_keys]:
             current.update((var, Var(var.aval)) for var in dropped)
             eqn = eqn.replace(outvars=read(eqn.outvars))
@@ -152,8 +154,6 @@ def _edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
 
 def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
     bodies = bodies_of(eqn)
-    if bodies[0].kind == "test" and bodies[0].jaxpr.out_avals[0].ndim:
-        return _unbatched_while(eqn, edits.get(0, Edit()), edits.get(1, Edit()))
     if not bodies[0].param:
         return _expanded(eqn, bodies[0].jaxpr, edits[0])
     jaxprs = [_cached(b.jaxpr, edits[i]) if i in edits else b.jaxpr for i, b in enumerate(bodies)]
@@ -179,7 +179,7 @@ def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:
 def _without_outermost(name: str, place: Place) -> str:
     """A name in a function with a custom rule, less the first scope that the function opens."""
     inside = name.removeprefix(place.path.text).lstrip("/")
-    return re.sub(r"^[^/:]+(?=[/:])", "", inside)
+    return re.sub(f"^[^/{COLON}]+(?=[/{COLON}])", "", inside)
 
 
 def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:
@@ -206,50 +206,3 @@ def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:
 def _sows_in(edit: Edit) -> list[Sown]:
     inner = (sown for _, body in edit.bodies for sown in _sows_in(body))
     return [*(sown for _, sown in edit.sows), *inner]
-
-
-# A `while` that `vmap` has given a condition for each lane can carry nothing without those lanes.
-
-
-def _unbatched_while(eqn: Any, test_edit: Edit, step_edit: Edit) -> Any:
-    """The same loop with one condition. Lanes that have finished keep their carry."""
-    tests, params = eqn.params["cond_nconsts"], eqn.params
-    test, step = _unbatched(params["body_jaxpr"], params["cond_jaxpr"], tests, test_edit, step_edit)
-    params = dict(
-        params, cond_jaxpr=test, body_jaxpr=step, body_nconsts=tests + params["body_nconsts"]
-    )
-    invars = [*eqn.invars[:tests], *eqn.invars]
-    return eqn.replace(invars=invars, params=params, effects=eqn.effects | {sow_effect})
-
-
-@_compat.weak_cache(maxsize=None)
-def _unbatched(
-    step: Jaxpr, test: Jaxpr, tests: int, test_edit: Edit, step_edit: Edit
-) -> tuple[Jaxpr, Jaxpr]:
-    carries = [(spot, sown) for spot, sown in step_edit.sows if spot.carry is not None]
-    others = tuple(pair for pair in step_edit.sows if pair not in carries)
-    run: Callable[..., list[Any]] = functools.partial(
-        _compat.evaluate, _edited(step, step_edit._replace(sows=others))
-    )
-
-    def masked(*args: Any) -> list[Any]:
-        old = args[len(args) - len(step.out_avals) :]
-        (running,) = _compat.evaluate(test, *args[:tests], *old)
-
-        def keep(new: Sequence[Any]) -> list[Any]:
-            masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in old)
-            return list(map(lax.select, masks, new, old))
-
-        carry = keep(run(*args[tests:]))
-        for _, sown in carries:
-            outs = sow_p.bind(*carry[: sown.tree.num_leaves], sown=sown)
-            carry = keep(outs) if outs else carry
-        return carry
-
-    def any_lane(*args: Any) -> list[Any]:
-        return [jnp.any(*_compat.evaluate(_edited(test, test_edit), *args))]
-
-    return (
-        _compat.trace(any_lane, test.in_avals, test),
-        _compat.trace(masked, [*test.in_avals[:tests], *step.in_avals], step),
-    )

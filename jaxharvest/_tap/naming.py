@@ -2,25 +2,26 @@
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import UsageError, closest
 from .._harvest.patterns import Globs
 from .._interpreter.extent import NEVER, ONCE, Extent
-from .search import Found, Search, Step
+from .search import COLON, EMPTY, Found, Search, Step
 
 
 class Patterns:
-    """Patterns over the names of scopes. Only one with a colon matches a name with a colon."""
+    """Patterns over the names of scopes. Only one with a colon matches a name with a suffix."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.all = list(dict.fromkeys(patterns))
         self._spelt: dict[str, list[str]] = {}
         for pattern in self.all:
-            for spelling in _spellings(pattern):
+            for spelling in (_as_scope(pattern), *_with_suffix(pattern)):
                 self._spelt.setdefault(spelling, []).append(pattern)
         self._globs = Globs(self._spelt)
+        self.suffixes = [s.rpartition(COLON)[2] for s in self._spelt if COLON in s]
 
     def __hash__(self) -> int:
         return hash(tuple(self.all))
@@ -29,25 +30,38 @@ class Patterns:
         return isinstance(other, Patterns) and self.all == other.all
 
     def search(self) -> Search:
-        suffixes = [pattern.rpartition(":")[2] for pattern in self.all if ":" in pattern]
-        equations = any(not re.fullmatch(r"(in|out)\d*", suffix) for suffix in suffixes)
-        return Search(lambda name: bool(self.matching(name)), bool(suffixes), equations)
+        equations = any(not re.fullmatch(r"(in|out)\d*", suffix) for suffix in self.suffixes)
+        return Search(lambda name: bool(self.matching(name)), bool(self.suffixes), equations)
 
     def matching(self, name: str) -> list[str]:
+        name = name if COLON in name else _as_scope(name)
         spellings = dict.fromkeys([name, *self._globs.matching(name)])
+        spellings = {s: None for s in spellings if (COLON in s) == (COLON in name)}
         found = (pattern for spelling in spellings for pattern in self._spelt.get(spelling, ()))
-        if name.endswith((":while", ":scan")):  # `:while*` is for carries, not for results.
-            return [p for p in found if p.rpartition(":")[2] == name.rpartition(":")[2]]
-        return [pattern for pattern in found if ":" in pattern or ":" not in name]
+        _, colon, suffix = name.rpartition(COLON)
+        if colon and suffix in ("while", "scan"):  # `:while*` is for carries, not for results.
+            return [pattern for pattern in found if pattern.rpartition(":")[2] == suffix]
+        return list(found)
 
 
-def _spellings(pattern: str) -> list[str]:
+def _as_scope(text: str) -> str:
+    """Two colons are one letter of a name, so that `*:in*` does not match `aten::index`."""
+    return text.replace("::", "\1")
+
+
+def _with_suffix(pattern: str) -> list[str]:
     """In `a/**:in` the stars still stand for any number of segments."""
-    scope, _, suffix = pattern.rpartition(":")
+    scope, colon, suffix = pattern.rpartition(":")
+    if not colon or "/" in suffix:
+        return []
     outer, _, last = scope.rpartition("/")
     if last != "**":
-        return [pattern]
-    return [f"{scope}/*:{suffix}", *_spellings(f"{outer}:{suffix}")]
+        return [f"{scope}{COLON}{suffix}"]
+    return [f"{scope}/*{COLON}{suffix}", *_with_suffix(f"{outer}:{suffix}")]
+
+
+def shown(name: str) -> str:
+    return name.replace(COLON, ":")
 
 
 class Named(NamedTuple):
@@ -81,13 +95,19 @@ class Request:
         self.patterns = Patterns(self._owners)
         self.is_default = not self._renames and self.patterns.all == ["**"]
 
-    def sites(self, found: Sequence[Found]) -> list[Named]:
+    def sites(self, found: Sequence[Found], is_planted: Callable[[str], bool]) -> list[Named]:
         """In program order."""
         groups: dict[str, list[int]] = {}
         for i, one in enumerate(found):
             owners = (name for p in self.patterns.matching(one.name) for name in self._owners[p])
-            for name in dict.fromkeys(owners) if self._renames else [one.name]:
+            for name in dict.fromkeys(owners) if self._renames else [shown(one.name)]:
                 groups.setdefault(name, []).append(i)
+        if not self._renames:
+            groups = {
+                name: group
+                for name, group in groups.items()
+                if self._is_site(name, [found[i] for i in group], is_planted)
+            }
         if self._split:
             groups = {
                 f"{name}/{number}": list(run)
@@ -102,8 +122,20 @@ class Request:
             named += [Named(i, name, mode) for i in group]
         return sorted(named, key=lambda site: site.found)
 
-    def unmatched(self, found: Sequence[Found]) -> list[str]:
-        used = {p for name in {one.name for one in found} for p in self.patterns.matching(name)}
+    def _is_site(self, name: str, found: list[Found], is_planted: Callable[[str], bool]) -> bool:
+        """A wildcard passes over a layer that never computes, unless a plant is meant for it."""
+        if len({one.name for one in found}) > 1:
+            raise UsageError(
+                f"{name!r} is the name of a scope, and also of a value in another scope. Rename "
+                "the scope."
+            )
+        if all(one.is_idle for one in found):
+            return name in self._owners or is_planted(name)
+        return any(one.flaw is not EMPTY for one in found)
+
+    def unmatched(self, found: Sequence[Found], sites: Sequence[Named]) -> list[str]:
+        names = {found[site.found].name for site in sites}
+        used = {pattern for name in names for pattern in self.patterns.matching(name)}
         return [pattern for pattern in self.patterns.all if pattern not in used]
 
 
@@ -156,7 +188,12 @@ def _extent(routes: Sequence[tuple[Step, ...]]) -> Extent:
 
 
 def why_unmatched(pattern: str, names: Iterable[str]) -> str:
-    candidates = [name for name in names if (":" in name) == (":" in pattern)]
+    spelt = {
+        shown(name): name
+        for name in names
+        if (":" in shown(name) if ":" in pattern else COLON not in name)
+    }
+    candidates = list(spelt)
     start = f"{pattern!r} in the `scopes` of `tap` matches no scope."
     if not candidates:
         return (
@@ -168,7 +205,7 @@ def why_unmatched(pattern: str, names: Iterable[str]) -> str:
     # A name that fits but for its outer scopes or its ending is likelier than one spelt alike.
     scope, colon, suffix = pattern.lower().partition(":")
     looser = Patterns([f"**/{scope}/**:{suffix}*" if colon else f"**/{scope}*"])
-    near = [name for name in candidates if looser.matching(name.lower())][:5]
+    near = [name for name in candidates if looser.matching(spelt[name].lower())][:5]
     if pattern.startswith("**/"):
         depth = pattern.count("/")
         endings = {"/".join(name.split("/")[-depth:]): name for name in reversed(candidates)}
@@ -176,5 +213,6 @@ def why_unmatched(pattern: str, names: Iterable[str]) -> str:
     near = list(dict.fromkeys(near + closest(pattern, candidates)))[:5]
     return (
         f"{start} The closest are {', '.join(map(repr, near))}. A layer that computes "
-        "nothing, such as dropout in evaluation, leaves no scope."
+        "nothing, such as dropout in evaluation, needs its exact path or `{name: pattern}`, and a "
+        "`named_scope` that computes nothing has no site."
     )

@@ -12,6 +12,7 @@ from typing import Any
 from .. import _compat
 from .._compat import Jaxpr
 from .._frameworks.layers import LayerCall
+from .._frameworks.notes import role_of
 from .._harvest.hooks import REHEARSAL
 from .._harvest.site import Flaw
 
@@ -32,6 +33,11 @@ CHECKED = Flaw(
     "it is under `checkify` inside the tapped function, where its value cannot be told from the "
     "state of the checks. Put `tap` inside, as in `checkify(jh.tap(f))`, or leave the site out.",
 )
+BATCHED = Flaw(
+    "nothing",
+    "it is under a `vmap` that JAX had applied before `tap` saw it, so it is unclear which axis "
+    "holds the lanes. Put `tap` inside, as in `jax.vmap(jh.tap(f))`, or leave the site out.",
+)
 REPLAYED = Flaw(
     "nothing",
     "it holds one jaxpr that is evaluated several times in a row, so it is unclear whether these "
@@ -49,6 +55,7 @@ class Run:
         flaw: That of all the sites in it.
         own_flaw: That of the scope's own inputs and outputs.
         layer: The call that the scope was opened for, if a framework has said.
+        notes: The index of each note of that call, by its role.
     """
 
     start: int
@@ -58,6 +65,7 @@ class Run:
     flaw: Flaw | None = None
     own_flaw: Flaw | None = None
     layer: LayerCall | None = None
+    notes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 @_compat.weak_cache(maxsize=None, trace_context_in_key=False)
@@ -72,6 +80,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     previous = None
     for i, stack in enumerate([*map(_compat.name_stack, eqns), ()]):
         if stack is previous:
+            _file_note(eqns, i, running)
             continue
         shared, previous = 0, stack
         while shared < min(len(stack), len(running)) and stack[shared] is running[shared][0]:
@@ -93,10 +102,13 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
                 derivatives.append((run, id(entry)))
             elif transform == "checkify":
                 run.flaw = CHECKED
+            elif transform == "vmap":
+                run.flaw = None if running and running[-1][0].name == "hooked" else BATCHED
             elif not skipped and any(r.flaw is DIFFERENTIATED for r in outer):
                 forward[id(entry)].append(run)
             running.append((entry, run))
             starts.setdefault(i, []).append(run)
+        _file_note(eqns, i, running)
 
     for run, entry in derivatives:
         if entry not in transposed:  # In forward mode, tangents are computed in the same scopes.
@@ -109,6 +121,11 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             if run.scope and not run.skipped and _is_replayed(eqns[run.start : run.end]):
                 run.own_flaw = REPLAYED
     return starts
+
+
+def _file_note(eqns: Sequence[Any], i: int, running: Sequence[tuple[Any, Run]]) -> None:
+    if len(running) > 1 and running[-2][1].layer and (role := role_of(eqns[i])):
+        running[-2][1].notes[role] = i
 
 
 def _is_replayed(eqns: Sequence[Any]) -> bool:

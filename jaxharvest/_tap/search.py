@@ -10,18 +10,39 @@ import jax.numpy as jnp
 
 from .. import _compat
 from .._compat import Aval, Jaxpr
+from .._frameworks.host import host_p
+from .._frameworks.notes import note_p
 from .._frameworks.scoping import Path
 from .._harvest.primitives import echo_p, sow_p
 from .._harvest.site import Flaw
 from .._interpreter.bodies import Body, bodies_of, has_rule
 from .flow import CONSTANT, INPUT, Demand, Flow, Value, flow_of, is_array, key_of
-from .runs import ENTANGLED, Run, runs_of
+from .runs import BATCHED, ENTANGLED, Run, runs_of
 
 FORKED = Flaw(
     "read",
     "its value goes on both through a `sow` and past it, so it can be reaped, but has no one plant "
     "or gradient. Use the result of that `sow` everywhere, or plant at the `sow`.",
 )
+TAKEN = Flaw(
+    "read",
+    "Python or NumPy goes on with its value in a way that JAX cannot repeat, such as an `if` or "
+    "`math.exp`, so it can be reaped, but has no plant or gradient. Pass a JAX array to the "
+    "tapped function, and compute with `jax.numpy`.",
+)
+EMPTY = Flaw(
+    "nothing",
+    "one execution of its scope computes nothing, so `tap` cannot tell which value is that row. "
+    "Compute one in the scope, as `x = jnp.copy(x)` does, or leave that scope out.",
+)
+UNMARKED = Flaw(
+    "nothing",
+    "JAX has rewritten its layer inside the tapped function, and dropped the mark on that value. "
+    "Put `tap` inside the transformation, or leave the site out.",
+)
+
+# What comes between a scope and its suffix while names are matched. A scope may hold a colon too.
+COLON = "\0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +87,7 @@ class Found(NamedTuple):
     is_tuple: bool
     eqn: Any
     flaw: Flaw | None
+    is_idle: bool = False  # Whether it is the result of a layer that only passed that on.
 
 
 class Place(NamedTuple):
@@ -128,15 +150,15 @@ class Search:
         return self.wanted(name)
 
     def enters(self, jaxpr: Jaxpr) -> bool:
-        return self.equations or _has_names(jaxpr)
+        return self.equations or has_names(jaxpr)
 
 
 @_compat.weak_cache(maxsize=None, trace_context_in_key=False)
-def _has_names(jaxpr: Jaxpr) -> bool:
+def has_names(jaxpr: Jaxpr) -> bool:
     return any(
         eqn.primitive.name == "name"
         or any(map(_compat.is_scope, _compat.name_stack(eqn)))
-        or any(map(_has_names, _every_body(eqn)))
+        or any(map(has_names, _every_body(eqn)))
         for eqn in _compat.parts(jaxpr)[0].eqns
     )
 
@@ -191,7 +213,16 @@ class _Walk:
         eqn = self.caller or self.eqns[at]
         if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in spot.keys):
             flaw = _worst(flaw, FORKED)
+        values = (self.flow.value(group[0]) for group in spot.atoms if self.flow.taken)
+        end = len(self.eqns) if spot.until is None else spot.until
+        if any(spot.at <= i < end for value in values for i in self.flow.taken.get(value, ())):
+            flaw = _worst(flaw, TAKEN)
         self.search.found.append(Found(name, self.route, spot, avals, is_tuple, eqn, flaw))
+
+    def _refuse(self, name: str, at: int, flaw: Flaw) -> None:
+        """Adds an execution that has no value."""
+        if self.search.wanted(name):
+            self._add(name, Spot(at), at, flaw)
 
     def _demand(self, value: Value | None, start: int) -> Demand:
         return max(self.flow.demand(value, start), self.returned.get(value, Demand.NOTHING))
@@ -223,25 +254,44 @@ class _Walk:
         outside = self._grouped(a for a in operands if key_of(a) not in inside)
         values = [value for value in read if value.eqn < run.start]
         names = [(f"in{i}", value) for i, value in enumerate(values)]
-        if floats := [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]:
-            # What a layer is passed by position comes before its keywords, and its weights.
-            layer = run.layer
-            passed = [*map(self.flow.values, (layer.arguments, layer.keywords))] if layer else []
-            activation = max(floats, key=lambda v: ([v in own for own in passed], self._age(v)))
-            names.insert(0, ("in", activation))
+        flaw = _worst(level.flaw, run.own_flaw)
+        floats = [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]
+        if run.layer:
+            self._layer_input(f"{path.text}{COLON}in", run, outside, flaw)
+        elif floats:
+            names.insert(0, ("in", max(floats, key=self._age)))
+        elif not any(self.flow.made[run.start : run.end]):
+            self._refuse(f"{path.text}{COLON}in", run.start, EMPTY)
         for suffix, value in names:
-            if self.search.wants(name := f"{path.text}:{suffix}"):
-                spot = _spot(run.start, [outside[value]], until=run.end)
-                self._add(name, spot, run.start, _worst(level.flaw, run.own_flaw))
+            if self.search.wants(name := f"{path.text}{COLON}{suffix}"):
+                self._add(name, _spot(run.start, [outside[value]], until=run.end), run.start, flaw)
         return level
+
+    def _layer_input(
+        self, name: str, run: Run, outside: Mapping[Value, list[Any]], flaw: Flaw | None
+    ) -> None:
+        if not (run.layer and run.layer.has_input and self.search.wants(name)):
+            return
+        if (at := run.notes.get("input", run.notes.get("fixed input"))) is None:
+            return self._refuse(name, run.start, UNMARKED)
+        (atom,) = self.eqns[at].invars
+        value = self.flow.value(atom)
+        if value is None or "fixed input" in run.notes:
+            flaw = _worst(flaw, TAKEN)
+        # A number that the function closes over gets its variable inside the scope.
+        start, atoms = (run.start, outside[value]) if value and value in outside else (at, [atom])
+        self._add(name, _spot(start, [atoms], until=run.end), run.start, flaw)
 
     def _leave(self, level: _Level, run: Run) -> None:
         name, search = level.path.text, self.search
         if not (search.wanted(name) or search.suffixes):
-            search.names[name] = None
+            if any(self.flow.made[run.start : run.end]):
+                search.names[name] = None
             return
         made = [value for values in self.flow.made[run.start : run.end] for value in values]
         if not made:
+            if not run.layer or run.layer.has_results:
+                self._refuse(name, run.start, EMPTY)
             return
         flaw = _worst(level.flaw, run.own_flaw)
         least = Demand.FORWARD if level.flaw else Demand.BACKWARD
@@ -250,7 +300,9 @@ class _Walk:
             return self._demand(value, run.end) >= least
 
         # A layer's statistics, losses and masks may leave after its result.
-        returned = self.flow.values(run.layer.results) if run.layer else set()
+        results = run.layer.results if run.layer else ()
+        results = self.eqns[run.notes["results"]].invars if "results" in run.notes else results
+        returned = self.flow.values(results)
         own = sorted(value for value in returned if value.eqn >= run.start)
         last_first = filter(leaves, [*reversed(own), *reversed(made)])
         leaving = [*filter(leaves, made)] if search.suffixes else []
@@ -259,27 +311,34 @@ class _Walk:
             if level.flaw and not own and len(unused) != 1:  # What `grad` drops may be a residual.
                 flaw = _worst(ENTANGLED, flaw)
             leaving = [output := (own or (level.flaw and unused) or made)[-1]]
-        sites = [(f"{name}:out{i}", value) for i, value in enumerate(leaving) if search.suffixes]
-        if own or not returned:  # Otherwise the layer returns its input.
+        sites = [
+            (f"{name}{COLON}out{i}", value) for i, value in enumerate(leaving) if search.suffixes
+        ]
+        if own or not (run.layer and run.layer.has_results):
             sites.append((name, output))
+        else:
+            self._refuse(name, run.start, EMPTY if results else UNMARKED)
         for site, value in sites:
             if search.wants(site):
                 atoms = [var for i, var in self.flow.results[value] if i < run.end]
                 live = [var for var in atoms if self.flow.last_use.get(var, -1) >= run.end]
                 self._add(site, _spot(run.end, [live or atoms[-1:]]), value.eqn, flaw)
+                if run.layer and run.layer.is_idle:
+                    search.found[-1] = search.found[-1]._replace(is_idle=True)
 
     # Equations
 
     def _visit(self, i: int, level: _Level) -> None:
         eqn, search, prefix = self.eqns[i], self.search, level.path.text
         primitive, bodies = eqn.primitive.name, bodies_of(eqn)
-        if eqn.primitive is sow_p or eqn.primitive is echo_p:
+        if eqn.primitive in (sow_p, echo_p, note_p):
             return
         if bodies:
             self._visit_bodies(i, level, bodies)
         elif not has_rule(eqn) and not self.caller:
             self._visit_hidden(i, level)
-        names = [f"{prefix}:{primitive}"] if search.equations else []
+        primitive = eqn.params["step"].name if eqn.primitive is host_p else primitive
+        names = [f"{prefix}{COLON}{primitive}"] if search.equations and primitive else []
         if primitive == "name":
             names.append(level.path.under(str(eqn.params["name"])).text)
         results = [[var] for var in eqn.outvars if is_array(var)] if names else []
@@ -289,7 +348,7 @@ class _Walk:
     def _visit_bodies(self, i: int, level: _Level, bodies: Sequence[Body]) -> None:
         eqn, search, primitive = self.eqns[i], self.search, self.eqns[i].primitive.name
         start, loops = len(search.found), tuple(level.loops.items())
-        loop = f"{level.path.text}:{primitive}{level.loops[primitive]}"
+        loop = f"{level.path.text}{COLON}{primitive}{level.loops[primitive]}"
         if bodies[0].repeats:
             level.loops[primitive] += 1
         for index, body in enumerate(bodies):
@@ -304,6 +363,13 @@ class _Walk:
                 spot = Spot(len(jaxpr.eqns), carry=len(carry))
                 line = self.caller or eqn
                 search.found.append(Found(loop, route, spot, (*carry,), True, line, level.flaw))
+        if bodies[0].kind == "test" and bodies[0].jaxpr.out_avals[0].ndim:
+            # A `while` with a condition for each lane can hold no sow, so they are refused outside.
+            names = dict.fromkeys(found.name for found in search.found[start:])
+            del search.found[start:]
+            search.ruled = [ruled for ruled in search.ruled if ruled.found.start < start]
+            for name in names:
+                self._refuse(name, i, BATCHED)
         if has_rule(eqn) and len(search.found) > start:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params["num_consts"] :]
             place = Place(ages, level.path, loops, level.flaw)
@@ -325,7 +391,7 @@ class _Walk:
     def _visit_hidden(self, i: int, level: _Level) -> None:
         """What is inside a primitive with no rule is a site that can only be refused."""
         eqn, search = self.eqns[i], self.search
-        for jaxpr in filter(_has_names, _every_body(eqn)):
+        for jaxpr in filter(has_names, _every_body(eqn)):
             inputs = len(_compat.parts(jaxpr)[0].invars)
             inner = Search(search.wanted, search.suffixes, search.equations)
             inner.run(jaxpr, Place(tuple(range(inputs)), level.path))

@@ -1,26 +1,35 @@
 """Traces a call with whatever arguments it takes, and later runs it from the edited jaxpr."""
 
-import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import take_current_trace
 
 from .. import _compat
 from .._compat import Jaxpr
+from .._context import Setting
 from .._errors import NEEDS_VALUES, UnsupportedError, caller
-from .._frameworks.layers import mask_of, with_mask
-from .._frameworks.loans import Loan
+from .._frameworks import host
+from .._frameworks.layers import mask_of, unrewritten, with_mask
+from .._frameworks.loans import Loan, trace_state
+from .._frameworks.notes import note, note_p
 from .._frameworks.reach import reachable
-from .._harvest.site import can_hold
+from .._frameworks.registry import folders
 from .._interpreter.frame import as_jax_array
-from .._trees import is_jax_array, is_numpy_array, pairs_of_containers, partition
+from .._trees import is_jax_array, pairs_of_containers, partition
+from .lanes import is_users_vmap, keep_lanes
 
 
 class Traced:
-    """A call of `f`.
+    """A call of `f`, which runs it once.
+
+    Args:
+        editable: Whether a harvest may plant the sites, or take their gradients.
+        suffixes: Whether sites with a colon are wanted, which may lie outside any scope.
 
     Attributes:
         ages: For each input of the jaxpr, a key that sorts likelier activations last.
@@ -29,72 +38,124 @@ class Traced:
     jaxpr: Jaxpr
     ages: tuple[Any, ...]
 
-    def __init__(self, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
-        self._loan = Loan(f, args, kwargs)
-        self._call = lambda xs: f(
-            *xs[: len(args)], **dict(zip(kwargs, xs[len(args) :], strict=True))
-        )
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        editable: bool,
+        suffixes: bool,
+    ) -> None:
+        _install()
+        self._loan = loan = Loan(f, args, kwargs)
+        values = [*args, *kwargs.values()]
         # The last positional argument is the likeliest to be data. Keywords are masks and the like.
-        self._values = [*args, *kwargs.values()]
-        self._ranks = [*range(len(args)), *range(-1, -1 - len(kwargs), -1)]
+        ranks = [*range(len(args)), *range(-1, -1 - len(kwargs), -1)]
+        numbers = _numbers(values)
+        parts = [
+            partition(x, (lambda _: True) if is_number else _is_array, loan.holds)
+            for x, is_number in zip(values, numbers, strict=True)
+        ]
+        self.ages = tuple(
+            (not is_number, leaf is x, -len(leaves), rank, i)  # Parameters come in large trees.
+            for x, is_number, rank, (leaves, _) in zip(values, numbers, ranks, parts, strict=True)
+            for i, leaf in enumerate(leaves)
+        )
+        originals = [leaf for leaves, _ in parts for leaf in leaves]
+        self._operands = [x if is_jax_array(x) else host.snapshot(x) for x in originals]
 
-        # Arithmetic on NumPy arrays and Python numbers leaves no equation, so they are traced too
-        # if `f` allows. Integers are sizes and axes, unless there is nothing else to compute on.
-        arrays, _ = partition(self._values, _is_array)
-        kinds = [_kind_of_number(x) for x in self._values]
-        traced = "fc" if arrays or {"f", "c"} & set(kinds) else "iu"
-        numbers = [kind is not None and kind in traced for kind in kinds]
-        if any(numbers) or any(map(is_numpy_array, arrays)):
-            with contextlib.suppress(
-                TypeError, ValueError, IndexError, AttributeError, AssertionError
-            ):
-                self._trace(_is_array, numbers)
-                return
+        is_nested = _compat.keeping_scopes.value  # The `tap` around this one gets a copy.
+
+        def flat(*tracers: Any) -> list[Any]:
+            outermost = trace_state()
+
+            def may_change() -> bool:
+                # A `jit` or a loop hides the scopes around it.
+                return editable and bool(
+                    suffixes or _compat.current_scopes() or trace_state() != outermost
+                )
+
+            follower = host.Follower(may_change, opaque=True, names=suffixes)
+            with take_current_trace() as trace:
+                own = Setting(unrewritten, None if is_nested else trace)
+            with follower.following(), own:
+                leaves = (
+                    with_mask(tracer, mask_of(x))
+                    if x is known
+                    else follower.follow(x, known, tracer)
+                    for x, known, tracer in zip(originals, self._operands, tracers, strict=True)
+                )
+                copies = [rebuild(leaves) for _, rebuild in parts]
+                keywords = dict(zip(kwargs, copies[len(args) :], strict=True))
+                pairs = itertools.chain(*map(pairs_of_containers, copies, values))
+                return self._flattened(
+                    loan.call(lambda: f(*copies[: len(args)], **keywords), pairs)
+                )
+
+        avals = [jax.typeof(x) for x in self._operands]
         try:
-            self._trace(is_jax_array, [False] * len(kinds))
+            with _compat.keeping_scopes(True), _compat.scopes_only(not suffixes):
+                self.jaxpr = _with_room(_compat.trace, flat, avals)
         except NEEDS_VALUES as error:
             raise _untraceable(error) from error
 
-    def _trace(self, wanted: Callable[[Any], bool], numbers: Sequence[bool]) -> None:
-        loan, values = self._loan, self._values
-        parts = [
-            partition(x, (lambda _: True) if is_number else wanted, loan.holds)
-            for x, is_number in zip(values, numbers, strict=True)
-        ]
-        self._operands = [leaf for leaves, _ in parts for leaf in leaves]
-        self.ages = tuple(
-            (not is_number, leaf is x, -len(leaves), rank, i)  # Parameters come in large trees.
-            for x, is_number, rank, (leaves, _) in zip(
-                values, numbers, self._ranks, parts, strict=True
-            )
-            for i, leaf in enumerate(leaves)
-        )
-
-        def flat(*leaves: Any) -> list[Any]:
-            remaining = map(with_mask, leaves, map(mask_of, self._operands))
-            copies = [rebuild(remaining) for _, rebuild in parts]
-            pairs = itertools.chain(*map(pairs_of_containers, copies, values))
-            result = loan.call(lambda: self._call(copies), pairs)
-            outs, self._rebuild = partition(result, _is_tracer, loan.holds)
-            masks, self._rebuild_masks = partition([*map(mask_of, outs)], _is_tracer)
-            return [*masks, *outs]
-
-        with _compat.keeping_scopes(True):
-            self.jaxpr = _with_room(_compat.trace, flat, [jax.typeof(x) for x in self._operands])
+    def _flattened(self, result: Any) -> list[Any]:
+        outs, self._rebuild = partition(result, _is_traced, self._loan.holds)
+        self._on_host = [host.plain(x) if host.is_proxy(x) else None for x in outs]
+        self._may_change = list(map(host.may_change, outs))
+        masks, self._rebuild_masks = partition([*map(mask_of, outs)], _is_tracer)
+        return [*masks, *(0 if host.is_lost(x) else host.twin_of(x) for x in outs)]
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
         with self._loan.pending():
-            outs = map(as_jax_array, _with_room(_compat.evaluate, jaxpr, *self._operands))
-        out, updates = self._rebuild([with_mask(next(outs), m) for m in self._rebuild_masks(outs)])
+            outs = iter(_with_room(_compat.evaluate, jaxpr, *self._operands))
+        masks = self._rebuild_masks(map(as_jax_array, outs))
+        out, updates = self._rebuild([*map(_result, outs, masks, self._on_host, self._may_change)])
         self._loan.repay(updates)
-        if any(_is_tracer(x) and not _compat.is_alive(x) for x in reachable(out)):
+        if any(map(_is_left_behind, reachable(out))):
             raise UnsupportedError(
                 "The tapped function returns arrays inside an object that is no pytree, where "
                 "`tap` cannot put their values. Return them in a tuple or a dict, or register the "
                 f"class with `jax.tree_util`. (Called at {caller()}.)"
             )
         return out
+
+
+def _install() -> None:
+    _install_once()
+    _compat.define_sparsify(note_p, lambda *_, role: [])
+
+
+@_compat.once
+def _install_once() -> None:
+    _compat.hook_scopes(_note_scope)
+    _compat.hook_constants(host.frozen)
+    _compat.hook_vmap(is_users_vmap, keep_lanes)
+
+
+def _note_scope() -> None:
+    """Frameworks open scopes for other things than calls, such as to make a layer's weights."""
+    opener = sys._getframe(2)
+    if not opener.f_code.co_filename.startswith(folders()):
+        note("empty")
+
+
+def _result(out: Any, mask: Any, on_host: Any, may_change: bool) -> Any:
+    """What Python or NumPy computed is returned as it is, unless a plant has reached it."""
+    if on_host is not None and (not may_change or _is_unchanged(out, on_host)):
+        return on_host
+    return with_mask(as_jax_array(out), mask)
+
+
+def _is_unchanged(out: Any, on_host: Any) -> bool:
+    if isinstance(out, jax.core.Tracer):
+        return False
+    return np.asarray(out).tobytes() == host.snapshot(on_host).tobytes()
+
+
+def _is_left_behind(x: Any) -> bool:
+    return host.is_opaque(x) or (_is_tracer(x) and not _compat.is_alive(x))
 
 
 def _with_room(f: Callable[..., Any], *args: Any) -> Any:
@@ -107,24 +168,21 @@ def _with_room(f: Callable[..., Any], *args: Any) -> Any:
 _with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
 
 
-def _kind_of_number(x: Any) -> str | None:
-    """NumPy's letter for the dtype of a Python or NumPy scalar."""
-    is_number = type(x) in (int, float, complex) or isinstance(x, np.generic | np.ndarray)
-    return np.asarray(x).dtype.kind if is_number and np.ndim(x) == 0 and _fits(x) else None
-
-
-def _fits(x: Any) -> bool:
-    """Whether JAX's dtype keeps its integers, and the units of a float such as a timestamp."""
-    dtype = np.asarray(x).dtype
-    if dtype.kind not in "iuf" or (narrow := jax.dtypes.canonicalize_dtype(dtype)) == dtype:
-        return True
-    if dtype.kind in "iu":
-        return can_hold(narrow, x)
-    return np.ndim(x) > 0 or abs(x) < 2 ** (np.finfo(narrow).nmant + 1)
+def _numbers(values: Sequence[Any]) -> list[bool]:
+    """Which arguments are scalars to follow. Integers are sizes and axes, unless they are all."""
+    kinds = [
+        np.asarray(x).dtype.kind if host.can_follow(x) and not np.ndim(x) else "" for x in values
+    ]
+    has_data = {"f", "c"} & set(kinds) or partition(values, _is_array)[0]
+    return [kind in (("f", "c") if has_data else ("i", "u")) for kind in kinds]
 
 
 def _is_array(x: Any) -> bool:
-    return is_jax_array(x) or (is_numpy_array(x) and _fits(x))
+    return is_jax_array(x) or (type(x) is np.ndarray and x.ndim > 0 and host.can_follow(x))
+
+
+def _is_traced(x: Any) -> bool:
+    return _is_tracer(x) or host.is_proxy(x)
 
 
 def _is_tracer(x: Any) -> bool:

@@ -264,7 +264,7 @@ def test_scan_and_vmap():
     out = jh.plant(jh.tap(model))({"blocks": jh.at[1].set(X)}, X)
     same(out, jnp.tanh(X @ weights[2]), 1e-5)
     reaps, each = jh.reap(jh.tap(model.ensemble, "blocks"))(X), jnp.tanh(X @ weights)
-    same(reaps, {"h": each[:, None], "blocks": each.swapaxes(0, 1)}, 1e-5)  # As JAX laid it out.
+    same(reaps, {"h": each[:, None], "blocks": each}, 1e-5)
     same(model.blocks.calls[...], [4, 4, 4])
 
 

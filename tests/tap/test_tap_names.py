@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import types
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -264,6 +265,54 @@ def test_a_name_appends_all_its_matches():
     f = jh.tap(unrolled, {"resid": "**/h/*", "first": "h/0", "ends": ["h/2", "h/0:in"]})
     same(jh.reap(f)(0.0), {"resid": [1, 3, 7], "first": [1], "ends": [0, 7]})
     same(jh.plant(f)({"resid": jh.at[1].add(10.0)}, 0.0), 27)
+
+
+@pytest.mark.parametrize("idle", [lambda x: x, jax.jit(lambda x: x)])
+def test_a_scope_that_computes_nothing_never_shifts_the_rows(idle):
+    def f(x):
+        for i, layer in enumerate([jnp.sin, idle, jnp.cos]):
+            with jax.named_scope(f"h/{i}"):
+                x = layer(x)
+        return x
+
+    for pattern in ("h/*", "h/*:in"):
+        with refused("'resid'", __file__, "computes nothing", "jnp.copy"):
+            jh.plant(jh.tap(f, {"resid": pattern}))({"resid": jh.at[1].set(0.0)}, X)
+    with refused("'s'", "computes nothing"):
+        read(lambda x: scoped("s", jnp.sin)(scoped("s", idle)(x)), "**", X)
+    with refused("'h/1'", "matches no scope"):
+        read(f, "h/1", X)
+    assert names(f, "**", X) == ["h/0", "h/2"]
+    same(read(scoped("s", jnp.copy), "s", X), {"s": X})
+
+
+@pytest.mark.parametrize(
+    ("scopes", "expected"),
+    [
+        ("**", ["a/aten::index", "a/dense:0/b", "a/dense:0", "a"]),
+        ("a/aten::*", ["a/aten::index"]),
+        ("**/dense:0", ["a/dense:0"]),
+        ("a/dense:0/*", ["a/dense:0/b"]),
+        ("a/*:in", ["a/aten::index:in", "a/dense:0:in"]),
+        ("a/a*:in*", ["a/aten::index:in", "a/aten::index:in0"]),
+        ("**/aten::index:sin", ["a/aten::index:sin"]),
+    ],
+)
+def test_a_scope_may_have_colons_in_its_name(scopes, expected):
+    inner = scoped("dense:0", scoped("b", jnp.cos))
+    f = scoped("a", lambda x: inner(scoped("aten::index", jnp.sin)(x)))
+    assert names(f, scopes, X) == expected
+    same(jh.plant(jh.tap(f))({"**/aten::index": 0.0}, X), np.ones((2, 3)))
+
+
+def test_a_scope_that_is_named_like_a_value_of_another_is_refused():
+    with refused("'double:in'", "Rename the scope"):
+        read(lambda x: scoped("double:in", jnp.sin)(double(x)), "double:in", X)
+
+
+def test_it_survives_cloudpickle():
+    f = cloudpickle.loads(cloudpickle.dumps(jh.tap(lambda x: double(x), {"h": "d*"}, tag="t")))
+    same(jh.reap(f, tag="t")(X), {"h": 2 * X[None]})
 
 
 def test_split_gives_each_run_of_like_matches_a_site():

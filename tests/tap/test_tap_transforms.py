@@ -107,24 +107,6 @@ def test_transformations_around_a_tap_commute_with_the_harvest():
     same(jax.grad(jh.plant(f), 1)(plants, X), by_hand)
 
 
-def test_values_under_an_inner_vmap_keep_their_layout():
-    xs = normal(3, 4)
-    sites = jh.sites(f := jh.tap(jax.vmap(scoped("s", jnp.sin), 1, 1)))(xs)
-    assert sites["s"].axes == ()
-    same(jh.reap(f)(xs), {"s": jnp.sin(xs)})
-
-
-@jitted_or_not
-def test_a_while_under_an_inner_vmap_runs_until_every_lane_is_done(wrap):
-    def halve(n, least):
-        return lax.while_loop(lambda n: n > least, scoped("step", lambda n: n // 2), n)
-
-    f, args = jh.tap(jax.vmap(halve), [":while0", "step"]), (jnp.array([4, 16]), jnp.array([2, 3]))
-    out, reaps = wrap(jh.call_and_reap(f, capacity=3))(*args)
-    same((out, reaps[":while0"].values), ([2, 2], ([[2, 8], [2, 4], [2, 2]],)))
-    same(jh.plant(f)({":while0": lambda c: (c[0] - 1,)}, *args), [1, 2])
-
-
 def test_a_shard_map_adds_its_device_axis():
     f = jh.tap(scoped("s", on_devices(scoped("local", lambda x: 2 * x))))
     x = jnp.arange(4.0)
@@ -302,6 +284,6 @@ def test_a_value_that_passes_a_sow_and_goes_around_it_can_only_be_read(wrap):
     f = jh.tap(lambda x: scoped("s", jnp.add)(x, sow(x)), "s:in")
     same(jh.harvest(f)({"sown": 5.0}, 1.0)[0], 6)
     with refused("'s:in'", "both through a `sow` and past it"):
-        jh.plant(f)({"s:in": 0.0}, 1.0)
+        jh.plant(f)({"s:in": 0.0}, jnp.array(1.0))
     through = jh.tap(scoped("s", lambda x: sow(x + 1)))
     same(jh.plant(through)({"sown": 5.0, "s": jnp.square}, 1.0), 25)
