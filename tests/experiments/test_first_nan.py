@@ -322,6 +322,18 @@ def test_devices_whose_loops_differ(kind, check_vma, wrap):
         blames(jh.first_nan(wrap(f))(x), "sqrt", (2,))
 
 
+@pytest.mark.parametrize("tiled", [True, False])
+def test_a_scattered_sum_keeps_its_elements_apart(tiled):
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    def f(x):
+        return lax.psum_scatter(decoy(x[0]) + root(x[1]), "d", tiled=tiled).reshape(1)
+
+    x = jnp.array([[-1.0, 1], [1, 1], [1, 1], [1, -1]])
+    blames(jh.first_nan(jax.jit(lambda x: f(x)[1]))(x), "sqrt")
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
@@ -610,9 +622,10 @@ def test_refusals(monkeypatch):
         jh.first_nan(compiled(root, 1.0))
     with refused("takes a function"):
         jh.first_nan(1.0)
-    values = iter(np.float32([-1, 1, 1]))
+    values, fickle = iter([-1.0, 1.0, 1.0, 1.0]), jax.extend.core.Primitive("fickle")
+    fickle.def_impl(lambda x: x * next(values))
     with refused("did otherwise"):
-        jh.first_nan(jax.jit(lambda x: root(io_callback(lambda: next(values), x))))(1.0)
+        jh.first_nan(lambda x: root(fickle.bind(x)))(jnp.array(1.0))
     for module in (clock, replay):
         monkeypatch.setattr(module, "LAST_TIME", 127)
     with refused("counts at most 127 operations"):

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ... import _compat
 from ..._context import usual_promotion
 from ..._errors import HarvestError, UnsupportedError, UsageError, caller
+from ..._frameworks import host
 from ..._harvest import hooks
 from ..._interpreter.trace import is_concrete
 from ..._trees import is_jax_array, partition
 from ..._wrapping import like, transformation
-from .labels import INF, Search
+from .checks import Check, failed_check
+from .labels import INF, Search, time_of
 from .python import is_about_nan, is_deliberate, leaves, summary
 from .replay import Found, Replay, quiet_callbacks, unrepeatable
 from .report import NanReport, Origin, report
@@ -59,13 +59,15 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
         hooks.install()
         _compat.hook_rule_lines()
         _compat.forget_failed_effects()  # The caller may have just seen `f` fail.
+        follower = host.Follower(lambda: True, opaque=False)
         with (
             jax.debug_nans(False),
             jax.debug_infs(False),
             _compat.rule_lines(True),
             quiet_callbacks(),
+            follower.following(),
         ):
-            return _Hunt(Search(bool(inf))).run(f, args, kwargs)
+            return _Hunt(Search(bool(inf))).run(f, args, kwargs, follower)
 
     return like(f, wrapper)
 
@@ -75,14 +77,17 @@ class _Hunt:
         self._search, self._tape = search, Tape()
         self._arguments: dict[Any, str] = {}
 
-    def run(self, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NanReport | None:
-        # NumPy would compute on its own arrays unseen, so those that hold a NaN become JAX's.
+    def run(
+        self, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], follower: host.Follower
+    ) -> NanReport | None:
+        # NumPy would compute on its own arrays unseen, so those that hold a NaN are followed.
         bad, rebuild = partition((args, kwargs), self._is_bad_on_the_host)
-        args, kwargs = rebuild(map(jnp.asarray, bad))
+        known = list(map(host.snapshot, bad))
+        args, kwargs = rebuild(map(follower.follow, bad, known, map(jax.lax.stage, known)))
         for name, tree in (("args", args), ("kwargs", kwargs)):
             for path, leaf in leaves(tree, name):
-                if is_jax_array(leaf):
-                    self._arguments.setdefault(self._tape.variable(leaf), path)
+                if is_jax_array(array := host.twin_of(leaf)):
+                    self._arguments.setdefault(self._tape.variable(array), path)
         try:
             out = self._tape.record(lambda: f(*args, **kwargs))
         except Exception as error:
@@ -100,12 +105,12 @@ class _Hunt:
             return self._behind_outputs(out)
 
     def _is_bad_on_the_host(self, x: Any) -> bool:
-        is_number = isinstance(x, np.ndarray | np.generic | float | complex)
-        return is_number and self._search.holds_bad(x)
+        return host.can_follow(x) and self._search.holds_bad(x)
 
     def _behind_outputs(self, out: Any) -> NanReport | None:
         tape, search = self._tape, self._search
-        bad = [(path, x) for path, x in leaves(out, "output") if search.holds_bad(x)]
+        outputs = leaves(out, "output")
+        bad = [(path, host.twin_of(x)) for path, x in outputs if search.holds_bad(host.plain(x))]
         if not bad:
             return None
         found = ((tape.variable(x) if is_jax_array(x) else tape.behind(x), p) for p, x in bad[::-1])
@@ -127,21 +132,26 @@ class _Hunt:
         )
 
     def _behind_failure(self, error: Exception) -> NanReport | None:
-        """The check is a callback that raised, or else what Python has just looked at."""
+        """The check is a callback that raised, or else the conditions that led to a `raise`."""
         tape, reaches = self._tape, f"a check that raised {summary(error)}"
-        tested = tape.tested if is_deliberate(error) else []
+        check = Check()
+        if is_deliberate(error) and not tape.failed:
+            # Without the source, it is taken to be what Python has just branched on.
+            check = failed_check(error, tape) or Check([[var] for var in tape.tested], tape.tested)
         # Python and NumPy compute unseen, so what they were given is only a suspect.
-        suspects = tape.read or (tape.latest if is_about_nan(error) else [])
+        suspects = check.suspects or tape.read or (tape.latest if is_about_nan(error) else [])
         if not (tape.failed or suspects):
             return None
         replay = Replay(tape, self._search._replace(failure=True), self._arguments)
-        labels = [replay.failure()] if tape.failed else replay.labels([*tested, *suspects])
-        if label := max(labels if tape.failed else labels[: len(tested)], default=0):
+        labels = [replay.failure()] if tape.failed else replay.labels(suspects)
+        of = dict(zip(suspects, labels, strict=False))
+        sure = [of[group[0]] for group in check.tested if len({time_of(of[v]) for v in group}) == 1]
+        if label := max(labels if tape.failed else sure, default=0):
             return self._report(replay.origin(label), reaches, error)
         bad = sorted({label for label in labels if label >= INF}, reverse=True)
         if len(bad) == 1 and is_about_nan(error):
             return self._report(replay.origin(bad[0]), reaches, error)
-        for label in bad[:3]:
+        for label in (bad or sorted(set(filter(None, labels)), reverse=True))[:3]:
             found = self._report(replay.origin(label), "")
             error.add_note(f"`first_nan` cannot tell whether this led to the error:\n{found}")
         return None

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.experimental import checkify
 
+from ..._frameworks.host import is_proxy
 from ..._frameworks.reach import attributes
 
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|finite\b|diverge|FloatingPointError", re.IGNORECASE)
@@ -20,7 +21,7 @@ def leaves(tree: Any, name: str, seen: set[int] | None = None) -> Iterator[tuple
     for keys, leaf in jax.tree.leaves_with_path(tree):
         path = name + jax.tree_util.keystr(keys)
         yield path, leaf
-        if id(leaf) not in seen and (own := attributes(leaf)):
+        if id(leaf) not in seen and not is_proxy(leaf) and (own := attributes(leaf)):
             seen.add(id(leaf))
             for attribute, value in own.items():
                 yield from leaves(value, f"{path}.{attribute}", seen)

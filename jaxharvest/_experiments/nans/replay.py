@@ -15,10 +15,11 @@ from jax.extend.core import Var
 from ... import _compat
 from ..._errors import UnsupportedError, caller
 from ..._interpreter.walk import bind
+from .callbacks import Call, Playback
 from .clock import Clock, Reading
 from .labels import INF, LAST_TIME, Marked, Search, overall, time_of
 from .report import Origin, report
-from .shadow import Shadow
+from .shadow import Shadow, holds_code
 from .tape import Tape, is_ref
 
 Found = tuple[Origin, tuple[int, ...]]
@@ -31,9 +32,11 @@ class _Step:
         self.origins: list[Origin] = []
         self._failures: list[tuple[int, Reading]] = []
         self._constants: list[bool] = []
+        self._playback = Playback()
 
         def run(pairs: Any, reading: Reading, target: Any) -> Any:
-            shadow = Shadow(search, Clock(self.origins, target, reading), self._failures)
+            clock = Clock(self.origins, target, reading)
+            shadow = Shadow(search, clock, self._failures, self._playback)
             ins = _marked(pairs, constants)
             with eqn.ctx.manager:
                 outs = shadow.equation(eqn, ins)
@@ -46,10 +49,11 @@ class _Step:
         )
 
     def __call__(
-        self, ins: Sequence[Marked], now: int, target: int = -1
+        self, ins: Sequence[Marked], calls: Sequence[Call], now: int, target: int = -1
     ) -> tuple[list[Marked], Reading, int | None]:
         """Returns the results and the clock. If it fails, a third result is the check's label."""
         self._failures.clear()
+        self._playback.start(calls)
         try:
             pairs, reading = jax.block_until_ready(
                 self._run([x[:2] for x in ins], Reading.at(now), np.int32(target))
@@ -61,6 +65,8 @@ class _Step:
             _compat.forget_failed_effects()
             label, reading = self._failures[0]
             return [], reading, label
+        if self._playback.missed:
+            raise unrepeatable()
         return _marked(pairs, self._constants), reading, None
 
 
@@ -94,7 +100,7 @@ class Replay:
         self._run_up_to(eqn.invars, self._tape.eqns[:-1])
         self._eqn = eqn
         ins = [self._read(var, Origin.of(eqn)) for var in eqn.invars]
-        if not _holds_code(eqn):
+        if not holds_code(eqn):
             return int(overall(np.uint32(0), *(x.label for x in ins)))
         return self._shadowed(eqn, ins)[1] or 0
 
@@ -160,8 +166,10 @@ class Replay:
         return Marked(value, self._search.settled(jnp.asarray(value), None, self._now - 1), True)
 
     def _equation(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
-        is_simple = not (eqn.effects or any(map(is_ref, eqn.outvars)))
-        may_hide = self._search.failure and _holds_code(eqn)  # A NaN inside may steer a result.
+        is_simple = not (
+            eqn.effects or id(eqn) in self._tape.calls or any(map(is_ref, eqn.outvars))
+        )
+        may_hide = self._search.failure and holds_code(eqn)  # A NaN inside may steer a result.
         if is_simple and not may_hide and all(x.label is None for x in ins):
             with eqn.ctx.manager:
                 outs = bind(eqn.primitive, eqn.params, [x.value for x in ins])
@@ -180,7 +188,8 @@ class Replay:
             self._steps[key] = _Step(eqn, self._search, constants)
         step, start, has_refs = self._steps[key], self._now, any(map(is_ref, eqn.invars))
         before = _copied(ins) if has_refs else ins
-        outs, reading, failure = step(ins, start)
+        calls = self._tape.calls.get(id(eqn), ())
+        outs, reading, failure = step(ins, calls, start)
         self._now = int(reading.now)
 
         arrays = [x.label for x in outs if isinstance(x.label, jax.Array)]
@@ -189,7 +198,7 @@ class Replay:
             outs = [x._replace(label=None) if _is_clean(x.label) else x for x in outs]
         if is_new or failure or has_refs:  # Only then are its operands kept.
             self._starts.append(start)
-            self._finders.append((eqn, functools.partial(_find, eqn, step, before, start)))
+            self._finders.append((eqn, functools.partial(_find, eqn, step, before, calls, start)))
         return outs, failure
 
 
@@ -201,8 +210,10 @@ def _marked(pairs: Sequence[tuple[Any, Any]], constants: Sequence[bool]) -> list
     return [Marked(*pair, constant) for pair, constant in zip(pairs, constants, strict=True)]
 
 
-def _find(eqn: Any, step: _Step, ins: Sequence[Marked], start: int, time: int) -> Found | None:
-    found = step(ins, start, time)[1].decoded(step.origins)
+def _find(
+    eqn: Any, step: _Step, ins: Sequence[Marked], calls: Sequence[Call], start: int, time: int
+) -> Found | None:
+    found = step(ins, calls, start, time)[1].decoded(step.origins)
     return found and (found[0].within(Origin.of(eqn)), found[1])
 
 
@@ -220,15 +231,11 @@ def _copied(ins: Sequence[Marked]) -> Sequence[Marked]:
     return jax.tree.map(lambda x: jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x, ins)
 
 
-def _holds_code(eqn: Any) -> bool:
-    return any(True for _ in _compat.jaxprs_in(eqn.params))
-
-
 def unrepeatable() -> UnsupportedError:
     return UnsupportedError(
         "The function gave a NaN, but did otherwise when `first_nan` ran it again to follow that. "
-        "A callback may give other values each time, or the NaN may depend on how the compiler "
-        f"rounds: try it under `jax.disable_jit()`. (Called at {caller()}.)"
+        "The NaN may depend on how the compiler rounds: try it under `jax.disable_jit()`. "
+        f"(Called at {caller()}.)"
     )
 
 

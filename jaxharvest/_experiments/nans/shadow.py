@@ -19,6 +19,8 @@ from jax.extend.core import Literal, Primitive
 
 from ... import _compat
 from ..._compat import Jaxpr
+from ..._errors import UnsupportedError, caller
+from ..._harvest.primitives import sow_effect
 from ..._interpreter.bodies import CALLS, bodies_of
 from ..._interpreter.loops import where_lanes
 from ..._interpreter.meshes import (
@@ -31,6 +33,7 @@ from ..._interpreter.meshes import (
     spec_of,
 )
 from ..._interpreter.walk import bind
+from .callbacks import Playback
 from .clock import Clock, Reading
 from .labels import Marked, Search, filled, is_float, overall, touched, worst
 from .report import Origin
@@ -54,6 +57,7 @@ class Shadow:
     search: Search
     clock: Clock
     failures: list[tuple[int, Reading]]
+    playback: Playback
     origin: Origin = Origin()  # noqa: RUF009
     control: Any = None
     devices: frozenset[Hashable] = frozenset()
@@ -96,11 +100,23 @@ class Shadow:
             return []  # It has been shown once.
         if name in _REFS:
             return self._ref(eqn, ins)
-        if (body := self._body(eqn)) is not None:
+        if name in _CALLBACKS:
+            return self._marked(eqn, ins, self._callback(eqn, ins))
+        has_effects = _compat.outside_effects(eqn) - {sow_effect}
+        is_opaque = (
+            has_effects and not holds_code(eqn) and eqn.primitive is not _compat.hi_primitive_p
+        )
+        if not is_opaque and (body := self._body(eqn)) is not None:
             inner = dataclasses.replace(self, expanding=(*self.expanding, eqn.primitive))
             return inner.walk(body, ins)
-        if name in _CALLBACKS and self.search.failure:
-            return self._marked(eqn, ins, self._check(eqn, ins))
+        if has_effects and eqn.outvars:
+            raise UnsupportedError(
+                f"`first_nan` has to compute again what `{name}` gave at "
+                f"{self.origin.source(caller())}, but that would repeat its effect. Call it before "
+                "`first_nan`, or through `io_callback`, whose results are recorded."
+            )
+        if has_effects:
+            return []
         return self._marked(eqn, ins, bind(eqn.primitive, eqn.params, [x.value for x in ins]))
 
     def _body(self, eqn: Any) -> Jaxpr | None:
@@ -263,9 +279,15 @@ class Shadow:
             values[1] = self._typed(ins[1].label, values[1])
         return list(map(Marked, outs, bind(eqn.primitive, eqn.params, [labels, *values[1:]])))
 
-    def _check(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Any]:
-        """Runs a callback. Nothing leaves a program that fails, so its failure is noted at once."""
-        callback, failures = eqn.params["callback"], self.failures
+    def _callback(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Any]:
+        """Plays it back. Nothing leaves a program that fails, so a failure is noted at once."""
+        playback, failures = self.playback, self.failures
+
+        def callback(*args: Any) -> Any:
+            return playback.answer(eqn, *args)
+
+        if not self.search.failure:
+            return bind(eqn.primitive, dict(eqn.params, callback=callback), [x.value for x in ins])
 
         def noting(label: Any, now: Any, found: Any, *args: Any) -> Any:
             with contextlib.ExitStack() as on_failure:
@@ -285,6 +307,10 @@ _RULES: dict[str, Callable[[Shadow, Any, Sequence[Marked]], Sequence[Marked]]] =
     "while": Shadow._while,
     "shard_map": Shadow._shard_map,
 }
+
+
+def holds_code(eqn: Any) -> bool:
+    return any(True for _ in _compat.jaxprs_in(eqn.params))
 
 
 def _as_marked(pairs: Sequence[tuple[Any, Any]]) -> list[Marked]:

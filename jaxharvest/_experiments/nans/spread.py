@@ -205,6 +205,17 @@ def _all_reduce(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[
     return [lax.pmax(label, axes, axis_index_groups=groups) for label in varied]
 
 
+@_rule("reduce_scatter")
+def _reduce_scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+    names, axis = eqn.params["axis_name"], eqn.params["scatter_dimension"]
+    label = _compat.vary(ins[0].label, _compat.named_axes(eqn))
+    if eqn.params["tiled"]:
+        shape = outs[0].shape
+        label = label.reshape(*shape[:axis], eqn.params["axis_size"], *shape[axis:])
+    groups = eqn.params["axis_index_groups"]
+    return [lax.all_to_all(label, names, axis, 0, axis_index_groups=groups).max(0)]
+
+
 def _any_other(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
     label = overall(*(x.label for x in ins))
     if axes := _compat.named_axes(eqn):

@@ -5,10 +5,14 @@ arrays that come from outside, and none that were computed: a replay makes those
 """
 
 import dataclasses
+import functools
 import math
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,15 +20,47 @@ from jax.extend.core import Primitive, Var
 
 from ... import _compat
 from ..._compat import Aval, Params
+from ..._frameworks.notes import note_p
 from ..._interpreter.frame import Context, Frame
 from ..._interpreter.handler import Claim, Handler
 from ..._interpreter.trace import interpret
 from ..._interpreter.walk import bind
+from .callbacks import Call, logged
 from .labels import is_float
+
+_MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (_compat.__file__, jax.__file__))
+
+
+def is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY)
 
 
 def is_ref(var: Var) -> bool:
     return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+class Event(NamedTuple):
+    """An equation, or else a read of a variable by Python.
+
+    Attributes:
+        stack: The code of each frame that led to it, innermost first, and the offsets in those. It
+            leaves out JAX's frames and ours.
+    """
+
+    stack: tuple[list[CodeType], list[int]]
+    eqn: Any = None
+    variable: Any = None
+
+
+def _stack() -> tuple[list[CodeType], list[int]]:
+    codes, offsets = [], []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not Tape.record.__code__:
+        if not is_machinery(frame.f_code.co_filename):
+            codes.append(frame.f_code)
+            offsets.append(frame.f_lasti)
+        frame = frame.f_back
+    return codes, offsets
 
 
 class Tape:
@@ -36,6 +72,8 @@ class Tape:
         read: The variables whose values Python has asked for since the last equation.
         tested: Those of them that it has branched on.
         scalars: Every scalar that it has ever asked for.
+        events: Every equation and read, in order.
+        calls: By the `id` of an equation, the calls of its callbacks.
     """
 
     def __init__(self) -> None:
@@ -45,6 +83,8 @@ class Tape:
         self.read: list[Var] = []
         self.tested: list[Var] = []
         self.scalars: list[Var] = []
+        self.events: list[Event] = []
+        self.calls: dict[int, list[Call]] = {}
         self._floats: list[tuple[float, Var]] = []  # Those that Python got, unless finite.
         self._handed: list[tuple[int, Var]] = []  # What it got, unless finite, and when.
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
@@ -104,6 +144,7 @@ class Tape:
     def _note_read(self, x: Any, result: Any) -> None:
         if (var := self.find(x)) is None:
             return
+        self._note_event(var)
         if isinstance(result, np.ndarray):
             self._note_handed(var, result)
             self._vars[id(result)] = weakref.ref(result), var
@@ -115,22 +156,36 @@ class Tape:
             self._floats.append((result, var))
             self._note_handed(var, result)
 
+    def _note_event(self, var: Var) -> None:
+        event = Event(_stack(), variable=var)
+        if self.events[-1:] != [event]:  # One way to read an array calls another.
+            self.events.append(event)
+
     def _note_handed(self, var: Var, value: Any) -> None:
         if is_float(var.aval) and not np.isfinite(value).all():
             self._handed.append((len(self.eqns), var))
 
     def run(self, primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
+        if primitive is note_p:  # Python has read a proxy.
+            self.read += map(self.variable, args)
+            self._note_event(self.read[-1])
+            return []
         if "donated_invars" in params:  # The replay needs them.
             params = dict(params, donated_invars=(False,) * len(args))
         eqn = _compat.bound_here(primitive, params, list(map(self.variable, args)))
         self.eqns.append(eqn)
+        self.events.append(Event(_stack(), eqn))
         self.failed = True
+        calls: list[Call] = []
         try:
-            outs = bind(primitive, params, args)
-            jax.block_until_ready([x for x in outs if isinstance(x, jax.Array)])
-            if eqn.effects:
-                jax.effects_barrier()
+            with _compat.watching_callbacks(functools.partial(logged, calls)):
+                outs = bind(primitive, params, args)
+                jax.block_until_ready([x for x in outs if isinstance(x, jax.Array)])
+                if eqn.effects:
+                    jax.effects_barrier()
         finally:
+            if calls:
+                self.calls[id(eqn)] = calls
             self.read, self.tested = [], []
         self.failed = False
         eqn.outvars.extend(map(self._new, outs))
