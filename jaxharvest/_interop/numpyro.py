@@ -175,21 +175,17 @@ def _harmless(base: Any, parts: list[Any]) -> list[Any]:
 # Distribution functions
 
 
-class _Ordered(transforms.Transform):
+class _Ordered:
     """An adapter, on the interval that its inputs lie in. It inverts any value, for `cdf`."""
 
     def __init__(self, bijection: Bijection, low: Any, high: Any) -> None:
         self._bijection, self._bounds = bijection, (low, high)
-        self._sign = direction(bijection, low, high)
-
-    @property
-    def sign(self) -> Any:
-        return self._sign
+        self.sign = direction(bijection, low, high)
 
     def __call__(self, x: Any) -> Any:
         return self._bijection.forward(x)
 
-    def _inverse(self, y: Any) -> Any:
+    def inv(self, y: Any) -> Any:
         x, _, ok = self._bijection.solve(y)
         low, high = self._bounds
         return jnp.where(ok & (low <= x) & (x <= high), x, crossing(self._bijection, y, low, high))

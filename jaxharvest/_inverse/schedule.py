@@ -4,6 +4,7 @@ The planner knows an element as soon as it *could* be computed. It is computed o
 reads it, by which time its whole array usually can be, so that each operation runs once.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .. import _compat
 from .effects import belatedly, must_wait, quietly
 from .graph import Agenda, Graph, Op, Origin, Var
 from .intervals import may_be_singular
 from .masks import ALL, NONE, Mask, TangledError
-from .rule import Known, Obstacle, Part, Step, forward, rule_of
+from .rule import Known, Obstacle, Part, Rule, Step, forward, register, rule_of
 from .run import Cell, Mode, Run
 
 
@@ -178,6 +180,27 @@ def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> 
     return sorted(actions, key=lambda action: action.op.index)
 
 
+def _has_users_rule(call: Op) -> bool:
+    if call.origin.eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return False
+    return not _compat.is_jax_function(call.params["call_jaxpr"], _compat.lazy_rule(call.params))
+
+
+class _Call(Rule):
+    """A call whose body is in the graph. It can compute what the body can."""
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        masks = {var: known(var) for var in op.ins}
+        for inner in op.covers:
+            if inner.name != "call":
+                made = forward(inner, lambda var: masks.get(var, NONE) if var.live else ALL)
+                masks.update(zip(inner.outs, made, strict=True))
+        return [masks[var] for var in op.outs]
+
+
+register(_Call(), "call")
+
+
 class Schedule:
     """Collects the actions of the inverse, and keeps track of which values they have made."""
 
@@ -238,7 +261,7 @@ class Schedule:
                 missing = (mask & known) - had | wanted.get(var, NONE)
             except TangledError:
                 missing = known
-            if missing and (op := self._source(var)):
+            if missing and (op := self._source(var, missing)):
                 wanted[var] = missing
                 if op.index not in ops:
                     ops[op.index] = op
@@ -252,10 +275,14 @@ class Schedule:
         for _, op in sorted(ops.items()):
             self._compute(op, wanted)
 
-    def _source(self, var: Var) -> Op | None:
+    def _source(self, var: Var, missing: Mask) -> Op | None:
         call = var.shortcut
         if call and all(self._known(v) is ALL for v in call.ins):
             return call
+        if call and _has_users_rule(call):  # It must hold for a part of the results too.
+            with contextlib.suppress(TangledError):
+                if not missing - forward(call, self._known)[call.outs.index(var)]:
+                    return call
         return var.producer
 
     def _needs(self, op: Op, wanted: dict[Var, Mask]) -> list[Mask]:

@@ -87,6 +87,25 @@ def test_a_conditioner_keeps_its_custom_gradient():
     same(jax.grad(lambda w: jh.inverse(f)(X, w=w).sum())(1.0), -1.0)
 
 
+@pytest.mark.parametrize("size", [3, 9])
+def test_so_does_one_that_is_known_a_few_elements_at_a_time(size):
+    halved = jax.custom_jvp(jnp.sin)
+    halved.defjvp(lambda xs, dots: (halved(*xs), jnp.cos(*xs) * dots[0] / 2))
+
+    def shift(x, b):
+        return halved(jnp.append(0, x[:-1]) + b)
+
+    def in_turn(b):
+        x = y
+        for _ in range(size):
+            x = y - shift(x, b)
+        return x
+
+    y, b = jnp.float32(points(2, size))
+    ours = jax.jacrev(lambda b: jh.inverse(lambda x: x + shift(x, b))(y))
+    same(jax.jit(ours)(b), jax.jit(jax.jacrev(in_turn))(b), 1e-5)
+
+
 def test_each_conditioner_runs_once():
     def f(x, ws):
         for w in ws:
