@@ -269,6 +269,10 @@ class _Closure:
     def __init__(self, f: Any, jaxpr: Any, consts: list[Any], own: list[Any]) -> None:
         self._f, self._jaxpr, self._consts, self._own = f, jaxpr, consts, own
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        """NumPyro 0.21 copies distributions, and a jaxpr cannot be copied."""
+        return self
+
     def __call__(self, own: list[Any], traced: list[Any], x: Any) -> Any:
         originals = [*self._own, *filter(_is_traced, self._consts)]
         if all(a is b for a, b in zip([*own, *traced], originals, strict=True)):

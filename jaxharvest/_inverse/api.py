@@ -151,12 +151,11 @@ def inverter(
 def _executed(
     traced: Traced, options: Options, run: Callable[[Problem, Any], Outcome], values: list[Any]
 ) -> Outcome:
-    def execute(values: list[Any]) -> Outcome:
-        plan = functools.partial(planned, traced, options)
-        return on_each_platform(traced.jaxpr, plan, lambda problem: run(problem, values))
+    def execute(problem: Problem) -> Outcome:
+        return reusing_loops(problem.plan, functools.partial(run, problem), values)
 
     with widened(holds_wide(traced.jaxpr)):
-        return reusing_loops(execute, values)
+        return on_each_platform(traced.jaxpr, lambda: planned(traced, options), execute)
 
 
 def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:

@@ -24,6 +24,11 @@ from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import HandlerTrace
 from .._interpreter.walk import bind, trace_trees, walk
 from .custom import marker_p
+from .graph import Op
+from .rule import rule_of
+from .rules.elementwise import Elementwise
+from .rules.movement import Copying
+from .schedule import Plan
 
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Any]]
@@ -35,13 +40,26 @@ _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 _PROGRAMS = 64
 
 
-def reusing_loops(f: Callable[[list[Any]], T], args: list[Any]) -> T:
-    """`f(args)`."""
+def reusing_loops(plan: Plan, f: Callable[[list[Any]], T], args: list[Any]) -> T:
+    """`f(args)`, where `f` runs the plan."""
     order = _derivatives_around()
-    if order is None or order > 1:
+    if order is None or order > 1 or _is_straight(plan):
         return f(args)
     body = trace_trees(f, jax.tree.structure((args,)), [jax.typeof(x) for x in args])
     return body.unflatten(walk(Frame(Context(_Reuse(order == 1))), body.jaxpr, args))
+
+
+def _is_straight(plan: Plan) -> bool:
+    """Whether it is only formulas, which are not worth a trace."""
+
+    def is_formula(op: Op) -> bool:
+        unknown = [var for var in op.ins if var.live]
+        searched = op.setting.assume or len(set(unknown)) < len(unknown)
+        return isinstance(rule_of(op), Elementwise | Copying) and not searched
+
+    return all(len(step.ops) == 1 and is_formula(*step.ops) for step in plan.steps) and not any(
+        any(jaxprs_in_params(op.params)) for op in plan.graph.ops
+    )
 
 
 def _derivatives_around() -> int | None:

@@ -24,8 +24,11 @@ from .run import Cell, Mode, Run
 
 
 class Action(NamedTuple):
+    """Work that stands where an operation stood. It is `plain` if it just computes all of that."""
+
     op: Op
     do: Callable[[Run], None]
+    plain: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,8 +41,8 @@ class Plan:
         surplus: Whether some credit did not reach an input, so that outputs depend on each other.
         obstacles: What stands in the way of the rest.
         mixing: An operation that makes some element depend on several of the inputs.
-        piecemeal: The operations with sites that the plan takes for the identity, element by
-            element. A plant there would change the Jacobian behind its back.
+        piecemeal: The operations that the plan goes through in parts or along with others. A plant
+            in one of them would change the Jacobian behind its back.
     """
 
     graph: Graph
@@ -62,7 +65,7 @@ class Plan:
 
     def detached(self) -> "Plan":
         """A plan that solves in its caller's context, and not on the mesh that it was traced on."""
-        bare = [Action(dataclasses.replace(op, origin=Origin()), do) for op, do in self.actions]
+        bare = [a._replace(op=dataclasses.replace(a.op, origin=Origin())) for a in self.actions]
         return dataclasses.replace(self, actions=bare)
 
     def solve(self, mode: Mode, ins: Sequence[Cell | None], outs: Sequence[Cell | None]) -> Run:
@@ -104,8 +107,10 @@ def _perform(actions: Sequence[Action], run: Run) -> None:
 
 
 def _in_turn(actions: Sequence[Action], run: Run) -> None:
-    for op, do in actions:
-        with op.origin.entered():
+    for op, do, plain in actions:
+        # A `tap` around the inversion must not take such work for that of the function's scopes.
+        hides = not plain and _compat.keeping_scopes.value
+        with _compat.marked("undone") if hides else contextlib.nullcontext(), op.origin.entered():
             do(run)
 
 
@@ -129,7 +134,7 @@ def _checkpointed(actions: Sequence[Action], run: Run, params: Any) -> None:
 
 
 def _quiet(action: Action) -> Action:
-    return Action(action.op, functools.partial(quietly, action.do))
+    return action._replace(do=functools.partial(quietly, action.do))
 
 
 def _effects_alone(op: Op) -> Action:
@@ -176,7 +181,8 @@ def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> 
             repeats = op.effects and (i or (op in covered and op.name != "call"))
             if not piecemeal.isdisjoint(op.effects):
                 do = functools.partial(belatedly, do)
-            actions.append(_quiet(Action(op, do)) if repeats else Action(op, do))
+            action = Action(op, do, op not in undone and piecemeal.isdisjoint([op, *op.covers]))
+            actions.append(_quiet(action) if repeats else action)
     return sorted(actions, key=lambda action: action.op.index)
 
 
@@ -239,7 +245,7 @@ class Schedule:
         effects = [effect for op in ops for effect in op.effects]
         entered = [call for op in ops for call in self._calls.get(op, ())]
         self._touched.update(entered)
-        self._piecemeal.update(entered)
+        self._piecemeal.update(entered, () if whole else ops)
         self._piecemeal.update(e for e in effects if not whole or e in self._seen)
         self._seen.update(effects)
         audible = whole and self._touched.isdisjoint(effects)
@@ -313,7 +319,8 @@ class Schedule:
                     terms = run.cell(var).terms if var in run.pieces else None
                     run.write(var, Cell(x, terms), mask if keeps else ALL)
 
-        self._append(Action(op, do), [op], all(mask is ALL for mask in had))
+        whole = all(mask is ALL for mask in had)
+        self._append(Action(op, do, whole), [op], whole)
         self.receive(zip(op.outs, made, strict=True))
 
     def finish(

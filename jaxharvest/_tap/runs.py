@@ -33,6 +33,12 @@ CHECKED = Flaw(
     "it is under `checkify` inside the tapped function, where its value cannot be told from the "
     "state of the checks. Put `tap` inside, as in `checkify(jh.tap(f))`, or leave the site out.",
 )
+UNDONE = Flaw(
+    "nothing",
+    "it is in a function that is inverted inside the tapped one, where its value cannot be told "
+    "from its log-determinant or its inverse. Put `tap` inside, as in "
+    "`jh.call_and_ldj(jh.tap(f))`, or leave the site out.",
+)
 BATCHED = Flaw(
     "nothing",
     "it is under a `vmap` that JAX had applied before `tap` saw it, so it is unclear which axis "
@@ -102,6 +108,8 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
                 derivatives.append((run, id(entry)))
             elif transform == "checkify":
                 run.flaw = CHECKED
+            elif transform == "undone":
+                run.flaw = UNDONE
             elif transform == "vmap":
                 run.flaw = None if running and running[-1][0].name == "hooked" else BATCHED
             elif not skipped and any(r.flaw is DIFFERENTIATED for r in outer):

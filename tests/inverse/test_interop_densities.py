@@ -124,11 +124,11 @@ def test_numpyro_reuses_the_intermediates_of_a_sample():
 
 def test_distrax_gives_density_zero_whatever_comes_before():
     def density(exp):
-        chain = distrax.Chain([exp, distrax.Shift(0.6), distrax.Lambda(jnp.exp)])
+        chain = distrax.Chain([exp, distrax.Shift(1.6), distrax.Tanh()])
         return jax.jit(distrax.Transformed(distrax.Normal(0.0, 1.0), chain).log_prob)(Y)
 
-    x = np.log(np.log(2) - 0.6)
-    want = stats.norm.logpdf(x) - x - np.log(2)
+    h = np.log(2) - 1.6
+    want = stats.norm.logpdf(np.arctanh(h)) - np.log1p(-(h**2)) - np.log(2)
     same(density(distrax_bijector(jnp.exp, 0.0)), [-np.inf, want], 1e-5)
 
 
@@ -146,6 +146,9 @@ def test_a_transform_that_cannot_be_flattened_still_works():
         __call__ = staticmethod(lambda x: 2 * x)
         _inverse = staticmethod(lambda y: y / 2)
         log_abs_det_jacobian = staticmethod(lambda x, y, _=None: np.log(2))
+
+        def tree_flatten(self):
+            raise NotImplementedError
 
     ours = dist.TransformedDistribution(dist.Normal(), [Double(), numpyro_transform(jnp.exp, 0.0)])
     same(jax.jit(ours.log_prob)(Y), [-np.inf, dist.LogNormal(0, 2).log_prob(2.0)])

@@ -146,3 +146,28 @@ def test_inside_the_plant_is_a_part_of_the_function():
 def test_a_given_inverse_does_not_hold_for_an_edited_body():
     with refused("'h'", "can only be reaped"):
         jh.inverse(lambda x: jh.plant(with_a_rule)({"h": jnp.sinh}, x))(X)
+
+
+def scoped(x):
+    a, b = x
+    with jax.named_scope("net"):
+        shift = jnp.sin(a)
+    with jax.named_scope("scale"):
+        b = 2 * (b + shift)
+    return jnp.stack([a, b])
+
+
+def test_a_tapped_site_is_as_a_sown_one():
+    planted = jh.plant(jh.call_and_ldj(jh.tap(scoped)))
+    same(planted({"scale": lambda h: 3 * h}, X[:2])[1], np.log(6))
+
+
+@pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
+def test_a_tap_around_the_inversion_reaches_only_conditioners(inversion):
+    planted, factor = (
+        jh.plant(jh.tap(inversion(scoped))),
+        2 if inversion is jh.call_and_ldj else 0.5,
+    )
+    same(planted({"net": 0.0}, X[:2]), ([X[0], factor * X[1]], np.log(factor)))
+    with refused("'scale'", "Put `tap` inside"):
+        planted({"scale": lambda h: 3 * h}, X[:2])
