@@ -57,8 +57,8 @@ def call_layer(
     if not running or not running.startswith(scope) or _compat.is_under_foreign_trace():
         return f(*args, **kwargs)
     _compat.push_for_scope(call := LayerCall())
-    first = _input(method or f, args, kwargs)
-    if first is not None and not _compat.scopes_only.value:
+    first = None if _compat.scopes_only.value else _input(method or f, args, kwargs)
+    if first is not None:
         call.has_input = True
         if (followed := _followed(first)) is not first:
             args, kwargs = _with((args, kwargs), first, followed)
@@ -66,8 +66,9 @@ def call_layer(
         is_fixed = isinstance(first, np.ndarray | np.generic) and not is_proxy(first)
         note("fixed input" if is_fixed else "input", twin_of(first))
     out = f(*args, **kwargs)
-    results, _ = partition(out, _is_value)
+    results = [out] if is_jax_array(out) else partition(out, _is_value)[0]
     if may_pass and results and not any(_compat.is_made_in(twin_of(x), call) for x in results):
+        first = _input(method or f, args, kwargs)
         result = next((x for x in results if x is first), results[0])
         results, call.is_idle = [_passed_on(result)], True
         out = _with(out, result, results[0])

@@ -18,8 +18,9 @@ from jax.interpreters import partial_eval as pe
 from .. import _compat
 
 # "input" and "results" are those of a layer. A "fixed input" is one that no plant could reach.
-# Python has "read" the operand's value. An "empty" scope would leave no other equation.
-Role = Literal["input", "fixed input", "results", "read", "empty"]
+# Python has "read" the operand's value, or has "overwritten" it at some time since its last use.
+# An "empty" scope would leave no other equation.
+Role = Literal["input", "fixed input", "results", "read", "overwritten", "empty"]
 
 note_p = Primitive("note")
 

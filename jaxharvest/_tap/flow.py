@@ -66,6 +66,7 @@ class Flow:
         inputs_read: The inputs that some equation reads, in order of first use.
         taken: For each value, the equations through which Python takes it, or what the host
             computed from it. A plant could not change what Python makes of that.
+        overwritten: The NumPy arrays that were written to at a time that is not known.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -79,11 +80,14 @@ class Flow:
         self.results: dict[Value, list[tuple[int, Any]]] = {}
         self.last_use: dict[Hashable, int] = {}
         self.sown: set[Hashable] = set()
+        self.overwritten: set[Value | None] = set()
         takers = []
         for i, eqn in enumerate(jaxpr.eqns):
             bodies = bodies_of(eqn)
             if bodies or eqn.primitive is host_p or role_of(eqn) == "read":
                 takers.append((i, eqn, bodies))
+            elif role_of(eqn) == "overwritten":
+                self.overwritten.add(self.value(eqn.invars[0]))
             self.last_use.update(dict.fromkeys(map(key_of, eqn.invars), i))
             self.reads.append(_reads(eqn, bodies))
             read = dict.fromkeys(map(self.value, self.reads[-1]), i)
@@ -151,7 +155,7 @@ def _is_plain(eqn: Any, body: Body) -> bool:
 
 def _reads(eqn: Any, bodies: Sequence[Body]) -> list[Any]:
     if not bodies:
-        return eqn.invars if role_of(eqn) in (None, "read") else []
+        return eqn.invars if role_of(eqn) in (None, "read", "overwritten") else []
     read = [0] if bodies[0].kind == "branch" else []
     for body in bodies:
         flow = flow_of(body.jaxpr)

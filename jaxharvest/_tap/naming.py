@@ -21,6 +21,7 @@ class Patterns:
             for spelling in (_as_scope(pattern), *_with_suffix(pattern)):
                 self._spelt.setdefault(spelling, []).append(pattern)
         self._globs = Globs(self._spelt)
+        self._matches: dict[str, list[str]] = {}
         self.suffixes = [s.rpartition(COLON)[2] for s in self._spelt if COLON in s]
 
     def __hash__(self) -> int:
@@ -34,6 +35,11 @@ class Patterns:
         return Search(lambda name: bool(self.matching(name)), bool(self.suffixes), equations)
 
     def matching(self, name: str) -> list[str]:
+        if name not in self._matches:
+            self._matches[name] = self._matching(name)
+        return self._matches[name]
+
+    def _matching(self, name: str) -> list[str]:
         name = name if COLON in name else _as_scope(name)
         spellings = dict.fromkeys([name, *self._globs.matching(name)])
         spellings = {s: None for s in spellings if (COLON in s) == (COLON in name)}

@@ -30,6 +30,11 @@ TAKEN = Flaw(
     "`math.exp`, so it can be reaped, but has no plant or gradient. Pass a JAX array to the "
     "tapped function, and compute with `jax.numpy`.",
 )
+OVERWRITTEN = Flaw(
+    "nothing",
+    "its NumPy array was written to where `tap` could not see it, maybe before its scope ended. "
+    "Pass a JAX array to the tapped function, or leave the site out.",
+)
 EMPTY = Flaw(
     "nothing",
     "one execution of its scope computes nothing, so `tap` cannot tell which value is that row. "
@@ -322,7 +327,9 @@ class _Walk:
             if search.wants(site):
                 atoms = [var for i, var in self.flow.results[value] if i < run.end]
                 live = [var for var in atoms if self.flow.last_use.get(var, -1) >= run.end]
-                self._add(site, _spot(run.end, [live or atoms[-1:]]), value.eqn, flaw)
+                stale = OVERWRITTEN if value in self.flow.overwritten else None
+                spot = _spot(run.end, [live or atoms[-1:]])
+                self._add(site, spot, value.eqn, _worst(flaw, stale))
                 if run.layer and run.layer.is_idle:
                     search.found[-1] = search.found[-1]._replace(is_idle=True)
 

@@ -175,6 +175,50 @@ def test_a_plant_reaches_a_write_in_place_or_is_refused():
         jh.plant(jh.tap(f))({"s": 3.0}, X, np.ones(3), True)
 
 
+def through_a_view(y):
+    view = y[:2]
+    view += 1
+
+
+WRITES = {
+    "sort": lambda y: y.sort(),
+    "out": lambda y: np.negative(y, out=y),
+    "copyto": lambda y: np.copyto(y, 7),
+    "item": lambda y: y.__setitem__(0, 7),
+    "view": through_a_view,
+}
+
+
+def writing(write):
+    def made(t):
+        y = 2 * t
+        write(y)
+        return y
+
+    return lambda x, t: x * scoped("s", made)(t)
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_site_holds_what_was_written_in_its_scope(name):
+    f, t = writing(WRITES[name]), np.array([3.0, 1.0, 2.0])
+    same(jh.call_and_reap(jh.tap(f))(X, t), (f(X, t), {"s": f(1, t)}))
+    same(jh.plant(jh.tap(f))({"s": 2.0}, X, t), 2 * X)
+
+
+def test_a_site_that_was_written_to_unseen_is_refused():
+    f = writing(lambda y: np.asarray(y).fill(7))
+    with refused("'s'", "written to where `tap` could not see"):
+        jh.reap(jh.tap(f))(X, np.ones(3))
+
+
+def test_a_tap_inside_another_plants_what_the_host_computes():
+    def f(x, rate):
+        inner = jh.tap(lambda: scoped("s", lambda: 2 * rate)() + 1, tag="inner")
+        return scoped("outer", jnp.multiply)(x, jh.plant(inner, tag="inner")({"s": 3.0}))
+
+    same(jh.reap(jh.tap(f, "outer"))(X, 0.5), {"outer": 4 * X})
+
+
 def test_a_table_with_a_traced_index_is_read_unless_that_would_round_it():
     f, ids = jh.tap(scoped("s", lambda table, ids: table[ids] - table[0])), jnp.array([2])
     same(jh.reap(f)(np.float32([1, 2, 4]), ids), {"s": [3]})

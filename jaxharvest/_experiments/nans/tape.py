@@ -167,8 +167,9 @@ class Tape:
 
     def run(self, primitive: Primitive, params: Params, args: list[Any]) -> Sequence[Any]:
         if primitive is note_p:  # Python has read a proxy.
-            self.read += map(self.variable, args)
-            self._note_event(self.read[-1])
+            for var in map(self.variable, args):
+                self.read.append(var)
+                self._note_event(var)
             return []
         if "donated_invars" in params:  # The replay needs them.
             params = dict(params, donated_invars=(False,) * len(args))

@@ -73,13 +73,19 @@ class _Link:
     known: Any
     twin: Any
     may_change: bool
+    is_opaque: bool
 
     @property
     def is_live(self) -> bool:
         return self.twin is not None and _compat.is_alive(self.twin)
 
+    @property
+    def is_stale(self) -> bool:
+        return isinstance(self.value, np.ndarray) and not _is_alike(self.value, self.known)
+
     def apply(self, op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.follower.apply(op, args, kwargs)
+        # A `tap` inside another may plant what the outer one only reads.
+        return (_active.get() or self.follower).apply(op, args, kwargs)
 
     def read(self, for_good: bool = False) -> None:
         if self.is_live:
@@ -92,11 +98,11 @@ class _Link:
         """The twin, or None if there is none to use here."""
         if not self.is_live or _compat.is_folding_constants():
             return self.read()
-        if isinstance(self.value, np.ndarray) and not _is_alike(self.value, self.known):
-            # It was written to unseen, maybe through another proxy that shares its memory.
-            for link in self.follower.links:
-                if link.may_change and np.may_share_memory(link.value, self.value):
-                    link.read()
+        if self.is_stale:
+            # It was written to unseen, so it is not known in which scope.
+            note("overwritten", self.twin)
+            for link in self.follower.sharing([self]):
+                link.read()
             self.twin = self.known = snapshot(self.value) if can_follow(self.value) else None
         return self.twin
 
@@ -130,7 +136,8 @@ class Follower:
 
     def __init__(self, may_change: Callable[[], bool], opaque: bool, names: bool = False) -> None:
         self._may_change, self._opaque, self._names = may_change, opaque, names
-        self.links: list[_Link] = []
+        self._links: list[_Link] = []
+        self._arrays: list[_Link] = []
         self._constants: dict[Hashable, Any] = {}
 
     @contextlib.contextmanager
@@ -140,9 +147,10 @@ class Follower:
             with Setting(_active, self):
                 yield
         finally:
-            for link in self.links:
+            for link in self._links:
                 link.twin = link.known = None
-            self.links.clear()
+            self._links.clear()
+            self._arrays.clear()
             self._constants.clear()
 
     def constant(self, array: Any) -> Any:
@@ -154,9 +162,11 @@ class Follower:
 
     def follow(self, value: Any, known: Any, twin: Any, may_change: bool = False) -> Any:
         """A proxy for `value`, whose snapshot is `known`."""
-        link = _Link(self, value, known, twin, may_change or self._may_change())
-        self.links.append(link)
-        proxy = make_proxy(value, link, link.may_change and self._opaque)
+        may_change = may_change or self._may_change()
+        link = _Link(self, value, known, twin, may_change, may_change and self._opaque)
+        self._links.append(link)
+        self._arrays += [link] * isinstance(value, np.ndarray)
+        proxy = make_proxy(value, link, link.is_opaque)
         if proxy is None:
             link.read()
         return value if proxy is None else proxy
@@ -185,14 +195,15 @@ class Follower:
             return op.mirror(*substituted(args, operand), **substituted(kwargs, operand))
 
         others = [x for x in leaves if type(x) is np.ndarray and x.ndim and can_follow(x)]
-        if op.in_place and (own := link_of(args[0])) in links and can_follow(own.value):
-            known = snapshot(own.value)
-            twin, may_change = self.record(known, links, mirror, others)
-            own.twin, own.known = twin, known
-            own.may_change = may_change or self._may_change()
-            if own.may_change and self._opaque and issubclass(type(args[0]), np.ndarray):
-                own.read()  # It is too late to make it opaque.
-            return None if result is None else args[0]
+        if op.in_place or result is None or "out" in kwargs:
+            own = link_of(args[0]) if op.in_place else None
+            # The newest go first, so that an array is computed after its views.
+            for link in reversed(self.sharing(links)):
+                if link is not own and link.is_stale:
+                    self._rewritten(link, links, None)
+            if own in links:
+                self._rewritten(own, links, mirror, others)
+                return None if result is None else args[0]
         if op.mirror and can_follow(result):
             return self._result(result, links, mirror, others)
         if op.mirror and type(result) in (tuple, list) and all(map(_is_array, result)):
@@ -205,6 +216,28 @@ class Follower:
         for link in links:
             link.read()
         return result
+
+    def sharing(self, links: Sequence[_Link]) -> list[_Link]:
+        """The live arrays that may share memory with these."""
+        arrays = [link.value for link in links if isinstance(link.value, np.ndarray)]
+        found = (x for x in self._arrays if any(np.may_share_memory(x.value, y) for y in arrays))
+        return [link for link in found if link.is_live]
+
+    def _rewritten(
+        self, link: _Link, links: Sequence[_Link], mirror: Any, others: Sequence[Any] = ()
+    ) -> None:
+        """Gives an array that an operation has written to its new twin."""
+        if not can_follow(link.value):
+            for operand in links:
+                operand.read()
+            return link.read(for_good=True)
+        known = snapshot(link.value)
+        operands = [x for x in dict.fromkeys([*links, link]) if x.twin is not None]
+        link.twin, may_change = self.record(known, operands, mirror, others)
+        link.known, link.may_change = known, may_change or link.may_change or self._may_change()
+        if self._opaque and link.may_change and not link.is_opaque:
+            link.read()  # Later reads of it may go unseen.
+        return None
 
     def _live(self, leaves: Sequence[Any]) -> list[_Link]:
         links = dict.fromkeys(filter(None, map(link_of, leaves)))
@@ -223,16 +256,17 @@ class Follower:
 
         `mirror(twin)` computes the result in JAX, where `twin(link)` gives each operand.
         """
-        changing = [link for link in links if link.may_change]
-        operands = [*changing, *(link for link in links if not link.may_change)]
-        jaxpr = _traced(mirror, operands, exact) if mirror and (changing or self._names) else None
+        changing = [
+            x for x in links if x.may_change or (x.follower is not self and self._may_change())
+        ]
+        jaxpr = _traced(mirror, links, exact) if mirror and (changing or self._names) else None
         step = HostStep(_last_primitive(jaxpr), exact)
         if jaxpr is not None and changing:
-            step = dataclasses.replace(step, mirror=jaxpr, operands=[x.known for x in operands])
+            step = dataclasses.replace(step, mirror=jaxpr, operands=[x.known for x in links])
         else:
             for link in changing:
                 link.read()
-        (twin,) = host_p.bind(*(x.twin for x in operands), *map(self.constant, others), step=step)
+        (twin,) = host_p.bind(*(x.twin for x in links), *map(self.constant, others), step=step)
         return twin, step.mirror is not None
 
 
