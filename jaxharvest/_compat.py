@@ -128,6 +128,14 @@ def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
     return trace(functools.partial(evaluate, pruned, *consts), jaxpr.in_avals, jaxpr)
 
 
+def is_pruning_for_a_library() -> bool:
+    """Whether the running `dce_jaxpr` was called by other code than JAX's or ours."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_back.f_code.co_filename.startswith((_JAX, _OURS)):
+        frame = frame.f_back
+    return bool(frame.f_code.co_name.startswith("dce_jaxpr"))
+
+
 def effects_of(jaxpr: Jaxpr, bound_axis: Hashable = None) -> Any:
     """The effects of an equation that calls `jaxpr` and binds one axis name."""
     return core.filter_named_axis_effects(core.positional_effects(jaxpr), [bound_axis])
@@ -448,6 +456,13 @@ def register_stand_in(
     dtypes.register_canonicalize_value_handler(
         kind, lambda x: dtypes.canonicalize_value(for_jax(x))
     )
+
+
+def wants_integers(frame: Any) -> bool:
+    """Whether a caller of `__jax_array__` does otherwise with integers whose values it knows."""
+    name = frame.f_code.co_name
+    name = frame.f_locals["opchar"] if name == "deferring_binary_op" else name
+    return name in ("delete", "power", "_operator_pow", "**") and is_transforming(frame)
 
 
 def dtype_wanted_by(frame: Any) -> Any:

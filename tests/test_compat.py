@@ -280,6 +280,24 @@ def test_each_way_to_read_an_array_is_watched():
     assert not seen
 
 
+def test_callbacks_that_are_compiled_already_are_watched():
+    @jax.jit
+    def f(x):
+        jax.debug.callback(lambda _: None, x)
+        return io_callback(lambda x: x, x, jax.pure_callback(lambda x: x, x, x))
+
+    def listener(callback, run, *args):
+        seen.append(callback)
+        return run(*args)
+
+    x, seen = jax.block_until_ready(f(jnp.ones(()))), []
+    jax.effects_barrier()
+    with _compat.watching_callbacks(listener):
+        f(x)
+        jax.effects_barrier()
+    assert set(map(id, seen)) == {id(eqn.params["callback"]) for eqn in f.trace(x).jaxpr.eqns}
+
+
 def test_effects_work_again_after_a_callback_has_raised():
     def call(callback):
         jax.jit(lambda: io_callback(callback, None, ordered=True))()

@@ -38,7 +38,9 @@ def _on_primals(xs: Sequence[Any], _: Any, role: Role) -> tuple[list[Any], list[
 
 
 def _keep_for_tap(_: Any, *rest: Any) -> tuple[list[bool], Any]:
-    eqn, is_kept = rest[-1], bool(_compat.keeping_scopes.value)
+    """A library may prune a jaxpr to learn what depends on what, as linen's `scan` does."""
+    eqn = rest[-1]  # JAX 0.10 passes nothing else.
+    is_kept = _compat.keeping_scopes.value and not _compat.is_pruning_for_a_library()
     return [is_kept] * len(eqn.invars), eqn if is_kept else None
 
 

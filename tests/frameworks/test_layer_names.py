@@ -175,6 +175,15 @@ def test_the_input_of_an_embedding_is_its_integers():
             same(jh.plant(tapped)({"ids": 1}, ids), f(jnp.array([1, 1])))
 
 
+def test_the_layers_of_a_scan_have_their_inputs():
+    class Step(nn.Module):
+        def __call__(self, h, table):
+            return jnp.tanh(table * h), None
+
+    f = jh.tap(nn.scan(Step, in_axes=nn.broadcast, length=2)().apply, {"in": "**/Step:in"})
+    same(jh.reap(f)({}, H, 2 * TABLE), {"in": ROWS["in"][:2]})
+
+
 def test_keywords_count_in_the_order_of_the_signature_and_arrays_before_trees():
     class Cell(nn.Module):
         def __call__(self, state, x, mask=None):

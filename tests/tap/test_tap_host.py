@@ -67,6 +67,7 @@ CASES = {
     "a buffer of its own": (reused_buffer, 0.0),
     "mask": (lambda x, keep: (x[keep], x.at[~keep].set(0)), np.array([True, False, True])),
     "counts": (lambda x, n: (jnp.repeat(x, n), jnp.split(x, n[:1]), x[n]), np.array([1, 0, 2])),
+    "integers": (lambda x, n: (jnp.delete(x, n), (x / 7) ** (n[0] + 8)), np.array([1])),
     "sizes": (lambda x, n: (jnp.pad(x, n), jnp.tile(x, n), jnp.zeros(n)), np.array([1, 2])),
     "steps": (lambda x, dt: (x + 1, jnp.arange(0, 1, dt), loop(jnp.sin, x, int(1 / dt))), 0.25),
     "static": (lambda x, r: static(x, r) + static(x, r), BETA),

@@ -182,7 +182,12 @@ def _for_jax(x: Any, dtype: Any = None) -> Any:
 
 
 def _jax_array(x: Any) -> Any:
-    return _for_jax(x, _compat.dtype_wanted_by(sys._getframe(1)))
+    frame = sys._getframe(1)
+    if _compat.wants_integers(frame) and np.asarray(plain(x)).dtype.kind in "biu":
+        if link := link_of(x):
+            link.read()
+        return plain(x)
+    return _for_jax(x, _compat.dtype_wanted_by(frame))
 
 
 @functools.cache
