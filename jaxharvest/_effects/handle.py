@@ -2,19 +2,17 @@
 
 import contextlib
 import dataclasses
-import functools
-import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 
 from .. import _compat
 from .._compat import Aval, Params
-from .._errors import UnsupportedError, UsageError, caller, closest
+from .._errors import UnsupportedError, UsageError, caller
 from .._frameworks.loans import guarding, watched
 from .._harvest import hooks
 from .._harvest.filters import Replay
@@ -26,12 +24,10 @@ from .._interpreter.settings import is_wide, widened
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
 from .._wrapping import call_or_explain, transformation, with_leading
+from .primitives import Keys, Rule, Rules, checked_rules
 from .results import Equation, checked_results, checked_state, misfit, varies
 
-Rule = Callable[..., tuple[Any, Any]]
 _STATE = "state"
-# These reach a trace as Python functions, and have no parameters that a handler could bind.
-_UNHANDLED = ("custom_jvp_call", "custom_vjp_call", "shard_map")
 # Their jaxprs say how to combine two numbers, and are no code of the program's.
 _COMBINERS = ("scatter", "reduce", "select_and_")
 
@@ -58,7 +54,7 @@ def handle(
             returns what `bind` would, and the next state. The state is a pytree of arrays whose
             types do not change.
     """
-    rules = _checked(handlers)
+    rules = checked_rules(handlers)
 
     def wrapper(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not args:
@@ -67,44 +63,6 @@ def handle(
         return _Call(rules, args[0]).run(lambda: call_or_explain(f, args[1:], kwargs, advice))
 
     return with_leading(f, watched(wrapper), "state")
-
-
-def _checked(handlers: Any) -> dict[Primitive | str, Rule]:
-    if not isinstance(handlers, Mapping):
-        raise UsageError(
-            f"`handlers` must be a dict from primitives to functions, not {handlers!r:.60}."
-        )
-    for key, rule in handlers.items():
-        if not isinstance(key, Primitive | str):
-            raise UsageError(
-                f"`handlers` is keyed by primitives, such as `lax.sin_p` or 'sin', not {key!r:.60}."
-            )
-        name = key if isinstance(key, str) else key.name
-        if not callable(rule):
-            raise UsageError(f"The handler of `{name}` must be a function, not {rule!r:.60}.")
-        if name in _UNHANDLED:
-            raise UsageError(f"`{name}` cannot have a handler. Handle the primitives inside it.")
-        if name != key and name in handlers:
-            raise UsageError(
-                f"`{name}` has two handlers: one by its name, and one by its primitive."
-            )
-        if name == key and name not in _jax_names() and name not in (names := _all_names()):
-            raise UsageError(
-                f"No primitive is named {name!r}. The closest: {', '.join(closest(name, names))}."
-            )
-    return dict(handlers)
-
-
-@functools.cache
-def _jax_names() -> set[str]:
-    found = (*vars(primitives).values(), *vars(jax.lax).values())
-    return {x.name for x in found if isinstance(x, Primitive)}
-
-
-def _all_names() -> set[str]:
-    """JAX keeps no list of primitives. This is slow, and so only for uncommon names."""
-    _jax_names().update(x.name for x in gc.get_objects() if issubclass(type(x), Primitive))
-    return _jax_names()
 
 
 @jax.tree_util.register_dataclass
@@ -118,7 +76,7 @@ class _Plan:
 
 @dataclasses.dataclass(frozen=True)
 class _Handled(Handler):
-    keys: frozenset[Primitive | str]
+    keys: Keys
 
     stateless = False
     shares_cells = enters_jax_functions = True
@@ -133,7 +91,7 @@ class _Handled(Handler):
         return True  # `_Call` refuses, since it knows in which primitive.
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        if primitive not in self.keys and primitive.name not in self.keys:
+        if self.keys.of(primitive) is None:
             return None
         return Claim(_STATE, Equation(primitive, tuple(params.items()), tuple(avals)))
 
@@ -155,17 +113,17 @@ class _Handled(Handler):
 
 
 class _Call:
-    def __init__(self, rules: Mapping[Primitive | str, Rule], state: Any) -> None:
+    def __init__(self, rules: Rules, state: Any) -> None:
         for leaf in jax.tree.leaves(state):
             if not jax.extend.core.valid_jaxtype(leaf):
                 raise UsageError(f"The state must be a pytree of arrays, but holds {leaf!r:.60}.")
-        self._rules, self._frame = rules, Frame(Context(_Handled(frozenset(rules))))
+        self._rules, self._frame = rules, Frame(Context(_Handled(rules.keys)))
         self._frame.cells[_STATE] = jax.tree.map(as_jax_array, state)
 
     def run(self, f: Callable[[], Any]) -> tuple[Any, Any]:
         hooks.install()
         with guarding():
-            out = interpret(self._frame, f, self._prepare)
+            out = interpret(self._frame, lambda: self._rules.watching(f), self._prepare)
         return out, self._frame.cells[_STATE]
 
     @contextlib.contextmanager
@@ -199,8 +157,7 @@ class _Call:
         return _Plan(rules, any(_alters(*pair) for pair in rules.items()))
 
     def _rule(self, equation: Equation) -> Callable[[Any, list[Any]], tuple[list[Any], Any]]:
-        primitive, params = equation.primitive, dict(equation.params)
-        handler = self._rules.get(primitive) or self._rules[primitive.name]
+        primitive, (handler, params) = equation.primitive, self._rules.handler(equation)
 
         def rule(state: Any, inputs: list[Any]) -> tuple[list[Any], Any]:
             advice = (

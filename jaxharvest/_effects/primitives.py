@@ -1,0 +1,250 @@
+"""Which equations the key of a handler stands for.
+
+A key is a primitive or a name, but one JAX function may bind several primitives. `lax.psum` binds
+`psum_invariant` in a `shard_map`, where only the types differ. Such a *variant* goes to the handler
+of `psum`. `x ** 2` binds `integer_pow`, whose operands the handler of `pow` could not take. If only
+such a *substitute* is met, so that the handler never runs, the call is refused.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, primitives
+
+from .._compat import Aval, Params
+from .._errors import HandlerError, UsageError, caller, closest
+from .._interpreter.frame import Context, Frame
+from .._interpreter.handler import Claim, Handler
+from .._interpreter.trace import Outermost, handled, interpret
+from .._interpreter.walk import bind
+from .results import Equation
+
+Rule = Callable[..., tuple[Any, Any]]
+
+_VARIANT_OF = {
+    **dict.fromkeys(["psum_invariant", "unreduced_psum"], "psum"),
+    **dict.fromkeys(["all_gather_invariant", "all_gather_reduced"], "all_gather"),
+    **{f"unreduced_{name}": name for name in ("pmax", "pmin", "reduce_scatter")},
+}
+_RANDOM = ("random_bits", "random_split", "random_fold_in")
+_SUBSTITUTES = {
+    "pow": ["integer_pow"],
+    "reduce": [f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or", "xor")],
+    "reduce_window": [f"reduce_window_{x}" for x in ("sum", "max", "min")],
+    "select_and_scatter": ["select_and_scatter_add"],
+    "scatter": [f"scatter-{x}" for x in ("add", "sub", "mul", "max", "min")],
+    "pbroadcast": ["pbroadcast_dynamic"],
+    "debug_callback": ["debug_print"],
+    # JAX binds these only while it lowers their substitutes.
+    "geqrf": ["qr"],
+    **dict.fromkeys(["threefry2x32", "threefry4x32", "philox2x32", "philox4x32"], _RANDOM),
+    "rng_bit_generator": _RANDOM,
+}
+# These reach a trace as Python functions, and have no parameters that a handler could bind.
+_UNHANDLED = ("custom_jvp_call", "custom_jvp_call_jaxpr", "custom_vjp_call", "shard_map")
+# JAX has primitives of these names, but its functions of these names bind `broadcast_in_dim`.
+_UNBOUND = ("zeros_like", "broadcast_to")
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """The keys of a `handle`.
+
+    Attributes:
+        copied: The names of those that were pickled, which makes a new primitive of each.
+    """
+
+    keys: frozenset[Primitive | str]
+    copied: frozenset[str] = frozenset()
+
+    def of(self, primitive: Primitive) -> Primitive | str | None:
+        """The key that an equation of this primitive goes to."""
+        if primitive in self.keys:
+            return primitive
+        if primitive.name in self.keys:
+            return primitive.name
+        if primitive.name in self.copied:
+            raise HandlerError(
+                f"The handler of `{primitive.name}` was pickled, and the function binds another "
+                "primitive of that name, which may be the one that it meant. Key the handler by "
+                f"the name {primitive.name!r}. (Called at {caller()}.)"
+            )
+        if (name := _VARIANT_OF.get(primitive.name)) is None:
+            return None
+        return next((key for key in (name, _jax_primitives().get(name)) if key in self.keys), None)
+
+
+class Rules:
+    """The handlers of a `handle`, which survive pickling."""
+
+    def __init__(
+        self, rules: Mapping[Primitive | str, Rule], copied: frozenset[str] = frozenset()
+    ) -> None:
+        self._rules, self.keys = dict(rules), Keys(frozenset(rules), copied)
+
+    def __reduce__(self) -> Any:
+        """JAX's primitives go by name. Another goes as a copy, and as the place where it lives."""
+        saved = []
+        for key, rule in self._rules.items():
+            homes = [] if isinstance(key, str) else list(_homes(key))
+            is_jax = any(module.partition(".")[0] == "jax" for module, _ in homes)
+            saved.append((_name(key), [], rule) if is_jax else (key, homes, rule))
+        return _unpickled, (saved,)
+
+    def handler(self, equation: Equation) -> tuple[Rule, dict[str, Any]]:
+        """An equation's handler, and the keywords that it takes."""
+        key, params = self.keys.of(equation.primitive), dict(equation.params)
+        assert key is not None
+        rule = self._rules[key]
+        if _name(key) == equation.primitive.name:
+            return rule, params
+        params.setdefault("axis_index_groups", None)
+        variant = _AsVariant(_name(key), frozenset(params.items()), equation)
+        return functools.wraps(rule)(functools.partial(_within, variant, rule)), params
+
+    def watching(self, f: Callable[[], Any]) -> Any:
+        """Calls `f`, and refuses a handler that it passes by for a substitute."""
+        wanted = {n: _SUBSTITUTES[n] for n in map(_name, self._rules) if n in _SUBSTITUTES}
+        if not wanted:
+            return f()
+        met: set[Any] = set()
+
+        def note(frame: Frame, equation: Outermost) -> Any:
+            met.update(equation.survey)
+            return contextlib.nullcontext()
+
+        out = interpret(Frame(Context(_Watch(frozenset(wanted).union(*wanted.values())))), f, note)
+        unhandled = met.difference(map(_name, self._rules))
+        for name in wanted.keys() - met:
+            for other in unhandled.intersection(wanted[name]):
+                raise HandlerError(
+                    f"The handler of `{name}` never runs, since here JAX binds `{other}` in its "
+                    f"place, with other operands or parameters. Give {other!r} a handler too. "
+                    f"(Called at {caller()}.)"
+                )
+        return out
+
+
+def _name(key: Primitive | str) -> str:
+    return key if isinstance(key, str) else key.name
+
+
+def _homes(primitive: Primitive) -> Iterator[tuple[str, str]]:
+    """Each module that holds it, and under what name."""
+    for module_name, module in list(sys.modules.items()):
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is primitive:
+                yield module_name, name
+
+
+def _unpickled(saved: Sequence[tuple[Any, Sequence[tuple[str, str]], Rule]]) -> Rules:
+    rules = {key: rule for key, _, rule in saved}
+    for key, homes, rule in saved:
+        for module, name in homes:
+            with contextlib.suppress(ImportError, AttributeError):
+                original = getattr(importlib.import_module(module), name)
+                if isinstance(original, Primitive) and original.name == key.name:
+                    rules.setdefault(original, rule)
+    return Rules(rules, frozenset(key.name for key in rules if isinstance(key, Primitive)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AsVariant(Handler):
+    """Has a handler that binds its own primitive again bind the variant that it was called for."""
+
+    name: str
+    params: frozenset[tuple[str, Any]]
+    equation: Equation
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        def kinds(avals: Sequence[Aval]) -> list[Any]:
+            return [aval.manual_axis_type for aval in avals]
+
+        is_same = primitive.name == self.name and params == dict(self.params)
+        return (
+            Claim(None, self.equation)
+            if is_same and kinds(avals) == kinds(self.equation.avals)
+            else None
+        )
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return bind(self.equation.primitive, dict(self.equation.params), args)
+
+
+def _within(handler: Handler, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return handled(handler, lambda: f(*args, **kwargs))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Watch(Handler):
+    """Claims some primitives only so that a survey lists them."""
+
+    names: frozenset[str]
+
+    enters_jax_functions = True
+
+    def may_hide(self, info: Any) -> bool:
+        return True
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        return Claim(primitive.name, primitive.name) if primitive.name in self.names else None
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return bind(primitive, params, args)
+
+
+def checked_rules(handlers: Any) -> Rules:
+    if not isinstance(handlers, Mapping):
+        raise UsageError(
+            f"`handlers` must be a dict from primitives to functions, not {handlers!r:.60}."
+        )
+    for key, rule in handlers.items():
+        if not isinstance(key, Primitive | str):
+            raise UsageError(
+                f"`handlers` is keyed by primitives, such as `lax.sin_p` or 'sin', not {key!r:.60}."
+            )
+        name = _name(key)
+        if not callable(rule):
+            raise UsageError(f"The handler of `{name}` must be a function, not {rule!r:.60}.")
+        if name in _UNHANDLED:
+            raise UsageError(f"`{name}` cannot have a handler. Handle the primitives inside it.")
+        if key in _UNBOUND:
+            raise UsageError(f"`{name}` binds `broadcast_in_dim`. Key its handler by that name.")
+        if name != key and name in handlers:
+            raise UsageError(
+                f"`{name}` has two handlers: one by its name, and one by its primitive."
+            )
+        if name == key and name not in _known_names() and name not in (names := _all_names()):
+            raise UsageError(
+                f"No primitive is named {name!r}. The closest: {', '.join(closest(name, names))}. "
+                "`jax.make_jaxpr` shows which ones a function binds."
+            )
+    return Rules(handlers)
+
+
+@functools.cache
+def _jax_primitives() -> dict[str, Primitive]:
+    found = (*vars(primitives).values(), *vars(jax.lax).values())
+    return {x.name: x for x in found if isinstance(x, Primitive)}
+
+
+@functools.cache
+def _known_names() -> set[str]:
+    return set(_jax_primitives())
+
+
+def _all_names() -> set[str]:
+    """JAX keeps no list of primitives. This is slow, and so only for uncommon names."""
+    _known_names().update(x.name for x in gc.get_objects() if issubclass(type(x), Primitive))
+    return _known_names()
