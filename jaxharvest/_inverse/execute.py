@@ -18,6 +18,7 @@ from .graph import Op
 from .masks import ALL
 from .options import Options
 from .problem import Problem, source
+from .propagation import has_products
 from .refusals import check_log_det, name_of
 from .rounding import explains, second_opinion, tracked
 from .run import Cell, Mode, Run, blank, conform
@@ -226,7 +227,7 @@ def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any
         else:
             same &= jnp.all(near == y)
     # Only products of matrices round so coarsely that the slack may be too little.
-    coarse = any("precision" in op.params for op in problem.graph.ops)
+    coarse = has_products(_compat.parts(problem.traced.jaxpr)[0].eqns)
     fits = _fit(problem, run, ys, agreed, problem.domain.nearest) if coarse else _all(agreed)
     run.require(inside | (fits & same), "The inverse is outside the `domain`.")
     return nearest

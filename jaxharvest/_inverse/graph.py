@@ -190,15 +190,15 @@ class Graph:
 
 
 class Agenda:
-    """Operations, each at most once, in order of `sign * index`."""
+    """Operations, each at most once, in order of `sign * index`, or of `sign * rank`."""
 
-    def __init__(self, sign: int) -> None:
-        self._sign, self._heap = sign, list[int]()
+    def __init__(self, sign: int, ranks: Mapping[Op, int] = {}) -> None:
+        self._sign, self._ranks, self._heap = sign, ranks, list[int]()
         self._ops: dict[int, Op] = {}
 
     def push(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            if (key := self._sign * op.index) not in self._ops:
+            if (key := self._sign * self._ranks.get(op, op.index)) not in self._ops:
                 self._ops[key] = op
                 heapq.heappush(self._heap, key)
 

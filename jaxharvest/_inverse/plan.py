@@ -6,11 +6,13 @@ but has no credit. If every credit ends on an input, the steps put the Jacobian 
 form, so the log-determinant is the sum of theirs.
 
 The latest operation goes first, so that a layer is undone whole before the one under it is touched.
+With surplus outputs there are several routes to an input, and the one that rounds least is taken.
 """
 
 import collections
 from collections.abc import Iterable, Sequence
 
+from . import routes
 from .graph import Agenda, Graph, Op, Var
 from .masks import ALL, NONE, Mask, TangledError
 from .precision import hidden_cast
@@ -43,6 +45,12 @@ def plan(
     """
     first = Planner(graph, known, silent)
     found = first.solve(credit, wanted)
+    if found.surplus and found.complete and not first.tedious:
+        other = Planner(graph, known, silent, choosy=True).solve(credit, wanted)
+        as_good = (
+            other.surplus and other.complete and all(map(Mask.same, other.solved, found.solved))
+        )
+        return other if as_good and routes.cost(other) <= routes.cost(found) else found
     if not first.tedious:
         return found
     # The passes before a region solver took over would be compiled for nothing.
@@ -52,13 +60,20 @@ def plan(
 
 
 class Planner:
+    """If it is `choosy`, it follows the best route first, and not the latest operation."""
+
     def __init__(
-        self, graph: Graph, known: Sequence[Mask], silent: bool = False, tedious: Iterable[Op] = ()
+        self,
+        graph: Graph,
+        known: Sequence[Mask],
+        silent: bool = False,
+        tedious: Iterable[Op] = (),
+        choosy: bool = False,
     ) -> None:
         self._graph, self.tedious = graph, set(tedious)
         self._known = dict(zip(graph.inputs, known, strict=True))
         self._credit: dict[Var, Mask] = {}
-        self._agenda = Agenda(-1)
+        self._choosy, self._agenda = choosy, Agenda(-1, routes.ranks(graph) if choosy else {})
         self._passes = collections.Counter(dict.fromkeys(self.tedious, _PATIENCE))
         self._obstacles: dict[Op, Obstacle] = {}
         self._propagate(graph.ops)
@@ -96,6 +111,8 @@ class Planner:
             return
         if obstacle := hidden_cast(op, self.known):
             self._obstacles[op] = obstacle
+            return
+        if self._choosy and (step := routes.joint(op, self)) and self._accept(step, op):
             return
         if self._passes[op] == _PATIENCE and self._solve_region(self._stuck(), op):
             self.tedious.add(op)

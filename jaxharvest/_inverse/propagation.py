@@ -76,6 +76,11 @@ def coarsest(eqns: Sequence[Any], dtype: Any = np.float64) -> Any:
     return functools.reduce(jnp.maximum, [max(map(roundoff, types)), *own])
 
 
+def has_products(eqns: Sequence[Any]) -> bool:
+    """Whether they multiply matrices, which may round more coarsely than their types say."""
+    return any("precision" in eqn.params for eqn in _equations(eqns))
+
+
 def _equations(eqns: Sequence[Any]) -> list[Any]:
     """These, and all that are inside them."""
     bodies = (_compat.parts(body)[0] for eqn in eqns for body in jaxprs_in_params(eqn.params))
@@ -176,7 +181,8 @@ def _mark(eqn: Any, out: Any, arg: Pair) -> Pair:
     x, error = arg
     match eqn.params["kind"]:
         case "rounded":
-            return _rounded(x, eqn.params["size"], error)
+            unit, tiny = eqn.params["size"]  # Below `tiny`, a type's numbers are evenly spaced.
+            return x, _rounded(jnp.maximum(_size(x), tiny), unit, error)[1]
         case "snap":
             return jnp.where(_size(x) <= error_of(arg), jnp.zeros_like(x), x), error
         case "correction":
@@ -201,18 +207,18 @@ def _quotient(eqn: Any, out: Any, a: Pair, b: Pair) -> Pair:
 
 
 def _curve(eqn: Any, out: Any, *args: Pair) -> Pair:
-    """Moves each operand by its error, both ways. A slope would miss kinks, and be infinite at an
-    edge. Where an operand may leave the function's domain, the whole result is in doubt."""
-    values, changes = [x for x, _ in args], []
-    wide = [_widened(x) for x in values]
+    """Moves each operand by its error, both ways. A slope would miss kinks, and the steepness next
+    to the edge of a function's domain. If one way crosses that edge, the other stands in for it."""
+    wide, changes = [_widened(x) for x, _ in args], []
     (centre,) = _apply(eqn, wide)
     for i, (_, error) in enumerate(args):
         if error is not None:
-            ends = (
-                _apply(eqn, [*wide[:i], wide[i] + e, *wide[i + 1 :]])[0] for e in (error, -error)
+            up, down = (
+                _size(_apply(eqn, [*wide[:i], wide[i] + step, *wide[i + 1 :]])[0] - centre)
+                for step in (error, -error)
             )
-            change = functools.reduce(jnp.maximum, (_size(end - centre) for end in ends))
-            changes.append(jnp.where(jnp.isfinite(change), change, _size(out)))
+            crosses = ~jnp.isfinite(up + down)
+            changes.append(jnp.where(crosses, 4 * jnp.fmin(up, down), jnp.maximum(up, down)))
     return _rounded(out, _unit(eqn), *changes)
 
 

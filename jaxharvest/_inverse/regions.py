@@ -25,7 +25,7 @@ def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     others = [[op for op in stuck if op is not out] for out in stuck if 1 < len(stuck) <= _FEW]
     for roots in [stuck, *others]:
         try:
-            for region in _regions(roots, state):
+            for region in regions_of(roots, state):
                 found = affine_step(region, state)
                 yield found
                 if isinstance(found, Obstacle) and not found.lossy:
@@ -43,7 +43,7 @@ def solvers_for(stuck: list[Op]) -> list[Solver]:
     return [_affine, *([] if stuck[0].setting.affine_only else NONLINEAR)] if stuck else []
 
 
-def _regions(roots: list[Op], state: State) -> Iterator[Region]:
+def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
     """Grows a region backwards through affine operations, and yields it whenever it has as many
     credited elements as unknown ones."""
     pending = Agenda(-1)

@@ -95,7 +95,7 @@ def _staged(f: Callable[[], Any]) -> tuple[Any, list[Any], Any]:
     return _compat.parts(jaxpr)[0], still, trees[0]
 
 
-def _marked(kind: str, x: Any, size: float = 0.0) -> Any:
+def _marked(kind: str, x: Any, size: tuple[float, ...] = ()) -> Any:
     return mark_p.bind(jnp.asarray(x), kind=kind, size=size) if is_tracking() else x
 
 
@@ -111,7 +111,7 @@ def as_computed(x: Any, var: Var) -> Any:
     if not (is_tracking() and op and var.dtype is not None and is_float(var)):
         return x
     size = own_roundoff(op.name, op.params, var.dtype, op.ins[0].dtype if op.ins else None)
-    return _marked("rounded", x, size) if size else x
+    return _marked("rounded", x, (size, float(jnp.finfo(var.dtype).tiny))) if size else x
 
 
 def as_solution(x: Any, correction: Callable[[Any], Any]) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import refused, same
-from jacobians import check, points, table
+from jacobians import check, points
 from jax import lax
 
 import jaxharvest as jh
@@ -39,9 +39,15 @@ CONSTANT = {
 }
 
 
-@pytest.mark.parametrize(**table(CONSTANT))
-def test_constant_flags(case):
-    check(case, np.float64(X))
+def quick(cases, count):
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] * (i >= count)) for i, name in enumerate(cases)
+    ]
+
+
+@pytest.mark.parametrize("name", quick(CONSTANT, 3))
+def test_constant_flags(name):
+    check(CONSTANT[name], np.float64(X))
 
 
 def test_a_constant_flag_on_a_python_scalar():
@@ -63,8 +69,9 @@ TRACED = {
 }
 
 
-@pytest.mark.parametrize(**table(TRACED))
-def test_traced_flags(case):
+@pytest.mark.parametrize("name", quick(TRACED, 3))
+def test_traced_flags(name):
+    case = TRACED[name]
     inverse = jax.jit(jh.inverse_and_ildj(case))
     for p, q in itertools.product([False, True], repeat=2):
         flags = dict(p=jnp.array(p), q=jnp.array(q))

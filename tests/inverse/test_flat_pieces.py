@@ -1,5 +1,7 @@
 """The value of a flat piece is invalid, however the steps after it round."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
+SLOW = pytest.mark.slow
 A = matrix(4, 4)
 # Each is flat at -1, and has a slope between 0.4 and 0.6.
 FLATS = {
@@ -63,13 +66,10 @@ TYPES = [jnp.float32, jnp.float64, jnp.bfloat16]
 
 
 def cases():
-    """Every combination, of which each later step runs once unless slow tests are asked for."""
-    for i, later in enumerate(LATER):
-        for j, flat in enumerate(FLATS):
-            for k, dtype in enumerate(TYPES):
-                if (i + j + k) % 3 == 0:
-                    quick = j == i % len(FLATS) and later not in ("autoregression", "region")
-                    yield pytest.param(flat, later, dtype, marks=() if quick else pytest.mark.slow)
+    """Each later step in each type, with the flat functions in turn."""
+    pairs = itertools.product(LATER, TYPES)
+    for i, ((later, dtype), flat) in enumerate(zip(pairs, itertools.cycle(FLATS))):
+        yield pytest.param(flat, later, dtype, marks=SLOW if i not in (2, 7, 21) else ())
 
 
 @pytest.mark.parametrize(("flat", "later", "dtype"), list(cases()))
@@ -106,6 +106,19 @@ def test_values_of_any_size_stay_valid():
     np.testing.assert_allclose(jh.inverse(lambda x: 3 * nn.relu(x))(3 * x), x, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("f", "dtype", "valid"),
+    [
+        (lambda x: nn.sigmoid(nn.relu(x)), jnp.float32, 15),
+        pytest.param(lambda x: jnp.tanh(jnp.clip(x, -7, 7)), jnp.float32, 5, marks=SLOW),
+        pytest.param(lambda x: jnp.maximum(x, 1e-3) * 3e-3, jnp.float16, 2e-3, marks=SLOW),
+    ],
+)
+def test_later_steps_that_saturate_or_underflow(f, dtype, valid):
+    found = jax.jit(jh.inverse(f, event_ndims=0))(f(dtype([valid, -20])))
+    np.testing.assert_allclose(np.float32(found), [valid, np.nan], 0.02)
+
+
 def test_traced_levels_and_their_gradients():
     floors = np.float32(points(200, low=1e-3, high=2))
     inverse = jh.inverse_and_ildj(floored_log, on_invalid="-inf")
@@ -122,6 +135,7 @@ def test_checkify_says_why():
     assert f"Several inputs give the same result at `max` at {__file__}" in error.get()
 
 
+@SLOW
 def test_a_deep_flow_does_not_widen_the_margin():
     def f(x):
         layers = lambda _, x: coupling(jnp.asarray(np.linalg.qr(A)[0], x.dtype) @ x)  # noqa: E731
@@ -134,12 +148,14 @@ def test_a_deep_flow_does_not_widen_the_margin():
     same(found[32:], x[32:], 1e-3)
 
 
+@SLOW
 def test_sites_run_once():
     f = lambda x: jnp.log(jh.sow(jnp.maximum(x, 1e-5), "floored"))  # noqa: E731
     same(jh.reap(jh.inverse(f))(0.0), {"floored": 1})
     same(jh.plant(jh.inverse(f))({"floored": 2.0}, 0.0), 2)
 
 
+@SLOW
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh(kind):
     def mapped(f):

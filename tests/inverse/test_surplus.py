@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import same
-from jacobians import points, table
+from jacobians import points
 
 import jaxharvest as jh
 
@@ -33,8 +33,11 @@ TAILS = np.float32([[1, 0, 0], [0, 2, 0], [0, 0, 1], [1, 0, 1]])
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize(**table(WAYS))
-def test_a_zero_among_the_known_elements(case, traced):
+@pytest.mark.parametrize(
+    "name", ["sphere", *(pytest.param(name, marks=pytest.mark.slow) for name in list(WAYS)[1:])]
+)
+def test_a_zero_among_the_known_elements(name, traced):
+    case = WAYS[name]
     inverse = jax.jit(jh.inverse(case, X))
     for tail in TAILS if traced else TAILS[:2]:
         if not traced:
@@ -54,3 +57,15 @@ def test_the_round_trip_has_the_derivative_of_the_identity():
 
     by_x, by_tail = jax.jit(jax.jacrev(there_and_back, (0, 1)))(X, TAILS[-1])
     same((by_x, by_tail), (np.eye(2), np.zeros((2, 3))), 1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_output_that_saturates_or_is_singular_is_only_checked(order):
+    def g(x, w):
+        parts = [lambda: 2 * x, lambda: jnp.tanh(w @ x)]
+        return jnp.concatenate([part() for part in parts[::order]])
+
+    inverse = jax.jit(jh.inverse(g, X))
+    for w in (100 * jnp.eye(2), jnp.ones((2, 2))):
+        same(inverse(g(X, w), w=w), X)
+        assert np.isnan(inverse(g(X, w) + 0.01, w=w)).all()

@@ -16,6 +16,7 @@ from ..graph import Op
 from ..masks import ALL, NONE
 from ..matrices import precise
 from ..plan import plan
+from ..propagation import has_products
 from ..rounding import explains
 from ..rule import Obstacle, State, Step
 from ..rules.bodies import failure
@@ -53,6 +54,7 @@ def _planned(span: Span, outcomes: dict[Op, bool]) -> Plan:
 class _Branches:
     def __init__(self, span: Span, tests: list[Op], plans: list[Plan]) -> None:
         self._span, self._tests, self._plans = span, tests, plans
+        self._is_coarse = has_products(span.equations)
 
     def _evaluate(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The function's value, and the index of the branch that it takes."""
@@ -81,7 +83,7 @@ class _Branches:
             # Where branches meet, rounding may carry a preimage across.
             size = jnp.abs(run.where(span.rows, y, 0)).max()
             fits = run.where(span.rows, jnp.abs(again - y) <= 16 * eps * size, True).all()
-            if span.rounds_operands:
+            if self._is_coarse:
                 explained = explains(functools.partial(miss, x), size)
                 fits |= run.where(span.rows, explained, True).all()
             xs.append(x)
@@ -93,7 +95,7 @@ class _Branches:
             alone &= ok | ~jnp.isfinite(level).all()
         best = jnp.argmax(jnp.stack(ranks))
         chosen = jnp.stack(xs)[best]
-        close = (2 * span.roundoff()) ** (2 / 3) if span.rounds_operands else eps ** (2 / 3)
+        close = (2 * span.roundoff()) ** (2 / 3) if self._is_coarse else eps ** (2 / 3)
         for x, rank in zip(xs, ranks, strict=True):
             alone &= (rank == 0) | (jnp.abs(x - chosen).max() <= close * jnp.abs(x).max())
         run.require(alone, f"Several inputs give the same result at {span.last}.")

@@ -41,9 +41,10 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
 
 
 class _Iteration(NamedTuple):
-    """The steps so far, the point, and for each block:
+    """The state of the loop. The last four fields have an entry for each block.
 
     Attributes:
+        damps: Whether steps are halved. Coarse rounding would otherwise keep up a wide oscillation.
         least: The smallest change so far, which was `idle` steps ago.
         close: Whether the last change was small enough for a fixed point.
         rests: Whether going on would not help.
@@ -51,6 +52,7 @@ class _Iteration(NamedTuple):
 
     steps: Any
     x: Any
+    damps: Any
     least: Any
     idle: Any
     close: Any
@@ -89,17 +91,21 @@ class _Residual:
         coarse = self._span.roundoff()
 
         def step(state: _Iteration) -> _Iteration:
-            count, x, least, idle, _, _ = state
+            count, x, damps, least, idle, _, _ = state
             change, scale = self._norms((new := g(x)) - x), size + self._norms(x)
             idle = jnp.where(change < least, 0, idle + 1)
             close = change <= 64 * eps * jnp.maximum(scale, 1)
             # In the end rounding takes over. Before that, the norm that shrinks may not be ours.
-            patience = jnp.where(close, 4, jnp.where(least <= 4 * coarse * scale, 16, 256))
-            rests = ~(change > eps * scale) | (idle >= patience)
-            return _Iteration(count + 1, new, jnp.minimum(change, least), idle, close, rests)
+            noisy = least <= 16 * coarse * scale
+            rests = ~(change > eps * scale) | (
+                idle >= jnp.where(close, 4, jnp.where(noisy, 16, 256))
+            )
+            damps |= (noisy & ~close & (idle >= 4)).any()
+            new = jnp.where(damps, x / 2 + new / 2, new)
+            return _Iteration(count + 1, new, damps, jnp.minimum(change, least), idle, close, rests)
 
         no = size < 0
-        first = _Iteration(no.sum(), start, size + np.inf, no.astype(np.int32), no, no)
+        first = _Iteration(no.sum(), start, no.any(), size + np.inf, no.astype(np.int32), no, no)
         last = lax.while_loop(lambda s: (s.steps < MAX_ITERATIONS) & ~s.rests.all(), step, first)
 
         def explained() -> Any:

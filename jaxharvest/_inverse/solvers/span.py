@@ -85,9 +85,8 @@ class Span:
         return not all(rule_of(op).is_movement(op, [ALL]) for op in floats)
 
     @property
-    def rounds_operands(self) -> bool:
-        """Whether it has a product of matrices, which may round more coarsely than its type."""
-        return any("precision" in op.params for op in self.ops)
+    def equations(self) -> list[Any]:
+        return [op.origin.eqn for op in self.ops if op.origin.eqn]
 
     @functools.cached_property
     def is_residual(self) -> bool:
@@ -179,7 +178,7 @@ class Span:
 
     def roundoff(self) -> Any:
         """The largest relative error of one rounding in it."""
-        return coarsest([op.origin.eqn for op in self.ops if op.origin.eqn], self.x.dtype)
+        return coarsest(self.equations, self.x.dtype)
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         low, high, _ = bounds(self.x)
