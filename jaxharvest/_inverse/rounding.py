@@ -69,7 +69,14 @@ def second_opinion(ok: Any, settled: Any, f: Callable[[], Any]) -> Any:
     axes = _compat.varying(verdict) | _compat.varying(doubts)
 
     def ask(state: Any) -> Any:
-        return jnp.zeros_like(state[0]), state[1] | _compat.evaluate(jaxpr, *consts)[0]
+        # Unless the work depends on the state, XLA moves it out of the loop, where it always runs.
+        tied = [
+            lax.optimization_barrier((x, state[0]))[0]
+            if is_float(aval := jax.typeof(x)) and _compat.varying(aval) >= axes
+            else x
+            for x in consts
+        ]
+        return jnp.zeros_like(state[0]), state[1] | _compat.evaluate(jaxpr, *tied)[0]
 
     # Under `vmap` a `cond` would run both branches. A loop runs only if some lane needs it.
     start = _compat.vary(doubts, axes), _compat.vary(jnp.asarray(ok), axes)

@@ -69,3 +69,13 @@ def test_an_output_that_saturates_or_is_singular_is_only_checked(order):
     for w in (100 * jnp.eye(2), jnp.ones((2, 2))):
         same(inverse(g(X, w), w=w), X)
         assert np.isnan(inverse(g(X, w) + 0.01, w=w)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("size", [3, 6])
+def test_the_correlation_factor_of_tensorflow_probability(size):
+    from tensorflow_probability.substrates.jax import bijectors
+
+    forward, x = bijectors.CorrelationCholesky().forward, np.float32(points(size))
+    same(jax.jit(jh.inverse(forward, x))(forward(x)), x, 1e-5)
