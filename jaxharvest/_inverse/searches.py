@@ -23,6 +23,7 @@ from .._errors import NonInvertibleError
 from .._interpreter.derivatives import is_inexact, partial_vjp
 from . import matrices
 from .blocks import Blocks, pick
+from .rounding import as_solution, is_tracking
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "sign")
 # These decide too, as does any operation that turns floats into booleans or integers.
@@ -125,6 +126,8 @@ def as_root(f: Callable[[Any], Any], blocks: Blocks, x: Any) -> Any:
             [matrices.factor(a).solve(pick(y, group.rows)[..., None]) for group, a in pairs]
         )
 
+    if is_tracking():  # Errors do not pass through a search either.
+        return as_solution(x, lambda x: solve(*jax.linearize(f, x)[::-1]))
     return lax.custom_root(f, x, lambda f, x: x, solve)
 
 

@@ -43,6 +43,19 @@ def coupling(x):
     return jnp.concatenate([x[2:], x[:2] * jnp.exp(h) + h[::-1]])
 
 
+cubic = jh.custom_inverse(lambda x: x + x**3)
+
+
+@cubic.def_inverse_unary
+def _bisection(y):
+    def halve(_, ends):
+        middle = (ends[0] + ends[1]) / 2
+        below = middle + middle**3 < y
+        return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
+
+    return lax.fori_loop(0, 60, halve, (0 * y - 2, 0 * y + 2))[1]
+
+
 LATER = {
     "log": jnp.log,
     "logit": lambda x: jnp.log(x) - jnp.log1p(-x),
@@ -61,6 +74,7 @@ LATER = {
     "pieces": lambda x: nn.elu(x - 0.7),
     "autoregression": lambda x: x + jnp.tanh(jnp.asarray(np.tril(A, -1), x.dtype) @ x),
     "contraction": lambda x: x + jnp.sin(mixed(x)) / 4,
+    "bisection": lambda x: jnp.log(cubic(x) + 1),
 }
 TYPES = [jnp.float32, jnp.float64, jnp.bfloat16]
 
