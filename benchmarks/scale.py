@@ -8,6 +8,7 @@ import tracemalloc
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import app, logging
 from harvest import block, mark, scanned
 from timing import Row, compare, report
@@ -25,6 +26,56 @@ def layers(count, h):
 
 def planted(count, h):
     return jh.plant(named)({f"h{i}": jnp.sin for i in range(count)}, count, h)
+
+
+def chained(count, h, traced=False):
+    """A Python loop, and a chain of edits with a step for each of its executions."""
+    edit = functools.reduce(lambda edit, i: edit.at[i].add(1.0), range(count), jh)
+    plant = jh.plant(lambda h: functools.reduce(lambda h, _: mark(h + 1), range(count), h))
+    return (jax.jit(plant) if traced else plant)({"h": edit}, h)
+
+
+def long_scan(count, index, edits=False):
+    """Times the compiled program of an index array as long as its scan."""
+
+    def run(at, xs):
+        if edits:
+            return jh.plant(lambda: jax.lax.map(mark, xs))({"h": at.add(1.0)})
+        return jh.reap(lambda: jax.lax.map(mark, xs), select=at)()
+
+    rows = np.random.default_rng(0).integers(count, size=count)
+    return functools.partial(jax.jit(run), jh.at[index(rows)], jnp.ones((count, 8)))
+
+
+def indexed_scans(count=50_000):
+    for case, *how in (
+        ("select rows", lambda rows: rows),
+        ("select elements", lambda rows: (rows, rows % 8)),
+        ("edit rows", lambda rows: rows, True),
+    ):
+        large, small = (long_scan(n, *how) for n in (10 * count, count))
+        case = f"run: {case} of a scan, {10 * count:,} over {count:,}"
+        yield compare(case, large, small, rounds=5, limit=15)  # Sorting and searching add a log.
+
+
+def nested_whiles(depth, x):
+    def lane(x):
+        step = lambda c: (c[0] + 1, nested_whiles(depth - 1, c[1]))  # noqa: E731
+        return jax.lax.while_loop(lambda c: c[0] < x, step, (0.0, x))[1]
+
+    return jax.vmap(lane)(x[None])[0] if depth else mark(x + 1)
+
+
+def nesting(depth=6):
+    """JAX itself batches all the inner loops again at each level, so it is the yardstick."""
+
+    def trace(f, depth):
+        jax.eval_shape(lambda x: f(depth, x), 1.0)
+
+    for case, f in (("JAX alone", nested_whiles), ("reap", jh.reap(nested_whiles, capacity=2))):
+        large, small = (functools.partial(trace, f, n) for n in (2 * depth, depth))
+        case = f"trace: {2 * depth} nested vmap(while_loop) over {depth}, {case}"
+        yield compare(case, large, small, rounds=3, limit=None if f is nested_whiles else 6)
 
 
 def peak(f):
@@ -80,6 +131,10 @@ def rows():
     yield from growth("plants", planted, 1_000)
     yield from growth("layers", jh.reap(layers), 100)
     yield from growth("layers with gradients", jh.reap_grads(layers), 100)
+    yield from growth("chained edits", chained, 200)
+    yield from growth("traced chained edits", functools.partial(chained, traced=True), 200)
+    yield from indexed_scans()
+    yield from nesting()
 
 
 if __name__ == "__main__":

@@ -266,6 +266,12 @@ def is_under_foreign_trace() -> bool:
     return False
 
 
+def is_staged() -> bool:
+    """Whether equations that are bound now end up in a jaxpr, and are not evaluated."""
+    traces = core.unsafe_get_trace_stack(core.trace_ctx.trace)
+    return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in traces)
+
+
 def dispatches_at_once() -> bool:
     """Whether a `jit` that is called now runs its executable, and nothing else."""
     debugging = config.disable_jit.value or config.debug_nans.value or config.debug_infs.value
@@ -669,12 +675,8 @@ def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=True))
 
 
-def check_range_under_checkify(index: Any, size: Any, message: str) -> None:
-    """`checkify.debug_check` without its effect, which would cost `jit` its fast dispatch."""
-    _check_p.bind(index, size, message=message)
-
-
 def check_under_checkify(ok: Any, message: str) -> None:
+    """`checkify.debug_check` without its effect, which would cost `jit` its fast dispatch."""
     _check_p.bind(ok, message=message)
 
 
@@ -698,17 +700,16 @@ def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     checkify.error_checks[primitive] = checked
 
 
-def _check_rule(enabled: Any, x: Any, size: Any = None, *, message: str) -> Any:
+def check_rule(enabled: Any, ok: Any, *, message: str) -> Any:
     text = message.replace("{", "{{").replace("}", "}}")
-    ok = x if size is None else (x >= 0) & (x < size)
     return [], lambda ok: checkify.debug_check(ok, text), ok.all()
 
 
-_check_p = Primitive("check_range_under_checkify")
+_check_p = Primitive("check_under_checkify")
 define_by(_check_p, lambda *_, message: [])
 _check_p.def_abstract_eval(lambda *_, message: [])
 batching.primitive_batchers[_check_p] = lambda args, _, **kw: (_check_p.bind(*args, **kw), [])
-define_checkify(_check_p, _check_rule)
+define_checkify(_check_p, check_rule)
 
 
 # Custom derivatives

@@ -3,15 +3,25 @@
 import contextlib
 import functools
 import inspect
+import io
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import valid_jaxtype
 
-from ._errors import SignatureError, UsageError, closest
+from ._errors import SignatureError, UnsupportedError, UsageError, caller, closest
+from ._trees import partition
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,6 +110,29 @@ def checked_loss(out: Any, has_aux: bool, taker: str) -> tuple[Any, Any]:
             "Sum it, or pass `has_aux=True` and return `(loss, aux)`."
         )
     return loss, aux
+
+
+def check_not_lazy(result: Any, given: Any, taker: str) -> None:
+    """Refuses a generator or the like that a function made, whose code runs after the call."""
+    if not (found := partition(result, _is_lazy)[0]):
+        return
+    passed_through = set(map(id, partition(given, _is_lazy)[0]))
+    for lazy in (x for x in found if id(x) not in passed_through):
+        if inspect.iscoroutine(lazy):
+            lazy.close()  # Or Python would warn that nothing awaited it.
+        raise UnsupportedError(
+            f"The function returns a lazy `{type(lazy).__name__}`, whose code would run after the "
+            f"{taker} has ended, and so be left out of it. Run it inside, as in "
+            f"`lambda x: list(f(x))`. (Called at {caller()}.)"
+        )
+
+
+def _is_lazy(x: Any) -> bool:
+    """A file runs no code of the user's, nor does an iterator that knows how much it has left."""
+    kind = type(x)
+    return issubclass(kind, (Iterator, AsyncIterator, Coroutine)) and not (
+        issubclass(kind, io.IOBase) or hasattr(kind, "__length_hint__")
+    )
 
 
 def like(f: Any, wrapper: Any) -> Any:

@@ -14,6 +14,7 @@ import pytest
 from jax import lax
 
 import jaxharvest as jh
+from jaxharvest import _compat
 
 
 def eager(f):
@@ -125,3 +126,14 @@ def two_processes(script, *args):
             worker.kill()
     for rank, output in enumerate(outputs):
         assert f"done {rank}" in output, output
+
+
+@contextlib.contextmanager
+def fails_at_run_time(*phrases):
+    """Expects compiled code to raise. JAX wraps the error, and would raise it again at exit."""
+    pattern = "(?s)" + ".*".join(map(re.escape, phrases))
+    try:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=pattern):
+            yield
+    finally:
+        _compat.forget_failed_effects()

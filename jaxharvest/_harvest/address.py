@@ -18,12 +18,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .. import _compat
 from .._interpreter.extent import Size
+from .._interpreter.failures import Check
 from .._interpreter.frame import as_index
 from .._interpreter.meshes import any_sharding, spec_of
 from .at import Index, Slice, Slot
+from .lookup import Lookup, most_alike
 from .site import Layout, Misfit
 
 
@@ -38,6 +41,8 @@ class Span(NamedTuple):
         """How many of the first `size` rows it takes."""
         if self == WHOLE:
             return size
+        if self.step < 0:
+            return sum(self.start + self.step * i < size for i in range(self.length or 0))
         taken = jax.core.max_dim(0, -((self.start - size) // self.step))
         return taken if self.length is None else jax.core.min_dim(taken, self.length)
 
@@ -53,6 +58,7 @@ class Span(NamedTuple):
 
 
 WHOLE = Span()
+_MANY = 64  # Up to this many entries or rows, comparing all costs less than a search.
 
 
 class Block(NamedTuple):
@@ -72,6 +78,7 @@ class Address:
 
     Attributes:
         arrays: The integer or index array of each axis that has one. None is negative if in range.
+        lookup: Finds the entries that name an execution, if comparing all would be slow.
         spans: The slice of each leading axis, or None.
         slices: The slice of each of the value's axes, or None.
         shape: The value's shape.
@@ -83,6 +90,7 @@ class Address:
     """
 
     arrays: dict[int, Any]
+    lookup: Lookup | None
     spans: tuple[Span | None, ...] = _static()
     slices: tuple[Slice | None, ...] = _static()
     shape: tuple[Size, ...] = _static()
@@ -185,6 +193,61 @@ class Address:
         array = self.arrays[axis]
         return array.reshape((1,) * (len(self.block) - array.ndim) + array.shape)
 
+    # A few of many entries.
+
+    def searchable(self, layout: Layout, only_first: bool = False) -> "Address":
+        """With a lookup, if it needs one. `only_first` if one entry of each execution will do."""
+        axes = [a for a in range(self.lanes, self.leading) if np.size(self.arrays.get(a, 0)) > 1]
+        is_plain = sorted(self.owned, reverse=True) == list(self.owned) and not (
+            jax.sharding.get_abstract_mesh().explicit_axes
+        )
+        if self.entries <= _MANY or not axes or not is_plain:
+            return self
+        axis = max(axes, key=lambda a: n if isinstance(n := layout.shape[a], int) else math.inf)
+        length = layout.shape[axis] if isinstance(layout.shape[axis], int) else self.entries
+        rows = self.per_entry(axis)
+        most = 1 if only_first and len(axes) == 1 else most_alike(rows)
+        width = max(most or 2 * self.entries // max(length, 1), 2)
+        if width * _MANY > 2 * self.entries:  # Few rows share the entries.
+            return self
+        return dataclasses.replace(self, lookup=Lookup.of(rows, axis, width, most))
+
+    def searches(self, position: Sequence[Any]) -> bool:
+        """Whether to use the lookup. NumPy is quicker, if it knows the row and the entries."""
+        lookup = self.lookup
+        return lookup is not None and any(
+            isinstance(x, jax.Array) for x in (lookup.rows, position[lookup.axis])
+        )
+
+    def flattened(self) -> "Address":
+        """The same, with one owned axis, which is the block's first."""
+        owned = sum(self.owned)
+        block = (self.entries, *self.block[owned:])
+        first = next(i for i, dim in enumerate(self.dims) if isinstance(dim, Block))
+        dims = (*self.dims[:first], *map(Block, range(len(block))))
+        return dataclasses.replace(
+            self,
+            arrays={
+                axis: merge_axes(self._padded(axis), 0, self.owned_shape) if array.ndim else array
+                for axis, array in self.arrays.items()
+            },
+            lookup=None,
+            dims=dims + self.dims[first + len(self.block) :],
+            block=block,
+            owned=(True, *self.owned[owned:]),
+        )
+
+    def only(self, entries: Any) -> "Address":
+        """Some entries of a flattened address. Those past the last name no execution."""
+        arrays = {
+            axis: jnp.take(array, entries, 0, fill_value=-1 if axis < self.leading else 0)
+            if array.ndim and len(array) > 1
+            else array
+            for axis, array in self.arrays.items()
+        }
+        return dataclasses.replace(self, arrays=arrays, block=(len(entries), *self.block[1:]))
+
+    # What part of each.
     # What part of each.
 
     def shared_part(self) -> dict[int, Any]:
@@ -231,7 +294,18 @@ class Address:
     def _takes_all(self) -> bool:
         return all(s == Slice() for s in self.slices)
 
+    def _corner(self, part: dict[int, Any]) -> list[Any] | None:
+        """Where a part starts, if it has only integers in range. That is quicker to trace."""
+        is_box = all(s in (None, Slice()) for s in self.slices) and self.traced.isdisjoint(part)
+        if not is_box or any(map(np.ndim, part.values())) or _compat.maps_explicit_axis():
+            return None
+        return [part.get(axis, np.int32(0)) for axis, _ in enumerate(self.slices, self.leading)]
+
     def _read(self, x: Any, part: dict[int, Any]) -> Any:
+        if corner := self._corner(part):
+            sizes = [n if s else 1 for n, s in zip(x.shape, self.slices, strict=True)]
+            box = lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False)
+            return lax.squeeze(box, [axis - self.leading for axis in part])
         taken = x.at[self.value_index(self.clipped(part))].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
@@ -253,6 +327,9 @@ class Address:
         )
 
     def _write(self, x: Any, part: dict[int, Any], new: Any) -> Any:
+        if corner := self._corner(part):
+            box = lax.expand_dims(new, [axis - self.leading for axis in part])
+            return lax.dynamic_update_slice(x, box, corner, allow_negative_indices=False)
         natural, wanted = self._free_axes()
         new = jnp.moveaxis(new, wanted, natural) if natural != wanted else new
         return x.at[self.value_index(part)].set(new, mode="drop", wrap_negative_indices=False)
@@ -276,23 +353,61 @@ class Address:
 
     # Checks.
 
-    def check(self, index: Index, layout: Layout, site: str) -> None:
-        """Raises if a known index is out of range, and has `checkify` report a traced one."""
-        sizes = (*layout.shape, *self.shape)
+    def check_known(self, index: Index, layout: Layout) -> None:
+        """Raises if an index that is not traced is out of range."""
         for axis, array in self.arrays.items():
-            size = None if layout.is_growing(axis) else sizes[axis]
-            known = _is_checked(array, size)
-            if not known and not layout.complete:
+            size = self._size(axis, layout)
+            if axis not in self.traced and not _is_within(array, size):
+                raise Misfit(self._out_of_range(index, layout, axis))
+
+    def check_traced(
+        self, index: Index, layout: Layout, site: str, drops: bool = False
+    ) -> dict[int, Check]:
+        """Which elements of each traced index are in range, as far as the layout shows.
+
+        Even one that `drops` cannot count from the end of an axis that depends on data.
+        """
+        checks = {}
+        for axis in sorted(self.traced):
+            if drops and (axis >= self.leading or layout.shape[axis] is not None):
                 continue
-            message = (
-                f"{index!r} is out of range on axis {axis} of the reaped shape "
-                f"{layout.describe(self.shape)}."
-            )
-            size = np.iinfo(np.int32).max if size is None else size
-            if not known:
-                _compat.check_range_under_checkify(array, as_index(size), f"{site}: {message}")
-            elif array.size and not 0 <= array.min() <= array.max() < size:
-                raise Misfit(message)
+            array, size = self.arrays[axis], self._size(axis, layout)
+            ok = lax.ge(array, np.int32(0))
+            ok = ok if size is None else lax.bitwise_and(ok, lax.lt(array, as_index(size)))
+            checks[axis] = Check(ok, f"{site}: {self._out_of_range(index, layout, axis)}")
+        return checks
+
+    def check_not_empty(self, index: Index, layout: Layout, cure: str) -> None:
+        """Raises for a slice or a mask that takes nothing. An empty list says so plainly."""
+        sizes = (*layout.shape, *self.shape)
+        has_mask = any(isinstance(item, Slot) and item.size for item in index.items)
+        for dim, size in zip(self.dims, self.result_shape(layout), strict=True):
+            if size == 0 and (has_mask if isinstance(dim, Block) else sizes[dim] != 0):
+                raise Misfit(
+                    f"{index!r} selects nothing of the reaped shape "
+                    f"{layout.describe(self.shape)}. Pass {cure} if that is as you mean it."
+                )
+
+    def _size(self, axis: int, layout: Layout) -> Size:
+        return None if layout.is_growing(axis) else (*layout.shape, *self.shape)[axis]
+
+    def _out_of_range(self, index: Index, layout: Layout, axis: int) -> str:
+        is_open = axis < self.leading and layout.shape[axis] is None
+        cure = _DEPENDS_ON_DATA if is_open else 'An edit with mode="drop" skips such indices.'
+        return (
+            f"{index!r} is out of range on axis {axis} of the reaped shape "
+            f"{layout.describe(self.shape)}. {cure}"
+        )
+
+
+_DEPENDS_ON_DATA = (
+    "The length of that axis depends on data. Count from the start, or use mode='clobber' for the "
+    "last execution."
+)
+
+
+def _is_within(array: Any, size: Size) -> bool:
+    return not array.size or (array.min() >= 0 and (size is None or array.max() < size))
 
 
 def _is_checked(array: Any, size: Size) -> bool:
@@ -300,19 +415,22 @@ def _is_checked(array: Any, size: Size) -> bool:
     return isinstance(array, np.ndarray) and (size is None or isinstance(size, int))
 
 
-def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
-    """Checks an index against a reaped shape, as far as that is known."""
+def resolve(
+    index: Index, layout: Layout, shape: tuple[Size, ...], drops: bool = False, wraps: bool = True
+) -> Address:
+    """Checks an index against a reaped shape, as far as that is known.
+
+    If it `drops`, what is out of range is left for the program to skip. Unless it `wraps`, traced
+    indices stay as they are given.
+    """
     lanes, leading = len(layout.lanes), len(layout.shape)
     sizes = (*layout.shape, *shape)
-    items = list(index.items)
-    spare = len(sizes) - len(items) + items.count(...)
-    if spare < 0:
+    items = index.padded(len(sizes))
+    if len(items) > len(sizes):
         raise Misfit(
-            f"{index!r} has {len(sizes) - spare} indices, but the reaped shape "
+            f"{index!r} has {len(items)} indices, but the reaped shape "
             f"{layout.describe(shape)} has only {len(sizes)} axes."
         )
-    gap = items.index(...) if ... in items else len(items)
-    items[gap : gap + 1] = [Slice()] * spare
 
     arrays = {}
     indexed = [axis for axis, item in enumerate(items) if isinstance(item, Slot)]
@@ -323,7 +441,11 @@ def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
                 f"a mask of size {mask} does not fit axis {axis} of the reaped shape "
                 f"{layout.describe(shape)}."
             )
-        arrays[axis] = _index_array(index, array, None if lanes <= axis < leading else sizes[axis])
+        if wraps or not isinstance(array, jax.core.Tracer):
+            array = _from_start(index, _as_int32(index, array), layout, axis, sizes[axis])
+        is_own = axis >= leading and _is_checked(array, sizes[axis])
+        skipped = drops and is_own and not _is_within(array, sizes[axis])
+        arrays[axis] = jnp.asarray(array) if skipped else array
     try:
         block = np.broadcast_shapes(*(array.shape for array in arrays.values()))
     except ValueError:
@@ -342,12 +464,10 @@ def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
         )
 
     slices = [None if axis in arrays else item for axis, item in enumerate(items)]
-    spans = [
-        s and (_lane_span(s, sizes[axis]) if axis < lanes else _append_span(index, s))
-        for axis, s in enumerate(slices[:leading])
-    ]
-    return Address(
+    spans = [s and _span(index, s, layout, axis) for axis, s in enumerate(slices[:leading])]
+    address = Address(
         arrays,
+        None,
         tuple(spans),
         tuple(slices[leading:]),
         shape,
@@ -357,46 +477,57 @@ def resolve(index: Index, layout: Layout, shape: tuple[Size, ...]) -> Address:
         tuple(map(owned, range(len(block)))),
         frozenset(axis for axis, array in arrays.items() if not _is_checked(array, sizes[axis])),
     )
+    if not drops:
+        address.check_known(index, layout)
+    return address
 
 
-def _index_array(index: Index, array: Any, size: Size) -> Any:
-    """Wraps negative indices around `size`. An append axis has none to wrap around."""
+def _as_int32(index: Index, array: Any) -> Any:
     if not isinstance(array, jax.core.Tracer):
         array = np.asarray(array)
     if not jnp.issubdtype(array.dtype, np.integer):
         raise Misfit(f"{index!r} has an index of dtype {array.dtype}, which is not an integer.")
     limit = np.iinfo(np.int32).max - 1
     if isinstance(array, np.ndarray):
-        if size is None and (array < 0).any():
-            raise Misfit(_negative(index))
-        array = np.asarray(array.astype(float).clip(-limit, limit), np.int32)
-    elif not np.can_cast(array.dtype, np.int32):
+        return np.asarray(array.astype(float).clip(-limit, limit), np.int32)
+    if not np.can_cast(array.dtype, np.int32):
         array = array.clip(max(-limit, np.iinfo(array.dtype).min), limit)
-    array = array if array.dtype == np.int32 else array.astype(np.int32)
-    if size is None or (isinstance(array, np.ndarray) and (array >= 0).all()):
+    return array if array.dtype == np.int32 else array.astype(np.int32)
+
+
+def _from_start(index: Index, array: Any, layout: Layout, axis: int, size: Size) -> Any:
+    """Wraps negative indices around their axis."""
+    is_traced = isinstance(array, jax.core.Tracer)
+    if not is_traced and (array >= 0).all():
         return array
-    if isinstance(array, np.ndarray) and isinstance(size, int):
+    if size is None:
+        if is_traced:
+            return array
+        raise Misfit(counts_back(index))
+    if layout.is_growing(axis):
+        assert layout.length is not None
+        return layout.length.wrap(array)
+    if not is_traced and isinstance(size, int):
         return np.asarray(np.where(array < 0, array + size, array), np.int32)
-    return jnp.where(array < 0, jnp.asarray(array) + size, array).astype(np.int32)
+    return lax.select(lax.lt(array, np.int32(0)), lax.add(array, as_index(size)), array)
 
 
-def _negative(index: Index) -> str:
+def counts_back(index: Any) -> str:
     return (
-        f"{index!r} counts back from the end of an append axis, whose length is not known while "
-        "the program runs. Count from the start, or use mode='clobber' for the last execution."
+        f"{index!r} counts back from the end of an append axis, whose length depends on data or is "
+        "not known in time. Count from the start, or use mode='clobber' for the last execution."
     )
 
 
-def _append_span(index: Index, s: Slice) -> Span:
-    if any(bound is not None and bound < 0 for bound in s):
-        raise Misfit(_negative(index))
-    start, step = s.start or 0, s.step or 1
-    return Span(start, step, None if s.stop is None else len(range(start, s.stop, step)))
-
-
-def _lane_span(s: Slice, size: Size) -> Span:
+def _span(index: Index, s: Slice, layout: Layout, axis: int) -> Span:
+    size = layout.shape[axis]
     if s == Slice():
         return WHOLE
+    if axis >= len(layout.lanes) and not s.counts_back:
+        start, step = s.start or 0, s.step or 1
+        return Span(start, step, None if s.stop is None else len(range(start, s.stop, step)))
+    if layout.is_growing(axis) or not isinstance(size, int):
+        raise Misfit(counts_back(index))
     rows = range(size)[slice(*s)]
     return WHOLE if rows == range(size) else Span(rows.start, rows.step, len(rows))
 
@@ -423,6 +554,14 @@ def is_known(condition: Any, to_be: bool) -> bool:
 
 def broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     return (jnp if isinstance(x, jax.Array) else np).broadcast_to(x, shape)
+
+
+def merge_axes(x: Any, first: int, shape: tuple[int, ...]) -> Any:
+    """Makes one axis of those from `first` on that broadcast to `shape`. Size 1 stays size 1."""
+    before, own, after = np.split(np.array(x.shape, object), [first, first + len(shape)])
+    if all(own == 1):
+        return x.reshape(*before, 1, *after)
+    return broadcast(x, (*before, *shape, *after)).reshape(*before, math.prod(shape), *after)
 
 
 def clip(i: Any, size: Size) -> Any:

@@ -108,8 +108,8 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
             out, values, _ = fusion.run(lambda: f(*args, **kwargs))
             return out, nested(values)
         ledger = Ledger(parsed, plants, reaps)
-        out = ledger.run(lambda: f(*args, **kwargs))
-        return out, nested(ledger.reaped())
+        out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs))
+        return ledger.checked((out, nested(ledger.reaped())))
 
     return run
 

@@ -1,6 +1,6 @@
 """Turns what people plant into arrays of a site's type, and other small typed operations."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,11 @@ from .site import Misfit, can_hold, describe
 
 _KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
 
+# Takes what must hold of a traced value, and the second half of the error if it does not.
+Demand = Callable[[Any, str], None]
 
-def as_leaves(value: Any, tree: Any, avals: Sequence[Aval], what: str) -> list[Any]:
+
+def as_leaves(value: Any, tree: Any, avals: Sequence[Aval], what: str, demand: Demand) -> list[Any]:
     """An array of the right dtype for each leaf of a site. A lone scalar serves them all."""
     if type(value).__name__ == "Buffer" and jax.tree.structure(value) != tree:
         raise Misfit(
@@ -35,10 +38,10 @@ def as_leaves(value: Any, tree: Any, avals: Sequence[Aval], what: str) -> list[A
                 f"{what} has the structure {jax.tree.structure(value)}, but the site's value is "
                 f"{describe(tree, avals)}. Give the same structure, or one scalar for all."
             ) from None
-    return [_cast(part, aval.dtype, what) for part, aval in zip(parts, avals, strict=True)]
+    return [_cast(x, aval.dtype, what, demand) for x, aval in zip(parts, avals, strict=True)]
 
 
-def _cast(value: Any, dtype: Any, what: str) -> Any:
+def _cast(value: Any, dtype: Any, what: str, demand: Demand) -> Any:
     array = as_array(value)
     if array.dtype == dtype:
         return array if isinstance(array, jax.Array) else array.copy()
@@ -51,9 +54,15 @@ def _cast(value: Any, dtype: Any, what: str) -> Any:
             "upwards, in bool < int < float < complex, and keys take only keys of their own kind. "
             "`False` zeroes any kind of number."
         )
-    is_known_integer = have == _KINDS.index(np.integer) and not isinstance(array, jax.core.Tracer)
-    if is_known_integer and have == want and not can_hold(dtype, array):
-        raise Misfit(f"{what} holds integers that {dtype} cannot. Cast it, if you mean to.")
+    if have == want == _KINDS.index(np.integer):
+        problem = f"{what} holds integers that {dtype} cannot. Cast it, if you mean to."
+        own, room = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
+        if not isinstance(array, jax.core.Tracer):
+            if not can_hold(dtype, array):
+                raise Misfit(problem)
+        elif own.min < room.min or own.max > room.max:
+            low, high = np.array([max(own.min, room.min), min(own.max, room.max)], array.dtype)
+            demand(((array >= low) & (array <= high)).all(), problem)
     return array.astype(dtype)
 
 
@@ -94,6 +103,13 @@ def strong(x: Any) -> Any:
     """A JAX array whose dtype does not give way to others."""
     weak = not isinstance(x, jax.Array) or jax.typeof(x).weak_type
     return _compat.convert(x, jax.typeof(x).dtype, False) if weak else x
+
+
+@jax.jit
+def copied(x: Any) -> Any:
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(jax.random.key_data(x).copy(), impl=jax.random.key_impl(x))
+    return x.copy()
 
 
 def where(condition: Any, new: Any, old: Any) -> Any:

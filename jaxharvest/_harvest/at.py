@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ import numpy as np
 from .._errors import SignatureError, UsageError
 from .._wrapping import checked_callable
 
+Mode = Literal["drop"] | None
+
 
 class Slice(NamedTuple):
     """A slice that can be hashed."""
@@ -19,6 +21,10 @@ class Slice(NamedTuple):
     start: int | None = None
     stop: int | None = None
     step: int | None = None
+
+    @property
+    def counts_back(self) -> bool:
+        return any(bound is not None and bound < 0 for bound in self)
 
 
 class Slot(NamedTuple):
@@ -42,21 +48,25 @@ class Index:
     earlier: tuple["Step", ...]
     items: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
-    def set(self, value: Any) -> "Edit":
-        """Replaces the addressed elements."""
-        return self._then("set", _as_leaf(value))
+    def set(self, value: Any, *, mode: Mode = None) -> "Edit":
+        """Replaces the addressed elements.
 
-    def add(self, value: Any) -> "Edit":
+        With `mode="drop"`, here and in the other edits, an index may be out of range or select
+        nothing. Without it that is an error, or gives NaN if the index is traced.
+        """
+        return self._then("set", _as_leaf(value), mode)
+
+    def add(self, value: Any, *, mode: Mode = None) -> "Edit":
         """Adds to the addressed elements, once for each time they are addressed."""
-        return self._then("add", _as_leaf(value))
+        return self._then("add", _as_leaf(value), mode)
 
-    def multiply(self, value: Any) -> "Edit":
+    def multiply(self, value: Any, *, mode: Mode = None) -> "Edit":
         """Scales the addressed elements, once for each time they are addressed."""
-        return self._then("multiply", _as_leaf(value))
+        return self._then("multiply", _as_leaf(value), mode)
 
-    def map(self, fn: Callable[[Any], Any]) -> "Edit":
+    def map(self, fn: Callable[[Any], Any], *, mode: Mode = None) -> "Edit":
         """Replaces the addressed slice of each execution by `fn` of it."""
-        return self._then("map", as_pytree(fn, "map"))
+        return self._then("map", as_pytree(fn, "map"), mode)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -64,8 +74,23 @@ class Index:
             "and as it is, it reads when given to `select`."
         )
 
-    def _then(self, op: str, operand: Any) -> "Edit":
-        return Edit((*self.earlier, Step(Index(self.arrays, (), self.items), operand, op)))
+    def _then(self, op: str, operand: Any, mode: Mode) -> "Edit":
+        if mode not in (None, "drop"):
+            raise UsageError(f"The `mode` of `.{op}` must be None or 'drop', but got {mode!r:.60}.")
+        step = Step(Index(self.arrays, (), self.items), operand, op, drops=mode == "drop")
+        return Edit((*self.earlier, step))
+
+    def by_axis(self, rank: int) -> list[Any]:
+        """A slice or an array for each axis of an array of this rank."""
+        arrays = iter(self.arrays)
+        return [next(arrays) if isinstance(item, Slot) else item for item in self.padded(rank)]
+
+    def padded(self, rank: int) -> list[Any]:
+        """The items, with whole slices in the place of `...`, or else at the end."""
+        items = list(self.items)
+        gap = items.index(...) if ... in items else len(items)
+        items[gap : gap + 1] = [Slice()] * (rank - len(items) + items.count(...))
+        return items
 
     def __repr__(self) -> str:
         arrays = iter(self.arrays)
@@ -89,6 +114,7 @@ class Step:
     index: Index
     operand: Any
     op: str = dataclasses.field(metadata={"static": True})
+    drops: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"{self.index!r}.{self.op}(...)"
@@ -114,12 +140,12 @@ class At:
     """Addresses elements of `reaps[name]`, append axes included, to edit or `select` them.
 
     `jh.at[index].set(v)`, `.add(v)`, `.multiply(v)` and `.map(fn)` are plants, and chain as in
-    JAX. Integers, static slices, `...` and index arrays work as in NumPy, but nothing is negative
-    on an append axis. Integers, index arrays and values may be traced.
+    JAX. Integers, static slices, `...` and index arrays work as in NumPy. Integers, index arrays
+    and values may be traced. An index that is out of range or selects nothing is an error.
 
     >>> def f(x):
     ...     return jax.lax.fori_loop(0, 3, lambda _, h: jh.sow(h + 1, "h", mode="append"), x)
-    >>> jh.plant(f)({"h": jh.at[1, 0].set(10).at[2].multiply(2)}, jnp.array([0, 0]))
+    >>> jh.plant(f)({"h": jh.at[1, 0].set(10).at[-1].multiply(2)}, jnp.array([0, 0]))
     Array([22,  6], dtype=int32)
     >>> jh.reap(f, select={"h": jh.at[1]})(jnp.array([0, 0]))
     {'h': Array([2, 2], dtype=int32)}

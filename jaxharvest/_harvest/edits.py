@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._interpreter.frame import take_row
+from .._interpreter.frame import as_index, take_row
 from .._interpreter.meshes import any_sharding, spec_of
-from .address import Address, Block, clip, every, is_known
-from .arrays import where, with_rank
+from .address import Address, Block, clip, every, is_known, merge_axes
+from .arrays import conform, where, with_rank
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +46,11 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
     taken, places = address.locate(position)
     if is_known(taken, False) or 0 in (*x.shape, *value.shape, *address.block):
         return x
+    if address.lookup and address.searches(position):
+        first = address.dims.index(Block(0))
+        value = merge_axes(with_rank(value, len(address.dims)), first, address.owned_shape)
+        operands = address.flattened(), value, [as_index(i) for i in position]
+        return address.lookup.visit(position, functools.partial(_combine_some, op), operands, x)
     if not address.block and is_known(hit := every([taken, address.hits(position)]), False):
         return x
     value = with_rank(value, len(address.dims))
@@ -59,6 +64,13 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
     if op == "set":
         return address.write(x, part, where(hit, value, old))
     return address.write(x, part, _OPS[op](old, _or_neutral(op, hit, value)))
+
+
+def _combine_some(op: str, operands: Any, x: Any, entries: Any) -> Any:
+    address, value, position = operands
+    if value.shape[axis := address.dims.index(Block(0))] > 1:
+        value = jnp.take(value, entries, axis, mode="clip")
+    return conform(_combine(op, x, address.only(entries), value, position), jax.typeof(x))
 
 
 _OPS: dict[str, Callable[[Any, Any], Any]] = {"add": operator.add, "multiply": operator.mul}
@@ -150,6 +162,15 @@ class Map:
         if not leaves or not self.addresses[0].entries:
             return list(leaves)
         first = self.addresses[0]
+        # Traced rows take a loop of unknown length, in which `fn` could have no gradient.
+        if first.lookup and first.lookup.groups and first.searches(position):
+            flat = Map([address.flattened() for address in self.addresses], self.fn)
+
+            def some(_: None, leaves: list[Any], entries: Any) -> list[Any]:
+                addresses = [address.only(entries) for address in flat.addresses]
+                return Map(addresses, self.fn)(leaves, position)
+
+            return first.lookup.visit(position, some, None, list(leaves))
         hits = every([first.locate(position)[0], first.hits(position)])
         parts = [address.entry_parts() for address in self.addresses]
         leaves = list(leaves)

@@ -28,7 +28,8 @@ class Gate(NamedTuple):
     """The tags that are open to each level or higher, and the frozen sites to trace again.
 
     Inside `state.pure`, `state` tells apart calls whose variables differ in type. `prng` is the
-    default kind of key, which sows remember and JAX leaves out of its own cache keys.
+    default kind of key, which sows remember and JAX leaves out of its own cache keys. `in_rule`
+    holds something while a custom JVP rule is traced.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -37,6 +38,7 @@ class Gate(NamedTuple):
     thawed: frozenset[Name] = frozenset()
     state: frozenset[Hashable] = frozenset()
     prng: frozenset[str] = frozenset()
+    in_rule: frozenset[bool] = frozenset()
 
     @property
     def is_open(self) -> bool:

@@ -32,6 +32,7 @@ from .gate import Level, gate
 from .ledger import Ledger, nested
 from .options import Options, OptionsDict, parse
 from .probe import gradient_p
+from .reaper import out_of_range_as_nan
 from .record import Record
 from .site import Layout, Name
 from .stores import Window, assemble, zeros
@@ -163,6 +164,7 @@ class _Passes:
             self._ledger = Ledger(options)
         self._frame = Frame(Context(_Collector()))
         self._reaps: dict[Name, Any] = {}
+        self._in_range: dict[Name, list[Any]] = {}
 
     def run(
         self, loss: Callable[..., Any], args: Sequence[Any], is_model: Callable[[Any], bool]
@@ -177,11 +179,13 @@ class _Passes:
             arrays, rebuild = partition(aux, is_jax_array, is_model)
             rebuilds.append(rebuild)
             reaps = OrderedDict(ledger.reaped())
+            records = ledger.records.items()
+            in_range = OrderedDict((name, r.reaper.in_range) for name, r in records if r.reaper)
             ledger.forget_values()
-            return (value, tokens), (arrays, reaps)
+            return (value, tokens), (arrays, reaps, in_range)
 
         def both() -> Any:
-            outs, pullback, (aux, self._reaps) = jax.vjp(
+            outs, pullback, (aux, self._reaps, self._in_range) = jax.vjp(
                 forward, np.float32(0), *args, has_aux=True
             )
             with ledger.like_sites():
@@ -227,6 +231,7 @@ class _Passes:
         cell = self._frame.cells[record.name]
         layout = record.layout(reaper.use, complete=True)
         leaves = cell[0] if reaper.is_buffered else assemble(cell, reaper.view, layout)
+        leaves = out_of_range_as_nan(self._in_range[record.name], leaves)
         floats = [is_inexact(aval) for aval in reaper.use.info.avals]
         if reaper.reduce is not None:
             leafwise = reaper.tree == record.sown.tree and any(floats)

@@ -13,14 +13,17 @@ from jax.extend.core import Primitive
 from .. import _compat
 from .._compat import Aval, Params
 from .._interpreter.derivatives import partial_vjp
+from .._interpreter.failures import nan_unless
 from .._interpreter.frame import Frame, as_index, as_jax_array
 from .._interpreter.handler import Claim, Handler, Lane
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.replay import silently
 from .._interpreter.settings import Settings
 from .._interpreter.staging import staged_in
-from .arrays import conform
+from .address import Address
+from .arrays import conform, copied
 from .filters import OURS, Remove, Replay
+from .misses import note
 from .plants import Fitted, GradHook
 from .primitives import (
     TICKET_SIZE,
@@ -80,20 +83,28 @@ class Plan:
 
     Attributes:
         store: Writes views to the cell. Without one they go to the log.
+        watched: The indices whose misses the cell notes.
+        in_range: Whether the plant's traced indices are, if the site must be NaN otherwise.
         planted: Whether the site has a plant, and `replaced` whether that is a value.
         probed: Whether its gradient is wanted.
+        copies: Whether the program gets a copy of the plant. Outside `jit` it may donate the
+            array, which deletes it for whoever else holds it.
     """
 
     actions: Mapping[Signature, Action] = dataclasses.field(default_factory=OrderedDict)
     store: Any = None
+    watched: Sequence[Address] = ()
+    in_range: Any = None
     planted: bool = dataclasses.field(default=False, metadata={"static": True})
     replaced: bool = dataclasses.field(default=False, metadata={"static": True})
     probed: bool = dataclasses.field(default=False, metadata={"static": True})
+    copies: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Cell(NamedTuple):
     kept: Any = None
     token: Any = None
+    ran: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +126,9 @@ class Harvester(Handler):
 
     def alters(self, const: Plan | None) -> bool:
         return const is not None and (const.planted or const.probed)
+
+    def kind(self, info: Any) -> Hashable:
+        return info.kind if isinstance(info, Execution) else None
 
     def may_hide(self, info: Any) -> bool:
         # An echo is the identity unless its site is planted, which `Record` checks.
@@ -162,17 +176,24 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
     action = plan.actions[signature]
 
     if plan.planted:
-        leaves = frame.take(key) if action.plant is None else action.plant(leaves, position)
-        leaves = [conform(x, aval) for x, aval in zip(leaves, execution.avals, strict=True)]
-    if plan.probed:
-        kept, token = frame.cells[key]
-        leaves, token = probe((key, signature), sown.mode != "append", leaves, token, pred, steps)
-        frame.cells[key] = Cell(kept, token)
+        new = frame.take(key) if action.plant is None else action.plant(leaves, position)
+        new = new if plan.in_range is None else nan_unless(plan.in_range, new)
+        new = [conform(x, aval) for x, aval in zip(new, execution.avals, strict=True)]
+        pairs = zip(new, leaves, strict=True)
+        leaves = [copied(x) if plan.copies and x is not old else x for x, old in pairs]
+    cell = frame.cells.get(key, Cell())
+    if plan.watched:
+        cell = cell._replace(ran=note(plan.watched, cell.ran, position))
+    if plan.probed and action.view is not None:
+        clobbers = sown.mode != "append"
+        leaves, token = probe((key, signature), clobbers, leaves, cell.token, pred, steps)
+        cell = cell._replace(token=token)
     if action.view is not None and plan.store is None:
         frame.emit(key, tuple(action.view(leaves)))
     elif action.view is not None:
-        kept, token = frame.cells[key]
-        frame.cells[key] = Cell(plan.store.write(kept, action.view, leaves, pred, steps), token)
+        cell = cell._replace(kept=plan.store.write(cell.kept, action.view, leaves, pred, steps))
+    if key in frame.cells:
+        frame.cells[key] = cell
 
     outs = (sow_p.bind if passes else UNHARVESTED[sow_p])(*leaves, *preds, sown=sown)
     if sown.ticketed and action.reads:

@@ -168,7 +168,8 @@ def _keep_gate_open(params: Params) -> Params:
     fun, *rules = params["subfuns"]
     if not gate.value.is_open or _compat.is_jax_function(fun, rules[0]):
         return params
-    rules = [_compat.run_through(rule, _with_gate, gate.value) for rule in rules]
+    then = gate.value.union(Gate(in_rule=frozenset([True] * (len(rules) == 1))))
+    rules = [_compat.run_through(rule, _with_gate, then) for rule in rules]
     return dict(params, subfuns=(fun, *rules))
 
 

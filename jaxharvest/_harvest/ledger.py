@@ -1,20 +1,32 @@
 """One call of a harvest: opens the gate, and keeps a record of each site that it acts on."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
+from .. import _compat
+from .._errors import NEEDS_VALUES, UnsupportedError, caller
 from .._frameworks.loans import guarding
+from .._frameworks.reach import reachable
+from .._frameworks.registry import frameworks
+from .._interpreter.failures import Check, checked
 from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Tally
+from .._interpreter.handler import Survey, Tally
+from .._interpreter.lookahead import looking_ahead
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import widened
 from .._interpreter.trace import Outermost, interpret
+from .._wrapping import check_not_lazy
 from . import hooks
+from .ends import may_look_ahead
 from .gate import Gate, Level, gate, place, placed, planting, thawing
 from .handler import Echoes, Harvester
 from .matching import UNPLANTED, Matcher
 from .options import Options
+from .patterns import Table
 from .plants import OnGrad
 from .reaper import Reaper
 from .record import Record
@@ -40,25 +52,78 @@ class Ledger:
         self.token: Any = None
         self._mesh: Any = None
         self._wide = False
+        self._copies = not _compat.is_staged()
         self.records: dict[Name, Record] = {}
+        self._checks: list[Check] = []
+        self._first_to_look: Sown | None = None
+        self._rest: Survey | None = None
 
-    def run(self, f: Callable[[], Any]) -> Any:
+    def run(self, f: Callable[[], Any], args: Any = ()) -> Any:
+        """Calls `f`, which closes over the user's `args`."""
         hooks.install()
         tag, plants = self.options.tag, self._matcher.plants
         level = Level.PROBE if self.token else Level.EDIT if plants else Level.READ
         inner = self._outer
         if self.options.exclusive:
             inner = Gate(thawed=inner.thawed, state=inner.state).opened(tag, inner.level(tag))
+        inner = inner._replace(in_rule=frozenset()) if inner.in_rule else inner
+        select = self.options.select
+        if may_look_ahead(
+            plants.values() if plants else (),
+            select.values() if isinstance(select, Table) else [select],
+        ):
+            f = functools.partial(self._looking_ahead, f)
         with guarding(), contextlib.ExitStack() as stack:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))
             stack.enter_context(gate(inner.opened(tag, level)))
             out = interpret(self.frame, f, self._prepare)
+        check_not_lazy(out, args, "harvest")
+        with self.like_sites():
+            for record in self.records.values():
+                with blame(record.sown):
+                    self._checks += record.finish(self.frame)
         self._matcher.check_missing(self._reaps)
-        for record in self.records.values():
-            with blame(record.sown):
-                record.check_complete()
+        return out
+
+    def checked(self, result: Any) -> Any:
+        """What the user gets of the run, made NaN if a traced part of a plant does not fit."""
+        if not self._checks:
+            return result
+        with self.like_sites():
+            return checked(result, self._checks, _is_model)
+
+    def _looking_ahead(self, f: Callable[[], Any]) -> Any:
+        def needs_rest(survey: Survey) -> bool:
+            for key, tally in survey.items():
+                if isinstance(key, Name):
+                    with blame(sown := tally.uses[0].info.sown):
+                        record = self._record(sown, self._reaps)
+                    if record and record.must_look_ahead(tally):
+                        self._first_to_look = sown
+                        return True
+            return False
+
+        def foresee(rest: Survey) -> None:
+            self._rest = rest
+
+        def refusal(cause: str) -> UnsupportedError:
+            return UnsupportedError(
+                f"{self._first_to_look} has an index that counts from the end, so the rest of the "
+                f"function is traced to find the last execution. But it {cause}. Count from the "
+                f"start: `jh.sites` shows the length. (Called at {caller()}.)"
+            )
+
+        try:
+            out = looking_ahead(f, needs_rest, foresee, _is_model)
+        except NEEDS_VALUES as error:
+            if self._first_to_look is None or self._rest is not None:
+                raise
+            raise refusal("needs the value of an array") from error
+        leaves = reachable(out) if self._rest is not None else ()
+        if any(isinstance(x, jax.core.Tracer) and not _compat.is_alive(x) for x in leaves):
+            raise refusal("returns arrays inside an object that is no pytree")
         return out
 
     @contextlib.contextmanager
@@ -79,11 +144,12 @@ class Ledger:
 
     def forget_values(self) -> None:
         """Lets go of the values that ran through it, before the trace that they belong to ends."""
-        self.frame, self.token = Frame(self.frame.context), None
+        self.frame, self.token, self._checks = Frame(self.frame.context), None, []
         for record in self.records.values():
             record.token = None
             if record.reaper is not None:
                 record.reaper.windows.clear()
+                record.reaper.in_range, record.select_checks = [], []
 
     def forget(self) -> None:
         """The same, and of the records, whose plants and views may hold some too."""
@@ -108,6 +174,8 @@ class Ledger:
                         if type(key) is Echoes:
                             self._prepare_echoes(frame, sown, tally)
                         elif record := self._record(sown, self._reaps):
+                            if self._rest and record.must_look_ahead(tally):
+                                record.final = self._rest[key].extent
                             record.prepare(frame, tally, equation.direct)
             yield
 
@@ -143,9 +211,16 @@ class Ledger:
                 reaper = (
                     Reaper(settings.select, settings.reduce, settings.capacity) if reaps else None
                 )
-                self.records[sown.name] = Record(sown, settings.plant, reaper, self._lenient)
-                self.records[sown.name].token = self.token
+                record = Record(sown, settings.plant, reaper, self._lenient)
+                record.token, record.is_observed = self.token, bool(self._outer.read)
+                record.may_be_empty, record.copies = self.options.ignore_missing, self._copies
+                self.records[sown.name] = record
         return self.records.get(sown.name)
+
+
+def _is_model(node: Any) -> bool:
+    """Whether a framework updates it in place, so that it must not be rebuilt."""
+    return any(isinstance(node, framework.holders) for framework in frameworks())
 
 
 def nested(values: Mapping[Name, Any]) -> dict[str, Any]:

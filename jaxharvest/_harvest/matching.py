@@ -109,6 +109,19 @@ class Matcher:
                     )
         if reaps and not self.seen:
             raise _missing(self._no_sites())
+        if reaps and len(self._filtered) == len(self.seen):
+            self._check_predicates()
+
+    def _check_predicates(self) -> None:
+        """For when the filters have left nothing. A pattern says so plainly, a predicate not."""
+        paths = [name.path for name in self.seen]
+        for option, passes in (("allowlist", True), ("blocklist", False)):
+            if callable(getattr(self._options, option)):
+                shown = ", ".join(map(repr, paths[:5])) + ", ..." * (len(paths) > 5)
+                raise _missing(
+                    f"With the predicate in `{option}`, no site is left. It gets a path, and must "
+                    f"return {passes} to keep it. The paths are {shown}."
+                )
 
     def _why_unmatched(self, table: Table, route: Route) -> str:
         pattern = "/".join(route)

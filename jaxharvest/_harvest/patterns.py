@@ -143,6 +143,12 @@ class Table:
     def _glob_endings(self) -> Globs:
         return Globs(self._endings - {"**"})
 
+    def values(self) -> Iterator[Any]:
+        """The innermost entries."""
+        for key, value in self._entries.items():
+            inside = self._inside(key)
+            yield from inside.values() if inside else [value]
+
     def routes(self, used: frozenset[Route] | set[Route] = frozenset()) -> Iterator[Route]:
         """The innermost entries that are not `used`, nor inside one that is."""
         for key in self._entries:

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _compat
 from .._compat import Aval
 from .._interpreter.derivatives import chosen, filled, is_inexact
+from .._interpreter.failures import Check, require
 from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
 from .._interpreter.maps import per_lane_message
@@ -19,8 +20,9 @@ from .._interpreter.settings import under
 from .._interpreter.staging import stage
 from .._wrapping import call_or_explain, signature_mismatch
 from .address import Address, resolve
-from .arrays import as_leaves, broadcasts, conform, shared_varying, with_rank
+from .arrays import Demand, as_leaves, broadcasts, conform, shared_varying, with_rank
 from .at import At, Edit, Index, Step, as_pytree
+from .chains import Chain, Steps
 from .edits import Combine, Map
 from .primitives import index_aval
 from .site import Execution, Layout, Misfit, describe
@@ -68,12 +70,14 @@ class Target(NamedTuple):
     Attributes:
         lanes: The lanes in which it will run. An echo's need not be those of the layout.
         staged: Whether functions must be traced now, because they will run inside a cached body.
+        demand: Takes what must hold of the plant's traced values.
     """
 
     execution: Execution
     layout: Layout
     lanes: tuple[Lane, ...]
     staged: bool
+    demand: Demand
 
 
 class Fitted(Protocol):
@@ -110,7 +114,7 @@ def fit(plant: Any, target: Target) -> Fitted:
     if isinstance(plant, Prefitted):
         return cast(Fitted, plant)
     if isinstance(plant, Edit):
-        return Chain([_fit_step(step, target) for step in plant.steps])
+        return fit_edit(plant, target).whole
     if isinstance(plant, Index | At):
         raise Misfit(
             f"{plant!r} says where but not what. Add `.set`, `.add`, `.multiply` or `.map`."
@@ -136,15 +140,31 @@ def _check_arity(fn: Callable[..., Any], steps: int) -> None:
         )
 
 
-def check_rows(plant: Any, fitted: Fitted, execution: Execution, layout: Layout) -> None:
-    """Checks a fitted plant again, now that more rows are known, or all of them."""
-    if isinstance(fitted, Replacement):
-        check_value(fitted.arrays, execution.avals, layout)
-    elif isinstance(plant, Edit) and isinstance(fitted, Chain):
-        for step, done in zip(plant.steps, fitted.steps, strict=True):
-            addresses = resolve_all(step.index, execution, layout)
-            if isinstance(done, Combine):
-                _check_operands(step, addresses, done.values, layout)
+def fit_edit(edit: Edit, target: Target) -> Steps:
+    steps = [fit_step(step, target) for step in edit.steps]
+    return Steps(steps, len(target.layout.lanes), len(target.layout.shape))
+
+
+def check_edit(
+    edit: Edit, fitted: Steps, execution: Execution, layout: Layout, may_be_empty: bool
+) -> None:
+    """Checks an edit again, now that all rows are known."""
+    for step, done in zip(edit.steps, fitted.steps, strict=True):
+        addresses = resolve_known(step.index, execution, layout, step.drops)
+        if isinstance(done, Combine):
+            _check_operands(step, addresses, done.values, layout)
+        for address in () if step.drops or may_be_empty else addresses:
+            address.check_not_empty(step.index, layout, 'mode="drop" to the edit')
+
+
+def range_checks(edit: Edit, fitted: Steps, site: str, layout: Layout) -> list[Check]:
+    """What the traced indices of an edit must satisfy."""
+    return [
+        check
+        for step, done in zip(edit.steps, fitted.steps, strict=True)
+        for address in done.addresses
+        for check in address.check_traced(step.index, layout, site, step.drops).values()
+    ]
 
 
 @jax.tree_util.register_dataclass
@@ -171,7 +191,7 @@ class Replacement:
 
 def _fit_value(plant: Any, target: Target) -> Replacement:
     (sown, avals, *_), leading = target.execution, len(target.layout.shape)
-    arrays = as_leaves(plant, sown.tree, avals, "its plant")
+    arrays = as_leaves(plant, sown.tree, avals, "its plant", target.demand)
     check_value(arrays, avals, target.layout)
     pairs = list(zip(arrays, avals, strict=True))
     if any(n != 1 for a, aval in pairs for n in a.shape[: max(a.ndim - aval.ndim, 0)]):
@@ -253,25 +273,17 @@ def _hook_gradient(fn: Any, xs: list[Any]) -> list[Any]:
 _hook_gradient.defvjp(lambda fn, xs: (xs, fn), lambda fn, cts: (None, fn(cts)))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Chain:
-    steps: list[Fitted]
-
-    def reads(self, axis: int) -> bool:
-        return any(step.reads(axis) for step in self.steps)
-
-    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
-        for step in self.steps:
-            leaves = step(leaves, position)
-        return list(leaves)
+def resolve_all(
+    index: Index, execution: Execution, layout: Layout, drops: bool = False
+) -> list[Address]:
+    return [resolve(index, layout, aval.shape, drops) for aval in execution.avals]
 
 
-def resolve_all(index: Index, execution: Execution, layout: Layout) -> list[Address]:
-    addresses = [resolve(index, layout, aval.shape) for aval in execution.avals]
-    for address in addresses:
-        address.check(index, layout, str(execution))
-    return addresses
+def resolve_known(
+    index: Index, execution: Execution, layout: Layout, drops: bool = False
+) -> list[Address]:
+    """For checking shapes and the indices that are not traced. It adds nothing to the program."""
+    return [resolve(index, layout, aval.shape, drops, wraps=False) for aval in execution.avals]
 
 
 def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
@@ -282,14 +294,15 @@ def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
         )
 
 
-def _fit_step(step: Step, target: Target) -> Fitted:
+def fit_step(step: Step, target: Target) -> Combine | Map:
     (sown, avals, *_), layout = target.execution, target.layout
-    addresses = resolve_all(step.index, target.execution, layout)
+    addresses = resolve_all(step.index, target.execution, layout, step.drops)
+    addresses = [address.searchable(layout) for address in addresses]
     if step.op == "map":
         check_same_executions(step.index, addresses)
         parts = stage(read_parts, target.lanes, typed(addresses), list(avals)).avals
         return Map(addresses, _leaf_function(step.operand, parts, target))
-    values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}")
+    values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}", target.demand)
     _check_operands(step, addresses, values, layout)
     return Combine(addresses, [jnp.asarray(v) if v.ndim else v for v in values], step.op)
 
@@ -340,6 +353,9 @@ def _leaf_function(
     advice = "A function plant gets only the value. For its step too, wrap it in `jh.indexed`."
     call = under(target.execution.settings, lambda *args: call_or_explain(fn, args, {}, advice))
 
+    def demand(ok: Any, problem: str) -> None:
+        require(Check(ok, f"{sown}: {problem}"))  # It may be deep in a loop, far from any result.
+
     def apply(leaves: list[Any], *steps: Any) -> list[Any]:
         others = [
             None if u else jnp.zeros(a.shape, a.dtype) for a, u in zip(avals, used, strict=True)
@@ -350,7 +366,7 @@ def _leaf_function(
             result = jax.tree.unflatten(
                 sown.tree, filled(used, chosen(used, sown.tree.flatten_up_to(result)), others)
             )
-        outs = as_leaves(result, sown.tree, avals, "what its function plant returns")
+        outs = as_leaves(result, sown.tree, avals, "what its function plant returns", demand)
         if not all(broadcasts(x.shape, aval.shape) for x, aval in zip(outs, avals, strict=True)):
             raise Misfit(
                 f"its function plant takes {describe(sown.tree, avals)} but returns "

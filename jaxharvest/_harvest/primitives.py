@@ -26,7 +26,7 @@ from .._errors import UnsupportedError
 from .._interpreter.deferred import defer, may_defer, vmap
 from .._interpreter.derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose
 from .._interpreter.handler import Lane
-from .site import TRANSPOSED, Sown
+from .site import TRANSPOSED, Flaw, Sown
 
 
 class SowEffect(Effect):
@@ -94,7 +94,7 @@ def _sow_abstract_eval(*avals: Aval, sown: Sown) -> tuple[list[Aval], set[Effect
 
 def _sow_jvp(xs: Sequence[Any], dots: Sequence[Any], sown: Sown) -> tuple[list[Any], list[Any]]:
     if not sown.editable:
-        return sow_p.bind(*xs, sown=sown), []
+        return sow_p.bind(*xs, sown=sown.but(differentiated=True)), []
     count = sown.tree.num_leaves
     *outs, ticket = sow_p.bind(*xs, sown=sown.but(ticketed=True, differentiated=True))
     zero = _zero_tangent(ticket)
@@ -103,8 +103,22 @@ def _sow_jvp(xs: Sequence[Any], dots: Sequence[Any], sown: Sown) -> tuple[list[A
     return ([*outs, ticket], [*out_dots, zero]) if sown.ticketed else (outs, out_dots)
 
 
+_TRANSPOSED = Flaw(
+    "nothing",
+    "it is transposed by `jax.linear_transpose`, so its value is never computed. Leave it out with "
+    "`blocklist`, or sow a value outside the transposed function.",
+)
+
+
 def _sow_transpose(cts: Sequence[Any], *xs: Any, sown: Sown) -> list[Any]:
-    """The value is never computed, so there is nothing to reap. An echo lets a plant be refused."""
+    """The value is never computed, so there is nothing to reap. An echo lets a plant be refused.
+
+    A reap is refused too, unless this is the tangent of a custom rule. That is no execution of the
+    function, and reverse mode does without it.
+    """
+    if not (sown.in_rule or sown.flaw):
+        marker = dict(tree=jax.tree.structure(None), editable=False, ticketed=False)
+        sow_p.bind(sown=sown.but(flaw=_TRANSPOSED, **marker))
     cts = [*cts[: sown.tree.num_leaves], *[None] * len(xs)][: len(xs)]
     cts = [ct if ad.is_undefined_primal(x) else None for x, ct in zip(xs, cts, strict=True)]
     live = [ct is not None and type(ct) is not ad.Zero for ct in cts]

@@ -5,18 +5,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _compat
 from .._compat import Aval
+from .._interpreter.extent import Extent, kinds_in
+from .._interpreter.failures import nan_unless, report, undecided
 from .._interpreter.frame import Frame, as_index, join
 from .._interpreter.handler import Use
 from .._interpreter.settings import under
 from .._interpreter.staging import stage
-from .address import Address
-from .at import Index
+from .address import Address, Block, counts_back, every
+from .arrays import with_rank
+from .at import Index, Slice
 from .buffer import Buffer, Rows, flattened_axes
 from .handler import Cell, Signature
-from .plants import check_same_executions, read_parts, resolve_all, typed
+from .plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
 from .site import Layout, Misfit, Unlayable, describe, unlike
 from .sow import scoped
 from .stores import View, Window, assemble, zeros
@@ -46,12 +50,15 @@ class Reaper:
     Attributes:
         views: The view of each type of execution so far.
         view: Any of them, for what they have in common.
+        in_range: Once it has finished, which elements of each leaf a traced `select` has found.
     """
 
     def __init__(
         self, select: Index | None, reduce: Callable[[Any], Any] | None, capacity: int | None
     ) -> None:
         self.select, self.reduce, self.capacity = select, reduce, capacity
+        self.in_range: list[Any] = []
+        self._addresses: dict[Signature, list[Address]] = {}
         self.views: dict[Signature, Any] = {}
         self.view: View
         self.store: Window | Rows | None = None
@@ -77,11 +84,22 @@ class Reaper:
         assert self._first is not None
         return self._first[1].tree
 
+    def selected(self, uses: Sequence[Use], extent: Extent, layout: Layout, start: Any) -> Any:
+        """The uses that `select` may pick from. The others need not be like them."""
+        if self.select is None or not layout.append or None in layout.append:
+            return uses
+        lanes, leading = len(layout.lanes), len(layout.shape)
+        if ... in self.select.items[:leading]:
+            return uses
+        items = self.select.by_axis(max(leading, len(self.select.items)))[lanes:leading]
+        sizes = [None if layout.is_growing(a) else layout.shape[a] for a in range(lanes, leading)]
+        kinds = kinds_in(extent.stretches, list(map(_picks_any, items, sizes)), start)
+        return [use for use in uses if use.info.kind in kinds]
+
     def prepare(
         self, frame: Frame, record: "Record", uses: Sequence[Use], start: Any
     ) -> tuple[dict[Use, View], Any]:
         """Returns a view for each use, and their store. `start` rows have run already."""
-        record.check_same_axes(self._first[0] if self._first else uses[0], uses)
         layout = record.layout(uses[0])
         by_type: dict[Signature, _Kept] = {}
         kept = {}
@@ -93,7 +111,10 @@ class Reaper:
             self._check_alike(use, kept[use])
         assert self._first is not None
         avals = tuple(self._first[1].avals)
-        views = {use: View(k.addresses, k.reduce, avals, self._varying) for use, k in kept.items()}
+        views = {
+            use: View(k.addresses, k.reduce, avals, self._varying, record.copies)
+            for use, k in kept.items()
+        }
         self.view = views[uses[0]]
         self._open_store(frame, record, layout, start)
         return views, self.store
@@ -102,8 +123,7 @@ class Reaper:
         sown, avals = use.info.sown, list(use.info.avals)
         tree, addresses, reduce = sown.tree, [], None
         if self.select is not None:
-            addresses = resolve_all(self.select, use.info, layout)
-            check_same_executions(self.select, addresses)
+            addresses = self._resolve(self.select, use, layout)
             avals = stage(read_parts, use.lanes, typed(addresses), avals).avals
         if self.reduce is not None:
             fn = under(use.info.settings, scoped(self.reduce, sown.name.scope, sown.absolute))
@@ -118,6 +138,16 @@ class Reaper:
         )
         return _Kept(addresses, reduce, tree, avals)
 
+    def _resolve(self, select: Index, use: Use, layout: Layout) -> list[Address]:
+        signature = Signature.of(use.info, use.lanes, None)
+        if signature not in self._addresses:
+            addresses = resolve_all(select, use.info, layout)
+            check_same_executions(select, addresses)
+            paired = any(address.paired for address in addresses)
+            addresses[:1] = [first.searchable(layout, not paired) for first in addresses[:1]]
+            self._addresses[signature] = addresses
+        return self._addresses[signature]
+
     def _check_alike(self, use: Use, kept: _Kept) -> None:
         self._first = first_use, first = self._first or (use, kept)
         if not kept.is_like(first):
@@ -127,7 +157,8 @@ class Reaper:
             check_same_executions(self.select, [*first.addresses, *kept.addresses])
 
     def _open_store(self, frame: Frame, record: "Record", layout: Layout, start: Any) -> None:
-        cell, token = frame.cells.get(record.name, Cell())
+        cells = frame.cells.get(record.name, Cell())
+        cell = cells.kept
         address = self.view.addresses[0] if self.view.addresses else None
         append_axes = range(len(layout.lanes), len(layout.shape))
         if self.select is not None and address is None and self.view.avals:
@@ -148,7 +179,9 @@ class Reaper:
         elif None in layout.append and not (address and _names_rows(address, layout)):
             raise Unlayable(self._needs_capacity(layout))
         elif address and _restricts(address, append_axes):
-            span = address.spans[address.lanes]
+            # While the first axis grows, each outermost equation gets a cell for its own rows.
+            span = None if layout.complete else address.spans[address.lanes]
+            start = start if span else 0
             self.store = Window(address, span and as_index(span.taken(start)))
             if span and cell is not None:
                 self.windows.append(cell)
@@ -162,7 +195,7 @@ class Reaper:
             cell = self.store.empty(layout.lanes, self.view.avals, self._varying)
         else:
             cell = self.store.empty(layout, self.view, start)
-        frame.cells[record.name] = Cell(cell, token)
+        frame.cells[record.name] = cells._replace(kept=cell)
 
     def _needs_capacity(self, layout: Layout) -> str:
         cause = (
@@ -181,21 +214,49 @@ class Reaper:
         )
 
     def finish(self, frame: Frame, record: "Record") -> Any:
-        layout = record.layout(self.use, complete=True)
+        use = self.use if self._first else next(iter(record.uses))
+        layout = record.layout(use, complete=True)
         if self.select is not None:
-            resolve_all(self.select, self.use.info, layout)
+            for address in resolve_known(self.select, use.info, layout):
+                if not record.may_be_empty:
+                    address.check_not_empty(self.select, layout, "missing='ignore'")
+            if record.length.missed:
+                raise Misfit(counts_back(self.select))
+        if self._first is None:  # `select` has picked no execution.
+            self.prepare(frame, record, [use], record.extent.rows)
         cell = frame.cells.get(record.name, Cell()).kept
         if isinstance(self.store, Rows):
             values, count, steps = self.store.finish(
                 cell, len(layout.lanes), frame.cursor(record.name).row
             )
-            return Buffer(self.unflatten(values), count, steps)
+            return Buffer(self.unflatten(self._checked(values, record, layout)), count, steps)
         if self.store is None:
             cell = self._from_log(frame, record, layout)
         elif self.windows:
             pieces = zip(*self.windows, cell, strict=True)
             cell = [join(xs, axis=len(layout.lanes)) for xs in pieces]
-        return self.unflatten(assemble(cell, self.view, layout))
+        return self.unflatten(self._checked(assemble(cell, self.view, layout), record, layout))
+
+    def _checked(self, leaves: list[Any], record: "Record", layout: Layout) -> list[Any]:
+        """Puts NaN where a traced `select` is out of range, or raises if there are no floats."""
+        if self.select is None:
+            return leaves
+        addresses, site = self.view.addresses, str(record.sown)
+        own = [[*a.check_traced(self.select, layout, site).values()] for a in addresses]
+        checks = undecided([*record.select_checks, *(check for some in own for check in some)])
+        if not checks or not report(checks, leaves):
+            return leaves
+        oks = [every(ok for ok, _ in (*record.select_checks, *some)) for some in own]
+        if self.is_buffered:
+            oks = [jnp.all(every(map(jnp.all, oks)))] * len(leaves)
+        elif self.reduce is not None:
+            entries = every(map(_for_each_entry, oks, addresses))
+            dims = [dim for dim in addresses[0].dims if addresses[0].is_leading(dim)]
+            oks = [_placed(entries, dims)] * len(leaves)
+        else:
+            oks = [_placed(ok, address.dims) for ok, address in zip(oks, addresses, strict=True)]
+        self.in_range = oks
+        return out_of_range_as_nan(oks, leaves)
 
     def _from_log(self, frame: Frame, record: "Record", layout: Layout) -> list[Any]:
         if 0 in layout.append:
@@ -221,6 +282,36 @@ class Reaper:
                         "axes cannot be added to it or indexed. Sow its arrays, or a dense copy."
                     )
         return value
+
+
+def out_of_range_as_nan(in_range: Sequence[Any], leaves: list[Any]) -> list[Any]:
+    pairs = zip(in_range, leaves, strict=True)
+    return [nan_unless(ok, [x])[0] for ok, x in pairs] if in_range else leaves
+
+
+def _for_each_entry(ok: Any, address: Address) -> Any:
+    """From the block to its owned axes, which are all that `reduce` leaves."""
+    free = tuple(axis for axis, owned in enumerate(address.owned) if not owned)
+    return with_rank(jnp.asarray(ok), len(address.block)).all(free)
+
+
+def _placed(ok: Any, dims: Sequence[Any]) -> Any:
+    """Moves an array over the block to where the result has that."""
+    block = [i for i, dim in enumerate(dims) if isinstance(dim, Block)]
+    return with_rank(jnp.asarray(ok), block[-1] + 1 if block else 0)
+
+
+def _picks_any(item: Any, size: Any) -> Callable[[range], bool]:
+    """For an item of an index, whether it may pick any of some rows. `size` may be unknown."""
+    is_sized = isinstance(size, int)
+    if isinstance(item, Slice) and (is_sized or not item.counts_back):
+        taken = range(size if is_sized else np.iinfo(np.int32).max)[slice(*item)]
+        return lambda rows: any(row in taken for row in rows)
+    if isinstance(item, Slice | jax.core.Tracer) or not (is_sized or np.all(np.asarray(item) >= 0)):
+        return lambda rows: True
+    named = np.asarray(item, float)
+    named = np.where(named < 0, named + (size or 0), named)
+    return lambda rows: bool(np.any((rows.start <= named) & (named < rows.stop)))
 
 
 def _arrays(result: Any) -> Any:

@@ -5,25 +5,31 @@ from the survey how the site will run in it, checks that, and fills the frame's 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from .. import _compat
 from .._interpreter.derivatives import is_inexact
-from .._interpreter.extent import NEVER
+from .._interpreter.extent import NEVER, Extent
+from .._interpreter.failures import Check, all_of, has_nan, require
 from .._interpreter.frame import Cursor, Frame
 from .._interpreter.handler import Tally, Use
+from .._interpreter.late import Length
 from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import differentiable, staged_in
 from . import plants
+from .address import counts_back, every
 from .arrays import shared_varying
 from .at import Edit
+from .chains import Steps
+from .ends import must_look_ahead
 from .handler import Action, Cell, Echoes, Plan, Signature
 from .matching import UNPLANTED
+from .misses import Misses
 from .plants import Fitted, Function, OnGrad, Replacement, Target
 from .primitives import TICKET_SIZE
 from .reaper import Reaper
-from .site import REPLAYED, Execution, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
+from .site import REPLAYED, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
 from .stores import View
 
 
@@ -33,12 +39,26 @@ class Record:
     Attributes:
         lenient: Whether a site that cannot be laid out just goes unreaped.
         token: Makes the token of a probe from the lanes, if the gradient is wanted.
+        may_be_empty: Whether an index may select nothing.
+        is_observed: Whether a harvest around this one may take values that the plant affects.
+        copies: Whether it runs outside `jit`, where arrays are shared unless they are copied.
+        final: The extent at the end of the program, if the harvest has looked ahead for it.
+        select_checks: What `select` must satisfy besides its range, once the program has ended.
     """
 
     def __init__(
         self, sown: Sown, plant: Any, reaper: Reaper | None, lenient: bool = False
     ) -> None:
         self.sown, self.plant, self.reaper, self.lenient = sown, plant, reaper, lenient
+        self.may_be_empty = self.is_observed = self.copies = False
+        self.final: Extent | None = None
+        self.length = Length()
+        self.select_checks: list[Check] = []
+        self._casts: list[Check] = []  # That traced integers fit the site's dtype.
+        self._in_range: Any = None
+        self._misses: Misses | None = None
+        self._steps: dict[Signature, Steps] = {}
+        self._is_pure_data = plants.holds_no_function(plant, sown.tree)
         self.replaced = plant is not UNPLANTED and plants.replaces(plant, sown.tree)
         self.token: Callable[[Layout, frozenset[Hashable]], Any] | None = None
         self.extent = NEVER
@@ -57,36 +77,51 @@ class Record:
     def layout(self, use: Use, complete: bool = False) -> Layout:
         if self.sown.mode != "append":
             return Layout(use.lanes, (), complete)
-        if len(self.extent.inner) > 1:
-            return Layout(use.lanes, (self.extent.size, *[None] * (use.depth - 1)), complete)
-        return Layout(use.lanes, self.extent.shape, complete)
+        extent, complete = self.final or self.extent, complete or self.final is not None
+        append = extent.shape
+        if len(extent.inner) > 1:
+            append = (extent.size, *[None] * (use.depth - 1))
+        return Layout(use.lanes, append, complete, self.length)
+
+    def must_look_ahead(self, tally: Tally) -> bool:
+        """Whether an index needs the length of the first append axis, before the site runs."""
+        if self.uses or self.sown.mode != "append" or tally.extent.size is None:
+            return False
+        axis = len(tally.uses[0].lanes)
+        ranks = {axis + use.depth + aval.ndim for use in tally.uses for aval in use.info.avals}
+        settings = self.plant, self.reaper and self.reaper.select
+        return any(must_look_ahead(setting, axis, ranks) for setting in settings)
 
     def prepare(self, frame: Frame, tally: Tally, direct: bool) -> None:
         start, self.extent = self.extent.rows, self.extent.then(tally.extent)
         if tally == self._settled:
             return
         self.uses.update(dict.fromkeys(tally.uses))
+        self._check_flaws(tally.uses)
         self._check_mode(tally)
         if any(_compat.is_partial(aval) for use in tally.uses for aval in use.info.avals):
             raise Misfit(
                 "its value is typed as unreduced or reduced over a mesh axis, and so has no one "
                 "value on each device. Sow it before the `pcast`, or after the `psum`."
             )
-        self._check_flaws(tally.uses)
-        fitted = self._fit(tally.uses, direct) if self.plant is not UNPLANTED else {}
+        fitted = self._fit(tally.uses, direct, start) if self.plant is not UNPLANTED else {}
         views: dict[Use, View] = {}
         store = None
         if self.reaper is not None:
             try:
-                views, store = self.reaper.prepare(frame, self, tally.uses, start)
+                self.check_same_axes(next(iter(self.uses)), tally.uses)
+                layout = self.layout(tally.uses[0])
+                if selected := self.reaper.selected(tally.uses, tally.extent, layout, start):
+                    views, store = self.reaper.prepare(frame, self, selected, start)
             except Unlayable:
                 if not self.lenient:
                     raise
                 self.reaper = None
-        probed = self.token is not None and self._prepare_probe(frame, tally.uses)
+        probed = self.token is not None and self._prepare_probe(frame, views)
+        watched = self._watch(frame, tally.uses, start)
 
         reads = {use: self._reads(plant, use) for use, plant in fitted.items()}
-        stepped = self.sown.mode == "append" and (store is not None or probed)
+        stepped = self.sown.mode == "append" and (store is not None or probed or watched)
         if stepped or any(reads.values()):
             frame.cursors.setdefault(self.name, Cursor(row=start or 0))
         actions = OrderedDict()
@@ -100,8 +135,17 @@ class Record:
                 plant = None
             actions[signature] = Action(plant, views.get(use), reads.get(use, ()))
         if self.reaper is not None:
-            self.reaper.views.update((s, action.view) for s, action in actions.items())
-        frame.consts[self.name] = Plan(actions, store, bool(fitted), self.replaced, probed)
+            self.reaper.views.update((s, a.view) for s, a in actions.items() if a.view)
+        frame.consts[self.name] = Plan(
+            actions,
+            store,
+            watched,
+            self._in_range,
+            bool(fitted),
+            self.replaced,
+            probed,
+            self.copies,
+        )
         logs = self.sown.mode == "append" and self.reaper is not None and self.reaper.is_plain
         self._settled = tally if direct and logs and not (fitted or self.token) else None
 
@@ -125,20 +169,19 @@ class Record:
 
     def _echo_action(self, echo: Use) -> Action:
         if isinstance(self.plant, OnGrad):
-            target = Target(echo.info, Layout((), ()), echo.lanes, staged=True)
+            target = Target(echo.info, Layout((), ()), echo.lanes, True, self._demand)
             return Action(plants.fit(self.plant, target))
         # The very functions that ran forwards: traced again, an impure one would differ.
-        alike = [
-            pair for pair in self._fitted.values() if _shapes(pair[0].info) == _shapes(echo.info)
-        ]
+        alike = [pair for pair in self._fitted.values() if pair[0].info.kind == echo.info.kind]
         settings = echo.info.sown.settings
         use, plant = max(
             alike,
             key=lambda pair: (pair[0].info.sown.settings == settings, len(staged_in(pair[1]))),
         )
-        if not staged_in(plant) and not plants.holds_no_function(self.plant, self.sown.tree):
+        if not self._is_pure_data and not staged_in(plant):
             # A sow inside another harvest's function plant gave no sign that it would be echoed.
-            plant = plants.fit(self.plant, Target(echo.info, self.layout(use), echo.lanes, True))
+            target = Target(echo.info, self.layout(use), echo.lanes, True, self._demand)
+            plant = plants.fit(self.plant, target)
         reads = self._reads(plant, use)
         if reads and echo.info.lost:
             raise Misfit(_lost("its plant cannot depend on which execution it is"))
@@ -151,9 +194,49 @@ class Record:
                 raise Misfit(_repeated(f"cannot have effects ({', '.join(effects)})"))
         return Action(plant, reads=reads)
 
-    def check_complete(self) -> None:
-        for use, fitted in self._fitted.values():
-            plants.check_rows(self.plant, fitted, use.info, self.layout(use, complete=True))
+    def finish(self, frame: Frame) -> list[Check]:
+        """Checks the plant against the whole site. Returns what its traced parts must satisfy."""
+        self.length.finish(self.extent.size)
+        checks = list(self._casts)
+        missed: list[Check] = []
+        for signature, (use, fitted) in self._fitted.items():
+            layout = self.layout(use, complete=True)
+            if isinstance(fitted, Replacement):
+                plants.check_value(fitted.arrays, use.info.avals, layout)
+            elif steps := self._steps.get(signature):
+                plants.check_edit(self.plant, steps, use.info, layout, self.may_be_empty)
+                checks += plants.range_checks(self.plant, steps, str(self.sown), layout)
+                if self.length.missed:
+                    raise Misfit(counts_back(self.plant))
+        if self._misses and self._misses.addresses:
+            ran, layout = frame.cells[self.name].ran, self.layout(next(iter(self.uses)), True)
+            missed, self.select_checks = self._misses.checks(ran, layout, str(self.sown))
+        if self.is_observed:  # The outer harvest may drop our result, so that must not be all.
+            shows = all(has_nan(use.info.avals) for use in self.uses) and not self.length.read_early
+            for check in missed if shows else (*checks, *missed):
+                require(check)
+        return checks + missed
+
+    def _demand(self, ok: Any, problem: str) -> None:
+        self._casts.append(Check(ok, f"{self.sown}: {problem}"))
+
+    def _watch(self, frame: Frame, uses: Sequence[Use], start: Any) -> list[Any]:
+        """The indices that may name a step which never runs."""
+        if None not in (layout := self.layout(uses[0])).append:
+            return []
+        if self._misses is None:
+            self._misses = Misses()
+            for steps in list(self._steps.values())[:1]:
+                for step, done in zip(self.plant.steps, steps.steps, strict=True):
+                    for address in () if step.drops else done.addresses[:1]:
+                        self._misses.watch(step.index, address, layout, is_edit=True)
+            if self.reaper and self.reaper.select is not None and not self.may_be_empty:
+                for address in self.reaper.view.addresses[:1]:
+                    self._misses.watch(self.reaper.select, address, layout, is_edit=False)
+        if self._misses.addresses:
+            cell = frame.cells.get(self.name, Cell())
+            frame.cells[self.name] = cell._replace(ran=self._misses.flags(cell.ran, uses, start))
+        return self._misses.addresses
 
     def _check_flaws(self, uses: Iterable[Use]) -> None:
         for flaw in filter(None, (use.info.sown.flaw for use in uses)):
@@ -184,11 +267,9 @@ class Record:
             "or `jh.nest` to give each call a scope."
         )
 
-    def _fit(self, uses: Iterable[Use], direct: bool) -> dict[Use, Fitted]:
+    def _fit(self, uses: Iterable[Use], direct: bool, start: Any) -> dict[Use, Fitted]:
         fitted: dict[Use, Fitted] = {}
-        # Arrays are cast once, however many equations there are. Functions are traced for each.
-        reusable = plants.holds_no_function(self.plant, self.sown.tree)
-        fresh: set[Signature] = set()
+        by_type: dict[Signature, Fitted] = {}
         for use in uses:
             sown = use.info.sown
             if not sown.editable or (sown.frozen and not isinstance(self.plant, OnGrad)):
@@ -200,19 +281,39 @@ class Record:
             self._echoed |= sown.ticketed
             layout = self.layout(use)
             signature = Signature.of(use.info, use.lanes, len(layout.append))
-            _, known = self._fitted.get(signature, (None, None))
-            if known is None or not (signature in fresh or reusable):
-                target = Target(use.info, layout, use.lanes, staged=not direct or self._echoed)
-                self._fitted[signature] = use, (new := plants.fit(self.plant, target))
-                fresh.add(signature)
-                if self._echoed:
-                    pairs = zip(staged_in(known), staged_in(new), strict=False)
-                    self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
-            elif isinstance(known, Replacement):  # It must have the rows that are about to be read.
-                plants.check_rows(self.plant, known, use.info, layout)
-            fitted[use] = self._fitted[signature][1]
+            if signature not in by_type:
+                staged = not direct or self._echoed
+                target = Target(use.info, layout, use.lanes, staged, self._demand)
+                by_type[signature] = self._fit_one(signature, use, target, start)
+            fitted[use] = by_type[signature]
         self._check_alike(fitted)
         return fitted
+
+    def _fit_one(self, signature: Signature, use: Use, target: Target, start: Any) -> Fitted:
+        """Arrays are cast once, however many equations there are. Functions are traced for each."""
+        _, known = self._fitted.get(signature, (None, None))
+        steps = self._steps.get(signature)
+        numbers = steps.within(start, self.extent.rows) if steps else None
+        if steps and numbers is not None and self._is_pure_data:
+            return steps.chain([steps.steps[n] for n in numbers])
+        if steps and numbers is not None and not self._echoed:
+            return steps.chain([plants.fit_step(self.plant.steps[n], target) for n in numbers])
+        if known is not None and self._is_pure_data:
+            if isinstance(known, Replacement):  # It must have the rows that are about to be read.
+                plants.check_value(known.arrays, use.info.avals, target.layout)
+            return known
+        if isinstance(self.plant, Edit):
+            steps = self._steps[signature] = plants.fit_edit(self.plant, target)
+        new = steps.whole if steps else plants.fit(self.plant, target)
+        self._fitted[signature] = use, new
+        if self._echoed:
+            pairs = zip(staged_in(known), staged_in(new), strict=False)
+            self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
+        if self.is_observed and known is None:
+            ranges = steps and plants.range_checks(self.plant, steps, "", target.layout)
+            if checks := [*self._casts, *(ranges or ())]:
+                self._in_range = every([all_of(checks), self._in_range is None or self._in_range])
+        return new
 
     def _check_alike(self, fitted: dict[Use, Fitted]) -> None:
         """A plant that addresses executions needs them laid out as one array."""
@@ -230,7 +331,7 @@ class Record:
             self.check_same_axes(first, fitted)
         if addressed and self.replaced:
             for use in fitted:
-                if _shapes(use.info) != _shapes(first.info):
+                if use.info.kind != first.info.kind:
                     raise unlike(*((describe(*u.info.types), u) for u in (first, use)))
 
     def check_same_lanes(self, first: Use, uses: Iterable[Use]) -> None:
@@ -276,16 +377,11 @@ class Record:
             devices = {lane.name for lane in use.lanes if lane.check_vma}
             if not all(devices <= _compat.varying(aval) for aval in floats):
                 raise Misfit(per_lane_message("it", "a `shard_map`"))
-            kept, token = frame.cells.get(self.name, Cell())
-            if token is None:
+            if (cell := frame.cells.get(self.name, Cell())).token is None:
                 token = self.token(self.layout(use), shared_varying(floats))
-                frame.cells[self.name] = Cell(kept, token)
+                frame.cells[self.name] = cell._replace(token=token)
             probed = True
         return probed
-
-
-def _shapes(execution: Execution) -> Any:
-    return execution.sown.tree, [(aval.shape, aval.dtype) for aval in execution.avals]
 
 
 def _lost(consequence: str) -> str:

@@ -12,6 +12,7 @@ from .._compat import Aval
 from .._errors import HarvestError, SiteError
 from .._interpreter.extent import Size
 from .._interpreter.handler import Lane, Use
+from .._interpreter.late import Length
 from .._interpreter.settings import Settings, current, is_wide
 
 MODES = ("strict", "append", "clobber", "cond_clobber")
@@ -34,7 +35,7 @@ class Name(NamedTuple):
 
 
 class Flaw(NamedTuple):
-    """Why a site that `tap` made allows less than one that is sown by hand.
+    """Why a site allows less than usual: `tap` made it, or JAX transposed it.
 
     It `allows` a `"read"` or `"nothing"`. An `"unmatched"` one stands for a pattern with no match.
     """
@@ -55,6 +56,7 @@ class Sown:
         saved: Whether remat must keep its results, so that every use of them passes through it.
         ticketed: Whether it has a last result, the ticket, which tells its echoes where it ran.
         differentiated: Whether a derivative has been taken through it already.
+        in_rule: Whether a custom JVP rule sowed it, so that its value may be a tangent.
         settings: JAX's options where it was sown, which hold for users' functions of it.
     """
 
@@ -70,6 +72,7 @@ class Sown:
     ticketed: bool = False
     differentiated: bool = False
     flaw: Flaw | None = None
+    in_rule: bool = False
     settings: Settings = dataclasses.field(default_factory=current)
 
     def __str__(self) -> str:
@@ -99,6 +102,11 @@ class Execution(NamedTuple):
         return self.sown.tree, self.avals
 
     @property
+    def kind(self) -> Hashable:
+        """Equal for executions that can be stacked."""
+        return self.sown.tree, *((aval.shape, aval.dtype) for aval in self.avals)
+
+    @property
     def is_wide(self) -> bool:
         """Whether it runs with 64-bit types. Of a tapped site, only the value shows that."""
         return self.sown.settings[0] or is_wide(self.avals)
@@ -114,11 +122,13 @@ class Layout(NamedTuple):
     Attributes:
         append: The size of each append axis, or None if that depends on data.
         complete: Whether the program has ended. Until then the first append axis may grow.
+        length: What that axis will have grown to, for the indices that count from its end.
     """
 
     lanes: tuple[Lane, ...]
     append: tuple[Size, ...]
     complete: bool = False
+    length: Length | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:

@@ -1,12 +1,12 @@
 """`sites`: what a function sows, found without computing anything."""
 
+import collections
 import dataclasses
 import html
 import math
 import os
 import sys
 import textwrap
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ParamSpec, Unpack
 
@@ -21,7 +21,7 @@ from .buffer import Buffer, flattened_axes
 from .ledger import Ledger
 from .options import OptionsDict, parse
 from .record import Record
-from .site import describe
+from .site import Layout, describe
 
 P = ParamSpec("P")
 _STYLES = {"site": "text-align: left; white-space: pre", "bytes": "text-align: right"}
@@ -118,8 +118,8 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
 
         def reap(arrays: list[Any]) -> Any:
             args, kwargs = rebuild(arrays)
-            loan.call(lambda: ledger.run(lambda: f(*args, **kwargs)))
-            values = OrderedDict(ledger.reaped())
+            loan.call(lambda: ledger.run(lambda: f(*args, **kwargs), (args, kwargs)))
+            values = collections.OrderedDict(ledger.reaped())
             described.update((r.name, _describe(r, values)) for r in ledger.records.values())
             ledger.forget()
             return values
@@ -143,16 +143,7 @@ def _describe(record: Record, values: dict[Any, Any]) -> Site:
     layout = record.layout(uses[0], complete=True)
     axes = [*(lane.kind for lane in layout.lanes), *["append"] * len(layout.append)]
     if record.name not in values:
-        leading = (record.layout(use, complete=True) for use in uses)
-        shapes = (
-            "refused"
-            if (flaw := use.info.sown.flaw) and flaw.allows == "nothing"
-            else f"{layout.describe() + ' of ' if layout.shape else ''}{describe(*use.info.types)}"
-            for use, layout in zip(uses, leading, strict=True)
-        )
-        return Site(
-            None, tuple(axes), record.sown.mode, None, record.sown.source, (*dict.fromkeys(shapes),)
-        )
+        return Site(None, tuple(axes), record.sown.mode, None, record.sown.source, _groups(record))
     assert record.reaper is not None
     if record.reaper.is_buffered:
         axes = axes[: len(axes) - flattened_axes(layout.append) + 1]
@@ -162,6 +153,22 @@ def _describe(record: Record, values: dict[Any, Any]) -> Site:
         kept = filter(address.is_leading, address.dims)
         axes = [indexed[-1] if isinstance(dim, Block) else axes[dim] for dim in kept]
     return Site(None, tuple(axes), record.sown.mode, None, record.sown.source)
+
+
+def _groups(record: Record) -> tuple[str, ...]:
+    """For a site that has no one shape, each shape that it has, and how often."""
+    by_kind = collections.defaultdict(list)
+    for group, rows in record.extent.groups.items():
+        append = (rows, *group.inner) if record.sown.mode == "append" else ()
+        by_kind[group.kind].append(Layout((), (*group.lanes, *append), complete=True))
+    shapes = (
+        "refused"
+        if (flaw := use.info.sown.flaw) and flaw.allows == "nothing"
+        else f"{layout.describe() + ' of ' if layout.shape else ''}{describe(*use.info.types)}"
+        for use in record.uses
+        for layout in by_kind[use.info.kind]
+    )
+    return tuple(dict.fromkeys(shapes))
 
 
 def _with_spec(site: Site, spec: Any) -> Site:

@@ -14,7 +14,7 @@ from .._errors import UsageError, caller, closest
 from .._frameworks.layers import mask_of, with_mask
 from .._interpreter.frame import Context, Frame
 from .._interpreter.trace import Outermost, interpret, unprepared
-from .._wrapping import transformation
+from .._wrapping import check_not_lazy, transformation
 from . import hooks
 from .filters import Rename
 from .gate import Level, freezes, gate, nesting, place, placed
@@ -95,9 +95,8 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     editable = level >= Level.EDIT
     frozen = editable and any(kept) and freezes(tag, name)
-    sown = Sown(
-        Name((), name), tag, mode, tree, caller(), False, editable, frozen, level == Level.PROBE
-    )
+    flags = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(gate.value.in_rule))
+    sown = Sown(Name((), name), tag, mode, tree, caller(), editable=editable, **flags)
     with blame(sown):
         operands = [_operand(leaf) for leaf in leaves]
         preds = [_predicate(pred)] if mode == "cond_clobber" else []
@@ -183,21 +182,28 @@ def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P
 def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:
     @functools.wraps(f, updated=())
     def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not gate.value.is_open or not scope:
-            return f(*args, **kwargs)
-        outer, listener, *_ = here = place.get()
-        whole = scope if absolute else outer + scope
-
-        def tell(frame: Frame, equation: Outermost) -> Any:
-            if listener is not None:
-                listener(whole, equation.survey)
-            return unprepared(frame, equation)
-
-        with nesting(scope, absolute), placed(here._replace(scope=whole)):
-            frame = Frame(Context(Rename(scope, absolute)))
-            return interpret(frame, lambda: f(*args, **kwargs), tell)
+        return _call_in_scope(f, scope, absolute, args, kwargs)
 
     return nested
+
+
+def _call_in_scope(f: Any, scope: tuple[str, ...], absolute: bool, args: Any, kwargs: Any) -> Any:
+    """Not part of the closure, with which cloudpickle would have to copy our contexts."""
+    if not gate.value.is_open or not scope:
+        return f(*args, **kwargs)
+    outer, listener, *_ = here = place.get()
+    whole = scope if absolute else outer + scope
+
+    def tell(frame: Frame, equation: Outermost) -> Any:
+        if listener is not None:
+            listener(whole, equation.survey)
+        return unprepared(frame, equation)
+
+    with nesting(scope, absolute), placed(here._replace(scope=whole)):
+        frame = Frame(Context(Rename(scope, absolute)))
+        out = interpret(frame, lambda: f(*args, **kwargs), tell)
+    check_not_lazy(out, (args, kwargs), "`nest`")
+    return out
 
 
 class _Sowing(contextlib.ExitStack):

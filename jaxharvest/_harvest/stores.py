@@ -17,7 +17,7 @@ from .._interpreter.frame import as_index
 from .._interpreter.handler import Lane
 from .._interpreter.meshes import any_sharding, reshard, spec_of
 from .address import WHOLE, Address, Block, clip, every, is_known
-from .arrays import strong, where
+from .arrays import copied, strong, where
 from .site import Layout
 
 
@@ -30,12 +30,14 @@ class View:
         addresses: One for each leaf, or none without `select`.
         avals: The types of the results, the same for every execution of the site.
         varying: The manual mesh axes that the results are typed as varying over.
+        copies: Whether no result may be the program's own array. See `Plan`.
     """
 
     addresses: list[Address]
     reduce: Callable[[list[Any]], Any] | None
     avals: tuple[Aval, ...] = dataclasses.field(metadata={"static": True})
     varying: frozenset[Hashable] = dataclasses.field(metadata={"static": True})
+    copies: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def paired(self) -> bool:
@@ -52,14 +54,16 @@ class View:
         return jax.vmap(lambda parts: self._part(leaves, parts))(parts)
 
     def _part(self, leaves: list[Any], parts: list[dict[int, Any]]) -> list[Any]:
+        given = set(map(id, leaves))
         if self.addresses:
             leaves = [a.read(x, p) for a, x, p in zip(self.addresses, leaves, parts, strict=True)]
         if self.reduce is not None:
             leaves = jax.tree.leaves(self.reduce(leaves))
-        return [
+        kept = (
             _compat.vary(reshard(strong(x), spec_of(aval)), self.varying)
             for x, aval in zip(leaves, self.avals, strict=True)
-        ]
+        )
+        return [copied(x) if self.copies and id(x) in given else x for x in kept]
 
     def has_entries(self) -> bool:
         """Whether what is stored has an axis over the entries of the index."""
@@ -98,6 +102,26 @@ class Window:
     def write(
         self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
     ) -> Any:
+        if self.address is None or self.address.lookup is None:
+            return self._write(cell, view, leaves, pred, steps)
+        position = [*[0] * self.address.lanes, *steps]
+        if not self.address.searches(position):
+            return self._write(cell, view, leaves, pred, steps)
+        flat = dataclasses.replace(view, addresses=[a.flattened() for a in view.addresses])
+        window = Window(self.address.flattened(), self.origin)
+        operands = window, flat, leaves, pred, [as_index(step) for step in steps]
+        return self.address.lookup.visit(position, _write_some, operands, list(cell))
+
+    def _write(
+        self,
+        cell: Any,
+        view: View,
+        leaves: list[Any],
+        pred: Any,
+        steps: Sequence[Any],
+        entries: Any = None,
+    ) -> Any:
+        """The address and the view may have only some `entries`."""
         hit, place = pred, []
         named: Any = True
         if address := self.address:
@@ -115,8 +139,18 @@ class Window:
         if view.paired:
             hit = every([hit, named])
         elif np.ndim(named):  # Entries that name the same execution are copied from the first.
-            place.append(named.argmax())
+            place.append(named.argmax() if entries is None else entries[named.argmax()])
+        if view.paired and entries is not None:
+            at = (*place, jnp.where(hit, entries, np.iinfo(np.int32).max))
+            return [old.at[at].set(x, mode="drop") for old, x in zip(cell, new, strict=True)]
         return [put(old, place, x, hit) for old, x in zip(cell, new, strict=True)]
+
+
+def _write_some(operands: Any, cell: Any, entries: Any) -> Any:
+    window, view, leaves, pred, steps = operands
+    view = dataclasses.replace(view, addresses=[a.only(entries) for a in view.addresses])
+    some = Window(window.address.only(entries), window.origin)
+    return some._write(cell, view, leaves, pred, steps, entries)
 
 
 def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:

@@ -228,12 +228,13 @@ def _python_call(
             subfuns = (_compat.wrap_like(f, fun), *rules)
             return primitive.bind(*operands[len(consts) :], subfuns=subfuns, **params)
 
-        if survey := survey_jaxpr(body, frame.handler):
+        if trace.handles_now(survey := survey_jaxpr(body, frame.handler)):
             custom = _Custom(body, original, len(rules) == 2, len(consts))
             equation = Outermost(survey, False, args)
             outs = trace.run(equation, lambda: _run(frame, survey, custom, [*consts, *args]))
         else:
-            outs = original(*consts, *args)
+            with set_current_trace(trace.parent_trace):  # Looking ahead may have changed it.
+                outs = original(*consts, *args)
     if _compat.has_run(rules[0]):
         _compat.forget_run(fun)
     return outs

@@ -124,6 +124,10 @@ class Handler:
         """What to do about a derivative of an altered claim in a function with a custom rule."""
         return "Sow the value outside that function, or differentiate inside the harvest."
 
+    def kind(self, info: Any) -> Hashable:
+        """What tells apart the claims of one key whose values cannot be stacked."""
+        return None
+
     def writes(self, info: Any) -> bool:
         """Whether a claim may change its cell. A body that only reads one gets it as a constant."""
         return True

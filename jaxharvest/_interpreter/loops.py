@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -185,11 +186,23 @@ def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
         carried,
     )
     frame = _step_frame(context, extents, shared, state)
+    frame.cursors = {key: _batched_alike(cursor) for key, cursor in frame.cursors.items()}
     tested = [] if test is None else _replay_test(frame, test, [*test_consts, *carry])
     outs = walk(frame, jaxpr, [*consts, *carry])
     if test is not None and _masks_lanes(test, state):
         outs = [where_lanes(tested[0], new, old) for new, old in zip(outs, carry, strict=True)]
     return outs, state.next(frame)
+
+
+def _batched_alike(cursor: Cursor) -> Cursor:
+    """Makes a `vmap` batch either all of a cursor's steps or none.
+
+    JAX batches the body of a `while` first with its counter unbatched, and then with it batched. If
+    the counters stayed apart, the innermost of n loops would be batched in 2^n ways.
+    """
+    if len(cursor.steps) < 3 or any(map(np.ndim, cursor.steps)):
+        return cursor
+    return cursor._replace(steps=tuple(jnp.stack(cursor.steps)))
 
 
 def where_lanes(pred: Any, new: Any, old: Any) -> Any:

@@ -7,6 +7,7 @@ over becomes data, and its equations become the key.
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,8 +17,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from .. import _compat
 from .handler import Lane
+from .late import Length
+from .survey import jaxprs_in
 from .trace import is_concrete
 from .walk import trace_trees
+
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +60,28 @@ class Staged:
         return _fingerprint(self.program.jaxpr, True) != _fingerprint(self.program.jaxpr, False)
 
     @property
+    def holds_objects(self) -> bool:
+        """Whether its equations keep arrays or functions of the user's alive, besides `consts`."""
+        return _holds_objects(self.program.jaxpr)
+
+    @property
     def avals(self) -> list[Any]:
         """The types of the leaves that it returns."""
         return [v.aval for v in self.program.jaxpr.outvars]
+
+
+def _holds_objects(jaxpr: Any) -> bool:
+    def holds(eqn: Any) -> bool:
+        if eqn.primitive.name in _CUSTOM:
+            return not _compat.is_jax_function(
+                eqn.params["call_jaxpr"], _compat.lazy_rule(eqn.params)
+            )
+        return eqn.primitive.name.endswith("callback") or any(
+            map(_holds_objects, jaxprs_in(eqn.params.values()))
+        )
+
+    jaxpr, consts = _compat.parts(jaxpr)
+    return bool(len(consts)) or any(map(holds, jaxpr.eqns))
 
 
 def staged_in(tree: Any) -> list[Staged]:
@@ -111,6 +135,13 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
     return hoisted, list(literals.values())
 
 
+def _identity(const: Any) -> Hashable:
+    """The program holds it, so its id stays its own. A NumPy array may be changed in place."""
+    if isinstance(const, jax.Array | jax.Ref):
+        return id(const)
+    return id(const), hashlib.sha256(np.asarray(const).tobytes()).digest()
+
+
 def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
     """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
     jaxpr, consts = _compat.parts(jaxpr)
@@ -124,11 +155,13 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
     def param(value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             return _fingerprint(value, with_rules, with_callbacks)
+        if isinstance(value, Length) and value.is_final:
+            return value.size
         return tuple(map(param, value)) if type(value) is tuple else value
 
     def equation(eqn: Any) -> Hashable:
         params = eqn.params
-        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        if eqn.primitive.name in _CUSTOM:
             # A rule is an opaque closure, new for each trace.
             body, rule = params["call_jaxpr"], _compat.lazy_rule(params)
             if not with_rules or _compat.is_jax_function(body, rule):
@@ -141,7 +174,7 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
         return eqn.primitive, params, eqn.ctx, *map(atom, eqn.invars), None, *map(atom, eqn.outvars)
 
     return (
-        tuple(map(id, consts)),  # The program holds them, so their ids stay theirs.
+        tuple(map(_identity, consts)),
         tuple(map(atom, [*jaxpr.constvars, *jaxpr.invars])),
         tuple(map(equation, jaxpr.eqns)),
         tuple(map(atom, jaxpr.outvars)),

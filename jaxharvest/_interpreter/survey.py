@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr as OpenJaxpr
 from .. import _compat
 from .._compat import Aval, Jaxpr, Params
 from .._errors import UnsupportedError
-from .extent import NEVER, ONCE, Extent, Size
+from .extent import NEVER, Extent, Size, once
 from .frame import Frame
 from .handler import Handler, Key, Lane, Survey, Tally, Use
 
@@ -29,10 +29,10 @@ def survey_equation(
     handler: Handler, primitive: Primitive, params: Params, avals: Sequence[Aval]
 ) -> Survey:
     if claim := handler.claim(primitive, params, avals):
-        return {claim.key: Tally(ONCE, (Use(claim.info),))}
+        return {claim.key: Tally(once(handler.kind(claim.info)), (Use(claim.info),))}
     if rule := RULES.get(primitive.name):
         return rule.survey(handler, primitive, params)
-    bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in _jaxprs_in(params.values())]
+    bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params.values())]
     return _hidden(handler, primitive, in_sequence(bodies)) if bodies else {}
 
 
@@ -47,13 +47,13 @@ def _hidden(handler: Handler, primitive: Primitive, hidden: Survey) -> Survey:
     }
 
 
-def _jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
+def jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
     """Effects do not show every claim: some primitives hide those of their bodies."""
     for value in values:
         if isinstance(value, (OpenJaxpr, ClosedJaxpr)):
             yield value
         elif isinstance(value, (tuple, list)) and value:
-            yield from _jaxprs_in(value)
+            yield from jaxprs_in(value)
 
 
 def refuse_inside(survey: Survey, construct: str) -> None:

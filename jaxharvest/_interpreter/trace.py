@@ -71,7 +71,11 @@ _IDLE: dict[Handler | None, list["HandlerTrace"]] = collections.defaultdict(list
 
 
 def _sieve_of(trace: Any) -> Handler | None:
-    return trace.sieve if type(trace) is HandlerTrace else None
+    """None also above a trace that has lost its sieve, since tracers may now pass through it."""
+    if type(trace) is not HandlerTrace:
+        return None
+    beneath = trace.parent_trace
+    return None if type(beneath) is HandlerTrace and _sieve_of(beneath) is None else trace.sieve
 
 
 # From the jaxpr of a `jit` and the tree of its results, what to compile in their place.
@@ -136,6 +140,7 @@ class HandlerTrace(jax.core.Trace):
     sieve: Handler | None  # That of every trace down to the bottom, if they have one.
     failure: Exception | None = None
     fuse: Fuse | None = None
+    postpones: Callable[[Survey], bool] | None = None  # See `lookahead.py`.
     # How to get through a custom JVP or VJP call. Set by the module that has their rule.
     custom_call: Callable[..., Sequence[Any]]
 
@@ -150,7 +155,7 @@ class HandlerTrace(jax.core.Trace):
         except HarvestError as error:
             self.failure = self.failure or error
             raise
-        if not survey:
+        if not self.handles_now(survey):
             return primitive.bind_with_trace(self.parent_trace, args, avals, params)
         direct = frame.handler.claim(primitive, params, avals) is not None
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
@@ -161,8 +166,15 @@ class HandlerTrace(jax.core.Trace):
         return outs if primitive.multiple_results else outs[0]
 
     def process_jaxpr(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-        equation = Outermost(survey_jaxpr(jaxpr, self.frame.handler), False, args)
-        return self.run(equation, lambda: walk(self.frame, jaxpr, args))
+        survey = survey_jaxpr(jaxpr, self.frame.handler)
+        if survey and not self.handles_now(survey):
+            with set_current_trace(self.parent_trace):
+                return _compat.evaluate(jaxpr, *args)
+        return self.run(Outermost(survey, False, args), lambda: walk(self.frame, jaxpr, args))
+
+    def handles_now(self, survey: Survey) -> bool:
+        """Whether an equation goes to the handler, and not to the trace beneath."""
+        return bool(survey) and not (self.postpones and self.postpones(survey))
 
     def run(self, equation: Outermost, f: Callable[[], Any]) -> Any:
         """Calls `f` beneath this trace, with the frame prepared for the equation."""

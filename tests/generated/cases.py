@@ -1,6 +1,8 @@
 """Harvests a random program with random plants and options, and compares with the oracle."""
 
+import dataclasses
 import functools
+import itertools
 import random
 
 import jax
@@ -39,10 +41,9 @@ def random_index(rng, leading, lanes, shape):
     count = rng.choice([1, 2, 3])
 
     def item(axis, size):
-        signed = not len(lanes) <= axis < len(leading)
         if size == 0 or (axis < len(lanes) and not lanes[axis]):
             return slice(None)
-        low, high = -size if signed else 0, size or 3
+        low, high = -(size or 0), size or 3
         choice = rng.choice(["int", "array"] + ["all", "all", "slice"] * (size is not None))
         if choice == "int":
             return rng.randrange(low, high)
@@ -124,7 +125,8 @@ def random_plant(rng, info, per_lane):
             np.add.at(sines, index, 1)
         else:
             sines[index] = 1
-        plant = getattr(plant.at[index], op)(jnp.sin if op == "map" else v)
+        mode = "drop" if None in info.append or not gain[index].size else None
+        plant = getattr(plant.at[index], op)(jnp.sin if op == "map" else v, mode=mode)
         layers.append((gain, offset, sines))
 
     def edit(run):
@@ -214,11 +216,22 @@ class Case:
     def options(self):
         reaped = self.reaped.items()
         return {
+            "missing": "ignore" if self._may_miss() else "raise",
             "allowlist": [path for path, info in self.infos.items() if info.valid],
             "select": {path: jh.at[s] for path, (s, _, _) in reaped if s is not None},
             "reduce": {path: jnp.sum for path, (_, r, _) in reaped if r},
             "capacity": {path: c for path, (_, _, c) in reaped if c is not None},
         }
+
+    def _may_miss(self):
+        def selects_nothing(info, index):
+            shape = (*info.leading, 2)[: len(index)]
+            return None in shape or not np.zeros(shape)[index].size
+
+        selects = (
+            (self.infos[path], s) for path, (s, _, _) in self.reaped.items() if s is not None
+        )
+        return not self.infos or any(itertools.starmap(selects_nothing, selects))
 
     def oracle(self, x, n, edit=None):
         def planted(path, run, serial):
@@ -256,7 +269,7 @@ class Case:
                     jh.HarvestError, match=f"{path}.*(strict|concatenated|empty loops)"
                 ):
                     jax.eval_shape(jh.reap(self.f, allowlist=path, capacity=2), X, N)
-        harvest = jh.harvest(self.f, **self.options, missing="raise" if self.infos else "ignore")
+        harvest = jh.harvest(self.f, **self.options)
         if self.outer == "reap_grads":
             return self._check_reap_grads()
         if self.outer == "grad":
@@ -268,7 +281,7 @@ class Case:
                 self.check_values(xs[i], ns[i], *jax.tree.map(lambda r, i=i: r[i], results))
             return None
         if self.outer == "fused":
-            reap = jh.call_and_reap(jax.jit(self.f), **self.options, missing="ignore")
+            reap = jh.call_and_reap(jax.jit(self.f), **{**self.options, "missing": "ignore"})
             return [self.check_values(X, n, *reap(X, n)) for n in (N, N + 1)]
         if self.outer == "eager":
             return self.check_values(X, N, *harvest(self.plants, jnp.asarray(X), jnp.asarray(N)))
@@ -276,7 +289,27 @@ class Case:
         functions = {path: p for path, p in self.plants.items() if callable(p)}
         traced = {path: p for path, p in self.plants.items() if not callable(p)}
         run = jax.jit(lambda traced, x, n: harvest({**functions, **traced}, x, n))
-        return self.check_values(X, N, *run(traced, X, N))
+        runs = self.check_values(X, N, *run(traced, X, N))
+        for path, plant in traced.items():
+            if None in self.infos[path].append and hasattr(plant, "steps"):
+                self._check_misses(path, plant, runs[path])
+        return runs
+
+    def _check_misses(self, path, edit, runs):
+        """Without mode="drop", the result is NaN just if an entry of an index names no run."""
+        leading = self.infos[path].leading
+        ran = np.zeros([ROOM if n is None else n for n in leading], bool)
+        for run in runs:
+            ran[run.lanes + run.steps] = True
+        step = edit.steps[0]
+        index = [slice(*i) if isinstance(i, tuple) else i for i in step.index.by_axis(ran.ndim + 1)]
+        if not np.zeros((*ran.shape, 2))[tuple(index)].size:
+            return
+        entries = range(max(np.size(i) for i in index))
+        hits = [ran[tuple(i[e] if np.ndim(i) else i for i in index[:-1])].any() for e in entries]
+        strict = type(edit)((dataclasses.replace(step, drops=False), *edit.steps[1:]))
+        plant = functools.partial(jh.plant(self.f), {**self.plants, path: strict})
+        assert np.isnan(jax.jit(plant)(X, N)[0]).all() == (not all(hits))
 
     def _check_grad(self, harvest):
         floats = [path for path in self.reaped if self.infos[path].sow.kind == "x"]
@@ -298,8 +331,7 @@ class Case:
             out = self.f(x, n)
             return out[0].sum(), out
 
-        options = {**self.options, "missing": "raise" if self.infos else "ignore"}
-        (_, out), reaps, grads = jax.jit(jh.reap_grads(loss, has_aux=True, **options))(X, N)
+        (_, out), reaps, grads = jax.jit(jh.reap_grads(loss, has_aux=True, **self.options))(X, N)
         runs = self.check_values(X, N, out, reaps)
         for path, how in self.reaped.items():
             if self.infos[path].sow.kind in ("x", "const") and len(runs[path]) <= 24:

@@ -1,5 +1,6 @@
 """`jh.at` against NumPy's own indexing of the whole reaped array."""
 
+import functools
 import random
 
 import jax
@@ -36,8 +37,8 @@ def mixed(xs):
 def random_index(rng):
     block = rng.choice([(2,), (3,), (2, 3), (1,)])
 
-    def item(axis, size):
-        low = 0 if axis in (1, 2) else -size
+    def item(size):
+        low = -size
         kind = rng.choice(["all", "all", "int", "slice", "array"])
         if kind == "int":
             return rng.randrange(low, size)
@@ -45,10 +46,10 @@ def random_index(rng):
             shape = [rng.choice([n, n, 1]) for n in block][rng.randrange(len(block)) :]
             return np.reshape([rng.randrange(low, size) for _ in range(np.prod(shape))], shape)
         bounds = [rng.choice([None, rng.randrange(low, size + 2)]) for _ in range(2)]
-        step = rng.choice([None, 2] + [-1] * (low < 0))
+        step = rng.choice([None, 2, -1])
         return slice(None) if kind == "all" else slice(*bounds, step)
 
-    items = [item(axis, size) for axis, size in enumerate(SHAPE)]
+    items = [item(size) for size in SHAPE]
     start = rng.randrange(len(items) + 1)
     stop = rng.choice([start, start + 1, len(items)])
     return (*items[:start], ..., *items[stop:]) if rng.random() < 0.5 else tuple(items)
@@ -67,7 +68,9 @@ def test_random_indices(seed):
 
     def run(at):
         edits = (at.set(value), at.add(value), at.multiply(value), at.map(lambda v: 0 * v + 7))
-        return jh.reap(f, select={"h": at})(xs)["h"], *(jh.plant(f)({"h": e}, xs) for e in edits)
+        options = {"missing": "raise" if xs[index].size else "ignore"}
+        reap, plant = jh.reap(f, select={"h": at}, **options), jh.plant(f, **options)
+        return reap(xs)["h"], *(plant({"h": e}, xs) for e in edits)
 
     sevens = xs.copy()
     sevens[index] = 7
@@ -93,7 +96,11 @@ def unrolled(xs):
         np.s_[np.array([True, False, True]), 1],
         np.s_[:, np.eye(3, 4, dtype=bool)],
         np.s_[[]],
-        np.s_[5:],
+        np.s_[-1],
+        np.s_[-2:, 0],
+        np.s_[:-1],
+        np.s_[::-1],
+        np.s_[[-1, 0, -3], :, [1, 3, 0]],
         np.s_[jnp.array([1, 2]), np.uint8(1)],
         np.s_[range(2)],
     ],
@@ -158,7 +165,7 @@ def test_edits_of_pytrees_and_keys():
 def test_an_edit_in_a_while_loop_needs_no_capacity():
     same(jh.plant(count_to)({"h": jh.at[1].add(10)}, 5), 12)
     same(jh.plant(count_to)({"h": jh.at[1:3].add([2, 4])}, 5), 9)
-    same(jh.plant(count_to)({"h": jh.at[50].add(10)}, 5), 5)
+    same(jh.plant(count_to)({"h": jh.at[50].add(10, mode="drop")}, 5), 5)
     with refused("'h'", "does not broadcast to the [?]"):
         jh.plant(count_to)({"h": jh.at[1:].add([2, 4])}, 5)
 
@@ -174,16 +181,20 @@ def test_one_program_serves_every_index():
 
 @pytest.mark.parametrize(
     "index",
-    [np.s_[3, 0], np.s_[-1, 0], np.s_[0, 2], np.s_[0, -3], np.s_[[3], [0]], np.s_[[0], [2]]],
+    [np.s_[3, 0], np.s_[-4, 0], np.s_[0, 2], np.s_[0, -3], np.s_[[3], [0]], np.s_[[0], [2]]],
 )
 @pytest.mark.parametrize("op", ["set", "add", "multiply", "map"])
-def test_a_traced_index_out_of_range_edits_nothing_and_checkify_says_so(op, index):
-    edit = getattr(jh.at[index], op)(jnp.negative if op == "map" else 7.0)
-    plant = jax.jit(jh.plant(layers))
-    error, out = checkify.checkify(plant)({"h": edit}, jnp.zeros(2))
-    same(out, [3, 3])
+def test_a_traced_index_out_of_range_gives_nan_unless_it_is_dropped(op, index):
+    edit = functools.partial(getattr(jh.at[index], op), jnp.negative if op == "map" else 7.0)
+    plant = checkify.checkify(jax.jit(jh.plant(layers)))
+    error, out = plant({"h": edit()}, jnp.zeros(2))
+    same(out, [np.nan, np.nan])
     assert "Site 'h'" in error.get()
     assert "out of range" in error.get()
+    error, out = plant({"h": edit(mode="drop")}, jnp.zeros(2))
+    same(out, [3, 3])
+    assert error.get() is None
+    same(jh.plant(layers)({"h": edit(mode="drop")}, jnp.zeros(2)), [3, 3])
 
 
 def test_checkify_passes_an_index_in_range_and_the_check_has_no_effect():
@@ -203,9 +214,11 @@ def test_checkify_passes_an_index_in_range_and_the_check_has_no_effect():
         (jh.at[[0, 2**40]], ["out of range on axis 0"]),
         (jh.at[0, 2], ["out of range on axis 1"]),
         (jh.at[0, -3], ["out of range on axis 1"]),
-        (jh.at[-1], ["counts back from the end of an append axis"]),
-        (jh.at[:-1], ["counts back"]),
-        (jh.at[::-1], ["counts back"]),
+        (jh.at[-4], ["jh.at[-4] is out of range on axis 0"]),
+        (jh.at[3:], ["jh.at[3:] selects nothing of the reaped shape [3, 2]"]),
+        (jh.at[:-3], ["selects nothing"]),
+        (jh.at[:, 2:], ["selects nothing"]),
+        (jh.at[[False] * 3], ["selects nothing"]),
         (jh.at[0, 0, 0], ["3 indices", "only 2 axes"]),
         (jh.at[[0, 1], [0, 1, 0]], ["do not broadcast"]),
         (jh.at[[True, False]], ["a mask of size 2 does not fit axis 0"]),
@@ -234,6 +247,7 @@ def test_a_value_that_does_not_fit_the_slice_is_refused(shape):
         (lambda: jh.at[True], "takes integers"),
         (lambda: jh.at[..., ...], "only one `...`"),
         (lambda: jh.at[::0], "cannot be zero"),
+        (lambda: jh.at[0].set(0, mode="clip"), "must be None or 'drop'"),
         (lambda: jh.at[0].map(1.0), "takes a function"),
         (lambda: jax.jit(lambda i: jh.at[i:])(1), "start + jnp.arange(size)"),
         (lambda: jax.jit(lambda m: jh.at[m])(jnp.ones(2, bool)), "traced mask"),

@@ -96,7 +96,9 @@ def test_functions_among_the_options_are_never_stale():
     chosen = jh.reap(f, allowlist=lambda path: path == now["name"])
     assert scaled(2) == chosen(2) == {"a": 2}
     now.update(gain=3, name="b")
-    assert (scaled(2), chosen(2)) == ({"a": 6}, {})
+    assert scaled(2) == {"a": 6}
+    with refused("predicate in `allowlist`", "no site is left"):
+        chosen(2)
 
 
 def test_a_jit_is_traced_once_for_all_options_until_its_cache_is_cleared():

@@ -277,14 +277,21 @@ def test_a_transposed_site_has_no_value_and_takes_no_plant():
     def f(x):
         return jax.linear_transpose(lambda y: jh.sow(2 * y, "a"), x)(jh.sow(x, "b"))
 
-    same(jh.harvest(f)({"b": lambda v: 3 * v}, 1.0), ((6,), {"b": 3}))
+    same(jh.harvest(f, blocklist="a")({"b": lambda v: 3 * v}, 1.0), ((6,), {"b": 3}))
+    same(jh.plant(f)({"b": 3.0}, 1.0), (6,))
+    for run in (jh.reap(f), jh.reap(jax.jit(f)), lambda x: jh.harvest(f)({"b": 3.0}, x)):
+        with refused("'a'", "`jax.linear_transpose`", "never computed", "`blocklist`"):
+            run(1.0)
+    assert jh.sites(f)(1.0)["a"].spec is None
     with refused("'a'", "`jax.linear_transpose`", "never computed"):
         jh.plant(f)({"*": lambda v: 3 * v}, 1.0)
 
 
 def test_a_reap_of_values_that_it_never_computes_says_so():
-    with refused("computed inside the harvest", "JAX transposes"):
-        jh.reap(lambda x: jax.linear_transpose(lambda y: jh.sow(2 * y, "a"), x)(x))(1.0)
+    for inner in (lambda g: g, jax.jit, lambda g: lambda y: lax.map(g, y[None])[0]):
+        linear = inner(lambda y: append(2 * y))
+        with refused("'h'", "`jax.linear_transpose`", "never computed"):
+            jh.reap(lambda x, linear=linear: jax.linear_transpose(linear, x)(x))(jnp.ones(()))
     with jh.sowing():
         _, pullback = jax.vjp(lambda x: jnp.sin(jh.sow(x, "a")), 1.0)
     with refused("computed inside the harvest", "a pullback's forward pass"):

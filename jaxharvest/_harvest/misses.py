@@ -1,0 +1,104 @@
+"""Notices an index that names a step which never runs.
+
+On an axis that depends on data there is no range to check an index against. So the running program
+keeps a flag for each entry of the index, which the executions that it names set.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _compat
+from .._interpreter.failures import Check
+from .._interpreter.handler import Use
+from .._interpreter.meshes import gathered
+from .address import Address, every
+from .at import Index
+from .site import Layout
+from .stores import zeros
+
+
+class Misses:
+    """The indices of one site that may miss.
+
+    Attributes:
+        addresses: Those of the indices, which `note` takes. Only their leading axes matter.
+    """
+
+    def __init__(self) -> None:
+        self.addresses: list[Address] = []
+        self._indices: list[tuple[Index, bool]] = []
+
+    def watch(self, index: Index, address: Address, layout: Layout, is_edit: bool) -> None:
+        open_ended = (axis for axis, size in enumerate(layout.shape) if size is None)
+        if address.entries and any(map(address.restricts, open_ended)):
+            self.addresses.append(address)
+            self._indices.append((index, is_edit))
+
+    def flags(self, flags: Any, uses: Sequence[Use], start: Any) -> list[Any]:
+        """The cell, typed for these uses. If it is new, all the `start` rows before it have run."""
+        lanes = uses[0].lanes
+        typed = [self.addresses, [(use.info.avals, use.info.pred) for use in uses]]
+        varying: frozenset[Hashable] = frozenset().union(
+            (lane.name for lane in lanes if lane.check_vma),
+            *map(_compat.varying, jax.tree.leaves(typed)),
+        )
+        if flags is not None:
+            return [_compat.vary(x, varying - {lane.name for lane in lanes}) for x in flags]
+        flag = jax.core.ShapedArray((), bool)
+        return [
+            zeros(lanes, (address.entries,), flag, varying) | _ran_before(address, start)
+            for address in self.addresses
+        ]
+
+    def checks(self, flags: Sequence[Any], layout: Layout, site: str) -> tuple[Any, Any]:
+        """The checks of the edit, and those of `select`.
+
+        Each entry of an edit must have run. `select` pads an index array, as a `Buffer` is padded.
+        """
+        checks: dict[bool, list[Check]] = {True: [], False: []}
+        for (index, is_edit), ran in zip(self._indices, flags, strict=True):
+            ran = gathered(ran).any(tuple(range(len(layout.lanes))))
+            cure = (
+                'Give the edit mode="drop" if it may miss.'
+                if is_edit
+                else "Reap with `capacity=n`, whose `Buffer` counts the steps."
+            )
+            message = (
+                f"{site}: {index!r} is out of range. It names a step that never ran, on the "
+                f"leading axes {layout.describe()}, where ? depends on data. {cure}"
+            )
+            checks[is_edit].append(Check(ran if is_edit else ran.any(), message))
+        return checks[True], checks[False]
+
+
+def _ran_before(address: Address, rows: Any) -> Any:
+    if isinstance(rows, int) and not rows:
+        return False
+    if (span := address.spans[address.lanes]) is not None:
+        return jnp.asarray(span.taken(rows)) > 0
+    row = address.per_entry(address.lanes)
+    return (row >= 0) & (row < rows)
+
+
+def note(addresses: Sequence[Address], flags: Sequence[Any], position: Any) -> list[Any]:
+    """Sets the flags of the entries that name the running execution."""
+    return [
+        address.lookup.visit(position, _note_some, (address.flattened(), position), ran)
+        if address.lookup and address.searches(position)
+        else ran | _names(address, position)
+        for address, ran in zip(addresses, flags, strict=True)
+    ]
+
+
+def _names(address: Address, position: Any) -> Any:
+    return every([address.locate(position)[0], address.hits(position)])
+
+
+def _note_some(operands: Any, ran: Any, entries: Any) -> Any:
+    address, position = operands
+    named = _names(address.only(entries), position)
+    return ran.at[jnp.where(named, entries, len(ran))].set(np.True_, mode="drop")

@@ -1,0 +1,118 @@
+"""Reports a mistake that shows only in traced values, and so only while the program runs.
+
+The floats of the result become NaN, as those of `jnp.take` do. A result without floats raises at
+run time. Under `checkify`, both are errors that say why.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+
+from .. import _compat
+from .._errors import SiteError
+from .._trees import is_jax_array, partition
+from .derivatives import is_inexact
+
+
+class Check(NamedTuple):
+    """A boolean array that must be true everywhere, and what is wrong if it is not."""
+
+    ok: Any
+    message: str
+
+
+def checked(
+    result: Any, checks: Sequence[Check], opaque: Callable[[Any], bool] = lambda _: False
+) -> Any:
+    """Returns `result`, with NaN in all its floats if a check fails. `opaque` nodes stay whole."""
+    if not (checks := undecided(checks)):
+        return result
+    arrays, rebuild = partition(result, is_jax_array, opaque)
+    if not report(checks, arrays):
+        return result
+    return rebuild(nan_unless(all_of(checks), arrays))
+
+
+def undecided(checks: Sequence[Check]) -> list[Check]:
+    """Raises for a check that is known to fail, and returns those that are traced."""
+    for ok, message in checks:
+        if not isinstance(ok, jax.core.Tracer):
+            _raise_unless(ok, message=message)
+    return [check for check in checks if isinstance(check.ok, jax.core.Tracer)]
+
+
+def report(checks: Sequence[Check], arrays: Sequence[Any]) -> bool:
+    """Whether `arrays` can show a failure as NaN. If they cannot, the program will raise."""
+    shows = has_nan(arrays)
+    for ok, message in checks:
+        if shows:
+            _compat.check_under_checkify(ok, message)
+        else:
+            require(Check(ok, message))
+    return shows
+
+
+def has_nan(arrays: Sequence[Any]) -> bool:
+    """Whether any of these values, or types, has an element that could be NaN."""
+    return any(is_inexact(x) and 0 not in x.shape for x in arrays)
+
+
+def all_of(checks: Sequence[Check]) -> Any:
+    return functools.reduce(operator.and_, (ok.all() if ok.ndim else ok for ok, _ in checks))
+
+
+def nan_unless(ok: Any, arrays: Sequence[Any]) -> list[Any]:
+    """`ok` is over the first axes. It scales and does not select, so derivatives are NaN too."""
+
+    def scaled(x: Any) -> Any:
+        if jnp.issubdtype(x.dtype, np.complexfloating):  # Or an infinite part would turn NaN.
+            return lax.complex(scaled(x.real), scaled(x.imag))
+        one, nan = (np.full(ok.shape, value, x.dtype) for value in (1, np.nan))
+        factor = lax.select(ok, one, nan)
+        if 0 < ok.ndim < x.ndim:
+            factor = lax.expand_dims(factor, range(ok.ndim, x.ndim))
+        weak = jax.typeof(x).weak_type
+        return lax.mul(x, _compat.convert(factor, x.dtype, True) if weak else factor)
+
+    return [scaled(x) if is_inexact(x) else x for x in arrays]
+
+
+def require(check: Check) -> None:
+    """Raises if the check fails: now, or else when the program runs."""
+    for ok, message in undecided([check]):
+        _require_p.bind(ok, message=message)
+
+
+def _raise_unless(ok: Any, *, message: str) -> None:
+    if not np.all(ok):
+        raise SiteError(message)
+
+
+def _call_back(ok: Any, *, message: str) -> list[Any]:
+    complain = functools.partial(_raise_unless, message=message)
+    if isinstance(ok, jax.core.Tracer):
+        lax.cond(ok.all(), lambda: None, lambda: jax.debug.callback(complain, ok))
+    else:
+        complain(ok)
+    return []
+
+
+@functools.cache
+def _callback_effects() -> Any:
+    """With these the check stays, though nothing uses it, and may be anywhere in a program."""
+    return _compat.trace(lambda: [jax.debug.callback(print)][:0], []).effects
+
+
+_require_p = Primitive("require")
+_compat.define_by(_require_p, _call_back)
+_compat.define_checkify(_require_p, _compat.check_rule)
+_require_p.def_effectful_abstract_eval(lambda ok, message: ([], _callback_effects()))
+batching.primitive_batchers[_require_p] = lambda args, _, **kw: (_require_p.bind(*args, **kw), [])

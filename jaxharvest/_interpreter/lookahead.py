@@ -1,0 +1,66 @@
+"""Lets a handler see the rest of a program before it handles an equation.
+
+A handler meets Python code one equation at a time, so it cannot tell which execution of a site is
+the last. When it has to, the rest of the function is traced to a jaxpr instead of being run. The
+handler gets the survey of that jaxpr, which is then evaluated. The function is still called once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import set_current_trace, take_current_trace
+
+from .. import _compat
+from .._trees import is_jax_array, partition
+from .frame import as_jax_array
+from .handler import Survey
+from .survey import survey_jaxpr
+
+
+def looking_ahead(
+    f: Callable[[], Any],
+    needs_rest: Callable[[Survey], bool],
+    foresee: Callable[[Survey], None],
+    opaque: Callable[[Any], bool],
+) -> Any:
+    """Calls `f` inside `interpret`.
+
+    From the first equation that `needs_rest`, if any does, the others are traced and shown to
+    `foresee`. Nodes of the result that are `opaque` are never rebuilt.
+    """
+    with take_current_trace() as trace:
+        parent, sieve, scopes = trace.parent_trace, trace.sieve, source_info_util.current()
+    rebuilds = []
+
+    def is_traced(x: Any) -> bool:
+        is_tracer = isinstance(x, jax.core.Tracer) and is_jax_array(x)
+        return is_tracer and trace.parent_trace is not parent
+
+    def record() -> list[Any]:
+        with take_current_trace() as recorder:
+
+            def postpones(survey: Survey) -> bool:
+                with set_current_trace(parent):
+                    if trace.parent_trace is parent and needs_rest(survey):
+                        trace.parent_trace, trace.sieve = recorder, None
+                return trace.parent_trace is recorder
+
+            trace.postpones = postpones
+        with set_current_trace(trace), source_info_util.set_name_stack(scopes.name_stack):
+            tracers, rebuild = partition(f(), is_traced, opaque)
+        rebuilds.append(rebuild)
+        return tracers
+
+    try:
+        with set_current_trace(parent):
+            rest = _compat.trace(record, [])
+        postponed = trace.parent_trace is not parent
+    finally:
+        trace.parent_trace, trace.sieve, trace.postpones = parent, sieve, None
+    if not postponed:
+        return rebuilds[0]([])
+    foresee(survey_jaxpr(rest, trace.frame.handler))
+    with source_info_util.reset_name_stack():  # Its equations have their whole scopes.
+        return rebuilds[0](map(as_jax_array, _compat.evaluate(rest)))

@@ -1,0 +1,248 @@
+"""Nothing that a harvest is asked for goes missing without a NaN or an error."""
+
+import itertools
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import append, count_to, fails_at_run_time, jitted_or_not, layers, refused, same
+from jax import lax
+from jax.experimental import checkify
+
+import jaxharvest as jh
+
+NAN = np.nan
+MISS = {"h": jh.at[3].set(False)}
+
+
+def test_a_miss_shows_in_floats_that_nan_would_not_reach():
+    def f(x):
+        best = layers(x).argmax()
+        return {"accuracy": (best == 1).astype(jnp.bfloat16), "phase": best * 1j, "best": best}
+
+    out = jax.jit(jh.plant(f))(MISS, jnp.arange(2.0))
+    assert np.isnan([float(out["accuracy"]), out["phase"]]).all()
+    same(jax.jit(jh.plant(f))({"h": jh.at[0].add(0.0)}, jnp.arange(2.0)), f(jnp.arange(2.0)))
+
+
+def test_a_miss_shows_in_reaps_and_gradients_and_in_its_own_lane_alone():
+    same(jax.jit(jh.harvest(layers))(MISS, 0.0), (NAN, {"h": [NAN] * 3}))
+    same(jax.jit(jax.grad(jh.plant(layers), 1))(MISS, 0.0), NAN)
+    edits = jax.vmap(lambda i: jh.at[i].set(0.0))(jnp.array([1, 3]))
+    same(jax.vmap(jh.plant(layers), (0, None))({"h": edits}, 0.0), [1, NAN])
+
+
+def test_a_hit_keeps_types_and_infinities():
+    f = lambda x: (layers(x), lax.complex(jnp.inf + x, 0 * x))  # noqa: E731
+    got, want = jax.jit(jh.plant(f))({"h": jh.at[0].add(0.0)}, 0.0), jax.jit(f)(0.0)
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
+    assert got == want
+
+
+def test_a_result_without_floats_raises():
+    plant = jax.jit(jh.plant(layers))
+    same(plant({"h": jh.at[-1].set(False)}, 0), 0)
+    with fails_at_run_time("Site 'h'", "out of range on axis 0", 'mode="drop"'):
+        plant(MISS, 0).block_until_ready()
+    assert "out of range" in checkify.checkify(plant)(MISS, 0)[0].get()
+    with fails_at_run_time("Site 'h'", "out of range"):
+        jax.block_until_ready(jax.jit(lambda i: jh.reap(layers, select=jh.at[i])(0))(3))
+
+
+def test_a_harvest_around_the_plant_hears_of_it():
+    def outer(f):
+        return jax.jit(jh.reap(jh.plant(lambda x: jh.sow(f(x) * 1.0, "y")), allowlist="y"))
+
+    same(outer(layers)(MISS, 0.0), {"y": NAN})
+    same(outer(layers)({"h": jh.at[-1].set(False)}, 0.0), {"y": 0})
+    for f, x in ((layers, 0), (count_to, 2.0)):
+        with fails_at_run_time("Site 'h'", "out of range"):
+            jax.block_until_ready(outer(f)(MISS, x))
+
+
+@pytest.mark.parametrize(
+    ("index", "want"),
+    [
+        (np.s_[3], [NAN, NAN]),
+        (np.s_[[0, 3, -1]], [[1, 11], [NAN, NAN], [3, 13]]),
+        (np.s_[:, [1, 2]], [[11, NAN], [12, NAN], [13, NAN]]),
+        (np.s_[[0, 1, -4], [2, 1, 0]], [NAN, 12, NAN]),
+    ],
+    ids=str,
+)
+def test_select_gives_nan_where_it_is_out_of_range(index, want):
+    def run(at, x):
+        _, reaps, grads = jh.reap_grads(lambda x: layers(x).sum(), select=at)(x)
+        return jh.reap(layers, select=at)(x)["h"], reaps["h"], grads["h"]
+
+    error, got = checkify.checkify(jax.jit(run))(jh.at[index], jnp.array([0.0, 10.0]))
+    same(got, (want, want, np.where(np.isnan(want), NAN, 1)))
+    assert "out of range" in error.get()
+
+
+def test_select_out_of_range_with_lanes_a_reduction_or_a_capacity():
+    def reap(f, index, x, **options):
+        return jax.jit(lambda at: jh.reap(f, select=at, **options)(x)["h"])(jh.at[index])
+
+    x = jnp.array([0.0, 10.0])
+    same(reap(jax.vmap(layers), np.s_[[1, 2], 0], x), [11, NAN])
+    same(reap(layers, np.s_[[0, 5]], x, reduce=jnp.max), [11, NAN])
+    same(reap(layers, np.s_[:, [0, 2]], x, reduce=jnp.min), [NAN] * 3)
+    same(reap(layers, np.s_[:, 2], x, capacity=2).values, [NAN] * 2)
+
+
+def every_other(x):
+    def step(x, i):
+        return lax.cond(i % 2 == 0, lambda: append(x + 1), lambda: x), None
+
+    return lax.scan(step, x, jnp.arange(4))[0]
+
+
+def ragged(n):
+    return lax.map(count_to, jnp.stack([n - 2, n])).sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "hit", "miss"),
+    [
+        (count_to, np.s_[2], np.s_[3]),
+        (count_to, np.s_[2:], np.s_[3:]),
+        (count_to, np.s_[[0, 2]], np.s_[[0, 3]]),
+        (lambda n: append(count_to(append(n))), np.s_[[0, 4]], np.s_[5]),
+        (every_other, np.s_[2], np.s_[1]),
+        (ragged, np.s_[:, 2], np.s_[0, 2]),
+        (lambda n: jax.vmap(count_to)(jnp.stack([n - 2, n])).sum(), np.s_[1, 2], np.s_[0, 2]),
+    ],
+)
+def test_an_edit_of_a_step_that_never_runs(f, hit, miss):
+    plant, plain = jh.plant(f), f(3.0)
+    same(jax.jit(plant)({"h": jh.at[hit].add(0.0)}, 3.0), plain)
+    same(jax.jit(plant)({"h": jh.at[miss].add(0.0)}, 3.0), NAN)
+    same(plant({"h": jh.at[miss].add(0.0, mode="drop")}, 3.0), plain)
+    with refused("Site 'h'", "a step that never ran", 'mode="drop"'):
+        plant({"h": jh.at[miss].add(0.0)}, 3.0)
+
+
+def test_a_select_of_only_steps_that_never_run():
+    with refused("Site 'h'", "a step that never ran", "capacity"):
+        jh.reap(count_to, select=jh.at[3])(3.0)
+    same(jax.jit(jh.reap(count_to, select=jh.at[[3, 4]]))(3.0), {"h": [NAN, NAN]})
+    same(jh.reap(count_to, select=jh.at[3], missing="ignore")(3.0), {"h": 0})
+
+
+def test_an_empty_selection_may_be_asked_for():
+    x = jnp.zeros(2)
+    same(jh.plant(layers)({"h": jh.at[3:].set(0.0, mode="drop")}, x), [3, 3])
+    assert jh.reap(layers, select=jh.at[3:], missing="ignore")(x)["h"].shape == (0, 2)
+
+
+def test_a_predicate_that_leaves_no_site():
+    with refused("predicate in `allowlist`", "no site is left", "'h'"):
+        jh.reap(layers, allowlist=lambda path: path == "g")(0)
+    with refused("predicate in `blocklist`", "no site is left"):
+        jh.reap(layers, blocklist=lambda path: True)(0)
+    assert jh.reap(layers, allowlist=lambda path: False, missing="ignore")(0) == {}
+
+
+def test_a_traced_integer_that_the_site_cannot_hold():
+    f, x = lambda x: append(x) * 1.0, jnp.int8(1)
+    plant = jax.jit(jh.plant(f))
+    same((plant({"h": -128}, x), plant({"h": 128}, x)), (-128, NAN))
+    same(plant({"h": jh.at[0].set(300)}, x), NAN)
+    same(plant({"h": -1}, jnp.uint32(1)), NAN)
+    assert "int8 cannot" in checkify.checkify(plant)({"h": 128}, x)[0].get()
+    widen = jax.jit(lambda x: jh.plant(f)({"h": lambda h: 100 * h.astype(int)}, x))
+    same(widen(x), 100)
+    with fails_at_run_time("Site 'h'", "function plant returns", "int8 cannot"):
+        widen(2 * x).block_until_ready()
+
+
+def narrowing(x):
+    for size in (3, 3, 2):
+        x = append(x[:size] + 1)
+    return x
+
+
+@pytest.mark.parametrize("f", [narrowing, jax.jit(narrowing)])
+def test_select_may_leave_out_executions_that_are_unlike(f):
+    x = jnp.zeros(3)
+    for index, want in [(0, [1] * 3), (-1, [3] * 2), (np.s_[:2, 2], [1, 2]), ([2], [[3, 3]])]:
+        same(jh.reap(f, select=jh.at[index])(x), {"h": want})
+    same(jh.reap_grads(lambda x: f(x).sum(), select=jh.at[1])(x)[2], {"h": [1, 1, 0]})
+    with refused("'h'", "executions differ"):
+        jh.reap(f, select=jh.at[1:])(x)
+    with refused("'h'", "out of range"):
+        jh.reap(f, select=jh.at[3])(x)
+
+
+def test_select_tells_apart_unlike_executions_in_a_scan():
+    f = lambda xs: lax.map(narrowing, xs)  # noqa: E731
+    same(jh.reap(f, select=jh.at[:, -1])(jnp.zeros((4, 3))), {"h": [[3, 3]] * 4})
+
+
+def test_sites_counts_each_shape():
+    def shapes(f, *shape):
+        return jh.sites(f)(jnp.zeros(shape))["h"]._shapes
+
+    assert shapes(narrowing, 3) == ("[2] of float32[3]", "[1] of float32[2]")
+    nested = jax.vmap(lambda xs: lax.map(jax.jit(narrowing), xs))
+    assert shapes(nested, 5, 4, 3) == ("[5, 4, 2] of float32[3]", "[5, 4, 1] of float32[2]")
+    mapped_or_not = lambda x: jax.vmap(layers)(x) + append(x[0])  # noqa: E731
+    assert sorted(shapes(mapped_or_not, 2)) == ["[1] of float32[]", "[2, 3] of float32[]"]
+
+
+def generator(x):
+    yield append(x)
+
+
+async def coroutine(x):
+    return append(x)
+
+
+@pytest.mark.parametrize(
+    "lazy", [generator, coroutine, lambda x: map(append, [x]), lambda x: {"a": [generator(x)]}]
+)
+def test_code_that_would_run_after_the_harvest_is_refused(lazy):
+    f = lambda x: lazy(append(x))  # noqa: E731
+    for run in (jh.reap(f), jh.sites(f), lambda x: jh.plant(f)({"h": 0}, x)):
+        with refused("returns a lazy", "after the harvest has ended", "list(f(x))"):
+            run(1)
+    with refused("returns a lazy", "`nest`"):
+        jh.reap(lambda x: [jh.nest(lazy, scope="s")(x)][:0])(1)
+
+
+def test_an_iterator_that_only_passes_through_is_fine():
+    data = itertools.count(5)
+    out, reaps = jh.call_and_reap(lambda data: (append(next(data)), data))(data)
+    assert out[1] is data
+    same(reaps, {"h": [5]})
+
+
+consume = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+
+@pytest.mark.parametrize("mode", ["strict", "append", "clobber"])
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+def test_a_donation_inside_deletes_neither_reaps_nor_plants(mode, around):
+    def f(x):
+        return consume(around(lambda x: jh.sow(2 * x, "h", mode=mode))(x))
+
+    x, mine = jnp.ones(4), jnp.zeros(4)
+    same(jh.reap(f)(x)["h"].ravel(), [2] * 4)
+    same(jh.reap(f, reduce=lambda h: h)(x)["h"].ravel(), [2] * 4)
+    for plant in (mine, lambda h: mine, jh.at[...].set(mine)):
+        same(jh.plant(f)({"h": plant}, x), [1] * 4)
+    same(jh.harvest(f)({"h": lambda h: mine}, x)[1]["h"].ravel(), [0] * 4)
+    same(mine, [0] * 4)
+
+
+@jitted_or_not
+def test_every_transformation_can_be_pickled(wrap):
+    f = jh.nest(layers, scope="s")
+    same(wrap(cloudpickle.loads(cloudpickle.dumps(jh.reap(f))))(0), {"s": {"h": [1, 2, 3]}})
+    plant, edit = cloudpickle.loads(cloudpickle.dumps((jh.plant(f), jh.at[-1].set(7))))
+    same(wrap(plant)({"s/h": edit}, 0), 7)
+    sweep = cloudpickle.loads(cloudpickle.dumps(jh.sweep(f, "s/h", axes=0)))
+    same(wrap(sweep)(0.0), [2, 1, 0])
