@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from .._harvest.arrays import conform
 from .._harvest.plants import Prefitted
@@ -75,19 +74,29 @@ def _spread(mask: Any, aval: Any) -> Any:
     return conform(mask, aval.update(dtype=mask.dtype, weak_type=False))
 
 
-@jax.custom_jvp
+@jax.custom_vjp
 def _towards(x: Any, value: Any, share: Any) -> Any:
     """`x + share * (value - x)` where `share` is zero. As written, an infinite `x` gives NaN."""
     return x
 
 
-@functools.partial(_towards.defjvp, symbolic_zeros=True)
-def _towards_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x, value, share), (x_dot, _, share_dot) = primals, tangents
-    x_dot = jnp.zeros_like(x) if type(x_dot) is SymbolicZero else x_dot
-    if type(share_dot) is SymbolicZero:
-        return _towards(*primals), x_dot
+# Models mask a score with -inf, the lowest float or -1e9, or by adding -1e4 to it.
+_MASKED = -9e3
+
+
+def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
+    """NaN for an element that the patch would unmask: it has an effect, but no slope."""
+    x, value, share = residuals
     wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
-    # If the metric is finite, such an element is masked: its gradient is 0, and 0 * inf is NaN.
-    gap = jnp.where(jnp.isfinite(x), value.astype(wide) - x.astype(wide), 0)
-    return _towards(*primals), x_dot + (gap * share_dot.astype(wide)).astype(x.dtype)
+    x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
+    is_finite = jnp.isfinite(x)
+    effect = (jnp.where(is_finite, value - x, 0) * slope).real
+    is_flat = (slope == 0) & (x.real <= _MASKED)
+    is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
+    stays_masked = is_same | ((x.real <= _MASKED) & (value.real <= _MASKED))
+    effect = jnp.where(is_flat & stays_masked, 0, effect)
+    unknown = (is_flat | ~is_finite) & ~stays_masked
+    return cotangent, None, jnp.where(unknown, jnp.nan, effect).astype(share.dtype)
+
+
+_towards.defvjp(lambda x, value, share: (x, (x, value, share)), _slope)

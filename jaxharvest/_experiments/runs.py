@@ -2,9 +2,11 @@
 
 import functools
 import math
+import operator
 import time
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +15,78 @@ from jax import lax
 from jax.extend.core import take_current_trace
 
 from .. import _compat
-from .._interpreter.staging import Staged
+from .._interpreter.staging import Staged, stage
 from .._trees import is_numpy_array
 from .progress import progress_bar
 
 _SECONDS_PER_CALL = 0.5  # Between calls the bar moves, and an interrupt is heard.
 
 
+class Compiler:
+    """Jits functions of a metric's programs.
+
+    JAX keeps a compiled program for as long as the jitted function lives, and with it the weights
+    that an inner `jit` closes over. So such a program gets a function that dies with the metric.
+    """
+
+    _of_metrics: ClassVar[dict[int, "Compiler"]] = {}
+
+    def __init__(self) -> None:
+        self._own = functools.lru_cache(maxsize=8)(_jit)
+
+    @classmethod
+    def of(cls, metric: Any) -> "Compiler":
+        owner = getattr(metric, "__self__", metric)  # A bound method is made anew at each use.
+        if id(owner) not in cls._of_metrics:
+            try:
+                weakref.finalize(owner, cls._of_metrics.pop, id(owner), None)
+            except TypeError:  # It takes no weak reference.
+                return cls()
+        return cls._of_metrics.setdefault(id(owner), cls())
+
+    def bind(self, f: Callable[..., Any], program: Staged, *static: Hashable) -> Callable[..., Any]:
+        """`f`, jitted, with the static arguments and then the program in front."""
+        jit = self._own if program.holds_objects else _shared_jit
+        return functools.partial(jit(f, static, program.program), program.consts)
+
+    def evaluate(self, f: Callable[[], Any]) -> Any:
+        return self.bind(operator.call, stage(f, ()))()
+
+
+def _jit(f: Callable[..., Any], static: tuple[Hashable, ...], program: Any) -> Any:
+    """The program is no argument, since JAX's global caches keep the structure of arguments."""
+
+    def sweep(consts: list[Any], *args: Any) -> Any:
+        return f(*static, Staged(consts, program), *args)
+
+    return jax.jit(sweep)
+
+
+_shared_jit = functools.lru_cache(maxsize=1024)(_jit)
+
+
 def for_each_index(
-    program: Staged, shape: tuple[int, ...], batch_size: int | None, progress: bool | None
+    compiler: Compiler,
+    program: Staged,
+    shape: tuple[int, ...],
+    batch_size: int | None,
+    progress: bool | None,
 ) -> Any:
     """Stacks `program(i)` for each flat index of `shape`, with at most `batch_size` at a time."""
     count = math.prod(shape)
     chunks = math.ceil(count / (batch_size or 1))
     size = math.ceil(count / max(chunks, 1))  # Even chunks leave the least padding.
     if not count or not _can_pause(program):
-        return _at_once(program, shape, size)
+        return compiler.bind(_at_once, program, shape, size)()
 
     program = jax.tree.map(lambda x: jax.device_put(x) if is_numpy_array(x) else x, program)
     results = [np.zeros(shape + aval.shape, aval.dtype) for aval in program.avals]
-    start, span = 0, 1
+    start, span, some = 0, 1, compiler.bind(_some, program, shape, size)
     with progress_bar(progress, "sweep", "run", count) as show:
         while start < chunks:
             began, stop = time.monotonic(), min(start + span, chunks)
             # By way of the host, so that each call has the first one's types and placement.
-            results = _some(program, jax.device_get(results), start, stop, shape, size)
+            results = some(jax.device_get(results), start, stop)
             jax.block_until_ready(results)
             show(min(stop * size, count))
             pace = _SECONDS_PER_CALL / max(time.monotonic() - began, 1e-6)
@@ -65,8 +114,7 @@ def _chunk(f: Callable[[Any], Any], count: int, size: int, number: Any) -> tuple
     return indices, jax.vmap(f)(indices)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _at_once(program: Staged, shape: tuple[int, ...], size: int) -> Any:
+def _at_once(shape: tuple[int, ...], size: int, program: Staged) -> Any:
     count = math.prod(shape)
     numbers = jnp.arange(math.ceil(count / max(size, 1)), dtype=np.int32)
     _, results = lax.map(functools.partial(_chunk, program, count, size), numbers)
@@ -75,9 +123,8 @@ def _at_once(program: Staged, shape: tuple[int, ...], size: int) -> Any:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
 def _some(
-    program: Staged, results: list[Any], start: Any, stop: Any, shape: tuple[int, ...], size: int
+    shape: tuple[int, ...], size: int, program: Staged, results: list[Any], start: Any, stop: Any
 ) -> list[Any]:
     count = math.prod(shape)
 

@@ -10,13 +10,22 @@ from typing import Any, Literal, NamedTuple, ParamSpec, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import partial_eval as pe
 
 from .. import _compat
 from .._effects.threader import first_change
-from .._errors import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError, caller
+from .._errors import (
+    NEEDS_VALUES,
+    MissingSiteError,
+    SiteError,
+    UnsupportedError,
+    UsageError,
+    caller,
+)
 from .._frameworks.loans import Loan
-from .._harvest.arrays import as_leaves, with_rank
+from .._harvest.arrays import as_leaves, where, with_rank
 from .._harvest.buffer import Buffer, flattened_axes
 from .._harvest.ledger import Ledger
 from .._harvest.options import Options, OptionsDict, parse
@@ -25,13 +34,14 @@ from .._harvest.plants import check_value, replaces
 from .._harvest.record import Record
 from .._harvest.site import Execution, Layout, Misfit, blame
 from .._interpreter.derivatives import is_inexact
+from .._interpreter.failures import Check, checked, undecided
 from .._interpreter.meshes import gathered, reshard, spec_of
 from .._interpreter.settings import widened
-from .._interpreter.staging import Staged, stage
+from .._interpreter.staging import stage
 from .._wrapping import checked_size, like, transformation
 from .patch import Patch
 from .progress import checked_progress
-from .runs import for_each_index
+from .runs import Compiler, for_each_index
 
 P = ParamSpec("P")
 _INDEX = jax.core.ShapedArray((), np.int32)
@@ -84,14 +94,19 @@ def sweep(
     size = None if batch_size is None else checked_size(batch_size, "`batch_size`")
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        compiler = Compiler.of(metric)
         call = _Call(Loan(metric, args, kwargs), functools.partial(metric, *args, **kwargs), parsed)
         try:
             site = call.find(name)
             with blame(site.execution.sown):
                 run = _Sweep(call, site, numbers, value, differentiated=method == "gradient")
+            run.find_rows(compiler)
             if method == "gradient":
-                return _evaluate(stage(functools.partial(run.estimate, size), ()))
-            return for_each_index(stage(run.exact, (), _INDEX), run.shape, size, progress)
+                result = compiler.evaluate(functools.partial(run.estimate, size))
+            else:
+                program = stage(run.exact, (), _INDEX)
+                result = for_each_index(compiler, program, run.shape, size, progress)
+            return checked(result, run.checks)
         except NEEDS_VALUES as error:
             raise UnsupportedError(
                 "`sweep` has to trace its metric, as `jit` does, but this one needs the value of "
@@ -122,11 +137,6 @@ def _check_repeatable(jaxpr: Any) -> None:
         )
 
 
-@jax.jit
-def _evaluate(program: Staged) -> Any:
-    return program()
-
-
 class _Site(NamedTuple):
     """A site's reaped shape. `flat` append axes make one, if it is reaped as a `Buffer`."""
 
@@ -134,6 +144,8 @@ class _Site(NamedTuple):
     layout: Layout
     flat: int
     unbounded: bool
+    differentiated: bool
+    repeats: bool
 
     @classmethod
     def of(cls, record: Record) -> "_Site":
@@ -145,7 +157,9 @@ class _Site(NamedTuple):
         if record.reaper.is_buffered:
             flat = flattened_axes(layout.append)
             layout = layout._replace(append=(record.reaper.capacity, *layout.append[flat:]))
-        return cls(use.info, layout, flat, any(use.unbounded for use in record.uses))
+        unbounded = any(use.unbounded for use in record.uses)
+        differentiated = any(use.info.sown.differentiated for use in record.uses)
+        return cls(use.info, layout, flat, unbounded, differentiated, not record.extent.single)
 
 
 def _why_no_shape(record: Record, layout: Layout) -> str:
@@ -221,12 +235,15 @@ class _Sweep:
 
     Attributes:
         shape: The sizes of the swept axes.
+        checks: What traced values must satisfy for the result to be right.
     """
 
     def __init__(
         self, call: _Call, site: _Site, axes: Sequence[int], value: Any, differentiated: bool
     ) -> None:
         self._call, self._site = call, site
+        self.checks: list[Check] = []
+        self._steps: Any = None
         (sown, avals, *_), layout = site.execution, site.layout
         self._ranks = [len(layout.shape) + aval.ndim for aval in avals]
         self._axes = [_within(axes, layout, aval.shape) for aval in avals]
@@ -254,18 +271,39 @@ class _Sweep:
             raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
-        arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep")
+        arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep", self._demand)
         check_value(arrays, avals, layout, "the `value` of its sweep")
         self._values = list(map(with_rank, arrays, self._ranks))
 
+    def _demand(self, ok: Any, problem: str) -> None:
+        self.checks += undecided([Check(ok, f"{self._site.execution}: {problem}")])
+
+    def find_rows(self, compiler: Compiler) -> None:
+        """Learns which execution each row of a `Buffer` is, in the run without a patch."""
+        rows = len(self._site.layout.lanes)
+        if not self._site.flat or not (
+            any(rows in axes for axes in self._axes) or any(v.shape[rows] > 1 for v in self._values)
+        ):
+            return
+        buffer = compiler.evaluate(lambda: dataclasses.replace(self._reaped(), values=None))
+        self._steps, count = buffer.steps, gathered(buffer.count).max(initial=0)
+        capacity = self._site.layout.append[0]
+        needed = "more" if isinstance(count, jax.core.Tracer) else int(count)
+        self._demand(
+            count <= capacity,
+            f"it has {needed} rows, and `capacity={capacity}` would leave some out of the sweep. "
+            "Raise the capacity.",
+        )
+
     def exact(self, index: Any) -> Any:
         every = jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
-        return self._run(every == index, self._steps())
+        return self._run(every == index)
 
     def estimate(self, batch_size: int | None) -> Any:
-        steps = self._steps()
         shares = jnp.zeros(self.shape, float)
-        out, pullback = jax.vjp(lambda shares: _floats(self._run(shares, steps)), shares)
+        sloped: list[bool] = []
+        out, pullback = jax.vjp(lambda s: _note_slopes(_floats(self._run(s)), sloped), shares)
+        self._check_slopes(sloped or [False] * len(jax.tree.leaves(out)))
         flat, unravel = ravel_pytree(jax.tree.map(gathered, out))
 
         def slope(i: Any) -> Any:
@@ -281,18 +319,44 @@ class _Sweep:
         else:  # A backward pass for each number of the result.
             slopes = jax.lax.map(slope, jnp.arange(flat.size), batch_size=batch_size)
         rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
+        if not all(map(is_inexact, self._site.execution.avals)):
+            rows = jnp.where(self._changes_exact_leaves().reshape(-1, 1), jnp.nan, rows)
         return jax.tree.map(laid_out, jax.vmap(unravel)(rows.astype(flat.dtype)), out)
 
-    def _steps(self) -> Any:
-        """Which execution each row of a `Buffer` is, in the run without a patch."""
-        rows, name = len(self._site.layout.lanes), self._site.execution.sown.name
-        if not self._site.flat or not (
-            any(rows in axes for axes in self._axes) or any(v.shape[rows] > 1 for v in self._values)
-        ):
-            return None
-        return self._call.reap(name.path).reaped()[name].steps
+    def _check_slopes(self, sloped: Sequence[bool]) -> None:
+        """Refuses a result that has no derivative in the site, and yet depends on it."""
+        if all(sloped):
+            return
+        mask = jax.core.ShapedArray(self.shape, bool)
+        jaxpr, _ = _compat.hoist_consts(
+            _compat.trace(lambda mask: jax.tree.leaves(self._run(mask)), [mask])
+        )
+        if pe.dce_jaxpr(jaxpr, [not s for s in sloped])[1][-1]:
+            raise SiteError(
+                f"{self._site.execution}: the metric depends on it only through steps without a "
+                "gradient, such as `argmax`, a comparison or `stop_gradient`, so the estimate "
+                'would show no effect. Use a smooth metric, or method="exact".'
+            )
 
-    def _run(self, mask: Any, steps: Any) -> Any:
+    def _changes_exact_leaves(self) -> Any:
+        """For each slice, whether its patch changes an integer or a mask, which has no slope."""
+        reaped = self._reaped()
+        is_row = (reaped.steps[..., 0] >= 0) if self._site.flat else np.True_
+        leaves = jax.tree.leaves(reaped.values if self._site.flat else reaped)
+        changes = np.zeros(self.shape, bool)
+        for x, value, axes in zip(leaves, self._values, self._axes, strict=True):
+            if not is_inexact(x):
+                differs = where(is_row, x != value, np.False_)
+                changes = changes | differs.transpose(*axes, *_others(axes, x.ndim)).any(
+                    tuple(range(len(axes), x.ndim))
+                )
+        return changes
+
+    def _reaped(self) -> Any:
+        name = self._site.execution.sown.name
+        return self._call.reap(name.path).reaped()[name]
+
+    def _run(self, mask: Any) -> Any:
         masks = [
             jnp.expand_dims(mask.transpose(np.argsort(axes)), _others(axes, rank))
             for axes, rank in zip(self._axes, self._ranks, strict=True)
@@ -300,7 +364,8 @@ class _Sweep:
         with widened(self._site.execution.is_wide):
             values = [jnp.asarray(value) for value in self._values]
         lanes = len(self._site.layout.lanes)
-        return self._call.plant(self._site, Patch(masks, values, steps, lanes, self._site.flat))
+        patch = Patch(masks, values, self._steps, lanes, self._site.flat)
+        return self._call.plant(self._site, patch)
 
 
 def _within(axes: Iterable[int], layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -325,6 +390,17 @@ def _check_differentiable(site: _Site) -> None:
         )
     if not any(map(is_inexact, site.execution.avals)):
         raise Misfit('it holds no floats, and so has no gradient. Use method="exact".')
+    if site.differentiated:
+        raise Misfit(
+            "the metric takes a derivative through it. A patch stops that derivative, as any "
+            'planted value does, and no slope foretells that. Use method="exact".'
+        )
+    clobbers = site.repeats and site.execution.sown.mode != "append"
+    if clobbers and not all(map(is_inexact, site.execution.avals)):
+        raise Misfit(
+            "it is clobbered, and holds integers or masks, whose patch has no gradient. Sow the "
+            'floats apart, or use method="exact".'
+        )
 
 
 def _floats(out: Any) -> Any:
@@ -335,3 +411,15 @@ def _floats(out: Any) -> Any:
                 f'{dtype}. Use a smooth metric, or method="exact".'
             )
     return out
+
+
+def _note_slopes(out: Any, sloped: list[bool]) -> Any:
+    """The identity. It lists which leaves have a derivative, unless none has."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        sloped[:] = (type(dot) is not SymbolicZero for dot in jax.tree.leaves(tangents))
+        return primals[0], tangents[0]
+
+    identity = jax.custom_jvp(lambda out: out)
+    identity.defjvp(rule, symbolic_zeros=True)
+    return identity(out)

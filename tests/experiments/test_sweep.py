@@ -1,6 +1,8 @@
 """Sweeps, against a plain Python model that is patched by hand."""
 
+import gc
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -179,15 +181,46 @@ def test_infinite_scores_that_stay_as_they_are(method):
     same(got, [2 + np.e, 1 + 2 * np.e] if method == "exact" else [4, 5])
 
 
-@pytest.mark.parametrize("masked", [-np.inf, np.nan])
-def test_masked_elements_do_not_spoil_the_estimate(masked):
+@pytest.mark.parametrize("masked", [-np.inf, np.nan, -1e9, -1e4])
+def test_a_masked_element_spoils_only_the_estimate_of_a_patch_that_unmasks_it(masked):
     def f(x):
         mask = jnp.tri(2, dtype=bool)
         return jnp.where(mask, jh.sow(jnp.where(mask, x, masked), "scores"), 0).sum()
 
     x = jnp.array([[1.0, 2.0], [4.0, 8.0]])
-    for method in ("exact", "gradient"):
-        same(jh.sweep(f, "scores", axes=0, method=method)(x), [12, 1])
+    same(jh.sweep(f, "scores", axes=0)(x), [12, 1])
+    same(jh.sweep(f, "scores", axes=0, method="gradient")(x), [np.nan, 1])
+    still = jh.reap(f)(0 * x)["scores"]
+    same(jh.sweep(f, "scores", axes=0, value=still, method="gradient")(x), [12, 1])
+
+
+def test_a_large_negative_element_with_a_slope_is_not_taken_for_masked():
+    f = lambda x: jh.sow(x, "h").sum()  # noqa: E731
+    same(jh.sweep(f, "h", axes=0, method="gradient")(jnp.array([-1e5, 2.0])), [2, -1e5])
+
+
+def test_a_patch_of_an_integer_has_no_estimate():
+    def f(x, n):
+        x, n = lax.map(append, (x, n))
+        return (x * n).sum()
+
+    x, n = jnp.array([1.0, 2.0]), jnp.array([3, 4])
+    sweep = jh.sweep(f, "h", axes=0, value=(0.0, jnp.array([3, 5])), method="gradient")
+    same(sweep(x, n), [8, np.nan])
+    with refused("'h'", "clobbered", "integers"):
+        jh.sweep(lambda: lax.map(clobber, (x, n))[0].sum(), "h", axes=(), method="gradient")()
+
+
+@pytest.mark.parametrize("flat", [lambda h: 1.0 * h.argmax(), lambda h: lax.stop_gradient(h[0])])
+def test_a_metric_without_a_gradient_has_no_estimate(flat):
+    def f(x, flat):
+        h = jh.sow(x, "h")
+        return h.sum(), flat(h)
+
+    x = jnp.array([1.0, 2.0])
+    with refused("'h'", "only through steps without a gradient", 'method="exact"'):
+        jh.sweep(f, "h", axes=0, method="gradient")(x, flat)
+    same(jh.sweep(f, "h", axes=0, method="gradient")(x, lambda h: x[0]), ([2, 1], [1, 1]))
 
 
 @methods
@@ -202,12 +235,50 @@ def test_half_precision_terms_are_summed_in_full():
     same(jh.sweep(f, "h", axes=0, method="gradient")(x), [1001, 1001])
 
 
-@methods
-def test_a_gradient_inside_the_metric(method):
+@pytest.mark.parametrize("derivative", [jax.grad, lambda f: lambda x: jax.jvp(f, (x,), (x**0,))[1]])
+def test_a_gradient_inside_the_metric(derivative):
     def f(x):
-        return jax.grad(lambda x: (jh.sow(x, "h") ** 2).sum())(x).sum()
+        return derivative(jax.jit(lambda x: (jh.sow(x, "h") ** 2).sum()))(x).sum()
 
-    same(jh.sweep(f, "h", axes=0, method=method)(jnp.array([1.0, 10.0])), [20, 2])
+    same(jh.sweep(f, "h", axes=0)(jnp.array([1.0, 10.0])), [20, 2])
+    with refused("'h'", "takes a derivative through it", 'method="exact"'):
+        jh.sweep(f, "h", axes=0, method="gradient")(jnp.array([1.0, 10.0]))
+
+
+@methods
+def test_a_numpy_array_that_an_inner_jit_closes_over_is_never_stale(method):
+    weights = np.ones(2, np.float32)
+    f = lambda x: jax.jit(lambda x: jh.sow(x, "h") @ weights)(x)  # noqa: E731
+    sweep, x = jh.sweep(f, "h", axes=0, method=method), jnp.array([1.0, 2.0])
+    same(sweep(x), [2, 1])
+    weights *= 10
+    same(sweep(x), [20, 10])
+
+
+def test_nor_is_one_in_a_function_plant():
+    gains, f = np.ones(2, np.float32), jax.jit(append)
+    plants = {"h": lambda h: jax.jit(lambda h: h * gains)(h)}
+    same(jh.plant(f)(plants, jnp.ones(2)), [1, 1])
+    gains *= 10
+    same(jh.plant(f)(plants, jnp.ones(2)), [10, 10])
+
+
+@methods
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.jit(f)(x)])
+def test_weights_die_with_their_metric(wrap, method):
+    def sweep_twice():
+        weights = normal(4, 4)
+        metric = wrap(lambda x: jax.nn.relu(loop(lambda h: append(h @ weights), x, 2)).sum())
+        jh.sweep(metric, "h", axes=0, method=method)(X)
+        with compilations() as events:
+            jh.sweep(metric, "h", axes=0, method=method)(X)
+        assert not events
+        return weakref.ref(weights)
+
+    weights = sweep_twice()
+    for _ in range(4):  # Each collection frees the next of a chain of weak caches.
+        gc.collect()
+    assert weights() is None
 
 
 def halvings(x):
@@ -219,11 +290,14 @@ def halvings(x):
 
 def test_the_rows_of_a_buffer():
     same(jh.sweep(halvings, "h", axes=0, capacity=4)(4), [303, 505, 606, 707])
-    same(jh.sweep(halvings, "h", axes=0, capacity=2)(4), [303, 505])
+    with refused("'h'", "it has 3 rows", "`capacity=2`"):
+        jh.sweep(halvings, "h", axes=0, capacity=2)(4)
+    short = jax.jit(jh.sweep(halvings, "h", axes=0, capacity=2))
+    same((short(2), short(4)), ([101, 202], [np.nan, np.nan]))
     same(jh.sweep(halvings, "h", axes=1, capacity=2)(4), [700, 7])
-    other = jh.reap(halvings, capacity=2)(6)["h"]
-    got = jh.sweep(halvings, "h", axes=(0, 1), value=other, capacity=2)(4)
-    same(got, [[709, 907], [708, 807]])
+    other = jh.reap(halvings, capacity=3)(6)["h"]
+    got = jh.sweep(halvings, "h", axes=(0, 1), value=other, capacity=3)(4)
+    same(got, [[709, 907], [708, 807], [707, 707]])
 
 
 def test_the_rows_of_a_buffer_in_nested_loops_and_lanes():
