@@ -33,7 +33,8 @@ class Misses:
         self._indices: list[tuple[Index, bool]] = []
 
     def watch(self, index: Index, address: Address, layout: Layout, is_edit: bool) -> None:
-        open_ended = (axis for axis, size in enumerate(layout.shape) if size is None)
+        sizes = layout.shape[: address.leading]  # Unlike executions may have fewer axes.
+        open_ended = (axis for axis, size in enumerate(sizes) if size is None)
         if address.entries and any(map(address.restricts, open_ended)):
             self.addresses.append(address)
             self._indices.append((index, is_edit))

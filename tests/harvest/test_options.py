@@ -192,7 +192,7 @@ def test_reduce_leaks_no_nan_gradient_from_executions_that_are_dropped():
 
 def test_a_traced_selection():
     reap = jax.jit(lambda i: jh.reap(layers, select={"h": jh.at[i]})(0.0)["h"])
-    same(tuple(reap(i) for i in range(-1, 4)), (0, 1, 2, 3, 0))
+    same(tuple(reap(i) for i in range(-1, 4)), (3, 1, 2, 3, np.nan))
 
 
 @jitted_or_not

@@ -1,5 +1,7 @@
 """A `vmap` over an axis that an explicit mesh axis splits gives what it gives on one device."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +59,9 @@ def gradients(f, x, value):
 
 
 def sweeps(f, x, value):
-    methods = ("exact", "gradient")
+    # A metric that takes a derivative through its site has no estimate.
+    differentiates = any(f is PROGRAMS[n] for n in PROGRAMS if re.match("jvp|grad|remat", n))
+    methods = ["exact", *["gradient"] * (not differentiates)]
     return [jh.sweep(f, "h", axes=(0, 1), value=value, method=method)(x) for method in methods]
 
 
