@@ -157,6 +157,7 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
     """`cell.at[place].set(new)` where `hit` holds, in place: the old cell may be deleted."""
     if 0 in cell.shape:
         return cell
+    new = reshard(new, spec_of(cell)[len(place) :])  # The cell may be from outside `explicit_axes`.
     if not place:
         return where(hit, new, cell)
     operands = cell, place, new, hit
