@@ -36,7 +36,7 @@ Flat = Callable[..., Sequence[Any]]
 # JAX compiles each of these as a whole.
 _COMPILED = {"scan", "while", "cond", "shard_map", "custom_linear_solve"}
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
-# A Python number in a loop's body is a part of its equations, so there may be no end of programs.
+# Shapes and Python numbers may be a part of a loop's equations, so there is no end of programs.
 _PROGRAMS = 64
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
@@ -15,8 +16,9 @@ from .._compat import Aval, Jaxpr, Params
 from .._effects.threader import first_change
 from .._errors import NonInvertibleError
 from .._interpreter.divergence import REPLICATING
+from .._interpreter.trace import is_concrete
 from .._interpreter.walk import bind
-from .constants import hide
+from .constants import evaluating, hide
 from .effects import effect_names, muted
 from .graph import Graph, Op, Origin, Setting, Var
 from .recognise import Reference, recognise
@@ -33,7 +35,8 @@ def normalise(
 ) -> Graph:
     """The graph of a jaxpr. If the user did not write it, errors point at `within`."""
     blamed = within.origin.blamed if within and (borrowed or _is_borrowed(within, jaxpr)) else None
-    builder = _Builder(setting, _references)
+    eager_body = within is not None and within.name in ("scan", "cond") and is_concrete()
+    builder = _Builder(setting, _references, eager_body)
     with _compat.on_devices(setting.devices, setting.checks_vma):
         return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))
 
@@ -68,6 +71,15 @@ def _binder(primitive: Primitive) -> Callable[..., Sequence[Any]]:
     return lambda *args, **params: bind(primitive, params, list(args))
 
 
+def _as_data(literal: Any) -> Any:
+    """Without `jit`, a loop that takes a number as an array need not compile when that changes."""
+    if not jnp.issubdtype(literal.aval.dtype, jnp.floating):
+        return literal.val
+    with evaluating():
+        array = jnp.asarray(literal.val)
+    return array if jax.typeof(array) == literal.aval else literal.val
+
+
 def _identity(x: Any) -> list[Any]:
     return [x]
 
@@ -77,8 +89,8 @@ def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any) -> list[Any]:
 
 
 class _Builder:
-    def __init__(self, setting: Setting, references: Any) -> None:
-        self._setting, self._references = setting, references
+    def __init__(self, setting: Setting, references: Any, eager_body: bool = False) -> None:
+        self._setting, self._references, self._eager_body = setting, references, eager_body
         self._ops: list[Op] = []  # With the shortcuts, each after its body.
         self._effects: list[Op] = []
         self._seen: dict[Hashable, Any] = {}
@@ -106,7 +118,10 @@ class _Builder:
         if np.ndim(literal.val):
             return self._closed(literal.aval, literal.val)
         key = (np.asarray(literal.val).tobytes(), literal.aval)
-        return self._seen.setdefault(key, Var(literal.aval, value=literal.val))
+        if key not in self._seen:
+            value = _as_data(literal) if self._eager_body else literal.val
+            self._seen[key] = Var(literal.aval, value=value)
+        return self._seen[key]
 
     def _equation(self, origin: Origin, ins: list[Var]) -> list[Var]:
         eqn = origin.eqn

@@ -86,6 +86,17 @@ def test_nor_does_going_forwards_under_a_harvest():
     same(got, jh.reap(layers)(X, w))
 
 
+def test_nor_does_another_python_number():
+    def f(x, shift):
+        return lax.scan(lambda x, _: (2 * x + shift, None), x, length=2)[0]
+
+    jh.inverse(f)(X, shift=0.25)
+    with compilations() as compiled:
+        got = jh.inverse(f)(X, shift=0.5)
+    assert not compiled
+    same(got, (X - 1.5) / 4)
+
+
 def test_what_the_function_closes_over_may_change():
     array, held = np.ones(3, np.float32), {"number": 1.0, "bend": lambda x: x}
 
