@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
 
 from .. import _compat
-from .._compat import Aval, Params
+from .._compat import Aval, Jaxpr, Params
 from .._interpreter.derivatives import partial_jvp
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Claim, Handler
@@ -148,7 +148,7 @@ class _Bare(Handler):
     """Drops custom rules, which nothing will ask for. They would keep a call's arrays alive."""
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        has_rule = primitive is marker_p or primitive.name in _CUSTOM
+        has_rule = primitive is marker_p or primitive.name in (*_CUSTOM, "custom_linear_solve")
         return Claim(None, primitive.name) if has_rule else None
 
     def may_hide(self, info: Any) -> bool:
@@ -159,4 +159,20 @@ class _Bare(Handler):
     ) -> Sequence[Any]:
         if primitive is marker_p:
             return args[params["count"] :]
-        return _compat.evaluate(transform(_compat.close(params["call_jaxpr"]), self), *args)
+        if primitive.name in _CUSTOM:
+            return _compat.evaluate(transform(_compat.close(params["call_jaxpr"]), self), *args)
+        # A linear solve may yet be transposed. Its bodies compare by identity.
+        bodies = params["jaxprs"]._make(
+            body and self._first_equal(body) for body in params["jaxprs"]
+        )
+        return bind(primitive, dict(params, jaxprs=bodies), args)
+
+    def _first_equal(self, body: Jaxpr) -> Jaxpr:
+        run = functools.partial(_compat.evaluate, transform(body, self))
+        staged = stage(run, (), *body.in_avals)
+        return body if staged.consts else _closed(staged.program)
+
+
+@functools.lru_cache(4 * _PROGRAMS)
+def _closed(program: Any) -> Jaxpr:
+    return _compat.close(program.jaxpr)

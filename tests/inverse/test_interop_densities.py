@@ -11,6 +11,7 @@ from helpers import jitted_or_not, refused, same
 from jax.experimental import checkify
 from jax.scipy import stats
 from jax.tree_util import Partial
+from samples import sampled
 
 from jaxharvest.interop import distrax_bijector, flowjax_bijection, numpyro_transform
 
@@ -98,7 +99,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("validate", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", sampled(CHAINS, "in the middle", "after a power"))
 def test_numpyro_gives_density_zero_wherever_the_adapter_stands(name, validate):
     def total(p, y, exp):
         with numpyro.validation_enabled(validate):
@@ -175,7 +176,9 @@ MAKERS = {
 
 
 @pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("layout", ["scalar", "event", "batch", "plate", "independent"])
+@pytest.mark.parametrize(
+    "layout", sampled(["scalar", "event", "batch", "plate", "independent"], "batch")
+)
 def test_in_numpyros_scan(maker, layout):
     """Every axis is as long as time, so that no mix-up shows in a shape."""
     shape = () if layout == "scalar" else (3,)
@@ -211,7 +214,7 @@ def transformed(f, base=None, **options):
     return dist.TransformedDistribution(base or dist.Normal(), numpyro_transform(f, 0.0, **options))
 
 
-@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("sign", sampled([1, -1], -1))
 def test_cdf_and_icdf(sign):
     def both(sign):
         ours = transformed(lambda x: sign * jnp.exp(x))
@@ -294,6 +297,7 @@ def test_flowjaxs_own_methods_are_still_pytrees():
     assert jax.tree.leaves(bijections.Loc(2.0).transform) == [2.0]
 
 
+@pytest.mark.slow
 def test_frozen_parameters_are_not_trained():
     adapter = flowjax_bijection(line(paramax.non_trainable), 0.0)
     flow = distributions.Transformed(distributions.StandardNormal(), adapter)

@@ -53,6 +53,7 @@ def test_bytes_for_each_number(layer, shape, limit):
     assert peak(couplings(layer), shape) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [halves, flipped, strided])
 def test_a_large_array_inverts(layer):
     f, x = couplings(layer), jnp.float32(points(2**17 + 2))

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import append, jitted_or_not, refused, same
-from jacobians import log_det, table
+from jacobians import log_det
 from jax import lax
+from samples import sampled
 
 import jaxharvest as jh
 
@@ -53,9 +54,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
-@pytest.mark.parametrize(**table(CASES))
-def test_it_is_that_of_the_jacobian(case, inversion):
-    f, plants = case
+@pytest.mark.parametrize("name", sampled(CASES, "leaves", "one step"))
+def test_it_is_that_of_the_jacobian(name, inversion):
+    f, plants = CASES[name]
 
     def planted(x):
         return jh.plant(inversion(f))(plants, x)
@@ -130,12 +131,13 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
-@pytest.mark.parametrize(**table(UNSEEN))
-def test_an_edit_that_the_plan_cannot_see_is_refused(case, inversion):
+@pytest.mark.parametrize("name", sampled(UNSEEN, "vmapped autoregression", "custom inverse"))
+def test_an_edit_that_the_plan_cannot_see_is_refused(name, inversion):
     with refused("'h'", "put the plant inside"):
-        jh.plant(inversion(case))({"h": lambda h: jax.tree.map(jnp.flip, h)}, X)
+        jh.plant(inversion(UNSEEN[name]))({"h": lambda h: jax.tree.map(jnp.flip, h)}, X)
 
 
+@pytest.mark.slow
 def test_inside_the_plant_is_a_part_of_the_function():
     def f(x):
         return jh.plant(UNSEEN["affine region"])({"h": lambda h: 3 * h}, x)

@@ -41,6 +41,7 @@ def test_so_does_the_log_det():
     assert "stablehlo.log" not in module(lambda x: f(x)[1], "tpu")
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_a_branch_may_be_a_part_of_an_affine_region(wrap):
     part = choosing(cpu=lambda x: 2 * x[::-1], default=lambda x: 3 * x)

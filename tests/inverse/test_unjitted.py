@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import append, compilations, same
-from jacobians import table
 from jax import lax
+from samples import sampled
 
 import jaxharvest as jh
 
@@ -46,9 +46,9 @@ def weights(i):
     return jnp.full(3, 1 + i / 8)
 
 
-@pytest.mark.parametrize(**table(LOOPS))
-def test_later_calls_compile_nothing(case):
-    f, assume = case
+@pytest.mark.parametrize("name", sampled(LOOPS, "scan", "monotone"))
+def test_later_calls_compile_nothing(name):
+    f, assume = LOOPS[name]
     inverse, forward = jh.inverse_and_ildj(f, assume=assume), jax.jit(f)
     calls = [(forward(X, weights(i)), weights(i)) for i in range(2)]
     inverse(calls[0][0], w=calls[0][1])
@@ -58,9 +58,7 @@ def test_later_calls_compile_nothing(case):
     same(x, X, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [n if n == "scan" else pytest.param(n, marks=pytest.mark.slow) for n in LOOPS]
-)
+@pytest.mark.parametrize("name", sampled(LOOPS, "scan"))
 def test_nor_do_later_gradients(name):
     f, assume = LOOPS[name]
     y, later = jax.jit(f)(X, weights(0))[None], weights(1)
@@ -127,6 +125,7 @@ def test_a_rule_for_derivatives_may_change():
     same((gradient(1.0), gradient(3.0)), (-2.0, -6.0))
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def inverse(y):
         return jh.inverse(lambda x: x + jnp.exp(x))(y)
@@ -134,6 +133,7 @@ def test_second_derivatives():
     same(jax.grad(jax.grad(inverse))(1.0), -1 / 8, 1e-5)
 
 
+@pytest.mark.slow
 def test_no_array_is_kept_alive():
     w = jnp.full(3, 1.5)
     jh.inverse(lambda x, w=w: 2 * searched(layers(x, w), w))(X + 99)
