@@ -466,9 +466,7 @@ def register_stand_in(
 
 def wants_integers(frame: Any) -> bool:
     """Whether a caller of `__jax_array__` does otherwise with integers whose values it knows."""
-    name = frame.f_code.co_name
-    name = frame.f_locals["opchar"] if name == "deferring_binary_op" else name
-    return name in ("delete", "power", "_operator_pow", "**") and is_transforming(frame)
+    return frame.f_code.co_name in ("delete", "power", "_operator_pow") and is_transforming(frame)
 
 
 def dtype_wanted_by(frame: Any) -> Any:

@@ -22,7 +22,7 @@ _ADAPTERS = {
     "keras": "keras",
     "ninjax": "ninjax",
 }
-_OLDEST = {"flax.nnx": "0.12.5", "keras": "3.9"}
+_OLDEST = {"flax.nnx": "0.12.5", "keras": "3.8"}
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -196,7 +196,10 @@ def test_numpyro_cannot_find_initial_parameters():
 
 
 @jitted_or_not
-@pytest.mark.parametrize("kind", ["ordered", "unordered", "pure", "debug"])
+@pytest.mark.parametrize(
+    "kind",
+    ["ordered", *(pytest.param(k, marks=pytest.mark.slow) for k in ("unordered", "pure", "debug"))],
+)
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_callback_runs_once(kind, fails, wrap):
     calls = collections.Counter()

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import sys, types, warnings
 import jax, jaxharvest as jh
@@ -47,6 +49,7 @@ import jaxharvest
 """
 
 
+@pytest.mark.slow
 def test_a_harvest_that_runs_an_unknown_release_is_refused(tmp_path):
     (tmp_path / "keras").mkdir()
     (tmp_path / "keras/__init__.py").write_text("__version__ = '3.6.0'\nlayer = lambda x: 2 * x")

@@ -38,7 +38,13 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+QUICK = ("other axes", "scan inside", "cond")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in PROGRAMS],
+)
 def test_reaps_and_plants_are_those_of_a_sow(name):
     mode, program = PROGRAMS[name]
     tapped, marked = jh.tap(program(layer), "s"), program(sown(mode))
@@ -70,6 +76,7 @@ def test_each_lane_of_a_while_has_its_own_steps(wrap):
     same(jh.plant(f)({":while0": lambda c: (c[0] - 1,)}, *args), [1, 2])
 
 
+@pytest.mark.slow
 def test_derivatives_on_either_side():
     by_hand = jnp.tanh(XS @ W.T)
     outside = jax.grad(lambda xs: (jax.vmap(layer)(xs) ** 2).sum())

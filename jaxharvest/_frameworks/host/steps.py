@@ -54,13 +54,19 @@ def _run(*xs: Any, step: HostStep) -> list[Any]:
     exact = jax.lax.stage(step.exact)
     if step.mirror is None:
         return [exact]
-    pairs = zip(xs, step.operands, strict=False)
+    pairs = list(zip(xs, step.operands, strict=False))
+    if all(_is_known_to_be(x, old) for x, old in pairs):
+        return [exact]
     is_same = jnp.stack([jnp.array_equal(x, old, equal_nan=True) for x, old in pairs]).all()
     out = step.mirrored(*xs)
     # Where both are bad alike, `first_nan` must find the way back to the operands.
     is_inherited = (jnp.isnan(out) & jnp.isnan(exact)) | (jnp.isinf(out) & (out == exact))
     out = jax.lax.select(is_same & ~is_inherited, exact, out)
     return [_compat.convert(out, exact.dtype, jax.typeof(exact).weak_type)]
+
+
+def _is_known_to_be(x: Any, old: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and np.asarray(x).tobytes() == old.tobytes()
 
 
 def _jvp(xs: Sequence[Any], dots: Sequence[Any], step: HostStep) -> tuple[list[Any], list[Any]]:
