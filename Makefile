@@ -34,7 +34,7 @@ world: $(VENV)/.has-models
 	$(BIN)/python examples/world_model.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -W error -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,12 +1,12 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import collections
 import os
+import zlib
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import pytest
-from jax._src import tree_util
 
 import jaxharvest as jh
 
@@ -16,15 +16,12 @@ if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 os.environ["KERAS_BACKEND"] = "jax"
 
-
-class _PytreeClasses:
-    def __contains__(self, kind):
-        return jax.tree_util.is_tree_node(kind)
-
-
-# JAX 0.12.2 dropped this private name, without which NNX up to Flax 0.12.12 does not import.
-vars(tree_util).setdefault("_registry", _PytreeClasses())
-
+# Most of the time goes to compiling. Workers share their programs, and so do later runs.
+jax.config.update(
+    "jax_compilation_cache_dir", os.path.join(os.path.dirname(__file__), ".jax_cache")
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 # Importing distrax warns of deprecated JAX. The adapters' examples are all in interop.py.
 collect_ignore = ["jaxharvest/_interop"]
@@ -35,12 +32,32 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning"))
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For modules that compile hundreds of programs and look only at their results."""
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sample(n)`, all but n cases are slow.
+
+    The n are compiled as users' programs are. The others save time without XLA's optimisations.
+    """
+    cases = collections.defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sample")) and not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname, *mark.args].append(item)
+    for (_, _, count), alike in cases.items():
+        for item in sorted(alike, key=lambda item: zlib.crc32(item.name.encode()))[count:]:
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.unoptimised)
+
+
+@pytest.fixture(autouse=True)
+def _optimisations(request):
+    off = bool(request.node.get_closest_marker("unoptimised"))
+    jax.config.update("jax_disable_most_optimizations", off)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_programs():
+    """Thousands of loaded programs would use up the memory maps of the process."""
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
 
 

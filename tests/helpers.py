@@ -17,6 +17,11 @@ import jaxharvest as jh
 from jaxharvest import _compat
 
 
+def import_nnx():
+    """Flax 0.12.12's NNX does not import on JAX 0.12.2. `.ci/run` tests it on the oldest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def eager(f):
     return f
 

@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 import pytest
+from helpers import import_nnx
 
 import jaxharvest as jh
 
@@ -22,12 +23,19 @@ def _own_print_options():
         yield
 
 
+def imports_nnx():
+    with contextlib.suppress(pytest.skip.Exception):
+        return import_nnx()
+
+
 @pages
 def test_code_prints_what_the_page_says(page):
     text, names = page.read_text(), {}
     examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.S)
     assert len(examples) == text.count("```python"), "Each example needs its output."
     for code, want in examples:
+        if "import nnx" in code and not imports_nnx():
+            continue
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, page.name, "exec"), names)
         got = printed.getvalue()

@@ -9,7 +9,7 @@ from generated import bijections, cases, curves, effects, faults, nans, programs
 import jaxharvest as jh
 from jaxharvest._context import Setting
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxharvest as jh
 from jaxharvest import state
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 
 def draw(*args, **kwargs):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import compilations, compiled, jitted_or_not, loop, refused
+from helpers import compilations, compiled, import_nnx, jitted_or_not, loop, refused
 from jax import lax
 from jax.experimental import checkify, io_callback
 from jax.sharding import AxisType, NamedSharding
@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxharvest as jh
 from jaxharvest._experiments.nans import clock, replay
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 
 def blames(report, primitive, steps=(), scope="", backward=False):
@@ -286,7 +286,7 @@ def test_python_runs_once_on_real_values(capsys):
 
 
 def test_a_model_gets_its_updates_once():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     blames(jh.first_nan(nnx.jit(lambda m, x: root(m(x))))(dropout, -jnp.ones(32)), "sqrt")
     assert dropout.rngs.count[...] == 1

@@ -12,6 +12,7 @@ from helpers import (
     append,
     clobber,
     compilations,
+    import_nnx,
     jitted_or_not,
     loop,
     normal,
@@ -26,7 +27,7 @@ from jax.sharding import PartitionSpec as P
 import jaxharvest as jh
 from jaxharvest._experiments import progress, runs
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 methods = pytest.mark.parametrize("method", ["exact", "gradient"])
 WS, X, OTHER = normal(3, 4, 4) / 2, normal(2, 4, seed=1), normal(3, 2, 4, seed=2)
 
@@ -377,7 +378,7 @@ def test_scopes_tags_and_outer_plants():
 
 
 def test_a_model_with_state_starts_each_run_afresh():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     f = lambda x: dropout(jh.sow(x, "h"))  # noqa: E731
     got = jh.sweep(f, "h", axes=0)(jnp.ones(16))

@@ -15,7 +15,7 @@ from layers import X, check_inner_layer, steps_by_hand
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 KEY = jax.random.key(0)
 
 

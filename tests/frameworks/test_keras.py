@@ -13,7 +13,7 @@ from layers import X, check_inner_layer, holds_no_tracer
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 
 class Sow(layers.Layer):

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
-from helpers import compilations, refused, same
+from helpers import compilations, import_nnx, refused, same
 from layers import X, check_inner_layer, holds_no_tracer, steps_by_hand
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+nnx = import_nnx()
 
 
 class MLP(nnx.Module):

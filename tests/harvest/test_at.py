@@ -13,7 +13,7 @@ from jax.experimental import checkify
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 SHAPE = (2, 4, 3, 3, 4)  # A vmap axis, two append axes, and a value of rank 2.
 

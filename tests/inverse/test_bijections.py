@@ -10,7 +10,7 @@ from jacobians import check, matrix, points, table
 from jax import lax, nn
 from jax.scipy import linalg, special
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 K = np.array([2.0, -0.5, 1.5, -3.0, 0.7, 1.1])
 A, B, V = matrix(6, 6), matrix(3, 3, seed=1), points(6, 6, seed=2)

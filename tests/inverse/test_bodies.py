@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 W, STACK = matrix(4, 4), matrix(3, 4, 4, seed=1)
 

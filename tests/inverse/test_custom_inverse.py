@@ -13,7 +13,7 @@ from jax.experimental import checkify
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X = jnp.array([0.3, -0.7, 1.1, 0.9])
 

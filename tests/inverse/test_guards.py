@@ -14,7 +14,7 @@ from jax.scipy import special
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X = jnp.array([0.3, -0.7, 1.1, 0.9])
 SINGULAR = np.arange(16.0).reshape(4, 4)

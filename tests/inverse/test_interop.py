@@ -22,7 +22,7 @@ with warnings.catch_warnings():
     import numpyro.distributions
     from flowjax import distributions
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 A = np.float32(matrix(3, 3))
 

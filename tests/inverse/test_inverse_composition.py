@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X = jnp.array([0.3, -0.7, 1.1, 0.9])
 PARAMS = {"mix": jnp.float32(matrix(3, 4, 4)), "net": jnp.float32(points(3, 2, 2))}

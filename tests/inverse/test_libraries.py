@@ -22,7 +22,7 @@ with warnings.catch_warnings():
     from flowjax import distributions, flows
     from tensorflow_probability.substrates.jax import bijectors as tfb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 DOC = (pathlib.Path(__file__).parents[2] / "docs" / "libraries.md").read_text()
 X = points(6, low=-2.5, high=2.5)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X, K = points(6, low=-3, high=3), points(6, seed=1, low=0.2, high=2)
 EVEN = np.arange(6) % 2 == 0

@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X = points(8, low=-3, high=3)
 EVEN = np.arange(8) % 2 == 0

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 N = 8
 X, W = points(N), points(3, N, N, seed=1) / 2

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 
 X, W, B = normal(2, 3), normal(3, 3, seed=1), normal(3, seed=2)
 PARAMS = {"w": W, "b": B}

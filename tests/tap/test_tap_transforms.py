@@ -166,7 +166,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", LAYERS)
 def test_under_an_inner_grad_the_forward_values_are_read(how):
     def loss(x):

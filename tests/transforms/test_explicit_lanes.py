@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.sample(1)
 X = np.asarray(normal(4, 4))
 
 
