@@ -1025,6 +1025,15 @@ def hook_constants(hook: Callable[[Any], Any]) -> None:
     staging.new_const = hooked
 
 
+def hook_derivatives(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Has `jvp`, `linearize`, `vjp` and all that is built on them differentiate `wrap(f)`."""
+
+    def wrapping(original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda f, *args, **kwargs: original(wrap(f), *args, **kwargs)
+
+    ad.jvp, ad.linearize = wrapping(ad.jvp), wrapping(ad.linearize)
+
+
 def mark_checkify() -> None:
     """`checkify` adds values to the scopes that it rewrites, and leaves no sign of itself."""
     rewrite = checkify.checkify_jaxpr_flat

@@ -1,5 +1,6 @@
 """What code inside `pure` calls: variables and keys."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -45,25 +46,48 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     if not callable(init):
         raise UsageError(f"`init` must be a function, but got {init!r:.60}. Pass `lambda: value`.")
     path = "/".join((*place.get().scope, name))
-    call = functools.partial(_operation, name=Name((), name))
     known = run.known.get(path)
-    if known is None or not (known.sure or known.init or run.made_in.get(path) == trace_state()):
-        advice = (
-            f"The `init` of {path!r} gets the {len(init_args)} arguments after it. For a key, "
-            "write `lambda: init(state.next_key())`."
-        )
-        initial = functools.partial(call_or_explain, init, init_args, {}, advice)
-        jaxpr, tree = _traced(initial, f"The initial value of {path!r}")
-        known, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
-        if path not in run.known and hoisted and not any(map(is_jax_array, jaxpr.consts)):
-            known = known._replace(init=hoisted)
-        else:  # Such an array might be traced under `jit`, and it must not matter whether it is.
-            _make_here(jaxpr, call("made", known._replace(init=hoisted)), call("create", known))
-            run.made_in[path] = trace_state()
-        run.known.setdefault(path, known)
+    if known is None or not (known.sure or run.made_in.get(path) == trace_state()):
+        _initialise(run, path, Name((), name), init, init_args)
     run.check_read(path)
-    read = call("read", run.known[path])
+    read = _operation("read", run.known[path], Name((), name))
     return read.tree.unflatten(read())
+
+
+def _initialise(run: Run, path: str, name: Name, init: Any, args: tuple[Any, ...]) -> None:
+    """For a call that may be the first of the program to reach a variable."""
+    call, first = functools.partial(_operation, name=name), run.known.get(path)
+    if first and first.init and not args and run.makers.get(path) is init:
+        call("read", first)()
+        call("reach", first)()
+        return
+    advice = (
+        f"The `init` of {path!r} gets the {len(args)} arguments after it. For a key, write "
+        "`lambda: init(state.next_key())`."
+    )
+    initial = functools.partial(call_or_explain, init, args, {}, advice)
+    jaxpr, tree = _traced(initial, f"The initial value of {path!r}")
+    typed, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
+    own = typed._replace(init=hoisted)
+    run.offer(path, hoisted)
+    # Such an array might be traced under `jit`, and it must not matter whether it is.
+    if first is None and hoisted and not any(map(is_jax_array, jaxpr.consts)):
+        first = run.known[path] = own
+        if not args:
+            with contextlib.suppress(TypeError):  # Not every callable has weak references.
+                run.makers[path] = init
+    if first and first.init:
+        call("read", first)()  # So that the stand-in is made.
+        if first.init.agrees(hoisted):
+            call("reach", own)()
+        else:
+            reach, create = call("reach", own), call("create", typed)
+            _make_here(jaxpr, reach.but(overrides=True), create.but(overrides=True))
+    else:
+        _make_here(jaxpr, call("made", own), call("create", typed))
+        run.known.setdefault(path, typed)
+        call("reach", own)()
+    run.made_in[path] = trace_state()
 
 
 def _operation(kind: Kind, known: Known, name: Name, absolute: bool = False) -> Operation:
@@ -149,9 +173,15 @@ def _assign(run: Run, name: str, value: Any, absolute: bool) -> None:
                     f"Variable {path!r} (at {caller()}) holds {aval.dtype}, which {leaf} overflows."
                 )
     avals = tuple(map(jax.typeof, leaves))
-    operation = Operation("assign", Name((), name), caller(), tree, avals, absolute)
+    if known is None:
+        run.offer(path, None)
+    init = known.init if known else None
+    operation = Operation("assign", Name((), name), caller(), tree, avals, absolute, init)
     run.mention(path, operation)
     operation(*leaves)
+    if not (run.known[path].sure or run.made_in.get(path) == trace_state()):
+        Operation("reach", operation.name, operation.source, absolute=absolute)()
+        run.made_in[path] = trace_state()
 
 
 def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
@@ -162,10 +192,17 @@ def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
     """
     run = current("variables")
     paths = listed(run, as_patterns(pattern), every_step=True)
+    found = {}
     for path in paths:
         run.check_read(path)
-    reads = (read_path(run, path) for path in paths)
-    return {read.name.path: read.tree.unflatten(read()) for read in reads}
+        read = read_path(run, path)
+        value = read.tree.unflatten(read())
+        if run.has_value(path) or run.made_in.get(path) == trace_state():
+            found[path] = value
+        else:
+            made = read.but(kind="reached", tree=None) if read.init else read.but(kind="made")
+            found.update(run.if_made(path, value, *made()))
+    return found
 
 
 def as_patterns(pattern: Any) -> tuple[str, ...]:
@@ -205,8 +242,10 @@ def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
     """
     run = current("next_key")
     check_name(stream, "A stream's name")
+    inits = [x for x in gate.value.state if isinstance(x, _InInit)]
     axes = set(() if broadcast else jax.sharding.get_abstract_mesh().manual_axes)
-    axes.difference_update(*(x.axes for x in gate.value.state if isinstance(x, _InInit)))
+    axes.difference_update(*(init.axes for init in inits))
     aval = _compat.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
     kind: Kind = "shared key" if broadcast else "key"
-    return Operation(kind, Name((), stream), caller(), avals=(aval,), absolute=True)()[0]
+    source = "an initialiser" if inits else caller()  # So that two that are alike compare equal.
+    return Operation(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]

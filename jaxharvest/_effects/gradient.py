@@ -96,7 +96,9 @@ def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[lis
         if cell.made is not None:
             read_path(run, path, "create")(cell.made, *cell.initial)
         for assigned in [op for op in used[path] if op.kind == "assign"][:1]:
-            read_path(run, path, "assign").but(source=assigned.source, init=None)(*cell.leaves)
+            read_path(run, path, "assign").but(source=assigned.source, init=None, makes=False)(
+                *cell.leaves
+            )
     return list(map(jnp.asarray, outs)), {p: run.known[p].tree.unflatten(grads[p]) for p in paths}
 
 

@@ -6,14 +6,16 @@ initialiser's roots come from its variable's path, so making a variable changes 
 """
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._errors import StateError, UsageError
+from .._interpreter.extent import Extent
 
 DEFAULT = "default"
 
@@ -50,22 +52,58 @@ def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:
     return key
 
 
-def new_counter() -> Any:
-    """It has the type of a scan's own index, so that XLA can merge the two.
+class LongCount(NamedTuple):
+    """A count of 64 bits, in two uint32 words."""
 
-    The largest count leaves a map, so lanes that end on both sides of 2**31 may repeat a key.
+    high: Any
+    low: Any
+
+    def max(self) -> "LongCount":
+        """Over lanes, as for an array."""
+        high = self.high.max()
+        return LongCount(high, jnp.where(self.high == high, self.low, np.uint32(0)).max())
+
+
+def most_draws(extent: Extent) -> float:
+    """How far some code can move a counter. It is infinite if that depends on data."""
+    shapes = [(extent.rows, *inner) for inner in extent.inner]
+    if not all(isinstance(size, int) for shape in shapes for size in shape):
+        return math.inf
+    return max(map(math.prod, shapes), default=0)
+
+
+def counter(most: float, count: Any = None) -> Any:
+    """A counter with room for `most` draws in all, which goes on from `count`.
+
+    Where it is enough, that has the type of a scan's own index, so that XLA can merge the two.
     """
-    return jnp.zeros((), np.int32)
+    count = jnp.zeros((), np.int32) if count is None else count
+    if most < 2**31 or isinstance(count, LongCount):
+        return count
+    return LongCount(jnp.zeros_like(count, np.uint32), count.astype(np.uint32))
+
+
+def following(count: Any) -> Any:
+    if not isinstance(count, LongCount):
+        return count + np.int32(1)
+    low = count.low + np.uint32(1)
+    return LongCount(count.high + (low == 0).astype(np.uint32), low)
 
 
 def nth(root: Any, count: Any) -> Any:
     """The key of a stream's draw. A root is a hash already, so two streams' draws do not meet."""
+    impl, data = jax.random.key_impl(root), jax.random.key_data(root)
+
+    def like_root(data: Any) -> Any:
+        return data if root.dtype == np.uint32 else jax.random.wrap_key_data(data, impl=impl)
+
+    if isinstance(count, LongCount):  # Each 2**32 draws have a root of their own.
+        data, count = data + count.high * np.eye(data.size, dtype=np.uint32)[0], count.low
     count = count.astype(np.uint32)
-    if jax.random.key_impl(root) != "threefry2x32":
-        return jax.random.fold_in(root, count)
+    if impl != "threefry2x32":
+        return jax.random.fold_in(like_root(data), count)
     # To Threefry, neighbouring keys are as independent as seeds are, and `fold_in` slows a loop.
-    data = jax.random.key_data(root) + count * np.array([0, 1], np.uint32)
-    return data if root.dtype == np.uint32 else jax.random.wrap_key_data(data, impl="threefry2x32")
+    return like_root(data + count * np.array([0, 1], np.uint32))
 
 
 def _as_key(stream: Any, key: Any) -> Any:

@@ -1,7 +1,7 @@
 """The primitive behind every call of `jaxharvest.state`.
 
 It has a sow's effect, so JAX's transformations neither drop, repeat nor hoist it, and `vmap` is
-deferred around it. A derivative inside `pure` sees a constant.
+deferred around it. To JAX's derivatives it is a constant: `mirror.py` carries their tangents.
 """
 
 import dataclasses
@@ -19,8 +19,21 @@ from .._errors import StateError
 from .._harvest.primitives import SCOPED, sow_effect
 from .._harvest.site import Name
 from .._interpreter.deferred import defer, may_defer
+from .._interpreter.staging import computes_alike
 
-Kind = Literal["read", "assign", "create", "made", "key", "shared key", "root", "listed", "placed"]
+Kind = Literal[
+    "read",
+    "assign",
+    "create",
+    "made",
+    "reach",
+    "reached",
+    "key",
+    "shared key",
+    "root",
+    "listed",
+    "placed",
+]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +41,10 @@ class Init:
     """A traced initialiser that needs nothing but keys, and so can run outside any loop."""
 
     jaxpr: Jaxpr
+
+    def agrees(self, other: "Init | None") -> bool:
+        """Whether both are sure to give the same value."""
+        return other is self or (other is not None and computes_alike(self.jaxpr, other.jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +57,8 @@ class Operation:
     | assign          | leaves       |                                                |
     | create          | when, leaves | (it sets a variable that has not been made)    |
     | made            |              | whether it has been                            |
+    | reach           |              | (the program has made or set it by now)        |
+    | reached         |              | whether a `reach` has run                      |
     | key, shared key |              | a key of the stream `name`                     |
     | root            |              | what the stream `assumed` starts from, in init |
     | listed          |              | (`assumed` holds patterns and all they match)  |
@@ -47,6 +66,10 @@ class Operation:
 
     Attributes:
         avals: The types of the variable's leaves, or of the key.
+        init: For `reach`, this call's own. Otherwise that which `pure` runs ahead of the program.
+        overrides: Whether a `create` replaces what another initialiser made ahead of the program.
+            The `reach` before it then also tells whether another has run.
+        makes: Whether an `assign` makes a variable that is not made yet.
         replayed: Whether it is in a copy of code that has run already.
     """
 
@@ -58,6 +81,8 @@ class Operation:
     absolute: bool = False
     init: Init | None = None
     assumed: Any = None
+    overrides: bool = False
+    makes: bool = True
     replayed: bool = False
 
     def __str__(self) -> str:
@@ -73,7 +98,7 @@ class Operation:
 
     @property
     def results(self) -> list[Aval]:
-        if self.kind == "made":
+        if self.kind in ("made", "reached") or (self.kind == "reach" and self.overrides):
             return [_compat.type_inside(jax.core.ShapedArray((), bool))]
         return list(self.avals) if self.is_key or self.kind in ("read", "root") else []
 

@@ -11,6 +11,7 @@ from .._interpreter.frame import as_jax_array
 from .._interpreter.replay import without_prints
 from .._trees import is_jax_array, partition
 from .._wrapping import transformation, with_leading
+from . import mirror
 from .run import Run
 
 Variables = dict[str, Any]
@@ -46,6 +47,7 @@ def pure(
                 "The variables and the keys must be the first two positional arguments: "
                 "`pure(f)({}, seed, *args)`. Keywords go to `f`."
             )
+        mirror.install()
         run = Run(args[0], args[1], create, modify)
         return run.call(lambda: f(*args[2:], **kwargs)), run.variables()
 
@@ -71,6 +73,7 @@ def unzip(
     def init(*args: Any, **kwargs: Any) -> Variables:
         if not args:
             raise UsageError("The keys must be the first positional argument: `init(seed, *args)`.")
+        mirror.install()
         loan, rebuilds = Loan(f, args, kwargs), []
 
         def initial() -> list[Any]:

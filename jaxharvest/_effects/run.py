@@ -3,12 +3,18 @@
 A read needs its type while it is traced, long before the handler meets it. So a run notes each
 variable as soon as Python mentions it. JAX may reuse that trace under another scope, or later on.
 The types that the call starts with are therefore in the gate, and the rest is checked.
+
+An initialiser that needs only keys runs ahead of the program, outside any loop or `cond`. Its value
+*stands in* until the program is known to have reached the variable. If the program reaches another
+initialiser first, that one overrides it. A variable that is never reached keeps its stand-in if all
+its initialisers agree, and otherwise has no value.
 """
 
 import collections
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,22 +31,28 @@ from .._harvest.arrays import strong
 from .._harvest.gate import Place, gate, place, placed
 from .._harvest.patterns import Table
 from .._harvest.site import Name, can_hold, describe
+from .._interpreter.extent import Extent
+from .._interpreter.failures import Check, checked
 from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Survey, Tally, Use
 from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import is_wide, widened
 from .._interpreter.trace import Outermost, interpret
-from .keys import Streams, new_counter
+from .keys import Streams, counter, most_draws
 from .operations import Init, Operation
-from .threader import Stream, Threader, Variable, with_own_keys, within_devices
+from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
 
 _running: contextvars.ContextVar["Run"] = contextvars.ContextVar("run")
 # By the types that a call starts with, how often its traces have been spoilt for later calls.
 _spoilt: collections.Counter[int] = collections.Counter()
 
 
+def running() -> "Run | None":
+    return _running.get(None) if gate.value.state else None
+
+
 def current(taker: str) -> "Run":
-    if not gate.value.state or (run := _running.get(None)) is None:
+    if (run := running()) is None:
         raise StateError(
             f"`state.{taker}` (at {caller()}) is called outside `state.pure`. Call the function as "
             "`state.pure(f)(variables, keys, *args)`, in this thread, and with any `jh.plant` "
@@ -50,7 +62,7 @@ def current(taker: str) -> "Run":
 
 
 class Known(NamedTuple):
-    """A variable's type. It is `sure` once it certainly has a value. Else `init` may make it."""
+    """A variable's type. It is `sure` once it certainly has a value. Else `init` may stand in."""
 
     tree: Any
     avals: tuple[Aval, ...]
@@ -89,7 +101,8 @@ class Run:
 
     Attributes:
         known: Every variable that has been given or mentioned, by path.
-        made_in: The trace in which an initialiser that needs the program's values last ran.
+        made_in: The trace in which a variable was last made or set, if it was not sure.
+        makers: The function whose value stands in for a variable, so that it is traced once.
         differentiated: For what `value_and_grad` differentiates under a plant, its depth.
         listed: Whether Python has asked which variables there are.
     """
@@ -104,7 +117,13 @@ class Run:
         self.known: dict[str, Known] = {}
         self.listed = False
         self.made_in: dict[str, Any] = {}
+        # Weak, since a function may close over tracers.
+        self.makers: MutableMapping[str, Any] = weakref.WeakValueDictionary()
         self.differentiated: dict[str, int] = {}
+        self._stand_ins: dict[str, Init | None] = {}  # None where no one value is right.
+        self._reached: set[str] = set()  # Whatever the data.
+        self._sources: dict[str, str] = {}
+        self._draws: dict[Stream, float] = collections.defaultdict(int)  # At most, so far.
         self._axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
         self._frame = Frame(Context(Threader()))
         self._trees: dict[str, Any] = {}  # Of those that have a cell.
@@ -129,15 +148,45 @@ class Run:
                 _spoilt[start] += 1
 
     def variables(self, initial: bool = False) -> dict[str, Any]:
-        def leaves(path: str, cell: Variable) -> Any:
-            return self._initial.get(path, cell.initial) if initial else cell.leaves
+        found = {}
+        for path, tree in self._trees.items():
+            cell = self._frame.cells[path]
+            value = tree.unflatten(
+                self._initial.get(path, cell.initial) if initial else cell.leaves
+            )
+            if self.has_value(path):
+                found[path] = value
+            else:
+                made = (
+                    self._frame.cells.get(Reached(path), False) if cell.made is None else cell.made
+                )
+                found.update(self.if_made(path, value, made))
+        return found
 
-        return {p: t.unflatten(leaves(p, self._frame.cells[p])) for p, t in self._trees.items()}
+    def has_value(self, path: str) -> bool:
+        """Whether it has one whichever way the program has gone."""
+        return self.known[path].sure or path in self._reached or bool(self._stand_ins.get(path))
 
-    def _hold(self, path: str, tree: Any, variable: Variable) -> None:
+    def if_made(self, path: str, value: Any, made: Any) -> dict[str, Any]:
+        """A dict with the variable, or without it. A traced flag cannot change the keys."""
+        if not isinstance(made, jax.core.Tracer):
+            return {path: value} if made else {}
+        message = (
+            f"Variable {path!r} (at {self._sources.get(path, caller())}) has no value, since the "
+            "code that makes it did not run. Make it outside the `cond` or the loop."
+        )
+        return {path: checked(value, [Check(made, message)])}
+
+    def offer(self, path: str, init: Init | None) -> None:
+        """Notes an initialiser, or None for one that needs values of the program."""
+        first = self._stand_ins.setdefault(path, init)
+        if first and not first.agrees(init):
+            self._stand_ins[path] = None
+
+    def _hold(self, path: str, tree: Any, variable: Variable, init: Init | None = None) -> None:
         self._frame.cells[path], self._trees[path] = variable, tree
         avals = tuple(map(jax.typeof, variable.leaves))
-        self.known[path] = Known(tree, avals, sure=variable.made is None)
+        self.known[path] = Known(tree, avals, variable.made is None and not init, init)
 
     def typed(self, tree: Any, avals: Sequence[Aval]) -> Known:
         """A variable varies over no mesh axes but those around `pure`."""
@@ -178,6 +227,8 @@ class Run:
                 for key, tally in outermost.survey.items():
                     if isinstance(key, Stream):
                         self._open_stream(frame, key, tally)
+                    elif isinstance(key, Reached):
+                        self._open_flag(key, tally)
                     elif isinstance(key, Operation):
                         self._open_other(key)
                     elif isinstance(key, str):
@@ -185,11 +236,32 @@ class Run:
                         self._open_variable(key, tally, outermost.direct)
                 self._check_loops(outermost.survey)
             yield
-        for path in (key for key in outermost.survey if isinstance(key, str)):
-            cell = frame.cells[path]
-            if cell.made is not None and not isinstance(cell.made, jax.core.Tracer) and cell.made:
-                self._initial[path] = cell.initial
-                self._hold(path, self._trees[path], Variable(cell.leaves))
+        for key in outermost.survey:
+            if isinstance(key, str | Reached):
+                self._settle(key if isinstance(key, str) else key.path)
+
+    def _settle(self, path: str) -> None:
+        """Notes that a variable is sure, if it now is."""
+        if path not in self._trees or self.known[path].sure:
+            return
+        cell = self._frame.cells[path]
+        made = cell.made
+        if made is None:
+            made = path in self._reached or self._frame.cells.get(Reached(path), False)
+        if not isinstance(made, jax.core.Tracer) and made:
+            self._initial.setdefault(path, cell.initial)
+            self._hold(path, self._trees[path], Variable(cell.leaves))
+
+    def _open_flag(self, key: Reached, tally: Tally) -> None:
+        is_sure = key.path in self._trees and self.known[key.path].sure
+        if is_sure or key not in self._frame.cells:
+            self._frame.cells[key] = np.bool_(is_sure)
+        operations = [use.info for use in tally.uses]
+        for operation in operations:
+            if operation.tree is not None:  # It is that of an initialiser.
+                self.offer(key.path, operation.init)
+        if _always_runs(tally.extent) and all(op.kind == "reach" for op in operations):
+            self._reached.add(key.path)
 
     def _open_stream(self, frame: Frame, stream: Stream, tally: Tally) -> None:
         for use in tally.uses:
@@ -198,7 +270,8 @@ class Run:
         if stream not in frame.cells:
             source = tally.uses[0].info.source
             frame.consts[stream] = self.streams.root(stream.name, source, stream.kind)
-            frame.cells[stream] = new_counter()
+        self._draws[stream] += most_draws(tally.extent)
+        frame.cells[stream] = counter(self._draws[stream], frame.cells.get(stream))
 
     def _open_variable(self, path: str, tally: Tally, direct: bool) -> None:
         operations = [use.info for use in tally.uses]
@@ -212,11 +285,15 @@ class Run:
             if operation.kind == "assign" and not self._modify:
                 raise StateError(f"{operation} is assigned, but `pure` has `modify=False`.")
             check_type(operation, known)
-            if operation.init and operation.kind == "read" and not known.sure:
+            if not known.sure and not _expects(operation, known.init):
                 raise stale(operation)
+            if operation.overrides and path in self._initial:
+                cell = self._frame.cells[path]
+                self._frame.cells[path] = cell._replace(initial=self._initial.pop(path))
 
     def _make(self, path: str, use: Use, direct: bool) -> None:
         operation = use.info
+        self._sources[path] = operation.source
         if (tree := self._trees.get(first := path.partition("/")[0])) and _is_dict(tree):
             raise StateError(
                 f"{operation} does not exist, but the variable {first!r} is a dict. `variables` is "
@@ -235,10 +312,11 @@ class Run:
                 self._hold(path, operation.tree, Variable(leaves, np.False_, leaves))
             else:
                 self._initial[path] = leaves
-                self._hold(path, operation.tree, Variable(leaves))
+                self._hold(path, operation.tree, Variable(leaves), operation.init)
         elif operation.kind == "read":
             raise stale(operation)
         else:
+            self._stand_ins[path] = None
             self._hold(path, operation.tree, Variable.unmade(operation.avals))
 
     def not_creating(self, operation: Operation) -> StateError:
@@ -254,7 +332,7 @@ class Run:
             root = self.streams.root(stream, operation.source, "init", kind, path)
             self._frame.consts[operation] = root
         if operation.kind == "placed" and operation.name.scope != operation.assumed:
-            raise stale(f"`state.value_and_grad` (at {operation.source})")
+            raise stale(f"The call at {operation.source}, in or of a derivative,")
         if operation.kind == "listed":
             patterns, paths, _ = operation.assumed
             for path in filter(matcher(patterns), self._trees.keys() - paths):
@@ -271,6 +349,20 @@ class Run:
                         f"`state.variables` (at {key.source}) is in a loop that makes {path!r} "
                         "after it, so later steps would miss that. Make the variable first."
                     )
+
+
+def _always_runs(extent: Extent) -> bool:
+    sizes = [size for inner in extent.inner for size in (extent.size, *inner)]
+    return all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+def _expects(operation: Operation, stand_in: Init | None) -> bool:
+    """Whether an operation, maybe from a cached trace, was made for the stand-in that there is."""
+    if operation.kind not in ("read", "assign"):
+        return True
+    if operation.init:
+        return operation.init.agrees(stand_in)
+    return stand_in is None or operation.absolute
 
 
 def _is_dict(tree: Any) -> bool:

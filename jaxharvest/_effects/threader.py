@@ -23,7 +23,7 @@ from .._interpreter.frame import Context, Frame, as_jax_array
 from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
 from .._interpreter.survey import survey_equation, survey_jaxpr
 from .._interpreter.walk import walk
-from .keys import folded, new_counter, nth
+from .keys import counter, folded, following, most_draws, nth
 from .operations import Operation, state_p
 
 
@@ -34,12 +34,22 @@ class Stream(NamedTuple):
     kind: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Reached:
+    """The key of a flag: whether the program has come to a call that makes or sets a variable.
+
+    It is apart from the variable's cell, so a loop that only reads weights need not carry them.
+    """
+
+    path: str
+
+
 class Variable(NamedTuple):
     """A variable's cell.
 
     Attributes:
         made: Whether it has a value yet. None where that is certain.
-        initial: Its first value, while that is not.
+        initial: Its first value, while that may still change.
     """
 
     leaves: list[Any]
@@ -74,7 +84,7 @@ class Threader(Handler):
         return True
 
     def writes(self, info: Operation) -> bool:
-        return info.kind not in ("read", "made")
+        return info.kind not in ("read", "made", "reached")
 
     def path(self, operation: Operation) -> str:
         return "/".join([*(() if operation.absolute else self.scope), operation.name.path])
@@ -86,6 +96,8 @@ class Threader(Handler):
         key: Key
         if operation.is_key:
             key, kind = Stream(operation.name.name, operation.kind), "keys"
+        elif operation.kind in ("reach", "reached"):
+            key, kind = Reached(self.path(operation)), "others"
         elif operation.kind == "listed":
             key, kind = operation, "variables"
         elif operation.assumed is None:
@@ -102,49 +114,47 @@ class Threader(Handler):
             return [conform(frame.consts[key], aval) for aval in operation.avals]
         if operation.is_key:
             count = frame.cells[key]
-            frame.cells[key] = count + np.int32(1)
+            frame.cells[key] = following(count)
             indices = frame.indices if operation.kind == "key" else ()
             return [conform(_draw(frame.consts[key], count, indices), *operation.avals)]
-        variable = frame.cells[key] if key in frame.cells else frame.consts[key]
+        cell = frame.cells[key] if key in frame.cells else frame.consts[key]
+        if isinstance(key, Reached):
+            if operation.kind == "reach":
+                frame.cells[key] = np.True_
+            return [_on_any_device(cell, frame.context.lanes) for _ in operation.results]
         if operation.kind == "read":
-            return list(map(conform, variable.leaves, operation.avals))
+            return list(map(conform, cell.leaves, operation.avals))
         if operation.kind == "made":
-            return [np.True_ if variable.made is None else variable.made]
-        frame.cells[key] = self._written(variable, operation, args)
+            return [np.True_ if cell.made is None else cell.made]
+        frame.cells[key] = self._written(cell, operation, args)
         return []
 
     def _written(self, old: Variable, operation: Operation, args: list[Any]) -> Variable:
         when, leaves = (np.True_, args) if operation.kind == "assign" else (args[0], args[1:])
-        leaves = list(map(as_jax_array, leaves))
-        if any(
-            not _compat.varying(x) <= _compat.varying(y)
-            for x, y in zip(leaves, old.leaves, strict=True)
-        ):
-            raise _varies(operation, "the devices of a `shard_map`")
-        new = [
-            conform(x if x.dtype == y.dtype else x.astype(y.dtype), jax.typeof(y))
-            for x, y in zip(leaves, old.leaves, strict=True)
-        ]
-        if old.made is None or old.initial is None:
-            return Variable(new) if operation.kind == "assign" else old
+        new = [fitted(x, y, operation) for x, y in zip(leaves, old.leaves, strict=True)]
+        if operation.kind == "assign" and (old.made is None or not operation.makes):
+            return old._replace(leaves=new)
+        if operation.overrides and self.only:
+            operation(when, *map(lax.stop_gradient, new))  # `pure` needs the first value too.
+            return old._replace(leaves=list(map(_in_place_of, new, old.leaves)))
+        if operation.overrides:
+            return old._replace(leaves=new, initial=old.initial and new)
+        if old.made is None:
+            return old
 
         def if_first(xs: list[Any], ys: Any) -> list[Any]:
             return [jnp.where(when & ~old.made, x, y) for x, y in zip(xs, ys, strict=True)]
 
         initial = if_first(new, old.initial)
         if operation.kind == "create":
-            if self.only:  # What stood in for it is what is differentiated.
-                pairs = zip(new, old.leaves, strict=True)
-                new = [
-                    lax.stop_gradient(x) + (y - lax.stop_gradient(y)) if is_inexact(x) else x
-                    for x, y in pairs
-                ]
+            if self.only:
+                new = list(map(_in_place_of, new, old.leaves))
             new = if_first(new, old.leaves)
         is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
 
     def is_counter(self, key: Key) -> bool:
-        return isinstance(key, Stream)
+        return isinstance(key, Stream | Reached)
 
     def refuse_lanes(self, tally: Tally) -> NoReturn:
         write = next(use.info for use in tally.uses if self.writes(use.info))
@@ -160,6 +170,26 @@ class Threader(Handler):
                 "before the `cond` or the `while_loop`."
             )
         return operation.kind == "key"
+
+
+def fitted(value: Any, like: Any, operation: Operation) -> Any:
+    """A leaf that is written, with the type of the one that it replaces."""
+    value = as_jax_array(value)
+    if not _compat.varying(value) <= _compat.varying(like):
+        raise _varies(operation, "the devices of a `shard_map`")
+    return conform(
+        value if value.dtype == like.dtype else value.astype(like.dtype), jax.typeof(like)
+    )
+
+
+def _in_place_of(new: Any, old: Any) -> Any:
+    """A first value, with the tangent of its stand-in, since that is what is differentiated."""
+    return lax.stop_gradient(new) + (old - lax.stop_gradient(old)) if is_inexact(new) else new
+
+
+def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:
+    names = tuple(lane.name for lane in lanes if lane.kind == "device")
+    return lax.pmax(jnp.asarray(flag, np.int32), names) > 0 if names else flag
 
 
 def first_change(eqns: Iterable[Any], kinds: Container[str]) -> Operation | None:
@@ -180,7 +210,7 @@ def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> lis
     for stream, tally in survey_jaxpr(jaxpr, frame.handler).items():
         if isinstance(stream, Stream):
             frame.consts[stream] = root(stream, tally.uses[0].info)
-            frame.cells[stream] = new_counter()
+            frame.cells[stream] = counter(most_draws(tally.extent))
     return walk(frame, jaxpr, [])
 
 
@@ -207,8 +237,8 @@ def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[An
 
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
-    varying = frozenset().union(*map(_compat.varying, (root, count, *indices)))
-    root, count, *indices = (_compat.vary(x, varying) for x in (root, count, *indices))
+    varying = frozenset().union(*map(_compat.varying, jax.tree.leaves((root, count, indices))))
+    root, count, indices = jax.tree.map(lambda x: _compat.vary(x, varying), (root, count, indices))
     return folded(nth(root, count), indices)
 
 

@@ -84,6 +84,16 @@ def _holds_objects(jaxpr: Any) -> bool:
     return bool(len(consts)) or any(map(holds, jaxpr.eqns))
 
 
+def computes_alike(a: Any, b: Any) -> bool:
+    """Whether two closed jaxprs have the same equations, and constants of the same value."""
+
+    def staged(closed: Any) -> Staged:
+        jaxpr, consts = _compat.hoist_consts(closed)
+        return Staged(consts, _Program(jaxpr, None, None))
+
+    return staged(a).computes_as(staged(b))
+
+
 def staged_in(tree: Any) -> list[Staged]:
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Staged))
     return [node for node in nodes if isinstance(node, Staged)]

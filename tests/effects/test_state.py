@@ -144,7 +144,7 @@ def test_a_variable_in_code_that_never_runs(wrap):
         return weight(x) + state.variable("from_x", lambda: x)
 
     _, variables = wrap(state.pure(lambda x: lax.cond(x > 0, jnp.sin, f, x)))({}, None, 1.0)
-    same(variables, {"w": 3, "from_x": 0})
+    same(variables, {"w": 3, "from_x": np.nan} if wrap is jax.jit else {"w": 3})
     later = lambda x: f(lax.cond(x > 0, jnp.negative, fresh(f), x))  # noqa: E731
     same(wrap(state.pure(later))({}, None, 1.0), (-4, {"w": 3, "from_x": -1}))
 
@@ -239,12 +239,12 @@ def test_pure_is_an_ordinary_function():
     same(nested({}, None, 1.0), ((1, {"w": 3, "sum": 3}), {"s/sum": 1}))
 
 
-def test_an_inner_gradient_takes_reads_as_constants():
+def test_an_inner_gradient_goes_through_an_assignment():
     def f(x):
         state.assign("x", x)
         return x * state.variable("x", lambda: 0.0)
 
-    same(state.pure(jax.grad(f))({}, None, 3.0), (3, {"x": 3}))
+    same(state.pure(jax.grad(f))({}, None, 3.0), (6, {"x": 3}))
 
 
 def test_a_backward_rule_may_assign():

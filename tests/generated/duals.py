@@ -52,6 +52,18 @@ def value(x, keep=None):
     return x
 
 
+def next_tag():
+    """One that is above those of all the derivatives so far."""
+    return next(_tags)
+
+
+def older(x, tag):
+    """Drops the derivatives that began after `tag`."""
+    while isinstance(x, Dual) and x.tag > tag:
+        x = x.primal
+    return x
+
+
 def sin(x):
     if isinstance(x, Dual):
         return Dual(x.tag, sin(x.primal), sin(x.primal + np.pi / 2) * x.tangent)

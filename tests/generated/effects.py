@@ -37,8 +37,15 @@ class Bookkeeper(Oracle):
         self.runs[path].append(None)
         key = path if self._by_path else "state"
         out, kept = visit(self.kept.setdefault(key, (0.5, 1)), x, n)
-        if not self._lanes:  # An inner derivative takes a read as a constant.
-            self.kept[key] = duals.value(kept[0], keep=duals.OUTER), kept[1]
+        if not self._lanes:
+            self.kept[key] = kept
+        return out
+
+    def _derivative(self, node, x, n):
+        """What is kept loses the tangents of a derivative once that has ended."""
+        first = duals.next_tag()
+        out = super()._derivative(node, x, n)
+        self.kept = {k: (duals.older(total, first), m) for k, (total, m) in self.kept.items()}
         return out
 
     def _scratch(self):

@@ -1,0 +1,236 @@
+"""Lets a `jax.grad` or a `jax.jvp` inside `pure` differentiate through variables.
+
+`pure` threads variables beneath such a derivative, where tangents have been taken off the values.
+So the function that is differentiated runs under one more handler. It passes every operation on,
+and keeps a *mirror* of each value that is assigned, tangent and all. A later read gives the mirror.
+
+Functions with a custom derivative are not entered, since JAX runs their rules in their place. A
+variable that would carry a derivative into or out of one is refused.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive, set_current_trace, take_current_trace
+
+from .. import _compat
+from .._compat import Aval, Params
+from .._errors import StateError
+from .._harvest.arrays import conform
+from .._harvest.filters import Replay
+from .._harvest.gate import place
+from .._harvest.site import Name
+from .._interpreter.derivatives import is_inexact
+from .._interpreter.divergence import Operands
+from .._interpreter.frame import Context, Frame
+from .._interpreter.handler import Claim, Survey
+from .._interpreter.survey import survey_jaxpr
+from .._interpreter.trace import Outermost, interpret
+from .._interpreter.walk import bind
+from .operations import Operation, state_p
+from .run import Known, Run, check_type, running
+from .threader import Threader, fitted
+
+_ACCESSES = ("read", "assign", "create")
+
+
+class _Mirror(NamedTuple):
+    """A variable's leaves as they were last assigned, with None for integers."""
+
+    leaves: list[Any]
+    is_set: Any
+
+
+class _Custom(NamedTuple):
+    """The key of a call of a function with a custom derivative, which holds these operations."""
+
+    operations: tuple[Operation, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unasked(Replay):
+    """A loop's condition runs again only for what it assigns. `pure` refuses any such thing."""
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        if primitive is state_p and claim.info.kind not in ("assign", "create"):
+            return list(map(jnp.zeros_like, claim.info.results))
+        return super().apply(frame, claim, primitive, params, args)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mirroring(Threader):
+    in_replay = _Unasked()
+
+    def writes(self, info: Any) -> bool:
+        return isinstance(info, Operation) and super().writes(info)
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            inside = _accesses(survey_jaxpr(params["call_jaxpr"], Threader("variables")))
+            return Claim(_Custom(inside), inside[0]) if inside else None
+        if primitive is state_p and (operation := params["operation"]).kind in _ACCESSES:
+            return Claim(self.path(operation), operation)
+        return None
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        key, operation = claim
+        mirror = frame.cells.get(key, frame.consts.get(key))
+        if mirror is not None and operation.kind != "read":
+            frame.cells[key] = _written(mirror, operation, args)
+        outs = bind(primitive, params, args)
+        if mirror is None or operation.kind != "read":
+            return outs
+        return [_read(x, own, mirror.is_set) for x, own in zip(outs, mirror.leaves, strict=True)]
+
+    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
+        return isinstance(claim.key, str) and super().on_devices(frame, claim, operands)
+
+
+def _accesses(survey: Survey) -> tuple[Operation, ...]:
+    infos = (use.info for tally in survey.values() for use in tally.uses)
+    return tuple(operation for operation in infos if operation.kind in _ACCESSES)
+
+
+def _written(old: _Mirror, operation: Operation, args: list[Any]) -> _Mirror:
+    when, leaves = (np.True_, args) if operation.kind == "assign" else (args[0], args[1:])
+    pairs = zip(leaves, old.leaves, strict=True)
+    new = [None if own is None else fitted(x, own, operation) for x, own in pairs]
+    if not isinstance(when, jax.core.Tracer):
+        return _Mirror(new, np.True_) if when else old
+    when &= ~operation.but(kind="made")()[0]
+    return _Mirror(
+        jax.tree.map(functools.partial(jnp.where, when), new, old.leaves), old.is_set | when
+    )
+
+
+def _read(value: Any, mirrored: Any, is_set: Any) -> Any:
+    """The value is always that of `pure`, which also sees what a plant around us assigns."""
+    if mirrored is None:
+        return value
+    mirrored = conform(mirrored, jax.typeof(value))
+    return conform(jnp.where(is_set & (mirrored == value), mirrored, value), jax.typeof(value))
+
+
+class _Derivative:
+    """One call of a function that is differentiated."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._handler = run, _Mirroring(scope=place.get().scope)
+        self._frame = Frame(Context(self._handler))
+        self._set_in_custom: dict[str, Operation] = {}
+        self._absolute: dict[bool, Operation] = {}  # An operation with each kind of name.
+
+    def call(self, f: Callable[[], Any]) -> Any:
+        def outside_custom_calls() -> Any:
+            with take_current_trace() as trace:
+                trace.custom_call = functools.partial(self._custom_call, trace.parent_trace)
+            return f()
+
+        out = interpret(self._frame, outside_custom_calls, self._prepare)
+        if self._frame.cells and len(self._absolute) > 1:
+            # In another scope, other names would be one variable.
+            source = self._absolute[True].source
+            Operation("placed", Name((), ""), source, assumed=self._handler.scope)()
+        return out
+
+    def _known(self, operation: Operation) -> Known:
+        known = self._run.known.get(self._handler.path(operation))
+        return known or self._run.typed(operation.tree, operation.avals)
+
+    @contextlib.contextmanager
+    def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
+        own = _accesses({k: t for k, t in outermost.survey.items() if isinstance(k, str)})
+        for operation in own:
+            path, known = self._handler.path(operation), self._known(operation)
+            self._absolute.setdefault(operation.absolute, operation)
+            if path in frame.cells or (
+                operation.kind != "read" and any(map(is_inexact, known.avals))
+            ):
+                check_type(operation.but(name=Name((), path)), known)
+                if path not in frame.cells:
+                    frame.cells[path] = _Mirror(list(map(_zeros, known.avals)), np.False_)
+        for key in outermost.survey:
+            if isinstance(key, _Custom):
+                self._note_custom(key.operations)
+        for operation in own:
+            write = self._set_in_custom.get(self._handler.path(operation))
+            if write and operation.kind == "read":
+                raise _crosses(write, "is set", f"read outside it (at {operation.source})")
+        yield
+
+    def _note_custom(self, operations: Sequence[Operation]) -> None:
+        for operation in operations:
+            path = self._handler.path(operation)
+            if operation.kind == "read" and path in self._frame.cells:
+                raise _crosses(operation, "is read", "set outside it")
+            if operation.kind != "read" and any(map(is_inexact, self._known(operation).avals)):
+                self._set_in_custom[path] = operation
+
+    def _custom_call(
+        self, parent: Any, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        """Binds the call as it is, but watches the function or forward rule that JAX then runs."""
+        met: list[Operation] = []
+
+        def note(frame: Frame, outermost: Outermost) -> Any:
+            for key, tally in outermost.survey.items():
+                met.extend(key.operations if isinstance(key, _Custom) else _accesses({key: tally}))
+            return contextlib.nullcontext()
+
+        def watched(handler: Threader, f: Callable[..., Any], *args: Any) -> Any:
+            return interpret(Frame(Context(handler)), lambda: f(*args), note)
+
+        if not _compat.is_jax_function(*subfuns[:2]):
+            forward = (_compat.run_through(f, watched, _Watching()) for f in subfuns[:2])
+            subfuns = (*forward, *subfuns[2:])
+        with set_current_trace(parent):
+            outs = primitive.bind(*args, subfuns=subfuns, **params)
+        self._note_custom(met)
+        return outs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Watching(_Mirroring):
+    """Has no mirrors, and so only passes operations on."""
+
+    stateless = spares_backward = True
+    shares_cells = False
+
+
+def _zeros(aval: Aval) -> Any:
+    return jnp.zeros_like(_compat.type_inside(aval)) if is_inexact(aval) else None
+
+
+def _crosses(operation: Operation, inside: str, outside: str) -> StateError:
+    return StateError(
+        f"{operation} {inside} in a function with a custom derivative, and {outside}, under one "
+        "`jax.grad` or `jax.jvp`. The rule knows nothing of the variable, so the derivative would "
+        "miss that path. Pass the value as an argument or a result."
+    )
+
+
+def mirrored(f: Callable[..., Any]) -> Callable[..., Any]:
+    """What JAX differentiates in the place of `f`."""
+    if (run := running()) is None:
+        return f
+
+    @functools.wraps(f)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _Derivative(run).call(lambda: f(*args, **kwargs))
+
+    return wrapper
+
+
+@_compat.once
+def install() -> None:
+    _compat.hook_derivatives(mirrored)

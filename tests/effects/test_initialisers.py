@@ -1,0 +1,144 @@
+"""A variable's first value is that of the first call that the program reaches, as in Python."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import count_to, jitted_or_not, loop, refused, same
+from jax import lax
+from jax.experimental import checkify
+
+from jaxharvest import _compat, state
+
+YES, NO = np.True_, np.False_
+
+
+def get(value):
+    return state.variable("v", lambda: value)
+
+
+def maybe(pred, f):
+    lax.cond(pred, lambda: [f()][:0], list)
+
+
+NEVER = {
+    "cond": lambda p, x: maybe(p, lambda: get(2 * x)),
+    "while": lambda p, x: count_to(p.astype(int), lambda i: i + 0 * get(2 * x).astype(int)),
+    "assign": lambda p, x: maybe(p, lambda: state.assign("v", 2 * x)),
+    "two constants": lambda p, x: (maybe(p, lambda: get(6.0)), maybe(p, lambda: get(1.0))),
+    "gradient": lambda p, x: state.value_and_grad(
+        lambda: maybe(p, lambda: state.assign("v", 2 * x)) or x, "**"
+    )(),
+}
+
+
+@jitted_or_not
+@pytest.mark.parametrize("kind", NEVER)
+def test_a_variable_that_is_never_made_has_no_value(kind, wrap):
+    run = wrap(state.pure(lambda p, x: (jax.jit(NEVER[kind])(p, x), state.variables())[1]))
+    nothing = {"v": np.nan} if wrap is jax.jit else {}
+    same(run({}, None, NO, 3.0), (nothing, nothing))
+    same(run({}, None, YES, 3.0), ({"v": 6}, {"v": 6}))
+    same(run({"v": 1.0}, None, NO, 3.0), ({"v": 1}, {"v": 1}))
+
+
+def test_checkify_says_why_and_integers_raise():
+    run = jax.jit(state.pure(NEVER["cond"]))
+    error, _ = checkify.checkify(run)({}, None, NO, 3.0)
+    assert all(text in error.get() for text in ("'v'", "test_initialisers.py", "did not run"))
+    same(run({}, None, YES, 3)[1], {"v": 6})
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"'v' .* has no value"):
+        jax.block_until_ready((run({}, None, NO, 3), jax.effects_barrier()))
+    _compat.forget_failed_effects()
+    same(
+        jax.vmap(run, (None, None, 0, None))({}, None, np.array([YES, NO]), 3.0)[1],
+        {"v": [6, np.nan]},
+    )
+
+
+def test_a_variable_that_is_always_made_needs_no_check():
+    def f(p, n):
+        n = loop(lambda n: n + get(n), n, 2)
+        lax.cond(p, lambda: state.assign("w", n), lambda: state.assign("w", -n))
+        lax.cond(p, lambda: state.variable("u", lambda: 1), lambda: state.variable("u", lambda: 2))
+
+    exported = jax.export.export(jax.jit(state.pure(f)))({}, None, YES, 1)
+    same(exported.call({}, None, NO, 1)[1], {"v": 1, "w": -3, "u": 2})
+
+
+FIRSTS = {
+    "constant": lambda x, n: get(n),
+    "argument": lambda x, n: state.variable("v", jnp.full, (), n),
+    "traced": lambda x, n: get(x * n),
+    "assigned": lambda x, n: state.assign("v", n),
+}
+
+
+@jitted_or_not
+@pytest.mark.parametrize(("a", "b"), list(itertools.product(FIRSTS, repeat=2))[::3])
+def test_of_two_initialisers_the_first_that_is_reached(a, b, wrap):
+    def branches(p, x):
+        lax.cond(p, lambda: [FIRSTS[a](x, 2.0)][:0], lambda: [FIRSTS[b](x, 3.0)][:0])
+        return get(9.0)
+
+    def in_turn(p, x):
+        maybe(p, lambda: FIRSTS[a](x, 2.0))
+        return jax.jit(lambda x: get(3.0 * x if b == "traced" else 3.0))(x)
+
+    for f in (branches, in_turn):
+        run = wrap(state.pure(f))
+        for pred, want in [(YES, 2), (NO, 3)]:
+            same(run({}, None, pred, jnp.ones(())), (want, {"v": want}))
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1], [1, 2, 0]])
+def test_branches_in_a_loop_and_unzip(order):
+    def step(_, i):
+        value = lax.switch(i, [lambda: get(10.0), lambda: get(20.0), lambda: get(30.0)])
+        state.assign("v", value + 1)
+        return None, value
+
+    f, first = lambda: lax.scan(step, None, jnp.array(order))[1], 10 * order[0] + 10
+    same(state.pure(f)({}, None), ([first, first + 1, first + 2], {"v": first + 3}))
+    same(state.unzip(f)[0](None), {"v": first})
+
+
+@jitted_or_not
+def test_random_initialisers_and_their_gradient(wrap):
+    def noise(gain):
+        return state.variable("v", lambda: gain * jax.random.normal(state.next_key()))
+
+    def loss(p):
+        return lax.cond(p, lambda: noise(1), lambda: noise(2)) ** 2
+
+    unit = state.pure(noise)({}, 0, 1)[0]
+    run = wrap(state.pure(state.value_and_grad(loss, "v")))
+    for pred, v in [(YES, unit), (NO, 2 * unit)]:
+        same(run({}, 0, pred), ((v**2, {"v": 2 * v}), {"v": v}))
+
+
+@pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
+def test_lanes_on_two_branches(mapped):
+    def run(a, b):
+        def draw(gain):
+            return state.variable("v", lambda: gain + 0 * jax.random.normal(state.next_key()))
+
+        def other():
+            return state.variable("v", lambda: b + 0 * jax.random.normal(state.next_key()))
+
+        lane = lambda x: lax.cond(x > 1, lambda: draw(a), other)  # noqa: E731
+        return state.pure(mapped(lane))({}, 0, jnp.arange(4))
+
+    same(run(2.0, 2.0), ([2] * 4, {"v": 2}))
+    with refused("'v'", "varies over"):
+        run(2.0, 3.0)
+
+
+def test_cached_traces_with_two_initialisers():
+    one, two = jax.jit(lambda: get(1.0)), jax.jit(lambda: get(2.0))
+    same([state.pure(f)({}, None)[0] for f in (one, two)][1], 2)
+    with refused("'v'", "traced earlier"):
+        state.pure(lambda p: lax.cond(p, one, two))({}, None, YES)
+    same(state.pure(lambda: (one(), two()))({}, None)[0], (1, 1))
