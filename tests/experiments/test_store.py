@@ -248,9 +248,10 @@ def test_the_next_batch_may_donate_what_was_stored(tmp_path):
 def test_a_site_that_the_function_donates(tmp_path):
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     f = lambda x: step(jh.sow(2 * x, "h"))  # noqa: E731
-    with refused("'h' cannot be stored", "donate", "`jax.jit(f)`"):
-        jh.collect(f, [jnp.ones(3)], tmp_path)
-    same(jh.collect(jax.jit(f), [jnp.ones(3)], tmp_path)[0], {"h": np.full(3, 2.0)})
+    for name, g in [("eager", f), ("jit", jax.jit(f))]:
+        same(jh.collect(g, [jnp.ones(3)], tmp_path / name)[0], {"h": np.full(3, 2.0)})
+    with refused("'outputs' cannot be stored", "donate or delete", "`jax.jit(f)`"):
+        jh.collect(lambda x: (f(x), x.delete(), x)[2], [jnp.ones(3)], tmp_path / "s", outputs=True)
 
 
 def branchy(x):
