@@ -25,7 +25,6 @@ from .._interpreter.meshes import on_mesh
 from .._interpreter.trace import Outermost, interpret
 from .._trees import is_jax_array, partition
 from .._wrapping import checked_loss, like, transformation
-from .address import resolve
 from .at import at
 from .buffer import Buffer, SameRows
 from .gate import Level, gate
@@ -34,6 +33,7 @@ from .options import Options, OptionsDict, parse
 from .probe import gradient_p
 from .reaper import out_of_range_as_nan
 from .record import Record
+from .resolve import resolve
 from .site import Layout, Name
 from .stores import Window, assemble, zeros
 

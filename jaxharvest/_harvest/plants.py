@@ -19,12 +19,13 @@ from .._interpreter.maps import per_lane_message
 from .._interpreter.settings import under
 from .._interpreter.staging import stage
 from .._wrapping import call_or_explain, signature_mismatch
-from .address import Address, resolve
+from .address import Address
 from .arrays import Demand, as_leaves, broadcasts, conform, shared_varying, with_rank
 from .at import At, Edit, Index, Step, as_pytree
 from .chains import Chain, Steps
 from .edits import Combine, Map
 from .primitives import index_aval
+from .resolve import resolve
 from .site import Execution, Layout, Misfit, describe
 from .sow import scoped
 

@@ -15,12 +15,13 @@ from .._interpreter.frame import Frame, as_index, join
 from .._interpreter.handler import Use
 from .._interpreter.settings import under
 from .._interpreter.staging import stage
-from .address import Address, Block, counts_back, every
+from .address import Address, Block, every
 from .arrays import with_rank
 from .at import Index, Slice
 from .buffer import Buffer, Rows, flattened_axes
 from .handler import Cell, Signature
 from .plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
+from .resolve import counts_back
 from .site import Layout, Misfit, Unlayable, describe, unlike
 from .sow import scoped
 from .stores import View, Window, assemble, zeros

@@ -18,7 +18,7 @@ from .._interpreter.late import Length
 from .._interpreter.maps import per_lane_message
 from .._interpreter.staging import differentiable, staged_in
 from . import plants
-from .address import counts_back, every
+from .address import every
 from .arrays import shared_varying
 from .at import Edit
 from .chains import Steps
@@ -29,6 +29,7 @@ from .misses import Misses
 from .plants import Fitted, Function, OnGrad, Replacement, Target
 from .primitives import TICKET_SIZE
 from .reaper import Reaper
+from .resolve import counts_back
 from .site import REPLAYED, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
 from .stores import View
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import set_current_trace, take_current_trace
 
@@ -38,13 +40,18 @@ def looking_ahead(
         is_tracer = isinstance(x, jax.core.Tracer) and is_jax_array(x)
         return is_tracer and trace.parent_trace is not parent
 
+    def hold(x: Any) -> Any:
+        """The function may write to a NumPy array before its use here is evaluated."""
+        with set_current_trace(parent):
+            return jnp.array(x) if isinstance(x, np.ndarray) and x.dtype != jax.float0 else x
+
     def record() -> list[Any]:
         with take_current_trace() as recorder:
 
             def postpones(survey: Survey) -> bool:
                 with set_current_trace(parent):
                     if trace.parent_trace is parent and needs_rest(survey):
-                        trace.parent_trace, trace.sieve = recorder, None
+                        trace.parent_trace, trace.sieve, trace.hold = recorder, None, hold
                 return trace.parent_trace is recorder
 
             trace.postpones = postpones
@@ -58,7 +65,7 @@ def looking_ahead(
             rest = _compat.trace(record, [])
         postponed = trace.parent_trace is not parent
     finally:
-        trace.parent_trace, trace.sieve, trace.postpones = parent, sieve, None
+        trace.parent_trace, trace.sieve, trace.postpones, trace.hold = parent, sieve, None, None
     if not postponed:
         return rebuilds[0]([])
     foresee(survey_jaxpr(rest, trace.frame.handler))

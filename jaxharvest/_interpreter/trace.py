@@ -140,7 +140,9 @@ class HandlerTrace(jax.core.Trace):
     sieve: Handler | None  # That of every trace down to the bottom, if they have one.
     failure: Exception | None = None
     fuse: Fuse | None = None
-    postpones: Callable[[Survey], bool] | None = None  # See `lookahead.py`.
+    # For `lookahead.py`: whether to leave an equation for later, and what to keep of an operand.
+    postpones: Callable[[Survey], bool] | None = None
+    hold: Callable[[Any], Any] | None = None
     # How to get through a custom JVP or VJP call. Set by the module that has their rule.
     custom_call: Callable[..., Sequence[Any]]
 
@@ -156,7 +158,7 @@ class HandlerTrace(jax.core.Trace):
             self.failure = self.failure or error
             raise
         if not self.handles_now(survey):
-            return primitive.bind_with_trace(self.parent_trace, args, avals, params)
+            return primitive.bind_with_trace(self.parent_trace, self._held(args), avals, params)
         direct = frame.handler.claim(primitive, params, avals) is not None
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
         outs = self.run(
@@ -169,12 +171,15 @@ class HandlerTrace(jax.core.Trace):
         survey = survey_jaxpr(jaxpr, self.frame.handler)
         if survey and not self.handles_now(survey):
             with set_current_trace(self.parent_trace):
-                return _compat.evaluate(jaxpr, *args)
+                return _compat.evaluate(jaxpr, *self._held(args))
         return self.run(Outermost(survey, False, args), lambda: walk(self.frame, jaxpr, args))
 
     def handles_now(self, survey: Survey) -> bool:
         """Whether an equation goes to the handler, and not to the trace beneath."""
         return bool(survey) and not (self.postpones and self.postpones(survey))
+
+    def _held(self, args: Sequence[Any]) -> Sequence[Any]:
+        return args if self.hold is None else list(map(self.hold, args))
 
     def run(self, equation: Outermost, f: Callable[[], Any]) -> Any:
         """Calls `f` beneath this trace, with the frame prepared for the equation."""
@@ -189,12 +194,12 @@ class HandlerTrace(jax.core.Trace):
     def process_custom_jvp_call(
         self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.custom_call(primitive, (fun, jvp), params, list(args))
+        return self.custom_call(primitive, (fun, jvp), params, list(self._held(args)))
 
     def process_custom_vjp_call(
         self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.custom_call(primitive, (fun, fwd, bwd), params, list(args))
+        return self.custom_call(primitive, (fun, fwd, bwd), params, list(self._held(args)))
 
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
         with set_current_trace(self.parent_trace):
@@ -202,7 +207,7 @@ class HandlerTrace(jax.core.Trace):
             return rebuild(self.process_jaxpr(jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:
-        return self.parent_trace.stage_value(val)
+        return self.parent_trace.stage_value(*self._held([val]))
 
     # Only JAX 0.10 calls these two.
 

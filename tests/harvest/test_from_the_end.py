@@ -84,6 +84,18 @@ def test_the_function_and_its_effects_run_once(wrap):
     assert (len(calls), sorted(printed)) == (1, [0, 7])
 
 
+def test_a_numpy_buffer_is_read_when_it_is_used():
+    def f(x):
+        buffer = np.zeros(2, np.float32)
+        for gain in (2, 3, 5):
+            buffer[:] = gain
+            x = append(x) * buffer + jax.nn.relu(buffer) - jnp.asarray(buffer)
+            x = lax.fori_loop(0, 1, lambda _, x: x + buffer, x) - gain
+        return x
+
+    same(jh.plant(f)({"h": jh.at[-1].add(1.0)}, jnp.ones(2)), [35, 35])
+
+
 def test_one_program_serves_indices_from_both_ends():
     plant, xs = jax.jit(jh.plant(unrolled)), jnp.ones(3)
     plant({"h": jh.at[0].set(0.0)}, xs)

@@ -1,4 +1,4 @@
-"""What only XLA's optimisations, which the other modules turn off, can get wrong."""
+"""What only XLA's optimisations can get wrong."""
 
 import jax
 import jax.numpy as jnp
