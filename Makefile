@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates world test lint survey bench fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint survey bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -33,8 +33,13 @@ iterates: $(VENV)/.has-models
 world: $(VENV)/.has-models
 	$(BIN)/python examples/world_model.py
 
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.has-test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import functools
 import gc
 import resource
 import sys
+import tempfile
 import tracemalloc
 
 import jax
@@ -78,6 +79,21 @@ def nesting(depth=6):
         yield compare(case, large, small, rounds=3, limit=None if f is nested_whiles else 6)
 
 
+def many_names(count=1_000):
+    def reader(count, folder):
+        names = [f"h{i}" for i in range(count)]
+        f = functools.partial(dict.fromkeys, names)
+        store = jh.collect(f, np.ones((2, 8, 4)), folder, outputs=True, missing="ignore")
+        return lambda: list(store.rows([f"outputs/{name}" for name in names], 8))
+
+    with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
+        large, small = reader(10 * count, a), reader(count, b)
+        gc.disable()
+        case = f"rows: {10 * count:,} names over {count:,}"
+        yield compare(case, large, small, rounds=3, limit=12, tidy=gc.collect)
+        gc.enable()
+
+
 def peak(f):
     """Of Python's own memory, in MiB."""
     tracemalloc.start()
@@ -134,6 +150,7 @@ def rows():
     yield from growth("chained edits", chained, 200)
     yield from growth("traced chained edits", functools.partial(chained, traced=True), 200)
     yield from indexed_scans()
+    yield from many_names()
     yield from nesting()
 
 

@@ -24,6 +24,7 @@ from helpers import compilations, normal, same
 
 import jaxharvest as jh
 
+pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[1]
 
 

@@ -190,11 +190,12 @@ class Ledger:
         probed = self.token is not None and record is not None
         if (plants or probed) and any(use.info.lost == INVERTED for use in tally.uses):
             raise Misfit(
-                "the inverse does not pass through it in one piece, or it shares its name with "
+                "the inversion does not pass through it in one piece, or it shares its name with "
                 "another site of the inverted function, so it can only be reaped. Sow a value that "
                 "a whole layer depends on, under a name of its own, outside any `vmap`. "
                 'A `domain`, `on_invalid="-inf"` or surplus outputs may also have the inverse '
-                "compute it twice. To invert an edited function, put the plant inside."
+                "compute it twice. To invert an edited function, put the plant inside. "
+                "The body of a `custom_inverse` takes no plant: its rule would not know of it."
             )
         # Only `on_grad` applies to a site whose forward pass ran before the harvest.
         if any(isinstance(plant, OnGrad) for plant in plants):
