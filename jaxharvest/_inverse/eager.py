@@ -64,7 +64,7 @@ def _is_straight(plan: Plan) -> bool:
 
 def _derivatives_around() -> int | None:
     """How often the running code is differentiated, or None unless it runs as it is bound."""
-    if jax.config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
+    if jax.config.values["jax_disable_jit"] or jax.sharding.get_abstract_mesh().manual_axes:
         return None
     if _compat.is_folding_constants() or _compat.rule_lines.value:
         return None  # The latter is `first_nan`, which needs the lines of this very loop.

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 def bounding_box(bits: np.ndarray) -> Box:
     box = []
     for axis in range(bits.ndim):
-        box.append(_span(bits.any(tuple(set(range(bits.ndim)) - {axis}))))
+        box.append(_span(np.asarray(bits.any(tuple(set(range(bits.ndim)) - {axis})))))
     return tuple(box)
 
 

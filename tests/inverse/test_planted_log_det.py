@@ -146,7 +146,7 @@ def test_inside_the_plant_is_a_part_of_the_function():
 
 
 def test_a_given_inverse_does_not_hold_for_an_edited_body():
-    with refused("'h'", "can only be reaped"):
+    with refused("'h'", "`custom_inverse` takes no plant"):
         jh.inverse(lambda x: jh.plant(with_a_rule)({"h": jnp.sinh}, x))(X)
 
 
