@@ -204,6 +204,10 @@ def name_stack(eqn: Any) -> tuple[Any, ...]:
     return eqn.source_info.name_stack.stack
 
 
+def current_name_stack() -> tuple[Any, ...]:
+    return source_info.current_name_stack().stack
+
+
 def is_scope(entry: Any) -> bool:
     return type(entry) is source_info.Scope
 
@@ -313,6 +317,21 @@ def is_alive(x: Any) -> bool:
     if isinstance(x, pe.DynamicJaxprTracer):  # JAX never marks these as ended.
         return x._trace in core.unsafe_get_trace_stack(core.trace_ctx.trace)
     return not isinstance(x, core.Tracer) or x._trace.is_valid()
+
+
+def is_set_aside(x: Any) -> bool:
+    """Whether this tracer's jaxpr is unfinished, though it is not alive.
+
+    So it is while JAX takes a function's results, or traces a function with a custom rule.
+    """
+    is_staged = isinstance(x, pe.DynamicJaxprTracer)
+    return is_staged and bool(x._trace.frame.tracing_eqns) and not is_alive(x)
+
+
+def is_staging() -> bool:
+    """Whether the running code adds equations to a jaxpr."""
+    traces = core.unsafe_get_trace_stack(core.trace_ctx.trace)
+    return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in traces)
 
 
 def is_batched(x: Any) -> bool:
@@ -462,6 +481,33 @@ def register_stand_in(
     dtypes.register_canonicalize_value_handler(
         kind, lambda x: dtypes.canonicalize_value(for_jax(x))
     )
+    _STAND_INS[kind] = for_jax
+    _hook_typed_arrays()
+
+
+_STAND_INS: dict[type, Callable[[Any], Any]] = {}
+
+
+@once
+def _hook_typed_arrays() -> None:
+    """`jnp.asarray` takes the memory of a NumPy array that has the dtype which it is asked for."""
+    kind: Any = literals.TypedNdArray
+    new = kind.__new__
+
+    def hooked(cls: type, val: Any, aval: Any = None) -> Any:
+        if type(val) in _STAND_INS and aval is None:
+            val = _STAND_INS[type(val)](val)
+            if type(val) is not np.ndarray:
+                return val
+        return new(cls, val, aval)
+
+    kind.__new__ = staticmethod(hooked)
+
+
+def only_checks_range(frame: Any) -> bool:
+    """Whether a caller of `__array__` is JAX's test that a number fits, which drops the array."""
+    names = frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name
+    return names == ("coerce_to_array", "array") and frame.f_code.co_filename.startswith(_JAX)
 
 
 def wants_integers(frame: Any) -> bool:

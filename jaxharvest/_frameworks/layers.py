@@ -63,6 +63,12 @@ def call_layer(
         if (followed := _followed(first)) is not first:
             args, kwargs = _with((args, kwargs), first, followed)
         first = followed
+        if (follower := active_follower()) and follower.may_change():
+            # A plant at the `q` of `attention(h, h)` must not reach the other argument.
+            uses, rebuild = partition((args, kwargs), lambda x: x is followed, _is_object)
+            if len(uses) > 1:
+                args, kwargs = rebuild(map(_passed_on, uses))
+                first = _input(method or f, args, kwargs)
         is_fixed = isinstance(first, np.ndarray | np.generic) and not is_proxy(first)
         note("fixed input" if is_fixed else "input", twin_of(first))
     out = f(*args, **kwargs)

@@ -105,6 +105,8 @@ class Flow:
         self.inputs_read = [v.rank for v in self._last_read if v and v.eqn == INPUT]
         self.taken: dict[Value | None, list[int]] = {}
         for i, eqn, bodies in reversed(takers):
+            if eqn.primitive is host_p and eqn.params["step"].fate.has_escaped:
+                self.taken.setdefault(self.value(eqn.outvars[0]), []).append(len(jaxpr.eqns))
             for atom in self._taken_by(eqn, bodies):
                 self.taken.setdefault(self.value(atom), []).append(i)
 

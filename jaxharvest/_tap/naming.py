@@ -136,7 +136,8 @@ class Request:
                 "the scope."
             )
         if all(one.is_idle for one in found):
-            return name in self._owners or is_planted(name)
+            endings = (p.rpartition("/")[2] for p in self.patterns.matching(found[0].name))
+            return name.rpartition("/")[2] in endings or is_planted(name)
         return any(one.flaw is not EMPTY for one in found)
 
     def unmatched(self, found: Sequence[Found], sites: Sequence[Named]) -> list[str]:
@@ -219,6 +220,6 @@ def why_unmatched(pattern: str, names: Iterable[str]) -> str:
     near = list(dict.fromkeys(near + closest(pattern, candidates)))[:5]
     return (
         f"{start} The closest are {', '.join(map(repr, near))}. A layer that computes "
-        "nothing, such as dropout in evaluation, needs its exact path or `{name: pattern}`, and a "
-        "`named_scope` that computes nothing has no site."
+        "nothing, such as dropout in evaluation, needs its name in full or `{name: pattern}`. A "
+        "`named_scope` has no site if it computes nothing, or ends in `float`, `math` or the like."
     )

@@ -56,6 +56,7 @@ class Run:
     """The equations from `start` up to `end`, which share an entry of the name stack.
 
     Attributes:
+        entry: That entry.
         scope: The scope's name, or None for a transformation.
         skipped: Whether it holds no sites: it is a backward pass, or a framework's rehearsal.
         flaw: That of all the sites in it.
@@ -66,6 +67,7 @@ class Run:
 
     start: int
     end: int
+    entry: Any
     scope: str | None
     skipped: bool = False
     flaw: Flaw | None = None
@@ -82,25 +84,24 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     forward: dict[int, list[Run]] = collections.defaultdict(list)  # Under a derivative, by entry.
     derivatives: list[tuple[Run, int]] = []
     transposed: set[int] = set()
-    running: list[tuple[Any, Run]] = []
+    running: list[Run] = []
     previous = None
     for i, stack in enumerate([*map(_compat.name_stack, eqns), ()]):
         if stack is previous:
             _file_note(eqns, i, running)
             continue
         shared, previous = 0, stack
-        while shared < min(len(stack), len(running)) and stack[shared] is running[shared][0]:
+        while shared < min(len(stack), len(running)) and stack[shared] is running[shared].entry:
             shared += 1
-        for _, run in running[shared:]:
+        for run in running[shared:]:
             run.end = i
         del running[shared:]
         for entry in stack[shared:]:
             transform = None if _compat.is_scope(entry) else entry.name
-            outer = [run for _, run in running]
-            skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in outer)
-            run = Run(i, i, None if transform else entry.name, skipped)
-            if isinstance(entry, LayerCall) and outer:
-                outer[-1].layer = entry
+            skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in running)
+            run = Run(i, i, entry, None if transform else entry.name, skipped)
+            if isinstance(entry, LayerCall) and running:
+                running[-1].layer = entry
             elif transform == "jvp" and skipped:
                 transposed.add(id(entry))
             elif transform == "jvp":
@@ -111,10 +112,10 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             elif transform == "undone":
                 run.flaw = UNDONE
             elif transform == "vmap":
-                run.flaw = None if running and running[-1][0].name == "hooked" else BATCHED
-            elif not skipped and any(r.flaw is DIFFERENTIATED for r in outer):
+                run.flaw = None if running and running[-1].entry.name == "hooked" else BATCHED
+            elif not skipped and any(r.flaw is DIFFERENTIATED for r in running):
                 forward[id(entry)].append(run)
-            running.append((entry, run))
+            running.append(run)
             starts.setdefault(i, []).append(run)
         _file_note(eqns, i, running)
 
@@ -131,9 +132,9 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     return starts
 
 
-def _file_note(eqns: Sequence[Any], i: int, running: Sequence[tuple[Any, Run]]) -> None:
-    if len(running) > 1 and running[-2][1].layer and (role := role_of(eqns[i])):
-        running[-2][1].notes[role] = i
+def _file_note(eqns: Sequence[Any], i: int, running: Sequence[Run]) -> None:
+    if len(running) > 1 and running[-2].layer and (role := role_of(eqns[i])):
+        running[-2].notes[role] = i
 
 
 def _is_replayed(eqns: Sequence[Any]) -> bool:

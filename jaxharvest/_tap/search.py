@@ -37,8 +37,9 @@ OVERWRITTEN = Flaw(
 )
 EMPTY = Flaw(
     "nothing",
-    "one execution of its scope computes nothing, so `tap` cannot tell which value is that row. "
-    "Compute one in the scope, as `x = jnp.copy(x)` does, or leave that scope out.",
+    "one execution of its scope computes nothing, or ends in code that `tap` cannot follow, such "
+    "as `float` or `math.exp`. So it cannot tell which value is that row. Compute one in the "
+    "scope, as `x = jnp.copy(x)` does, or leave that scope out.",
 )
 UNMARKED = Flaw(
     "nothing",
@@ -219,7 +220,7 @@ class _Walk:
         if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in spot.keys):
             flaw = _worst(flaw, FORKED)
         values = (self.flow.value(group[0]) for group in spot.atoms if self.flow.taken)
-        end = len(self.eqns) if spot.until is None else spot.until
+        end = len(self.eqns) + 1 if spot.until is None else spot.until
         if any(spot.at <= i < end for value in values for i in self.flow.taken.get(value, ())):
             flaw = _worst(flaw, TAKEN)
         self.search.found.append(Found(name, self.route, spot, avals, is_tuple, eqn, flaw))
@@ -312,6 +313,8 @@ class _Walk:
         last_first = filter(leaves, [*reversed(own), *reversed(made)])
         leaving = [*filter(leaves, made)] if search.suffixes else []
         if (output := next(last_first, None)) is None:
+            if not own and self._is_used_up(made[-1], run):
+                return self._refuse(name, run.start, EMPTY)
             unused = [value for value in made if not self._demand(value, 0)]
             if level.flaw and not own and len(unused) != 1:  # What `grad` drops may be a residual.
                 flaw = _worst(ENTANGLED, flaw)
@@ -332,6 +335,16 @@ class _Walk:
                 self._add(site, spot, value.eqn, _worst(flaw, stale))
                 if run.layer and run.layer.is_idle:
                     search.found[-1] = search.found[-1]._replace(is_idle=True)
+
+    def _is_used_up(self, value: Value, run: Run) -> bool:
+        """Whether Python went on with it inside its scope, to a result that `tap` has not seen.
+
+        C code such as `math.exp` may read it with no sign, but that it is then thrown away.
+        """
+        if (eqn := self.eqns[value.eqn]).primitive is not host_p:
+            return False
+        is_read = any(i < run.end for i in self.flow.taken.get(value, ()))
+        return is_read or any(entry is run.entry for entry in eqn.params["step"].fate.dropped_in)
 
     # Equations
 

@@ -79,11 +79,8 @@ class Traced:
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
             with follower.following(), own:
-                leaves = (
-                    with_mask(tracer, mask_of(x))
-                    if x is known
-                    else follower.follow(x, known, tracer)
-                    for x, known, tracer in zip(originals, self._operands, tracers, strict=True)
+                leaves = map(
+                    _stand_in, itertools.repeat(follower), originals, self._operands, tracers
                 )
                 copies = [rebuild(leaves) for _, rebuild in parts]
                 keywords = dict(zip(kwargs, copies[len(args) :], strict=True))
@@ -120,6 +117,14 @@ class Traced:
                 f"class with `jax.tree_util`. (Called at {caller()}.)"
             )
         return out
+
+
+def _stand_in(follower: host.Follower, x: Any, known: Any, tracer: Any) -> Any:
+    """What the function gets in the place of a leaf of its arguments."""
+    if x is not known:
+        return follower.follow(x, known, tracer)
+    follower.learn(tracer := with_mask(tracer, mask_of(x)), x)
+    return tracer
 
 
 def _install() -> None:
@@ -194,7 +199,8 @@ def _untraceable(error: Exception) -> Exception:
     kind = type("UntraceableError", (UnsupportedError, type(error)), {"__init__": _plain_init})
     return kind(
         "`tap` has to trace its function, as `jit` does, but this one needs the value of an array. "
-        "Use `jax.lax.cond` and the like, or tap only the part that can be traced. "
+        "Use `jax.lax.cond` and the like, or tap only the part that can be traced. If the array "
+        "is an index into a NumPy array, pass that through `jnp.asarray`. "
         f"(Called at {caller()}.) JAX said: {error}"
     )
 

@@ -224,7 +224,7 @@ def test_a_table_with_a_traced_index_is_read_unless_that_would_round_it():
     f, ids = jh.tap(scoped("s", lambda table, ids: table[ids] - table[0])), jnp.array([2])
     same(jh.reap(f)(np.float32([1, 2, 4]), ids), {"s": [3]})
     with refused("`tap` has to trace", "needs the value"):
-        jh.reap(f)(TIMES, ids)
+        jh.reap(jh.tap(lambda table, ids: table[ids - 1]))(TIMES, ids)
 
 
 def test_what_is_left_behind_is_a_plain_value():

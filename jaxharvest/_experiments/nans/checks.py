@@ -21,6 +21,7 @@ from jax.extend.core import Var
 
 from ..._frameworks import host
 from .labels import is_float
+from .python import is_deliberate
 from .tape import Event, Tape, is_machinery, is_ref
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -54,15 +55,16 @@ def _is_single(aval: Any) -> bool:
     return bool(aval.size == 1)
 
 
-def failed_check(error: Exception, tape: Tape) -> Check | None:
+def failed_check(error: BaseException, tape: Tape) -> Check | None:
     """None if the source is not to be had."""
-    entries, entry = [], error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
+    entries = _entries(error)
     if is_machinery(entries[-1].tb_frame.f_code.co_filename):  # As `checkify`'s `throw` is.
         return None
-    check, callee = Check(), None
+    # An error that is raised for another, which `f` caught, has that one's causes too.
+    caught, frames = error.__context__, [entry.tb_frame for entry in entries]
+    is_own = caught and caught.__traceback__ and caught.__traceback__.tb_frame in frames
+    inner = failed_check(caught, tape) if caught and is_own and is_deliberate(caught) else None
+    check, callee = inner or Check(), None
     for entry in reversed(entries):
         if is_machinery(entry.tb_frame.f_code.co_filename):
             continue
@@ -81,6 +83,14 @@ def failed_check(error: Exception, tape: Tape) -> Check | None:
             break
         callee = frame
     return check
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
 
 
 def _function_of(entry: TracebackType) -> Any:
@@ -242,7 +252,8 @@ class _Frame:
             return
         leaves = jax.tree.leaves(value) if type(value) in (dict, list, tuple) else []
         arrays = [self._tape.find(x) for x in leaves if isinstance(x, jax.Array)]
-        if arrays:
+        floats = (self._tape.behind(x) for x in leaves if isinstance(x, float))
+        if arrays := [*arrays, *filter(None, floats)]:
             self._check.add([var for var in arrays if var and var not in seen])
         elif name and name not in self._followed:
             self._followed.add(name)

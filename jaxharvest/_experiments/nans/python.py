@@ -27,7 +27,7 @@ def leaves(tree: Any, name: str, seen: set[int] | None = None) -> Iterator[tuple
                 yield from leaves(value, f"{path}.{attribute}", seen)
 
 
-def _innermost(error: Exception) -> TracebackType:
+def _innermost(error: BaseException) -> TracebackType:
     last = error.__traceback__
     assert last is not None
     while last.tb_next:
@@ -35,7 +35,7 @@ def _innermost(error: Exception) -> TracebackType:
     return last
 
 
-def is_deliberate(error: Exception) -> bool:
+def is_deliberate(error: BaseException) -> bool:
     """Whether it comes from a `raise` or an `assert`, and not from a call that went wrong."""
     last = _innermost(error)
     is_raised = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]

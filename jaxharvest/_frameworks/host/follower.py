@@ -15,7 +15,7 @@ from ... import _compat
 from ..._context import Setting, usual_promotion
 from ..notes import note
 from .proxies import Operation, is_proxy, link_of, make_proxy, plain, substituted
-from .steps import HostStep, host_p, snapshot
+from .steps import Fate, HostStep, host_p, snapshot
 
 _active: contextvars.ContextVar["Follower | None"] = contextvars.ContextVar("host", default=None)
 
@@ -74,10 +74,17 @@ class _Link:
     twin: Any
     may_change: bool
     is_opaque: bool
+    fate: Fate
 
     @property
     def is_live(self) -> bool:
-        return self.twin is not None and _compat.is_alive(self.twin)
+        if self.twin is None:
+            return False
+        return _compat.is_alive(self.twin) or (self._is_set_aside and _compat.is_staging())
+
+    @property
+    def _is_set_aside(self) -> bool:
+        return _active.get() is not None and _compat.is_set_aside(self.twin)  # In this thread.
 
     @property
     def is_stale(self) -> bool:
@@ -91,8 +98,14 @@ class _Link:
         if self.is_live:
             with _compat.not_folding_constants():
                 note("read", self.twin)
+        elif self.twin is not None:
+            self.fate.has_escaped = True
         if for_good:
             self.twin = None
+
+    def drop(self) -> None:
+        if self.twin is not None:
+            self.fate.dropped_in = _compat.current_name_stack()
 
     def current(self) -> Any:
         """The twin, or None if there is none to use here."""
@@ -107,6 +120,8 @@ class _Link:
         return self.twin
 
     def for_jax(self, dtype: Any = None) -> Any:
+        if self._is_set_aside and not self.is_stale:
+            return self.twin
         if (twin := self.current()) is None:
             return self.value
         dtype = jax.typeof(self.value).dtype if dtype is None else dtype
@@ -135,10 +150,11 @@ class Follower:
     """
 
     def __init__(self, may_change: Callable[[], bool], opaque: bool, names: bool = False) -> None:
-        self._may_change, self._opaque, self._names = may_change, opaque, names
+        self.may_change, self._opaque, self._names = may_change, opaque, names
         self._links: list[_Link] = []
         self._arrays: list[_Link] = []
         self._constants: dict[Hashable, Any] = {}
+        self._indices: dict[int, tuple[Any, Any]] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -152,6 +168,18 @@ class Follower:
             self._links.clear()
             self._arrays.clear()
             self._constants.clear()
+            self._indices.clear()
+
+    def learn(self, tracer: Any, value: Any) -> None:
+        """Lets NumPy index with the tracer of an argument, as it would with the argument."""
+        if not isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.integer):
+            self._indices[id(tracer)] = tracer, value
+
+    def _on_host(self, x: Any) -> Any:
+        if id(x) not in self._indices:
+            return x
+        value = np.asarray(self._indices[id(x)][1])
+        return self.follow(value, snapshot(value), x)
 
     def constant(self, array: Any) -> Any:
         """A snapshot of a NumPy array. It is one object until the array is written to."""
@@ -160,10 +188,11 @@ class Follower:
             self._constants[key] = snapshot(array)
         return self._constants[key]
 
-    def follow(self, value: Any, known: Any, twin: Any, may_change: bool = False) -> Any:
-        """A proxy for `value`, whose snapshot is `known`."""
-        may_change = may_change or self._may_change()
-        link = _Link(self, value, known, twin, may_change, may_change and self._opaque)
+    def follow(self, value: Any, known: Any, twin: Any, step: HostStep | None = None) -> Any:
+        """A proxy for `value`, whose snapshot is `known`, and which `step` may have computed."""
+        may_change = (step is not None and step.mirror is not None) or self.may_change()
+        fate = step.fate if step else Fate()
+        link = _Link(self, value, known, twin, may_change, may_change and self._opaque, fate)
         self._links.append(link)
         self._arrays += [link] * isinstance(value, np.ndarray)
         proxy = make_proxy(value, link, link.is_opaque)
@@ -177,6 +206,8 @@ class Follower:
 
     def apply(self, op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Has the host do an operation on proxies, and returns its result with proxies."""
+        if self._indices:
+            args, kwargs = substituted((args, kwargs), self._on_host)
         leaves: list[Any] = []
         substituted((args, kwargs), leaves.append)
         links = self._live(leaves)
@@ -233,8 +264,9 @@ class Follower:
             return link.read(for_good=True)
         known = snapshot(link.value)
         operands = [x for x in dict.fromkeys([*links, link]) if x.twin is not None]
-        link.twin, may_change = self.record(known, operands, mirror, others)
-        link.known, link.may_change = known, may_change or link.may_change or self._may_change()
+        link.twin, step = self.record(known, operands, mirror, others)
+        link.known, link.fate = known, step.fate
+        link.may_change = step.mirror is not None or link.may_change or self.may_change()
         if self._opaque and link.may_change and not link.is_opaque:
             link.read()  # Later reads of it may go unseen.
         return None
@@ -251,13 +283,13 @@ class Follower:
 
     def record(
         self, exact: Any, links: Sequence[_Link], mirror: Any, others: Sequence[Any] = ()
-    ) -> tuple[Any, bool]:
-        """Binds the equation for one result. Returns its twin, and whether that may change.
+    ) -> tuple[Any, HostStep]:
+        """Binds the equation for one result, and returns its twin and its step.
 
         `mirror(twin)` computes the result in JAX, where `twin(link)` gives each operand.
         """
         changing = [
-            x for x in links if x.may_change or (x.follower is not self and self._may_change())
+            x for x in links if x.may_change or (x.follower is not self and self.may_change())
         ]
         jaxpr = _traced(mirror, links, exact) if mirror and (changing or self._names) else None
         step = HostStep(_last_primitive(jaxpr), exact)
@@ -267,7 +299,7 @@ class Follower:
             for link in changing:
                 link.read()
         (twin,) = host_p.bind(*(x.twin for x in links), *map(self.constant, others), step=step)
-        return twin, step.mirror is not None
+        return twin, step
 
 
 def _is_array(x: Any) -> bool:

@@ -55,6 +55,9 @@ class Link(Protocol):
 
     def for_jax(self, dtype: Any = None) -> Any: ...
 
+    def drop(self) -> None:
+        """Python has let go of the proxy."""
+
 
 _CLASSES: set[type] = set()
 
@@ -161,6 +164,12 @@ def _attribute(x: Any, name: str) -> Any:
     return value
 
 
+def _array(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of an opaque proxy."""
+    x = plain(x) if _compat.only_checks_range(sys._getframe(1)) else x
+    return _apply(Operation(np.asarray, None), x, *args, **kwargs)
+
+
 def _ufunc(x: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     mirror = getattr(jnp, ufunc.__name__, None)
     mirror = mirror if method == "__call__" else getattr(mirror, method, None)
@@ -179,6 +188,11 @@ def _function(x: Any, f: Any, kinds: Any, args: Sequence[Any], kwargs: Mapping[s
 def _for_jax(x: Any, dtype: Any = None) -> Any:
     link = link_of(x)
     return link.for_jax(dtype) if link else plain(x)
+
+
+def _drop(x: Any) -> None:
+    if link := vars(x).get("_link"):
+        link.drop()
 
 
 def _jax_array(x: Any) -> Any:
@@ -220,6 +234,7 @@ def _class_of(base: type, opaque: bool) -> type:
         __array_ufunc__=_ufunc,
         __array_function__=_function,
         __jax_array__=_jax_array,
+        __del__=_drop,
         __module__=base.__module__,
         aval=property(lambda x: jax.typeof(plain(x))),  # It tells JAX of a weak type.
     )
@@ -227,9 +242,7 @@ def _class_of(base: type, opaque: bool) -> type:
         methods.update(
             __class__=property(lambda _: base),
             __getattr__=_attribute,
-            __array__=lambda x, *args, **kwargs: _apply(
-                Operation(np.asarray, None), x, *args, **kwargs
-            ),
+            __array__=_array,
         )
     elif base is not np.ndarray:
         methods.update(__new__=lambda _, *args: base(*args))

@@ -24,6 +24,19 @@ def snapshot(value: Any) -> Any:
     return _compat.as_constant(array, jax.typeof(value))
 
 
+@dataclasses.dataclass
+class Fate:
+    """What became of a result in Python, where no equation could be added to say so.
+
+    Attributes:
+        dropped_in: The name stack under which Python let go of it.
+        has_escaped: Whether it was used after the `jit` or the loop that it was computed in.
+    """
+
+    dropped_in: Sequence[Any] = ()
+    has_escaped: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HostStep:
     """One result of an operation on the host.
@@ -39,6 +52,7 @@ class HostStep:
     exact: Any
     mirror: Jaxpr = None
     operands: Sequence[Any] = ()
+    fate: Fate = dataclasses.field(default_factory=Fate)
 
     def __repr__(self) -> str:
         return self.name

@@ -1,0 +1,111 @@
+"""The ways by which a float or a NumPy array goes on: a plant follows each, or is refused."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import refused, same
+from jax import lax
+
+import jaxharvest as jh
+
+ONE = jnp.ones(())
+each_kind = pytest.mark.parametrize("x", [1.5, np.float32([1, 2])], ids=["float", "array"])
+
+
+def scoped(name, f):
+    return jax.named_call(f, name=name)
+
+
+def with_rule(h):
+    f = jax.custom_jvp(lambda _: 3 * h)
+    f.defjvp(lambda xs, dots: (f(*xs), 0 * h))
+    return f(ONE)
+
+
+PATHS = {
+    "result of jit": lambda h: jax.jit(lambda: 3 * h)(),
+    "result of a branch": lambda h: lax.cond(ONE > 0, lambda: 3 * h, lambda: h + 1),
+    "result of a step": lambda h: lax.scan(lambda c, _: (c, 3 * h), 0, length=2)[1],
+    "result of checkpoint": lambda h: jax.checkpoint(lambda: 3 * h)(),
+    "result of custom_jvp": with_rule,
+    "asarray with its dtype": lambda h: jnp.asarray(h, "float32"),
+    "scalar type": jnp.float32,
+}
+
+
+@each_kind
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+def test_a_plant_goes_on(path, x):
+    f = jh.tap(lambda x: path(scoped("s", lambda: 2 * x)()))
+    same(jh.plant(f)({"s": x + 7}, x), path(x + 7))
+
+
+@each_kind
+def test_a_plant_inside_a_body_reaches_its_result(x):
+    f = jh.tap(lambda x: lax.cond(ONE > 0, scoped("s", lambda: 2 * x), lambda: x))
+    same(jh.plant(f)({"s": x + 7}, x), x + 7)
+
+
+def test_a_cast_does_not_hide_a_scopes_input():
+    f = jh.tap(scoped("s", lambda w, x: jnp.asarray(x, "float32") * w[0]), "s:in")
+    same(jh.reap(f)([jnp.ones(2)], np.float32([3, 4])), {"s:in": [3, 4]})
+
+
+@pytest.mark.parametrize("name", ["outside", "inside"])
+def test_a_plant_is_refused_if_its_value_escapes_a_jit(name):
+    def f(x):
+        h, kept = scoped("outside", lambda: 2 * x)(), []
+        jax.jit(lambda: kept.append(scoped("inside", lambda: h + 1)()))()
+        return ONE * kept[0]
+
+    same(jh.call_and_reap(jh.tap(f, name))(1.0)[0], 3)
+    with refused(name, "JAX cannot repeat"):
+        jh.plant(jh.tap(f))({name: 0.0}, 1.0)
+
+
+def named_then_read(t):
+    twice = 2 * t
+    return int(twice), twice
+
+
+ENDINGS = {
+    "float": lambda t: float(2 * t),
+    "math": lambda t: math.exp(-t / 2),
+    "array": lambda t: np.array([2 * t, 3 * t]),
+    "kept": lambda t: named_then_read(t),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+def test_a_scope_that_ends_in_python_is_no_site(ending):
+    def f(t):
+        with jax.named_scope("s"):
+            result = ending(t)
+        return scoped("t", lambda: ONE * (result[0] if type(result) is tuple else result))()
+
+    assert list(jh.reap(jh.tap(f))(1.5)) == ["t"]
+    with refused("'s'"):
+        jh.plant(jh.tap(f))({"s": 0.0}, 1.5)
+    with refused("'rows'", "cannot follow"):
+        jh.reap(jh.tap(f, {"rows": "*"}))(1.5)
+
+
+def test_a_value_that_python_takes_after_its_scope_is_read():
+    def f(t):
+        scoped("unused", lambda: 3 * t)()
+        return scoped("outer", lambda: math.exp(scoped("inner", lambda: 2 * t)()))()
+
+    same(jh.reap(jh.tap(f))(1.0), {"unused": 3, "outer/inner": 2})
+
+
+def test_an_argument_indexes_a_float64_table_exactly():
+    def f(table, ids):
+        return ONE * (scoped("rows", lambda: table[ids])() - table[0])
+
+    table, ids = 1.7e9 + np.array([0.0, 60.0, 125.0]), jnp.array([2, 1])
+    same(jh.call_and_reap(jh.tap(f))(table, ids)[0], [125, 60])
+    planted = jh.plant(jh.tap(f, "rows:in1"))
+    same(planted({"rows:in1": jnp.array([1, 0])}, np.array([1.0, 2.0, 4.0]), ids), [1, 0])
