@@ -57,8 +57,8 @@ def one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
         return list(node.values()), lambda values: dict(zip(keys, values, strict=True))
     if type(node) in (tuple, list):
         return list(node), type(node)
-    children, tree = jax.tree.flatten(node, lambda x: x is not node)
-    if not children or children[0] is not node:
+    if jax.tree_util.is_tree_node(type(node)):  # JAX warns of a leaf such as `dict.values()`.
+        children, tree = jax.tree.flatten(node, lambda x: x is not node)
         return children, functools.partial(jax.tree.unflatten, tree)
     return list(node) if isinstance(node, list) else [], type(node)  # Keras subclasses `list`.
 
