@@ -178,7 +178,7 @@ class _Collector:
         if self.fusion and self.fusion.applies():  # Then nothing is selected.
             return self.fusion.run(lambda: self.f(batch))
         ledger = Ledger(self.options)
-        out = ledger.run(lambda: self.f(batch))
+        out = ledger.run(lambda: self.f(batch), batch)
         settings = {
             name: _setting(record.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()

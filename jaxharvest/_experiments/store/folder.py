@@ -25,12 +25,15 @@ def checked_folder(path: Any) -> pathlib.Path:
     """Absolute, so that a store outlives a change of the working directory."""
     if not isinstance(path, str | os.PathLike) or path == "":
         raise UsageError(f"`path` must be a folder, as a `str` or a `Path`, but got {path!r:.60}.")
-    if "://" in str(path) or _was_url(pathlib.Path(path).expanduser()):
+    folder = pathlib.Path(os.path.expanduser(path))
+    if str(folder).startswith("~"):
+        raise UsageError(f"{path!r} starts with no home folder that is known. Yours is `~/`.")
+    if "://" in str(path) or _was_url(folder):
         raise UsageError(
             f"A store is a local folder, but got the URL {path!r}. Mount it first. If you do mean "
             "a local folder with a colon in its name, make it, and give its absolute path."
         )
-    return pathlib.Path(path).expanduser().resolve()
+    return folder.resolve()
 
 
 def _was_url(path: pathlib.Path) -> bool:

@@ -41,18 +41,27 @@ class Stored:
     def __post_init__(self) -> None:
         if not self.manifest.finished and len(self.leftovers) <= IN_FLIGHT:
             self.leftovers = set()  # A run was cut short as it wrote them, so none ever counted.
-        # A batch of nothing but padding may be the same for any weights.
-        self._last = self._telling = self.manifest.batches - 1
-        while self.verify is True and self._telling >= 0 and self._is_blank(self._telling):
-            self._telling -= 1
+        self._telling = self._last_telling() if self.verify is True else set()
 
-    def _is_blank(self, index: int) -> bool:
-        assert self.manifest.tree is not None
-        try:
-            arrays = map(self._open(index).read, array_nodes(self.manifest.tree).values())
-            return not any(array.any() for array in arrays)
-        except DamageError as error:
-            raise _damaged(error, index) from None
+    def _last_telling(self) -> set[int]:
+        """The last batch, and for each array the last in which it shows anything of the weights.
+
+        Padding may give zeros, NaN or infinities for any weights, and in only some of the sites.
+        """
+        if self.manifest.tree is None:
+            return set()
+        telling, blank = {self.manifest.batches - 1}, list(array_nodes(self.manifest.tree).values())
+        for index in reversed(range(self.manifest.batches)):
+            try:
+                batch = self._open(index)
+                still = [node for node in blank if _is_blank(batch.read(node))]
+            except DamageError as error:
+                raise _damaged(error, index) from None
+            if len(still) < len(blank):
+                telling.add(index)
+            if not (blank := still):
+                break
+        return telling
 
     def _open(self, index: int) -> Batch:
         try:
@@ -78,7 +87,7 @@ class Stored:
                 'pickled, so `verify="data"` has nothing to compare',
                 "Pass `verify=False`.",
             )
-        return self.verify is True and (is_opaque or index in (self._last, self._telling))
+        return self.verify is True and (is_opaque or index in self._telling)
 
     def check_values(self, index: int, shards: Shards) -> None:
         assert self.manifest.tree is not None
@@ -144,6 +153,11 @@ def _damaged(error: DamageError, index: int) -> StoreError:
         f'{error.what} Restore the file, or set "batches" to {index} in {MANIFEST}: resuming then '
         "computes that batch and all later ones again."
     )
+
+
+def _is_blank(array: np.ndarray) -> bool:
+    is_float = jnp.issubdtype(array.dtype, np.inexact)
+    return not (array[np.isfinite(array)] if is_float else array).any()
 
 
 def _difference(batch: Batch, tree: Node, shards: Shards) -> tuple[str, str] | None:
