@@ -90,13 +90,10 @@ class Rules:
         self._rules, self.keys = dict(rules), Keys(frozenset(rules), copied)
 
     def __reduce__(self) -> Any:
-        """JAX's primitives go by name. Another goes as a copy, and as the place where it lives."""
-        saved = []
-        for key, rule in self._rules.items():
-            homes = [] if isinstance(key, str) else list(_homes(key))
-            is_jax = any(module.partition(".")[0] == "jax" for module, _ in homes)
-            saved.append((_name(key), [], rule) if is_jax else (key, homes, rule))
-        return _unpickled, (saved,)
+        """Pickling copies a primitive, so each goes with the places where the original lives."""
+        held = (_jax_primitives().get(key) if isinstance(key, str) else key for key in self._rules)
+        homes = {p: list(_homes(p)) for p in held if p is not None}
+        return _unpickled, (self._rules, homes)
 
     def handler(self, equation: Equation) -> tuple[Rule, dict[str, Any]]:
         """An equation's handler, and the keywords that it takes."""
@@ -144,15 +141,25 @@ def _homes(primitive: Primitive) -> Iterator[tuple[str, str]]:
                 yield module_name, name
 
 
-def _unpickled(saved: Sequence[tuple[Any, Sequence[tuple[str, str]], Rule]]) -> Rules:
-    rules = {key: rule for key, _, rule in saved}
-    for key, homes, rule in saved:
-        for module, name in homes:
+def _unpickled(
+    saved: Mapping[Primitive | str, Rule], homes: Mapping[Primitive, Sequence[tuple[str, str]]]
+) -> Rules:
+    """A handler may close over the copy too, which has none of the rules that JAX keeps apart."""
+    originals = {}
+    for copy, places in homes.items():
+        for module, name in places:
             with contextlib.suppress(ImportError, AttributeError):
-                original = getattr(importlib.import_module(module), name)
-                if isinstance(original, Primitive) and original.name == key.name:
-                    rules.setdefault(original, rule)
+                found = getattr(importlib.import_module(module), name)
+                if isinstance(found, Primitive) and found.name == copy.name and found is not copy:
+                    vars(copy)["bind"], originals[copy] = _binder(found), found
+                    break
+    rules = {k if isinstance(k, str) else originals.get(k, k): rule for k, rule in saved.items()}
     return Rules(rules, frozenset(key.name for key in rules if isinstance(key, Primitive)))
+
+
+def _binder(primitive: Primitive) -> Callable[..., Any]:
+    """Not its bound method, which would bind a copy if it were pickled again."""
+    return lambda *args, **params: primitive.bind(*args, **params)
 
 
 @dataclasses.dataclass(frozen=True)
