@@ -14,7 +14,7 @@ from .._interpreter.frame import Context, Frame
 from .._interpreter.survey import survey_jaxpr
 from .._interpreter.walk import walk
 from .._trees import is_jax_array, partition
-from .._wrapping import checked_loss, like, transformation
+from .._wrapping import check_not_lazy, checked_loss, like, transformation
 from .calls import as_patterns, listed, read_path
 from .operations import Operation
 from .run import Run, check_type, current, matcher
@@ -47,6 +47,7 @@ def value_and_grad(
 
         def flat() -> list[Any]:
             loss, aux = checked_loss(f(*args, **kwargs), has_aux, "state.value_and_grad")
+            check_not_lazy(aux, (args, kwargs), "`value_and_grad`")
             arrays, rebuild = partition(aux, is_jax_array)
             rebuilds.append(rebuild)
             return [loss, *arrays]

@@ -23,7 +23,7 @@ from .._interpreter.meshes import explicit_mesh, on_mesh
 from .._interpreter.settings import is_wide, widened
 from .._interpreter.staging import Staged, stage
 from .._interpreter.trace import Outermost, interpret
-from .._wrapping import call_or_explain, transformation, with_leading
+from .._wrapping import call_or_explain, check_not_lazy, transformation, with_leading
 from .primitives import Keys, Rule, Rules, checked_rules
 from .results import Equation, checked_results, checked_state, misfit, varies
 
@@ -60,7 +60,9 @@ def handle(
         if not args:
             raise UsageError("The state must be the first positional argument: keywords go to `f`.")
         advice = "The state comes before the arguments of `f`: `handle(f, handlers)(state, *args)`."
-        return _Call(rules, args[0]).run(lambda: call_or_explain(f, args[1:], kwargs, advice))
+        out, state = _Call(rules, args[0]).run(lambda: call_or_explain(f, args[1:], kwargs, advice))
+        check_not_lazy(out, (args, kwargs), "`handle`")
+        return out, state
 
     return with_leading(f, watched(wrapper), "state")
 

@@ -121,6 +121,13 @@ def _jvp(xs: Sequence[Any], dots: Sequence[Any], operation: Operation) -> Any:
     return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
 
 
+def _transpose(*_: Any, operation: Operation) -> Any:
+    raise StateError(
+        f"{operation} gets a value that `jax.linear_transpose` never computes, since it runs only "
+        "the transpose. Assign it outside the transposed function, or use `jax.vjp`."
+    )
+
+
 def _batch(axis_data: Any, args: Any, dims: Any, operation: Operation) -> Any:
     if may_defer():
         return defer(operation, axis_data, args, dims)
@@ -135,5 +142,6 @@ state_p = Primitive("state")
 _compat.define_by(state_p, _escaped)
 state_p.def_effectful_abstract_eval(lambda *_, operation: (operation.results, {sow_effect}))
 ad.primitive_jvps[state_p] = _jvp
+ad.primitive_transposes[state_p] = _transpose
 batching.fancy_primitive_batchers[state_p] = _batch
 SCOPED[state_p] = "operation"

@@ -10,7 +10,7 @@ from .._harvest.gate import Gate, gate
 from .._interpreter.frame import as_jax_array
 from .._interpreter.replay import without_prints
 from .._trees import is_jax_array, partition
-from .._wrapping import transformation, with_leading
+from .._wrapping import check_not_lazy, transformation, with_leading
 from . import mirror
 from .run import Run
 
@@ -49,7 +49,9 @@ def pure(
             )
         mirror.install()
         run = Run(args[0], args[1], create, modify)
-        return run.call(lambda: f(*args[2:], **kwargs)), run.variables()
+        out = run.call(lambda: f(*args[2:], **kwargs))
+        check_not_lazy(out, (args, kwargs), "`pure`")
+        return out, run.variables()
 
     return with_leading(f, watched(wrapper), "variables", "keys")
 
@@ -79,7 +81,8 @@ def unzip(
         def initial() -> list[Any]:
             run = Run({}, args[0], create=True, modify=True)
             with gate(Gate()):  # A site would keep the work that leads to it.
-                loan.call(lambda: run.call(lambda: f(*args[1:], **kwargs)))
+                out = loan.call(lambda: run.call(lambda: f(*args[1:], **kwargs)))
+            check_not_lazy(out, (args, kwargs), "`init`")
             arrays, rebuild = partition(run.variables(initial=True), is_jax_array)
             rebuilds.append(rebuild)
             return arrays
