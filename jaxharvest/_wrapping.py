@@ -1,6 +1,7 @@
 """What every function that takes a function and returns another needs."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import io
@@ -14,6 +15,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import jax
@@ -114,9 +116,9 @@ def checked_loss(out: Any, has_aux: bool, taker: str) -> tuple[Any, Any]:
 
 def check_not_lazy(result: Any, given: Any, taker: str) -> None:
     """Refuses a generator or the like that a function made, whose code runs after the call."""
-    if not (found := partition(result, _is_lazy)[0]):
+    if not (found := _lazy_in(result, set())):
         return
-    passed_through = set(map(id, partition(given, _is_lazy)[0]))
+    passed_through = set(map(id, _lazy_in(given, set())))
     for lazy in (x for x in found if id(x) not in passed_through):
         if inspect.iscoroutine(lazy):
             lazy.close()  # Or Python would warn that nothing awaited it.
@@ -125,6 +127,21 @@ def check_not_lazy(result: Any, given: Any, taker: str) -> None:
             f"{taker} has ended, and so be left out of it. Run it inside, as in "
             f"`lambda x: list(f(x))`. (Called at {caller()}.)"
         )
+
+
+def _lazy_in(tree: Any, seen: set[int]) -> list[Any]:
+    """It also opens the plain records that are no pytrees."""
+
+    def is_record(x: Any) -> bool:
+        is_plain = type(x) is SimpleNamespace or dataclasses.is_dataclass(type(x))
+        return is_plain and hasattr(x, "__dict__") and jax.tree_util.all_leaves([x])
+
+    found = []
+    for x in partition(tree, lambda x: _is_lazy(x) or is_record(x))[0]:
+        if id(x) not in seen:
+            seen.add(id(x))
+            found += [x] if _is_lazy(x) else _lazy_in(vars(x), seen)
+    return found
 
 
 def _is_lazy(x: Any) -> bool:

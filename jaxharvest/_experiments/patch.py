@@ -80,8 +80,12 @@ def _towards(x: Any, value: Any, share: Any) -> Any:
     return x
 
 
-# Models mask a score with -inf, the lowest float or -1e9, or by adding -1e4 to it.
-_MASKED = -9e3
+def _is_masked(x: Any) -> Any:
+    """Models mask with -inf, the lowest float, 1e9 of either sign, or by adding -1e4.
+
+    Smaller numbers are also ordinary activations, whose gradient may well be zero.
+    """
+    return (x.real <= -9e3) | (x.real >= 1e8)
 
 
 def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
@@ -91,9 +95,9 @@ def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
     x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
     is_finite = jnp.isfinite(x)
     effect = (jnp.where(is_finite, value - x, 0) * slope).real
-    is_flat = (slope == 0) & (x.real <= _MASKED)
+    is_flat = (slope == 0) & _is_masked(x)
     is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
-    stays_masked = is_same | ((x.real <= _MASKED) & (value.real <= _MASKED))
+    stays_masked = is_same | (_is_masked(x) & _is_masked(value))
     effect = jnp.where(is_flat & stays_masked, 0, effect)
     unknown = (is_flat | ~is_finite) & ~stays_masked
     return cotangent, None, jnp.where(unknown, jnp.nan, effect).astype(share.dtype)

@@ -288,7 +288,7 @@ class _Sweep:
         buffer = compiler.evaluate(lambda: dataclasses.replace(self._reaped(), values=None))
         self._steps, count = buffer.steps, gathered(buffer.count).max(initial=0)
         capacity = self._site.layout.append[0]
-        needed = "more" if isinstance(count, jax.core.Tracer) else int(count)
+        needed = f"over {capacity}" if isinstance(count, jax.core.Tracer) else int(count)
         self._demand(
             count <= capacity,
             f"it has {needed} rows, and `capacity={capacity}` would leave some out of the sweep. "

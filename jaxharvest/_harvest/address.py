@@ -25,7 +25,7 @@ from .._interpreter.extent import Size
 from .._interpreter.failures import Check
 from .._interpreter.frame import as_index
 from .._interpreter.meshes import any_sharding, spec_of
-from .at import Index, Slice, Slot
+from .at import Index, Slice
 from .lookup import Lookup, most_alike
 from .site import Layout, Misfit
 
@@ -45,6 +45,12 @@ class Span(NamedTuple):
             return sum(self.start + self.step * i < size for i in range(self.length or 0))
         taken = jax.core.max_dim(0, -((self.start - size) // self.step))
         return taken if self.length is None else jax.core.min_dim(taken, self.length)
+
+    def of(self, x: Any, axis: int) -> Any:
+        """Slices an axis of known size."""
+        if self == WHOLE:
+            return x
+        return jnp.take(x, self.start + self.step * np.arange(self.length or 0), axis)
 
     def locate(self, row: Any) -> tuple[Any, Any]:
         """Whether it takes a row, and the row's position in it."""
@@ -372,17 +378,19 @@ class Address:
             if drops and (axis >= self.leading or layout.shape[axis] is not None):
                 continue
             array, size = self.arrays[axis], self._size(axis, layout)
+            if axis == self.lanes and layout.length and not layout.length.read_early:
+                size = None  # Wrapping has made it negative if it is too large.
             ok = lax.ge(array, np.int32(0))
             ok = ok if size is None else lax.bitwise_and(ok, lax.lt(array, as_index(size)))
             checks[axis] = Check(ok, f"{site}: {self._out_of_range(index, layout, axis)}")
         return checks
 
     def check_not_empty(self, index: Index, layout: Layout, cure: str) -> None:
-        """Raises for a slice or a mask that takes nothing. An empty list says so plainly."""
+        """Raises if it takes nothing of an axis that has something."""
         sizes = (*layout.shape, *self.shape)
-        has_mask = any(isinstance(item, Slot) and item.size for item in index.items)
+        has_rows = all(sizes[axis] != 0 for axis in self.arrays)
         for dim, size in zip(self.dims, self.result_shape(layout), strict=True):
-            if size == 0 and (has_mask if isinstance(dim, Block) else sizes[dim] != 0):
+            if size == 0 and (has_rows if isinstance(dim, Block) else sizes[dim] != 0):
                 raise Misfit(
                     f"{index!r} selects nothing of the reaped shape "
                     f"{layout.describe(self.shape)}. Pass {cure} if that is as you mean it."

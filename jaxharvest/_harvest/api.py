@@ -109,7 +109,7 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
             return out, nested(values)
         ledger = Ledger(parsed, plants, reaps)
         out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs))
-        return ledger.checked((out, nested(ledger.reaped())))
+        return ledger.checked(out, nested(ledger.reaped()))
 
     return run
 

@@ -218,6 +218,9 @@ def _index_arrays(item: Any) -> list[tuple[Any, Slot]]:
     if isinstance(item, list | tuple | range) and not array.size:
         array = array.astype(np.int32)
     if jnp.issubdtype(array.dtype, np.integer):
+        if isinstance(array, np.ndarray) and not np.can_cast(array.dtype, np.int32):
+            # As an argument of `jit`, a larger one would wrap around and may land in range.
+            array = array.clip(max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
         return [(item if type(item) is int else _as_leaf(array), Slot())]
     if array.dtype != bool or not array.ndim:
         raise UsageError(

@@ -19,8 +19,10 @@ from jax import lax
 
 from .._interpreter.frame import as_index, join
 from .arrays import conform
-from .edits import Combine, Map
+from .edits import Combine, Map, Unfit
 from .lookup import Lookup
+
+Step = Combine | Map | Unfit
 
 LONG = 16  # Up to this many steps, looking at each costs less than a search.
 
@@ -45,7 +47,7 @@ class Chain:
 class Steps:
     """The fitted steps of an edit, filed by the rows that they name on the first append axis."""
 
-    def __init__(self, steps: Sequence[Combine | Map], lanes: int, leading: int) -> None:
+    def __init__(self, steps: Sequence[Step], lanes: int, leading: int) -> None:
         self.steps, self._axis = steps, lanes
         self._is_long = len(steps) > LONG and leading > lanes
         self._read = frozenset(a for a in range(leading) if any(step.reads(a) for step in steps))
@@ -66,14 +68,14 @@ class Steps:
             return None
         return sorted({n for row in (None, *range(start, stop)) for n in self._by_row.get(row, ())})
 
-    def chain(self, steps: Sequence[Combine | Map]) -> Chain:
+    def chain(self, steps: Sequence[Step]) -> Chain:
         chained: list[Any] = []
         for stackable, group in itertools.groupby(steps, self._is_stackable):
             run = list(group)
             chained += [_Stack.of(run, self._axis)] if stackable and len(run) > LONG else run
         return Chain(chained, self._read)
 
-    def _rows(self, step: Combine | Map) -> set[int | None]:
+    def _rows(self, step: Step) -> set[int | None]:
         """None stands for any row."""
         rows: set[int | None] = set()
         for address in step.addresses:
@@ -86,7 +88,7 @@ class Steps:
                 return {None}
         return rows or {None}
 
-    def _is_stackable(self, step: Combine | Map) -> bool:
+    def _is_stackable(self, step: Step) -> bool:
         is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
         if not self._is_long or type(step) is not Combine or is_explicit:
             return False

@@ -192,3 +192,18 @@ class Map:
         triples = list(zip(self.addresses, leaves, parts, strict=True))
         new = self.fn([address.read(x, part) for address, x, part in triples])
         return [a.write(x, part, y) for (a, x, part), y in zip(triples, new, strict=True)]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unfit:
+    """A step that does not fit one kind of execution. That is an error only if it addresses one."""
+
+    problem: str
+    addresses: tuple[Address, ...] = ()
+
+    def reads(self, axis: int) -> bool:
+        return False
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        return list(leaves)

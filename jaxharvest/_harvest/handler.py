@@ -84,7 +84,7 @@ class Plan:
     Attributes:
         store: Writes views to the cell. Without one they go to the log.
         watched: The indices whose misses the cell notes.
-        in_range: Whether the plant's traced indices are, if the site must be NaN otherwise.
+        in_range: Whether the plant's traced parts fit, if it has any. Otherwise the site is NaN.
         planted: Whether the site has a plant, and `replaced` whether that is a value.
         probed: Whether its gradient is wanted.
         copies: Whether the program gets a copy of the plant. Outside `jit` it may donate the

@@ -12,7 +12,7 @@ from .._errors import NEEDS_VALUES, UnsupportedError, caller
 from .._frameworks.loans import guarding
 from .._frameworks.reach import reachable
 from .._frameworks.registry import frameworks
-from .._interpreter.failures import Check, checked
+from .._interpreter.failures import Check, checked, has_nan
 from .._interpreter.frame import Context, Frame
 from .._interpreter.handler import Survey, Tally
 from .._interpreter.lookahead import looking_ahead
@@ -87,12 +87,18 @@ class Ledger:
         self._matcher.check_missing(self._reaps)
         return out
 
-    def checked(self, result: Any) -> Any:
+    def checked(self, out: Any, reaps: Any) -> tuple[Any, Any]:
         """What the user gets of the run, made NaN if a traced part of a plant does not fit."""
         if not self._checks:
-            return result
+            return out, reaps
+        inputs = [x for record in self.records.values() for x in record.moving_parts()]
         with self.like_sites():
-            return checked(result, self._checks, _is_model)
+            # The reaps may be dropped, so their NaN does not speak for `out`, unless it is None.
+            if out is not None or not reaps:
+                out = checked(out, self._checks, _is_model, inputs)
+            if has_nan(jax.tree.leaves(reaps)) or (reaps and out is None):
+                reaps = checked(reaps, self._checks, inputs=inputs)
+        return out, reaps
 
     def _looking_ahead(self, f: Callable[[], Any]) -> Any:
         def needs_rest(survey: Survey) -> bool:
@@ -213,7 +219,7 @@ class Ledger:
                     Reaper(settings.select, settings.reduce, settings.capacity) if reaps else None
                 )
                 record = Record(sown, settings.plant, reaper, self._lenient)
-                record.token, record.is_observed = self.token, bool(self._outer.read)
+                record.token, record.is_observed = self.token, self._outer.is_open
                 record.may_be_empty, record.copies = self.options.ignore_missing, self._copies
                 self.records[sown.name] = record
         return self.records.get(sown.name)

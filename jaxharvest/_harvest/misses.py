@@ -58,11 +58,16 @@ class Misses:
     def checks(self, flags: Sequence[Any], layout: Layout, site: str) -> tuple[Any, Any]:
         """The checks of the edit, and those of `select`.
 
-        Each entry of an edit must have run. `select` pads an index array, as a `Buffer` is padded.
+        Each entry of an edit must have run, in each lane that a slice takes. `select` needs only
+        one, and pads the rest of its index array as a `Buffer` is padded.
         """
         checks: dict[bool, list[Check]] = {True: [], False: []}
-        for (index, is_edit), ran in zip(self._indices, flags, strict=True):
-            ran = gathered(ran).any(tuple(range(len(layout.lanes))))
+        for (index, is_edit), address, ran in zip(
+            self._indices, self.addresses, flags, strict=True
+        ):
+            ran = gathered(ran)
+            for axis, span in reversed(list(enumerate(address.spans[: address.lanes]))):
+                ran = ran.any(axis) if span is None else span.of(ran, axis)
             cure = (
                 'Give the edit mode="drop" if it may miss.'
                 if is_edit
@@ -72,7 +77,7 @@ class Misses:
                 f"{site}: {index!r} is out of range. It names a step that never ran, on the "
                 f"leading axes {layout.describe()}, where ? depends on data. {cure}"
             )
-            checks[is_edit].append(Check(ran if is_edit else ran.any(), message))
+            checks[is_edit].append(Check(ran if is_edit else ran.any(-1), message))
         return checks[True], checks[False]
 
 

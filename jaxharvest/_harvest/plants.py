@@ -12,6 +12,7 @@ import numpy as np
 from .. import _compat
 from .._compat import Aval
 from .._interpreter.derivatives import chosen, filled, is_inexact
+from .._interpreter.extent import Extent
 from .._interpreter.failures import Check, require
 from .._interpreter.frame import Feed, as_index, take_row
 from .._interpreter.handler import Lane
@@ -23,7 +24,8 @@ from .address import Address
 from .arrays import Demand, as_leaves, broadcasts, conform, shared_varying, with_rank
 from .at import At, Edit, Index, Step, as_pytree
 from .chains import Chain, Steps
-from .edits import Combine, Map
+from .edits import Combine, Map, Unfit
+from .kinds import addressed_kinds
 from .primitives import index_aval
 from .resolve import resolve
 from .site import Execution, Layout, Misfit, describe
@@ -72,6 +74,7 @@ class Target(NamedTuple):
         lanes: The lanes in which it will run. An echo's need not be those of the layout.
         staged: Whether functions must be traced now, because they will run inside a cached body.
         demand: Takes what must hold of the plant's traced values.
+        addresses: Whether an index may address such an execution in the equation at hand.
     """
 
     execution: Execution
@@ -79,6 +82,7 @@ class Target(NamedTuple):
     lanes: tuple[Lane, ...]
     staged: bool
     demand: Demand
+    addresses: Callable[[Index], bool] | None = None
 
 
 class Fitted(Protocol):
@@ -147,10 +151,21 @@ def fit_edit(edit: Edit, target: Target) -> Steps:
 
 
 def check_edit(
-    edit: Edit, fitted: Steps, execution: Execution, layout: Layout, may_be_empty: bool
+    edit: Edit,
+    fitted: Steps,
+    execution: Execution,
+    layout: Layout,
+    extent: Extent,
+    may_be_empty: bool,
 ) -> None:
     """Checks an edit again, now that all rows are known."""
+    is_mixed = len({group.kind for group in extent.groups}) > 1
     for step, done in zip(edit.steps, fitted.steps, strict=True):
+        kinds = addressed_kinds(step.index, extent, layout) if is_mixed else ()
+        if kinds and execution.kind not in kinds:
+            continue
+        if isinstance(done, Unfit):
+            raise Misfit(done.problem)
         addresses = resolve_known(step.index, execution, layout, step.drops)
         if isinstance(done, Combine):
             _check_operands(step, addresses, done.values, layout)
@@ -295,7 +310,16 @@ def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
         )
 
 
-def fit_step(step: Step, target: Target) -> Combine | Map:
+def fit_step(step: Step, target: Target) -> Combine | Map | Unfit:
+    try:
+        return _fit_step(step, target)
+    except Misfit as error:
+        if target.addresses is None or target.addresses(step.index):
+            raise
+        return Unfit(str(error))
+
+
+def _fit_step(step: Step, target: Target) -> Combine | Map:
     (sown, avals, *_), layout = target.execution, target.layout
     addresses = resolve_all(step.index, target.execution, layout, step.drops)
     addresses = [address.searchable(layout) for address in addresses]

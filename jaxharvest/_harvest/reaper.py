@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _compat
 from .._compat import Aval
-from .._interpreter.extent import Extent, kinds_in
+from .._interpreter.extent import Extent
 from .._interpreter.failures import nan_unless, report, undecided
 from .._interpreter.frame import Frame, as_index, join
 from .._interpreter.handler import Use
@@ -17,9 +17,10 @@ from .._interpreter.settings import under
 from .._interpreter.staging import stage
 from .address import Address, Block, every
 from .arrays import with_rank
-from .at import Index, Slice
+from .at import Index
 from .buffer import Buffer, Rows, flattened_axes
 from .handler import Cell, Signature
+from .kinds import addressed_kinds
 from .plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
 from .resolve import counts_back
 from .site import Layout, Misfit, Unlayable, describe, unlike
@@ -87,14 +88,9 @@ class Reaper:
 
     def selected(self, uses: Sequence[Use], extent: Extent, layout: Layout, start: Any) -> Any:
         """The uses that `select` may pick from. The others need not be like them."""
-        if self.select is None or not layout.append or None in layout.append:
+        if self.select is None:
             return uses
-        lanes, leading = len(layout.lanes), len(layout.shape)
-        if ... in self.select.items[:leading]:
-            return uses
-        items = self.select.by_axis(max(leading, len(self.select.items)))[lanes:leading]
-        sizes = [None if layout.is_growing(a) else layout.shape[a] for a in range(lanes, leading)]
-        kinds = kinds_in(extent.stretches, list(map(_picks_any, items, sizes)), start)
+        kinds = addressed_kinds(self.select, extent, layout, start)
         return [use for use in uses if use.info.kind in kinds]
 
     def prepare(
@@ -247,15 +243,16 @@ class Reaper:
         checks = undecided([*record.select_checks, *(check for some in own for check in some)])
         if not checks or not report(checks, leaves):
             return leaves
-        oks = [every(ok for ok, _ in (*record.select_checks, *some)) for some in own]
+        oks = [every(ok for ok, _ in some) for some in own]
+        ran = every(ok for ok, _ in record.select_checks)
         if self.is_buffered:
             oks = [jnp.all(every(map(jnp.all, oks)))] * len(leaves)
         elif self.reduce is not None:
             entries = every(map(_for_each_entry, oks, addresses))
             dims = [dim for dim in addresses[0].dims if addresses[0].is_leading(dim)]
-            oks = [_placed(entries, dims)] * len(leaves)
+            oks = [_placed(entries, ran, dims)] * len(leaves)
         else:
-            oks = [_placed(ok, address.dims) for ok, address in zip(oks, addresses, strict=True)]
+            oks = [_placed(ok, ran, a.dims) for ok, a in zip(oks, addresses, strict=True)]
         self.in_range = oks
         return out_of_range_as_nan(oks, leaves)
 
@@ -296,23 +293,15 @@ def _for_each_entry(ok: Any, address: Address) -> Any:
     return with_rank(jnp.asarray(ok), len(address.block)).all(free)
 
 
-def _placed(ok: Any, dims: Sequence[Any]) -> Any:
-    """Moves an array over the block to where the result has that."""
+def _placed(by_block: Any, by_lane: Any, dims: Sequence[Any]) -> Any:
+    """Joins flags over the block and over the sliced lanes, on the axes that the result has."""
+
+    def on_axes(ok: Any, axes: list[int]) -> Any:
+        return jnp.expand_dims(ok, [i for i in range(len(dims)) if i not in axes])
+
     block = [i for i, dim in enumerate(dims) if isinstance(dim, Block)]
-    return with_rank(jnp.asarray(ok), block[-1] + 1 if block else 0)
-
-
-def _picks_any(item: Any, size: Any) -> Callable[[range], bool]:
-    """For an item of an index, whether it may pick any of some rows. `size` may be unknown."""
-    is_sized = isinstance(size, int)
-    if isinstance(item, Slice) and (is_sized or not item.counts_back):
-        taken = range(size if is_sized else np.iinfo(np.int32).max)[slice(*item)]
-        return lambda rows: any(row in taken for row in rows)
-    if isinstance(item, Slice | jax.core.Tracer) or not (is_sized or np.all(np.asarray(item) >= 0)):
-        return lambda rows: True
-    named = np.asarray(item, float)
-    named = np.where(named < 0, named + (size or 0), named)
-    return lambda rows: bool(np.any((rows.start <= named) & (named < rows.stop)))
+    sliced = [i for i in range(len(dims)) if i not in block][: np.ndim(by_lane)]
+    return on_axes(with_rank(jnp.asarray(by_block), len(block)), block) & on_axes(by_lane, sliced)
 
 
 def _arrays(result: Any) -> Any:

@@ -4,9 +4,12 @@ A harvest meets a program one outermost equation at a time. Before each, `Record
 from the survey how the site will run in it, checks that, and fills the frame's channels.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+
+import jax
 
 from .. import _compat
 from .._interpreter.derivatives import is_inexact
@@ -20,10 +23,11 @@ from .._interpreter.staging import differentiable, staged_in
 from . import plants
 from .address import every
 from .arrays import shared_varying
-from .at import Edit
+from .at import Edit, Index
 from .chains import Steps
 from .ends import must_look_ahead
 from .handler import Action, Cell, Echoes, Plan, Signature
+from .kinds import addressed_kinds
 from .matching import UNPLANTED
 from .misses import Misses
 from .plants import Fitted, Function, OnGrad, Replacement, Target
@@ -41,7 +45,7 @@ class Record:
         lenient: Whether a site that cannot be laid out just goes unreaped.
         token: Makes the token of a probe from the lanes, if the gradient is wanted.
         may_be_empty: Whether an index may select nothing.
-        is_observed: Whether a harvest around this one may take values that the plant affects.
+        is_observed: Whether a harvest or `state.pure` around this one takes values from it.
         copies: Whether it runs outside `jit`, where arrays are shared unless they are copied.
         final: The extent at the end of the program, if the harvest has looked ahead for it.
         select_checks: What `select` must satisfy besides its range, once the program has ended.
@@ -82,7 +86,7 @@ class Record:
         append = extent.shape
         if len(extent.inner) > 1:
             append = (extent.size, *[None] * (use.depth - 1))
-        return Layout(use.lanes, append, complete, self.length)
+        return Layout(use.lanes, append, complete, None if self.final else self.length)
 
     def must_look_ahead(self, tally: Tally) -> bool:
         """Whether an index needs the length of the first append axis, before the site runs."""
@@ -105,7 +109,7 @@ class Record:
                 "its value is typed as unreduced or reduced over a mesh axis, and so has no one "
                 "value on each device. Sow it before the `pcast`, or after the `psum`."
             )
-        fitted = self._fit(tally.uses, direct, start) if self.plant is not UNPLANTED else {}
+        fitted = self._fit(tally, direct, start) if self.plant is not UNPLANTED else {}
         views: dict[Use, View] = {}
         store = None
         if self.reaper is not None:
@@ -205,18 +209,25 @@ class Record:
             if isinstance(fitted, Replacement):
                 plants.check_value(fitted.arrays, use.info.avals, layout)
             elif steps := self._steps.get(signature):
-                plants.check_edit(self.plant, steps, use.info, layout, self.may_be_empty)
+                plants.check_edit(
+                    self.plant, steps, use.info, layout, self.extent, self.may_be_empty
+                )
                 checks += plants.range_checks(self.plant, steps, str(self.sown), layout)
                 if self.length.missed:
                     raise Misfit(counts_back(self.plant))
         if self._misses and self._misses.addresses:
             ran, layout = frame.cells[self.name].ran, self.layout(next(iter(self.uses)), True)
             missed, self.select_checks = self._misses.checks(ran, layout, str(self.sown))
-        if self.is_observed:  # The outer harvest may drop our result, so that must not be all.
+        if self.is_observed:  # Our result may be dropped, so its NaN must not be the only sign.
             shows = all(has_nan(use.info.avals) for use in self.uses) and not self.length.read_early
             for check in missed if shows else (*checks, *missed):
                 require(check)
         return checks + missed
+
+    def moving_parts(self) -> list[Any]:
+        """The plant's traced floats, in which a derivative may be taken."""
+        leaves = jax.tree.leaves([fitted for _, fitted in self._fitted.values()])
+        return [x for x in leaves if isinstance(x, jax.core.Tracer) and is_inexact(x)]
 
     def _demand(self, ok: Any, problem: str) -> None:
         self._casts.append(Check(ok, f"{self.sown}: {problem}"))
@@ -268,10 +279,14 @@ class Record:
             "or `jh.nest` to give each call a scope."
         )
 
-    def _fit(self, uses: Iterable[Use], direct: bool, start: Any) -> dict[Use, Fitted]:
+    def _fit(self, tally: Tally, direct: bool, start: Any) -> dict[Use, Fitted]:
         fitted: dict[Use, Fitted] = {}
         by_type: dict[Signature, Fitted] = {}
-        for use in uses:
+
+        def addresses(use: Use, index: Index) -> bool:
+            return use.info.kind in addressed_kinds(index, tally.extent, self.layout(use), start)
+
+        for use in tally.uses:
             sown = use.info.sown
             if not sown.editable or (sown.frozen and not isinstance(self.plant, OnGrad)):
                 raise Misfit(
@@ -285,6 +300,7 @@ class Record:
             if signature not in by_type:
                 staged = not direct or self._echoed
                 target = Target(use.info, layout, use.lanes, staged, self._demand)
+                target = target._replace(addresses=functools.partial(addresses, use))
                 by_type[signature] = self._fit_one(signature, use, target, start)
             fitted[use] = by_type[signature]
         self._check_alike(fitted)
@@ -310,7 +326,9 @@ class Record:
         if self._echoed:
             pairs = zip(staged_in(known), staged_in(new), strict=False)
             self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
-        if self.is_observed and known is None:
+        if (
+            known is None
+        ):  # The NaN of the site reaches what the result does not hold, such as state.
             ranges = steps and plants.range_checks(self.plant, steps, "", target.layout)
             if checks := [*self._casts, *(ranges or ())]:
                 self._in_range = every([all_of(checks), self._in_range is None or self._in_range])

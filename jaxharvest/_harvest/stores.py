@@ -16,7 +16,7 @@ from .._interpreter.derivatives import is_inexact
 from .._interpreter.frame import as_index
 from .._interpreter.handler import Lane
 from .._interpreter.meshes import any_sharding, reshard, spec_of
-from .address import WHOLE, Address, Block, clip, every, is_known
+from .address import Address, Block, clip, every, is_known
 from .arrays import copied, strong, where
 from .site import Layout
 
@@ -157,7 +157,8 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
     """`cell.at[place].set(new)` where `hit` holds, in place: the old cell may be deleted."""
     if 0 in cell.shape:
         return cell
-    new = reshard(new, spec_of(cell)[len(place) :])  # The cell may be from outside `explicit_axes`.
+    # The cell may be from outside `explicit_axes`.
+    new = reshard(new, spec_of(cell)[cell.ndim - new.ndim :])
     if not place:
         return where(hit, new, cell)
     operands = cell, place, new, hit
@@ -273,8 +274,7 @@ def _first_alike(address: Address) -> Any:
 def _pick_lanes(x: Any, address: Address, layout: Layout) -> Any:
     """From `[entries or 1, *lanes, ...]` to `[entries, *lane slices, ...]`."""
     for axis, span in enumerate(address.spans[: address.lanes]):
-        if span is not None and span != WHOLE:
-            x = jnp.take(x, span.start + span.step * np.arange(span.length or 0), axis + 1)
+        x = x if span is None else span.of(x, axis + 1)
     axes = [axis for axis in range(address.lanes) if axis in address.arrays]
     if not axes:
         return x

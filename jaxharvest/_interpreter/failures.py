@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from .. import _compat
 from .._errors import SiteError
 from .._trees import is_jax_array, partition
-from .derivatives import is_inexact
+from .derivatives import chosen, filled, is_inexact
 
 
 class Check(NamedTuple):
@@ -30,15 +31,46 @@ class Check(NamedTuple):
 
 
 def checked(
-    result: Any, checks: Sequence[Check], opaque: Callable[[Any], bool] = lambda _: False
+    result: Any,
+    checks: Sequence[Check],
+    opaque: Callable[[Any], bool] = lambda _: False,
+    inputs: Sequence[Any] = (),
 ) -> Any:
-    """Returns `result`, with NaN in all its floats if a check fails. `opaque` nodes stay whole."""
+    """Returns `result`, with NaN in all its floats if a check fails. `opaque` nodes stay whole.
+
+    Its derivatives in `inputs` are then NaN too, even if the failure left those unused.
+    """
     if not (checks := undecided(checks)):
         return result
     arrays, rebuild = partition(result, is_jax_array, opaque)
     if not report(checks, arrays):
         return result
-    return rebuild(nan_unless(all_of(checks), arrays))
+    ok = all_of(checks)
+    if inputs:
+        floats = [is_inexact(x) for x in arrays]
+        arrays = filled(floats, _tied(ok, chosen(floats, arrays), list(inputs)), arrays)
+    return rebuild(nan_unless(ok, arrays))
+
+
+@jax.custom_jvp
+def _tied(ok: Any, outs: list[Any], inputs: list[Any]) -> list[Any]:
+    return outs
+
+
+@functools.partial(_tied.defjvp, symbolic_zeros=True)
+def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (ok, outs, _), (_, dots, input_dots) = primals, tangents
+    totals = [dot.real.sum() for dot in input_dots if type(dot) is not SymbolicZero]
+    for total in (jnp.where(ok, 0, total) for total in totals):
+        dots = [
+            _plus(dot, x, total) if _compat.varying(total) <= _compat.varying(x) else dot
+            for x, dot in zip(outs, dots, strict=True)
+        ]
+    return outs, dots
+
+
+def _plus(dot: Any, x: Any, total: Any) -> Any:
+    return (jnp.zeros_like(x) if type(dot) is SymbolicZero else dot) + total.astype(x.dtype)
 
 
 def undecided(checks: Sequence[Check]) -> list[Check]:

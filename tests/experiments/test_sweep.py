@@ -182,7 +182,7 @@ def test_infinite_scores_that_stay_as_they_are(method):
     same(got, [2 + np.e, 1 + 2 * np.e] if method == "exact" else [4, 5])
 
 
-@pytest.mark.parametrize("masked", [-np.inf, np.nan, -1e9, -1e4])
+@pytest.mark.parametrize("masked", [-np.inf, np.nan, -1e9, -1e4, 1e9])
 def test_a_masked_element_spoils_only_the_estimate_of_a_patch_that_unmasks_it(masked):
     def f(x):
         mask = jnp.tri(2, dtype=bool)

@@ -1,6 +1,7 @@
 """Nothing that a harvest is asked for goes missing without a NaN or an error."""
 
 import itertools
+from types import SimpleNamespace
 
 import cloudpickle
 import jax
@@ -34,6 +35,31 @@ def test_a_miss_shows_in_reaps_and_gradients_and_in_its_own_lane_alone():
     same(jax.vmap(jh.plant(layers), (0, None))({"h": edits}, 0.0), [1, NAN])
 
 
+@pytest.mark.parametrize("f", [layers, lambda x: every_other(x)])
+def test_the_gradient_in_the_value_of_an_edit_that_misses(f):
+    def loss(gain, i):
+        return jh.plant(f)({"h": jh.at[i].multiply(gain)}, 1.0)
+
+    slopes = jax.vmap(jax.grad(loss), (None, 0))
+    for run in (slopes, jax.jit(slopes)):
+        same(run(1.0, jnp.array([0, 3])), [2, NAN])
+
+
+def test_a_miss_shows_in_what_is_not_returned():
+    def f(ref, x):
+        ref[...] = layers(x)
+        jh.state.assign("kept", ref[...])
+        return x
+
+    ref = jax.new_ref(jnp.zeros(()))
+    same(jax.jit(jh.state.pure(jh.plant(f)))({}, 0, MISS, ref, 0.0), (NAN, {"kept": NAN}))
+    same(ref[...], NAN)
+
+
+def test_an_index_that_jit_would_wrap_around():
+    same(jax.jit(jh.plant(layers))({"h": jh.at[np.array([2**32 + 1])].set(0.0)}, 0.0), NAN)
+
+
 def test_a_hit_keeps_types_and_infinities():
     f = lambda x: (layers(x), lax.complex(jnp.inf + x, 0 * x))  # noqa: E731
     got, want = jax.jit(jh.plant(f))({"h": jh.at[0].add(0.0)}, 0.0), jax.jit(f)(0.0)
@@ -46,6 +72,8 @@ def test_a_result_without_floats_raises():
     same(plant({"h": jh.at[-1].set(False)}, 0), 0)
     with fails_at_run_time("Site 'h'", "out of range on axis 0", 'mode="drop"'):
         plant(MISS, 0).block_until_ready()
+    with fails_at_run_time("Site 'h'", "out of range"):  # The NaN of its reaps is not enough.
+        jax.block_until_ready(jax.jit(jh.harvest(lambda x: layers(x) > 0))(MISS, 0.0))
     assert "out of range" in checkify.checkify(plant)(MISS, 0)[0].get()
     with fails_at_run_time("Site 'h'", "out of range"):
         jax.block_until_ready(jax.jit(lambda i: jh.reap(layers, select=jh.at[i])(0))(3))
@@ -132,6 +160,16 @@ def test_a_select_of_only_steps_that_never_run():
     same(jh.reap(count_to, select=jh.at[3], missing="ignore")(3.0), {"h": 0})
 
 
+def test_a_miss_in_one_lane_commutes_with_vmap():
+    limits, want = jnp.array([1.0, 3.0]), {"h": [NAN, 3]}
+    same(jax.vmap(jh.reap(count_to, select=jh.at[2]))(limits), want)
+    same(jax.jit(jh.reap(jax.vmap(count_to), select=jh.at[:, 2]))(limits), want)
+    window = jh.reap(jax.vmap(count_to), select=jh.at[::-1, [1, 5]])
+    same(jax.jit(window)(limits), {"h": [[2, 0], [NAN, NAN]]})
+    with refused("a step that never ran"):
+        jh.plant(jax.vmap(count_to))({"h": jh.at[:, 2].add(0.0)}, limits)
+
+
 def test_an_empty_selection_may_be_asked_for():
     x = jnp.zeros(2)
     same(jh.plant(layers)({"h": jh.at[3:].set(0.0, mode="drop")}, x), [3, 3])
@@ -177,6 +215,16 @@ def test_select_may_leave_out_executions_that_are_unlike(f):
         jh.reap(f, select=jh.at[3])(x)
 
 
+@pytest.mark.parametrize("f", [narrowing, jax.jit(narrowing)])
+def test_an_edit_need_fit_only_the_executions_that_it_addresses(f):
+    x, plants = jnp.zeros(3), {"h": jh.at[1].set([5.0, 6.0, 7.0]).at[0, 2].set(0.0)}
+    same(jh.plant(f)(plants, x), [6, 7])
+    same(jh.plant(f)({"h": jh.at[-1].add([1.0, 2.0])}, x), [4, 5])
+    for edit in (jh.at[2, 2].set(0.0), jh.at[1:].set([5.0, 6.0, 7.0]), jh.at[3].set([1.0] * 3)):
+        with refused("Site 'h'"):
+            jh.plant(f)({"h": edit}, x)
+
+
 def test_select_tells_apart_unlike_executions_in_a_scan():
     f = lambda xs: lax.map(narrowing, xs)  # noqa: E731
     same(jh.reap(f, select=jh.at[:, -1])(jnp.zeros((4, 3))), {"h": [[3, 3]] * 4})
@@ -202,7 +250,8 @@ async def coroutine(x):
 
 
 @pytest.mark.parametrize(
-    "lazy", [generator, coroutine, lambda x: map(append, [x]), lambda x: {"a": [generator(x)]}]
+    "lazy",
+    [generator, coroutine, lambda x: map(append, [x]), lambda x: [SimpleNamespace(a=generator(x))]],
 )
 def test_code_that_would_run_after_the_harvest_is_refused(lazy):
     f = lambda x: lazy(append(x))  # noqa: E731
