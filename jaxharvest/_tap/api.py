@@ -77,7 +77,13 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     traced = Traced(f, args, kwargs, editable, bool(request.patterns.suffixes))
     search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
     template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
-    sites = request.sites(search.found, lambda name: editable and not freezes(tag, name))
+
+    def is_planted(name: str) -> bool:
+        return editable and not freezes(tag, name)
+
+    sites = request.sites(search.found, is_planted)
+    if level == Level.EDIT and traced.follower.has_left_any:  # To ask may cost a second trace.
+        traced.follower.is_planted = any(is_planted(site.name) for site in sites)
 
     # The harvest raises this, since it knows whether to ignore what is missing.
     if not (request.is_default and sow_effect in traced.jaxpr.effects):

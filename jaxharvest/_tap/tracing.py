@@ -33,10 +33,12 @@ class Traced:
 
     Attributes:
         ages: For each input of the jaxpr, a key that sorts likelier activations last.
+        follower: That of the floats and NumPy arrays.
     """
 
     jaxpr: Jaxpr
     ages: tuple[Any, ...]
+    follower: host.Follower
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class Traced:
                     suffixes or _compat.current_scopes() or trace_state() != outermost
                 )
 
-            follower = host.Follower(may_change, opaque=True, names=suffixes)
+            self.follower = follower = host.Follower(may_change, opaque=True, names=suffixes)
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
             with follower.following(), own:

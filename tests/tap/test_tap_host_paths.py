@@ -109,3 +109,28 @@ def test_an_argument_indexes_a_float64_table_exactly():
     same(jh.call_and_reap(jh.tap(f))(table, ids)[0], [125, 60])
     planted = jh.plant(jh.tap(f, "rows:in1"))
     same(planted({"rows:in1": jnp.array([1, 0])}, np.array([1.0, 2.0, 4.0]), ids), [1, 0])
+
+
+def test_a_value_that_is_left_behind_is_refused_after_a_plant():
+    def f(x):
+        kept.append(h := scoped("s", lambda: 2 * x)())
+        return ONE * h
+
+    kept = []
+    jh.plant(jh.tap(f))({}, 1.0)
+    jh.reap_grads(jh.tap(f))(1.0)
+    jh.plant(jh.tap(f))({"s": 0.0}, 1.0)
+    assert kept[0] + kept[1] == 4
+    with refused("used after", "plants", "test_tap_host_paths.py"):
+        float(kept[2])
+
+
+def test_a_rule_that_closes_over_a_planted_value_is_refused():
+    def f(x, rate):
+        rate = scoped("s", lambda: 2 * rate)()
+        scale = jax.custom_jvp(lambda x: x * rate)
+        scale.defjvp(lambda xs, dots: (scale(*xs), dots[0] * rate))
+        return scale(x)
+
+    with refused("used after", "custom rule"):
+        jax.grad(lambda x: jh.plant(jh.tap(f))({"s": 5.0}, x, 1.0))(ONE)

@@ -13,6 +13,7 @@ from jax.extend.core import valid_jaxtype
 
 from ... import _compat
 from ..._context import Setting, usual_promotion
+from ..._errors import UnsupportedError, caller
 from ..notes import note
 from .proxies import Operation, is_proxy, link_of, make_proxy, plain, substituted
 from .steps import Fate, HostStep, host_p, snapshot
@@ -66,6 +67,7 @@ class _Link:
     Attributes:
         known: Its snapshot, which the twin equals unless a plant changes that.
         may_change: Whether operations on it need mirrors.
+        is_left_behind: Whether it has outlasted a call in which a plant could have reached it.
     """
 
     follower: "Follower"
@@ -75,6 +77,7 @@ class _Link:
     may_change: bool
     is_opaque: bool
     fate: Fate
+    is_left_behind: bool = False
 
     @property
     def is_live(self) -> bool:
@@ -100,6 +103,13 @@ class _Link:
                 note("read", self.twin)
         elif self.twin is not None:
             self.fate.has_escaped = True
+        elif self.is_left_behind and self.follower.is_planted:
+            raise UnsupportedError(
+                "A float or a NumPy array that a tapped function computed is used after that "
+                "function was traced, so it does not have the effect of the plants. Return it or "
+                "reap it, and pass it to a callback or a custom rule as an argument. "
+                f"(Used at {caller()}.)"
+            )
         if for_good:
             self.twin = None
 
@@ -147,7 +157,13 @@ class Follower:
         may_change: Says whether the twin of a value that is computed now may get another value.
         opaque: Whether the proxies of such values are opaque.
         names: Whether every equation needs the name of its primitive.
+
+    Attributes:
+        has_left_any: Whether the call has ended with proxies that a plant could have reached.
+        is_planted: Whether the call has turned out to have a plant.
     """
+
+    has_left_any = is_planted = False
 
     def __init__(self, may_change: Callable[[], bool], opaque: bool, names: bool = False) -> None:
         self.may_change, self._opaque, self._names = may_change, opaque, names
@@ -158,12 +174,14 @@ class Follower:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Proxies that outlast this block are mere values."""
+        """Proxies that outlast this block are mere values, unless a plant outdates them."""
         try:
             with Setting(_active, self):
                 yield
         finally:
             for link in self._links:
+                link.is_left_behind = link.is_opaque and link.twin is not None
+                self.has_left_any |= link.is_left_behind
                 link.twin = link.known = None
             self._links.clear()
             self._arrays.clear()
