@@ -34,15 +34,16 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.
 def pytest_collection_modifyitems(items):
-    """Of a test marked `sample(n)`, all but n cases are slow.
+    """Of a test marked `sample(n)`, all but n cases are slow, if they are not already.
 
     The n are compiled as users' programs are. The others save time without XLA's optimisations.
     """
     cases = collections.defaultdict(list)
     for item in items:
-        if (mark := item.get_closest_marker("sample")) and not item.get_closest_marker("slow"):
-            cases[item.path, item.originalname, *mark.args].append(item)
-    for (_, _, count), alike in cases.items():
+        if mark := item.get_closest_marker("sample"):
+            is_slow = bool(item.get_closest_marker("slow"))
+            cases[item.path, item.originalname, is_slow, *mark.args].append(item)
+    for (*_, count), alike in cases.items():
         for item in sorted(alike, key=lambda item: zlib.crc32(item.name.encode()))[count:]:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.unoptimised)
