@@ -40,10 +40,10 @@ _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 _PROGRAMS = 64
 
 
-def reusing_loops(plan: Plan, f: Callable[[list[Any]], T], args: list[Any]) -> T:
-    """`f(args)`, where `f` runs the plan."""
+def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any]) -> T:
+    """`f(args)`, where `f` runs the plan if there is one."""
     order = _derivatives_around()
-    if order is None or order > 1 or _is_straight(plan):
+    if order is None or order > 1 or (plan is not None and _is_straight(plan)):
         return f(args)
     body = trace_trees(f, jax.tree.structure((args,)), [jax.typeof(x) for x in args])
     return body.unflatten(walk(Frame(Context(_Reuse(order == 1))), body.jaxpr, args))
@@ -133,7 +133,11 @@ def _with_derivative(f: Flat, args: Sequence[Any]) -> Sequence[Any]:
 
 def _from_cache(f: Flat, args: Sequence[Any]) -> list[Any]:
     avals = [jax.typeof(x) for x in args]
-    bare = transform(_compat.trace(f, avals), _Bare())
+    jaxpr = _compat.trace(f, avals)
+    names = (_names(eqn.primitive, eqn.params) for eqn in _compat.parts(jaxpr)[0].eqns)
+    if any("custom_lin" in own for own in names):  # A rule has called a `custom_vjp`.
+        return _compat.evaluate(jaxpr, *args)
+    bare = transform(jaxpr, _Bare())
     staged = stage(functools.partial(_compat.evaluate, bare), (), *avals)
     return _executable(staged.program)(staged.consts, args)
 

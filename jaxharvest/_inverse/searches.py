@@ -3,8 +3,8 @@
 The derivative of a bisection is zero, or that of its bracket, and no look at its code can tell it
 from a formula with cases. So only an inverse that makes no decision at all is differentiated as it
 is written without more ado. Any other gets its derivatives from the function's own slopes, by the
-implicit function theorem. Where that takes a large Jacobian, the written derivative is used if it
-passes a check against those slopes, and is NaN if not.
+implicit function theorem. Where their Jacobian is large, the written derivative serves as a first
+guess. Only where there is no square one is it used as it is, if it passes a check, and NaN if not.
 """
 
 import functools
@@ -21,12 +21,15 @@ from .. import _compat
 from .._compat import Jaxpr
 from .._errors import NonInvertibleError
 from .._interpreter.derivatives import is_inexact, partial_vjp
-from . import matrices
+from . import matrices, refinement
+from .arguments import is_float
 from .blocks import Blocks, pick
+from .graph import Graph
+from .precision import operand_roundoff, roundoff
 from .rounding import as_solution, is_tracking
+from .solvers.implicit import implicit
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "sign")
-# These decide too, as does any operation that turns floats into booleans or integers.
+# These decide, as does any operation that turns floats into booleans or integers.
 _DECISIONS = {
     *("sign", "abs", "max", "min", "clamp", "floor", "ceil", "round", "rem", "copysign"),
     *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k", "nextafter"),
@@ -35,16 +38,17 @@ _DECISIONS = {
 _HAVE_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve")
 # A Jacobian with blocks of this many unknowns is cheap.
 FEW_UNKNOWNS = 64
-_MANY_COMPARISONS = 16
-# How far a written derivative may be off before it is taken for that of a search.
-_SLACK = 0.05
 
 
 def decides(jaxpr: Jaxpr) -> bool:
     """Whether its results are not a smooth function of its inputs, by construction."""
-    for eqn in _compat.parts(jaxpr)[0].eqns:
+    inner = _compat.parts(jaxpr)[0]
+    # log|x| is smooth wherever it is finite, and most log-determinants hold one.
+    others = [eqn.invars for eqn in inner.eqns if eqn.primitive.name != "log"]
+    used = {id(var) for own in (*others, inner.outvars) for var in own}
+    for eqn in inner.eqns:
         name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-        if name in _HAVE_DERIVATIVES:
+        if name in _HAVE_DERIVATIVES or (name == "abs" and id(eqn.outvars[0]) not in used):
             continue
         discrete = name in _DECISIONS or not (bodies or _has_floats(eqn.outvars))
         if (discrete and eqn.outvars and _has_floats(eqn.invars)) or any(map(decides, bodies)):
@@ -53,8 +57,15 @@ def decides(jaxpr: Jaxpr) -> bool:
 
 
 def iterates(jaxpr: Jaxpr) -> bool:
-    """Whether its written derivative is not worth a try, however large the Jacobian is."""
-    return _comparisons(jaxpr) >= _MANY_COMPARISONS
+    """Whether it decides in a loop or a callback, which makes its derivative a poor guess."""
+    for eqn in _compat.parts(jaxpr)[0].eqns:
+        name, bodies = eqn.primitive.name, jaxprs_in_params(eqn.params)
+        if name in _HAVE_DERIVATIVES or not _has_floats(eqn.outvars):
+            continue
+        test = decides if name == "scan" else iterates
+        if name in ("while", "pure_callback") or any(map(test, bodies)):
+            return True
+    return False
 
 
 def is_flat(jaxpr: Jaxpr, count: int) -> bool:
@@ -69,25 +80,27 @@ def is_flat(jaxpr: Jaxpr, count: int) -> bool:
         return True
 
 
-def _comparisons(jaxpr: Jaxpr) -> int:
-    total = 0
-    for eqn in _compat.parts(jaxpr)[0].eqns:
-        name = eqn.primitive.name
-        if name in _COMPARISONS:
-            total += _has_floats(eqn.invars)
-        elif name not in _HAVE_DERIVATIVES and _has_floats(eqn.outvars):
-            inner = sum(map(_comparisons, jaxprs_in_params(eqn.params)))
-            loops = name in ("while", "pure_callback") or (name == "scan" and inner)
-            total += _MANY_COMPARISONS if loops else inner
-    return total
-
-
 def _has_floats(variables: Sequence[Any]) -> bool:
     return any(jnp.issubdtype(getattr(v.aval, "dtype", bool), jnp.floating) for v in variables)
 
 
+def tolerance_of(graph: Graph) -> Any:
+    """The relative error that rounding may leave in a product with its Jacobian."""
+    made = [(op, var.dtype) for op in graph.ops for var in op.outs if var.live and is_float(var)]
+    products = {(op.params["precision"], dtype) for op, dtype in made if "precision" in op.params}
+    errors = [operand_roundoff({"precision": precision}, dtype) for precision, dtype in products]
+    errors += {roundoff(dtype) for _, dtype in made}
+    widest = jnp.result_type(np.float32, *(var.dtype for var in graph.outputs))
+    least = float(jnp.finfo(widest).eps) ** (2 / 3)
+    return functools.reduce(jnp.maximum, (4 * error for error in errors), least)
+
+
 def slopes_agree(
-    f: Callable[..., Any], inverse: Callable[..., Any], xs: Sequence[Any], ys: Sequence[Any]
+    f: Callable[..., Any],
+    inverse: Callable[..., Any],
+    xs: Sequence[Any],
+    ys: Sequence[Any],
+    tolerance: Any,
 ) -> Any:
     """Whether the Jacobians of two flat functions undo each other, along one fixed direction."""
     rng = np.random.default_rng(0)
@@ -101,7 +114,8 @@ def slopes_agree(
     direction = list(map(along, found))
     between = [along(y) if ct is None else ct for y, ct in zip(made, back(direction), strict=True)]
     pairs = zip(direction, forth(between), strict=True)
-    return ~jnp.stack([(abs(b - a) > _SLACK * a).any() for a, b in pairs if b is not None]).any()
+    slack = jnp.sqrt(tolerance) / 2  # Ill-conditioning magnifies the rounding of both.
+    return ~jnp.stack([(abs(b - a) > slack * a).any() for a, b in pairs if b is not None]).any()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -129,6 +143,43 @@ def as_root(f: Callable[[Any], Any], blocks: Blocks, x: Any) -> Any:
     if is_tracking():  # Errors do not pass through a search either.
         return as_solution(x, lambda x: solve(*jax.linearize(f, x)[::-1]))
     return lax.custom_root(f, x, lambda f, x: x, solve)
+
+
+def as_wide_root(
+    f: Callable[[Any], Any],
+    written: Callable[[Any], Any],
+    x: Any,
+    y: Any,
+    tolerance: Any,
+    failure: str,
+) -> Any:
+    """`x`, with the derivatives that `f(x) == y` implies. Those of `written` are a first guess."""
+    (forth, own), (back, theirs) = _closure_of(f, x), _closure_of(written, y)
+
+    def residual(x: Any, values: Sequence[Any]) -> Any:
+        return values[0] - _compat.evaluate(forth, *values[2 : 2 + len(own)], x)[0]
+
+    def solve(x: Any, values: Sequence[Any], drift: Any) -> Any:
+        y, tolerance, *consts = lax.stop_gradient(values)
+        _, slopes = jax.linearize(lambda x: -residual(x, values), x)
+        try:
+            _, pull = jax.vjp(lambda y: _compat.evaluate(back, *consts[len(own) :], y)[0], y)
+        except (ValueError, NotImplementedError):
+            _, pull = jax.vjp(lambda y: y, y)
+        solved = functools.partial(refinement.solve, slopes, lambda v: pull(v)[0], tolerance)
+        # A check cannot depend on a tangent. This solve is dead code unless `checkify` reads it.
+        _compat.check_under_checkify(jnp.isfinite(solved(jnp.ones_like(y))).all(), failure)
+        return solved(drift)
+
+    values = [y, tolerance, *own, *theirs]
+    if is_tracking():
+        return as_solution(x, lambda x: solve(x, values, residual(x, values)))
+    return implicit(residual, solve, x, values)
+
+
+def _closure_of(f: Callable[[Any], Any], x: Any) -> tuple[Jaxpr, list[Any]]:
+    """A rule for derivatives runs late, so what `f` closes over must be passed to it."""
+    return _compat.hoist_consts(_compat.trace(lambda x: [f(x)], [jax.typeof(x)]))
 
 
 @jax.custom_jvp

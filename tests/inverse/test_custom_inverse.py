@@ -161,8 +161,8 @@ def test_a_wide_inverse_is_differentiated_as_written_if_that_is_right():
     assert "100,100" not in str(jax.make_jaxpr(with_cases)(y))
     search = gradient(functools.partial(bisect, steps=9, side=jnp.sign))
     error, slopes = jax.jit(checkify.checkify(search))(y)
-    assert np.isnan(slopes).all()
-    assert "fori_loop" in error.get()
+    same(slopes, with_cases(y), 1e-2)  # Nine halvings find the root to 1 / 256.
+    assert error.get() is None
 
 
 def test_a_wide_log_det_that_searches_has_the_true_slopes():

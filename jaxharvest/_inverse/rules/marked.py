@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,11 +30,13 @@ from ..schedule import Plan
 from ..searches import (
     FEW_UNKNOWNS,
     as_root,
+    as_wide_root,
     decides,
     is_flat,
     iterates,
     only_slopes,
     slopes_agree,
+    tolerance_of,
     with_slopes_if,
     without_slopes,
 )
@@ -100,7 +103,7 @@ class _Custom:
             values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
             xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
             count = len(self._op.outs)
-            self._xs_search = iterates(xs) or is_flat(xs, count)
+            self._xs_search = self._is_poor_guess = iterates(xs) or is_flat(xs, count)
             self._terms_search = iterates(terms) or (self._xs_search and is_flat(terms, count))
             self._xs_decide, self._terms_decide = decides(xs), decides(terms)
         return found[0]
@@ -117,17 +120,20 @@ class _Custom:
                     f"be one total, or a term for each element of the shape {shapes[0]}."
                 )
 
-    def _body(self) -> Graph:
-        if "body" not in self._op.memo.setdefault(tuple(self._unknown), {}):
+    def _body(self, solvers: bool = False) -> Graph:
+        """With `solvers`, its plan may use them even though the user has given an inverse."""
+        memo = self._op.memo.setdefault(tuple(self._unknown), {})
+        if solvers not in memo:
             inputs = [
                 Var(var.aval, unknown, outer=var, is_copy=not unknown, spread=var.spread)
                 for var, unknown in zip(self._operands, self._unknown, strict=True)
             ]
             with self._op.retracing():
                 jaxpr = muted(_compat.trace(self._recipe.forward, [v.aval for v in inputs]))
-            setting = dataclasses.replace(self._op.setting, affine_only=self._given_inverse)
-            self._op.memo[tuple(self._unknown)]["body"] = body_of(self._op, jaxpr, inputs, setting)
-        return self._op.memo[tuple(self._unknown)]["body"]
+            affine_only = self._given_inverse and not solvers
+            setting = dataclasses.replace(self._op.setting, affine_only=affine_only)
+            memo[solvers] = body_of(self._op, jaxpr, inputs, setting)
+        return memo[solvers]
 
     def step(self, state: State) -> Step | Obstacle:
         op, recipe = self._op, self._recipe
@@ -193,8 +199,7 @@ class _Custom:
         """Plans the body, for what the user left out."""
         if self._given_inverse and self._terms is not None:
             return None
-        known = [NONE if unknown else ALL for unknown in self._unknown]
-        found = plan(self._body(), known, [ALL] * len(self._op.outs))
+        found = self._planned(self._body())
         if not self._given_inverse and not found.complete:
             return failure(self._op, [found], "it has a log-determinant but no inverse")
         # The body's steps need not be in range on elements that are only filled in.
@@ -202,6 +207,10 @@ class _Custom:
             found if found.complete and (self._mask is ALL or not self._given_inverse) else None
         )
         return None
+
+    def _planned(self, body: Graph) -> Plan:
+        known = [NONE if unknown else ALL for unknown in self._unknown]
+        return plan(body, known, [ALL] * len(self._op.outs))
 
     def _known(self, run: Run) -> list[Any]:
         pairs = zip(self._operands, self._unknown, strict=True)
@@ -232,16 +241,18 @@ class _Custom:
         return [values[var] for var in body.outputs]
 
     def _choose_slopes(self, run: Run) -> None:
-        """Takes whatever makes a decision for a search, if the true slopes are cheap to have."""
+        """Takes whatever makes a decision for a search, if the function has slopes to go by."""
         if self._xs_decide <= self._xs_search and self._terms_decide <= self._terms_search:
             return
-        cheap = (
-            all(map(is_float, (*self._xs, *self._op.outs)))
-            and self._structure().width <= FEW_UNKNOWNS
-            and not self._why_no_jacobian(run, list(map(blank, self._xs)))
+        has_slopes = all(map(is_float, (*self._xs, *self._op.outs))) and not self._why_no_slopes(
+            run, list(map(blank, self._xs))
         )
-        self._xs_search |= self._xs_decide and cheap
-        self._terms_search |= self._terms_decide and (cheap or self._has_own_terms)
+        self._xs_search |= self._xs_decide and has_slopes
+        self._terms_search |= self._terms_decide and (has_slopes or self._has_own_terms)
+
+    def _as_written(self, known: Sequence[Any], *ys: Any) -> list[Any]:
+        found: Any = quietly(self._recipe.backward, known, ys)[0]
+        return [conform(found[i], self._operands[i]) for i in self._places]
 
     @property
     def _has_own_terms(self) -> bool:
@@ -256,13 +267,10 @@ class _Custom:
         for var, value in zip(self._operands, known, strict=True):
             still.write(var, Cell(blank(var) if value is None else value))
 
-        def inverse(*ys: Any) -> list[Any]:
-            found: Any = quietly(self._recipe.backward, known, ys)[0]
-            return [conform(found[i], self._operands[i]) for i in self._places]
-
         def agree() -> Any:
+            f, inverse = lambda *xs: self._forward(still, xs), partial(self._as_written, known)
             operands = list(map(conform, xs, self._xs))
-            return slopes_agree(lambda *xs: self._forward(still, xs), inverse, operands, ys)
+            return slopes_agree(f, inverse, operands, ys, tolerance_of(self._body()))
 
         try:
             ok = call_pruned(agree, ())
@@ -271,7 +279,7 @@ class _Custom:
             return [x + self._no_slopes(run, values, jnp.result_type(x), cause) for x in values]
         failure = (
             f"The derivative of {self._recipe} does not undo that of the function. If it "
-            "searches, do so in a `lax.fori_loop`, or give it a derivative with `jax.custom_jvp`."
+            "searches, give it a derivative with `jax.custom_jvp`."
         )
         arrays = map(jnp.asarray, values)
         return [with_slopes_if(failure, ok, x) if is_float(x) else x for x in arrays]
@@ -291,10 +299,14 @@ class _Custom:
     def _flat(self, run: Run) -> Any:
         return lambda x: matrices.precise(flatten(self._forward(run, unflatten(x, self._xs))))
 
+    def _excess(self) -> str | None:
+        return self._structure().too_large(max(v.size for op in self._body().ops for v in op.outs))
+
     def _why_no_jacobian(self, run: Run, xs: Sequence[Any]) -> str | None:
+        return self._excess() or self._why_no_slopes(run, xs)
+
+    def _why_no_slopes(self, run: Run, xs: Sequence[Any]) -> str | None:
         blocks, x = self._structure(), matrices.precise(flatten(xs))
-        if excess := blocks.too_large(max(v.size for op in self._body().ops for v in op.outs)):
-            return excess
         for op in self._body().ops:
             if any(v.live for v in op.ins) and any(map(_has_rules, jaxprs_in_params(op.params))):
                 return f"{op} holds a `stop_gradient` or a custom derivative"
@@ -312,10 +324,24 @@ class _Custom:
         return without_slopes((self._known(run), values), dtype, reason)
 
     def _implicitly(self, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
-        if cause := self._why_no_jacobian(run, xs):
+        if cause := self._why_no_slopes(run, xs):
             return [x + self._no_slopes(run, ys, x.dtype, cause) for x in xs]
-        f, y = self._flat(run), matrices.precise(flatten(ys))
-        root = as_root(lambda x: f(x) - y, self._structure(), matrices.precise(flatten(xs)))
+        f, blocks = self._flat(run), self._structure()
+        x, y = (matrices.precise(flatten(own)) for own in (xs, ys))
+        # Both give the same derivative, so this choice is one of cost.
+        if (blocks.width <= FEW_UNKNOWNS or self._is_poor_guess) and not self._excess():
+            return unflatten(as_root(lambda x: f(x) - y, blocks, x), self._xs)
+        known = lax.stop_gradient(self._known(run))
+
+        def written(y: Any) -> Any:
+            outs = map(conform, unflatten(y, self._op.outs), self._op.outs)
+            return matrices.precise(flatten(self._as_written(known, *outs)))
+
+        failure = (
+            f"The derivative of {self._recipe} does not undo that of the function, whose Jacobian "
+            "is too ill-conditioned to iterate on. Give it a derivative with `jax.custom_jvp`."
+        )
+        root = as_wide_root(f, written, x, y, tolerance_of(self._body()), failure)
         return unflatten(root, self._xs)
 
     def _solve(self, run: Run) -> None:
@@ -376,9 +402,12 @@ class _Custom:
         return None
 
     def _slopes_of_terms(self, run: Run, xs: Sequence[Any], shape: Any) -> Any:
-        if self._plan is not None and self._has_own_terms and not self._is_elementwise():
-            mode = run.mode._replace(per_element=False, explains=False)
-            inner = self._plan.measure(mode, [Cell(x) for x in self._with(run, xs)])
+        own = self._plan if self._has_own_terms else None
+        if own is None and self._structure().width > FEW_UNKNOWNS:
+            own = self._planned(self._body(solvers=True))  # Its guards go unread.
+        if own is not None and own.complete and not own.surplus and not self._is_elementwise():
+            mode = run.mode._replace(per_element=False, explains=False, mends=False)
+            inner = own.measure(mode, [Cell(x) for x in self._with(run, xs)])
             return only_slopes(inner.ledger().log_det) / math.prod(shape)
         if cause := self._why_no_jacobian(run, xs):
             return self._no_slopes(run, xs, run.mode.dtype, cause)

@@ -19,7 +19,7 @@ def root(f: Equation, slope: Equation, x: Any, y: Any, values: Sequence[Any]) ->
     """`x`, where `f(x, values) == y` holds element by element."""
     if is_tracking():
         return as_solution(x, lambda x: (y - f(x, values)) / slope(x, values))
-    return _implicit(
+    return implicit(
         lambda x, values: values[0] - f(x, values[1:]),
         lambda x, values, drift: drift / slope(x, values[1:]),
         x,
@@ -49,10 +49,10 @@ def fixed_point(
 
     if is_tracking():
         return as_solution(x, lambda x: solve(x, values, f(x, values) - x))
-    return _implicit(f, solve, x, values)
+    return implicit(f, solve, x, values)
 
 
-def _implicit(f: Equation, solve: Callable[..., Any], x: Any, values: Sequence[Any]) -> Any:
+def implicit(f: Equation, solve: Callable[..., Any], x: Any, values: Sequence[Any]) -> Any:
     """`solve` takes the change in `f` at a fixed `x` to the change in `x`."""
     solution = jax.custom_jvp(lambda x, values: x)
 
@@ -73,4 +73,6 @@ def _implicit(f: Equation, solve: Callable[..., Any], x: Any, values: Sequence[A
 
 
 def _moves(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
+    if isinstance(tangent, SymbolicZero):
+        return False
+    return jnp.issubdtype(jax.typeof(tangent).dtype, jnp.inexact)  # It may be a Python number.
