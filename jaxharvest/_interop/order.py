@@ -13,6 +13,7 @@ from jax import lax
 
 from .. import _compat
 from .._errors import UsageError
+from .._inverse.eager import reusing_loops
 from .bijection import Bijection
 
 _SIZES = np.concatenate([np.geomspace(2.0**-20, 2.0**20, 121), np.linspace(0, 10, 81)])
@@ -57,7 +58,10 @@ def crossing(bijection: Bijection, y: Any, low: Any, high: Any) -> Any:
         x = jnp.where(last == 0, xs[0], jnp.where(last == len(xs) - 2, xs[-1], inside))
         return jnp.where(jnp.isnan(y), jnp.nan, x)
 
-    return lax.stop_gradient(bijection.over_events(event, lax.stop_gradient(y), ()))
+    def search(ys: list[Any]) -> Any:
+        return lax.stop_gradient(bijection.over_events(event, ys[0], ()))
+
+    return reusing_loops(None, search, [lax.stop_gradient(jnp.asarray(y))])
 
 
 def _grid(one: Bijection, low: Any, high: Any) -> Any:
