@@ -23,8 +23,8 @@ jax.config.update(
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
-# Importing distrax warns of deprecated JAX. The adapters' examples are all in interop.py.
-collect_ignore = ["jaxharvest/_interop"]
+# These hold no examples. Importing distrax warns of deprecated JAX, and NNX may not import at all.
+collect_ignore = ["jaxharvest/_interop", "jaxharvest/_frameworks/nnx.py"]
 
 
 def pytest_itemcollected(item):

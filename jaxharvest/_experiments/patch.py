@@ -12,6 +12,7 @@ from .._harvest.arrays import conform
 from .._harvest.plants import Prefitted
 from .._interpreter.derivatives import is_inexact
 from .._interpreter.frame import as_index, take_row
+from .._interpreter.settings import is_wide, widened
 
 
 @jax.tree_util.register_dataclass
@@ -89,8 +90,12 @@ def _is_masked(x: Any) -> Any:
 
 
 def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
+    with widened(is_wide([residuals[0]])):  # The metric may have set 64 bits for a block alone.
+        return cotangent, None, _effect(*residuals, cotangent)
+
+
+def _effect(x: Any, value: Any, share: Any, cotangent: Any) -> Any:
     """NaN for an element that the patch would unmask: it has an effect, but no slope."""
-    x, value, share = residuals
     wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
     x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
     is_finite = jnp.isfinite(x)
@@ -100,7 +105,7 @@ def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
     stays_masked = is_same | (_is_masked(x) & _is_masked(value))
     effect = jnp.where(is_flat & stays_masked, 0, effect)
     unknown = (is_flat | ~is_finite) & ~stays_masked
-    return cotangent, None, jnp.where(unknown, jnp.nan, effect).astype(share.dtype)
+    return jnp.where(unknown, jnp.nan, effect).astype(share.dtype)
 
 
 _towards.defvjp(lambda x, value, share: (x, (x, value, share)), _slope)

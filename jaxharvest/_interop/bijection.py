@@ -6,8 +6,11 @@ stand-in, which a log-determinant of minus infinity marks, so that a density is 
 
 import dataclasses
 import functools
+import inspect
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,6 +31,7 @@ from .._wrapping import call_or_explain, checked_callable, like
 # Whether a library is about to drop the log-determinant that would mark a stand-in. It is part of
 # JAX's cache keys, so it also reaches an adapter inside a `jit` that has been traced before.
 _values_only: Any = jax.make_user_context(False)
+_wrapped_code: set[CodeType] = set()
 
 
 def forbid_stand_ins(library_class: type, *methods: str) -> None:
@@ -42,7 +46,15 @@ def forbid_stand_ins(library_class: type, *methods: str) -> None:
         return call
 
     for name in methods:
-        setattr(library_class, name, wrapped(getattr(library_class, name)))
+        method = getattr(library_class, name)
+        _wrapped_code.add(inspect.unwrap(method).__code__)
+        setattr(library_class, name, wrapped(method))
+
+
+def _drops_log_det() -> bool:
+    """A coupling may make the first adapter inside such a method, which then began unwrapped."""
+    frames = traceback.walk_stack(sys._getframe())
+    return _values_only.value or any(frame.f_code in _wrapped_code for frame, _ in frames)
 
 
 class _Static(NamedTuple):
@@ -248,14 +260,14 @@ class Bijection:
         return jnp.where(jnp.expand_dims(ok, last_axes(len(self.static.x_shape))), x, jnp.nan)
 
     def forward_and_log_det(self, x: Any) -> tuple[Any, Any]:
-        if not _values_only.value:
+        if not _drops_log_det():
             return self.measure(x)
         strict = dataclasses.replace(self, static=self.static._replace(on_invalid="nan"))
         return self.forward(x), strict.measure(x)[1]
 
     def inverse_and_log_det(self, y: Any) -> tuple[Any, Any]:
         x, log_det, ok = self.solve(y)
-        if not _values_only.value:
+        if not _drops_log_det():
             return x, log_det
         return self._or_nan(x, ok), jnp.where(ok, log_det, jnp.nan)
 

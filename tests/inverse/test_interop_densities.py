@@ -1,5 +1,7 @@
 """Adapters among a library's own bijections: invalid values, batches, `cdf` and training."""
 
+import subprocess
+import sys
 import warnings
 
 import cloudpickle
@@ -54,6 +56,17 @@ INVERSES = {
 @pytest.mark.parametrize("name", INVERSES)
 def test_an_inverse_alone_is_nan_out_of_range(name):
     same(jax.jit(lambda y: INVERSES[name](jnp.exp)(y))(Y), [np.nan, np.log(2)])
+
+
+def test_also_when_the_first_adapter_is_made_inside_the_call():
+    script = """
+import distrax, jax.numpy as jnp, numpy as np, jaxharvest as jh
+make = lambda _: jh.interop.distrax_bijector(jnp.exp, 0.0)
+coupling = distrax.MaskedCoupling(np.zeros(2, bool), lambda x: None, make)
+print(coupling.inverse(jnp.array([-1.0, 1.0])))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[nan  0.]\n", done.stderr
 
 
 def test_a_valid_value_with_an_infinite_log_det_is_kept():

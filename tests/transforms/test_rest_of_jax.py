@@ -289,7 +289,7 @@ def test_x64(wrap):
 
     with jax.enable_x64():
         x = jnp.float64(1e-12)
-        plants = {"h": jh.at[np.array([1]), 0].add(1e-13).at[0, 2].map(lambda h: h)}
+        plants = {"h": jh.at[np.array([1]), 0].add(1e-13).at[0, 1].map(lambda h: h)}
         reaped = wrap(jh.harvest(jax.vmap(f), capacity=2))(plants, x[None].repeat(2))[1]["h"]
         assert (reaped.values.dtype, reaped.count.dtype, reaped.steps.dtype) == (
             "float64",
