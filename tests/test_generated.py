@@ -48,6 +48,7 @@ def test_random_bijections_invert(seed):
     bijections.Case(seed).check(gradients=seed % 2 == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", BIJECTIONS[::3])
 def test_random_bijections_invert_in_single_precision(seed):
     bijections.Case(seed).check_single_precision()
@@ -58,6 +59,7 @@ def test_random_curves_invert_in_their_far_tails(seed):
     curves.Case(seed, [np.float32, np.float64][seed % 2]).check()
 
 
+@pytest.mark.slow
 def test_the_oracle_notices_a_root_that_is_slightly_off():
     case = curves.Case(0, np.float32)
     f = case.f
@@ -66,6 +68,7 @@ def test_the_oracle_notices_a_root_that_is_slightly_off():
         case.check()
 
 
+@pytest.mark.slow
 def test_a_lossy_step_yields_no_number():
     outcomes = {bijections.Case(seed, lossy=True).check_lossy() for seed in range(16)}
     assert outcomes == {"refused", "marked"}
@@ -117,6 +120,7 @@ def test_state_and_handlers_agree_with_plain_python(first):
     assert [effects.Case(seed).check() for seed in range(first, first + 6)].count("right") >= 5
 
 
+@pytest.mark.slow
 def test_the_oracle_notices_a_repeated_key(monkeypatch):
     monkeypatch.setattr(jh.state, "next_key", lambda: jax.random.key(1))
     with pytest.raises(AssertionError, match="drawn twice"):
@@ -128,10 +132,12 @@ def test_a_reap_inside_its_jit_agrees_with_the_oracle():
     assert outcomes.count("right") >= 5, outcomes
 
 
+@pytest.mark.slow
 def test_the_call_after_an_interrupt_is_right():
     assert [faults.check(seed, faults=4) for seed in range(4)].count("right") >= 3
 
 
+@pytest.mark.slow
 def test_the_oracle_notices_what_an_interrupt_leaves_set(monkeypatch):
     monkeypatch.setattr(Setting, "__exit__", lambda *_: None)
     with pytest.raises(AssertionError, match="left something set"):

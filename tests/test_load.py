@@ -60,6 +60,7 @@ def calls_made(f):
     return count[0]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("case", SIZED)
 def test_work_grows_linearly(case):
     def work(n):
@@ -121,6 +122,7 @@ FRESH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FRESH)
 def test_calls_with_fresh_closures_leave_nothing_behind(case):
     def run(times):

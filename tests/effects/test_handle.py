@@ -44,6 +44,7 @@ def on_devices(f, check_vma=True):
     return jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=check_vma)
 
 
+@pytest.mark.sample(6)
 @jitted_or_not
 @pytest.mark.parametrize("key", [tell_p, "tell"])
 @pytest.mark.parametrize(
@@ -66,6 +67,7 @@ def test_in_the_order_of_execution(f, number, key, wrap):
     same(after, number)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 @pytest.mark.parametrize(
     ("f", "count"),

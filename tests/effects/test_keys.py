@@ -42,6 +42,7 @@ MAPS = {
 }
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("kind", MAPS)
 def test_each_step_lane_and_device_gets_its_own(kind, wrap):
@@ -78,6 +79,7 @@ def test_a_broadcast_key_on_a_path_that_only_some_devices_take():
         state.pure(jax.pmap(lane))({}, 0, jnp.arange(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MAPS)
 def test_an_initialiser_draws_the_same_wherever_it_runs(kind):
     def layer(gain):
@@ -128,6 +130,7 @@ def test_streams_and_initialisers_do_not_disturb_each_other():
     assert distinct(state.pure(lambda: (draw("a"), draw("b")))({}, {"a": 0, "b": 0})[0]) == 2
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_keys_come_back_in_the_form_given(wrap):
     f = wrap(state.pure(lambda: lax.map(lambda _: state.next_key(), jnp.ones(2))))
@@ -138,6 +141,7 @@ def test_keys_come_back_in_the_form_given(wrap):
     assert f({}, jax.random.key(3, impl="rbg"))[0].dtype == jax.random.key(0, impl="rbg").dtype
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("how", ["inside", "outside", "value_and_grad"])
 def test_recomputation_reuses_its_keys(how, wrap):

@@ -86,6 +86,7 @@ def custom(f):
     return g
 
 
+@pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_assignments_run_once_each(name, wrap):
@@ -97,6 +98,7 @@ def test_assignments_run_once_each(name, wrap):
         assert after.keys() == {"sum", *start}
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 @pytest.mark.parametrize(
     "around",
@@ -138,6 +140,7 @@ def test_an_initialiser_with_arguments_is_traced_once(inner, wrap):
     assert len(calls) == 1
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_a_variable_in_code_that_never_runs(wrap):
     def f(x):
@@ -149,6 +152,7 @@ def test_a_variable_in_code_that_never_runs(wrap):
     same(wrap(state.pure(later))({}, None, 1.0), (-4, {"w": 3, "from_x": -1}))
 
 
+@pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint])
 def test_scopes(inner, wrap):
@@ -254,6 +258,7 @@ def test_a_backward_rule_may_assign():
     same(state.pure(f)({}, None, 1.0), (8, {"sum": 14}))
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_value_and_grad(wrap):
     def loss(x):
@@ -310,6 +315,7 @@ def test_gradients_of_gradients_integers_and_lanes():
     )
 
 
+@pytest.mark.slow
 def test_weights_that_a_loop_only_reads_cost_what_they_do_by_hand():
     w, x = normal(64, 64), normal(2, 64)
 
@@ -387,6 +393,7 @@ MAPS = {
 }
 
 
+@pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("kind", MAPS)
 def test_lanes_share_a_variable(kind, wrap):
@@ -398,6 +405,7 @@ def test_lanes_share_a_variable(kind, wrap):
     same(got, ([-4.5, -5.5, 19.5, 22.5], {"sum": 4.5, "w": 3}))
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("kind", MAPS)
 @pytest.mark.parametrize(
     "f",
@@ -474,6 +482,7 @@ def test_a_python_number_that_does_not_fit(dtype, number):
         state.pure(lambda: state.assign("a", number))({"a": np.zeros((), dtype)}, None)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "change", [add, lambda x: x + jax.random.normal(state.next_key())], ids=["assign", "draw"]
 )

@@ -254,6 +254,7 @@ def test_an_index_out_of_range():
     blames(jh.first_nan(f)(jnp.ones(2)), "gather")
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_infinities(wrap):
     def f(x):
@@ -306,6 +307,7 @@ def test_refs(wrap):
         jh.first_nan(wrap(lambda: root(-outer[...])))()
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -334,6 +336,7 @@ def test_a_scattered_sum_keeps_its_elements_apart(tiled):
     blames(jh.first_nan(jax.jit(lambda x: f(x)[1]))(x), "sqrt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
@@ -491,6 +494,7 @@ def test_where_the_kind_of_the_mesh_axes_changes(name, spec, context, wrap):
         blames(jh.first_nan(wrap(f))(x), "sqrt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("checks", [False, True])
 @jitted_or_not
@@ -572,6 +576,7 @@ def test_an_unrelated_error_is_raised_unchanged():
         jh.first_nan(lambda x, y: float(root(x[0])) and x + y)(-jnp.ones(2), jnp.ones(3))
 
 
+@pytest.mark.slow
 def test_a_diffrax_solve():
     diffrax = pytest.importorskip("diffrax")
 

@@ -111,6 +111,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("check", "read"),
     [
@@ -160,6 +161,7 @@ def other_result(x):
         raise KeyError(f"Stop at {loss > 0}.")
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "f", [other_reason, wrong_shape, masked, passed_earlier, other_argument, other_result]
 )
@@ -195,6 +197,7 @@ def test_numpyro_cannot_find_initial_parameters():
 # Effects
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 @pytest.mark.parametrize(
     "kind",
@@ -231,6 +234,7 @@ def test_a_callback_runs_once(kind, fails, wrap):
     assert calls == collections.Counter([*range(4), *["check"] * fails])
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_calls_that_look_alike_keep_their_own_answers(wrap):
     def draw():
@@ -261,6 +265,7 @@ def test_another_effect_is_not_repeated():
 # Arguments
 
 
+@pytest.mark.slow
 def test_a_numpy_argument_with_a_nan_keeps_its_digits():
     times = np.array([1.7e9, 1.7e9 + 60, math.nan])
 

@@ -258,6 +258,7 @@ def branchy(x):
     return jax.vmap(layers)(x), count_to(3, lambda i: append(i, "loop"))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("f", [branchy, jax.jit(branchy)], ids=["eager", "jit"])
 def test_batches_are_freed_without_the_garbage_collector(f, tmp_path):
     options = {"capacity": {"loop": 3}, "select": {"h": jh.at[:, 1]}, "reduce": jnp.negative}
@@ -310,6 +311,7 @@ def fixture_function(n):
 FIXTURE_OPTIONS = {"outputs": True, "select": {"model/h": jh.at[1:]}}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("version", "capacity", "finished"), [(1, 3, None), (2, 4, True)])
 def test_each_format_version_opens_and_resumes(version, capacity, finished, tmp_path):
     """The fixtures are what users have on disk. They must never be made again."""
@@ -361,6 +363,7 @@ def numbered(tmp_path_factory):
     return sown(batches, tmp_path_factory.mktemp("numbered")), 10 * sum(sizes)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("where", [None, "real"])
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize(("size", "buffer"), [(64, 2**25), (7, 20_000), (1000, 150_000), (50, 1)])
@@ -415,6 +418,7 @@ def test_rows_of_pytrees_and_of_the_filled_part_of_buffers(tmp_path):
     same(next(store[:1].rows("h/values/i", 99, where="odd")), i[:1])
 
 
+@pytest.mark.slow
 def test_the_memory_of_rows_does_not_follow_the_store(tmp_path):
     store = sown([{"x": np.ones((2**15, 4), np.float32)}] * 16, tmp_path)
 

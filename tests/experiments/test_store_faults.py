@@ -110,6 +110,7 @@ except OSError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status"),
     [
@@ -213,6 +214,7 @@ def test_computing_overlaps_writing_but_does_not_run_away(tmp_path, monkeypatch)
     assert values(jh.collect(g, BATCHES, tmp_path)) == list(range(6))
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
     script = f"import jaxharvest as jh; jh.collect(abs, [], {str(tmp_path)!r}, resume=True)"
 
@@ -449,6 +451,7 @@ assert jh.collect(lambda x: jh.sow(x, "h"), [rank], root / f"own{rank}")[0] == {
 """
 
 
+@pytest.mark.slow
 def test_each_process_writes_its_own_shards(tmp_path):
     two_processes(WORKER, tmp_path)
     store, whole = jh.load(tmp_path / "store"), np.arange(80.0).reshape(5, 4, 4)

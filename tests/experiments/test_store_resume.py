@@ -80,6 +80,7 @@ def one_changed(n):
     return x
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize(
     "make",
     [

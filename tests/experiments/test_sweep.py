@@ -264,6 +264,7 @@ def test_nor_is_one_in_a_function_plant():
     same(jh.plant(f)(plants, jnp.ones(2)), [10, 10])
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.jit(f)(x)])
 def test_weights_die_with_their_metric(wrap, method):
@@ -289,6 +290,7 @@ def halvings(x):
     return lax.while_loop(lambda carry: carry[0] > 0, step, (x, 0.0))[1]
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_buffer():
     same(jh.sweep(halvings, "h", axes=0, capacity=4)(4), [303, 505, 606, 707])
     with refused("'h'", "it has 3 rows", "`capacity=2`"):
@@ -319,6 +321,7 @@ def test_integers_keys_and_empty_axes():
     assert (got == other).tolist() == [[True, False], [False, True]]
 
 
+@pytest.mark.slow
 @methods
 def test_a_sweep_is_an_ordinary_function(method):
     f = jh.sweep(lambda x: jh.sow(x, "h").sum() * x[0], "h", axes=0, method=method)

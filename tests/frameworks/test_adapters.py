@@ -61,5 +61,6 @@ def test_an_old_jax_is_refused_at_import():
     assert b"ImportError: jaxharvest needs JAX 0.10.2 or later, but 0.9.0 is" in run.stderr
 
 
+@pytest.mark.slow
 def test_no_framework_is_imported_and_an_unknown_release_is_a_warning():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True, timeout=120)

@@ -26,6 +26,7 @@ class Net(eqx.Module):
         return self.mlp(x)
 
 
+@pytest.mark.slow
 def test_an_inner_layer():
     model = jh.add_scopes(Net(eqx.nn.MLP(3, 2, 5, 1, jnp.tanh, key=KEY)))
     first, second = ((layer.weight.T, layer.bias) for layer in model.mlp.layers)
@@ -99,6 +100,7 @@ def test_a_sequential_with_state():
     same(reaps["layers/0"], jax.nn.standardize(X, 0), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_scan_over_stacked_layers():
     class Stack(eqx.Module):
         layers: eqx.nn.Linear
@@ -127,6 +129,7 @@ def test_the_iterates_of_newtons_method():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tapped", [False, True])
 def test_a_diffrax_vector_field(tapped):
     def field(t, y, args):

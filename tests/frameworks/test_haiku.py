@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sample(1)
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_an_inner_layer():
     init = hk.initializers.RandomNormal()
     model = hk.transform(lambda x: hk.nets.MLP([5, 2], b_init=init, activation=jnp.tanh)(x))

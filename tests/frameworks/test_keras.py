@@ -35,6 +35,7 @@ def values(model):
     return tuple(variable.value for variable in model.variables)
 
 
+@pytest.mark.slow
 def test_an_inner_layer_of_a_nested_model():
     hidden = layers.Dense(5, bias_initializer="random_normal", name="hidden")
     inner = keras.Sequential([hidden, layers.Activation("tanh")], name="inner")
@@ -136,6 +137,7 @@ def test_losses_are_kept():
     assert holds_no_tracer(layer.losses)
 
 
+@pytest.mark.slow
 def test_a_stateful_rnn_keeps_its_state():
     def make():
         keras.utils.set_random_seed(0)
@@ -195,6 +197,7 @@ def test_outside_a_harvest_keras_is_as_it_was():
     assert not holds_no_tracer(variable.value)
 
 
+@pytest.mark.slow
 def test_masks_survive_sites_and_taps():
     embed, pool = layers.Embedding(3, 1, mask_zero=True), layers.GlobalAveragePooling1D(name="pool")
     embed.build()

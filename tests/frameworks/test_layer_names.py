@@ -101,6 +101,7 @@ ROWS = {
 SCOPES = {"in": "**/b*:in", "out": "**/b*"}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_layer_has_a_row_and_its_first_argument_is_its_input(name):
     f = jh.tap(MODELS[name](), SCOPES)
@@ -126,6 +127,7 @@ AROUND = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", AROUND)
 def test_whatever_is_around_the_layers(how):
     f = AROUND[how](in_linen())
@@ -164,6 +166,7 @@ def test_other_interpreters_inside_the_tap_see_layers_as_they_do_outside():
         same(jh.call_and_reap(tapped)(H)[0], f(jnp.sin(H)))
 
 
+@pytest.mark.slow
 def test_the_input_of_an_embedding_is_its_integers():
     linen, of_keras = nn.Embed(3, 2), keras.layers.Embedding(3, 2)
     of_keras.build()
@@ -197,6 +200,7 @@ def test_keywords_count_in_the_order_of_the_signature_and_arrays_before_trees():
     same(read([1.0], x=H, mask=TABLE), H)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("decorates", [False, True])
 def test_instances_of_nn_jit_have_their_own_names(decorates):
     class Layer(nn.Module):
@@ -220,6 +224,7 @@ def test_instances_of_nn_jit_have_their_own_names(decorates):
     same(jh.plant(f)({"Twice/j1/Dense_0": TABLE}, variables, H), TABLE @ second, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_tapped_model_keeps_its_scopes_through_cloudpickle():
     model = jh.add_scopes(eqx.nn.MLP(3, 2, 4, 1, activation=lambda x: x * x, key=KEY))
     f = jh.tap(model)

@@ -28,6 +28,7 @@ class Layer(nn.Module):
         return jnp.tanh(nn.Dense(3, use_bias=False)(h)), None
 
 
+@pytest.mark.slow
 def test_an_inner_layer():
     variables = MLP().init(KEY, X)
     first, second = ((p["kernel"], p["bias"]) for p in variables["params"].values())
@@ -37,6 +38,7 @@ def test_an_inner_layer():
     assert jh.add_scopes(model := MLP()) is model
 
 
+@pytest.mark.slow
 def test_every_layer_equals_what_linen_captures():
     class Net(nn.Module):
         @nn.compact
@@ -59,6 +61,7 @@ def test_every_layer_equals_what_linen_captures():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [Layer, nn.remat(Layer)], ids=["plain", "remat"])
 def test_scan_over_layers(layer):
     class Stack(nn.Module):
@@ -77,6 +80,7 @@ def test_scan_over_layers(layer):
     same(out, jnp.tanh(jnp.tanh(X) @ weights[2]), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_first_pass_of_a_scan_holds_no_sites():
     class Cell(nn.Module):
         @nn.compact
@@ -135,6 +139,7 @@ def test_a_bound_module_is_read_unless_it_would_be_left_with_tracers():
     same(jh.reap(jh.tap(bound, "MLP"))(X), {"MLP": bound(X)})
 
 
+@pytest.mark.slow
 def test_a_layers_input_is_not_its_mask_or_weight_and_its_output_not_what_it_sows():
     class Block(nn.Module):
         @nn.compact

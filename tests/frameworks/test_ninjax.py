@@ -35,6 +35,7 @@ class Recurrent(nj.Module):
         return nj.scan(step, x, jnp.arange(3))[0]
 
 
+@pytest.mark.slow
 def test_an_inner_layer():
     model = MLP(name="mlp")
     state = nj.init(model)({}, X, seed=0)
@@ -42,6 +43,7 @@ def test_an_inner_layer():
     check_inner_layer(lambda s, x: nj.pure(model)(s, x)[1], (state, X), "mlp/first", first, second)
 
 
+@pytest.mark.slow
 def test_scan_runs_each_step_once_and_keeps_its_state():
     model = Recurrent(name="rnn")
     state, f = nj.init(model)({}, X, seed=0), nj.pure(model)
@@ -66,6 +68,7 @@ def test_grad_runs_a_site_once():
     same(jh.reap(jh.tap(nj.pure(train), {"out": "**/linear"}))(state, X), {"y": y, "out": y[None]})
 
 
+@pytest.mark.slow
 def test_a_tap_inside_the_pure_function_works_or_is_refused():
     linear, rnn = Linear(2, name="linear"), Recurrent(name="rnn")
     state = nj.init(lambda x: (linear(x), rnn(x)))({}, X, seed=0)

@@ -55,6 +55,7 @@ def random_index(rng):
     return (*items[:start], ..., *items[stop:]) if rng.random() < 0.5 else tuple(items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_random_indices(seed):
     rng, xs = random.Random(seed), np.asarray(normal(*SHAPE, seed=seed))
@@ -148,6 +149,7 @@ def test_map_runs_once_for_each_entry_and_edits_chain(wrap):
     same(plant({"h": jh.at[:2].set(3).at[1:].multiply(2).at[0].add(1)}, jnp.ones(3)), [4, 6, 2])
 
 
+@pytest.mark.slow
 def test_edits_of_pytrees_and_keys():
     xs = {"a": jnp.ones((3, 2)), "b": jnp.ones(3, int)}
     f = lambda xs: lax.map(append, xs)  # noqa: E731
@@ -198,6 +200,7 @@ def test_a_traced_index_out_of_range_gives_nan_unless_it_is_dropped(op, index):
     same(jh.plant(layers)({"h": edit(mode="drop")}, jnp.zeros(2)), [3, 3])
 
 
+@pytest.mark.slow
 def test_checkify_passes_an_index_in_range_and_the_check_has_no_effect():
     def f(i):
         edit = jh.at[i, i].set(0.0).at[jnp.stack([i, i]), jnp.stack([0, i])].add(1.0)

@@ -53,6 +53,7 @@ def test_a_site_that_is_filtered_out_compiles_to_nothing():
     assert not jax.make_jaxpr(reap)(WEIGHTS, X).effects
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("options", "keep"),
     [
@@ -147,6 +148,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(
     "f", [scan, jax.jit(scan), jax.checkpoint(scan)], ids=["scan", "jit", "remat"]
@@ -169,6 +171,7 @@ def test_repeated_calls_add_no_cache_entries_to_a_jit():
     assert len(sizes) == 1
 
 
+@pytest.mark.slow
 def test_what_a_function_closed_over_is_freed_with_it():
     def run():
         big, plant = jnp.ones(1000) * 2, jnp.ones(1000) * 3

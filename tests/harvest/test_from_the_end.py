@@ -53,6 +53,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("f", MODELS, ids=lambda f: f.__name__)
 @pytest.mark.parametrize("index", [np.s_[-1], np.s_[[-3, 2], [0, -1]], np.s_[-2::-2]], ids=str)
@@ -105,6 +106,7 @@ def test_one_program_serves_indices_from_both_ends():
     same(outs, 1 - np.tile(np.eye(3), (2, 1)))
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_under_vmap_and_derivatives(wrap):
     xs = normal(3)

@@ -36,6 +36,7 @@ def call(run, given, traced):
     return jax.jit(run)(given) if traced else jax.jit(lambda: run(given))()
 
 
+@pytest.mark.sample(1)
 @traced_or_not
 @pytest.mark.parametrize("name", INDICES)
 def test_a_long_index_array(name, traced):
@@ -55,6 +56,7 @@ def test_a_long_index_array(name, traced):
     same(call(run, jh.at[index], traced), (xs[index], replaced, added, doubled), 1e-5)
 
 
+@pytest.mark.slow
 @traced_or_not
 def test_derivatives_through_a_long_index_array(traced):
     xs, gains, index = normal(N, 3), normal(300, seed=1), (ROWS % N, COLUMNS)
@@ -71,6 +73,7 @@ def test_derivatives_through_a_long_index_array(traced):
     same(got, jax.grad(by_hand, (0, 1))(xs, gains), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_index_array_in_a_while_loop():
     rows = np.arange(N)[::-1]
     same(jh.reap(count_to, select=jh.at[rows])(N), {"h": rows + 1})
@@ -91,6 +94,7 @@ def chain(count, rows, ops):
     return edit, want
 
 
+@pytest.mark.slow
 @traced_or_not
 @pytest.mark.parametrize(
     "f", [scanned, unrolled, lambda xs: jnp.stack([*map(jax.jit(append), xs)])]
@@ -101,6 +105,7 @@ def test_a_long_chain_keeps_its_order(ops, f, traced):
     same(call(lambda edit: jh.plant(f)({"h": edit}, jnp.ones((6, 2))), edit, traced), want, 1e-5)
 
 
+@pytest.mark.slow
 @traced_or_not
 def test_a_gradient_through_a_long_chain(traced):
     (edit, gains), xs = chain(20, 4, ["multiply"]), jnp.ones((4, 2))

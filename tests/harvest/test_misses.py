@@ -90,6 +90,7 @@ def test_a_harvest_around_the_plant_hears_of_it():
             jax.block_until_ready(outer(f)(MISS, x))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("index", "want"),
     [
@@ -132,6 +133,7 @@ def ragged(n):
     return lax.map(count_to, jnp.stack([n - 2, n])).sum()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("f", "hit", "miss"),
     [
@@ -203,6 +205,7 @@ def narrowing(x):
     return x
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("f", [narrowing, jax.jit(narrowing)])
 def test_select_may_leave_out_executions_that_are_unlike(f):
     x = jnp.zeros(3)

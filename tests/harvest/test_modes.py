@@ -37,6 +37,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", LAYOUTS)
 @jitted_or_not
 def test_append_layout(wrap, name):
@@ -181,6 +182,7 @@ def test_control_flow_nests_30_deep_and_each_body_is_traced_once():
     assert traced == list(range(31))
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_a_long_python_loop(wrap):
     rows = np.arange(300.0)

@@ -265,6 +265,7 @@ def test_rows_of_empty_loops():
     same(reaped, buffer(np.zeros((3, 0)), 2, [[0], [1], [-1]]))
 
 
+@pytest.mark.slow
 def test_patterns_neither_backtrack_nor_multiply():
     same(jh.reap(lambda: jh.sow(1, "a" * 200), blocklist="*a" * 50 + "b")(), {"a" * 200: 1})
     same(

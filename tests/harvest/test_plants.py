@@ -14,6 +14,7 @@ def site(x):
     return jh.sow(x, "h")
 
 
+@pytest.mark.sample(16)
 @pytest.mark.parametrize(
     "value",
     [
@@ -102,6 +103,7 @@ def outputs(x):
     return jnp.stack([first, *lax.map(append, jnp.stack([x, x])), append(x)])
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 @inside
 def test_each_execution_takes_its_row(wrap, inner):
@@ -134,6 +136,7 @@ def test_a_value_has_size_one_on_an_axis_that_depends_on_data():
         jh.plant(f)({"h": np.ones((2, 4))}, 2)
 
 
+@pytest.mark.sample(1)
 @inside
 def test_functions_and_broadcast_values_accept_unlike_executions(inner):
     @inner
@@ -204,6 +207,7 @@ def test_function_plants_can_be_arguments_of_jit():
     same(plant({"h": jh.indexed(lambda h, i: h + i)}, 0.0), 6)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_a_sow_in_a_function_plant_is_a_site_for_outer_harvests(wrap):
     def autoencoder(h, mode="append"):

@@ -63,6 +63,7 @@ def test_every_kind_of_leaf(wrap, inner):
     assert reaped_key == key
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("inner", [eager, jax.jit, lambda g: lambda x: loop(g, x, 1)])
 @jitted_or_not
 def test_python_and_numpy_leaves_stay_themselves_unless_planted(wrap, inner):
@@ -99,6 +100,7 @@ def test_a_numpy_leaf_is_reaped_as_it_was():
     assert not jh.reap(g)()["a"].any()
 
 
+@pytest.mark.slow
 def test_a_sparse_array_works_until_axes_are_added():
     matrix = sparse.BCOO.fromdense(jnp.eye(3))
     same(jh.reap(jax.jit(lambda m: jh.sow(m, "m")))(matrix)["m"].todense(), np.eye(3))
@@ -312,6 +314,7 @@ def test_threads_do_not_see_each_other():
     same(results, {0: 2, **{i: (10 * i + 1, {"h": [10 * i, 10 * i + 1]}) for i in (1, 2, 3)}})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "inner", [eager, jax.jit, jax.checkpoint, lambda g: lambda x: loop(g, x, 1)]
 )

@@ -129,6 +129,7 @@ def test_the_log_det_is_that_of_the_values_whatever_autodiff_says(f):
     check(f, x, expected=np.log(slopes).sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [0, 1, 2])
 def test_a_switch_with_a_traced_index(index):
     f = lambda x, i: lax.switch(i, [coupling, jnp.exp, lambda x: W @ x], x)  # noqa: E731
@@ -205,6 +206,7 @@ def test_checkify_around_a_shard_map():
     assert "invalid" in checked(jnp.arange(4.0))[0].get()
 
 
+@pytest.mark.slow
 def test_pmap():
     def f(x):
         return lax.all_to_all(lax.ppermute(coupling(x), "d", RING), "d", 0, 0)
@@ -224,6 +226,7 @@ def test_an_inverse_inside_a_map_over_devices(mapped):
     same(mapped(jh.inverse_and_ildj(f, event_ndims=1))(f(x)), (x, -ldj), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("event_ndims", [None, 1])
 def test_a_sharded_batch_stays_sharded(kind, event_ndims):
@@ -247,6 +250,7 @@ EXPLICITLY_SHARDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(EXPLICITLY_SHARDED))
 def test_what_cannot_stay_sharded_is_gathered(case):
     x = jnp.float32(points(8, 4))

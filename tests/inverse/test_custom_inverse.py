@@ -99,6 +99,7 @@ SEARCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["derived", "terms", "total"])
 @pytest.mark.parametrize(**table(SEARCHES))
 def test_a_search_has_the_derivatives_of_the_true_inverse(case, given):
@@ -149,6 +150,7 @@ def test_a_short_search_has_them_however_it_decides(case):
     same(jax.jit(jax.grad(total))(X), jax.grad(lambda y: (root(y) + terms(y)).sum())(X), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_wide_inverse_is_differentiated_as_written_if_that_is_right():
     def gradient(f_inv):
         f = jh.custom_inverse(lambda x: jnp.cumsum(x**3 + 3 * x))
@@ -254,6 +256,7 @@ def test_keywords_pytrees_and_closures():
     check(f, points(4), kwargs=dict(shift=0.5, scale=-2.0))
 
 
+@pytest.mark.slow
 def test_gradients_reach_what_a_rule_closes_over():
     def inverse(shift):
         f = jh.custom_inverse(lambda x: x**3 + 3 * x + shift)

@@ -45,6 +45,7 @@ def quick(cases, count):
     ]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", quick(CONSTANT, 3))
 def test_constant_flags(name):
     check(CONSTANT[name], np.float64(X))
@@ -69,6 +70,7 @@ TRACED = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", quick(TRACED, 3))
 def test_traced_flags(name):
     case = TRACED[name]
@@ -78,10 +80,12 @@ def test_traced_flags(name):
         agrees(case, X, *inverse(case(X, **flags), **flags), **flags)
 
 
+@pytest.mark.slow
 def test_traced_flags_for_each_element():
     check(TRACED["nested"], np.float64(X), kwargs=dict(p=EVEN, q=np.arange(6) < 3))
 
 
+@pytest.mark.slow
 def test_a_power_transform_with_a_traced_power():
     inverse = jax.jit(jh.inverse_and_ildj(yeo_johnson))
     for p in np.float32([0, 0.5, 1, 2]):

@@ -86,6 +86,7 @@ def cases():
         yield pytest.param(flat, later, dtype, marks=SLOW if i not in (2, 7, 21) else ())
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("flat", "later", "dtype"), list(cases()))
 def test_a_flat_value_is_invalid_and_others_are_not(flat, later, dtype):
     def f(x):

@@ -252,6 +252,7 @@ def test_a_numpy_keyword_is_a_constant():
         jh.ildj(lambda x, k: k @ x)(X, k=SINGULAR)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "dtype"), [(41, "float32"), (784, "float32"), (100, "float64"), (7, "bfloat16")]
 )
@@ -335,6 +336,7 @@ def test_outputs_that_contradict_one_another_are_invalid():
     same([inverse(1.0, 2.0), inverse(1.0, 10.0)], [1.0, np.nan])
 
 
+@pytest.mark.slow
 def test_a_simplex_has_an_inverse_and_no_log_det():
     def simplex(x):
         z = nn.sigmoid(x)
@@ -349,6 +351,7 @@ def test_a_simplex_has_an_inverse_and_no_log_det():
             call()
 
 
+@pytest.mark.slow
 def test_a_tall_matrix_is_checked():
     a = points(6, 4)
     inverse = jax.jit(jh.inverse(lambda x: a @ x, X))

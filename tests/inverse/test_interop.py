@@ -62,6 +62,7 @@ def density(f, x):
     return stats.norm.logpdf(x).sum() - log_det(f, x)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("batch", [(), (3,), (2, 4)])
 def test_densities_of_a_batch(inside, batch):
@@ -82,6 +83,7 @@ def test_scalar_events(inside):
     same(inside(jnp.exp, 0)[0](y), stats.norm.logpdf(np.log(y)) - np.log(y))
 
 
+@pytest.mark.slow
 @everywhere
 def test_gradients_in_values_and_parameters(inside):
     def ours(x, scale):
@@ -95,6 +97,7 @@ def test_gradients_in_values_and_parameters(inside):
     same(*(jax.jit(jax.grad(g, (0, 1)))(x, 0.7) for g in (ours, exact)), 1e-4)
 
 
+@pytest.mark.slow
 @everywhere
 def test_an_impossible_value_has_density_zero_and_spoils_nothing(inside):
     def total(scale, y):
@@ -216,6 +219,7 @@ def test_a_missing_library_gives_the_install_command(monkeypatch):
         jh.interop.numpyro_transform(jnp.exp, 0.0)
 
 
+@pytest.mark.slow
 def test_libraries_are_imported_only_on_use():
     code = "import sys, jaxharvest; print({'numpyro', 'distrax', 'flowjax'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -111,6 +111,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("validate", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", sampled(CHAINS, "in the middle", "after a power"))
 def test_numpyro_gives_density_zero_wherever_the_adapter_stands(name, validate):

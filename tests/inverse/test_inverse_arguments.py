@@ -60,6 +60,7 @@ def test_nothing_broadcasts():
         jh.inverse(jnp.ravel)(jnp.ones((2, 2)))
 
 
+@pytest.mark.slow
 def test_keywords_may_be_anything():
     def f(x, *, layers, activation, name):
         for layer in layers:

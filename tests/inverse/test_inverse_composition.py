@@ -64,6 +64,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations_agree_with_a_hand_written_inverse(name):
     with jax.enable_x64():
@@ -71,6 +72,7 @@ def test_transformations_agree_with_a_hand_written_inverse(name):
         same(*(jax.jit(TRANSFORMS[name](f))(*args) for f in (derived, by_hand)), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_log_det_has_a_gradient_where_the_matrix_looks_diagonal():
     gradient = jax.grad(lambda w: jh.ildj(lambda x: x + w @ x)(X))
     same(gradient(jnp.zeros((4, 4))), -np.eye(4))

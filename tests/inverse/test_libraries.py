@@ -72,6 +72,7 @@ TFP = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(TFP))
 def test_tensorflow_probability(case):
     with jax.enable_x64():
@@ -81,6 +82,7 @@ def test_tensorflow_probability(case):
         same(jax.jit(jh.call_and_ldj(case().forward))(X), (y, -own[1]), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_simplex_of_tensorflow_probability():
     x = np.float32(X)
     forward = tfb.IteratedSigmoidCentered().forward
@@ -110,6 +112,7 @@ FLOWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(FLOWS))
 def test_whole_flows_passed_through_jit(case):
     make, settings, assume = case
@@ -130,6 +133,7 @@ def test_whole_flows_passed_through_jit(case):
         same(ours[0], X, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_chain_of_distrax_spline_couplings():
     def layer(i):
         conditioner = lambda x: jnp.sin(x @ points(6, 78, seed=i)).reshape(6, 13)  # noqa: E731
@@ -144,6 +148,7 @@ def test_a_chain_of_distrax_spline_couplings():
     check(lambda x: chain().forward(x), X, expected=expected, assume="monotone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("library", ["distrax", "flowjax"])
 def test_splines_on_and_around_their_knots(library, dtype):
@@ -162,6 +167,7 @@ def test_splines_on_and_around_their_knots(library, dtype):
     np.testing.assert_allclose(-ildj, ldj, 0, 2e3 * eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "joins"),
     [(lambda: fj.LeakyTanh(3.0).transform, [-3, 3]), (lambda: distrax.Sigmoid().forward, [-9])],

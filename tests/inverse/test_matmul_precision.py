@@ -69,6 +69,7 @@ def first_is_quick(cases):
     return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in others)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_is_quick(SQUARE))
 def test_valid_values_invert(name):
     f, assume = SQUARE[name]
@@ -104,6 +105,7 @@ SURPLUS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_is_quick(SURPLUS))
 def test_surplus_outputs_agree_to_within_the_rounding_and_no_further(name):
     inverse, y = jh.inverse(SURPLUS[name], X[0]), each(SURPLUS[name], X)
@@ -137,6 +139,7 @@ def test_a_flat_piece_before_a_product():
     assert np.isnan(each(jh.inverse(f), each(f, x.at[:, 0].set(3)))).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("platform", "precision", "bits"),
     [("tpu", None, 8), ("cuda", None, 11), ("tpu", "high", 15)],

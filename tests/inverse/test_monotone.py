@@ -53,11 +53,13 @@ ASSUMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(PROVED))
 def test_proved(case):
     check(case, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(ASSUMED))
 def test_assumed(case):
     check(case, X, assume="monotone")
@@ -79,6 +81,7 @@ NOT_MONOTONE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(NOT_MONOTONE))
 def test_what_is_not_monotone_is_not_proved(case):
     with refused("could not prove that", "is injective"):
@@ -111,6 +114,7 @@ def test_assumptions_in_any_container():
         same(jh.inverse(ASSUMED["algebraic"], assume=assume)(0.6), 0.75)
 
 
+@pytest.mark.slow
 def test_a_domain_makes_a_proof_possible():
     check(lambda x: x * jnp.exp(x), K, domain=(0, None))
     check(lambda x: x + 2 * jnp.sin(x), X / 2, domain=(-2, 2))
@@ -118,6 +122,7 @@ def test_a_domain_makes_a_proof_possible():
     same(each(f, np.float32([0, 1.5, 2, -1]), domain=(1, 2))[0], [1, 2, np.nan, np.nan])
 
 
+@pytest.mark.slow
 def test_traced_coefficients_are_checked_when_it_runs():
     f = lambda x, k: x + k * jnp.sin(x)  # noqa: E731
     inverse = jax.jit(checkify.checkify(jh.inverse_and_ildj(f)))
@@ -139,11 +144,13 @@ def network(x, w, b):
     return x + jnp.tanh(x[:, None] * w + b) @ w
 
 
+@pytest.mark.slow
 def test_derivatives_are_implicit():
     check_derivatives(network, X, dict(w=points(4), b=points(4, seed=2)))
     check_derivatives(lambda x, k: k * x + x**3.0, X, dict(k=K), assume="monotone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_any_size_of_value(dtype):
     info = np.finfo(dtype)
@@ -174,6 +181,7 @@ OUT_OF_RANGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(OUT_OF_RANGE))
 def test_values_out_of_range(case):
     f, invalid, valid = case
@@ -188,6 +196,7 @@ def test_values_out_of_range(case):
     assert not slopes[1:].any()
 
 
+@pytest.mark.slow
 def test_a_function_that_lives_far_from_the_origin():
     for f, x in [
         (lambda x: jnp.log(x - 1000) + x, 1003.0),
@@ -217,6 +226,7 @@ def test_slopes_stay_accurate_where_values_saturate():
     same(forwards(30.0), (2, np.log(6) - 60))
 
 
+@pytest.mark.slow
 def test_a_kink_has_the_slope_of_one_side():
     def f(x):
         return (jnp.clip(x[..., None] - np.arange(3), 0, 1) * np.array([1, 2, 8])).sum(-1)
@@ -229,6 +239,7 @@ def test_going_forwards_takes_no_search():
     assert "while" not in str(jax.make_jaxpr(jh.call_and_ldj(lambert))(X))
 
 
+@pytest.mark.slow
 def test_half_precision_and_terms_for_each_element():
     x, ildj = jh.inverse_and_ildj(lambda x: lambert(x)[::-1], reduce_ildj=False)(
         jnp.bfloat16([1, 3])

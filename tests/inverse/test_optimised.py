@@ -23,6 +23,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(UPDATES))
 def test_an_update_that_overlaps_its_source(case):
     x = points(4)

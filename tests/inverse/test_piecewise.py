@@ -95,10 +95,12 @@ def bent(x, at, slope):
     return jnp.where(x > at, x - at, slope * jnp.expm1(x - at))
 
 
+@pytest.mark.slow
 def test_traced_joins_and_slopes_have_derivatives():
     check_derivatives(bent, X, dict(at=points(8, seed=1), slope=np.float64(0.4)))
 
 
+@pytest.mark.slow
 def test_branches_of_a_whole_array_have_derivatives():
     check_derivatives(lambda x, w: x + nn.leaky_relu(x @ w, 0.2) * w, X[:3], dict(w=points(3)))
 
@@ -142,6 +144,7 @@ def test_a_density_has_zero_gradients_where_it_is_zero(case):
     assert not slopes[1:].any()
 
 
+@pytest.mark.slow
 def test_going_forwards_an_input_with_a_rival_has_no_log_det():
     forwards = jax.jit(jh.call_and_ldj(PARTLY["zigzag"][0], event_ndims=0))
     same(forwards(np.float32([0.5, 2, 4]))[1], [np.nan, np.nan, 0])
@@ -160,6 +163,7 @@ def test_branches_of_a_whole_array_that_overlap_give_no_number():
     assert np.isnan([inverse(np.float32([-1, -2])), inverse(np.float32([1, 2]))]).all()
 
 
+@pytest.mark.slow
 def test_a_branch_for_each_row_is_refused_with_a_remedy_that_works():
     f, x = OTHERS["half-spaces"], np.float32([[1, 2], [-3, 1]])
     y = jax.vmap(f)(x)
@@ -185,6 +189,7 @@ def hinges(x, t):
     return x + sum(nn.relu(x - knot) for knot in t)
 
 
+@pytest.mark.slow
 def test_refusals_say_which_part_fails():
     with refused("could not prove", "one of its pieces cannot be inverted", "`sin`", "monotone"):
         jh.inverse(lambda x: jnp.where(x > 0, x, jnp.sin(x)))(1.0)

@@ -75,6 +75,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(WINDOWS))
 def test_boxes_of_boxes(case):
     check(case, points(8))

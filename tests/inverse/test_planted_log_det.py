@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
 @pytest.mark.parametrize("name", sampled(CASES, "leaves", "one step"))
 def test_it_is_that_of_the_jacobian(name, inversion):

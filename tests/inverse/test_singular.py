@@ -51,6 +51,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "use", "size"),
     [
@@ -64,6 +65,7 @@ def test_a_computed_singular_matrix_is_invalid(name, use, size):
     assert np.isnan(log_dets(SINGULAR[name], use, size)[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("use", "size"), [("product", 2), *(slow(use, 5) for use in USES)])
 @pytest.mark.parametrize(**table(REGULAR))
 def test_a_computed_regular_matrix_is_not(case, use, size):
@@ -74,6 +76,7 @@ def test_a_computed_regular_matrix_is_not(case, use, size):
     same(found, (expected, expected), 1e-3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("use", ["product", "region"])
 def test_one_that_is_computed_from_constants_is_refused(use):
     k = np.float32([[1, 0.03], [0, 0]])

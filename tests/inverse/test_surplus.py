@@ -32,6 +32,7 @@ WAYS = {
 TAILS = np.float32([[1, 0, 0], [0, 2, 0], [0, 0, 1], [1, 0, 1]])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize(
     "name", ["sphere", *(pytest.param(name, marks=pytest.mark.slow) for name in list(WAYS)[1:])]
@@ -51,6 +52,7 @@ def test_traced_zeros_alone_determine_nothing():
     assert np.isnan(jax.jit(jh.inverse(WAYS["outer product"], X))(jnp.zeros(4), tail=0 * X)).all()
 
 
+@pytest.mark.slow
 def test_the_round_trip_has_the_derivative_of_the_identity():
     def there_and_back(x, tail):
         return jh.inverse(on_a_sphere, X)(on_a_sphere(x, tail), tail=tail)
@@ -59,6 +61,7 @@ def test_the_round_trip_has_the_derivative_of_the_identity():
     same((by_x, by_tail), (np.eye(2), np.zeros((2, 3))), 1e-5)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_output_that_saturates_or_is_singular_is_only_checked(order):
     def g(x, w):

@@ -64,6 +64,7 @@ AUTOREGRESSIVE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(AUTOREGRESSIVE))
 def test_inverts(case):
     check(*case)
@@ -74,6 +75,7 @@ def test_traced_masks(apply):
     check(lambda x, **kw: made(x, apply=apply, **kw), X, kwargs=dict(w=W, mask=MASK))
 
 
+@pytest.mark.slow
 def test_a_scan_over_layers_with_traced_masks_and_permutations():
     def flow(x, layers):
         return lax.scan(lambda x, p: (made(x, p[0], p[1])[p[2]], None), x, layers)[0]
@@ -83,6 +85,7 @@ def test_a_scan_over_layers_with_traced_masks_and_permutations():
     check(flow, X, kwargs=dict(layers=layers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apply", [lambda m, w: jnp.where(m, w, 0), jnp.multiply])
 def test_masks_that_are_applied_before_a_scan(apply):
     def flow(x, w, masks):
@@ -94,6 +97,7 @@ def test_masks_that_are_applied_before_a_scan(apply):
     assert program.count(" tanh ") == 2  # In the loop and in the last sweep, for all the layers.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [N, 130])
 def test_masks_that_make_a_cycle_give_no_number(n):
     mask, w, y = strictly_lower(n), points(3, n, n) / n, points(n)
@@ -114,6 +118,7 @@ def coupled(inner):
     return lambda x, **kwargs: jnp.concatenate([x[:N], inner(x[:N], x[N:], **kwargs)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apply", [lambda mask, w: jnp.where(mask, w, 0), jnp.multiply])
 def test_masks_that_are_computed_from_solved_elements(apply):
     f = coupled(lambda a, b, w: made(b, w, a[:, None] > a, apply=apply))
@@ -127,6 +132,7 @@ def test_solved_masks_that_make_a_cycle_give_no_number():
     assert np.isnan(jax.jit(jh.call_and_ldj(f))(points(2 * N))[1])
 
 
+@pytest.mark.slow
 def test_a_gate_from_solved_elements_is_left_to_the_solver_that_always_works():
     def branching(a, b):
         return b + jnp.where(a > 0, 0.1, 0) * jnp.where(b.sum() > 0, b.sum(), 0)
@@ -171,6 +177,7 @@ def test_the_program_does_not_grow_with_the_number_of_elements(traced):
     assert size(8) == size(64) <= 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transformer", [affine, cubic])
 def test_derivatives_of_sweeps(transformer):
     def f(x, w):
@@ -223,6 +230,7 @@ def test_a_transformer_with_a_custom_inverse():
     assert calls
 
 
+@pytest.mark.slow
 def test_an_invalid_value_in_one_sweep():
     def f(x, w):
         return made(x, w, transformer=lambda x, m, s: jnp.exp(x + s) + m**2)
@@ -252,6 +260,7 @@ def neural(x, w):
     return (lower * jnp.exp(w[1])) @ jnp.arcsinh((lower * jnp.exp(w[0])) @ x) + x
 
 
+@pytest.mark.slow
 def test_a_triangular_function_that_is_assumed_monotone():
     check_derivatives(neural, X, dict(w=W - 1), assume="monotone")
     with refused("could not prove"):
@@ -280,6 +289,7 @@ CONTRACTIVE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(CONTRACTIVE))
 def test_contractions(case):
     check(*case, assume="contractive")
@@ -298,10 +308,12 @@ def test_a_contraction_at_a_kink_that_cancels(g, slope):
     check(lambda x: x + V[0] @ g(x), np.zeros(N), expected=expected, assume="contractive")
 
 
+@pytest.mark.slow
 def test_derivatives_of_a_contraction():
     check_derivatives(block, X, dict(w=V), assume="contractive")
 
 
+@pytest.mark.slow
 def test_dropout_is_not_taken_for_autoregression():
     def f(x, keep):
         return x + jnp.where(keep, V[0], 0) @ jnp.tanh(x) / 2
@@ -314,6 +326,7 @@ def test_a_contraction_must_be_assumed():
         jh.inverse(block)(X, w=V)
 
 
+@pytest.mark.slow
 def test_an_iteration_that_does_not_converge_gives_no_number():
     inverse = checkify.checkify(jh.inverse_and_ildj(block, assume="contractive"))
     error, (x, ildj) = jax.jit(inverse)(X, w=5 * V)
@@ -328,6 +341,7 @@ def test_a_block_past_the_limit_has_an_inverse_but_no_log_det():
         jh.ildj(f, assume="contractive")(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["made", "block", "neural"])
 def test_half_precision_and_sharded_batches(name):
     w = {"made": W / 2, "block": V / 2, "neural": W - 3}[name]

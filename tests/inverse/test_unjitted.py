@@ -46,6 +46,7 @@ def weights(i):
     return jnp.full(3, 1 + i / 8)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", sampled(LOOPS, "scan", "monotone"))
 def test_later_calls_compile_nothing(name):
     f, assume = LOOPS[name]

@@ -91,6 +91,7 @@ def exactly(got, want):
         np.testing.assert_array_equal(a, b)
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("plants", [None, {"other": 0.0}], ids=["reap", "plant elsewhere"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_that_of_the_plain_call(name, plants):

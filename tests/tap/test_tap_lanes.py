@@ -41,6 +41,7 @@ PROGRAMS = {
 QUICK = ("other axes", "scan inside", "cond")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in PROGRAMS],
@@ -55,6 +56,7 @@ def test_reaps_and_plants_are_those_of_a_sow(name):
     same(jax.jit(jh.call_and_reap(tapped))(XS), jax.jit(jh.call_and_reap(marked))(XS), 1e-5)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_the_first_index_is_the_example(wrap):
     f, by_hand = jh.tap(jax.vmap(layer), ["s", "s:in", "s:dot_general"]), jnp.tanh(XS @ W.T)
@@ -64,6 +66,7 @@ def test_the_first_index_is_the_example(wrap):
     same(grads["s"], W)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_each_lane_of_a_while_has_its_own_steps(wrap):
     def halve(n, least):

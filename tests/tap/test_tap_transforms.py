@@ -51,6 +51,7 @@ ONCE = {
 }
 
 
+@pytest.mark.sample(4)
 @jitted_or_not
 @pytest.mark.parametrize("how", ONCE)
 def test_scopes_in_bodies_get_their_full_paths(how, wrap):
@@ -97,6 +98,7 @@ def test_explicit_shardings_are_kept():
     same((out, np.asarray(reaps["s:in"])[0]), (np.zeros((4, 3)), x))
 
 
+@pytest.mark.slow
 def test_transformations_around_a_tap_commute_with_the_harvest():
     f, xs = jh.tap(lambda x: loop(inner, x, 2).sum()), normal(4, 3)
     same(jh.reap(jax.vmap(f))(xs), jax.vmap(jh.reap(f))(xs))

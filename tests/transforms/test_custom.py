@@ -30,6 +30,7 @@ def cube(x):
     return clobber(x**3) + 1
 
 
+@pytest.mark.sample(1)
 @custom
 @inside
 @jitted_or_not
@@ -141,6 +142,7 @@ def in_rules():
     return jax.jit(lambda x: loop(lambda x: g(f(x)), x, 2))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 def test_sows_in_rules_work_whichever_order_the_calls_come_in(order):
     f = in_rules()
@@ -156,6 +158,7 @@ def test_sows_in_rules_work_whichever_order_the_calls_come_in(order):
         checks[i]()
 
 
+@pytest.mark.slow
 def test_sows_in_rules_are_planted_nested_and_batched():
     same(jh.plant(jax.grad(in_rules()))({"jvp": jh.at[0].set(1.0), "fwd": 5.0}, 1.0), 50)
     want = {"jvp": [2, 2], "fwd": [3, 3], "bwd": [18, 3]}

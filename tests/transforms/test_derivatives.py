@@ -40,6 +40,7 @@ def awkward(x):
     return jnp.sin(x) * append(jnp.ones(2), "constant")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("outer", "inner"), list(itertools.product(WRAPPERS, repeat=2)))
 def test_under_grad_each_execution_is_reaped_once(outer, inner):
     def f(x):
@@ -77,6 +78,7 @@ DERIVATIVES = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 @pytest.mark.parametrize("kind", PLANTS)
 def test_a_plant_commutes_with_derivatives(kind, derivative):
@@ -94,6 +96,7 @@ def test_a_plant_commutes_with_derivatives(kind, derivative):
     same((inside, outside), (want, want), rtol=1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("d", [jax.jacfwd, jax.hessian])
 def test_a_plant_under_jaxs_own_vmap(d):
     plant, by_hand = PLANTS["indexed"]
@@ -123,6 +126,7 @@ def test_a_sow_in_a_function_plant_is_reaped_once_under_an_inner_grad():
     same(jh.plant(spliced(jax.grad(deep)))(halved, X), jax.grad(deep)(X, lambda h, i: h / 2))
 
 
+@pytest.mark.slow
 def test_reaps_and_plants_can_be_differentiated():
     def by_hand(x):
         return jnp.sin(x).sum()
@@ -190,6 +194,7 @@ def test_remat_keeps_its_policy_and_a_sow_saves_no_residual(policy):
     assert shapes(lambda x: jh.plant(f)({"h": jnp.sin}, x)) == want
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("remat", [lambda f: f, jax.checkpoint])
 @pytest.mark.parametrize("plants", [{}, {"h": jh.at[3].multiply(0.5)}])
 def test_sites_cost_an_inner_grad_no_memory(remat, plants):
@@ -205,6 +210,7 @@ def test_sites_cost_an_inner_grad_no_memory(remat, plants):
     assert temporaries(lambda x, w: ours(plants, x, w), x, w) <= 1.1 * plain
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_on_grad(wrap):
     @jax.custom_vjp

@@ -80,6 +80,7 @@ def test_a_reap_goes_back_in(name, use):
     same(on_the_mesh(run), run(X), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scan", "cond", "remat inside"])
 @pytest.mark.parametrize("use", [plants, gradients, sweeps])
 def test_a_mesh_that_is_not_set(name, use):

@@ -32,6 +32,7 @@ def on_relu(k):
     return by_jvps(k, jax.nn.relu.fun)
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("scaled", [by_vjp, by_jvp, by_jvps, on_relu])
 @pytest.mark.parametrize(
     "gradient",
@@ -59,6 +60,7 @@ def recursive(k):
     return f
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("scaled", [by_vjp, by_jvp, recursive])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 def test_a_second_derivative_is_that_of_the_function_written_in(scaled, wrap):
@@ -69,6 +71,7 @@ def test_a_second_derivative_is_that_of_the_function_written_in(scaled, wrap):
     assert planted == curvature(scaled(2.0))(1.0)
 
 
+@pytest.mark.slow
 def test_rules_that_were_traced_before_any_harvest_are_told_apart():
     code = """
 import jax, jaxharvest as jh

@@ -41,6 +41,7 @@ def scalar(ws, x):
     return loss(ws, x)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint])
 @jitted_or_not
 def test_values_and_gradients_at_each_step(wrap, inner):
@@ -52,6 +53,7 @@ def test_values_and_gradients_at_each_step(wrap, inner):
     same(jh.reap_grads(inner(scalar), argnums=0)(WS, x=X)[3], arg_grads[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_select_and_reduce_apply_to_each_gradient():
     _, _, grads, _ = by_hand()
     stats = lambda g: {"norm": jnp.linalg.norm(g), "top": jnp.argmax(g)}  # noqa: E731
@@ -101,6 +103,7 @@ def test_bf16_and_complex_sites():
     assert grads["b"].dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_under_vmap_either_way():
     def f(x):
         return lax.cond(x > 0, lambda: 3 * append(append(x)), lambda: 5 * append(x))
@@ -119,6 +122,7 @@ def test_every_path_counts_when_an_inner_grad_recomputes_the_site():
     same(jh.reap_grads(penalty)(0.7)[2], {"h": want}, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_can_be_differentiated_and_harvested_again():
     got = jax.grad(lambda ws: (jh.reap_grads(scalar)(ws, X)[2]["h"] ** 2).sum())(WS)
     at_sites = lambda ws: jax.grad(lambda n: loss(ws, X, n)[0])(jnp.zeros((3, 4)))  # noqa: E731

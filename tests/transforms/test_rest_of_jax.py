@@ -163,6 +163,7 @@ def test_the_table_lists_what_is_tested():
     assert documented().keys() == CONSTRUCTS.keys()
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", CONSTRUCTS)
 @jitted_or_not
 def test_each_construct_is_as_documented(wrap, name):
@@ -251,6 +252,7 @@ def test_checkify_inside_would_repeat_a_condition_and_is_refused():
         )()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("options", "plants"),
     [
@@ -282,6 +284,7 @@ def test_disable_jit_runs_loops_as_python_does():
         same(jh.reap(jax.vmap(layers))(jnp.zeros(1)), {"h": [[1, 2, 3]]})
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_x64(wrap):
     def f(x):
@@ -322,6 +325,7 @@ def test_a_value_that_is_sparse_under_sparsify(use_tracer):
     same(jh.reap(f)(sparse.eye(4))["h"].todense(), 2 * np.eye(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strictly",
     [

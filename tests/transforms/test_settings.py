@@ -21,6 +21,7 @@ def in_64_bits(x):
         return ((h - x) / TINY).astype(jnp.float32)
 
 
+@pytest.mark.sample(5)
 @jitted_or_not
 @pytest.mark.parametrize(
     ("plant", "expected"),
@@ -47,6 +48,7 @@ def test_reaps_keep_64_bits(wrap):
     assert jh.reap(f)(x)["h"].tolist() == [1 + TINY, 2 + TINY]
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_loops_keep_64_bits(wrap):
     def step(h, _):
@@ -113,6 +115,7 @@ def test_state_keeps_64_bits(wrap):
     assert state["h"].item() == 1 + TINY
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("method", ["exact", "gradient"])
 def test_sweeps_keep_64_bits(method):
     value = np.float64(X) + 3 * TINY
@@ -132,6 +135,7 @@ def test_an_inverse_goes_through_64_bits():
     np.testing.assert_allclose(jh.call_and_ldj(f)(X)[1], 2 * np.log(2) + 6, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

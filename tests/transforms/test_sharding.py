@@ -54,6 +54,7 @@ MAPS = {
 }
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("how", MAPS)
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_sites_before_and_after_collectives(name, how):
@@ -65,6 +66,7 @@ def test_sites_before_and_after_collectives(name, how):
     same((out, reaps), (2 * oracle(edited), {"before": edited, "after": 2 * oracle(edited)}))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", MAPS)
 def test_unjitted_inside_and_outside(how):
     want = X[:, None] + np.arange(1, 4)[:, None]
@@ -81,6 +83,7 @@ def test_an_invariant_reap_inside_shard_map_stays_invariant():
     same(jax.shard_map(f, mesh=line(), in_specs=P("d"), out_specs=P())(X), X.sum(0, keepdims=True))
 
 
+@pytest.mark.sample(1)
 @kinds
 @checks
 @jitted_or_not
@@ -100,6 +103,7 @@ def test_each_manual_axis_adds_a_leading_axis_that_stays_sharded(wrap, check_vma
     same(wrap(jh.reap(f, select={"h": jh.at[:, :, 1]}, capacity=1))(x)["h"], blocks + 2)
 
 
+@pytest.mark.sample(1)
 @kinds
 @checks
 def test_partly_manual_and_nested(check_vma, kind):
@@ -120,6 +124,7 @@ def test_partly_manual_and_nested(check_vma, kind):
     same(out, X + 3 + 100 * np.outer([1, 1, 0, 0], [0, 0, 1, 1]))
 
 
+@pytest.mark.slow
 def test_vmap_and_device_axes_come_outermost_first():
     xs = np.arange(24.0, dtype=np.float32).reshape(2, 4, 3)
     f = jax.vmap(MAPS["shard_map"](jax.vmap(append)))
@@ -182,6 +187,7 @@ HOW = {
 }
 
 
+@pytest.mark.sample(1)
 @kinds
 @pytest.mark.parametrize("how", HOW)
 @pytest.mark.parametrize("mapped", [False, True])
@@ -201,6 +207,7 @@ def test_reaps_stay_sharded_and_nothing_is_gathered(kind, how, mapped):
         assert not jax.tree.leaves(reaps["h"])[0].sharding.is_fully_replicated
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "plant",
     [
@@ -226,6 +233,7 @@ def test_plants_under_explicit_axes_keep_the_sharding(plant, f, context):
     assert out.sharding.is_equivalent_to(x.sharding, 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "index", [np.s_[1], np.s_[1:, 2], np.s_[[0, 2], [1, 2]], np.s_[:, 1:3], np.s_[:, :, 0]], ids=str
 )
@@ -251,6 +259,7 @@ def test_an_inner_jit_keeps_its_shardings_and_donation():
     same(reaps["h"][0], X + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_auto", [True, False])
 @jitted_or_not
 def test_sites_where_the_kind_of_the_mesh_axes_changes(wrap, to_auto):
@@ -277,6 +286,7 @@ def test_sites_where_the_kind_of_the_mesh_axes_changes(wrap, to_auto):
         same(wrap(lambda x: run(inner, x))(put(X, mesh, "d")), want, rtol=1e-5)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_gradients_on_an_explicit_mesh_that_is_not_set(wrap):
     mesh = line(AxisType.Explicit)
@@ -285,6 +295,7 @@ def test_gradients_on_an_explicit_mesh_that_is_not_set(wrap):
     same(wrap(jh.reap_grads(f))(put(X, mesh, "d"))[2], {"h": 2 * X[:, None]})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("options", [{"capacity": 3}, {"select": {"h": jh.at[:, [1, 0]]}}])
 def test_lanes_of_an_explicit_axis_may_take_different_numbers_of_steps(options):
     mesh = line(AxisType.Explicit)

@@ -29,6 +29,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", PROGRAMS)
 @jitted_or_not
 def test_a_harvest_commutes_with_vmap(wrap, name):
@@ -43,6 +44,7 @@ def test_a_harvest_commutes_with_vmap(wrap, name):
     same(wrap(jax.vmap(jax.vmap(lambda x: harvest(plants, x))))(xs), want)
 
 
+@pytest.mark.slow
 def test_only_the_outer_of_two_vmaps_batches_the_condition():
     def f(limit, x):
         return count_to(limit, lambda i: i + 0 * append(i * x))
@@ -63,6 +65,7 @@ def test_batch_axes_lead_whatever_the_in_axes():
     assert jh.sites(f)(xs)["h"].axes == ("vmap", "vmap", "append")
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_per_lane_plants(wrap):
     plant, xs = wrap(jh.plant(jax.vmap(layers))), jnp.zeros(2)
