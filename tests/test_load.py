@@ -151,6 +151,7 @@ PROMPT = {case: f for case, f in FRESH.items() if case != "inverse"} | {
 }
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("case", PROMPT)
 def test_captured_arrays_are_freed_without_the_garbage_collector(case):
     PROMPT[case](jnp.asarray(X + 1))
@@ -164,6 +165,7 @@ def test_captured_arrays_are_freed_without_the_garbage_collector(case):
         gc.enable()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [eager, jax.jit])
 def test_threads_see_only_their_own_harvests(wrap):
     together = threading.Barrier(8, timeout=120)

@@ -90,8 +90,9 @@ def _is_masked(x: Any) -> Any:
 
 
 def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
-    with widened(is_wide([residuals[0]])):  # The metric may have set 64 bits for a block alone.
-        return cotangent, None, _effect(*residuals, cotangent)
+    x, value, share = residuals
+    with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
+        return cotangent, None, _effect(x, value, share, cotangent)
 
 
 def _effect(x: Any, value: Any, share: Any, cotangent: Any) -> Any:

@@ -33,9 +33,7 @@ class Misses:
         self._indices: list[tuple[Index, bool]] = []
 
     def watch(self, index: Index, address: Address, layout: Layout, is_edit: bool) -> None:
-        sizes = layout.shape[: address.leading]  # Unlike executions may have fewer axes.
-        open_ended = (axis for axis, size in enumerate(sizes) if size is None)
-        if address.entries and any(map(address.restricts, open_ended)):
+        if address.entries and any(map(address.restricts, _open_axes(address, layout))):
             self.addresses.append(address)
             self._indices.append((index, is_edit))
 
@@ -58,8 +56,8 @@ class Misses:
     def checks(self, flags: Sequence[Any], layout: Layout, site: str) -> tuple[Any, Any]:
         """The checks of the edit, and those of `select`.
 
-        Each entry of an edit must have run, in each lane that a slice takes. `select` needs only
-        one, and pads the rest of its index array as a `Buffer` is padded.
+        Each entry of an edit must have run, in each lane that a slice takes. So must a step that
+        `select` names. An index array there is a window that is padded, and needs only one.
         """
         checks: dict[bool, list[Check]] = {True: [], False: []}
         for (index, is_edit), address, ran in zip(
@@ -77,8 +75,16 @@ class Misses:
                 f"{site}: {index!r} is out of range. It names a step that never ran, on the "
                 f"leading axes {layout.describe()}, where ? depends on data. {cure}"
             )
-            checks[is_edit].append(Check(ran if is_edit else ran.any(-1), message))
+            if not is_edit:
+                is_window = any(np.ndim(address.arrays.get(a)) for a in _open_axes(address, layout))
+                ran = ran.any(None if is_window else -1)
+            checks[is_edit].append(Check(ran, message))
         return checks[True], checks[False]
+
+
+def _open_axes(address: Address, layout: Layout) -> list[int]:
+    """Those that depend on data. Among unlike executions, an address may not have them all."""
+    return [axis for axis, size in enumerate(layout.shape[: address.leading]) if size is None]
 
 
 def _ran_before(address: Address, rows: Any) -> Any:

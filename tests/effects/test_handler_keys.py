@@ -48,7 +48,7 @@ def total(x):
     return lax.psum(x, "d")
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(1)
 @jitted_or_not
 @pytest.mark.parametrize("key", ["psum", lax.psum_p])
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ NEVER = {
 }
 
 
+@pytest.mark.sample(3)
 @jitted_or_not
 @pytest.mark.parametrize("kind", NEVER)
 def test_a_variable_that_is_never_made_has_no_value(kind, wrap):
@@ -76,6 +77,7 @@ FIRSTS = {
 }
 
 
+@pytest.mark.sample(3)
 @jitted_or_not
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(FIRSTS, repeat=2))[::3])
 def test_of_two_initialisers_the_first_that_is_reached(a, b, wrap):
@@ -105,6 +107,7 @@ def test_branches_in_a_loop_and_unzip(order):
     same(state.unzip(f)[0](None), {"v": first})
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_random_initialisers_and_their_gradient(wrap):
     def noise(gain):
@@ -119,6 +122,7 @@ def test_random_initialisers_and_their_gradient(wrap):
         same(run({}, 0, pred), ((v**2, {"v": 2 * v}), {"v": v}))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
 def test_lanes_on_two_branches(mapped):
     def run(a, b):

@@ -73,6 +73,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("wrap", [jax.jit, pytest.param(eager, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_through_an_assignment_and_a_later_read(name, wrap):
@@ -82,6 +83,7 @@ def test_through_an_assignment_and_a_later_read(name, wrap):
         same(run(start, None, 3.0)[0], jax.value_and_grad(by_hand)(3.0), 1e-5)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "derive",
     [

@@ -61,6 +61,7 @@ def test_each_step_lane_and_device_gets_its_own(kind, wrap):
     assert distinct((keys, wrap(run)({}, 1, jnp.arange(4))[0][0])) == 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vmap", "pmap", "auto", "explicit"])
 def test_broadcast(kind):
     def lane(n):

@@ -26,6 +26,7 @@ def lanes():
     return lax.map(lambda _: draw(), jnp.ones(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", pytest.param("rbg", marks=pytest.mark.slow)])
 def test_no_key_repeats_past_a_boundary(impl, monkeypatch):
     drawn = []

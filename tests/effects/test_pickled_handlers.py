@@ -22,6 +22,7 @@ def counting(primitive):
     return lambda n, *xs, **params: (primitive.bind(*xs, **params), n + 1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("f", "key", "primitive"),
     [

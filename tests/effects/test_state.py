@@ -438,6 +438,7 @@ def test_a_sharded_variable_keeps_its_sharding(wrap):
             assert variables["w"].sharding.spec == P("d")
 
 
+@pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("kind", MAPS)
 def test_zeros_like_a_value_that_varies(kind, wrap):

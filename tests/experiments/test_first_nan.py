@@ -84,6 +84,7 @@ def test_lanes_that_have_left_a_while_loop_are_not_blamed():
     blames(hunt(jnp.array([1.0, 4.0]), jnp.array([1, 5])), "sqrt", (4,))
 
 
+@pytest.mark.slow
 def test_long_and_deep_loops():
     blames(jh.first_nan(lambda x: loop(countdown, x, 10**6))(765_432.0), "sqrt", (765_432,))
     f = countdown
@@ -376,6 +377,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_function_that_raises(name):
     jits, check = CHECKS[name]

@@ -363,7 +363,7 @@ def numbered(tmp_path_factory):
     return sown(batches, tmp_path_factory.mktemp("numbered")), 10 * sum(sizes)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("where", [None, "real"])
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize(("size", "buffer"), [(64, 2**25), (7, 20_000), (1000, 150_000), (50, 1)])

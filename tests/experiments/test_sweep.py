@@ -144,6 +144,7 @@ def test_it_compiles_once_whatever_the_chunks(batch_size, monkeypatch):
     same(got, by_hand((0, 1, 2), 0.5, "exact"), 1e-5)
 
 
+@pytest.mark.slow
 def test_memory_follows_the_batch_size_and_not_the_sweep():
     ws, x = normal(3, 64, 64), normal(128, 64)
 
@@ -224,6 +225,7 @@ def test_a_metric_without_a_gradient_has_no_estimate(flat):
     same(jh.sweep(f, "h", axes=0, method="gradient")(x, lambda h: x[0]), ([2, 1], [1, 1]))
 
 
+@pytest.mark.slow
 @methods
 def test_without_jit(method):
     with jax.disable_jit():

@@ -45,6 +45,7 @@ def test_without_add_scopes_the_names_are_those_of_classes():
     same(rows, steps_by_hand([layer.weight.T for layer in model.layers]), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_scoped_model_is_equal():
     original = Net(eqx.nn.MLP(3, 2, 5, 1, key=KEY))
     model = jh.add_scopes(original)
@@ -82,6 +83,7 @@ def test_a_shared_module_stays_shared():
     same(rows, steps_by_hand([linear.weight.T] * 2), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_sequential_with_state():
     def make():
         norm = eqx.nn.BatchNorm(3, "batch", mode="batch")

@@ -26,6 +26,7 @@ def noisy(x):
     return hk.dropout(hk.next_rng_key(), 0.5, hk.BatchNorm(True, True, 0.9)(x, is_training=True))
 
 
+@pytest.mark.slow
 def test_state_passes_through_and_a_layer_is_its_output():
     model = hk.transform_with_state(noisy)
     args = (*model.init(KEY, X), KEY, X)

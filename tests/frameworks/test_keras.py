@@ -218,6 +218,7 @@ def test_masks_survive_sites_and_taps():
     same(jh.reap_grads(lambda h: jh.sow(pool(h), "y").sum(), argnums=0)(embed(ids))[0], 2)
 
 
+@pytest.mark.slow
 def test_a_layers_site_is_its_result_and_not_its_loss_or_mask():
     dense = layers.Dense(2, activity_regularizer="l2", name="dense")
     parts = [layers.Masking(name="mask"), dense, layers.ActivityRegularization(1.0, name="only")]

@@ -15,6 +15,7 @@ class Mix(nn.Module):
         return 10 * query + value
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", [jnp.array, np.array])
 @pytest.mark.parametrize("wrap", [lambda layer: layer, nn.jit, nn.remat])
 @pytest.mark.parametrize("by_keyword", [False, True])

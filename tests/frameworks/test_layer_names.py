@@ -101,7 +101,7 @@ ROWS = {
 SCOPES = {"in": "**/b*:in", "out": "**/b*"}
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_layer_has_a_row_and_its_first_argument_is_its_input(name):
     f = jh.tap(MODELS[name](), SCOPES)

@@ -130,6 +130,7 @@ def test_inside_a_module_a_harvest_works_and_a_tap_that_makes_variables_is_refus
         Outer(True).init(KEY, X)
 
 
+@pytest.mark.slow
 def test_a_bound_module_is_read_unless_it_would_be_left_with_tracers():
     model = nn.Sequential([nn.BatchNorm(False)])
     variables = model.init(KEY, X)

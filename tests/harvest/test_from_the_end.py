@@ -151,6 +151,7 @@ def test_a_result_that_is_no_pytree_is_refused():
         jh.plant(lambda xs: box(unrolled(xs)))({"h": jh.at[-1].set(0.0)}, jnp.ones(2))
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 @pytest.mark.parametrize("f", [count_to, lambda n: count_to(append(n))])
 def test_an_axis_that_depends_on_data_has_no_end(wrap, f):

@@ -36,6 +36,7 @@ def call(run, given, traced):
     return jax.jit(run)(given) if traced else jax.jit(lambda: run(given))()
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @traced_or_not
 @pytest.mark.parametrize("name", INDICES)

@@ -195,6 +195,7 @@ def test_a_traced_selection():
     same(tuple(reap(i) for i in range(-1, 4)), (3, 1, 2, 3, np.nan))
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_select_on_an_axis_that_depends_on_data(wrap):
     same(wrap(jh.reap(count_to, select={"h": jh.at[[2, 0, 7, 2]]}))(4), {"h": [3, 1, 0, 3]})

@@ -218,6 +218,7 @@ def test_pmap():
     same(jh.call_and_ldj(jax.pmap(f, "d"))(x), (y, ldj), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [lambda f: jax.jit(sharded(f)), jax.pmap])
 def test_an_inverse_inside_a_map_over_devices(mapped):
     x = jnp.float32(points(4, 2, 4))

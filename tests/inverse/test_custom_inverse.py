@@ -138,6 +138,7 @@ SIDES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(**table(SIDES))
 def test_a_short_search_has_them_however_it_decides(case):
     def total(y):

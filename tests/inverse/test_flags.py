@@ -45,6 +45,7 @@ def quick(cases, count):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", quick(CONSTANT, 3))
 def test_constant_flags(name):

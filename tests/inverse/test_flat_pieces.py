@@ -116,6 +116,7 @@ def test_without_jit_and_close_to_the_edge():
     np.testing.assert_allclose(inverse(floored_log(1.0001e-5))[0], 1.0001e-5, 2e-6)
 
 
+@pytest.mark.slow
 def test_values_of_any_size_stay_valid():
     x = np.float32([1e-30, 1e30])
     np.testing.assert_allclose(jh.inverse(lambda x: 3 * nn.relu(x))(3 * x), x, 1e-6)

@@ -247,6 +247,7 @@ def test_a_singular_keyword_has_one_outcome(wrap):
     assert np.isnan(wrap(jh.ildj(lambda x, k: k * x))(X, k=jnp.zeros(())))
 
 
+@pytest.mark.slow
 def test_a_numpy_keyword_is_a_constant():
     with refused("`dot_general`", "is singular"):
         jh.ildj(lambda x, k: k @ x)(X, k=SINGULAR)
@@ -312,6 +313,7 @@ def test_mere_units_do_not_make_a_matrix_singular():
     same(jax.jit(jh.inverse(lambda x, a: a @ x))(a @ X, a=a), X, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_result_outside_the_domain_is_invalid():
     inverse = jh.inverse(lambda x: 3 * x + 0.1, domain=(0.0, 0.7), event_ndims=0)
     x = jnp.array([0.0, 0.3, 0.7, 0.71, -0.01])
@@ -359,6 +361,7 @@ def test_a_tall_matrix_is_checked():
     assert np.isnan(inverse(jnp.ones(6))).all()
 
 
+@pytest.mark.slow
 def test_constant_outputs_are_checked_and_have_no_part_in_the_log_det():
     def cholesky(x):
         lower = jnp.zeros((2, 2)).at[np.tril_indices(2)].set(x)

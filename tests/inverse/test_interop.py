@@ -77,6 +77,7 @@ def test_densities_of_a_batch(inside, batch):
     assert sample(jax.random.key(0), batch).shape == (*batch, 3)
 
 
+@pytest.mark.slow
 @everywhere
 def test_scalar_events(inside):
     y = np.float32([[0.5, 2], [1, 3]])
@@ -112,6 +113,7 @@ def test_an_impossible_value_has_density_zero_and_spoils_nothing(inside):
     same(slope, gradient(0.7, y[:1])[0], 1e-5)
 
 
+@pytest.mark.slow
 @everywhere
 def test_options(inside):
     log_prob = inside(jnp.square, jnp.zeros(2), domain=([0, 1], None), event_ndims=1)[0]
@@ -158,6 +160,7 @@ def test_numpyro_keeps_the_log_det_where_values_saturate():
     same(transform.log_abs_det_jacobian(0.0, None), 0)
 
 
+@pytest.mark.slow
 def test_events_that_change_shape():
     def lower(x):
         return jnp.zeros((2, 2)).at[np.tril_indices(2)].set(jnp.exp(x))
@@ -208,6 +211,7 @@ def test_refusals(adapt):
         adapt(jnp.exp, 0.0, asume="monotone")
 
 
+@pytest.mark.slow
 def test_an_array_of_other_events_is_refused():
     with refused("have the shape (3,)", "(3, 2)"):
         distrax_bijector(warp, jax.ShapeDtypeStruct((3,), np.float32)).inverse(jnp.ones((3, 2)))

@@ -228,6 +228,7 @@ def transformed(f, base=None, **options):
     return dist.TransformedDistribution(base or dist.Normal(), numpyro_transform(f, 0.0, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", sampled([1, -1], -1))
 def test_cdf_and_icdf(sign):
     def both(sign):

@@ -152,6 +152,7 @@ def test_softplus_inverts_in_both_tails(y, x):
 # Options
 
 
+@pytest.mark.slow
 def test_event_ndims_gives_a_log_det_for_each_event():
     x = jnp.float32(points(2, 3, 4))
     y, ldj = jax.vmap(jax.vmap(coupling))(x), x[..., :2].sum(-1)
@@ -183,6 +184,7 @@ def test_only_the_invalid_event_is_marked():
     same((x, ildj), (np.array([[0, 0], [np.nan, np.nan]]), np.array([0, np.nan])))
 
 
+@pytest.mark.slow
 def test_terms_are_laid_out_as_the_input_is():
     def f(x):
         return jnp.roll(jnp.exp(x.T).ravel(), 1) * jnp.arange(1.0, 5.0)
@@ -237,6 +239,7 @@ def test_call_and_ldj_computes_no_inverse():
     assert "atanh" in str(jax.make_jaxpr(jh.inverse(f))(X))
 
 
+@pytest.mark.slow
 def test_an_inverse_has_an_inverse():
     f = lambda x: coupling(W @ jnp.tanh(x))  # noqa: E731
     same(jax.jit(jh.inverse_and_ildj(jh.inverse(f)))(X), (f(X), log_det(f, X)), 1e-5)

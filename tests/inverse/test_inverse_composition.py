@@ -108,6 +108,7 @@ def test_so_does_one_that_is_known_a_few_elements_at_a_time(size):
     same(jax.jit(ours)(b), jax.jit(jax.jacrev(in_turn))(b), 1e-5)
 
 
+@pytest.mark.slow
 def test_each_conditioner_runs_once():
     def f(x, ws):
         for w in ws:
@@ -182,6 +183,7 @@ def stack(mode, scanned):
     return f
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 @pytest.mark.parametrize("mode", ["append", "clobber"])
 def test_repeated_sows_keep_the_order_of_the_function(mode, scanned):

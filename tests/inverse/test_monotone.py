@@ -109,6 +109,7 @@ def test_unknown_assumptions(assume):
         jh.inverse(lambert, assume=assume)
 
 
+@pytest.mark.slow
 def test_assumptions_in_any_container():
     for assume in (["monotone"], {"monotone", "contractive"}):
         same(jh.inverse(ASSUMED["algebraic"], assume=assume)(0.6), 0.75)
@@ -208,6 +209,7 @@ def test_a_function_that_lives_far_from_the_origin():
         np.testing.assert_allclose(each(f, f(x), assume="monotone")[0], x, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("assume", [(), "monotone"])
 def test_a_function_that_is_defined_between_traced_bounds(assume):
     def f(x, a, b):
@@ -264,6 +266,7 @@ def test_a_rule_that_declines_is_not_bypassed():
         jh.inverse(f, assume=("monotone", "contractive"))(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [lambert, nn.elu, nn.soft_sign])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_input(f, kind):

@@ -173,6 +173,7 @@ def test_a_branch_for_each_row_is_refused_with_a_remedy_that_works():
     same(jax.vmap(jh.inverse(f))(y), x)
 
 
+@pytest.mark.slow
 def test_a_domain_removes_a_rival():
     same(jh.inverse(PARTLY["zigzag"][0], domain=(-1, 1))(np.float32([0.5, 1])), [-0.5, -1])
     same(jh.inverse(lambda x: jnp.where(x > 0, x, -2 * x), domain=(None, 0))(4.0), -2)
@@ -206,6 +207,7 @@ def test_pieces_need_no_loop():
     assert "while" not in operations(jh.inverse_and_ildj(nn.selu), X)
 
 
+@pytest.mark.slow
 def test_half_precision_and_terms_for_each_element():
     x, ildj = jh.inverse_and_ildj(nn.elu, reduce_ildj=False)(jnp.bfloat16([-0.5, 2]))
     assert x.dtype == jnp.bfloat16

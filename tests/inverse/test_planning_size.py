@@ -40,6 +40,7 @@ def peak(f, shape):
         tracemalloc.stop()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("layer", "shape", "limit"),
     [

@@ -24,6 +24,7 @@ def module(f, *platforms):
     return jax.export.export(jax.jit(f), platforms=platforms)(X).mlir_module()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("place", [lambda f: f, in_a_scan, jax.checkpoint, jax.vmap])
 def test_each_platform_gets_the_inverse_of_its_own_branch(place):
     inverse = jh.inverse(place(choosing(cpu=jnp.exp, tpu=jnp.log, default=jnp.arctanh)))

@@ -70,6 +70,7 @@ def test_inverts(case):
     check(*case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apply", [lambda m, w: jnp.where(m, w, 0), jnp.multiply])
 def test_traced_masks(apply):
     check(lambda x, **kw: made(x, apply=apply, **kw), X, kwargs=dict(w=W, mask=MASK))
@@ -126,6 +127,7 @@ def test_masks_that_are_computed_from_solved_elements(apply):
     check_derivatives(f, points(2 * N), dict(w=W))
 
 
+@pytest.mark.slow
 def test_solved_masks_that_make_a_cycle_give_no_number():
     f = coupled(lambda a, b: made(b, W, jnp.abs(a[:, None] - a) > 0))
     assert np.isnan(np.hstack(jax.jit(jh.inverse_and_ildj(f))(points(2 * N)))).all()
@@ -167,6 +169,7 @@ def test_zeros_in_traced_floats_are_not_structure():
         jax.jit(jh.inverse(lambda x, w, m: x + jnp.tanh(w * m @ x)))(X, w=W[0], m=1.0 * MASK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_the_program_does_not_grow_with_the_number_of_elements(traced):
     def size(n):
@@ -295,6 +298,7 @@ def test_contractions(case):
     check(*case, assume="contractive")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("g", "slope"),
     [
@@ -334,6 +338,7 @@ def test_an_iteration_that_does_not_converge_gives_no_number():
     assert np.isnan([*x, ildj]).all()
 
 
+@pytest.mark.slow
 def test_a_block_past_the_limit_has_an_inverse_but_no_log_det():
     f, x = lambda x: x + jnp.sin(x.mean() + x) / 3, np.float32(points(4097))
     same(jh.inverse(f, assume="contractive")(f(x)), x)

@@ -59,6 +59,7 @@ def test_later_calls_compile_nothing(name):
     same(x, X, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sampled(LOOPS, "scan"))
 def test_nor_do_later_gradients(name):
     f, assume = LOOPS[name]

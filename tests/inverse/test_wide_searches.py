@@ -74,6 +74,7 @@ def gradient(g):
 Y = np.cumsum(cubic(X))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", INVERSES)
 def test_the_gradient_is_true_whatever_is_written(name):

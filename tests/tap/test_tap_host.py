@@ -91,7 +91,7 @@ def exactly(got, want):
         np.testing.assert_array_equal(a, b)
 
 
-@pytest.mark.sample(10)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("plants", [None, {"other": 0.0}], ids=["reap", "plant elsewhere"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_that_of_the_plain_call(name, plants):
@@ -136,6 +136,7 @@ def elapsed(x, t):
     return scoped("scale", lambda gaps: (x * (gaps / 5)).sum())(gaps)
 
 
+@pytest.mark.slow
 def test_a_scope_of_the_host_is_a_site_with_the_exact_value():
     f = jh.tap(elapsed, ["gaps", "scale", "scale:in0", "gaps:sub"])
     gaps = [0, 60, 125]

@@ -36,6 +36,7 @@ PATHS = {
 }
 
 
+@pytest.mark.sample(4)
 @each_kind
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
 def test_a_plant_goes_on(path, x):

@@ -67,6 +67,7 @@ def test_scopes_in_a_while_and_its_condition():
     same({k: v.values for k, v in reaps.items()}, {"s/test": [1, 1, 1, 0], "s/step": [2, 4, 8, 0]})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("rule", [with_jvp, with_vjp])
 @jitted_or_not
 def test_a_rule_that_runs_the_scope_has_its_site(rule, wrap):
@@ -196,6 +197,7 @@ def linearised(x):
     return jax.linear_transpose(linear, x)(1.0), linear(x)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "f",
     [

@@ -49,6 +49,7 @@ def test_the_result_keeps_the_rule_and_reaps_differentiate_through_the_body(wrap
     assert not jax.make_jaxpr(jax.grad(lambda x: run(x)[0]))(2.0).effects
 
 
+@pytest.mark.sample(1)
 @custom
 @inside
 def test_plants_work_inside_until_they_are_differentiated_from_outside(inner, custom):
@@ -69,6 +70,7 @@ def by_while(x):
     return lax.while_loop(lambda h: h > 1, lambda h: clobber(h / 2), x)
 
 
+@pytest.mark.sample(3)
 @custom
 @pytest.mark.parametrize("body", [by_callback, by_while, lambda x: clobber(jnp.sqrt(x - 4))])
 @jitted_or_not

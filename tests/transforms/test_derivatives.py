@@ -96,6 +96,7 @@ def test_a_plant_commutes_with_derivatives(kind, derivative):
     same((inside, outside), (want, want), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("d", [jax.jacfwd, jax.hessian])
 def test_a_plant_under_jaxs_own_vmap(d):
@@ -259,6 +260,7 @@ def test_the_derivative_of_an_impure_plant_is_that_of_the_one_that_ran():
         jh.plant(jax.grad(loss, has_aux=True))(dropout, jnp.ones(16), 2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("derivative", ["grad", "jvp", "grad of grad"])
 def test_the_effects_of_a_plant_are_not_repeated_for_a_derivative(derivative):
     calls, counter = [], jax.new_ref(0)

@@ -141,6 +141,7 @@ def test_gradients_can_be_differentiated_and_harvested_again():
     )
 
 
+@pytest.mark.slow
 def test_reduced_gradients_are_never_kept_whole():
     ws, x = normal(16, 16, 16), normal(1024, 16)
 

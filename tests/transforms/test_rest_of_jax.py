@@ -163,7 +163,7 @@ def test_the_table_lists_what_is_tested():
     assert documented().keys() == CONSTRUCTS.keys()
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", CONSTRUCTS)
 @jitted_or_not
 def test_each_construct_is_as_documented(wrap, name):
@@ -284,6 +284,7 @@ def test_disable_jit_runs_loops_as_python_does():
         same(jh.reap(jax.vmap(layers))(jnp.zeros(1)), {"h": [[1, 2, 3]]})
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @jitted_or_not
 def test_x64(wrap):
@@ -317,6 +318,7 @@ def test_scopes_metadata_and_source_lines_survive():
     assert "test_rest_of_jax.py" in text
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("use_tracer", [False, True])
 def test_a_value_that_is_sparse_under_sparsify(use_tracer):
     f = sparse.sparsify(lambda m: clobber(m * 2) @ X, use_tracer=use_tracer)

@@ -186,6 +186,7 @@ def test_a_cached_site_does_not_keep_the_callers_kind_of_key():
             assert jh.plant(f)({"h": noise}, 0.0) == noise(0.0)
 
 
+@pytest.mark.sample(1)
 @jitted_or_not
 def test_first_nan_keeps_64_bits(wrap):
     def f(x):

@@ -83,6 +83,7 @@ def test_an_invariant_reap_inside_shard_map_stays_invariant():
     same(jax.shard_map(f, mesh=line(), in_specs=P("d"), out_specs=P())(X), X.sum(0, keepdims=True))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @kinds
 @checks
@@ -286,6 +287,7 @@ def test_sites_where_the_kind_of_the_mesh_axes_changes(wrap, to_auto):
         same(wrap(lambda x: run(inner, x))(put(X, mesh, "d")), want, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @jitted_or_not
 def test_gradients_on_an_explicit_mesh_that_is_not_set(wrap):
@@ -295,6 +297,7 @@ def test_gradients_on_an_explicit_mesh_that_is_not_set(wrap):
     same(wrap(jh.reap_grads(f))(put(X, mesh, "d"))[2], {"h": 2 * X[:, None]})
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("options", [{"capacity": 3}, {"select": {"h": jh.at[:, [1, 0]]}}])
 def test_lanes_of_an_explicit_axis_may_take_different_numbers_of_steps(options):

@@ -87,6 +87,7 @@ def test_functions_see_one_lane_and_may_use_its_axis_name():
     same(jh.reap(f, reduce=lambda h: lax.psum(h.sum(), "i"))(xs), {"h": [[4, 6, 8]] * 2})
 
 
+@pytest.mark.slow
 def test_sites_around_collectives_over_a_named_axis():
     def f(x):
         total = jh.sow(lax.psum(jh.sow(x, "before"), "i"), "after")
