@@ -380,7 +380,7 @@ class Address:
             array, size = self.arrays[axis], self._size(axis, layout)
             if axis == self.lanes and layout.length and not layout.length.read_early:
                 size = None  # Wrapping has made it negative if it is too large.
-            ok = lax.ge(array, np.int32(0))
+            ok = self._not_negative[axis]
             ok = ok if size is None else lax.bitwise_and(ok, lax.lt(array, as_index(size)))
             checks[axis] = Check(ok, f"{site}: {self._out_of_range(index, layout, axis)}")
         return checks
@@ -395,6 +395,10 @@ class Address:
                     f"{index!r} selects nothing of the reaped shape "
                     f"{layout.describe(self.shape)}. Pass {cure} if that is as you mean it."
                 )
+
+    @functools.cached_property
+    def _not_negative(self) -> dict[int, Any]:
+        return {axis: lax.ge(self.arrays[axis], np.int32(0)) for axis in self.traced}
 
     def _size(self, axis: int, layout: Layout) -> Size:
         return None if layout.is_growing(axis) else (*layout.shape, *self.shape)[axis]

@@ -53,10 +53,11 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
         return address.lookup.visit(position, functools.partial(_combine_some, op), operands, x)
     if not address.block and is_known(hit := every([taken, address.hits(position)]), False):
         return x
-    value = with_rank(value, len(address.dims))
-    for i, dim in reversed(list(enumerate(address.dims))):
-        if not isinstance(dim, Block) and dim < address.leading:
-            value = take_row(value, clip(places.get(dim, 0), value.shape[i]), i)
+    if value.ndim or address.block:
+        value = with_rank(value, len(address.dims))
+        for i, dim in reversed(list(enumerate(address.dims))):
+            if not isinstance(dim, Block) and dim < address.leading:
+                value = take_row(value, clip(places.get(dim, 0), value.shape[i]), i)
     if address.block:
         return _combine_block(op, x, address, value, position, taken)
     part = address.shared_part()

@@ -76,7 +76,9 @@ class Misses:
                 f"leading axes {layout.describe()}, where ? depends on data. {cure}"
             )
             if not is_edit:
-                is_window = any(np.ndim(address.arrays.get(a)) for a in _open_axes(address, layout))
+                is_window = any(
+                    np.ndim(address.arrays.get(a, 0)) for a in _open_axes(address, layout)
+                )
                 ran = ran.any(None if is_window else -1)
             checks[is_edit].append(Check(ran, message))
         return checks[True], checks[False]

@@ -166,11 +166,19 @@ def check_edit(
             continue
         if isinstance(done, Unfit):
             raise Misfit(done.problem)
-        addresses = resolve_known(step.index, execution, layout, step.drops)
+        addresses: Sequence[Address] = done.addresses
+        if layout.append and not _is_traced_row(step.index, addresses, len(layout.lanes)):
+            addresses = resolve_known(step.index, execution, layout, step.drops)
         if isinstance(done, Combine):
             _check_operands(step, addresses, done.values, layout)
         for address in () if step.drops or may_be_empty else addresses:
             address.check_not_empty(step.index, layout, 'mode="drop" to the edit')
+
+
+def _is_traced_row(index: Index, addresses: Sequence[Address], axis: int) -> bool:
+    """Whether the first append axis has a traced integer, which its length cannot yet refute."""
+    items = (index.by_axis(address.leading + len(address.shape))[axis] for address in addresses)
+    return all(isinstance(item, jax.core.Tracer) and not item.ndim for item in items)
 
 
 def range_checks(edit: Edit, fitted: Steps, site: str, layout: Layout) -> list[Check]:

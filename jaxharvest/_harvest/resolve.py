@@ -87,11 +87,13 @@ def resolve(
 
 
 def _as_int32(index: Index, array: Any) -> Any:
+    limit = np.iinfo(np.int32).max - 1
+    if type(array) is int:
+        return np.array(min(max(array, -limit), limit), np.int32)
     if not isinstance(array, jax.core.Tracer):
         array = np.asarray(array)
     if not jnp.issubdtype(array.dtype, np.integer):
         raise Misfit(f"{index!r} has an index of dtype {array.dtype}, which is not an integer.")
-    limit = np.iinfo(np.int32).max - 1
     if isinstance(array, np.ndarray):
         return np.asarray(array.astype(float).clip(-limit, limit), np.int32)
     if not np.can_cast(array.dtype, np.int32):
