@@ -56,16 +56,20 @@ class Misses:
     def checks(self, flags: Sequence[Any], layout: Layout, site: str) -> tuple[Any, Any]:
         """The checks of the edit, and those of `select`.
 
-        Each entry of an edit must have run, in each lane that a slice takes. So must a step that
-        `select` names. An index array there is a window that is padded, and needs only one.
+        Each entry of an edit must have run somewhere. `select` has no value for a lane that lacks
+        its step, unless that is in an index array: such a window is padded, and needs only one.
         """
         checks: dict[bool, list[Check]] = {True: [], False: []}
         for (index, is_edit), address, ran in zip(
             self._indices, self.addresses, flags, strict=True
         ):
             ran = gathered(ran)
-            for axis, span in reversed(list(enumerate(address.spans[: address.lanes]))):
-                ran = ran.any(axis) if span is None else span.of(ran, axis)
+            if is_edit:
+                ran = ran.any(tuple(range(address.lanes)))
+            elif any(np.ndim(address.arrays.get(a, 0)) for a in _open_axes(address, layout)):
+                ran = ran.any()
+            else:
+                ran = _by_lane(ran.any(-1), address)
             cure = (
                 'Give the edit mode="drop" if it may miss.'
                 if is_edit
@@ -75,13 +79,15 @@ class Misses:
                 f"{site}: {index!r} is out of range. It names a step that never ran, on the "
                 f"leading axes {layout.describe()}, where ? depends on data. {cure}"
             )
-            if not is_edit:
-                is_window = any(
-                    np.ndim(address.arrays.get(a, 0)) for a in _open_axes(address, layout)
-                )
-                ran = ran.any(None if is_window else -1)
             checks[is_edit].append(Check(ran, message))
         return checks[True], checks[False]
+
+
+def _by_lane(ran: Any, address: Address) -> Any:
+    """Keeps the lane axes that the address slices."""
+    for axis, span in reversed(list(enumerate(address.spans[: address.lanes]))):
+        ran = ran.any(axis) if span is None else span.of(ran, axis)
+    return ran
 
 
 def _open_axes(address: Address, layout: Layout) -> list[int]:

@@ -306,9 +306,7 @@ class Case:
         if not np.zeros((*ran.shape, 2))[tuple(index)].size:
             return
         entries = range(max(np.size(i) for i in index))
-        lanes = sum(isinstance(i, slice) for i in index[: len(self.infos[path].lanes)])
-        named = (ran[tuple(i[e] if np.ndim(i) else i for i in index[:-1])] for e in entries)
-        hits = [runs.any(tuple(range(lanes, runs.ndim))).all() for runs in named]
+        hits = [ran[tuple(i[e] if np.ndim(i) else i for i in index[:-1])].any() for e in entries]
         strict = type(edit)((dataclasses.replace(step, drops=False), *edit.steps[1:]))
         plant = functools.partial(jh.plant(self.f), {**self.plants, path: strict})
         assert np.isnan(jax.jit(plant)(X, N)[0]).all() == (not all(hits))

@@ -164,14 +164,15 @@ def test_a_select_of_only_steps_that_never_run():
 
 
 @pytest.mark.slow
-def test_a_miss_in_one_lane_commutes_with_vmap():
+def test_a_step_that_only_some_lanes_reach():
     limits, want = jnp.array([1.0, 3.0]), {"h": [NAN, 3]}
     same(jax.vmap(jh.reap(count_to, select=jh.at[2]))(limits), want)
     same(jax.jit(jh.reap(jax.vmap(count_to), select=jh.at[:, 2]))(limits), want)
     window = jh.reap(jax.vmap(count_to), select=jh.at[::-1, [1, 5]])
     same(jax.jit(window)(limits), {"h": [[2, 0], [0, 0]]})
+    same(jh.plant(jax.vmap(count_to))({"h": jh.at[:, 2].add(5.0)}, limits), [1, 8])
     with refused("a step that never ran"):
-        jh.plant(jax.vmap(count_to))({"h": jh.at[:, 2].add(0.0)}, limits)
+        jh.plant(jax.vmap(count_to))({"h": jh.at[:, 3].add(0.0)}, limits)
 
 
 def test_an_empty_selection_may_be_asked_for():
