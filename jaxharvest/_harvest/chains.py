@@ -51,14 +51,22 @@ class Steps:
         self.steps, self._axis = steps, lanes
         self._is_long = len(steps) > LONG and leading > lanes
         self._read = frozenset(a for a in range(leading) if any(step.reads(a) for step in steps))
+        self.whole = self.chain(steps)
         self._by_row: dict[int | None, list[int]] = collections.defaultdict(list)
         for number, step in enumerate(steps if self._is_long else ()):
             for row in self._rows(step):
                 self._by_row[row].append(number)
 
-    @functools.cached_property
-    def whole(self) -> Chain:
-        return self.chain(self.steps)
+    def spoils_own_part(self, in_range: Any) -> bool:
+        """Has a lone step write NaN to its part if it is out of range, unless it cannot.
+
+        That keeps the update in place. Making the whole site NaN would copy it at each execution.
+        """
+        step, *others = self.steps
+        if others or type(step) is not Combine or any(a.block for a in step.addresses):
+            return False
+        self.whole = self.chain([dataclasses.replace(step, in_range=in_range)])
+        return True
 
     def within(self, start: Any, stop: Any) -> list[int] | None:
         """The numbers of the steps that may edit these rows, unless it is as well to take all."""

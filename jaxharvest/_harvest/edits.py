@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._interpreter.failures import nan_unless
 from .._interpreter.frame import as_index, take_row
 from .._interpreter.meshes import any_sharding, spec_of
 from .address import Address, Block, clip, every, is_known, merge_axes
@@ -21,11 +22,16 @@ from .arrays import conform, where, with_rank
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Combine:
-    """`.set`, `.add` or `.multiply`, with an address and a value for each leaf."""
+    """`.set`, `.add` or `.multiply`, with an address and a value for each leaf.
+
+    Attributes:
+        in_range: If it is given and false, the addressed part of every execution becomes NaN.
+    """
 
     addresses: list[Address]
     values: list[Any]
     op: str = dataclasses.field(metadata={"static": True})
+    in_range: Any = None
 
     def reads(self, axis: int) -> bool:
         """Whether it matters where an execution is on a leading axis."""
@@ -37,12 +43,14 @@ class Combine:
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
         combine = functools.partial(_combine, self.op)
         return [
-            any_sharding(combine, functools.partial(spec_of, x), x, address, value, position)
-            for x, address, value in zip(leaves, self.addresses, self.values, strict=True)
+            any_sharding(combine, functools.partial(spec_of, x), x, *own, position, self.in_range)
+            for x, *own in zip(leaves, self.addresses, self.values, strict=True)
         ]
 
 
-def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[Any]) -> Any:
+def _combine(
+    op: str, x: Any, address: Address, value: Any, position: Sequence[Any], in_range: Any = None
+) -> Any:
     taken, places = address.locate(position)
     if is_known(taken, False) or 0 in (*x.shape, *value.shape, *address.block):
         return x
@@ -62,9 +70,10 @@ def _combine(op: str, x: Any, address: Address, value: Any, position: Sequence[A
         return _combine_block(op, x, address, value, position, taken)
     part = address.shared_part()
     old = address.read(x, part)
-    if op == "set":
-        return address.write(x, part, where(hit, value, old))
-    return address.write(x, part, _OPS[op](old, _or_neutral(op, hit, value)))
+    new = where(hit, value, old) if op == "set" else _OPS[op](old, _or_neutral(op, hit, value))
+    if in_range is not None:
+        part, (new,) = address.clipped(part), nan_unless(in_range, [new])
+    return address.write(x, part, new)
 
 
 def _combine_some(op: str, operands: Any, x: Any, entries: Any) -> Any:

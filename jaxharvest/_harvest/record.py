@@ -321,18 +321,24 @@ class Record:
             return known
         if isinstance(self.plant, Edit):
             steps = self._steps[signature] = plants.fit_edit(self.plant, target)
-        new = steps.whole if steps else plants.fit(self.plant, target)
+        other: Any = None if steps else plants.fit(self.plant, target)
+        if known is None:
+            self._spoil_site(steps, target.layout)
+        new = steps.whole if steps else other
         self._fitted[signature] = use, new
         if self._echoed:
             pairs = zip(staged_in(known), staged_in(new), strict=False)
             self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
-        if (
-            known is None
-        ):  # The NaN of the site reaches what the result does not hold, such as state.
-            ranges = steps and plants.range_checks(self.plant, steps, "", target.layout)
-            if checks := [*self._casts, *(ranges or ())]:
-                self._in_range = every([all_of(checks), self._in_range is None or self._in_range])
         return new
+
+    def _spoil_site(self, steps: Steps | None, layout: Layout) -> None:
+        """A NaN at the site also reaches what the result does not hold, such as state."""
+        ranges = plants.range_checks(self.plant, steps, "", layout) if steps else []
+        if not (checks := [*self._casts, *ranges]):
+            return
+        ok = all_of(checks)
+        if not steps or self.plant.steps[0].drops or not steps.spoils_own_part(ok):
+            self._in_range = every([ok, self._in_range is None or self._in_range])
 
     def _check_alike(self, fitted: dict[Use, Fitted]) -> None:
         """A plant that addresses executions needs them laid out as one array."""

@@ -26,7 +26,7 @@ class _State(NamedTuple):
     cells: Mapping[Key, Any]
 
     def next(self, frame: Frame, by: int = 1) -> "_State":
-        step = None if self.step is None else self.step + np.int32(by)
+        step = None if self.step is None else lax.add(self.step, np.int32(by))
         return _State(step, OrderedDict(frame.cells))
 
 
@@ -47,7 +47,7 @@ def _shared_rows(feed: Feed) -> Feed:
 
 def _step_frame(context: Context, extents: Extents, shared: Inputs, state: _State) -> Frame:
     cursors = {
-        key: Cursor((*cursor.steps, cursor.row + state.step), None if extent.single else 0)
+        key: Cursor((*cursor.steps, lax.add(cursor.row, state.step)), None if extent.single else 0)
         for key, extent in extents
         if (cursor := shared.cursors.get(key)) is not None
     }
