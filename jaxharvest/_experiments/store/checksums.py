@@ -13,6 +13,7 @@ import numpy as np
 PAGE = 4096
 DIGITS = 8  # Of a page's checksum, in hexadecimal.
 _WEIGHTS = np.frombuffer(hashlib.shake_128(b"jaxharvest").digest(2 * PAGE), "<u8").copy()
+_PAIRED = _WEIGHTS - np.append(np.uint64(0), _WEIGHTS[:-1] << np.uint64(32))
 
 
 def page_count(size: int) -> int:
@@ -25,8 +26,18 @@ def checksums(data: np.ndarray) -> bytes:
     last = np.zeros(PAGE * (cut < data.size), np.uint8)
     last[: data.size - cut] = data[cut:]
     words = (pages.view("<u4").reshape(-1, PAGE // 4) for pages in (data[:cut], last))
-    sums = np.concatenate([np.einsum("ij,j->i", pages, _WEIGHTS) for pages in words])
+    sums = np.concatenate([_weighted_sums(pages) for pages in words])
     return (sums >> 32).astype(">u4").tobytes().hex().encode()
+
+
+def _weighted_sums(words: np.ndarray) -> np.ndarray:
+    """`words @ _WEIGHTS`, in half the time, since no word is cast to 64 bits.
+
+    Each is read together with the next as one 64-bit number, and the next's weight makes up for it.
+    """
+    even = np.einsum("ij,j->i", words.view("<u8"), _PAIRED[::2].copy())
+    odd = np.einsum("ij,j->i", words[:, 1:-1].view("<u8"), _PAIRED[1:-1:2].copy())
+    return even + odd + words[:, -1] * _PAIRED[-1:]
 
 
 def pages_of(starts: np.ndarray, length: int) -> np.ndarray:
