@@ -48,7 +48,7 @@ def long_scan(count, index, edits=False):
     return functools.partial(jax.jit(run), jh.at[index(rows)], jnp.ones((count, 8)))
 
 
-def indexed_scans(count=50_000):
+def indexed_scans(count=2_000):
     for case, *how in (
         ("select rows", lambda rows: rows),
         ("select elements", lambda rows: (rows, rows % 8)),
