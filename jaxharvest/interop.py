@@ -12,9 +12,9 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-from ._extras import require
-from ._interop.bijection import Bijection
-from ._inverse.options import OptionsDict
+from ._base import require
+from ._interop import Bijection
+from ._inverse import OptionsDict
 
 __all__ = ["distrax_bijector", "flowjax_bijection", "numpyro_transform"]
 

@@ -10,9 +10,7 @@
 ['cell/w']
 """
 
-from ._effects.calls import assign, next_key, update, variable, variables
-from ._effects.gradient import value_and_grad
-from ._effects.pure import pure, unzip
+from ._effects import assign, next_key, pure, unzip, update, value_and_grad, variable, variables
 
 __all__ = [
     "assign",

@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 
 import jaxharvest as jh
-from jaxharvest import _compat
+from jaxharvest._jax import compat as _compat
 
 
 def import_nnx():

@@ -19,9 +19,9 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 import jaxharvest as jh
-from jaxharvest import _compat
-from jaxharvest._harvest import hooks
 from jaxharvest._interpreter.survey import RULES
+from jaxharvest._jax import compat as _compat
+from jaxharvest._runtime import hooks
 
 
 def only_equation(f, *args):
@@ -29,9 +29,9 @@ def only_equation(f, *args):
 
 
 def test_only_compat_imports_private_jax():
-    package = pathlib.Path(_compat.__file__).parent
+    package = pathlib.Path(_compat.__file__).parents[1]
     users = [path.name for path in package.rglob("*.py") if "jax._src" in path.read_text()]
-    assert users == ["_compat.py"]
+    assert users == ["compat.py"]
 
 
 def test_importing_installs_no_hook_and_starts_no_backend():
@@ -95,7 +95,7 @@ def test_jaxs_own_custom_functions_are_told_from_users():
 
 
 def test_the_rules_given_to_defjvps_can_be_found():
-    hooks.install()
+    hooks.install_hooks()
     ours = jax.custom_jvp(jnp.sign)
     ours.defjvps(lambda dot, out, x: dot)
     for f, expected in ((jax.nn.relu, True), (ours, False)):

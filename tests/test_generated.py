@@ -7,7 +7,7 @@ import pytest
 from generated import bijections, cases, curves, effects, faults, nans, programs, scopes
 
 import jaxharvest as jh
-from jaxharvest._context import Setting
+from jaxharvest._base.context import Setting
 
 pytestmark = pytest.mark.sample(1)
 

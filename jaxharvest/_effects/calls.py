@@ -9,16 +9,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from .. import _compat
-from .._errors import StateError, UsageError, caller
-from .._frameworks.loans import trace_state
-from .._harvest.arrays import number_fits, strong
-from .._harvest.gate import Gate, gate, place
-from .._harvest.site import Name
-from .._harvest.sow import check_name
-from .._interpreter.survey import survey_jaxpr
-from .._trees import is_jax_array
-from .._wrapping import call_or_explain
+from .. import _jax
+from .._base import StateError, UsageError, call_or_explain, caller, is_jax_array
+from .._frameworks import trace_state
+from .._interpreter import survey_jaxpr
+from .._runtime import Gate, Name, check_name, gate, number_fits, place, strong
 from .keys import DEFAULT
 from .operations import Init, Kind, Operation
 from .run import Known, Run, as_leaves, current, matcher
@@ -91,7 +86,7 @@ def _initialise(run: Run, path: str, name: Name, init: Any, args: tuple[Any, ...
 
 
 def _operation(kind: Kind, known: Known, name: Name, absolute: bool = False) -> Operation:
-    avals = tuple(map(_compat.type_inside, known.avals))
+    avals = tuple(map(_jax.type_inside, known.avals))
     return Operation(kind, name, caller(), known.tree, avals, absolute, known.init)
 
 
@@ -105,8 +100,8 @@ def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
 
     inside = _InInit(frozenset(jax.sharding.get_abstract_mesh().manual_axes))
     with gate(Gate(state=gate.value.state | {inside})):  # It runs once, so it holds no sites.
-        jaxpr = _compat.trace(flat, [])
-    return _compat.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
+        jaxpr = _jax.trace(flat, [])
+    return _jax.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
 
 
 def _hoisted(jaxpr: Any) -> Init | None:
@@ -114,14 +109,14 @@ def _hoisted(jaxpr: Any) -> Init | None:
     keys = survey_jaxpr(jaxpr, Threader())
     needs_more = any(key is not None and not isinstance(key, Stream) for key in keys)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts)
-    return None if needs_more or is_traced or _compat.named_axes(jaxpr) else Init(jaxpr)
+    return None if needs_more or is_traced or _jax.named_axes(jaxpr) else Init(jaxpr)
 
 
 def _make_here(jaxpr: Any, made: Operation, create: Operation) -> None:
     """An initialiser that needs values of the program runs where it is first reached."""
 
     def root(stream: Stream, draw: Operation) -> Any:
-        avals = (_compat.type_inside(draw.avals[0]),)
+        avals = (_jax.type_inside(draw.avals[0]),)
         return Operation("root", made.name, draw.source, avals=avals, assumed=stream)()[0]
 
     def make() -> None:
@@ -245,7 +240,7 @@ def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
     inits = [x for x in gate.value.state if isinstance(x, _InInit)]
     axes = set(() if broadcast else jax.sharding.get_abstract_mesh().manual_axes)
     axes.difference_update(*(init.axes for init in inits))
-    aval = _compat.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
+    aval = _jax.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
     kind: Kind = "shared key" if broadcast else "key"
     source = "an initialiser" if inits else caller()  # So that two that are alike compare equal.
     return Operation(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]

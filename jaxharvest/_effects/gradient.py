@@ -6,15 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _compat
-from .._errors import StateError, caller, closest
-from .._harvest.gate import gate, place, placed
-from .._harvest.site import Name
-from .._interpreter.frame import Context, Frame
-from .._interpreter.survey import survey_jaxpr
-from .._interpreter.walk import walk
-from .._trees import is_jax_array, partition
-from .._wrapping import check_not_lazy, checked_loss, like, transformation
+from .. import _jax
+from .._base import (
+    StateError,
+    caller,
+    check_not_lazy,
+    checked_loss,
+    closest,
+    is_jax_array,
+    like,
+    partition,
+    transformation,
+)
+from .._interpreter import Context, Frame, survey_jaxpr, walk
+from .._runtime import Name, gate, place, placed
 from .calls import as_patterns, listed, read_path
 from .operations import Operation
 from .run import Run, check_type, current, matcher
@@ -53,7 +58,7 @@ def value_and_grad(
             return [loss, *arrays]
 
         with placed(place.get()._replace(gradients=place.get().gradients + 1)):
-            jaxpr = _compat.trace(flat, [])
+            jaxpr = _jax.trace(flat, [])
         (loss, *aux), grads = _differentiate(run, jaxpr, patterns)
         return ((loss, rebuilds[0](aux)) if has_aux else loss), grads
 

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._errors import StateError, UsageError
-from .._interpreter.extent import Extent
+from .._base import StateError, UsageError
+from .._interpreter import Extent
 
 DEFAULT = "default"
 

@@ -19,20 +19,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
-from .. import _compat
-from .._compat import Aval, Params
-from .._errors import StateError
-from .._harvest.arrays import conform
-from .._harvest.filters import Replay
-from .._harvest.gate import place
-from .._harvest.site import Name
-from .._interpreter.derivatives import is_inexact
-from .._interpreter.divergence import Operands
-from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Claim, Survey
-from .._interpreter.survey import survey_jaxpr
-from .._interpreter.trace import Outermost, interpret
-from .._interpreter.walk import bind
+from .. import _jax
+from .._base import StateError
+from .._interpreter import (
+    Claim,
+    Context,
+    Frame,
+    Operands,
+    Outermost,
+    Survey,
+    bind,
+    interpret,
+    is_inexact,
+    survey_jaxpr,
+)
+from .._jax import Aval, Params
+from .._runtime import Name, Replay, conform, place
 from .operations import Operation, state_p
 from .run import Known, Run, check_type, running
 from .threader import Threader, fitted
@@ -190,8 +192,8 @@ class _Derivative:
         def watched(handler: Threader, f: Callable[..., Any], *args: Any) -> Any:
             return interpret(Frame(Context(handler)), lambda: f(*args), note)
 
-        if not _compat.is_jax_function(*subfuns[:2]):
-            forward = (_compat.run_through(f, watched, _Watching()) for f in subfuns[:2])
+        if not _jax.is_jax_function(*subfuns[:2]):
+            forward = (_jax.run_through(f, watched, _Watching()) for f in subfuns[:2])
             subfuns = (*forward, *subfuns[2:])
         with set_current_trace(parent):
             outs = primitive.bind(*args, subfuns=subfuns, **params)
@@ -208,7 +210,7 @@ class _Watching(_Mirroring):
 
 
 def _zeros(aval: Aval) -> Any:
-    return jnp.zeros_like(_compat.type_inside(aval)) if is_inexact(aval) else None
+    return jnp.zeros_like(_jax.type_inside(aval)) if is_inexact(aval) else None
 
 
 def _crosses(operation: Operation, inside: str, outside: str) -> StateError:
@@ -231,6 +233,6 @@ def mirrored(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@_compat.once
+@_jax.once
 def install() -> None:
-    _compat.hook_derivatives(mirrored)
+    _jax.hook_derivatives(mirrored)

@@ -13,13 +13,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from .. import _compat
-from .._compat import Aval, Jaxpr
-from .._errors import StateError
-from .._harvest.primitives import SCOPED, sow_effect
-from .._harvest.site import Name
-from .._interpreter.deferred import defer, may_defer
-from .._interpreter.staging import computes_alike
+from .. import _jax
+from .._base import StateError
+from .._interpreter import computes_alike, defer, may_defer
+from .._jax import Aval, Jaxpr
+from .._runtime import SCOPED, Name, sow_effect
 
 Kind = Literal[
     "read",
@@ -99,7 +97,7 @@ class Operation:
     @property
     def results(self) -> list[Aval]:
         if self.kind in ("made", "reached") or (self.kind == "reach" and self.overrides):
-            return [_compat.type_inside(jax.core.ShapedArray((), bool))]
+            return [_jax.type_inside(jax.core.ShapedArray((), bool))]
         return list(self.avals) if self.is_key or self.kind in ("read", "root") else []
 
     def but(self, **changes: Any) -> "Operation":
@@ -139,7 +137,7 @@ def _batch(axis_data: Any, args: Any, dims: Any, operation: Operation) -> Any:
 
 
 state_p = Primitive("state")
-_compat.define_by(state_p, _escaped)
+_jax.define_by(state_p, _escaped)
 state_p.def_effectful_abstract_eval(lambda *_, operation: (operation.results, {sow_effect}))
 ad.primitive_jvps[state_p] = _jvp
 ad.primitive_transposes[state_p] = _transpose

@@ -18,12 +18,9 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive, primitives
 
-from .._compat import Aval, Params
-from .._errors import HandlerError, UsageError, caller, closest
-from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Claim, Handler
-from .._interpreter.trace import Outermost, handled, interpret
-from .._interpreter.walk import bind
+from .._base import HandlerError, UsageError, caller, closest
+from .._interpreter import Claim, Context, Frame, Handler, Outermost, bind, handled, interpret
+from .._jax import Aval, Params
 from .results import Equation
 
 Rule = Callable[..., tuple[Any, Any]]

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from .. import _compat
-from .._compat import Aval
-from .._errors import HandlerError, caller
-from .._harvest.arrays import conform, number_fits
-from .._harvest.site import describe
-from .._interpreter.frame import as_jax_array
+from .. import _jax
+from .._base import HandlerError, caller
+from .._interpreter import as_jax_array
+from .._jax import Aval
+from .._runtime import conform, describe, number_fits
 
 
 class Equation(NamedTuple):
@@ -84,7 +83,7 @@ def checked_state(equation: Equation, before: Any, after: Any) -> Any:
             f"gets the state {describe(tree, olds)} but returns {describe(new_tree, news)}. A loop "
             "carries the state, so its types cannot change",
         )
-    if any(not _compat.varying(new) <= _compat.varying(old) for old, new in pairs):
+    if any(not _jax.varying(new) <= _jax.varying(old) for old, new in pairs):
         raise varies(equation)
 
     def settled(old: Any, new: Any) -> Any:
@@ -92,7 +91,7 @@ def checked_state(equation: Equation, before: Any, after: Any) -> Any:
             return new
         weak = jax.typeof(old).weak_type and jax.typeof(new).weak_type
         return conform(
-            _compat.convert(new, dtype(old, new), weak),
+            _jax.convert(new, dtype(old, new), weak),
             jax.typeof(old).update(dtype=dtype(old, new), weak_type=weak),
         )
 

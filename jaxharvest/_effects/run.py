@@ -21,23 +21,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._compat import Aval
-from .._context import Setting, usual_promotion
-from .._errors import StateError, UsageError, caller, closest
-from .._frameworks.loans import guarding
-from .._harvest import hooks
-from .._harvest.arrays import strong
-from .._harvest.gate import Place, gate, place, placed
-from .._harvest.patterns import Table
-from .._harvest.site import Name, can_hold, describe
-from .._interpreter.extent import Extent
-from .._interpreter.failures import Check, checked
-from .._interpreter.frame import Context, Frame, as_jax_array
-from .._interpreter.handler import Survey, Tally, Use
-from .._interpreter.meshes import explicit_mesh, on_mesh
-from .._interpreter.settings import is_wide, widened
-from .._interpreter.trace import Outermost, interpret
+from .. import _jax
+from .._base import Setting, StateError, UsageError, caller, closest, usual_promotion
+from .._frameworks import guarding
+from .._interpreter import (
+    Check,
+    Context,
+    Extent,
+    Frame,
+    Outermost,
+    Survey,
+    Tally,
+    Use,
+    as_jax_array,
+    checked,
+    explicit_mesh,
+    interpret,
+    is_wide,
+    on_mesh,
+    widened,
+)
+from .._jax import Aval
+from .._runtime import (
+    Name,
+    Place,
+    Table,
+    can_hold,
+    describe,
+    gate,
+    install_hooks,
+    place,
+    placed,
+    strong,
+)
 from .keys import Streams, counter, most_draws
 from .operations import Init, Operation
 from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
@@ -135,7 +151,7 @@ class Run:
             self._hold(path, tree, Variable(list(map(strong, leaves))))
 
     def call(self, f: Callable[[], Any]) -> Any:
-        hooks.install()
+        install_hooks()
         # A hash, since the gate must not keep a pytree's static data alive.
         start = hash((frozenset(self.known.items()), self.streams.types))
         opened = gate.value._replace(state=frozenset({(start, _spoilt[start])}))
@@ -192,7 +208,7 @@ class Run:
         """A variable varies over no mesh axes but those around `pure`."""
 
         def stored(aval: Aval) -> Aval:
-            axes = _compat.ManualAxisType(varying=_compat.varying(aval) & self._axes)
+            axes = _jax.ManualAxisType(varying=_jax.varying(aval) & self._axes)
             return aval.update(weak_type=False, manual_axis_type=axes)
 
         return Known(tree, tuple(map(stored, avals)))

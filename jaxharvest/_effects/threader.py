@@ -10,19 +10,25 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from .. import _compat
-from .._compat import Aval, Jaxpr, Params
-from .._errors import StateError
-from .._harvest.arrays import conform
-from .._harvest.filters import OURS, Replay
-from .._harvest.gate import gate
-from .._harvest.primitives import sow_effect
-from .._interpreter.derivatives import is_inexact
-from .._interpreter.divergence import Operands
-from .._interpreter.frame import Context, Frame, as_jax_array
-from .._interpreter.handler import Claim, Handler, Key, Lane, Tally
-from .._interpreter.survey import survey_equation, survey_jaxpr
-from .._interpreter.walk import walk
+from .. import _jax
+from .._base import StateError
+from .._interpreter import (
+    Claim,
+    Context,
+    Frame,
+    Handler,
+    Key,
+    Lane,
+    Operands,
+    Tally,
+    as_jax_array,
+    is_inexact,
+    survey_equation,
+    survey_jaxpr,
+    walk,
+)
+from .._jax import Aval, Jaxpr, Params
+from .._runtime import OURS, Replay, conform, gate, sow_effect
 from .keys import counter, folded, following, most_draws, nth
 from .operations import Operation, state_p
 
@@ -58,7 +64,7 @@ class Variable(NamedTuple):
 
     @classmethod
     def unmade(cls, avals: Sequence[Aval]) -> "Variable":
-        zeros = [jnp.zeros_like(_compat.type_inside(aval)) for aval in avals]
+        zeros = [jnp.zeros_like(_jax.type_inside(aval)) for aval in avals]
         return cls(zeros, np.False_, zeros)
 
 
@@ -175,7 +181,7 @@ class Threader(Handler):
 def fitted(value: Any, like: Any, operation: Operation) -> Any:
     """A leaf that is written, with the type of the one that it replaces."""
     value = as_jax_array(value)
-    if not _compat.varying(value) <= _compat.varying(like):
+    if not _jax.varying(value) <= _jax.varying(like):
         raise _varies(operation, "the devices of a `shard_map`")
     return conform(
         value if value.dtype == like.dtype else value.astype(like.dtype), jax.typeof(like)
@@ -222,7 +228,7 @@ def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[An
     names = tuple(lane.name for lane in devices)
 
     def shared(x: Any) -> Any:
-        axes = tuple(name for name in names if name in _compat.varying(x))
+        axes = tuple(name for name in names if name in _jax.varying(x))
         return lax.all_gather(x, axes, to="invarying")[0] if axes else x
 
     mapped = jax.shard_map(
@@ -237,8 +243,8 @@ def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[An
 
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
-    varying = frozenset().union(*map(_compat.varying, jax.tree.leaves((root, count, indices))))
-    root, count, indices = jax.tree.map(lambda x: _compat.vary(x, varying), (root, count, indices))
+    varying = frozenset().union(*map(_jax.varying, jax.tree.leaves((root, count, indices))))
+    root, count, indices = jax.tree.map(lambda x: _jax.vary(x, varying), (root, count, indices))
     return folded(nth(root, count), indices)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from .. import _compat
-from .._trees import partition
-from .host import is_proxy
+from .. import _jax
+from .._base import partition
+from .._host import is_proxy
 from .reach import attributes, reachable
 from .registry import Update
 
@@ -66,7 +66,7 @@ class Containers:
         if original is not None:
             return [Update(functools.partial(_apply, original, key), new)]
         tracers, _ = partition(new, lambda x: isinstance(x, jax.core.Tracer) or is_proxy(x))
-        if not tracers or not all(map(_compat.is_alive, tracers)):
+        if not tracers or not all(map(_jax.is_alive, tracers)):
             return []
         _write(node, key, old)
         self.restored.add(id(node))

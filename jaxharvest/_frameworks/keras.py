@@ -17,8 +17,8 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.variables import Variable
 
-from .. import _compat
-from .._errors import UnsupportedError, caller
+from .. import _jax
+from .._base import UnsupportedError, caller
 from .layers import call_layer
 from .loans import guarded, refusal, trace_state
 from .registry import Framework, Terms, Update, Wrapper, folders
@@ -157,7 +157,7 @@ class _Keras(Framework):
             for layer, loss in journal.losses:
                 losses = journal.scope.losses if journal.scope else layer._losses
                 others = [other for other in losses if other is not loss]
-                if len(others) < len(losses) and _compat.is_alive(loss):
+                if len(others) < len(losses) and _jax.is_alive(loss):
                     updates.append(Update(layer.add_loss, loss))
                 losses[:] = others
             journal.losses.clear()  # The updates refer to it, and must keep no tracer alive.

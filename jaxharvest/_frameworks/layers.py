@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._trees import is_jax_array, partition
-from .host import active_follower, can_follow, is_proxy, plain, twin_of
-from .notes import note
+from .. import _jax
+from .._base import is_jax_array, partition
+from .._host import active_follower, can_follow, is_proxy, note, plain, twin_of
 from .registry import frameworks
 
 # The trace whose jaxpr only `tap` will see. A note for each layer there would slow tracing down.
@@ -53,11 +52,11 @@ def call_layer(
         method: What has the signature of `f`, if `f` hides it.
         may_pass: Whether a call that computes none of its results has a site all the same.
     """
-    running = _compat.keeping_scopes.value and _compat.innermost_scope()
-    if not running or not running.startswith(scope) or _compat.is_under_foreign_trace():
+    running = _jax.keeping_scopes.value and _jax.innermost_scope()
+    if not running or not running.startswith(scope) or _jax.is_under_foreign_trace():
         return f(*args, **kwargs)
-    _compat.push_for_scope(call := LayerCall())
-    first = None if _compat.scopes_only.value else _input(method or f, args, kwargs)
+    _jax.push_for_scope(call := LayerCall())
+    first = None if _jax.scopes_only.value else _input(method or f, args, kwargs)
     if first is not None:
         call.has_input = True
         if (followed := _followed(first)) is not first:
@@ -73,14 +72,14 @@ def call_layer(
         note("fixed input" if is_fixed else "input", twin_of(first))
     out = f(*args, **kwargs)
     results = [out] if is_jax_array(out) else partition(out, _is_value)[0]
-    if may_pass and results and not any(_compat.is_made_in(twin_of(x), call) for x in results):
+    if may_pass and results and not any(_jax.is_made_in(twin_of(x), call) for x in results):
         first = _input(method or f, args, kwargs)
         result = next((x for x in results if x is first), results[0])
         results, call.is_idle = [_passed_on(result)], True
         out = _with(out, result, results[0])
     if results:
         call.has_results = True
-        call.results = _compat.variables_in(unrewritten.get(), results)
+        call.results = _jax.variables_in(unrewritten.get(), results)
         if not call.results:
             note("results", *map(twin_of, results))
     return out
@@ -95,7 +94,7 @@ def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> None:
 
     @functools.wraps(method)
     def layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _compat.keeping_scopes.value:
+        if not _jax.keeping_scopes.value:
             return method(self, *args, **kwargs)
         return call_layer("", functools.partial(method, self), args, kwargs, may_pass=may_pass)
 

@@ -11,7 +11,7 @@ import jax
 from flax.core import axes_scan
 from flax.linen import module, transforms
 
-from .. import _compat
+from .. import _jax
 from .layers import call_layer
 from .loans import unchanged
 from .registry import Framework, Terms, Wrapper
@@ -56,7 +56,7 @@ class _Linen(Framework):
         def with_names(layer: Any) -> Any:
             """`nn.jit` shares a trace between instances, and with it the first one's scopes."""
             own = fingerprint(layer)
-            return (own, _names(layer)) if _compat.keeping_scopes.value else own
+            return (own, _names(layer)) if _jax.keeping_scopes.value else own
 
         @functools.wraps(original)
         def scan(body: Callable[..., Any], *args: Any, **options: Any) -> Callable[..., Any]:

@@ -14,9 +14,8 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from .. import _compat
-from .._context import Setting
-from .._errors import UnsupportedError, caller
+from .. import _jax
+from .._base import Setting, UnsupportedError, caller
 from .containers import Containers
 from .reach import reachable
 from .registry import (
@@ -36,7 +35,7 @@ _installed: set[Framework] = set()
 _installing = threading.Lock()
 
 
-def install(rehearsed: Wrapper) -> None:
+def install_adapters(rehearsed: Wrapper) -> None:
     for framework in set(frameworks()) - _installed:
         with _installing:
             if framework not in _installed:
@@ -73,7 +72,7 @@ def watched(f: Callable[..., Any]) -> Callable[..., Any]:
     """If JAX itself calls `f`, the arguments are copies, so their updates must be returned."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _compat.is_transforming(sys._getframe(1)):
+        if not _jax.is_transforming(sys._getframe(1)):
             return f(*args, **kwargs)
         checks = [framework.check_returned((args, kwargs)) for framework in frameworks()]
         result = f(*args, **kwargs)

@@ -10,7 +10,7 @@ import flax.errors
 import jax
 from flax import nnx
 
-from .._trees import is_jax_array, partition
+from .._base import is_jax_array, partition
 from .loans import refusal
 from .registry import Framework, Terms, Update
 from .scoping import Member, original_class, scoped_class

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._trees import one_level
+from .._base import one_level
 
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._errors import UnsupportedError, caller
+from .._base import UnsupportedError, caller
 
 # From the module whose import shows that a framework is in use, to ours.
 _ADAPTERS = {

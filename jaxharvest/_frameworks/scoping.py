@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from .. import _compat
+from .. import _jax
 from .layers import call_layer
 from .registry import frameworks
 
@@ -148,7 +148,7 @@ def _copy(self: Any, memo: dict[int, Any] | None = None) -> Any:
 def _scoped(method: Any, member: Member) -> Callable[..., Any]:
     @functools.wraps(method, updated=())
     def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        running = (name for name in _compat.current_scopes()[::-1] if isinstance(name, _Scope))
+        running = (name for name in _jax.current_scopes()[::-1] if isinstance(name, _Scope))
         outer = next((scope.member.path for scope in running), "")
         scope = _Scope(member.path.removeprefix(f"{outer}/"))  # What a profiler shows.
         scope.member = member

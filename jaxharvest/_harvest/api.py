@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from .._errors import UsageError
-from .._frameworks.loans import watched
-from .._wrapping import like, transformation, with_leading
+from .._base import UsageError, like, transformation, with_leading
+from .._frameworks import watched
 from .fusion import Fusion
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse

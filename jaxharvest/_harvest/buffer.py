@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._compat import Aval
-from .._interpreter.frame import as_index
-from .._interpreter.handler import Lane
+from .._interpreter import Lane, as_index
+from .._jax import Aval
 from .stores import View, put, zeros
 
 

@@ -13,17 +13,14 @@ from typing import Any
 import jax
 from jax.extend.core import set_current_trace
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._frameworks.loans import guarding
-from .._interpreter.trace import call_whole, fusing
-from .._interpreter.walk import Body, in_avals, rewrite
-from . import hooks
-from .gate import Gate, Level, gate
+from .. import _jax
+from .._frameworks import guarding
+from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
+from .._jax import Jaxpr
+from .._runtime import Gate, Level, Name, gate, install_hooks
 from .handler import Harvester
 from .ledger import Ledger
 from .options import Options
-from .site import Name
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +43,7 @@ class Fusion:
     def of(cls, f: Any, given: Mapping[str, Any], options: Options) -> "Fusion | None":
         while type(f) in (functools.partial, types.MethodType):
             f = f.func if type(f) is functools.partial else f.__func__
-        if not _compat.is_jit(f):
+        if not _jax.is_jit(f):
             return None
         leaves, tree = jax.tree.flatten({**given, "tag": None}, _is_no_container)
         leaves = [frozenset(leaf) if type(leaf) is set else leaf for leaf in leaves]
@@ -55,11 +52,11 @@ class Fusion:
 
     @staticmethod
     def applies() -> bool:
-        return _compat.dispatches_at_once() and not gate.value.is_open
+        return _jax.dispatches_at_once() and not gate.value.is_open
 
     def run(self, call: Callable[[], Any]) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
         """Returns the result of a call of the `jit`, and each reaped site's value and mode."""
-        hooks.install()
+        install_hooks()
         trace, opened = _setting(self)
         with guarding(), gate(opened), set_current_trace(trace):
             results = call()
@@ -70,7 +67,7 @@ class Fusion:
         # It has no sites, which may be wrong.
         return Ledger(self.options).run(lambda: results), {}, {}
 
-    def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> Body:
+    def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> RewrittenBody:
         with gate(Gate()):
             return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
 

@@ -14,27 +14,29 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from .._compat import Aval, Params
-from .._errors import UsageError
-from .._frameworks.layers import mask_of, with_mask
-from .._frameworks.loans import Loan, sharing_updates, watched
-from .._interpreter.derivatives import filled, is_inexact
-from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Claim, Handler
-from .._interpreter.meshes import on_mesh
-from .._interpreter.trace import Outermost, interpret
-from .._trees import is_jax_array, partition
-from .._wrapping import checked_loss, like, transformation
-from .at import at
+from .._base import UsageError, checked_loss, is_jax_array, like, partition, transformation
+from .._frameworks import Loan, mask_of, sharing_updates, watched, with_mask
+from .._interpreter import (
+    Claim,
+    Context,
+    Frame,
+    Handler,
+    Outermost,
+    filled,
+    interpret,
+    is_inexact,
+    on_mesh,
+)
+from .._jax import Aval, Params
+from .._runtime import Layout, Level, Name, gate
 from .buffer import Buffer, SameRows
-from .gate import Level, gate
+from .indices.at import at
+from .indices.resolve import resolve
 from .ledger import Ledger, nested
 from .options import Options, OptionsDict, parse
 from .probe import gradient_p
 from .reaper import out_of_range_as_nan
 from .record import Record
-from .resolve import resolve
-from .site import Layout, Name
 from .stores import Window, assemble, zeros
 
 

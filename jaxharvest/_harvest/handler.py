@@ -10,32 +10,45 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from .. import _compat
-from .._compat import Aval, Params
-from .._interpreter.derivatives import partial_vjp
-from .._interpreter.failures import nan_unless
-from .._interpreter.frame import Frame, as_index, as_jax_array
-from .._interpreter.handler import Claim, Handler, Lane
-from .._interpreter.meshes import explicit_mesh, on_mesh
-from .._interpreter.replay import silently
-from .._interpreter.settings import Settings
-from .._interpreter.staging import staged_in
-from .address import Address
-from .arrays import conform, copied
-from .filters import OURS, Remove, Replay
-from .misses import note
-from .plants import Fitted, GradHook
-from .primitives import (
+from .. import _jax
+from .._interpreter import (
+    Claim,
+    Frame,
+    Handler,
+    Lane,
+    Settings,
+    as_index,
+    as_jax_array,
+    explicit_mesh,
+    nan_unless,
+    on_mesh,
+    partial_vjp,
+    silently,
+    staged_in,
+)
+from .._jax import Aval, Params
+from .._runtime import (
+    OURS,
     TICKET_SIZE,
     UNHARVESTED,
+    Execution,
+    Name,
+    Remove,
+    Replay,
+    Sown,
     Value,
+    blame,
+    conform,
     echo_p,
     is_first_pullback,
     sow_p,
     ticket_aval,
 )
+from .indices.address import Address
+from .misses import note
+from .planting.arrays import copied
+from .planting.plants import Fitted, GradHook
 from .probe import probe
-from .site import Execution, Name, Sown, blame
 from .stores import View
 
 
@@ -200,7 +213,7 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
         # A ticket is a stack: each harvest's indices go in front of those of the ones around it.
         mine = [as_index(i if read else 0) for i, read in zip(position, action.reads, strict=True)]
         ticket = jnp.concatenate([jnp.stack(mine), outs[-1]])[:TICKET_SIZE]
-        outs[-1] = _compat.vary(ticket, _compat.varying(ticket_aval(execution.avals)))
+        outs[-1] = _jax.vary(ticket, _jax.varying(ticket_aval(execution.avals)))
     return outs
 
 

@@ -7,30 +7,49 @@ from typing import Any
 
 import jax
 
-from .. import _compat
-from .._errors import NEEDS_VALUES, UnsupportedError, caller
-from .._frameworks.loans import guarding
-from .._frameworks.reach import reachable
-from .._frameworks.registry import frameworks
-from .._interpreter.failures import Check, checked, has_nan
-from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Survey, Tally
-from .._interpreter.lookahead import looking_ahead
-from .._interpreter.meshes import explicit_mesh, on_mesh
-from .._interpreter.settings import widened
-from .._interpreter.trace import Outermost, interpret
-from .._wrapping import check_not_lazy
-from . import hooks
-from .ends import may_look_ahead
-from .gate import Gate, Level, gate, place, placed, planting, thawing
+from .. import _jax
+from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy
+from .._frameworks import frameworks, guarding, reachable
+from .._interpreter import (
+    Check,
+    Context,
+    Frame,
+    Outermost,
+    Survey,
+    Tally,
+    checked,
+    explicit_mesh,
+    has_nan,
+    interpret,
+    looking_ahead,
+    on_mesh,
+    widened,
+)
+from .._runtime import (
+    INVERTED,
+    TRANSPOSED,
+    Gate,
+    Level,
+    Misfit,
+    Name,
+    Sown,
+    Table,
+    Unlayable,
+    blame,
+    gate,
+    install_hooks,
+    place,
+    placed,
+    planting,
+    thawing,
+)
 from .handler import Echoes, Harvester
+from .indices.ends import may_look_ahead
 from .matching import UNPLANTED, Matcher
 from .options import Options
-from .patterns import Table
-from .plants import OnGrad
+from .planting.plants import OnGrad
 from .reaper import Reaper
 from .record import Record
-from .site import INVERTED, TRANSPOSED, Misfit, Name, Sown, Unlayable, blame
 
 
 class Ledger:
@@ -52,7 +71,7 @@ class Ledger:
         self.token: Any = None
         self._mesh: Any = None
         self._wide = False
-        self._copies = not _compat.is_staged()
+        self._copies = not _jax.is_staged()
         self.records: dict[Name, Record] = {}
         self._checks: list[Check] = []
         self._first_to_look: Sown | None = None
@@ -60,7 +79,7 @@ class Ledger:
 
     def run(self, f: Callable[[], Any], args: Any = ()) -> Any:
         """Calls `f`, which closes over the user's `args`."""
-        hooks.install()
+        install_hooks()
         tag, plants = self.options.tag, self._matcher.plants
         level = Level.PROBE if self.token else Level.EDIT if plants else Level.READ
         inner = self._outer
@@ -128,7 +147,7 @@ class Ledger:
                 raise
             raise refusal("needs the value of an array") from error
         leaves = reachable(out) if self._rest is not None else ()
-        if any(isinstance(x, jax.core.Tracer) and not _compat.is_alive(x) for x in leaves):
+        if any(isinstance(x, jax.core.Tracer) and not _jax.is_alive(x) for x in leaves):
             raise refusal("returns arrays inside an object that is no pytree")
         return out
 

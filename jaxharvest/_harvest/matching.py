@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._errors import MissingSiteError, UsageError, caller, closest
+from .._base import MissingSiteError, UsageError, caller, closest
+from .._runtime import Match, Misfit, Name, Route, Sown, Table, best
 from .options import Options
-from .patterns import Match, Route, Table, best
-from .site import Misfit, Name, Sown
 
 UNPLANTED: Any = object()
 

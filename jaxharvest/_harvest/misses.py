@@ -11,13 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._interpreter.failures import Check
-from .._interpreter.handler import Use
-from .._interpreter.meshes import gathered
-from .address import Address, every
-from .at import Index
-from .site import Layout
+from .. import _jax
+from .._interpreter import Check, Use, gathered
+from .._runtime import Layout
+from .indices.address import Address, every
+from .indices.at import Index
 from .stores import zeros
 
 
@@ -43,10 +41,10 @@ class Misses:
         typed = [self.addresses, [(use.info.avals, use.info.pred) for use in uses]]
         varying: frozenset[Hashable] = frozenset().union(
             (lane.name for lane in lanes if lane.check_vma),
-            *map(_compat.varying, jax.tree.leaves(typed)),
+            *map(_jax.varying, jax.tree.leaves(typed)),
         )
         if flags is not None:
-            return [_compat.vary(x, varying - {lane.name for lane in lanes}) for x in flags]
+            return [_jax.vary(x, varying - {lane.name for lane in lanes}) for x in flags]
         flag = jax.core.ShapedArray((), bool)
         return [
             zeros(lanes, (address.entries,), flag, varying) | _ran_before(address, start)

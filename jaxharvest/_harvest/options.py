@@ -5,12 +5,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
-from .._errors import UsageError
-from .._wrapping import check_options
-from .at import Index
-from .patterns import Table
-from .site import DEFAULT_TAG
-from .sow import checked_tag
+from .._base import UsageError, check_options
+from .._runtime import DEFAULT_TAG, Table, checked_tag
+from .indices.at import Index
 
 Filter = str | Iterable[str] | Callable[[str], bool] | None
 

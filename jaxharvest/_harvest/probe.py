@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from .. import _compat
-from .._interpreter.derivatives import chosen, filled, is_inexact
-from .._interpreter.frame import as_index
-from .primitives import batch_by_deferring, sow_effect
+from .. import _jax
+from .._interpreter import as_index, chosen, filled, is_inexact
+from .._runtime import batch_by_deferring, sow_effect
 
 # (hit, *steps, *cotangents) -> ()
 gradient_p = Primitive("sow_gradient")
-_compat.define_by(gradient_p, lambda *args, **params: [])
+_jax.define_by(gradient_p, lambda *args, **params: [])
 gradient_p.def_effectful_abstract_eval(lambda *avals, **params: ([], {sow_effect}))
 batch_by_deferring(gradient_p, gradient_p.impl, lambda args, **params: 0)
 

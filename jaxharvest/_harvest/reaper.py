@@ -7,24 +7,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._compat import Aval
-from .._interpreter.extent import Extent
-from .._interpreter.failures import nan_unless, report, undecided
-from .._interpreter.frame import Frame, as_index, join
-from .._interpreter.handler import Use
-from .._interpreter.settings import under
-from .._interpreter.staging import stage
-from .address import Address, Block, every
-from .arrays import with_rank
-from .at import Index
+from .. import _jax
+from .._interpreter import (
+    Extent,
+    Frame,
+    Use,
+    as_index,
+    join,
+    nan_unless,
+    report,
+    stage,
+    undecided,
+    under,
+)
+from .._jax import Aval
+from .._runtime import Layout, Misfit, Unlayable, describe, unlike
 from .buffer import Buffer, Rows, flattened_axes
 from .handler import Cell, Signature
-from .kinds import addressed_kinds
-from .plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
-from .resolve import counts_back
-from .site import Layout, Misfit, Unlayable, describe, unlike
-from .sow import scoped
+from .indices.address import Address, Block, every
+from .indices.at import Index
+from .indices.kinds import addressed_kinds
+from .indices.resolve import counts_back
+from .marks import scoped
+from .planting.arrays import with_rank
+from .planting.plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
 from .stores import View, Window, assemble, zeros
 
 if TYPE_CHECKING:
@@ -131,7 +137,7 @@ class Reaper:
         typed_parts = [*avals, *jax.tree.leaves([use.info.pred, addresses and typed(addresses)])]
         self._varying = self._varying.union(
             (lane.name for lane in use.lanes if lane.check_vma),
-            *(_compat.varying(aval) for aval in typed_parts),
+            *(_jax.varying(aval) for aval in typed_parts),
         )
         return _Kept(addresses, reduce, tree, avals)
 
@@ -187,7 +193,7 @@ class Reaper:
             return
         if cell is not None:
             outer = self._varying - {lane.name for lane in layout.lanes}
-            cell = jax.tree.map(lambda x: _compat.vary(x, outer), cell)
+            cell = jax.tree.map(lambda x: _jax.vary(x, outer), cell)
         elif isinstance(self.store, Rows):
             cell = self.store.empty(layout.lanes, self.view.avals, self._varying)
         else:

@@ -11,30 +11,48 @@ from typing import Any
 
 import jax
 
-from .. import _compat
-from .._interpreter.derivatives import is_inexact
-from .._interpreter.extent import NEVER, Extent
-from .._interpreter.failures import Check, all_of, has_nan, require
-from .._interpreter.frame import Cursor, Frame
-from .._interpreter.handler import Tally, Use
-from .._interpreter.late import Length
-from .._interpreter.maps import per_lane_message
-from .._interpreter.staging import differentiable, staged_in
-from . import plants
-from .address import every
-from .arrays import shared_varying
-from .at import Edit, Index
-from .chains import Steps
-from .ends import must_look_ahead
+from .. import _jax
+from .._interpreter import (
+    NEVER,
+    Check,
+    Cursor,
+    Extent,
+    Frame,
+    Length,
+    Tally,
+    Use,
+    all_of,
+    differentiable,
+    has_nan,
+    is_inexact,
+    per_lane_message,
+    require,
+    staged_in,
+)
+from .._runtime import (
+    REPLAYED,
+    TICKET_SIZE,
+    Layout,
+    Misfit,
+    Name,
+    Sown,
+    Unlayable,
+    describe,
+    unlike,
+)
 from .handler import Action, Cell, Echoes, Plan, Signature
-from .kinds import addressed_kinds
+from .indices.address import every
+from .indices.at import Edit, Index
+from .indices.ends import must_look_ahead
+from .indices.kinds import addressed_kinds
+from .indices.resolve import counts_back
 from .matching import UNPLANTED
 from .misses import Misses
-from .plants import Fitted, Function, OnGrad, Replacement, Target
-from .primitives import TICKET_SIZE
+from .planting import plants
+from .planting.arrays import shared_varying
+from .planting.chains import Steps
+from .planting.plants import Fitted, Function, OnGrad, Replacement, Target
 from .reaper import Reaper
-from .resolve import counts_back
-from .site import REPLAYED, Layout, Misfit, Name, Sown, Unlayable, describe, unlike
 from .stores import View
 
 
@@ -104,7 +122,7 @@ class Record:
         self.uses.update(dict.fromkeys(tally.uses))
         self._check_flaws(tally.uses)
         self._check_mode(tally)
-        if any(_compat.is_partial(aval) for use in tally.uses for aval in use.info.avals):
+        if any(_jax.is_partial(aval) for use in tally.uses for aval in use.info.avals):
             raise Misfit(
                 "its value is typed as unreduced or reduced over a mesh axis, and so has no one "
                 "value on each device. Sow it before the `pcast`, or after the `psum`."
@@ -195,7 +213,7 @@ class Record:
         if self._unsteady:
             raise Misfit(_repeated("must compute the same each time that it is traced"))
         for staged in staged_in(plant):
-            if effects := _compat.unrepeatable_effects(staged.program.jaxpr):
+            if effects := _jax.unrepeatable_effects(staged.program.jaxpr):
                 raise Misfit(_repeated(f"cannot have effects ({', '.join(effects)})"))
         return Action(plant, reads=reads)
 
@@ -400,7 +418,7 @@ class Record:
                     "Use a `scan`, or leave the site out with `blocklist`."
                 )
             devices = {lane.name for lane in use.lanes if lane.check_vma}
-            if not all(devices <= _compat.varying(aval) for aval in floats):
+            if not all(devices <= _jax.varying(aval) for aval in floats):
                 raise Misfit(per_lane_message("it", "a `shard_map`"))
             if (cell := frame.cells.get(self.name, Cell())).token is None:
                 token = self.token(self.layout(use), shared_varying(floats))

@@ -10,15 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat
-from .._compat import Aval
-from .._interpreter.derivatives import is_inexact
-from .._interpreter.frame import as_index
-from .._interpreter.handler import Lane
-from .._interpreter.meshes import any_sharding, reshard, spec_of
-from .address import Address, Block, clip, every, is_known
-from .arrays import copied, strong, where
-from .site import Layout
+from .. import _jax
+from .._interpreter import Lane, any_sharding, as_index, is_inexact, reshard, spec_of
+from .._jax import Aval
+from .._runtime import Layout, strong
+from .indices.address import Address, Block, clip, every, is_known
+from .planting.arrays import copied, where
 
 
 @jax.tree_util.register_dataclass
@@ -60,7 +57,7 @@ class View:
         if self.reduce is not None:
             leaves = jax.tree.leaves(self.reduce(leaves))
         kept = (
-            _compat.vary(reshard(strong(x), spec_of(aval)), self.varying)
+            _jax.vary(reshard(strong(x), spec_of(aval)), self.varying)
             for x, aval in zip(leaves, self.avals, strict=True)
         )
         return [copied(x) if self.copies and id(x) in given else x for x in kept]
@@ -168,11 +165,11 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
 def _may_donate(operands: Any) -> bool:
     """Outside `jit`, each write would otherwise copy the rows of all the others."""
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
-    return _compat.is_untransformed() and len({d for x in arrays for d in x.devices()}) == 1
+    return _jax.is_untransformed() and len({d for x in arrays for d in x.devices()}) == 1
 
 
 def _put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
-    if _compat.maps_explicit_axis() or not all(type(n) is int for n in cell.shape[: len(place)]):
+    if _jax.maps_explicit_axis() or not all(type(n) is int for n in cell.shape[: len(place)]):
         # JAX cannot batch an update over an explicit mesh axis, nor slice what may be empty.
         shape = cell.shape[: len(place) + np.ndim(hit)]
         here = (lax.broadcasted_iota(np.int32, shape, axis) == i for axis, i in enumerate(place))
@@ -199,7 +196,7 @@ def zeros(
     """Zeros `[*lanes, *shape, *aval.shape]`, typed for use outside the lanes."""
     spec = [*(lane.sharded_on for lane in lanes), *[None] * len(shape), *spec_of(aval)]
     array = jnp.zeros((*(lane.size for lane in lanes), *shape, *aval.shape), aval.dtype)
-    return _compat.vary(reshard(array, spec), varying - {lane.name for lane in lanes})
+    return _jax.vary(reshard(array, spec), varying - {lane.name for lane in lanes})
 
 
 def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:

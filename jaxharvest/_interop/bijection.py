@@ -17,16 +17,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._errors import UsageError
-from .._inverse.api import call_and_ldj, inverter
-from .._inverse.arguments import is_float, is_numbers
-from .._inverse.custom import inverting
-from .._inverse.domain import Domain
-from .._inverse.masks import Shape
-from .._inverse.options import parse
-from .._inverse.refusals import name_of
-from .._wrapping import call_or_explain, checked_callable, like
+from .. import _jax
+from .._base import UsageError, call_or_explain, checked_callable, like
+from .._inverse import (
+    Domain,
+    Shape,
+    call_and_ldj,
+    inverter,
+    inverting,
+    is_float,
+    is_numbers,
+    name_of,
+    parse,
+)
 
 # Whether a library is about to drop the log-determinant that would mark a stand-in. It is part of
 # JAX's cache keys, so it also reaches an adapter inside a `jit` that has been traced before.
@@ -147,7 +150,7 @@ class Bijection:
 
             with inverting(True):
                 avals = [x, *(jax.typeof(self.arrays[i]) for i in places)]
-                return _compat.hoist_consts(_compat.trace(flat, avals))
+                return _jax.hoist_consts(_jax.trace(flat, avals))
 
         _, consts = trace([i for i, a in enumerate(self.arrays) if _is_traced(a)])
         if not any(map(_is_traced, consts)):
@@ -256,7 +259,7 @@ class Bijection:
 
     def _or_nan(self, x: Any, ok: Any) -> Any:
         failure = f"The value is not one that {self.static.name} takes, or not just once."
-        _compat.check_under_checkify(jnp.all(ok), failure)
+        _jax.check_under_checkify(jnp.all(ok), failure)
         return jnp.where(jnp.expand_dims(ok, last_axes(len(self.static.x_shape))), x, jnp.nan)
 
     def forward_and_log_det(self, x: Any) -> tuple[Any, Any]:
@@ -292,7 +295,7 @@ class _Closure:
         given = iter(traced)
         consts = [next(given) if _is_traced(c) else c for c in self._consts]
         dtype = self._jaxpr.invars[len(consts)].aval.dtype
-        return _compat.evaluate(self._jaxpr, *consts, x.astype(dtype), *own)[0]
+        return _jax.evaluate(self._jaxpr, *consts, x.astype(dtype), *own)[0]
 
 
 def last_axes(count: int) -> tuple[int, ...]:

@@ -8,8 +8,8 @@ import paramax
 from flowjax.bijections import AbstractBijection
 from flowjax.distributions import AbstractTransformed
 
-from .._errors import UsageError
-from .._inverse.masks import Shape
+from .._base import UsageError
+from .._inverse import Shape
 from .bijection import Bijection, forbid_stand_ins
 
 

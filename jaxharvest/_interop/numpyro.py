@@ -17,7 +17,7 @@ from jax import lax
 from numpyro.distributions import TransformedDistribution, constraints, transforms
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from .._inverse.masks import Shape
+from .._inverse import Shape
 from .bijection import Bijection, last_axes
 from .order import crossing, direction
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat
-from .._errors import UsageError
-from .._inverse.eager import reusing_loops
+from .. import _jax
+from .._base import UsageError
+from .._inverse import reusing_loops
 from .bijection import Bijection
 
 _SIZES = np.concatenate([np.geomspace(2.0**-20, 2.0**20, 121), np.linspace(0, 10, 81)])
@@ -36,7 +36,7 @@ def direction(bijection: Bijection, low: Any = -np.inf, high: Any = np.inf) -> A
     )
     if not isinstance(sign, jax.core.Tracer) and jnp.isnan(sign).any():
         raise UsageError(failure)
-    _compat.check_under_checkify(~jnp.isnan(sign).any(), failure)
+    _jax.check_under_checkify(~jnp.isnan(sign).any(), failure)
     return sign
 
 

@@ -1,3 +1,45 @@
 """One interpreter for every handler. It knows nothing of `sow`. See docs/architecture.md."""
 
-from . import calls, custom, loops, maps  # noqa: F401  Each adds its rules.
+from .bodies import CALLS, Body, bodies_of, has_rule, with_bodies
+from .branches import every_branch, needs_own_rule
+from .deferred import batch, batch_now, defer, deferred_vmap_p, may_defer, trace_lane, vmap
+from .derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose, partial_vjp
+from .divergence import REPLICATING, Operands
+from .extent import NEVER, ONCE, Extent, Size, kinds_in
+from .failures import Check, all_of, checked, has_nan, nan_unless, report, require, undecided
+from .frame import Context, Cursor, Feed, Frame, as_index, as_jax_array, join, take_row
+from .handler import Claim, Handler, Key, Lane, Survey, Tally, Use
+from .late import Length, may_be_negative
+from .lookahead import looking_ahead
+from .meshes import (
+    any_sharding,
+    brought_here,
+    explicit_mesh,
+    gathered,
+    on_mesh,
+    on_mesh_of,
+    reshard,
+    retype,
+    spec_of,
+)
+from .replay import silently, transform, without_prints
+from .rules import calls, custom, loops, maps
+from .rules.custom import FLAGS
+from .rules.loops import where_lanes
+from .rules.maps import per_lane_message
+from .settings import Settings, current, holds_wide, is_wide, under, widened
+from .staging import Staged, computes_alike, differentiable, stage, staged_in
+from .survey import refuse_inside, survey_equation, survey_jaxpr
+from .trace import (
+    HandlerTrace,
+    Outermost,
+    beneath_handlers,
+    call_whole,
+    compiled_as,
+    fusing,
+    handled,
+    interpret,
+    is_concrete,
+    unprepared,
+)
+from .walking import RewrittenBody, bind, in_avals, rewrite, trace_trees, walk

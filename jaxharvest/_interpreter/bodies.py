@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .. import _compat
-from .._compat import Jaxpr, Params
-from .custom import FLAGS
+from .. import _jax
+from .._jax import Jaxpr, Params
+from .rules.custom import FLAGS
 
 
 class Body(NamedTuple):
@@ -43,17 +43,17 @@ def bodies_of(eqn: Any) -> list[Body]:
     name, params, operands = eqn.primitive.name, eqn.params, tuple(range(len(eqn.invars)))
     if name in CALLS:
         jaxpr = params[CALLS[name]]
-        skipped = has_rule(eqn) and _compat.is_jax_function(jaxpr, _compat.lazy_rule(params))
+        skipped = has_rule(eqn) and _jax.is_jax_function(jaxpr, _jax.lazy_rule(params))
         return [] if skipped else [Body(jaxpr, CALLS[name], operands)]
-    if eqn.primitive is _compat.hi_primitive_p:
-        is_entered = _compat.hi_primitive_kind(params) not in (None, *FLAGS)
+    if eqn.primitive is _jax.hi_primitive_p:
+        is_entered = _jax.hi_primitive_kind(params) not in (None, *FLAGS)
         is_flat = all(type(v.aval) is jax.core.ShapedArray for v in (*eqn.invars, *eqn.outvars))
         if is_entered and is_flat:
-            return [Body(_compat.expansion(params["_prim"]), "", operands)]
+            return [Body(_jax.expansion(params["_prim"]), "", operands)]
     if name == "cond":
         return [Body(branch, "branches", operands[1:], "branch") for branch in params["branches"]]
     if name == "scan":
-        consts, carry = _compat.scan_counts(params)
+        consts, carry = _jax.scan_counts(params)
         return [Body(params["jaxpr"], "jaxpr", operands, "step", range(consts, consts + carry))]
     if name == "while":
         tests, consts = params["cond_nconsts"], params["body_nconsts"]

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from .. import _compat
-from .._compat import Jaxpr
+from .. import _jax
+from .._jax import Jaxpr
 from .deferred import batch_now
 from .derivatives import is_inexact
 from .handler import Lane
@@ -18,13 +18,13 @@ def needs_own_rule(
     axis_data: Any, args: Any, dims: Any, branches: Sequence[Jaxpr], **params: Any
 ) -> bool:
     """Our channels bring such types into a `cond` that JAX could batch without them."""
-    if params.get("branches_platforms") or any(map(_compat.unrepeatable_effects, branches)):
+    if params.get("branches_platforms") or any(map(_jax.unrepeatable_effects, branches)):
         return False  # JAX does not run every branch of these, or refuses to.
     if not all(_varies_as(x, args[0]) for x in args):  # Devices share it, as they do a plant.
         return True
     if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in args):
         return False
-    lane = Lane(**_compat.vmap_axis(axis_data))
+    lane = Lane(**_jax.vmap_axis(axis_data))
     for x, dim in zip(args, dims, strict=True):
         if any(axes and i != dim for i, axes in enumerate(spec_of(x))):
             return True
@@ -45,12 +45,12 @@ def every_branch(index: Any, *args: Any, branches: Sequence[Jaxpr], **_: Any) ->
         protect = is_inexact(x) and _varies_as(x, index)
         return lax.select(index == i, typed(x), lax.stop_gradient(typed(x))) if protect else x
 
-    outs = [_compat.evaluate(b, *(guarded(i, x) for x in args)) for i, b in enumerate(branches)]
+    outs = [_jax.evaluate(b, *(guarded(i, x) for x in args)) for i, b in enumerate(branches)]
     return [lax.select_n(index, *map(typed, choices)) for choices in zip(*outs, strict=True)]
 
 
 def _varies_as(x: Any, index: Any) -> bool:
-    return _compat.varying(index) <= _compat.varying(x)
+    return _jax.varying(index) <= _jax.varying(x)
 
 
 def _is_off_mesh(x: Any) -> bool:

@@ -17,8 +17,8 @@ from jax.extend.core import Primitive, Var, mapped_aval, unmapped_aval
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from .. import _compat
-from .._compat import Aval, Jaxpr
+from .. import _jax
+from .._jax import Aval, Jaxpr
 from .derivatives import chosen, filled, partial_transpose
 from .handler import Lane
 from .meshes import explicit_mesh, on_mesh, reshard, spec_of
@@ -59,7 +59,7 @@ def defer(
     f: Callable[..., Sequence[Any]], axis_data: Any, args: Sequence[Any], dims: Sequence[int | None]
 ) -> tuple[Sequence[Any], Axes]:
     """A batching rule for the flat function `f`."""
-    lane = Lane(**_compat.vmap_axis(axis_data))
+    lane = Lane(**_jax.vmap_axis(axis_data))
     if jax.sharding.get_abstract_mesh().empty and all(dim is None for dim in dims):
         lane = lane._replace(sharded_on=None)  # Nothing here knows the mesh.
     jaxpr = trace_lane(f, lane, args, dims)
@@ -71,31 +71,31 @@ def batch(
     f: Callable[..., Sequence[Any]], axis_data: Any, args: Sequence[Any], dims: Sequence[int | None]
 ) -> tuple[Sequence[Any], Axes]:
     """The batching rule that JAX would give the flat function `f`."""
-    lane = Lane(**_compat.vmap_axis(axis_data))
+    lane = Lane(**_jax.vmap_axis(axis_data))
     batched, out_axes = batch_now(trace_lane(f, lane, args, dims), lane, dims)
-    return _compat.evaluate(batched, *_split_alike(lane, args, dims)), out_axes
+    return _jax.evaluate(batched, *_split_alike(lane, args, dims)), out_axes
 
 
 def trace_lane(
     f: Callable[..., Sequence[Any]], lane: Lane, args: Sequence[Any], axes: Sequence[int | None]
 ) -> Jaxpr:
     avals = [_lane_aval(lane, jax.typeof(x), axis) for x, axis in zip(args, axes, strict=True)]
-    with _compat.inside_map(lane):
-        return _compat.trace(f, avals)
+    with _jax.inside_map(lane):
+        return _jax.trace(f, avals)
 
 
 def batch_now(jaxpr: Jaxpr, lane: Lane, in_axes: Sequence[int | None]) -> tuple[Jaxpr, Axes]:
     """What JAX would make of a body, and the axes of its results."""
     with _batching_now(True):
-        batched, out_axes = _compat.batch_jaxpr(jaxpr, lane, in_axes)
+        batched, out_axes = _jax.batch_jaxpr(jaxpr, lane, in_axes)
     return batched, tuple(out_axes)
 
 
 def _bind(jaxpr: Jaxpr, lane: Lane, args: Sequence[Any], in_axes: Any, out_axes: Any) -> list[Any]:
     if jaxpr.consts:  # JAX's splitting and pruning take none.
-        jaxpr, consts = _compat.hoist_consts(jaxpr)
+        jaxpr, consts = _jax.hoist_consts(jaxpr)
         jaxpr, args, in_axes = (
-            _compat.close(jaxpr),
+            _jax.close(jaxpr),
             [*consts, *args],
             [None] * len(consts) + [*in_axes],
         )
@@ -119,14 +119,12 @@ def _whole_aval(lane: Lane, aval: Aval, axis: int | None) -> Aval:
 
 def _run(*args: Any, jaxpr: Jaxpr, lane: Lane, in_axes: Axes, out_axes: Axes) -> Sequence[Any]:
     with _batching_now(True):
-        return vmap(functools.partial(_compat.evaluate, jaxpr), lane, in_axes, list(out_axes))(
-            *args
-        )
+        return vmap(functools.partial(_jax.evaluate, jaxpr), lane, in_axes, list(out_axes))(*args)
 
 
 def _abstract_eval(*_: Aval, jaxpr: Jaxpr, lane: Lane, in_axes: Axes, out_axes: Axes) -> Any:
     avals = [_whole_aval(lane, a, axis) for a, axis in zip(jaxpr.out_avals, out_axes, strict=True)]
-    return avals, _compat.effects_of(jaxpr, lane.name)
+    return avals, _jax.effects_of(jaxpr, lane.name)
 
 
 def _batch(axis_data: Any, args: Sequence[Any], dims: Axes, **params: Any) -> Any:
@@ -139,8 +137,8 @@ def _jvp(
     xs: Sequence[Any], dots: Sequence[Any], jaxpr: Jaxpr, lane: Lane, in_axes: Axes, out_axes: Axes
 ) -> tuple[list[Any], list[Any]]:
     moving = [type(dot) is not ad.Zero for dot in dots]
-    with _compat.inside_map(lane):
-        jaxpr, moved = _compat.jvp_jaxpr(jaxpr, moving, False)
+    with _jax.inside_map(lane):
+        jaxpr, moved = _jax.jvp_jaxpr(jaxpr, moving, False)
     outs = _bind(
         jaxpr,
         lane,
@@ -172,8 +170,8 @@ def _partial_eval(
     values = [tracer.pval.get_known() for tracer in chosen(_not(unknown), tracers)]
     if not any(unknown):
         return _bind(jaxpr, lane, values, in_axes, out_axes)
-    with _compat.inside_map(lane):
-        known, staged, unknown_out, _ = _compat.split_by_unknowns(jaxpr, unknown, False)
+    with _jax.inside_map(lane):
+        known, staged, unknown_out, _ = _jax.split_by_unknowns(jaxpr, unknown, False)
     ins, outs, residual_axes = _known_axes(known, lane, in_axes, out_axes, unknown, unknown_out)
     results = _bind(known, lane, values, ins, [*outs, *residual_axes])
     params = dict(
@@ -192,11 +190,11 @@ def _split_for_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: 
     jaxpr, lane, in_axes, out_axes = (
         eqn.params[k] for k in ("jaxpr", "lane", "in_axes", "out_axes")
     )
-    with _compat.inside_map(lane):
-        known, staged, unknown_out, present_out, count = _compat.split_for_remat(
+    with _jax.inside_map(lane):
+        known, staged, unknown_out, present_out, count = _jax.split_for_remat(
             jaxpr.jaxpr, unknown, True, False, False, saveable
         )
-    known, staged = _compat.close(known), _compat.close(staged)
+    known, staged = _jax.close(known), _jax.close(staged)
     ins, outs, residual_axes = _known_axes(known, lane, in_axes, out_axes, unknown, unknown_out)
     residuals = [
         Var(_whole_aval(lane, aval, axis))
@@ -225,7 +223,7 @@ def _split_for_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: 
 def _equation(like: Any, jaxpr: Jaxpr, ins: Any, outs: Any) -> Any:
     """An equation on the same lanes, from pairs of a variable and its axis."""
     ins, outs = list(ins), list(outs)
-    return _compat.new_eqn(
+    return _jax.new_eqn(
         like,
         deferred_vmap_p,
         [var for var, _ in ins],
@@ -242,11 +240,11 @@ def _dce(used_out: list[bool], *rest: Any) -> Any:
     if not any(used_out) and not eqn.effects:
         return [False] * len(eqn.invars), None
     params = eqn.params
-    with _compat.inside_map(params["lane"]):
+    with _jax.inside_map(params["lane"]):
         jaxpr, used = pe.dce_jaxpr(params["jaxpr"].jaxpr, used_out)
     ins = chosen(used, list(zip(eqn.invars, params["in_axes"], strict=True)))
     outs = chosen(used_out, list(zip(eqn.outvars, params["out_axes"], strict=True)))
-    return used, _equation(eqn, _compat.close(jaxpr), ins, outs)
+    return used, _equation(eqn, _jax.close(jaxpr), ins, outs)
 
 
 def _transpose(
@@ -266,7 +264,7 @@ def _transpose(
 
     def transposed(*operands: Any) -> list[Any]:
         ins = filled(_not(linear), operands[: len(fixed)], jaxpr.in_avals)
-        wanted = functools.partial(_compat.evaluate, _compat.prune(jaxpr, live))
+        wanted = functools.partial(_jax.evaluate, _jax.prune(jaxpr, live))
         return partial_transpose(wanted, ins, linear, operands[len(fixed) :])
 
     args, axes, linear_axes = [*fixed, *cts], [*fixed_axes, *ct_axes], chosen(linear, in_axes)
@@ -284,13 +282,13 @@ def _on_first_lane(x: Any, lane: Lane) -> Any:
 def _checkify(
     enabled: Any, *args: Any, jaxpr: Jaxpr, lane: Lane, in_axes: Axes, out_axes: Axes
 ) -> Any:
-    checked = checkify.checkify(functools.partial(_compat.evaluate, jaxpr), enabled)
+    checked = checkify.checkify(functools.partial(_jax.evaluate, jaxpr), enabled)
     errors, outs = vmap(checked, lane, in_axes, (0, list(out_axes)))(*args)
     return outs, checkify.check_error, errors
 
 
-_compat.define_by(deferred_vmap_p, _run)
-_compat.define_checkify(deferred_vmap_p, _checkify)
+_jax.define_by(deferred_vmap_p, _run)
+_jax.define_checkify(deferred_vmap_p, _checkify)
 deferred_vmap_p.to_lojax = _run  # type: ignore[method-assign]
 deferred_vmap_p.def_effectful_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[deferred_vmap_p] = _batch

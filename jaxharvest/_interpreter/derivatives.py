@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from .. import _compat
-from .._compat import Aval
-from .._errors import UnsupportedError
+from .. import _jax
+from .._base import UnsupportedError
+from .._jax import Aval
 
 Flat = Callable[..., Sequence[Any]]
 
 
 def is_inexact(x: Any) -> bool:
     """Whether a value, or a type, has a derivative."""
-    aval = _compat.type_of(x)
+    aval = _jax.type_of(x)
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
@@ -89,7 +89,7 @@ def _refused_batch(axis_data: Any, dots: Any, dims: Any, **params: Any) -> Any:
 
 
 _refused_p = Primitive("refused_tangents")
-_compat.define_by(_refused_p, _refuse)
+_jax.define_by(_refused_p, _refuse)
 _refused_p.def_abstract_eval(lambda *_, avals, reason: list(avals))
 ad.primitive_transposes[_refused_p] = _refused_transpose
 batching.fancy_primitive_batchers[_refused_p] = _refused_batch

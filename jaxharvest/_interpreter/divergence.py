@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from .. import _compat
-from .._compat import Jaxpr, Params
+from .. import _jax
+from .._jax import Jaxpr, Params
 from .bodies import CALLS, Body, bodies_of
 from .frame import Frame
 
@@ -48,7 +48,7 @@ class _Flow:
 
     def walk(self, jaxpr: Jaxpr, ins: tuple[Axes, ...], control: Axes) -> list[Axes]:
         if (key := (jaxpr, ins, control)) not in self._done:
-            inner, _ = _compat.parts(jaxpr)
+            inner, _ = _jax.parts(jaxpr)
             env = dict(zip(inner.invars, ins, strict=True))
 
             def read(atoms: Sequence[Any]) -> list[Axes]:
@@ -71,7 +71,7 @@ class _Flow:
             return self.walk(eqn.params[CALLS[name]], tuple(ins), control)
         elif bodies := bodies_of(eqn):
             return self._bodies(bodies, ins, control, len(eqn.outvars))
-        named = _compat.named_axes(eqn) & self._axes
+        named = _jax.named_axes(eqn) & self._axes
         joins = name in REPLICATING and eqn.params.get("axis_index_groups") is None
         return [axes - named if joins else axes | named] * len(eqn.outvars)
 

@@ -17,9 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from .. import _compat
-from .._errors import SiteError
-from .._trees import is_jax_array, partition
+from .. import _jax
+from .._base import SiteError, is_jax_array, partition
 from .derivatives import chosen, filled, is_inexact
 
 
@@ -63,7 +62,7 @@ def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     totals = [dot.real.sum() for dot in input_dots if type(dot) is not SymbolicZero]
     for total in (jnp.where(ok, 0, total) for total in totals):
         dots = [
-            _plus(dot, x, total) if _compat.varying(total) <= _compat.varying(x) else dot
+            _plus(dot, x, total) if _jax.varying(total) <= _jax.varying(x) else dot
             for x, dot in zip(outs, dots, strict=True)
         ]
     return outs, dots
@@ -86,7 +85,7 @@ def report(checks: Sequence[Check], arrays: Sequence[Any]) -> bool:
     shows = has_nan(arrays)
     for ok, message in checks:
         if shows:
-            _compat.check_under_checkify(ok, message)
+            _jax.check_under_checkify(ok, message)
         else:
             require(Check(ok, message))
     return shows
@@ -112,7 +111,7 @@ def nan_unless(ok: Any, arrays: Sequence[Any]) -> list[Any]:
         if 0 < ok.ndim < x.ndim:
             factor = lax.expand_dims(factor, range(ok.ndim, x.ndim))
         weak = jax.typeof(x).weak_type
-        return lax.mul(x, _compat.convert(factor, x.dtype, True) if weak else factor)
+        return lax.mul(x, _jax.convert(factor, x.dtype, True) if weak else factor)
 
     return [scaled(x) if is_inexact(x) else x for x in arrays]
 
@@ -140,11 +139,11 @@ def _call_back(ok: Any, *, message: str) -> list[Any]:
 @functools.cache
 def _callback_effects() -> Any:
     """With these the check stays, though nothing uses it, and may be anywhere in a program."""
-    return _compat.trace(lambda: [jax.debug.callback(print)][:0], []).effects
+    return _jax.trace(lambda: [jax.debug.callback(print)][:0], []).effects
 
 
 _require_p = Primitive("require")
-_compat.define_by(_require_p, _call_back)
-_compat.define_checkify(_require_p, _compat.check_rule)
+_jax.define_by(_require_p, _call_back)
+_jax.define_checkify(_require_p, _jax.check_rule)
 _require_p.def_effectful_abstract_eval(lambda ok, message: ([], _callback_effects()))
 batching.primitive_batchers[_require_p] = lambda args, _, **kw: (_require_p.bind(*args, **kw), [])

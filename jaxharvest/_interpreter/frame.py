@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._compat import maps_explicit_axis, vary
+from .._jax import maps_explicit_axis, vary
 from .extent import Extent
 from .handler import Handler, Key, Lane, Survey
 from .meshes import on_auto_axes, reshard, spec_of

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from jax.extend.core import Primitive
 
-from .._compat import Aval, Params
+from .._jax import Aval, Params
 from .extent import NEVER, Extent, Size
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import set_current_trace, take_current_trace
 
-from .. import _compat
-from .._trees import is_jax_array, partition
+from .. import _jax
+from .._base import is_jax_array, partition
 from .frame import as_jax_array
 from .handler import Survey
 from .survey import survey_jaxpr
@@ -62,7 +62,7 @@ def looking_ahead(
 
     try:
         with set_current_trace(parent):
-            rest = _compat.trace(record, [])
+            rest = _jax.trace(record, [])
         postponed = trace.parent_trace is not parent
     finally:
         trace.parent_trace, trace.sieve, trace.postpones, trace.hold = parent, sieve, None, None
@@ -70,4 +70,4 @@ def looking_ahead(
         return rebuilds[0]([])
     foresee(survey_jaxpr(rest, trace.frame.handler))
     with source_info_util.reset_name_stack():  # Its equations have their whole scopes.
-        return rebuilds[0](map(as_jax_array, _compat.evaluate(rest)))
+        return rebuilds[0](map(as_jax_array, _jax.evaluate(rest)))

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from .. import _compat
-from .._compat import Aval
+from .. import _jax
+from .._jax import Aval
 from .handler import Lane
 
 # For each axis of an array, the explicit mesh axes that split it, or None.
@@ -16,7 +16,7 @@ Spec = Sequence[Any]
 
 
 def spec_of(x: Any) -> Spec:
-    return _compat.type_of(x).sharding.spec.partitions
+    return _jax.type_of(x).sharding.spec.partitions
 
 
 def reshard(x: Any, spec: Spec, like: Any = None) -> Any:
@@ -64,12 +64,12 @@ def explicit_mesh(avals: Iterable[Aval], lanes: Sequence[Lane], values: Iterable
     ]
     if not meshes or meshes[0].manual_axes:
         return None
-    real = filter(None, map(_compat.mesh_of, values))
+    real = filter(None, map(_jax.mesh_of, values))
     return next((m for m in real if m.abstract_mesh == meshes[0].abstract_mesh), meshes[0])
 
 
 def on_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    return _NO_MESH if mesh is None or mesh.empty else _compat.use_mesh(mesh)
+    return _NO_MESH if mesh is None or mesh.empty else _jax.use_mesh(mesh)
 
 
 _NO_MESH = contextlib.nullcontext()

@@ -6,14 +6,14 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from .. import _compat
-from .._compat import Aval, Jaxpr, Params
-from .._errors import UnsupportedError
+from .. import _jax
+from .._base import UnsupportedError
+from .._jax import Aval, Jaxpr, Params
 from .frame import Context, Frame
 from .handler import Claim, Handler, Survey
 from .survey import survey_jaxpr
 from .trace import handled
-from .walk import in_avals, rewrite, walk
+from .walking import in_avals, rewrite, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _transform(jaxpr: Jaxpr, handler: Handler, args: list[Any]) -> list[Any]:
 
 def replay(handler: Handler, survey: Survey, jaxpr: Jaxpr, where: str) -> Jaxpr:
     """Returns a silent copy of `jaxpr`, which holds the claims of `survey`."""
-    if effects := _compat.unrepeatable_effects(jaxpr):
+    if effects := _jax.unrepeatable_effects(jaxpr):
         raise UnsupportedError(
             f"{first_claim(survey)} is in {where}, which has to run twice to be harvested, but it "
             f"has effects that must not ({', '.join(effects)}). Sow the value outside it."

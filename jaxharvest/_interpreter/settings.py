@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import OPTIONS, Aval, Jaxpr, jaxprs_in, parts
+from .._jax import OPTIONS, Aval, Jaxpr, jaxprs_in, parts
 
 # A value for each of `OPTIONS`. The first is whether there are 64-bit types.
 Settings = tuple[Any, ...]

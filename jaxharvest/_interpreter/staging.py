@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from .. import _compat
+from .. import _jax
 from .handler import Lane
 from .late import Length
 from .survey import jaxprs_in
 from .trace import is_concrete
-from .walk import trace_trees
+from .walking import trace_trees
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
@@ -41,7 +41,7 @@ class Staged:
     program: _Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *args: Any) -> Any:
-        outs = _compat.evaluate(self.program.jaxpr, *self.consts, *jax.tree.leaves(args))
+        outs = _jax.evaluate(self.program.jaxpr, *self.consts, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.program.out_tree, outs)
 
     def computes_as(self, other: "Staged") -> bool:
@@ -73,14 +73,12 @@ class Staged:
 def _holds_objects(jaxpr: Any) -> bool:
     def holds(eqn: Any) -> bool:
         if eqn.primitive.name in _CUSTOM:
-            return not _compat.is_jax_function(
-                eqn.params["call_jaxpr"], _compat.lazy_rule(eqn.params)
-            )
+            return not _jax.is_jax_function(eqn.params["call_jaxpr"], _jax.lazy_rule(eqn.params))
         return eqn.primitive.name.endswith("callback") or any(
             map(_holds_objects, jaxprs_in(eqn.params.values()))
         )
 
-    jaxpr, consts = _compat.parts(jaxpr)
+    jaxpr, consts = _jax.parts(jaxpr)
     return bool(len(consts)) or any(map(holds, jaxpr.eqns))
 
 
@@ -88,7 +86,7 @@ def computes_alike(a: Any, b: Any) -> bool:
     """Whether two closed jaxprs have the same equations, and constants of the same value."""
 
     def staged(closed: Any) -> Staged:
-        jaxpr, consts = _compat.hoist_consts(closed)
+        jaxpr, consts = _jax.hoist_consts(closed)
         return Staged(consts, _Program(jaxpr, None, None))
 
     return staged(a).computes_as(staged(b))
@@ -116,13 +114,13 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
     leaves, tree = jax.tree.flatten(avals)
     with contextlib.ExitStack() as stack:
         for lane in lanes:
-            stack.enter_context(_compat.inside_map(lane))
+            stack.enter_context(_jax.inside_map(lane))
         meshes = [aval.sharding.mesh for aval in leaves if not aval.sharding.mesh.empty]
         if meshes and not jax.sharding.get_abstract_mesh().empty:  # It may be in `auto_axes`.
             stack.enter_context(jax.sharding.use_abstract_mesh(meshes[-1]))
-        stack.enter_context(_compat.past_hooks(True))
+        stack.enter_context(_jax.past_hooks(True))
         closed, out_tree = trace_trees(f, tree, leaves)
-        jaxpr, consts = _compat.hoist_consts(closed)
+        jaxpr, consts = _jax.hoist_consts(closed)
     concrete = is_concrete()
     if concrete:  # So that an un-jitted sweep over a Python number compiles once.
         jaxpr, literals = _hoist_literals(jaxpr)
@@ -154,7 +152,7 @@ def _identity(const: Any) -> Hashable:
 
 def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
     """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
-    jaxpr, consts = _compat.parts(jaxpr)
+    jaxpr, consts = _jax.parts(jaxpr)
     numbers: dict[Any, int] = {}
 
     def atom(a: Any) -> Hashable:
@@ -173,8 +171,8 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
         params = eqn.params
         if eqn.primitive.name in _CUSTOM:
             # A rule is an opaque closure, new for each trace.
-            body, rule = params["call_jaxpr"], _compat.lazy_rule(params)
-            if not with_rules or _compat.is_jax_function(body, rule):
+            body, rule = params["call_jaxpr"], _jax.lazy_rule(params)
+            if not with_rules or _jax.is_jax_function(body, rule):
                 params = {"body": body, "source": rule.debug_info.func_src_info}
         if not with_rules and eqn.primitive.name == "remat2":  # Only a derivative asks its policy.
             params = dict(params, policy=None)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.core import Jaxpr as OpenJaxpr
 
-from .. import _compat
-from .._compat import Aval, Jaxpr, Params
-from .._errors import UnsupportedError
+from .. import _jax
+from .._base import UnsupportedError
+from .._jax import Aval, Jaxpr, Params
 from .extent import NEVER, Extent, Size, once
 from .frame import Frame
 from .handler import Handler, Key, Lane, Survey, Tally, Use
@@ -70,12 +70,12 @@ def survey_jaxpr(jaxpr: Jaxpr, handler: Handler) -> Survey:
     return survey_equations(jaxpr, handler)[0]
 
 
-@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
 def survey_equations(jaxpr: Jaxpr, handler: Handler) -> tuple[Survey, list[Survey]]:
     """Returns the survey of a jaxpr, and of each of its equations."""
     surveys = [
         survey_equation(handler, eqn.primitive, eqn.params, [v.aval for v in eqn.invars])
-        for eqn in _compat.parts(jaxpr)[0].eqns
+        for eqn in _jax.parts(jaxpr)[0].eqns
     ]
     return in_sequence(surveys), surveys
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
-from .. import _compat
-from .._compat import Jaxpr, Params
-from .._errors import HarvestError
+from .. import _jax
+from .._base import HarvestError
+from .._jax import Jaxpr, Params
 from .frame import Context, Frame
 from .handler import Handler, Survey
 from .survey import survey_equation, survey_jaxpr
-from .walk import Body, handle, walk
+from .walking import RewrittenBody, handle, walk
 
 
 class Outermost(NamedTuple):
@@ -44,7 +44,7 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
 
 def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
     """Calls `f` under the frame's handler."""
-    sieve, is_outermost = frame.handler.sieve, _compat.is_untransformed()
+    sieve, is_outermost = frame.handler.sieve, _jax.is_untransformed()
     with take_current_trace() as parent:
         if not (is_outermost or sieve is _sieve_of(parent)):
             sieve = None
@@ -79,7 +79,7 @@ def _sieve_of(trace: Any) -> Handler | None:
 
 
 # From the jaxpr of a `jit` and the tree of its results, what to compile in their place.
-Fuse = Callable[[Jaxpr, Any], Body]
+Fuse = Callable[[Jaxpr, Any], RewrittenBody]
 
 
 def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
@@ -127,10 +127,10 @@ def is_concrete() -> bool:
     """Whether equations that are bound now are evaluated, and never staged or differentiated."""
     with take_current_trace() as trace:
         while beneath := (
-            trace.parent_trace if isinstance(trace, HandlerTrace) else _compat.beneath_vmap(trace)
+            trace.parent_trace if isinstance(trace, HandlerTrace) else _jax.beneath_vmap(trace)
         ):
             trace = beneath
-        return _compat.evaluates(trace)
+        return _jax.evaluates(trace)
 
 
 class HandlerTrace(jax.core.Trace):
@@ -171,7 +171,7 @@ class HandlerTrace(jax.core.Trace):
         survey = survey_jaxpr(jaxpr, self.frame.handler)
         if survey and not self.handles_now(survey):
             with set_current_trace(self.parent_trace):
-                return _compat.evaluate(jaxpr, *self._held(args))
+                return _jax.evaluate(jaxpr, *self._held(args))
         return self.run(Outermost(survey, False, args), lambda: walk(self.frame, jaxpr, args))
 
     def handles_now(self, survey: Survey) -> bool:
@@ -203,7 +203,7 @@ class HandlerTrace(jax.core.Trace):
 
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
         with set_current_trace(self.parent_trace):
-            jaxpr, rebuild = _compat.trace_shard_map(primitive, fun, args, params)
+            jaxpr, rebuild = _jax.trace_shard_map(primitive, fun, args, params)
             return rebuild(self.process_jaxpr(jaxpr, args))
 
     def stage_value(self, val: Any) -> Any:

@@ -8,21 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._context import usual_promotion
-from .._errors import UsageError
-from .._interpreter.meshes import explicit_mesh, on_mesh
-from .._interpreter.settings import holds_wide, widened
-from .._wrapping import checked_function, like, transformation
-from .arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
-from .custom import custom_inverse, inverting
+from .._base import UsageError, checked_function, like, transformation, usual_promotion
+from .._interpreter import explicit_mesh, holds_wide, on_mesh, widened
 from .eager import reusing_loops
-from .effects import quietly
 from .execute import Outcome, backwards, forwards, mode_of
+from .execution.run import conform
+from .graph.arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
+from .lowering.custom import custom_inverse, inverting
+from .lowering.effects import quietly
+from .lowering.platforms import on_each_platform
 from .options import Options, OptionsDict, parse
-from .platforms import on_each_platform
+from .planner.refusals import name_of
 from .problem import Problem, Traced, input_types, planned, trace
-from .refusals import name_of
-from .run import conform
 
 
 def inverse_and_ildj(

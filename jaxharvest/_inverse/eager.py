@@ -14,21 +14,28 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
 
-from .. import _compat
-from .._compat import Aval, Jaxpr, Params
-from .._interpreter.derivatives import partial_jvp
-from .._interpreter.frame import Context, Frame
-from .._interpreter.handler import Claim, Handler
-from .._interpreter.replay import transform
-from .._interpreter.staging import Staged, stage
-from .._interpreter.trace import HandlerTrace
-from .._interpreter.walk import bind, trace_trees, walk
-from .custom import marker_p
-from .graph import Op
-from .rule import rule_of
+from .. import _jax
+from .._interpreter import (
+    Claim,
+    Context,
+    Frame,
+    Handler,
+    HandlerTrace,
+    Staged,
+    bind,
+    partial_jvp,
+    stage,
+    trace_trees,
+    transform,
+    walk,
+)
+from .._jax import Aval, Jaxpr, Params
+from .execution.schedule import Plan
+from .graph.graph import Op
+from .graph.rule import rule_of
+from .lowering.custom import marker_p
 from .rules.elementwise import Elementwise
 from .rules.movement import Copying
-from .schedule import Plan
 
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Any]]
@@ -66,14 +73,14 @@ def _derivatives_around() -> int | None:
     """How often the running code is differentiated, or None unless it runs as it is bound."""
     if jax.config.values["jax_disable_jit"] or jax.sharding.get_abstract_mesh().manual_axes:
         return None
-    if _compat.is_folding_constants() or _compat.rule_lines.value:
+    if _jax.is_folding_constants() or _jax.rule_lines.value:
         return None  # The latter is `first_nan`, which needs the lines of this very loop.
     order = 0
     with take_current_trace() as trace:
-        while not _compat.evaluates(trace):
+        while not _jax.evaluates(trace):
             if type(trace).__name__ in ("JVPTrace", "LinearizeTrace"):
                 order += 1
-            elif not isinstance(trace, HandlerTrace) and _compat.beneath_vmap(trace) is None:
+            elif not isinstance(trace, HandlerTrace) and _jax.beneath_vmap(trace) is None:
                 return None
             trace = trace.parent_trace
     return order
@@ -83,7 +90,7 @@ def _names(primitive: Primitive, params: Params) -> Iterator[str]:
     """The primitives of an equation and of its bodies."""
     yield primitive.name
     for body in jaxprs_in_params(params):
-        for eqn in _compat.parts(body)[0].eqns:
+        for eqn in _jax.parts(body)[0].eqns:
             yield from _names(eqn.primitive, eqn.params)
 
 
@@ -107,7 +114,7 @@ class _Reuse(Handler):
         if not self.differentiated:
             return _from_cache(run, args) if names & _COMPILED else run(*args)
         # Some equations have no forward derivative, and a site must see its derivative taken.
-        special = names & {"custom_vjp_call", _compat.hi_primitive_p.name} or any(
+        special = names & {"custom_vjp_call", _jax.hi_primitive_p.name} or any(
             body.effects for body in jaxprs_in_params(params)
         )
         worthwhile = names & _COMPILED or primitive.name == "custom_jvp_call"
@@ -133,12 +140,12 @@ def _with_derivative(f: Flat, args: Sequence[Any]) -> Sequence[Any]:
 
 def _from_cache(f: Flat, args: Sequence[Any]) -> list[Any]:
     avals = [jax.typeof(x) for x in args]
-    jaxpr = _compat.trace(f, avals)
-    names = (_names(eqn.primitive, eqn.params) for eqn in _compat.parts(jaxpr)[0].eqns)
+    jaxpr = _jax.trace(f, avals)
+    names = (_names(eqn.primitive, eqn.params) for eqn in _jax.parts(jaxpr)[0].eqns)
     if any("custom_lin" in own for own in names):  # A rule has called a `custom_vjp`.
-        return _compat.evaluate(jaxpr, *args)
+        return _jax.evaluate(jaxpr, *args)
     bare = transform(jaxpr, _Bare())
-    staged = stage(functools.partial(_compat.evaluate, bare), (), *avals)
+    staged = stage(functools.partial(_jax.evaluate, bare), (), *avals)
     return _executable(staged.program)(staged.consts, args)
 
 
@@ -164,7 +171,7 @@ class _Bare(Handler):
         if primitive is marker_p:
             return args[params["count"] :]
         if primitive.name in _CUSTOM:
-            return _compat.evaluate(transform(_compat.close(params["call_jaxpr"]), self), *args)
+            return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
         # A linear solve may yet be transposed. Its bodies compare by identity.
         bodies = params["jaxprs"]._make(
             body and self._first_equal(body) for body in params["jaxprs"]
@@ -172,11 +179,11 @@ class _Bare(Handler):
         return bind(primitive, dict(params, jaxprs=bodies), args)
 
     def _first_equal(self, body: Jaxpr) -> Jaxpr:
-        run = functools.partial(_compat.evaluate, transform(body, self))
+        run = functools.partial(_jax.evaluate, transform(body, self))
         staged = stage(run, (), *body.in_avals)
         return body if staged.consts else _closed(staged.program)
 
 
 @functools.lru_cache(4 * _PROGRAMS)
 def _closed(program: Any) -> Jaxpr:
-    return _compat.close(program.jaxpr)
+    return _jax.close(program.jaxpr)

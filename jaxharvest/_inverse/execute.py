@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._errors import NonInvertibleError
-from .arguments import is_float
-from .effects import quietly
-from .graph import Op
-from .masks import ALL
+from .. import _jax
+from .._base import NonInvertibleError
+from .._jax import Jaxpr
+from .execution.rounding import explains, second_opinion, tracked
+from .execution.run import Cell, Mode, Run, blank, conform
+from .execution.schedule import evaluate
+from .facts.propagation import has_products
+from .graph.arguments import is_float
+from .graph.graph import Op
+from .graph.masks import ALL
+from .lowering.effects import quietly
 from .options import Options
+from .planner.refusals import check_log_det, name_of
 from .problem import Problem, source
-from .propagation import has_products
-from .refusals import check_log_det, name_of
-from .rounding import explains, second_opinion, tracked
-from .run import Cell, Mode, Run, blank, conform
-from .schedule import evaluate
 
 
 class Outcome(NamedTuple):
@@ -49,7 +49,7 @@ def _maps_devices(jaxpr: Jaxpr) -> bool:
     """`checkify` fails on a `shard_map` with checks on both sides, so it gets one, at the end."""
     return any(
         eqn.primitive.name == "shard_map" or any(map(_maps_devices, jaxprs_in_params(eqn.params)))
-        for eqn in _compat.parts(jaxpr)[0].eqns
+        for eqn in _jax.parts(jaxpr)[0].eqns
     )
 
 
@@ -227,7 +227,7 @@ def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any
         else:
             same &= jnp.all(near == y)
     # Only products of matrices round so coarsely that the slack may be too little.
-    coarse = has_products(_compat.parts(problem.traced.jaxpr)[0].eqns)
+    coarse = has_products(_jax.parts(problem.traced.jaxpr)[0].eqns)
     fits = _fit(problem, run, ys, agreed, problem.domain.nearest) if coarse else _all(agreed)
     run.require(inside | (fits & same), "The inverse is outside the `domain`.")
     return nearest
@@ -258,7 +258,7 @@ def _marked(
         log_det = jax.tree.map(lambda t: jnp.where(ok, t, -jnp.inf), log_det)
         return Outcome(_chosen(ok, values, safe), log_det, ok)
     if not run.mode.explains:
-        _compat.check_under_checkify(ok, f"A value is invalid for {name_of(problem.traced.f)}.")
+        _jax.check_under_checkify(ok, f"A value is invalid for {name_of(problem.traced.f)}.")
     # A product, unlike a selection, makes the gradient NaN too.
     factor = jnp.where(ok, 1.0, jnp.nan)
     return Outcome(*jax.tree.map(lambda x: x * factor if is_float(x) else x, (values, log_det)))

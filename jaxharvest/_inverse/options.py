@@ -6,8 +6,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .._errors import UsageError
-from .._wrapping import check_options
+from .._base import UsageError, check_options
 
 
 class OptionsDict(TypedDict, total=False):

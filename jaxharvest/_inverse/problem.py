@@ -7,21 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .. import _compat
-from .._compat import Aval, Jaxpr
-from .._errors import NonInvertibleError, UsageError
-from .._wrapping import call_or_explain
+from .. import _jax
+from .._base import NonInvertibleError, UsageError, call_or_explain
+from .._jax import Aval, Jaxpr
 from . import rules, solvers  # noqa: F401
-from .arguments import is_float, leaf_names
-from .custom import inverting
-from .domain import Domain
-from .graph import Graph, Op, Setting, Var
-from .masks import NONE, Mask, TangledError
-from .normalise import normalise
+from .execution.schedule import Plan
+from .facts.domain import Domain
+from .graph.arguments import is_float, leaf_names
+from .graph.graph import Graph, Op, Setting, Var
+from .graph.masks import NONE, Mask, TangledError
+from .lowering.custom import inverting
+from .lowering.normalise import normalise
 from .options import Options
-from .plan import computable, plan
-from .refusals import name_of, unsolved
-from .schedule import Plan
+from .planner.plan import computable, plan
+from .planner.refusals import name_of, unsolved
 
 # How deep loops inside loops are written out.
 _MAX_EXPANSIONS = 8
@@ -68,7 +67,7 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
         return [*jax.tree.leaves(result), *(x for x in leaves if isinstance(x, jax.Array))]
 
     with inverting(True):
-        traced = Traced(f, _compat.trace(flat, avals), args, kwargs, *found)
+        traced = Traced(f, _jax.trace(flat, avals), args, kwargs, *found)
     if any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in (*avals, *traced.outputs)):
         raise NonInvertibleError(
             f"Cannot invert {name_of(f)}: complex inputs and outputs are not supported. Pass the "
@@ -166,11 +165,11 @@ def source(output: Var) -> Var:
 
 def input_types(examples: Any, ys: Sequence[Any]) -> Any:
     """Inside a `shard_map`, the inputs may differ between devices wherever the outputs do."""
-    axes = frozenset().union(*map(_compat.varying, ys))
+    axes = frozenset().union(*map(_jax.varying, ys))
 
     def typed(x: Any) -> Aval:
         if isinstance(x, jax.ShapeDtypeStruct):
             x = jax.eval_shape(lambda x: x, x) if not axes else jnp.zeros(x.shape, x.dtype)
-        return jax.typeof(_compat.vary(x, axes))
+        return jax.typeof(_jax.vary(x, axes))
 
     return jax.tree.map(typed, examples)

@@ -1,1 +1,3 @@
 """`tap`: a pass over a traced program that turns its scopes into sites."""
+
+from .api import tap

@@ -5,16 +5,22 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from .. import _compat
-from .._errors import caller
-from .._frameworks.loans import watched
-from .._frameworks.registry import folders
-from .._harvest import hooks
-from .._harvest.gate import Level, freezes, gate
-from .._harvest.primitives import sow_effect, sow_p
-from .._harvest.site import DEFAULT_TAG, Flaw, Name, Sown
-from .._harvest.sow import checked_tag
-from .._wrapping import like, transformation
+from .. import _jax
+from .._base import caller, like, transformation
+from .._frameworks import folders, watched
+from .._runtime import (
+    DEFAULT_TAG,
+    Flaw,
+    Level,
+    Name,
+    Sown,
+    checked_tag,
+    freezes,
+    gate,
+    install_hooks,
+    sow_effect,
+    sow_p,
+)
 from .insert import tapped
 from .naming import Request, why_unmatched
 from .search import Place
@@ -72,7 +78,7 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     level = gate.value.level(tag)
     if not level:
         return f(*args, **kwargs)
-    hooks.install()
+    install_hooks()
     editable = level >= Level.EDIT
     traced = Traced(f, args, kwargs, editable, bool(request.patterns.suffixes))
     search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
@@ -95,6 +101,6 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     sows: list[list[Sown]] = [[] for _ in search.found]
     libraries = folders()
     for i, name, mode in sites:
-        source = _compat.user_line(search.found[i].eqn, libraries) or template.source
+        source = _jax.user_line(search.found[i].eqn, libraries) or template.source
         sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
     return traced.run(tapped(traced.jaxpr, request.patterns, search, sows))

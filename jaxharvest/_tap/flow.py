@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._frameworks.host import host_p
-from .._frameworks.notes import role_of
-from .._harvest.primitives import sow_effect, sow_p
-from .._interpreter.bodies import Body, bodies_of, has_rule
+from .. import _jax
+from .._host import host_p, role_of
+from .._interpreter import Body, bodies_of, has_rule
+from .._jax import Jaxpr
+from .._runtime import sow_effect, sow_p
 
 CONSTANT, INPUT = -2, -1
 
@@ -70,7 +69,7 @@ class Flow:
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        jaxpr, _ = _compat.parts(jaxpr)
+        jaxpr, _ = _jax.parts(jaxpr)
         inputs = enumerate(jaxpr.invars)
         self._values = {var: Value(INPUT, i) if is_array(var) else None for i, var in inputs}
         self._last_forward: dict[Value | None, int] = {}
@@ -92,7 +91,7 @@ class Flow:
             self.reads.append(_reads(eqn, bodies))
             read = dict.fromkeys(map(self.value, self.reads[-1]), i)
             self._last_read.update(read)
-            if not _compat.is_transposed(eqn):
+            if not _jax.is_transposed(eqn):
                 self._last_forward.update(read)
             self.made.append([])
             for var, origin in zip(eqn.outvars, _origins(eqn, bodies), strict=True):
@@ -143,7 +142,7 @@ class Flow:
         return Demand.FORWARD if self._last_forward.get(value, -1) >= start else Demand.BACKWARD
 
 
-@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
 def flow_of(jaxpr: Jaxpr) -> Flow:
     return Flow(jaxpr)
 

@@ -11,13 +11,11 @@ import jax
 from jax.extend.core import DropVar, Var
 from jax.extend.core.primitives import closed_call_p
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._frameworks.notes import note_p
-from .._harvest.primitives import sow_effect, sow_p
-from .._harvest.site import Flaw, Sown
-from .._interpreter.bodies import bodies_of, with_bodies
-from .._interpreter.derivatives import partial_jvp
+from .. import _jax
+from .._host import note_p
+from .._interpreter import bodies_of, partial_jvp, with_bodies
+from .._jax import Jaxpr
+from .._runtime import Flaw, Sown, sow_effect, sow_p
 from .flow import key_of
 from .naming import Patterns
 from .search import COLON, Found, Place, Search, Spot, Step
@@ -70,7 +68,7 @@ def tapped(
             sites[search.found[i].name].append(tuple(sows[i]))
         listed = tuple((name, tuple(executions)) for name, executions in sites.items())
         items.append((ruled.route, ruled.eqn, InRule(ruled.place, patterns, listed)))
-    return _edited(jaxpr, _as_edit(items), _compat.keeping_scopes.value) if items else jaxpr
+    return _edited(jaxpr, _as_edit(items), _jax.keeping_scopes.value) if items else jaxpr
 
 
 def _as_edit(items: Iterable[tuple[tuple[Step, ...], Any, Any]]) -> Edit:
@@ -87,14 +85,14 @@ def _as_edit(items: Iterable[tuple[tuple[Step, ...], Any, Any]]) -> Edit:
 
 
 # An edited body lives as long as the original, so JAX compiles it no more often.
-@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
 def _cached(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
     return _edited(jaxpr, edit)
 
 
 def _edited(jaxpr: Jaxpr, edit: Edit, keeps_notes: bool = True) -> Jaxpr:
     """Notes are needed only by a further `tap` around this one."""
-    inner, _ = _compat.parts(jaxpr)
+    inner, _ = _jax.parts(jaxpr)
     sows: dict[int, list[tuple[Spot, Sown]]] = collections.defaultdict(list)
     bodies: dict[int, dict[int, Edit]] = collections.defaultdict(dict)
     for spot, sown in edit.sows:
@@ -116,7 +114,7 @@ def _edited(jaxpr: Jaxpr, edit: Edit, keeps_notes: bool = True) -> Jaxpr:
         # It takes the context of the scope's first equation if it is an input, else of its last.
         at = spot.at if spot.until is not None else max(spot.at - 1, 0)
         beside = inner.eqns[at] if inner.eqns else None
-        eqns.append(_compat.new_eqn(beside, sow_p, atoms, outs, sown=sown))
+        eqns.append(_jax.new_eqn(beside, sow_p, atoms, outs, sown=sown))
         return outs
 
     for i, eqn in enumerate([*inner.eqns, None]):
@@ -142,14 +140,14 @@ def _edited(jaxpr: Jaxpr, edit: Edit, keeps_notes: bool = True) -> Jaxpr:
         if i in bodies:
             eqn = _with_edited_bodies(eqn, bodies[i])
         if i in rules:
-            eqn = eqn.replace(params=_compat.map_rule(eqn.params, _tapped_rule, rules[i]))
+            eqn = eqn.replace(params=_jax.map_rule(eqn.params, _tapped_rule, rules[i]))
         eqns.append(eqn)
     outvars = read(outvars)
     for spot, sown in edit.sows:
         if spot.carry is not None:
             outs = sow(spot, outvars[: spot.carry], sown)
             outvars[: len(outs)] = outs
-    return _compat.with_equations(jaxpr, eqns, outvars, sow_effect)
+    return _jax.with_equations(jaxpr, eqns, outvars, sow_effect)
 
 
 def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
@@ -163,7 +161,7 @@ def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
 def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:
     """Where the rule runs a scope of its function, that is the same site."""
     sites = {name: itertools.cycle(executions) for name, executions in how.sites}
-    count = len(_compat.parts(jaxpr)[0].invars)
+    count = len(_jax.parts(jaxpr)[0].invars)
     place = how.place._replace(ages=(*how.place.ages, *[(0, 0)] * count)[:count])
     search = how.patterns.search().run(jaxpr, place)
     # A rule may run them under another outer scope, as Equinox's loops do.
@@ -184,11 +182,11 @@ def _without_outermost(name: str, place: Place) -> str:
 
 def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:
     """A high-level primitive, such as `custom_root`, as a function that keeps its derivative."""
-    call = jax.custom_jvp(lambda *xs: _compat.evaluate(_cached(expansion, edit), *xs))
+    call = jax.custom_jvp(lambda *xs: _jax.evaluate(_cached(expansion, edit), *xs))
     original = functools.partial(eqn.primitive.bind, **eqn.params)
     flaw = Flaw(
         "nothing",
-        f"it is inside JAX's `{_compat.hi_primitive_kind(eqn.params)}`, whose derivative `tap` "
+        f"it is inside JAX's `{_jax.hi_primitive_kind(eqn.params)}`, whose derivative `tap` "
         "cannot enter. Differentiate outside the harvest, or leave the site out.",
     )
 
@@ -198,7 +196,7 @@ def _expanded(eqn: Any, expansion: Jaxpr, edit: Edit) -> Any:
             sow_p.bind(sown=_flawed(sown, flaw))
         return partial_jvp(original, xs, dots)
 
-    jaxpr = _compat.trace(call, expansion.in_avals, expansion)
+    jaxpr = _jax.trace(call, expansion.in_avals, expansion)
     effects = eqn.effects | {sow_effect}
     return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": jaxpr}, effects=effects)
 

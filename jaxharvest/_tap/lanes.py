@@ -13,30 +13,30 @@ from typing import Any
 
 import jax
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._interpreter import deferred
-from .._trees import is_jax_array, partition
+from .. import _jax
+from .._base import is_jax_array, partition
+from .._interpreter import defer, may_defer
+from .._jax import Jaxpr
 from .search import has_names
 
 
 def is_users_vmap() -> bool:
     """Whether `tap` is tracing, and the `vmap` that starts is not that of a `deferred_vmap`."""
-    if not (_compat.keeping_scopes.value and deferred.may_defer()):
+    if not (_jax.keeping_scopes.value and may_defer()):
         return False
     frame: FrameType | None = sys._getframe(2)
-    while frame and _compat.is_transforming(frame):
+    while frame and _jax.is_transforming(frame):
         frame = frame.f_back
-    is_ours = frame is not None and frame.f_code.co_filename == deferred.__file__
-    return not (is_ours or _compat.is_folding_constants() or _compat.is_under_foreign_trace())
+    is_ours = frame is not None and frame.f_code.co_filename == defer.__code__.co_filename
+    return not (is_ours or _jax.is_folding_constants() or _jax.is_under_foreign_trace())
 
 
 def keep_lanes(_: None, f: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
     """Calls the flat function of a `vmap`, under that `vmap`."""
     if not all(is_jax_array(x) or not isinstance(x, jax.core.Tracer) for x in args):
-        with _compat.marked("vmap"):  # Its lanes are not kept, so its sites are refused.
+        with _jax.marked("vmap"):  # Its lanes are not kept, so its sites are refused.
             return f(*args)
-    mapped, with_mapped = partition(args, _compat.is_mapped, lambda x: x is not args)
+    mapped, with_mapped = partition(args, _jax.is_mapped, lambda x: x is not args)
     rebuilds = []
 
     def lane(*xs: Any) -> list[Any]:
@@ -45,15 +45,15 @@ def keep_lanes(_: None, f: Callable[..., Sequence[Any]], *args: Any) -> Sequence
         rebuilds.append(rebuild)
         return tracers
 
-    jaxpr, consts = _compat.hoist_consts(_compat.trace(lane, list(map(jax.typeof, mapped))))
-    run = functools.partial(_compat.evaluate, jaxpr)
-    may_have_sites = has_names(jaxpr) or not _compat.scopes_only.value
+    jaxpr, consts = _jax.hoist_consts(_jax.trace(lane, list(map(jax.typeof, mapped))))
+    run = functools.partial(_jax.evaluate, jaxpr)
+    may_have_sites = has_names(jaxpr) or not _jax.scopes_only.value
     is_plain = all(map(_is_plain, jaxpr.outvars))
     if not (may_have_sites and is_plain) or _ends_a_derivative(jaxpr):
-        with _compat.marked("vmap"):
+        with _jax.marked("vmap"):
             return rebuilds[0](run(*consts, *mapped))
-    rule = functools.partial(deferred.defer, run)
-    return rebuilds[0](_compat.beneath_lanes(rule, [*consts, *mapped]))
+    rule = functools.partial(defer, run)
+    return rebuilds[0](_jax.beneath_lanes(rule, [*consts, *mapped]))
 
 
 def _is_tracer(x: Any) -> bool:
@@ -68,7 +68,7 @@ def _ends_a_derivative(jaxpr: Jaxpr) -> bool:
     """Whether it is a backward pass, as in `jacrev`, that must stay beside its forward pass."""
     forward, backward = set[int](), set[int]()
     for eqn in jaxpr.eqns:
-        stack = _compat.name_stack(eqn)
-        entries = (id(e) for e in stack if e.name == "jvp" and not _compat.is_scope(e))
-        (backward if _compat.is_transposed(eqn) else forward).update(entries)
+        stack = _jax.name_stack(eqn)
+        entries = (id(e) for e in stack if e.name == "jvp" and not _jax.is_scope(e))
+        (backward if _jax.is_transposed(eqn) else forward).update(entries)
     return bool(backward) and not backward & forward

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import UsageError, closest
-from .._harvest.patterns import Globs
-from .._interpreter.extent import NEVER, ONCE, Extent
+from .._base import UsageError, closest
+from .._interpreter import NEVER, ONCE, Extent
+from .._runtime import Globs
 from .search import COLON, EMPTY, Found, Search, Step
 
 

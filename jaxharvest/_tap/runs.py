@@ -9,12 +9,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._frameworks.layers import LayerCall
-from .._frameworks.notes import role_of
-from .._harvest.hooks import REHEARSAL
-from .._harvest.site import Flaw
+from .. import _jax
+from .._frameworks import LayerCall
+from .._host import role_of
+from .._jax import Jaxpr
+from .._runtime import REHEARSAL, Flaw
 
 _INSIDE = "Put `tap` inside the derivative, as in `jax.grad(jh.tap(f))`."
 
@@ -76,17 +75,17 @@ class Run:
     notes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
 def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     """The runs that start at each equation, outermost first."""
-    eqns = _compat.parts(jaxpr)[0].eqns
+    eqns = _jax.parts(jaxpr)[0].eqns
     starts: dict[int, list[Run]] = {}
     forward: dict[int, list[Run]] = collections.defaultdict(list)  # Under a derivative, by entry.
     derivatives: list[tuple[Run, int]] = []
     transposed: set[int] = set()
     running: list[Run] = []
     previous = None
-    for i, stack in enumerate([*map(_compat.name_stack, eqns), ()]):
+    for i, stack in enumerate([*map(_jax.name_stack, eqns), ()]):
         if stack is previous:
             _file_note(eqns, i, running)
             continue
@@ -97,7 +96,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             run.end = i
         del running[shared:]
         for entry in stack[shared:]:
-            transform = None if _compat.is_scope(entry) else entry.name
+            transform = None if _jax.is_scope(entry) else entry.name
             skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in running)
             run = Run(i, i, entry, None if transform else entry.name, skipped)
             if isinstance(entry, LayerCall) and running:
@@ -140,7 +139,7 @@ def _file_note(eqns: Sequence[Any], i: int, running: Sequence[Run]) -> None:
 def _is_replayed(eqns: Sequence[Any]) -> bool:
     """Whether they repeat the same equations of another jaxpr, and so kept their scope objects."""
     first, count = eqns[0], len(eqns)
-    if "," in _compat.name_stack(first)[-1].name:  # An einsum may repeat a product by itself.
+    if "," in _jax.name_stack(first)[-1].name:  # An einsum may repeat a product by itself.
         return False
     return any(
         all(map(_are_copies, eqns, eqns[period:]))
@@ -156,5 +155,5 @@ def _are_copies(a: Any, b: Any) -> bool:
         and one.name_stack is not other.name_stack  # Code that runs for the first time shares one.
         and a.primitive is b.primitive
         and [v.aval for v in a.invars] == [v.aval for v in b.invars]
-        and (bool(list(_compat.jaxprs_in(a.params))) or a.params == b.params)
+        and (bool(list(_jax.jaxprs_in(a.params))) or a.params == b.params)
     )

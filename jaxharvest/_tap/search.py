@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from .. import _compat
-from .._compat import Aval, Jaxpr
-from .._frameworks.host import host_p
-from .._frameworks.notes import note_p
-from .._frameworks.scoping import Path
-from .._harvest.primitives import echo_p, sow_p
-from .._harvest.site import Flaw
-from .._interpreter.bodies import Body, bodies_of, has_rule
+from .. import _jax
+from .._frameworks import Path
+from .._host import host_p, note_p
+from .._interpreter import Body, bodies_of, has_rule
+from .._jax import Aval, Jaxpr
+from .._runtime import Flaw, echo_p, sow_p
 from .flow import CONSTANT, INPUT, Demand, Flow, Value, flow_of, is_array, key_of
 from .runs import BATCHED, ENTANGLED, Run, runs_of
 
@@ -147,7 +145,7 @@ class Search:
 
     def run(self, jaxpr: Jaxpr, place: Place) -> "Search":
         level = _Level(place.path, collections.Counter(dict(place.loops)), place.flaw)
-        demands = [Demand.FORWARD] * len(_compat.parts(jaxpr)[0].outvars)
+        demands = [Demand.FORWARD] * len(_jax.parts(jaxpr)[0].outvars)
         _Walk(self, jaxpr, (), place.ages, demands, None).run(level)
         return self
 
@@ -159,20 +157,20 @@ class Search:
         return self.equations or has_names(jaxpr)
 
 
-@_compat.weak_cache(maxsize=None, trace_context_in_key=False)
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
 def has_names(jaxpr: Jaxpr) -> bool:
     return any(
         eqn.primitive.name == "name"
-        or any(map(_compat.is_scope, _compat.name_stack(eqn)))
+        or any(map(_jax.is_scope, _jax.name_stack(eqn)))
         or any(map(has_names, _every_body(eqn)))
-        for eqn in _compat.parts(jaxpr)[0].eqns
+        for eqn in _jax.parts(jaxpr)[0].eqns
     )
 
 
 def _every_body(eqn: Any) -> list[Jaxpr]:
-    if eqn.primitive is _compat.hi_primitive_p and _compat.hi_primitive_kind(eqn.params):
-        return [_compat.expansion(eqn.params["_prim"])]
-    return list(_compat.jaxprs_in(eqn.params))
+    if eqn.primitive is _jax.hi_primitive_p and _jax.hi_primitive_kind(eqn.params):
+        return [_jax.expansion(eqn.params["_prim"])]
+    return list(_jax.jaxprs_in(eqn.params))
 
 
 def _worst(one: Flaw | None, other: Flaw | None) -> Flaw | None:
@@ -192,7 +190,7 @@ class _Walk:
         caller: Any,
     ) -> None:
         self.search, self.route, self.ages, self.caller = search, route, ages, caller
-        self.eqns, self.runs = _compat.parts(jaxpr)[0].eqns, runs_of(jaxpr)
+        self.eqns, self.runs = _jax.parts(jaxpr)[0].eqns, runs_of(jaxpr)
         self.flow: Flow = flow_of(jaxpr)
         pairs = sorted(zip(demands, self.flow.outputs, strict=True), key=lambda pair: pair[0])
         self.returned: Mapping[Value | None, Demand] = {value: demand for demand, value in pairs}
@@ -374,11 +372,11 @@ class _Walk:
         for index, body in enumerate(bodies):
             route = (*self.route, Step(i, index, body.kind, len(bodies)))
             if search.enters(body.jaxpr):
-                caller = self.caller or (eqn if _compat.is_jax_code(body.jaxpr) else None)
+                caller = self.caller or (eqn if _jax.is_jax_code(body.jaxpr) else None)
                 ages, demands = self._ages_in(eqn, bodies, body), self._demands_on(i, body)
                 _Walk(search, body.jaxpr, route, ages, demands, caller).run(level)
             if body.kind == "step" and body.carry and search.equations and search.wants(loop):
-                jaxpr, _ = _compat.parts(body.jaxpr)
+                jaxpr, _ = _jax.parts(body.jaxpr)
                 carry = [atom.aval for atom in jaxpr.outvars[: len(body.carry)]]
                 spot = Spot(len(jaxpr.eqns), carry=len(carry))
                 line = self.caller or eqn
@@ -412,7 +410,7 @@ class _Walk:
         """What is inside a primitive with no rule is a site that can only be refused."""
         eqn, search = self.eqns[i], self.search
         for jaxpr in filter(has_names, _every_body(eqn)):
-            inputs = len(_compat.parts(jaxpr)[0].invars)
+            inputs = len(_jax.parts(jaxpr)[0].invars)
             inner = Search(search.wanted, search.suffixes, search.equations)
             inner.run(jaxpr, Place(tuple(range(inputs)), level.path))
             flaw = Flaw(

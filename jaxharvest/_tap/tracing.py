@@ -9,18 +9,20 @@ import jax
 import numpy as np
 from jax.extend.core import take_current_trace
 
-from .. import _compat
-from .._compat import Jaxpr
-from .._context import Setting
-from .._errors import NEEDS_VALUES, UnsupportedError, caller
-from .._frameworks import host
-from .._frameworks.layers import mask_of, unrewritten, with_mask
-from .._frameworks.loans import Loan, trace_state
-from .._frameworks.notes import note, note_p
-from .._frameworks.reach import reachable
-from .._frameworks.registry import folders
-from .._interpreter.frame import as_jax_array
-from .._trees import is_jax_array, pairs_of_containers, partition
+from .. import _host, _jax
+from .._base import (
+    NEEDS_VALUES,
+    Setting,
+    UnsupportedError,
+    caller,
+    is_jax_array,
+    pairs_of_containers,
+    partition,
+)
+from .._frameworks import Loan, folders, mask_of, reachable, trace_state, unrewritten, with_mask
+from .._host import note, note_p
+from .._interpreter import as_jax_array
+from .._jax import Jaxpr
 from .lanes import is_users_vmap, keep_lanes
 
 
@@ -38,7 +40,7 @@ class Traced:
 
     jaxpr: Jaxpr
     ages: tuple[Any, ...]
-    follower: host.Follower
+    follower: _host.Follower
 
     def __init__(
         self,
@@ -64,9 +66,9 @@ class Traced:
             for i, leaf in enumerate(leaves)
         )
         originals = [leaf for leaves, _ in parts for leaf in leaves]
-        self._operands = [x if is_jax_array(x) else host.snapshot(x) for x in originals]
+        self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
-        is_nested = _compat.keeping_scopes.value  # The `tap` around this one gets a copy.
+        is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -74,10 +76,10 @@ class Traced:
             def may_change() -> bool:
                 # A `jit` or a loop hides the scopes around it.
                 return editable and bool(
-                    suffixes or _compat.current_scopes() or trace_state() != outermost
+                    suffixes or _jax.current_scopes() or trace_state() != outermost
                 )
 
-            self.follower = follower = host.Follower(may_change, opaque=True, names=suffixes)
+            self.follower = follower = _host.Follower(may_change, opaque=True, names=suffixes)
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
             with follower.following(), own:
@@ -93,22 +95,22 @@ class Traced:
 
         avals = [jax.typeof(x) for x in self._operands]
         try:
-            with _compat.keeping_scopes(True), _compat.scopes_only(not suffixes):
-                self.jaxpr = _with_room(_compat.trace, flat, avals)
+            with _jax.keeping_scopes(True), _jax.scopes_only(not suffixes):
+                self.jaxpr = _with_room(_jax.trace, flat, avals)
         except NEEDS_VALUES as error:
             raise _untraceable(error) from error
 
     def _flattened(self, result: Any) -> list[Any]:
         outs, self._rebuild = partition(result, _is_traced, self._loan.holds)
-        self._on_host = [host.plain(x) if host.is_proxy(x) else None for x in outs]
-        self._may_change = list(map(host.may_change, outs))
+        self._on_host = [_host.plain(x) if _host.is_proxy(x) else None for x in outs]
+        self._may_change = list(map(_host.may_change, outs))
         masks, self._rebuild_masks = partition([*map(mask_of, outs)], _is_tracer)
-        return [*masks, *(0 if host.is_lost(x) else host.twin_of(x) for x in outs)]
+        return [*masks, *(0 if _host.is_lost(x) else _host.twin_of(x) for x in outs)]
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
         with self._loan.pending():
-            outs = iter(_with_room(_compat.evaluate, jaxpr, *self._operands))
+            outs = iter(_with_room(_jax.evaluate, jaxpr, *self._operands))
         masks = self._rebuild_masks(map(as_jax_array, outs))
         out, updates = self._rebuild([*map(_result, outs, masks, self._on_host, self._may_change)])
         self._loan.repay(updates)
@@ -121,7 +123,7 @@ class Traced:
         return out
 
 
-def _stand_in(follower: host.Follower, x: Any, known: Any, tracer: Any) -> Any:
+def _stand_in(follower: _host.Follower, x: Any, known: Any, tracer: Any) -> Any:
     """What the function gets in the place of a leaf of its arguments."""
     if x is not known:
         return follower.follow(x, known, tracer)
@@ -131,14 +133,14 @@ def _stand_in(follower: host.Follower, x: Any, known: Any, tracer: Any) -> Any:
 
 def _install() -> None:
     _install_once()
-    _compat.define_sparsify(note_p, lambda *_, role: [])
+    _jax.define_sparsify(note_p, lambda *_, role: [])
 
 
-@_compat.once
+@_jax.once
 def _install_once() -> None:
-    _compat.hook_scopes(_note_scope)
-    _compat.hook_constants(host.frozen)
-    _compat.hook_vmap(is_users_vmap, keep_lanes)
+    _jax.hook_scopes(_note_scope)
+    _jax.hook_constants(_host.frozen)
+    _jax.hook_vmap(is_users_vmap, keep_lanes)
 
 
 def _note_scope() -> None:
@@ -158,11 +160,11 @@ def _result(out: Any, mask: Any, on_host: Any, may_change: bool) -> Any:
 def _is_unchanged(out: Any, on_host: Any) -> bool:
     if isinstance(out, jax.core.Tracer):
         return False
-    return np.asarray(out).tobytes() == host.snapshot(on_host).tobytes()
+    return np.asarray(out).tobytes() == _host.snapshot(on_host).tobytes()
 
 
 def _is_left_behind(x: Any) -> bool:
-    return host.is_opaque(x) or (_is_tracer(x) and not _compat.is_alive(x))
+    return _host.is_opaque(x) or (_is_tracer(x) and not _jax.is_alive(x))
 
 
 def _with_room(f: Callable[..., Any], *args: Any) -> Any:
@@ -178,18 +180,18 @@ _with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
 def _numbers(values: Sequence[Any]) -> list[bool]:
     """Which arguments are scalars to follow. Integers are sizes and axes, unless they are all."""
     kinds = [
-        np.asarray(x).dtype.kind if host.can_follow(x) and not np.ndim(x) else "" for x in values
+        np.asarray(x).dtype.kind if _host.can_follow(x) and not np.ndim(x) else "" for x in values
     ]
     has_data = {"f", "c"} & set(kinds) or partition(values, _is_array)[0]
     return [kind in (("f", "c") if has_data else ("i", "u")) for kind in kinds]
 
 
 def _is_array(x: Any) -> bool:
-    return is_jax_array(x) or (type(x) is np.ndarray and x.ndim > 0 and host.can_follow(x))
+    return is_jax_array(x) or (type(x) is np.ndarray and x.ndim > 0 and _host.can_follow(x))
 
 
 def _is_traced(x: Any) -> bool:
-    return _is_tracer(x) or host.is_proxy(x)
+    return _is_tracer(x) or _host.is_proxy(x)
 
 
 def _is_tracer(x: Any) -> bool:

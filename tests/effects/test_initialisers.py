@@ -10,7 +10,8 @@ from helpers import count_to, jitted_or_not, loop, refused, same
 from jax import lax
 from jax.experimental import checkify
 
-from jaxharvest import _compat, state
+from jaxharvest import state
+from jaxharvest._jax import compat as _compat
 
 YES, NO = np.True_, np.False_
 

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
-from jaxharvest._experiments.nans import clock, replay
+from jaxharvest._nans import clock, replay
 
 pytestmark = pytest.mark.sample(1)
 

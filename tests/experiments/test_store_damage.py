@@ -16,7 +16,8 @@ import safetensors.numpy
 from helpers import refused, same
 
 import jaxharvest as jh
-from jaxharvest._experiments.store import checksums, collect, schema, tensors
+from jaxharvest._store import checksums, schema, tensors
+from jaxharvest._store import collecting as collect
 
 V1, FIRST = pathlib.Path(__file__).parent / "store_v1", "batch-000000.safetensors"
 

@@ -19,7 +19,8 @@ import pytest
 from helpers import clobber, refused, same, two_processes
 
 import jaxharvest as jh
-from jaxharvest._experiments.store import collect, direct, tensors
+from jaxharvest._store import collecting as collect
+from jaxharvest._store import direct, tensors
 
 BATCHES = [np.full((2, 3), i, np.float32) for i in range(6)]
 

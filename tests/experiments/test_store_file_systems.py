@@ -10,7 +10,7 @@ import pytest
 from helpers import refused
 
 import jaxharvest as jh
-from jaxharvest._experiments.store import disk
+from jaxharvest._store import disk
 
 
 def run(folder, batches=range(4), **options):

@@ -25,7 +25,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
-from jaxharvest._experiments import progress, runs
+from jaxharvest._base import progress
+from jaxharvest._sweep import runs
 
 pytestmark = pytest.mark.sample(1)
 methods = pytest.mark.parametrize("method", ["exact", "gradient"])

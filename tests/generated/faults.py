@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import take_current_trace
 
 import jaxharvest as jh
-from jaxharvest._harvest.gate import gate
+from jaxharvest._runtime.tags import gate
 
 from . import cases, effects, programs
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..._compat import Jaxpr
-from ..graph import Graph, Op, Var
-from ..masks import ALL, Mask
-from ..normalise import normalise
-from ..rule import CUSTOM, Known, Obstacle, Part, State
-from ..run import Cell, Run
-from ..schedule import Plan
+from ..._jax import Jaxpr
+from ..execution.run import Cell, Run
+from ..execution.schedule import Plan
+from ..graph.graph import Graph, Op, Var
+from ..graph.masks import ALL, Mask
+from ..graph.rule import CUSTOM, Known, Obstacle, Part, State
+from ..lowering.normalise import normalise
 
 
 def body_of(op: Op, jaxpr: Jaxpr, inputs: list[Var], setting: Any = None) -> Graph:

@@ -7,16 +7,26 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from ... import _compat
-from ..constants import constant
-from ..graph import Graph, Op, Var
-from ..links import Axes
-from ..masks import ALL, NONE, Mask
-from ..normalise import inputs_like
-from ..plan import computable, plan
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, partly_known, register
-from ..run import Cell, Ledger, Run
-from ..schedule import Plan
+from ... import _jax
+from ..execution.run import Cell, Ledger, Run
+from ..execution.schedule import Plan
+from ..facts.constants import constant
+from ..graph.graph import Graph, Op, Var
+from ..graph.links import Axes
+from ..graph.masks import ALL, NONE, Mask
+from ..graph.rule import (
+    CUSTOM,
+    OR_CUSTOM,
+    Known,
+    Obstacle,
+    Rule,
+    State,
+    Step,
+    partly_known,
+    register,
+)
+from ..lowering.normalise import inputs_like
+from ..planner.plan import computable, plan
 from .bodies import (
     body_of,
     cells,
@@ -130,7 +140,7 @@ class _Loop:
     """A scan. Masks of its xs and ys are those of one step, and hold at every step."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self._counts = op, _compat.scan_counts(op.params)
+        self.op, self._counts = op, _jax.scan_counts(op.params)
         self.ins, self.outs = self.split(op.ins), self.split(op.outs, results=True)
         inputs = inputs_like(
             op.params["jaxpr"], [*self.ins.consts, *self.outs.carry, *self.ins.rows]

@@ -9,23 +9,24 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from ..graph import Graph, Op, Var
-from ..links import Axes, Link
-from ..masks import ALL, Mask, ranked
-from ..normalise import inputs_like
-from ..plan import computable, plan
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Rule, State, Step, partly_known, register
-from ..run import Cell, Run
-from .bodies import (
-    body_of,
-    cells,
-    distinct,
-    failure,
-    is_settled,
-    parts,
-    store,
-    store_results,
+from ..execution.run import Cell, Run
+from ..graph.graph import Graph, Op, Var
+from ..graph.links import Axes, Link
+from ..graph.masks import ALL, Mask, ranked
+from ..graph.rule import (
+    CUSTOM,
+    OR_CUSTOM,
+    Known,
+    Obstacle,
+    Rule,
+    State,
+    Step,
+    partly_known,
+    register,
 )
+from ..lowering.normalise import inputs_like
+from ..planner.plan import computable, plan
+from .bodies import body_of, cells, distinct, failure, is_settled, parts, store, store_results
 from .movement import rearranging
 
 

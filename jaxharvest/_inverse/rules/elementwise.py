@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import log_sigmoid
 
-from ..arguments import is_float
-from ..graph import Op, Var
-from ..intervals import bounds, zeros
-from ..links import Axes, Link
-from ..masks import ALL, NONE, Mask
-from ..rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register, rule_of
-from ..run import Cell, Run
+from ..execution.run import Cell, Run
+from ..facts.intervals import bounds, zeros
+from ..graph.arguments import is_float
+from ..graph.graph import Op, Var
+from ..graph.links import Axes, Link
+from ..graph.masks import ALL, NONE, Mask
+from ..graph.rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register, rule_of
 from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
 
 

@@ -12,18 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._interpreter.meshes import gathered
-from .. import matrices
-from ..arguments import is_float
-from ..constants import constant, evaluating
-from ..graph import Op, Var
-from ..intervals import zeros
-from ..links import Axes, Link
-from ..masks import ALL, Mask, Shape, ranked
-from ..matrices import Factor, Factors, precise
-from ..recipes import Recipe
-from ..rounding import as_solution
-from ..rule import (
+from ..._interpreter import gathered
+from ..execution import matrices
+from ..execution.matrices import Factor, Factors, precise
+from ..execution.recipes import Recipe
+from ..execution.rounding import as_solution
+from ..execution.run import Cell, Run, conform
+from ..facts.constants import constant, evaluating
+from ..facts.intervals import zeros
+from ..graph.arguments import is_float
+from ..graph.graph import Op, Var
+from ..graph.links import Axes, Link
+from ..graph.masks import ALL, Mask, Shape, ranked
+from ..graph.rule import (
     CUSTOM,
     OR_CUSTOM,
     Known,
@@ -35,7 +36,6 @@ from ..rule import (
     partly_known,
     register,
 )
-from ..run import Cell, Run, conform
 from .scalars import log_abs, not_onto
 
 

@@ -12,22 +12,14 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from ... import _compat
-from ..._compat import Jaxpr
-from ..._errors import NonInvertibleError, UsageError
-from .. import matrices
-from ..arguments import is_float
-from ..blocks import Blocks, Components, flatten, unflatten
-from ..custom import Recipe, call_pruned
-from ..effects import muted, quietly
-from ..graph import Graph, Op, Var
-from ..links import Axes, Link
-from ..masks import ALL, NONE
-from ..plan import plan
-from ..rule import Obstacle, Rule, State, Step, register, rule_of
-from ..run import Cell, Run, blank, conform
-from ..schedule import Plan
-from ..searches import (
+from ... import _jax
+from ..._base import NonInvertibleError, UsageError
+from ..._jax import Jaxpr
+from ..execution import matrices
+from ..execution.blocks import Blocks, Components, flatten, unflatten
+from ..execution.run import Cell, Run, blank, conform
+from ..execution.schedule import Plan
+from ..execution.searches import (
     FEW_UNKNOWNS,
     as_root,
     as_wide_root,
@@ -40,6 +32,14 @@ from ..searches import (
     with_slopes_if,
     without_slopes,
 )
+from ..graph.arguments import is_float
+from ..graph.graph import Graph, Op, Var
+from ..graph.links import Axes, Link
+from ..graph.masks import ALL, NONE
+from ..graph.rule import Obstacle, Rule, State, Step, register, rule_of
+from ..lowering.custom import Recipe, call_pruned
+from ..lowering.effects import muted, quietly
+from ..planner.plan import plan
 from .bodies import body_of, distinct, failure
 
 
@@ -99,9 +99,9 @@ class _Custom:
             return jax.tree.leaves(results)
 
         with self._op.retracing():
-            jaxpr = _compat.trace(call, [*known, *(y.aval for y in self._op.outs)])
+            jaxpr = _jax.trace(call, [*known, *(y.aval for y in self._op.outs)])
             values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
-            xs, terms = (_compat.prune(jaxpr, used.tolist()) for used in (values, ~values))
+            xs, terms = (_jax.prune(jaxpr, used.tolist()) for used in (values, ~values))
             count = len(self._op.outs)
             self._xs_search = self._is_poor_guess = iterates(xs) or is_flat(xs, count)
             self._terms_search = iterates(terms) or (self._xs_search and is_flat(terms, count))
@@ -129,7 +129,7 @@ class _Custom:
                 for var, unknown in zip(self._operands, self._unknown, strict=True)
             ]
             with self._op.retracing():
-                jaxpr = muted(_compat.trace(self._recipe.forward, [v.aval for v in inputs]))
+                jaxpr = muted(_jax.trace(self._recipe.forward, [v.aval for v in inputs]))
             affine_only = self._given_inverse and not solvers
             setting = dataclasses.replace(self._op.setting, affine_only=affine_only)
             memo[solvers] = body_of(self._op, jaxpr, inputs, setting)
@@ -438,14 +438,14 @@ class _Custom:
         return [blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
 
 
-_RULES = ("stop_gradient", "custom_jvp_call", "custom_vjp_call", _compat.hi_primitive_p.name)
+_RULES = ("stop_gradient", "custom_jvp_call", "custom_vjp_call", _jax.hi_primitive_p.name)
 
 
 def _has_rules(jaxpr: Jaxpr) -> bool:
     """Whether autodiff may not give its true slopes. The rules of JAX's own functions do."""
-    for eqn in _compat.parts(jaxpr)[0].eqns:
+    for eqn in _jax.parts(jaxpr)[0].eqns:
         bodies = list(jaxprs_in_params(eqn.params))
-        if bodies and all(map(_compat.is_jax_code, bodies)):
+        if bodies and all(map(_jax.is_jax_code, bodies)):
             continue
         if eqn.primitive.name in _RULES or any(map(_has_rules, bodies)):
             return True

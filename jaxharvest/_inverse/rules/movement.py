@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._interpreter.meshes import gathered
-from ..constants import RETYPING, applied, branch_index, broadcast, cases, constant
-from ..graph import Op, Var
-from ..links import Axes, Copies, Link, Window, ids
-from ..masks import ALL, LARGE, NONE, Box, Mask
-from ..pieces import bounding_box, crop, rearrangement, sliced
-from ..rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
-from ..run import Run, conform
+from ..._interpreter import gathered
+from ..execution.pieces import bounding_box, crop, rearrangement, sliced
+from ..execution.run import Run, conform
+from ..facts.constants import RETYPING, applied, branch_index, broadcast, cases, constant
+from ..graph.graph import Op, Var
+from ..graph.links import Axes, Copies, Link, Window, ids
+from ..graph.masks import ALL, LARGE, NONE, Box, Mask
+from ..graph.rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
 from .elementwise import Elementwise
 from .scalars import not_onto
 

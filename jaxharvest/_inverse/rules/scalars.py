@@ -14,12 +14,12 @@ from jax import lax
 from jax.nn import softplus
 from jax.scipy.special import ndtri
 
-from ..arguments import is_float
-from ..constants import fixed
-from ..graph import Op
-from ..intervals import bounds, holds
-from ..masks import Mask
-from ..rule import OR_CUSTOM, Obstacle
+from ..facts.constants import fixed
+from ..facts.intervals import bounds, holds
+from ..graph.arguments import is_float
+from ..graph.graph import Op
+from ..graph.masks import Mask
+from ..graph.rule import OR_CUSTOM, Obstacle
 
 Formula = Callable[..., Any]
 

@@ -13,21 +13,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ... import _compat
-from ..._context import usual_promotion
-from ..._harvest.primitives import Edit, Value, echo_p
-from ..._harvest.site import Misfit
-from ..._interpreter.derivatives import chosen
-from ..._interpreter.settings import widened
-from ..arguments import is_float
-from ..graph import Op, Setting, Var
-from ..links import Link
-from ..masks import ALL, NONE, Mask
-from ..normalise import normalise
-from ..plan import plan
-from ..rule import Known, Obstacle, State, Step, register, rule_of
-from ..run import Cell, Mode, Run
-from ..schedule import Plan
+from ... import _jax
+from ..._base import usual_promotion
+from ..._interpreter import chosen, widened
+from ..._runtime import Edit, Misfit, Value, echo_p
+from ..execution.run import Cell, Mode, Run
+from ..execution.schedule import Plan
+from ..graph.arguments import is_float
+from ..graph.graph import Op, Setting, Var
+from ..graph.links import Link
+from ..graph.masks import ALL, NONE, Mask
+from ..graph.rule import Known, Obstacle, State, Step, register, rule_of
+from ..lowering.normalise import normalise
+from ..planner.plan import plan
 from .elementwise import Elementwise
 from .movement import Identity, passing
 
@@ -116,15 +114,15 @@ class _LogDet:
 
     def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
         with usual_promotion(), widened(self.mode.dtype == jnp.float64):
-            jaxpr = _compat.trace(edit, [jax.typeof(x) for x in operands])
+            jaxpr = _jax.trace(edit, [jax.typeof(x) for x in operands])
             jaxpr, outer = self._without_outer_plants(jaxpr)
             found = self._planned(jaxpr)
             run = found.measure(self.mode._replace(mends=False), list(map(Cell, operands)))
             edited = [run.read(var) for var in found.graph.outputs]
             ys, (total, ok) = chosen((False, *self.unknown), found.graph.outputs), run.ledger()
-            axes = frozenset().union(*map(_compat.varying, operands))
+            axes = frozenset().union(*map(_jax.varying, operands))
             terms = [run.terms(y) for y in ys] if self.mode.per_element else [total]
-            terms = [_compat.vary(jnp.where(ok, own, jnp.nan), axes) for own in terms]
+            terms = [_jax.vary(jnp.where(ok, own, jnp.nan), axes) for own in terms]
             if outer is None:
                 return terms
             further = echo_p.bind(*edited, **dict(outer, recipe=self))
@@ -133,15 +131,15 @@ class _LogDet:
     def _without_outer_plants(self, closed: Any) -> tuple[Any, Any]:
         """An edit ends in an echo if harvests further out may plant too. This returns a jaxpr from
         the ticket and the leaves to that echo's, and the echo's parameters if there is one."""
-        jaxpr, consts = _compat.hoist_consts(closed)
+        jaxpr, consts = _jax.hoist_consts(closed)
         eqns, outvars, outer = jaxpr.eqns, [jaxpr.invars[len(consts)], *jaxpr.outvars], None
         last = eqns[-1] if eqns else None
         if last and last.params.get("recipe") == Value() and last.outvars == list(jaxpr.outvars):
             eqns, outvars, outer = eqns[:-1], last.invars, last.params
         info = jaxpr.debug_info.with_unknown_names()
         own = jaxpr.replace(eqns=eqns, outvars=outvars, debug_info=info)
-        run = functools.partial(_compat.evaluate, own, *consts)
-        return _compat.trace(run, closed.in_avals), outer
+        run = functools.partial(_jax.evaluate, own, *consts)
+        return _jax.trace(run, closed.in_avals), outer
 
     def _planned(self, jaxpr: Any) -> Plan:
         unknown = (False, *self.unknown)

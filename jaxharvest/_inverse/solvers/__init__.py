@@ -1,6 +1,6 @@
 """Solvers for what no single rule undoes. The more exact ones are tried first."""
 
-from ..regions import NONLINEAR
+from ..planner.regions import NONLINEAR
 from . import branches, contraction, monotone, piecewise, ratio, sweeps, triangular
 
 _IN_ORDER = (ratio, piecewise, monotone, sweeps, branches, triangular, contraction)

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..graph import Op
-from ..masks import ALL, NONE
-from ..matrices import precise
-from ..plan import plan
-from ..propagation import has_products
-from ..rounding import explains
-from ..rule import Obstacle, State, Step
+from ..execution.matrices import precise
+from ..execution.rounding import explains
+from ..execution.run import Cell, Mode, Run, conform
+from ..execution.schedule import Plan
+from ..facts.propagation import has_products
+from ..graph.graph import Op
+from ..graph.masks import ALL, NONE
+from ..graph.rule import Obstacle, State, Step
+from ..planner.plan import plan
 from ..rules.bodies import failure
-from ..run import Cell, Mode, Run, conform
-from ..schedule import Plan
 from .span import Span, graph_of, inputs_of, shortest_spans
 
 MAX_COMPARISONS = 3

@@ -17,16 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arguments import is_float
-from ..constants import evaluating, fixed
-from ..graph import Graph, Op, Var
-from ..intervals import bounds, declare, may_be_singular
-from ..masks import ALL, NONE, TangledError
-from ..plan import computable, plan
-from ..rule import OR_CUSTOM, Obstacle, rule_of
+from ..execution.run import Cell, Mode
+from ..execution.schedule import Plan
+from ..facts.constants import evaluating, fixed
+from ..facts.intervals import bounds, declare, may_be_singular
+from ..graph.arguments import is_float
+from ..graph.graph import Graph, Op, Var
+from ..graph.masks import ALL, NONE, TangledError
+from ..graph.rule import OR_CUSTOM, Obstacle, rule_of
+from ..planner.plan import computable, plan
 from ..rules.movement import Identity
-from ..run import Cell, Mode
-from ..schedule import Plan
 from .enclosures import hull
 from .span import Span, graph_of, interior, precise_type
 

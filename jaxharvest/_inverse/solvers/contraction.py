@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _compat
-from ..._errors import NonInvertibleError
-from ..blocks import Blocks, Components, flatten, pick, unflatten
-from ..graph import Op
-from ..masks import NONE
-from ..matrices import precise
-from ..rounding import exact, second_opinion, tracked
-from ..rule import OR_CUSTOM, Obstacle, State, Step
-from ..run import Cell, Run, place
-from . import implicit
+from ... import _jax
+from ..._base import NonInvertibleError
+from ..execution import implicit
+from ..execution.blocks import Blocks, Components, flatten, pick, unflatten
+from ..execution.matrices import precise
+from ..execution.rounding import exact, second_opinion, tracked
+from ..execution.run import Cell, Run, place
+from ..graph.graph import Op
+from ..graph.masks import NONE
+from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from .span import Span, shortest_spans
 
 # That reaches double precision with a Lipschitz constant of 0.998.
@@ -126,7 +126,7 @@ class _Residual:
             return x + (given[0] - self._f(x, given[1:]))
 
         still = lax.stop_gradient(given)
-        start = _compat.vary(still[0], frozenset().union(*map(_compat.varying, given)))
+        start = _jax.vary(still[0], frozenset().union(*map(_jax.varying, given)))
         x, ok = self._iterate(lambda x: g(x, still), start)
         run.require(ok, f"The iteration for {span.last} did not converge. Is it a contraction?")
         x = jnp.where(ok, x, span.start(x.dtype))

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _compat
-from ..constants import fixed
-from ..graph import Graph, Op, Var
-from ..intervals import bounds, is_real
-from ..links import Axes, Copies, Link, ids
-from ..masks import ALL, Mask, compress
-from ..normalise import inputs_like, normalise
-from ..rule import rule_of
+from ... import _jax
+from ..facts.constants import fixed
+from ..facts.intervals import bounds, is_real
+from ..graph.graph import Graph, Op, Var
+from ..graph.links import Axes, Copies, Link, ids
+from ..graph.masks import ALL, Mask, compress
+from ..graph.rule import rule_of
+from ..lowering.normalise import inputs_like, normalise
 
 Marks = dict[Var, Any]
 # The elements of a known variable that may be nonzero, or None if any may.
@@ -177,7 +177,7 @@ def _body(op: Op) -> Graph:
 
 def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
     """`jnp.searchsorted` is a scan. The carries' marks grow until they hold for every step."""
-    body, (consts, carried) = _body(op), _compat.scan_counts(op.params)
+    body, (consts, carried) = _body(op), _jax.scan_counts(op.params)
     xp, dtype = _module(*marks), next(mark.dtype for mark in marks if mark is not None)
     own = [xp.zeros((), dtype) if mark is None else mark for mark in marks]
     rows = [

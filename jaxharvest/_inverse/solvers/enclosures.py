@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..constants import fixed
-from ..graph import Op, Var
-from ..intervals import bounds, may_be_singular
-from ..masks import NONE
-from ..matrices import precise
-from ..rule import rule_of
+from ..execution.matrices import precise
+from ..facts.constants import fixed
+from ..facts.intervals import bounds, may_be_singular
+from ..graph.graph import Op, Var
+from ..graph.masks import NONE
+from ..graph.rule import rule_of
 from ..rules.movement import Identity
 from .span import Span
 

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..constants import constant, evaluating, fixed
-from ..graph import Op, Var
-from ..rule import Obstacle, State, Step
+from ..execution import implicit
+from ..execution.run import Run
+from ..facts.constants import constant, evaluating, fixed
+from ..graph.graph import Op, Var
+from ..graph.rule import Obstacle, State, Step
 from ..rules.elementwise import is_lossy
 from ..rules.scalars import CHOOSERS, log_abs
-from ..run import Run
-from . import enclosures, implicit, roots
+from . import enclosures, roots
 from .cases import ASSUME, DECIDING
 from .pointwise import Pairing, Pointwise, steadily
 from .span import Span, interior, spans

@@ -14,17 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..arguments import is_float
-from ..constants import evaluating
-from ..graph import Op
-from ..intervals import may_be_singular
-from ..masks import ALL
-from ..matrices import precise
-from ..rounding import exact, snapped
-from ..rule import OR_CUSTOM, Obstacle, State, Step
+from ..execution import implicit
+from ..execution.matrices import precise
+from ..execution.rounding import exact, snapped
+from ..execution.run import Run
+from ..facts.constants import evaluating
+from ..facts.intervals import may_be_singular
+from ..graph.arguments import is_float
+from ..graph.graph import Op
+from ..graph.masks import ALL
+from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy
-from ..run import Run
-from . import implicit
 from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
 from .pointwise import Pairing, Pointwise
 from .span import aligned_span

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..graph import Op
-from ..links import ids
-from ..matrices import precise
-from ..pieces import rearrangement
-from ..rule import Step
-from ..run import Cell, Run, place
+from ..execution.matrices import precise
+from ..execution.pieces import rearrangement
+from ..execution.run import Cell, Run, place
+from ..graph.graph import Op
+from ..graph.links import ids
+from ..graph.rule import Step
 from .dependence import follow, numbered, owners
 from .span import Override, Span
 

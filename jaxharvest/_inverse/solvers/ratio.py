@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..graph import Op
-from ..masks import NONE
-from ..rule import Obstacle, State, Step, rule_of
+from ..execution.run import Run
+from ..graph.graph import Op
+from ..graph.masks import NONE
+from ..graph.rule import Obstacle, State, Step, rule_of
 from ..rules.scalars import log_abs
-from ..run import Run
 from .pointwise import Pairing, Pointwise
 from .span import shortest_spans
 

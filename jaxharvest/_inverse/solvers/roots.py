@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _compat
-from ..rounding import exact, explains, second_opinion, snapped
+from ... import _jax
+from ..execution.rounding import exact, explains, second_opinion, snapped
 
 # For this many steps the root is taken to be of ordinary size.
 _HOPEFUL = 12
@@ -58,9 +58,7 @@ def search(
     low, high = _finite(low, high, y.dtype)
 
     def full(value: Any, dtype: Any = y.dtype) -> Any:
-        return _compat.vary(
-            jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), _compat.varying(y)
-        )
+        return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), _jax.varying(y))
 
     def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
         count, old = state

@@ -11,21 +11,21 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from ... import _compat
-from ..._compat import Aval
-from ..arguments import is_float
-from ..graph import Agenda, Graph, Op, Var
-from ..intervals import bounds, may_be_singular
-from ..masks import ALL, NONE, Mask, TangledError
-from ..matrices import precise
-from ..normalise import normalise
-from ..precision import hidden_cast
-from ..propagation import coarsest
-from ..rounding import as_computed
-from ..rule import Part, State, Step, rule_of
+from ... import _jax
+from ..._jax import Aval
+from ..execution.matrices import precise
+from ..execution.rounding import as_computed
+from ..execution.run import Mode, Run, conform, place
+from ..facts.intervals import bounds, may_be_singular
+from ..facts.precision import hidden_cast
+from ..facts.propagation import coarsest
+from ..graph.arguments import is_float
+from ..graph.graph import Agenda, Graph, Op, Var
+from ..graph.masks import ALL, NONE, Mask, TangledError
+from ..graph.rule import Part, State, Step, rule_of
+from ..lowering.normalise import normalise
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Copying, Identity
-from ..run import Mode, Run, conform, place
 
 # Growing a span costs a visit to each operation, and most spans that are this long lead nowhere.
 MAX_OPS = 2048
@@ -154,13 +154,10 @@ class Span:
         """Leaves out `stop_gradient` and sites. If `x` has half precision, it works in single."""
         rule, casts = rule_of(op), op.name == "convert_element_type"
         if isinstance(rule, Identity) and not casts:
-            return [
-                _compat.vary(x, _compat.varying(v.aval))
-                for x, v in zip(args, op.outs, strict=False)
-            ]
+            return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
         if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
-            axes = frozenset().union(*map(_compat.varying, args))
-            args = [_compat.vary(x, axes) for x in args]
+            axes = frozenset().union(*map(_jax.varying, args))
+            args = [_jax.vary(x, axes) for x in args]
         if self.x.dtype.itemsize > 2:
             return _STATELESS.apply(op, args)
         if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
@@ -281,7 +278,7 @@ def _reads(var: Var, need: Mask, state: State) -> list[Part]:
 def _may_cross(op: Op) -> bool:
     if op.name in _BARRIERS or (op.effects and op.name != "sow"):
         return False
-    return not (op.setting.devices and _compat.named_axes(op.origin.eqn) and op.name != "pvary")
+    return not (op.setting.devices and _jax.named_axes(op.origin.eqn) and op.name != "pvary")
 
 
 def precise_type(aval: Aval) -> Aval:
@@ -301,7 +298,7 @@ def inputs_of(span: Span) -> list[Var]:
 def graph_of(f: Callable[..., Sequence[Any]], inputs: list[Var], op: Op, **changes: Any) -> Graph:
     """The graph of a function that is made of a span's operations. Its errors point at `op`."""
     with op.retracing():
-        jaxpr = _compat.trace(f, [var.aval for var in inputs])
+        jaxpr = _jax.trace(f, [var.aval for var in inputs])
     setting = dataclasses.replace(op.setting, **changes)
     return normalise(jaxpr, inputs, setting, op, borrowed=True)
 

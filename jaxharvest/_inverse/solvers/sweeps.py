@@ -15,18 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _compat
-from ..constants import evaluating
-from ..graph import Op, Var
-from ..masks import ALL, NONE, Mask
-from ..matrices import precise
-from ..plan import plan
-from ..rule import Obstacle, State, Step, rule_of
+from ... import _jax
+from ..execution import implicit
+from ..execution.matrices import precise
+from ..execution.run import Cell, Run, conform
+from ..execution.schedule import Plan
+from ..facts.constants import evaluating
+from ..graph.graph import Op, Var
+from ..graph.masks import ALL, NONE, Mask
+from ..graph.rule import Obstacle, State, Step, rule_of
+from ..planner.plan import plan
 from ..rules.bodies import failure
 from ..rules.elementwise import Elementwise
-from ..run import Cell, Run, conform
-from ..schedule import Plan
-from . import implicit
 from .dependence import Zeros, count_levels, follow, numbered, only, owners
 from .pointwise import Pairing
 from .span import Span, graph_of, inputs_of, precise_type, shortest_spans
@@ -180,7 +180,7 @@ class _Levels:
             _, unsolved, levels = state
             return unsolved, waiting(unsolved), levels + unsolved
 
-        start = _compat.vary(start, _compat.varying(first))
+        start = _jax.vary(start, _jax.varying(first))
         state = (start, first, jnp.zeros_like(first, np.int32))
         _, stuck, levels = lax.while_loop(lambda s: (s[0] != s[1]).any(), step, state)
         run.require(~stuck, f"The masks before {span.last} do not make it autoregressive.")
@@ -228,7 +228,7 @@ class _Sweeps:
 
         # An element keeps a harmless value until its turn, since a mask does not stop a NaN.
         still, start = lax.stop_gradient(given), span.start(self._x.dtype)
-        start = _compat.vary(conform(start, self._x), _compat.varying(given[0]))
+        start = _jax.vary(conform(start, self._x), _jax.varying(given[0]))
         x = lax.fori_loop(0, depth, lambda i, x: jnp.where(levels == i, swept(x, still), x), start)
         # Nothing depends on the last level, which the final sweep solves for.
         x = implicit.fixed_point(

@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..constants import evaluating
-from ..graph import Op
-from ..masks import ALL
-from ..matrices import precise
-from ..rule import Obstacle, State, Step
+from ..execution import implicit
+from ..execution.matrices import precise
+from ..execution.run import Cell, Run, place
+from ..facts.constants import evaluating
+from ..graph.graph import Op
+from ..graph.masks import ALL
+from ..graph.rule import Obstacle, State, Step
 from ..rules.scalars import log_abs
-from ..run import Cell, Run, place
-from . import implicit, roots
+from . import roots
 from .dependence import Zeros, count_levels, follow
 from .pointwise import steadily
 from .span import Span, shortest_spans

@@ -1,1 +1,0 @@
-"""Whole experiments: patching sweeps, activation stores, and the origin of a NaN."""

@@ -1,1 +1,0 @@
-"""Activations on disk. docs/store-format.md is the contract for what these modules write."""

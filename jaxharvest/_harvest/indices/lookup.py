@@ -1,0 +1,86 @@
+"""Finds the few entries of a long index that name the running execution.
+
+Comparing all n entries at each of n steps would take quadratic time. So the entries are sorted by
+their row once, and each execution searches for its own.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._interpreter import as_index
+
+# (operands, carry, entry numbers) -> carry. It must leave out entries of other executions, and
+# the numbers past the last entry, which pad the last group.
+Visitor = Callable[[Any, Any, Any], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lookup:
+    """The entries of an index, sorted by their row on one leading axis.
+
+    Attributes:
+        rows: The sorted rows.
+        order: The entries in that order, then padding. Those of one row keep their own order.
+        width: How many entries are visited at once.
+        groups: How many such groups cover any one row, or None if the rows are traced.
+    """
+
+    rows: Any
+    order: Any
+    axis: int = dataclasses.field(metadata={"static": True})
+    width: int = dataclasses.field(metadata={"static": True})
+    groups: int | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, rows: Any, axis: int, width: int, most: int | None = None) -> "Lookup":
+        """`most` bounds how many entries of one row matter."""
+        xp: Any = jnp if isinstance(rows, jax.Array) else np
+        most = most or most_alike(rows)
+        order = xp.argsort(rows, stable=True).astype(np.int32)
+        padded = xp.concatenate([order, np.full(width, len(rows), np.int32)])
+        return cls(rows[order], padded, axis, width, most and -(-most // width))
+
+    def visit(self, position: Any, visitor: Visitor, operands: Any, carry: Any) -> Any:
+        row = as_index(position[self.axis])
+        if self.groups is None:
+            return _visit_own(visitor, self, row, operands, carry)
+        return self._visit(self._search(row, "left"), self.groups, visitor, operands, carry)
+
+    def _search(self, row: Any, side: str) -> Any:
+        return jnp.searchsorted(self.rows, row, side, method="scan_unrolled").astype(np.int32)
+
+    def _visit(self, start: Any, groups: Any, visitor: Visitor, operands: Any, carry: Any) -> Any:
+        def step(group: Any, carry: Any) -> Any:
+            first = as_index(start + group * self.width).astype(np.int32)
+            return visitor(operands, carry, lax.dynamic_slice_in_dim(self.order, first, self.width))
+
+        if type(groups) is int and groups == 1:
+            return step(0, carry)
+        return lax.fori_loop(0, groups, step, carry)
+
+
+def most_alike(rows: Any) -> int | None:
+    """The largest number of entries that one row has, if the rows are known."""
+    return None if isinstance(rows, jax.Array) else int(np.unique_counts(rows).counts.max())
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _visit_own(visitor: Visitor, lookup: Lookup, row: Any, operands: Any, carry: Any) -> Any:
+    start, stop = (lookup._search(row, side) for side in ("left", "right"))
+    return lookup._visit(start, -((start - stop) // lookup.width), visitor, operands, carry)
+
+
+@_visit_own.defjvp
+def _visit_all(visitor: Visitor, primals: Any, tangents: Any) -> Any:
+    """JAX has no reverse derivative of a loop of unknown length, so this one visits every entry."""
+    lookup = primals[0]
+    groups = -(-len(lookup.rows) // lookup.width)
+    return jax.jvp(functools.partial(lookup._visit, 0, groups, visitor), primals[2:], tangents[2:])

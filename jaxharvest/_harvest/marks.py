@@ -1,0 +1,261 @@
+"""Marking values: `sow`, `sow_cond`, `nest` and `sowing`."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base import UsageError, caller, check_not_lazy, closest, transformation
+from .._frameworks import mask_of, with_mask
+from .._interpreter import Context, Frame, Outermost, interpret, unprepared
+from .._runtime import (
+    DEFAULT_TAG,
+    MODES,
+    Level,
+    Misfit,
+    Name,
+    Rename,
+    Sown,
+    blame,
+    can_hold,
+    check_name,
+    checked_tag,
+    freezes,
+    gate,
+    install_hooks,
+    nesting,
+    place,
+    placed,
+    sow_p,
+)
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def sow(
+    value: T, name: str, *, tag: Hashable = DEFAULT_TAG, mode: str = "strict", key: Any = None
+) -> T:
+    """Marks a value, so that a harvest can read or replace it.
+
+    Outside a harvest of its tag, this returns its argument and leaves no trace in the program.
+
+    >>> def f(x):
+    ...     return jh.sow(x + 1, "y") * 2
+    >>> f(1.0)
+    4.0
+    >>> jh.reap(f)(1.0)
+    {'y': Array(2., dtype=float32)}
+
+    Args:
+        value: Any pytree of arrays, Python scalars or PRNG keys.
+        name: The site's name, a non-empty string.
+        tag: Any hashable. A harvest acts on the sites of one tag.
+        mode: What to reap if the site runs more than once. `"strict"`: that is an error.
+            `"append"`: every execution, stacked. `"clobber"`: the last, or zeros if none ran.
+        key: Ignored. Oryx needed it to keep a sow in its trace.
+
+    Returns:
+        `value`, or what is planted in its place.
+    """
+    return _sow(value, True, name, tag, mode)
+
+
+def sow_cond(
+    value: T,
+    pred: Any,
+    name: str,
+    *,
+    tag: Hashable = DEFAULT_TAG,
+    mode: str = "cond_clobber",
+    key: Any = None,
+) -> T:
+    """Like `sow`, but reaps the last execution whose `pred` was true, or zeros if none was.
+
+    A plant applies at every execution, whatever `pred` is.
+
+    >>> def f(xs):
+    ...     return jax.lax.map(lambda x: jh.sow_cond(x, x < 3, "last_small"), xs)
+    >>> jh.reap(f)(jnp.arange(5))
+    {'last_small': Array(2, dtype=int32)}
+    """
+    if mode != "cond_clobber":
+        raise UsageError(
+            f"`sow_cond` has only the mode 'cond_clobber', but site {name!r} asks for {mode!r}. "
+            "For another mode, call `sow` inside `jax.lax.cond`."
+        )
+    return _sow(value, pred, name, tag, mode)
+
+
+def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
+    check_name(name, "A site's name")
+    if mode not in MODES:
+        raise UsageError(
+            f"Site {name!r} has the unknown mode {mode!r}. "
+            f"The modes are {', '.join(map(repr, closest(str(mode), MODES)))}."
+        )
+    level = gate.value.level(checked_tag(tag))
+    if not level:
+        return value
+    leaves, tree = jax.tree.flatten(value)
+    kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
+    if level == Level.PROBE:
+        kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
+    editable = level >= Level.EDIT
+    frozen = editable and any(kept) and freezes(tag, name)
+    flags = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(gate.value.in_rule))
+    sown = Sown(Name((), name), tag, mode, tree, caller(), editable=editable, **flags)
+    with blame(sown):
+        operands = [_operand(leaf) for leaf in leaves]
+        preds = [_predicate(pred)] if mode == "cond_clobber" else []
+    outs = sow_p.bind(*operands, *preds, sown=sown)
+    if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
+        return value
+    outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
+    outs = [
+        x if x is old else with_mask(x, mask_of(old)) for x, old in zip(outs, leaves, strict=True)
+    ]
+    return _ordered_like(value, jax.tree.unflatten(tree, outs))
+
+
+def _ordered_like(old: Any, new: Any) -> Any:
+    """JAX rebuilds a dict with its keys sorted, which code that iterates over it would notice."""
+
+    def is_dict(node: Any) -> bool:
+        return type(node) in (dict, collections.defaultdict)
+
+    def reorder(old: Any, new: Any) -> Any:
+        for key in old if is_dict(old) else ():
+            new[key] = _ordered_like(old[key], new.pop(key))
+        return new
+
+    return jax.tree.map(reorder, old, new, is_leaf=is_dict)
+
+
+def _is_float(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def _operand(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, jax.Ref):
+        raise Misfit("its value holds a `Ref`, which may change later. Sow `ref[...]` instead.")
+    cure = "Sow only arrays, Python scalars and PRNG keys."
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        own = np.result_type(leaf)  # In this machine's byte order.
+        with contextlib.suppress(TypeError, OverflowError):
+            dtype = jax.dtypes.canonicalize_dtype(own)
+            if dtype.kind not in "iu" or can_hold(dtype, leaf):
+                # A copy, since the caller may go on to write to a NumPy array.
+                return jnp.asarray(leaf.astype(own) if isinstance(leaf, np.ndarray) else leaf)
+        is_big = isinstance(leaf, int) or own.kind in "iu"
+        cure = "Set `jax_enable_x64` for big integers." if is_big else "Cast it to another dtype."
+    what = f"a NumPy array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"{leaf!r:.60}"
+    raise Misfit(f"its value holds {what}, which JAX cannot take as an array. {cure}")
+
+
+def _predicate(pred: Any) -> Any:
+    scalar = isinstance(pred, jax.Array | np.ndarray | np.generic | int | float) and not np.ndim(
+        pred
+    )
+    if not scalar:
+        got = f"has shape {pred.shape}" if hasattr(pred, "shape") else f"is {pred!r:.60}"
+        raise Misfit(f"`pred` must be a scalar, but it {got}. Use `jax.vmap` for one per element.")
+    return jnp.asarray(pred, bool)
+
+
+@transformation("jh.nest(f, scope=name)(x)")
+def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P, T]:
+    """Puts the sites of `f` under a scope, so that several calls can keep their own.
+
+    >>> def layer(x):
+    ...     return jh.sow(x + 1, "h")
+    >>> def f(x):
+    ...     return jh.nest(layer, scope="second")(jh.nest(layer, scope="first")(x))
+    >>> jh.reap(f, allowlist="second/h")(0)
+    {'second': {'h': Array(2, dtype=int32)}}
+
+    Args:
+        f: Any function.
+        scope: A non-empty string. Reaps come back under `{scope: {...}}`, with paths `scope/name`.
+        absolute: Whether to drop the scopes of the `nest`s around this one.
+    """
+    check_name(scope, "A scope")
+    return scoped(f, (scope,), bool(absolute))
+
+
+def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:
+    @functools.wraps(f, updated=())
+    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
+        return _call_in_scope(f, scope, absolute, args, kwargs)
+
+    return nested
+
+
+def _call_in_scope(f: Any, scope: tuple[str, ...], absolute: bool, args: Any, kwargs: Any) -> Any:
+    """Not part of the closure, with which cloudpickle would have to copy our contexts."""
+    if not gate.value.is_open or not scope:
+        return f(*args, **kwargs)
+    outer, listener, *_ = here = place.get()
+    whole = scope if absolute else outer + scope
+
+    def tell(frame: Frame, equation: Outermost) -> Any:
+        if listener is not None:
+            listener(whole, equation.survey)
+        return unprepared(frame, equation)
+
+    with nesting(scope, absolute), placed(here._replace(scope=whole)):
+        frame = Frame(Context(Rename(scope, absolute)))
+        out = interpret(frame, lambda: f(*args, **kwargs), tell)
+    check_not_lazy(out, (args, kwargs), "`nest`")
+    return out
+
+
+class _Sowing(contextlib.ExitStack):
+    """A context manager, and a decorator that notices when it was used without brackets."""
+
+    def __init__(self, tags: tuple[Hashable, ...]) -> None:
+        super().__init__()
+        self._tags = tags
+
+    def __enter__(self) -> Any:
+        self.enter_context(_opened(self._tags))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not callable(args[0]):
+            raise UsageError("`sowing` takes tags. Write `with jh.sowing():` or `@jh.sowing()`.")
+        return _opened(self._tags)(*args)
+
+
+def sowing(*tags: Hashable) -> _Sowing:
+    """Keeps the sites in code that is traced now and harvested later.
+
+    `jit` needs no such help. `jax.vjp`, `jax.make_jaxpr` and `jax.closure_convert` do.
+
+    >>> with jh.sowing():
+    ...     traced = jax.make_jaxpr(lambda x: jh.sow(2 * x, "y"))(1.0)
+    >>> jh.reap(jax.extend.core.jaxpr_as_fun(traced))(3.0)
+    {'y': Array(6., dtype=float32)}
+
+    Args:
+        *tags: The tags whose sites to keep. With none, the default tag.
+    """
+    return _Sowing(tags)
+
+
+@contextlib.contextmanager
+def _opened(tags: tuple[Hashable, ...]) -> Iterator[None]:
+    install_hooks()
+    opened = gate.value
+    for tag in tags or [DEFAULT_TAG]:
+        opened = opened.opened(checked_tag(tag), Level.EDIT)
+    with gate(opened):
+        yield

@@ -1,0 +1,1 @@
+"""Turns what users plant into edits of one execution's value."""

@@ -1,0 +1,1 @@
+"""How the interpreter runs each higher-order primitive, for every handler."""

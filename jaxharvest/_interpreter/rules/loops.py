@@ -1,0 +1,231 @@
+"""The rules for `scan` and `while`."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from ... import _jax
+from ..._jax import Jaxpr, Params
+from ..frame import Context, Cursor, Extents, Feed, Frame, Inputs, Outputs, as_index, extents_of
+from ..handler import Handler, Key, Survey
+from ..replay import replay
+from ..survey import RULES, Rule, as_branches, in_loop, in_sequence, survey_jaxpr
+from ..walking import Call, in_avals, rewrite, walk
+
+
+class _State(NamedTuple):
+    """What a loop carries besides its own carry. It counts steps only if a cursor needs them."""
+
+    step: Any
+    cells: Mapping[Key, Any]
+
+    def next(self, frame: Frame, by: int = 1) -> "_State":
+        step = None if self.step is None else lax.add(self.step, np.int32(by))
+        return _State(step, OrderedDict(frame.cells))
+
+
+def _enter(frame: Frame, survey: Survey, first_step: Any) -> tuple[Inputs, _State]:
+    """Splits the channels into what every step shares and what is carried."""
+    inputs = frame.inputs(survey)
+    feeds = OrderedDict((key, _shared_rows(feed)) for key, feed in inputs.feeds.items())
+    step = as_index(first_step) if inputs.cursors else None
+    return inputs._replace(feeds=feeds, cells={}), _State(step, inputs.cells)
+
+
+def _shared_rows(feed: Feed) -> Feed:
+    """The arrays that serve every step, with None for those that are scanned over."""
+    if not feed.depth:
+        return feed
+    return Feed([a.squeeze(0) if a.shape[0] == 1 else None for a in feed.arrays], feed.depth - 1)
+
+
+def _step_frame(context: Context, extents: Extents, shared: Inputs, state: _State) -> Frame:
+    cursors = {
+        key: Cursor((*cursor.steps, lax.add(cursor.row, state.step)), None if extent.single else 0)
+        for key, extent in extents
+        if (cursor := shared.cursors.get(key)) is not None
+    }
+    return Frame(context, shared._replace(cells=state.cells, cursors=cursors))
+
+
+def _survey_scan(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    return in_loop(survey_jaxpr(params["jaxpr"], handler), params["length"], params["reverse"])
+
+
+def _scan(
+    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
+) -> Sequence[Any]:
+    jaxpr, length, reverse = params["jaxpr"], params["length"], params["reverse"]
+    shared, state = _enter(frame, survey, length - 1 if reverse else 0)
+    fed = [
+        _rows(array, frame.cursor(key).row, length)
+        for key, feed in shared.feeds.items()
+        for array, common in zip(frame.feeds[key].arrays, feed.arrays, strict=True)
+        if common is None
+    ]
+    consts, carry, xs = _split(args, *_jax.scan_counts(params))
+    const_avals, carry_avals, x_avals = _split(in_avals(jaxpr), len(consts), len(carry))
+    fed_avals = [jax.extend.core.mapped_aval(length, 0, jax.typeof(array)) for array in fed]
+    body = rewrite(
+        _scan_body,
+        jaxpr,
+        (frame.context, reverse),
+        (const_avals, shared),
+        (carry_avals, state),
+        (x_avals, fed_avals),
+    )
+    consts, carry = jax.tree.leaves((consts, shared)), jax.tree.leaves((carry, state))
+    params = _jax.scan_params(params, body.jaxpr, len(consts), len(carry))
+    outs = primitive.bind(*consts, *carry, *xs, *fed, **params)
+    (carry, state), (ys, logs) = body.unflatten(outs)
+    frame.absorb(survey, Outputs(state.cells, logs, {}))
+    return [*carry, *ys]
+
+
+def _scan_body(
+    jaxpr: Jaxpr, static: tuple[Context, bool], fixed: Any, carried: Any, scanned: Any
+) -> Any:
+    context, reverse = static
+    (consts, shared), (carry, state), (xs, fed) = fixed, carried, scanned
+    rows = iter(fed)
+    feeds = {
+        key: Feed([next(rows) if a is None else a for a in feed.arrays], feed.depth)
+        for key, feed in shared.feeds.items()
+    }
+    extents = extents_of(survey_jaxpr(jaxpr, context.handler))
+    frame = _step_frame(context, extents, shared._replace(feeds=feeds), state)
+    carry, ys = _split(walk(frame, jaxpr, [*consts, *carry, *xs]), len(carry))
+    logs = OrderedDict((key, frame.log(key, extent.single)) for key, extent in extents)
+    return (carry, state.next(frame, -1 if reverse else 1)), (ys, logs)
+
+
+def _rows(array: Any, start: Any, length: Any) -> Any:
+    if array.shape[0] == length:
+        return array
+    return lax.dynamic_slice_in_dim(array, as_index(start), length)
+
+
+RULES["scan"] = Rule(_survey_scan, _scan)
+
+
+def _survey_step(handler: Handler, params: Params) -> Survey:
+    """One step of a `while` is its condition, then its body, which the last step skips."""
+    test, body = (survey_jaxpr(params[name], handler) for name in ("cond_jaxpr", "body_jaxpr"))
+    skippable = as_branches([{key: body[key] for key in body if key in test}, {}])
+    return in_sequence([test, {**body, **skippable}])
+
+
+def _survey_while(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    return in_loop(_survey_step(handler, params), None)
+
+
+def _while(
+    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
+) -> Sequence[Any]:
+    test, body = params["cond_jaxpr"], params["body_jaxpr"]
+    test_consts, body_consts, carry = _split(args, params["cond_nconsts"], params["body_nconsts"])
+    test_avals, carry_avals = _split(in_avals(test), len(test_consts))
+    body_avals = in_avals(body)[: len(body_consts)]
+    shared, state = _enter(frame, survey, 0)
+    loop = (frame.context, extents_of(_survey_step(frame.handler, params)))
+
+    # A condition cannot write to the carry. So it stays where it is, as other handlers expect,
+    # and is replayed for its channels at the start of each step, and once after the last.
+    tested = survey_jaxpr(test, frame.handler)
+    replays = any(key in shared.cursors or key in state.cells for key in tested)
+    replays |= _masks_lanes(test, state)
+    replay_consts, replay_avals = (test_consts, test_avals) if replays else ([], [])
+    test_shared = shared if tested else None
+
+    carried = (carry_avals, state)
+    new_test = rewrite(_while_test, test, loop, (test_avals, test_shared), carried)
+    fixed = (body_avals, replay_avals, shared)
+    new_body = rewrite(_while_body, body, (loop, test if replays else None), fixed, carried)
+    operands = [(test_consts, test_shared), (body_consts, replay_consts, shared), (carry, state)]
+    test_operands, body_operands, init = map(jax.tree.leaves, operands)
+    outs = primitive.bind(
+        *test_operands,
+        *body_operands,
+        *init,
+        cond_jaxpr=new_test.jaxpr,
+        cond_nconsts=len(test_operands),
+        body_jaxpr=new_body.jaxpr,
+        body_nconsts=len(body_operands),
+    )
+    carry, state = new_body.unflatten(outs)
+    last = _step_frame(*loop, shared, state)
+    if replays:
+        _replay_test(last, test, [*test_consts, *carry])
+    rows = {key: state.step + np.int32(key in tested) for key in shared.cursors}
+    frame.absorb(survey, Outputs(OrderedDict(last.cells), {}, OrderedDict(rows)))
+    return carry
+
+
+def _while_test(jaxpr: Jaxpr, loop: tuple[Context, Extents], fixed: Any, carried: Any) -> Any:
+    (consts, shared), (carry, state) = fixed, carried
+    frame = _step_frame(*loop, shared, state) if shared else Frame(loop[0])
+    (goes_on,) = walk(frame, jaxpr, [*consts, *carry])
+    return [goes_on.any() if _masks_lanes(jaxpr, state) else goes_on]
+
+
+def _masks_lanes(test: Jaxpr, state: _State) -> bool:
+    """A batched condition masks each lane of the carry. Cells have none, so we do the masking."""
+    return bool(test.out_avals[0].ndim and state.cells)
+
+
+def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
+    ((context, extents), test), (consts, test_consts, shared), (carry, state) = (
+        static,
+        fixed,
+        carried,
+    )
+    frame = _step_frame(context, extents, shared, state)
+    frame.cursors = {key: _batched_alike(cursor) for key, cursor in frame.cursors.items()}
+    tested = [] if test is None else _replay_test(frame, test, [*test_consts, *carry])
+    outs = walk(frame, jaxpr, [*consts, *carry])
+    if test is not None and _masks_lanes(test, state):
+        outs = [where_lanes(tested[0], new, old) for new, old in zip(outs, carry, strict=True)]
+    return outs, state.next(frame)
+
+
+def _batched_alike(cursor: Cursor) -> Cursor:
+    """Makes a `vmap` batch either all of a cursor's steps or none.
+
+    JAX batches the body of a `while` first with its counter unbatched, and then with it batched. If
+    the counters stayed apart, the innermost of n loops would be batched in 2^n ways.
+    """
+    if len(cursor.steps) < 3 or any(map(np.ndim, cursor.steps)):
+        return cursor
+    return cursor._replace(steps=tuple(jnp.stack(cursor.steps)))
+
+
+def where_lanes(pred: Any, new: Any, old: Any) -> Any:
+    """Selects by a predicate that has only the first axes, and keeps the type of `old`."""
+    out = lax.select(lax.broadcast_in_dim(pred, old.shape, range(pred.ndim)), new, old)
+    return _jax.convert(out, out.dtype, True) if jax.typeof(old).weak_type else out
+
+
+def _replay_test(frame: Frame, test: Jaxpr, args: list[Any]) -> list[Any]:
+    survey = survey_jaxpr(test, frame.handler)
+    call = Call(frame, survey)
+    body = call.body(test)
+    again = replay(frame.handler, survey, body.jaxpr, "the condition of a `while_loop`")
+    return call.finish(body, _jax.evaluate(again, *args, *call.operands))
+
+
+RULES["while"] = Rule(_survey_while, _while)
+
+
+def _split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
+    """Splits off a list of each count, and then the rest."""
+    groups, start = [], 0
+    for count in counts:
+        groups.append(list(items[start : start + count]))
+        start += count
+    return [*groups, list(items[start:])]

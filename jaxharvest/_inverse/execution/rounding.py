@@ -1,0 +1,132 @@
+"""Asks how far rounding may have moved a value, for guards that must not compare exactly.
+
+`tracked` traces a function and evaluates it with an estimate of each element's error beside its
+value (`propagation.py`). The function steers that with *marks*, which are identities anywhere else.
+"""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ... import _jax
+from ..._base import Setting
+from ..facts import propagation
+from ..facts.precision import own_roundoff
+from ..facts.propagation import mark_p
+from ..graph.arguments import is_float
+from ..graph.graph import Var
+from ..lowering.effects import muted
+
+_TRACKING = contextvars.ContextVar("tracking", default=False)
+
+
+def is_tracking() -> bool:
+    return _TRACKING.get()
+
+
+def tracked(f: Callable[[], Any], products: bool = True) -> tuple[Any, Any]:
+    """The results of `f`, and the most that rounding inside it explains for each. No derivatives.
+
+    What `f` closes over is taken as exact. Unless `products`, so are the operands of matrix
+    products, which an accelerator rounds.
+    """
+    with Setting(_TRACKING, True):
+        jaxpr, consts, tree = _staged(f)
+    pairs = propagation.evaluate(jaxpr, [(x, None) for x in consts], products)
+    values, errors = [x for x, _ in pairs], [propagation.error_of(pair) for pair in pairs]
+    return jax.tree.unflatten(tree, values), jax.tree.unflatten(tree, errors)
+
+
+def explains(f: Callable[[], Any], sizes: Any) -> Any:
+    """Whether rounding explains that the results of `f` are not zero, for each element.
+
+    Near a pole or a saturation an estimate may be huge, and says nothing. So a result must also
+    agree with zero to half the digits of the coarsest operation, relative to `sizes`.
+    """
+    with Setting(_TRACKING, True):
+        jaxpr, consts, tree = _staged(f)
+    cap = jnp.sqrt(2 * propagation.coarsest(jaxpr.eqns))
+    pairs = propagation.evaluate(jaxpr, [(x, None) for x in consts], True)
+    within = [
+        jnp.abs(pair[0]) <= jnp.minimum(propagation.error_of(pair), cap * lax.stop_gradient(size))
+        for pair, size in zip(pairs, tree.flatten_up_to(sizes), strict=True)
+    ]
+    return jax.tree.unflatten(tree, within)
+
+
+def second_opinion(ok: Any, settled: Any, f: Callable[[], Any]) -> Any:
+    """`ok | f()`, but `f` runs only if some element is neither `ok` nor `settled`."""
+    doubts = ~jnp.all(ok | settled)
+    if not isinstance(doubts, jax.core.Tracer):
+        return ok | f() if doubts else ok
+    jaxpr, consts, _ = _staged(f)
+    (verdict,) = (v.aval for v in jaxpr.outvars)
+    axes = _jax.varying(verdict) | _jax.varying(doubts)
+
+    def ask(state: Any) -> Any:
+        # Unless the work depends on the state, XLA moves it out of the loop, where it always runs.
+        tied = [
+            lax.optimization_barrier((x, state[0]))[0]
+            if is_float(aval := jax.typeof(x)) and _jax.varying(aval) >= axes
+            else x
+            for x in consts
+        ]
+        return jnp.zeros_like(state[0]), state[1] | _jax.evaluate(jaxpr, *tied)[0]
+
+    # Under `vmap` a `cond` would run both branches. A loop runs only if some lane needs it.
+    start = _jax.vary(doubts, axes), _jax.vary(jnp.asarray(ok), axes)
+    return lax.while_loop(lambda state: state[0], ask, start)[1]
+
+
+def _staged(f: Callable[[], Any]) -> tuple[Any, list[Any], Any]:
+    """`f` as a jaxpr that takes what it closes over, those values, and its results' structure.
+
+    It repeats work that has been done, so it has no effects.
+    """
+    trees = []
+
+    def flat() -> list[Any]:
+        leaves, tree = jax.tree.flatten(f())
+        trees.append(tree)
+        return list(map(jnp.asarray, leaves))
+
+    closed = _jax.trace(flat, [])
+    closed = muted(closed) if closed.effects else closed
+    jaxpr, consts = _jax.hoist_consts(_jax.prune(closed, [True] * len(closed.out_avals)))
+    still = [lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in consts]
+    return _jax.parts(jaxpr)[0], still, trees[0]
+
+
+def _marked(kind: str, x: Any, size: tuple[float, ...] = ()) -> Any:
+    return mark_p.bind(jnp.asarray(x), kind=kind, size=size) if is_tracking() else x
+
+
+# `x`, taken to have no error.
+exact = functools.partial(_marked, "exact")
+# `x`, or zero if rounding explains that it is not.
+snapped = functools.partial(_marked, "snap")
+
+
+def as_computed(x: Any, var: Var) -> Any:
+    """`x`, with the error that the function itself made when it computed this variable."""
+    op = var.producer
+    if not (is_tracking() and op and var.dtype is not None and is_float(var)):
+        return x
+    size = own_roundoff(op.name, op.params, var.dtype, op.ins[0].dtype if op.ins else None)
+    return _marked("rounded", x, (size, float(jnp.finfo(var.dtype).tiny))) if size else x
+
+
+def as_solution(x: Any, correction: Callable[[Any], Any]) -> Any:
+    """`x`, with the error that it has as the solution of an equation.
+
+    `correction` takes a point to the Newton step from it, which carries the errors of every term.
+    """
+    if not is_tracking():
+        return x
+    x = exact(x)
+    return x + _marked("correction", correction(x)).astype(x.dtype)

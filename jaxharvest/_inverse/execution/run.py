@@ -1,0 +1,205 @@
+"""The values and the ledger of one execution of a plan."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ... import _jax
+from ..._interpreter import reshard, spec_of
+from ..graph.graph import Op, Var
+from ..graph.masks import ALL, Box, Mask
+from .pieces import Piece, assemble
+from .rounding import as_computed
+
+
+class Mode(NamedTuple):
+    """What the caller asked for.
+
+    Attributes:
+        dtype: That of log-determinants.
+        log_det: Whether to compute one.
+        per_element: Whether its terms travel with the elements, instead of being summed.
+        mends: Whether invalid values are swapped for valid ones, so that gradients stay finite.
+        explains: Whether each guard tells `checkify` why it failed.
+        tracks: Whether it repeats a run with the errors tracked, for the guards that need them.
+    """
+
+    dtype: Any
+    log_det: bool
+    per_element: bool
+    mends: bool
+    explains: bool = True
+    tracks: bool = False
+
+
+class Cell(NamedTuple):
+    """A value and, if the mode keeps them apart, the terms of its elements."""
+
+    value: Any
+    terms: Any = None
+
+
+class Ledger(NamedTuple):
+    """log|det| of the forward function's Jacobian so far, and whether every guard has held."""
+
+    log_det: Any
+    ok: Any
+
+
+def blank(var: Var) -> Any:
+    """A stand-in for a value that is not known."""
+    return conform(jnp.zeros(var.shape, var.dtype), var)
+
+
+def conform(value: Any, var: Var) -> Any:
+    """Gives a value the variable's type."""
+    aval = jax.typeof(value)
+    if aval == var.aval or not isinstance(aval, jax.core.ShapedArray):
+        return value
+    if aval.dtype != var.dtype:
+        value = _jax.convert(value, var.dtype, var.aval.weak_type)
+    return place(jnp.broadcast_to(value, var.shape), var)
+
+
+def place(value: Any, var: Var) -> Any:
+    """Lays an array of the variable's shape out over the devices as the variable is."""
+    if var.aval.sharding.mesh.explicit_axes:
+        value = reshard(value, spec_of(var.aval))
+    return _jax.vary(value, _jax.varying(var.aval))
+
+
+class Run:
+    """Holds each variable's value. Elements that are not known yet hold something finite."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self.pieces: dict[Var, list[Piece]] = {}
+        self._cells: dict[Var, Cell] = {}
+        self._log_dets: list[Any] = []
+        self._guards: list[Any] = []
+
+    def fork(self) -> "Run":
+        """A run with these values and a ledger of its own."""
+        run = Run(self.mode)
+        run.pieces, run._cells = dict(self.pieces), dict(self._cells)
+        return run
+
+    # Values
+
+    def cell(self, var: Var) -> Cell:
+        if var not in self._cells:
+            if var not in self.pieces:
+                return Cell(blank(var) if var.value is None else var.value)
+            self._cells[var] = self._assemble(var)
+        return self._cells[var]
+
+    def _assemble(self, var: Var) -> Cell:
+        pieces = self.pieces[var]
+
+        def field(arrays: list[Any]) -> Any:
+            held = [
+                p._replace(array=a) for p, a in zip(pieces, arrays, strict=True) if a is not None
+            ]
+            return assemble(var.shape, held, self.where) if held else None
+
+        value, terms = (field(list(f)) for f in zip(*(p.array for p in pieces), strict=True))
+        return Cell(conform(value, var), terms)
+
+    def read(self, var: Var) -> Any:
+        return self.cell(var).value
+
+    def terms(self, var: Var) -> Any:
+        """The terms that have reached a variable, or None if the mode sums them."""
+        if not self.mode.per_element:
+            return None
+        terms = self.cell(var).terms
+        terms = jnp.zeros((), self.mode.dtype) if terms is None else terms
+        return place(jnp.broadcast_to(terms, var.shape), var)
+
+    def carried(self, var: Var) -> Cell:
+        """A cell whose type depends only on the variable's, as a loop or a branch needs."""
+        return Cell(conform(self.read(var), var), self.terms(var))
+
+    def write(self, var: Var, cell: Cell, mask: Mask = ALL, box: Box | None = None) -> None:
+        """Sets the elements in `mask`. With a `box`, the cell holds only that part of the array."""
+        cell = cell._replace(value=as_computed(cell.value, var))
+        self.put(var, [*([] if mask is ALL else self.pieces.get(var, [])), Piece(cell, mask, box)])
+
+    def put(self, var: Var, pieces: list[Piece]) -> None:
+        self.pieces[var] = pieces
+        self._cells.pop(var, None)
+
+    def where(self, mask: Mask, inside: Any, outside: Any) -> Any:
+        return inside if mask is ALL else jnp.where(mask.array(self.read), inside, outside)
+
+    def evaluate(self, op: Op, args: Sequence[Any] | None = None) -> None:
+        """Computes an operation's results, unless that has been done."""
+        if not op.outs or op.out not in self.pieces:
+            for var, value in zip(op.outs, self.apply(op, args), strict=True):
+                self.write(var, Cell(value))
+
+    def apply(self, op: Op, args: Sequence[Any] | None = None) -> Sequence[Any]:
+        args = [self.read(var) for var in op.ins] if args is None else args
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            # Inside the caller's `shard_map`, what is solved for may vary more than it was typed.
+            pairs = zip(args, op.ins, strict=True)
+            more = frozenset().union(*(_jax.varying(x) - _jax.varying(v.aval) for x, v in pairs))
+            if more and op.name == "pvary":
+                return [_jax.vary(args[0], _jax.varying(op.out.aval))]
+            args = [_jax.vary(x, more) for x in args]
+        return op.apply(*args, **op.params)
+
+    def hand_on(self, var: Var, terms: Any, mask: Mask) -> None:
+        """Going forwards, gives some elements of a computed variable their terms."""
+        self.write(var, Cell(self.read(var), self.where(mask, terms, self.terms(var))))
+
+    # The ledger
+
+    def real(self, value: Any) -> Any:
+        """A value in the precision of log-determinants."""
+        return jnp.asarray(value, self.mode.dtype)
+
+    def add(self, op: Op, terms: Any, shape: Sequence[int] | None = None, mask: Mask = ALL) -> None:
+        """Adds to the log-determinant the terms in `mask`, which broadcast to `shape`."""
+        terms = self.where(mask, self.real(terms), 0)
+        repeats = 1 if shape is None else math.prod(shape) // max(terms.size, 1)
+        # Each device adds its own terms, so those of replicated values are shared out.
+        devices = op.setting.devices
+        copies = math.prod(size for name, size in devices.items() if name not in op.out.spread)
+        total = terms.sum() if terms.ndim else terms
+        self._log_dets.append(total if repeats == copies else total * (repeats / copies))
+
+    def require(self, ok: Any, failure: str, on_errors: bool = False) -> None:
+        """Makes the whole result invalid unless every element of `ok` is true.
+
+        A run that `tracks` keeps only the guards `on_errors`. The others have been checked.
+        """
+        if self.mode.tracks and not on_errors:
+            return
+        ok = jnp.all(ok)
+        if self.mode.explains and not self.mode.mends:
+            _jax.check_under_checkify(ok, failure)
+        self._guards.append(ok)
+
+    def ledger(self) -> Ledger:
+        log_dets, guards = self._log_dets or [self.real(0)], self._guards or [jnp.array(True)]
+        return Ledger(*map(functools.reduce, (jnp.add, jnp.logical_and), (log_dets, guards)))
+
+    def typed_ledger(self, op: Op) -> Ledger:
+        """The ledger, typed as varying over the devices that any value of `op` does."""
+        axes = frozenset().union(*(_jax.varying(var.aval) for var in (*op.ins, *op.outs)))
+        return Ledger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self._guards)
+
+    def absorb(self, ledger: Ledger, guarded: bool) -> None:
+        """Adds the ledgers of a body, which may have an entry for each step or device."""
+        self._log_dets.append(jnp.sum(ledger.log_det))
+        if guarded:
+            self._guards.append(jnp.all(ledger.ok))

@@ -1,0 +1,1 @@
+"""A program as a flat graph, and which elements of its values depend on which."""

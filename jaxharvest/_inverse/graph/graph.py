@@ -1,0 +1,220 @@
+"""The form in which the planner sees a program: flat, and with every use of a value in sight."""
+
+import contextlib
+import dataclasses
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+
+from ... import _jax
+from ..._base import caller
+from ..._jax import Aval, Params
+from .masks import Shape
+
+
+@dataclasses.dataclass(eq=False)
+class Var:
+    """An array in the program.
+
+    Attributes:
+        live: Whether it may depend on the inputs that are being solved for.
+        value: The array or tracer, if the program closes over it.
+        outer: In a body, the variable of the enclosing program that this one is a copy or a part
+            of. It is a copy if `is_copy`.
+        shortcut: The call that this is a result of, if its body was inlined. Evaluating the call
+            keeps its custom derivative, or its remat.
+        spread: The manual mesh axes along which devices hold different values.
+        facts: What has been worked out about its value, by the function that did so.
+    """
+
+    aval: Aval
+    live: bool = False
+    value: Any = None
+    producer: "Op | None" = None
+    outer: "Var | None" = None
+    is_copy: bool = False
+    shortcut: "Op | None" = None
+    spread: frozenset[Hashable] = frozenset()
+    consumers: list["Op"] = dataclasses.field(default_factory=list)
+    facts: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def shape(self) -> Shape:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Var({self.aval})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What holds throughout a graph, and in the bodies inside it.
+
+    Attributes:
+        devices: The size of each manual mesh axis of the `shard_map`s around it.
+        checks_vma: Whether the types of values say which of those axes they vary over.
+        expanded: The `scan` and `cond` equations to write out, by identity.
+        hidden: The identities of arrays whose values the plan must not depend on.
+        widest: The dtype of the most precise input, if any is a float. A cast to it is no loss.
+        fragile: Collects the operations whose derivative may be infinite or NaN on a value that
+            only a later step finds invalid.
+        flats: Collects the operations that end a function with a flat piece.
+        imported: Collects the products in a body whose matrix is computed outside of it.
+        by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
+        predicates: Collects those that did.
+        assume: What the user vouches for.
+        affine_only: Whether to solve no other regions. Their guards would overrule a user's rule.
+    """
+
+    devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
+    checks_vma: bool = False
+    expanded: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    hidden: frozenset[int] = frozenset()
+    widest: tuple[Any, ...] = ()
+    fragile: set["Op"] = dataclasses.field(default_factory=set)
+    flats: dict["Op", None] = dataclasses.field(default_factory=dict)
+    imported: dict["Op", None] = dataclasses.field(default_factory=dict)
+    by_case: bool = True
+    predicates: set[Var] = dataclasses.field(default_factory=set)
+    assume: frozenset[str] = frozenset()
+    affine_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where an operation came from.
+
+    Attributes:
+        eqn: Its equation.
+        blamed: The equation that has the user's line: a call around it, if that is JAX's own.
+        scopes: The name stack of the calls around it.
+        remat: The origin of the outermost `checkpoint` around it.
+    """
+
+    eqn: Any = None
+    blamed: Any = None
+    scopes: Any = None
+    remat: Any = None
+
+    @property
+    def line(self) -> str:
+        """If the function is wholly JAX's, the user's line is the one that inverts it."""
+        return _jax.user_line(self.blamed) or caller()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Has new equations stand where this one stood, for profilers and error messages."""
+        if self.eqn is None:
+            yield
+            return
+        source = self.eqn.source_info
+        scopes = source_info_util.current_name_stack() + self.scopes + source.name_stack
+        line = source_info_util.user_context(source.traceback, name_stack=scopes)
+        with line, self.eqn.ctx.manager:
+            yield
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    """An operation. Its `name` picks its rule.
+
+    Attributes:
+        apply: Computes its results from its operands.
+        index: Its place in the program.
+        effects: The operations with effects that run when this one does. Often, itself.
+        covers: If it is a shortcut, the operations of its body.
+        memo: What its rule has worked out about it.
+    """
+
+    name: str
+    apply: Callable[..., Sequence[Any]]
+    ins: list[Var]
+    outs: list[Var]
+    params: Params
+    origin: Origin
+    setting: Setting
+    index: int = 0
+    effects: list["Op"] = dataclasses.field(default_factory=list)
+    covers: list["Op"] = dataclasses.field(default_factory=list)
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def out(self) -> Var:
+        return self.outs[0]
+
+    @contextlib.contextmanager
+    def retracing(self) -> Iterator[None]:
+        """The context in which it was traced, for use while planning."""
+        with (
+            self.origin.entered(),
+            _jax.on_devices(self.setting.devices, self.setting.checks_vma),
+        ):
+            yield
+
+    def __str__(self) -> str:
+        blamed = self.origin.blamed
+        if blamed is None:
+            return f"`{self.name}`"
+        call = _jax.call_name(blamed) if blamed is not self.origin.eqn else None
+        within = f" (in `{call.lstrip('_')}`)" if call and call != self.name else ""
+        return f"`{self.name}`{within} at {self.origin.line}"
+
+    def __repr__(self) -> str:
+        return f"Op({self.name})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A program. Each output is a variable of its own, even if it repeats another or an input.
+
+    Attributes:
+        effects: The operations that must run exactly once, in program order. They need not be
+            among `ops`, which holds only what computes something.
+    """
+
+    inputs: list[Var]
+    ops: list[Op]
+    outputs: list[Var]
+    effects: list[Op]
+
+
+class Agenda:
+    """Operations, each at most once, in order of `sign * index`, or of `sign * rank`."""
+
+    def __init__(self, sign: int, ranks: Mapping[Op, int] = {}) -> None:
+        self._sign, self._ranks, self._heap = sign, ranks, list[int]()
+        self._ops: dict[int, Op] = {}
+
+    def push(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if (key := self._sign * self._ranks.get(op, op.index)) not in self._ops:
+                self._ops[key] = op
+                heapq.heappush(self._heap, key)
+
+    def pop(self) -> Op | None:
+        return self._ops.pop(heapq.heappop(self._heap)) if self._heap else None
+
+
+def memoised(var: Var, fact: Callable[[Var], Any], needs: Callable[[Var], Sequence[Var]]) -> Any:
+    """`fact(var)`, after the facts that it `needs`. Programs are deeper than Python's stack."""
+    stack = [var]
+    while stack:
+        top = stack[-1]
+        if fact in top.facts:
+            stack.pop()
+        elif missing := [v for v in needs(top) if fact not in v.facts]:
+            stack.extend(missing)
+        else:
+            top.facts[fact] = fact(top)
+    return var.facts[fact]

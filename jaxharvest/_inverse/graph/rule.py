@@ -1,0 +1,154 @@
+"""What the planner asks of an operation, and what it gets back."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from .graph import Op, Var
+from .links import Axes, Link
+from .masks import ALL, NONE, Mask, TangledError
+
+if TYPE_CHECKING:
+    from ..execution.run import Run
+
+# Some elements of a variable.
+Part = tuple[Var, Mask]
+Known = Callable[[Var], Mask]
+
+
+class State(Protocol):
+    """The planner, as rules see it."""
+
+    def known(self, var: Var) -> Mask:
+        """The elements that have been solved for, or can be computed from some that have."""
+
+    def credit(self, var: Var) -> Mask:
+        """The elements that were solved for, and have not yet served to solve for others."""
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """Solves for some elements from as many others.
+
+    Attributes:
+        ops: The operations that it undoes. The last one is where it stands in the program.
+        spends: The credited elements that it starts from.
+        solves: The elements that it determines, which inherit the credit.
+        solve: Computes them, and records the log-determinant.
+        measure: Evaluates the last of `ops` forwards, and records the log-determinant.
+        reads: The other elements that it needs.
+        consults: Elements that it needs although the solution does not depend on them.
+        gives: Elements that it computes on the way, which get no credit.
+        mixes: Whether its Jacobian block is more than a permuted diagonal.
+        wastes: Whether it spends more credit than it hands on.
+    """
+
+    ops: list[Op]
+    spends: list[Part]
+    solves: list[Part]
+    solve: Callable[["Run"], None]
+    measure: Callable[["Run"], None]
+    reads: Sequence[Part] = ()
+    consults: Sequence[Part] = ()
+    gives: Sequence[Part] = ()
+    mixes: bool = False
+    wastes: bool = False
+
+
+class Obstacle(NamedTuple):
+    """Why an operation cannot be undone.
+
+    Attributes:
+        lossy: Whether it surely maps different values to one. If not, we only lack a proof.
+        expandable: An equation that may be undone once it is written out.
+    """
+
+    op: Op
+    lossy: bool
+    reason: str
+    remedy: str
+    expandable: Any = None
+
+
+CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
+OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
+
+
+def partly_known(op: Op) -> Obstacle:
+    return Obstacle(op, False, "only a part of its result is known", CUSTOM)
+
+
+class Rule:
+    """The defaults suit an operation that we know nothing about."""
+
+    # Whether operands may be smaller than the result. Those that may be unknown are expanded.
+    broadcasts = False
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        """Yields the index of an operand, that of a result that it affects, and how it does."""
+        for i, operand in enumerate(op.ins):
+            for j, result in enumerate(op.outs):
+                yield i, j, Axes.dense(operand.shape, result.shape)
+
+    def links(self, op: Op) -> list[tuple[int, int, Link]]:
+        if "links" not in op.memo:
+            op.memo["links"] = list(self.link(op))
+        return op.memo["links"]
+
+    def forward(self, op: Op, known: Known) -> list[Mask]:
+        """The elements of each result that can be computed."""
+        results = [ALL] * len(op.outs)
+        for i, j, link in self.links(op):
+            if results[j]:
+                results[j] &= link.push(known(op.ins[i]))
+        return results
+
+    def needs(self, op: Op, wanted: Sequence[Mask], known: Known) -> list[Mask]:
+        """The elements of each operand that the `wanted` elements of the results depend on."""
+        operands = [NONE] * len(op.ins)
+        for i, j, link in self.links(op):
+            operands[i] |= link.pull(wanted[j])
+        return operands
+
+    def filler(self, op: Op) -> float | None:
+        """What to put in place of unknown elements, so that no NaN enters a gradient."""
+        return 0.5
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        """Whether the operation is affine in these elements of its operands."""
+        return False
+
+    def linear(self, op: Op, run: "Run", args: Sequence[Any]) -> Sequence[Any]:
+        """Evaluates it in a region that is differentiated for its slopes."""
+        return run.apply(op, args)
+
+    def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        """Whether it only copies them."""
+        return False
+
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        """Yields steps that spend the results' credit. Each is applied before the next is made."""
+        yield Obstacle(op, False, "no rule inverts it", CUSTOM)
+
+
+# By name. Each module in `rules` adds a family.
+RULES: dict[str, Rule] = {}
+_OPAQUE = Rule()
+
+
+def rule_of(op: Op) -> Rule:
+    return RULES.get(op.name, _OPAQUE)
+
+
+def forward(op: Op, known: Known) -> list[Mask]:
+    """The elements of an operation's results that can be computed."""
+    if all(known(var) is ALL for var in op.ins):
+        return [ALL] * len(op.outs)
+    try:
+        return rule_of(op).forward(op, known)
+    except TangledError:
+        return Rule.forward(rule_of(op), op, lambda var: known(var).surely)
+
+
+def register(rule: Rule, names: str) -> None:
+    RULES.update(dict.fromkeys(names.split(), rule))

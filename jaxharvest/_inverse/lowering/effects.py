@@ -1,0 +1,92 @@
+"""Sows and prints in a function that is inverted. Each runs once, when its operands are complete.
+
+A site that the inverse passes through in one step, and that has its name to itself, runs right
+there, and takes plants. Any other runs at the end, in program order, so that the reaps are laid out
+as the function's own are. By then a plant could change nothing, so it is refused.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from ... import _jax
+from ..._interpreter import Claim, Frame, Handler, handled, survey_equation, transform
+from ..._jax import Aval, Jaxpr, Params
+from ..._runtime import INVERTED, UNHARVESTED, Value, blank_ticket, echo_p, sow_p
+from ..graph.graph import Graph, Op
+
+_PRINTS = ("debug_callback", "debug_print", "check")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Effects(Handler):
+    """Drops every effect unless `runs`, and has plants refused if `marks`."""
+
+    runs: bool
+    marks: bool
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive is sow_p:
+            sown = params["sown"]
+            return Claim((sown.tag, sown.name, sown.mode), sown)
+        if primitive.name in _PRINTS and not self.runs:
+            return Claim(primitive.name, f"`{primitive.name}`")
+        return None
+
+    def may_hide(self, info: Any) -> bool:
+        return True
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        if primitive is not sow_p:
+            return []
+        sown = params["sown"]
+        outs = (primitive.bind if self.runs else UNHARVESTED[primitive])(*args, **params)
+        if not sown.editable or not self.marks:
+            return outs
+        leaves, ticket = outs[: sown.tree.num_leaves], outs[sown.tree.num_leaves :]
+        marked = echo_p.bind(
+            blank_ticket(leaves), *leaves, sown=sown, recipe=Value(), lost=INVERTED
+        )
+        return [*marked, *ticket]
+
+
+_MUTE = _Effects(runs=False, marks=False)
+
+
+def muted(jaxpr: Jaxpr) -> Jaxpr:
+    return transform(_jax.close(jaxpr), _MUTE)
+
+
+def quietly(f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f`, whose effects run at some other time."""
+    return handled(_Effects(runs=False, marks=True), f, *args)
+
+
+def belatedly(f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f` with its effects, where a plant would come too late for the plan."""
+    return handled(_Effects(runs=True, marks=True), f, *args)
+
+
+def effect_names(eqn: Any) -> list[Any]:
+    """The sites and prints in an equation."""
+    if not eqn.effects:
+        return []
+    survey = survey_equation(_MUTE, eqn.primitive, eqn.params, [v.aval for v in eqn.invars])
+    return [key for key in survey if key is not None]
+
+
+def must_wait(graph: Graph) -> set[Op]:
+    """The operations whose order matters: they share a site, or a loop's last write is kept."""
+    names = {op: set(effect_names(op.origin.eqn)) - set(_PRINTS) for op in graph.effects}
+    counts = collections.Counter(name for own in names.values() for name in own)
+    return {
+        op
+        for op, own in names.items()
+        for name in own
+        if counts[name] > 1 or (op.name == "scan" and name[2] != "append")
+    }

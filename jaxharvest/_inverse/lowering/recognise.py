@@ -1,0 +1,98 @@
+"""Finds softplus, logit and the like, which JAX ships as many operations and no rule inverts.
+
+A match is one of structure, against the function as the running JAX traces it. Names prove nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+from jax.scipy import special
+
+from ..facts.constants import fixed
+from ..graph.arguments import is_float
+from ..graph.graph import Op, Var
+
+# With the number of their arguments.
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+    "logaddexp": (jnp.logaddexp, 2),
+    "logaddexp2": (jnp.logaddexp2, 2),
+    "logit": (special.logit, 1),
+    "ndtr": (special.ndtr, 1),
+    "ndtri": (special.ndtri, 1),
+}
+_SINGLE_PRECISION = ("ndtr", "ndtri")
+
+
+class Reference(NamedTuple):
+    inputs: list[Var]
+    output: Var
+
+
+def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[Var]] | None:
+    """The name, function and operands of what computes `var`, if it is one of these."""
+    if not var.live or var.dtype is None or not is_float(var):
+        return None
+    for name, (f, arity) in _FUNCTIONS.items():
+        if name in _SINGLE_PRECISION and var.dtype.itemsize < 4:
+            continue
+        reference, bound = references(f, arity, var.dtype), dict[Var, Var]()
+        if _matches(reference.output, var, bound):
+            operands = [bound[v] for v in reference.inputs]
+            if all(v.shape == var.shape or not v.live for v in operands):
+                return name, f, operands
+    return None
+
+
+def _changes_nothing(op: Op) -> bool:
+    """Such operations come and go with `vmap`, `shard_map` and weak types."""
+    same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == op.out.dtype
+    return same_dtype or op.name in ("identity", "pvary")
+
+
+def _stripped(var: Var) -> Var:
+    while var.producer and _changes_nothing(var.producer) and var.shortcut is None:
+        var = var.producer.ins[0]
+    return var
+
+
+def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
+    while model.producer and _changes_nothing(model.producer):
+        model = model.producer.ins[0]
+    if not model.live:
+        return _same_constant(model, var)
+    if model.producer is None:  # An argument.
+        return _stripped(bound.setdefault(model, var)) is _stripped(var)
+    while var.producer and _changes_nothing(var.producer):
+        var = var.producer.ins[0]
+    if model in bound:
+        return bound[model] is var
+    ours, theirs = model.producer, var.producer
+    if theirs is None or model.dtype != var.dtype or not _same_operation(ours, theirs):
+        return False
+    bound[model] = var
+    same_result = ours.outs.index(model) == theirs.outs.index(var)
+    return same_result and all(map(_matches, ours.ins, theirs.ins, [bound] * len(ours.ins)))
+
+
+def _same_constant(model: Var, var: Var) -> bool:
+    ours, theirs = fixed(model), fixed(var)
+    if ours is None or theirs is None:
+        return False
+    # A weakly typed literal is held in double precision.
+    ours, theirs = ours.astype(model.dtype).ravel(), theirs.astype(var.dtype).ravel()
+    return np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == "f")
+
+
+def _same_operation(ours: Op, theirs: Op) -> bool:
+    return ours.name == theirs.name and _signature(ours) == _signature(theirs)
+
+
+def _signature(op: Op) -> tuple[Any, ...]:
+    bodies = [
+        [eqn.primitive for eqn in jaxpr.eqns if eqn.primitive.name != "pvary"]
+        for jaxpr in jaxprs_in_params(op.params)
+    ]
+    return len(op.ins), bodies, [op.params.get(name) for name in ("y", "length", "reverse")]

@@ -1,0 +1,1 @@
+"""Finds an order in which to undo a graph's operations."""

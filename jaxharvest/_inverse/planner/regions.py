@@ -1,0 +1,122 @@
+"""What to do when no single operation can be undone: solve several together.
+
+A solver takes the operations whose credit is stuck, latest first. It yields a step, or the
+obstacles that it met. They are tried in order, so the more exact ones come first.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..execution.blocks import Blocks, Components, counts, unflatten
+from ..facts.precision import hidden_cast
+from ..graph.arguments import is_float
+from ..graph.graph import Agenda, Op, Var
+from ..graph.masks import NONE, Mask, TangledError, ranked
+from ..graph.rule import Obstacle, State, Step, rule_of
+from .affine import Region, affine_step
+
+# With more stuck operations than this, they are not tried in smaller company.
+_FEW = 8
+
+
+def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    # One that also waits for a nonlinear value can spoil the count of the others.
+    others = [[op for op in stuck if op is not out] for out in stuck if 1 < len(stuck) <= _FEW]
+    for roots in [stuck, *others]:
+        try:
+            for region in regions_of(roots, state):
+                found = affine_step(region, state)
+                yield found
+                if isinstance(found, Obstacle) and not found.lossy:
+                    return
+        except TangledError:
+            continue
+
+
+Solver = Callable[[list[Op], State], Iterator[Step | Obstacle]]
+# The modules in `solvers` add theirs, since they plan parts of a region in turn.
+NONLINEAR: list[Solver] = []
+
+
+def solvers_for(stuck: list[Op]) -> list[Solver]:
+    return [_affine, *([] if stuck[0].setting.affine_only else NONLINEAR)] if stuck else []
+
+
+def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
+    """Grows a region backwards through affine operations, and yields it whenever it has as many
+    credited elements as unknown ones."""
+    pending = Agenda(-1)
+    pending.push(roots)
+    unknown: dict[Var, Mask] = {}
+    region, components, last = Region([], {}, {}, {}, None), Components(), 0
+    while op := pending.pop():
+        rule = rule_of(op)
+        rows = [state.credit(var) if op in roots else NONE for var in op.outs]
+        wanted = [row | unknown.get(var, NONE) for row, var in zip(rows, op.outs, strict=True)]
+        needs = rule.needs(op, wanted, state.known)
+        needs = needs if op.setting.by_case else [need.possibly for need in needs]
+        operands = [need - state.known(var) for need, var in zip(needs, op.ins, strict=True)]
+        if not any(operands) or not rule.is_affine(op, operands) or hidden_cast(op, state.known):
+            continue
+        region.ops.insert(0, (op, needs, operands))
+        components.join(op, operands, wanted)
+        region.rows.update((var, row) for var, row in zip(op.outs, rows, strict=True) if row)
+        region.inner.update((var, unknown.pop(var)) for var in op.outs if var in unknown)
+        for var, mask in zip(op.ins, operands, strict=True):
+            if mask:
+                unknown[var] = unknown.get(var, NONE) | mask
+                pending.push([var.producer] if var.producer else [])
+        if found := _determined(region, unknown, components):
+            assert found.blocks is not None
+            if last != (last := int((found.blocks.rows >= 0).sum())):  # It was not just refused.
+                yield found
+
+
+def _determined(region: Region, unknown: dict[Var, Mask], components: Components) -> Region | None:
+    """The part of a region whose components have enough rows for their unknowns."""
+    if not all(is_float(var) for var in region.rows):
+        return None
+    rows, columns = components.labels(region.rows), components.labels(unknown)
+    heights, widths = counts(rows, columns)
+    solvable = (widths > 0) & (heights >= widths)
+    real = [np.full(v.size, is_float(v)) for v in unknown]
+    solvable[columns[~np.concatenate(real)]] = False
+    if not solvable.any():
+        return None
+    _check_cases(np.concatenate([rows, columns]), [*region.rows.items(), *unknown.items()])
+    rows, columns = (np.where(solvable[labels], labels, -1) for labels in (rows, columns))
+    (spent, rows), (solved, columns) = _within(region.rows, rows), _within(unknown, columns)
+    ops, needed = [], set(spent)
+    for entry in reversed(region.ops):
+        if not needed.isdisjoint(entry[0].outs):
+            needed.update(entry[0].ins)
+            ops.append(entry)
+    return Region(ops[::-1], spent, dict(region.inner), solved, Blocks(rows, columns))
+
+
+def _within(parts: dict[Var, Mask], labels: np.ndarray) -> tuple[dict[Var, Mask], np.ndarray]:
+    """Keeps the labelled elements, and the labels of the variables that have some."""
+    own = dict(zip(parts, unflatten(labels, list(parts)), strict=True))
+    kept = {var: parts[var] & Mask.where(own[var] >= 0) for var in parts if (own[var] >= 0).any()}
+    return kept, np.concatenate([own[var].ravel() for var in kept])
+
+
+def _check_cases(labels: np.ndarray, parts: list[tuple[Var, Mask]]) -> None:
+    """Whatever a traced predicate is, each component must be wholly in play or wholly out."""
+    keys = {mask.key for _, mask in parts} - {None}
+    if not keys:
+        return
+
+    def signature(var: Var, mask: Mask) -> np.ndarray:
+        table = ranked(mask.table, len(var.shape) + 1).astype(np.uint64)
+        code = (table << np.arange(table.shape[-1], dtype=np.uint64)).sum(-1)
+        pair = np.broadcast_arrays(np.where(mask.at < 0, 0, code).astype(np.int64), mask.at)
+        return np.stack([np.broadcast_to(x, var.shape).ravel() for x in pair], -1)
+
+    signatures = np.concatenate([signature(*part) for part in parts])[labels >= 0]
+    labels = labels[labels >= 0]
+    first = np.zeros((labels.max() + 1, 2), np.int64)
+    first[labels] = signatures
+    if len(keys) > 1 or (first[labels] != signatures).any():
+        raise TangledError

@@ -1,0 +1,297 @@
+"""Finds the arrays that a failing Python check looked at.
+
+No label follows a value into Python, and NumPy reads an array on the CPU with no sign at all. So
+this reads the source of the frames that raised. It starts from the conditions that led to the
+`raise`, and goes back through the statements and arguments that gave their variables a value, until
+it meets arrays of the tape. Whatever else Python read or computed on the way plays no part.
+"""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import linecache
+from collections.abc import Iterator, Sequence
+from types import CodeType, TracebackType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+
+from .. import _host
+from .labels import is_float
+from .python import is_deliberate
+from .tape import Event, Tape, is_machinery, is_ref
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_EXITS = (ast.Return, ast.Continue, ast.Break)
+# These tell nothing of an array's elements.
+_ABOUT_TYPES = {"shape", "ndim", "size", "dtype", "len", "isinstance", "hasattr", "type"}
+_UNKNOWN = object()
+Position = tuple[int, int]
+
+
+@dataclasses.dataclass
+class Check:
+    """What a check looked at.
+
+    Attributes:
+        tested: Groups of variables. It depends on one of each group, but which is not known.
+        suspects: Floats that it was handed, of which it may have looked at only some elements.
+    """
+
+    tested: list[list[Var]] = dataclasses.field(default_factory=list)
+    suspects: list[Var] = dataclasses.field(default_factory=list)
+
+    def add(self, variables: Sequence[Var]) -> None:
+        flags = [var for var in variables if not is_float(var.aval)]
+        if flags or (variables and all(_is_single(var.aval) for var in variables)):
+            self.tested.append(flags or list(variables))
+        self.suspects += variables
+
+
+def _is_single(aval: Any) -> bool:
+    return bool(aval.size == 1)
+
+
+def failed_check(error: BaseException, tape: Tape) -> Check | None:
+    """None if the source is not to be had."""
+    entries = _entries(error)
+    if is_machinery(entries[-1].tb_frame.f_code.co_filename):  # As `checkify`'s `throw` is.
+        return None
+    # An error that is raised for another, which `f` caught, has that one's causes too.
+    caught, frames = error.__context__, [entry.tb_frame for entry in entries]
+    is_own = caught and caught.__traceback__ and caught.__traceback__.tb_frame in frames
+    inner = failed_check(caught, tape) if caught and is_own and is_deliberate(caught) else None
+    check, callee = inner or Check(), None
+    for entry in reversed(entries):
+        if is_machinery(entry.tb_frame.f_code.co_filename):
+            continue
+        if (function := _function_of(entry)) is None:
+            return check if check.suspects else None
+        frame = _Frame(entry, function, tape, check, callee)
+        if callee and callee.parameters:
+            for argument in frame.arguments_for(callee):
+                frame.follow(argument, _start(argument))
+        if not (callee and callee.is_guarded):
+            body = [] if isinstance(function, ast.Lambda) else function.body
+            for statement, condition in _conditions(body, entry.tb_lineno):
+                frame.is_guarded = True
+                frame.follow(condition, _start(statement))
+        if frame.is_guarded and not frame.parameters:
+            break
+        callee = frame
+    return check
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _function_of(entry: TracebackType) -> Any:
+    code = entry.tb_frame.f_code
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename, entry.tb_frame.f_globals)))
+    except SyntaxError:  # The file has changed.
+        return None
+    functions = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
+    named = (f for f in functions if getattr(f, "name", "<lambda>") == code.co_name)
+    around = [f for f in named if _holds(f, entry.tb_lineno)]
+    return around[-1] if around else None
+
+
+def _holds(node: Any, line: int) -> bool:
+    return bool(node.lineno <= line <= node.end_lineno)
+
+
+def _start(node: Any) -> Position:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> Position:
+    return node.end_lineno, node.end_col_offset
+
+
+def _blocks(statement: Any) -> Iterator[list[Any]]:
+    for owner in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+        yield from (getattr(owner, name, []) for name in ("body", "orelse", "finalbody"))
+
+
+def _conditions(block: Sequence[Any], line: int) -> list[tuple[Any, Any]]:
+    """Those around a line, each with its statement. Without any, the last early exit before it."""
+    for i, statement in enumerate(block):
+        if not _holds(statement, line):
+            continue
+        found = [pair for inner in _blocks(statement) for pair in _conditions(inner, line)]
+        is_inside = any(_holds(other, line) for inner in _blocks(statement) for other in inner)
+        if isinstance(statement, ast.Assert) or (is_inside and hasattr(statement, "test")):
+            found.append((statement, statement.test))
+        if found:
+            return found
+        has_ended = any(_holds(other, line) for other in getattr(statement, "orelse", ()))
+        earlier: Iterator[Any] = (
+            node for other in block[: i + has_ended] for node in ast.walk(other)
+        )
+        exits = [node for node in earlier if _may_exit(node) and not _holds(node, line)]
+        return [(node, node.test) for node in sorted(exits, key=_start)[-1:]]
+    return []
+
+
+def _may_exit(node: Any) -> bool:
+    return isinstance(node, ast.If) and any(isinstance(x, _EXITS) for x in node.body + node.orelse)
+
+
+def _references(node: Any) -> Iterator[Any]:
+    """The variables, and their attributes and items, whose values an expression depends on."""
+    name = getattr(node.func, "id", getattr(node.func, "attr", "")) if hasattr(node, "func") else ""
+    is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
+    if is_identity or getattr(node, "attr", name) in _ABOUT_TYPES:
+        return
+    if _root(node) and not isinstance(node.ctx, ast.Store):
+        yield node
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _references(child)
+
+
+def _root(node: Any) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _sources(function: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    """The expressions that may have given a variable its value, each with its statement."""
+    for node in ast.walk(function):
+        targets = getattr(node, "targets", [getattr(node, "target", None)])
+        value = getattr(node, "value", getattr(node, "iter", None))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # As in `a.append(b)`.
+            targets = [getattr(node.value.func, "value", None)]
+        parts = (part for x in targets for part in getattr(x, "elts", [x]))
+        if name in map(_root, parts) and value is not None:
+            yield node if isinstance(node, ast.stmt) else value, value
+        elif isinstance(node, ast.If):  # As in `if b: a = True`.
+            own = (x for x in node.body + node.orelse if isinstance(x, ast.Assign | ast.AugAssign))
+            if any(any(_sources(x, name)) for x in own):
+                yield node, node.test
+
+
+def _position(code: CodeType, offset: int) -> tuple[Position, Position]:
+    line, last, column, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return (line or 0, column or 0), (last or 0, end or 0)
+
+
+class _Frame:
+    """One frame of the traceback.
+
+    Attributes:
+        parameters: Those that the check depends on, and that hold no array of the tape.
+        is_guarded: Whether a condition here, or in a frame that this one called, led to the error.
+    """
+
+    def __init__(
+        self, entry: TracebackType, function: Any, tape: Tape, check: Check, callee: "_Frame | None"
+    ) -> None:
+        self._entry, self._function, self._tape, self._check = entry, function, tape, check
+        self.code = entry.tb_frame.f_code
+        self.parameters: set[str] = set()
+        self.is_guarded: bool = bool(callee and callee.is_guarded)
+        self._followed: set[str] = set()
+        self._events = []  # Each with the offset of the instruction that caused it, and its depth.
+        for event in tape.events:
+            codes, offsets = event.stack
+            depth = next((i for i, code in enumerate(codes) if code is self.code), None)
+            if depth is not None and not (callee and offsets[depth] == entry.tb_lasti):
+                self._events.append((offsets[depth], depth, event))
+        self._starts = {i: _position(self.code, i)[0] for i in {i for i, _, _ in self._events}}
+
+    def arguments_for(self, callee: "_Frame") -> list[Any]:
+        """The expressions that gave the callee the parameters that the check depends on."""
+        _, end = _position(self.code, self._entry.tb_lasti)
+        calls = (n for n in ast.walk(self._function) if isinstance(n, ast.Call) and _end(n) == end)
+        if (call := next(calls, None)) is None:
+            return []
+        names = callee.code.co_varnames[: callee.code.co_argcount]
+        owner = [getattr(call.func, "value", call.func)] * (names[:1] in (("self",), ("cls",)))
+        given = dict(zip(names, [*owner, *call.args], strict=False))
+        given.update((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg)
+        return [given[name] for name in sorted(callee.parameters) if name in given]
+
+    def follow(self, expression: Any, start: Position) -> None:
+        """Adds the arrays behind an expression, whose code begins at `start`."""
+        events = self._last_run(start, _end(expression))
+        computed = [i for i, (_, event) in enumerate(events) if event.eqn is not None]
+        last = computed[-1] if computed else -1
+        reads = [(i, depth, e.variable) for i, (depth, e) in enumerate(events) if e.eqn is None]
+        for var in dict.fromkeys(var for i, depth, var in reads if i < last and not depth):
+            self._check.add([var])  # As in `a.any() or b.any()`.
+        if after := [*dict.fromkeys(var for i, _, var in reads if i > last)]:
+            self._check.add(after)
+        elif computed:  # NumPy has read one of these unseen.
+            self._check.add([var for var in events[last][1].eqn.outvars if not is_ref(var)])
+        seen = {var for i in computed for var in events[i][1].eqn.invars}.union(after)
+        for reference in _references(expression):
+            self._follow_reference(reference, seen)
+
+    def _follow_reference(self, reference: Any, seen: set[Var]) -> None:
+        value, name = self._value(reference), _root(reference)
+        array = _host.twin_of(value)
+        var = self._tape.find(array) if isinstance(array, jax.Array) else None
+        if var is None and isinstance(value, np.ndarray | float):
+            var = self._tape.behind(value)
+        if var is not None:
+            if var not in seen:
+                self._check.add([var])
+            return
+        if isinstance(value, jax.Array) or (isinstance(value, float) and np.isfinite(value)):
+            return
+        leaves = jax.tree.leaves(value) if type(value) in (dict, list, tuple) else []
+        arrays = [self._tape.find(x) for x in leaves if isinstance(x, jax.Array)]
+        floats = (self._tape.behind(x) for x in leaves if isinstance(x, float))
+        if arrays := [*arrays, *filter(None, floats)]:
+            self._check.add([var for var in arrays if var and var not in seen])
+        elif name and name not in self._followed:
+            self._followed.add(name)
+            if name in self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]:
+                self.parameters.add(name)
+            for statement, source in _sources(self._function, name):
+                self.follow(source, _start(statement))
+
+    def _value(self, node: Any) -> Any:
+        """That of a reference, or of the array that it is a part of. No user's code runs."""
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.Name):
+            return self._entry.tb_frame.f_locals.get(node.id, _UNKNOWN)
+        if not isinstance(node, ast.Attribute | ast.Subscript):
+            return _UNKNOWN
+        owner = self._value(node.value)
+        if isinstance(owner, jax.Array | np.ndarray):
+            return owner
+        if isinstance(node, ast.Attribute):
+            if isinstance(owner, tuple) and node.attr in getattr(owner, "_fields", ()):
+                return getattr(owner, node.attr)
+            return inspect.getattr_static(owner, node.attr, _UNKNOWN)
+        key = self._value(node.slice)
+        items = dict(enumerate(owner)) if isinstance(owner, list | tuple) else owner
+        is_plain = isinstance(items, dict) and isinstance(key, str | int)
+        return dict.get(items, key, _UNKNOWN) if is_plain else _UNKNOWN
+
+    def _last_run(self, start: Position, end: Position) -> list[tuple[int, Event]]:
+        """The events of the last time that the code in this span ran, each with its depth."""
+        run: list[tuple[int, int, Event]] = []
+        for offset, depth, event in reversed(self._events):
+            is_inside = start <= self._starts[offset] < end
+            if run:
+                # One instruction of this frame itself reads one array.
+                is_repeat = offset == run[-1][0] and not depth and event.eqn is None
+                if not is_inside or offset > run[-1][0] or is_repeat:
+                    break
+            if is_inside:
+                run.append((offset, depth, event))
+        return [(depth, event) for _, depth, event in reversed(run)]

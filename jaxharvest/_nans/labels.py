@@ -1,0 +1,117 @@
+"""The label of an element: a uint32 whose top two bits say what it holds, and the rest since when.
+
+Zero is a healthy element. Time counts executed operations, and is stored backwards, so that the
+largest of several labels is the one to blame: a NaN before an infinity, and then the earliest.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._interpreter import on_mesh_of
+
+# An element is `TOUCHED` if it is healthy itself, but was computed from one that is not.
+TOUCHED, INF, NAN = (np.uint32(kind << 30) for kind in (1, 2, 3))
+LAST_TIME = 2**30 - 1
+_TIME = np.uint32(LAST_TIME)
+
+
+class Search(NamedTuple):
+    """What is being looked for.
+
+    Attributes:
+        inf: Whether an infinity counts, as a NaN does.
+        failure: Whether the trail ends at a check that raised. It may then lead through healthy
+            numbers too, such as a solver's step size.
+    """
+
+    inf: bool
+    failure: bool = False
+
+    @property
+    def what(self) -> str:
+        return "A NaN or infinity" if self.inf else "A NaN"
+
+    def labels(self, aval: Any) -> bool:
+        """Whether values of this type have labels."""
+        dtype = getattr(aval, "dtype", None)
+        if not isinstance(dtype, np.dtype) or dtype == jax.dtypes.float0:
+            return False
+        return self.failure or dtype == np.bool_ or is_float(aval)
+
+    def is_bad(self, x: Any, xp: Any = jnp) -> Any:
+        return ~xp.isfinite(x) if self.inf else xp.isnan(x)
+
+    def holds_bad(self, x: Any) -> bool:
+        """For any leaf that has a value."""
+        if not isinstance(x, jax.Array):
+            is_number = isinstance(x, float | complex | np.generic) or hasattr(x, "__array__")
+            x = np.asarray(x if is_number else 0)
+        if not is_float(x):
+            return False
+        if not isinstance(x, jax.Array):
+            return bool(self.is_bad(x, np).any())
+        with jax.ensure_compile_time_eval(), on_mesh_of(x):
+            return bool(self.is_bad(x).any())
+
+    def settled(self, x: Any, inherited: Any, time: Any) -> Any:
+        """The label of a result. A bad element that inherits none was made at `time`."""
+        inherited = filled(inherited, x)
+        passed_on = self.failure or not is_float(x)
+        label = touched(inherited) if passed_on else jnp.zeros_like(inherited)
+        if not is_float(x):
+            return label
+        since = jnp.where(inherited >= INF, inherited & _TIME, _TIME - jnp.uint32(time))
+        if self.inf:
+            label = jnp.where(jnp.isinf(x), INF | since, label)
+        return jnp.where(jnp.isnan(x), NAN | since, label)
+
+
+class Marked(NamedTuple):
+    """A value and its label, which is None where that is known to be zero.
+
+    Attributes:
+        constant: Whether it is written in the program, and has at most been moved since.
+    """
+
+    value: Any
+    label: Any = None
+    constant: bool = False
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def filled(label: Any, like: Any) -> Any:
+    """A label of the shape, and sharding, of a value."""
+    zeros = jnp.zeros_like(like, np.uint32)
+    return zeros if label is None else zeros | label
+
+
+def worst(*labels: Any) -> Any:
+    """The elementwise maximum of those that are not None."""
+    result = None
+    for label in labels:
+        if label is not None:
+            result = label if result is None else jnp.maximum(result, label)
+    return result
+
+
+def overall(*labels: Any) -> Any:
+    """One label for all their elements."""
+    return worst(*(jnp.max(label, initial=0) for label in labels if label is not None))
+
+
+def as_kind(kind: Any, label: Any) -> Any:
+    return jnp.where(label > 0, kind | (label & _TIME), np.uint32(0))
+
+
+def touched(label: Any) -> Any:
+    return None if label is None else as_kind(TOUCHED, label)
+
+
+def time_of(label: int) -> int:
+    return LAST_TIME - (label & LAST_TIME)

@@ -1,0 +1,41 @@
+"""What sows and variables share: their effect, the open tags, scopes and patterns."""
+
+from .casting import can_hold, conform, number_fits, strong
+from .filters import OURS, Remove, Rename, Replay
+from .hooks import REHEARSAL, install_hooks
+from .patterns import Globs, Match, Route, Table, best
+from .primitives import (
+    SCOPED,
+    TICKET_SIZE,
+    UNHARVESTED,
+    Edit,
+    Value,
+    batch_by_deferring,
+    blank_ticket,
+    echo_p,
+    index_aval,
+    is_first_pullback,
+    sow_effect,
+    sow_p,
+    ticket_aval,
+)
+from .site import (
+    DEFAULT_TAG,
+    INVERTED,
+    MODES,
+    REPLAYED,
+    TRANSPOSED,
+    Execution,
+    Flaw,
+    Layout,
+    Misfit,
+    Name,
+    Sown,
+    Unlayable,
+    blame,
+    check_name,
+    checked_tag,
+    describe,
+    unlike,
+)
+from .tags import Gate, Level, Place, freezes, gate, nesting, place, placed, planting, thawing

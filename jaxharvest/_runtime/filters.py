@@ -1,0 +1,96 @@
+"""Handlers that rename or silence sows. None needs a channel."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from .._interpreter import Claim, Frame, Handler
+from .._jax import Aval, Params
+from .primitives import SCOPED, UNHARVESTED, Value, blank_ticket, echo_p
+from .site import REPLAYED, Name, Sown
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ours(Handler):
+    """Claims every equation of our own primitives, wherever it is."""
+
+    stateless = False  # Else it would visit every custom rule, which no un-jitted call runs.
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        return Claim(None, params[SCOPED[primitive]]) if primitive in SCOPED else None
+
+    def may_hide(self, info: Any) -> bool:
+        return True
+
+
+OURS = _Ours()
+
+
+class _Filter(Handler):
+    sieve = OURS
+
+    def wants(self, named: Any) -> bool:
+        return True
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive in SCOPED and self.wants(named := params[SCOPED[primitive]]):
+            return Claim(None, named)
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rename(_Filter):
+    """Puts sites under a scope."""
+
+    scope: tuple[str, ...]
+    absolute: bool
+
+    def wants(self, named: Any) -> bool:
+        return not named.absolute
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        scope, name = claim.info.name
+        named = claim.info.but(name=Name(self.scope + scope, name), absolute=self.absolute)
+        return primitive.bind(*args, **{**params, SCOPED[primitive]: named})
+
+
+@dataclasses.dataclass(frozen=True)
+class Remove(_Filter):
+    """Removes the sites of one tag if `own`, and those of every other if `others`."""
+
+    tag: Hashable
+    own: bool
+    others: bool
+
+    def wants(self, named: Any) -> bool:
+        return isinstance(named, Sown) and (self.own if named.tag == self.tag else self.others)
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return UNHARVESTED[primitive](*args, **params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay(_Filter):
+    """Turns a second run of sites into echoes, which take plants but are not reaped again."""
+
+    spares_backward: bool = False
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        if not isinstance(sown := claim.info, Sown):  # Its own handler says if it may run again.
+            return primitive.bind(*args, **{SCOPED[primitive]: sown.but(replayed=True)})
+        if primitive is echo_p:
+            return echo_p.bind(*args, **dict(params, lost=params["lost"] or REPLAYED))
+        if not sown.editable:
+            return []
+        leaves = args[: sown.tree.num_leaves]
+        ticket = blank_ticket(leaves)
+        outs = echo_p.bind(ticket, *leaves, sown=sown, recipe=Value(), lost=REPLAYED)
+        return [*outs, ticket] if sown.ticketed else outs

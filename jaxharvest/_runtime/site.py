@@ -1,0 +1,201 @@
+"""What is known of a site before it runs."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from .._base import HarvestError, SiteError, UsageError
+from .._interpreter import Lane, Length, Settings, Size, Use, current, is_wide
+from .._jax import Aval
+
+MODES = ("strict", "append", "clobber", "cond_clobber")
+DEFAULT_TAG = "intermediates"
+
+# Why an echo has no ticket: its sow ran in another copy of the code, never did, or ran only once
+# an inverse was complete.
+REPLAYED, TRANSPOSED, INVERTED = "replayed", "transposed", "inverted"
+
+
+class Name(NamedTuple):
+    """A site's name, under the scopes of the `nest`s around it."""
+
+    scope: tuple[str, ...]
+    name: str
+
+    @property
+    def path(self) -> str:
+        return "/".join((*self.scope, self.name))
+
+
+class Flaw(NamedTuple):
+    """Why a site allows less than usual: `tap` made it, or JAX transposed it.
+
+    It `allows` a `"read"` or `"nothing"`. An `"unmatched"` one stands for a pattern with no match.
+    """
+
+    allows: Literal["read", "nothing", "unmatched"]
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Sown:
+    """One call of `sow`: the parameter of our primitives.
+
+    Attributes:
+        absolute: Whether further scopes are dropped.
+        editable: Whether the equation has results. It has none if nobody was planting when it was
+            traced, and then cannot get in the way of any transformation.
+        frozen: Whether `sow` gave Python or NumPy leaves back as they were, ignoring its results.
+        saved: Whether remat must keep its results, so that every use of them passes through it.
+        ticketed: Whether it has a last result, the ticket, which tells its echoes where it ran.
+        differentiated: Whether a derivative has been taken through it already.
+        in_rule: Whether a custom JVP rule sowed it, so that its value may be a tangent.
+        settings: JAX's options where it was sown, which hold for users' functions of it.
+    """
+
+    name: Name
+    tag: Hashable
+    mode: str
+    tree: Any
+    source: str
+    absolute: bool = False
+    editable: bool = False
+    frozen: bool = False
+    saved: bool = False
+    ticketed: bool = False
+    differentiated: bool = False
+    flaw: Flaw | None = None
+    in_rule: bool = False
+    settings: Settings = dataclasses.field(default_factory=current)
+
+    def __str__(self) -> str:
+        return f"Site {self.name.path!r} (sown at {self.source})"
+
+    def __repr__(self) -> str:
+        return f"{self.name.path!r}[{self.tag!r}, {self.mode}]"
+
+    def but(self, **changes: Any) -> "Sown":
+        return dataclasses.replace(self, **changes)
+
+
+class Execution(NamedTuple):
+    """A sow, with the types of its leaves on one lane."""
+
+    sown: Sown
+    avals: tuple[Aval, ...]
+    pred: Aval = None
+    is_echo: bool = False
+    lost: str = ""  # For an echo, why it cannot know where its sow ran.
+
+    def __str__(self) -> str:
+        return str(self.sown)
+
+    @property
+    def types(self) -> tuple[Any, tuple[Aval, ...]]:
+        return self.sown.tree, self.avals
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for executions that can be stacked."""
+        return self.sown.tree, *((aval.shape, aval.dtype) for aval in self.avals)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it runs with 64-bit types. Of a tapped site, only the value shows that."""
+        return self.sown.settings[0] or is_wide(self.avals)
+
+    @property
+    def settings(self) -> Settings:
+        return self.is_wide, *self.sown.settings[1:]
+
+
+class Layout(NamedTuple):
+    """The axes that lead a site's reaped value.
+
+    Attributes:
+        append: The size of each append axis, or None if that depends on data.
+        complete: Whether the program has ended. Until then the first append axis may grow.
+        length: What that axis will have grown to, for the indices that count from its end.
+    """
+
+    lanes: tuple[Lane, ...]
+    append: tuple[Size, ...]
+    complete: bool = False
+    length: Length | None = None
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return (*(lane.size for lane in self.lanes), *self.append)
+
+    def is_growing(self, axis: int) -> bool:
+        return not self.complete and bool(self.append) and axis == len(self.lanes)
+
+    def describe(self, shape: Sequence[Size] = ()) -> str:
+        """The reaped shape of a leaf, for messages."""
+        sizes = [
+            "?" if size is None else f"{size}+" if self.is_growing(axis) else str(size)
+            for axis, size in enumerate(self.shape)
+        ]
+        return f"[{', '.join([*sizes, *map(str, shape)])}]"
+
+
+class Misfit(Exception):  # noqa: N818
+    """The second half of an error about a site: `blame` supplies the first."""
+
+
+class Unlayable(Misfit):
+    """A site's executions cannot be laid out as one array. `sites` lists it all the same."""
+
+
+def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
+    first, second = (f"{what} (sown at {use.info.sown.source})" for what, use in (one, other))
+    return Unlayable(
+        f"its executions differ: one is {first}, and another {second}. Give them different names "
+        "or scopes with `jh.nest`, or make them alike with `reduce`. For tapped sites, narrow "
+        "the `scopes`, or use `jh.tap(f, {name: pattern}, split=True)`."
+    )
+
+
+class blame(NamedTuple):  # noqa: N801
+    """A context in which errors are of this site. Not a generator, since every sow enters three."""
+
+    sown: Sown
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Misfit):
+            raise SiteError(f"{self.sown}: {error}") from None
+        if isinstance(error, Exception) and not isinstance(error, HarvestError):
+            error.add_note(f"{self.sown} was being planted or reaped. Its functions may be traced.")
+
+
+def describe(tree: Any, avals: Sequence[Any]) -> str:
+    """A value's structure and types, such as `{'k': float32[2,3]}`."""
+    leaves = (_Text(f"{a.dtype}[{','.join(map(str, a.shape))}]") for a in avals)
+    try:
+        return repr(jax.tree.unflatten(tree, leaves))
+    except Exception:  # A custom node may accept only arrays.
+        return f"{tree} of {describe(jax.tree.structure(list(avals)), avals)}"
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def check_name(name: Any, what: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"{what} must be a non-empty string, but got {name!r:.60}.")
+
+
+def checked_tag(tag: Any) -> Hashable:
+    try:
+        hash(tag)
+    except TypeError:
+        raise UsageError(
+            f"A tag must be hashable, such as a string, but got {tag!r:.60}."
+        ) from None
+    return tag

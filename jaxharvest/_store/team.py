@@ -1,0 +1,83 @@
+"""The processes of one `jax.distributed` job that write one store, and how they keep in step."""
+
+import contextlib
+import itertools
+import json
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from .. import _jax
+from .._base import StoreError
+
+_CALLS = itertools.count()
+# In seconds: for the others to call `collect`, to finish a step, and to stop after a failure.
+_START, _STEP, _STOP = 600, 7 * 24 * 3600, 60
+
+
+class Team:
+    """The processes that collect into one folder. Alone, a process is a team of one.
+
+    Attributes:
+        rank: This process's place. The first holds the lock and writes the manifest.
+    """
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self._members: Sequence[int] = range(jax.process_count())
+        self._call, self._round, self._broken = next(_CALLS), 0, False
+        folders = self.exchange(str(folder), _START)
+        self._members = [i for i, other in enumerate(folders) if other == str(folder)]
+        self.rank, self.size = self._members.index(jax.process_index()), len(self._members)
+
+    def exchange(self, value: Any, seconds: int = _STEP) -> list[Any]:
+        """Every member's value, once all have one. Raises if one has failed instead."""
+        messages = self._swap({"value": value}, seconds)
+        for member, message in zip(self._members, messages, strict=True):
+            if "error" in message:
+                self._broken = True
+                raise StoreError(f"`collect` failed in process {member}: {message['error']}")
+        return [message["value"] for message in messages]
+
+    @contextlib.contextmanager
+    def telling(self) -> Iterator[None]:
+        """Has a failure here end the others' next `exchange`, so that none waits for ever."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._broken:
+                self._broken = True
+                with contextlib.suppress(Exception):
+                    self._swap({"error": repr(error)}, _STOP)
+            raise
+
+    def part(self, count: int = 0) -> list[int]:
+        """Waits for the others, though not for long after a failure.
+
+        Returns each member's count, or zeros where that cannot be learnt.
+        """
+        with contextlib.suppress(*[Exception] * self._broken):
+            messages = self._swap({"count": count}, _STOP if self._broken else _STEP)
+            return [message.get("count", 0) for message in messages]
+        return [0] * self.size
+
+    def _swap(self, message: Any, seconds: int) -> list[Any]:
+        if len(self._members) == 1:
+            return [message]
+        keys, self._round = _jax.shared_keys(), self._round + 1
+
+        def key(member: int, age: int = 0) -> str:
+            return f"jaxharvest/{self._call}/{self._round - age}/{member}"
+
+        keys.key_value_set(key(jax.process_index()), json.dumps(message))
+        try:
+            texts = [keys.blocking_key_value_get(key(i), 1000 * seconds) for i in self._members]
+        except jax.errors.JaxRuntimeError as error:
+            self._broken = True
+            raise StoreError(
+                "Under `jax.distributed` every process must call `collect`, but one did not answer."
+            ) from error
+        if self._round > 2:  # All have read it. Not so the first, which other teams read too.
+            keys.key_value_delete(key(jax.process_index(), age=1))
+        return list(map(json.loads, texts))

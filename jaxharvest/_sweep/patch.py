@@ -1,0 +1,110 @@
+"""The plant of a sweep: it moves the slices that a mask picks to the same slices of a value."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._harvest import Prefitted
+from .._interpreter import as_index, is_inexact, is_wide, take_row, widened
+from .._runtime import conform
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch(Prefitted):
+    """For each leaf, a mask and a value with the rank of its reap.
+
+    A boolean mask replaces. One of floats is zero, and is there to be differentiated.
+
+    Attributes:
+        steps: The `Buffer.steps` that say which execution each row is, if that matters.
+        flat: How many append axes are flattened into the rows of a `Buffer`. 0 without one.
+    """
+
+    masks: list[Any]
+    values: list[Any]
+    steps: Any
+    lanes: int = dataclasses.field(metadata={"static": True})
+    flat: int = dataclasses.field(metadata={"static": True})
+
+    def reads(self, axis: int) -> bool:
+        if axis < self.lanes + self.flat and self.steps is not None:
+            return True
+        if self.flat and axis >= self.lanes:
+            axis = max(axis - self.flat + 1, self.lanes)
+        return any(array.shape[axis] != 1 for array in (*self.masks, *self.values))
+
+    def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        place, is_row = self._place(position)
+
+        def patched(x: Any, mask: Any, value: Any) -> Any:
+            here = [*place, *[0] * mask.ndim][: mask.ndim - x.ndim]
+            mask, value = (functools.reduce(take_row, here, a) for a in (mask, value))
+            aval = jax.typeof(x)
+            if mask.dtype == bool:
+                return jnp.where(_spread(mask & is_row, aval), conform(value, aval), x)
+            if not is_inexact(x):
+                return x
+            # In the mask's dtype, so that a slice's terms are not summed in half precision.
+            share = _spread(jnp.where(is_row, mask, 0), aval)
+            return _towards(x, conform(value, aval), share)
+
+        return list(map(patched, leaves, self.masks, self.values))
+
+    def _place(self, position: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        """An execution's index in the reap, and whether it has one."""
+        if not self.flat or not position:
+            return position, True
+        end = self.lanes + self.flat
+        lanes, steps, inner = position[: self.lanes], position[self.lanes : end], position[end:]
+        if self.steps is None:
+            return (*lanes, 0, *inner), True
+        rows = functools.reduce(take_row, lanes, self.steps)
+        same = (rows == jnp.stack([as_index(step) for step in steps])[None]).all(1)
+        return (*lanes, jnp.argmax(same), *inner), same.any()
+
+
+def _spread(mask: Any, aval: Any) -> Any:
+    """With the shape and sharding of a site."""
+    return conform(mask, aval.update(dtype=mask.dtype, weak_type=False))
+
+
+@jax.custom_vjp
+def _towards(x: Any, value: Any, share: Any) -> Any:
+    """`x + share * (value - x)` where `share` is zero. As written, an infinite `x` gives NaN."""
+    return x
+
+
+def _is_masked(x: Any) -> Any:
+    """Models mask with -inf, the lowest float, 1e9 of either sign, or by adding -1e4.
+
+    Smaller numbers are also ordinary activations, whose gradient may well be zero.
+    """
+    return (x.real <= -9e3) | (x.real >= 1e8)
+
+
+def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
+    x, value, share = residuals
+    with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
+        return cotangent, None, _effect(x, value, share, cotangent)
+
+
+def _effect(x: Any, value: Any, share: Any, cotangent: Any) -> Any:
+    """NaN for an element that the patch would unmask: it has an effect, but no slope."""
+    wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
+    x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
+    is_finite = jnp.isfinite(x)
+    effect = (jnp.where(is_finite, value - x, 0) * slope).real
+    is_flat = (slope == 0) & _is_masked(x)
+    is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
+    stays_masked = is_same | (_is_masked(x) & _is_masked(value))
+    effect = jnp.where(is_flat & stays_masked, 0, effect)
+    unknown = (is_flat | ~is_finite) & ~stays_masked
+    return jnp.where(unknown, jnp.nan, effect).astype(share.dtype)
+
+
+_towards.defvjp(lambda x, value, share: (x, (x, value, share)), _slope)
