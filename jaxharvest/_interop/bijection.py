@@ -20,9 +20,9 @@ import numpy as np
 from .. import _jax
 from .._base import UsageError, call_or_explain, checked_callable, like
 from .._inverse import (
-    Domain,
     Shape,
     call_and_ldj,
+    domain_of,
     inverter,
     inverting,
     is_float,
@@ -112,7 +112,7 @@ class Bijection:
                 "For one per element, pass a scalar example, and leave out `event_ndims` and "
                 "`reduce_ildj`."
             )
-        Domain(parsed.domain, (x,))
+        domain_of(parsed, (x,))
         bounds = (None, None) if parsed.domain is None else parsed.domain
         low, high = (None if _is_traced(b) else _frozen(b) for b in bounds)
         shapes, how = (x.shape, y.shape, x.dtype), (parsed.assume, parsed.on_invalid, (low, high))

@@ -10,10 +10,11 @@ import numpy as np
 
 from .._base import UsageError, checked_function, like, transformation, usual_promotion
 from .._interpreter import explicit_mesh, holds_wide, on_mesh, widened
-from .eager import reusing_loops
+from .arguments import DtypeError, LayoutError, bare, over_events, with_arrays
 from .execute import Outcome, backwards, forwards, mode_of
+from .execution.eager import reusing_loops
 from .execution.run import conform
-from .graph.arguments import DtypeError, LayoutError, bare, is_float, over_events, with_arrays
+from .graph.graph import is_float
 from .lowering.custom import custom_inverse, inverting
 from .lowering.effects import quietly
 from .lowering.platforms import on_each_platform

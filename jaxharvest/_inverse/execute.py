@@ -13,11 +13,10 @@ from .. import _jax
 from .._base import NonInvertibleError
 from .._jax import Jaxpr
 from .execution.rounding import explains, second_opinion, tracked
-from .execution.run import Cell, Mode, Run, blank, conform
+from .execution.run import Binding, Mode, Run, blank, conform
 from .execution.schedule import evaluate
 from .facts.propagation import has_products
-from .graph.arguments import is_float
-from .graph.graph import Op
+from .graph.graph import Op, is_float
 from .graph.masks import ALL
 from .lowering.effects import quietly
 from .options import Options
@@ -98,7 +97,7 @@ def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
 
 def _solved(problem: Problem, mode: Mode, ys: Sequence[Any]) -> tuple[Run, list[Any]]:
     inputs = problem.graph.inputs
-    run = problem.plan.solve(mode, [None] * len(inputs), list(map(Cell, ys)))
+    run = problem.plan.solve(mode, [None] * len(inputs), list(map(Binding, ys)))
     return run, [conform(run.read(var), var) for var in inputs]
 
 
@@ -132,7 +131,7 @@ def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
     xs = [_finite(checks, x, "The input is not finite.") for x in xs]
 
     def measure(terms: Sequence[Any]) -> Any:
-        run = problem.plan.measure(mode, list(map(Cell, xs, terms)))
+        run = problem.plan.measure(mode, list(map(Binding, xs, terms)))
         guarded.append(run.is_guarded)
         outs = [run.read(var) for var in graph.outputs]
         return [run.terms(var) for var in graph.outputs[:count]], (outs, run.ledger())
@@ -148,7 +147,9 @@ def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
         _, (outs, ledger) = measure([None] * len(xs))
         terms = ledger.log_det
     checks.absorb(ledger, guarded[0])
-    _check_errors(problem, checks, [], lambda: problem.plan.measure(_bare(mode), [*map(Cell, xs)]))
+    _check_errors(
+        problem, checks, [], lambda: problem.plan.measure(_bare(mode), [*map(Binding, xs)])
+    )
     for y in filter(is_float, outs[:count]):
         checks.require(jnp.isfinite(y) if mode.mends else ~jnp.isnan(y), "The result is NaN.")
     marked = _marked(problem, checks, outs[:count], [0.5] * count, terms)
@@ -212,7 +213,7 @@ def _largest(ys: Sequence[Any]) -> Any:
 
 
 def _again(problem: Problem, mode: Mode, xs: Sequence[Any]) -> list[Any]:
-    return evaluate(problem.graph, mode, list(map(Cell, lax.stop_gradient(xs))))
+    return evaluate(problem.graph, mode, list(map(Binding, lax.stop_gradient(xs))))
 
 
 def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:

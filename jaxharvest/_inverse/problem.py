@@ -11,10 +11,10 @@ from .. import _jax
 from .._base import NonInvertibleError, UsageError, call_or_explain
 from .._jax import Aval, Jaxpr
 from . import rules, solvers  # noqa: F401
+from .arguments import leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
-from .graph.arguments import is_float, leaf_names
-from .graph.graph import Graph, Op, Setting, Var
+from .graph.graph import Graph, GraphSetting, Op, Var, is_float
 from .graph.masks import NONE, Mask, TangledError
 from .lowering.custom import inverting
 from .lowering.normalise import normalise
@@ -106,8 +106,13 @@ class Problem(NamedTuple):
         return self.plan.graph
 
 
+def domain_of(options: Options, args: Any) -> Domain:
+    sides = (None, None) if options.domain is None else options.domain
+    return Domain(jax.tree.leaves(args), *(per_leaf(side, args, "domain") for side in sides))
+
+
 def planned(traced: Traced, options: Options) -> Problem:
-    domain = Domain(options.domain, traced.args)
+    domain = domain_of(options, traced.args)
     # Arrays passed as keywords are parameters. If the plan can do without their values, a zero or
     # a singular matrix among them has the same outcome with and without `jit`.
     arrays = [x for x in jax.tree.leaves(traced.kwargs) if isinstance(x, jax.Array)]
@@ -116,7 +121,7 @@ def planned(traced: Traced, options: Options) -> Problem:
     widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
     try:
         for unseen in dict.fromkeys([hidden, frozenset[int]()]):
-            setting = Setting(hidden=unseen, widest=widest, assume=options.assume)
+            setting = GraphSetting(solvers.IN_ORDER, options.assume, widest, unseen)
             problem = _expanding(traced, domain, setting)
             if problem.plan.complete:
                 return problem
@@ -133,7 +138,7 @@ def planned(traced: Traced, options: Options) -> Problem:
     raise unsolved(traced.f, problem.plan, names, [~mask for mask in problem.constant])
 
 
-def _expanding(traced: Traced, domain: Domain, setting: Setting) -> Problem:
+def _expanding(traced: Traced, domain: Domain, setting: GraphSetting) -> Problem:
     """Plans, and writes out the control flow that stands in the way."""
     for _ in range(_MAX_EXPANSIONS):
         problem = _attempt(traced, domain, setting)
@@ -144,7 +149,7 @@ def _expanding(traced: Traced, domain: Domain, setting: Setting) -> Problem:
     return problem
 
 
-def _attempt(traced: Traced, domain: Domain, setting: Setting) -> Problem:
+def _attempt(traced: Traced, domain: Domain, setting: GraphSetting) -> Problem:
     inputs = [Var(aval, live=aval.size > 0) for aval in traced.jaxpr.in_avals]
     domain.declare(inputs)
     graph = normalise(traced.jaxpr, inputs, setting)

@@ -71,7 +71,7 @@ class Components:
         return np.where(inside, self._find(nodes), -1)
 
 
-class Group(NamedTuple):
+class BlockGroup(NamedTuple):
     """Blocks of one shape: the flat indices of each one's rows, and of its columns."""
 
     rows: np.ndarray
@@ -93,12 +93,12 @@ class Blocks:
         self.rows, self.columns = rows, columns
         heights, widths = counts(rows, columns)
         self.width = int(widths.max())
-        self.groups: list[Group] = []
+        self.groups: list[BlockGroup] = []
         for code in np.unique((heights * (self.width + 1) + widths)[widths > 0]):
             height, width = divmod(int(code), self.width + 1)
             alike = (heights == height) & (widths == width)
             self.groups.append(
-                Group(_members(rows, alike, height), _members(columns, alike, width))
+                BlockGroup(_members(rows, alike, height), _members(columns, alike, width))
             )
 
     @property

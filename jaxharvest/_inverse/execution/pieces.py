@@ -17,7 +17,7 @@ from ..._interpreter import gathered, spec_of
 from ..graph.masks import Box, Mask, Shape, as_slice, compress
 
 
-class Piece(NamedTuple):
+class ArrayPiece(NamedTuple):
     """The elements of `mask`. If there is a `box`, `array` holds only that part of the whole."""
 
     array: Any
@@ -116,7 +116,7 @@ def _gather(x: Any, index: np.ndarray, axis: int) -> Any:
     return jnp.take(x, index.astype(np.int32), axis, mode="clip")
 
 
-def assemble(shape: Shape, pieces: list[Piece], where: Callable[[Mask, Any, Any], Any]) -> Any:
+def assemble(shape: Shape, pieces: list[ArrayPiece], where: Callable[[Mask, Any, Any], Any]) -> Any:
     """An array that holds every piece. Its other elements are finite."""
     if len(pieces) > 1 or pieces[0].box is not None:
         pieces = _alike(shape, pieces)
@@ -129,7 +129,7 @@ def assemble(shape: Shape, pieces: list[Piece], where: Callable[[Mask, Any, Any]
     return whole
 
 
-def _alike(shape: Shape, pieces: list[Piece]) -> list[Piece]:
+def _alike(shape: Shape, pieces: list[ArrayPiece]) -> list[ArrayPiece]:
     """They stay split over devices only along the axes that all of them span, and split alike."""
     layouts = [zip(jnp.shape(p.array), spec_of(p.array), strict=True) for p in pieces]
     columns = enumerate(zip(*layouts, strict=False))
@@ -137,7 +137,7 @@ def _alike(shape: Shape, pieces: list[Piece]) -> list[Piece]:
     return [piece._replace(array=gathered(piece.array, keep)) for piece in pieces]
 
 
-def _concatenated(shape: Shape, pieces: list[Piece]) -> Any:
+def _concatenated(shape: Shape, pieces: list[ArrayPiece]) -> Any:
     boxes = [piece.box for piece in pieces if piece.box is not None]
     if len(boxes) < max(len(pieces), 2):
         return None
@@ -156,7 +156,7 @@ def _concatenated(shape: Shape, pieces: list[Piece]) -> Any:
     return None
 
 
-def _padded(shape: Shape, piece: Piece) -> Any:
+def _padded(shape: Shape, piece: ArrayPiece) -> Any:
     if piece.box is None or piece.array.shape == shape:
         return piece.array
     gaps = [(r[0], size - 1 - r[-1], r.step - 1) for r, size in zip(piece.box, shape, strict=True)]

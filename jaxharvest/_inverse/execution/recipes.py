@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 
 from ..facts.precision import COPIES
-from ..graph.arguments import is_float
-from ..graph.graph import Agenda, Op, Var
+from ..graph.graph import Agenda, Op, Var, is_float
 from ..graph.masks import ALL
 from ..graph.rule import Known
 from .rounding import as_computed, tracked

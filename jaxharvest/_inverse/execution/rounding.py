@@ -18,8 +18,7 @@ from ..._base import Setting
 from ..facts import propagation
 from ..facts.precision import own_roundoff
 from ..facts.propagation import mark_p
-from ..graph.arguments import is_float
-from ..graph.graph import Var
+from ..graph.graph import Var, is_float
 from ..lowering.effects import muted
 
 _TRACKING = contextvars.ContextVar("tracking", default=False)

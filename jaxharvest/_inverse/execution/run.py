@@ -12,7 +12,7 @@ from ... import _jax
 from ..._interpreter import reshard, spec_of
 from ..graph.graph import Op, Var
 from ..graph.masks import ALL, Box, Mask
-from .pieces import Piece, assemble
+from .pieces import ArrayPiece, assemble
 from .rounding import as_computed
 
 
@@ -36,14 +36,14 @@ class Mode(NamedTuple):
     tracks: bool = False
 
 
-class Cell(NamedTuple):
+class Binding(NamedTuple):
     """A value and, if the mode keeps them apart, the terms of its elements."""
 
     value: Any
     terms: Any = None
 
 
-class Ledger(NamedTuple):
+class RunLedger(NamedTuple):
     """log|det| of the forward function's Jacobian so far, and whether every guard has held."""
 
     log_det: Any
@@ -77,27 +77,27 @@ class Run:
 
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
-        self.pieces: dict[Var, list[Piece]] = {}
-        self._cells: dict[Var, Cell] = {}
+        self.pieces: dict[Var, list[ArrayPiece]] = {}
+        self._bindings: dict[Var, Binding] = {}
         self._log_dets: list[Any] = []
         self._guards: list[Any] = []
 
     def fork(self) -> "Run":
         """A run with these values and a ledger of its own."""
         run = Run(self.mode)
-        run.pieces, run._cells = dict(self.pieces), dict(self._cells)
+        run.pieces, run._bindings = dict(self.pieces), dict(self._bindings)
         return run
 
     # Values
 
-    def cell(self, var: Var) -> Cell:
-        if var not in self._cells:
+    def binding(self, var: Var) -> Binding:
+        if var not in self._bindings:
             if var not in self.pieces:
-                return Cell(blank(var) if var.value is None else var.value)
-            self._cells[var] = self._assemble(var)
-        return self._cells[var]
+                return Binding(blank(var) if var.value is None else var.value)
+            self._bindings[var] = self._assemble(var)
+        return self._bindings[var]
 
-    def _assemble(self, var: Var) -> Cell:
+    def _assemble(self, var: Var) -> Binding:
         pieces = self.pieces[var]
 
         def field(arrays: list[Any]) -> Any:
@@ -107,31 +107,34 @@ class Run:
             return assemble(var.shape, held, self.where) if held else None
 
         value, terms = (field(list(f)) for f in zip(*(p.array for p in pieces), strict=True))
-        return Cell(conform(value, var), terms)
+        return Binding(conform(value, var), terms)
 
     def read(self, var: Var) -> Any:
-        return self.cell(var).value
+        return self.binding(var).value
 
     def terms(self, var: Var) -> Any:
         """The terms that have reached a variable, or None if the mode sums them."""
         if not self.mode.per_element:
             return None
-        terms = self.cell(var).terms
+        terms = self.binding(var).terms
         terms = jnp.zeros((), self.mode.dtype) if terms is None else terms
         return place(jnp.broadcast_to(terms, var.shape), var)
 
-    def carried(self, var: Var) -> Cell:
-        """A cell whose type depends only on the variable's, as a loop or a branch needs."""
-        return Cell(conform(self.read(var), var), self.terms(var))
+    def carried(self, var: Var) -> Binding:
+        """A binding whose type depends only on the variable's, as a loop or a branch needs."""
+        return Binding(conform(self.read(var), var), self.terms(var))
 
-    def write(self, var: Var, cell: Cell, mask: Mask = ALL, box: Box | None = None) -> None:
-        """Sets the elements in `mask`. With a `box`, the cell holds only that part of the array."""
-        cell = cell._replace(value=as_computed(cell.value, var))
-        self.put(var, [*([] if mask is ALL else self.pieces.get(var, [])), Piece(cell, mask, box)])
+    def write(self, var: Var, binding: Binding, mask: Mask = ALL, box: Box | None = None) -> None:
+        """Sets the elements in `mask`. With a `box`, the binding holds only that part."""
+        binding = binding._replace(value=as_computed(binding.value, var))
+        self.put(
+            var,
+            [*([] if mask is ALL else self.pieces.get(var, [])), ArrayPiece(binding, mask, box)],
+        )
 
-    def put(self, var: Var, pieces: list[Piece]) -> None:
+    def put(self, var: Var, pieces: list[ArrayPiece]) -> None:
         self.pieces[var] = pieces
-        self._cells.pop(var, None)
+        self._bindings.pop(var, None)
 
     def where(self, mask: Mask, inside: Any, outside: Any) -> Any:
         return inside if mask is ALL else jnp.where(mask.array(self.read), inside, outside)
@@ -140,22 +143,14 @@ class Run:
         """Computes an operation's results, unless that has been done."""
         if not op.outs or op.out not in self.pieces:
             for var, value in zip(op.outs, self.apply(op, args), strict=True):
-                self.write(var, Cell(value))
+                self.write(var, Binding(value))
 
     def apply(self, op: Op, args: Sequence[Any] | None = None) -> Sequence[Any]:
-        args = [self.read(var) for var in op.ins] if args is None else args
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            # Inside the caller's `shard_map`, what is solved for may vary more than it was typed.
-            pairs = zip(args, op.ins, strict=True)
-            more = frozenset().union(*(_jax.varying(x) - _jax.varying(v.aval) for x, v in pairs))
-            if more and op.name == "pvary":
-                return [_jax.vary(args[0], _jax.varying(op.out.aval))]
-            args = [_jax.vary(x, more) for x in args]
-        return op.apply(*args, **op.params)
+        return op.evaluate([self.read(var) for var in op.ins] if args is None else args)
 
     def hand_on(self, var: Var, terms: Any, mask: Mask) -> None:
         """Going forwards, gives some elements of a computed variable their terms."""
-        self.write(var, Cell(self.read(var), self.where(mask, terms, self.terms(var))))
+        self.write(var, Binding(self.read(var), self.where(mask, terms, self.terms(var))))
 
     # The ledger
 
@@ -185,20 +180,20 @@ class Run:
             _jax.check_under_checkify(ok, failure)
         self._guards.append(ok)
 
-    def ledger(self) -> Ledger:
+    def ledger(self) -> RunLedger:
         log_dets, guards = self._log_dets or [self.real(0)], self._guards or [jnp.array(True)]
-        return Ledger(*map(functools.reduce, (jnp.add, jnp.logical_and), (log_dets, guards)))
+        return RunLedger(*map(functools.reduce, (jnp.add, jnp.logical_and), (log_dets, guards)))
 
-    def typed_ledger(self, op: Op) -> Ledger:
+    def typed_ledger(self, op: Op) -> RunLedger:
         """The ledger, typed as varying over the devices that any value of `op` does."""
         axes = frozenset().union(*(_jax.varying(var.aval) for var in (*op.ins, *op.outs)))
-        return Ledger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
+        return RunLedger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
 
     @property
     def is_guarded(self) -> bool:
         return bool(self._guards)
 
-    def absorb(self, ledger: Ledger, guarded: bool) -> None:
+    def absorb(self, ledger: RunLedger, guarded: bool) -> None:
         """Adds the ledgers of a body, which may have an entry for each step or device."""
         self._log_dets.append(jnp.sum(ledger.log_det))
         if guarded:

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 
 from ... import _jax
 from ..facts.intervals import may_be_singular
-from ..graph.graph import Agenda, Graph, Op, Origin, Var
+from ..graph.graph import Agenda, Graph, Op, OpOrigin, Var
 from ..graph.masks import ALL, NONE, Mask, TangledError
-from ..graph.rule import Known, Obstacle, Part, Rule, Step, forward, register, rule_of
+from ..graph.rule import InverseRule, Known, Obstacle, Part, Step, forward, register, rule_of
 from ..lowering.effects import belatedly, must_wait, quietly
-from .run import Cell, Mode, Run
+from .run import Binding, Mode, Run
 
 
-class Action(NamedTuple):
+class PlanAction(NamedTuple):
     """Work that stands where an operation stood. It is `plain` if it just computes all of that."""
 
     op: Op
@@ -47,7 +47,7 @@ class Plan:
 
     graph: Graph
     steps: list[Step]
-    actions: list[Action]
+    actions: list[PlanAction]
     solved: list[Mask]
     known: dict[Var, Mask]
     surplus: bool
@@ -65,23 +65,25 @@ class Plan:
 
     def detached(self) -> "Plan":
         """A plan that solves in its caller's context, and not on the mesh that it was traced on."""
-        bare = [a._replace(op=dataclasses.replace(a.op, origin=Origin())) for a in self.actions]
+        bare = [a._replace(op=dataclasses.replace(a.op, origin=OpOrigin())) for a in self.actions]
         return dataclasses.replace(self, actions=bare)
 
-    def solve(self, mode: Mode, ins: Sequence[Cell | None], outs: Sequence[Cell | None]) -> Run:
+    def solve(
+        self, mode: Mode, ins: Sequence[Binding | None], outs: Sequence[Binding | None]
+    ) -> Run:
         """Runs from the outputs and the known inputs to the other inputs."""
         run = _started(mode, [*self.graph.inputs, *self.graph.outputs], [*ins, *outs])
         _perform(self.actions, run)
         return run
 
-    def measure(self, mode: Mode, ins: Sequence[Cell | None]) -> Run:
+    def measure(self, mode: Mode, ins: Sequence[Binding | None]) -> Run:
         """Runs the program forwards, and takes the log-determinant on the way."""
         run = _started(mode, self.graph.inputs, ins)
         _perform(_forwards(self.graph, self.steps, self.piecemeal), run)
         return run
 
 
-def evaluate(graph: Graph, mode: Mode, ins: Sequence[Cell]) -> list[Any]:
+def evaluate(graph: Graph, mode: Mode, ins: Sequence[Binding]) -> list[Any]:
     """Runs a graph forwards once more, without its effects."""
     run = _started(mode, graph.inputs, ins)
     quiet = dataclasses.replace(graph, effects=[])
@@ -89,15 +91,15 @@ def evaluate(graph: Graph, mode: Mode, ins: Sequence[Cell]) -> list[Any]:
     return [run.read(var) for var in graph.outputs]
 
 
-def _started(mode: Mode, variables: Sequence[Var], cells: Sequence[Cell | None]) -> Run:
+def _started(mode: Mode, variables: Sequence[Var], bindings: Sequence[Binding | None]) -> Run:
     run = Run(mode)
-    for var, cell in zip(variables, cells, strict=True):
-        if cell is not None:
-            run.write(var, cell)
+    for var, binding in zip(variables, bindings, strict=True):
+        if binding is not None:
+            run.write(var, binding)
     return run
 
 
-def _perform(actions: Sequence[Action], run: Run) -> None:
+def _perform(actions: Sequence[PlanAction], run: Run) -> None:
     for _, group in itertools.groupby(actions, lambda action: id(action.op.origin.remat)):
         together = list(group)
         if remat := together[0].op.origin.remat:
@@ -106,7 +108,7 @@ def _perform(actions: Sequence[Action], run: Run) -> None:
             _in_turn(together, run)
 
 
-def _in_turn(actions: Sequence[Action], run: Run) -> None:
+def _in_turn(actions: Sequence[PlanAction], run: Run) -> None:
     for op, do, plain in actions:
         # A `tap` around the inversion must not take such work for that of the function's scopes.
         hides = not plain and _jax.keeping_scopes.value
@@ -114,7 +116,7 @@ def _in_turn(actions: Sequence[Action], run: Run) -> None:
             do(run)
 
 
-def _checkpointed(actions: Sequence[Action], run: Run, params: Any) -> None:
+def _checkpointed(actions: Sequence[PlanAction], run: Run, params: Any) -> None:
     """What the function would recompute in a backward pass, its inverse does too."""
     written, guarded = {}, []
 
@@ -127,27 +129,27 @@ def _checkpointed(actions: Sequence[Action], run: Run, params: Any) -> None:
         return [[piece.array for piece in pieces] for pieces in new.values()], inner.ledger()
 
     prevent_cse = params["prevent_cse"] is not False
-    cells, ledger = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])()
-    for (var, pieces), arrays in zip(written.items(), cells, strict=True):
+    bindings, ledger = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])()
+    for (var, pieces), arrays in zip(written.items(), bindings, strict=True):
         run.put(var, [p._replace(array=a) for p, a in zip(pieces, arrays, strict=True)])
     run.absorb(ledger, guarded[0])
 
 
-def _quiet(action: Action) -> Action:
+def _quiet(action: PlanAction) -> PlanAction:
     return action._replace(do=functools.partial(quietly, action.do))
 
 
-def _effects_alone(op: Op) -> Action:
+def _effects_alone(op: Op) -> PlanAction:
     def do(run: Run) -> None:
         if any(var.consumers for var in op.outs):
             belatedly(run.apply, op)
         else:
             run.apply(op)
 
-    return Action(op, do)
+    return PlanAction(op, do)
 
 
-def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> list[Action]:
+def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> list[PlanAction]:
     """Evaluates what the outputs, the effects and the steps need, in program order."""
     at: dict[Op, list[Step]] = {}
     for step in steps:
@@ -181,7 +183,7 @@ def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> 
             repeats = op.effects and (i or (op in covered and op.name != "call"))
             if not piecemeal.isdisjoint(op.effects):
                 do = functools.partial(belatedly, do)
-            action = Action(op, do, op not in undone and piecemeal.isdisjoint([op, *op.covers]))
+            action = PlanAction(op, do, op not in undone and piecemeal.isdisjoint([op, *op.covers]))
             actions.append(_quiet(action) if repeats else action)
     return sorted(actions, key=lambda action: action.op.index)
 
@@ -192,7 +194,7 @@ def _has_users_rule(call: Op) -> bool:
     return not _jax.is_jax_function(call.params["call_jaxpr"], _jax.lazy_rule(call.params))
 
 
-class _Call(Rule):
+class _InlinedCall(InverseRule):
     """A call whose body is in the graph. It can compute what the body can."""
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
@@ -204,7 +206,7 @@ class _Call(Rule):
         return [masks[var] for var in op.outs]
 
 
-register(_Call(), "call")
+register(_InlinedCall(), "call")
 
 
 class Schedule:
@@ -213,7 +215,7 @@ class Schedule:
     def __init__(self, graph: Graph, known: Known, silent: bool) -> None:
         self._graph, self._known, self._silent = graph, known, silent
         self.steps: list[Step] = []
-        self.actions: list[Action] = []
+        self.actions: list[PlanAction] = []
         self._have = {var: known(var) for var in graph.inputs}
         self._touched, self._heard = set(graph.effects) if silent else must_wait(graph), set[Op]()
         self._seen, self._piecemeal = set[Op](), set[Op]()
@@ -236,11 +238,11 @@ class Schedule:
         op, solved = step.ops[-1], {var for var, mask in step.solves if mask is ALL}
         missing = [var for var in op.ins if self._has(var) is not ALL]
         whole = len(step.ops) == 1 and solved.issuperset(missing) and len(missing) <= len(solved)
-        self._append(Action(op, step.solve), step.ops, whole)
+        self._append(PlanAction(op, step.solve), step.ops, whole)
         self.receive([*step.solves, *step.gives])
         self.steps.append(step)
 
-    def _append(self, action: Action, ops: list[Op], whole: bool) -> None:
+    def _append(self, action: PlanAction, ops: list[Op], whole: bool) -> None:
         """Only an operation's first run may have effects, and only if it sees every value."""
         effects = [effect for op in ops for effect in op.effects]
         entered = [call for op in ops for call in self._calls.get(op, ())]
@@ -316,11 +318,11 @@ class Schedule:
                     args[i] = run.where(mask, args[i], filler)
             for var, mask, keeps, x in zip(op.outs, made, kept, run.apply(op, args), strict=True):
                 if mask:  # Terms that wait here to be spent stay.
-                    terms = run.cell(var).terms if var in run.pieces else None
-                    run.write(var, Cell(x, terms), mask if keeps else ALL)
+                    terms = run.binding(var).terms if var in run.pieces else None
+                    run.write(var, Binding(x, terms), mask if keeps else ALL)
 
         whole = all(mask is ALL for mask in had)
-        self._append(Action(op, do, whole), [op], whole)
+        self._append(PlanAction(op, do, whole), [op], whole)
         self.receive(zip(op.outs, made, strict=True))
 
     def finish(

@@ -22,8 +22,7 @@ from ..._base import NonInvertibleError
 from ..._interpreter import is_inexact, partial_vjp
 from ..._jax import Jaxpr
 from ..facts.precision import operand_roundoff, roundoff
-from ..graph.arguments import is_float
-from ..graph.graph import Graph
+from ..graph.graph import Graph, is_float
 from . import matrices, refinement
 from .blocks import Blocks, pick
 from .implicit import implicit

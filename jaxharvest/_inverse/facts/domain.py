@@ -11,22 +11,18 @@ from jax import lax
 
 from ..._base import UsageError
 from ..._jax import Aval
-from ..graph.arguments import is_float, per_leaf
-from ..graph.graph import Var
+from ..graph.graph import Var, is_float
 from . import intervals
 
 
 class Domain:
     """For each input, its lower and its upper bound, or None."""
 
-    def __init__(self, domain: Any, args: Any) -> None:
-        self._avals = jax.tree.leaves(args)
-        sides = (
-            per_leaf(side, args, "domain") for side in ((None, None) if domain is None else domain)
-        )
+    def __init__(self, avals: Sequence[Aval], lows: Sequence[Any], highs: Sequence[Any]) -> None:
+        self._avals = avals
         self._bounds = [
             (_bound(low, aval, -np.inf), _bound(high, aval, np.inf))
-            for aval, low, high in zip(self._avals, *sides, strict=True)
+            for aval, low, high in zip(avals, lows, highs, strict=True)
         ]
         for low, high in self._bounds:
             if (

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Var, memoised
+from ..graph.graph import Op, Var, is_float, memoised
 from ..graph.links import Copies
 from ..graph.masks import NONE, Mask, compress, ranked, shared
 from ..graph.rule import Known, rule_of

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from ... import _jax
@@ -57,11 +59,16 @@ class Var:
         return f"Var({self.aval})"
 
 
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class GraphSetting:
     """What holds throughout a graph, and in the bodies inside it.
 
     Attributes:
+        solvers: What the planner tries on a region that is not affine, in order.
         devices: The size of each manual mesh axis of the `shard_map`s around it.
         checks_vma: Whether the types of values say which of those axes they vary over.
         expanded: The `scan` and `cond` equations to write out, by identity.
@@ -77,22 +84,23 @@ class Setting:
         affine_only: Whether to solve no other regions. Their guards would overrule a user's rule.
     """
 
+    solvers: tuple[Callable[..., Any], ...] = ()
+    assume: frozenset[str] = frozenset()
+    widest: tuple[Any, ...] = ()
+    hidden: frozenset[int] = frozenset()
     devices: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
     checks_vma: bool = False
     expanded: Mapping[int, Any] = dataclasses.field(default_factory=dict)
-    hidden: frozenset[int] = frozenset()
-    widest: tuple[Any, ...] = ()
     fragile: set["Op"] = dataclasses.field(default_factory=set)
     flats: dict["Op", None] = dataclasses.field(default_factory=dict)
     imported: dict["Op", None] = dataclasses.field(default_factory=dict)
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
-    assume: frozenset[str] = frozenset()
     affine_only: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class OpOrigin:
     """Where an operation came from.
 
     Attributes:
@@ -142,8 +150,8 @@ class Op:
     ins: list[Var]
     outs: list[Var]
     params: Params
-    origin: Origin
-    setting: Setting
+    origin: OpOrigin
+    setting: GraphSetting
     index: int = 0
     effects: list["Op"] = dataclasses.field(default_factory=list)
     covers: list["Op"] = dataclasses.field(default_factory=list)
@@ -152,6 +160,16 @@ class Op:
     @property
     def out(self) -> Var:
         return self.outs[0]
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            # Inside the caller's `shard_map`, what is solved for may vary more than it was typed.
+            pairs = zip(args, self.ins, strict=True)
+            more = frozenset().union(*(_jax.varying(x) - _jax.varying(v.aval) for x, v in pairs))
+            if more and self.name == "pvary":
+                return [_jax.vary(args[0], _jax.varying(self.out.aval))]
+            args = [_jax.vary(x, more) for x in args]
+        return self.apply(*args, **self.params)
 
     @contextlib.contextmanager
     def retracing(self) -> Iterator[None]:

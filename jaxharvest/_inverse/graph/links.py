@@ -138,7 +138,7 @@ class Copies:
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(Copies):
+class BoxCopies(Copies):
     """Copies of one box of elements, as in a slice or a concatenation.
 
     It moves facts without numbering the elements, and axes of size 1 stay so where they can.
@@ -168,7 +168,7 @@ class Window(Copies):
         pairs = zip(self.read, self.written, strict=True)
         rising = [(r, w) if r.step > 0 else (r[::-1], w[::-1]) for r, w in pairs]
         written, read = (tuple(pair[i] for pair in rising) for i in (0, 1))
-        back = Window(self.target, self.source, self.find, False, read, written)
+        back = BoxCopies(self.target, self.source, self.find, False, read, written)
         return wanted and Mask.of(*back.move_cases(wanted, False))
 
     def landing(self, box: Box) -> Box:

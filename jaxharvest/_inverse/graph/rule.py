@@ -2,14 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .graph import Op, Var
 from .links import Axes, Link
 from .masks import ALL, NONE, Mask, TangledError
-
-if TYPE_CHECKING:
-    from ..execution.run import Run
 
 # Some elements of a variable.
 Part = tuple[Var, Mask]
@@ -46,8 +43,8 @@ class Step:
     ops: list[Op]
     spends: list[Part]
     solves: list[Part]
-    solve: Callable[["Run"], None]
-    measure: Callable[["Run"], None]
+    solve: Callable[[Any], None]
+    measure: Callable[[Any], None]
     reads: Sequence[Part] = ()
     consults: Sequence[Part] = ()
     gives: Sequence[Part] = ()
@@ -78,11 +75,13 @@ def partly_known(op: Op) -> Obstacle:
     return Obstacle(op, False, "only a part of its result is known", CUSTOM)
 
 
-class Rule:
+class InverseRule:
     """The defaults suit an operation that we know nothing about."""
 
     # Whether operands may be smaller than the result. Those that may be unknown are expanded.
     broadcasts = False
+    # Whether its steps are plain formulas, which hold no loop.
+    is_formula = False
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         """Yields the index of an operand, that of a result that it affects, and how it does."""
@@ -118,9 +117,9 @@ class Rule:
         """Whether the operation is affine in these elements of its operands."""
         return False
 
-    def linear(self, op: Op, run: "Run", args: Sequence[Any]) -> Sequence[Any]:
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         """Evaluates it in a region that is differentiated for its slopes."""
-        return run.apply(op, args)
+        return op.evaluate(args)
 
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         """Whether it only copies them."""
@@ -132,11 +131,11 @@ class Rule:
 
 
 # By name. Each module in `rules` adds a family.
-RULES: dict[str, Rule] = {}
-_OPAQUE = Rule()
+RULES: dict[str, InverseRule] = {}
+_OPAQUE = InverseRule()
 
 
-def rule_of(op: Op) -> Rule:
+def rule_of(op: Op) -> InverseRule:
     return RULES.get(op.name, _OPAQUE)
 
 
@@ -147,8 +146,8 @@ def forward(op: Op, known: Known) -> list[Mask]:
     try:
         return rule_of(op).forward(op, known)
     except TangledError:
-        return Rule.forward(rule_of(op), op, lambda var: known(var).surely)
+        return InverseRule.forward(rule_of(op), op, lambda var: known(var).surely)
 
 
-def register(rule: Rule, names: str) -> None:
+def register(rule: InverseRule, names: str) -> None:
     RULES.update(dict.fromkeys(names.split(), rule))

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..graph.arguments import is_float
-from ..graph.graph import Var
+from ..graph.graph import Var, is_float
 
 # Computes a row from the values of the leaves.
 Row = Callable[[Mapping[Var, Any]], Any]

@@ -25,7 +25,7 @@ inverting: Any = jax.make_user_context(False)
 Flat = Sequence[Any]
 
 
-class Recipe(NamedTuple):
+class CustomRule(NamedTuple):
     """A custom inverse, as functions of the marker's flat operands.
 
     Attributes:
@@ -48,20 +48,20 @@ class Recipe(NamedTuple):
 marker_p = Primitive("custom_inverse")
 
 
-def _results(*args: Any, recipe: Recipe, count: int) -> list[Any]:
+def _results(*args: Any, recipe: CustomRule, count: int) -> list[Any]:
     return list(args[count:])
 
 
-def _jvp(xs: Flat, dots: Flat, recipe: Recipe, count: int) -> tuple[Flat, Flat]:
+def _jvp(xs: Flat, dots: Flat, recipe: CustomRule, count: int) -> tuple[Flat, Flat]:
     return marker_p.bind(*xs, recipe=recipe, count=count), dots[count:]
 
 
-def _transpose(cts: Flat, *xs: Any, recipe: Recipe, count: int) -> list[Any]:
+def _transpose(cts: Flat, *xs: Any, recipe: CustomRule, count: int) -> list[Any]:
     pairs = zip(xs[count:], cts, strict=True)
     return [None] * count + [ct if ad.is_undefined_primal(x) else None for x, ct in pairs]
 
 
-def _batch(args: Flat, dims: Flat, recipe: Recipe, count: int) -> tuple[Flat, Flat]:
+def _batch(args: Flat, dims: Flat, recipe: CustomRule, count: int) -> tuple[Flat, Flat]:
     size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
     axes = [None if dim is None else 0 for dim in dims[:count]]
     shared = [dim is None and i < count for i, dim in enumerate(dims)]
@@ -232,7 +232,7 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
         backward = _rebound(general, [*body.consts, *arrays], name)
     skipped = len(consts)
     closure = skipped + len(body.consts) + keywords
-    recipe = Recipe(name, closure, lambda *xs: run(*xs[skipped:]), backward)
+    recipe = CustomRule(name, closure, lambda *xs: run(*xs[skipped:]), backward)
     operands = [*consts, *body.consts, *arrays]
     outs = marker_p.bind(*operands, *results, recipe=recipe, count=len(operands))
     return jax.tree.unflatten(body.tree, outs)

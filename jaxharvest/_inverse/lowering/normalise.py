@@ -17,7 +17,7 @@ from ..._effects import first_change
 from ..._interpreter import REPLICATING, bind, is_concrete
 from ..._jax import Aval, Jaxpr, Params
 from ..facts.constants import evaluating, hide
-from ..graph.graph import Graph, Op, Origin, Setting, Var
+from ..graph.graph import Graph, GraphSetting, Op, OpOrigin, Var
 from ..graph.rule import RULES
 from .effects import effect_names, muted
 from .recognise import Reference, recognise
@@ -27,7 +27,7 @@ from .rewrites import Inlined, inlined, is_apply
 def normalise(
     jaxpr: Jaxpr,
     inputs: list[Var],
-    setting: Setting,
+    setting: GraphSetting,
     within: Op | None = None,
     borrowed: bool = False,
 ) -> Graph:
@@ -52,8 +52,8 @@ def _is_borrowed(op: Op, jaxpr: Jaxpr) -> bool:
     return op.origin.blamed is not op.origin.eqn or _jax.is_jax_code(jaxpr)
 
 
-def _origin(blamed: Any = None) -> Origin:
-    return Origin(blamed=blamed, scopes=source_info_util.new_name_stack())
+def _origin(blamed: Any = None) -> OpOrigin:
+    return OpOrigin(blamed=blamed, scopes=source_info_util.new_name_stack())
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def _references(f: Callable[..., Any], arity: int, dtype: Any) -> Reference:
     inputs = [Var(jax.core.ShapedArray((2,), dtype), live=True) for _ in range(arity)]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = _jax.trace(lambda *xs: [f(*xs)], [v.aval for v in inputs])
-        return Reference(inputs, _Builder(Setting(), None).walk(jaxpr, inputs, _origin())[0])
+        return Reference(inputs, _Builder(GraphSetting(), None).walk(jaxpr, inputs, _origin())[0])
 
 
 def _binder(primitive: Primitive) -> Callable[..., Sequence[Any]]:
@@ -87,13 +87,13 @@ def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any) -> list[Any]:
 
 
 class _Builder:
-    def __init__(self, setting: Setting, references: Any, eager_body: bool = False) -> None:
+    def __init__(self, setting: GraphSetting, references: Any, eager_body: bool = False) -> None:
         self._setting, self._references, self._eager_body = setting, references, eager_body
         self._ops: list[Op] = []  # With the shortcuts, each after its body.
         self._effects: list[Op] = []
         self._seen: dict[Hashable, Any] = {}
 
-    def walk(self, jaxpr: Jaxpr, args: Sequence[Var], around: Origin) -> list[Var]:
+    def walk(self, jaxpr: Jaxpr, args: Sequence[Var], around: OpOrigin) -> list[Var]:
         jaxpr, consts = _jax.parts(jaxpr)
         env = {v: self._closed(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
         env.update(zip(jaxpr.invars, args, strict=True))
@@ -102,7 +102,7 @@ class _Builder:
             return [self._literal(a) if type(a) is Literal else env[a] for a in atoms]
 
         for eqn in jaxpr.eqns:
-            origin = Origin(eqn, around.blamed or eqn, around.scopes, around.remat)
+            origin = OpOrigin(eqn, around.blamed or eqn, around.scopes, around.remat)
             env.update(zip(eqn.outvars, self._equation(origin, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
@@ -121,7 +121,7 @@ class _Builder:
             self._seen[key] = Var(literal.aval, value=value)
         return self._seen[key]
 
-    def _equation(self, origin: Origin, ins: list[Var]) -> list[Var]:
+    def _equation(self, origin: OpOrigin, ins: list[Var]) -> list[Var]:
         eqn = origin.eqn
         name, avals = eqn.primitive.name, [v.aval for v in eqn.outvars]
         if body := inlined(eqn, ins, self._setting):
@@ -139,17 +139,17 @@ class _Builder:
             return self._add(name, lambda *xs: [f(*xs)], operands, avals, {}, origin)
         return outs
 
-    def _broadcast(self, var: Var, like: Aval, origin: Origin) -> Var:
+    def _broadcast(self, var: Var, like: Aval, origin: OpOrigin) -> Var:
         if not var.live or var.shape == like.shape:
             return var
         params = dict(shape=like.shape, broadcast_dimensions=tuple(range(len(var.shape))))
         aval = like.update(dtype=var.dtype, weak_type=var.aval.weak_type)
         return self._add("broadcast_in_dim", _broadcast, [var], [aval], params, origin)[0]
 
-    def _inline(self, body: Inlined, origin: Origin, ins: list[Var]) -> list[Var]:
+    def _inline(self, body: Inlined, origin: OpOrigin, ins: list[Var]) -> list[Var]:
         eqn, start, effects = origin.eqn, len(self._ops), len(self._effects)
         borrowed = origin.blamed is not eqn or body.borrowed or _jax.is_jax_code(body.jaxpr)
-        inner = Origin(
+        inner = OpOrigin(
             blamed=origin.blamed if borrowed else None,
             scopes=origin.scopes + eqn.source_info.name_stack,
             remat=origin.remat or (origin if eqn.primitive.name == "remat2" else None),
@@ -170,14 +170,14 @@ class _Builder:
         self._ops.append(call)
         return outs
 
-    def _copy(self, var: Var, origin: Origin) -> Var:
+    def _copy(self, var: Var, origin: OpOrigin) -> Var:
         out = Var(var.aval, var.live, spread=var.spread)
         out.producer = Op("identity", _identity, [var], [out], {}, origin, self._setting)
         self._ops.append(out.producer)
         return out
 
     def _add(
-        self, name: str, apply: Any, ins: list[Var], avals: list[Aval], params: Params, at: Origin
+        self, name: str, apply: Any, ins: list[Var], avals: list[Aval], params: Params, at: OpOrigin
     ) -> list[Var]:
         op = Op(name, apply, ins, [], params, at, self._setting)
         own = name == at.eqn.primitive.name
@@ -216,7 +216,7 @@ class _Builder:
         return Graph(inputs, ops, outputs, self._effects)
 
 
-def _refuse_effects(origin: Origin) -> None:
+def _refuse_effects(origin: OpOrigin) -> None:
     """The inverse runs operations out of order, and some twice, which only a pure one allows."""
     eqn = origin.eqn
     if change := first_change([eqn], ("assign", "create", "key", "shared key")):

@@ -12,8 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.scipy import special
 
 from ..facts.constants import fixed
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_float
 
 # With the number of their arguments.
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {

@@ -12,7 +12,7 @@ from ... import _jax
 from ..._interpreter import deferred_vmap_p, vmap
 from ..._jax import Jaxpr
 from ..facts.constants import constant, evaluating, fixed
-from ..graph.graph import Setting, Var
+from ..graph.graph import GraphSetting, Var
 from .conditions import unstacked_argmax
 from .effects import muted
 from .platforms import branch_taken
@@ -45,7 +45,7 @@ _CUSTOM_CALLS = {
 }
 
 
-def inlined(eqn: Any, ins: list[Var], setting: Setting) -> Inlined | None:
+def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
     name, params = eqn.primitive.name, eqn.params
     if body := _CALLS.get(name):
         return None if _jax.owns_refs(params[body]) else Inlined(params[body], keeps_call=False)
@@ -86,7 +86,7 @@ def _trace(f: Callable[..., Sequence[Any]], eqn: Any, operands: Sequence[Var] = 
         return _jax.trace(f, [v.aval for v in operands or eqn.invars])
 
 
-def _only_branch(eqn: Any, ins: list[Var], setting: Setting) -> int | None:
+def _only_branch(eqn: Any, ins: list[Var], setting: GraphSetting) -> int | None:
     """The branch that a `cond` can be replaced by."""
     if platforms := eqn.params.get("branches_platforms"):
         return branch_taken(platforms)

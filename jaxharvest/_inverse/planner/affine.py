@@ -19,14 +19,13 @@ from ..execution.blocks import Blocks, flatten, pick, unflatten
 from ..execution.matrices import Factors
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
-from ..execution.run import Cell, Mode, Run, conform, place
+from ..execution.run import Binding, Mode, Run, conform, place
 from ..facts.constants import constant, evaluating
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_float
 from ..graph.masks import ALL, Mask
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
 
-Apply = Callable[[Op, Run, list[Any]], Sequence[Any]]
+Apply = Callable[[Op, list[Any]], Sequence[Any]]
 
 
 class Region(NamedTuple):
@@ -65,7 +64,7 @@ class Region(NamedTuple):
                 put(var, self.columns[var], value)
             for op, _, _ in self.ops:
                 args = [values[var] if var in values else run.read(var) for var in op.ins]
-                outs = (apply or rule_of(op).linear)(op, run, args)
+                outs = (apply or rule_of(op).linear)(op, args)
                 made.update(zip(op.outs, outs, strict=True))
                 for var in op.outs:
                     if var in self.inner:
@@ -91,17 +90,17 @@ class Region(NamedTuple):
         return matrices.precise(flatten([conform(0, var) for var in self.columns]))
 
 
-def _precisely(op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+def _precisely(op: Op, args: list[Any]) -> Sequence[Any]:
     """An accelerator would round a matrix, and so hide that it is singular."""
     own = op
     if "precision" in op.params:
         own = dataclasses.replace(
             op, params={**op.params, "precision": (lax.Precision.HIGHEST,) * 2}
         )
-    return rule_of(op).linear(own, run, args)
+    return rule_of(op).linear(own, args)
 
 
-def _positive(errors: dict[Var, Any], op: Op, run: Run, args: list[Any]) -> Sequence[Any]:
+def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
     """Counts every term as positive, and each factor as large enough to explain its `errors`."""
 
     def size(x: Any, var: Var) -> Any:
@@ -114,7 +113,7 @@ def _positive(errors: dict[Var, Any], op: Op, run: Run, args: list[Any]) -> Sequ
         args = list(map(size, args, op.ins))
         if op.name in ("sub", "neg"):
             return [args[0] + args[1] if op.name == "sub" else args[0]]
-    return rule_of(op).linear(op, run, args)
+    return rule_of(op).linear(op, args)
 
 
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
@@ -135,7 +134,7 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
     region = region._replace(recipes=[own for own in recipes if own.ops and is_float(own.var)])
     reads += [(var, ALL) for own in region.recipes for var in own.leaves]
     moves = all(rule_of(op).is_movement(op, operands) for op, _, operands in region.ops)
-    solver: _Solver
+    solver: _RegionSolver
     if moves and blocks.is_square:
         solver = _Permutation(region, blocks)
     elif excess := blocks.too_large(
@@ -162,7 +161,7 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
     )
 
 
-class _Solver:
+class _RegionSolver:
     def __init__(self, region: Region, blocks: Blocks) -> None:
         self._region, self._blocks = region, blocks
 
@@ -179,8 +178,8 @@ class _Solver:
         terms: list[Any] = [None] * len(columns)
         if run.mode.per_element:
             terms = unflatten(backwards(flatten([run.terms(var) for var in rows])), columns)
-        for var, cell in zip(columns, map(Cell, values, terms), strict=True):
-            run.write(var, cell, self._region.columns[var])
+        for var, binding in zip(columns, map(Binding, values, terms), strict=True):
+            run.write(var, binding, self._region.columns[var])
 
     def measure(self, run: Run) -> None:
         region = self._region
@@ -195,7 +194,7 @@ class _Solver:
         return flatten([jnp.broadcast_to(m.array(run.read), v.shape) for v, m in parts.items()])
 
 
-class _Permutation(_Solver):
+class _Permutation(_RegionSolver):
     """A region that only moves elements, by traced indices. Its inverse is its transpose."""
 
     def _linear(self, run: Run) -> Any:
@@ -217,7 +216,7 @@ class _Permutation(_Solver):
         )
 
 
-class _Dense(_Solver):
+class _Dense(_RegionSolver):
     def __init__(self, region: Region, blocks: Blocks) -> None:
         super().__init__(region, blocks)
         self._constant = _constant_factors(region, blocks)
@@ -277,13 +276,13 @@ def _constant_factors(region: Region, blocks: Blocks) -> list[Factors] | None:
         for var, unknown in zip(op.ins, operands, strict=True):
             if unknown or (additive and jnp.issubdtype(var.dtype, jnp.inexact)):
                 if var not in run.pieces:  # An offset, which has no part in the slopes.
-                    run.write(var, Cell(np.zeros(var.shape, var.dtype)))
+                    run.write(var, Binding(np.zeros(var.shape, var.dtype)))
             elif (value := constant(var)) is None:
                 return None
             else:
-                run.write(var, Cell(value))
+                run.write(var, Binding(value))
     for var in (leaf for own in region.recipes for leaf in own.leaves):
-        run.write(var, Cell(constant(var)))
+        run.write(var, Binding(constant(var)))
     with evaluating():
         return [_factor_once(*pair) for pair in jax.device_get(region.jacobians(run, blocks))]
 

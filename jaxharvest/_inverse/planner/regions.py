@@ -10,8 +10,7 @@ import numpy as np
 
 from ..execution.blocks import Blocks, Components, counts, unflatten
 from ..facts.precision import hidden_cast
-from ..graph.arguments import is_float
-from ..graph.graph import Agenda, Op, Var
+from ..graph.graph import Agenda, Op, Var, is_float
 from ..graph.masks import NONE, Mask, TangledError, ranked
 from ..graph.rule import Obstacle, State, Step, rule_of
 from .affine import Region, affine_step
@@ -35,12 +34,13 @@ def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
 
 
 Solver = Callable[[list[Op], State], Iterator[Step | Obstacle]]
-# The modules in `solvers` add theirs, since they plan parts of a region in turn.
-NONLINEAR: list[Solver] = []
 
 
 def solvers_for(stuck: list[Op]) -> list[Solver]:
-    return [_affine, *([] if stuck[0].setting.affine_only else NONLINEAR)] if stuck else []
+    if not stuck:
+        return []
+    setting = stuck[0].setting
+    return [_affine, *(() if setting.affine_only else setting.solvers)]
 
 
 def regions_of(roots: list[Op], state: State) -> Iterator[Region]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._jax import Jaxpr
-from ..execution.run import Cell, Run
+from ..execution.run import Binding, Run
 from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
 from ..graph.masks import ALL, Mask
@@ -47,21 +47,21 @@ def distinct(solves: Sequence[Part]) -> bool:
     return len({var for var, _ in solves}) == len(solves)
 
 
-def cells(
+def bindings(
     run: Run, variables: Sequence[Var], masks: Sequence[Mask] | None = None
-) -> list[Cell | None]:
-    """The cells of the variables that have some element in their mask."""
+) -> list[Binding | None]:
+    """The bindings of the variables that have some element in their mask."""
     pairs = zip(variables, masks or [ALL] * len(variables), strict=True)
     return [run.carried(var) if mask else None for var, mask in pairs]
 
 
 def store(run: Run, variables: Sequence[Var], masks: Sequence[Mask], values: Sequence[Any]) -> None:
-    for var, mask, cell in zip(variables, masks, values, strict=True):
+    for var, mask, binding in zip(variables, masks, values, strict=True):
         if mask:
-            run.write(var, cell, mask)
+            run.write(var, binding, mask)
 
 
-def store_results(run: Run, op: Op, values: Sequence[Cell]) -> None:
+def store_results(run: Run, op: Op, values: Sequence[Binding]) -> None:
     """Going forwards. If an earlier step has run the operation, its results stand."""
     if op.out not in run.pieces:
         store(run, op.outs, [ALL] * len(op.outs), values)

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..execution.run import Cell, Ledger, Run
+from ..execution.run import Binding, Run, RunLedger
 from ..execution.schedule import Plan
 from ..facts.constants import constant
 from ..graph.graph import Graph, Op, Var
@@ -17,9 +17,9 @@ from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import (
     CUSTOM,
     OR_CUSTOM,
+    InverseRule,
     Known,
     Obstacle,
-    Rule,
     State,
     Step,
     partly_known,
@@ -28,8 +28,8 @@ from ..graph.rule import (
 from ..lowering.normalise import inputs_like
 from ..planner.plan import computable, plan
 from .bodies import (
+    bindings,
     body_of,
-    cells,
     credit_masks,
     distinct,
     failure,
@@ -48,7 +48,7 @@ def _all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
     return all(x.same(y) for x, y in zip(a, b, strict=True))
 
 
-class _Cond(Rule):
+class _Cond(InverseRule):
     def _branches(self, op: Op) -> list[Graph]:
         if "bodies" not in op.memo:
             jaxprs = op.params["branches"]
@@ -78,7 +78,7 @@ class _Cond(Rule):
         def switch(run: Run, branch: Any) -> Any:
             guarded = []
 
-            def traced(plan: Plan) -> tuple[list[Cell | None], Ledger]:
+            def traced(plan: Plan) -> tuple[list[Binding | None], RunLedger]:
                 inner, results = branch(plan)
                 guarded.append(inner.is_guarded)
                 return results, inner.typed_ledger(op)
@@ -90,20 +90,20 @@ class _Cond(Rule):
             return results
 
         def solve(run: Run) -> None:
-            ins, outs = cells(run, operands, known), cells(run, op.outs, credit)
+            ins, outs = bindings(run, operands, known), bindings(run, op.outs, credit)
 
             def branch(plan: Plan) -> Any:
                 inner = plan.solve(run.mode, ins, outs)
-                return inner, cells(inner, plan.graph.inputs, solved)
+                return inner, bindings(inner, plan.graph.inputs, solved)
 
             store(run, operands, solved, switch(run, branch))
 
         def measure(run: Run) -> None:
-            ins = cells(run, operands)
+            ins = bindings(run, operands)
 
             def branch(plan: Plan) -> Any:
                 inner = plan.measure(run.mode, ins)
-                return inner, cells(inner, plan.graph.outputs)
+                return inner, bindings(inner, plan.graph.outputs)
 
             store_results(run, op, switch(run, branch))
 
@@ -190,11 +190,11 @@ class _Loop:
         return carry, rows
 
     def measure(self, plan: Plan, run: Run) -> None:
-        consts, carry, xs = (cells(run, own) for own in self.ins)
+        consts, carry, xs = (bindings(run, own) for own in self.ins)
 
         def step(carry: Any, xs: Any) -> Any:
             inner = plan.measure(run.mode, [*consts, *carry, *xs])
-            return inner, *self.split(cells(inner, self.body.outputs), results=True)[1:]
+            return inner, *self.split(bindings(inner, self.body.outputs), results=True)[1:]
 
         carry, ys = self.run(run, step, carry, xs)
         store_results(run, self.op, [*carry, *ys])
@@ -215,16 +215,16 @@ class _Loop:
         new = [NONE if state.credit(var) else ALL for var in self.outs.carry]
 
         def solve(run: Run) -> None:
-            consts, carry, xs = map(functools.partial(cells, run), self.ins, known)
+            consts, carry, xs = map(functools.partial(bindings, run), self.ins, known)
 
             def step(carry: Any, rows: Any) -> Any:
                 inner = found.solve(
                     run.mode, [*consts, *carry, *rows[0]], [*[None] * len(carry), *rows[1]]
                 )
-                xs = cells(inner, self.split(self.body.inputs).rows, solved.rows)
-                return inner, cells(inner, outputs.carry), xs
+                xs = bindings(inner, self.split(self.body.inputs).rows, solved.rows)
+                return inner, bindings(inner, outputs.carry), xs
 
-            carry, xs = self.run(run, step, carry, (xs, cells(run, self.outs.rows, credit.rows)))
+            carry, xs = self.run(run, step, carry, (xs, bindings(run, self.outs.rows, credit.rows)))
             store(run, self.ins.rows, solved.rows, xs)
             store(run, self.outs.carry, new, carry)
 
@@ -247,12 +247,12 @@ class _Loop:
         new = solved._replace(carry=list(map(Mask.__sub__, solved.carry, known.carry)))
 
         def solve(run: Run) -> None:
-            consts, first, xs = map(functools.partial(cells, run), self.ins, given)
-            last, ys = map(functools.partial(cells, run), self.outs[1:], credit[1:])
+            consts, first, xs = map(functools.partial(bindings, run), self.ins, given)
+            last, ys = map(functools.partial(bindings, run), self.outs[1:], credit[1:])
 
             def step(carry: Any, rows: Any) -> Any:
                 inner = found.solve(run.mode, [*consts, *rows[0], *rows[1]], [*carry, *rows[2]])
-                return inner, *map(functools.partial(cells, inner), inputs[1:], solved[1:])
+                return inner, *map(functools.partial(bindings, inner), inputs[1:], solved[1:])
 
             ahead = self._run_ahead(run, given, consts, first, xs) if any(free) else first
             carry, xs = self.run(run, step, last, (ahead, xs, ys), backwards=True)
@@ -270,7 +270,7 @@ class _Loop:
 
         def step(carry: Any, xs: Any) -> Any:
             inner = ahead.solve(run.mode, [*consts, *carry, *xs], [None] * len(self.body.outputs))
-            return cells(inner, outputs, known.carry), carry
+            return bindings(inner, outputs, known.carry), carry
 
         return self.scan(step, first, xs)[1]
 
@@ -290,7 +290,7 @@ class _Loop:
         )
 
 
-class _Scan(Rule):
+class _Scan(InverseRule):
     def _loop(self, op: Op) -> _Loop:
         if "loop" not in op.memo:
             op.memo["loop"] = _Loop(op)
@@ -324,13 +324,13 @@ class _Scan(Rule):
         yield obstacle
 
 
-class _While(Rule):
+class _While(InverseRule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
         yield Obstacle(op, False, "its number of steps is not known", remedy)
 
 
-class _LinearSolve(Rule):
+class _LinearSolve(InverseRule):
     """The inverse of solving `A y = x` is the product with A, which the equation holds."""
 
     def _count(self, op: Op) -> int:
@@ -358,11 +358,11 @@ class _LinearSolve(Rule):
             yield failure(op, [found], "its linear map is singular")
             return
 
-        def product(run: Run) -> list[Cell | None]:
-            inner = found.measure(run.mode, cells(run, [*consts, *ys]))
+        def product(run: Run) -> list[Binding | None]:
+            inner = found.measure(run.mode, bindings(run, [*consts, *ys]))
             log_det, ok = inner.ledger()
-            run.absorb(Ledger(-log_det, ok), inner.is_guarded)
-            return cells(inner, found.graph.outputs)
+            run.absorb(RunLedger(-log_det, ok), inner.is_guarded)
+            return bindings(inner, found.graph.outputs)
 
         def measure(run: Run) -> None:
             run.evaluate(op)

@@ -9,16 +9,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from ..execution.run import Cell, Run
+from ..execution.run import Binding, Run
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, ranked
 from ..graph.rule import (
     CUSTOM,
     OR_CUSTOM,
+    InverseRule,
     Known,
     Obstacle,
-    Rule,
     State,
     Step,
     partly_known,
@@ -26,7 +26,7 @@ from ..graph.rule import (
 )
 from ..lowering.normalise import inputs_like
 from ..planner.plan import computable, plan
-from .bodies import body_of, cells, distinct, failure, is_settled, parts, store, store_results
+from .bodies import bindings, body_of, distinct, failure, is_settled, parts, store, store_results
 from .movement import rearranging
 
 
@@ -51,7 +51,7 @@ def _tiled(mask: Mask, whole: Var) -> Mask:
     return Mask.where(np.tile(bits, repeats))
 
 
-class _ShardMap(Rule):
+class _ShardMap(InverseRule):
     def _body(self, op: Op) -> Graph:
         if "body" not in op.memo:
             params, mesh = op.params, op.params["mesh"]
@@ -96,18 +96,18 @@ class _ShardMap(Rule):
         def solve(run: Run) -> None:
             def device(ins: Any, outs: Any) -> Any:
                 inner = found.solve(run.mode, ins, outs)
-                return inner, cells(inner, body.inputs, found.solved)
+                return inner, bindings(inner, body.inputs, found.solved)
 
-            args = cells(run, op.ins, known), cells(run, op.outs, credit)
+            args = bindings(run, op.ins, known), bindings(run, op.outs, credit)
             specs = params["in_specs"], params["out_specs"]
             store(run, op.ins, solved, _mapped(op, run, device, args, specs, specs[0]))
 
         def measure(run: Run) -> None:
             def device(ins: Any) -> Any:
                 inner = found.measure(run.mode, ins)
-                return inner, cells(inner, body.outputs)
+                return inner, bindings(inner, body.outputs)
 
-            args, specs = [cells(run, op.ins)], [params["in_specs"]]
+            args, specs = [bindings(run, op.ins)], [params["in_specs"]]
             store_results(run, op, _mapped(op, run, device, args, specs, params["out_specs"]))
 
         solves = parts(op.ins, solved)
@@ -124,7 +124,9 @@ class _ShardMap(Rule):
         )
 
 
-def _mapped(op: Op, run: Run, device: Any, args: Any, in_specs: Any, out_specs: Any) -> list[Cell]:
+def _mapped(
+    op: Op, run: Run, device: Any, args: Any, in_specs: Any, out_specs: Any
+) -> list[Binding]:
     params, guarded = op.params, []
     names = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
 
@@ -147,7 +149,7 @@ def _mapped(op: Op, run: Run, device: Any, args: Any, in_specs: Any, out_specs: 
     return results
 
 
-class _Collective(Rule):
+class _Collective(InverseRule):
     """Each element of a result comes from the same place of the operand, on some devices."""
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
@@ -177,7 +179,7 @@ class _Permute(_Collective):
             yield rearranging(op, mask, lambda y: lax.ppermute(y, names, back))
 
 
-class _AllToAll(Rule):
+class _AllToAll(InverseRule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if state.credit(op.out) is not ALL or state.known(op.ins[0]):
             yield partly_known(op)

@@ -9,18 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import log_sigmoid
 
-from ..execution.run import Cell, Run
+from ..execution.run import Binding, Run
 from ..facts.intervals import bounds, zeros
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE, Mask
-from ..graph.rule import CUSTOM, Known, Obstacle, Part, Rule, State, Step, register, rule_of
+from ..graph.rule import CUSTOM, InverseRule, Known, Obstacle, Part, State, Step, register, rule_of
 from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
 
 
-class Elementwise(Rule):
-    broadcasts = True
+class Elementwise(InverseRule):
+    broadcasts = is_formula = True
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         for i, operand in enumerate(op.ins):
@@ -156,7 +155,7 @@ class _Solver:
             y, *known = _swapped(finite, [y, *known], f.point[1:])
         x = f.inverse(y, *known)
         terms = self._record(run, x, y, known, op.out)
-        run.write(op.ins[self._i], Cell(x, terms), self._mask)
+        run.write(op.ins[self._i], Binding(x, terms), self._mask)
 
     def _best_copy(self, run: Run, axes: tuple[int, ...], y: Any, k: Any) -> list[Any]:
         """One usable equation is enough for an unknown that a broadcast repeats along `axes`.

@@ -17,20 +17,19 @@ from ..execution import matrices
 from ..execution.matrices import Factor, Factors, precise
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
-from ..execution.run import Cell, Run, conform
+from ..execution.run import Binding, Run, conform
 from ..facts.constants import constant, evaluating
 from ..facts.intervals import zeros
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, Shape, ranked
 from ..graph.rule import (
     CUSTOM,
     OR_CUSTOM,
+    InverseRule,
     Known,
     Obstacle,
     Part,
-    Rule,
     State,
     Step,
     partly_known,
@@ -161,7 +160,7 @@ class _System(NamedTuple):
                 miss = run.where(spent, precise(run.read(op.out)) - made, 0)
                 return self.xs.back(found.solve_errors(self.ys.of(miss).astype(x.dtype)))
 
-            run.write(self.x, Cell(as_solution(x, correction)), solved)
+            run.write(self.x, Binding(as_solution(x, correction)), solved)
 
         def measure(run: Run) -> None:
             run.evaluate(op)
@@ -175,7 +174,7 @@ class _System(NamedTuple):
         return self.matrix(gathered(jnp.asarray(a, dtype)))
 
 
-class _Bilinear(Rule):
+class _Bilinear(InverseRule):
     def filler(self, op: Op) -> float | None:
         return None
 
@@ -316,7 +315,7 @@ class _TriangularSolve(_Bilinear):
         yield from system.steps(self.links(op)[1][2], state)
 
 
-class _Reduction(Rule):
+class _Reduction(InverseRule):
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         kept = iter(range(len(op.out.shape)))
         shape = op.ins[0].shape
@@ -330,7 +329,7 @@ class _Reduction(Rule):
         yield _merges(op, "it merges several unknown elements into one")
 
 
-class _Fourier(Rule):
+class _Fourier(InverseRule):
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         rank = len(op.out.shape)
         mixed = range(rank - len(op.params["fft_lengths"]), rank)
@@ -340,12 +339,12 @@ class _Fourier(Rule):
         return True
 
 
-class _Window(Rule):
+class _Window(InverseRule):
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return True
 
 
-class _Ordering(Rule):
+class _Ordering(InverseRule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         yield Obstacle(op, True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
 
@@ -380,7 +379,7 @@ _TOTALS = {
 }
 
 
-class _Cumulative(Rule):
+class _Cumulative(InverseRule):
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         yield 0, 0, Axes.aligned(op.out.shape, op.out.shape, [op.params["axis"]])
 
@@ -434,7 +433,7 @@ def _solve_total(op: Op, total: _Total, mask: Mask, run: Run) -> None:
     element = total.element(y, before)
     if total.log_slope and run.mode.log_det:
         run.add(op, total.log_slope(*map(run.real, (element, y, before))), x.shape, mask)
-    run.write(x, Cell(element), mask)
+    run.write(x, Binding(element), mask)
 
 
 def _measure_total(op: Op, mask: Mask, run: Run) -> None:

@@ -17,7 +17,7 @@ from ..._base import NonInvertibleError, UsageError
 from ..._jax import Jaxpr
 from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
-from ..execution.run import Cell, Run, blank, conform
+from ..execution.run import Binding, Run, blank, conform
 from ..execution.schedule import Plan
 from ..execution.searches import (
     FEW_UNKNOWNS,
@@ -32,18 +32,17 @@ from ..execution.searches import (
     with_slopes_if,
     without_slopes,
 )
-from ..graph.arguments import is_float
-from ..graph.graph import Graph, Op, Var
+from ..graph.graph import Graph, Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE
-from ..graph.rule import Obstacle, Rule, State, Step, register, rule_of
-from ..lowering.custom import Recipe, call_pruned
+from ..graph.rule import InverseRule, Obstacle, State, Step, register, rule_of
+from ..lowering.custom import CustomRule, call_pruned
 from ..lowering.effects import muted, quietly
 from ..planner.plan import plan
 from .bodies import body_of, distinct, failure
 
 
-class _Marker(Rule):
+class _Marker(InverseRule):
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         for j, var in enumerate(op.outs):
             yield op.params["count"] + j, j, Axes.aligned(var.shape, var.shape)
@@ -52,7 +51,7 @@ class _Marker(Rule):
         return None
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        recipe: Recipe = op.params["recipe"]
+        recipe: CustomRule = op.params["recipe"]
         operands = op.ins[: op.params["count"]]
         unknown = [state.known(var) is not ALL for var in operands]
         if not any(unknown):
@@ -71,7 +70,7 @@ class _Marker(Rule):
 class _Custom:
     def __init__(self, op: Op, operands: list[Var], unknown: list[bool]) -> None:
         self._op, self._operands, self._unknown = op, operands, unknown
-        self._recipe: Recipe = op.params["recipe"]
+        self._recipe: CustomRule = op.params["recipe"]
         xs, self._terms = self._shapes()
         self._given_inverse = xs is not None
         solved = [u and (xs is None or xs[i] is not None) for i, u in enumerate(unknown)]
@@ -233,9 +232,7 @@ class _Custom:
         for op in body.ops:
             args = [values.get(var, var.value) for var in op.ins]
             outs = (
-                rule_of(op).linear(op, run, args)
-                if any(v.live for v in op.ins)
-                else run.apply(op, args)
+                rule_of(op).linear(op, args) if any(v.live for v in op.ins) else run.apply(op, args)
             )
             values.update(zip(op.outs, outs, strict=True))
         return [values[var] for var in body.outputs]
@@ -265,7 +262,7 @@ class _Custom:
         known, xs, ys = lax.stop_gradient((self._known(run), list(xs), list(ys)))
         still = Run(run.mode)
         for var, value in zip(self._operands, known, strict=True):
-            still.write(var, Cell(blank(var) if value is None else value))
+            still.write(var, Binding(blank(var) if value is None else value))
 
         def agree() -> Any:
             f, inverse = lambda *xs: self._forward(still, xs), partial(self._as_written, known)
@@ -358,8 +355,8 @@ class _Custom:
         if xs is None:
             assert self._plan is not None
             mode = run.mode._replace(log_det=False, per_element=False)
-            known = [None if x is None else Cell(x) for x in self._known(run)]
-            inner = self._plan.solve(mode, known, list(map(Cell, ys)))
+            known = [None if x is None else Binding(x) for x in self._known(run)]
+            inner = self._plan.solve(mode, known, list(map(Binding, ys)))
             run.absorb(inner.ledger(), inner.is_guarded)
             xs = [inner.read(var) for var in self._plan.graph.inputs]
         xs = [xs[i] for i in self._places]
@@ -369,7 +366,7 @@ class _Custom:
         xs, terms = checked[: len(xs)], terms and checked[len(xs) :]
         handed = self._record(run, xs, terms, op.out)
         for var, x in zip(self._xs, xs, strict=True):
-            run.write(var, Cell(x, handed), self._mask)
+            run.write(var, Binding(x, handed), self._mask)
 
     def _measure(self, run: Run) -> None:
         op = self._op
@@ -407,7 +404,7 @@ class _Custom:
             own = self._planned(self._body(solvers=True))  # Its guards go unread.
         if own is not None and own.complete and not own.surplus and not self._is_elementwise():
             mode = run.mode._replace(per_element=False, explains=False, mends=False)
-            inner = own.measure(mode, [Cell(x) for x in self._with(run, xs)])
+            inner = own.measure(mode, [Binding(x) for x in self._with(run, xs)])
             return only_slopes(inner.ledger().log_det) / math.prod(shape)
         if cause := self._why_no_jacobian(run, xs):
             return self._no_slopes(run, xs, run.mode.dtype, cause)
@@ -418,7 +415,7 @@ class _Custom:
 
     def _derived(self, run: Run, xs: Sequence[Any]) -> list[Any]:
         if self._plan is not None and not self._plan.surplus:
-            ins = [Cell(x) for x in self._with(run, xs)]
+            ins = [Binding(x) for x in self._with(run, xs)]
             inner = self._plan.measure(run.mode, ins)
             run.absorb(inner.ledger(), inner.is_guarded)
             return [inner.terms(self._plan.graph.outputs[0])] if run.mode.per_element else []

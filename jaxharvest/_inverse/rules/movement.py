@@ -17,14 +17,26 @@ from ..execution.pieces import bounding_box, crop, rearrangement, sliced
 from ..execution.run import Run, conform
 from ..facts.constants import RETYPING, applied, branch_index, broadcast, cases, constant
 from ..graph.graph import Op, Var
-from ..graph.links import Axes, Copies, Link, Window, ids
+from ..graph.links import Axes, BoxCopies, Copies, Link, ids
 from ..graph.masks import ALL, LARGE, NONE, Box, Mask
-from ..graph.rule import CUSTOM, OR_CUSTOM, Known, Obstacle, Part, Rule, State, Step, register
+from ..graph.rule import (
+    CUSTOM,
+    OR_CUSTOM,
+    InverseRule,
+    Known,
+    Obstacle,
+    Part,
+    State,
+    Step,
+    register,
+)
 from .elementwise import Elementwise
 from .scalars import not_onto
 
 
-class Copying(Rule):
+class Copying(InverseRule):
+    is_formula = True
+
     def filler(self, op: Op) -> float | None:
         return None
 
@@ -37,7 +49,7 @@ def passing(op: Op, pairs: Sequence[tuple[Var, Var, Mask]], reads: Sequence[Part
 
     def solve(run: Run) -> None:
         for x, y, mask in pairs:
-            run.write(x, run.cell(y), mask)
+            run.write(x, run.binding(y), mask)
 
     def measure(run: Run) -> None:
         run.evaluate(op)
@@ -76,7 +88,7 @@ class Identity(Copying):
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return True
 
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         return [conform(x, var) for x, var in zip(args, op.outs, strict=False)]
 
     def _pairs(self, op: Op, state: State) -> list[tuple[Var, Var, Mask]]:
@@ -93,8 +105,8 @@ class _Cast(Identity):
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return jnp.issubdtype(op.out.dtype, jnp.inexact) and not self._obstacle(op)
 
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
-        return run.apply(op, args)
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        return op.evaluate(args)
 
     def _obstacle(self, op: Op) -> Obstacle | None:
         (x,), y = op.ins, op.out
@@ -246,7 +258,7 @@ class _Movement(Copying):
                 if i not in starts:
                     yield i, j, Axes.dense(operand.shape, result.shape)
                 elif operand.size and result.size and (boxes := _boxes(op, i, j)):
-                    yield i, j, Window(*facts, *boxes)
+                    yield i, j, BoxCopies(*facts, *boxes)
                 else:
                     yield i, j, Copies(*facts)
 
@@ -268,9 +280,9 @@ class _Movement(Copying):
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not any(unknown[i] for i in self._indices(op))
 
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         writes = op.name in ("dynamic_update_slice", "scatter") and not self._is_static(op)
-        return [jnp.where(*_written(op, args), args[0])] if writes else run.apply(op, args)
+        return [jnp.where(*_written(op, args), args[0])] if writes else op.evaluate(args)
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if not self._is_static(op):
@@ -330,7 +342,7 @@ def _whole(op: Op, state: State) -> Step | None:
 
 def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
     available = state.credit(y) - link.push(state.known(x))
-    if isinstance(link, Window):
+    if isinstance(link, BoxCopies):
         if not (solved := link.pull(available)):
             return None
         spent, box = available - link.push(NONE), bounding_box(solved.bits(x.shape))
@@ -346,7 +358,7 @@ def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
         undo = rearrangement(y.shape, crop(chosen, box))
 
     def solve(run: Run) -> None:
-        run.write(x, jax.tree.map(undo, run.cell(y)), solved, box)
+        run.write(x, jax.tree.map(undo, run.binding(y)), solved, box)
 
     def measure(run: Run) -> None:
         run.evaluate(op)
@@ -362,9 +374,9 @@ class _ScatterAdd(Copying):
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not unknown[1]
 
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op.ins[1].size != op.ins[1].shape[-1]:  # With several indices, updates may collide.
-            return run.apply(op, args)
+            return op.evaluate(args)
         updates = jnp.where(*_written(op, args), 0)
         return [args[0] + updates if op.name == "scatter-add" else args[0] - updates]
 

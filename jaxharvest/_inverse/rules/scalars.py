@@ -16,8 +16,7 @@ from jax.scipy.special import ndtri
 
 from ..facts.constants import fixed
 from ..facts.intervals import bounds, holds
-from ..graph.arguments import is_float
-from ..graph.graph import Op
+from ..graph.graph import Op, is_float
 from ..graph.masks import Mask
 from ..graph.rule import OR_CUSTOM, Obstacle
 

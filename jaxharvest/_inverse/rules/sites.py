@@ -17,10 +17,9 @@ from ... import _jax
 from ..._base import usual_promotion
 from ..._interpreter import chosen, widened
 from ..._runtime import Edit, Misfit, Value, echo_p
-from ..execution.run import Cell, Mode, Run
+from ..execution.run import Binding, Mode, Run, blank
 from ..execution.schedule import Plan
-from ..graph.arguments import is_float
-from ..graph.graph import Op, Setting, Var
+from ..graph.graph import GraphSetting, Op, Var, is_float
 from ..graph.links import Link
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import Known, Obstacle, State, Step, register, rule_of
@@ -41,8 +40,8 @@ class _Sow(Identity):
     def forward(self, op: Op, known: Known) -> list[Mask]:
         return [known(op.ins[i]) if i < _leaves(op) else NONE for i in range(len(op.outs))]
 
-    def linear(self, op: Op, run: Run, args: Sequence[Any]) -> Sequence[Any]:
-        return [*args[: _leaves(op)], *map(run.read, op.outs[_leaves(op) :])]
+    def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        return [*args[: _leaves(op)], *map(blank, op.outs[_leaves(op) :])]
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         while pairs := self._pairs(op, state):
@@ -57,17 +56,17 @@ class _Sow(Identity):
         def solve(run: Run) -> None:
             planted, terms = _sown(run, op, pairs, [sources.get(x, x) for x in op.ins], -1)
             for y, _ in made:
-                run.write(y, Cell(planted[y], run.cell(y).terms))
+                run.write(y, Binding(planted[y], run.binding(y).terms))
             for x, y, mask in pairs:
-                own = run.terms(y) + terms[y] if y in terms else run.cell(y).terms
-                run.write(x, Cell(planted[y], own), mask)
+                own = run.terms(y) + terms[y] if y in terms else run.binding(y).terms
+                run.write(x, Binding(planted[y], own), mask)
 
         def measure(run: Run) -> None:
             terms: dict[Var, Any] = {}
             if op.out not in run.pieces:
                 planted, terms = _sown(run, op, pairs, op.ins, 1)
                 for y, value in planted.items():
-                    run.write(y, Cell(value))
+                    run.write(y, Binding(value))
             for x, y, mask in pairs if run.mode.per_element else ():
                 run.hand_on(y, run.terms(x) + terms[y] if y in terms else run.terms(x), mask)
 
@@ -94,7 +93,7 @@ def _sown(
     ticketed = dataclasses.replace(op, params={"sown": sown.but(ticketed=True)})
     outs, count = run.apply(ticketed, args), _leaves(op)
     unknown = tuple(y in passed for y in op.outs[:count])
-    recipe = _LogDet(unknown, run.mode, op.setting.assume)
+    recipe = _LogDet(unknown, run.mode, op.setting.solvers, op.setting.assume)
     terms = echo_p.bind(outs[-1], *args[:count], sown=sown, recipe=recipe, lost="")
     results = dict(zip(op.outs, outs, strict=False))
     if run.mode.per_element:
@@ -110,6 +109,7 @@ class _LogDet:
 
     unknown: tuple[bool, ...]
     mode: Mode
+    solvers: tuple[Any, ...]
     assume: frozenset[str]
 
     def __call__(self, edit: Edit, *operands: Any) -> Sequence[Any]:
@@ -117,7 +117,7 @@ class _LogDet:
             jaxpr = _jax.trace(edit, [jax.typeof(x) for x in operands])
             jaxpr, outer = self._without_outer_plants(jaxpr)
             found = self._planned(jaxpr)
-            run = found.measure(self.mode._replace(mends=False), list(map(Cell, operands)))
+            run = found.measure(self.mode._replace(mends=False), list(map(Binding, operands)))
             edited = [run.read(var) for var in found.graph.outputs]
             ys, (total, ok) = chosen((False, *self.unknown), found.graph.outputs), run.ledger()
             axes = frozenset().union(*map(_jax.varying, operands))
@@ -145,7 +145,7 @@ class _LogDet:
         unknown = (False, *self.unknown)
         inputs = [Var(aval, live) for aval, live in zip(jaxpr.in_avals, unknown, strict=True)]
         widest = tuple(var.dtype for var in inputs if var.live)
-        graph = normalise(jaxpr, inputs, Setting(widest=widest, assume=self.assume))
+        graph = normalise(jaxpr, inputs, GraphSetting(self.solvers, self.assume, widest))
         credit = [ALL if live else NONE for live in unknown]
         found = plan(graph, [~mask for mask in credit], credit)
         cure = (

@@ -14,7 +14,7 @@ from jax import lax
 
 from ..execution.matrices import precise
 from ..execution.rounding import explains
-from ..execution.run import Cell, Mode, Run, conform
+from ..execution.run import Binding, Mode, Run, conform
 from ..execution.schedule import Plan
 from ..facts.propagation import has_products
 from ..graph.graph import Op
@@ -63,11 +63,11 @@ class _Branches:
         return made[self._span.y], functools.reduce(lambda a, b: 2 * a + b, bits)
 
     def _backwards(self, mode: Mode, plan: Plan, y: Any, values: Sequence[Any]) -> Any:
-        run, x = plan.solve(mode, [None, *map(Cell, values)], [Cell(y)]), plan.graph.inputs[0]
+        run, x = plan.solve(mode, [None, *map(Binding, values)], [Binding(y)]), plan.graph.inputs[0]
         return conform(run.read(x), x), run.typed_ledger(self._span.last)
 
     def _forwards(self, mode: Mode, plan: Plan, x: Any, values: Sequence[Any]) -> Any:
-        run = plan.measure(mode, list(map(Cell, [x, *values])))
+        run = plan.measure(mode, list(map(Binding, [x, *values])))
         return run.read(plan.graph.outputs[0]), run.typed_ledger(self._span.last)
 
     def _locate(self, run: Run, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
@@ -111,7 +111,9 @@ class _Branches:
         span, y, values = self._span, precise(run.read(self._span.y)), self._span.values(run)
         index, found = self._locate(run, y, values)
         run.require(found, f"The value is outside the range of {span.last}.")
-        run.write(span.x, Cell(self._switch(run, self._backwards, index, y, values)), span.columns)
+        run.write(
+            span.x, Binding(self._switch(run, self._backwards, index, y, values)), span.columns
+        )
 
     def measure(self, run: Run) -> None:
         span, x, values = self._span, precise(run.read(self._span.x)), self._span.values(run)

@@ -17,12 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..execution.run import Cell, Mode
+from ..execution.run import Binding, Mode
 from ..execution.schedule import Plan
 from ..facts.constants import evaluating, fixed
 from ..facts.intervals import bounds, declare, may_be_singular
-from ..graph.arguments import is_float
-from ..graph.graph import Graph, Op, Var
+from ..graph.graph import Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, TangledError
 from ..graph.rule import OR_CUSTOM, Obstacle, rule_of
 from ..planner.plan import computable, plan
@@ -349,7 +348,7 @@ def inside(low: Any, high: Any) -> Any:
 
 def solved(plan: Plan, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     """The input of a scalar plan, and whether it is valid."""
-    run = plan.solve(QUIET, [None, *map(Cell, values)], [Cell(y)])
+    run = plan.solve(QUIET, [None, *map(Binding, values)], [Binding(y)])
     x = jnp.asarray(run.read(plan.graph.inputs[0]), y.dtype)
     return x, run.ledger().ok & jnp.isfinite(x)
 
@@ -357,5 +356,5 @@ def solved(plan: Plan, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
 def measured(plan: Plan, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     """The log-slope of a scalar plan, and whether it is valid."""
     return plan.measure(
-        QUIET._replace(dtype=x.dtype, log_det=True), [Cell(x), *map(Cell, values)]
+        QUIET._replace(dtype=x.dtype, log_det=True), [Binding(x), *map(Binding, values)]
     ).ledger()

@@ -16,7 +16,7 @@ from ..execution import implicit
 from ..execution.blocks import Blocks, Components, flatten, pick, unflatten
 from ..execution.matrices import precise
 from ..execution.rounding import exact, second_opinion, tracked
-from ..execution.run import Cell, Run, place
+from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
 from ..graph.masks import NONE
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
@@ -133,7 +133,7 @@ class _Residual:
         solution = implicit.fixed_point(g, self._repeat, x, given)
         x = jnp.where(ok, solution, x)
         self._record(run, x, given[1:])
-        run.write(span.x, Cell(x), span.columns)
+        run.write(span.x, Binding(x), span.columns)
 
     def _repeat(self, g: Callable[[Any], Any], start: Any, _: Any) -> Any:
         x, ok = self._iterate(g, start)

@@ -20,8 +20,7 @@ from ..execution.rounding import exact, snapped
 from ..execution.run import Run
 from ..facts.constants import evaluating
 from ..facts.intervals import may_be_singular
-from ..graph.arguments import is_float
-from ..graph.graph import Op
+from ..graph.graph import Op, is_float
 from ..graph.masks import ALL
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy

@@ -10,7 +10,7 @@ from jax import lax
 
 from ..execution.matrices import precise
 from ..execution.pieces import rearrangement
-from ..execution.run import Cell, Run, place
+from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
 from ..graph.links import ids
 from ..graph.rule import Step
@@ -98,7 +98,7 @@ class Pointwise:
         y = place(self.pairing.to_x(precise(run.read(span.y))), span.x)
         x = self.invert(run, y, values)
         terms = self.pairing.to_x(run.terms(span.y)) if run.mode.per_element else None
-        run.write(span.x, Cell(x, self._record(run, x, values, terms)), span.columns)
+        run.write(span.x, Binding(x, self._record(run, x, values, terms)), span.columns)
 
     def _measure(self, run: Run) -> None:
         span, values = self.span, self.span.values(run)

@@ -15,12 +15,11 @@ from ... import _jax
 from ..._jax import Aval
 from ..execution.matrices import precise
 from ..execution.rounding import as_computed
-from ..execution.run import Mode, Run, conform, place
+from ..execution.run import Run, conform, place
 from ..facts.intervals import bounds, may_be_singular
 from ..facts.precision import hidden_cast
 from ..facts.propagation import coarsest
-from ..graph.arguments import is_float
-from ..graph.graph import Agenda, Graph, Op, Var
+from ..graph.graph import Agenda, Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, Mask, TangledError
 from ..graph.rule import Part, State, Step, rule_of
 from ..lowering.normalise import normalise
@@ -33,8 +32,6 @@ MAX_OPS = 2048
 _BARRIERS = {"while", "pure_callback", "shard_map"}
 _KINKED = ("abs", "sign", "max", "min", "clamp", "sqrt", "select_n")
 _SUMS = ("dot_general", "conv_general_dilated", "reduce_", "cum")
-# Only its `apply` is used, which needs no values.
-_STATELESS = Run(Mode(np.float32, False, False, False))
 
 Override = Callable[[Op, list[Any]], Sequence[Any] | None]
 
@@ -159,7 +156,7 @@ class Span:
             axes = frozenset().union(*map(_jax.varying, args))
             args = [_jax.vary(x, axes) for x in args]
         if self.x.dtype.itemsize > 2:
-            return _STATELESS.apply(op, args)
+            return op.evaluate(args)
         if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
             return [as_computed(jnp.asarray(args[0], jnp.float32), op.out)]
         adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
@@ -170,7 +167,7 @@ class Span:
             x if not is_float(var) else precise(x) if adapts else jnp.asarray(x, var.dtype)
             for x, var in zip(args, op.ins, strict=True)
         ]
-        outs = zip(_STATELESS.apply(op, args), op.outs, strict=True)
+        outs = zip(op.evaluate(args), op.outs, strict=True)
         return [as_computed(precise(x), var) if is_float(var) else x for x, var in outs]
 
     def roundoff(self) -> Any:
@@ -206,7 +203,7 @@ def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[A
     call = op.out.shortcut
     if call is None or call.effects or any(var not in values for var in call.ins):
         return None
-    outs = _STATELESS.apply(call, [conform(values[var], var) for var in call.ins])
+    outs = call.evaluate([conform(values[var], var) for var in call.ins])
     return [jnp.asarray(outs[call.outs.index(op.out)], jnp.result_type(args[0]))]
 
 

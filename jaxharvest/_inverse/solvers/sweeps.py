@@ -18,7 +18,7 @@ from jax import lax
 from ... import _jax
 from ..execution import implicit
 from ..execution.matrices import precise
-from ..execution.run import Cell, Run, conform
+from ..execution.run import Binding, Run, conform
 from ..execution.schedule import Plan
 from ..facts.constants import evaluating
 from ..graph.graph import Op, Var
@@ -208,9 +208,9 @@ class _Sweeps:
         self._tear, self._levels, self._plan = tear, levels, transformer
         self._x, *self._operands = transformer.graph.inputs
 
-    def _cells(self, x: Any, values: Sequence[Any]) -> list[Cell]:
+    def _bindings(self, x: Any, values: Sequence[Any]) -> list[Binding]:
         operands = self._tear.operands(x, values)
-        return [Cell(conform(a, var)) for a, var in zip(operands, self._operands, strict=True)]
+        return [Binding(conform(a, var)) for a, var in zip(operands, self._operands, strict=True)]
 
     def solve(self, run: Run) -> None:
         span, levels = self._tear.span, self._levels.find(run)
@@ -218,7 +218,9 @@ class _Sweeps:
         silent = run.mode._replace(log_det=False, explains=False)
 
         def sweep(x: Any, given: Sequence[Any], mode: Any = silent) -> Run:
-            return self._plan.solve(mode, [None, *self._cells(x, given[1:])], [Cell(given[0])])
+            return self._plan.solve(
+                mode, [None, *self._bindings(x, given[1:])], [Binding(given[0])]
+            )
 
         def swept(x: Any, given: Sequence[Any]) -> Any:
             return run.where(span.columns, conform(sweep(x, given).read(self._x), self._x), 0)
@@ -239,12 +241,12 @@ class _Sweeps:
         )
         last = sweep(x, given, run.mode)
         run.absorb(last.ledger(), last.is_guarded)
-        run.write(span.x, Cell(last.read(self._x)), span.columns)
+        run.write(span.x, Binding(last.read(self._x)), span.columns)
 
     def measure(self, run: Run) -> None:
         span = self._tear.span
         run.evaluate(span.last)
         self._levels.find(run)
         x = conform(run.read(span.x), self._x)
-        inner = self._plan.measure(run.mode, [Cell(x), *self._cells(x, span.values(run))])
+        inner = self._plan.measure(run.mode, [Binding(x), *self._bindings(x, span.values(run))])
         run.absorb(inner.ledger(), inner.is_guarded)

@@ -14,7 +14,7 @@ from jax import lax
 
 from ..execution import implicit
 from ..execution.matrices import precise
-from ..execution.run import Cell, Run, place
+from ..execution.run import Binding, Run, place
 from ..facts.constants import evaluating
 from ..graph.graph import Op
 from ..graph.masks import ALL
@@ -99,7 +99,7 @@ class _Triangle:
             [self._diagonal(x, still), y, *values],
         )
         self._record(run, x, values)
-        run.write(span.x, Cell(x))
+        run.write(span.x, Binding(x))
 
     def measure(self, run: Run) -> None:
         run.evaluate(self._span.last)

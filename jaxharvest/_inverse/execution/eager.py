@@ -14,8 +14,8 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
 
-from .. import _jax
-from .._interpreter import (
+from ... import _jax
+from ..._interpreter import (
     Claim,
     Context,
     Frame,
@@ -29,13 +29,11 @@ from .._interpreter import (
     transform,
     walk,
 )
-from .._jax import Aval, Jaxpr, Params
-from .execution.schedule import Plan
-from .graph.graph import Op
-from .graph.rule import rule_of
-from .lowering.custom import marker_p
-from .rules.elementwise import Elementwise
-from .rules.movement import Copying
+from ..._jax import Aval, Jaxpr, Params
+from ..graph.graph import Op
+from ..graph.rule import rule_of
+from ..lowering.custom import marker_p
+from .schedule import Plan
 
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Any]]
@@ -62,7 +60,7 @@ def _is_straight(plan: Plan) -> bool:
     def is_formula(op: Op) -> bool:
         unknown = [var for var in op.ins if var.live]
         searched = op.setting.assume or len(set(unknown)) < len(unknown)
-        return isinstance(rule_of(op), Elementwise | Copying) and not searched
+        return rule_of(op).is_formula and not searched
 
     return all(len(step.ops) == 1 and is_formula(*step.ops) for step in plan.steps) and not any(
         any(jaxprs_in_params(op.params)) for op in plan.graph.ops

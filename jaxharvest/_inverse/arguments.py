@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base import HarvestError, NonInvertibleError, UsageError
+from .._base import HarvestError, NonInvertibleError, UsageError
 
 T = TypeVar("T")
 
@@ -29,10 +29,6 @@ def is_numbers(x: Any) -> bool:
     if type(x) is not list or not x:
         return False
     return all(isinstance(item, numbers.Number | np.bool_) or is_numbers(item) for item in x)
-
-
-def is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _is_loose_integer(x: Any) -> bool:
