@@ -28,6 +28,8 @@ from .._interpreter import (
     Handler,
     Operands,
     Outermost,
+    Policy,
+    SharedCells,
     Staged,
     Use,
     as_jax_array,
@@ -92,26 +94,34 @@ class _Plan:
     altering: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
+def _on_devices(frame: Frame, claim: Claim, operands: Operands) -> bool:
+    rule = frame.consts[_STATE].rules[claim.info]
+    jaxpr, count = rule.program.jaxpr, rule.program.out_tree.children()[0].num_leaves
+    outs = operands.results_of(jaxpr)
+    state, before = jaxpr.outvars[count:], jaxpr.invars[len(rule.consts) :]
+    if any(outs[count:]) or (operands.apart and any(map(operator.is_not, state, before))):
+        raise varies(claim.info)
+    return any(outs[:count]) and not any(operands.varying)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Handled(Handler):
     keys: Keys
 
-    stateless = False
-    shares_cells = enters_jax_functions = True
-    in_rules = None
-    in_replay = Replay()
-    advice_on_rules = "Differentiate inside `handle`, so that it sees the rule's own operations."
-
-    def alters(self, const: _Plan) -> bool:
-        return const.altering
-
-    def may_hide(self, info: Any) -> bool:
-        return True  # `_Call` refuses, since it knows in which primitive.
+    policy = Policy(
+        stateless=False,
+        enters_jax_functions=True,
+        in_replay=Replay(),
+        alters=lambda plan: plan.altering,
+        advice_on_rules="Differentiate inside `handle`, so that it sees the rule's own operations.",
+        shared_cells=SharedCells(_on_devices),
+    )
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if self.keys.of(primitive) is None:
             return None
-        return Claim(_STATE, Equation(primitive, tuple(params.items()), tuple(avals)))
+        equation = Equation(primitive, tuple(params.items()), tuple(avals))
+        return Claim(_STATE, equation, may_hide=True)  # `_Call` refuses, naming the primitive.
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -119,15 +129,6 @@ class _Handled(Handler):
         rule = frame.consts[_STATE].rules[claim.info]
         outs, frame.cells[_STATE] = rule(frame.cells[_STATE], list(map(as_jax_array, args)))
         return outs
-
-    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
-        rule = frame.consts[_STATE].rules[claim.info]
-        jaxpr, count = rule.program.jaxpr, rule.program.out_tree.children()[0].num_leaves
-        outs = operands.results_of(jaxpr)
-        state, before = jaxpr.outvars[count:], jaxpr.invars[len(rule.consts) :]
-        if any(outs[count:]) or (operands.apart and any(map(operator.is_not, state, before))):
-            raise varies(claim.info)
-        return any(outs[:count]) and not any(operands.varying)
 
 
 class _Call:

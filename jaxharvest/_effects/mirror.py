@@ -25,7 +25,6 @@ from .._interpreter import (
     Claim,
     Context,
     Frame,
-    Operands,
     Outermost,
     Survey,
     bind,
@@ -69,23 +68,24 @@ class _Unasked(Replay):
 
 @dataclasses.dataclass(frozen=True)
 class _Mirroring(Threader):
-    in_replay = _Unasked()
-
-    def writes(self, info: Any) -> bool:
-        return isinstance(info, Operation) and super().writes(info)
+    policy = Threader.policy._replace(in_replay=_Unasked())
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             inside = _accesses(survey_jaxpr(params["call_jaxpr"], Threader("variables")))
-            return Claim(_Custom(inside), inside[0]) if inside else None
+            return (
+                Claim(_Custom(inside), inside[0], writes=inside[0].kind != "read")
+                if inside
+                else None
+            )
         if primitive is state_p and (operation := params["operation"]).kind in _ACCESSES:
-            return Claim(self.path(operation), operation)
+            return Claim(self.path(operation), operation, writes=operation.kind != "read")
         return None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
-        key, operation = claim
+        key, operation = claim.key, claim.info
         mirror = frame.cells.get(key, frame.consts.get(key))
         if mirror is not None and operation.kind != "read":
             frame.cells[key] = _written(mirror, operation, args)
@@ -93,9 +93,6 @@ class _Mirroring(Threader):
         if mirror is None or operation.kind != "read":
             return outs
         return [_read(x, own, mirror.is_set) for x, own in zip(outs, mirror.leaves, strict=True)]
-
-    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
-        return isinstance(claim.key, str) and super().on_devices(frame, claim, operands)
 
 
 def _accesses(survey: Survey) -> tuple[Operation, ...]:

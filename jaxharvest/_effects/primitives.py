@@ -19,7 +19,17 @@ import jax
 from jax.extend.core import Primitive, primitives
 
 from .._base import HandlerError, UsageError, caller, closest
-from .._interpreter import Claim, Context, Frame, Handler, Outermost, bind, handled, interpret
+from .._interpreter import (
+    Claim,
+    Context,
+    Frame,
+    Handler,
+    Outermost,
+    Policy,
+    bind,
+    handled,
+    interpret,
+)
 from .._jax import Aval, Params
 from .results import Equation
 
@@ -194,13 +204,11 @@ class _Watch(Handler):
 
     names: frozenset[str]
 
-    enters_jax_functions = True
-
-    def may_hide(self, info: Any) -> bool:
-        return True
+    policy = Policy(enters_jax_functions=True)
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        return Claim(primitive.name, primitive.name) if primitive.name in self.names else None
+        name = primitive.name
+        return Claim(name, name, may_hide=True) if name in self.names else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]

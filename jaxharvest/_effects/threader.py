@@ -20,6 +20,8 @@ from .._interpreter import (
     Key,
     Lane,
     Operands,
+    Policy,
+    SharedCells,
     Tally,
     as_jax_array,
     is_inexact,
@@ -68,6 +70,25 @@ class Variable(NamedTuple):
         return cls(zeros, np.False_, zeros)
 
 
+def _refuse_lanes(tally: Tally) -> NoReturn:
+    write = next(use.info for use in tally.uses if use.writes)
+    raise _varies(write, "the lanes of a `vmap`")
+
+
+def _on_devices(frame: Frame, claim: Claim, operands: Operands) -> bool:
+    if not isinstance(claim.key, str | Stream):  # It has no cell that devices could disagree on.
+        return False
+    operation, apart = claim.info, operands.apart
+    if operation.kind in ("assign", "create") and (apart or any(operands.varying)):
+        raise _varies(operation, "the devices of a `shard_map`")
+    if operation.kind == "shared key" and apart:
+        raise StateError(
+            f"{operation} is broadcast, but on a path that only some devices take. Draw it "
+            "before the `cond` or the `while_loop`."
+        )
+    return operation.kind == "key"
+
+
 @dataclasses.dataclass(frozen=True)
 class Threader(Handler):
     """That of `pure`, or of a part of a program that threads one kind of state by itself.
@@ -79,18 +100,16 @@ class Threader(Handler):
     only: Literal["variables", "keys", None] = None
     scope: tuple[str, ...] = ()
 
-    stateless = False
-    sieve = OURS
-    shares_cells = True
-    in_rules = None
-    in_replay = Replay()
-    advice_on_rules = "Make that call outside the function, and pass its result as an argument."
-
-    def alters(self, const: Any) -> bool:
-        return True
-
-    def writes(self, info: Operation) -> bool:
-        return info.kind not in ("read", "made", "reached")
+    policy = Policy(
+        stateless=False,
+        sieve=OURS,
+        in_replay=Replay(),
+        alters=lambda const: True,
+        advice_on_rules="Make that call outside the function, and pass its result as an argument.",
+        shared_cells=SharedCells(
+            _on_devices, _refuse_lanes, lambda k: isinstance(k, Stream | Reached)
+        ),
+    )
 
     def path(self, operation: Operation) -> str:
         return "/".join([*(() if operation.absolute else self.scope), operation.name.path])
@@ -110,12 +129,13 @@ class Threader(Handler):
             key, kind = self.path(operation), "variables"
         else:
             key, kind = operation, "others"
-        return Claim(key, operation) if self.only in (None, kind) else None
+        writes = operation.kind not in ("read", "made", "reached")
+        return Claim(key, operation, writes=writes) if self.only in (None, kind) else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
-        key, operation = claim
+        key, operation = claim.key, claim.info
         if operation.assumed is not None:
             return [conform(frame.consts[key], aval) for aval in operation.avals]
         if operation.is_key:
@@ -158,24 +178,6 @@ class Threader(Handler):
             new = if_first(new, old.leaves)
         is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
-
-    def is_counter(self, key: Key) -> bool:
-        return isinstance(key, Stream | Reached)
-
-    def refuse_lanes(self, tally: Tally) -> NoReturn:
-        write = next(use.info for use in tally.uses if self.writes(use.info))
-        raise _varies(write, "the lanes of a `vmap`")
-
-    def on_devices(self, frame: Frame, claim: Claim, operands: Operands) -> bool:
-        operation, apart = claim.info, operands.apart
-        if operation.kind in ("assign", "create") and (apart or any(operands.varying)):
-            raise _varies(operation, "the devices of a `shard_map`")
-        if operation.kind == "shared key" and apart:
-            raise StateError(
-                f"{operation} is broadcast, but on a path that only some devices take. Draw it "
-                "before the `cond` or the `while_loop`."
-            )
-        return operation.kind == "key"
 
 
 def fitted(value: Any, like: Any, operation: Operation) -> Any:

@@ -22,6 +22,7 @@ from .._interpreter import (
     Frame,
     Handler,
     Outermost,
+    Policy,
     filled,
     interpret,
     is_inexact,
@@ -130,8 +131,7 @@ def _token(seed: Any, layout: Layout, varying: frozenset[Hashable]) -> Any:
 class _Collector(Handler):
     """Writes each probe's gradient to the place where its value was reaped."""
 
-    stateless = False
-    in_rules = None
+    policy = Policy(stateless=False)
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not gradient_p:

@@ -16,6 +16,7 @@ from .._interpreter import (
     Frame,
     Handler,
     Lane,
+    Policy,
     Settings,
     as_index,
     as_jax_array,
@@ -128,24 +129,18 @@ class Harvester(Handler):
     exclusive: bool
     passes: bool
 
-    stateless = False
-    sieve = OURS
-    in_replay = Replay()
-
-    @property
-    def in_rules(self) -> Handler | None:
+    @functools.cached_property
+    def policy(self) -> Policy:  # type: ignore[override]
         removes = self.exclusive or not self.passes
-        return Remove(self.tag, own=not self.passes, others=self.exclusive) if removes else None
-
-    def alters(self, const: Plan | None) -> bool:
-        return const is not None and (const.planted or const.probed)
-
-    def kind(self, info: Any) -> Hashable:
-        return info.kind if isinstance(info, Execution) else None
-
-    def may_hide(self, info: Any) -> bool:
-        # An echo is the identity unless its site is planted, which `Record` checks.
-        return isinstance(info, Execution) and info.is_echo
+        return Policy(
+            stateless=False,
+            sieve=OURS,
+            in_rules=Remove(self.tag, not self.passes, self.exclusive) if removes else None,
+            in_replay=Replay(),
+            alters=lambda plan: plan is not None and (plan.planted or plan.probed),
+            advice_on_rules="Sow the value outside that function, or differentiate inside the "
+            "harvest.",
+        )
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not sow_p and primitive is not echo_p:
@@ -156,8 +151,10 @@ class Harvester(Handler):
         count = sown.tree.num_leaves
         if primitive is echo_p:
             echo = Execution(sown, tuple(avals[1 : count + 1]), is_echo=True, lost=params["lost"])
-            return Claim(Echoes(sown.name), echo)
-        return Claim(sown.name, Execution(sown, tuple(avals[:count]), *avals[count:]))
+            # An echo is the identity unless its site is planted, which `Record` checks.
+            return Claim(Echoes(sown.name), echo, echo.kind, may_hide=True)
+        execution = Execution(sown, tuple(avals[:count]), *avals[count:])
+        return Claim(sown.name, execution, execution.kind)
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -172,12 +169,12 @@ class Harvester(Handler):
                 return _execute(frame, claim, plan, passes, args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
             recipe = params["recipe"]
-            silencer = Replay(spares_backward=is_first_pullback(recipe))
+            silencer = Replay(Policy(sieve=OURS, spares_backward=is_first_pullback(recipe)))
             return recipe(functools.partial(_echo, silencer, action, claim.info, passes), *args)
 
 
 def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
-    key, execution = claim
+    key, execution = claim.key, claim.info
     sown: Sown = execution.sown
     args = [as_jax_array(x) for x in args]
     leaves, preds = args[: len(execution.avals)], args[len(execution.avals) :]

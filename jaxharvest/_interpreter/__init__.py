@@ -2,13 +2,14 @@
 
 from .bodies import CALLS, Body, bodies_of, has_rule, with_bodies
 from .branches import every_branch, needs_own_rule
+from .channels import Cursor, Feed, as_index, as_jax_array, join, take_row
+from .claims import Claim, Key, Lane, Operands, Survey, Tally, Use
 from .deferred import batch, batch_now, defer, deferred_vmap_p, may_defer, trace_lane, vmap
 from .derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose, partial_vjp
-from .divergence import REPLICATING, Operands
+from .divergence import REPLICATING
 from .extent import NEVER, ONCE, Extent, Size, kinds_in
 from .failures import Check, all_of, checked, has_nan, nan_unless, report, require, undecided
-from .frame import Context, Cursor, Feed, Frame, as_index, as_jax_array, join, take_row
-from .handler import Claim, Handler, Key, Lane, Survey, Tally, Use
+from .handler import Context, Frame, Handler, Policy, SharedCells
 from .late import Length, may_be_negative
 from .lookahead import looking_ahead
 from .meshes import (

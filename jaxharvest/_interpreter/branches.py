@@ -8,9 +8,9 @@ from jax import lax
 
 from .. import _jax
 from .._jax import Jaxpr
+from .claims import Lane
 from .deferred import batch_now
 from .derivatives import is_inexact
-from .handler import Lane
 from .meshes import spec_of
 
 

@@ -19,8 +19,8 @@ from jax.interpreters import partial_eval as pe
 
 from .. import _jax
 from .._jax import Aval, Jaxpr
+from .claims import Lane
 from .derivatives import chosen, filled, partial_transpose
-from .handler import Lane
 from .meshes import explicit_mesh, on_mesh, reshard, spec_of
 
 Axes = tuple[int | None, ...]

@@ -3,8 +3,9 @@
 Types say nothing of it without `check_vma`, and never say whether devices take the same path.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import Literal
@@ -12,7 +13,8 @@ from jax.extend.core import Literal
 from .. import _jax
 from .._jax import Jaxpr, Params
 from .bodies import CALLS, Body, bodies_of
-from .frame import Frame
+from .claims import Operands
+from .handler import Frame
 
 Axes = frozenset[Hashable]
 _NONE: Axes = frozenset()
@@ -24,19 +26,6 @@ def check_devices(frame: Frame, params: Params) -> None:
     axes = frozenset(params["newly_manual_axes"])
     ins = [axes.intersection(jax.tree.leaves(tuple(spec))) for spec in params["in_specs"]]
     _Flow(frame, axes).walk(params["jaxpr"], tuple(ins), _NONE)
-
-
-class Operands(NamedTuple):
-    """Of a claim. It is `apart` if only some devices may reach it."""
-
-    varying: Sequence[Axes]
-    apart: bool
-    axes: Axes
-
-    def results_of(self, jaxpr: Jaxpr) -> list[Axes]:
-        """For a jaxpr without claims that takes them last, after values that devices share."""
-        shared = [_NONE] * (len(jaxpr.invars) - len(self.varying))
-        return _Flow(None, self.axes).walk(jaxpr, (*shared, *self.varying), _NONE)
 
 
 class _Flow:
@@ -65,7 +54,9 @@ class _Flow:
         name, frame, axes = eqn.primitive.name, self._frame, _NONE.union(*ins)
         avals = [v.aval for v in eqn.invars]
         if frame and (claim := frame.handler.claim(eqn.primitive, eqn.params, avals)):
-            if frame.handler.on_devices(frame, claim, Operands(ins, bool(control), self._axes)):
+            shared = frame.handler.policy.shared_cells
+            operands = Operands(ins, bool(control), functools.partial(self._results_of, ins))
+            if shared and shared.on_devices(frame, claim, operands):
                 axes = self._axes
         elif name in CALLS:
             return self.walk(eqn.params[CALLS[name]], tuple(ins), control)
@@ -74,6 +65,10 @@ class _Flow:
         named = _jax.named_axes(eqn) & self._axes
         joins = name in REPLICATING and eqn.params.get("axis_index_groups") is None
         return [axes - named if joins else axes | named] * len(eqn.outvars)
+
+    def _results_of(self, last: list[Axes], jaxpr: Jaxpr) -> list[Axes]:
+        shared = [_NONE] * (len(jaxpr.invars) - len(last))
+        return _Flow(None, self._axes).walk(jaxpr, (*shared, *last), _NONE)
 
     def _bodies(self, bodies: list[Body], ins: list[Axes], control: Axes, count: int) -> list[Axes]:
         """Runs them until nothing more varies."""

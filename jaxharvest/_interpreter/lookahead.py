@@ -16,8 +16,8 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from .. import _jax
 from .._base import is_jax_array, partition
-from .frame import as_jax_array
-from .handler import Survey
+from .channels import as_jax_array
+from .claims import Survey
 from .survey import survey_jaxpr
 
 

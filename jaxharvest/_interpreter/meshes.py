@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from .. import _jax
 from .._jax import Aval
-from .handler import Lane
+from .claims import Lane
 
 # For each axis of an array, the explicit mesh axes that split it, or None.
 Spec = Sequence[Any]

@@ -9,8 +9,8 @@ from jax.extend.core import Primitive
 from .. import _jax
 from .._base import UnsupportedError
 from .._jax import Aval, Jaxpr, Params
-from .frame import Context, Frame
-from .handler import Claim, Handler, Survey
+from .claims import Claim, Survey
+from .handler import Context, Frame, Handler, Policy
 from .survey import survey_jaxpr
 from .trace import handled
 from .walking import in_avals, rewrite, walk
@@ -18,7 +18,7 @@ from .walking import in_avals, rewrite, walk
 
 @dataclasses.dataclass(frozen=True)
 class _Unprint(Handler):
-    spares_backward: bool = False
+    policy: Policy = Handler.policy
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         printing = primitive.name in ("debug_callback", "debug_print")
@@ -48,7 +48,7 @@ def replay(handler: Handler, survey: Survey, jaxpr: Jaxpr, where: str) -> Jaxpr:
             f"{first_claim(survey)} is in {where}, which has to run twice to be harvested, but it "
             f"has effects that must not ({', '.join(effects)}). Sow the value outside it."
         )
-    return without_prints(transform(jaxpr, handler.in_replay))
+    return without_prints(transform(jaxpr, handler.policy.in_replay))
 
 
 def without_prints(jaxpr: Jaxpr) -> Jaxpr:
@@ -57,7 +57,13 @@ def without_prints(jaxpr: Jaxpr) -> Jaxpr:
 
 def silently(silencer: Handler, f: Callable[..., Any], *args: Any) -> Any:
     """Calls `f` as `replay` would have rewritten it, given a handler's `in_replay`."""
-    return handled(_Unprint(silencer.spares_backward), handled, silencer, f, *args)
+    return handled(
+        _Unprint(Policy(spares_backward=silencer.policy.spares_backward)),
+        handled,
+        silencer,
+        f,
+        *args,
+    )
 
 
 def first_claim(survey: Survey) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from .. import _jax
-from .handler import Lane
+from .claims import Lane
 from .late import Length
 from .survey import jaxprs_in
 from .trace import is_concrete

@@ -9,9 +9,9 @@ from jax.extend.core import Jaxpr as OpenJaxpr
 from .. import _jax
 from .._base import UnsupportedError
 from .._jax import Aval, Jaxpr, Params
+from .claims import Key, Lane, Survey, Tally, Use
 from .extent import NEVER, Extent, Size, once
-from .frame import Frame
-from .handler import Handler, Key, Lane, Survey, Tally, Use
+from .handler import Frame, Handler
 
 
 class Rule(NamedTuple):
@@ -29,16 +29,18 @@ def survey_equation(
     handler: Handler, primitive: Primitive, params: Params, avals: Sequence[Aval]
 ) -> Survey:
     if claim := handler.claim(primitive, params, avals):
-        return {claim.key: Tally(once(handler.kind(claim.info)), (Use(claim.info),))}
+        return {
+            claim.key: Tally(once(claim.kind), (Use(claim.info, claim.writes, claim.may_hide),))
+        }
     if rule := RULES.get(primitive.name):
         return rule.survey(handler, primitive, params)
     bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params.values())]
-    return _hidden(handler, primitive, in_sequence(bodies)) if bodies else {}
+    return _hidden(primitive, in_sequence(bodies)) if bodies else {}
 
 
-def _hidden(handler: Handler, primitive: Primitive, hidden: Survey) -> Survey:
+def _hidden(primitive: Primitive, hidden: Survey) -> Survey:
     for key, (_, uses) in hidden.items():
-        if not all(handler.may_hide(use.info) for use in uses):
+        if not all(use.may_hide for use in uses):
             refuse_inside({key: hidden[key]}, f"`{primitive.name}`")
     return {
         key: Tally(NEVER, tuple(use._replace(hidden_in=primitive.name) for use in uses))

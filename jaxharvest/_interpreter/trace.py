@@ -15,8 +15,8 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 from .. import _jax
 from .._base import HarvestError
 from .._jax import Jaxpr, Params
-from .frame import Context, Frame
-from .handler import Handler, Survey
+from .claims import Survey
+from .handler import Context, Frame, Handler
 from .survey import survey_equation, survey_jaxpr
 from .walking import RewrittenBody, handle, walk
 
@@ -44,7 +44,7 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
 
 def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
     """Calls `f` under the frame's handler."""
-    sieve, is_outermost = frame.handler.sieve, _jax.is_untransformed()
+    sieve, is_outermost = frame.handler.policy.sieve, _jax.is_untransformed()
     with take_current_trace() as parent:
         if not (is_outermost or sieve is _sieve_of(parent)):
             sieve = None
@@ -90,7 +90,7 @@ def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
     trace = HandlerTrace()
     with take_current_trace() as trace.parent_trace:
         trace.frame, trace.prepare = Frame(Context(handler)), unprepared
-        trace.sieve, trace.fuse = handler.sieve, fuse
+        trace.sieve, trace.fuse = handler.policy.sieve, fuse
     return trace
 
 

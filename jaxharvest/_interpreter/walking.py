@@ -10,8 +10,9 @@ from jax.extend.core import Literal, Primitive
 
 from .. import _jax
 from .._jax import Aval, Jaxpr, Params
-from .frame import Context, Extents, Frame, Inputs, Outputs, extents_of
-from .handler import Survey
+from .channels import Extents, Inputs, Outputs, extents_of
+from .claims import Survey
+from .handler import Context, Frame
 from .meshes import is_another_mesh, on_mesh, reshard, retype, spec_of
 from .survey import RULES, survey_equations
 

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive, Var
 from .. import _jax
 from .._base import OUR_FOLDER
 from .._host import note_p
-from .._interpreter import Claim, Context, Frame, Handler, bind, interpret
+from .._interpreter import Claim, Context, Frame, Handler, Policy, bind, interpret
 from .._jax import Aval, Params
 from .callbacks import Call, logged
 from .labels import is_float
@@ -193,8 +193,7 @@ class Tape:
 
 @dataclasses.dataclass(frozen=True)
 class _Recorder(Handler):
-    stateless = False
-    enters_jax_functions = True
+    policy = Policy(stateless=False, enters_jax_functions=True)
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim:
         return Claim(None, primitive.name)

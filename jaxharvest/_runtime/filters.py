@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from .._interpreter import Claim, Frame, Handler
+from .._interpreter import Claim, Frame, Handler, Policy
 from .._jax import Aval, Params
 from .primitives import SCOPED, UNHARVESTED, Value, blank_ticket, echo_p
 from .site import REPLAYED, Name, Sown
@@ -16,20 +16,18 @@ from .site import REPLAYED, Name, Sown
 class _Ours(Handler):
     """Claims every equation of our own primitives, wherever it is."""
 
-    stateless = False  # Else it would visit every custom rule, which no un-jitted call runs.
+    policy = Policy(stateless=False)  # Or it would visit custom rules, which no eager call runs.
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        return Claim(None, params[SCOPED[primitive]]) if primitive in SCOPED else None
-
-    def may_hide(self, info: Any) -> bool:
-        return True
+        name = SCOPED.get(primitive)
+        return Claim(None, params[name], may_hide=True) if name else None
 
 
 OURS = _Ours()
 
 
 class _Filter(Handler):
-    sieve = OURS
+    policy = Policy(sieve=OURS)
 
     def wants(self, named: Any) -> bool:
         return True
@@ -79,7 +77,7 @@ class Remove(_Filter):
 class Replay(_Filter):
     """Turns a second run of sites into echoes, which take plants but are not reaped again."""
 
-    spares_backward: bool = False
+    policy: Policy = _Filter.policy
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]

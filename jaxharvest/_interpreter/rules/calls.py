@@ -7,8 +7,8 @@ from jax.extend.core import Primitive
 
 from ... import _jax
 from ..._jax import Params
-from ..frame import Frame
-from ..handler import Handler, Survey
+from ..claims import Survey
+from ..handler import Frame, Handler
 from ..survey import RULES, Rule, as_branches, survey_jaxpr
 from ..walking import Call, walk
 

@@ -17,9 +17,9 @@ from jax.interpreters import ad
 from ... import _jax
 from ..._base import NEEDS_VALUES, UnsupportedError
 from ..._jax import Jaxpr, Params
+from ..claims import VISIT, Survey
 from ..derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
-from ..frame import Frame
-from ..handler import VISIT, Handler, Survey
+from ..handler import Frame, Handler
 from ..replay import first_claim, replay
 from ..survey import RULES, Rule, refuse_inside, survey_jaxpr
 from ..trace import HandlerTrace, Outermost, handled, interpret, is_concrete, unprepared
@@ -44,7 +44,7 @@ def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequ
     body = call.body(custom.body)
     if is_concrete():
         return call.finish(body, _jax.evaluate(body.jaxpr, *args, *call.operands))
-    altered = {key: survey[key] for key in survey if handler.alters(frame.consts.get(key))}
+    altered = {key: survey[key] for key in survey if handler.policy.alters(frame.consts.get(key))}
 
     def channels() -> Jaxpr:
         """The body, for its channels alone. Only a derivative needs it."""
@@ -52,7 +52,7 @@ def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequ
             raise UnsupportedError(
                 f"{first_claim(altered)} is inside a function with a custom derivative, whose rule "
                 "knows nothing of it, so no derivative can go through it, or stop at "
-                f"it. {handler.advice_on_rules}"
+                f"it. {handler.policy.advice_on_rules}"
             )
         again = replay(handler, survey, body.jaxpr, "a differentiated function with a custom rule")
         return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
@@ -74,7 +74,7 @@ def _custom_jvp(
         jaxpr = channels()
         dots = [None if type(dot) is SymbolicZero else dot for dot in dots]
         outs, out_dots = handled(
-            handler.in_rules, partial_jvp, custom.original, xs[:own], dots[:own]
+            _in_rules(handler), partial_jvp, custom.original, xs[:own], dots[:own]
         )
         try:
             _jax.jvp_jaxpr(jaxpr, [dot is not None for dot in dots], False)
@@ -101,12 +101,12 @@ def _custom_vjp(
         # JAX keeps one residual tree for all the ways a call is differentiated, so it must not
         # depend on which operands are perturbed. A perturbed closure is JAX's error to raise.
         moving = [i >= custom.closed_over or x.perturbed for i, x in enumerate(operands[:own])]
-        outs, pullback = handled(handler.in_rules, partial_vjp, custom.original, xs[:own], moving)
+        outs, pullback = handled(_in_rules(handler), partial_vjp, custom.original, xs[:own], moving)
         return [*outs, *more], (pullback, [None] * (len(xs) - own))
 
     def backward(residuals: Any, cts: Sequence[Any]) -> tuple[Any, ...]:
         pullback, nothing = residuals
-        return *handled(handler.in_rules, pullback, _instantiate(cts[: custom.results])), *nothing
+        return *handled(_in_rules(handler), pullback, _instantiate(cts[: custom.results])), *nothing
 
     def through_body(xs: list[Any], cts: Sequence[Any]) -> tuple[Any, ...]:
         # A zero cotangent is left out: times an infinite slope of the body, it would give NaN.
@@ -128,18 +128,22 @@ def _custom_vjp(
     return f
 
 
+def _in_rules(handler: Handler) -> Handler | None:
+    return handler if handler.policy.stateless else handler.policy.in_rules
+
+
 def _instantiate(cts: Sequence[Any]) -> list[Any]:
     return [ad.zeros_like_aval(ct.aval) if type(ct) is SymbolicZero else ct for ct in cts]
 
 
 def _is_skipped(handler: Handler, fun: Any, rule: Any) -> bool:
-    return not handler.enters_jax_functions and _jax.is_jax_function(fun, rule)
+    return not handler.policy.enters_jax_functions and _jax.is_jax_function(fun, rule)
 
 
 def _follow(handler: Handler, primitive: Primitive, params: Params, args: list[Any]) -> Any:
     """A stateless handler just goes along into the function and its rules, when they run."""
     subfuns = tuple(_jax.run_through(f, handled, handler) for f in params["subfuns"])
-    if handler.spares_backward:
+    if handler.policy.spares_backward:
         subfuns = (*subfuns[:2], *params["subfuns"][2:])
     return primitive.bind(*args, **dict(params, subfuns=subfuns))
 
@@ -151,13 +155,13 @@ def _survey_equation(handler: Handler, primitive: Primitive, params: Params) -> 
     body = params["call_jaxpr"]
     if _is_skipped(handler, body, _jax.lazy_rule(params)):
         return {}
-    return survey_jaxpr(body, handler) or (VISIT if handler.stateless else {})
+    return survey_jaxpr(body, handler) or (VISIT if handler.policy.stateless else {})
 
 
 def _equation(
     frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
 ) -> Sequence[Any]:
-    if frame.handler.stateless:
+    if frame.handler.policy.stateless:
         return _follow(frame.handler, primitive, primitive.get_bind_params(params), args)
     custom = _Custom(
         params["call_jaxpr"],
@@ -178,7 +182,7 @@ FLAGS = {"RematTraced": "jax_remat3", "Scan3": "jax_scan3"}
 
 def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:
     kind = _jax.hi_primitive_kind(params)
-    if kind is None and not handler.enters_jax_functions:
+    if kind is None and not handler.policy.enters_jax_functions:
         return {}
     survey = survey_jaxpr(_jax.expand_hi_primitive(primitive, params), handler)
     if kind in FLAGS:
@@ -210,7 +214,7 @@ def _python_call(
     with set_current_trace(trace.parent_trace):
         if _is_skipped(frame.handler, fun, rules[0]):
             return primitive.bind(*args, subfuns=subfuns, **params)
-        if frame.handler.stateless:
+        if frame.handler.policy.stateless:
             return _follow(frame.handler, primitive, dict(params, subfuns=subfuns), args)
         if is_concrete():  # Nothing beneath could ask for the rule.
             with set_current_trace(trace):

@@ -12,8 +12,9 @@ from jax.extend.core import Primitive
 
 from ... import _jax
 from ..._jax import Jaxpr, Params
-from ..frame import Context, Cursor, Extents, Feed, Frame, Inputs, Outputs, as_index, extents_of
-from ..handler import Handler, Key, Survey
+from ..channels import Cursor, Extents, Feed, Inputs, Outputs, as_index, extents_of
+from ..claims import Key, Survey
+from ..handler import Context, Frame, Handler
 from ..replay import replay
 from ..survey import RULES, Rule, as_branches, in_loop, in_sequence, survey_jaxpr
 from ..walking import Call, in_avals, rewrite, walk

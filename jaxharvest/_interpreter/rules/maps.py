@@ -12,10 +12,11 @@ from jax.sharding import AxisType, PartitionSpec
 from ... import _jax
 from ..._base import UnsupportedError
 from ..._jax import Jaxpr, Params
+from ..channels import Feed, Inputs, Outputs, extents_of
+from ..claims import VISIT, Key, Lane, Survey
 from ..deferred import deferred_vmap_p, vmap
 from ..divergence import check_devices
-from ..frame import Context, Feed, Frame, Inputs, Outputs, extents_of
-from ..handler import VISIT, Handler, Key, Lane, Survey
+from ..handler import Context, Frame, Handler
 from ..meshes import explicit_mesh, on_mesh, reshard, spec_of
 from ..replay import first_claim
 from ..survey import RULES, Rule, in_map, survey_jaxpr
@@ -46,7 +47,10 @@ def _place(handler: Handler, inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[l
     placed = [
         *map(_Placed, leaves(inputs.consts)),
         *(array for feed in inputs.feeds.values() for array in place_feed(feed)),
-        *(_Placed(x, 0, () if handler.shares_cells else lanes) for x in leaves(inputs.cells)),
+        *(
+            _Placed(x, 0, () if handler.policy.shared_cells else lanes)
+            for x in leaves(inputs.cells)
+        ),
         *(_Placed(x, 0, lanes if x.ndim else ()) for x in leaves(inputs.cursors)),
         *map(_Placed, inputs.indices),
     ]
@@ -84,22 +88,24 @@ def _walk_lane(
     for key, cell in inner.cells.items():
         may_vary = not _is_shared(handler, key) or any(lane.kind == "device" for lane in lanes)
         if not may_vary and any(map(_jax.is_batched, jax.tree.leaves(cell))):
-            handler.refuse_lanes(survey[key])
+            refuse = (shared := handler.policy.shared_cells) and shared.refuse_lanes
+            assert refuse
+            refuse(survey[key])
     return outs, inner.outputs(extents_of(survey))
 
 
 def _is_shared(handler: Handler, key: Key) -> bool:
-    return handler.shares_cells and not handler.is_counter(key)
+    return bool(handler.policy.shared_cells) and not handler.policy.is_counter(key)
 
 
 def _absorb(frame: Frame, survey: Survey, outputs: Outputs) -> None:
-    is_counter = frame.handler.is_counter
+    is_counter = frame.handler.policy.is_counter
     cells = OrderedDict((k, x.max() if is_counter(k) else x) for k, x in outputs.cells.items())
     frame.absorb(survey, outputs._replace(cells=cells))
 
 
 def _wants_indices(frame: Frame, survey: Survey) -> bool:
-    return any(key in frame.cursors or frame.handler.is_counter(key) for key in survey)
+    return any(key in frame.cursors or frame.handler.policy.is_counter(key) for key in survey)
 
 
 def _survey_vmap(handler: Handler, primitive: Primitive, params: Params) -> Survey:
@@ -121,7 +127,9 @@ def _vmap(
         inputs = jax.tree.unflatten(tree, leaves)
         outs, outputs = _walk_lane(frame, [lane], [named.name], params["jaxpr"], args, inputs)
         if any(a is None and _jax.is_batched(x) for x, a in zip(outs, out_axes, strict=True)):
-            altered = {k: survey[k] for k in survey if frame.handler.alters(frame.consts.get(k))}
+            altered = {
+                k: survey[k] for k in survey if frame.handler.policy.alters(frame.consts.get(k))
+            }
             raise UnsupportedError(per_lane_message(first_claim(altered), "a `vmap`"))
         return outs, outputs
 
@@ -181,7 +189,7 @@ def _shard_map(
             "which a `vmap` around it has as its `spmd_axis_name`. Drop that name, or put the "
             "harvest inside the `shard_map`."
         )
-    if frame.handler.shares_cells:
+    if frame.handler.policy.shared_cells:
         check_devices(frame, params)
     starts = _lane_axes(frame.handler, survey, inputs, lambda start: start)
 

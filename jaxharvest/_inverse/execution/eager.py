@@ -158,10 +158,7 @@ class _Bare(Handler):
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         has_rule = primitive is marker_p or primitive.name in (*_CUSTOM, "custom_linear_solve")
-        return Claim(None, primitive.name) if has_rule else None
-
-    def may_hide(self, info: Any) -> bool:
-        return True
+        return Claim(None, primitive.name, may_hide=True) if has_rule else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]

@@ -31,13 +31,10 @@ class _Effects(Handler):
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is sow_p:
             sown = params["sown"]
-            return Claim((sown.tag, sown.name, sown.mode), sown)
+            return Claim((sown.tag, sown.name, sown.mode), sown, may_hide=True)
         if primitive.name in _PRINTS and not self.runs:
-            return Claim(primitive.name, f"`{primitive.name}`")
+            return Claim(primitive.name, f"`{primitive.name}`", may_hide=True)
         return None
-
-    def may_hide(self, info: Any) -> bool:
-        return True
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
