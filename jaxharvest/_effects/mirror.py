@@ -33,6 +33,7 @@ from .._interpreter import (
     survey_jaxpr,
 )
 from .._jax import Aval, Params
+from .._program import has_custom_rule
 from .._runtime import Name, Replay, conform, place
 from .operations import Operation, state_p
 from .run import Known, Run, check_type, running
@@ -71,7 +72,7 @@ class _Mirroring(Threader):
     policy = Threader.policy._replace(in_replay=_Unasked())
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        if primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        if has_custom_rule(primitive):
             inside = _accesses(survey_jaxpr(params["call_jaxpr"], Threader("variables")))
             return (
                 Claim(_Custom(inside), inside[0], writes=inside[0].kind != "read")

@@ -1,6 +1,5 @@
 """One interpreter for every handler. It knows nothing of `sow`. See docs/architecture.md."""
 
-from .bodies import CALLS, Body, bodies_of, has_rule, with_bodies
 from .branches import every_branch, needs_own_rule
 from .channels import Cursor, Feed, as_index, as_jax_array, join, take_row
 from .claims import Claim, Key, Lane, Operands, Survey, Tally, Use
@@ -25,7 +24,6 @@ from .meshes import (
 )
 from .replay import silently, transform, without_prints
 from .rules import calls, custom, loops, maps
-from .rules.custom import FLAGS
 from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 
 from .. import _jax
 from .._jax import Jaxpr, Params
-from .bodies import CALLS, Body, bodies_of
+from .._program import Body, CustomCall, bodies_of, higher_order
 from .claims import Operands
 from .handler import Frame
 
@@ -58,8 +58,8 @@ class _Flow:
             operands = Operands(ins, bool(control), functools.partial(self._results_of, ins))
             if shared and shared.on_devices(frame, claim, operands):
                 axes = self._axes
-        elif name in CALLS:
-            return self.walk(eqn.params[CALLS[name]], tuple(ins), control)
+        elif isinstance(how := higher_order(eqn.primitive), CustomCall):  # JAX's own, too.
+            return self.walk(eqn.params[how.param], tuple(ins), control)
         elif bodies := bodies_of(eqn):
             return self._bodies(bodies, ins, control, len(eqn.outvars))
         named = _jax.named_axes(eqn) & self._axes

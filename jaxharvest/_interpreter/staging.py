@@ -16,13 +16,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from .. import _jax
+from .._program import has_custom_rule
 from .claims import Lane
 from .late import Length
 from .survey import jaxprs_in
 from .trace import is_concrete
 from .walking import trace_trees
-
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Staged:
 
 def _holds_objects(jaxpr: Any) -> bool:
     def holds(eqn: Any) -> bool:
-        if eqn.primitive.name in _CUSTOM:
+        if has_custom_rule(eqn.primitive):
             return not _jax.is_jax_function(eqn.params["call_jaxpr"], _jax.lazy_rule(eqn.params))
         return eqn.primitive.name.endswith("callback") or any(
             map(_holds_objects, jaxprs_in(eqn.params.values()))
@@ -169,7 +168,7 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
 
     def equation(eqn: Any) -> Hashable:
         params = eqn.params
-        if eqn.primitive.name in _CUSTOM:
+        if has_custom_rule(eqn.primitive):
             # A rule is an opaque closure, new for each trace.
             body, rule = params["call_jaxpr"], _jax.lazy_rule(params)
             if not with_rules or _jax.is_jax_function(body, rule):

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,7 @@ from jax.extend.core import Literal, Primitive
 from .. import _jax
 from .._base import UnsupportedError, caller
 from .._interpreter import (
-    CALLS,
     bind,
-    bodies_of,
     brought_here,
     explicit_mesh,
     gathered,
@@ -33,6 +31,7 @@ from .._interpreter import (
     where_lanes,
 )
 from .._jax import Jaxpr
+from .._program import Cond, Scan, ShardMap, While, bodies_of, called_jaxpr, higher_order
 from .._runtime import sow_effect
 from .callbacks import Playback
 from .clock import Clock, Reading
@@ -95,8 +94,15 @@ class Shadow:
 
     def equation(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
         name = eqn.primitive.name
-        if rule := _RULES.get(name):
-            return rule(self, eqn, ins)
+        match higher_order(eqn.primitive):
+            case Cond():
+                return self._cond(eqn, ins)
+            case Scan():
+                return self._scan(eqn, ins)
+            case While():
+                return self._while(eqn, ins)
+            case ShardMap():
+                return self._shard_map(eqn, ins)
         if name == "debug_print" or (name == "debug_callback" and not self.search.failure):
             return []  # It has been shown once.
         if name in _REFS:
@@ -120,9 +126,8 @@ class Shadow:
 
     def _body(self, eqn: Any) -> Jaxpr | None:
         """What an equation does, if that is to call a jaxpr once on all its operands."""
-        name = eqn.primitive.name
-        if name in CALLS and name != "deferred_vmap":
-            return eqn.params[CALLS[name]]
+        if (body := called_jaxpr(eqn)) is not None:
+            return body
         return None if eqn.primitive in self.expanding else _jax.implementation(eqn)
 
     def _marked(self, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> list[Marked]:
@@ -185,7 +190,7 @@ class Shadow:
         return _as_marked(outs)
 
     def _scan(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
-        ((jaxpr, _, _, _, carry),) = bodies_of(eqn)
+        ((jaxpr, _, _, carry),) = bodies_of(eqn)
         length, reverse = eqn.params["length"], eqn.params["reverse"]
 
         def step(state: Any, xs: Any) -> Any:
@@ -298,14 +303,6 @@ class Shadow:
         label = worst(np.uint32(0), brought_here(self.control), overall(*(x.label for x in ins)))
         args = [label, *self.clock.read(), *(x.value for x in ins)]
         return bind(eqn.primitive, dict(eqn.params, callback=noting), args)
-
-
-_RULES: dict[str, Callable[[Shadow, Any, Sequence[Marked]], Sequence[Marked]]] = {
-    "cond": Shadow._cond,
-    "scan": Shadow._scan,
-    "while": Shadow._while,
-    "shard_map": Shadow._shard_map,
-}
 
 
 def holds_code(eqn: Any) -> bool:

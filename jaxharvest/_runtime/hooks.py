@@ -15,7 +15,6 @@ from .. import _jax
 from .._base import UnsupportedError
 from .._frameworks import install_adapters
 from .._interpreter import (
-    FLAGS,
     Claim,
     Handler,
     Lane,
@@ -34,6 +33,7 @@ from .._interpreter import (
     transform,
 )
 from .._jax import Aval, Jaxpr, Params
+from .._program import FLAGS
 from .filters import Replay
 from .primitives import SCOPED, echo_p, sow_effect, sow_p
 from .site import Sown

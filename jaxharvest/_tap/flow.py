@@ -13,8 +13,8 @@ from jax.extend.core import Literal
 
 from .. import _jax
 from .._host import host_p, role_of
-from .._interpreter import Body, bodies_of, has_rule
 from .._jax import Jaxpr
+from .._program import Body, bodies_of
 from .._runtime import sow_effect, sow_p
 
 CONSTANT, INPUT = -2, -1
@@ -149,9 +149,7 @@ def flow_of(jaxpr: Jaxpr) -> Flow:
 
 def _is_plain(eqn: Any, body: Body) -> bool:
     """Whether its results are just its body's. Others may differ in value, shape or derivative."""
-    is_custom = has_rule(eqn) or not body.param
-    is_map = eqn.primitive.name in ("shard_map", "deferred_vmap")
-    return body.kind == "call" and not is_custom and not is_map
+    return body.kind == "call"
 
 
 def _reads(eqn: Any, bodies: Sequence[Body]) -> list[Any]:

@@ -13,8 +13,9 @@ from jax.extend.core.primitives import closed_call_p
 
 from .. import _jax
 from .._host import note_p
-from .._interpreter import bodies_of, partial_jvp, with_bodies
+from .._interpreter import partial_jvp
 from .._jax import Jaxpr
+from .._program import bodies_of, higher_order
 from .._runtime import Flaw, Sown, sow_effect, sow_p
 from .flow import key_of
 from .naming import Patterns
@@ -152,10 +153,12 @@ def _edited(jaxpr: Jaxpr, edit: Edit, keeps_notes: bool = True) -> Jaxpr:
 
 def _with_edited_bodies(eqn: Any, edits: dict[int, Edit]) -> Any:
     bodies = bodies_of(eqn)
-    if not bodies[0].param:
+    if eqn.primitive is _jax.hi_primitive_p:
         return _expanded(eqn, bodies[0].jaxpr, edits[0])
     jaxprs = [_cached(b.jaxpr, edits[i]) if i in edits else b.jaxpr for i, b in enumerate(bodies)]
-    return eqn.replace(params=with_bodies(eqn, jaxprs), effects=eqn.effects | {sow_effect})
+    how = higher_order(eqn.primitive)
+    assert how is not None
+    return how.with_bodies(eqn, jaxprs).replace(effects=eqn.effects | {sow_effect})
 
 
 def _tapped_rule(how: InRule, jaxpr: Jaxpr) -> Jaxpr:

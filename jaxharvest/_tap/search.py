@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from .. import _jax
 from .._frameworks import Path
 from .._host import host_p, note_p
-from .._interpreter import Body, bodies_of, has_rule
 from .._jax import Aval, Jaxpr
+from .._program import Body, bodies_of, has_custom_rule
 from .._runtime import Flaw, echo_p, sow_p
 from .flow import CONSTANT, INPUT, Demand, Flow, Value, flow_of, is_array, key_of
 from .runs import BATCHED, ENTANGLED, Run, runs_of
@@ -353,7 +353,7 @@ class _Walk:
             return
         if bodies:
             self._visit_bodies(i, level, bodies)
-        elif not has_rule(eqn) and not self.caller:
+        elif not has_custom_rule(eqn.primitive) and not self.caller:
             self._visit_hidden(i, level)
         primitive = eqn.params["step"].name if eqn.primitive is host_p else primitive
         names = [f"{prefix}{COLON}{primitive}"] if search.equations and primitive else []
@@ -388,7 +388,7 @@ class _Walk:
             search.ruled = [ruled for ruled in search.ruled if ruled.found.start < start]
             for name in names:
                 self._refuse(name, i, BATCHED)
-        if has_rule(eqn) and len(search.found) > start:
+        if has_custom_rule(eqn.primitive) and len(search.found) > start:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params["num_consts"] :]
             place = Place(ages, level.path, loops, level.flaw)
             search.ruled.append(Ruled(self.route, i, place, range(start, len(search.found))))

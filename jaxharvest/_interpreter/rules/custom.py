@@ -17,6 +17,7 @@ from jax.interpreters import ad
 from ... import _jax
 from ..._base import NEEDS_VALUES, UnsupportedError
 from ..._jax import Jaxpr, Params
+from ..._program import FLAGS
 from ..claims import VISIT, Survey
 from ..derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
 from ..handler import Frame, Handler
@@ -176,8 +177,6 @@ RULES["custom_jvp_call"] = RULES["custom_vjp_call"] = Rule(_survey_equation, _eq
 
 
 # As a high-level primitive, which is how JAX's next implementations arrive.
-
-FLAGS = {"RematTraced": "jax_remat3", "Scan3": "jax_scan3"}
 
 
 def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:

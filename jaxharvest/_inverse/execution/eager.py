@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
 
@@ -30,6 +31,7 @@ from ..._interpreter import (
     walk,
 )
 from ..._jax import Aval, Jaxpr, Params
+from ..._program import has_custom_rule
 from ..graph.graph import Op
 from ..graph.rule import rule_of
 from ..lowering.custom import marker_p
@@ -40,7 +42,6 @@ Flat = Callable[..., Sequence[Any]]
 
 # JAX compiles each of these as a whole.
 _COMPILED = {"scan", "while", "cond", "shard_map", "custom_linear_solve"}
-_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 # Shapes and Python numbers may be a part of a loop's equations, so there is no end of programs.
 _PROGRAMS = 64
 
@@ -157,7 +158,7 @@ class _Bare(Handler):
     """Drops custom rules, which nothing will ask for. They would keep a call's arrays alive."""
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        has_rule = primitive is marker_p or primitive.name in (*_CUSTOM, "custom_linear_solve")
+        has_rule = has_custom_rule(primitive) or primitive in (marker_p, lax.linear_solve_p)
         return Claim(None, primitive.name, may_hide=True) if has_rule else None
 
     def apply(
@@ -165,7 +166,7 @@ class _Bare(Handler):
     ) -> Sequence[Any]:
         if primitive is marker_p:
             return args[params["count"] :]
-        if primitive.name in _CUSTOM:
+        if has_custom_rule(primitive):
             return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
         # A linear solve may yet be transposed. Its bodies compare by identity.
         bodies = params["jaxprs"]._make(

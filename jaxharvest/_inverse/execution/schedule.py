@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from ... import _jax
+from ..._program import bodies_of, has_custom_rule
 from ..facts.intervals import may_be_singular
 from ..graph.graph import Agenda, Graph, Op, OpOrigin, Var
 from ..graph.masks import ALL, NONE, Mask, TangledError
@@ -189,9 +190,7 @@ def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> 
 
 
 def _has_users_rule(call: Op) -> bool:
-    if call.origin.eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return False
-    return not _jax.is_jax_function(call.params["call_jaxpr"], _jax.lazy_rule(call.params))
+    return has_custom_rule(call.origin.eqn.primitive) and bool(bodies_of(call.origin.eqn))
 
 
 class _InlinedCall(InverseRule):

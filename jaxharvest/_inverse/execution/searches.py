@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from ... import _jax
 from ..._base import NonInvertibleError
 from ..._interpreter import is_inexact, partial_vjp
 from ..._jax import Jaxpr
+from ..._program import has_custom_rule, inner_jaxprs
 from ..facts.precision import operand_roundoff, roundoff
 from ..graph.graph import Graph, is_float
 from . import matrices, refinement
@@ -34,7 +34,6 @@ _DECISIONS = {
     *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k", "nextafter"),
     *("reduce_precision", "stop_gradient", "while", "pure_callback"),
 }
-_HAVE_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve")
 # A Jacobian with blocks of this many unknowns is cheap.
 FEW_UNKNOWNS = 64
 
@@ -46,8 +45,8 @@ def decides(jaxpr: Jaxpr) -> bool:
     others = [eqn.invars for eqn in inner.eqns if eqn.primitive.name != "log"]
     used = {id(var) for own in (*others, inner.outvars) for var in own}
     for eqn in inner.eqns:
-        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-        if name in _HAVE_DERIVATIVES or (name == "abs" and id(eqn.outvars[0]) not in used):
+        name, bodies = eqn.primitive.name, inner_jaxprs(eqn)
+        if _has_own_derivative(eqn) or (name == "abs" and id(eqn.outvars[0]) not in used):
             continue
         discrete = name in _DECISIONS or not (bodies or _has_floats(eqn.outvars))
         if (discrete and eqn.outvars and _has_floats(eqn.invars)) or any(map(decides, bodies)):
@@ -58,13 +57,17 @@ def decides(jaxpr: Jaxpr) -> bool:
 def iterates(jaxpr: Jaxpr) -> bool:
     """Whether it decides in a loop or a callback, which makes its derivative a poor guess."""
     for eqn in _jax.parts(jaxpr)[0].eqns:
-        name, bodies = eqn.primitive.name, jaxprs_in_params(eqn.params)
-        if name in _HAVE_DERIVATIVES or not _has_floats(eqn.outvars):
+        name, bodies = eqn.primitive.name, inner_jaxprs(eqn)
+        if _has_own_derivative(eqn) or not _has_floats(eqn.outvars):
             continue
         test = decides if name == "scan" else iterates
         if name in ("while", "pure_callback") or any(map(test, bodies)):
             return True
     return False
+
+
+def _has_own_derivative(eqn: Any) -> bool:
+    return has_custom_rule(eqn.primitive) or eqn.primitive is lax.linear_solve_p
 
 
 def is_flat(jaxpr: Jaxpr, count: int) -> bool:

@@ -18,8 +18,9 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from ... import _jax
-from ..._interpreter import CALLS, bind
+from ..._interpreter import bind
 from ..._jax import Jaxpr
+from ..._program import SealedCall, called_jaxpr, has_custom_rule, higher_order
 from .precision import COPIES, operand_roundoff, own_roundoff, roundoff
 
 # A value, and its error. That is None if there is none, and else is laid out as the value is.
@@ -154,8 +155,8 @@ def _equation(eqn: Any, args: list[Pair], products: bool) -> Sequence[Pair]:
     name = eqn.primitive.name
     if name in _CONTROL and not eqn.params.get("branches_platforms"):
         return _CONTROL[name](eqn, args, functools.partial(evaluate, products=products))
-    if name in _INLINED and not _searches(eqn):
-        return evaluate(eqn.params[CALLS[name]], args, products)
+    if (body := called_jaxpr(eqn)) is not None and not _is_probed_whole(eqn):
+        return evaluate(body, args, products)
     if eqn.primitive is _jax.hi_primitive_p:
         return evaluate(_jax.expand_hi_primitive(eqn.primitive, eqn.params), args, products)
     outs = _apply(eqn, [x for x, _ in args])
@@ -166,10 +167,10 @@ def _equation(eqn: Any, args: list[Pair], products: bool) -> Sequence[Pair]:
     return (_copy if name in COPIES else _probe)(eqn, outs, args)
 
 
-def _searches(eqn: Any) -> bool:
-    """Errors do not pass through the comparisons of a bisection, so it is probed as a whole."""
-    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call") or _reads_errors(eqn):
-        return False
+def _is_probed_whole(eqn: Any) -> bool:
+    """A sealed call is not inlined, and errors do not pass through a bisection's comparisons."""
+    if not has_custom_rule(eqn.primitive) or _reads_errors(eqn):
+        return isinstance(higher_order(eqn.primitive), SealedCall)
     return any(own.primitive.name in ("scan", "while") for own in _equations([eqn]))
 
 
@@ -361,7 +362,6 @@ def _shard_map(eqn: Any, args: list[Pair], run: Any) -> list[Pair]:
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _CONTROL = {"scan": _scan, "cond": _cond, "shard_map": _shard_map}
-_INLINED = CALLS.keys() - {"shard_map", "deferred_vmap", "remat_opt"}
 _CURVES = (
     "max min clamp exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt square integer_pow pow logistic "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma "

@@ -11,6 +11,7 @@ from jax import lax
 from ... import _jax
 from ..._interpreter import deferred_vmap_p, vmap
 from ..._jax import Jaxpr
+from ..._program import PlainCall, called_jaxpr, higher_order
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import GraphSetting, Var
 from .conditions import unstacked_argmax
@@ -35,24 +36,13 @@ class Inlined(NamedTuple):
     operands: list[Var] | None = None
 
 
-_CALLS = {"jit": "jaxpr", **dict.fromkeys(["call", "closed_call", "eval_jaxpr"], "call_jaxpr")}
-_CUSTOM_CALLS = {
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "composite": "jaxpr",
-}
-
-
 def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
     name, params = eqn.primitive.name, eqn.params
-    if body := _CALLS.get(name):
-        return None if _jax.owns_refs(params[body]) else Inlined(params[body], keeps_call=False)
-    if not eqn.outvars or not any(var.live for var in ins):
+    is_plain = isinstance(higher_order(eqn.primitive), PlainCall)
+    if not (is_plain or (eqn.outvars and any(var.live for var in ins))):
         return None
-    if body := _CUSTOM_CALLS.get(name):
-        return None if _jax.owns_refs(params[body]) else Inlined(params[body])
+    if (body := called_jaxpr(eqn)) is not None:
+        return None if _jax.owns_refs(body) else Inlined(body, keeps_call=not is_plain)
     if eqn.primitive is _jax.hi_primitive_p:
         with eqn.ctx.manager:
             return Inlined(_jax.expand_hi_primitive(eqn.primitive, params), borrowed=True)

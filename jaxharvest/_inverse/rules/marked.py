@@ -15,6 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from ... import _jax
 from ..._base import NonInvertibleError, UsageError
 from ..._jax import Jaxpr
+from ..._program import CustomCall, HiCall, higher_order
 from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
 from ..execution.run import Binding, Run, blank, conform
@@ -435,16 +436,14 @@ class _Custom:
         return [blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
 
 
-_RULES = ("stop_gradient", "custom_jvp_call", "custom_vjp_call", _jax.hi_primitive_p.name)
-
-
 def _has_rules(jaxpr: Jaxpr) -> bool:
     """Whether autodiff may not give its true slopes. The rules of JAX's own functions do."""
     for eqn in _jax.parts(jaxpr)[0].eqns:
         bodies = list(jaxprs_in_params(eqn.params))
         if bodies and all(map(_jax.is_jax_code, bodies)):
             continue
-        if eqn.primitive.name in _RULES or any(map(_has_rules, bodies)):
+        is_custom = isinstance(higher_order(eqn.primitive), CustomCall | HiCall)
+        if is_custom or eqn.primitive is lax.stop_gradient_p or any(map(_has_rules, bodies)):
             return True
     return False
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
+from ..._jax import Jaxpr
+from ..._program import bodies_of
 from ..facts.constants import fixed
 from ..facts.intervals import bounds, is_real
 from ..graph.graph import Graph, Op, Var
@@ -166,18 +167,19 @@ def _gather(op: Op, marks: list[Any], support: Support | None) -> list[Any] | No
     return [_largest([_along(k, m) for k, m in zip(links, marks, strict=True) if m is not None])]
 
 
-def _body(op: Op) -> Graph:
+def _body(op: Op, jaxpr: Jaxpr) -> Graph:
     if follow not in op.memo:
-        inputs = inputs_like(op.params["jaxpr"], op.ins)
+        inputs = inputs_like(jaxpr, op.ins)
         for var in inputs:
             var.live, var.outer, var.is_copy = True, None, False
-        op.memo[follow] = normalise(op.params["jaxpr"], inputs, op.setting, op)
+        op.memo[follow] = normalise(jaxpr, inputs, op.setting, op)
     return op.memo[follow]
 
 
 def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
     """`jnp.searchsorted` is a scan. The carries' marks grow until they hold for every step."""
-    body, (consts, carried) = _body(op), _jax.scan_counts(op.params)
+    (loop,) = bodies_of(op.origin.eqn)
+    body, consts, carried = _body(op, loop.jaxpr), loop.carry.start, len(loop.carry)
     xp, dtype = _module(*marks), next(mark.dtype for mark in marks if mark is not None)
     own = [xp.zeros((), dtype) if mark is None else mark for mark in marks]
     rows = [
