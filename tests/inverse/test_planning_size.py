@@ -1,5 +1,6 @@
 """Planning a large array takes a few bytes for each number, and gives the plan of a small one."""
 
+import functools
 import tracemalloc
 
 import jax
@@ -31,6 +32,24 @@ def strided(x):
     return jnp.stack([b + jnp.sin(a), a], -1).reshape(x.shape)
 
 
+def scattered(x):
+    return np.random.default_rng(0).random(x.shape, np.float32) < 0.5
+
+
+def masked(x, mask):
+    for keep in (mask, 1 - mask) * 2:
+        h = jnp.roll(x * keep, 1)
+        x = keep * x + (1 - keep) * (x * jnp.exp(jnp.tanh(h)) + h)
+    return x
+
+
+def selected(x, mask):
+    for keep in (mask > 0, mask == 0) * 2:
+        h = jnp.roll(jnp.where(keep, x, 0), 1)
+        x = jnp.where(keep, x, x * jnp.exp(jnp.tanh(h)) + h)
+    return x
+
+
 def peak(f, shape):
     tracemalloc.start()
     try:
@@ -52,6 +71,21 @@ def peak(f, shape):
 )
 def test_bytes_for_each_number(layer, shape, limit):
     assert peak(couplings(layer), shape) < limit
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("flow", [masked, selected])
+def test_bytes_for_each_number_with_masks_as_large_as_the_array(flow):
+    mask = jnp.float32(scattered(np.empty(2**19)))
+    assert peak(lambda x: flow(x, mask), mask.shape) < 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flow", [masked, selected])
+def test_a_large_masked_array_inverts(flow):
+    x = jnp.float32(points(2**17 + 2))
+    f = functools.partial(flow, mask=jnp.float32(scattered(x)))
+    same(jax.jit(lambda x: jh.inverse(f)(f(x)))(x), x, 1e-4)
 
 
 @pytest.mark.slow

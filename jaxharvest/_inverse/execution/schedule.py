@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from ... import _jax
 from ..._program import bodies_of, has_custom_rule
-from ..facts.intervals import may_be_singular
+from ..facts.bounds import may_be_singular
 from ..graph.graph import Agenda, Graph, Op, OpOrigin, Var
 from ..graph.masks import ALL, NONE, Mask, TangledError
 from ..graph.rule import InverseRule, Known, Obstacle, Part, Step, forward, register, rule_of

@@ -12,7 +12,7 @@ from jax import lax
 from ..._base import UsageError
 from ..._jax import Aval
 from ..graph.graph import Var, is_float
-from . import intervals
+from .bounds import declare
 
 
 class Domain:
@@ -41,9 +41,7 @@ class Domain:
         for var, pair in zip(inputs, self._bounds, strict=True):
             if any(isinstance(bound, np.ndarray) for bound in pair):
                 sides = zip(pair, (-np.inf, np.inf), strict=True)
-                intervals.declare(
-                    var, *(b if isinstance(b, np.ndarray) else end for b, end in sides)
-                )
+                declare(var, *(b if isinstance(b, np.ndarray) else end for b, end in sides))
 
     def contains(self, xs: Sequence[Any]) -> Any:
         checks = [

@@ -10,7 +10,7 @@ from jax import lax
 from jax.nn import log_sigmoid
 
 from ..execution.run import Binding, Run
-from ..facts.intervals import bounds, zeros
+from ..facts.bounds import nonzero, zeros
 from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE, Mask
@@ -258,7 +258,7 @@ def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int =
         parts = [_log_abs(v, mask, known, reads, depth - 1) for v in op.ins]
         return lambda run: sum(p * f(run) for p, f in zip(_POWERS[op.name], parts, strict=True))
     reads.append((var, mask if var.live else ALL))
-    proved = mask is ALL and bounds(var).nonzero.all()
+    proved = mask is ALL and nonzero(var).all()
 
     def plain(run: Run) -> Any:
         # A zero is either outside the mask or caught by a guard, and must not spoil gradients.

@@ -18,8 +18,8 @@ from ..execution.matrices import Factor, Factors, precise
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
 from ..execution.run import Binding, Run, conform
+from ..facts.bounds import zeros
 from ..facts.constants import constant, evaluating
-from ..facts.intervals import zeros
 from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, Shape, ranked

@@ -14,8 +14,8 @@ from jax import lax
 from jax.nn import softplus
 from jax.scipy.special import ndtri
 
+from ..facts.bounds import bounds, holds, nonzero
 from ..facts.constants import fixed
-from ..facts.intervals import bounds, holds
 from ..graph.graph import Op, is_float
 from ..graph.masks import Mask
 from ..graph.rule import OR_CUSTOM, Obstacle
@@ -162,7 +162,7 @@ def _hypot(a: Any, b: Any) -> Any:
 
 def _nonzero(op: Op, index: int, mask: Mask) -> Formula | None:
     """The guard on a factor, unless its bounds make that needless."""
-    return None if holds(bounds(op.ins[index]).nonzero, mask) else lambda k: k != 0
+    return None if holds(nonzero(op.ins[index]), mask) else lambda k: k != 0
 
 
 def _add(op: Op, i: int, mask: Mask) -> Bijection:

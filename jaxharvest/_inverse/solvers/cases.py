@@ -19,14 +19,13 @@ import numpy as np
 
 from ..execution.run import Binding, Mode
 from ..execution.schedule import Plan
+from ..facts.bounds import bounds, declare, hull, may_be_singular
 from ..facts.constants import evaluating, fixed
-from ..facts.intervals import bounds, declare, may_be_singular
 from ..graph.graph import Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, TangledError
 from ..graph.rule import OR_CUSTOM, Obstacle, rule_of
 from ..planner.plan import computable, plan
 from ..rules.movement import Identity
-from .enclosures import hull
 from .span import Span, graph_of, interior, precise_type
 
 # Each piece is compiled. If a search may be trusted, that is the better way for more than a few.

@@ -15,8 +15,8 @@ from jax import lax
 
 from ..._jax import Jaxpr
 from ..._program import bodies_of
+from ..facts.bounds import bounds, is_real
 from ..facts.constants import fixed
-from ..facts.intervals import bounds, is_real
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Copies, Link, ids
 from ..graph.masks import ALL, Mask, compress

@@ -18,8 +18,8 @@ from ..execution import implicit
 from ..execution.matrices import precise
 from ..execution.rounding import exact, snapped
 from ..execution.run import Run
+from ..facts.bounds import may_be_singular
 from ..facts.constants import evaluating
-from ..facts.intervals import may_be_singular
 from ..graph.graph import Op, is_float
 from ..graph.masks import ALL
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step

@@ -16,7 +16,7 @@ from ..._jax import Aval
 from ..execution.matrices import precise
 from ..execution.rounding import as_computed
 from ..execution.run import Run, conform, place
-from ..facts.intervals import bounds, may_be_singular
+from ..facts.bounds import bounds, may_be_singular
 from ..facts.precision import hidden_cast
 from ..facts.propagation import coarsest
 from ..graph.graph import Agenda, Graph, Op, Var, is_float
