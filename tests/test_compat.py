@@ -19,8 +19,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive, primitives, set_current_trace
 
 import jaxharvest as jh
-from jaxharvest._interpreter.survey import RULES
 from jaxharvest._jax import compat as _compat
+from jaxharvest._program import higher_order
 from jaxharvest._runtime import hooks
 
 
@@ -50,7 +50,7 @@ assert batching.BatchTrace.process_shard_map is before and not xla_bridge.backen
     ["jit", "scan", "while", "cond", "remat", "closed_call", "custom_jvp_call", "custom_vjp_call"],
 )
 def test_each_rule_has_the_name_of_its_primitive(name):
-    assert getattr(primitives, f"{name}_p").name in RULES
+    assert higher_order(getattr(primitives, f"{name}_p")) is not None
 
 
 def test_scan_counts():

@@ -27,13 +27,12 @@ from .._interpreter import (
     Frame,
     Outermost,
     Survey,
-    bind,
     interpret,
     is_inexact,
     survey_jaxpr,
 )
 from .._jax import Aval, Params
-from .._program import has_custom_rule
+from .._program import bind, has_custom_rule
 from .._runtime import Name, Replay, conform, place
 from .operations import Operation, state_p
 from .run import Known, Run, check_type, running

@@ -19,18 +19,9 @@ import jax
 from jax.extend.core import Primitive, primitives
 
 from .._base import HandlerError, UsageError, caller, closest
-from .._interpreter import (
-    Claim,
-    Context,
-    Frame,
-    Handler,
-    Outermost,
-    Policy,
-    bind,
-    handled,
-    interpret,
-)
+from .._interpreter import Claim, Context, Frame, Handler, Outermost, Policy, handled, interpret
 from .._jax import Aval, Params
+from .._program import bind
 from .results import Equation
 
 Rule = Callable[..., tuple[Any, Any]]

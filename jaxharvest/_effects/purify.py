@@ -14,7 +14,7 @@ from .._base import (
     with_leading,
 )
 from .._frameworks import Loan, watched
-from .._interpreter import as_jax_array, without_prints
+from .._interpreter import as_jax_array, silenced
 from .._runtime import Gate, gate
 from . import mirror
 from .run import Run
@@ -93,7 +93,7 @@ def unzip(
             return arrays
 
         try:
-            jaxpr = without_prints(_jax.trace(initial, []))
+            jaxpr = silenced(_jax.trace(initial, []))
         except NEEDS_VALUES:  # Python looks at values, so all of it has to run.
             arrays = initial()
         else:

@@ -22,8 +22,7 @@ from .meshes import (
     retype,
     spec_of,
 )
-from .replay import silently, transform, without_prints
-from .rules import calls, custom, loops, maps
+from .rewriting import RewrittenBody, in_avals, rewrite, trace_trees
 from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened
@@ -39,6 +38,9 @@ from .trace import (
     handled,
     interpret,
     is_concrete,
+    silenced,
+    silently,
+    transform,
     unprepared,
+    walk,
 )
-from .walking import RewrittenBody, bind, in_avals, rewrite, trace_trees, walk

@@ -19,9 +19,9 @@ from .. import _jax
 from .._program import has_custom_rule
 from .claims import Lane
 from .late import Length
+from .rewriting import trace_trees
 from .survey import jaxprs_in
 from .trace import is_concrete
-from .walking import trace_trees
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,44 +1,93 @@
-"""Finds out what a handler will meet in a program, without tracing anything."""
+"""Finds the claims of a handler in a program, and how often each runs, without running anything.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+A survey comes before a body is entered, so that every channel exists by then and each body is
+traced once. Surveys of jaxprs are cached.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.core import Jaxpr as OpenJaxpr
+from jax.sharding import AxisType
 
-from .. import _jax
+from .. import _jax, _program
 from .._base import UnsupportedError
 from .._jax import Aval, Jaxpr, Params
-from .claims import Key, Lane, Survey, Tally, Use
+from .claims import VISIT, Key, Lane, Survey, Tally, Use
 from .extent import NEVER, Extent, Size, once
-from .handler import Frame, Handler
-
-
-class Rule(NamedTuple):
-    """How the interpreter gets through a primitive that holds jaxprs, for every handler."""
-
-    survey: Callable[[Handler, Primitive, Params], Survey]
-    run: Callable[[Frame, Survey, Primitive, Params, list[Any]], Sequence[Any]]
-
-
-# By name, since JAX moves and renames the objects more often.
-RULES: dict[str, Rule] = {}
+from .handler import Handler
 
 
 def survey_equation(
     handler: Handler, primitive: Primitive, params: Params, avals: Sequence[Aval]
 ) -> Survey:
     if claim := handler.claim(primitive, params, avals):
-        return {
-            claim.key: Tally(once(claim.kind), (Use(claim.info, claim.writes, claim.may_hide),))
-        }
-    if rule := RULES.get(primitive.name):
-        return rule.survey(handler, primitive, params)
-    bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params.values())]
-    return _hidden(primitive, in_sequence(bodies)) if bodies else {}
+        use = Use(claim.info, claim.writes, claim.may_hide)
+        return {claim.key: Tally(once(claim.kind), (use,))}
+    match how := _program.higher_order(primitive):
+        case None | _program.SealedCall():
+            bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params.values())]
+            return _hidden(primitive, in_sequence(bodies)) if bodies else {}
+        case _program.Call():
+            return survey_jaxpr(params[how.param], handler)
+        case _program.CustomCall():
+            if not handler.policy.enters_jax_functions and how.is_jax_function(params):
+                return {}
+            # Its derivative rule may hold claims that its body does not.
+            fallback = VISIT if handler.policy.stateless else {}
+            return survey_jaxpr(params[how.param], handler) or fallback
+        case _program.Cond():
+            return as_branches([survey_jaxpr(branch, handler) for branch in params["branches"]])
+        case _program.Scan():
+            step = survey_jaxpr(params[how.param], handler)
+            return in_loop(step, params["length"], params["reverse"])
+        case _program.While():
+            return in_loop(survey_while_step(handler, params), None)
+        case _program.Vmap():  # Even one without claims is entered, so that none stays deferred.
+            return in_map(survey_jaxpr(params[how.param], handler), [params["lane"]]) or VISIT
+        case _program.ShardMap():
+            return in_map(survey_jaxpr(params[how.param], handler), device_lanes(params))
+        case _program.Expansion():
+            return survey_jaxpr(how.jaxpr(params, avals), handler)
+    return _survey_hi(handler, primitive, params)
+
+
+def survey_while_step(handler: Handler, params: Params) -> Survey:
+    """One step of a `while` is its condition, then its body, which the last step skips."""
+    test, body = (survey_jaxpr(params[name], handler) for name in ("cond_jaxpr", "body_jaxpr"))
+    skippable = as_branches([{key: body[key] for key in body if key in test}, {}])
+    return in_sequence([test, {**body, **skippable}])
+
+
+def device_lanes(params: Params) -> tuple[Lane, ...]:
+    """The mesh axes that a `shard_map` makes manual."""
+    mesh = params["mesh"]
+    return tuple(
+        Lane(
+            size=mesh.shape[name],
+            name=name,
+            sharded_on=name if kind == AxisType.Explicit else None,
+            mesh=mesh,
+            check_vma=params["check_vma"],
+        )
+        for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)
+        if name in params["newly_manual_axes"]
+    )
+
+
+def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    kind = _jax.hi_primitive_kind(params)
+    if kind is None and not handler.policy.enters_jax_functions:
+        return {}
+    survey = survey_jaxpr(_jax.expand_hi_primitive(primitive, params), handler)
+    if flag := _program.FLAGS.get(kind or ""):
+        refuse_inside(survey, f"the implementation that the flag `{flag}` selects")
+    return survey if any(tally.uses for tally in survey.values()) else {}
 
 
 def _hidden(primitive: Primitive, hidden: Survey) -> Survey:
+    """Claims in a primitive that no rule enters are refused, unless they may be left alone."""
     for key, (_, uses) in hidden.items():
         if not all(use.may_hide for use in uses):
             refuse_inside({key: hidden[key]}, f"`{primitive.name}`")
@@ -50,7 +99,7 @@ def _hidden(primitive: Primitive, hidden: Survey) -> Survey:
 
 
 def jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
-    """Effects do not show every claim: some primitives hide those of their bodies."""
+    """The jaxprs among an equation's parameters, also in nested tuples."""
     for value in values:
         if isinstance(value, (OpenJaxpr, ClosedJaxpr)):
             yield value
@@ -66,6 +115,11 @@ def refuse_inside(survey: Survey, construct: str) -> None:
                 f"{use.info} is inside {construct}, which jaxharvest cannot enter. "
                 "Sow the value before it goes in, or after it comes out."
             )
+
+
+def first_claim(survey: Survey) -> Any:
+    """The `info` of a claim, for an error to print."""
+    return next(use.info for tally in survey.values() for use in tally.uses)
 
 
 def survey_jaxpr(jaxpr: Jaxpr, handler: Handler) -> Survey:

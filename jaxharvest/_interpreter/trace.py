@@ -1,11 +1,15 @@
-"""The front end: a `Trace` that runs Python code under a handler, on concrete values too.
+"""Runs Python code or a jaxpr under a handler.
 
-It needs no tracers. It sees each equation as it is bound, passes most straight to the trace
-beneath it, and gives the rest to the handler or to a rule.
+Python code runs under a `HandlerTrace`, which needs no tracers and so works on concrete values too.
+A jaxpr is evaluated by `walk`. Both bind most equations as they are, and give those with claims to
+`handle`, which calls the handler or a rule. Rules enter bodies and custom derivatives by calling
+back, so these functions are mutually recursive.
 """
 
 import collections
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +17,18 @@ import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _jax
-from .._base import HarvestError
-from .._jax import Jaxpr, Params
-from .claims import Survey
-from .handler import Context, Frame, Handler
-from .survey import survey_equation, survey_jaxpr
-from .walking import RewrittenBody, handle, walk
+from .._base import NEEDS_VALUES, HarvestError
+from .._jax import Aval, Jaxpr, Params
+from .._program import Environment, bind, context_of, higher_order
+from .channels import extents_of
+from .claims import Claim, Survey
+from .handler import Context, Frame, Handler, Policy
+from .meshes import is_another_mesh, on_mesh, reshard, retype, spec_of
+from .rewriting import RewrittenBody, in_avals, rewrite
+from .rules.custom import CustomFunction, follow_custom, run_custom
+from .rules.table import rule_for
+from .rules.visit import Interpreter, Visit
+from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr
 
 
 class Outermost(NamedTuple):
@@ -65,8 +75,9 @@ def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared)
             _IDLE[sieve].append(trace)
 
 
-# Each new trace adds an entry to the cache of every `jit` that it calls, so they are reused. Those
-# entries may skip the trace, so each keeps to the sieve that allowed that.
+# The trace is part of the key of `jit`'s C++ cache, so a new trace for each call would always miss:
+# idle ones are reused. A cached call skips the trace if its sieve claimed nothing there. So a trace
+# is reused only with the same sieve, or another handler's claims would be skipped.
 _IDLE: dict[Handler | None, list["HandlerTrace"]] = collections.defaultdict(list)
 
 
@@ -143,8 +154,6 @@ class HandlerTrace(jax.core.Trace):
     # For `lookahead.py`: whether to leave an equation for later, and what to keep of an operand.
     postpones: Callable[[Survey], bool] | None = None
     hold: Callable[[Any], Any] | None = None
-    # How to get through a custom JVP or VJP call. Set by the module that has their rule.
-    custom_call: Callable[..., Sequence[Any]]
 
     def __init__(self) -> None:
         super().__init__()
@@ -194,12 +203,12 @@ class HandlerTrace(jax.core.Trace):
     def process_custom_jvp_call(
         self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.custom_call(primitive, (fun, jvp), params, list(self._held(args)))
+        return _custom_call(self, primitive, (fun, jvp), params, list(self._held(args)))
 
     def process_custom_vjp_call(
         self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
     ) -> Any:
-        return self.custom_call(primitive, (fun, fwd, bwd), params, list(self._held(args)))
+        return _custom_call(self, primitive, (fun, fwd, bwd), params, list(self._held(args)))
 
     def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
         with set_current_trace(self.parent_trace):
@@ -217,3 +226,152 @@ class HandlerTrace(jax.core.Trace):
 
     def cur_qdd(self, x: Any) -> Any:
         return self.parent_trace.cur_qdd(x)
+
+
+def _custom_call(
+    trace: HandlerTrace, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
+) -> Sequence[Any]:
+    """Calls a function with a custom derivative that is still Python code, and not a jaxpr."""
+    frame, (fun, *rules) = trace.frame, subfuns
+    visit = Visit(_INTERPRETER, frame, {}, primitive, dict(params, subfuns=subfuns))
+    with set_current_trace(trace.parent_trace):
+        if not frame.handler.policy.enters_jax_functions and _jax.is_jax_function(fun, rules[0]):
+            return primitive.bind(*args, subfuns=subfuns, **params)
+        if frame.handler.policy.stateless:
+            return follow_custom(visit, args)
+        if is_concrete():  # Nothing beneath could ask for the rule.
+            with set_current_trace(trace):
+                return fun.call_wrapped(*args)
+        try:
+            traced = _jax.trace(fun.call_wrapped, [jax.typeof(x) for x in args])
+        except NEEDS_VALUES:
+            _refuse_claims_in(frame, fun, args)
+            return primitive.bind(*args, subfuns=subfuns, **params)
+        body, consts = _jax.hoist_consts(traced)
+
+        def original(*operands: Any) -> Sequence[Any]:
+            _jax.forget_run(rules[0])
+            f = functools.partial(_jax.evaluate, body, *operands[: len(consts)])
+            subfuns = (_jax.wrap_like(f, fun), *rules)
+            return primitive.bind(*operands[len(consts) :], subfuns=subfuns, **params)
+
+        if trace.handles_now(survey := survey_jaxpr(body, frame.handler)):
+            custom = CustomFunction(body, original, len(rules) == 2, len(consts))
+            equation, visit = Outermost(survey, False, args), visit._replace(survey=survey)
+            outs = trace.run(equation, lambda: run_custom(visit, custom, [*consts, *args]))
+        else:
+            with set_current_trace(trace.parent_trace):  # Looking ahead may have changed it.
+                outs = original(*consts, *args)
+    if _jax.has_run(rules[0]):
+        _jax.forget_run(fun)
+    return outs
+
+
+def _refuse_claims_in(frame: Frame, fun: Any, args: list[Any]) -> None:
+    """Runs a function that cannot be traced, as an un-jitted `grad` allows, to look for claims."""
+
+    def refuse(frame: Frame, equation: Outermost) -> Any:
+        refuse_inside(
+            equation.survey, "a differentiated custom function that needs concrete values"
+        )
+        return unprepared(frame, equation)
+
+    values = [jax.lax.stop_gradient(x) for x in args]
+    interpret(Frame(frame.context), lambda: fun.call_wrapped(*values), refuse)
+    _jax.forget_run(fun)
+
+
+# Jaxprs
+
+
+def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    """Evaluates a jaxpr under the frame's handler."""
+    _, surveys = survey_equations(jaxpr, frame.handler)
+    env, (jaxpr, _) = Environment.of(jaxpr, args), _jax.parts(jaxpr)
+    for eqn, survey in zip(jaxpr.eqns, surveys, strict=True):
+        with context_of(eqn):
+            if survey:
+                avals = [atom.aval for atom in eqn.invars]
+                outs = handle(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))
+            else:
+                outs = bind(eqn.primitive, eqn.params, env.read(eqn.invars))
+        env.write(eqn.outvars, outs)
+    return env.read(jaxpr.outvars)
+
+
+def handle(
+    frame: Frame,
+    survey: Survey,
+    primitive: Primitive,
+    params: Params,
+    avals: Sequence[Aval],
+    args: list[Any],
+) -> Sequence[Any]:
+    """Runs an equation that the handler claims, or that holds one."""
+    if is_another_mesh(frame.mesh):
+        return _across_meshes(
+            frame, survey, lambda f: handle(f, survey, primitive, params, avals, args)
+        )
+    if claim := frame.handler.claim(primitive, params, avals):
+        outs = frame.handler.apply(frame, claim, primitive, params, args)
+        frame.advance(claim.key, 1)
+        return outs
+    if rule := rule_for(how := higher_order(primitive)):
+        return rule(how, Visit(_INTERPRETER, frame, survey, primitive, params), args)
+    return bind(primitive, params, args)
+
+
+def _across_meshes(frame: Frame, survey: Survey, run: Callable[[Frame], Any]) -> Sequence[Any]:
+    """Inside `auto_axes` or `explicit_axes` arrays have other types, so channels are cast."""
+    with on_mesh(frame.mesh):
+        inputs = frame.inputs(survey)
+    inner = Frame(frame.context, jax.tree.map(retype, inputs))
+    outs = run(inner)
+    outputs = inner.outputs(extents_of(survey))
+    with on_mesh(frame.mesh):
+        outputs = jax.tree.map(retype, outputs)
+        cells = jax.tree.map(lambda x, old: reshard(x, spec_of(old)), outputs.cells, inputs.cells)
+        frame.absorb(survey, outputs._replace(cells=cells))
+    return outs
+
+
+def transform(jaxpr: Jaxpr, handler: Handler | None) -> Jaxpr:
+    """Rewrites a closed jaxpr with a stateless handler."""
+    if handler is None or not survey_jaxpr(jaxpr, handler):
+        return jaxpr
+    return rewrite(_transform, jaxpr, handler, in_avals(jaxpr)).jaxpr
+
+
+def _transform(jaxpr: Jaxpr, handler: Handler, args: list[Any]) -> list[Any]:
+    return walk(Frame(Context(handler)), jaxpr, args)
+
+
+# Code that runs a second time
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unprint(Handler):
+    policy: Policy = Handler.policy
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        printing = primitive.name in ("debug_callback", "debug_print")
+        return Claim(None, "A debug callback") if printing else None
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        return []
+
+
+def silenced(jaxpr: Jaxpr, silencer: Handler | None = None) -> Jaxpr:
+    """A copy that prints nothing. `silencer`, a policy's `in_replay`, takes out other effects."""
+    return transform(transform(jaxpr, silencer), _Unprint())
+
+
+def silently(silencer: Handler, f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f` as `silenced` would have rewritten it."""
+    unprint = _Unprint(Policy(spares_backward=silencer.policy.spares_backward))
+    return handled(unprint, handled, silencer, f, *args)
+
+
+_INTERPRETER = Interpreter(walk, handled, silenced, is_concrete)

@@ -14,7 +14,7 @@ from jax.extend.core import Var
 
 from .. import _jax
 from .._base import UnsupportedError, caller
-from .._interpreter import bind
+from .._program import bind
 from .callbacks import Call, Playback
 from .clock import Clock, Reading
 from .labels import INF, LAST_TIME, Marked, Search, overall, time_of

@@ -20,7 +20,6 @@ from jax.extend.core import Literal, Primitive
 from .. import _jax
 from .._base import UnsupportedError, caller
 from .._interpreter import (
-    bind,
     brought_here,
     explicit_mesh,
     gathered,
@@ -31,7 +30,7 @@ from .._interpreter import (
     where_lanes,
 )
 from .._jax import Jaxpr
-from .._program import Cond, Scan, ShardMap, While, bodies_of, called_jaxpr, higher_order
+from .._program import Cond, Scan, ShardMap, While, bind, bodies_of, called_jaxpr, higher_order
 from .._runtime import sow_effect
 from .callbacks import Playback
 from .clock import Clock, Reading

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
-from .._interpreter import bind, gathered
+from .._interpreter import gathered
+from .._program import bind
 from .labels import INF, Marked, Search, as_kind, filled, is_float, overall, touched, worst
 
 Rule = Callable[[Search, Any, Sequence[Marked], Sequence[Any]], Sequence[Any]]

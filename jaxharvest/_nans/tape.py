@@ -21,8 +21,9 @@ from jax.extend.core import Primitive, Var
 from .. import _jax
 from .._base import OUR_FOLDER
 from .._host import note_p
-from .._interpreter import Claim, Context, Frame, Handler, Policy, bind, interpret
+from .._interpreter import Claim, Context, Frame, Handler, Policy, interpret
 from .._jax import Aval, Params
+from .._program import bind
 from .callbacks import Call, logged
 from .labels import is_float
 

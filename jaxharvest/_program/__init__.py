@@ -1,5 +1,6 @@
 """A traced program: the bodies of its equations, its data flow, addresses in it, and edits."""
 
+from .evaluation import Environment, bind, context_of
 from .registry import (
     FLAGS,
     Body,

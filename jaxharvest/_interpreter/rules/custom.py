@@ -11,41 +11,44 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import ad
 
 from ... import _jax
-from ..._base import NEEDS_VALUES, UnsupportedError
-from ..._jax import Jaxpr, Params
-from ..._program import FLAGS
-from ..claims import VISIT, Survey
+from ..._base import UnsupportedError
+from ..._jax import Jaxpr
+from ..._program import CustomCall
 from ..derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
-from ..handler import Frame, Handler
-from ..replay import first_claim, replay
-from ..survey import RULES, Rule, refuse_inside, survey_jaxpr
-from ..trace import HandlerTrace, Outermost, handled, interpret, is_concrete, unprepared
-from ..walking import Call, rewrite
+from ..rewriting import rewrite
+from ..survey import first_claim
+from .visit import ChannelCall, Visit
 
 
-class _Custom(NamedTuple):
-    """A call of a function with a custom derivative."""
+class CustomFunction(NamedTuple):
+    """A call of a function with a custom derivative.
+
+    Attributes:
+        original: Binds the call again, untouched.
+        closed_over: How many leading operands its rule knows nothing of.
+    """
 
     body: Jaxpr
-    original: Callable[..., Sequence[Any]]  # Binds it again, untouched.
+    original: Callable[..., Sequence[Any]]
     reverse_only: bool
-    closed_over: int = 0  # How many leading operands its rule knows nothing of.
+    closed_over: int = 0
 
     @property
     def results(self) -> int:
         return len(_jax.parts(self.body)[0].outvars)
 
 
-def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequence[Any]:
-    call, handler = Call(frame, survey), frame.handler
+def run_custom(visit: Visit, custom: CustomFunction, args: list[Any]) -> Sequence[Any]:
+    call, handler = ChannelCall(visit), visit.frame.handler
     body = call.body(custom.body)
-    if is_concrete():
+    if visit.interpreter.is_concrete():
         return call.finish(body, _jax.evaluate(body.jaxpr, *args, *call.operands))
-    altered = {key: survey[key] for key in survey if handler.policy.alters(frame.consts.get(key))}
+    altered = visit.altered()
+    in_rules = handler if handler.policy.stateless else handler.policy.in_rules
+    handled = functools.partial(visit.interpreter.handled, in_rules)
 
     def channels() -> Jaxpr:
         """The body, for its channels alone. Only a derivative needs it."""
@@ -55,11 +58,11 @@ def _run(frame: Frame, survey: Survey, custom: _Custom, args: list[Any]) -> Sequ
                 "knows nothing of it, so no derivative can go through it, or stop at "
                 f"it. {handler.policy.advice_on_rules}"
             )
-        again = replay(handler, survey, body.jaxpr, "a differentiated function with a custom rule")
+        again = visit.replayed(body.jaxpr, "a differentiated function with a custom rule")
         return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
 
     build = _custom_vjp if custom.reverse_only else _custom_jvp
-    f = build(functools.partial(_jax.evaluate, body.jaxpr), custom, len(args), handler, channels)
+    f = build(functools.partial(_jax.evaluate, body.jaxpr), custom, len(args), handled, channels)
     return call.finish(body, f(*args, *call.operands))
 
 
@@ -69,14 +72,12 @@ def _without_results(jaxpr: Jaxpr, results: int, args: list[Any]) -> list[Any]:
 
 
 def _custom_jvp(
-    primal: Any, custom: _Custom, own: int, handler: Handler, channels: Callable[[], Jaxpr]
+    primal: Any, custom: CustomFunction, own: int, handled: Any, channels: Callable[[], Jaxpr]
 ) -> Any:
     def rule(xs: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         jaxpr = channels()
         dots = [None if type(dot) is SymbolicZero else dot for dot in dots]
-        outs, out_dots = handled(
-            _in_rules(handler), partial_jvp, custom.original, xs[:own], dots[:own]
-        )
+        outs, out_dots = handled(partial_jvp, custom.original, xs[:own], dots[:own])
         try:
             _jax.jvp_jaxpr(jaxpr, [dot is not None for dot in dots], False)
         except (ValueError, NotImplementedError) as error:
@@ -94,7 +95,7 @@ def _custom_jvp(
 
 
 def _custom_vjp(
-    primal: Any, custom: _Custom, own: int, handler: Handler, channels: Callable[[], Jaxpr]
+    primal: Any, custom: CustomFunction, own: int, handled: Any, channels: Callable[[], Jaxpr]
 ) -> Any:
     def forward(*operands: Any) -> tuple[list[Any], Any]:
         xs = [x.value for x in operands]
@@ -102,12 +103,12 @@ def _custom_vjp(
         # JAX keeps one residual tree for all the ways a call is differentiated, so it must not
         # depend on which operands are perturbed. A perturbed closure is JAX's error to raise.
         moving = [i >= custom.closed_over or x.perturbed for i, x in enumerate(operands[:own])]
-        outs, pullback = handled(_in_rules(handler), partial_vjp, custom.original, xs[:own], moving)
+        outs, pullback = handled(partial_vjp, custom.original, xs[:own], moving)
         return [*outs, *more], (pullback, [None] * (len(xs) - own))
 
     def backward(residuals: Any, cts: Sequence[Any]) -> tuple[Any, ...]:
         pullback, nothing = residuals
-        return *handled(_in_rules(handler), pullback, _instantiate(cts[: custom.results])), *nothing
+        return *handled(pullback, _instantiate(cts[: custom.results])), *nothing
 
     def through_body(xs: list[Any], cts: Sequence[Any]) -> tuple[Any, ...]:
         # A zero cotangent is left out: times an infinite slope of the body, it would give NaN.
@@ -129,132 +130,39 @@ def _custom_vjp(
     return f
 
 
-def _in_rules(handler: Handler) -> Handler | None:
-    return handler if handler.policy.stateless else handler.policy.in_rules
-
-
 def _instantiate(cts: Sequence[Any]) -> list[Any]:
     return [ad.zeros_like_aval(ct.aval) if type(ct) is SymbolicZero else ct for ct in cts]
 
 
-def _is_skipped(handler: Handler, fun: Any, rule: Any) -> bool:
-    return not handler.policy.enters_jax_functions and _jax.is_jax_function(fun, rule)
-
-
-def _follow(handler: Handler, primitive: Primitive, params: Params, args: list[Any]) -> Any:
-    """A stateless handler just goes along into the function and its rules, when they run."""
+def follow_custom(visit: Visit, args: list[Any]) -> Any:
+    """A stateless handler needs no channels, so it just wraps the function and its rules."""
+    handler, params = visit.frame.handler, visit.params
+    handled = visit.interpreter.handled
     subfuns = tuple(_jax.run_through(f, handled, handler) for f in params["subfuns"])
     if handler.policy.spares_backward:
         subfuns = (*subfuns[:2], *params["subfuns"][2:])
-    return primitive.bind(*args, **dict(params, subfuns=subfuns))
+    return visit.primitive.bind(*args, **dict(params, subfuns=subfuns))
 
 
-# In a jaxpr.
-
-
-def _survey_equation(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    body = params["call_jaxpr"]
-    if _is_skipped(handler, body, _jax.lazy_rule(params)):
-        return {}
-    return survey_jaxpr(body, handler) or (VISIT if handler.policy.stateless else {})
-
-
-def _equation(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
-    if frame.handler.policy.stateless:
-        return _follow(frame.handler, primitive, primitive.get_bind_params(params), args)
-    custom = _Custom(
-        params["call_jaxpr"],
+def custom_rule(how: CustomCall, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    primitive, params = visit.primitive, visit.params
+    if visit.frame.handler.policy.stateless:
+        return follow_custom(visit._replace(params=primitive.get_bind_params(params)), args)
+    custom = CustomFunction(
+        params[how.param],
         lambda *args: primitive.bind(*args, **primitive.get_bind_params(params)),
         reverse_only=primitive.name == "custom_vjp_call",
         closed_over=params["num_consts"],
     )
-    return _run(frame, survey, custom, args)
+    return run_custom(visit, custom, args)
 
 
-RULES["custom_jvp_call"] = RULES["custom_vjp_call"] = Rule(_survey_equation, _equation)
-
-
-# As a high-level primitive, which is how JAX's next implementations arrive.
-
-
-def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    kind = _jax.hi_primitive_kind(params)
-    if kind is None and not handler.policy.enters_jax_functions:
-        return {}
-    survey = survey_jaxpr(_jax.expand_hi_primitive(primitive, params), handler)
-    if kind in FLAGS:
-        refuse_inside(survey, f"the implementation that the flag `{FLAGS[kind]}` selects")
-    return survey if any(tally.uses for tally in survey.values()) else {}
-
-
-def _hi(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
-    custom = _Custom(
+def hi_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    """JAX's newer implementations of custom derivatives arrive as high-level primitives."""
+    primitive, params = visit.primitive, visit.params
+    custom = CustomFunction(
         _jax.expand_hi_primitive(primitive, params),
         functools.partial(primitive.bind, **params),
         reverse_only=_jax.hi_primitive_kind(params) == "CustomVJPTraced",
     )
-    return _run(frame, survey, custom, args)
-
-
-RULES["call_hi_primitive"] = Rule(_survey_hi, _hi)
-
-
-# At the front end, where the function is still Python.
-
-
-def _python_call(
-    trace: HandlerTrace, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
-) -> Sequence[Any]:
-    frame, (fun, *rules) = trace.frame, subfuns
-    with set_current_trace(trace.parent_trace):
-        if _is_skipped(frame.handler, fun, rules[0]):
-            return primitive.bind(*args, subfuns=subfuns, **params)
-        if frame.handler.policy.stateless:
-            return _follow(frame.handler, primitive, dict(params, subfuns=subfuns), args)
-        if is_concrete():  # Nothing beneath could ask for the rule.
-            with set_current_trace(trace):
-                return fun.call_wrapped(*args)
-        try:
-            traced = _jax.trace(fun.call_wrapped, [jax.typeof(x) for x in args])
-        except NEEDS_VALUES:
-            _refuse_claims_in(frame, fun, args)
-            return primitive.bind(*args, subfuns=subfuns, **params)
-        body, consts = _jax.hoist_consts(traced)
-
-        def original(*operands: Any) -> Sequence[Any]:
-            _jax.forget_run(rules[0])
-            f = functools.partial(_jax.evaluate, body, *operands[: len(consts)])
-            subfuns = (_jax.wrap_like(f, fun), *rules)
-            return primitive.bind(*operands[len(consts) :], subfuns=subfuns, **params)
-
-        if trace.handles_now(survey := survey_jaxpr(body, frame.handler)):
-            custom = _Custom(body, original, len(rules) == 2, len(consts))
-            equation = Outermost(survey, False, args)
-            outs = trace.run(equation, lambda: _run(frame, survey, custom, [*consts, *args]))
-        else:
-            with set_current_trace(trace.parent_trace):  # Looking ahead may have changed it.
-                outs = original(*consts, *args)
-    if _jax.has_run(rules[0]):
-        _jax.forget_run(fun)
-    return outs
-
-
-def _refuse_claims_in(frame: Frame, fun: Any, args: list[Any]) -> None:
-    """Runs a function that cannot be traced, as an un-jitted `grad` allows, to look for claims."""
-
-    def refuse(frame: Frame, equation: Outermost) -> Any:
-        refuse_inside(
-            equation.survey, "a differentiated custom function that needs concrete values"
-        )
-        return unprepared(frame, equation)
-
-    values = [lax.stop_gradient(x) for x in args]
-    interpret(Frame(frame.context), lambda: fun.call_wrapped(*values), refuse)
-    _jax.forget_run(fun)
-
-
-HandlerTrace.custom_call = _python_call  # type: ignore[assignment]
+    return run_custom(visit, custom, args)

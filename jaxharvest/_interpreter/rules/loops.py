@@ -1,4 +1,8 @@
-"""The rules for `scan` and `while`."""
+"""The rules for `scan` and `while`.
+
+Consts become constants of the loop, cells join its carry, and a `scan` takes feeds as further `xs`
+and gives logs as further `ys`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -8,35 +12,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 
 from ... import _jax
-from ..._jax import Jaxpr, Params
+from ..._jax import Jaxpr
 from ..channels import Cursor, Extents, Feed, Inputs, Outputs, as_index, extents_of
 from ..claims import Key, Survey
-from ..handler import Context, Frame, Handler
-from ..replay import replay
-from ..survey import RULES, Rule, as_branches, in_loop, in_sequence, survey_jaxpr
-from ..walking import Call, in_avals, rewrite, walk
+from ..handler import Context, Frame
+from ..rewriting import in_avals, rewrite
+from ..survey import survey_jaxpr, survey_while_step
+from .visit import ChannelCall, Interpreter, Visit
 
 
-class _State(NamedTuple):
+class _Carried(NamedTuple):
     """What a loop carries besides its own carry. It counts steps only if a cursor needs them."""
 
     step: Any
     cells: Mapping[Key, Any]
 
-    def next(self, frame: Frame, by: int = 1) -> "_State":
+    def next(self, frame: Frame, by: int = 1) -> "_Carried":
         step = None if self.step is None else lax.add(self.step, np.int32(by))
-        return _State(step, OrderedDict(frame.cells))
+        return _Carried(step, OrderedDict(frame.cells))
 
 
-def _enter(frame: Frame, survey: Survey, first_step: Any) -> tuple[Inputs, _State]:
+def _enter(frame: Frame, survey: Survey, first_step: Any) -> tuple[Inputs, _Carried]:
     """Splits the channels into what every step shares and what is carried."""
     inputs = frame.inputs(survey)
     feeds = OrderedDict((key, _shared_rows(feed)) for key, feed in inputs.feeds.items())
     step = as_index(first_step) if inputs.cursors else None
-    return inputs._replace(feeds=feeds, cells={}), _State(step, inputs.cells)
+    return inputs._replace(feeds=feeds, cells={}), _Carried(step, inputs.cells)
 
 
 def _shared_rows(feed: Feed) -> Feed:
@@ -46,22 +49,25 @@ def _shared_rows(feed: Feed) -> Feed:
     return Feed([a.squeeze(0) if a.shape[0] == 1 else None for a in feed.arrays], feed.depth - 1)
 
 
-def _step_frame(context: Context, extents: Extents, shared: Inputs, state: _State) -> Frame:
-    cursors = {
-        key: Cursor((*cursor.steps, lax.add(cursor.row, state.step)), None if extent.single else 0)
-        for key, extent in extents
-        if (cursor := shared.cursors.get(key)) is not None
-    }
-    return Frame(context, shared._replace(cells=state.cells, cursors=cursors))
+class _LoopContext(NamedTuple):
+    """What the bodies of a loop are traced for. `extents` are those of one step."""
+
+    interpreter: Interpreter
+    context: Context
+    extents: Extents
+
+    def frame(self, shared: Inputs, state: _Carried) -> Frame:
+        """The frame of one step."""
+        cursors = {
+            key: Cursor((*at.steps, lax.add(at.row, state.step)), None if extent.single else 0)
+            for key, extent in self.extents
+            if (at := shared.cursors.get(key)) is not None
+        }
+        return Frame(self.context, shared._replace(cells=state.cells, cursors=cursors))
 
 
-def _survey_scan(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    return in_loop(survey_jaxpr(params["jaxpr"], handler), params["length"], params["reverse"])
-
-
-def _scan(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
+def scan_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    interpreter, frame, survey, primitive, params = visit
     jaxpr, length, reverse = params["jaxpr"], params["length"], params["reverse"]
     shared, state = _enter(frame, survey, length - 1 if reverse else 0)
     fed = [
@@ -73,10 +79,11 @@ def _scan(
     consts, carry, xs = _split(args, *_jax.scan_counts(params))
     const_avals, carry_avals, x_avals = _split(in_avals(jaxpr), len(consts), len(carry))
     fed_avals = [jax.extend.core.mapped_aval(length, 0, jax.typeof(array)) for array in fed]
+    loop = _LoopContext(interpreter, frame.context, extents_of(survey_jaxpr(jaxpr, frame.handler)))
     body = rewrite(
         _scan_body,
         jaxpr,
-        (frame.context, reverse),
+        (loop, reverse),
         (const_avals, shared),
         (carry_avals, state),
         (x_avals, fed_avals),
@@ -90,19 +97,18 @@ def _scan(
 
 
 def _scan_body(
-    jaxpr: Jaxpr, static: tuple[Context, bool], fixed: Any, carried: Any, scanned: Any
+    jaxpr: Jaxpr, static: tuple[_LoopContext, bool], fixed: Any, carried: Any, scanned: Any
 ) -> Any:
-    context, reverse = static
+    loop, reverse = static
     (consts, shared), (carry, state), (xs, fed) = fixed, carried, scanned
     rows = iter(fed)
     feeds = {
         key: Feed([next(rows) if a is None else a for a in feed.arrays], feed.depth)
         for key, feed in shared.feeds.items()
     }
-    extents = extents_of(survey_jaxpr(jaxpr, context.handler))
-    frame = _step_frame(context, extents, shared._replace(feeds=feeds), state)
-    carry, ys = _split(walk(frame, jaxpr, [*consts, *carry, *xs]), len(carry))
-    logs = OrderedDict((key, frame.log(key, extent.single)) for key, extent in extents)
+    frame = loop.frame(shared._replace(feeds=feeds), state)
+    carry, ys = _split(loop.interpreter.walk(frame, jaxpr, [*consts, *carry, *xs]), len(carry))
+    logs = OrderedDict((key, frame.log(key, extent.single)) for key, extent in loop.extents)
     return (carry, state.next(frame, -1 if reverse else 1)), (ys, logs)
 
 
@@ -112,32 +118,18 @@ def _rows(array: Any, start: Any, length: Any) -> Any:
     return lax.dynamic_slice_in_dim(array, as_index(start), length)
 
 
-RULES["scan"] = Rule(_survey_scan, _scan)
-
-
-def _survey_step(handler: Handler, params: Params) -> Survey:
-    """One step of a `while` is its condition, then its body, which the last step skips."""
-    test, body = (survey_jaxpr(params[name], handler) for name in ("cond_jaxpr", "body_jaxpr"))
-    skippable = as_branches([{key: body[key] for key in body if key in test}, {}])
-    return in_sequence([test, {**body, **skippable}])
-
-
-def _survey_while(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    return in_loop(_survey_step(handler, params), None)
-
-
-def _while(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
+def while_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    interpreter, frame, survey, primitive, params = visit
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
     test_consts, body_consts, carry = _split(args, params["cond_nconsts"], params["body_nconsts"])
     test_avals, carry_avals = _split(in_avals(test), len(test_consts))
     body_avals = in_avals(body)[: len(body_consts)]
     shared, state = _enter(frame, survey, 0)
-    loop = (frame.context, extents_of(_survey_step(frame.handler, params)))
+    extents = extents_of(survey_while_step(frame.handler, params))
+    loop = _LoopContext(interpreter, frame.context, extents)
 
-    # A condition cannot write to the carry. So it stays where it is, as other handlers expect,
-    # and is replayed for its channels at the start of each step, and once after the last.
+    # A condition cannot write to the carry, so its cells would be lost. It stays in place, where
+    # other handlers expect it, and a silent copy updates them before each step and after the last.
     tested = survey_jaxpr(test, frame.handler)
     replays = any(key in shared.cursors or key in state.cells for key in tested)
     replays |= _masks_lanes(test, state)
@@ -160,36 +152,32 @@ def _while(
         body_nconsts=len(body_operands),
     )
     carry, state = new_body.unflatten(outs)
-    last = _step_frame(*loop, shared, state)
+    last = loop.frame(shared, state)
     if replays:
-        _replay_test(last, test, [*test_consts, *carry])
+        _replay_test(loop, last, test, [*test_consts, *carry])
     rows = {key: state.step + np.int32(key in tested) for key in shared.cursors}
     frame.absorb(survey, Outputs(OrderedDict(last.cells), {}, OrderedDict(rows)))
     return carry
 
 
-def _while_test(jaxpr: Jaxpr, loop: tuple[Context, Extents], fixed: Any, carried: Any) -> Any:
+def _while_test(jaxpr: Jaxpr, loop: _LoopContext, fixed: Any, carried: Any) -> Any:
     (consts, shared), (carry, state) = fixed, carried
-    frame = _step_frame(*loop, shared, state) if shared else Frame(loop[0])
-    (goes_on,) = walk(frame, jaxpr, [*consts, *carry])
+    frame = loop.frame(shared, state) if shared else Frame(loop.context)
+    (goes_on,) = loop.interpreter.walk(frame, jaxpr, [*consts, *carry])
     return [goes_on.any() if _masks_lanes(jaxpr, state) else goes_on]
 
 
-def _masks_lanes(test: Jaxpr, state: _State) -> bool:
-    """A batched condition masks each lane of the carry. Cells have none, so we do the masking."""
+def _masks_lanes(test: Jaxpr, state: _Carried) -> bool:
+    """JAX masks the carry by a batched condition's lanes. Cells lack those axes, so we do it."""
     return bool(test.out_avals[0].ndim and state.cells)
 
 
-def _while_body(jaxpr: Jaxpr, static: Any, fixed: Any, carried: Any) -> Any:
-    ((context, extents), test), (consts, test_consts, shared), (carry, state) = (
-        static,
-        fixed,
-        carried,
-    )
-    frame = _step_frame(context, extents, shared, state)
+def _while_body(jaxpr: Jaxpr, static: tuple[_LoopContext, Jaxpr], fixed: Any, carried: Any) -> Any:
+    (loop, test), (consts, test_consts, shared), (carry, state) = static, fixed, carried
+    frame = loop.frame(shared, state)
     frame.cursors = {key: _batched_alike(cursor) for key, cursor in frame.cursors.items()}
-    tested = [] if test is None else _replay_test(frame, test, [*test_consts, *carry])
-    outs = walk(frame, jaxpr, [*consts, *carry])
+    tested = [] if test is None else _replay_test(loop, frame, test, [*test_consts, *carry])
+    outs = loop.interpreter.walk(frame, jaxpr, [*consts, *carry])
     if test is not None and _masks_lanes(test, state):
         outs = [where_lanes(tested[0], new, old) for new, old in zip(outs, carry, strict=True)]
     return outs, state.next(frame)
@@ -212,15 +200,12 @@ def where_lanes(pred: Any, new: Any, old: Any) -> Any:
     return _jax.convert(out, out.dtype, True) if jax.typeof(old).weak_type else out
 
 
-def _replay_test(frame: Frame, test: Jaxpr, args: list[Any]) -> list[Any]:
-    survey = survey_jaxpr(test, frame.handler)
-    call = Call(frame, survey)
+def _replay_test(loop: _LoopContext, frame: Frame, test: Jaxpr, args: list[Any]) -> list[Any]:
+    visit = Visit(loop.interpreter, frame, survey_jaxpr(test, frame.handler), lax.while_p, {})
+    call = ChannelCall(visit)
     body = call.body(test)
-    again = replay(frame.handler, survey, body.jaxpr, "the condition of a `while_loop`")
+    again = visit.replayed(body.jaxpr, "the condition of a `while_loop`")
     return call.finish(body, _jax.evaluate(again, *args, *call.operands))
-
-
-RULES["while"] = Rule(_survey_while, _while)
 
 
 def _split(items: Sequence[Any], *counts: int) -> list[list[Any]]:

@@ -1,4 +1,8 @@
-"""The rules for `vmap` and `shard_map`. Each peels the lane axes off the channels."""
+"""The rules for `vmap` and `shard_map`.
+
+Each runs the real map around a walk of its body, and maps the channels over their lane axes. So a
+handler only ever sees one lane.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -6,21 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from ... import _jax
 from ..._base import UnsupportedError
-from ..._jax import Jaxpr, Params
 from ..channels import Feed, Inputs, Outputs, extents_of
 from ..claims import VISIT, Key, Lane, Survey
-from ..deferred import deferred_vmap_p, vmap
+from ..deferred import vmap
 from ..divergence import check_devices
 from ..handler import Context, Frame, Handler
 from ..meshes import explicit_mesh, on_mesh, reshard, spec_of
-from ..replay import first_claim
-from ..survey import RULES, Rule, in_map, survey_jaxpr
-from ..walking import walk
+from ..survey import device_lanes, first_claim, survey_jaxpr
+from .visit import Visit
 
 
 class _Placed(NamedTuple):
@@ -43,14 +44,11 @@ def _place(handler: Handler, inputs: Inputs, lanes: tuple[Lane, ...]) -> tuple[l
             placed.append(_Placed(array, feed.depth, own))
         return placed
 
-    leaves = jax.tree.leaves
+    leaves, cell_lanes = jax.tree.leaves, () if handler.policy.shared_cells else lanes
     placed = [
         *map(_Placed, leaves(inputs.consts)),
         *(array for feed in inputs.feeds.values() for array in place_feed(feed)),
-        *(
-            _Placed(x, 0, () if handler.policy.shared_cells else lanes)
-            for x in leaves(inputs.cells)
-        ),
+        *(_Placed(x, 0, cell_lanes) for x in leaves(inputs.cells)),
         *(_Placed(x, 0, lanes if x.ndim else ()) for x in leaves(inputs.cursors)),
         *map(_Placed, inputs.indices),
     ]
@@ -72,25 +70,21 @@ def _lane_axes(
 
 
 def _walk_lane(
-    frame: Frame,
-    lanes: Sequence[Lane],
-    names: Sequence[Hashable],
-    jaxpr: Jaxpr,
-    args: Any,
-    inputs: Inputs,
+    visit: Visit, lanes: Sequence[Lane], names: Sequence[Hashable], args: Any, inputs: Inputs
 ) -> tuple[list[Any], Outputs]:
-    handler = frame.handler
+    """Runs the body for one lane. `names` are the axis names that give that lane's indices."""
+    frame, handler, jaxpr = visit.frame, visit.frame.handler, visit.params["jaxpr"]
     survey = survey_jaxpr(jaxpr, handler) or VISIT
     if _wants_indices(frame, survey):
         inputs = inputs._replace(indices=(*inputs.indices, *map(lax.axis_index, names)))
     inner = Frame(Context(handler, (*frame.context.lanes, *lanes)), inputs)
-    outs = walk(inner, jaxpr, args)
-    for key, cell in inner.cells.items():
-        may_vary = not _is_shared(handler, key) or any(lane.kind == "device" for lane in lanes)
-        if not may_vary and any(map(_jax.is_batched, jax.tree.leaves(cell))):
-            refuse = (shared := handler.policy.shared_cells) and shared.refuse_lanes
-            assert refuse
-            refuse(survey[key])
+    outs = visit.interpreter.walk(inner, jaxpr, args)
+    # `check_devices` has already done this for a `shard_map`.
+    if (shared := handler.policy.shared_cells) and not any(lane.kind == "device" for lane in lanes):
+        for key, cell in inner.cells.items():
+            if _is_shared(handler, key) and any(map(_jax.is_batched, jax.tree.leaves(cell))):
+                assert shared.refuse_lanes
+                shared.refuse_lanes(survey[key])
     return outs, inner.outputs(extents_of(survey))
 
 
@@ -108,14 +102,8 @@ def _wants_indices(frame: Frame, survey: Survey) -> bool:
     return any(key in frame.cursors or frame.handler.policy.is_counter(key) for key in survey)
 
 
-def _survey_vmap(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    # Even one without claims is entered, so that none outlives the handlers.
-    return in_map(survey_jaxpr(params["jaxpr"], handler), [params["lane"]]) or VISIT
-
-
-def _vmap(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
+def vmap_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    frame, survey, params = visit.frame, visit.survey, visit.params
     lane, out_axes = params["lane"], list(params["out_axes"])
     inputs = frame.inputs(survey)
     placed, tree = _place(frame.handler, inputs, (lane,))
@@ -125,12 +113,9 @@ def _vmap(
 
     def body(args: list[Any], leaves: list[Any]) -> tuple[list[Any], Outputs]:
         inputs = jax.tree.unflatten(tree, leaves)
-        outs, outputs = _walk_lane(frame, [lane], [named.name], params["jaxpr"], args, inputs)
+        outs, outputs = _walk_lane(visit, [lane], [named.name], args, inputs)
         if any(a is None and _jax.is_batched(x) for x, a in zip(outs, out_axes, strict=True)):
-            altered = {
-                k: survey[k] for k in survey if frame.handler.policy.alters(frame.consts.get(k))
-            }
-            raise UnsupportedError(per_lane_message(first_claim(altered), "a `vmap`"))
+            raise UnsupportedError(per_lane_message(first_claim(visit.altered()), "a `vmap`"))
         return outs, outputs
 
     in_axes = (list(params["in_axes"]), [p.start if p.lanes else None for p in placed])
@@ -146,9 +131,6 @@ def _vmap(
     return outs
 
 
-RULES[deferred_vmap_p.name] = Rule(_survey_vmap, _vmap)
-
-
 def per_lane_message(claim: Any, where: str) -> str:
     return (
         f"{claim} is the same on every lane of {where}, so it cannot have a plant or a gradient "
@@ -156,29 +138,9 @@ def per_lane_message(claim: Any, where: str) -> str:
     )
 
 
-def _device_lanes(params: Params) -> tuple[Lane, ...]:
-    mesh = params["mesh"]
-    return tuple(
-        Lane(
-            size=mesh.shape[name],
-            name=name,
-            sharded_on=name if kind == AxisType.Explicit else None,
-            mesh=mesh,
-            check_vma=params["check_vma"],
-        )
-        for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)
-        if name in params["newly_manual_axes"]
-    )
-
-
-def _survey_shard_map(handler: Handler, primitive: Primitive, params: Params) -> Survey:
-    return in_map(survey_jaxpr(params["jaxpr"], handler), _device_lanes(params))
-
-
-def _shard_map(
-    frame: Frame, survey: Survey, primitive: Primitive, params: Params, args: list[Any]
-) -> Sequence[Any]:
-    lanes = _device_lanes(params)
+def shard_map_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    frame, survey, params = visit.frame, visit.survey, visit.params
+    lanes = device_lanes(params)
     names = [lane.name for lane in lanes]
     inputs = frame.inputs(survey)
     placed, tree = _place(frame.handler, inputs, lanes)
@@ -199,7 +161,7 @@ def _shard_map(
             for block, p in zip(blocks, placed, strict=True)
         ]
         inputs = jax.tree.unflatten(tree, leaves)
-        outs, outputs = _walk_lane(frame, lanes, names, params["jaxpr"], args, inputs)
+        outs, outputs = _walk_lane(visit, lanes, names, args, inputs)
         return outs, jax.tree.map(unsqueeze, starts, outputs, is_leaf=lambda x: x is None)
 
     def unsqueeze(start: int | None, channel: Any) -> Any:
@@ -224,9 +186,6 @@ def _shard_map(
     )(args, blocks)
     _absorb(frame, survey, outputs)
     return outs
-
-
-RULES["shard_map"] = Rule(_survey_shard_map, _shard_map)
 
 
 def _on_their_mesh(lanes: Sequence[Lane], args: list[Any]) -> Any:

@@ -23,7 +23,6 @@ from ..._interpreter import (
     Handler,
     HandlerTrace,
     Staged,
-    bind,
     partial_jvp,
     stage,
     trace_trees,
@@ -31,7 +30,7 @@ from ..._interpreter import (
     walk,
 )
 from ..._jax import Aval, Jaxpr, Params
-from ..._program import has_custom_rule
+from ..._program import bind, has_custom_rule
 from ..graph.graph import Op
 from ..graph.rule import rule_of
 from ..lowering.custom import marker_p

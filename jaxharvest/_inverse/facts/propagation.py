@@ -18,9 +18,8 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from ... import _jax
-from ..._interpreter import bind
 from ..._jax import Jaxpr
-from ..._program import SealedCall, called_jaxpr, has_custom_rule, higher_order
+from ..._program import SealedCall, bind, called_jaxpr, has_custom_rule, higher_order
 from .precision import COPIES, operand_roundoff, own_roundoff, roundoff
 
 # A value, and its error. That is None if there is none, and else is laid out as the value is.

@@ -14,8 +14,9 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from ... import _jax
 from ..._base import NonInvertibleError
 from ..._effects import first_change
-from ..._interpreter import REPLICATING, bind, is_concrete
+from ..._interpreter import REPLICATING, is_concrete
 from ..._jax import Aval, Jaxpr, Params
+from ..._program import bind
 from ..facts.constants import evaluating, hide
 from ..graph.graph import Graph, GraphSetting, Op, OpOrigin, Var
 from ..graph.rule import RULES

@@ -1,0 +1,47 @@
+"""Evaluates a jaxpr an equation at a time, for passes that treat some equations specially."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Primitive
+
+from .. import _jax
+from .._jax import Jaxpr, Params
+
+
+class Environment(dict[Any, Any]):
+    """The value of each variable so far."""
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, args: Sequence[Any]) -> "Environment":
+        """That at the start of a jaxpr."""
+        jaxpr, consts = _jax.parts(jaxpr)
+        return cls(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if type(atom) is Literal else self[atom] for atom in atoms]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        self.update(zip(variables, values, strict=True))
+
+    def run(self, eqns: Sequence[Any]) -> None:
+        for eqn in eqns:
+            with context_of(eqn):
+                self.write(eqn.outvars, bind(eqn.primitive, eqn.params, self.read(eqn.invars)))
+
+
+def bind(primitive: Primitive, params: Params, args: Sequence[Any]) -> Sequence[Any]:
+    """Binds a primitive with the parameters of an equation, and always returns a sequence."""
+    outs = primitive.bind(*args, **primitive.get_bind_params(params))
+    return outs if primitive.multiple_results else [outs]
+
+
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """Gives what is bound in a block the source line, scopes and mesh of an equation."""
+    source = eqn.source_info
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scopes), eqn.ctx.manager:
+        yield

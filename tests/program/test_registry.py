@@ -1,0 +1,147 @@
+"""A primitive that is registered once works in every pass. Plain JAX code is the oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+import jaxharvest as jh
+from jaxharvest._program import Call, Expansion, PlainCall, SealedCall, register
+
+
+def define(name, run, how=None):
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_effectful_abstract_eval(lambda *_, body, **__: (body.out_avals, body.effects))
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    if how:
+        register(primitive, how)
+    return primitive
+
+
+def run_once(*args, body):
+    return jaxpr_as_fun(body)(*args)
+
+
+def run_repeat(*args, body, times):
+    return lax.scan(lambda xs, _: (run_once(*xs, body=body), None), list(args), length=times)[0]
+
+
+def run_unless(skip, *args, body):
+    return lax.cond(skip, lambda: list(args), lambda: run_once(*args, body=body))
+
+
+CALLS = {
+    "call": define("test_call", run_once, Call("body")),
+    "plain": define("test_plain", run_once, PlainCall("body")),
+    "expansion": define("test_expansion", run_once, Expansion(run_once)),
+}
+repeat_p = define("test_repeat", run_repeat, Expansion(run_repeat))
+unless_p = define("test_unless", run_unless, Expansion(run_unless))
+calls = pytest.mark.parametrize("primitive", CALLS.values(), ids=CALLS)
+X = jnp.array([1.0, 2.0])
+
+
+def through(primitive, f, *before, **params):
+    return lambda x: primitive.bind(*before, x, body=jax.make_jaxpr(f)(x), **params)[0]
+
+
+def layer(x):
+    with jax.named_scope("log"):
+        y = jnp.log(jh.sow(2 * x, "doubled"))
+    return y + 1
+
+
+@calls
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_every_pass_gets_through_a_call(primitive, around):
+    f = around(through(primitive, layer))
+    np.testing.assert_array_equal(jh.reap(f)(X)["doubled"], [2, 4])
+    np.testing.assert_array_equal(jh.plant(f)({"doubled": jnp.ones(2)}, X), [1, 1])
+    np.testing.assert_allclose(jh.reap(jh.tap(f))(X)["log"], np.log([2, 4]), 1e-6)
+    np.testing.assert_array_equal(jh.plant(jh.tap(f))({"log": 5.0}, X), [6, 6])
+    np.testing.assert_allclose(jh.inverse(f)(layer(X)), X, 1e-6)
+    np.testing.assert_allclose(jh.call_and_ldj(f)(X)[1], -np.log(X).sum(), 1e-6)
+    report = jh.first_nan(f)(-X)
+    assert (report.primitive, report.scope) == ("log", "log")
+
+
+def test_a_call_stays_in_the_program_and_a_plain_one_is_inlined():
+    def primitives(kind):
+        jaxpr = jax.make_jaxpr(jh.reap(through(CALLS[kind], layer)))(X)
+        return {eqn.primitive for eqn in jaxpr.eqns}
+
+    assert CALLS["call"] in primitives("call")
+    assert CALLS["plain"] not in primitives("plain")
+
+
+def test_a_call_in_a_loop_carries_the_state_of_a_handler():
+    def step(x):
+        return jh.sow(jnp.sin(x), "x", mode="append")
+
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, x: through(CALLS["call"], step)(x), x)
+
+    doubled = jh.handle(f, {"sin": lambda count, x, **_: (2 * x, count + 1)})
+    (_, count), reaps = jh.call_and_reap(doubled)(0, X)
+    np.testing.assert_array_equal(reaps["x"], [2 * X, 4 * X, 8 * X])
+    assert count == 3
+
+
+def test_every_pass_gets_through_a_loop():
+    def step(x):
+        with jax.named_scope("step"):
+            return jh.sow(jnp.log(x), "x", mode="append")
+
+    f, x = through(repeat_p, step, times=3), jnp.float32(100.0)
+    rows = [np.log(x), np.log(np.log(x)), np.log(np.log(np.log(x)))]
+    np.testing.assert_allclose(jh.reap(f)(x)["x"], rows, 1e-5)
+    np.testing.assert_allclose(jh.reap(jh.tap(f))(x)["step"], rows, 1e-5)
+    np.testing.assert_allclose(jh.plant(f)({"x": jh.at[1].set(1.0)}, x), 0, atol=1e-6)
+    np.testing.assert_allclose(jh.inverse(f)(rows[-1]), x, 1e-4)
+    assert jh.first_nan(f)(jnp.float32(2.0)).steps == (2,)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_branch_runs_its_sites_only_if_it_is_taken(skip):
+    def branch(x):
+        with jax.named_scope("branch"):
+            return 3 * x
+
+    tapped = jh.tap(lambda skip, x: through(unless_p, branch, skip)(x))
+    out, reaps = jh.call_and_reap(tapped)(jnp.array(skip), X)
+    np.testing.assert_array_equal(out, X if skip else 3 * X)
+    np.testing.assert_array_equal(reaps["branch"], 0 * X if skip else 3 * X)
+
+
+def test_a_sealed_call_is_read_but_not_edited():
+    f = through(define("test_sealed", run_once, SealedCall("body")), layer)
+    np.testing.assert_allclose(jh.inverse(f)(layer(X)), X, 1e-6)
+    with pytest.raises(jh.HarvestError, match="inside `test_sealed`, which jaxharvest cannot"):
+        jh.reap(f)(X)
+
+
+def test_registering_lifts_a_refusal_that_was_already_met():
+    def scoped(x):
+        with jax.named_scope("scope"):
+            return 2 * x
+
+    primitive = define("test_late", run_once)
+    f = jh.reap(jh.tap(jax.jit(through(primitive, scoped))))
+    with pytest.raises(jh.HarvestError, match="inside `test_late`, which `tap` cannot enter"):
+        f(X)
+    register(primitive, Call("body"))
+    np.testing.assert_array_equal(f(X)["scope"], 2 * X)
+
+
+def test_mistakes_in_registering():
+    with pytest.raises(jh.HarvestError, match="needs `multiple_results = True`"):
+        register(Primitive("test_single"), Call("body"))
+    with pytest.raises(jh.HarvestError, match=r"must be registered as a `Call\(param\)`"):
+        register(define("test_text", run_once), "body")
+    with pytest.raises(jh.HarvestError, match="named `scan` is already registered"):
+        register(define("scan", run_once), Call("body"))
