@@ -18,7 +18,8 @@ from .._runtime import conform
 class Patch(Prefitted):
     """For each leaf, a mask and a value with the rank of its reap.
 
-    A boolean mask replaces. One of floats is zero, and is there to be differentiated.
+    A boolean mask picks the elements to replace. A mask of floats is the share of the way that each
+    element moves to its value. It is all zeros, and its gradient is the first-order effect.
 
     Attributes:
         steps: The `Buffer.steps` that say which execution each row is, if that matters.
@@ -75,36 +76,21 @@ def _spread(mask: Any, aval: Any) -> Any:
 
 @jax.custom_vjp
 def _towards(x: Any, value: Any, share: Any) -> Any:
-    """`x + share * (value - x)` where `share` is zero. As written, an infinite `x` gives NaN."""
-    return x
+    """Only ever differentiated at a `share` of zero, where its rule spares an infinite `x`."""
+    return x + share.astype(x.dtype) * (value - x)
 
 
-def _is_masked(x: Any) -> Any:
-    """Models mask with -inf, the lowest float, 1e9 of either sign, or by adding -1e4.
-
-    Smaller numbers are also ordinary activations, whose gradient may well be zero.
-    """
-    return (x.real <= -9e3) | (x.real >= 1e8)
-
-
-def _slope(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
+def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
     x, value, share = residuals
     with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
-        return cotangent, None, _effect(x, value, share, cotangent)
+        wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
+        x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
+        # An element that is not finite has no slope, so there is no estimate for a change of it.
+        is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
+        is_idle = ~jnp.isfinite(x) | ((slope == 0) & jnp.isinf(value))
+        effect = (jnp.where(is_idle, 0, value - x) * slope).real
+        effect = jnp.where(jnp.isfinite(x) | is_same, effect, jnp.nan)
+        return cotangent, None, effect.astype(share.dtype)
 
 
-def _effect(x: Any, value: Any, share: Any, cotangent: Any) -> Any:
-    """NaN for an element that the patch would unmask: it has an effect, but no slope."""
-    wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
-    x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
-    is_finite = jnp.isfinite(x)
-    effect = (jnp.where(is_finite, value - x, 0) * slope).real
-    is_flat = (slope == 0) & _is_masked(x)
-    is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
-    stays_masked = is_same | (_is_masked(x) & _is_masked(value))
-    effect = jnp.where(is_flat & stays_masked, 0, effect)
-    unknown = (is_flat | ~is_finite) & ~stays_masked
-    return jnp.where(unknown, jnp.nan, effect).astype(share.dtype)
-
-
-_towards.defvjp(lambda x, value, share: (x, (x, value, share)), _slope)
+_towards.defvjp(lambda x, value, share: (x, (x, value, share)), _backward)

@@ -184,8 +184,8 @@ def test_infinite_scores_that_stay_as_they_are(method):
     same(got, [2 + np.e, 1 + 2 * np.e] if method == "exact" else [4, 5])
 
 
-@pytest.mark.parametrize("masked", [-np.inf, np.nan, -1e9, -1e4, 1e9])
-def test_a_masked_element_spoils_only_the_estimate_of_a_patch_that_unmasks_it(masked):
+@pytest.mark.parametrize("masked", [-np.inf, np.nan])
+def test_an_element_that_is_not_finite_spoils_only_a_patch_that_changes_it(masked):
     def f(x):
         mask = jnp.tri(2, dtype=bool)
         return jnp.where(mask, jh.sow(jnp.where(mask, x, masked), "scores"), 0).sum()
@@ -195,6 +195,96 @@ def test_a_masked_element_spoils_only_the_estimate_of_a_patch_that_unmasks_it(ma
     same(jh.sweep(f, "scores", axes=0, method="gradient")(x), [np.nan, 1])
     still = jh.reap(f)(0 * x)["scores"]
     same(jh.sweep(f, "scores", axes=0, value=still, method="gradient")(x), [12, 1])
+
+
+def attention(x, masked, scale=1.0, site=lambda scores: jh.sow(scores, "h")):
+    scores = site(x + jnp.where(jnp.tri(3, dtype=bool), 0, masked))
+    return (jax.nn.softmax(scale * scores) * jnp.array([1.0, 2.0, 5.0])).sum()
+
+
+def first_order(f, x, value):
+    """For each row of `x`."""
+    return f(x) + (jax.grad(f)(x) * (value - x)).reshape(len(x), -1).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("masked", "scale"),
+    [(-1e9, 1), (-1e4, 1), (-1e3, 1), (-100, 1), (-50, 1), (-10, 20), (1e9, -1), (-3e38, 1)],
+)
+def test_a_masked_score_spoils_only_the_estimate_of_a_patch_that_unmasks_it(masked, scale):
+    x = normal(3, 3) / 10
+    scores, other = (jh.reap(attention)(x, masked)["h"] for x in (x, -x))
+    by_hand = lambda scores: attention(x, masked, scale, lambda _: scores)  # noqa: E731
+    value = other.at[1, 2].set(0.0)  # The first row changes too, but stays masked.
+    sweep = lambda value: jh.sweep(attention, "h", axes=0, value=value, method="gradient")  # noqa: E731
+    same(
+        sweep(value)(x, masked, scale), first_order(by_hand, scores, other).at[1].set(np.nan), 1e-5
+    )
+    same(sweep(other)(x, masked, scale), first_order(by_hand, scores, other), 1e-5)
+
+
+@pytest.mark.slow
+@jitted_or_not
+def test_masked_scores_in_a_loop_and_for_each_result(wrap):
+    def f(xs):
+        return lax.map(lambda x: attention(x, -1e3, site=append), xs)
+
+    got = wrap(jh.sweep(f, "h", axes=(0, 1), method="gradient", batch_size=2))(normal(2, 3, 3))
+    same(np.isnan(got), np.eye(2, dtype=bool)[:, None] & np.array([[True], [True], [False]]))
+
+
+def test_scores_before_their_mask_have_an_estimate():
+    x = 30 * normal(3, 3) * (1 - np.tri(3)) + normal(3, 3, seed=1)
+    f = lambda x: attention(jh.sow(x, "h"), -1e3, site=lambda scores: scores)  # noqa: E731
+    same(jh.sweep(f, "h", axes=0, method="gradient")(x), first_order(f, x, 0), 1e-5)
+
+
+def experts(h):
+    weights, chosen = lax.top_k(jax.nn.softmax(h @ WS[0, :, :3]), 2)
+    return (weights[:, None] * (h @ WS[chosen] + WS[chosen, 0])).sum()
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "piecewise",
+    [
+        jax.nn.relu,
+        jax.nn.leaky_relu,
+        lambda h: jax.nn.logsumexp(jax.nn.relu(h)),
+        lambda h: jax.nn.logsumexp(jnp.where(h > 0, h, 0)),
+        lambda h: h * (h > 0) + 2.0 * (1 - (h > 0)) * h,
+        lambda h: h[h.argmax()],
+        lambda h: h[jnp.argsort(h)[-2:]],
+        lambda h: lax.cond((top := h.max()) > 0, jnp.sin, jnp.negative, top),
+        lambda h: h + lax.stop_gradient(jnp.round(h) - h),
+        lambda h: h + lax.stop_gradient(h).argmax(),
+        lambda h: loop(lambda h: jnp.where(h > 0, h, h / 2) @ WS[0], h, 2),
+        lambda h: experts(h / 1e3),
+        jnp.median,
+    ],
+)
+def test_a_kink_is_merely_inexact(piecewise):
+    f, x = lambda x: piecewise(jh.sow(x, "h")).sum(), jnp.array([-1e3, -100.0, 0.5, 2.0])
+    got = jh.sweep(f, "h", axes=0, value=3.0, method="gradient")(x)
+    same(got, first_order(f, x, 3.0), 1e-4)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize(
+    ("jumps", "primitive"),
+    [
+        (lambda h: h.sum() + 10 * h.argmax(), "argmax"),
+        (lambda h: h[0] + (h[1] > 0), "gt"),
+        (lambda h: h[0] * (h[1] > 0), "gt"),
+        (lambda h: (h.sum() + jnp.where(h > 0, 1.0, 0.0).sum()) * h[0], "gt"),
+        (lambda h: jnp.where(h > 0, h, 0).sum() + X[0, h.argmin()], "argmin"),
+        (lambda h: lax.cond(h[1] > 0, jnp.sin, jnp.cos, h[0]), "gt"),
+        (lambda h: loop(jax.jit(lambda h: h + jnp.floor(h)), h, 2).sum(), "floor"),
+    ],
+)
+def test_a_jump_beside_a_slope_has_no_estimate(jumps, primitive):
+    with refused("'h'", f"partly through `{primitive}` (at", "test_sweep.py", 'method="exact"'):
+        jh.sweep(lambda x: jumps(jh.sow(x, "h")), "h", axes=0, method="gradient")(X[0])
 
 
 def test_a_large_negative_element_with_a_slope_is_not_taken_for_masked():

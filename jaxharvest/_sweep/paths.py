@@ -1,0 +1,143 @@
+"""Finds the paths from a site to a metric's results that a gradient cannot follow.
+
+A *choice* is a value without a derivative that is computed from one with it: a comparison, an
+`argmax`, a `floor`. In `where(h > 0, h, 0)` or `p[argmax(p)]`, it picks among pieces that are
+computed from the value that it tested. The gradient follows the piece that was picked, as in a
+ReLU. Any other choice makes the metric jump by an amount of which no gradient holds a trace.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from .. import _jax
+from .._program import Body, bodies_of, called_jaxpr, has_custom_rule
+
+_ROUNDING = ("floor", "ceil", "round", "sign")
+_SUMS = ("add", "add_any", "sub", "concatenate")
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+_KINKS = ("max", "min", "clamp")
+_EXPONENTIALS = ("exp", "exp2", "logistic")
+
+
+class Dependence(NamedTuple):
+    """How a value depends on the site. The integers are sets of values or choices, a bit for each.
+
+    Attributes:
+        is_reached: Whether it does at all.
+        is_direct: Whether it has a derivative on a path with no matrix product and no kink.
+        ancestors: The values in which it has a derivative.
+        origins: The nearest of those. Elementwise operations and reshapes make no new value.
+        choices: The choices that it depends on.
+    """
+
+    is_reached: bool = False
+    is_direct: bool = False
+    ancestors: int = 0
+    origins: int = 0
+    choices: int = 0
+
+
+def _join(*parts: Dependence) -> Dependence:
+    fields = zip(Dependence(), *parts, strict=True)
+    return Dependence(*(functools.reduce(operator.or_, field) for field in fields))
+
+
+class SitePaths:
+    """The paths from a jaxpr's last input to its results.
+
+    Attributes:
+        may_underflow: Whether an exponential takes the site directly, as a softmax takes scores.
+        has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
+        jump: The equation of a choice that makes a result jump, if there is one.
+    """
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.may_underflow = False
+        self._bits: dict[Hashable, int] = {"site": 1}
+        self._unexplained: dict[int, tuple[int, Any]] = {}  # What a choice tested, and where.
+        self._explained = 0
+        others = [Dependence()] * (len(jaxpr.invars) - 1)
+        outs = self._follow(jaxpr, [*others, Dependence(True, True, 1, 1)], ())
+        self.has_no_slope = any(out.is_reached and not out.ancestors for out in outs)
+        choices = _join(*outs).choices
+        self.jump = next(
+            (eqn for bit, (_, eqn) in self._unexplained.items() if bit & choices), None
+        )
+
+    def _follow(self, jaxpr: Any, ins: Sequence[Dependence], path: Hashable) -> list[Dependence]:
+        jaxpr = _jax.parts(jaxpr)[0]
+        env = dict(zip(jaxpr.invars, ins, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Dependence]:
+            return [env.get(v, Dependence()) if isinstance(v, Var) else Dependence() for v in atoms]
+
+        for i, eqn in enumerate(jaxpr.eqns):
+            operands = read(eqn.invars)
+            if any(operand.is_reached for operand in operands):
+                env.update(zip(eqn.outvars, self._results(eqn, operands, (path, i)), strict=True))
+                if eqn.primitive.name in ("swap", "addupdate"):
+                    env[eqn.invars[0]] = _join(*operands)
+        return read(jaxpr.outvars)
+
+    def _results(self, eqn: Any, ins: list[Dependence], path: Hashable) -> list[Dependence]:
+        name, joined = eqn.primitive.name, _join(*ins)
+        if name == "stop_gradient":
+            return [Dependence(is_reached=True)]
+        if has_custom_rule(eqn.primitive):  # Its rule answers for the choices inside.
+            outs = self._follow(called_jaxpr(eqn), ins, path)
+            return [joined._replace(is_direct=out.is_direct) for out in outs]
+        if bodies := bodies_of(eqn):
+            each = [self._body(body, ins, (path, i)) for i, body in enumerate(bodies)]
+            if bodies[0].kind == "test":
+                steering = each.pop(0)
+            else:
+                steering = ins[:1] if bodies[0].kind == "branch" else []
+            outs = list(map(_join, *each))
+            self._explain([*steering, _join(*outs)])
+            return [_join(out, *steering) for out in outs]
+
+        if name not in _SUMS:
+            self._explain(ins)
+        self.may_underflow |= joined.is_direct and name in _EXPONENTIALS
+        if name in (*_PRODUCTS, *_KINKS) or any(x.choices and not x.ancestors for x in ins):
+            joined = joined._replace(is_direct=False)
+        return [self._result(eqn, v.aval, ins, joined, (path, v)) for v in eqn.outvars]
+
+    def _result(
+        self, eqn: Any, aval: Any, ins: list[Dependence], joined: Dependence, key: Hashable
+    ) -> Dependence:
+        if not joined.ancestors or not hasattr(aval, "dtype"):
+            return joined
+        is_choice = eqn.primitive.name in _ROUNDING or not jnp.issubdtype(aval.dtype, jnp.inexact)
+        sizes = (v.aval.size for v, x in zip(eqn.invars, ins, strict=True) if x.ancestors)
+        if not is_choice and eqn.primitive.name not in _PRODUCTS and aval.size >= max(sizes):
+            return joined
+        bit = self._bits.setdefault(key, 1 << len(self._bits))
+        if not is_choice:
+            return joined._replace(ancestors=joined.ancestors | bit, origins=bit)
+        if not bit & self._explained:
+            self._unexplained[bit] = joined.origins, eqn
+        return Dependence(is_reached=True, choices=joined.choices | bit)
+
+    def _body(self, body: Body, operands: list[Dependence], path: Hashable) -> list[Dependence]:
+        ins = [operands[i] for i in body.operands]
+        while True:  # A loop's carry takes in more paths at each step, until it has them all.
+            outs, before = self._follow(body.jaxpr, ins, path), list(ins)
+            for position, i in enumerate(body.carry if body.kind == "step" else ()):
+                ins[i] = outs[position] = _join(ins[i], outs[position])
+            if ins == before:
+                return outs
+
+    def _explain(self, operands: Sequence[Dependence]) -> None:
+        """Accepts each choice that here meets a piece computed from the value that it tested."""
+        for bit, (tested, _) in list(self._unexplained.items()):
+            for chosen, piece in itertools.product(operands, repeat=2):
+                if chosen.choices & bit and piece.ancestors & tested & ~chosen.ancestors:
+                    self._explained |= bit
+                    self._unexplained.pop(bit, None)
