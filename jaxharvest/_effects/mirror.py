@@ -158,9 +158,10 @@ class _Derivative:
                 check_type(operation.but(name=Name((), path)), known)
                 if path not in frame.cells:
                     frame.cells[path] = _Mirror(list(map(_zeros, known.avals)), np.False_)
-        for key in outermost.survey:
-            if isinstance(key, _Custom):
-                self._note_custom(key.operations)
+        calls = {k: t.extent for k, t in outermost.survey.items() if isinstance(k, _Custom)}
+        # A call that runs again may read what it, or a later call, has set.
+        for call in [*calls, *(call for call, extent in calls.items() if not extent.single)]:
+            self._note_custom(call.operations)
         for operation in own:
             write = self._set_in_custom.get(self._handler.path(operation))
             if write and operation.kind == "read":
@@ -168,12 +169,15 @@ class _Derivative:
         yield
 
     def _note_custom(self, operations: Sequence[Operation]) -> None:
+        """Checks the operations of one call of a function with a custom derivative."""
+        for read in (operation for operation in operations if operation.kind == "read"):
+            if (path := self._handler.path(read)) in self._frame.cells:
+                raise _crosses(read, "is read", "set outside it")
+            if write := self._set_in_custom.get(path):
+                raise _crosses(read, "is read", f"set in an earlier such call (at {write.source})")
         for operation in operations:
-            path = self._handler.path(operation)
-            if operation.kind == "read" and path in self._frame.cells:
-                raise _crosses(operation, "is read", "set outside it")
             if operation.kind != "read" and any(map(is_inexact, self._known(operation).avals)):
-                self._set_in_custom[path] = operation
+                self._set_in_custom[self._handler.path(operation)] = operation
 
     def _custom_call(
         self, parent: Any, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]

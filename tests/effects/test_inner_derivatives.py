@@ -144,6 +144,17 @@ def test_functions_with_a_custom_derivative(kind, inner):
         run(lambda x: custom(lambda x: put(x) or x)(x) * get())
     with refused("'v'", "test_inner_derivatives.py", "is read in a function with a custom"):
         run(lambda x: put(x) or custom(lambda x: get() * x)(x))
+    sets, reads = custom(lambda x: put(x) or x), custom(lambda x: get() * x)
+    both = custom(lambda x: (get() * x, put(x))[0])
+    for f in (
+        lambda x: reads(sets(x)),
+        lambda x: both(both(x)),
+        lambda x: loop(both, x, 2),
+        lambda x: loop(lambda x: sets(reads(x)), x, 2),
+    ):
+        with refused("'v'", "is read in a function with a custom", "set in an earlier such call"):
+            run(inner(f))
+    same(run(inner(lambda x: sets(reads(x)))), (25, {"v": 3}))
 
 
 def test_a_cached_derivative_in_two_scopes():
