@@ -90,7 +90,9 @@ class Batch:
         for name in self._pieces.keys() - nodes.keys():
             raise self._mismatch(f"hold {name!r}, which it does not list")
         for name, node in nodes.items():
-            for piece in self._pieces.get(name, ()):
+            if name not in self._pieces:
+                raise self._mismatch(f"lack {name!r}")
+            for piece in self._pieces[name]:
                 entry, size = piece.file.entries[piece.key], piece.size(node)
                 wanted = stored_as(node["dtype"], size).items()
                 if len(size) != node["ndim"] or not wanted <= entry.items():
@@ -98,7 +100,7 @@ class Batch:
                         f"hold {name!r} as {entry['dtype']}{entry['shape']}, and not as "
                         f"{node['dtype']} of rank {node['ndim']}"
                     )
-            if not _tile([p.spans(node) for p in self._pieces.get(name, ())], self.shape(node)):
+            if not _tile([p.spans(node) for p in self._pieces[name]], self.shape(node)):
                 raise CorruptError(f"the shards of {name!r} do not fit together")
 
     def _damaged(self, cause: str) -> DamageError:

@@ -17,7 +17,6 @@ from .batch import Batch, DamageError, MismatchError
 from .manifest import MANIFEST, Manifest
 from .schema import Node, array_nodes, buffers_around
 from .tensors import Shard, file_name
-from .writer import IN_FLIGHT
 
 Verify = bool | Literal["data"]
 Shards = Mapping[str, Sequence[Shard]]
@@ -30,7 +29,7 @@ class Stored:
     """The batches that a folder held when the run began.
 
     Attributes:
-        leftovers: Those that have files but do not count, since the manifest is an older copy.
+        leftovers: Those that have files but do not count, as after a crash or with an old manifest.
     """
 
     folder: pathlib.Path
@@ -39,8 +38,6 @@ class Stored:
     leftovers: set[int]
 
     def __post_init__(self) -> None:
-        if not self.manifest.finished and len(self.leftovers) <= IN_FLIGHT:
-            self.leftovers = set()  # A run was cut short as it wrote them, so none ever counted.
         self._telling = self._last_telling() if self.verify is True else set()
 
     def _last_telling(self) -> set[int]:
@@ -114,14 +111,17 @@ class Stored:
         if not self.verify or index not in self.leftovers or index < manifest.reached:
             return
         try:
-            batch = Batch(self.folder, manifest, index)
+            # A file that no manifest vouches for may be of either format version.
+            batch = Batch(self.folder, dataclasses.replace(manifest, unsealed=index + 1), index)
+            can_compare = batch.fingerprint and fingerprint
             if shards is None:
                 cause = "`batches` ended before it"
-            elif batch.fingerprint and fingerprint and batch.fingerprint != fingerprint:
+            elif can_compare and batch.fingerprint != fingerprint:
                 cause = "it was computed from other data"
             else:
                 assert manifest.tree is not None
-                change = self.verify is True and _difference(batch, manifest.tree, shards)
+                by_value = self.verify is True or not can_compare
+                change = by_value and _difference(batch, manifest.tree, shards)
                 if not change:
                     return
                 cause = change[1]

@@ -22,8 +22,8 @@ from jaxharvest._store import collecting as collect
 V1, FIRST = pathlib.Path(__file__).parent / "store_v1", "batch-000000.safetensors"
 
 
-def stored(batches, path):
-    return jh.collect(lambda x: x, batches, path, outputs=True, missing="ignore")
+def stored(batches, path, **options):
+    return jh.collect(lambda x: x, batches, path, outputs=True, missing="ignore", **options)
 
 
 @contextlib.contextmanager
@@ -162,15 +162,37 @@ def test_a_store_of_version_1_that_shows_a_kill(tmp_path):
         assert jh.load(tmp_path / "copy").finished is False
 
 
-def as_version_1(folder):
-    """Takes from a store of one batch what version 2 added."""
-    metadata = safetensors.safe_open(folder / FIRST, "np").metadata()
-    metadata = {key: metadata[key] for key in ("store", "batch", "part", "parts")}
-    safetensors.numpy.save_file(safetensors.numpy.load_file(folder / FIRST), folder / "x", metadata)
-    (folder / "x").replace(folder / FIRST)
-    manifest = json.loads((folder / "manifest.json").read_text())
+def as_version_1(folder, **changes):
+    """Takes from a store what version 2 added."""
+    for path in list(folder.glob("batch-*")):
+        metadata = safetensors.safe_open(path, "np").metadata()
+        metadata = {key: metadata[key] for key in ("store", "batch", "part", "parts")}
+        safetensors.numpy.save_file(safetensors.numpy.load_file(path), folder / "x", metadata)
+        (folder / "x").replace(path)
+    manifest = json.loads((folder / "manifest.json").read_text()) | changes
     fields = {key: manifest[key] for key in ("format", "id", "batches", "sites", "tree")}
     (folder / "manifest.json").write_text(json.dumps({**fields, "version": 1}))
+
+
+@pytest.mark.parametrize("verify", [True, "data"])
+@pytest.mark.parametrize("counted", [0, 1, 5])
+def test_uncounted_files_of_version_1_are_not_lost(counted, verify, tmp_path):
+    def resume(batches):
+        return stored(batches, tmp_path, resume=True, verify=verify)
+
+    batches = [{"x": np.full(2, i)} for i in range(6)]
+    stored(batches, tmp_path)
+    as_version_1(tmp_path, batches=counted)
+    last = (tmp_path / "batch-000005.safetensors").read_bytes()
+    if not counted:
+        with refused("batch 0 is whole on the disk", "other sites"):
+            resume([{**batch, "y": 1} for batch in batches])
+    with refused("batch 5 is whole on the disk", "other values"):
+        resume([*batches[:5], batches[0]])
+    with refused("batch 5 is whole on the disk", "`batches` ended before it"):
+        resume(batches[:5])
+    assert (tmp_path / "batch-000005.safetensors").read_bytes() == last
+    same(tuple(batch["outputs"] for batch in resume(batches)), tuple(batches))
 
 
 def test_an_overflow_that_version_1_stored(tmp_path, monkeypatch):
