@@ -21,6 +21,9 @@ from .schema import Node
 from .team import Team
 
 IN_FLIGHT = 3  # One batch is copied, while one is written and one is committed.
+# A commit costs as much processor time as writing 10 MB. So batches that follow each other within
+# so many seconds share one, in groups of this size.
+_LINGER, _GROUP = 0.2, 4
 
 
 class Writer:
@@ -40,6 +43,7 @@ class Writer:
         self._pool = concurrent.futures.ThreadPoolExecutor(IN_FLIGHT, "jaxharvest-writer")
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._committing = threading.Lock()
+        self._followed = threading.Event()  # Set once a later commit is sure to be made.
         self._spare: queue.LifoQueue[direct.Memory] = queue.LifoQueue()
         for _ in range(IN_FLIGHT - 1):
             self._spare.put(direct.Memory())
@@ -63,6 +67,7 @@ class Writer:
 
         Returns an event that is set once the arrays are no longer needed.
         """
+        self._followed.set()
         while self._pending and (len(self._pending) >= IN_FLIGHT or self._pending[0].done()):
             self._pending[0].result()
             self._pending.popleft()
@@ -75,6 +80,7 @@ class Writer:
             **({"fingerprint": fingerprint} if fingerprint else {}),
         }
         self.added, copied = self.added + 1, threading.Event()
+        self._followed = threading.Event()
         self._pending.append(self._pool.submit(self._write, stamp, dict(arrays), copied))
         return copied
 
@@ -101,8 +107,9 @@ class Writer:
             while self.written in self._past_gap:
                 self._past_gap.remove(self.written)
                 self.written += 1
-        with contextlib.suppress(BusyError):  # A later commit counts this batch too.
-            self.commit(patient=False)
+        if self.written - self._committed >= _GROUP or not self._followed.wait(_LINGER):
+            with contextlib.suppress(BusyError):  # A later commit counts this batch too.
+                self.commit(patient=False)
 
     def learn(self, written: Sequence[int]) -> None:
         """Takes in how many batches each process has written."""
@@ -122,6 +129,7 @@ class Writer:
 
     def wait(self) -> None:
         """Waits for every write, and raises the first error."""
+        self._followed.set()
         self._pool.shutdown()
         for index in range(self.written, self.added):  # What failed writes have left.
             with contextlib.suppress(OSError):

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -230,6 +231,17 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
         yield from BATCHES[4:]
 
     assert values(jh.collect(f, source(), tmp_path)) == list(range(6))
+
+
+def test_batches_are_committed_while_the_source_stalls(tmp_path):
+    def source():
+        yield from BATCHES[:5]
+        deadline = time.monotonic() + 60
+        while len(load(tmp_path, finished=False)) < 5:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    assert values(jh.collect(f, source(), tmp_path)) == list(range(5))
 
 
 def test_nothing_is_overwritten(tmp_path):
