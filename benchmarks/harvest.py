@@ -1,6 +1,7 @@
 """Harvests against the same programs written by hand, and with Flax linen's own `sow`."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -118,6 +119,11 @@ def by_flax(module):
     return run
 
 
+def tracing(f):
+    # A new function each time, or JAX would answer from its cache.
+    return lambda *args: jax.jit(lambda *args: f(*args)).trace(*args) and None
+
+
 def rows(rounds):
     stacked = jax.random.normal(jax.random.key(0), (LAYERS, 2, WIDTH, WIDTH)) / WIDTH
     listed, x = [tuple(w) for w in stacked], jax.random.normal(jax.random.key(1), (BATCH, WIDTH))
@@ -126,10 +132,6 @@ def rows(rounds):
         """`functions` are ours, the one by hand, and Flax's if it can do the job."""
         ours, by_hand, *flax = (functools.partial(wrap(f), *args) for f in functions)
         return compare(case, ours, by_hand, flax=flax and flax[0], rounds=rounds, **options)
-
-    def tracing(f):
-        # A new function each time, or JAX would answer from its cache.
-        return lambda *args: jax.jit(lambda *args: f(*args)).trace(*args) and None
 
     jitted = functools.partial(called, wrap=jax.jit, limit=1.05)
     traced = functools.partial(called, wrap=tracing, limit=2)
@@ -175,8 +177,36 @@ def rows(rounds):
     yield called("un-jitted: reap 24 layers", layers, tiny, x, limit=10)
 
 
+def light_layers(rounds):
+    """Layers so small that the cost of each sow shows, against the same code outside a harvest."""
+    ws, x = list(jax.random.normal(jax.random.key(0), (LAYERS, 128, 128)) / 11), jnp.ones((16, 128))
+
+    def stacked(ws, x):
+        for w in ws:
+            x = mark(jnp.tanh(x @ w))
+        return x
+
+    def named(ws, x):
+        for i, w in enumerate(ws):
+            x = jh.sow(jnp.tanh(x @ w), f"h{i}")
+        return x
+
+    def edited(ws, x):
+        return jh.plant(stacked)({"h": jh.at[5].multiply(1.0)}, ws, x)
+
+    def compared(case, ours, plain, wrap, limit=None):
+        ours, plain = (functools.partial(wrap(f), ws, x) for f in (ours, plain))
+        return compare(case, ours, plain, rounds=rounds, calls=5, limit=limit)
+
+    for what, wrap, limit in (("un-jitted", lambda f: f, 3), ("trace", tracing, 1.7)):
+        for how, f in (("one name", stacked), ("24 names", named)):
+            ours = lambda ws, x, f=f: jh.call_and_reap(f)(ws, x)[0]  # noqa: E731
+            yield compared(f"{what}: reap 24 light layers, {how}", ours, f, wrap, limit)
+        yield compared(f"{what}: edit one of 24 light layers", edited, stacked, wrap)
+
+
 def main(_):
-    return report(rows(ROUNDS.value), flax=True)
+    return report(itertools.chain(rows(ROUNDS.value), light_layers(ROUNDS.value)), flax=True)
 
 
 if __name__ == "__main__":

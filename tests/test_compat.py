@@ -20,7 +20,7 @@ from jax.extend.core import Primitive, primitives, set_current_trace
 
 import jaxharvest as jh
 from jaxharvest._jax import compat as _compat
-from jaxharvest._program import higher_order
+from jaxharvest._program.registry import higher_order
 from jaxharvest._runtime import hooks
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _jax
 from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy
@@ -18,13 +19,17 @@ from .._interpreter import (
     Survey,
     Tally,
     checked,
+    current,
     explicit_mesh,
+    handle,
     has_nan,
     interpret,
     looking_ahead,
     on_mesh,
+    survey_equation,
     widened,
 )
+from .._jax import Params
 from .._runtime import (
     INVERTED,
     TRANSPOSED,
@@ -41,12 +46,16 @@ from .._runtime import (
     place,
     placed,
     planting,
+    sow_p,
     thawing,
+    unharvested,
 )
+from .direct import DirectSite, is_plain
 from .handler import Echoes, Harvester
 from .indices.ends import may_look_ahead
-from .matching import UNPLANTED, Matcher
+from .matching import PLAIN, UNPLANTED, Matcher, SiteOptions
 from .options import Options
+from .planting.arrays import copied
 from .planting.plants import OnGrad
 from .reaper import Reaper
 from .record import Record
@@ -60,8 +69,14 @@ class Ledger:
     """
 
     def __init__(
-        self, options: Options, plants: Any = None, reaps: bool = True, lenient: bool = False
+        self,
+        options: Options,
+        plants: Any = None,
+        reaps: bool = True,
+        lenient: bool = False,
+        direct: bool = False,
     ) -> None:
+        """With `direct`, plain sites get no record: see `direct.py`."""
         self.options, self._reaps, self._lenient = options, reaps, lenient
         self._matcher = Matcher(options, plants)
         self._outer: Gate = gate.value
@@ -76,6 +91,9 @@ class Ledger:
         self._checks: list[Check] = []
         self._first_to_look: Sown | None = None
         self._rest: Survey | None = None
+        self._takes_direct = direct and not passes
+        self._direct: dict[Name, DirectSite] = {}
+        self._settings = current()
 
     def run(self, f: Callable[[], Any], args: Any = ()) -> Any:
         """Calls `f`, which closes over the user's `args`."""
@@ -86,18 +104,21 @@ class Ledger:
         if self.options.exclusive:
             inner = Gate(thawed=inner.thawed, state=inner.state).opened(tag, inner.level(tag))
         inner = inner._replace(in_rule=frozenset()) if inner.in_rule else inner
-        select = self.options.select
+        select, shortcut = self.options.select, None
         if may_look_ahead(
             plants.values() if plants else (),
             select.values() if isinstance(select, Table) else [select],
         ):
             f = functools.partial(self._looking_ahead, f)
+        elif self._takes_direct:
+            with take_current_trace() as parent:
+                shortcut = functools.partial(self._take_direct, parent)
         with guarding(), contextlib.ExitStack() as stack:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))
             stack.enter_context(gate(inner.opened(tag, level)))
-            out = interpret(self.frame, f, self._prepare)
+            out = interpret(self.frame, f, self._prepare, shortcut)
         check_not_lazy(out, args, "harvest")
         with self.like_sites():
             for record in self.records.values():
@@ -160,8 +181,11 @@ class Ledger:
     def reaped(self) -> dict[Name, Any]:
         """The value of each site that is reaped."""
         values = {}
-        for name, record in self.records.items():
-            if record.reaper is not None:
+        for name in self._matcher.seen:
+            if site := self._direct.get(name):
+                with blame(site.sowns[0]):
+                    values[name] = site.reaped()
+            elif (record := self.records.get(name)) and record.reaper is not None:
                 tolerated = contextlib.suppress(*[Unlayable] * self._lenient)
                 with blame(record.sown), tolerated, self.like_sites():
                     values[name] = record.reaper.finish(self.frame, record)
@@ -180,6 +204,36 @@ class Ledger:
         """The same, and of the records, whose plants and views may hold some too."""
         self.records.clear()
         self.forget_values()
+
+    def _take_direct(self, parent: Any, primitive: Primitive, args: Any, params: Params) -> Any:
+        """The results of a sow that needs no record, or None for any other equation."""
+        if primitive is not sow_p or (sown := params["sown"]).tag != self.options.tag:
+            return None
+        if sown.name in self.records or not is_plain(sown, args, self._settings):
+            return None
+        with set_current_trace(parent), blame(sown):
+            if (site := self._direct.get(sown.name)) and not site.accepts(sown, args):
+                return None
+            if sown.name not in self._matcher.seen:
+                settings = self._meet(sown, self._reaps)
+                if settings and not settings.are_plain:
+                    self._new_record(sown, settings, self._reaps)
+                    return None
+                if settings:
+                    site = self._direct[sown.name] = DirectSite([], [])
+            if site:
+                site.sowns.append(sown)
+                site.rows.append([copied(x) for x in args] if self._copies else args)
+            return unharvested(*args, sown=sown)
+
+    def _hand_over(self, site: DirectSite) -> None:
+        """Runs the executions of a site so far through a new record."""
+        record = self._new_record(site.sowns[0], PLAIN, reaps=True)
+        for sown, leaves in zip(*site, strict=True):
+            params, avals = {"sown": sown}, [x.aval for x in leaves]
+            survey = survey_equation(self.frame.handler, sow_p, params, avals)
+            record.prepare(self.frame, survey[sown.name], direct=True)
+            handle(self.frame, survey, sow_p, params, avals, list(leaves))
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
@@ -229,19 +283,26 @@ class Ledger:
             record.prepare_echoes(frame, tally)
 
     def _record(self, sown: Sown, reaps: bool) -> Record | None:
-        """The record of a site, made when it is first met. None if there is nothing to do."""
-        if sown.name not in self._matcher.seen:
-            settings = self._matcher.meet(sown)
-            if settings and (reaps or settings.plant is not UNPLANTED):
-                self._matcher.claim_path(sown)
-                reaper = (
-                    Reaper(settings.select, settings.reduce, settings.capacity) if reaps else None
-                )
-                record = Record(sown, settings.plant, reaper, self._lenient)
-                record.token, record.is_observed = self.token, self._outer.is_open
-                record.may_be_empty, record.copies = self.options.ignore_missing, self._copies
-                self.records[sown.name] = record
+        """The record of a site, made when it is first needed. None if there is nothing to do."""
+        if site := self._direct.pop(sown.name, None):
+            self._hand_over(site)
+        elif sown.name not in self._matcher.seen and (settings := self._meet(sown, reaps)):
+            self._new_record(sown, settings, reaps)
         return self.records.get(sown.name)
+
+    def _meet(self, sown: Sown, reaps: bool) -> SiteOptions | None:
+        settings = self._matcher.meet(sown)
+        if not settings or not (reaps or settings.plant is not UNPLANTED):
+            return None
+        self._matcher.claim_path(sown)
+        return settings
+
+    def _new_record(self, sown: Sown, settings: SiteOptions, reaps: bool) -> Record:
+        reaper = Reaper(settings.select, settings.reduce, settings.capacity) if reaps else None
+        record = self.records[sown.name] = Record(sown, settings.plant, reaper, self._lenient)
+        record.token, record.is_observed = self.token, self._outer.is_open
+        record.may_be_empty, record.copies = self.options.ignore_missing, self._copies
+        return record
 
 
 def _is_model(node: Any) -> bool:

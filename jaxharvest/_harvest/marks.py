@@ -99,20 +99,23 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
             f"Site {name!r} has the unknown mode {mode!r}. "
             f"The modes are {', '.join(map(repr, closest(str(mode), MODES)))}."
         )
-    level = gate.value.level(checked_tag(tag))
+    level = (opened := gate.value).level(checked_tag(tag))
     if not level:
         return value
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
+    is_converted = any(kept) or mode == "cond_clobber"
     if level == Level.PROBE:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     editable = level >= Level.EDIT
     frozen = editable and any(kept) and freezes(tag, name)
-    flags = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(gate.value.in_rule))
+    flags = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
     sown = Sown(Name((), name), tag, mode, tree, caller(), editable=editable, **flags)
-    with blame(sown):
-        operands = [_operand(leaf) for leaf in leaves]
-        preds = [_predicate(pred)] if mode == "cond_clobber" else []
+    operands, preds = leaves, []
+    if is_converted:
+        with blame(sown):
+            operands = [_operand(leaf) for leaf in leaves]
+            preds = [_predicate(pred)] if mode == "cond_clobber" else []
     outs = sow_p.bind(*operands, *preds, sown=sown)
     if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
         return value

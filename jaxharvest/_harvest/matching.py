@@ -10,13 +10,20 @@ from .options import Options
 UNPLANTED: Any = object()
 
 
-class Settings(NamedTuple):
+class SiteOptions(NamedTuple):
     """What applies to one site."""
 
     plant: Any
     select: Any
     reduce: Any
     capacity: Any
+
+    @property
+    def are_plain(self) -> bool:
+        return all(mine is plain for mine, plain in zip(self, PLAIN, strict=True))
+
+
+PLAIN = SiteOptions(UNPLANTED, None, None, None)
 
 
 class Matcher:
@@ -34,7 +41,7 @@ class Matcher:
         self._paths: dict[str, Sown] = {}
         self._scopes: dict[Name, Sown] = {}
 
-    def meet(self, sown: Sown) -> Settings | None:
+    def meet(self, sown: Sown) -> SiteOptions | None:
         """Notes a new site. Returns None if the filters leave it out."""
         name, options = sown.name, self._options
         if sown.flaw and sown.flaw.allows == "unmatched":
@@ -54,7 +61,7 @@ class Matcher:
             return match.value if match else default
 
         others = map(setting, (options.select, options.reduce, options.capacity))
-        return Settings(setting(self.plants, UNPLANTED), *others)
+        return SiteOptions(setting(self.plants, UNPLANTED), *others)
 
     def plants_for(self, name: Name) -> list[Any]:
         """The plants that a site would get, without counting it as met."""

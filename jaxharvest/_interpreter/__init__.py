@@ -35,6 +35,7 @@ from .trace import (
     call_whole,
     compiled_as,
     fusing,
+    handle,
     handled,
     interpret,
     is_concrete,

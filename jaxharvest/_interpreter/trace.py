@@ -17,7 +17,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _jax
-from .._base import NEEDS_VALUES, HarvestError
+from .._base import NEEDS_VALUES
 from .._jax import Aval, Jaxpr, Params
 from .._program import Environment, bind, context_of, higher_order
 from .channels import extents_of
@@ -52,7 +52,17 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
     return contextlib.nullcontext()
 
 
-def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared) -> Any:
+# Offered each primitive with its operands and parameters, before any survey. It returns the
+# results, or None to leave the equation to the handler.
+Shortcut = Callable[[Primitive, Sequence[Any], Params], Sequence[Any] | None]
+
+
+def interpret(
+    frame: Frame,
+    f: Callable[[], Any],
+    prepare: Prepare = unprepared,
+    shortcut: Shortcut | None = None,
+) -> Any:
     """Calls `f` under the frame's handler."""
     sieve, is_outermost = frame.handler.policy.sieve, _jax.is_untransformed()
     with take_current_trace() as parent:
@@ -64,7 +74,7 @@ def interpret(frame: Frame, f: Callable[[], Any], prepare: Prepare = unprepared)
             trace = HandlerTrace()
         try:
             trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
-            trace.sieve = sieve
+            trace.sieve, trace.shortcut = sieve, shortcut
             with set_current_trace(trace):
                 result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
@@ -151,6 +161,7 @@ class HandlerTrace(jax.core.Trace):
     sieve: Handler | None  # That of every trace down to the bottom, if they have one.
     failure: Exception | None = None
     fuse: Fuse | None = None
+    shortcut: Shortcut | None = None
     # For `lookahead.py`: whether to leave an equation for later, and what to keep of an operand.
     postpones: Callable[[Survey], bool] | None = None
     hold: Callable[[Any], Any] | None = None
@@ -160,10 +171,12 @@ class HandlerTrace(jax.core.Trace):
         self.requires_low = False
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Params, /) -> Any:
-        frame, avals = self.frame, [jax.typeof(x) for x in args]
         try:
+            if self.shortcut and (outs := self.shortcut(primitive, args, params)) is not None:
+                return outs
+            frame, avals = self.frame, [jax.typeof(x) for x in args]
             survey = survey_equation(frame.handler, primitive, params, avals)
-        except HarvestError as error:
+        except Exception as error:
             self.failure = self.failure or error
             raise
         if not self.handles_now(survey):

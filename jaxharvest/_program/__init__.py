@@ -22,5 +22,4 @@ from .registry import (
     has_custom_rule,
     higher_order,
     inner_jaxprs,
-    register,
 )

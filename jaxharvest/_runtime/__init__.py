@@ -18,6 +18,7 @@ from .primitives import (
     sow_effect,
     sow_p,
     ticket_aval,
+    unharvested,
 )
 from .site import (
     DEFAULT_TAG,

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 import jaxharvest as jh
-from jaxharvest._program import Call, Expansion, PlainCall, SealedCall, register
+from jaxharvest._program.registry import Call, Expansion, PlainCall, SealedCall, register
 
 
 def define(name, run, how=None):

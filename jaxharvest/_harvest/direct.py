@@ -1,0 +1,52 @@
+"""Keeps the values of plain sites in a Python list, as hand-written code would.
+
+A `Record` serves any site, but costs several small operations for each sow. Most sows outside `jit`
+and loops need none of it: they are reaped whole, and nothing is planted. Those wait here. If a site
+turns out to need a `Record` after all, its earlier executions are handed over to it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._interpreter import is_wide, join
+from .._runtime import Sown, strong
+
+
+class DirectSite(NamedTuple):
+    """The executions of one site so far. They agree in mode, structure and type."""
+
+    sowns: list[Sown]
+    rows: list[Sequence[Any]]
+
+    def accepts(self, sown: Sown, leaves: Sequence[Any]) -> bool:
+        return (
+            sown.mode == self.sowns[0].mode == "append" and leaves[0].aval == self.rows[0][0].aval
+        )
+
+    def reaped(self) -> Any:
+        first = self.sowns[0]
+        if first.mode == "append":
+            return first.tree.unflatten([_stacked([x for (x,) in self.rows])])
+        return first.tree.unflatten([strong(x) for x in self.rows[0]])
+
+
+@functools.partial(jax.jit, inline=True)  # One dispatch, where `jnp.stack` checks each row.
+def _stacked(rows: list[Any]) -> Any:
+    return join([strong(x) for x in rows], jnp.stack)
+
+
+def is_plain(sown: Sown, leaves: Sequence[Any], settings: Any) -> bool:
+    """Whether an execution needs no check, no mesh, and none of JAX's options but `settings`."""
+    is_array = sown.tree.num_nodes == len(leaves) == 1  # A pytree may refuse a new axis.
+    if not (sown.mode == "strict" or (sown.mode == "append" and is_array)):
+        return False
+    for x in leaves:
+        if not isinstance(x, jax.Array) or not (aval := jax.typeof(x)).sharding.mesh.empty:
+            return False
+        if not settings[0] and is_wide([aval]):
+            return False
+    return not sown.flaw and sown.settings == settings
