@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint survey bench fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint docs survey bench fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -46,6 +46,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Builds site/index.html, and fails on a broken link or anchor.
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m mkdocs build
 
 survey: $(VENV)/.has-flows
 	$(BIN)/python benchmarks/survey.py
