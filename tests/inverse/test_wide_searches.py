@@ -192,7 +192,7 @@ def test_a_log_det_past_the_size_limit_that_has_no_plan():
         slopes(jnp.round)
 
 
-def test_without_a_square_jacobian_the_written_derivative_is_checked():
+def test_without_a_square_jacobian_a_wrong_derivative_is_corrected():
     def slopes(error):
         f = jh.custom_inverse(lambda x: jax.nn.softmax(jnp.append(x, 0)))
         f.def_inverse_unary(lambda y: undo(y + error * (y - lax.stop_gradient(y))))
@@ -203,7 +203,8 @@ def test_without_a_square_jacobian_the_written_derivative_is_checked():
 
     y = jnp.array([0.2, 0.3, 0.5])
     same(jax.jit(slopes)(0.0), jax.grad(lambda y: undo(y).sum())(y), 1e-5)
-    assert np.isnan(jax.jit(slopes)(0.01)).all()
+    along = np.float32([1, 2, -3])  # It keeps the sum at 1.
+    same(jax.jit(slopes)(0.01) @ along, jax.jit(slopes)(0.0) @ along, 1e-5)
 
 
 @SLOW

@@ -1,9 +1,14 @@
-"""The rule for a function with a `custom_inverse`. Credit goes by the marker, never by the body."""
+"""The rule for a function with a `jh.custom_inverse`.
+
+A marker equation joins that function's arguments to its results (`lowering/custom.py`), and the
+step goes through the marker. The function's body is used only for what the user left out: the
+inverse, the log-determinant, or the derivatives of an inverse that may search (`searches.py`).
+"""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,25 +19,12 @@ from jax.extend.core import jaxprs_in_params
 
 from ... import _jax
 from ..._base import NonInvertibleError, UsageError
-from ..._jax import Jaxpr
-from ..._program import CustomCall, HiCall, higher_order
+from ..._interpreter import chosen, filled
+from ..._program import CustomCall, HiCall, higher_order, inner_jaxprs
 from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
-from ..execution.run import Binding, Run, blank, conform
+from ..execution.run import Binding, Run, conform
 from ..execution.schedule import Plan
-from ..execution.searches import (
-    FEW_UNKNOWNS,
-    as_root,
-    as_wide_root,
-    decides,
-    is_flat,
-    iterates,
-    only_slopes,
-    slopes_agree,
-    tolerance_of,
-    with_slopes_if,
-    without_slopes,
-)
 from ..graph.graph import Graph, Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE
@@ -40,7 +32,12 @@ from ..graph.rule import InverseRule, Obstacle, State, Step, register, rule_of
 from ..lowering.custom import CustomRule, call_pruned
 from ..lowering.effects import muted, quietly
 from ..planner.plan import plan
+from . import searches
 from .bodies import body_of, distinct, failure
+
+# A Jacobian with blocks of this many unknowns is cheap.
+_FEW_UNKNOWNS = 64
+_KNOW_MORE = "Make more of its arguments known."
 
 
 class _Marker(InverseRule):
@@ -52,49 +49,44 @@ class _Marker(InverseRule):
         return None
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        recipe: CustomRule = op.params["recipe"]
-        operands = op.ins[: op.params["count"]]
-        unknown = [state.known(var) is not ALL for var in operands]
-        if not any(unknown):
-            return
-        if any(unknown[: recipe.closure]):
-            reason = f"{recipe} closes over a value that is not known"
+        rule: CustomRule = op.params["recipe"]
+        unknown = [state.known(var) is not ALL for var in op.ins[: op.params["count"]]]
+        if any(unknown[: rule.closure]):
+            reason = f"{rule} closes over a value that is not known"
             yield Obstacle(op, False, reason, "Pass that value as an argument.")
-            return
-        try:
-            yield _Custom(op, operands, unknown).step(state)
-        except NonInvertibleError as error:
-            reason = f"{recipe} declined" + (f": {str(error).rstrip('.')}" if str(error) else "")
-            yield Obstacle(op, False, reason, "Make more of its arguments known.")
+        elif any(unknown):
+            try:
+                yield _MarkedCall(op, unknown).step(state)
+            except NonInvertibleError as error:
+                reason = f"{rule} declined" + (f": {str(error).rstrip('.')}" if str(error) else "")
+                yield Obstacle(op, False, reason, _KNOW_MORE)
 
 
-class _Custom:
-    def __init__(self, op: Op, operands: list[Var], unknown: list[bool]) -> None:
-        self._op, self._operands, self._unknown = op, operands, unknown
-        self._recipe: CustomRule = op.params["recipe"]
-        xs, self._terms = self._shapes()
-        self._given_inverse = xs is not None
-        solved = [u and (xs is None or xs[i] is not None) for i, u in enumerate(unknown)]
-        self._places = [i for i, s in enumerate(solved) if s]
-        self._xs = [operands[i] for i in self._places]
-        for i in self._places if xs else ():
-            if xs[i].shape != operands[i].shape:
-                raise UsageError(
-                    f"The value from {self._recipe} has the shape {xs[i].shape}, but the "
-                    f"argument has {operands[i].shape}."
-                )
-        self._check_terms()
-        self._mask = ALL
+class _MarkedCall:
+    """One call of the function, of whose operands these are `unknown`."""
+
+    def __init__(self, op: Op, unknown: list[bool]) -> None:
+        self._op, self._operands, self._unknown = op, op.ins[: len(unknown)], unknown
+        self._rule: CustomRule = op.params["recipe"]
+        xs, self._terms = self._trace_rule()
+        self._has_inverse = xs is not None
+        self._solved = [u and (xs is None or xs[i] is not None) for i, u in enumerate(unknown)]
+        self._xs = chosen(self._solved, self._operands)
+        self._xs_search &= any(map(is_float, self._xs))
+        self._check_shapes(xs)
+        self._mask = ALL  # The elements to solve for. Only an elementwise call can do with fewer.
         self._plan: Plan | None = None
-        self._blocks: Blocks | None = None
 
-    def _shapes(self) -> Any:
+    # Planning
+
+    def _trace_rule(self) -> Any:
+        """Returns the types of the rule's values and terms, and notes which of them may search."""
         avals = [None if u else v.aval for v, u in zip(self._operands, self._unknown, strict=True)]
-        known, found = [aval for aval in avals if aval is not None], []
+        known, found, count = [aval for aval in avals if aval is not None], [], len(self._op.outs)
 
         def call(*args: Any) -> list[Any]:
             given = iter(args)
-            results = self._recipe.backward([aval and next(given) for aval in avals], list(given))
+            results = self._rule.backward([aval and next(given) for aval in avals], list(given))
             found.append(jax.tree.map(lambda x: jax.typeof(jnp.asarray(x)), results))
             return jax.tree.leaves(results)
 
@@ -102,26 +94,62 @@ class _Custom:
             jaxpr = _jax.trace(call, [*known, *(y.aval for y in self._op.outs)])
             values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
             xs, terms = (_jax.prune(jaxpr, used.tolist()) for used in (values, ~values))
-            count = len(self._op.outs)
-            self._xs_search = self._is_poor_guess = iterates(xs) or is_flat(xs, count)
-            self._terms_search = iterates(terms) or (self._xs_search and is_flat(terms, count))
-            self._xs_decide, self._terms_decide = decides(xs), decides(terms)
+            self._is_poor_guess = searches.iterates(xs) or searches.is_flat(xs, count)
+            self._xs_search = self._is_poor_guess or searches.decides(xs)
+            self._terms_search = searches.decides(terms) or (
+                self._is_poor_guess and searches.is_flat(terms, count)
+            )
         return found[0]
 
-    def _check_terms(self) -> None:
-        """Terms are summed, so one that is meant to broadcast would be miscounted."""
+    def _check_shapes(self, xs: Sequence[Any] | None) -> None:
+        for x, var in zip(chosen(self._solved, xs) if xs else (), self._xs, strict=False):
+            if x.shape != var.shape:
+                raise UsageError(
+                    f"The value from {self._rule} has the shape {x.shape}, but the argument has "
+                    f"{var.shape}."
+                )
         shapes = [var.shape for var in (*self._xs, *self._op.outs)]
-        for term in self._terms or ():
+        for term in (
+            self._terms or ()
+        ):  # They are summed, so one that broadcasts would be miscounted.
             summed = tuple(size for size in term.shape if size != 1)
             leading = (tuple(size for size in shape if size != 1) for shape in shapes)
             if not any(shape[: len(summed)] == summed for shape in leading):
                 raise UsageError(
-                    f"The log-determinant from {self._recipe} has the shape {term.shape}. It must "
+                    f"The log-determinant from {self._rule} has the shape {term.shape}. It must "
                     f"be one total, or a term for each element of the shape {shapes[0]}."
                 )
 
+    def step(self, state: State) -> Step | Obstacle:
+        op, rule = self._op, self._rule
+        if not self._xs:
+            return Obstacle(op, False, f"{rule} solves for nothing", _KNOW_MORE)
+        spends = [(y, state.credit(y)) for y in op.outs]
+        solves = [(x, ~state.known(x)) for x in self._xs]
+        if not all(state.known(y) is ALL for y in op.outs) or any(map(state.known, self._xs)):
+            self._mask = state.credit(op.out) & solves[0][1]
+            if not (self._mask and self._is_elementwise()):
+                reason = f"{rule} needs its whole result, and only a part is known"
+                return Obstacle(op, False, reason, "Apply it only to the elements that it changes.")
+            spends, solves = [(op.out, self._mask)], [(self._xs[0], self._mask)]
+        if not self._has_inverse or self._terms is None:
+            found = self._planned(self._body())
+            if not self._has_inverse and not found.complete:
+                return failure(op, [found], "it has a log-determinant but no inverse")
+            # On elements outside the mask, the guards of the body's steps might fail.
+            if found.complete and (self._mask is ALL or not self._has_inverse):
+                self._plan = found
+        reads = [(v, ALL) for v, u in zip(self._operands, self._unknown, strict=True) if not u]
+        reads += [(y, ALL) for y in op.outs if state.known(y) is ALL and state.credit(y) is not ALL]
+        spent, solved = (sum(mask.count(v.shape) for v, mask in own) for own in (spends, solves))
+        mixes = not (self._is_elementwise() if self._terms is None else self._is_shaped_alike())
+        wastes = not distinct(solves) or (self._terms is None and spent != solved)
+        return Step(
+            [op], spends, solves, self._solve, self._measure, reads, mixes=mixes, wastes=wastes
+        )
+
     def _body(self, solvers: bool = False) -> Graph:
-        """With `solvers`, its plan may use them even though the user has given an inverse."""
+        """If an inverse is given, the graph's plan may use nonlinear `solvers` only if asked to."""
         memo = self._op.memo.setdefault(tuple(self._unknown), {})
         if solvers not in memo:
             inputs = [
@@ -129,230 +157,37 @@ class _Custom:
                 for var, unknown in zip(self._operands, self._unknown, strict=True)
             ]
             with self._op.retracing():
-                jaxpr = muted(_jax.trace(self._recipe.forward, [v.aval for v in inputs]))
-            affine_only = self._given_inverse and not solvers
+                jaxpr = muted(_jax.trace(self._rule.forward, [v.aval for v in inputs]))
+            affine_only = self._has_inverse and not solvers
             setting = dataclasses.replace(self._op.setting, affine_only=affine_only)
             memo[solvers] = body_of(self._op, jaxpr, inputs, setting)
         return memo[solvers]
-
-    def step(self, state: State) -> Step | Obstacle:
-        op, recipe = self._op, self._recipe
-        if not self._xs:
-            return Obstacle(
-                op, False, f"{recipe} solves for nothing", "Make more of its arguments known."
-            )
-        spends, solves = (
-            [(y, state.credit(y)) for y in op.outs],
-            [(x, ~state.known(x)) for x in self._xs],
-        )
-        if not all(state.known(y) is ALL for y in op.outs) or any(map(state.known, self._xs)):
-            self._mask = state.credit(op.out) & solves[0][1]
-            if not (self._mask and self._is_elementwise()):
-                reason = f"{recipe} needs its whole result, and only a part is known"
-                return Obstacle(op, False, reason, "Apply it only to the elements that it changes.")
-            spends, solves = [(op.out, self._mask)], [(self._xs[0], self._mask)]
-        if obstacle := self._derive():
-            return obstacle
-        shapes = [term.shape for term in self._terms or ()]
-        apart = (
-            shapes == [x.shape for x in self._xs] == [y.shape for y in op.outs] and len(shapes) == 1
-        )
-        spent, solved = (sum(mask.count(v.shape) for v, mask in own) for own in (spends, solves))
-        return Step(
-            [op],
-            spends,
-            solves,
-            self._solve,
-            self._measure,
-            [
-                (var, ALL)
-                for var, unknown in zip(self._operands, self._unknown, strict=True)
-                if not unknown
-            ]
-            + [(y, ALL) for y in op.outs if state.known(y) is ALL and state.credit(y) is not ALL],
-            mixes=not (apart or (self._terms is None and self._is_elementwise())),
-            wastes=not distinct(solves) or (self._terms is None and spent != solved),
-        )
-
-    def _is_elementwise(self) -> bool:
-        if [x.shape for x in self._xs] != [y.shape for y in self._op.outs] or len(self._xs) != 1:
-            return False
-        if self._terms is not None and [t.shape for t in self._terms] != [self._op.out.shape]:
-            return False
-        blocks = self._structure()
-        return blocks.width == 1 and np.array_equal(blocks.rows, blocks.columns)
-
-    def _structure(self) -> Blocks:
-        if self._blocks is None:
-            body, components = self._body(), Components()
-            for op in body.ops:
-                components.join(
-                    op, *([ALL if v.live else NONE for v in own] for own in (op.ins, op.outs))
-                )
-            inputs = [body.inputs[i] for i in self._places]
-            self._blocks = Blocks(
-                *(components.labels(dict.fromkeys(own, ALL)) for own in (body.outputs, inputs))
-            )
-        return self._blocks
-
-    def _derive(self) -> Obstacle | None:
-        """Plans the body, for what the user left out."""
-        if self._given_inverse and self._terms is not None:
-            return None
-        found = self._planned(self._body())
-        if not self._given_inverse and not found.complete:
-            return failure(self._op, [found], "it has a log-determinant but no inverse")
-        # The body's steps need not be in range on elements that are only filled in.
-        self._plan = (
-            found if found.complete and (self._mask is ALL or not self._given_inverse) else None
-        )
-        return None
 
     def _planned(self, body: Graph) -> Plan:
         known = [NONE if unknown else ALL for unknown in self._unknown]
         return plan(body, known, [ALL] * len(self._op.outs))
 
-    def _known(self, run: Run) -> list[Any]:
-        pairs = zip(self._operands, self._unknown, strict=True)
-        return [None if unknown else run.read(var) for var, unknown in pairs]
+    def _is_shaped_alike(self) -> bool:
+        """Whether one array gives one of its shape, with a term for each element if it has any."""
+        groups = (self._xs, self._op.outs, self._xs if self._terms is None else self._terms)
+        return all([x.shape for x in group] == [self._op.out.shape] for group in groups)
 
-    def _with(self, run: Run, xs: Sequence[Any]) -> list[Any]:
-        operands = [run.read(var) for var in self._operands]
-        for i, x in zip(self._places, xs, strict=True):
-            operands[i] = conform(x, self._operands[i])
-        return operands
+    def _is_elementwise(self) -> bool:
+        if not self._is_shaped_alike():
+            return False
+        return self._blocks.width == 1 and np.array_equal(self._blocks.rows, self._blocks.columns)
 
-    def _harmless(self, run: Run) -> Sequence[Any]:
-        """A result to put in place of unknown or invalid ones."""
-        return lax.stop_gradient(self._forward(run, [0.5] * len(self._xs)))
-
-    def _forward(self, run: Run, xs: Sequence[Any]) -> list[Any]:
-        """Evaluates the body so that autodiff gives its true slopes."""
-        body = self._body()
-        values = dict(zip(body.inputs, self._with(run, xs), strict=True))
-        for op in body.ops:
-            args = [values.get(var, var.value) for var in op.ins]
-            outs = (
-                rule_of(op).linear(op, args) if any(v.live for v in op.ins) else run.apply(op, args)
-            )
-            values.update(zip(op.outs, outs, strict=True))
-        return [values[var] for var in body.outputs]
-
-    def _choose_slopes(self, run: Run) -> None:
-        """Takes whatever makes a decision for a search, if the function has slopes to go by."""
-        if self._xs_decide <= self._xs_search and self._terms_decide <= self._terms_search:
-            return
-        has_slopes = all(map(is_float, (*self._xs, *self._op.outs))) and not self._why_no_slopes(
-            run, list(map(blank, self._xs))
-        )
-        self._xs_search |= self._xs_decide and has_slopes
-        self._terms_search |= self._terms_decide and (has_slopes or self._has_own_terms)
-
-    def _as_written(self, known: Sequence[Any], *ys: Any) -> list[Any]:
-        found: Any = quietly(self._recipe.backward, known, ys)[0]
-        return [conform(found[i], self._operands[i]) for i in self._places]
-
-    @property
-    def _has_own_terms(self) -> bool:
-        return self._plan is not None and not self._plan.surplus
-
-    def _checked(self, run: Run, xs: Any, ys: Any, values: Sequence[Any]) -> Sequence[Any]:
-        """These results of the rule, whose written derivatives hold only if the inverse's do."""
-        if self._xs_search or not self._xs_decide or not any(map(is_float, self._xs)):
-            return values
-        known, xs, ys = lax.stop_gradient((self._known(run), list(xs), list(ys)))
-        still = Run(run.mode)
-        for var, value in zip(self._operands, known, strict=True):
-            still.write(var, Binding(blank(var) if value is None else value))
-
-        def agree() -> Any:
-            f, inverse = lambda *xs: self._forward(still, xs), partial(self._as_written, known)
-            operands = list(map(conform, xs, self._xs))
-            return slopes_agree(f, inverse, operands, ys, tolerance_of(self._body()))
-
-        try:
-            ok = call_pruned(agree, ())
-        except (ValueError, NotImplementedError):
-            cause = "JAX cannot differentiate the function"
-            return [x + self._no_slopes(run, values, jnp.result_type(x), cause) for x in values]
-        failure = (
-            f"The derivative of {self._recipe} does not undo that of the function. If it "
-            "searches, give it a derivative with `jax.custom_jvp`."
-        )
-        arrays = map(jnp.asarray, values)
-        return [with_slopes_if(failure, ok, x) if is_float(x) else x for x in arrays]
-
-    def _given(self, run: Run, ys: Sequence[Any]) -> tuple[Any, Any]:
-        """What the rule gives. The part that comes from a search has no derivatives yet."""
-        args = self._known(run), ys
-        if not (self._xs_search or self._terms_search):
-            return self._recipe.backward(*args)
-
-        def part(i: int, search: bool) -> Any:
-            own = lax.stop_gradient(args) if search else args
-            return call_pruned(lambda *args: self._recipe.backward(*args)[i], own)
-
-        return part(0, self._xs_search), part(1, self._terms_search)
-
-    def _flat(self, run: Run) -> Any:
-        return lambda x: matrices.precise(flatten(self._forward(run, unflatten(x, self._xs))))
-
-    def _excess(self) -> str | None:
-        return self._structure().too_large(max(v.size for op in self._body().ops for v in op.outs))
-
-    def _why_no_jacobian(self, run: Run, xs: Sequence[Any]) -> str | None:
-        return self._excess() or self._why_no_slopes(run, xs)
-
-    def _why_no_slopes(self, run: Run, xs: Sequence[Any]) -> str | None:
-        blocks, x = self._structure(), matrices.precise(flatten(xs))
-        for op in self._body().ops:
-            if any(v.live for v in op.ins) and any(map(_has_rules, jaxprs_in_params(op.params))):
-                return f"{op} holds a `stop_gradient` or a custom derivative"
-        try:
-            jax.eval_shape(lambda x: jax.jvp(self._flat(run), (x,), (x,)), x)
-        except (ValueError, NotImplementedError):
-            return "JAX cannot differentiate the function"
-        return None if blocks.is_square else "its Jacobian is not square"
-
-    def _no_slopes(self, run: Run, values: Sequence[Any], dtype: Any, cause: str) -> Any:
-        reason = (
-            f"Cannot differentiate {self._recipe}: it may search for its result, and {cause}. Give "
-            "it a derivative with `jax.custom_jvp`."
-        )
-        return without_slopes((self._known(run), values), dtype, reason)
-
-    def _implicitly(self, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
-        if cause := self._why_no_slopes(run, xs):
-            return [x + self._no_slopes(run, ys, x.dtype, cause) for x in xs]
-        f, blocks = self._flat(run), self._structure()
-        x, y = (matrices.precise(flatten(own)) for own in (xs, ys))
-        # Both give the same derivative, so this choice is one of cost.
-        if (blocks.width <= FEW_UNKNOWNS or self._is_poor_guess) and not self._excess():
-            return unflatten(as_root(lambda x: f(x) - y, blocks, x), self._xs)
-        known = lax.stop_gradient(self._known(run))
-
-        def written(y: Any) -> Any:
-            outs = map(conform, unflatten(y, self._op.outs), self._op.outs)
-            return matrices.precise(flatten(self._as_written(known, *outs)))
-
-        failure = (
-            f"The derivative of {self._recipe} does not undo that of the function, whose Jacobian "
-            "is too ill-conditioned to iterate on. Give it a derivative with `jax.custom_jvp`."
-        )
-        root = as_wide_root(f, written, x, y, tolerance_of(self._body()), failure)
-        return unflatten(root, self._xs)
+    # Running
 
     def _solve(self, run: Run) -> None:
         op, ys = self._op, [run.read(y) for y in self._op.outs]
         if self._mask is not ALL:
-            ys = [run.where(self._mask, ys[0], self._harmless(run)[0])]
-        if self._given_inverse and run.mode.mends:
-            trial: Any = self._recipe.backward(*lax.stop_gradient((self._known(run), ys)))[0]
-            ok = jnp.all(jnp.isfinite(flatten([trial[i] for i in self._places])))
-            run.require(ok, "")
-            ys = [jnp.where(ok, y, safe) for y, safe in zip(ys, self._harmless(run), strict=True)]
-        self._choose_slopes(run)
-        xs, terms = self._given(run, ys)
+            ys = [run.where(self._mask, ys[0], self._safe_results(run)[0])]
+        if self._has_inverse and run.mode.mends:
+            trial: Any = self._rule.backward(*lax.stop_gradient((self._known(run), ys)))[0]
+            run.require(ok := jnp.all(jnp.isfinite(flatten(chosen(self._solved, trial)))), "")
+            ys = list(map(functools.partial(jnp.where, ok), ys, self._safe_results(run)))
+        xs, terms = self._apply_rule(run, ys)
         if xs is None:
             assert self._plan is not None
             mode = run.mode._replace(log_det=False, per_element=False)
@@ -360,11 +195,8 @@ class _Custom:
             inner = self._plan.solve(mode, known, list(map(Binding, ys)))
             run.absorb(inner.ledger(), inner.is_guarded)
             xs = [inner.read(var) for var in self._plan.graph.inputs]
-        xs = [xs[i] for i in self._places]
-        if self._xs_search:
-            xs = self._implicitly(run, xs, ys)
-        checked = self._checked(run, xs, ys, [*xs, *(terms or ())])
-        xs, terms = checked[: len(xs)], terms and checked[len(xs) :]
+        xs = chosen(self._solved, xs)
+        xs = self._with_true_slopes(run, xs, ys) if self._xs_search else xs
         handed = self._record(run, xs, terms, op.out)
         for var, x in zip(self._xs, xs, strict=True):
             run.write(var, Binding(x, handed), self._mask)
@@ -374,20 +206,125 @@ class _Custom:
         run.evaluate(op)
         xs, ys = [run.read(x) for x in self._xs], [run.read(y) for y in op.outs]
         if self._mask is not ALL:
-            xs, ys = (
-                [run.where(self._mask, xs[0], 0.5)],
-                [run.where(self._mask, ys[0], self._harmless(run)[0])],
-            )
-        terms = None
-        if self._terms is not None:
-            self._choose_slopes(run)
-            terms = self._given(run, ys)[1]
-            if self._terms_decide and not self._terms_search:
-                terms = self._checked(run, xs, ys, terms)
+            xs = [run.where(self._mask, xs[0], 0.5)]
+            ys = [run.where(self._mask, ys[0], self._safe_results(run)[0])]
+        terms = None if self._terms is None else self._apply_rule(run, ys)[1]
         if (handed := self._record(run, xs, terms, self._xs[0])) is not None:
             run.hand_on(op.out, handed, self._mask)
 
+    def _known(self, run: Run) -> list[Any]:
+        pairs = zip(self._operands, self._unknown, strict=True)
+        return [None if unknown else run.read(var) for var, unknown in pairs]
+
+    def _with(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        """All the operands, with these values for the ones that are solved for."""
+        known = [run.read(var) for var in self._operands]
+        return filled(self._solved, list(map(conform, xs, self._xs)), known)
+
+    def _safe_results(self, run: Run) -> Sequence[Any]:
+        """Valid results, to put in place of unknown or invalid ones."""
+        return lax.stop_gradient(self._forward(run, [0.5] * len(self._xs)))
+
+    def _forward(self, run: Run, xs: Sequence[Any]) -> list[Any]:
+        """Evaluates the body without its custom derivatives, so autodiff gives its true slopes."""
+        body = self._body()
+        values = dict(zip(body.inputs, self._with(run, xs), strict=True))
+        for op in body.ops:
+            args = [values.get(var, var.value) for var in op.ins]
+            outs = (
+                rule_of(op).linear(op, args) if any(v.live for v in op.ins) else op.evaluate(args)
+            )
+            values.update(zip(op.outs, outs, strict=True))
+        return [values[var] for var in body.outputs]
+
+    def _apply_rule(self, run: Run, ys: Sequence[Any]) -> tuple[Any, Any]:
+        """The rule's values and terms. Those that may come from a search have no derivatives."""
+        args = self._known(run), ys
+        if not (self._xs_search or self._terms_search):
+            return self._rule.backward(*args)
+
+        def part(i: int, search: bool) -> Any:
+            own = lax.stop_gradient(args) if search else args
+            return call_pruned(lambda *args: self._rule.backward(*args)[i], own)
+
+        return part(0, self._xs_search), part(1, self._terms_search)
+
+    # The function's Jacobian
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks:
+        body, components = self._body(), Components()
+        for op in body.ops:
+            masks = ([ALL if v.live else NONE for v in own] for own in (op.ins, op.outs))
+            components.join(op, *masks)
+        sides = (
+            chosen(_floats(own), own) for own in (body.outputs, chosen(self._solved, body.inputs))
+        )
+        return Blocks(*(components.labels(dict.fromkeys(own, ALL)) for own in sides))
+
+    def _flat(self, run: Run, xs: Sequence[Any]) -> tuple[Callable[[Any], Any], Any]:
+        """The function from one vector of floats to another, and the vector that `xs` is."""
+
+        def f(x: Any) -> Any:
+            return _vector(self._forward(run, _from_vector(x, self._xs, xs)), self._op.outs)
+
+        return f, _vector(xs, self._xs)
+
+    def _why_too_large(self) -> str | None:
+        return self._blocks.too_large(max(v.size for op in self._body().ops for v in op.outs))
+
+    def _why_no_slopes(self, run: Run, xs: Sequence[Any]) -> str | None:
+        for op in self._body().ops:
+            if any(v.live for v in op.ins) and any(map(_has_rules, jaxprs_in_params(op.params))):
+                return f"{op} holds a `stop_gradient` or a custom derivative"
+        f, x = self._flat(run, xs)
+        try:
+            jax.eval_shape(lambda x: jax.jvp(f, (x,), (x,)), x)
+        except (ValueError, NotImplementedError):
+            return "JAX cannot differentiate the function"
+        return None
+
+    def _why_no_log_det(self, run: Run, xs: Sequence[Any]) -> str | None:
+        shape = None if self._blocks.is_square else "its Jacobian is not square"
+        return self._why_too_large() or self._why_no_slopes(run, xs) or shape
+
+    def _refusing_slopes(self, run: Run, inputs: Sequence[Any], dtype: Any, cause: str) -> Any:
+        reason = (
+            f"Cannot differentiate {self._rule}: it may search for its result, and {cause}. Give "
+            "it a derivative with `jax.custom_jvp`."
+        )
+        return searches.without_slopes((self._known(run), inputs), dtype, reason)
+
+    def _with_true_slopes(self, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
+        """`xs`, with the derivatives that they have as the preimage of `ys`."""
+        (f, x), y, blocks = self._flat(run, xs), _vector(ys, self._op.outs), self._blocks
+        is_square, too_large = blocks.is_square and x.size == y.size, self._why_too_large()
+        cause = self._why_no_slopes(run, xs) or (None if is_square else too_large)
+        if any(rows.size < columns.size for rows, columns in blocks.groups):
+            cause = "the function has fewer outputs than inputs"
+        if cause:
+            return [x + self._refusing_slopes(run, ys, x.dtype, cause) for x in xs]
+
+        def written(known: Sequence[Any], y: Any) -> Any:
+            outs = list(map(conform, _from_vector(y, self._op.outs, ys), self._op.outs))
+            found = quietly(self._rule.backward, known, outs)[0]
+            return _vector(list(map(conform, chosen(self._solved, found), self._xs)), self._xs)
+
+        known = self._known(run)
+        # With a square Jacobian both ways give the same derivative, so the choice is one of cost.
+        if is_square and (too_large or (blocks.width > _FEW_UNKNOWNS and not self._is_poor_guess)):
+            guess = functools.partial(written, lax.stop_gradient(known))
+            root = searches.as_wide_root(f, guess, x, y, self._body(), self._rule.name)
+        else:
+            root = searches.as_root(f, blocks, x, y)
+            if not (blocks.is_square or self._is_poor_guess):
+                root += searches.slopes_off_range(f, functools.partial(written, known), root, y)
+        return _from_vector(root, self._xs, xs)
+
+    # The log-determinant
+
     def _record(self, run: Run, xs: Sequence[Any], ildjs: Sequence[Any] | None, source: Var) -> Any:
+        """Adds the terms to the ledger, or returns them if they travel with the elements."""
         if not run.mode.log_det:
             return None
         terms = self._derived(run, xs) if ildjs is None else [-run.real(term) for term in ildjs]
@@ -400,46 +337,58 @@ class _Custom:
         return None
 
     def _slopes_of_terms(self, run: Run, xs: Sequence[Any], shape: Any) -> Any:
-        own = self._plan if self._has_own_terms else None
-        if own is None and self._structure().width > FEW_UNKNOWNS:
+        """Zero, with the derivatives of the function's own log-determinant."""
+        own = self._plan if self._plan and not self._plan.surplus else None
+        if own is None and self._blocks.width > _FEW_UNKNOWNS:
             own = self._planned(self._body(solvers=True))  # Its guards go unread.
         if own is not None and own.complete and not own.surplus and not self._is_elementwise():
             mode = run.mode._replace(per_element=False, explains=False, mends=False)
-            inner = own.measure(mode, [Binding(x) for x in self._with(run, xs)])
-            return only_slopes(inner.ledger().log_det) / math.prod(shape)
-        if cause := self._why_no_jacobian(run, xs):
-            return self._no_slopes(run, xs, run.mode.dtype, cause)
-        derived = self._by_jacobian(run, xs)
-        if self._is_elementwise():
-            return only_slopes(run.real(derived[0]))
-        return only_slopes(run.real(sum(term.sum() for term in derived))) / math.prod(shape)
+            total = own.measure(mode, [Binding(x) for x in self._with(run, xs)]).ledger().log_det
+        elif cause := self._why_no_log_det(run, xs):
+            return self._refusing_slopes(run, xs, run.mode.dtype, cause)
+        elif self._is_elementwise():
+            return searches.only_slopes(run.real(self._by_jacobian(run, xs)[0]))
+        else:
+            total = run.real(sum(term.sum() for term in self._by_jacobian(run, xs)))
+        return searches.only_slopes(total) / math.prod(shape)
 
     def _derived(self, run: Run, xs: Sequence[Any]) -> list[Any]:
         if self._plan is not None and not self._plan.surplus:
-            ins = [Binding(x) for x in self._with(run, xs)]
-            inner = self._plan.measure(run.mode, ins)
+            inner = self._plan.measure(run.mode, [Binding(x) for x in self._with(run, xs)])
             run.absorb(inner.ledger(), inner.is_guarded)
             return [inner.terms(self._plan.graph.outputs[0])] if run.mode.per_element else []
-        if cause := self._why_no_jacobian(run, xs):
+        if cause := self._why_no_log_det(run, xs):
             raise NonInvertibleError(
-                f"Cannot derive the log-determinant for {self._recipe}: {cause}. Give it an "
-                "`f_ildj`."
+                f"Cannot derive the log-determinant for {self._rule}: {cause}. Give it an `f_ildj`."
             )
         return self._by_jacobian(run, xs)
 
     def _by_jacobian(self, run: Run, xs: Sequence[Any]) -> list[Any]:
-        blocks = self._structure()
-        jacobians = blocks.jacobians(self._flat(run), matrices.precise(flatten(xs)))
-        terms = [matrices.factor(jacobian).log_det for jacobian in jacobians]
+        terms = [matrices.factor(a).log_det for a in self._blocks.jacobians(*self._flat(run, xs))]
         if not self._is_elementwise():
             return terms
-        return [blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
+        return [self._blocks.by_column([terms[0][:, None]]).reshape(self._op.out.shape)]
 
 
-def _has_rules(jaxpr: Jaxpr) -> bool:
+def _floats(variables: Sequence[Var]) -> list[bool]:
+    """Which variables a Jacobian covers: the floats, if there are any."""
+    floats = list(map(is_float, variables))
+    return floats if any(floats) else [True] * len(variables)
+
+
+def _vector(values: Sequence[Any], variables: Sequence[Var]) -> Any:
+    return matrices.precise(flatten(chosen(_floats(variables), values)))
+
+
+def _from_vector(vector: Any, variables: Sequence[Var], others: Sequence[Any]) -> list[Any]:
+    floats = _floats(variables)
+    return filled(floats, unflatten(vector, chosen(floats, variables)), others)
+
+
+def _has_rules(jaxpr: _jax.Jaxpr) -> bool:
     """Whether autodiff may not give its true slopes. The rules of JAX's own functions do."""
     for eqn in _jax.parts(jaxpr)[0].eqns:
-        bodies = list(jaxprs_in_params(eqn.params))
+        bodies = inner_jaxprs(eqn)
         if bodies and all(map(_jax.is_jax_code, bodies)):
             continue
         is_custom = isinstance(higher_order(eqn.primitive), CustomCall | HiCall)

@@ -1,0 +1,192 @@
+"""Gives a custom inverse the right derivatives, even if it searches for its answer.
+
+Autodiff through a bisection gives zero, or the derivative of its bracket, and no look at its code
+can tell a bisection from a formula with cases. So an inverse is differentiated as it is written
+only if it makes no decision on floats. Any other gets the derivatives that the function implies, by
+the implicit function theorem.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _jax
+from ..._base import NonInvertibleError
+from ..._jax import Jaxpr
+from ..._program import has_custom_rule, inner_jaxprs
+from ..execution import matrices
+from ..execution.blocks import Blocks, pick
+from ..execution.implicit import implicit
+from ..execution.rounding import as_solution, is_tracking
+from ..facts.precision import operand_roundoff, roundoff
+from ..graph.graph import Graph, is_float
+from . import refinement
+
+# From one vector to another.
+Flat = Callable[[Any], Any]
+
+# These make a decision, as does any operation that turns floats into booleans or integers.
+_DECISIONS = {
+    *("sign", "abs", "max", "min", "clamp", "floor", "ceil", "round", "rem", "copysign"),
+    *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k", "nextafter"),
+    *("reduce_precision", "stop_gradient", "while", "pure_callback"),
+}
+
+
+def decides(jaxpr: Jaxpr) -> bool:
+    """Whether it makes a decision on floats, so that its results may not be smooth."""
+    inner = _jax.parts(jaxpr)[0]
+    # log|x| is smooth wherever it is finite, and most log-determinants hold one.
+    others = [eqn.invars for eqn in inner.eqns if eqn.primitive.name != "log"]
+    used = {id(var) for own in (*others, inner.outvars) for var in own}
+    for eqn in inner.eqns:
+        name, bodies = eqn.primitive.name, inner_jaxprs(eqn)
+        if _has_own_derivative(eqn) or (name == "abs" and id(eqn.outvars[0]) not in used):
+            continue
+        discrete = name in _DECISIONS or not (bodies or _has_floats(eqn.outvars))
+        if (discrete and eqn.outvars and _has_floats(eqn.invars)) or any(map(decides, bodies)):
+            return True
+    return False
+
+
+def iterates(jaxpr: Jaxpr) -> bool:
+    """Whether it decides in a loop or a callback, which makes its derivative a poor guess."""
+    for eqn in _jax.parts(jaxpr)[0].eqns:
+        name, bodies = eqn.primitive.name, inner_jaxprs(eqn)
+        if _has_own_derivative(eqn) or not _has_floats(eqn.outvars):
+            continue
+        test = decides if name == "scan" else iterates
+        if name in ("while", "pure_callback") or any(map(test, bodies)):
+            return True
+    return False
+
+
+def _has_own_derivative(eqn: Any) -> bool:
+    return has_custom_rule(eqn.primitive) or eqn.primitive is lax.linear_solve_p
+
+
+def is_flat(jaxpr: Jaxpr, count: int) -> bool:
+    """Whether no output has a derivative in the last `count` inputs, as with a look-up."""
+    variables = _jax.parts(jaxpr)[0].invars
+    inputs = [i >= len(variables) - count and _has_floats([v]) for i, v in enumerate(variables)]
+    try:
+        return any(inputs) and bool(jaxpr.out_avals) and not any(_jax.has_tangents(jaxpr, inputs))
+    except (ValueError, NotImplementedError):
+        return True
+
+
+def _has_floats(variables: Sequence[Any]) -> bool:
+    return any(jnp.issubdtype(getattr(v.aval, "dtype", bool), jnp.floating) for v in variables)
+
+
+def as_root(f: Flat, blocks: Blocks, x: Any, y: Any) -> Any:
+    """`x`, with the derivatives that `f(x) == y` implies, from the dense blocks of the Jacobian.
+
+    A tall block is solved by least squares, which is exact for a tangent along the range of `f`.
+    """
+
+    def solve(slopes: Flat, x: Any, drift: Any) -> Any:
+        pairs = zip(blocks.groups, blocks.jacobians(slopes, jnp.zeros_like(x)), strict=True)
+        return blocks.by_column(
+            [matrices.factor(a).solve(pick(drift, group.rows)[..., None]) for group, a in pairs]
+        )
+
+    return _as_root(f, x, y, solve)
+
+
+def as_wide_root(f: Flat, written: Flat, x: Any, y: Any, graph: Graph, name: str) -> Any:
+    """Like `as_root`, for a square Jacobian that is too large to build. `graph` is that of `f`.
+
+    The derivative of the `written` inverse is the first guess of an iteration.
+    """
+    back, consts = _closure_of(written, y)
+    failure = (
+        f"The derivative of {name} does not undo that of the function, whose Jacobian is too "
+        "ill-conditioned to iterate on. Give it a derivative with `jax.custom_jvp`."
+    )
+
+    def solve(slopes: Flat, x: Any, drift: Any, y: Any, tolerance: Any, *consts: Any) -> Any:
+        try:
+            _, pull = jax.vjp(lambda y: _jax.evaluate(back, *consts, y)[0], y)
+        except (ValueError, NotImplementedError):
+            _, pull = jax.vjp(lambda y: y, y)
+        solved = functools.partial(refinement.solve, slopes, lambda v: pull(v)[0], tolerance)
+        # A check cannot depend on a tangent. This solve is dead code unless `checkify` reads it.
+        _jax.check_under_checkify(jnp.isfinite(solved(jnp.ones_like(y))).all(), failure)
+        return solved(drift)
+
+    return _as_root(f, x, y, solve, y, _tolerance(graph), *consts)
+
+
+def _as_root(f: Flat, x: Any, y: Any, solve: Callable[..., Any], *given: Any) -> Any:
+    """`solve(slopes, x, drift, *given)` finds the tangent that `slopes` takes to `drift`."""
+    forth, own = _closure_of(f, x)
+
+    def residual(x: Any, values: Sequence[Any]) -> Any:
+        return values[0] - _jax.evaluate(forth, *values[1 : 1 + len(own)], x)[0]
+
+    def newton(x: Any, values: Sequence[Any], drift: Any) -> Any:
+        _, slopes = jax.linearize(lambda x: -residual(x, values), x)
+        return solve(slopes, x, drift, *lax.stop_gradient(values[1 + len(own) :]))
+
+    values = [y, *own, *given]
+    if is_tracking():  # Rounding errors do not pass through a search either.
+        return as_solution(x, lambda x: newton(x, values, residual(x, values)))
+    return implicit(residual, newton, x, values)
+
+
+def _closure_of(f: Flat, x: Any) -> tuple[Jaxpr, list[Any]]:
+    """A JVP rule is traced late, so what `f` closes over must be passed to it as arguments."""
+    return _jax.hoist_consts(_jax.trace(lambda x: [f(x)], [jax.typeof(x)]))
+
+
+def _tolerance(graph: Graph) -> Any:
+    """The relative error that rounding may leave in a product with its Jacobian."""
+    made = [(op, var.dtype) for op in graph.ops for var in op.outs if var.live and is_float(var)]
+    products = {(op.params["precision"], dtype) for op, dtype in made if "precision" in op.params}
+    errors = [operand_roundoff({"precision": precision}, dtype) for precision, dtype in products]
+    errors += {roundoff(dtype) for _, dtype in made}
+    widest = jnp.result_type(np.float32, *(var.dtype for var in graph.outputs))
+    least = float(jnp.finfo(widest).eps) ** (2 / 3)
+    return functools.reduce(jnp.maximum, (4 * error for error in errors), least)
+
+
+def slopes_off_range(f: Flat, written: Flat, root: Any, y: Any) -> Any:
+    """Zero, with the derivatives of `written(y) - written(f(root))`, to add to a `root`.
+
+    If `f` has more outputs than inputs, it says nothing of tangents that leave its range. With this
+    term a right formula keeps its own derivatives there. Along the range `f(root)` is `y`, so the
+    term vanishes to all orders, whatever is written.
+    """
+    # Both calls see the very same value, so that they make the same decisions.
+    beside = written(lax.stop_gradient(y) + only_slopes(f(root)))
+    # A wild derivative would not cancel to rounding, and one that is plainly wrong is of no use.
+    _, pull = jax.vjp(lambda x: written(y + only_slopes(f(x))), root)
+    probe = jnp.zeros_like(root) + np.random.default_rng(0).uniform(1, 2, root.shape)
+    is_sane = (abs(lax.stop_gradient(pull(probe.astype(root.dtype))[0]) - probe) < 0.5).all()
+    return only_slopes(jnp.where(is_sane, written(y) - beside, 0))
+
+
+@jax.custom_jvp
+def only_slopes(x: Any) -> Any:
+    """Zero, with the derivatives of `x`. Unless one is taken, `x` is not even computed."""
+    return jnp.zeros_like(x)
+
+
+only_slopes.defjvp(lambda primals, tangents: (only_slopes(*primals), *tangents))
+
+
+def without_slopes(inputs: Any, dtype: Any, reason: str) -> Any:
+    """Zero, which refuses to be differentiated in these inputs."""
+    zero = jax.custom_jvp(lambda inputs: jnp.zeros((), dtype))
+
+    @zero.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise NonInvertibleError(reason)
+
+    return zero(inputs)
