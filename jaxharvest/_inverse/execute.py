@@ -1,5 +1,6 @@
 """Runs a plan in either direction, checks the outcome, and marks it if it is invalid."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from jax.extend.core import jaxprs_in_params
 from .. import _jax
 from .._base import NonInvertibleError
 from .._jax import Jaxpr
-from .execution.rounding import explains, second_opinion, tracked
+from .execution.rounding import exact, explains, second_opinion, tracked
 from .execution.run import Binding, Mode, Run, blank, conform
-from .execution.schedule import evaluate
+from .execution.schedule import PlanAction, evaluate
 from .facts.propagation import has_products
 from .graph.graph import Op, is_float
 from .graph.masks import ALL
@@ -84,7 +85,7 @@ def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
     run, xs = _solved(problem, mode, ys)
     run.absorb(checks.ledger(), checks.is_guarded)
-    _check_errors(problem, run, problem.flats, lambda: _solved(problem, _bare(mode), ys)[0])
+    _check_errors(problem, run, problem.flats, lambda: _replayed(problem, run, ys))
     _check_other_outputs(problem, run, xs, ys)
     if domain:
         xs = _into_domain(problem, run, xs, ys)
@@ -99,6 +100,36 @@ def _solved(problem: Problem, mode: Mode, ys: Sequence[Any]) -> tuple[Run, list[
     inputs = problem.graph.inputs
     run = problem.plan.solve(mode, [None] * len(inputs), list(map(Binding, ys)))
     return run, [conform(run.read(var), var) for var in inputs]
+
+
+def _replayed(problem: Problem, first: Run, ys: Sequence[Any]) -> Run:
+    """Solves again, for the errors. What a site has written takes its value in the `first` run.
+
+    So the guards judge the function as plants have edited it. That cannot reach a guard in the same
+    body as a site, so if there are guards in bodies, the sites of undone bodies refuse plants.
+    """
+    plan, is_nested = problem.plan, not set(problem.graph.ops).issuperset(problem.flats)
+
+    def following(action: PlanAction, run: Run) -> None:
+        before = dict(run.pieces)
+        if is_nested and not action.plain and action.op.name != "sow":
+            quietly(action.do, run)
+        else:
+            action.do(run)
+        # A fork, since a run keeps what it assembles, and this trace will end.
+        earlier = first.fork()
+        for var in [var for var, own in run.pieces.items() if own is not before.get(var)]:
+            value, own = earlier.read(var), run.read(var)
+            if is_float(var):  # Adds zero, with this run's errors.
+                value = value + jnp.where(jnp.isfinite(own), own - exact(own), 0)
+            run.write(var, Binding(value))
+
+    actions = [
+        action._replace(do=functools.partial(following, action)) if action.op.effects else action
+        for action in plan.actions
+    ]
+    replaying = problem._replace(plan=dataclasses.replace(plan, actions=actions))
+    return _solved(replaying, _bare(first.mode), ys)[0]
 
 
 def _bare(mode: Mode) -> Mode:

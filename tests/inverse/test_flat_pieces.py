@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import same
+from helpers import refused, same
 from jacobians import matrix, points
 from jax import lax, nn
 from jax.experimental import checkify
@@ -183,3 +183,40 @@ def test_on_a_mesh(kind):
         for g in (inverse, mapped(inverse), jh.inverse(mapped(floored_log))):
             same(jax.jit(g)(floored_log(x)), np.asarray(x))
             assert np.isnan(np.asarray(jax.jit(g)(floored_log(flat)))[0])
+
+
+def scaled_floor(x):
+    """A coupling whose conditioner has a site."""
+    scale = jh.sow(jnp.tanh(x[0]), "scale")
+    return jnp.stack([x[0], jnp.log(jnp.maximum(x[1], 0.1) * jnp.exp(scale))])
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_it_is_the_edited_function_whose_flat_values_are_invalid(wrap):
+    def round_trip(scale, x, edited=True):
+        f, plants = wrap(scaled_floor), {"scale": scale}
+        y = jh.plant(f)(plants, x) if edited else f(x)
+        return jh.plant(jh.inverse(f))(plants, y)[1]
+
+    scales = np.float32(points(64, low=-2, high=0))
+    each = jax.jit(jax.vmap(round_trip, (0, None, None)), static_argnums=2)
+    assert np.isnan(each(scales, jnp.array([0.5, -1]), True)).all()
+    # What is flat without the plant is an ordinary value with it.
+    same(each(scales, jnp.array([0.5, -1]), False), 0.1 * np.exp(np.tanh(0.5) - scales), 1e-5)
+
+
+@SLOW
+def test_a_plant_may_move_a_value_off_a_flat_piece():
+    f = lambda x: jnp.log(jh.sow(jnp.maximum(x, 1e-5), "floored"))  # noqa: E731
+    same(jh.plant(jh.inverse(f))({"floored": 2.0}, f(-1.0)), 2)
+
+
+@SLOW
+def test_a_site_in_a_loop_with_a_flat_piece_refuses_plants():
+    def f(x):
+        return lax.map(lambda x: jnp.log(jh.sow(jnp.maximum(x, 0.1), "h", mode="append")), x)
+
+    same(jh.reap(jh.inverse(f))(jnp.zeros(2)), {"h": np.ones(2)})
+    with refused("'h'", "inside"):
+        jh.plant(jh.inverse(f))({"h": lambda h: 2 * h}, jnp.zeros(2))
