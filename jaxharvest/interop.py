@@ -8,12 +8,10 @@ function never takes has density zero. If the function is a pytree, its arrays a
 Array([  0., -inf], dtype=float32)
 """
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Unpack
 
-from ._base import require
-from ._interop import Bijection
+from ._interop import adapter
 from ._inverse import OptionsDict
 
 __all__ = ["distrax_bijector", "flowjax_bijection", "numpyro_transform"]
@@ -25,31 +23,37 @@ def numpyro_transform(f: Callable[..., Any], example: Any, **options: Unpack[Opt
     >>> transform = jh.interop.numpyro_transform(lambda x: x + jnp.exp(x), 0.0)
     >>> print(f"{transform.inv(1 + jnp.e):.3f}")
     1.000
+
+    Args:
+        f: An invertible function from one array to one array.
+        example: One event that `f` takes: an array or a `jax.ShapeDtypeStruct`.
+        **options: Those of `jh.inverse_and_ildj`. `on_invalid` is `"-inf"` by default.
+
+    Raises:
+        NonInvertibleError: If `f` has no inverse or no log-determinant that we can prove.
     """
-    return _adapter("numpyro", "numpyro_transform", f, example, options)
+    return adapter("numpyro_transform", f, example, options)
 
 
 def distrax_bijector(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
     """`f` as a `distrax.Bijector`, which takes any batch of events.
 
+    The arguments are those of `numpyro_transform`.
+
     >>> bijector = jh.interop.distrax_bijector(jnp.cumsum, jnp.zeros(2))
     >>> bijector.inverse(jnp.array([[1.0, 3.0], [2.0, 2.0]])).tolist()
     [[1.0, 2.0], [2.0, 0.0]]
     """
-    return _adapter("distrax", "distrax_bijector", f, example, options)
+    return adapter("distrax_bijector", f, example, options)
 
 
 def flowjax_bijection(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
     """`f` as a flowjax bijection. Like any other, it takes one event, and distributions batch it.
 
+    The arguments are those of `numpyro_transform`, and `f` must keep the event's shape.
+
     >>> bijection = jh.interop.flowjax_bijection(jax.nn.leaky_relu, jnp.zeros(2))
     >>> bijection.inverse(jnp.array([-1.0, 1.0])).tolist()
     [-100.0, 1.0]
     """
-    return _adapter("flowjax", "flowjax_bijection", f, example, options)
-
-
-def _adapter(library: str, taker: str, f: Any, example: Any, options: Mapping[str, Any]) -> Any:
-    require(library, library, f"`jh.interop.{taker}`")
-    module = importlib.import_module(f"._interop.{library}", __package__)
-    return module.Inverted(Bijection.of(f, example, options, taker))
+    return adapter("flowjax_bijection", f, example, options)

@@ -1,3 +1,3 @@
 """Adapters to libraries of bijections. Each module imports its library, so is imported on use."""
 
-from .bijection import Bijection
+from .adapters import adapter

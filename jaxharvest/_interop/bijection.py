@@ -1,16 +1,12 @@
-"""A function of one event, in both directions and over any batch. The adapters only rename it.
+"""What the three adapters share: a function of one event, run either way over any batch.
 
-A value that comes alone is NaN if it is invalid. One that comes with a log-determinant is a finite
-stand-in, which a log-determinant of minus infinity marks, so that a density is zero there.
+An invalid result that is returned alone is NaN. One that comes with a log-determinant is a finite
+*stand-in*, marked by a log-determinant of minus infinity, so that a density is zero there.
 """
 
 import dataclasses
-import functools
-import inspect
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -30,43 +26,16 @@ from .._inverse import (
     name_of,
     parse,
 )
-
-# Whether a library is about to drop the log-determinant that would mark a stand-in. It is part of
-# JAX's cache keys, so it also reaches an adapter inside a `jit` that has been traced before.
-_values_only: Any = jax.make_user_context(False)
-_wrapped_code: set[CodeType] = set()
-
-
-def forbid_stand_ins(library_class: type, *methods: str) -> None:
-    """Has the adapters that run under these methods of a library give NaN for invalid values."""
-
-    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with _values_only(True):
-                return method(*args, **kwargs)
-
-        return call
-
-    for name in methods:
-        method = getattr(library_class, name)
-        _wrapped_code.add(inspect.unwrap(method).__code__)
-        setattr(library_class, name, wrapped(method))
-
-
-def _drops_log_det() -> bool:
-    """A coupling may make the first adapter inside such a method, which then began unwrapped."""
-    frames = traceback.walk_stack(sys._getframe())
-    return _values_only.value or any(frame.f_code in _wrapped_code for frame, _ in frames)
+from .stand_ins import drops_log_det
 
 
 class _Static(NamedTuple):
-    """All but the arrays. It is hashable, so that an adapter can be passed to `jit`.
+    """All of a `Bijection` but its arrays. It is hashable, so an adapter can be passed to `jit`.
 
     Attributes:
         tree: The structure of the function and its traced bounds.
         leaves: Their leaves, with None for each array.
-        shapes: Those of the arrays when the adapter was made, with None for each other leaf.
+        shapes: Each array's shape when the adapter was made, and None for each other leaf.
         domain: The bounds that are not traced.
     """
 
@@ -85,10 +54,10 @@ class _Static(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bijection:
-    """If the function is a pytree, such as an Equinox module, its arrays are the leaves.
+    """An invertible function with its options, as a pytree of the function's own arrays.
 
-    A `scan` or a `vmap` that returns an adapter adds axes in front of them. Those are batch axes,
-    which broadcast against the batch axes of a value.
+    A `scan` or a `vmap` that returns an adapter adds axes in front of those arrays. They are batch
+    axes, which broadcast against the batch axes of a value.
     """
 
     arrays: tuple[Any, ...]
@@ -137,8 +106,7 @@ class Bijection:
         )
 
     def with_closure(self) -> Self:
-        """Makes leaves of the traced values that the function closes over, so they can leave the
-        `scan` that they belong to."""
+        """Makes leaves of the tracers that the function closes over, so a `scan` can return it."""
         x = jax.typeof(jnp.zeros(self.static.x_shape, self.static.dtype))
 
         def trace(places: list[int]) -> tuple[Any, list[Any]]:
@@ -172,11 +140,12 @@ class Bijection:
         return tuple(a if b is None else b for a, b in zip(fixed, self.contents()[1], strict=True))
 
     @property
-    def mends(self) -> bool:
+    def gives_stand_ins(self) -> bool:
         """Whether an invalid value has density zero, and not NaN."""
         return self.static.on_invalid == "-inf"
 
-    def _options(self) -> Any:
+    @property
+    def options(self) -> Any:
         return dict(
             assume=self.static.assume, on_invalid=self.static.on_invalid, domain=self.domain
         )
@@ -241,7 +210,7 @@ class Bijection:
     def measure(self, x: Any) -> tuple[Any, Any]:
         """`f(x)` or a stand-in, and log|det dy/dx|."""
         return self.over_events(
-            lambda one, x: call_and_ldj(one.f, **one._options())(x), x, self.static.x_shape
+            lambda one, x: call_and_ldj(one.f, **one.options)(x), x, self.static.x_shape
         )
 
     def solve(self, y: Any) -> tuple[Any, Any, Any]:
@@ -249,7 +218,7 @@ class Bijection:
 
         def event(one: Self, y: Any) -> Any:
             example = jax.ShapeDtypeStruct(self.static.x_shape, y.dtype)
-            return inverter(one.f, [example], one._options(), "inverse_and_ildj", tuple)(y)
+            return inverter(one.f, [example], one.options, "inverse_and_ildj", tuple)(y)
 
         return self.over_events(event, y, self.static.y_shape)
 
@@ -263,22 +232,23 @@ class Bijection:
         return jnp.where(jnp.expand_dims(ok, last_axes(len(self.static.x_shape))), x, jnp.nan)
 
     def forward_and_log_det(self, x: Any) -> tuple[Any, Any]:
-        if not _drops_log_det():
+        if not drops_log_det():
             return self.measure(x)
         strict = dataclasses.replace(self, static=self.static._replace(on_invalid="nan"))
         return self.forward(x), strict.measure(x)[1]
 
     def inverse_and_log_det(self, y: Any) -> tuple[Any, Any]:
         x, log_det, ok = self.solve(y)
-        if not _drops_log_det():
+        if not drops_log_det():
             return x, log_det
         return self._or_nan(x, ok), jnp.where(ok, log_det, jnp.nan)
 
 
 class _Closure:
-    """A function whose traced values have become arguments.
+    """A function that takes the tracers that it closed over as arguments.
 
-    While they are still the ones that it closes over, it runs as it was written, for any dtype.
+    If it is passed those very tracers, the Python function runs, which works for any dtype.
+    Otherwise its jaxpr does.
     """
 
     def __init__(self, f: Any, jaxpr: Any, consts: list[Any], own: list[Any]) -> None:
@@ -334,6 +304,7 @@ def _event(example: Any, taker: str) -> jax.ShapeDtypeStruct:
 
 
 def _frozen(bound: Any) -> Any:
+    """A bound as nested tuples, which are hashable."""
     if bound is None:
         return bound
     array = np.asarray(bound, float)

@@ -1,4 +1,4 @@
-"""A distrax `Bijector`."""
+"""A distrax `Bijector`. Importing this wraps `Transformed.log_prob`, for chains that hold one."""
 
 import functools
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import distrax
 import jax.numpy as jnp
 
-from .bijection import Bijection, forbid_stand_ins
+from .bijection import Bijection
+from .stand_ins import note_dropping
 
 
-class Inverted(distrax.Bijector):
+class DistraxBijector(distrax.Bijector):
     def __init__(self, bijection: Bijection) -> None:
         super().__init__(len(bijection.static.x_shape), len(bijection.static.y_shape))
         self._bijection = bijection
@@ -31,7 +32,7 @@ class Inverted(distrax.Bijector):
 
 
 def _parts(bijector: Any) -> list[Any]:
-    """The links of a chain, in the order of its inverse."""
+    """The bijectors of a chain, in the order that its inverse runs them."""
     is_chain = type(bijector) is distrax.Chain
     return [part for b in bijector.bijectors for part in _parts(b)] if is_chain else [bijector]
 
@@ -39,12 +40,12 @@ def _parts(bijector: Any) -> list[Any]:
 def _holds_adapter(bijector: Any) -> bool:
     if isinstance(bijector, distrax.Block | distrax.Inverse):
         return any(map(_holds_adapter, _parts(bijector.bijector)))
-    return isinstance(bijector, Inverted)
+    return isinstance(bijector, DistraxBijector)
 
 
 @functools.wraps(_log_prob := distrax.Transformed.log_prob)
 def _log_prob_or_zero(self: Any, value: Any) -> Any:
-    """A stand-in may lie outside the range of what comes before it, where the density is NaN."""
+    """An earlier bijector may turn a stand-in into NaN. The density must still be zero."""
     parts = _parts(self.bijector)
     if not any(map(_holds_adapter, parts)):
         return _log_prob(self, value)
@@ -56,5 +57,5 @@ def _log_prob_or_zero(self: Any, value: Any) -> Any:
 
 
 distrax.Transformed.log_prob = _log_prob_or_zero
-forbid_stand_ins(distrax.Bijector, "forward", "inverse")
-forbid_stand_ins(distrax.Transformed, "_sample_n_and_log_prob")
+note_dropping(distrax.Bijector, "forward", "inverse", bijector=distrax.Bijector)
+note_dropping(distrax.Transformed, "_sample_n_and_log_prob", bijector=distrax.Bijector)

@@ -10,10 +10,11 @@ from flowjax.distributions import AbstractTransformed
 
 from .._base import UsageError
 from .._inverse import Shape
-from .bijection import Bijection, forbid_stand_ins
+from .bijection import Bijection
+from .stand_ins import note_dropping
 
 
-class Inverted(AbstractBijection):
+class FlowjaxBijection(AbstractBijection):
     bijection: Bijection
 
     def __init__(self, bijection: Bijection) -> None:
@@ -46,7 +47,7 @@ class Inverted(AbstractBijection):
 
 
 def _marked_if_frozen(bijection: Bijection) -> Bijection:
-    """Training looks for `NonTrainable` nodes, and a bijection hides those of its function."""
+    """Marks frozen arrays again. Training looks for `NonTrainable`, which flattening has hidden."""
 
     def is_frozen(node: Any) -> bool:
         return isinstance(node, paramax.NonTrainable)
@@ -58,5 +59,5 @@ def _marked_if_frozen(bijection: Bijection) -> Bijection:
     return dataclasses.replace(bijection, arrays=arrays)
 
 
-forbid_stand_ins(AbstractBijection, "transform", "inverse")
-forbid_stand_ins(AbstractTransformed, "_sample_and_log_prob")
+note_dropping(AbstractBijection, "transform", "inverse", bijector=AbstractBijection)
+note_dropping(AbstractTransformed, "_sample_and_log_prob", bijector=AbstractBijection)

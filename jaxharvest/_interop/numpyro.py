@@ -17,12 +17,12 @@ from jax import lax
 from numpyro.distributions import TransformedDistribution, constraints, transforms
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from .._inverse import Shape
+from .._inverse import Shape, inwards
 from .bijection import Bijection, last_axes
 from .order import crossing, direction
 
 
-class Inverted(transforms.Transform):
+class NumPyroTransform(transforms.Transform):
     def __init__(self, bijection: Bijection) -> None:
         # NumPyro's `scan` returns each step's distributions, and asks for their densities outside.
         self.bijection = bijection.with_closure()
@@ -51,7 +51,7 @@ class Inverted(transforms.Transform):
         log_det = self.bijection.measure(x)[1]
         # A density subtracts it, so it is plus infinity if `x` is the inverse of an invalid value.
         invalid = jnp.isnan(jnp.asarray(x)).any(last_axes(self.domain.event_dim))
-        return jnp.where(invalid & self.bijection.mends, jnp.inf, log_det)
+        return jnp.where(invalid & self.bijection.gives_stand_ins, jnp.inf, log_det)
 
     def forward_shape(self, shape: Shape) -> Shape:
         return self._reshaped(shape, self.bijection.static.x_shape, self.bijection.static.y_shape)
@@ -93,7 +93,7 @@ def _parts(chain: Sequence[Any]) -> list[Any]:
 
 
 def _with_adapters(name: str) -> Callable[[Any], Any]:
-    """Has `method(original, distribution, ...)` serve the distributions that hold an adapter."""
+    """Overrides a method with `method(original, self, ...)`, if `self` holds an adapter."""
     original = getattr(TransformedDistribution, name)
 
     def install(method: Any) -> Any:
@@ -110,12 +110,12 @@ def _with_adapters(name: str) -> Callable[[Any], Any]:
 
 
 def _holds_adapter(node: Any) -> bool:
-    """It reads attributes, since a user's own transform need not be able to flatten itself."""
+    """Searches attributes, and not leaves, since a user's transform may fail to flatten."""
     if isinstance(node, list | tuple):
         return any(map(_holds_adapter, node))
     if not isinstance(node, transforms.Transform):
         return False
-    return isinstance(node, Inverted) or any(map(_holds_adapter, vars(node).values()))
+    return isinstance(node, NumPyroTransform) or any(map(_holds_adapter, vars(node).values()))
 
 
 def _with_transforms(distribution: Any, chain: list[Any]) -> Any:
@@ -133,11 +133,11 @@ def _log_prob(original: Any, self: Any, value: Any, intermediates: Any = None) -
         return original(self, value, intermediates)
     parts, steps, invalid = _parts(self.transforms), list[Any](), False
     y, event_dim = jnp.asarray(value), self.event_dim
-    for part, harmless in reversed(list(zip(parts, _harmless(self.base_dist, parts), strict=True))):
+    for part, safe in reversed(list(zip(parts, _safe_inputs(self.base_dist, parts), strict=True))):
         x, log_det, bad = _undone(part, y)
         event_dim -= part.codomain.event_dim
         if bad is not None:
-            x = jnp.where(jnp.expand_dims(bad, last_axes(part.domain.event_dim)), harmless, x)
+            x = jnp.where(jnp.expand_dims(bad, last_axes(part.domain.event_dim)), safe, x)
             invalid |= bad.any(last_axes(min(event_dim, bad.ndim)))
         steps.insert(0, [x, log_det])
         y, event_dim = x, event_dim + part.domain.event_dim
@@ -146,20 +146,19 @@ def _log_prob(original: Any, self: Any, value: Any, intermediates: Any = None) -
 
 def _undone(part: Any, y: Any) -> tuple[Any, Any, Any]:
     """The inverse, the log-determinant if it comes for free, and which events are invalid."""
-    if isinstance(part, Inverted):
+    if isinstance(part, NumPyroTransform):
         x, log_det, ok = part.bijection.solve(y)
         return x, -log_det, ~jnp.asarray(ok)
-    if isinstance(part.inv, Inverted):
+    if isinstance(part.inv, NumPyroTransform):
         x, log_det = part.inv.bijection.measure(y)
         return x, None, log_det == -jnp.inf
     x = part.inv(y)
-    mends = _holds_adapter(part) and all(b.mends for b in _bijections(part))
-    return x, None, jnp.isnan(x).any(last_axes(part.domain.event_dim)) if mends else None
+    is_zero = _holds_adapter(part) and all(b.gives_stand_ins for b in _bijections(part))
+    return x, None, jnp.isnan(x).any(last_axes(part.domain.event_dim)) if is_zero else None
 
 
-def _harmless(base: Any, parts: list[Any]) -> list[Any]:
-    """An input for each transform that those before it, and the base, accept. Put in the place of
-    an invalid one, it keeps their gradients finite."""
+def _safe_inputs(base: Any, parts: list[Any]) -> list[Any]:
+    """A valid input for each transform. It replaces an invalid one, to keep gradients finite."""
     point, points = jnp.full(base.shape(), 0.5), []
     with contextlib.suppress(NotImplementedError, ValueError):  # Not every support has a point.
         point = jnp.asarray(base.support.feasible_like(point))
@@ -176,7 +175,7 @@ def _harmless(base: Any, parts: list[Any]) -> list[Any]:
 
 
 class _Ordered:
-    """An adapter, on the interval that its inputs lie in. It inverts any value, for `cdf`."""
+    """An adapter for `cdf`, on an interval. It also inverts values that it never takes there."""
 
     def __init__(self, bijection: Bijection, low: Any, high: Any) -> None:
         self._bijection, self._bounds = bijection, (low, high)
@@ -201,8 +200,10 @@ def _in_order(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         unknown = jnp.isnan(values).any()
         low = jnp.where(unknown, -jnp.inf, values.min())
         high = jnp.where(unknown, jnp.inf, values.max())
-        parts.append(_Ordered(part.bijection, low, high) if isinstance(part, Inverted) else part)
-        ends = part(low), part(high)
+        parts.append(
+            _Ordered(part.bijection, low, high) if isinstance(part, NumPyroTransform) else part
+        )
+        ends = tuple(map(part, inwards(low, high)))
     result = original(_with_transforms(self, parts), *args, **kwargs)
     # NumPyro would take a sign of NaN for a positive one.
     return jnp.where(jnp.isnan(transforms.ComposeTransform(parts).sign), jnp.nan, result)
@@ -215,7 +216,7 @@ _promote = promote_batch_shape.dispatch(TransformedDistribution)
 
 @promote_batch_shape.register(TransformedDistribution)
 def _with_time_axis(self: Any) -> Any:
-    """`scan` has put an axis in front of every array. It must come before all the batch axes."""
+    """`scan` has stacked every array over time. That axis must precede all the batch axes."""
     if not _holds_adapter(self.transforms):
         return _promote(self)
     base, rank = promote_batch_shape(self.base_dist), len(self.batch_shape)

@@ -1,7 +1,6 @@
-"""Whether a function of one number rises or falls, which a distribution function needs to know.
+"""What `cdf` needs of a function of one number: whether it rises, and where it passes a value.
 
-An injective function need do neither: `1 / x` falls on both sides of a jump upwards. So its values
-are compared on a grid that spans its domain.
+The inversion proves that the function is monotone. Its values on a grid then show which way.
 """
 
 from typing import Any
@@ -13,7 +12,7 @@ from jax import lax
 
 from .. import _jax
 from .._base import UsageError
-from .._inverse import reusing_loops
+from .._inverse import inwards, is_monotone, reusing_loops
 from .bijection import Bijection
 
 _SIZES = np.concatenate([np.geomspace(2.0**-20, 2.0**20, 121), np.linspace(0, 10, 81)])
@@ -21,7 +20,10 @@ _HALVINGS = 64
 
 
 def direction(bijection: Bijection, low: Any = -np.inf, high: Any = np.inf) -> Any:
-    """1 or -1, for each function of a batch, between two bounds. If traced, it may be NaN."""
+    """1 if the function rises between two bounds, and -1 if it falls, for each of a batch.
+
+    If neither can be proved, that is an error, or NaN if it is traced.
+    """
     static = bijection.static
     if static.x_shape or static.y_shape:
         raise UsageError(
@@ -29,10 +31,15 @@ def direction(bijection: Bijection, low: Any = -np.inf, high: Any = np.inf) -> A
             f"{static.name} have the shape {static.x_shape}. If it is elementwise, pass a scalar "
             "example."
         )
-    sign = bijection.over_events(lambda one, _: _direction(one, low, high), 0.0, ())
+
+    def event(one: Bijection, _: Any) -> Any:
+        xs = _grid(one, low, high)
+        return jnp.where(is_monotone(one.f, xs[0], xs[-1], one.options), _sign(one, xs), jnp.nan)
+
+    sign = bijection.over_events(event, 0.0, ())
     failure = (
-        f"`sign`, `cdf` and `icdf` need a monotone function, but {static.name} both rises and "
-        "falls. Pass a `domain` on which it does only one."
+        f"`sign`, `cdf` and `icdf` need a monotone function, but {static.name} may both rise "
+        "and fall. Pass a `domain` on which it does only one."
     )
     if not isinstance(sign, jax.core.Tracer) and jnp.isnan(sign).any():
         raise UsageError(failure)
@@ -45,7 +52,7 @@ def crossing(bijection: Bijection, y: Any, low: Any, high: Any) -> Any:
 
     def event(one: Bijection, y: Any) -> Any:
         xs = _grid(one, low, high)
-        xs = jnp.where(_direction(one, low, high) > 0, xs, xs[::-1])
+        xs = jnp.where(_sign(one, xs) > 0, xs, xs[::-1])
         # The grid's ends stand for all that lies beyond them.
         last = jnp.where(one.forward(xs[1:-1]) <= y, jnp.arange(1, len(xs) - 1), 0).max()
 
@@ -70,19 +77,18 @@ def _grid(one: Bijection, low: Any, high: Any) -> Any:
     low = low if least is None else jnp.maximum(low, least)
     high = high if most is None else jnp.minimum(high, most)
     sizes = np.minimum(_SIZES, float(jnp.finfo(one.static.dtype).max))
-    xs = jnp.concatenate([-sizes, sizes, low + sizes, high - sizes])
-    xs = jnp.sort(jnp.clip(jnp.where(jnp.isfinite(xs), xs, 0), low, high))
-    return lax.stop_gradient(jnp.hstack([low, xs, high]).astype(one.static.dtype))
+    low, high = (lax.stop_gradient(jnp.asarray(end, one.static.dtype)) for end in (low, high))
+    xs = jnp.concatenate([-sizes, sizes, low + sizes, high - sizes]).astype(one.static.dtype)
+    xs = jnp.sort(jnp.clip(jnp.where(jnp.isfinite(xs), xs, 0), *inwards(low, high)))
+    return jnp.hstack([low, xs, high])
 
 
-def _direction(one: Bijection, low: Any, high: Any) -> Any:
-    xs = _grid(one, low, high)
+def _sign(one: Bijection, xs: Any) -> Any:
+    """Which way a monotone function goes on a grid. NaN if it has no inverse anywhere."""
+    xs = xs[1:-1]  # It may jump at an end.
     ys = lax.stop_gradient(one.forward(xs))
     # Where the function overflows or drowns in rounding, its values say nothing of its order.
     back, _, ok = lax.stop_gradient(one.solve(ys))
     sound = ok & jnp.isfinite(ys) & (jnp.abs(back - xs) <= jnp.abs(xs) / 64)
     sign = jnp.sign(ys[::-1][jnp.argmax(sound[::-1])] - ys[jnp.argmax(sound)])
-    rising = jnp.where(sound, sign * ys, -jnp.inf)
-    slack = float(jnp.finfo(ys.dtype).eps) ** 0.5 * jnp.abs(ys)
-    monotone = (~sound | (rising >= lax.cummax(rising) - slack)).all()
-    return jnp.where(monotone & sound.any() & (sign != 0), sign, jnp.nan)
+    return jnp.where(sound.any() & (sign != 0), sign, jnp.nan)

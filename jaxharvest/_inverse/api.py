@@ -21,6 +21,7 @@ from .lowering.platforms import on_each_platform
 from .options import Options, OptionsDict, parse
 from .planner.refusals import name_of
 from .problem import Problem, Traced, input_types, planned, trace
+from .solvers.order import keeps_order
 
 
 def inverse_and_ildj(
@@ -144,6 +145,17 @@ def inverter(
     call.__name__ = call.__qualname__ = f"{taker}_{getattr(f, '__name__', 'f')}"
     call.__doc__ = f"`jh.{taker}` of {name_of(f)}."
     return call
+
+
+def is_monotone(f: Any, low: Any, high: Any, options: Mapping[str, Any]) -> Any:
+    """Whether an invertible function of one number is proved monotone between two values."""
+
+    def prove(problem: Problem, ends: Sequence[Any]) -> Any:
+        return quietly(keeps_order, problem.plan, *map(conform, ends, problem.graph.inputs * 2))
+
+    with usual_promotion():
+        traced = trace(f, (jax.typeof(low),), {})
+        return _executed(traced, parse(options, "inverse"), prove, [low, high])
 
 
 def _executed(

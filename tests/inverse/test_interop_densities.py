@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import jitted_or_not, refused, same
+from jax import lax
 from jax.experimental import checkify
 from jax.scipy import stats
 from jax.tree_util import Partial
-from samples import sampled
 
+import jaxharvest as jh
 from jaxharvest.interop import distrax_bijector, flowjax_bijection, numpyro_transform
 
 with warnings.catch_warnings():
@@ -69,6 +70,38 @@ print(coupling.inverse(jnp.array([-1.0, 1.0])))
     assert done.stdout == "[nan  0.]\n", done.stderr
 
 
+@pytest.mark.slow
+def test_also_through_a_jit_that_has_been_traced_for_a_density():
+    class Jitted(distrax.Bijector):
+        forward_and_log_det = None
+        inverse_and_log_det = staticmethod(
+            jax.jit(distrax_bijector(jnp.exp, 0.0).inverse_and_log_det)
+        )
+
+    assert np.isfinite(Jitted(0).inverse_and_log_det(Y)[0]).all()
+    same(Jitted(0).inverse(Y), [np.nan, np.log(2)])
+    assert np.isfinite(Jitted(0).inverse_and_log_det(Y)[0]).all()
+
+
+@pytest.mark.slow
+def test_other_bijectors_compute_and_compile_as_they_did():
+    script = """
+import distrax, jax, jax.numpy as jnp, jaxharvest as jh
+from flowjax import bijections
+traces = []
+conditioner = jax.jit(lambda x: traces.append(x) or x)
+coupling = distrax.SplitCoupling(1, 1, conditioner, distrax.Shift)
+def run():
+    y = jnp.array([0.0, 2.0])
+    return coupling.inverse(y).tolist(), bijections.Power(0.5, (2,)).inverse(y).tolist()
+before = run()
+jh.interop.distrax_bijector(jnp.exp, 0.0), jh.interop.flowjax_bijection(jnp.exp, 0.0)
+print(run() == before, len(traces))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "True 1\n", done.stderr
+
+
 def test_a_valid_value_with_an_infinite_log_det_is_kept():
     same(numpyro_transform(jnp.cbrt, 0.0).inv(0.0), 0.0)
 
@@ -113,7 +146,7 @@ CHAINS = {
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("validate", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", sampled(CHAINS, "in the middle", "after a power"))
+@pytest.mark.parametrize("name", CHAINS)
 def test_numpyro_gives_density_zero_wherever_the_adapter_stands(name, validate):
     def total(p, y, exp):
         with numpyro.validation_enabled(validate):
@@ -189,10 +222,9 @@ MAKERS = {
 }
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize(
-    "layout", sampled(["scalar", "event", "batch", "plate", "independent"], "batch")
-)
+@pytest.mark.parametrize("layout", ["scalar", "event", "batch", "plate", "independent"])
 def test_in_numpyros_scan(maker, layout):
     """Every axis is as long as time, so that no mix-up shows in a shape."""
     shape = () if layout == "scalar" else (3,)
@@ -229,7 +261,7 @@ def transformed(f, base=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sign", sampled([1, -1], -1))
+@pytest.mark.parametrize("sign", [1, -1])
 def test_cdf_and_icdf(sign):
     def both(sign):
         ours = transformed(lambda x: sign * jnp.exp(x))
@@ -272,6 +304,56 @@ def test_a_function_that_is_not_monotone_has_no_cdf():
     error, value = jax.jit(checkify.checkify(ours.cdf))(1.0)
     assert np.isnan(value)
     assert "monotone" in error.get()
+
+
+def notch(x):
+    """It is one-to-one, and runs backwards on a stretch that is too narrow for any grid."""
+    return jnp.where((x > 0.3011) & (x < 0.3012), 0.6023 - x, x)
+
+
+def stepped(x):
+    return lax.fori_loop(0, 2, lambda _, x: jnp.sinh(x), x)
+
+
+def given(f, f_inv):
+    f = jh.custom_inverse(f)
+    f.def_inverse_unary(f_inv)
+    return f
+
+
+@pytest.mark.slow
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("f", "options", "sign"),
+    [
+        (notch, {}, np.nan),
+        (notch, dict(domain=(0.4, None)), 1),
+        (notch, dict(domain=(0.3011, 0.3012)), -1),
+        (lambda x: jnp.where(x > 0.3011, x - 1e-4, x), {}, np.nan),
+        (lambda x: 1 / (x - 1e7), {}, np.nan),
+        (lambda x: (x - 1e7) ** -3, {}, np.nan),
+        (lambda x: x / (x - 1e7), {}, np.nan),
+        (lambda x: jnp.where(x > 1, 1 / (1e7 - x), x - 9), {}, np.nan),
+        (lambda x: 1 / (x - 1), dict(domain=(None, 1)), -1),
+        (lambda x: jnp.arctan2(x, -1.0), {}, np.nan),
+        (lambda x: 1 / (1 + jnp.exp(x)), {}, -1),
+        (lambda x: -jax.nn.elu(jax.nn.soft_sign(x) - 0.3), {}, -1),
+        (lambda x: jax.nn.leaky_relu(x + jnp.tanh(x)), {}, 1),
+        (given(lambda x: -jnp.sinh(x), lambda y: -jnp.arcsinh(y)), {}, -1),
+        (stepped, dict(assume="monotone"), 1),
+    ],
+)
+def test_the_sign_is_proved(f, options, sign):
+    same(jax.jit(lambda: numpyro_transform(f, 0.0, **options).sign)(), sign)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "f", [stepped, given(notch, notch), given(lambda x: 1 / x, jnp.reciprocal)]
+)
+def test_what_may_jump_unseen_has_no_sign(f):
+    with refused("monotone", __file__, "`assume="):
+        _ = numpyro_transform(f, 0.0).sign
 
 
 def test_a_function_of_a_vector_has_no_sign():

@@ -7,7 +7,6 @@ import pytest
 from helpers import append, jitted_or_not, refused, same
 from jacobians import log_det
 from jax import lax
-from samples import sampled
 
 import jaxharvest as jh
 
@@ -55,7 +54,7 @@ CASES = {
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
-@pytest.mark.parametrize("name", sampled(CASES, "leaves", "one step"))
+@pytest.mark.parametrize("name", CASES)
 def test_it_is_that_of_the_jacobian(name, inversion):
     f, plants = CASES[name]
 
@@ -132,7 +131,8 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
-@pytest.mark.parametrize("name", sampled(UNSEEN, "vmapped autoregression", "custom inverse"))
+@pytest.mark.parametrize("name", UNSEEN)
+@pytest.mark.sample(4)
 def test_an_edit_that_the_plan_cannot_see_is_refused(name, inversion):
     with refused("'h'", "put the plant inside"):
         jh.plant(inversion(UNSEEN[name]))({"h": lambda h: jax.tree.map(jnp.flip, h)}, X)

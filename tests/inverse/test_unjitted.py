@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from helpers import append, compilations, same
 from jax import lax
-from samples import sampled
 
 import jaxharvest as jh
 
@@ -47,7 +46,7 @@ def weights(i):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("name", sampled(LOOPS, "scan", "monotone"))
+@pytest.mark.parametrize("name", LOOPS)
 def test_later_calls_compile_nothing(name):
     f, assume = LOOPS[name]
     inverse, forward = jh.inverse_and_ildj(f, assume=assume), jax.jit(f)
@@ -60,7 +59,7 @@ def test_later_calls_compile_nothing(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sampled(LOOPS, "scan"))
+@pytest.mark.parametrize("name", LOOPS)
 def test_nor_do_later_gradients(name):
     f, assume = LOOPS[name]
     y, later = jax.jit(f)(X, weights(0))[None], weights(1)

@@ -38,6 +38,7 @@ class Step:
         gives: Elements that it computes on the way, which get no credit.
         mixes: Whether its Jacobian block is more than a permuted diagonal.
         wastes: Whether it spends more credit than it hands on.
+        keeps_order: If it may jump, says whether it is monotone between its operands in two runs.
     """
 
     ops: list[Op]
@@ -50,6 +51,7 @@ class Step:
     gives: Sequence[Part] = ()
     mixes: bool = False
     wastes: bool = False
+    keeps_order: Callable[[Sequence[Any]], Any] | None = None
 
 
 class Obstacle(NamedTuple):

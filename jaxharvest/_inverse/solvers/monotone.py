@@ -1,5 +1,6 @@
 """Inverts an elementwise function that is proved or assumed to be monotone, by a search."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -98,6 +99,9 @@ class _Monotone(Pointwise):
         self._may_be_flat = _may_be_flat(self.span)
         if self._may_be_flat:
             self.span.last.setting.flats[self.span.last] = None
+
+    def step(self) -> Step:
+        return dataclasses.replace(super().step(), keeps_order=lambda runs: True)
 
     def _certify(self, run: Run, values: Sequence[Any]) -> None:
         if self._certifies:

@@ -5,6 +5,7 @@ that two pieces reach, or that a flat one takes, has no single preimage. Roundin
 have moved such a value, so `execute.py` solves once more with the errors tracked.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from ..graph.masks import ALL
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy
 from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
+from .order import keeps_order
 from .pointwise import Pairing, Pointwise
 from .span import aligned_span
 
@@ -94,6 +96,9 @@ class _Piecewise(Pointwise):
         if self._flat or self._has_lone_points:
             function.span.last.setting.flats[function.span.last] = None
 
+    def step(self) -> Step:
+        return dataclasses.replace(super().step(), keeps_order=self._keeps_order)
+
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         x, found, alone = self._each(self._locate, *lax.stop_gradient((y, values)))
         self.require(run, found, f"The value is outside the range of {self.span.last}.")
@@ -134,10 +139,42 @@ class _Piecewise(Pointwise):
 
         return self._each(functools.partial(self._owned, log_slope), x, values)
 
+    def _keeps_order(self, runs: Sequence[Run]) -> Any:
+        a, b = (precise(run.read(self.span.x)) for run in runs)
+        lost = jnp.isnan(a) | jnp.isnan(b)
+        ends = (
+            jnp.where(lost, -np.inf, jnp.minimum(a, b)),
+            jnp.where(lost, np.inf, jnp.maximum(a, b)),
+        )
+        ok = self._each(self._is_monotone, ends, self.span.values(runs[0]))
+        return runs[0].where(self.span.columns, ok, True).all()
+
+    def _is_monotone(self, between: tuple[Any, Any], values: Sequence[Any]) -> Any:
+        """Whether each piece is monotone `between` two ends, and all slopes and jumps agree."""
+        rows = []
+        for piece in self._pieces:
+            low, high = (jnp.clip(end, *between) for end in self._function.ends(piece, values))
+            f = functools.partial(self._function.on, piece)
+            ok = keeps_order(piece.plan, low, high, values) if piece.plan else True
+            edges = [part for end in (low, high) for part in self._value_at(f, end, values)]
+            rows.append((low, high, ok, self._slope(piece, inside(low, high), values), *edges))
+        low, high, ok, slope, first, first_slack, last, last_slack = map(
+            jnp.array, zip(*rows, strict=True)
+        )
+        used = low < high
+        follows = used[:, None] & used & (high[:, None] <= low)
+        jumps, slack = first - last[:, None], first_slack + last_slack[:, None]
+
+        def never(sign: int) -> Any:
+            within = (sign * slope > 0) | (sign * (last - first) > first_slack + last_slack)
+            return ~(used & within).any() & (~follows | (sign * jumps <= slack)).all()
+
+        return (ok | ~used).all() & (never(1) | never(-1))
+
     def _each(self, f: Callable[..., Any], array: Any, values: Sequence[Any]) -> Any:
         """Maps a function of a scalar and its coefficients over the elements."""
         known = dict(zip(self.span.reads, values, strict=True))
-        own, rank = [], array.ndim
+        own, rank = [], len(self.span.x.shape)
         for var in self._function.coefficients:
             value = precise(known[var]) if is_float(var) else jnp.asarray(known[var])
             if var.live and self.span.rows is not ALL and is_float(var):
@@ -205,10 +242,15 @@ class _Piecewise(Pointwise):
         self, f: Callable[..., Any], end: Any, y: Any, values: Sequence[Any], snap: Any = None
     ) -> Any:
         """Whether only rounding parts `y` from the value at the end of a piece."""
-        value, change = jax.jvp(lambda x: f(x, values), (end,), (end,))
-        size = jnp.abs(value) + jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
-        near = jnp.abs(snap(y - value) if snap else y - value) <= 8 * self._eps * size
+        value, slack = self._value_at(f, end, values)
+        near = jnp.abs(snap(y - value) if snap else y - value) <= slack
         return jnp.isfinite(end) & jnp.isfinite(value) & near
+
+    def _value_at(self, f: Callable[..., Any], end: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The value of `f` at the end of a piece, and how far rounding may move a finite one."""
+        value, change = jax.jvp(lambda x: f(x, values), (end,), (end,))
+        size = sum(jnp.where(jnp.isfinite(x), jnp.abs(x), 0) for x in (value, change))
+        return value, 8 * self._eps * size
 
 
 def _first(candidates: Sequence[_Candidate], field: int) -> Any:
