@@ -11,7 +11,6 @@ from ._harvest import (
     call_and_reap,
     harvest,
     indexed,
-    nest,
     on_grad,
     plant,
     reap,
@@ -23,6 +22,7 @@ from ._harvest import (
 )
 from ._inverse import call_and_ldj, custom_inverse, ildj, inverse, inverse_and_ildj
 from ._nans import first_nan
+from ._runtime import nest
 from ._store import Store, collect, load
 from ._sweep import sweep
 from ._tap import tap

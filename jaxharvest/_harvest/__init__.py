@@ -7,7 +7,7 @@ from .gradients import reap_grads
 from .indices.at import Index, at
 from .ledger import Ledger, nested
 from .listing import Site, sites
-from .marks import nest, sow, sow_cond, sowing
+from .marks import sow, sow_cond, sowing
 from .options import Options, OptionsDict, parse
 from .planting.arrays import as_leaves, where, with_rank
 from .planting.plants import Prefitted, check_value, indexed, on_grad, replaces

@@ -54,7 +54,7 @@ def flattened_axes(append: Sequence[Any]) -> int:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class BufferStore:
     """The store that fills a `Buffer`. Its cell is (values, steps, executions so far, slot).
 
     Attributes:
@@ -130,7 +130,7 @@ def _in_index_order(values: list[Any], steps: Any) -> tuple[list[Any], Any]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class SameRows:
+class GradientBufferStore:
     """Fills a second buffer, with the rows of a finished one. Its cell is (values, steps)."""
 
     def write(

@@ -30,7 +30,7 @@ from .._interpreter import (
 )
 from .._jax import Aval, Params
 from .._runtime import Layout, Level, Name, gate
-from .buffer import Buffer, SameRows
+from .buffer import Buffer, GradientBufferStore
 from .indices.at import at
 from .indices.resolve import resolve
 from .ledger import Ledger, nested
@@ -38,7 +38,7 @@ from .options import Options, OptionsDict, parse
 from .probe import gradient_p
 from .reaper import out_of_range_as_nan
 from .record import Record
-from .stores import Window, assemble, zeros
+from .stores import WindowStore, assemble, zeros
 
 
 @transformation("jh.reap_grads(f)(x)")
@@ -128,7 +128,7 @@ def _token(seed: Any, layout: Layout, varying: frozenset[Hashable]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Collector(Handler):
+class _GradientCollector(Handler):
     """Writes each probe's gradient to the place where its value was reaped."""
 
     policy = Policy(stateless=False)
@@ -161,10 +161,10 @@ class _Passes:
     def __init__(self, options: Options) -> None:
         self._outer = gate.value
         # While any tag is open, the hooks keep a `vmap` around probes as the lanes see it.
-        self._gate = self._outer.opened(_Collector, Level.READ)
+        self._gate = self._outer.opened(_GradientCollector, Level.READ)
         with gate(self._gate):
             self._ledger = Ledger(options)
-        self._frame = Frame(Context(_Collector()))
+        self._frame = Frame(Context(_GradientCollector()))
         self._reaps: dict[Name, Any] = {}
         self._in_range: dict[Name, list[Any]] = {}
 
@@ -217,10 +217,11 @@ class _Passes:
         store: Any
         if reaper.is_buffered:
             values = [jnp.zeros_like(x) for x in jax.tree.leaves(reaped.values)]
-            store, cell = SameRows(), (values, reaped.steps)
+            store, cell = GradientBufferStore(), (values, reaped.steps)
         else:
             address = view.addresses[0] if view.addresses else resolve(at[...], layout, ())
-            store = Window(address if layout.append else None)
+            pads = isinstance(reaper.store, WindowStore) and reaper.store.pads_with_nan
+            store = WindowStore(address if layout.append else None, None, pads)
             cell = store.empty(layout, view)
         self._frame.consts[record.name] = (OrderedDict(reaper.views), store)
         self._frame.cells[record.name] = cell

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from .. import _jax
+from .._base import UnsupportedError
 from .._interpreter import (
     Claim,
     Frame,
@@ -26,6 +27,7 @@ from .._interpreter import (
     partial_vjp,
     silently,
     staged_in,
+    survey_jaxpr,
 )
 from .._jax import Aval, Params
 from .._runtime import (
@@ -92,7 +94,7 @@ class Action:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
+class SitePlan:
     """What to do at a site: its constant in the frame. A site with nothing to do has none.
 
     Attributes:
@@ -169,11 +171,13 @@ class Harvester(Handler):
                 return _execute(frame, claim, plan, passes, args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
             recipe = params["recipe"]
-            silencer = Replay(Policy(sieve=OURS, spares_backward=is_first_pullback(recipe)))
-            return recipe(functools.partial(_echo, silencer, action, claim.info, passes), *args)
+            policy = Policy(sieve=OURS, spares_backward=is_first_pullback(recipe))
+            return recipe(functools.partial(_echo, policy, action, claim.info, passes), *args)
 
 
-def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[Any]) -> list[Any]:
+def _execute(
+    frame: Frame, claim: Claim, plan: SitePlan, passes: bool, args: list[Any]
+) -> list[Any]:
     key, execution = claim.key, claim.info
     sown: Sown = execution.sown
     args = [as_jax_array(x) for x in args]
@@ -214,8 +218,35 @@ def _execute(frame: Frame, claim: Claim, plan: Plan, passes: bool, args: list[An
     return outs
 
 
+@dataclasses.dataclass(frozen=True)
+class _Names(Handler):
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        sown = params["sown"] if primitive is sow_p else None
+        return sown and Claim((sown.tag, sown.name), sown, may_hide=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReplayPlant(Replay):
+    """Silences a function plant in a derivative. A sow that only its rules hold would be lost."""
+
+    ran: frozenset[Hashable] = frozenset()
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        sown = claim.info
+        is_in_rule = primitive is sow_p and (sown.in_rule or self.policy.spares_backward)
+        if is_in_rule and (sown.tag, sown.name) not in self.ran:
+            raise UnsupportedError(
+                f"{sown} is in the JVP or forward rule of a function plant. A derivative inside "
+                "the `plant` runs that rule several times or never. Sow the value in the function "
+                "itself or in a backward rule, or differentiate outside the `plant`."
+            )
+        return super().apply(frame, claim, primitive, params, args)
+
+
 def _echo(
-    silencer: Handler, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
+    policy: Policy, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
 ) -> list[Any]:
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
@@ -223,7 +254,9 @@ def _echo(
     if (functions := staged_in(plant)) and not isinstance(plant, GradHook):
         if echo.sown.differentiated and any(f.has_rules for f in functions):
             plant = functools.partial(_by_forward_rules, plant)
-        plant = functools.partial(silently, silencer, plant)  # Its sows and prints have run.
+        # Its sows and prints have run.
+        ran = frozenset(name for f in functions for name in survey_jaxpr(f.program.jaxpr, _Names()))
+        plant = functools.partial(silently, _ReplayPlant(policy, ran), plant)
     edited = plant([as_jax_array(x) for x in leaves], position)
     edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
     if not passes:

@@ -131,7 +131,7 @@ class Ledger:
         """What the user gets of the run, made NaN if a traced part of a plant does not fit."""
         if not self._checks:
             return out, reaps
-        inputs = [x for record in self.records.values() for x in record.moving_parts()]
+        inputs = [x for r in self.records.values() if r.planter for x in r.planter.moving_parts()]
         with self.like_sites():
             # The reaps may be dropped, so their NaN does not speak for `out`, unless it is None.
             if out is not None or not reaps:
@@ -198,7 +198,7 @@ class Ledger:
             record.token = None
             if record.reaper is not None:
                 record.reaper.windows.clear()
-                record.reaper.in_range, record.select_checks = [], []
+                record.reaper.in_range, record.reaper.ran_checks = [], []
 
     def forget(self) -> None:
         """The same, and of the records, whose plants and views may hold some too."""

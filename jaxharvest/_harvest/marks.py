@@ -1,25 +1,22 @@
-"""Marking values: `sow`, `sow_cond`, `nest` and `sowing`."""
+"""Marking values: `sow`, `sow_cond` and `sowing`."""
 
 import collections
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base import UsageError, caller, check_not_lazy, closest, transformation
+from .._base import UsageError, caller, closest
 from .._frameworks import mask_of, with_mask
-from .._interpreter import Context, Frame, Outermost, interpret, unprepared
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
     Level,
     Misfit,
     Name,
-    Rename,
     Sown,
     blame,
     can_hold,
@@ -28,14 +25,10 @@ from .._runtime import (
     freezes,
     gate,
     install_hooks,
-    nesting,
-    place,
-    placed,
     sow_p,
 )
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 
 def sow(
@@ -173,53 +166,6 @@ def _predicate(pred: Any) -> Any:
         got = f"has shape {pred.shape}" if hasattr(pred, "shape") else f"is {pred!r:.60}"
         raise Misfit(f"`pred` must be a scalar, but it {got}. Use `jax.vmap` for one per element.")
     return jnp.asarray(pred, bool)
-
-
-@transformation("jh.nest(f, scope=name)(x)")
-def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P, T]:
-    """Puts the sites of `f` under a scope, so that several calls can keep their own.
-
-    >>> def layer(x):
-    ...     return jh.sow(x + 1, "h")
-    >>> def f(x):
-    ...     return jh.nest(layer, scope="second")(jh.nest(layer, scope="first")(x))
-    >>> jh.reap(f, allowlist="second/h")(0)
-    {'second': {'h': Array(2, dtype=int32)}}
-
-    Args:
-        f: Any function.
-        scope: A non-empty string. Reaps come back under `{scope: {...}}`, with paths `scope/name`.
-        absolute: Whether to drop the scopes of the `nest`s around this one.
-    """
-    check_name(scope, "A scope")
-    return scoped(f, (scope,), bool(absolute))
-
-
-def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callable[P, T]:
-    @functools.wraps(f, updated=())
-    def nested(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _call_in_scope(f, scope, absolute, args, kwargs)
-
-    return nested
-
-
-def _call_in_scope(f: Any, scope: tuple[str, ...], absolute: bool, args: Any, kwargs: Any) -> Any:
-    """Not part of the closure, with which cloudpickle would have to copy our contexts."""
-    if not gate.value.is_open or not scope:
-        return f(*args, **kwargs)
-    outer, listener, *_ = here = place.get()
-    whole = scope if absolute else outer + scope
-
-    def tell(frame: Frame, equation: Outermost) -> Any:
-        if listener is not None:
-            listener(whole, equation.survey)
-        return unprepared(frame, equation)
-
-    with nesting(scope, absolute), placed(here._replace(scope=whole)):
-        frame = Frame(Context(Rename(scope, absolute)))
-        out = interpret(frame, lambda: f(*args, **kwargs), tell)
-    check_not_lazy(out, (args, kwargs), "`nest`")
-    return out
 
 
 class _Sowing(contextlib.ExitStack):

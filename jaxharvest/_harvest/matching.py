@@ -145,12 +145,12 @@ class Matcher:
 
     def _no_sites(self) -> str:
         return (
-            f"No site has the tag {self._options.tag!r}. Check the `tag` of your sows. Code holds "
-            "no sites if it was compiled or exported ahead of time, runs in another thread, or was "
-            "traced earlier outside `jh.sowing`, or if a `reap` inside has taken them. Only a "
-            "value that is computed inside the harvest is a site: not one that JAX transposes, "
-            "nor one from a pullback's forward pass. A model without sows needs `jh.tap` inside "
-            "the harvest: `jh.reap(jh.tap(model))`."
+            f"No site has the tag {self._options.tag!r}. A model without sows needs `jh.tap` "
+            "inside the harvest: `jh.reap(jh.tap(model))`. If it has sows, check their `tag`. Code "
+            "holds no sites if it was compiled or exported ahead of time, runs in another thread, "
+            "or was traced earlier outside `jh.sowing`, or if a `reap` inside has taken them. Only "
+            "a value that is computed inside the harvest is a site: not one that JAX transposes, "
+            "nor one from a pullback's forward pass."
         )
 
 

@@ -1,7 +1,7 @@
 """Chooses how one site is stored, and turns the store into its reaped value."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _jax
 from .._interpreter import (
+    Check,
     Extent,
     Frame,
     Use,
@@ -21,23 +22,20 @@ from .._interpreter import (
     under,
 )
 from .._jax import Aval
-from .._runtime import Layout, Misfit, Unlayable, describe, unlike
-from .buffer import Buffer, Rows, flattened_axes
+from .._runtime import Layout, Misfit, Unlayable, describe, scoped, unlike
+from .buffer import Buffer, BufferStore, flattened_axes
+from .executions import Executions
 from .handler import Cell, Signature
 from .indices.address import Address, Block, every
 from .indices.at import Index
 from .indices.kinds import addressed_kinds
 from .indices.resolve import counts_back
-from .marks import scoped
 from .planting.arrays import with_rank
 from .planting.plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
-from .stores import View, Window, assemble, zeros
-
-if TYPE_CHECKING:
-    from .record import Record
+from .stores import View, WindowStore, assemble, zeros
 
 
-class _Kept(NamedTuple):
+class _Selection(NamedTuple):
     """What `select` and `reduce` leave of executions of one type."""
 
     addresses: list[Address]
@@ -45,7 +43,7 @@ class _Kept(NamedTuple):
     tree: Any
     avals: list[Aval]
 
-    def is_like(self, other: "_Kept") -> bool:
+    def is_like(self, other: "_Selection") -> bool:
         pairs = zip(self.avals, other.avals, strict=False)
         return self.tree == other.tree and all(
             (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs
@@ -59,6 +57,7 @@ class Reaper:
         views: The view of each type of execution so far.
         view: Any of them, for what they have in common.
         in_range: Once it has finished, which elements of each leaf a traced `select` has found.
+        ran_checks: That the steps which `select` names on an axis that depends on data have run.
     """
 
     def __init__(
@@ -66,11 +65,12 @@ class Reaper:
     ) -> None:
         self.select, self.reduce, self.capacity = select, reduce, capacity
         self.in_range: list[Any] = []
+        self.ran_checks: list[Check] = []
         self._addresses: dict[Signature, list[Address]] = {}
         self.views: dict[Signature, Any] = {}
         self.view: View
-        self.store: Window | Rows | None = None
-        self._first: tuple[Use, _Kept] | None = None
+        self.store: WindowStore | BufferStore | None = None
+        self._first: tuple[Use, _Selection] | None = None
         self._varying: frozenset[Hashable] = frozenset()
         self.windows: list[list[Any]] = []  # Those of earlier outermost equations.
 
@@ -85,7 +85,7 @@ class Reaper:
 
     @property
     def is_buffered(self) -> bool:
-        return isinstance(self.store, Rows)
+        return isinstance(self.store, BufferStore)
 
     @property
     def tree(self) -> Any:
@@ -100,11 +100,11 @@ class Reaper:
         return [use for use in uses if use.info.kind in kinds]
 
     def prepare(
-        self, frame: Frame, record: "Record", uses: Sequence[Use], start: Any
+        self, frame: Frame, site: Executions, uses: Sequence[Use], start: Any
     ) -> tuple[dict[Use, View], Any]:
         """Returns a view for each use, and their store. `start` rows have run already."""
-        layout = record.layout(uses[0])
-        by_type: dict[Signature, _Kept] = {}
+        layout = site.layout(uses[0])
+        by_type: dict[Signature, _Selection] = {}
         kept = {}
         for use in uses:
             signature = Signature.of(use.info, use.lanes, None)
@@ -115,14 +115,14 @@ class Reaper:
         assert self._first is not None
         avals = tuple(self._first[1].avals)
         views = {
-            use: View(k.addresses, k.reduce, avals, self._varying, record.copies)
+            use: View(k.addresses, k.reduce, avals, self._varying, site.copies)
             for use, k in kept.items()
         }
         self.view = views[uses[0]]
-        self._open_store(frame, record, layout, start)
+        self._open_store(frame, site, layout, start)
         return views, self.store
 
-    def _keep(self, use: Use, layout: Layout) -> _Kept:
+    def _keep(self, use: Use, layout: Layout) -> _Selection:
         sown, avals = use.info.sown, list(use.info.avals)
         tree, addresses, reduce = sown.tree, [], None
         if self.select is not None:
@@ -139,7 +139,7 @@ class Reaper:
             (lane.name for lane in use.lanes if lane.check_vma),
             *(_jax.varying(aval) for aval in typed_parts),
         )
-        return _Kept(addresses, reduce, tree, avals)
+        return _Selection(addresses, reduce, tree, avals)
 
     def _resolve(self, select: Index, use: Use, layout: Layout) -> list[Address]:
         signature = Signature.of(use.info, use.lanes, None)
@@ -151,7 +151,7 @@ class Reaper:
             self._addresses[signature] = addresses
         return self._addresses[signature]
 
-    def _check_alike(self, use: Use, kept: _Kept) -> None:
+    def _check_alike(self, use: Use, kept: _Selection) -> None:
         self._first = first_use, first = self._first or (use, kept)
         if not kept.is_like(first):
             pairs = ((first, first_use), (kept, use))
@@ -159,22 +159,22 @@ class Reaper:
         if self.select is not None:
             check_same_executions(self.select, [*first.addresses, *kept.addresses])
 
-    def _open_store(self, frame: Frame, record: "Record", layout: Layout, start: Any) -> None:
-        cells = frame.cells.get(record.name, Cell())
+    def _open_store(self, frame: Frame, site: Executions, layout: Layout, start: Any) -> None:
+        cells = frame.cells.get(site.name, Cell())
         cell = cells.kept
         address = self.view.addresses[0] if self.view.addresses else None
         append_axes = range(len(layout.lanes), len(layout.shape))
         if self.select is not None and address is None and self.view.avals:
             raise Misfit("its value has no leaves for `select` to index, but `reduce` makes some.")
-        if record.sown.mode == "strict" or (self.select is not None and address is None):
+        if site.sown.mode == "strict" or (self.select is not None and address is None):
             return
-        if record.sown.mode != "append":
-            self.store = Window()
+        if site.sown.mode != "append":
+            self.store = WindowStore()
         elif self.capacity is not None and not (
             address and _restricts(address, range(address.leading))
         ):
             flat = flattened_axes(layout.append)
-            self.store = Rows(self.capacity, flat, layout.append[flat:], record.extent.reverse)
+            self.store = BufferStore(self.capacity, flat, layout.append[flat:], site.extent.reverse)
             if 0 in self.store.inner and flat > 1:
                 raise Unlayable(
                     "its rows depend on data but hold only empty loops, so none is seen."
@@ -185,7 +185,8 @@ class Reaper:
             # While the first axis grows, each outermost equation gets a cell for its own rows.
             span = None if layout.complete else address.spans[address.lanes]
             start = start if span else 0
-            self.store = Window(address, span and as_index(span.taken(start)))
+            pads = None in layout.append and not site.may_be_empty
+            self.store = WindowStore(address, span and as_index(span.taken(start)), pads)
             if span and cell is not None:
                 self.windows.append(cell)
                 cell = None
@@ -194,11 +195,11 @@ class Reaper:
         if cell is not None:
             outer = self._varying - {lane.name for lane in layout.lanes}
             cell = jax.tree.map(lambda x: _jax.vary(x, outer), cell)
-        elif isinstance(self.store, Rows):
+        elif isinstance(self.store, BufferStore):
             cell = self.store.empty(layout.lanes, self.view.avals, self._varying)
         else:
             cell = self.store.empty(layout, self.view, start)
-        frame.cells[record.name] = cells._replace(kept=cell)
+        frame.cells[site.name] = cells._replace(kept=cell)
 
     def _needs_capacity(self, layout: Layout) -> str:
         cause = (
@@ -216,41 +217,41 @@ class Reaper:
             "every row whole and pass `capacity=n`."
         )
 
-    def finish(self, frame: Frame, record: "Record") -> Any:
-        use = self.use if self._first else next(iter(record.uses))
-        layout = record.layout(use, complete=True)
+    def finish(self, frame: Frame, site: Executions) -> Any:
+        use = self.use if self._first else next(iter(site.uses))
+        layout = site.layout(use, complete=True)
         if self.select is not None:
             for address in resolve_known(self.select, use.info, layout):
-                if not record.may_be_empty:
+                if not site.may_be_empty:
                     address.check_not_empty(self.select, layout, "missing='ignore'")
-            if record.length.missed:
+            if site.length.missed:
                 raise Misfit(counts_back(self.select))
         if self._first is None:  # `select` has picked no execution.
-            self.prepare(frame, record, [use], record.extent.rows)
-        cell = frame.cells.get(record.name, Cell()).kept
-        if isinstance(self.store, Rows):
+            self.prepare(frame, site, [use], site.extent.rows)
+        cell = frame.cells.get(site.name, Cell()).kept
+        if isinstance(self.store, BufferStore):
             values, count, steps = self.store.finish(
-                cell, len(layout.lanes), frame.cursor(record.name).row
+                cell, len(layout.lanes), frame.cursor(site.name).row
             )
-            return Buffer(self.unflatten(self._checked(values, record, layout)), count, steps)
+            return Buffer(self.unflatten(self._checked(values, site, layout)), count, steps)
         if self.store is None:
-            cell = self._from_log(frame, record, layout)
+            cell = self._from_log(frame, site, layout)
         elif self.windows:
             pieces = zip(*self.windows, cell, strict=True)
             cell = [join(xs, axis=len(layout.lanes)) for xs in pieces]
-        return self.unflatten(self._checked(assemble(cell, self.view, layout), record, layout))
+        return self.unflatten(self._checked(assemble(cell, self.view, layout), site, layout))
 
-    def _checked(self, leaves: list[Any], record: "Record", layout: Layout) -> list[Any]:
+    def _checked(self, leaves: list[Any], site: Executions, layout: Layout) -> list[Any]:
         """Puts NaN where a traced `select` is out of range, or raises if there are no floats."""
         if self.select is None:
             return leaves
-        addresses, site = self.view.addresses, str(record.sown)
-        own = [[*a.check_traced(self.select, layout, site).values()] for a in addresses]
-        checks = undecided([*record.select_checks, *(check for some in own for check in some)])
+        addresses, name = self.view.addresses, str(site.sown)
+        own = [[*a.check_traced(self.select, layout, name).values()] for a in addresses]
+        checks = undecided([*self.ran_checks, *(check for some in own for check in some)])
         if not checks or not report(checks, leaves):
             return leaves
         oks = [every(ok for ok, _ in some) for some in own]
-        ran = every(ok for ok, _ in record.select_checks)
+        ran = every(ok for ok, _ in self.ran_checks)
         if self.is_buffered:
             oks = [jnp.all(every(map(jnp.all, oks)))] * len(leaves)
         elif self.reduce is not None:
@@ -262,12 +263,12 @@ class Reaper:
         self.in_range = oks
         return out_of_range_as_nan(oks, leaves)
 
-    def _from_log(self, frame: Frame, record: "Record", layout: Layout) -> list[Any]:
+    def _from_log(self, frame: Frame, site: Executions, layout: Layout) -> list[Any]:
         if 0 in layout.append:
             entries = (self.view.addresses[0].entries,) if self.view.paired else ()
             shape = (*layout.append, *entries)
             return [zeros(layout.lanes, shape, aval, self._varying) for aval in self.view.avals]
-        log = frame.log(record.name, single=not layout.append)
+        log = frame.log(site.name, single=not layout.append)
         depth, lanes = len(layout.append), len(layout.lanes)
         if not depth or not lanes:
             return list(log)

@@ -27,7 +27,7 @@ class View:
         addresses: One for each leaf, or none without `select`.
         avals: The types of the results, the same for every execution of the site.
         varying: The manual mesh axes that the results are typed as varying over.
-        copies: Whether no result may be the program's own array. See `Plan`.
+        copies: Whether no result may be the program's own array. See `SitePlan`.
     """
 
     addresses: list[Address]
@@ -74,7 +74,7 @@ def _append_arrays(address: Address) -> list[int]:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Window:
+class WindowStore:
     """The store for clobber, and for `select` on append axes: the last write to a place stays.
 
     Its cell has an axis for each slice of an append axis, and maybe one for the entries. It covers
@@ -83,6 +83,7 @@ class Window:
 
     address: Address | None = None
     origin: Any = None
+    pads_with_nan: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def empty(self, layout: Layout, view: View, start: Any = 0) -> list[Any]:
         """A cell for the rows from `start` to the layout's end."""
@@ -94,7 +95,11 @@ class Window:
                     shape.append(span.taken(layout.shape[axis]) - skipped)
         if view.has_entries():
             shape.append(view.addresses[0].entries)
-        return [zeros(layout.lanes, tuple(shape), aval, view.varying) for aval in view.avals]
+        cell = [zeros(layout.lanes, tuple(shape), aval, view.varying) for aval in view.avals]
+        if not self.pads_with_nan:
+            return cell
+        with jax.debug_nans(False):  # Steps that run will overwrite it.
+            return [x + x.dtype.type(np.nan) if is_inexact(x) else x for x in cell]
 
     def write(
         self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
@@ -105,7 +110,7 @@ class Window:
         if not self.address.searches(position):
             return self._write(cell, view, leaves, pred, steps)
         flat = dataclasses.replace(view, addresses=[a.flattened() for a in view.addresses])
-        window = Window(self.address.flattened(), self.origin)
+        window = WindowStore(self.address.flattened(), self.origin)
         operands = window, flat, leaves, pred, [as_index(step) for step in steps]
         return self.address.lookup.visit(position, _write_some, operands, list(cell))
 
@@ -146,7 +151,7 @@ class Window:
 def _write_some(operands: Any, cell: Any, entries: Any) -> Any:
     window, view, leaves, pred, steps = operands
     view = dataclasses.replace(view, addresses=[a.only(entries) for a in view.addresses])
-    some = Window(window.address.only(entries), window.origin)
+    some = WindowStore(window.address.only(entries), window.origin)
     return some._write(cell, view, leaves, pred, steps, entries)
 
 
@@ -205,7 +210,7 @@ def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
         return list(stored)
     reduced = view.reduce is not None
     addresses = [view.addresses[0]] * len(stored) if reduced else view.addresses
-    how = _Stored(view.has_entries(), view.paired, reduced, layout)
+    how = _StoredAxes(view.has_entries(), view.paired, reduced, layout)
 
     def one(x: Any, address: Address) -> Any:
         spec = functools.partial(_assembled_spec, x, address, how)
@@ -214,14 +219,14 @@ def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
     return [one(x, address) for x, address in zip(stored, addresses, strict=True)]
 
 
-class _Stored(NamedTuple):
+class _StoredAxes(NamedTuple):
     has_entries: bool
     paired: bool
     reduced: bool
     layout: Layout
 
 
-def _assembled_spec(x: Any, address: Address, how: _Stored) -> list[Any]:
+def _assembled_spec(x: Any, address: Address, how: _StoredAxes) -> list[Any]:
     """A lane axis stays split if it is taken whole, and the value's axes stay as they are."""
     lanes, spec = address.lanes, spec_of(x)
     own = spec[lanes + sum(s is not None for s in address.spans[lanes:]) + how.has_entries :]
@@ -234,7 +239,7 @@ def _assembled_spec(x: Any, address: Address, how: _Stored) -> list[Any]:
     return [whole.get(d) if address.is_leading(d) else next(rest) for d in address.dims]
 
 
-def _assemble(how: _Stored, x: Any, address: Address) -> Any:
+def _assemble(how: _StoredAxes, x: Any, address: Address) -> Any:
     lanes = address.lanes
     sliced = [axis for axis, span in enumerate(address.spans) if span is not None]
     entry_axis = lanes + sum(axis >= lanes for axis in sliced)

@@ -20,6 +20,7 @@ from .primitives import (
     ticket_aval,
     unharvested,
 )
+from .scopes import nest, scoped
 from .site import (
     DEFAULT_TAG,
     INVERTED,

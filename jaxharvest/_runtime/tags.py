@@ -90,19 +90,19 @@ def placed(where: Place) -> Setting:
 # other, so the site is remembered, and a later plant of it changes the gate to get a new trace.
 
 
-class _Planter(NamedTuple):
+class _OpenPlants(NamedTuple):
     tag: Hashable
     may_plant: Callable[[Name], bool]
     scope: tuple[str, ...] = ()
 
 
-_planters: contextvars.ContextVar[tuple[_Planter, ...]] = contextvars.ContextVar("planters")
+_planters: contextvars.ContextVar[tuple[_OpenPlants, ...]] = contextvars.ContextVar("planters")
 _frozen: dict[Hashable, dict[Name, None]] = {}
 
 
 def planting(tag: Hashable, may_plant: Callable[[Name], bool]) -> Setting:
     """A context in which the sites that `may_plant` accepts do not freeze."""
-    return Setting(_planters, (*_planters.get(()), _Planter(tag, may_plant)))
+    return Setting(_planters, (*_planters.get(()), _OpenPlants(tag, may_plant)))
 
 
 def nesting(scope: tuple[str, ...], absolute: bool) -> Setting:

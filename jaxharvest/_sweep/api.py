@@ -19,14 +19,8 @@ from .._base import (
     transformation,
 )
 from .._frameworks import Loan
-from .._harvest import (
-    OptionsDict,
-    parse,
-)
-from .._interpreter import (
-    checked,
-    stage,
-)
+from .._harvest import OptionsDict, parse
+from .._interpreter import checked, stage
 from .._runtime import blame
 from .estimate import check_differentiable, estimate
 from .experiment import Experiment, MetricCall

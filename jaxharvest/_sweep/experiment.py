@@ -10,12 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._base import (
-    MissingSiteError,
-    UnsupportedError,
-    UsageError,
-    caller,
-)
+from .._base import MissingSiteError, UnsupportedError, UsageError, caller
 from .._effects import first_change
 from .._frameworks import Loan
 from .._harvest import (
@@ -29,12 +24,7 @@ from .._harvest import (
     replaces,
     with_rank,
 )
-from .._interpreter import (
-    Check,
-    gathered,
-    undecided,
-    widened,
-)
+from .._interpreter import Check, gathered, undecided, widened
 from .._runtime import Execution, Layout, Misfit, Table, blame
 from .patch import Patch
 from .runs import Compiler

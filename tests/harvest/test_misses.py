@@ -301,3 +301,17 @@ def test_every_transformation_can_be_pickled(wrap):
     same(wrap(plant)({"s/h": edit}, 0), 7)
     sweep = cloudpickle.loads(cloudpickle.dumps(jh.sweep(f, "s/h", axes=0)))
     same(wrap(sweep)(0.0), [2, 1, 0])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_window_has_nan_for_the_steps_that_a_lane_never_ran(wrap, dtype):
+    def countdown(x):
+        return jax.lax.while_loop(lambda x: x > 0, lambda x: jh.sow(x - 1, "x", mode="append"), x)
+
+    def window(**options):
+        reap = jh.reap(jax.vmap(countdown), select=jh.at[:, np.arange(3)], **options)
+        return wrap(reap)(jnp.array([1, 3], dtype))["x"].astype(float)
+
+    np.testing.assert_array_equal(window(), [[0, np.nan, np.nan], [2, 1, 0]])
+    np.testing.assert_array_equal(window(missing="ignore"), [[0, 0, 0], [2, 1, 0]])

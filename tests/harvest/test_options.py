@@ -103,7 +103,7 @@ def test_what_else_counts_as_missing():
         jh.plant(hidden, blocklist="h*")({"hidden": 0.0}, 1.0)
     with refused("'a/logit' in the plants", "'a/logits'"):
         jh.plant(jh.nest(hidden, scope="a"))({"a": {"hidden": 0.0, "logit": 0.0}}, 1.0)
-    with refused("No site has the tag 'typo'"):
+    with refused("No site has the tag 'typo'. A model without sows needs `jh.tap`"):
         jh.reap(hidden, tag="typo")(1.0)
     same(jh.reap(hidden, tag="typo", missing="ignore")(1.0), {})
     same(jh.plant(hidden, missing="ignore")({"hiden": 0.0}, 1.0), 1)

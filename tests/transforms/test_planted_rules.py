@@ -110,3 +110,18 @@ def test_a_backward_rule_has_its_effects_once(wrap, orders):
     out, reaps = jh.call_and_reap(jh.plant(f), allowlist="g")({"h": spy}, 1.0)
     jax.effects_barrier()
     assert (out, seen, reaps["g"].tolist()) == (3 * orders, [3], [3])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_sow_that_only_a_plants_forward_rule_holds_is_not_lost(wrap, kind):
+    spy = (jax.custom_jvp if kind == "jvp" else jax.custom_vjp)(lambda v: jh.sow(v, "body"))
+    if kind == "jvp":
+        spy.defjvp(lambda vs, dots: (spy(jh.sow(vs[0], "rule")), dots[0]))
+    else:
+        spy.defvjp(lambda v: (spy(jh.sow(v, "rule")), None), lambda _, g: (g,))
+    f = wrap(lambda x: jh.sow(x, "h") ** 2)
+
+    with pytest.raises(jh.HarvestError, match=r"'rule'.*JVP or forward rule of a function plant"):
+        jh.reap(jh.plant(jax.grad(f)))({"h": spy}, 3.0)
+    assert jh.plant(jax.grad(f))({"h": spy}, 3.0) == 6

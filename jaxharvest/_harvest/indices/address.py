@@ -27,7 +27,7 @@ from .at import Index, Slice
 from .lookup import Lookup, most_alike
 
 
-class Span(NamedTuple):
+class AxisSlice(NamedTuple):
     """A slice of a leading axis. `length` is None if it runs to the end of an append axis."""
 
     start: int = 0
@@ -60,7 +60,7 @@ class Span(NamedTuple):
         return every([rest == 0, position >= 0, before_end]), position
 
 
-WHOLE = Span()
+WHOLE = AxisSlice()
 _MANY = 64  # Up to this many entries or rows, comparing all costs less than a search.
 
 
@@ -94,7 +94,7 @@ class Address:
 
     arrays: dict[int, Any]
     lookup: Lookup | None
-    spans: tuple[Span | None, ...] = _static()
+    spans: tuple[AxisSlice | None, ...] = _static()
     slices: tuple[Slice | None, ...] = _static()
     shape: tuple[Size, ...] = _static()
     lanes: int = _static()

@@ -44,7 +44,7 @@ class Index:
     """What `jh.at[index]` gives: a selection, or the first half of an edit."""
 
     arrays: tuple[Any, ...]
-    earlier: tuple["Step", ...]
+    earlier: tuple["EditStep", ...]
     items: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
     def set(self, value: Any, *, mode: Mode = None) -> "Edit":
@@ -76,7 +76,7 @@ class Index:
     def _then(self, op: str, operand: Any, mode: Mode) -> "Edit":
         if mode not in (None, "drop"):
             raise UsageError(f"The `mode` of `.{op}` must be None or 'drop', but got {mode!r:.60}.")
-        step = Step(Index(self.arrays, (), self.items), operand, op, drops=mode == "drop")
+        step = EditStep(Index(self.arrays, (), self.items), operand, op, drops=mode == "drop")
         return Edit((*self.earlier, step))
 
     def by_axis(self, rank: int) -> list[Any]:
@@ -109,7 +109,7 @@ class Index:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class EditStep:
     index: Index
     operand: Any
     op: str = dataclasses.field(metadata={"static": True})
@@ -124,7 +124,7 @@ class Step:
 class Edit:
     """A plant that changes some elements of a site. Its `.at` starts a further step."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[EditStep, ...]
 
     @property
     def at(self) -> "At":
@@ -150,7 +150,7 @@ class At:
     {'h': Array([2, 2], dtype=int32)}
     """
 
-    _earlier: tuple[Step, ...] = ()
+    _earlier: tuple[EditStep, ...] = ()
 
     def __getitem__(self, index: Any) -> Index:
         items: list[Any] = []

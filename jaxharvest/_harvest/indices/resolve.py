@@ -9,7 +9,7 @@ from jax import lax
 
 from ..._interpreter import Size, as_index
 from ..._runtime import Layout, Misfit
-from .address import WHOLE, Address, Block, Span, is_within
+from .address import WHOLE, Address, AxisSlice, Block, is_within
 from .at import Index, Slice, Slot
 
 
@@ -124,14 +124,14 @@ def counts_back(index: Any) -> str:
     )
 
 
-def _span(index: Index, s: Slice, layout: Layout, axis: int) -> Span:
+def _span(index: Index, s: Slice, layout: Layout, axis: int) -> AxisSlice:
     size = layout.shape[axis]
     if s == Slice():
         return WHOLE
     if axis >= len(layout.lanes) and not s.counts_back:
         start, step = s.start or 0, s.step or 1
-        return Span(start, step, None if s.stop is None else len(range(start, s.stop, step)))
+        return AxisSlice(start, step, None if s.stop is None else len(range(start, s.stop, step)))
     if layout.is_growing(axis) or not isinstance(size, int):
         raise Misfit(counts_back(index))
     rows = range(size)[slice(*s)]
-    return WHOLE if rows == range(size) else Span(rows.start, rows.step, len(rows))
+    return WHOLE if rows == range(size) else AxisSlice(rows.start, rows.step, len(rows))

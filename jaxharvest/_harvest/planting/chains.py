@@ -22,7 +22,7 @@ from ..._runtime import conform
 from ..indices.lookup import Lookup
 from .edits import Combine, Map, Unfit
 
-Step = Combine | Map | Unfit
+FittedStep = Combine | Map | Unfit
 
 LONG = 16  # Up to this many steps, looking at each costs less than a search.
 
@@ -47,7 +47,7 @@ class Chain:
 class Steps:
     """The fitted steps of an edit, filed by the rows that they name on the first append axis."""
 
-    def __init__(self, steps: Sequence[Step], lanes: int, leading: int) -> None:
+    def __init__(self, steps: Sequence[FittedStep], lanes: int, leading: int) -> None:
         self.steps, self._axis = steps, lanes
         self._is_long = len(steps) > LONG and leading > lanes
         self._read = frozenset(a for a in range(leading) if any(step.reads(a) for step in steps))
@@ -76,14 +76,14 @@ class Steps:
             return None
         return sorted({n for row in (None, *range(start, stop)) for n in self._by_row.get(row, ())})
 
-    def chain(self, steps: Sequence[Step]) -> Chain:
+    def chain(self, steps: Sequence[FittedStep]) -> Chain:
         chained: list[Any] = []
         for stackable, group in itertools.groupby(steps, self._is_stackable):
             run = list(group)
-            chained += [_Stack.of(run, self._axis)] if stackable and len(run) > LONG else run
+            chained += [_StackedSteps.of(run, self._axis)] if stackable and len(run) > LONG else run
         return Chain(chained, self._read)
 
-    def _rows(self, step: Step) -> set[int | None]:
+    def _rows(self, step: FittedStep) -> set[int | None]:
         """None stands for any row."""
         rows: set[int | None] = set()
         for address in step.addresses:
@@ -96,7 +96,7 @@ class Steps:
                 return {None}
         return rows or {None}
 
-    def _is_stackable(self, step: Step) -> bool:
+    def _is_stackable(self, step: FittedStep) -> bool:
         is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
         if not self._is_long or type(step) is not Combine or is_explicit:
             return False
@@ -108,7 +108,7 @@ class Steps:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Stack:
+class _StackedSteps:
     """Steps that each name one row.
 
     Attributes:
@@ -121,7 +121,7 @@ class _Stack:
     places: Any
 
     @classmethod
-    def of(cls, steps: Sequence[Any], axis: int) -> "_Stack":
+    def of(cls, steps: Sequence[Any], axis: int) -> "_StackedSteps":
         kinds: dict[Any, tuple[int, list[Combine]]] = {}
         places = []
         for step in steps:
@@ -146,7 +146,7 @@ def _stacked(*arrays: Any) -> Any:
 
 
 @jax.jit  # So that a Python loop traces it once.
-def _apply(stack: _Stack, leaves: list[Any], position: list[Any]) -> list[Any]:
+def _apply(stack: _StackedSteps, leaves: list[Any], position: list[Any]) -> list[Any]:
     return stack.lookup.visit(position, _apply_one, (stack, position), leaves)
 
 

@@ -27,12 +27,11 @@ from ..._interpreter import (
     under,
 )
 from ..._jax import Aval
-from ..._runtime import Execution, Layout, Misfit, conform, describe, index_aval
+from ..._runtime import Execution, Layout, Misfit, conform, describe, index_aval, scoped
 from ..indices.address import Address
-from ..indices.at import At, Edit, Index, Step, as_pytree
+from ..indices.at import At, Edit, EditStep, Index, as_pytree
 from ..indices.kinds import addressed_kinds
 from ..indices.resolve import resolve
-from ..marks import scoped
 from .arrays import Demand, as_leaves, broadcasts, shared_varying, with_rank
 from .chains import Chain, Steps
 from .edits import Combine, Map, Unfit
@@ -139,8 +138,10 @@ def fit(plant: Any, target: Target) -> Fitted:
     lanes, leading = len(target.layout.lanes), len(target.layout.shape)
     if isinstance(plant, Indexed):
         _check_arity(plant.fn, leading - lanes)
-        return Function(_leaf_function(plant.fn, avals, target, leading - lanes), (lanes, leading))
-    return Function(_leaf_function(plant, avals, target), (0, 0))
+        return FunctionPlant(
+            _leaf_function(plant.fn, avals, target, leading - lanes), (lanes, leading)
+        )
+    return FunctionPlant(_leaf_function(plant, avals, target), (0, 0))
 
 
 def _check_arity(fn: Callable[..., Any], steps: int) -> None:
@@ -264,7 +265,7 @@ def _is_less(a: Any, b: Any) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Function:
+class FunctionPlant:
     """A function plant, which gets the indices on the leading axes in the range `axes`."""
 
     fn: Callable[..., list[Any]]
@@ -324,7 +325,7 @@ def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
         )
 
 
-def fit_step(step: Step, target: Target) -> Combine | Map | Unfit:
+def fit_step(step: EditStep, target: Target) -> Combine | Map | Unfit:
     try:
         return _fit_step(step, target)
     except Misfit as error:
@@ -333,7 +334,7 @@ def fit_step(step: Step, target: Target) -> Combine | Map | Unfit:
         return Unfit(str(error))
 
 
-def _fit_step(step: Step, target: Target) -> Combine | Map:
+def _fit_step(step: EditStep, target: Target) -> Combine | Map:
     (sown, avals, *_), layout = target.execution, target.layout
     addresses = resolve_all(step.index, target.execution, layout, step.drops)
     addresses = [address.searchable(layout) for address in addresses]
@@ -347,7 +348,7 @@ def _fit_step(step: Step, target: Target) -> Combine | Map:
 
 
 def _check_operands(
-    step: Step, addresses: Sequence[Address], values: Sequence[Any], layout: Layout
+    step: EditStep, addresses: Sequence[Address], values: Sequence[Any], layout: Layout
 ) -> None:
     for address, value in zip(addresses, values, strict=True):
         if step.op != "set" and not jnp.issubdtype(value.dtype, np.number):
