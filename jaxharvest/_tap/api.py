@@ -1,4 +1,4 @@
-"""`tap`."""
+"""`tap`: traces a call, finds the values that its scopes name, sows them, and runs the result."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar
@@ -8,6 +8,8 @@ import jax
 from .. import _jax
 from .._base import caller, like, transformation
 from .._frameworks import folders, watched
+from .._host import note_p
+from .._program import with_equations
 from .._runtime import (
     DEFAULT_TAG,
     Flaw,
@@ -21,10 +23,10 @@ from .._runtime import (
     sow_effect,
     sow_p,
 )
-from .insert import tapped
 from .naming import Request, why_unmatched
-from .search import Place
-from .tracing import Traced
+from .search import Surroundings
+from .sows import with_sows
+from .tracing import TracedCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,6 +65,13 @@ def tap(
         tag: The tag of the sites. Outside a harvest of it, `f` is simply called.
         split: With `{name: pattern}`, makes each run of matches that are alike in shape and in
             their loops a site of its own: `name/0`, `name/1` and so on.
+
+    Returns:
+        A function with the same arguments and results as `f`.
+
+    Raises:
+        HarvestError: In a harvest, if a pattern matches nothing, if `f` needs the value of an
+            array as under `jit`, or if a site is asked for whose value `tap` cannot be sure of.
     """
     checked_tag(tag)
     request = Request(scopes, split)
@@ -73,25 +82,26 @@ def tap(
     return like(f, watched(wrapper))
 
 
-# Not a closure, which cloudpickle would copy with the gate that it names.
+# At the top level, since cloudpickle would copy a closure, and with it the global `gate`.
 def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwargs: Any) -> Any:
     level = gate.value.level(tag)
     if not level:
         return f(*args, **kwargs)
     install_hooks()
     editable = level >= Level.EDIT
-    traced = Traced(f, args, kwargs, editable, bool(request.patterns.suffixes))
-    search = request.patterns.search().run(traced.jaxpr, Place(traced.ages))
+    traced = TracedCall(f, args, kwargs, editable, bool(request.patterns.suffixes))
+    search = request.patterns.search().run(traced.jaxpr, Surroundings(traced.ages))
     template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
 
     def is_planted(name: str) -> bool:
         return editable and not freezes(tag, name)
 
-    sites = request.sites(search.found, is_planted)
-    if level == Level.EDIT and traced.follower.has_left_any:  # To ask may cost a second trace.
+    sites = request.sites(traced.jaxpr, search.found, is_planted)
+    if level == Level.EDIT and traced.follower.has_left_any:  # Asking may cost a trace.
         traced.follower.is_planted = any(is_planted(site.name) for site in sites)
 
-    # The harvest raises this, since it knows whether to ignore what is missing.
+    # A pattern that matches nothing becomes a flawed site, since only the harvest knows whether
+    # to ignore what is missing.
     if not (request.is_default and sow_effect in traced.jaxpr.effects):
         for pattern in request.unmatched(search.found, sites)[:1]:
             flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
@@ -103,4 +113,9 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     for i, name, mode in sites:
         source = _jax.user_line(search.found[i].eqn, libraries) or template.source
         sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
-    return traced.run(tapped(traced.jaxpr, request.patterns, search, sows))
+    jaxpr = with_sows(traced.jaxpr, request.patterns, search, sows)
+    if not _jax.keeping_scopes.value:  # Only a further `tap` around this one reads notes.
+        jaxpr = with_equations(
+            jaxpr, [e for e in jaxpr.eqns if e.primitive is not note_p], jaxpr.jaxpr.outvars
+        )
+    return traced.run(jaxpr)

@@ -65,7 +65,7 @@ def _is_plain(atom: Any) -> bool:
 
 
 def _ends_a_derivative(jaxpr: Jaxpr) -> bool:
-    """Whether it is a backward pass, as in `jacrev`, that must stay beside its forward pass."""
+    """Whether it is only a backward pass, as in `jacrev`, which must stay with the forward one."""
     forward, backward = set[int](), set[int]()
     for eqn in jaxpr.eqns:
         stack = _jax.name_stack(eqn)

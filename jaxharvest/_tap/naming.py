@@ -1,14 +1,19 @@
 """Matches what a program offers with `tap`'s patterns, and gives each site its name and mode."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .. import _jax
 from .._base import UsageError, closest
 from .._interpreter import NEVER, ONCE, Extent
+from .._jax import Jaxpr
+from .._program import BodyPath, Program, bodies_of
 from .._runtime import Globs
-from .search import COLON, EMPTY, Found, Search, Step
+from .flaws import EMPTY
+from .search import COLON, Found, SiteSearch
 
 
 class Patterns:
@@ -30,9 +35,9 @@ class Patterns:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Patterns) and self.all == other.all
 
-    def search(self) -> Search:
+    def search(self) -> SiteSearch:
         equations = any(not re.fullmatch(r"(in|out)\d*", suffix) for suffix in self.suffixes)
-        return Search(lambda name: bool(self.matching(name)), bool(self.suffixes), equations)
+        return SiteSearch(lambda name: bool(self.matching(name)), bool(self.suffixes), equations)
 
     def matching(self, name: str) -> list[str]:
         if name not in self._matches:
@@ -51,12 +56,12 @@ class Patterns:
 
 
 def _as_scope(text: str) -> str:
-    """Two colons are one letter of a name, so that `*:in*` does not match `aten::index`."""
+    """Hides a double colon, which is part of a name: `*:in*` must not match `aten::index`."""
     return text.replace("::", "\1")
 
 
 def _with_suffix(pattern: str) -> list[str]:
-    """In `a/**:in` the stars still stand for any number of segments."""
+    """The globs for a pattern read as `scope:suffix`. `a/**:in` needs two: `a/**/*:in`, `a:in`."""
     scope, colon, suffix = pattern.rpartition(":")
     if not colon or "/" in suffix:
         return []
@@ -71,7 +76,7 @@ def shown(name: str) -> str:
 
 
 class Named(NamedTuple):
-    """The execution `found[index]`, as one of a site."""
+    """An execution, by its index among those that were found, and the site that it is part of."""
 
     found: int
     name: str
@@ -101,8 +106,10 @@ class Request:
         self.patterns = Patterns(self._owners)
         self.is_default = not self._renames and self.patterns.all == ["**"]
 
-    def sites(self, found: Sequence[Found], is_planted: Callable[[str], bool]) -> list[Named]:
-        """In program order."""
+    def sites(
+        self, jaxpr: Jaxpr, found: Sequence[Found], is_planted: Callable[[str], bool]
+    ) -> list[Named]:
+        """Names the executions that were found in a jaxpr, in program order."""
         groups: dict[str, list[int]] = {}
         for i, one in enumerate(found):
             owners = (name for p in self.patterns.matching(one.name) for name in self._owners[p])
@@ -119,17 +126,17 @@ class Request:
                 f"{name}/{number}": list(run)
                 for name, group in groups.items()
                 for number, (_, run) in enumerate(
-                    itertools.groupby(group, lambda i: _likeness(found[i]))
+                    itertools.groupby(group, lambda i: _likeness(Program(jaxpr), found[i]))
                 )
             }
         named = []
         for name, group in groups.items():
-            mode = "append" if self._renames else _mode([found[i].route for i in group])
+            mode = "append" if self._renames else _mode(jaxpr, [found[i].path for i in group])
             named += [Named(i, name, mode) for i in group]
         return sorted(named, key=lambda site: site.found)
 
     def _is_site(self, name: str, found: list[Found], is_planted: Callable[[str], bool]) -> bool:
-        """A wildcard passes over a layer that never computes, unless a plant is meant for it."""
+        """A layer that only returns its input is a site only if a pattern or a plant names it."""
         if len({one.name for one in found}) > 1:
             raise UsageError(
                 f"{name!r} is the name of a scope, and also of a value in another scope. Rename "
@@ -160,41 +167,44 @@ def _listed(patterns: Any) -> list[str]:
     return listed
 
 
-def _likeness(found: Found) -> Hashable:
-    inside = [i + 1 for i, step in enumerate(found.route) if step.kind in ("step", "test")]
-    loops = found.route[: max(inside, default=0)]
-    # A loop's test and its step are one loop.
-    loop = (*loops[:-1], loops[-1].eqn) if loops else ()
+def _likeness(program: Program, found: Found) -> Hashable:
+    """Equal for executions that can be stacked: those of one type, in the same loops."""
+    loop: Hashable = ()
+    for depth, at in enumerate(found.path):
+        if bodies_of(program.jaxpr_at(found.path[:depth]).eqns[at.eqn])[0].repeats:
+            loop = found.path[:depth], at.eqn
     return found.is_tuple, str([(aval.shape, aval.dtype) for aval in found.avals]), loop
 
 
-def _mode(routes: Sequence[tuple[Step, ...]]) -> str:
-    extent = _extent(routes)
+def _mode(jaxpr: Jaxpr, paths: Sequence[BodyPath]) -> str:
+    extent = _extent(jaxpr, paths)
     return "append" if not extent.single else "strict" if extent.rows == 1 else "clobber"
 
 
-def _extent(routes: Sequence[tuple[Step, ...]]) -> Extent:
-    """How often the executions at the ends of these routes run."""
+def _extent(jaxpr: Jaxpr, paths: Sequence[BodyPath]) -> Extent:
+    """How often the executions at the ends of these paths run."""
     total = NEVER
-    inside: dict[int, list[tuple[Step, ...]]] = {}
-    for route in routes:
-        if route:
-            inside.setdefault(route[0].eqn, []).append(route)
+    inside: dict[int, list[BodyPath]] = {}
+    for path in paths:
+        if path:
+            inside.setdefault(path[0].eqn, []).append(path)
         else:
             total = total.then(ONCE)
-    for group in inside.values():
-        step = group[0][0]
-        extent, *others = (
-            _extent([route[1:] for route in group if route[0].body == body])
-            for body in range(step.bodies)
+    for eqn, group in inside.items():
+        bodies = bodies_of(_jax.parts(jaxpr)[0].eqns[eqn])
+        extents = (
+            _extent(body.jaxpr, [path[1:] for path in group if path[0].body == i])
+            for i, body in enumerate(bodies)
         )
-        for other in others:
-            extent = extent.either(other) if step.kind == "branch" else extent.then(other)
-        total = total.then(extent.repeated(None) if step.kind in ("step", "test") else extent)
+        extent = functools.reduce(
+            Extent.either if bodies[0].kind == "branch" else Extent.then, extents
+        )
+        total = total.then(extent.repeated(None) if bodies[0].repeats else extent)
     return total
 
 
 def why_unmatched(pattern: str, names: Iterable[str]) -> str:
+    """The message for a pattern that matches none of these names."""
     spelt = {
         shown(name): name
         for name in names

@@ -1,7 +1,7 @@
-"""Splits a jaxpr into the executions of its scopes, and says which of them can be trusted.
+"""Splits a jaxpr into the executions of its scopes, and marks those that JAX has rewritten.
 
-Each entry into a scope puts a new object on the name stack. So a run of equations that share one
-is an execution, also where the next has the same name.
+Each time that a scope is entered, a new object goes on the name stack. So consecutive equations
+that share that object are one execution, even if the next execution has the same name.
 """
 
 import collections
@@ -14,54 +14,20 @@ from .._frameworks import LayerCall
 from .._host import role_of
 from .._jax import Jaxpr
 from .._runtime import REHEARSAL, Flaw
-
-_INSIDE = "Put `tap` inside the derivative, as in `jax.grad(jh.tap(f))`."
-
-DIFFERENTIATED = Flaw(
-    "read",
-    "it is under a derivative inside the tapped function, which was taken before the site was "
-    f"made. So it can be reaped, but has no plant or gradient. {_INSIDE}",
-)
-ENTANGLED = Flaw(
-    "nothing",
-    "it is under a derivative inside the tapped function, where its value cannot be told from "
-    f"its tangents or residuals. {_INSIDE} Or leave the site out.",
-)
-CHECKED = Flaw(
-    "nothing",
-    "it is under `checkify` inside the tapped function, where its value cannot be told from the "
-    "state of the checks. Put `tap` inside, as in `checkify(jh.tap(f))`, or leave the site out.",
-)
-UNDONE = Flaw(
-    "nothing",
-    "it is in a function that is inverted inside the tapped one, where its value cannot be told "
-    "from its log-determinant or its inverse. Put `tap` inside, as in "
-    "`jh.call_and_ldj(jh.tap(f))`, or leave the site out.",
-)
-BATCHED = Flaw(
-    "nothing",
-    "it is under a `vmap` that JAX had applied before `tap` saw it, so it is unclear which axis "
-    "holds the lanes. Put `tap` inside, as in `jax.vmap(jh.tap(f))`, or leave the site out.",
-)
-REPLAYED = Flaw(
-    "nothing",
-    "it holds one jaxpr that is evaluated several times in a row, so it is unclear whether these "
-    "are one execution or several. Wrap that jaxpr's function in `jax.jit`, or leave the site out.",
-)
+from .flaws import BATCHED, CHECKED, DIFFERENTIATED, ENTANGLED, REPLAYED, UNDONE
 
 
 @dataclasses.dataclass
-class Run:
-    """The equations from `start` up to `end`, which share an entry of the name stack.
+class ScopeRun:
+    """The equations from `start` up to `end`, which share the name stack's `entry`.
 
     Attributes:
-        entry: That entry.
-        scope: The scope's name, or None for a transformation.
-        skipped: Whether it holds no sites: it is a backward pass, or a framework's rehearsal.
-        flaw: That of all the sites in it.
-        own_flaw: That of the scope's own inputs and outputs.
-        layer: The call that the scope was opened for, if a framework has said.
-        notes: The index of each note of that call, by its role.
+        scope: The scope's name, or None if the entry is that of a transformation.
+        skipped: Whether it holds no sites: it is a backward pass, or a framework's trial run.
+        flaw: The flaw of all the sites inside it.
+        own_flaw: The flaw of the scope's own inputs and outputs.
+        layer: The call of a layer that the scope was opened for, if a framework has said so.
+        notes: For each role, the index of the equation that notes that value of the layer.
     """
 
     start: int
@@ -76,14 +42,16 @@ class Run:
 
 
 @_jax.weak_cache(maxsize=None, trace_context_in_key=False)
-def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
+def runs_of(jaxpr: Jaxpr) -> dict[int, list[ScopeRun]]:
     """The runs that start at each equation, outermost first."""
     eqns = _jax.parts(jaxpr)[0].eqns
-    starts: dict[int, list[Run]] = {}
-    forward: dict[int, list[Run]] = collections.defaultdict(list)  # Under a derivative, by entry.
-    derivatives: list[tuple[Run, int]] = []
+    starts: dict[int, list[ScopeRun]] = {}
+    forward: dict[int, list[ScopeRun]] = collections.defaultdict(
+        list
+    )  # Under a derivative, by entry.
+    derivatives: list[tuple[ScopeRun, int]] = []
     transposed: set[int] = set()
-    running: list[Run] = []
+    running: list[ScopeRun] = []
     previous = None
     for i, stack in enumerate([*map(_jax.name_stack, eqns), ()]):
         if stack is previous:
@@ -98,7 +66,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
         for entry in stack[shared:]:
             transform = None if _jax.is_scope(entry) else entry.name
             skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in running)
-            run = Run(i, i, entry, None if transform else entry.name, skipped)
+            run = ScopeRun(i, i, entry, None if transform else entry.name, skipped)
             if isinstance(entry, LayerCall) and running:
                 running[-1].layer = entry
             elif transform == "jvp" and skipped:
@@ -106,10 +74,8 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
             elif transform == "jvp":
                 run.flaw = DIFFERENTIATED
                 derivatives.append((run, id(entry)))
-            elif transform == "checkify":
-                run.flaw = CHECKED
-            elif transform == "undone":
-                run.flaw = UNDONE
+            elif transform in ("checkify", "undone"):
+                run.flaw = CHECKED if transform == "checkify" else UNDONE
             elif transform == "vmap":
                 run.flaw = None if running and running[-1].entry.name == "hooked" else BATCHED
             elif not skipped and any(r.flaw is DIFFERENTIATED for r in running):
@@ -122,7 +88,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
         if entry not in transposed:  # In forward mode, tangents are computed in the same scopes.
             run.flaw = ENTANGLED
     for runs in forward.values():
-        for run in runs if len(runs) > 1 else ():  # So they are where `linearize` is applied.
+        for run in runs if len(runs) > 1 else ():  # `linearize` enters it again for tangents.
             run.flaw = ENTANGLED
     for runs in starts.values():
         for run in runs:
@@ -131,13 +97,14 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[Run]]:
     return starts
 
 
-def _file_note(eqns: Sequence[Any], i: int, running: Sequence[Run]) -> None:
+def _file_note(eqns: Sequence[Any], i: int, running: Sequence[ScopeRun]) -> None:
+    """If this equation is a note, tells the layer directly around it."""
     if len(running) > 1 and running[-2].layer and (role := role_of(eqns[i])):
         running[-2].notes[role] = i
 
 
 def _is_replayed(eqns: Sequence[Any]) -> bool:
-    """Whether they repeat the same equations of another jaxpr, and so kept their scope objects."""
+    """Whether one jaxpr was evaluated several times in a row, which repeats its scope objects."""
     first, count = eqns[0], len(eqns)
     if "," in _jax.name_stack(first)[-1].name:  # An einsum may repeat a product by itself.
         return False

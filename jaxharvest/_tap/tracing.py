@@ -1,4 +1,8 @@
-"""Traces a call with whatever arguments it takes, and later runs it from the edited jaxpr."""
+"""Traces a call with whatever arguments it takes, and later runs it from the edited jaxpr.
+
+Unless something is planted, the call returns what it would untraced, and makes the same updates to
+models. Floats and NumPy arrays would be rounded by tracing, so they are passed as proxies.
+"""
 
 import itertools
 import sys
@@ -26,8 +30,8 @@ from .._jax import Jaxpr
 from .lanes import is_users_vmap, keep_lanes
 
 
-class Traced:
-    """A call of `f`, which runs it once.
+class TracedCall:
+    """Traces `f` on these arguments. Its Python code runs here, once.
 
     Args:
         editable: Whether a harvest may plant the sites, or take their gradients.
@@ -35,7 +39,7 @@ class Traced:
 
     Attributes:
         ages: For each input of the jaxpr, a key that sorts likelier activations last.
-        follower: That of the floats and NumPy arrays.
+        follower: What recorded the arithmetic on floats and NumPy arrays.
     """
 
     jaxpr: Jaxpr
@@ -144,7 +148,7 @@ def _install_once() -> None:
 
 
 def _note_scope() -> None:
-    """Frameworks open scopes for other things than calls, such as to make a layer's weights."""
+    """Leaves a note in a user's empty scope. A framework's may only be making a layer's weights."""
     opener = sys._getframe(2)
     if not opener.f_code.co_filename.startswith(folders()):
         note("empty")
@@ -178,7 +182,7 @@ _with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
 
 
 def _numbers(values: Sequence[Any]) -> list[bool]:
-    """Which arguments are scalars to follow. Integers are sizes and axes, unless they are all."""
+    """Which arguments are scalars to follow. Integers count only if there is no float or array."""
     kinds = [
         np.asarray(x).dtype.kind if _host.can_follow(x) and not np.ndim(x) else "" for x in values
     ]

@@ -1,0 +1,46 @@
+"""Addresses of the places in a nested jaxpr. They are hashable, and hold no values."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+
+class BodyAddress(NamedTuple):
+    """One body of the equation with the index `eqn`, or one step of it if that is a loop.
+
+    Attributes:
+        body: Its index among `bodies_of` the equation.
+        step: The index of the step, or None for every step.
+    """
+
+    eqn: int
+    body: int = 0
+    step: int | None = None
+
+
+# The bodies that lead from the outermost jaxpr to an inner one.
+BodyPath = tuple[BodyAddress, ...]
+
+
+class ValueAddress(NamedTuple):
+    """A variable of the jaxpr at the end of `path`."""
+
+    path: BodyPath
+    var: Any
+
+
+class UseAddress(NamedTuple):
+    """One operand of one equation of the jaxpr at the end of `path`.
+
+    The results of a jaxpr count as the operands of one more equation, after its last.
+    """
+
+    path: BodyPath
+    eqn: int
+    operand: int
+
+
+def key_of(atom: Any) -> Hashable:
+    """What identifies a variable or a literal. A closed-over array may be an unhashable literal."""
+    return id(atom.val) if type(atom) is Literal else atom
