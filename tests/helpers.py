@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 
 import jaxharvest as jh
-from jaxharvest._jax import compat as _compat
+from jaxharvest import _jax
 
 
 def import_nnx():
@@ -141,4 +141,4 @@ def fails_at_run_time(*phrases):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=pattern):
             yield
     finally:
-        _compat.forget_failed_effects()
+        _jax.forget_failed_effects()

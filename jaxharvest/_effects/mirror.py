@@ -33,7 +33,8 @@ from .._interpreter import (
 )
 from .._jax import Aval, Params
 from .._program import bind, has_custom_rule
-from .._runtime import Name, Replay, conform, place
+from .._runtime import Name, Replay, conform, install_hooks, place
+from .calls import variable
 from .operations import Operation, state_p
 from .run import Known, Run, check_type, running
 from .threader import Threader, fitted
@@ -234,6 +235,31 @@ def mirrored(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@_jax.once
+def _check_derivatives() -> bool:
+    def f(x: Any) -> Any:
+        with take_current_trace() as trace:
+            kinds.add(type(trace))
+        variable("v", lambda: np.float32(0))
+        return x
+
+    def differentiate() -> None:
+        with take_current_trace() as trace:
+            kinds.add(type(trace))
+        jax.make_jaxpr(lambda x: (jax.grad(f)(x), jax.jvp(f, (x,), (x,))))(1.0)
+
+    kinds: set[type] = set()
+    Run({"v": np.float32(0)}, {}, create=False, modify=False).call(differentiate)
+    return len(kinds) == 1  # `f` ran under a handler each time.
+
+
+DERIVATIVES = _jax.Hook(
+    "`jvp` and `linearize`",
+    lambda: _jax.patch_derivatives(mirrored),
+    _check_derivatives,
+    lambda primitive, params: primitive is state_p and _jax.is_under("jvp"),
+)
+
+
 def install() -> None:
-    _jax.hook_derivatives(mirrored)
+    install_hooks()
+    _jax.install(DERIVATIVES)

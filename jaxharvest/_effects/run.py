@@ -208,7 +208,7 @@ class Run:
         """A variable varies over no mesh axes but those around `pure`."""
 
         def stored(aval: Aval) -> Aval:
-            axes = _jax.ManualAxisType(varying=_jax.varying(aval) & self._axes)
+            axes = jax.sharding.ManualAxisType(varying=_jax.varying(aval) & self._axes)
             return aval.update(weak_type=False, manual_axis_type=axes)
 
         return Known(tree, tuple(map(stored, avals)))

@@ -5,18 +5,18 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from .._jax import Patch
 from .layers import as_layer
 from .registry import Framework, Wrapper
 from .scoping import Member, original_class, scoped_class
 
 
 class _Equinox(Framework):
-    def install(self, rehearsed: Wrapper) -> None:
+    def patches(self, rehearsed: Wrapper) -> list[Patch]:
         """Without `add_scopes`, the scopes that Equinox's own layers open are layers too."""
         kinds = (kind for kind in vars(eqx.nn).values() if isinstance(kind, type))
-        for method in {vars(kind).get("__call__") for kind in kinds}:
-            if _without_class_scope(method) is not method:
-                as_layer(method, "func")
+        methods = {vars(kind).get("__call__") for kind in kinds}
+        return [as_layer(m, "func") for m in methods if _without_class_scope(m) is not m]
 
     def add_scopes(self, model: Any) -> Any:
         done: dict[int, Any] = {}  # By identity, so that what is shared stays so.

@@ -116,21 +116,19 @@ def _drive(drive: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) 
         raise
 
 
-def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *a, **kw: hook(original, *a, **kw)))
-
-
 class _Keras(Framework):
-    def install(self, rehearsed: Wrapper) -> None:
-        if keras.backend.backend() == "jax":
-            _hook(Variable, "assign", _assign)
-            _hook(Variable, "__init__", _create)
-            _hook(Variable, "_deferred_initialize", _create)
-            _hook(keras.layers.Layer, "add_loss", _add_loss)
-            _hook(keras.Operation, "__call__", _call)
-            for name in ("fit", "evaluate", "predict"):
-                _hook(keras.Model, name, _drive)
+    def patches(self, rehearsed: Wrapper) -> list[_jax.Patch]:
+        around = _jax.Patch.around
+        if keras.backend.backend() != "jax":
+            return []
+        return [
+            around(Variable, "assign", _assign),
+            around(Variable, "__init__", _create),
+            around(Variable, "_deferred_initialize", _create),
+            around(keras.layers.Layer, "add_loss", _add_loss),
+            around(keras.Operation, "__call__", _call),
+            *(around(keras.Model, name, _drive) for name in ("fit", "evaluate", "predict")),
+        ]
 
     def mask_of(self, array: Any) -> Any:
         return get_keras_mask(array)

@@ -85,20 +85,18 @@ def call_layer(
     return out
 
 
-def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> None:
-    """Tells `call_layer` of a method that `wrapper` has in its closure, and calls in a scope."""
-    while variable not in wrapper.__code__.co_freevars:
-        wrapper = wrapper.__wrapped__
-    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index(variable)]
-    method = cell.cell_contents
+def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> _jax.Patch:
+    """Sends a method through `call_layer`. `wrapper` opens its scope, and closes over it."""
 
-    @functools.wraps(method)
-    def layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(method: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _jax.keeping_scopes.value:
             return method(self, *args, **kwargs)
         return call_layer("", functools.partial(method, self), args, kwargs, may_pass=may_pass)
 
-    cell.cell_contents = layer
+    while variable not in wrapper.__code__.co_freevars:
+        wrapper = wrapper.__wrapped__
+    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index(variable)]
+    return _jax.Patch.around(cell, "cell_contents", call)
 
 
 def _is_array(x: Any) -> bool:

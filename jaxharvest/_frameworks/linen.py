@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +30,12 @@ def _names(value: Any) -> Any:
     return value.name, _names([vars(value).get(name) for name in fields])
 
 
+def _with_names(fingerprint: Any, layer: Any) -> Any:
+    """`nn.jit` shares a trace between instances, and with it the first one's scopes."""
+    own = fingerprint(layer)
+    return (own, _names(layer)) if _jax.keeping_scopes.value else own
+
+
 class _Linen(Framework):
     errors = (flax.errors.JaxTransformError,)
     cure = "Harvest linen's pure function: `jh.reap(jh.tap(model.apply))(variables, x)`."
@@ -50,16 +55,8 @@ class _Linen(Framework):
         with guard, module.intercept_methods(_intercept):
             yield
 
-    def install(self, rehearsed: Wrapper) -> None:
-        original, fingerprint = axes_scan.scan, transforms._module_fingerprint
-
-        def with_names(layer: Any) -> Any:
-            """`nn.jit` shares a trace between instances, and with it the first one's scopes."""
-            own = fingerprint(layer)
-            return (own, _names(layer)) if _jax.keeping_scopes.value else own
-
-        @functools.wraps(original)
-        def scan(body: Callable[..., Any], *args: Any, **options: Any) -> Callable[..., Any]:
+    def patches(self, rehearsed: Wrapper) -> list[_jax.Patch]:
+        def scan(original: Any, body: Callable[..., Any], *args: Any, **options: Any) -> Any:
             def run(*operands: Any) -> Any:
                 # `nn.scan` first runs its body to find what is the same at each step.
                 first = iter([rehearsed(body)] * options.get("check_constancy_invariants", True))
@@ -67,7 +64,10 @@ class _Linen(Framework):
 
             return run
 
-        axes_scan.scan, transforms._module_fingerprint = scan, with_names
+        return [
+            _jax.Patch.around(axes_scan, "scan", scan),
+            _jax.Patch.around(transforms, "_module_fingerprint", _with_names),
+        ]
 
 
 ADAPTER = _Linen()

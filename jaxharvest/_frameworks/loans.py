@@ -40,7 +40,7 @@ def install_adapters(rehearsed: Wrapper) -> None:
         with _installing:
             if framework not in _installed:
                 with tolerating(framework.library):
-                    framework.install(rehearsed)
+                    _jax.apply_patches(framework.patches(rehearsed))
                 _installed.add(framework)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ninjax import ninjax
 
+from .._jax import Patch, apply_patches
 from .layers import as_layer
 from .loans import unchanged
 from .registry import Framework, Terms, Wrapper
@@ -20,22 +21,28 @@ def _subclasses(kind: Any) -> set[type]:
     return {other for sub in kind.__subclasses__() for other in (sub, *_subclasses(sub))}
 
 
-def _as_layer(wrapper: Any) -> Any:
+def _as_layer(wrapper: Any) -> Patch:
     """All of a module's methods share a name, so one that only looks a value up gets no site."""
-    as_layer(wrapper, "method", may_pass=wrapper.__name__ == "__call__")
+    return as_layer(wrapper, "method", may_pass=wrapper.__name__ == "__call__")
+
+
+def _scope_method(original: Any, method: Any) -> Any:
+    apply_patches([_as_layer(wrapper := original(method))])
     return wrapper
 
 
 class _Ninjax(Framework):
-    def install(self, rehearsed: Wrapper) -> None:
-        # Its `scan`, `cond` and `grad` first run their function to see which state it touches.
-        ninjax._prerun = rehearsed(ninjax._prerun)
-        scope_method = ninjax._scope_method
-        ninjax._scope_method = lambda method: _as_layer(scope_method(method))
-        for kind in _subclasses(ninjax.Module):
-            for member in vars(kind).values():
-                if hasattr(method := getattr(member, "fget", member), "_method"):
-                    _as_layer(method)
+    def patches(self, rehearsed: Wrapper) -> list[Patch]:
+        members = (x for kind in _subclasses(ninjax.Module) for x in vars(kind).values())
+        methods = (getattr(member, "fget", member) for member in members)
+        return [
+            # Its `scan`, `cond` and `grad` first run their function to see which state it touches.
+            Patch(ninjax, "_prerun", rehearsed),
+            Patch.around(
+                ninjax, "_scope_method", _scope_method
+            ),  # For classes that are made later.
+            *(_as_layer(method) for method in methods if hasattr(method, "_method")),
+        ]
 
     def borrow(self, terms: Terms) -> contextlib.AbstractContextManager[Any]:
         return unchanged(

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base import one_level
+from .._base import is_installed, one_level
+from .._host import nested_code
 
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.
@@ -33,6 +34,21 @@ def reachable(
             seen[id(node)] = node
             yield node
             pending += () if isinstance(node, _LEAVES) else _parts(node, also, functions)
+
+
+def users_code(root: Any) -> Iterator[types.CodeType]:
+    """The code of the user's own functions that can be reached, methods of objects included."""
+    pending, seen = [root], dict[int, Any]()
+    while pending:
+        for node in reachable(pending.pop(), functions=True, seen=seen):
+            if isinstance(node, types.FunctionType):
+                package = node.__globals__.get("__name__", "").partition(".")[0]
+                if package not in _LIBRARIES and not is_installed(node.__code__.co_filename):
+                    yield node.__code__
+            elif attributes(node) is not None and id(type(node)) not in seen:
+                seen[id(type(node))] = type(node)
+                own = (kind for kind in type(node).__mro__ if not _is_from(kind))
+                pending += [x for kind in own for x in vars(kind).values() if callable(x)]
 
 
 def attributes(node: Any) -> dict[str, Any] | None:
@@ -65,14 +81,8 @@ def _parts_of_function(f: Any, closures: bool) -> Iterator[Any]:
             with contextlib.suppress(ValueError):  # It is still empty.
                 yield cell.cell_contents
         if f.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            yield from (f.__globals__.get(name) for name in _names(f.__code__))
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            names = (name for code in nested_code(f.__code__) for name in code.co_names)
+            yield from map(f.__globals__.get, names)
 
 
 def _is_from(kind: type, libraries: set[str] = _LIBRARIES) -> bool:

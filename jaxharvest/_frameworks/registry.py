@@ -7,11 +7,12 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 from .._base import UnsupportedError, caller
+from .._jax import Patch
 
 # From the module whose import shows that a framework is in use, to ours.
 _ADAPTERS = {
@@ -69,8 +70,12 @@ class Framework:
     cure = ""
     holders: tuple[type, ...] = ()
 
-    def install(self, rehearsed: Wrapper) -> None:
-        """Runs once. `rehearsed(f)` is `f` without sites, for a run whose result is discarded."""
+    def patches(self, rehearsed: Wrapper) -> Iterable[Patch]:
+        """What the first harvest changes in the library: all of this, or none if a target is gone.
+
+        `rehearsed(f)` is `f` without sites, for a run whose result the library discards.
+        """
+        return ()
 
     def borrow(self, terms: Terms) -> contextlib.AbstractContextManager[Any]:
         """Lets code in a new trace update models, then undoes that and lists the updates."""
@@ -123,7 +128,7 @@ def tolerating(library: str) -> Iterator[None]:
     """A release that we do not know must not break the harvests of programs that only import it."""
     try:
         yield
-    except (ImportError, AttributeError) as error:
+    except Exception as error:
         _unknown[library] = f"jaxharvest does not know this release of {library}: {error}"
         warnings.warn(f"{_unknown[library]}. A harvest that runs it is refused.", stacklevel=1)
 

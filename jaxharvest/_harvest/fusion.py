@@ -17,7 +17,7 @@ from .. import _jax
 from .._frameworks import guarding
 from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
 from .._jax import Jaxpr
-from .._runtime import Gate, Level, Name, gate, install_hooks
+from .._runtime import DISPATCH, Gate, Level, Name, gate, install_hooks
 from .handler import Harvester
 from .ledger import Ledger
 from .options import Options
@@ -52,11 +52,13 @@ class Fusion:
 
     @staticmethod
     def applies() -> bool:
-        return _jax.dispatches_at_once() and not gate.value.is_open
+        if gate.value.is_open or not _jax.dispatches_at_once():
+            return False
+        install_hooks()
+        return bool(DISPATCH.works)
 
     def run(self, call: Callable[[], Any]) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
         """Returns the result of a call of the `jit`, and each reaped site's value and mode."""
-        install_hooks()
         trace, opened = _setting(self)
         with guarding(), gate(opened), set_current_trace(trace):
             results = call()

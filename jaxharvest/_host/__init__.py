@@ -7,6 +7,7 @@ equation (`steps.py`) records that it happened. The result of that equation is t
 *twin*, which is what JAX gets when the proxy is passed to it (`follower.py`).
 """
 
+from .bytecode import compared_types, nested_code
 from .follower import Follower, active_follower, can_follow, frozen, is_lost, may_change, twin_of
 from .notes import note, note_p, role_of
 from .proxies import is_opaque, is_proxy, plain

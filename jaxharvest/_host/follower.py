@@ -13,6 +13,7 @@ from jax.extend.core import valid_jaxtype
 
 from .. import _jax
 from .._base import Setting, UnsupportedError, caller, usual_promotion
+from .bytecode import Position, computes_between, position
 from .notes import note
 from .proxies import Operation, is_proxy, link_of, make_proxy, plain, substituted
 from .steps import Fate, HostStep, host_p, snapshot
@@ -82,7 +83,7 @@ class _Link:
     def is_live(self) -> bool:
         if self.twin is None:
             return False
-        return _jax.is_alive(self.twin) or (self._is_set_aside and _jax.is_staging())
+        return _jax.is_alive(self.twin) or (self._is_set_aside and _jax.is_staged())
 
     @property
     def _is_set_aside(self) -> bool:
@@ -111,10 +112,6 @@ class _Link:
             )
         if for_good:
             self.twin = None
-
-    def drop(self) -> None:
-        if self.twin is not None:
-            self.fate.dropped_in = _jax.current_name_stack()
 
     def current(self) -> Any:
         """The twin, or None if there is none to use here."""
@@ -170,6 +167,7 @@ class Follower:
         self._arrays: list[_Link] = []
         self._constants: dict[Hashable, Any] = {}
         self._indices: dict[int, tuple[Any, Any]] = {}
+        self._latest: tuple[Fate, Position] | None = None  # The last result, and where Python was.
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -186,6 +184,14 @@ class Follower:
             self._arrays.clear()
             self._constants.clear()
             self._indices.clear()
+
+    def end_scope(self) -> None:
+        """Notes whether the last result may have been used unseen, in the scope that now ends."""
+        if self._latest:
+            (fate, then), now = self._latest, position()
+            self._latest = fate, now
+            if computes_between(then, now):
+                fate.dropped_in, self._latest = _jax.current_name_stack(), None
 
     def learn(self, tracer: Any, value: Any) -> None:
         """Lets NumPy index with the tracer of an argument, as it would with the argument."""
@@ -316,6 +322,7 @@ class Follower:
             for link in changing:
                 link.read()
         (twin,) = host_p.bind(*(x.twin for x in links), *map(self.constant, others), step=step)
+        self._latest = step.fate, position()
         return twin, step
 
 

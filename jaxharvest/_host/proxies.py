@@ -55,9 +55,6 @@ class Link(Protocol):
 
     def for_jax(self, dtype: Any = None) -> Any: ...
 
-    def drop(self) -> None:
-        """Python has let go of the proxy."""
-
 
 _CLASSES: set[type] = set()
 
@@ -190,11 +187,6 @@ def _for_jax(x: Any, dtype: Any = None) -> Any:
     return link.for_jax(dtype) if link else plain(x)
 
 
-def _drop(x: Any) -> None:
-    if link := vars(x).get("_link"):
-        link.drop()
-
-
 def _jax_array(x: Any) -> Any:
     frame = sys._getframe(1)
     if _jax.wants_integers(frame) and np.asarray(plain(x)).dtype.kind in "biu":
@@ -234,16 +226,12 @@ def _class_of(base: type, opaque: bool) -> type:
         __array_ufunc__=_ufunc,
         __array_function__=_function,
         __jax_array__=_jax_array,
-        __del__=_drop,
+        __class__=property(lambda _: base),
         __module__=base.__module__,
         aval=property(lambda x: jax.typeof(plain(x))),  # It tells JAX of a weak type.
     )
     if opaque:
-        methods.update(
-            __class__=property(lambda _: base),
-            __getattr__=_attribute,
-            __array__=_array,
-        )
+        methods.update(__getattr__=_attribute, __array__=_array)
     elif base is not np.ndarray:
         methods.update(__new__=lambda _, *args: base(*args))
     kind = type(base.__name__, () if opaque else (base,), methods)

@@ -29,7 +29,7 @@ class Fate:
     """What became of a result in Python, where no equation could be added to say so.
 
     Attributes:
-        dropped_in: The name stack under which Python let go of it.
+        dropped_in: The scopes in which Python went on to compute something that was not followed.
         has_escaped: Whether it was used after the `jit` or the loop that it was computed in.
     """
 

@@ -63,7 +63,7 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
                 "write `first_nan(jax.jit(f))`."
             )
         install_hooks()
-        _jax.hook_rule_lines()
+        _jax.install(_jax.RULE_LINES, _jax.CALLBACKS, _jax.READS)
         _jax.forget_failed_effects()  # The caller may have just seen `f` fail.
         follower = _host.Follower(lambda: True, opaque=False)
         with (

@@ -2,7 +2,7 @@
 
 from .casting import can_hold, conform, number_fits, strong
 from .filters import OURS, Remove, Rename, Replay
-from .hooks import REHEARSAL, install_hooks
+from .hooks import DISPATCH, REHEARSAL, install_hooks
 from .patterns import Globs, Match, Route, Table, best
 from .primitives import (
     SCOPED,

@@ -1,6 +1,7 @@
-"""Where JAX's transformations would lose, repeat or merge sites, before a harvest can see them.
+"""The hooks that every harvest installs.
 
-Installed at the first harvest. Code that holds no site gets JAX's own rule.
+JAX applies a `vmap` or a derivative inside a harvest before the harvest sees the program. These
+hooks keep it from losing, repeating or merging sites. Code that holds no site gets JAX's own rules.
 """
 
 import dataclasses
@@ -32,8 +33,9 @@ from .._interpreter import (
     trace_lane,
     transform,
 )
-from .._jax import Aval, Jaxpr, Params
+from .._jax import Aval, Hook, Jaxpr, NeededBy, Params
 from .._program import FLAGS
+from . import hook_checks as checks
 from .filters import Replay
 from .primitives import SCOPED, echo_p, sow_effect, sow_p
 from .site import Sown
@@ -43,14 +45,15 @@ REHEARSAL = "rehearsal"
 
 
 def install_hooks() -> None:
-    _install_once()
+    """Installs what is not installed yet, also for libraries that were imported since."""
+    _jax.install(*HOOKS)
     _jax.define_sparsify(sow_p, _sow_sparse)
     _jax.define_jet(sow_p, _sow_jet)
     install_adapters(_rehearsed)
 
 
 def _rehearsed(f: Callable[..., Any]) -> Callable[..., Any]:
-    """For code that a framework runs only to learn about it: it holds no sites of any kind."""
+    """`f` without sites, for a run that a framework makes only to learn about `f`."""
 
     @functools.wraps(f)
     def rehearse(*args: Any, **kwargs: Any) -> Any:
@@ -82,25 +85,6 @@ def _sow_jet(xs: Sequence[Any], series: Any, sown: Sown) -> tuple[list[Any], lis
     return sow_p.bind(*xs, sown=sown), []
 
 
-@_jax.once
-def _install_once() -> None:
-    _jax.hook_batcher(primitives.cond_p, _batch_cond)
-    _jax.hook_batcher(primitives.while_p, _batch_while)
-    _jax.hook_batched_shard_map(_is_deferring, _batch_shard_map)
-    _jax.hook_bind(primitives.custom_jvp_call_p, _keep_gate_open)
-    _jax.hook_bind(primitives.custom_jvp_call_p, _jax.name_defjvps)  # It runs first.
-    _jax.hook_bind(primitives.custom_vjp_call_p, _keep_gate_open)
-    _jax.hook_bind(_jax.hi_primitive_p, _refuse_flagged)
-    _jax.hook_bind(_jax.custom_vmap_p, _refuse_custom_vmap)
-    _jax.hook_checkify(primitives.while_p, _refuse_checked_condition)
-    _jax.hook_split_while(sow_effect, lambda jaxpr: transform(jaxpr, Replay()), _is_editable)
-    _jax.keep_inside_scans(sow_effect)
-    _jax.hook_inlining()
-    _jax.mark_checkify()
-    _jax.hook_trace_state(beneath_handlers)
-    _jax.hook_dispatch(compiled_as)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Find(Handler):
     """Surveys the sows and echoes in a jaxpr, and the custom rules that may hold some."""
@@ -115,6 +99,25 @@ def _is_editable(params: Params) -> bool:
     return any(True in survey_jaxpr(jaxpr, _Find()) for jaxpr in jaxprs_in_params(params))
 
 
+def _site_in(*jaxprs: Jaxpr) -> Any:
+    """The first site or variable that they hold, if there is one."""
+    surveys = (survey_jaxpr(jaxpr, _Find()) for jaxpr in jaxprs if sow_effect in jaxpr.effects)
+    return next((use.info for s in surveys for tally in s.values() for use in tally.uses), None)
+
+
+def _sites_under(transformation: str, loop: Primitive) -> Callable[[Primitive, Params], Any]:
+    """Finds the sites in `loop`, or in a `cond`, under a transformation. For `Hook.needed_by`."""
+
+    def needed_by(primitive: Primitive, params: Params) -> Any:
+        is_under = primitive is loop and _jax.is_under(transformation)
+        return is_under and _site_in(*jaxprs_in_params(params))
+
+    return needed_by
+
+
+# vmap
+
+
 def _is_deferring() -> bool:
     return gate.value.is_open and may_defer()
 
@@ -126,17 +129,19 @@ def _must_defer(params: Params) -> bool:
     return _is_deferring() and any(survey_jaxpr(jaxpr, _Find()) for jaxpr in jaxprs)
 
 
-def _batch_cond(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+def _batch_cond(axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
     """With a batched index, JAX would run every branch on every lane."""
-    if dims[0] is not None and _must_defer(params):
-        bind = functools.partial(primitives.cond_p.bind, **params)
-        return defer(bind, axis_data, args, dims)
-    if dims[0] is not None and needs_own_rule(axis_data, args, dims, **params):
+    if dims[0] is None:
+        return None
+    if _must_defer(params):
+        return defer(functools.partial(primitives.cond_p.bind, **params), axis_data, args, dims)
+    is_harvested = gate.value.is_open or _jax.is_marked(_jax.OUR_COND)
+    if is_harvested and needs_own_rule(axis_data, args, dims, **params):
         return batch(functools.partial(every_branch, **params), axis_data, args, dims)
-    return original(axis_data, args, dims, **params)
+    return None
 
 
-def _batch_while(original: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+def _batch_while(axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
     """With a batched condition, JAX would run the body on lanes that have finished."""
     bind = functools.partial(primitives.while_p.bind, **params)
     if _must_defer(params):
@@ -145,13 +150,51 @@ def _batch_while(original: Any, axis_data: Any, args: Any, dims: Any, **params: 
         (loop,) = (eqn for eqn in batched.eqns if eqn.primitive is primitives.while_p)
         if loop.params["cond_jaxpr"].out_avals[0].ndim > params["cond_jaxpr"].out_avals[0].ndim:
             return defer(bind, axis_data, args, dims)
-    return original(axis_data, args, dims, **params)
+    return None
 
 
 def _batch_shard_map(jaxpr: Jaxpr, axis_data: Any, args: Any, dims: Any) -> Any:
     """JAX would move the `vmap` inside the `shard_map`, and so swap their axes."""
     rule = defer if _must_defer({"jaxpr": jaxpr}) else batch
     return rule(functools.partial(_jax.evaluate, jaxpr), axis_data, args, dims)
+
+
+def _is_batching_shard_map(primitive: Primitive, params: Params) -> bool:
+    return primitive.name == "shard_map" and _is_deferring() and _jax.is_under("vmap")
+
+
+# Derivatives
+
+
+def _is_hoisted_from(primitive: Primitive, params: Params) -> Any:
+    if primitive is not primitives.scan_p or not _jax.is_under("jvp"):
+        return False
+    return _site_in(params["jaxpr"]) or _jax.keeping_scopes.value
+
+
+def _has_users_rule(params: Params) -> bool:
+    return gate.value.is_open and not _jax.is_jax_function(*params["subfuns"][:2])
+
+
+def _keep_gate_open(params: Params) -> Params:
+    """JAX traces a rule when it is first needed, maybe after the harvest, and caches that trace.
+
+    The rule would then lose its sites for good. So it remembers which tags are open now.
+    """
+    params = _jax.name_defjvps(params)
+    if not _has_users_rule(params):
+        return params
+    fun, *rules = params["subfuns"]
+    then = gate.value.union(Gate(in_rule=frozenset([True] * (len(rules) == 1))))
+    return dict(params, subfuns=(fun, *(_jax.run_through(r, _with_gate, then) for r in rules)))
+
+
+def _with_gate(then: Gate, f: Callable[..., Any], *args: Any) -> Any:
+    with gate(gate.value.union(then)):
+        return f(*args)
+
+
+# Constructs that have no rule
 
 
 def _refuse_flagged(params: Params) -> Params:
@@ -175,16 +218,77 @@ def _refuse_checked_condition(params: Params) -> None:
         refuse_inside(survey, "the condition of a `while_loop` under `checkify`")
 
 
-def _keep_gate_open(params: Params) -> Params:
-    """A rule is traced when it is first needed, maybe after the harvest, and then memoised."""
-    fun, *rules = params["subfuns"]
-    if not gate.value.is_open or _jax.is_jax_function(fun, rules[0]):
-        return params
-    then = gate.value.union(Gate(in_rule=frozenset([True] * (len(rules) == 1))))
-    rules = [_jax.run_through(rule, _with_gate, then) for rule in rules]
-    return dict(params, subfuns=(fun, *rules))
+def _refusal(subject: str, refused: Primitive, refuse: Any, check: Callable[[], bool]) -> Hook:
+    """A hook that only refuses programs. If its patch fails, `needed_by` does the refusing."""
+
+    def needed_by(primitive: Primitive, params: Params) -> bool:
+        if primitive is refused:
+            refuse(params)
+        return False
+
+    return Hook(subject, lambda: [_jax.patch_params(refused, refuse)], check, needed_by)
 
 
-def _with_gate(then: Gate, f: Callable[..., Any], *args: Any) -> Any:
-    with gate(gate.value.union(then)):
-        return f(*args)
+_CUSTOM_CALLS = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+
+# Without it, each operation of an un-jitted harvest goes through Python.
+DISPATCH = Hook(
+    "the dispatch of `jit`",
+    lambda: [_jax.patch_dispatch(compiled_as)],
+    checks.dispatch,
+    NeededBy.NOTHING,
+)
+HOOKS = (
+    Hook(
+        "`vmap` of `cond`",
+        lambda: [_jax.patch_batcher(primitives.cond_p, _batch_cond)],
+        checks.batched_cond,
+        _sites_under("vmap", primitives.cond_p),
+    ),
+    Hook(
+        "`vmap` of `while_loop`",
+        lambda: [_jax.patch_batcher(primitives.while_p, _batch_while)],
+        checks.batched_while,
+        _sites_under("vmap", primitives.while_p),
+    ),
+    Hook(
+        "`vmap` of `shard_map`",
+        lambda: [_jax.patch_batched_shard_map(_is_deferring, _batch_shard_map)],
+        checks.batched_shard_map,
+        _is_batching_shard_map,
+    ),
+    Hook(
+        "derivatives of `while_loop`",
+        lambda: _jax.patch_split_while(sow_effect, lambda j: transform(j, Replay()), _is_editable),
+        checks.split_while,
+        _sites_under("jvp", primitives.while_p),
+    ),
+    Hook(
+        "derivatives of `scan`",
+        lambda: _jax.patch_scan_hoisting(sow_effect),
+        checks.scan_hoisting,
+        _is_hoisted_from,
+    ),
+    Hook(
+        "the tracing of custom rules",
+        lambda: [_jax.patch_params(primitive, _keep_gate_open) for primitive in _CUSTOM_CALLS],
+        checks.custom_rules,
+        lambda p, params: p in _CUSTOM_CALLS and _has_users_rule(_jax.name_defjvps(params)),
+    ),
+    Hook(
+        "`checkify` of `while_loop`",
+        lambda: [_jax.patch_checkify_rule(primitives.while_p, _refuse_checked_condition)],
+        checks.checked_condition,
+        _sites_under("checkify", primitives.while_p),
+    ),
+    _refusal("`custom_vmap`", _jax.custom_vmap_p, _refuse_custom_vmap, checks.custom_vmap),
+    _refusal("high-level primitives", _jax.hi_primitive_p, _refuse_flagged, checks.hi_primitives),
+    # Without it, Flax takes a harvest for a trace with tracers, and refuses every update.
+    Hook(
+        "`get_opaque_trace_state`",
+        lambda: [_jax.patch_trace_state(beneath_handlers)],
+        checks.trace_state,
+        NeededBy.NOTHING,
+    ),
+    DISPATCH,
+)

@@ -61,7 +61,7 @@ def index_aval(
         shape,
         np.int32,
         sharding=NamedSharding(meshes[0], PartitionSpec()),
-        manual_axis_type=_jax.ManualAxisType(varying=varying),
+        manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
     )
 
 

@@ -24,7 +24,7 @@ def is_users_vmap() -> bool:
     """Whether `tap` is tracing, and the `vmap` that starts is not that of a `deferred_vmap`."""
     if not (_jax.keeping_scopes.value and may_defer()):
         return False
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # The caller of the patch.
     while frame and _jax.is_transforming(frame):
         frame = frame.f_back
     is_ours = frame is not None and frame.f_code.co_filename == defer.__code__.co_filename

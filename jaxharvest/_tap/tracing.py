@@ -5,7 +5,6 @@ models. Floats and NumPy arrays would be rounded by tracing, so they are passed 
 """
 
 import itertools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,11 +22,10 @@ from .._base import (
     pairs_of_containers,
     partition,
 )
-from .._frameworks import Loan, folders, mask_of, reachable, trace_state, unrewritten, with_mask
-from .._host import note, note_p
+from .._frameworks import Loan, mask_of, reachable, trace_state, unrewritten, users_code, with_mask
 from .._interpreter import as_jax_array
 from .._jax import Jaxpr
-from .lanes import is_users_vmap, keep_lanes
+from .hooks import install_tap_hooks
 
 
 class TracedCall:
@@ -54,7 +52,7 @@ class TracedCall:
         editable: bool,
         suffixes: bool,
     ) -> None:
-        _install()
+        install_tap_hooks()
         self._loan = loan = Loan(f, args, kwargs)
         values = [*args, *kwargs.values()]
         # The last positional argument is the likeliest to be data. Keywords are masks and the like.
@@ -70,6 +68,7 @@ class TracedCall:
             for i, leaf in enumerate(leaves)
         )
         originals = [leaf for leaves, _ in parts for leaf in leaves]
+        unfollowed = _exact_types(f, values, originals)
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
@@ -87,8 +86,9 @@ class TracedCall:
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
             with follower.following(), own:
-                leaves = map(
-                    _stand_in, itertools.repeat(follower), originals, self._operands, tracers
+                leaves = (
+                    x if type(x) in unfollowed else _stand_in(follower, x, known, tracer)
+                    for x, known, tracer in zip(originals, self._operands, tracers, strict=True)
                 )
                 copies = [rebuild(leaves) for _, rebuild in parts]
                 keywords = dict(zip(kwargs, copies[len(args) :], strict=True))
@@ -127,31 +127,19 @@ class TracedCall:
         return out
 
 
+def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[type]:
+    """The classes that `f` may test for with `type(x) is float`, which a proxy would fail."""
+    kinds = {type(x) for x in leaves if not is_jax_array(x)}
+    names = _host.compared_types(users_code([f, *filter(callable, values)])) if kinds else ()
+    return {kind for kind in kinds if kind.__name__ in names}
+
+
 def _stand_in(follower: _host.Follower, x: Any, known: Any, tracer: Any) -> Any:
     """What the function gets in the place of a leaf of its arguments."""
     if x is not known:
         return follower.follow(x, known, tracer)
     follower.learn(tracer := with_mask(tracer, mask_of(x)), x)
     return tracer
-
-
-def _install() -> None:
-    _install_once()
-    _jax.define_sparsify(note_p, lambda *_, role: [])
-
-
-@_jax.once
-def _install_once() -> None:
-    _jax.hook_scopes(_note_scope)
-    _jax.hook_constants(_host.frozen)
-    _jax.hook_vmap(is_users_vmap, keep_lanes)
-
-
-def _note_scope() -> None:
-    """Leaves a note in a user's empty scope. A framework's may only be making a layer's weights."""
-    opener = sys._getframe(2)
-    if not opener.f_code.co_filename.startswith(folders()):
-        note("empty")
 
 
 def _result(out: Any, mask: Any, on_host: Any, may_change: bool) -> Any:

@@ -10,8 +10,7 @@ from helpers import count_to, jitted_or_not, loop, refused, same
 from jax import lax
 from jax.experimental import checkify
 
-from jaxharvest import state
-from jaxharvest._jax import compat as _compat
+from jaxharvest import _jax, state
 
 YES, NO = np.True_, np.False_
 
@@ -53,7 +52,7 @@ def test_checkify_says_why_and_integers_raise():
     same(run({}, None, YES, 3)[1], {"v": 6})
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"'v' .* has no value"):
         jax.block_until_ready((run({}, None, NO, 3), jax.effects_barrier()))
-    _compat.forget_failed_effects()
+    _jax.forget_failed_effects()
     same(
         jax.vmap(run, (None, None, 0, None))({}, None, np.array([YES, NO]), 3.0)[1],
         {"v": [6, np.nan]},

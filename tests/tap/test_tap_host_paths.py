@@ -94,6 +94,49 @@ def test_a_scope_that_ends_in_python_is_no_site(ending):
         jh.reap(jh.tap(f, {"rows": "*"}))(1.5)
 
 
+def test_a_variable_that_c_code_reads_is_not_the_scopes_value():
+    def f(t):
+        with jax.named_scope("outer"):
+            with jax.named_scope("decay"):
+                u = -t / 2
+                decay = math.exp(u)
+            with jax.named_scope("rate"), jax.named_scope("twice"):
+                rate = abs(2 * t)
+        return scoped("y", lambda: ONE * decay * math.exp(rate))()
+
+    for _ in range(10):  # CPython rewrites the bytecode of a function that runs often.
+        reaps = jh.reap(jh.tap(f))(1.0)
+        same(reaps, {"outer/rate/twice": 2, "outer/rate": 2, "outer": 2, "y": math.exp(1.5)})
+    with refused("decay"):
+        jh.reap(jh.tap(f, "outer/decay"))(1.0)
+
+
+def is_a_float(rate):
+    return type(rate) is float
+
+
+class Checking:
+    def __call__(self, x, rate):
+        return scoped("s", lambda: x * self.factor(rate))()
+
+    def factor(self, rate):
+        return 2 if type(rate) in (float, np.ndarray) else 3
+
+
+@pytest.mark.parametrize(
+    ("f", "rate"),
+    [
+        (scoped("s", lambda x, rate: x * (2 if type(rate) is float else 3)), 0.5),
+        (scoped("s", lambda x, rate: x * (2 if is_a_float(rate / 2) else 3)), 0.5),
+        (scoped("s", lambda x, rate: x * (2 if rate.__class__ is float else 3)), 0.5),
+        (Checking(), 0.5),
+        (Checking(), np.ones(2)),
+    ],
+)
+def test_code_that_tests_for_an_exact_type_gets_the_value_itself(f, rate):
+    same(jh.call_and_reap(jh.tap(f))(ONE, rate), (2, {"s": 2}))
+
+
 def test_a_value_that_python_takes_after_its_scope_is_read():
     def f(t):
         scoped("unused", lambda: 3 * t)()

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import _jax
 from ..._interpreter import as_index, join
 from ..._runtime import conform
 from ..indices.lookup import Lookup
@@ -159,4 +160,5 @@ def _apply_one(operands: Any, leaves: list[Any], numbers: Any) -> list[Any]:
         return [conform(new, jax.typeof(old)) for new, old in zip(edited, leaves, strict=True)]
 
     branches = [functools.partial(apply, steps) for steps in stack.kinds]
-    return lax.switch(kind, [*branches, lambda leaves: leaves], leaves)
+    with _jax.marked(_jax.OUR_COND):
+        return lax.switch(kind, [*branches, lambda leaves: leaves], leaves)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import _jax
 from ..._interpreter import any_sharding, as_index, nan_unless, spec_of, take_row
 from ..._runtime import conform
 from ..indices.address import Address, Block, clip, every, is_known, merge_axes
@@ -195,7 +196,8 @@ class Map:
     def _entry_if(self, leaves: list[Any], entry: Any) -> list[Any]:
         # A real branch, so that sows and NaN gradients in `fn` count only where it applies.
         hit, parts = entry
-        return lax.cond(hit, functools.partial(self._entry, parts), lambda xs: xs, leaves)
+        with _jax.marked(_jax.OUR_COND):
+            return lax.cond(hit, functools.partial(self._entry, parts), lambda xs: xs, leaves)
 
     def _entry(self, parts: list[dict[int, Any]], leaves: list[Any]) -> list[Any]:
         triples = list(zip(self.addresses, leaves, parts, strict=True))

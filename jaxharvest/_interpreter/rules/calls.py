@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from ... import _jax
 from ..._program import Call, Expansion, PlainCall, bind
 from .visit import ChannelCall, Visit
 
@@ -30,4 +31,6 @@ def cond_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
     call = ChannelCall(visit)
     bodies = [call.body(branch) for branch in visit.params["branches"]]
     params = dict(visit.params, branches=tuple(body.jaxpr for body in bodies))
-    return call.finish(bodies[0], visit.primitive.bind(*args, *call.operands, **params))
+    with _jax.marked(_jax.OUR_COND):
+        outs = visit.primitive.bind(*args, *call.operands, **params)
+    return call.finish(bodies[0], outs)

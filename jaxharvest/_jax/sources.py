@@ -1,0 +1,80 @@
+"""Tells the user's code from JAX's and ours, in Python frames and in the sources of equations."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import source_info_util as source_info
+
+from .._base import OUR_FOLDER
+from .jaxprs import Jaxpr, parts
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# Where JAX defines its numerical functions, which call no function of the user's.
+_NUMERICS = (
+    *(
+        os.path.join(JAX_FOLDER, "_src", folder)
+        for folder in ("nn", "numpy", "scipy", "third_party")
+    ),
+    *(os.path.join(JAX_FOLDER, "_src", "lax", name) for name in ("other", "linalg", "special")),
+    os.path.join(JAX_FOLDER, "_src", "ops", "special"),
+)
+
+
+def is_jax_code(jaxpr: Jaxpr) -> bool:
+    """Whether it was traced from a numerical function of JAX's.
+
+    JAX caches such a trace, so the lines of its equations are those of an earlier caller.
+    """
+    return (parts(jaxpr)[0].debug_info.func_filename or "").startswith(_NUMERICS)
+
+
+def is_jax_function(fun: Jaxpr, rule: Any) -> bool:
+    """Whether a function with a custom rule is one of JAX's own, which call no user code."""
+    return is_jax_code(fun) and (rule.debug_info.func_filename or "").startswith(JAX_FOLDER)
+
+
+def is_transforming(frame: Any) -> bool:
+    """Whether a Python frame is that of a transformation, and not of a mere `named_call`."""
+    file = frame.f_code.co_filename
+    return file.startswith(JAX_FOLDER) and file != source_info.__file__
+
+
+def is_pruning_for_a_library() -> bool:
+    """Whether the running `dce_jaxpr` was called by other code than JAX's or ours."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_back.f_code.co_filename.startswith((JAX_FOLDER, OUR_FOLDER)):
+        frame = frame.f_back
+    return bool(frame.f_code.co_name.startswith("dce_jaxpr"))
+
+
+def call_name(eqn: Any) -> str | None:
+    """The name of the function that a `jit` or a custom derivative calls."""
+    body = eqn.params.get("call_jaxpr")
+    return eqn.params.get("name") or (body and parts(body)[0].debug_info.func_name)
+
+
+def user_line(eqn: Any, folders: Sequence[str] = ()) -> str | None:
+    """`file:line` of an equation's innermost frame that is not ours, JAX's or in these folders."""
+    ours = (OUR_FOLDER, *folders)
+    for frame in source_info.user_frames(eqn.source_info.traceback):
+        if not frame.file_name.startswith(ours):
+            return f"{frame.file_name}:{frame.start_line}"
+    return None
+
+
+def own_lines(eqn: Any) -> tuple[str, ...]:
+    """`file:line` of the calls around an equation that are not ours or JAX's, innermost first.
+
+    They stop where its jaxpr begins. Frames beyond are of whichever call first traced that jaxpr.
+    """
+    traceback, lines = eqn.source_info.traceback, []
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        file = code.co_filename
+        if file.startswith(JAX_FOLDER) and code.co_name.startswith("trace_to_jaxpr"):
+            break
+        if source_info.is_user_filename(file) and not file.startswith(OUR_FOLDER):
+            lines.append(f"{file}:{source_info.raw_frame_to_frame(code, offset).start_line}")
+    return tuple(lines)
