@@ -20,7 +20,7 @@ from .errors import (
 )
 from .extras import require
 from .progress import checked_progress, progress_bar
-from .trees import is_jax_array, is_numpy_array, one_level, pairs_of_containers, partition
+from .trees import is_jax_array, is_numpy_array, one_level, pairs_of_containers, partition, pytree
 from .wrapping import (
     call_or_explain,
     check_not_lazy,

@@ -1,4 +1,4 @@
-"""Settings that hold for a block."""
+"""Context managers that set a variable, or one of JAX's options, for a block."""
 
 import contextlib
 import contextvars

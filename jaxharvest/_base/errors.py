@@ -24,7 +24,8 @@ NEEDS_VALUES = (
 class HarvestError(ValueError):
     """Raised for whatever jaxharvest cannot answer correctly.
 
-    The message names the site, the line that sowed it, the cause and the cure.
+    The message names the site, the line that sowed it, the cause and the cure. It is a
+    `ValueError`, and the base of all our errors. After any exception, JAX's state is as it was.
 
     >>> try:
     ...     jh.reap(jnp.sin)(1.0)

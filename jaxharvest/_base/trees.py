@@ -1,15 +1,23 @@
 """Takes the arrays out of arguments and results, and leaves the rest of them as it is."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from jax.extend.core import valid_jaxtype
 
 Builder = Callable[[Iterator[Any]], Any]
+T = TypeVar("T")
 _PLAIN = {type(None), bool, int, float, str}
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def pytree(cls: type[T]) -> type[T]:
+    """Makes a frozen dataclass that is a pytree. It holds arrays, so it compares by identity."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))
 
 
 def is_numpy_array(x: Any) -> bool:
@@ -36,7 +44,7 @@ def partition(
 def _builder(
     node: Any, wanted: Callable[[Any], bool], opaque: Callable[[Any], bool], found: list[Any]
 ) -> Builder | None:
-    """Not a closure, whose reference to itself would keep arrays until a garbage collection."""
+    """This is no closure, since a recursive one would keep arrays until a garbage collection."""
     if wanted(node):
         found.append(node)
         return next
@@ -51,7 +59,7 @@ def _builder(
 
 
 def one_level(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """A node's children, and how to make its like from others. A leaf has none."""
+    """The children of a node, and a function that builds the same node from other children."""
     if type(node) is dict:
         keys = list(node)
         return list(node.values()), lambda values: dict(zip(keys, values, strict=True))

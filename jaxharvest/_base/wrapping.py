@@ -1,4 +1,4 @@
-"""What every function that takes a function and returns another needs."""
+"""Checks the functions and options that users pass, and names the wrappers that we return."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def transformation(usage: str) -> Callable[[F], F]:
-    """For a function that returns another. People give it the arguments that are meant for that."""
+    """Decorates a function that transforms another, so that it refuses the usual mistakes.
+
+    Those are passing the result of `f` for `f`, and passing the arguments of `f` along with it.
+    """
 
     def decorate(transform: F) -> F:
         name = transform.__name__
@@ -51,6 +54,7 @@ def transformation(usage: str) -> Callable[[F], F]:
 
 
 def checked_function(f: Any, taker: str, usage: str) -> Any:
+    """Returns `f` if it is callable. `taker` is the name of our function that was given it."""
     if not callable(f) and callable(getattr(f, "apply", None)):
         raise UsageError(f"`{taker}` takes a function. Pass `model.apply`, as in `{usage}`.")
     if not callable(f):
@@ -130,7 +134,7 @@ def check_not_lazy(result: Any, given: Any, taker: str) -> None:
 
 
 def _lazy_in(tree: Any, seen: set[int]) -> list[Any]:
-    """It also opens the plain records that are no pytrees."""
+    """The generators and the like in a pytree, and in the dataclasses and namespaces in it."""
 
     def is_record(x: Any) -> bool:
         is_plain = type(x) is SimpleNamespace or dataclasses.is_dataclass(type(x))
@@ -145,7 +149,7 @@ def _lazy_in(tree: Any, seen: set[int]) -> list[Any]:
 
 
 def _is_lazy(x: Any) -> bool:
-    """A file runs no code of the user's, nor does an iterator that knows how much it has left."""
+    """Whether iterating may run code. That of a file or of a sized iterator is not the user's."""
     kind = type(x)
     return issubclass(kind, (Iterator, AsyncIterator, Coroutine)) and not (
         issubclass(kind, io.IOBase) or hasattr(kind, "__length_hint__")
@@ -159,7 +163,7 @@ def like(f: Any, wrapper: Any) -> Any:
 
 
 def with_leading(f: Any, wrapper: Any, *names: str) -> Any:
-    """`like`, with arguments in front. `jit` finds static and donated ones by the signature."""
+    """Like `like`, with more arguments in front. `jit` finds static ones by the signature."""
     wrapper = like(f, wrapper)
     with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
         signature, first = inspect.signature(f), []

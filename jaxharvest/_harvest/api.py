@@ -25,15 +25,19 @@ def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, 
     {'h': Array([2, 4, 8], dtype=int32)}
 
     Args:
-        f: Any function.
+        f: Any function. The result takes the same arguments, and keeps its name and docstring.
         **options: The same for every harvest.
 
             - `tag="intermediates"`: the tag to act on.
             - `exclusive=False`: whether to hide other tags from outer harvests.
             - `allowlist=None`, `blocklist=()`: a pattern, several, or a predicate on the path.
-            - `missing="raise"`: or `"ignore"`, to allow plants and patterns that match nothing.
-            - `select=None`: `{pattern: jh.at[index]}` keeps only `reaps[name][index]`.
-            - `reduce=None`: a function, or `{pattern: function}`, applied to each execution.
+              They filter plants too.
+            - `missing="raise"`: `"ignore"` allows plants, patterns and predicates that match no
+              site, indices that select nothing, and a reap that meets no site.
+            - `select=None`: an index `jh.at[index]`, or `{pattern: index}`, which keeps only
+              `reaps[name][index]`.
+            - `reduce=None`: a function, or `{pattern: function}`, applied to each execution after
+              edits and `select`.
             - `capacity=None`: `n`, or `{pattern: n}`, reaps append sites as a `Buffer` of `n` rows.
     """
     run = _harvester(f, options, "reap")
@@ -60,8 +64,9 @@ def plant(
     """Turns `f` into a function of `(plants, *args, **kwargs)` that replaces or edits its sites.
 
     `plants` maps paths or patterns to values, functions, `jh.indexed` functions, `jh.on_grad`
-    functions or `jh.at` edits. Sites that no value replaced are passed on to outer harvests. The
-    options are those of `reap`.
+    functions or `jh.at` edits. Sites that no value replaced are passed on to outer harvests. What
+    a function returns is cast and broadcast as a value is. The options are those of `reap`, but
+    `select`, `reduce` and `capacity` have no effect.
 
     >>> def f(x):
     ...     return jh.sow(x + 1, "y").sum()

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base import pytree
 from .._interpreter import Lane, as_index
 from .._jax import Aval
 from .stores import View, put, zeros
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Buffer:
     """What `capacity=n` reaps for an append site: its first `n` rows, and how many there were.
 

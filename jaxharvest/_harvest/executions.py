@@ -3,20 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from .. import _jax
-from .._interpreter import (
-    NEVER,
-    Extent,
-    Length,
-    Use,
-)
-from .._runtime import (
-    Layout,
-    Misfit,
-    Name,
-    Sown,
-    Unlayable,
-    unlike,
-)
+from .._interpreter import NEVER, Extent, Length, Use
+from .._runtime import Layout, Misfit, Name, Sown, Unlayable, unlike
 
 
 class Executions:

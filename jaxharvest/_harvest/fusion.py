@@ -1,4 +1,4 @@
-"""An un-jitted reap of a `jit` moves inside it, and is then dispatched from C++ like any call.
+"""Moves an un-jitted reap of a `jit` inside that `jit`, so that it is dispatched from C++.
 
 The reaps become further results of the user's own `jit`, which keeps its shardings, its donations
 and its cache. Plants and functions may differ between calls, so they take the general path.
@@ -28,8 +28,8 @@ from .options import Options
 class _Results:
     outs: list[Any]
     values: list[Any]
-    out_tree: Any = dataclasses.field(metadata={"static": True})
-    modes: tuple[tuple[Name, str], ...] = dataclasses.field(metadata={"static": True})
+    out_tree: Any = jax.tree.static()
+    modes: tuple[tuple[Name, str], ...] = jax.tree.static()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Fusion:
 
 
 def _is_no_container(x: Any) -> bool:
-    """An index is a pytree, and so may a function be."""
+    """Stops a flatten at indices and functions, which may be pytrees but are not plain data."""
     return x is not None and type(x) not in (dict, list, tuple)
 
 
 @functools.lru_cache(maxsize=256)
 def _setting(fusion: Fusion) -> tuple[Any, Gate]:
-    """JAX files an executable under the trace, so each set of options has one of its own."""
+    """JAX caches an executable by its trace, so each set of options gets a trace of its own."""
     tag = fusion.options.tag
     handler = Harvester(tag, exclusive=False, passes=False)
     return fusing(handler, fusion.fuse), Gate().opened(tag, Level.READ)

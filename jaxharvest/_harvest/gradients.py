@@ -156,7 +156,7 @@ class _GradientCollector(Handler):
 
 
 class _Passes:
-    """The two passes of one call. The backward one starts when every shape is known."""
+    """The forward and backward passes of one call. The forward one gives the stores' shapes."""
 
     def __init__(self, options: Options) -> None:
         self._outer = gate.value

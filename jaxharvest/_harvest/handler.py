@@ -1,4 +1,4 @@
-"""The handler that runs a site's plan at each execution."""
+"""The handler of a harvest, which runs a site's plan at each execution."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from .. import _jax
-from .._base import UnsupportedError
+from .._base import UnsupportedError, pytree
 from .._interpreter import (
     Claim,
     Frame,
@@ -62,7 +62,7 @@ class Echoes(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What an action is made for. `depth` is None where the site has no cursor."""
+    """The type of an execution, by which it finds its action. `depth` is None without a cursor."""
 
     tree: Any
     avals: tuple[Aval, ...]
@@ -77,8 +77,7 @@ class Signature(NamedTuple):
         return cls(sown.tree, execution.avals, lanes, depth, sown.differentiated, sown.settings)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Action:
     """What to do at executions of one type.
 
@@ -89,11 +88,10 @@ class Action:
 
     plant: Fitted | None = None
     view: View | None = None
-    reads: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
+    reads: tuple[bool, ...] = jax.tree.static(default=())
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class SitePlan:
     """What to do at a site: its constant in the frame. A site with nothing to do has none.
 
@@ -111,13 +109,15 @@ class SitePlan:
     store: Any = None
     watched: Sequence[Address] = ()
     in_range: Any = None
-    planted: bool = dataclasses.field(default=False, metadata={"static": True})
-    replaced: bool = dataclasses.field(default=False, metadata={"static": True})
-    probed: bool = dataclasses.field(default=False, metadata={"static": True})
-    copies: bool = dataclasses.field(default=False, metadata={"static": True})
+    planted: bool = jax.tree.static(default=False)
+    replaced: bool = jax.tree.static(default=False)
+    probed: bool = jax.tree.static(default=False)
+    copies: bool = jax.tree.static(default=False)
 
 
 class Cell(NamedTuple):
+    """What a site carries through loops: its store, its probe's token, and which steps have run."""
+
     kept: Any = None
     token: Any = None
     ran: Any = None
@@ -178,6 +178,7 @@ class Harvester(Handler):
 def _execute(
     frame: Frame, claim: Claim, plan: SitePlan, passes: bool, args: list[Any]
 ) -> list[Any]:
+    """Plants, probes and reaps one execution."""
     key, execution = claim.key, claim.info
     sown: Sown = execution.sown
     args = [as_jax_array(x) for x in args]
@@ -248,6 +249,7 @@ class _ReplayPlant(Replay):
 def _echo(
     policy: Policy, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
 ) -> list[Any]:
+    """Applies the plant again, as at the execution that the ticket names."""
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
     plant: Any = action.plant
@@ -266,5 +268,5 @@ def _echo(
 
 
 def _by_forward_rules(plant: Fitted, leaves: list[Any], position: list[Any]) -> list[Any]:
-    """A second derivative is that of a custom function's rule, which need not call the function."""
+    """Runs a plant through its forward rules, as JAX does under a second derivative."""
     return partial_vjp(lambda *xs: plant(xs, position), leaves)[0]

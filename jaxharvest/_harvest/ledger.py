@@ -1,4 +1,4 @@
-"""One call of a harvest: opens the gate, and keeps a record of each site that it acts on."""
+"""One call of a harvest: opens its tag, and keeps a record of each site that it acts on."""
 
 import contextlib
 import functools
@@ -192,7 +192,7 @@ class Ledger:
         return values
 
     def forget_values(self) -> None:
-        """Lets go of the values that ran through it, before the trace that they belong to ends."""
+        """Drops the tracers that it holds, which JAX would report as leaked."""
         self.frame, self.token, self._checks = Frame(self.frame.context), None, []
         for record in self.records.values():
             record.token = None
@@ -201,7 +201,7 @@ class Ledger:
                 record.reaper.in_range, record.reaper.ran_checks = [], []
 
     def forget(self) -> None:
-        """The same, and of the records, whose plants and views may hold some too."""
+        """Also drops the records, whose plants and views may hold tracers too."""
         self.records.clear()
         self.forget_values()
 
@@ -237,6 +237,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, equation: Outermost) -> Iterator[None]:
+        """Fills the frame's channels for each site in an outermost equation."""
         tallies = (tally for key, tally in equation.survey.items() if key is not None)
         uses = [use for tally in tallies for use in tally.uses]
         meshes = (explicit_mesh(use.info.avals, use.lanes, equation.values) for use in uses)

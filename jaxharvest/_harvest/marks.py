@@ -48,7 +48,7 @@ def sow(
     Args:
         value: Any pytree of arrays, Python scalars or PRNG keys.
         name: The site's name, a non-empty string.
-        tag: Any hashable. A harvest acts on the sites of one tag.
+        tag: Any hashable. A harvest acts on the sites of one tag, on its own thread.
         mode: What to reap if the site runs more than once. `"strict"`: that is an error.
             `"append"`: every execution, stacked. `"clobber"`: the last, or zeros if none ran.
         key: Ignored. Oryx needed it to keep a sow in its trace.
@@ -185,7 +185,7 @@ class _Sowing(contextlib.ExitStack):
 
 
 def sowing(*tags: Hashable) -> _Sowing:
-    """Keeps the sites in code that is traced now and harvested later.
+    """A context manager or decorator that keeps the sites in code that is harvested only later.
 
     `jit` needs no such help. `jax.vjp`, `jax.make_jaxpr` and `jax.closure_convert` do.
 

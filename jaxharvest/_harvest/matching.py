@@ -27,6 +27,8 @@ PLAIN = SiteOptions(UNPLANTED, None, None, None)
 
 
 class Matcher:
+    """Remembers which sites and patterns one call has met."""
+
     def __init__(self, options: Options, plants: Any) -> None:
         if plants is not None and not isinstance(plants, Mapping):
             raise UsageError(
@@ -119,7 +121,7 @@ class Matcher:
             self._check_predicates()
 
     def _check_predicates(self) -> None:
-        """For when the filters have left nothing. A pattern says so plainly, a predicate not."""
+        """Raises if a predicate left no site, which is usually a mistake in the predicate."""
         paths = [name.path for name in self.seen]
         for option, passes in (("allowlist", True), ("blocklist", False)):
             if callable(getattr(self._options, option)):

@@ -4,7 +4,7 @@ On an axis that depends on data there is no range to check an index against. So 
 keeps a flag for each entry of the index, which the executions that it names set.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from .._interpreter import Check, Use, gathered
 from .._runtime import Layout
 from .indices.address import Address, every
 from .indices.at import Index
+from .planting.arrays import any_varying
 from .stores import zeros
 
 
@@ -38,11 +39,7 @@ class Misses:
     def flags(self, flags: Any, uses: Sequence[Use], start: Any) -> list[Any]:
         """The cell, typed for these uses. If it is new, all the `start` rows before it have run."""
         lanes = uses[0].lanes
-        typed = [self.addresses, [(use.info.avals, use.info.pred) for use in uses]]
-        varying: frozenset[Hashable] = frozenset().union(
-            (lane.name for lane in lanes if lane.check_vma),
-            *map(_jax.varying, jax.tree.leaves(typed)),
-        )
+        varying = any_varying(lanes, [self.addresses, [(u.info.avals, u.info.pred) for u in uses]])
         if flags is not None:
             return [_jax.vary(x, varying - {lane.name for lane in lanes}) for x in flags]
         flag = jax.core.ShapedArray((), bool)
@@ -54,8 +51,8 @@ class Misses:
     def checks(self, flags: Sequence[Any], layout: Layout, site: str) -> tuple[Any, Any]:
         """The checks of the edit, and those of `select`.
 
-        Each entry of an edit must have run somewhere. `select` has no value for a lane that lacks
-        its step, unless that is in an index array: such a window is padded, and needs only one.
+        Each entry of an edit must have run in some lane. An integer of `select` must have run in
+        every lane. An index array of `select` is padded, and fails only if none of its steps ran.
         """
         checks: dict[bool, list[Check]] = {True: [], False: []}
         for (index, is_edit), address, ran in zip(

@@ -7,23 +7,8 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._interpreter import (
-    Check,
-    Frame,
-    Tally,
-    Use,
-    all_of,
-    differentiable,
-    is_inexact,
-    staged_in,
-)
-from .._runtime import (
-    TICKET_SIZE,
-    Layout,
-    Misfit,
-    describe,
-    unlike,
-)
+from .._interpreter import Check, Frame, Tally, Use, all_of, differentiable, is_inexact, staged_in
+from .._runtime import TICKET_SIZE, Layout, Misfit, describe, unlike
 from .executions import Executions
 from .handler import Action, Echoes, Signature, SitePlan
 from .indices.address import every
@@ -154,7 +139,7 @@ class Planter:
         return fitted
 
     def _fit_one(self, signature: Signature, use: Use, target: Target, start: Any) -> Fitted:
-        """Arrays are cast once, however many equations there are. Functions are traced for each."""
+        """Arrays are cast once for each type. Functions are traced again for each equation."""
         _, known = self._fitted.get(signature, (None, None))
         steps = self.steps.get(signature)
         numbers = steps.within(start, self._site.extent.rows) if steps else None
@@ -179,7 +164,7 @@ class Planter:
         return new
 
     def _spoil_site(self, steps: Steps | None, layout: Layout) -> None:
-        """A NaN at the site also reaches what the result does not hold, such as state."""
+        """Puts NaN at the site if an index misses, so that it reaches state as well as results."""
         ranges = plants.range_checks(self.plant, steps, "", layout) if steps else []
         if not (checks := [*self._casts, *ranges]):
             return
@@ -207,6 +192,7 @@ class Planter:
                     raise unlike(*((describe(*u.info.types), u) for u in (first, use)))
 
     def reads(self, plant: Fitted, use: Use) -> tuple[bool, ...]:
+        """For each leading axis, whether the plant depends on it. Empty if it depends on none."""
         reads = tuple(map(plant.reads, range(len(use.lanes) + len(self._site.layout(use).append))))
         if len(reads) > TICKET_SIZE:
             raise Misfit(

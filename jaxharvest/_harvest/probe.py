@@ -1,8 +1,9 @@
 """An identity whose backward pass reports the gradient that reaches it, for `reap_grads`.
 
-Probes are chained by a token, whose cotangent starts at 1. That keeps the backward pass of an
-unused site alive, and tells each execution whether it counts: the cotangent is 0 in a branch that
-a lane did not take, and, when clobbering, before the execution that was reaped.
+A scalar token passes through all the probes of a site, and its cotangent starts at 1. So JAX keeps
+the backward pass of a site that the loss does not use. The cotangent also tells each execution
+whether it counts: it is 0 in a branch that a lane did not take, and in the clobber modes it is 0
+before the execution that was reaped.
 """
 
 import functools

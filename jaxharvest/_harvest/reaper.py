@@ -30,8 +30,8 @@ from .indices.address import Address, Block, every
 from .indices.at import Index
 from .indices.kinds import addressed_kinds
 from .indices.resolve import counts_back
-from .planting.arrays import with_rank
-from .planting.plants import check_same_executions, read_parts, resolve_all, resolve_known, typed
+from .planting.arrays import any_varying, with_rank
+from .planting.plants import check_same_executions, read_parts, resolve_all, typed
 from .stores import View, WindowStore, assemble, zeros
 
 
@@ -134,11 +134,7 @@ class Reaper:
                 lambda xs: _arrays(fn(jax.tree.unflatten(sown.tree, xs))), use.lanes, avals
             )
             avals, tree = reduce.avals, reduce.program.out_tree
-        typed_parts = [*avals, *jax.tree.leaves([use.info.pred, addresses and typed(addresses)])]
-        self._varying = self._varying.union(
-            (lane.name for lane in use.lanes if lane.check_vma),
-            *(_jax.varying(aval) for aval in typed_parts),
-        )
+        self._varying |= any_varying(use.lanes, [avals, use.info.pred, addresses])
         return _Selection(addresses, reduce, tree, avals)
 
     def _resolve(self, select: Index, use: Use, layout: Layout) -> list[Address]:
@@ -221,7 +217,7 @@ class Reaper:
         use = self.use if self._first else next(iter(site.uses))
         layout = site.layout(use, complete=True)
         if self.select is not None:
-            for address in resolve_known(self.select, use.info, layout):
+            for address in resolve_all(self.select, use.info, layout, wraps=False):
                 if not site.may_be_empty:
                     address.check_not_empty(self.select, layout, "missing='ignore'")
             if site.length.missed:

@@ -1,4 +1,4 @@
-"""What a harvest knows of one site: the rules that bind it, and the plan for its next executions.
+"""Plans what the handler does at one site: its plant, its reap and its probe.
 
 A harvest meets a program one outermost equation at a time. Before each, `Record.prepare` learns
 from the survey how the site will run in it, checks that, and fills the frame's channels.
@@ -20,13 +20,7 @@ from .._interpreter import (
     per_lane_message,
     require,
 )
-from .._runtime import (
-    REPLAYED,
-    Layout,
-    Misfit,
-    Sown,
-    Unlayable,
-)
+from .._runtime import REPLAYED, Layout, Misfit, Sown, Unlayable
 from .executions import Executions
 from .handler import Action, Cell, Signature, SitePlan
 from .indices.ends import must_look_ahead
@@ -141,7 +135,7 @@ class Record(Executions):
         return checks + missed
 
     def _watch(self, frame: Frame, uses: Sequence[Use], start: Any) -> list[Any]:
-        """The indices that may name a step which never runs."""
+        """The addresses that may name a step which never runs. Their flags go into the cell."""
         if None not in (layout := self.layout(uses[0])).append:
             return []
         if self._misses is None:

@@ -1,4 +1,4 @@
-"""What is kept of each execution, and how the kept parts become a reaped array."""
+"""Keeps the selected part of each execution, and assembles those parts into a reaped array."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
+from .._base import pytree
 from .._interpreter import Lane, any_sharding, as_index, is_inexact, reshard, spec_of
 from .._jax import Aval
 from .._runtime import Layout, strong
@@ -18,8 +19,7 @@ from .indices.address import Address, Block, clip, every, is_known
 from .planting.arrays import copied, where
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class View:
     """Applies `select`, then `reduce`, to one execution.
 
@@ -32,9 +32,9 @@ class View:
 
     addresses: list[Address]
     reduce: Callable[[list[Any]], Any] | None
-    avals: tuple[Aval, ...] = dataclasses.field(metadata={"static": True})
-    varying: frozenset[Hashable] = dataclasses.field(metadata={"static": True})
-    copies: bool = dataclasses.field(metadata={"static": True})
+    avals: tuple[Aval, ...] = jax.tree.static()
+    varying: frozenset[Hashable] = jax.tree.static()
+    copies: bool = jax.tree.static()
 
     @property
     def paired(self) -> bool:
@@ -72,18 +72,20 @@ def _append_arrays(address: Address) -> list[int]:
     return [axis for axis in axes if axis in address.arrays and address.arrays[axis].ndim]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class WindowStore:
-    """The store for clobber, and for `select` on append axes: the last write to a place stays.
+    """The store for the clobber modes and for `select`, where the last write to a place stays.
 
-    Its cell has an axis for each slice of an append axis, and maybe one for the entries. It covers
-    one outermost equation, whose first row is at `origin` in the first slice, or else the program.
+    Its cell has an axis for each slice of an append axis, and maybe one for the entries.
+
+    Attributes:
+        origin: If the cell covers only one outermost equation, its start in the first slice.
+        pads_with_nan: Whether floats start as NaN, which then marks the steps that never ran.
     """
 
     address: Address | None = None
     origin: Any = None
-    pads_with_nan: bool = dataclasses.field(default=False, metadata={"static": True})
+    pads_with_nan: bool = jax.tree.static(default=False)
 
     def empty(self, layout: Layout, view: View, start: Any = 0) -> list[Any]:
         """A cell for the rows from `start` to the layout's end."""
@@ -168,7 +170,7 @@ def put(cell: Any, place: Sequence[Any], new: Any, hit: Any) -> Any:
 
 
 def _may_donate(operands: Any) -> bool:
-    """Outside `jit`, each write would otherwise copy the rows of all the others."""
+    """Whether a write can reuse the cell. Outside `jit`, each would otherwise copy every row."""
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
     return _jax.is_untransformed() and len({d for x in arrays for d in x.devices()}) == 1
 

@@ -1,4 +1,6 @@
-"""The channels through which a handler talks to a running body. Every body is a scan body.
+"""The channels that carry a handler's arrays into and out of a body.
+
+They are the four that `scan` has, so one rule for each primitive serves every handler.
 
 | channel | in a scan | holds                                              |
 |---------|-----------|----------------------------------------------------|
@@ -69,7 +71,7 @@ def extents_of(survey: Survey) -> Extents:
 
 
 def as_jax_array(x: Any) -> Any:
-    """A jaxpr's literals come out of it as Python scalars and NumPy arrays."""
+    """Converts the Python scalars and NumPy arrays that evaluating a jaxpr's literals gives."""
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
@@ -97,7 +99,7 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
 
 
 def join(arrays: Sequence[Any], how: Callable[..., Any] = jnp.concatenate, axis: int = 0) -> Any:
-    """Joins in groups, since the time to compile one operation outgrows its operands' number."""
+    """Joins in groups, since compiling one operation is slower than linear in its operands."""
     if spec := next(filter(any, map(spec_of, arrays)), None):
         arrays = [reshard(array, spec) for array in arrays]
     if len(arrays) <= _GROUP:

@@ -1,9 +1,9 @@
-"""A `vmap` that has not happened yet.
+"""`deferred_vmap`, a primitive for a `vmap` whose body has not been batched yet.
 
-JAX batches by rewriting: it turns a `cond` into selects and leaves no trace of which axes are
-lanes. A handler needs the program as one lane sees it. So equations that hold claims are not
-batched but wrapped in `deferred_vmap`, and the interpreter runs the real `vmap` around its walk.
-Each transformation of this primitive transforms the body and wraps it again.
+Batching rewrites a program: a `cond` becomes selects, and nothing says which axes were mapped. But
+a handler needs the program as one lane sees it. So the batching rule of an equation with claims
+wraps it in `deferred_vmap`, and the interpreter later runs the real `vmap` around the handler. Each
+other transformation of this primitive transforms the body and wraps it again.
 """
 
 import functools
@@ -58,7 +58,7 @@ def _split_alike(lane: Lane, args: Sequence[Any], axes: Sequence[Any]) -> Sequen
 def defer(
     f: Callable[..., Sequence[Any]], axis_data: Any, args: Sequence[Any], dims: Sequence[int | None]
 ) -> tuple[Sequence[Any], Axes]:
-    """A batching rule for the flat function `f`."""
+    """A batching rule for the flat function `f`, which wraps it and does not batch it."""
     lane = Lane(**_jax.vmap_axis(axis_data))
     if jax.sharding.get_abstract_mesh().empty and all(dim is None for dim in dims):
         lane = lane._replace(sharded_on=None)  # Nothing here knows the mesh.

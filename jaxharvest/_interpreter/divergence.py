@@ -1,6 +1,6 @@
-"""Finds which claims in a `shard_map` may differ between devices.
+"""Finds which claims in a `shard_map` may differ between devices, for handlers that share cells.
 
-Types say nothing of it without `check_vma`, and never say whether devices take the same path.
+Without `check_vma`, types do not say which values vary. They never say which path a device takes.
 """
 
 import functools
@@ -22,7 +22,7 @@ REPLICATING = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gath
 
 
 def check_devices(frame: Frame, params: Params) -> None:
-    """Shows the handler each claim, with what may differ there."""
+    """Calls the policy's `on_devices` for each claim in a `shard_map`."""
     axes = frozenset(params["newly_manual_axes"])
     ins = [axes.intersection(jax.tree.leaves(tuple(spec))) for spec in params["in_specs"]]
     _Flow(frame, axes).walk(params["jaxpr"], tuple(ins), _NONE)

@@ -1,4 +1,4 @@
-"""The shape that a program gives to the executions of one site.
+"""Counts the executions of one site in a program, to give the axes along which they are stacked.
 
 Within a body, executions and inner loops are concatenated along one axis, a row for each
 execution. A loop puts its own axis in front, and a loop body with a single execution adds no axis.

@@ -53,6 +53,7 @@ def checked(
 
 @jax.custom_jvp
 def _tied(ok: Any, outs: list[Any], inputs: list[Any]) -> list[Any]:
+    """The identity on `outs`, whose tangents depend on those of `inputs` unless `ok`."""
     return outs
 
 
@@ -138,7 +139,7 @@ def _call_back(ok: Any, *, message: str) -> list[Any]:
 
 @functools.cache
 def _callback_effects() -> Any:
-    """With these the check stays, though nothing uses it, and may be anywhere in a program."""
+    """The effects of a debug callback: JAX keeps such an equation, and allows it anywhere."""
     return _jax.trace(lambda: [jax.debug.callback(print)][:0], []).effects
 
 

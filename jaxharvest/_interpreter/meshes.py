@@ -1,4 +1,4 @@
-"""Explicit mesh axes make sharding part of an array's type, which our own arrays must match."""
+"""Gives our own arrays the shardings that explicit mesh axes make part of a type."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -20,7 +20,7 @@ def spec_of(x: Any) -> Spec:
 
 
 def reshard(x: Any, spec: Spec, like: Any = None) -> Any:
-    """If no mesh is set, it is that of `like`, or else of `x`."""
+    """Splits `x` as `spec` says. If no mesh is set, it uses that of `like`, or else of `x`."""
     if not any(spec) and tuple(spec) == spec_of(x):
         return x
     partition = _partition(spec)

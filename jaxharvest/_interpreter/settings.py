@@ -1,4 +1,7 @@
-"""JAX's options, which a program may set for a block. Its jaxpr does not remember most of them."""
+"""Records JAX's options at a sow, and restores them around the user's functions of that site.
+
+A program may set an option such as `jax.enable_x64` for a block, and a jaxpr forgets most options.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable

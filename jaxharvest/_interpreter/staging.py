@@ -1,8 +1,8 @@
-"""Turns users' functions into pytrees, so that they can enter cached bodies.
+"""Turns users' functions into pytrees, so that they can enter bodies that JAX caches.
 
-A function that is used as a cache key goes stale when what it closes over changes, and a fresh
-lambda on each call would compile each time. So it is traced anew for each call: what it closes
-over becomes data, and its equations become the key.
+A function is a poor cache key. It goes stale when what it closes over changes, and a fresh lambda
+would compile on each call. So we trace it on each call: what it closes over becomes data, and its
+equations become the key.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Staged:
         return jax.tree.unflatten(self.program.out_tree, outs)
 
     def computes_as(self, other: "Staged") -> bool:
-        """Whether two traces of one function agree, but for the closures that it makes anew."""
+        """Whether two traces of one function agree, apart from their callbacks and custom rules."""
 
         def same(a: Any, b: Any) -> bool:
             traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
@@ -97,7 +97,7 @@ def staged_in(tree: Any) -> list[Staged]:
 
 
 def differentiable(tree: Any) -> Any:
-    """The same, for code that differentiates it although nothing beneath could."""
+    """Adds custom rules to the cache keys of the functions in a tree, for a derivative of ours."""
 
     def with_rules(node: Any) -> Any:
         if not isinstance(node, Staged):
@@ -143,7 +143,7 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
 
 
 def _identity(const: Any) -> Hashable:
-    """The program holds it, so its id stays its own. A NumPy array may be changed in place."""
+    """A cache key for a constant, which the jaxpr keeps alive. NumPy arrays may change in place."""
     if isinstance(const, jax.Array | jax.Ref):
         return id(const)
     return id(const), hashlib.sha256(np.asarray(const).tobytes()).digest()

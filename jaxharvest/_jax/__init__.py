@@ -65,7 +65,6 @@ from .jaxprs import (
     swap_p,
     trace,
     weak_cache,
-    with_equations,
 )
 from .loops import patch_scan_hoisting, patch_split_while
 from .maps import (

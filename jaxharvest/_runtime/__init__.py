@@ -1,7 +1,7 @@
 """What sows and variables share: their effect, the open tags, scopes and patterns."""
 
 from .casting import can_hold, conform, number_fits, strong
-from .filters import OURS, Remove, Rename, Replay
+from .filters import OURS, Remove, Replay
 from .hooks import DISPATCH, REHEARSAL, install_hooks
 from .patterns import Globs, Match, Route, Table, best
 from .primitives import (
@@ -40,4 +40,4 @@ from .site import (
     describe,
     unlike,
 )
-from .tags import Gate, Level, Place, freezes, gate, nesting, place, placed, planting, thawing
+from .tags import Gate, Level, Place, freezes, gate, place, placed, planting, thawing

@@ -14,7 +14,7 @@ from .site import REPLAYED, Name, Sown
 
 @dataclasses.dataclass(frozen=True)
 class _Ours(Handler):
-    """Claims every equation of our own primitives, wherever it is."""
+    """The sieve of our handlers: it claims every equation of our own primitives."""
 
     policy = Policy(stateless=False)  # Or it would visit custom rules, which no eager call runs.
 
@@ -75,7 +75,7 @@ class Remove(_Filter):
 
 @dataclasses.dataclass(frozen=True)
 class Replay(_Filter):
-    """Turns a second run of sites into echoes, which take plants but are not reaped again."""
+    """For code that runs again. Its sows become echoes, which are planted but not reaped."""
 
     policy: Policy = _Filter.policy
 

@@ -33,15 +33,17 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 
 def _with_gaps(parts: Sequence[str], unit: str) -> str:
-    """Each middle part takes its first match and is never retried, so nothing backtracks far."""
+    """Joins parts by wildcards. Without atomic groups, a failure would take exponential time."""
     first, *rest = parts
     middle = "".join(f"(?>{unit}*?{part})" for part in rest[:-1])
     return f"{first}{middle}{unit}*{rest[-1]}" if rest else first
 
 
 class Globs:
-    """Patterns with wildcards. Each is filed under its rarest clue, and tried only on paths that
-    have it, so that a thousand patterns cost a path no more than one."""
+    """Matches a path against many patterns with wildcards, in time that does not grow with them.
+
+    Each pattern is indexed by its rarest literal part, and tried only on paths that have that part.
+    """
 
     def __init__(self, patterns: Iterable[str]) -> None:
         clues = {pattern: _clues(pattern) for pattern in patterns if "*" in pattern}
@@ -62,7 +64,7 @@ class Globs:
 
 
 def _clues(pattern: str) -> list[str]:
-    """Its plain segments, and how the others start and end: `a*b*c` gives `a*` and `*c`."""
+    """A pattern's literal segments, and the ends of the others: `a*b*c` gives `a*` and `*c`."""
     clues = []
     for segment in pattern.split("/"):
         first, *rest = segment.split("*")
@@ -108,7 +110,7 @@ class Table:
         return self._nested[key]
 
     def find(self, name: Name, holds_dict: bool = False) -> list[Match]:
-        """Every entry that matches a site. A dict under a pattern can if the site `holds_dict`."""
+        """Every entry that matches a site. If the site `holds_dict`, a dict may be its entry."""
         found: dict[Route, Match] = {}
         for depth in range(1, len(name.scope) + 1):
             prefix = "/".join(name.scope[:depth])
@@ -163,7 +165,7 @@ def _is_nested(value: Any) -> bool:
 
 
 def best(found: list[Match], what: str) -> Match | None:
-    """An exact path beats a pattern. Two of a kind are an error."""
+    """The match that applies: an exact path beats a pattern, and a tie is an error."""
     found = [match for match in found if match.exact] or found
     if len(found) > 1:
         first, second = (" > ".join(map(repr, match.route)) for match in found[:2])

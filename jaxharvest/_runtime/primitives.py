@@ -1,11 +1,12 @@
 """The primitives behind `sow`, and how JAX's transformations treat them.
 
-`sow_p` is one execution of a site. It has an effect, so it is neither dropped nor repeated.
+`sow_p` is one execution of a site. It has an effect, so JAX neither drops nor repeats it.
 
-A harvest sees the program after the transformations inside it. A plant must still reach the
-site's derivative, and the copies of it that remat recomputes. Each of those is an `echo_p`: a
-pure equation whose recipe says what to make of the plant, and whose ticket says which execution
-it belongs to. With no plant, both primitives are the identity.
+A harvest sees the program only after the transformations inside it. But a plant must also change
+the site's tangent, its cotangent, and the copies that remat recomputes. So each of those passes
+through an `echo_p`, which has no effect. Its *recipe* says what to compute from the plant: the
+value, a JVP or a transpose. Its *ticket*, a result of the sow, says which execution it belongs to.
+With no plant, both primitives are the identity.
 """
 
 import dataclasses
@@ -119,10 +120,10 @@ _TRANSPOSED = Flaw(
 
 
 def _sow_transpose(cts: Sequence[Any], *xs: Any, sown: Sown) -> list[Any]:
-    """The value is never computed, so there is nothing to reap. An echo lets a plant be refused.
+    """A transposed value is never computed, so this marks the site for a harvest to refuse.
 
-    A reap is refused too, unless this is the tangent of a custom rule. That is no execution of the
-    function, and reverse mode does without it.
+    A sow with no value refuses a reap, and an echo refuses a plant. The tangent of a custom JVP
+    rule gets only the echo: it is no execution of the function, and reverse mode does without it.
     """
     if not (sown.in_rule or sown.flaw):
         marker = dict(tree=jax.tree.structure(None), editable=False, ticketed=False)

@@ -29,6 +29,9 @@ def nest(f: Callable[P, T], *, scope: str, absolute: bool = False) -> Callable[P
         f: Any function.
         scope: A non-empty string. Reaps come back under `{scope: {...}}`, with paths `scope/name`.
         absolute: Whether to drop the scopes of the `nest`s around this one.
+
+    Raises:
+        HarvestError: In a harvest, if two sites get one path, or a name is also a scope.
     """
     check_name(scope, "A scope")
     return scoped(f, (scope,), bool(absolute))
@@ -43,7 +46,7 @@ def scoped(f: Callable[P, T], scope: tuple[str, ...], absolute: bool) -> Callabl
 
 
 def _call_in_scope(f: Any, scope: tuple[str, ...], absolute: bool, args: Any, kwargs: Any) -> Any:
-    """Not part of the closure, with which cloudpickle would have to copy our contexts."""
+    """This is outside the closure, or cloudpickle would have to copy our context variables."""
     if not gate.value.is_open or not scope:
         return f(*args, **kwargs)
     outer, listener, *_ = here = place.get()

@@ -1,4 +1,4 @@
-"""What is known of a site before it runs."""
+"""Describes a site and its executions without their values, and words the errors about one."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -13,8 +13,8 @@ from .._jax import Aval
 MODES = ("strict", "append", "clobber", "cond_clobber")
 DEFAULT_TAG = "intermediates"
 
-# Why an echo has no ticket: its sow ran in another copy of the code, never did, or ran only once
-# an inverse was complete.
+# Why an echo has no ticket: its sow ran in another copy of the code, or was transposed and never
+# ran, or ran only after the inverse around it was complete.
 REPLAYED, TRANSPOSED, INVERTED = "replayed", "transposed", "inverted"
 
 
@@ -30,9 +30,9 @@ class Name(NamedTuple):
 
 
 class Flaw(NamedTuple):
-    """Why a site allows less than usual: `tap` made it, or JAX transposed it.
+    """Why a site cannot be planted, or not even read: `tap` found it unclear, or JAX transposed it.
 
-    It `allows` a `"read"` or `"nothing"`. An `"unmatched"` one stands for a pattern with no match.
+    An `"unmatched"` flaw marks no real site, but a pattern of `tap` that matched nothing.
     """
 
     allows: Literal["read", "nothing", "unmatched"]
@@ -48,7 +48,7 @@ class Sown:
         editable: Whether the equation has results. It has none if nobody was planting when it was
             traced, and then cannot get in the way of any transformation.
         frozen: Whether `sow` gave Python or NumPy leaves back as they were, ignoring its results.
-        saved: Whether remat must keep its results, so that every use of them passes through it.
+        saved: Whether remat must save its results, so that their whole gradient reaches it.
         ticketed: Whether it has a last result, the ticket, which tells its echoes where it ran.
         differentiated: Whether a derivative has been taken through it already.
         in_rule: Whether a custom JVP rule sowed it, so that its value may be a tangent.
@@ -103,7 +103,7 @@ class Execution(NamedTuple):
 
     @property
     def is_wide(self) -> bool:
-        """Whether it runs with 64-bit types. Of a tapped site, only the value shows that."""
+        """Whether it runs with 64-bit types. A tapped site shows that only by its dtype."""
         return self.sown.settings[0] or is_wide(self.avals)
 
     @property
@@ -142,7 +142,7 @@ class Layout(NamedTuple):
 
 
 class Misfit(Exception):  # noqa: N818
-    """The second half of an error about a site: `blame` supplies the first."""
+    """An error about a site, from code that does not know which. `blame` adds the site's name."""
 
 
 class Unlayable(Misfit):
@@ -159,7 +159,7 @@ def unlike(one: tuple[str, Use], other: tuple[str, Use]) -> Unlayable:
 
 
 class blame(NamedTuple):  # noqa: N801
-    """A context in which errors are of this site. Not a generator, since every sow enters three."""
+    """A context that names a site in the errors raised in it. A generator would be slower."""
 
     sown: Sown
 

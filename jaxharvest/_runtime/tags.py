@@ -1,6 +1,7 @@
-"""Which tags are being harvested on this thread. `sow` binds nothing for any other.
+"""What `sow` and variables need to know of the harvests around them, on this thread.
 
-The gate is part of JAX's cache keys, so a warm `jit` is traced again when it opens. For the same
+The *gate* holds the tags that are being harvested, and `sow` binds nothing for any other tag. The
+gate is part of JAX's cache keys, so a warm `jit` is traced again when a tag opens. For the same
 reason it holds as little as it can: each new value retraces every function.
 """
 
@@ -25,11 +26,14 @@ class Level(enum.IntEnum):
 
 
 class Gate(NamedTuple):
-    """The tags that are open to each level or higher, and the frozen sites to trace again.
+    """The tags that are open, and whatever else decides what `sow` binds.
 
-    Inside `state.pure`, `state` tells apart calls whose variables differ in type. `prng` is the
-    default kind of key, which sows remember and JAX leaves out of its own cache keys. `in_rule`
-    holds something while a custom JVP rule is traced.
+    Attributes:
+        read: The tags that are harvested. `edit` and `probe` are those open to these levels too.
+        thawed: Sites that an earlier trace froze, and that now have a plant. See `freezes`.
+        state: Inside `state.pure`, it tells apart calls whose variables differ in type.
+        prng: The default kind of key, which sows record and JAX leaves out of its own cache keys.
+        in_rule: Not empty while a custom JVP rule is traced.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -64,12 +68,13 @@ gate: Any = jax.make_user_context(Gate())
 
 
 class Place(NamedTuple):
-    """Where the running Python code is, which `state` has to know before its handler does.
+    """Where the running Python code is. A variable needs that before its handler sees it.
 
     Attributes:
-        listener: Hears what each `nest` meets.
-        gradients: How many calls of `state.value_and_grad` are around it.
-        in_plant: Whether a harvest is calling it.
+        scope: The scopes of the `nest`s around the code.
+        listener: Is called with the scope and the survey of each equation that a `nest` renames.
+        gradients: How many calls of `state.value_and_grad` are around the code.
+        in_plant: Whether a harvest is calling the code, as a plant.
     """
 
     scope: tuple[str, ...] = ()
@@ -85,9 +90,10 @@ def placed(where: Place) -> Setting:
     return Setting(place, where)
 
 
-# `sow` gives Python and NumPy leaves back as they are, unless they are planted. It has to decide
-# while it is traced, so it asks the plants around it. A trace that froze a site is cached like any
-# other, so the site is remembered, and a later plant of it changes the gate to get a new trace.
+# `sow` returns Python and NumPy leaves as they are unless they are planted, and we call such a site
+# frozen. It must decide while it is traced, so it asks the plants around it. JAX caches that trace,
+# which a later plant could not change. So we remember frozen sites, and a plant of one changes the
+# gate, which makes JAX trace again.
 
 
 class _OpenPlants(NamedTuple):
@@ -121,4 +127,5 @@ def freezes(tag: Hashable, name: str) -> bool:
 
 
 def thawing(tag: Hashable, may_plant: Callable[[Name], bool]) -> Gate:
+    """A gate that differs from earlier ones if these plants match a site that was frozen."""
     return Gate(thawed=frozenset(filter(may_plant, list(_frozen.get(tag, ())))))

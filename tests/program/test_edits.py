@@ -17,18 +17,12 @@ from jax.extend.core import Var, jaxpr_as_fun
 
 import jaxharvest as jh
 from jaxharvest import _jax
-from jaxharvest._program import (
-    BodyAddress,
-    Gap,
-    Insertion,
-    Program,
-    UseAddress,
-    ValueAddress,
-    bodies_of,
-    insert,
-    keep,
-    split,
-)
+from jaxharvest._program.addresses import BodyAddress, UseAddress, ValueAddress
+from jaxharvest._program.inserting import Gap, Insertion, insert
+from jaxharvest._program.keeping import keep
+from jaxharvest._program.registry import bodies_of
+from jaxharvest._program.splitting import split
+from jaxharvest._program.view import Program
 
 X, W = np.float32(0.5), np.array([[0.5, 1.5], [2.0, -1.0], [0.25, 3.0]], np.float32)
 

@@ -21,6 +21,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._base import pytree
 from ..._interpreter import Check, Size, any_sharding, as_index, spec_of
 from ..._runtime import Layout, Misfit
 from .at import Index, Slice
@@ -70,12 +71,7 @@ class Block(NamedTuple):
     axis: int
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Address:
     """An index, resolved against the rank of one leaf.
 
@@ -94,14 +90,14 @@ class Address:
 
     arrays: dict[int, Any]
     lookup: Lookup | None
-    spans: tuple[AxisSlice | None, ...] = _static()
-    slices: tuple[Slice | None, ...] = _static()
-    shape: tuple[Size, ...] = _static()
-    lanes: int = _static()
-    dims: tuple[int | Block, ...] = _static()
-    block: tuple[int, ...] = _static()
-    owned: tuple[bool, ...] = _static()
-    traced: frozenset[int] = _static()
+    spans: tuple[AxisSlice | None, ...] = jax.tree.static()
+    slices: tuple[Slice | None, ...] = jax.tree.static()
+    shape: tuple[Size, ...] = jax.tree.static()
+    lanes: int = jax.tree.static()
+    dims: tuple[int | Block, ...] = jax.tree.static()
+    block: tuple[int, ...] = jax.tree.static()
+    owned: tuple[bool, ...] = jax.tree.static()
+    traced: frozenset[int] = jax.tree.static()
 
     @property
     def leading(self) -> int:
@@ -199,7 +195,7 @@ class Address:
     # A few of many entries.
 
     def searchable(self, layout: Layout, only_first: bool = False) -> "Address":
-        """With a lookup, if it needs one. `only_first` if one entry of each execution will do."""
+        """Adds a lookup if the index is long. With `only_first`, one entry of a row will do."""
         axes = [a for a in range(self.lanes, self.leading) if np.size(self.arrays.get(a, 0)) > 1]
         is_plain = sorted(self.owned, reverse=True) == list(self.owned) and not (
             jax.sharding.get_abstract_mesh().explicit_axes
@@ -223,7 +219,7 @@ class Address:
         )
 
     def flattened(self) -> "Address":
-        """The same, with one owned axis, which is the block's first."""
+        """This address, with its owned axes merged into the first axis of the block."""
         owned = sum(self.owned)
         block = (self.entries, *self.block[owned:])
         first = next(i for i, dim in enumerate(self.dims) if isinstance(dim, Block))
@@ -250,7 +246,6 @@ class Address:
         }
         return dataclasses.replace(self, arrays=arrays, block=(len(entries), *self.block[1:]))
 
-    # What part of each.
     # What part of each.
 
     def shared_part(self) -> dict[int, Any]:
@@ -298,7 +293,7 @@ class Address:
         return all(s == Slice() for s in self.slices)
 
     def _corner(self, part: dict[int, Any]) -> list[Any] | None:
-        """Where a part starts, if it has only integers in range. That is quicker to trace."""
+        """Where a part starts, if `dynamic_slice` can take it. A gather is slower to trace."""
         is_box = all(s in (None, Slice()) for s in self.slices) and self.traced.isdisjoint(part)
         if not is_box or any(map(np.ndim, part.values())) or _jax.maps_explicit_axis():
             return None

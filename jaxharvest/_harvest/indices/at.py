@@ -1,4 +1,4 @@
-"""`jh.at[index]`, and the edits made from it. Both are pytrees, and only describe."""
+"""`jh.at[index]`, and the edits made from it. Both are pytrees, which know nothing of a site."""
 
 import dataclasses
 import operator
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base import SignatureError, UsageError, checked_callable
+from ..._base import SignatureError, UsageError, checked_callable, pytree
 
 Mode = Literal["drop"] | None
 
@@ -27,7 +27,7 @@ class Slice(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """The place of an integer or index array. One made from a mask knows its axis's size."""
+    """Stands for an integer or index array. One that was a mask records the mask's size."""
 
     size: int | None = None
 
@@ -45,7 +45,7 @@ class Index:
 
     arrays: tuple[Any, ...]
     earlier: tuple["EditStep", ...]
-    items: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    items: tuple[Any, ...] = jax.tree.static()
 
     def set(self, value: Any, *, mode: Mode = None) -> "Edit":
         """Replaces the addressed elements.
@@ -107,20 +107,18 @@ class Index:
         return f"{Edit(self.earlier)!r}.at[{', '.join(map(show, self.items))}]"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class EditStep:
     index: Index
     operand: Any
-    op: str = dataclasses.field(metadata={"static": True})
-    drops: bool = dataclasses.field(default=False, metadata={"static": True})
+    op: str = jax.tree.static()
+    drops: bool = jax.tree.static(default=False)
 
     def __repr__(self) -> str:
         return f"{self.index!r}.{self.op}(...)"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Edit:
     """A plant that changes some elements of a site. Its `.at` starts a further step."""
 
@@ -140,7 +138,9 @@ class At:
 
     `jh.at[index].set(v)`, `.add(v)`, `.multiply(v)` and `.map(fn)` are plants, and chain as in
     JAX. Integers, static slices, `...` and index arrays work as in NumPy. Integers, index arrays
-    and values may be traced. An index that is out of range or selects nothing is an error.
+    and values may be traced. Where an index array repeats an element, `add` and `multiply` apply
+    each time, and the last `set` wins. An index that is out of range or selects nothing is
+    [an error](harvesting.md#an-index-that-misses), unless the edit has `mode="drop"`.
 
     >>> def f(x):
     ...     return jax.lax.fori_loop(0, 3, lambda _, h: jh.sow(h + 1, "h", mode="append"), x)

@@ -17,7 +17,7 @@ from .at import Edit, Index, Slice, Slot
 
 
 def indices_in(setting: Any) -> Iterator[Index]:
-    """Those of a plant or a `select`."""
+    """The indices of a plant or a `select`."""
     if isinstance(setting, Edit):
         yield from (step.index for step in setting.steps)
     elif isinstance(setting, Index):
@@ -25,7 +25,7 @@ def indices_in(setting: Any) -> Iterator[Index]:
 
 
 def may_look_ahead(plants: Iterable[Any], selects: Iterable[Any]) -> bool:
-    """Before any site is met, it is not known which axis an item of an index is for."""
+    """Whether any item counts from the end. Until a site is met, its axis is not known."""
     return any(
         _needs_length(item, selects=is_select)
         for is_select, settings in ((False, plants), (True, selects))
@@ -36,7 +36,7 @@ def may_look_ahead(plants: Iterable[Any], selects: Iterable[Any]) -> bool:
 
 
 def must_look_ahead(setting: Any, axis: int, ranks: Iterable[int]) -> bool:
-    """Whether a plant or a `select` has to, for this axis of reaps of these ranks."""
+    """Whether a plant or a `select` needs the length of `axis`, in reaps of these ranks."""
     return any(
         _needs_length(index.by_axis(rank)[axis], selects=index is setting)
         for rank in ranks

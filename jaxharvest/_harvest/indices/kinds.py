@@ -1,4 +1,4 @@
-"""Says which kinds of execution an index addresses. The others need not fit it."""
+"""Finds which shapes of execution an index addresses. The others need not fit it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +12,7 @@ from .at import Index, Slice
 
 
 def addressed_kinds(index: Index, extent: Extent, layout: Layout, start: Any = 0) -> set[Hashable]:
-    """Those in `extent`, which begins at the row `start`. In doubt, a kind is among them."""
+    """The kinds that `index` may address in `extent`, which begins at the row `start`."""
     lanes, leading = len(layout.lanes), len(layout.shape)
     if None in layout.append or ... in index.items[:leading]:
         return kinds_in(extent.stretches, [])

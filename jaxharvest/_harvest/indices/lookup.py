@@ -4,7 +4,6 @@ Comparing all n entries at each of n steps would take quadratic time. So the ent
 their row once, and each execution searches for its own.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._base import pytree
 from ..._interpreter import as_index
 
 # (operands, carry, entry numbers) -> carry. It must leave out entries of other executions, and
@@ -21,8 +21,7 @@ from ..._interpreter import as_index
 Visitor = Callable[[Any, Any, Any], Any]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Lookup:
     """The entries of an index, sorted by their row on one leading axis.
 
@@ -35,9 +34,9 @@ class Lookup:
 
     rows: Any
     order: Any
-    axis: int = dataclasses.field(metadata={"static": True})
-    width: int = dataclasses.field(metadata={"static": True})
-    groups: int | None = dataclasses.field(metadata={"static": True})
+    axis: int = jax.tree.static()
+    width: int = jax.tree.static()
+    groups: int | None = jax.tree.static()
 
     @classmethod
     def of(cls, rows: Any, axis: int, width: int, most: int | None = None) -> "Lookup":

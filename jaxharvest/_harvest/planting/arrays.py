@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _jax
+from ..._interpreter import Lane
 from ..._jax import Aval
 from ..._runtime import Misfit, can_hold, describe
 from ..indices.address import is_known
@@ -97,3 +98,9 @@ def where(condition: Any, new: Any, old: Any) -> Any:
 def shared_varying(leaves: Sequence[Any]) -> frozenset[Hashable]:
     """The manual mesh axes that all these values or types vary over."""
     return frozenset.intersection(*map(_jax.varying, leaves)) if leaves else frozenset()
+
+
+def any_varying(lanes: Sequence[Lane], tree: Any) -> frozenset[Hashable]:
+    """The manual mesh axes of these lanes, and those that any leaf of `tree` varies over."""
+    devices = frozenset(lane.name for lane in lanes if lane.check_vma)
+    return devices.union(*map(_jax.varying, jax.tree.leaves(tree)))

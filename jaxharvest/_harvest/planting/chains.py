@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._base import pytree
 from ..._interpreter import as_index, join
 from ..._runtime import conform
 from ..indices.lookup import Lookup
@@ -28,13 +29,12 @@ FittedStep = Combine | Map | Unfit
 LONG = 16  # Up to this many steps, looking at each costs less than a search.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Chain:
     """Applies its steps in turn. `read` are the leading axes that any step of the edit reads."""
 
     steps: list[Any]
-    read: frozenset[int] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    read: frozenset[int] = jax.tree.static(default=frozenset())
 
     def reads(self, axis: int) -> bool:
         return axis in self.read
@@ -59,7 +59,7 @@ class Steps:
                 self._by_row[row].append(number)
 
     def spoils_own_part(self, in_range: Any) -> bool:
-        """Has a lone step write NaN to its part if it is out of range, unless it cannot.
+        """Makes a lone step write NaN to its own part unless `in_range`. Returns whether it could.
 
         That keeps the update in place. Making the whole site NaN would copy it at each execution.
         """
@@ -70,7 +70,7 @@ class Steps:
         return True
 
     def within(self, start: Any, stop: Any) -> list[int] | None:
-        """The numbers of the steps that may edit these rows, unless it is as well to take all."""
+        """The numbers of the steps that may edit these rows, or None if filtering saves nothing."""
         is_placed = isinstance(start, int) and isinstance(stop, int)
         is_filed = len(self._by_row) > (None in self._by_row)
         if not (is_placed and is_filed) or stop - start > len(self.steps):
@@ -107,8 +107,7 @@ class Steps:
         return alike and all(row is not None and not row.ndim for row in rows)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class _StackedSteps:
     """Steps that each name one row.
 

@@ -13,14 +13,14 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._base import pytree
 from ..._interpreter import any_sharding, as_index, nan_unless, spec_of, take_row
 from ..._runtime import conform
 from ..indices.address import Address, Block, clip, every, is_known, merge_axes
 from .arrays import where, with_rank
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Combine:
     """`.set`, `.add` or `.multiply`, with an address and a value for each leaf.
 
@@ -30,7 +30,7 @@ class Combine:
 
     addresses: list[Address]
     values: list[Any]
-    op: str = dataclasses.field(metadata={"static": True})
+    op: str = jax.tree.static()
     in_range: Any = None
 
     def reads(self, axis: int) -> bool:
@@ -157,8 +157,7 @@ def _products(shape: tuple[int, ...], index: tuple[Any, ...], values: Any) -> An
 _TOTALS = {"add": _sums, "multiply": _products}
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Map:
     """`.map`, with an address for each leaf. They agree on the leading axes."""
 

@@ -1,6 +1,5 @@
 """The kinds of plant, and how each is fitted to one type of execution."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _jax
-from ..._base import call_or_explain, signature_mismatch
+from ..._base import call_or_explain, pytree, signature_mismatch
 from ..._interpreter import (
     Check,
     Extent,
@@ -37,14 +36,12 @@ from .chains import Chain, Steps
 from .edits import Combine, Map, Unfit
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Indexed:
     fn: Callable[..., Any]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class OnGrad:
     fn: Callable[[Any], Any]
 
@@ -100,7 +97,7 @@ class Fitted(Protocol):
 
 
 class Prefitted:
-    """A `Fitted` that was made for its site, from the whole reaped shape. It holds no function."""
+    """A base for plants that we fit ourselves, such as a sweep's. They hold no function."""
 
 
 def holds_no_function(plant: Any, tree: Any) -> bool:
@@ -175,7 +172,7 @@ def check_edit(
             raise Misfit(done.problem)
         addresses: Sequence[Address] = done.addresses
         if layout.append and not _is_traced_row(step.index, addresses, len(layout.lanes)):
-            addresses = resolve_known(step.index, execution, layout, step.drops)
+            addresses = resolve_all(step.index, execution, layout, step.drops, wraps=False)
         if isinstance(done, Combine):
             _check_operands(step, addresses, done.values, layout)
         for address in () if step.drops or may_be_empty else addresses:
@@ -183,7 +180,7 @@ def check_edit(
 
 
 def _is_traced_row(index: Index, addresses: Sequence[Address], axis: int) -> bool:
-    """Whether the first append axis has a traced integer, which its length cannot yet refute."""
+    """Whether the first append axis has a traced integer, which needs no second static check."""
     items = (index.by_axis(address.leading + len(address.shape))[axis] for address in addresses)
     return all(isinstance(item, jax.core.Tracer) and not item.ndim for item in items)
 
@@ -198,13 +195,12 @@ def range_checks(edit: Edit, fitted: Steps, site: str, layout: Layout) -> list[C
     ]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Replacement:
     """A value plant. Each array has every leading axis, or none if `leading` is 0."""
 
     arrays: list[Any]
-    leading: int = dataclasses.field(metadata={"static": True})
+    leading: int = jax.tree.static()
 
     def reads(self, axis: int) -> bool:
         return axis < self.leading and any(array.shape[axis] != 1 for array in self.arrays)
@@ -263,13 +259,12 @@ def _is_less(a: Any, b: Any) -> bool:
     return isinstance(a, int) and isinstance(b, int) and a < b
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class FunctionPlant:
     """A function plant, which gets the indices on the leading axes in the range `axes`."""
 
     fn: Callable[..., list[Any]]
-    axes: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    axes: tuple[int, int] = jax.tree.static()
 
     def reads(self, axis: int) -> bool:
         return axis in range(*self.axes)
@@ -283,8 +278,7 @@ class FunctionPlant:
         return self.fn(list(leaves), *steps)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class GradHook:
     fn: Callable[[list[Any]], list[Any]]
 
@@ -305,16 +299,9 @@ _hook_gradient.defvjp(lambda fn, xs: (xs, fn), lambda fn, cts: (None, fn(cts)))
 
 
 def resolve_all(
-    index: Index, execution: Execution, layout: Layout, drops: bool = False
+    index: Index, execution: Execution, layout: Layout, drops: bool = False, wraps: bool = True
 ) -> list[Address]:
-    return [resolve(index, layout, aval.shape, drops) for aval in execution.avals]
-
-
-def resolve_known(
-    index: Index, execution: Execution, layout: Layout, drops: bool = False
-) -> list[Address]:
-    """For checking shapes and the indices that are not traced. It adds nothing to the program."""
-    return [resolve(index, layout, aval.shape, drops, wraps=False) for aval in execution.avals]
+    return [resolve(index, layout, aval.shape, drops, wraps) for aval in execution.avals]
 
 
 def check_same_executions(index: Index, addresses: Sequence[Address]) -> None:
