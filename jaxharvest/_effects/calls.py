@@ -15,8 +15,8 @@ from .._frameworks import trace_state
 from .._interpreter import survey_jaxpr
 from .._runtime import Gate, Name, check_name, gate, number_fits, place, strong
 from .keys import DEFAULT
-from .operations import Init, Kind, Operation
-from .run import Known, Run, as_leaves, current, matcher
+from .operations import Init, Kind, StateOp
+from .run import Known, PureRun, as_leaves, current, matcher
 from .threader import Stream, Threader, with_own_keys
 
 
@@ -49,7 +49,7 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     return read.tree.unflatten(read())
 
 
-def _initialise(run: Run, path: str, name: Name, init: Any, args: tuple[Any, ...]) -> None:
+def _initialise(run: PureRun, path: str, name: Name, init: Any, args: tuple[Any, ...]) -> None:
     """For a call that may be the first of the program to reach a variable."""
     call, first = functools.partial(_operation, name=name), run.known.get(path)
     if first and first.init and not args and run.makers.get(path) is init:
@@ -85,9 +85,9 @@ def _initialise(run: Run, path: str, name: Name, init: Any, args: tuple[Any, ...
     run.made_in[path] = trace_state()
 
 
-def _operation(kind: Kind, known: Known, name: Name, absolute: bool = False) -> Operation:
+def _operation(kind: Kind, known: Known, name: Name, absolute: bool = False) -> StateOp:
     avals = tuple(map(_jax.type_inside, known.avals))
-    return Operation(kind, name, caller(), known.tree, avals, absolute, known.init)
+    return StateOp(kind, name, caller(), known.tree, avals, absolute, known.init)
 
 
 def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
@@ -112,12 +112,12 @@ def _hoisted(jaxpr: Any) -> Init | None:
     return None if needs_more or is_traced or _jax.named_axes(jaxpr) else Init(jaxpr)
 
 
-def _make_here(jaxpr: Any, made: Operation, create: Operation) -> None:
+def _make_here(jaxpr: Any, made: StateOp, create: StateOp) -> None:
     """An initialiser that needs values of the program runs where it is first reached."""
 
-    def root(stream: Stream, draw: Operation) -> Any:
+    def root(stream: Stream, draw: StateOp) -> Any:
         avals = (_jax.type_inside(draw.avals[0]),)
-        return Operation("root", made.name, draw.source, avals=avals, assumed=stream)()[0]
+        return StateOp("root", made.name, draw.source, avals=avals, assumed=stream)()[0]
 
     def make() -> None:
         create(np.True_, *with_own_keys(jaxpr, root))
@@ -155,7 +155,7 @@ def update(values: Mapping[str, Any]) -> None:
         _assign(run, path, value, absolute=True)
 
 
-def _assign(run: Run, name: str, value: Any, absolute: bool) -> None:
+def _assign(run: PureRun, name: str, value: Any, absolute: bool) -> None:
     check_name(name, "A variable's name")
     path = name if absolute else "/".join((*place.get().scope, name))
     leaves, tree = as_leaves(value, f"The value of {path!r} (at {caller()})")
@@ -171,11 +171,11 @@ def _assign(run: Run, name: str, value: Any, absolute: bool) -> None:
     if known is None:
         run.offer(path, None)
     init = known.init if known else None
-    operation = Operation("assign", Name((), name), caller(), tree, avals, absolute, init)
+    operation = StateOp("assign", Name((), name), caller(), tree, avals, absolute, init)
     run.mention(path, operation)
     operation(*leaves)
     if not (run.known[path].sure or run.made_in.get(path) == trace_state()):
-        Operation("reach", operation.name, operation.source, absolute=absolute)()
+        StateOp("reach", operation.name, operation.source, absolute=absolute)()
         run.made_in[path] = trace_state()
 
 
@@ -186,9 +186,8 @@ def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
     ['a/w', 'a/b']
     """
     run = current("variables")
-    paths = listed(run, as_patterns(pattern), every_step=True)
     found = {}
-    for path in paths:
+    for path in listed(run, as_patterns(pattern), every_step=True):
         run.check_read(path)
         read = read_path(run, path)
         value = read.tree.unflatten(read())
@@ -201,24 +200,23 @@ def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
 
 
 def as_patterns(pattern: Any) -> tuple[str, ...]:
-    patterns = tuple(
-        pattern if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
-    )
+    is_several = isinstance(pattern, Iterable) and not isinstance(pattern, str)
+    patterns = tuple(pattern) if is_several else (pattern,)
     for each in patterns:
         check_name(each, "A pattern")
     return patterns
 
 
-def listed(run: Run, patterns: tuple[str, ...], every_step: bool) -> list[str]:
+def listed(run: PureRun, patterns: tuple[str, ...], every_step: bool) -> list[str]:
     """The paths that match. With `every_step`, it matters that a loop makes no more of them."""
     run.listed = True
     paths = list(filter(matcher(patterns), run.known))
     assumed = (patterns, frozenset(paths), every_step)
-    Operation("listed", Name((), ""), caller(), absolute=True, assumed=assumed)()
+    StateOp("listed", Name((), ""), caller(), absolute=True, assumed=assumed)()
     return paths
 
 
-def read_path(run: Run, path: str, kind: Kind = "read") -> Operation:
+def read_path(run: PureRun, path: str, kind: Kind = "read") -> StateOp:
     return _operation(kind, run.known[path], Name((), path), absolute=True)
 
 
@@ -243,4 +241,4 @@ def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
     aval = _jax.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
     kind: Kind = "shared key" if broadcast else "key"
     source = "an initialiser" if inits else caller()  # So that two that are alike compare equal.
-    return Operation(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]
+    return StateOp(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]

@@ -21,8 +21,8 @@ from .._base import (
 from .._interpreter import Context, Frame, survey_jaxpr, walk
 from .._runtime import Name, gate, place, placed
 from .calls import as_patterns, listed, read_path
-from .operations import Operation
-from .run import Run, check_type, current, matcher
+from .operations import StateOp
+from .run import PureRun, check_type, current, matcher
 from .threader import Threader, Variable
 
 
@@ -65,14 +65,14 @@ def value_and_grad(
     return like(f, wrapper)
 
 
-def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[list[Any], Any]:
+def _differentiate(run: PureRun, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[list[Any], Any]:
     scope = place.get().scope
-    Operation("placed", Name((), ""), caller(), assumed=scope)()
+    StateOp("placed", Name((), ""), caller(), assumed=scope)()
     handler = Threader("variables", scope)
     survey = survey_jaxpr(jaxpr, handler)
     used = {k: [u.info for u in t.uses] for k, t in survey.items() if isinstance(k, str)}
     for key in survey:
-        if isinstance(key, Operation):  # Checked now, before borrowing makes the variables.
+        if isinstance(key, StateOp):  # Checked now, before borrowing makes the variables.
             key.but(assumed=(*key.assumed[:2], False))()
     for path, operations in used.items():
         for operation in operations:
@@ -102,13 +102,12 @@ def _differentiate(run: Run, jaxpr: Any, patterns: tuple[str, ...]) -> tuple[lis
         if cell.made is not None:
             read_path(run, path, "create")(cell.made, *cell.initial)
         for assigned in [op for op in used[path] if op.kind == "assign"][:1]:
-            read_path(run, path, "assign").but(source=assigned.source, init=None, makes=False)(
-                *cell.leaves
-            )
+            assign = read_path(run, path, "assign")
+            assign.but(source=assigned.source, init=None, makes=False)(*cell.leaves)
     return list(map(jnp.asarray, outs)), {p: run.known[p].tree.unflatten(grads[p]) for p in paths}
 
 
-def _borrowed(run: Run, path: str) -> Variable:
+def _borrowed(run: PureRun, path: str) -> Variable:
     known = run.known[path]
     made = None if known.sure or known.init else jnp.asarray(read_path(run, path, "made")()[0])
     leaves = read_path(run, path)()

@@ -42,7 +42,7 @@ from .._interpreter import (
 )
 from .._jax import Aval, Params
 from .._runtime import Replay, install_hooks
-from .primitives import Keys, Rule, Rules, checked_rules
+from .primitives import HandlerKeys, UserHandler, UserHandlers, checked_rules
 from .results import Equation, checked_results, checked_state, misfit, varies
 
 _STATE = "state"
@@ -52,7 +52,7 @@ _COMBINERS = ("scatter", "reduce", "select_and_")
 
 @transformation("jh.handle(f, handlers)(state, x)")
 def handle(
-    f: Callable[..., Any], /, handlers: Mapping[Primitive | str, Rule]
+    f: Callable[..., Any], /, handlers: Mapping[Primitive | str, UserHandler]
 ) -> Callable[..., tuple[Any, Any]]:
     """Turns `f` into a function of `(state, *args, **kwargs)` that returns `(out, state)`.
 
@@ -78,7 +78,9 @@ def handle(
         if not args:
             raise UsageError("The state must be the first positional argument: keywords go to `f`.")
         advice = "The state comes before the arguments of `f`: `handle(f, handlers)(state, *args)`."
-        out, state = _Call(rules, args[0]).run(lambda: call_or_explain(f, args[1:], kwargs, advice))
+        out, state = _HandleCall(rules, args[0]).run(
+            lambda: call_or_explain(f, args[1:], kwargs, advice)
+        )
         check_not_lazy(out, (args, kwargs), "`handle`")
         return out, state
 
@@ -87,7 +89,7 @@ def handle(
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Plan:
+class _StagedHandlers:
     """For each equation, a function from the state and the inputs to the results and the state."""
 
     rules: Mapping[Equation, Any]
@@ -106,7 +108,7 @@ def _on_devices(frame: Frame, claim: Claim, operands: Operands) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Handled(Handler):
-    keys: Keys
+    keys: HandlerKeys
 
     policy = Policy(
         stateless=False,
@@ -121,7 +123,9 @@ class _Handled(Handler):
         if self.keys.of(primitive) is None:
             return None
         equation = Equation(primitive, tuple(params.items()), tuple(avals))
-        return Claim(_STATE, equation, may_hide=True)  # `_Call` refuses, naming the primitive.
+        return Claim(
+            _STATE, equation, may_hide=True
+        )  # `_HandleCall` refuses, naming the primitive.
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -131,8 +135,8 @@ class _Handled(Handler):
         return outs
 
 
-class _Call:
-    def __init__(self, rules: Rules, state: Any) -> None:
+class _HandleCall:
+    def __init__(self, rules: UserHandlers, state: Any) -> None:
         for leaf in jax.tree.leaves(state):
             if not jax.extend.core.valid_jaxtype(leaf):
                 raise UsageError(f"The state must be a pytree of arrays, but holds {leaf!r:.60}.")
@@ -153,12 +157,12 @@ class _Call:
         wide = any(is_wide(use.info.avals) for use in uses)
         with on_mesh(next(filter(None, meshes), None)), widened(wide):
             if outermost.direct:
-                frame.consts[_STATE] = _Plan({u.info: self._rule(u.info) for u in uses})
+                frame.consts[_STATE] = _StagedHandlers({u.info: self._rule(u.info) for u in uses})
             else:
                 frame.consts[_STATE] = self._staged(frame, uses)
             yield
 
-    def _staged(self, frame: Frame, uses: Sequence[Use]) -> _Plan:
+    def _staged(self, frame: Frame, uses: Sequence[Use]) -> _StagedHandlers:
         """A Python number in the state takes the dtype that the handlers give it, as in a scan."""
         leaves, tree = jax.tree.flatten(frame.cells[_STATE])
         rules: dict[Equation, Any] = OrderedDict()
@@ -173,7 +177,7 @@ class _Call:
                 frame.cells[_STATE] = jax.tree.unflatten(tree, promoted)
                 return self._staged(frame, uses)
             rules[use.info] = rule
-        return _Plan(rules, any(_alters(*pair) for pair in rules.items()))
+        return _StagedHandlers(rules, any(_alters(*pair) for pair in rules.items()))
 
     def _rule(self, equation: Equation) -> Callable[[Any, list[Any]], tuple[list[Any], Any]]:
         primitive, (handler, params) = equation.primitive, self._rules.handler(equation)

@@ -35,8 +35,8 @@ from .._jax import Aval, Params
 from .._program import bind, has_custom_rule
 from .._runtime import Name, Replay, conform, install_hooks, place
 from .calls import variable
-from .operations import Operation, state_p
-from .run import Known, Run, check_type, running
+from .operations import StateOp, state_p
+from .run import Known, PureRun, check_type, running
 from .threader import Threader, fitted
 
 _ACCESSES = ("read", "assign", "create")
@@ -49,14 +49,14 @@ class _Mirror(NamedTuple):
     is_set: Any
 
 
-class _Custom(NamedTuple):
+class _CustomCallKey(NamedTuple):
     """The key of a call of a function with a custom derivative, which holds these operations."""
 
-    operations: tuple[Operation, ...]
+    operations: tuple[StateOp, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Unasked(Replay):
+class _ReplayWrites(Replay):
     """A loop's condition runs again only for what it assigns. `pure` refuses any such thing."""
 
     def apply(
@@ -69,16 +69,13 @@ class _Unasked(Replay):
 
 @dataclasses.dataclass(frozen=True)
 class _Mirroring(Threader):
-    policy = Threader.policy._replace(in_replay=_Unasked())
+    policy = Threader.policy._replace(in_replay=_ReplayWrites())
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if has_custom_rule(primitive):
             inside = _accesses(survey_jaxpr(params["call_jaxpr"], Threader("variables")))
-            return (
-                Claim(_Custom(inside), inside[0], writes=inside[0].kind != "read")
-                if inside
-                else None
-            )
+            if inside:
+                return Claim(_CustomCallKey(inside), inside[0], writes=inside[0].kind != "read")
         if primitive is state_p and (operation := params["operation"]).kind in _ACCESSES:
             return Claim(self.path(operation), operation, writes=operation.kind != "read")
         return None
@@ -96,21 +93,20 @@ class _Mirroring(Threader):
         return [_read(x, own, mirror.is_set) for x, own in zip(outs, mirror.leaves, strict=True)]
 
 
-def _accesses(survey: Survey) -> tuple[Operation, ...]:
+def _accesses(survey: Survey) -> tuple[StateOp, ...]:
     infos = (use.info for tally in survey.values() for use in tally.uses)
     return tuple(operation for operation in infos if operation.kind in _ACCESSES)
 
 
-def _written(old: _Mirror, operation: Operation, args: list[Any]) -> _Mirror:
+def _written(old: _Mirror, operation: StateOp, args: list[Any]) -> _Mirror:
     when, leaves = (np.True_, args) if operation.kind == "assign" else (args[0], args[1:])
     pairs = zip(leaves, old.leaves, strict=True)
     new = [None if own is None else fitted(x, own, operation) for x, own in pairs]
     if not isinstance(when, jax.core.Tracer):
         return _Mirror(new, np.True_) if when else old
     when &= ~operation.but(kind="made")()[0]
-    return _Mirror(
-        jax.tree.map(functools.partial(jnp.where, when), new, old.leaves), old.is_set | when
-    )
+    new = jax.tree.map(functools.partial(jnp.where, when), new, old.leaves)
+    return _Mirror(new, old.is_set | when)
 
 
 def _read(value: Any, mirrored: Any, is_set: Any) -> Any:
@@ -124,11 +120,11 @@ def _read(value: Any, mirrored: Any, is_set: Any) -> Any:
 class _Derivative:
     """One call of a function that is differentiated."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: PureRun) -> None:
         self._run, self._handler = run, _Mirroring(scope=place.get().scope)
         self._frame = Frame(Context(self._handler))
-        self._set_in_custom: dict[str, Operation] = {}
-        self._absolute: dict[bool, Operation] = {}  # An operation with each kind of name.
+        self._set_in_custom: dict[str, StateOp] = {}
+        self._absolute: dict[bool, StateOp] = {}  # An operation with each kind of name.
 
     def call(self, f: Callable[[], Any]) -> Any:
         def outside_custom_calls() -> Any:
@@ -140,12 +136,15 @@ class _Derivative:
         if self._frame.cells and len(self._absolute) > 1:
             # In another scope, other names would be one variable.
             source = self._absolute[True].source
-            Operation("placed", Name((), ""), source, assumed=self._handler.scope)()
+            StateOp("placed", Name((), ""), source, assumed=self._handler.scope)()
         return out
 
-    def _known(self, operation: Operation) -> Known:
+    def _known(self, operation: StateOp) -> Known:
         known = self._run.known.get(self._handler.path(operation))
         return known or self._run.typed(operation.tree, operation.avals)
+
+    def _sets_floats(self, operation: StateOp) -> bool:
+        return operation.kind != "read" and any(map(is_inexact, self._known(operation).avals))
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
@@ -153,13 +152,11 @@ class _Derivative:
         for operation in own:
             path, known = self._handler.path(operation), self._known(operation)
             self._absolute.setdefault(operation.absolute, operation)
-            if path in frame.cells or (
-                operation.kind != "read" and any(map(is_inexact, known.avals))
-            ):
+            if path in frame.cells or self._sets_floats(operation):
                 check_type(operation.but(name=Name((), path)), known)
                 if path not in frame.cells:
                     frame.cells[path] = _Mirror(list(map(_zeros, known.avals)), np.False_)
-        calls = {k: t.extent for k, t in outermost.survey.items() if isinstance(k, _Custom)}
+        calls = {k: t.extent for k, t in outermost.survey.items() if isinstance(k, _CustomCallKey)}
         # A call that runs again may read what it, or a later call, has set.
         for call in [*calls, *(call for call, extent in calls.items() if not extent.single)]:
             self._note_custom(call.operations)
@@ -169,26 +166,27 @@ class _Derivative:
                 raise _crosses(write, "is set", f"read outside it (at {operation.source})")
         yield
 
-    def _note_custom(self, operations: Sequence[Operation]) -> None:
+    def _note_custom(self, operations: Sequence[StateOp]) -> None:
         """Checks the operations of one call of a function with a custom derivative."""
         for read in (operation for operation in operations if operation.kind == "read"):
             if (path := self._handler.path(read)) in self._frame.cells:
                 raise _crosses(read, "is read", "set outside it")
             if write := self._set_in_custom.get(path):
                 raise _crosses(read, "is read", f"set in an earlier such call (at {write.source})")
-        for operation in operations:
-            if operation.kind != "read" and any(map(is_inexact, self._known(operation).avals)):
-                self._set_in_custom[self._handler.path(operation)] = operation
+        for operation in filter(self._sets_floats, operations):
+            self._set_in_custom[self._handler.path(operation)] = operation
 
     def _custom_call(
         self, parent: Any, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         """Binds the call as it is, but watches the function or forward rule that JAX then runs."""
-        met: list[Operation] = []
+        met: list[StateOp] = []
 
         def note(frame: Frame, outermost: Outermost) -> Any:
             for key, tally in outermost.survey.items():
-                met.extend(key.operations if isinstance(key, _Custom) else _accesses({key: tally}))
+                met.extend(
+                    key.operations if isinstance(key, _CustomCallKey) else _accesses({key: tally})
+                )
             return contextlib.nullcontext()
 
         def watched(handler: Threader, f: Callable[..., Any], *args: Any) -> Any:
@@ -215,7 +213,7 @@ def _zeros(aval: Aval) -> Any:
     return jnp.zeros_like(_jax.type_inside(aval)) if is_inexact(aval) else None
 
 
-def _crosses(operation: Operation, inside: str, outside: str) -> StateError:
+def _crosses(operation: StateOp, inside: str, outside: str) -> StateError:
     return StateError(
         f"{operation} {inside} in a function with a custom derivative, and {outside}, under one "
         "`jax.grad` or `jax.jvp`. The rule knows nothing of the variable, so the derivative would "
@@ -248,7 +246,7 @@ def _check_derivatives() -> bool:
         jax.make_jaxpr(lambda x: (jax.grad(f)(x), jax.jvp(f, (x,), (x,))))(1.0)
 
     kinds: set[type] = set()
-    Run({"v": np.float32(0)}, {}, create=False, modify=False).call(differentiate)
+    PureRun({"v": np.float32(0)}, {}, create=False, modify=False).call(differentiate)
     return len(kinds) == 1  # `f` ran under a handler each time.
 
 

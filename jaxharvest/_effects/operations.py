@@ -46,7 +46,7 @@ class Init:
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class StateOp:
     """One call. A cached trace keeps it, so it holds what that trace assumed, to be checked.
 
     | kind            | operands     | results                                        |
@@ -100,33 +100,33 @@ class Operation:
             return [_jax.type_inside(jax.core.ShapedArray((), bool))]
         return list(self.avals) if self.is_key or self.kind in ("read", "root") else []
 
-    def but(self, **changes: Any) -> "Operation":
+    def but(self, **changes: Any) -> "StateOp":
         return dataclasses.replace(self, **changes)
 
     def __call__(self, *operands: Any) -> list[Any]:
         return state_p.bind(*operands, operation=self)
 
 
-def _escaped(*_: Any, operation: Operation) -> Any:
+def _escaped(*_: Any, operation: StateOp) -> Any:
     raise StateError(
         f"{operation} was traced inside `state.pure`, but runs outside it, or under "
         "`jax.ensure_compile_time_eval`. Put `pure` around the call that runs it."
     )
 
 
-def _jvp(xs: Sequence[Any], dots: Sequence[Any], operation: Operation) -> Any:
+def _jvp(xs: Sequence[Any], dots: Sequence[Any], operation: StateOp) -> Any:
     outs = operation(*xs)
     return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
 
 
-def _transpose(*_: Any, operation: Operation) -> Any:
+def _transpose(*_: Any, operation: StateOp) -> Any:
     raise StateError(
         f"{operation} gets a value that `jax.linear_transpose` never computes, since it runs only "
         "the transpose. Assign it outside the transposed function, or use `jax.vjp`."
     )
 
 
-def _batch(axis_data: Any, args: Any, dims: Any, operation: Operation) -> Any:
+def _batch(axis_data: Any, args: Any, dims: Any, operation: StateOp) -> Any:
     if may_defer():
         return defer(operation, axis_data, args, dims)
     # Only to learn which results have lanes. The handler runs the real `vmap`.

@@ -24,7 +24,7 @@ from .._jax import Aval, Params
 from .._program import bind
 from .results import Equation
 
-Rule = Callable[..., tuple[Any, Any]]
+UserHandler = Callable[..., tuple[Any, Any]]
 
 _VARIANT_OF = {
     **dict.fromkeys(["psum_invariant", "unreduced_psum"], "psum"),
@@ -52,7 +52,7 @@ _UNBOUND = ("zeros_like", "broadcast_to")
 
 
 @dataclasses.dataclass(frozen=True)
-class Keys:
+class HandlerKeys:
     """The keys of a `handle`.
 
     Attributes:
@@ -79,13 +79,13 @@ class Keys:
         return next((key for key in (name, _jax_primitives().get(name)) if key in self.keys), None)
 
 
-class Rules:
+class UserHandlers:
     """The handlers of a `handle`, which survive pickling."""
 
     def __init__(
-        self, rules: Mapping[Primitive | str, Rule], copied: frozenset[str] = frozenset()
+        self, rules: Mapping[Primitive | str, UserHandler], copied: frozenset[str] = frozenset()
     ) -> None:
-        self._rules, self.keys = dict(rules), Keys(frozenset(rules), copied)
+        self._rules, self.keys = dict(rules), HandlerKeys(frozenset(rules), copied)
 
     def __reduce__(self) -> Any:
         """Pickling copies a primitive, so each goes with the places where the original lives."""
@@ -93,7 +93,7 @@ class Rules:
         homes = {p: list(_homes(p)) for p in held if p is not None}
         return _unpickled, (self._rules, homes)
 
-    def handler(self, equation: Equation) -> tuple[Rule, dict[str, Any]]:
+    def handler(self, equation: Equation) -> tuple[UserHandler, dict[str, Any]]:
         """An equation's handler, and the keywords that it takes."""
         key, params = self.keys.of(equation.primitive), dict(equation.params)
         assert key is not None
@@ -102,7 +102,8 @@ class Rules:
             return rule, params
         params.setdefault("axis_index_groups", None)
         variant = _AsVariant(_name(key), frozenset(params.items()), equation)
-        return functools.wraps(rule)(functools.partial(_within, variant, rule)), params
+        wrapper = functools.wraps(rule)(lambda *a, **k: handled(variant, lambda: rule(*a, **k)))
+        return wrapper, params
 
     def watching(self, f: Callable[[], Any]) -> Any:
         """Calls `f`, and refuses a handler that it passes by for a substitute."""
@@ -140,8 +141,9 @@ def _homes(primitive: Primitive) -> Iterator[tuple[str, str]]:
 
 
 def _unpickled(
-    saved: Mapping[Primitive | str, Rule], homes: Mapping[Primitive, Sequence[tuple[str, str]]]
-) -> Rules:
+    saved: Mapping[Primitive | str, UserHandler],
+    homes: Mapping[Primitive, Sequence[tuple[str, str]]],
+) -> UserHandlers:
     """A handler may close over the copy too, which has none of the rules that JAX keeps apart."""
     originals = {}
     for copy, places in homes.items():
@@ -152,7 +154,7 @@ def _unpickled(
                     vars(copy)["bind"], originals[copy] = _binder(found), found
                     break
     rules = {k if isinstance(k, str) else originals.get(k, k): rule for k, rule in saved.items()}
-    return Rules(rules, frozenset(key.name for key in rules if isinstance(key, Primitive)))
+    return UserHandlers(rules, frozenset(key.name for key in rules if isinstance(key, Primitive)))
 
 
 def _binder(primitive: Primitive) -> Callable[..., Any]:
@@ -169,24 +171,15 @@ class _AsVariant(Handler):
     equation: Equation
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        def kinds(avals: Sequence[Aval]) -> list[Any]:
-            return [aval.manual_axis_type for aval in avals]
-
-        is_same = primitive.name == self.name and params == dict(self.params)
-        return (
-            Claim(None, self.equation)
-            if is_same and kinds(avals) == kinds(self.equation.avals)
-            else None
-        )
+        if primitive.name != self.name or params != dict(self.params):
+            return None
+        given, own = ([a.manual_axis_type for a in xs] for xs in (avals, self.equation.avals))
+        return Claim(None, self.equation) if given == own else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         return bind(self.equation.primitive, dict(self.equation.params), args)
-
-
-def _within(handler: Handler, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return handled(handler, lambda: f(*args, **kwargs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +200,7 @@ class _Watch(Handler):
         return bind(primitive, params, args)
 
 
-def checked_rules(handlers: Any) -> Rules:
+def checked_rules(handlers: Any) -> UserHandlers:
     if not isinstance(handlers, Mapping):
         raise UsageError(
             f"`handlers` must be a dict from primitives to functions, not {handlers!r:.60}."
@@ -233,7 +226,7 @@ def checked_rules(handlers: Any) -> Rules:
                 f"No primitive is named {name!r}. The closest: {', '.join(closest(name, names))}. "
                 "`jax.make_jaxpr` shows which ones a function binds."
             )
-    return Rules(handlers)
+    return UserHandlers(handlers)
 
 
 @functools.cache

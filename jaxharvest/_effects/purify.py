@@ -17,7 +17,7 @@ from .._frameworks import Loan, watched
 from .._interpreter import as_jax_array, silenced
 from .._runtime import Gate, gate
 from . import mirror
-from .run import Run
+from .run import PureRun
 
 Variables = dict[str, Any]
 
@@ -53,7 +53,7 @@ def pure(
                 "`pure(f)({}, seed, *args)`. Keywords go to `f`."
             )
         mirror.install()
-        run = Run(args[0], args[1], create, modify)
+        run = PureRun(args[0], args[1], create, modify)
         out = run.call(lambda: f(*args[2:], **kwargs))
         check_not_lazy(out, (args, kwargs), "`pure`")
         return out, run.variables()
@@ -84,7 +84,7 @@ def unzip(
         loan, rebuilds = Loan(f, args, kwargs), []
 
         def initial() -> list[Any]:
-            run = Run({}, args[0], create=True, modify=True)
+            run = PureRun({}, args[0], create=True, modify=True)
             with gate(Gate()):  # A site would keep the work that leads to it.
                 out = loan.call(lambda: run.call(lambda: f(*args[1:], **kwargs)))
             check_not_lazy(out, (args, kwargs), "`init`")

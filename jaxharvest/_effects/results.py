@@ -90,9 +90,7 @@ def checked_state(equation: Equation, before: Any, after: Any) -> Any:
         if jax.typeof(old) == jax.typeof(new):
             return new
         weak = jax.typeof(old).weak_type and jax.typeof(new).weak_type
-        return conform(
-            _jax.convert(new, dtype(old, new), weak),
-            jax.typeof(old).update(dtype=dtype(old, new), weak_type=weak),
-        )
+        aval = jax.typeof(old).update(dtype=dtype(old, new), weak_type=weak)
+        return conform(_jax.convert(new, aval.dtype, weak), aval)
 
     return jax.tree.unflatten(tree, [settled(old, new) for old, new in pairs])

@@ -55,19 +55,19 @@ from .._runtime import (
     strong,
 )
 from .keys import Streams, counter, most_draws
-from .operations import Init, Operation
+from .operations import Init, StateOp
 from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
 
-_running: contextvars.ContextVar["Run"] = contextvars.ContextVar("run")
+_running: contextvars.ContextVar["PureRun"] = contextvars.ContextVar("run")
 # By the types that a call starts with, how often its traces have been spoilt for later calls.
-_spoilt: collections.Counter[int] = collections.Counter()
+_cache_epochs: collections.Counter[int] = collections.Counter()
 
 
-def running() -> "Run | None":
+def running() -> "PureRun | None":
     return _running.get(None) if gate.value.state else None
 
 
-def current(taker: str) -> "Run":
+def current(taker: str) -> "PureRun":
     if (run := running()) is None:
         raise StateError(
             f"`state.{taker}` (at {caller()}) is called outside `state.pure`. Call the function as "
@@ -91,9 +91,8 @@ def as_leaves(value: Any, what: str) -> tuple[list[Any], Any]:
     for leaf in leaves:
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
         if is_array and not isinstance(leaf, jax.Array):
-            dtype = jax.dtypes.canonicalize_dtype(
-                int if type(leaf) is int else np.result_type(leaf)
-            )
+            given = int if type(leaf) is int else np.result_type(leaf)
+            dtype = jax.dtypes.canonicalize_dtype(given)
             if dtype.kind in "iu" and not can_hold(dtype, leaf):
                 raise StateError(f"{what} holds integers that {dtype} cannot.")
         if not is_array or not jax.extend.core.valid_jaxtype(leaf):
@@ -112,7 +111,7 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     return matches
 
 
-class Run:
+class PureRun:
     """Runs a function with variables and keys, once.
 
     Attributes:
@@ -154,30 +153,29 @@ class Run:
         install_hooks()
         # A hash, since the gate must not keep a pytree's static data alive.
         start = hash((frozenset(self.known.items()), self.streams.types))
-        opened = gate.value._replace(state=frozenset({(start, _spoilt[start])}))
+        opened = gate.value._replace(state=frozenset({(start, _cache_epochs[start])}))
         self._outer = gate.value, place.get()
         try:
             with Setting(_running, self), guarding(), gate(opened), placed(Place((), self._learn)):
                 return interpret(self._frame, f, self._prepare)
         finally:
             if self.listed and self._made_in_a_trace:  # A cached trace would make them unseen.
-                _spoilt[start] += 1
+                _cache_epochs[start] += 1
 
     def variables(self, initial: bool = False) -> dict[str, Any]:
         found = {}
         for path, tree in self._trees.items():
             cell = self._frame.cells[path]
-            value = tree.unflatten(
-                self._initial.get(path, cell.initial) if initial else cell.leaves
-            )
-            if self.has_value(path):
-                found[path] = value
-            else:
-                made = (
-                    self._frame.cells.get(Reached(path), False) if cell.made is None else cell.made
-                )
-                found.update(self.if_made(path, value, made))
+            leaves = self._initial.get(path, cell.initial) if initial else cell.leaves
+            made = self.has_value(path) or self._is_made(path)
+            found.update(self.if_made(path, tree.unflatten(leaves), made))
         return found
+
+    def _is_made(self, path: str) -> Any:
+        """Whether the program has made or set a variable by now. It may be traced."""
+        if (made := self._frame.cells[path].made) is not None:
+            return made
+        return path in self._reached or self._frame.cells.get(Reached(path), False)
 
     def has_value(self, path: str) -> bool:
         """Whether it has one whichever way the program has gone."""
@@ -213,7 +211,7 @@ class Run:
 
         return Known(tree, tuple(map(stored, avals)))
 
-    def mention(self, path: str, operation: Operation) -> None:
+    def mention(self, path: str, operation: StateOp) -> None:
         if path not in self.known:
             init = operation.init if operation.kind == "read" else None
             self.known[path] = self.typed(operation.tree, operation.avals)._replace(init=init)
@@ -230,7 +228,7 @@ class Run:
     def _learn(self, scope: tuple[str, ...], survey: Survey) -> None:
         """From what a `nest` meets, which may be a trace that was made under another scope."""
         for info in (use.info for tally in survey.values() for use in tally.uses):
-            if isinstance(info, Operation) and info.tree is not None and self.create:
+            if isinstance(info, StateOp) and info.tree is not None and self.create:
                 self.mention(Threader(scope=scope).path(info), info)
 
     @contextlib.contextmanager
@@ -245,7 +243,7 @@ class Run:
                         self._open_stream(frame, key, tally)
                     elif isinstance(key, Reached):
                         self._open_flag(key, tally)
-                    elif isinstance(key, Operation):
+                    elif isinstance(key, StateOp):
                         self._open_other(key)
                     elif isinstance(key, str):
                         self._made_in_a_trace |= key not in self._trees and not outermost.direct
@@ -260,10 +258,7 @@ class Run:
         """Notes that a variable is sure, if it now is."""
         if path not in self._trees or self.known[path].sure:
             return
-        cell = self._frame.cells[path]
-        made = cell.made
-        if made is None:
-            made = path in self._reached or self._frame.cells.get(Reached(path), False)
+        cell, made = self._frame.cells[path], self._is_made(path)
         if not isinstance(made, jax.core.Tracer) and made:
             self._initial.setdefault(path, cell.initial)
             self._hold(path, self._trees[path], Variable(cell.leaves))
@@ -316,9 +311,14 @@ class Run:
                 "flat: key it by whole paths."
             )
         if not self.create:
-            raise self.not_creating(operation)
+            near = ", ".join(map(repr, closest(operation.name.path, self._trees)))
+            raise StateError(
+                f"{operation} does not exist, and `create` is False. Make the variables first, "
+                "with `state.unzip`'s `init`. "
+                + (f"The closest are {near}." if near else "None was given.")
+            )
 
-        def root(stream: Stream, draw: Operation) -> Any:
+        def root(stream: Stream, draw: StateOp) -> Any:
             return self.streams.root(stream.name, draw.source, "init", stream.kind, path)
 
         if operation.init and not (direct and operation.kind == "made"):
@@ -335,14 +335,7 @@ class Run:
             self._stand_ins[path] = None
             self._hold(path, operation.tree, Variable.unmade(operation.avals))
 
-    def not_creating(self, operation: Operation) -> StateError:
-        near = ", ".join(map(repr, closest(operation.name.path, self._trees)))
-        return StateError(
-            f"{operation} does not exist, and `create` is False. Make the variables first, with "
-            f"`state.unzip`'s `init`. {f'The closest are {near}.' if near else 'None was given.'}"
-        )
-
-    def _open_other(self, operation: Operation) -> None:
+    def _open_other(self, operation: StateOp) -> None:
         if operation.kind == "root":
             (stream, kind), path = operation.assumed, operation.name.path
             root = self.streams.root(stream, operation.source, "init", kind, path)
@@ -358,7 +351,7 @@ class Run:
         """A loop's body is traced once, so its list of variables cannot grow."""
         looped = [key for key, tally in survey.items() if tally.extent.looped]
         for key in looped:
-            if isinstance(key, Operation) and key.kind == "listed" and key.assumed[2]:
+            if isinstance(key, StateOp) and key.kind == "listed" and key.assumed[2]:
                 later = {path for path in looped if isinstance(path, str)} - key.assumed[1]
                 for path in filter(matcher(key.assumed[0]), later):
                     raise StateError(
@@ -372,7 +365,7 @@ def _always_runs(extent: Extent) -> bool:
     return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
-def _expects(operation: Operation, stand_in: Init | None) -> bool:
+def _expects(operation: StateOp, stand_in: Init | None) -> bool:
     """Whether an operation, maybe from a cached trace, was made for the stand-in that there is."""
     if operation.kind not in ("read", "assign"):
         return True
@@ -385,22 +378,16 @@ def _is_dict(tree: Any) -> bool:
     return tree.num_nodes > 1 and tree.node_data()[0] is dict
 
 
-def check_type(operation: Operation, known: Known) -> None:
+def check_type(operation: StateOp, known: Known) -> None:
     """What is written may be a Python number, which takes the variable's dtype if it fits."""
     writes = operation.kind in ("assign", "create")
 
     def fits(aval: Aval, own: Aval) -> bool:
-        if (
-            aval.dtype != own.dtype
-            and writes
-            and aval.weak_type
-            and isinstance(own.dtype, np.dtype)
-        ):
+        dtype = aval.dtype
+        if dtype != own.dtype and writes and aval.weak_type and isinstance(own.dtype, np.dtype):
             with usual_promotion():
-                aval = aval.update(
-                    dtype=jnp.result_type(own.dtype, np.zeros((), aval.dtype).item())
-                )
-        return (aval.shape, aval.dtype) == (own.shape, own.dtype)
+                dtype = jnp.result_type(own.dtype, np.zeros((), dtype).item())
+        return (aval.shape, dtype) == (own.shape, own.dtype)
 
     if operation.tree == known.tree and all(map(fits, operation.avals, known.avals)):
         return
@@ -421,7 +408,7 @@ def stale(what: Any) -> StateError:
     )
 
 
-def _replayed(operation: Operation) -> StateError:
+def _replayed(operation: StateOp) -> StateError:
     return StateError(
         f"{operation} is in code that has to run a second time: a `while_loop` or a function plant "
         "that is differentiated, or a loop condition that holds a site. Use a `scan`, or make the "

@@ -32,7 +32,7 @@ from .._interpreter import (
 from .._jax import Aval, Jaxpr, Params
 from .._runtime import OURS, Replay, conform, gate, sow_effect
 from .keys import counter, folded, following, most_draws, nth
-from .operations import Operation, state_p
+from .operations import StateOp, state_p
 
 
 class Stream(NamedTuple):
@@ -111,7 +111,7 @@ class Threader(Handler):
         ),
     )
 
-    def path(self, operation: Operation) -> str:
+    def path(self, operation: StateOp) -> str:
         return "/".join([*(() if operation.absolute else self.scope), operation.name.path])
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
@@ -155,7 +155,7 @@ class Threader(Handler):
         frame.cells[key] = self._written(cell, operation, args)
         return []
 
-    def _written(self, old: Variable, operation: Operation, args: list[Any]) -> Variable:
+    def _written(self, old: Variable, operation: StateOp, args: list[Any]) -> Variable:
         when, leaves = (np.True_, args) if operation.kind == "assign" else (args[0], args[1:])
         new = [fitted(x, y, operation) for x, y in zip(leaves, old.leaves, strict=True)]
         if operation.kind == "assign" and (old.made is None or not operation.makes):
@@ -180,14 +180,13 @@ class Threader(Handler):
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
 
 
-def fitted(value: Any, like: Any, operation: Operation) -> Any:
+def fitted(value: Any, like: Any, operation: StateOp) -> Any:
     """A leaf that is written, with the type of the one that it replaces."""
     value = as_jax_array(value)
     if not _jax.varying(value) <= _jax.varying(like):
         raise _varies(operation, "the devices of a `shard_map`")
-    return conform(
-        value if value.dtype == like.dtype else value.astype(like.dtype), jax.typeof(like)
-    )
+    value = value if value.dtype == like.dtype else value.astype(like.dtype)
+    return conform(value, jax.typeof(like))
 
 
 def _in_place_of(new: Any, old: Any) -> Any:
@@ -200,7 +199,7 @@ def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:
     return lax.pmax(jnp.asarray(flag, np.int32), names) > 0 if names else flag
 
 
-def first_change(eqns: Iterable[Any], kinds: Container[str]) -> Operation | None:
+def first_change(eqns: Iterable[Any], kinds: Container[str]) -> StateOp | None:
     """For passes that run equations again or out of order, and so allow only some operations."""
     for eqn in eqns if gate.value.state else ():
         if sow_effect in eqn.effects:
@@ -212,7 +211,7 @@ def first_change(eqns: Iterable[Any], kinds: Container[str]) -> Operation | None
     return None
 
 
-def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, Operation], Any]) -> list[Any]:
+def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, StateOp], Any]) -> list[Any]:
     """Runs an initialiser, whose draws count from zero and know of no lane around it."""
     frame = Frame(Context(Threader("keys")))
     for stream, tally in survey_jaxpr(jaxpr, frame.handler).items():
@@ -250,7 +249,7 @@ def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
     return folded(nth(root, count), indices)
 
 
-def _varies(operation: Operation, over: str) -> StateError:
+def _varies(operation: StateOp, over: str) -> StateError:
     return StateError(
         f"{operation} gets a value that varies over {over}, or is set on a path that only some "
         "take. A variable has one value. Reduce it first, as `jax.lax.pmean` does, or return it "

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._base import StoreError
 from .manifest import MANIFEST, Manifest
-from .schema import Node, array_nodes
+from .schema import Node
 from .tensors import CorruptError, File, file_name, stored_as
 
 
@@ -26,7 +26,7 @@ class MismatchError(StoreError):
     """A batch's files are whole, but hold other arrays than the manifest describes."""
 
 
-class _Piece(NamedTuple):
+class _StoredBlock(NamedTuple):
     """A tensor of a file. If it is a shard, it begins at `start` in an array of some `shape`."""
 
     file: File
@@ -52,7 +52,7 @@ class Batch:
 
     def __init__(self, folder: pathlib.Path, manifest: Manifest, index: int) -> None:
         self._folder, self._manifest, self._index = folder, manifest, index
-        self._pieces: dict[str, list[_Piece]] = collections.defaultdict(list)
+        self._pieces: dict[str, list[_StoredBlock]] = collections.defaultdict(list)
         try:
             first = self._open(0)
             files = [first, *map(self._open, range(1, int(first.metadata["parts"])))]
@@ -79,14 +79,13 @@ class Batch:
         shards = json.loads(file.metadata.get("shards", "{}"))
         for key in file.entries:
             shard = shards.get(key, {"tensor": key})
-            piece = _Piece(file, key, shard.get("start"), shard.get("shape"))
+            piece = _StoredBlock(file, key, shard.get("start"), shard.get("shape"))
             self._pieces[shard["tensor"]].append(piece)
         return file
 
     def _check_unsealed(self) -> None:
         """With no checksum to vouch for them, the headers are compared with the manifest."""
-        assert self._manifest.tree is not None
-        nodes = {node["tensor"]: node for node in array_nodes(self._manifest.tree).values()}
+        nodes = {node["tensor"]: node for node in self._manifest.arrays.values()}
         for name in self._pieces.keys() - nodes.keys():
             raise self._mismatch(f"hold {name!r}, which it does not list")
         for name, node in nodes.items():
@@ -126,7 +125,9 @@ class Batch:
             raise self._damaged(f"its files lack all or part of {node['tensor']!r}")
         return shape
 
-    def _take(self, piece: _Piece, node: Node, index: Sequence[np.ndarray] = ()) -> np.ndarray:
+    def _take(
+        self, piece: _StoredBlock, node: Node, index: Sequence[np.ndarray] = ()
+    ) -> np.ndarray:
         try:
             return piece.file.take(piece.key, node["dtype"], piece.size(node), index)
         except CorruptError as error:

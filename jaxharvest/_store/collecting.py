@@ -25,8 +25,8 @@ from .._harvest import Fusion, Index, Ledger, Options, OptionsDict, nested, pars
 from .._runtime import Name
 from .fingerprint import Fingerprinter, combined
 from .folder import checked_folder
-from .resume import Shards, Stored, Verify, sites_changed
-from .schema import Node, Route, array_nodes, describe, difference, nodes, path_of
+from .resume import ResumeChecks, Shards, Verify, sites_changed
+from .schema import Node, Route, describe, difference, nodes, path_of
 from .session import writing
 from .store import Store
 from .team import Team
@@ -92,8 +92,8 @@ def collect(
 
     team, fusion = Team(folder), Fusion.of(f, options, parsed)
     with writing(folder, resume, team) as (writer, leftovers):
-        stored = Stored(folder, writer.manifest, verify, set(leftovers))
-        collector = _Collector(f, parsed, fusion, outputs, folder, writer, team, stored)
+        checks = ResumeChecks(folder, writer.manifest, verify, set(leftovers))
+        collector = _Collection(f, parsed, fusion, outputs, folder, writer, team, checks)
         shown = progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, writer.added) as show:
             collector.run(iter(batches), show)
@@ -113,7 +113,7 @@ class _Reaped(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Collector:
+class _Collection:
     f: Callable[[Any], Any]
     options: Options
     fusion: Fusion | None
@@ -121,11 +121,11 @@ class _Collector:
     folder: pathlib.Path
     writer: Writer
     team: Team
-    stored: Stored
+    checks: ResumeChecks
     fingerprinter: Fingerprinter = dataclasses.field(default_factory=Fingerprinter)
 
     def run(self, batches: Iterator[Any], show: Callable[[int], None]) -> None:
-        writer, stored = self.writer, self.stored
+        writer, checks = self.writer, self.checks
         self._skip_stored(batches)
         writer.begin()
         while self._all_have(batch := next(batches, _END)):
@@ -133,7 +133,7 @@ class _Collector:
             reaped = self._checked_reap(batch)
             shards = self._shards(reaped)
             self._check_capacity(shards, reaped.arrays)
-            stored.check_leftover(writer.manifest, writer.added, fingerprint, shards)
+            checks.check_leftover(writer.manifest, writer.added, fingerprint, shards)
             self.team.exchange(None)  # No process writes a batch that another has refused.
             copied = writer.add(shards, fingerprint)
             # The source may reuse such memory. So does XLA, for the next batch, if it is free by
@@ -142,8 +142,8 @@ class _Collector:
                 copied.wait()
             del batch, reaped, shards
             show(writer.added)
-        for index in sorted(i for i in stored.leftovers if i >= writer.added):
-            stored.check_leftover(writer.manifest, index, None, None)
+        for index in sorted(i for i in checks.leftovers if i >= writer.added):
+            checks.check_leftover(writer.manifest, index, None, None)
 
     def _skip_stored(self, batches: Iterator[Any]) -> None:
         for index in range(count := self.writer.added):
@@ -153,9 +153,9 @@ class _Collector:
                     "all the batches from the first: the stored ones are skipped. An iterator that "
                     "an earlier run has used goes on where it stopped, so make a new one."
                 )
-            fingerprint = self._fingerprint(batch) if self.stored.verify else None
-            if any(self.team.exchange(self.stored.check_data(index, fingerprint))):
-                self.stored.check_values(index, self._shards(self._checked_reap(batch)))
+            fingerprint = self._fingerprint(batch) if self.checks.verify else None
+            if any(self.team.exchange(self.checks.check_data(index, fingerprint))):
+                self.checks.check_values(index, self._shards(self._checked_reap(batch)))
         self.team.exchange(None)
 
     def _all_have(self, batch: Any) -> bool:
@@ -229,8 +229,7 @@ class _Collector:
 
     def _shards(self, reaped: _Reaped) -> dict[str, list[Shard]]:
         """What this process writes, as NumPy arrays."""
-        assert self.writer.manifest.tree is not None
-        tensors, team = array_nodes(self.writer.manifest.tree), self.team
+        tensors, team = self.writer.manifest.arrays, self.team
         shards, digests = {}, {}
         for route, array in reaped.arrays.items():
             name, digest = tensors[route]["tensor"], 0

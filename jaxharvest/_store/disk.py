@@ -20,15 +20,15 @@ PARTIAL, LOCK, SOFT_LOCK = ".partial", ".lock", ".soft-lock"
 PATIENCE = 30.0  # Seconds to wait for a reader to let go of a file.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 # Windows and SMB replace no file that is open, and on NFS a file that is replaced goes stale.
-_PASSING = {errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETXTBSY, errno.ESTALE}
+_TRANSIENT = {errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETXTBSY, errno.ESTALE}
 
 
 class BusyError(StoreError):
     """A file cannot be replaced for now."""
 
 
-def _may_pass(error: OSError) -> bool:
-    return isinstance(error, PermissionError) or error.errno in _PASSING
+def _is_transient(error: OSError) -> bool:
+    return isinstance(error, PermissionError) or error.errno in _TRANSIENT
 
 
 def retrying(step: Callable[[], T], seconds: float) -> T:
@@ -38,7 +38,7 @@ def retrying(step: Callable[[], T], seconds: float) -> T:
         try:
             return step()
         except OSError as error:
-            if not _may_pass(error) or time.monotonic() >= deadline:
+            if not _is_transient(error) or time.monotonic() >= deadline:
                 raise
         time.sleep(pause := min(2 * pause, 0.25))
 
@@ -49,7 +49,7 @@ def publish(folder: pathlib.Path, name: str, patient: bool = True) -> None:
     try:
         retrying(lambda: path.replace(folder / name), PATIENCE * patient)
     except OSError as error:
-        if not _may_pass(error):
+        if not _is_transient(error):
             raise
         raise BusyError(
             f"{folder / name} cannot be replaced ({error}). Close the program that has it open, or "
@@ -68,9 +68,7 @@ def flush(path: pathlib.Path) -> None:
             os.close(descriptor)
     except OSError as error:
         # Windows cannot open a folder, and some systems flush nothing that is open for reading.
-        refused = (
-            isinstance(error, PermissionError | IsADirectoryError) or error.errno == errno.EBADF
-        )
+        refused = isinstance(error, PermissionError) or error.errno in (errno.EISDIR, errno.EBADF)
         if error.errno not in _UNSUPPORTED and not (is_folder and refused):
             raise
 

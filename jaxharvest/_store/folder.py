@@ -71,9 +71,8 @@ def owning(folder: pathlib.Path, resume: bool) -> Iterator[Manifest]:
         with locked(folder):
             is_unused = _is_unused(folder)
             manifest = Manifest(uuid.uuid4().hex) if is_unused else read_manifest(folder)
-            if not resume and (
-                count := manifest.batches + len(uncounted(folder, manifest.batches))
-            ):
+            count = manifest.batches + len(uncounted(folder, manifest.batches))
+            if count and not resume:
                 raise StoreError(
                     f"The store {folder} already exists, with {count} batches, and `collect` never "
                     "overwrites. Pass `resume=True` to go on after them, or choose a new folder."

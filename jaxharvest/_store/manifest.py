@@ -10,7 +10,7 @@ from typing import Any
 
 from .._base import StoreError
 from .disk import PARTIAL, flush, publish, retrying
-from .schema import Node, is_well_formed
+from .schema import Node, Route, array_nodes, buffers_around, is_well_formed
 
 FORMAT, VERSION = "jaxharvest-store", 2
 MANIFEST = "manifest.json"
@@ -34,6 +34,14 @@ class Manifest:
     finished: bool | None = False
     reached: int = 0
     unsealed: int = 0
+
+    @functools.cached_property
+    def arrays(self) -> dict[Route, Node]:
+        return array_nodes(self.tree) if self.tree else {}
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, list[Node]]:
+        return buffers_around(self.tree) if self.tree else {}
 
     @functools.cached_property
     def tree_crc(self) -> str:

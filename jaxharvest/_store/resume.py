@@ -4,9 +4,10 @@ Each stored batch has a fingerprint of its data. The computation has none, since
 read anything, so the last stored batch is computed again and compared.
 """
 
+import contextlib
 import dataclasses
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ import numpy as np
 from .._base import StoreError, caller
 from .batch import Batch, DamageError, MismatchError
 from .manifest import MANIFEST, Manifest
-from .schema import Node, array_nodes, buffers_around
 from .tensors import Shard, file_name
 
 Verify = bool | Literal["data"]
@@ -25,7 +25,7 @@ _ULPS = 16  # By how much another order of summation may move a float32 or a flo
 
 
 @dataclasses.dataclass
-class Stored:
+class ResumeChecks:
     """The batches that a folder held when the run began.
 
     Attributes:
@@ -38,38 +38,38 @@ class Stored:
     leftovers: set[int]
 
     def __post_init__(self) -> None:
-        self._telling = self._last_telling() if self.verify is True else set()
+        self._recomputed = self._revealing_batches() if self.verify is True else set()
 
-    def _last_telling(self) -> set[int]:
-        """The last batch, and for each array the last in which it shows anything of the weights.
+    def _revealing_batches(self) -> set[int]:
+        """The last batch, and for each array the last batch in which it depends on the weights.
 
         Padding may give zeros, NaN or infinities for any weights, and in only some of the sites.
         """
-        if self.manifest.tree is None:
-            return set()
-        telling, blank = {self.manifest.batches - 1}, list(array_nodes(self.manifest.tree).values())
+        revealing, blank = {self.manifest.batches - 1}, list(self.manifest.arrays.values())
         for index in reversed(range(self.manifest.batches)):
-            try:
-                batch = self._open(index)
+            with self._opened(index) as batch:
                 still = [node for node in blank if _is_blank(batch.read(node))]
-            except DamageError as error:
-                raise _damaged(error, index) from None
             if len(still) < len(blank):
-                telling.add(index)
+                revealing.add(index)
             if not (blank := still):
                 break
-        return telling
+        return revealing
 
-    def _open(self, index: int) -> Batch:
+    @contextlib.contextmanager
+    def _opened(self, index: int) -> Iterator[Batch]:
+        """A stored batch. Damage is reported with the cure for a writer, not that for a reader."""
         try:
-            return Batch(self.folder, self.manifest, index)
+            yield Batch(self.folder, self.manifest, index)
         except DamageError as error:
-            raise _damaged(error, index) from None
+            raise StoreError(
+                f'{error.what} Restore the file, or set "batches" to {index} in {MANIFEST}: '
+                "resuming then computes that batch and all later ones again."
+            ) from None
 
     def check_data(self, index: int, fingerprint: str | None) -> bool:
         """Checks a batch that is skipped. Returns whether it has to be computed again."""
-        batch = self._open(index)
-        can_compare = bool(batch.fingerprint and fingerprint)
+        with self._opened(index) as batch:
+            can_compare = bool(batch.fingerprint and fingerprint)
         if self.verify and can_compare and batch.fingerprint != fingerprint:
             raise self._refusal(
                 f"batch {index} of `batches` is not the data that was stored as batch {index}",
@@ -84,18 +84,14 @@ class Stored:
                 'pickled, so `verify="data"` has nothing to compare',
                 "Pass `verify=False`.",
             )
-        return self.verify is True and (is_opaque or index in self._telling)
+        return self.verify is True and (is_opaque or index in self._recomputed)
 
     def check_values(self, index: int, shards: Shards) -> None:
-        assert self.manifest.tree is not None
-        try:
-            change = _difference(self._open(index), self.manifest.tree, shards)
-        except DamageError as error:
-            raise _damaged(error, index) from None
+        with self._opened(index) as batch:
+            change = _difference(batch, self.manifest, shards)
         if change and change[0] == "shape":
-            raise sites_changed(
-                self.folder, self.manifest.batches, f"in batch {index}, {change[1]}"
-            )
+            cause = f"in batch {index}, {change[1]}"
+            raise sites_changed(self.folder, self.manifest.batches, cause)
         if change:
             raise self._refusal(
                 f"batch {index} was computed again, and {change[1]}",
@@ -119,10 +115,8 @@ class Stored:
             elif can_compare and batch.fingerprint != fingerprint:
                 cause = "it was computed from other data"
             else:
-                assert manifest.tree is not None
                 by_value = self.verify is True or not can_compare
-                change = by_value and _difference(batch, manifest.tree, shards)
-                if not change:
+                if not (change := by_value and _difference(batch, manifest, shards)):
                     return
                 cause = change[1]
         except DamageError:
@@ -148,32 +142,22 @@ def sites_changed(folder: pathlib.Path, count: int, change: str) -> StoreError:
     )
 
 
-def _damaged(error: DamageError, index: int) -> StoreError:
-    return StoreError(
-        f'{error.what} Restore the file, or set "batches" to {index} in {MANIFEST}: resuming then '
-        "computes that batch and all later ones again."
-    )
-
-
 def _is_blank(array: np.ndarray) -> bool:
     is_float = jnp.issubdtype(array.dtype, np.inexact)
     return not (array[np.isfinite(array)] if is_float else array).any()
 
 
-def _difference(batch: Batch, tree: Node, shards: Shards) -> tuple[str, str] | None:
+def _difference(batch: Batch, manifest: Manifest, shards: Shards) -> tuple[str, str] | None:
     """The first way in which this process's shards differ from a batch: its kind, and in words."""
     # A `Buffer` may have been given more room, which is the cure for an overflow.
     room_axes = {}
-    for name, (_, count, steps) in buffers_around(tree).items():
+    for name, (_, count, steps) in manifest.buffers.items():
         room_axes[name] = room_axes[steps["tensor"]] = count["ndim"]
-    for node in array_nodes(tree).values():
+    for node in manifest.arrays.values():
         if not shards[name := node["tensor"]]:
             continue
         old, new = batch.shape(node), shards[name][0].shape
-        if any(
-            a != b and i != room_axes.get(name)
-            for i, (a, b) in enumerate(zip(old, new, strict=True))
-        ):
+        if any(size != new[i] and i != room_axes.get(name) for i, size in enumerate(old)):
             return "shape", f"{name!r} had the shape {old}, and now has {new}"
         whole = batch.read(node)
         for block, start, _ in shards[name]:

@@ -43,7 +43,7 @@ class _Column(NamedTuple):
     steps: Node | None
 
 
-class Table:
+class RowTable:
     """Some arrays of every batch, with all but their last axes flattened. Checks every header."""
 
     def __init__(
@@ -86,10 +86,8 @@ class Table:
         for name, (count, steps) in list(self._counts.items()):
             if (most := batch.read(count).max(initial=0)) > (room := batch.shape(steps)[-2]):
                 del self._counts[name]
-                text = (
-                    f"{name!r} had {most} rows in batch {i}, of which its `capacity` kept {room}."
-                )
-                warnings.warn(text, stacklevel=1)
+                kept = f"of which its `capacity` kept {room}"
+                warnings.warn(f"{name!r} had {most} rows in batch {i}, {kept}.", stacklevel=1)
         leading = self._leading(batch)
         for name, (node, _) in self._columns.items():
             *own, width = batch.shape(node)
@@ -204,7 +202,7 @@ def _buffers(size: int, room: int, rng: np.random.Generator | None) -> Iterator[
 
 
 def in_batches(
-    table: Table, size: int, buffer_bytes: int, rng: np.random.Generator | None
+    table: RowTable, size: int, buffer_bytes: int, rng: np.random.Generator | None
 ) -> Iterator[Any]:
     pieces: list[list[np.ndarray]] = []
     held = 0

@@ -22,8 +22,8 @@ _VISIBLE = 75.0  # Seconds until another host's file must show. NFS caches look-
 def writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[tuple[Writer, list[int]]]:
     """Yields the writer, and the batches past the manifest's count that have files."""
     with contextlib.ExitStack() as stack:
-        stack.callback(team.part)  # The others go on once the lock is free.
-        with team.telling():
+        stack.callback(team.leave)  # The others go on once the lock is free.
+        with team.sharing_failures():
             if team.rank == 0:
                 manifest = stack.enter_context(owning(folder, resume))
                 fields = {k: getattr(manifest, k) for k in ("id", "batches", "reached", "unsealed")}
@@ -34,7 +34,7 @@ def writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[tuple[Wr
             team.exchange(None)
         writer = Writer(folder, manifest, team)
         try:
-            with team.telling():
+            with team.sharing_failures():
                 yield writer, leftovers
                 writer.wait()
                 writer.learn(written := team.exchange(writer.written))
@@ -46,11 +46,8 @@ def writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[tuple[Wr
                     writer.finish()
                 team.exchange(None)
         except BaseException as error:
-            for step in (
-                writer.wait,
-                lambda: writer.learn(team.part(writer.written)),
-                writer.commit,
-            ):
+            steps = writer.wait, lambda: writer.learn(team.leave(writer.written)), writer.commit
+            for step in steps:
                 try:
                     step()
                 except Exception as other:

@@ -15,7 +15,7 @@ from . import rows
 from .batch import Batch
 from .folder import checked_folder, is_finished
 from .manifest import Manifest, read_manifest
-from .schema import array_nodes, path_of, rebuild
+from .schema import path_of, rebuild
 
 
 def load(path: str | os.PathLike[str]) -> "Store":
@@ -106,8 +106,7 @@ class Store:
         return Batch(self.path, self._manifest, self._indices[i])
 
     def __repr__(self) -> str:
-        arrays = array_nodes(self._manifest.tree) if self._manifest.tree else {}
-        names = [f"{path_of(route)!r}: {node['dtype']}" for route, node in arrays.items()]
+        names = [f"{path_of(r)!r}: {node['dtype']}" for r, node in self._manifest.arrays.items()]
         listed = ", ".join(names[:8] + ["..."] * (len(names) > 8))
         unfinished = ", unfinished," * (self.finished is False)
         return f"<Store of {len(self)} batches{unfinished} at {self.path}: {{{listed}}}>"
@@ -132,12 +131,10 @@ class Store:
             seed: An integer, a key or a NumPy generator, to shuffle across batches.
             buffer_bytes: How much is read, and shuffled, at a time.
         """
-        size, budget = (
-            checked_size(batch_size, "`batch_size`"),
-            checked_size(buffer_bytes, "`buffer_bytes`"),
-        )
+        size = checked_size(batch_size, "`batch_size`")
+        budget = checked_size(buffer_bytes, "`buffer_bytes`")
         generator = rows.generator(seed)
         if self._manifest.tree is None:
             return iter(())
-        table = rows.Table(self._manifest.tree, names, where, self._open, len(self))
+        table = rows.RowTable(self._manifest.tree, names, where, self._open, len(self))
         return rows.in_batches(table, size, budget, generator)

@@ -41,7 +41,7 @@ class Team:
         return [message["value"] for message in messages]
 
     @contextlib.contextmanager
-    def telling(self) -> Iterator[None]:
+    def sharing_failures(self) -> Iterator[None]:
         """Has a failure here end the others' next `exchange`, so that none waits for ever."""
         try:
             yield
@@ -52,7 +52,7 @@ class Team:
                     self._swap({"error": repr(error)}, _STOP)
             raise
 
-    def part(self, count: int = 0) -> list[int]:
+    def leave(self, count: int = 0) -> list[int]:
         """Waits for the others, though not for long after a failure.
 
         Returns each member's count, or zeros where that cannot be learnt.

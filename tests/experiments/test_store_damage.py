@@ -198,7 +198,7 @@ def test_uncounted_files_of_version_1_are_not_lost(counted, verify, tmp_path):
 def test_an_overflow_that_version_1_stored(tmp_path, monkeypatch):
     values, steps = np.array([[1], [2]]), np.array([[0], [1]], np.int32)
     with monkeypatch.context() as patch:
-        patch.setattr(collect._Collector, "_check_capacity", lambda *_: None)
+        patch.setattr(collect._Collection, "_check_capacity", lambda *_: None)
         stored([jh.Buffer(values, np.int32(4), steps)], tmp_path)
     as_version_1(tmp_path)
     with pytest.warns(UserWarning, match="had 4 rows in batch 0, of which its `capacity` kept 2"):
