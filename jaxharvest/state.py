@@ -1,4 +1,4 @@
-"""Variables and random keys that pass through plain JAX control flow.
+"""Variables and random keys that pass through plain JAX control flow. See [State](state.md).
 
 >>> def layer(x):
 ...     w = state.variable("w", lambda: jax.random.normal(state.next_key(), (2, 2)))

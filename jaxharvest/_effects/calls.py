@@ -1,4 +1,4 @@
-"""What code inside `pure` calls: variables and keys."""
+"""The functions of `jaxharvest.state` that read and set variables, and draw keys."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from .threader import Stream, Threader, with_own_keys
 
 
 class _InInit(NamedTuple):
-    """In the gate while an initialiser is traced. Its draws do not vary over the mesh around it."""
+    """Marks the gate while an initialiser is traced. Its keys are shared over these mesh axes."""
 
     axes: frozenset[Any]
 
@@ -30,6 +30,7 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
     """The current value of a variable, which `init(*init_args)` makes if there is none yet.
 
     `init` runs once, even in a loop, and may call `next_key`. The value is any pytree of arrays.
+    `name` is relative to the scopes of `jh.nest`.
 
     >>> def f(x):
     ...     return x * state.variable("gain", jnp.full, (), 2.0)
@@ -50,7 +51,7 @@ def variable(name: str, init: Callable[..., Any], *init_args: Any) -> Any:
 
 
 def _initialise(run: PureRun, path: str, name: Name, init: Any, args: tuple[Any, ...]) -> None:
-    """For a call that may be the first of the program to reach a variable."""
+    """Traces `init`, and binds what makes the variable if the program gets here first."""
     call, first = functools.partial(_operation, name=name), run.known.get(path)
     if first and first.init and not args and run.makers.get(path) is init:
         call("read", first)()
@@ -65,14 +66,14 @@ def _initialise(run: PureRun, path: str, name: Name, init: Any, args: tuple[Any,
     typed, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
     own = typed._replace(init=hoisted)
     run.offer(path, hoisted)
-    # Such an array might be traced under `jit`, and it must not matter whether it is.
+    # A JAX array that `init` closes over may be a tracer under `jit`, so both are treated alike.
     if first is None and hoisted and not any(map(is_jax_array, jaxpr.consts)):
         first = run.known[path] = own
         if not args:
             with contextlib.suppress(TypeError):  # Not every callable has weak references.
                 run.makers[path] = init
     if first and first.init:
-        call("read", first)()  # So that the stand-in is made.
+        call("read", first)()  # This runs the first initialiser, ahead of the program.
         if first.init.agrees(hoisted):
             call("reach", own)()
         else:
@@ -105,7 +106,7 @@ def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
 
 
 def _hoisted(jaxpr: Any) -> Init | None:
-    """The initialiser, if it can run outside the loops and maps around it."""
+    """The initialiser, if it needs only keys and constants, and so can run before the program."""
     keys = survey_jaxpr(jaxpr, Threader())
     needs_more = any(key is not None and not isinstance(key, Stream) for key in keys)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts)
@@ -113,7 +114,7 @@ def _hoisted(jaxpr: Any) -> Init | None:
 
 
 def _make_here(jaxpr: Any, made: StateOp, create: StateOp) -> None:
-    """An initialiser that needs values of the program runs where it is first reached."""
+    """Runs an initialiser that needs values of the program, unless the variable is made by now."""
 
     def root(stream: Stream, draw: StateOp) -> Any:
         avals = (_jax.type_inside(draw.avals[0]),)
@@ -180,7 +181,9 @@ def _assign(run: PureRun, name: str, value: Any, absolute: bool) -> None:
 
 
 def variables(pattern: str | Iterable[str] = "**") -> dict[str, Any]:
-    """The variables so far that match an absolute pattern, or one of several, by their paths.
+    """Returns `{path: value}` of the variables so far that match an absolute pattern, or several.
+
+    A pattern that matches a scope matches all that is in it.
 
     >>> state.pure(lambda: list(state.variables("a")))({"a/w": 1, "a/b": 2, "c/w": 3}, None)[0]
     ['a/w', 'a/b']
@@ -208,7 +211,7 @@ def as_patterns(pattern: Any) -> tuple[str, ...]:
 
 
 def listed(run: PureRun, patterns: tuple[str, ...], every_step: bool) -> list[str]:
-    """The paths that match. With `every_step`, it matters that a loop makes no more of them."""
+    """The paths that match. `every_step` refuses a loop that goes on to make another such path."""
     run.listed = True
     paths = list(filter(matcher(patterns), run.known))
     assumed = (patterns, frozenset(paths), every_step)
@@ -240,5 +243,5 @@ def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
     axes.difference_update(*(init.axes for init in inits))
     aval = _jax.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
     kind: Kind = "shared key" if broadcast else "key"
-    source = "an initialiser" if inits else caller()  # So that two that are alike compare equal.
+    source = "an initialiser" if inits else caller()  # Equal initialisers must compare equal.
     return StateOp(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]

@@ -1,4 +1,8 @@
-"""`value_and_grad`: threads the variables of a function by itself, and differentiates that."""
+"""`state.value_and_grad`, which differentiates a function in its variables.
+
+It traces the function, threads the variables through that jaxpr as explicit inputs and outputs, and
+calls `jax.grad` on the result. The final values are then assigned in the `pure` around it.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -108,6 +112,7 @@ def _differentiate(run: PureRun, jaxpr: Any, patterns: tuple[str, ...]) -> tuple
 
 
 def _borrowed(run: PureRun, path: str) -> Variable:
+    """A cell that starts from the variable's present value in `pure`."""
     known = run.known[path]
     made = None if known.sure or known.init else jnp.asarray(read_path(run, path, "made")()[0])
     leaves = read_path(run, path)()

@@ -1,4 +1,4 @@
-"""`handle`: threads a state through the equations of some primitives."""
+"""`handle`, which calls the user's functions in place of some primitives, and threads a state."""
 
 import contextlib
 import dataclasses
@@ -46,7 +46,7 @@ from .primitives import HandlerKeys, UserHandler, UserHandlers, checked_rules
 from .results import Equation, checked_results, checked_state, misfit, varies
 
 _STATE = "state"
-# Their jaxprs say how to combine two numbers, and are no code of the program's.
+# These hold a jaxpr that only says how to combine two numbers, so its equations are not handled.
 _COMBINERS = ("scatter", "reduce", "select_and_")
 
 
@@ -71,6 +71,10 @@ def handle(
         handlers: From a primitive, or its name, to `handler(state, *inputs, **params)`, which
             returns what `bind` would, and the next state. The state is a pytree of arrays whose
             types do not change.
+
+    Raises:
+        HarvestError: If a handler changes a type, or a handled equation cannot be reached. See
+            [Writing a handler](handlers.md#what-is-refused).
     """
     rules = checked_rules(handlers)
 
@@ -108,6 +112,8 @@ def _on_devices(frame: Frame, claim: Claim, operands: Operands) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Handled(Handler):
+    """Claims the handled equations. They all share one cell, which holds the user's state."""
+
     keys: HandlerKeys
 
     policy = Policy(
@@ -136,6 +142,8 @@ class _Handled(Handler):
 
 
 class _HandleCall:
+    """One call of a handled function. A handler is traced for each equation inside a body."""
+
     def __init__(self, rules: UserHandlers, state: Any) -> None:
         for leaf in jax.tree.leaves(state):
             if not jax.extend.core.valid_jaxtype(leaf):
@@ -163,7 +171,7 @@ class _HandleCall:
             yield
 
     def _staged(self, frame: Frame, uses: Sequence[Use]) -> _StagedHandlers:
-        """A Python number in the state takes the dtype that the handlers give it, as in a scan."""
+        """Traces the handlers, and again if they promote a weakly typed state, as `scan` does."""
         leaves, tree = jax.tree.flatten(frame.cells[_STATE])
         rules: dict[Equation, Any] = OrderedDict()
         for use in uses:
@@ -211,7 +219,7 @@ def _is_reachable(use: Use) -> bool:
 
 
 def _alters(equation: Equation, rule: Staged) -> bool:
-    """Whether its results are anything but those of the equation as it was."""
+    """Whether a handler returns anything but the results of the original equation."""
     jaxpr = rule.program.jaxpr
     inputs = jaxpr.invars[len(jaxpr.invars) - len(equation.avals) :]
     results = jaxpr.outvars[: rule.program.out_tree.children()[0].num_leaves]

@@ -1,8 +1,9 @@
 """Streams of random keys.
 
-A draw mixes a counter into its stream's root, and then its index on each map. Draws that lanes
-share have a root and a counter of their own, so that no other draw can put those out of step. An
-initialiser's roots come from its variable's path, so making a variable changes no other draw.
+Each stream has a root key and a counter. A draw mixes the counter into the root, and then its index
+on each enclosing `vmap` or `shard_map`. Broadcast draws have a root and a counter of their own,
+since lanes may have made different numbers of other draws. An initialiser's roots come from its
+variable's path, so making a variable changes no other draw.
 """
 
 import hashlib
@@ -21,6 +22,8 @@ DEFAULT = "default"
 
 
 class Streams:
+    """The keys that were given to `pure`, by stream."""
+
     def __init__(self, keys: Any) -> None:
         given = keys if isinstance(keys, Mapping) else {} if keys is None else {DEFAULT: keys}
         self._keys = {stream: _as_key(stream, key) for stream, key in given.items()}
@@ -59,7 +62,7 @@ class LongCount(NamedTuple):
     low: Any
 
     def max(self) -> "LongCount":
-        """Over lanes, as for an array."""
+        """The largest over lanes. The interpreter calls this as it would an array's `max`."""
         high = self.high.max()
         return LongCount(high, jnp.where(self.high == high, self.low, np.uint32(0)).max())
 
@@ -75,7 +78,7 @@ def most_draws(extent: Extent) -> float:
 def counter(most: float, count: Any = None) -> Any:
     """A counter with room for `most` draws in all, which goes on from `count`.
 
-    Where it is enough, that has the type of a scan's own index, so that XLA can merge the two.
+    It is an int32 if that has room, so that XLA can merge it with a scan's own index.
     """
     count = jnp.zeros((), np.int32) if count is None else count
     if most < 2**31 or isinstance(count, LongCount):

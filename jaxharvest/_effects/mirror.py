@@ -1,11 +1,12 @@
 """Lets a `jax.grad` or a `jax.jvp` inside `pure` differentiate through variables.
 
-`pure` threads variables beneath such a derivative, where tangents have been taken off the values.
-So the function that is differentiated runs under one more handler. It passes every operation on,
-and keeps a *mirror* of each value that is assigned, tangent and all. A later read gives the mirror.
+JAX strips the tangent from a value before `pure` sees its assignment, so a later read would have no
+derivative. The function that is differentiated therefore runs under one more handler. That passes
+every operation on, and keeps a *mirror* of each assigned value: a copy that still has its tangent.
+A later read gives the mirror.
 
 Functions with a custom derivative are not entered, since JAX runs their rules in their place. A
-variable that would carry a derivative into or out of one is refused.
+variable that would carry a derivative into, out of or between them is refused.
 """
 
 import contextlib
@@ -57,7 +58,10 @@ class _CustomCallKey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _ReplayWrites(Replay):
-    """A loop's condition runs again only for what it assigns. `pure` refuses any such thing."""
+    """For a loop condition that runs a second time only to update the mirrors.
+
+    It passes assignments on, which `pure` then refuses as repeats, and answers all else with zeros.
+    """
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
@@ -69,6 +73,8 @@ class _ReplayWrites(Replay):
 
 @dataclasses.dataclass(frozen=True)
 class _Mirroring(Threader):
+    """Claims the reads and writes of variables, and keeps each mirror in a cell."""
+
     policy = Threader.policy._replace(in_replay=_ReplayWrites())
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
@@ -110,7 +116,7 @@ def _written(old: _Mirror, operation: StateOp, args: list[Any]) -> _Mirror:
 
 
 def _read(value: Any, mirrored: Any, is_set: Any) -> Any:
-    """The value is always that of `pure`, which also sees what a plant around us assigns."""
+    """The value from `pure`, with the mirror's tangent unless an outer plant has changed it."""
     if mirrored is None:
         return value
     mirrored = conform(mirrored, jax.typeof(value))
@@ -203,7 +209,7 @@ class _Derivative:
 
 @dataclasses.dataclass(frozen=True)
 class _Watching(_Mirroring):
-    """Has no mirrors, and so only passes operations on."""
+    """Lists the operations inside a function with a custom derivative, and changes none."""
 
     stateless = spares_backward = True
     shares_cells = False

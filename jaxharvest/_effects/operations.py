@@ -1,7 +1,7 @@
 """The primitive behind every call of `jaxharvest.state`.
 
-It has a sow's effect, so JAX's transformations neither drop, repeat nor hoist it, and `vmap` is
-deferred around it. To JAX's derivatives it is a constant: `mirror.py` carries their tangents.
+It has the same effect as a sow, so JAX's transformations neither drop, repeat nor hoist it, and a
+`vmap` around it is deferred. JAX differentiates it as a constant: `mirror.py` adds the tangents.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ class Init:
 
 @dataclasses.dataclass(frozen=True)
 class StateOp:
-    """One call. A cached trace keeps it, so it holds what that trace assumed, to be checked.
+    """The parameter of one equation. JAX may cache it, so it records what its trace assumed.
 
     | kind            | operands     | results                                        |
     |-----------------|--------------|------------------------------------------------|

@@ -53,10 +53,10 @@ _UNBOUND = ("zeros_like", "broadcast_to")
 
 @dataclasses.dataclass(frozen=True)
 class HandlerKeys:
-    """The keys of a `handle`.
+    """The primitives and names that have a handler.
 
     Attributes:
-        copied: The names of those that were pickled, which makes a new primitive of each.
+        copied: The names of the primitives that were pickled, which makes a new object of each.
     """
 
     keys: frozenset[Primitive | str]
@@ -106,7 +106,7 @@ class UserHandlers:
         return wrapper, params
 
     def watching(self, f: Callable[[], Any]) -> Any:
-        """Calls `f`, and refuses a handler that it passes by for a substitute."""
+        """Calls `f`, and refuses a handler that never ran because `f` bound a substitute."""
         wanted = {n: _SUBSTITUTES[n] for n in map(_name, self._rules) if n in _SUBSTITUTES}
         if not wanted:
             return f()
@@ -133,7 +133,7 @@ def _name(key: Primitive | str) -> str:
 
 
 def _homes(primitive: Primitive) -> Iterator[tuple[str, str]]:
-    """Each module that holds it, and under what name."""
+    """The modules that hold a primitive, each with the name of that attribute."""
     for module_name, module in list(sys.modules.items()):
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if value is primitive:
@@ -144,7 +144,10 @@ def _unpickled(
     saved: Mapping[Primitive | str, UserHandler],
     homes: Mapping[Primitive, Sequence[tuple[str, str]]],
 ) -> UserHandlers:
-    """A handler may close over the copy too, which has none of the rules that JAX keeps apart."""
+    """Keys each handler by the original primitive again, and has the copy bind the original.
+
+    A handler may close over the copy, for which JAX's tables of rules have no entry.
+    """
     originals = {}
     for copy, places in homes.items():
         for module, name in places:
@@ -158,13 +161,13 @@ def _unpickled(
 
 
 def _binder(primitive: Primitive) -> Callable[..., Any]:
-    """Not its bound method, which would bind a copy if it were pickled again."""
+    """Binds a primitive. A bound method would bring a copy of it if it were pickled again."""
     return lambda *args, **params: primitive.bind(*args, **params)
 
 
 @dataclasses.dataclass(frozen=True)
 class _AsVariant(Handler):
-    """Has a handler that binds its own primitive again bind the variant that it was called for."""
+    """Runs around a handler of `psum` or the like, so that its `psum` binds the variant again."""
 
     name: str
     params: frozenset[tuple[str, Any]]
@@ -184,7 +187,7 @@ class _AsVariant(Handler):
 
 @dataclasses.dataclass(frozen=True)
 class _Watch(Handler):
-    """Claims some primitives only so that a survey lists them."""
+    """Changes nothing, but claims some primitives so that surveys list them."""
 
     names: frozenset[str]
 

@@ -15,7 +15,7 @@ from .._runtime import conform, describe, number_fits
 
 
 class Equation(NamedTuple):
-    """What a handler is traced for."""
+    """A primitive with its parameters and operand types. A handler is traced once for each."""
 
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
@@ -70,7 +70,7 @@ def checked_state(equation: Equation, before: Any, after: Any) -> Any:
     news = _arrays(equation, news)
 
     def dtype(old: Any, new: Any) -> Any:
-        """What the state goes on with: a weak side gives way to the other."""
+        """The state's next dtype, where a weak type gives way. None if they conflict."""
         if old.dtype == new.dtype or not (jax.typeof(old).weak_type or jax.typeof(new).weak_type):
             return old.dtype if old.dtype == new.dtype else None
         result = jnp.result_type(old, new)

@@ -1,13 +1,14 @@
 """One call of `pure`: which variables exist, and the cells that hold them.
 
-A read needs its type while it is traced, long before the handler meets it. So a run notes each
-variable as soon as Python mentions it. JAX may reuse that trace under another scope, or later on.
-The types that the call starts with are therefore in the gate, and the rest is checked.
+Tracing a read needs the variable's type, long before the handler meets that equation. So each
+variable is noted as soon as Python mentions it. JAX may reuse the trace in another scope or call,
+where other variables exist. The types that a call starts with are therefore in the gate, which is
+part of JAX's cache keys, and all else that a trace assumed is checked when it runs.
 
 An initialiser that needs only keys runs ahead of the program, outside any loop or `cond`. Its value
-*stands in* until the program is known to have reached the variable. If the program reaches another
-initialiser first, that one overrides it. A variable that is never reached keeps its stand-in if all
-its initialisers agree, and otherwise has no value.
+is a *stand-in* until the program is known to have reached the variable. If the program reaches
+another initialiser first, that one overrides it. A variable that is never reached keeps its
+stand-in if all its initialisers agree, and otherwise has no value.
 """
 
 import collections
@@ -59,7 +60,7 @@ from .operations import Init, StateOp
 from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
 
 _running: contextvars.ContextVar["PureRun"] = contextvars.ContextVar("run")
-# By the types that a call starts with, how often its traces have been spoilt for later calls.
+# By the types that a call starts with, a count in the gate. Raising it retires the cached traces.
 _cache_epochs: collections.Counter[int] = collections.Counter()
 
 
@@ -78,7 +79,7 @@ def current(taker: str) -> "PureRun":
 
 
 class Known(NamedTuple):
-    """A variable's type. It is `sure` once it certainly has a value. Else `init` may stand in."""
+    """A variable's type, whether it is `sure` to have a value, and else what makes its stand-in."""
 
     tree: Any
     avals: tuple[Aval, ...]
@@ -101,7 +102,7 @@ def as_leaves(value: Any, what: str) -> tuple[list[Any], Any]:
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """Every prefix of a path counts as a scope."""
+    """A predicate on paths, in which all but the last part count as scopes."""
     table = Table(dict.fromkeys(patterns, True), "the pattern")
 
     def matches(path: str) -> bool:
@@ -118,7 +119,8 @@ class PureRun:
         known: Every variable that has been given or mentioned, by path.
         made_in: The trace in which a variable was last made or set, if it was not sure.
         makers: The function whose value stands in for a variable, so that it is traced once.
-        differentiated: For what `value_and_grad` differentiates under a plant, its depth.
+        differentiated: For a variable that `value_and_grad` differentiates under a plant, how many
+            other such calls are around that one.
         listed: Whether Python has asked which variables there are.
     """
 
@@ -135,8 +137,8 @@ class PureRun:
         # Weak, since a function may close over tracers.
         self.makers: MutableMapping[str, Any] = weakref.WeakValueDictionary()
         self.differentiated: dict[str, int] = {}
-        self._stand_ins: dict[str, Init | None] = {}  # None where no one value is right.
-        self._reached: set[str] = set()  # Whatever the data.
+        self._stand_ins: dict[str, Init | None] = {}  # None if the initialisers disagree.
+        self._reached: set[str] = set()  # The variables that it reaches, whatever the data.
         self._sources: dict[str, str] = {}
         self._draws: dict[Stream, float] = collections.defaultdict(int)  # At most, so far.
         self._axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
@@ -159,7 +161,9 @@ class PureRun:
             with Setting(_running, self), guarding(), gate(opened), placed(Place((), self._learn)):
                 return interpret(self._frame, f, self._prepare)
         finally:
-            if self.listed and self._made_in_a_trace:  # A cached trace would make them unseen.
+            if (
+                self.listed and self._made_in_a_trace
+            ):  # With a cached trace, Python would miss them.
                 _cache_epochs[start] += 1
 
     def variables(self, initial: bool = False) -> dict[str, Any]:
@@ -182,7 +186,7 @@ class PureRun:
         return self.known[path].sure or path in self._reached or bool(self._stand_ins.get(path))
 
     def if_made(self, path: str, value: Any, made: Any) -> dict[str, Any]:
-        """A dict with the variable, or without it. A traced flag cannot change the keys."""
+        """`{path: value}` if it was made, else `{}`. If `made` is traced, NaN marks the latter."""
         if not isinstance(made, jax.core.Tracer):
             return {path: value} if made else {}
         message = (
@@ -203,7 +207,7 @@ class PureRun:
         self.known[path] = Known(tree, avals, variable.made is None and not init, init)
 
     def typed(self, tree: Any, avals: Sequence[Aval]) -> Known:
-        """A variable varies over no mesh axes but those around `pure`."""
+        """The type of a new variable: strong, and varying only over mesh axes around `pure`."""
 
         def stored(aval: Aval) -> Aval:
             axes = jax.sharding.ManualAxisType(varying=_jax.varying(aval) & self._axes)
@@ -226,13 +230,14 @@ class PureRun:
             )
 
     def _learn(self, scope: tuple[str, ...], survey: Survey) -> None:
-        """From what a `nest` meets, which may be a trace that was made under another scope."""
+        """Notes the variables that a `nest` meets, since a cached trace runs no Python."""
         for info in (use.info for tally in survey.values() for use in tally.uses):
             if isinstance(info, StateOp) and info.tree is not None and self.create:
                 self.mention(Threader(scope=scope).path(info), info)
 
     @contextlib.contextmanager
     def _prepare(self, frame: Frame, outermost: Outermost) -> Iterator[None]:
+        """Makes the cells that an outermost equation needs, and checks what it assumed."""
         uses = [use for tally in outermost.survey.values() for use in tally.uses]
         meshes = (explicit_mesh(use.info.avals, use.lanes, outermost.values) for use in uses)
         wide = any(is_wide(use.info.avals) for use in uses)
@@ -255,7 +260,7 @@ class PureRun:
                 self._settle(key if isinstance(key, str) else key.path)
 
     def _settle(self, path: str) -> None:
-        """Notes that a variable is sure, if it now is."""
+        """Drops a variable's flags once it is certain to have been made."""
         if path not in self._trees or self.known[path].sure:
             return
         cell, made = self._frame.cells[path], self._is_made(path)
@@ -366,7 +371,7 @@ def _always_runs(extent: Extent) -> bool:
 
 
 def _expects(operation: StateOp, stand_in: Init | None) -> bool:
-    """Whether an operation, maybe from a cached trace, was made for the stand-in that there is."""
+    """Whether an operation, which may be from a cached trace, was traced for this stand-in."""
     if operation.kind not in ("read", "assign"):
         return True
     if operation.init:
@@ -379,7 +384,7 @@ def _is_dict(tree: Any) -> bool:
 
 
 def check_type(operation: StateOp, known: Known) -> None:
-    """What is written may be a Python number, which takes the variable's dtype if it fits."""
+    """Refuses another type. A Python number that is written may take the variable's dtype."""
     writes = operation.kind in ("assign", "create")
 
     def fits(aval: Aval, own: Aval) -> bool:

@@ -1,4 +1,4 @@
-"""The handler that carries variables and counters through a program, each in a cell."""
+"""The handler that carries variables and key counters through a program, each in a cell."""
 
 import dataclasses
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -36,7 +36,7 @@ from .operations import StateOp, state_p
 
 
 class Stream(NamedTuple):
-    """The key of a counter, whose constant is its root. A variable's key is its path."""
+    """The channel key of a stream: its cell is a counter, and its constant is the root key."""
 
     name: str
     kind: str
@@ -44,7 +44,7 @@ class Stream(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reached:
-    """The key of a flag: whether the program has come to a call that makes or sets a variable.
+    """The channel key of a flag: whether the program has come to a call that sets a variable.
 
     It is apart from the variable's cell, so a loop that only reads weights need not carry them.
     """
@@ -53,7 +53,7 @@ class Reached:
 
 
 class Variable(NamedTuple):
-    """A variable's cell.
+    """A variable's cell, whose channel key is its path.
 
     Attributes:
         made: Whether it has a value yet. None where that is certain.
@@ -91,10 +91,11 @@ def _on_devices(frame: Frame, claim: Claim, operands: Operands) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Threader(Handler):
-    """That of `pure`, or of a part of a program that threads one kind of state by itself.
+    """Handles the equations of `state`.
 
     Attributes:
-        scope: What the `nest`s around the part will put in front of its names.
+        only: The kind to handle, for code that threads it apart from `pure`. None means all.
+        scope: What the `nest`s around that code will put in front of its names.
     """
 
     only: Literal["variables", "keys", None] = None
@@ -190,7 +191,7 @@ def fitted(value: Any, like: Any, operation: StateOp) -> Any:
 
 
 def _in_place_of(new: Any, old: Any) -> Any:
-    """A first value, with the tangent of its stand-in, since that is what is differentiated."""
+    """An initial value with the tangent of its stand-in, which `value_and_grad` differentiates."""
     return lax.stop_gradient(new) + (old - lax.stop_gradient(old)) if is_inexact(new) else new
 
 
@@ -200,7 +201,7 @@ def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:
 
 
 def first_change(eqns: Iterable[Any], kinds: Container[str]) -> StateOp | None:
-    """For passes that run equations again or out of order, and so allow only some operations."""
+    """The first operation of these kinds, for passes that repeat or reorder equations to refuse."""
     for eqn in eqns if gate.value.state else ():
         if sow_effect in eqn.effects:
             avals = [v.aval for v in eqn.invars]
@@ -212,7 +213,7 @@ def first_change(eqns: Iterable[Any], kinds: Container[str]) -> StateOp | None:
 
 
 def with_own_keys(jaxpr: Jaxpr, root: Callable[[Stream, StateOp], Any]) -> list[Any]:
-    """Runs an initialiser, whose draws count from zero and know of no lane around it."""
+    """Runs an initialiser, whose draws count from zero and are the same in every lane."""
     frame = Frame(Context(Threader("keys")))
     for stream, tally in survey_jaxpr(jaxpr, frame.handler).items():
         if isinstance(stream, Stream):

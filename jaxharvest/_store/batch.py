@@ -27,7 +27,7 @@ class MismatchError(StoreError):
 
 
 class _StoredBlock(NamedTuple):
-    """A tensor of a file. If it is a shard, it begins at `start` in an array of some `shape`."""
+    """A tensor of a file. If it is a shard, it begins at `start` in an array of this `shape`."""
 
     file: File
     key: str
@@ -47,7 +47,7 @@ class Batch:
 
     Attributes:
         is_sealed: Whether its files have checksums, which those of format version 1 do not.
-        fingerprint: That of the data that it was computed from, if there is one.
+        fingerprint: The digest of the data that it was computed from, if there is one.
     """
 
     def __init__(self, folder: pathlib.Path, manifest: Manifest, index: int) -> None:
@@ -84,7 +84,7 @@ class Batch:
         return file
 
     def _check_unsealed(self) -> None:
-        """With no checksum to vouch for them, the headers are compared with the manifest."""
+        """Compares headers of version 1 with the manifest, of which they hold no checksum."""
         nodes = {node["tensor"]: node for node in self._manifest.arrays.values()}
         for name in self._pieces.keys() - nodes.keys():
             raise self._mismatch(f"hold {name!r}, which it does not list")

@@ -33,7 +33,8 @@ def checksums(data: np.ndarray) -> bytes:
 def _weighted_sums(words: np.ndarray) -> np.ndarray:
     """`words @ _WEIGHTS`, in half the time, since no word is cast to 64 bits.
 
-    Each is read together with the next as one 64-bit number, and the next's weight makes up for it.
+    Each word is read together with the next as one 64-bit number. That counts the next word too,
+    with 2**32 times the first's weight, which `_PAIRED` takes off the next word's own weight.
     """
     even = np.einsum("ij,j->i", words.view("<u8"), _PAIRED[::2].copy())
     odd = np.einsum("ij,j->i", words[:, 1:-1].view("<u8"), _PAIRED[1:-1:2].copy())

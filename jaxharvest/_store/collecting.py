@@ -70,6 +70,13 @@ def collect(
             function that is random.
         progress: Whether to show a bar. By default only a long run does.
         **options: Those of `reap`.
+
+    Returns:
+        The [store](stores.md) of all the batches.
+
+    Raises:
+        HarvestError: If the folder is in use, a value cannot be stored exactly, a `capacity`
+            overflows, the sites change, or a resumed run differs from the stored one.
     """
     checked_function(f, "collect", "jh.collect(f, batches, path)")
     parsed = parse(options, "collect", own=("outputs", "resume", "verify", "progress"))
@@ -106,6 +113,8 @@ def collect(
 
 
 class _Reaped(NamedTuple):
+    """One batch's reaps: each site's setting, the schema, its arrays, and the results of `f`."""
+
     sites: dict[str, str]
     tree: Node
     arrays: dict[Route, Any]
@@ -114,6 +123,8 @@ class _Reaped(NamedTuple):
 
 @dataclasses.dataclass
 class _Collection:
+    """The loop over batches, in which all processes keep in step."""
+
     f: Callable[[Any], Any]
     options: Options
     fusion: Fusion | None
@@ -136,8 +147,8 @@ class _Collection:
             checks.check_leftover(writer.manifest, writer.added, fingerprint, shards)
             self.team.exchange(None)  # No process writes a batch that another has refused.
             copied = writer.add(shards, fingerprint)
-            # The source may reuse such memory. So does XLA, for the next batch, if it is free by
-            # then. Otherwise the allocator's pools fragment, and each batch costs fresh pages.
+            # The source may overwrite host memory for the next batch. Also, XLA reuses a buffer
+            # only if it is free by then, and otherwise each batch costs fresh pages.
             if any(map(_is_on_host, reaped.arrays.values())):
                 copied.wait()
             del batch, reaped, shards
@@ -159,6 +170,7 @@ class _Collection:
         self.team.exchange(None)
 
     def _all_have(self, batch: Any) -> bool:
+        """Whether there is another batch. Processes also share how many they have written."""
         ended, written = zip(*self.team.exchange([batch is _END, self.writer.written]), strict=True)
         self.writer.learn(written)
         if len(set(ended)) > 1:
@@ -269,7 +281,7 @@ class _Collection:
 
 
 def _setting(mode: str, select: Index | None) -> str:
-    """Stores hold this text, so it must stay as it is. A `repr` leaves out long index arrays."""
+    """A site's mode and `select`, as stores hold them. Long index arrays add a checksum."""
     long = [np.asarray(x, "<i8") for x in select.arrays if np.size(x) > 8] if select else []
     digests = (f"#{zlib.crc32(x.tobytes()):08x}" for x in long)
     return " ".join([mode, *([repr(select)] if select else []), *digests])

@@ -14,7 +14,7 @@ _BLOCK = 4096  # A direct write's address, offset and length are multiples of th
 
 
 class Memory:
-    """Holds one file after another."""
+    """A reusable buffer for one file at a time, aligned for direct writes."""
 
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
@@ -30,7 +30,7 @@ def write(path: pathlib.Path, data: np.ndarray) -> None:
     """Writes what `Memory.allocate` gave. The file is still to be flushed."""
     done, end = 0, data.size - data.size % _BLOCK
     with path.open("wb") as file:
-        # What a system refuses takes the way of the last bytes, where a real fault shows again.
+        # Whatever cannot be written directly is written as usual, where a real fault shows again.
         with contextlib.suppress(OSError), open(path, "r+b", 0, opener=_open_direct) as direct:
             while done < end:
                 done += direct.write(data[done:end].data)

@@ -32,7 +32,7 @@ def _is_transient(error: OSError) -> bool:
 
 
 def retrying(step: Callable[[], T], seconds: float) -> T:
-    """Repeats a step for so long, while it fails as it would if another process had its file."""
+    """Repeats a step for up to `seconds`, while it fails as if another process had its file."""
     deadline, pause = time.monotonic() + seconds, 0.001
     while True:
         try:

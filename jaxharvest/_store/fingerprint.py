@@ -21,7 +21,7 @@ _GLOBALS = (type, types.FunctionType, types.ModuleType)
 
 
 class Fingerprinter:
-    """Remembers the digests of JAX's arrays, since each batch may hold the same weights."""
+    """Digests batches. It remembers JAX arrays, since each batch may hold the same weights."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[jax.Array], bytes]] = {}
@@ -89,7 +89,7 @@ class Fingerprinter:
 
 
 def combined(fingerprints: list[str | None]) -> str | None:
-    """That of a batch, from each process's. They differ if each process has data of its own."""
+    """A batch's fingerprint, from those of all processes, which may each have their own data."""
     if len(set(fingerprints)) == 1:
         return fingerprints[0]
     known = [fingerprint.encode() for fingerprint in fingerprints if fingerprint]

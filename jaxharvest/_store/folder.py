@@ -105,7 +105,7 @@ def _is_unused(folder: pathlib.Path) -> bool:
 
 
 def tidy(folder: pathlib.Path, added: range, parts: int) -> None:
-    """Removes what earlier runs left, now that one has ended with these batches in these parts."""
+    """Removes files left by earlier runs, after one that wrote `added` in `parts` files each."""
     own = {file_name(index, part) for index in added for part in range(parts)}
     for name in os.listdir(folder):
         if (index := index_of(name)) is not None and index >= added.start and name not in own:

@@ -45,7 +45,7 @@ class Manifest:
 
     @functools.cached_property
     def tree_crc(self) -> str:
-        """Each file repeats it, which shows that the tree is the one that it was written for."""
+        """Each file holds this checksum of `tree`, so that an edit of the manifest shows."""
         return f"{zlib.crc32(json.dumps(self.tree, sort_keys=True).encode()):08x}"
 
 

@@ -26,7 +26,7 @@ _ULPS = 16  # By how much another order of summation may move a float32 or a flo
 
 @dataclasses.dataclass
 class ResumeChecks:
-    """The batches that a folder held when the run began.
+    """Compares a run with the batches that its folder held when it began.
 
     Attributes:
         leftovers: Those that have files but do not count, as after a crash or with an old manifest.
@@ -103,7 +103,7 @@ class ResumeChecks:
     def check_leftover(
         self, manifest: Manifest, index: int, fingerprint: str | None, shards: Shards | None
     ) -> None:
-        """Lets no whole batch be replaced by another, or by none if `shards` is None."""
+        """Refuses to replace a whole uncounted batch by another, or with no `shards` to drop it."""
         if not self.verify or index not in self.leftovers or index < manifest.reached:
             return
         try:
@@ -176,7 +176,7 @@ def _unlike(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Where they differ by more than rounding. An error in a sum scales with its typical term."""
     if not jnp.issubdtype(old.dtype, np.inexact):
         return np.asarray(old != new)
-    if old.itemsize < 4:  # Here one step is already as much as other weights would change.
+    if old.itemsize < 4:  # Other weights may change these by one step, so they must be equal.
         old, new = old.astype(np.float32), new.astype(np.float32)
     with np.errstate(all="ignore"):
         sizes = np.unique(np.abs(old[np.isfinite(old)]))  # So that a mask's -1e9 counts once.

@@ -44,7 +44,7 @@ class _Column(NamedTuple):
 
 
 class RowTable:
-    """Some arrays of every batch, with all but their last axes flattened. Checks every header."""
+    """Some arrays of every batch, as rows along their last axis. Making it checks every header."""
 
     def __init__(
         self, tree: Node, names: Any, where: Any, open_batch: Callable[[int], Batch], count: int
@@ -117,7 +117,7 @@ class RowTable:
 
     @property
     def row_bytes(self) -> int:
-        """With the indices that it takes to find a row."""
+        """The memory for one row, including the indices that find it."""
         return sum(
             self._widths.get(name, 0) * np.dtype(node["dtype"]).itemsize + 8 * (node["ndim"] + 3)
             for name, (node, _) in self._columns.items()

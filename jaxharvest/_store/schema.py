@@ -39,7 +39,7 @@ def describe(value: Any) -> tuple[Node, dict[Route, Any]]:
 
 
 def _visit(value: Any, route: Route, arrays: dict[Route, Any], taken: set[str]) -> Node:
-    """Not a closure, whose reference to itself would keep each batch until a full collection."""
+    """A recursive closure would make a cycle, and keep each batch until a garbage collection."""
     if type(value) in _PLAIN or jax.tree_util.is_tree_node(type(value)):
         node, children = _container(value, route)
         pairs = zip(node["keys"], children, strict=True)
@@ -123,7 +123,7 @@ def _decode(static: Any) -> Any:
 
 
 def _imported(module: str, qualname: str) -> Any:
-    """Looks only in what is imported already, so that opening a store runs no code."""
+    """Finds a class among the modules already imported, so that opening a store runs no code."""
     found = sys.modules.get(module)
     for name in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(name)
@@ -209,7 +209,7 @@ class Paths:
 
 
 def is_well_formed(schema: Node) -> bool:
-    """Of JSON from the disk, on which it may also raise. Keys must lead to their own tensors."""
+    """Whether JSON is a schema whose keys match its tensors' names. It may raise if it is not."""
 
     def fits(route: Route, node: Node) -> bool:
         if node["kind"] != "array":

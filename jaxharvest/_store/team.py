@@ -42,7 +42,7 @@ class Team:
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
-        """Has a failure here end the others' next `exchange`, so that none waits for ever."""
+        """Has a failure in this block end the others' next `exchange`, so none waits for ever."""
         try:
             yield
         except BaseException as error:
@@ -78,6 +78,6 @@ class Team:
             raise StoreError(
                 "Under `jax.distributed` every process must call `collect`, but one did not answer."
             ) from error
-        if self._round > 2:  # All have read it. Not so the first, which other teams read too.
+        if self._round > 2:  # All have read the last round. The first stays, for other teams.
             keys.key_value_delete(key(jax.process_index(), age=1))
         return list(map(json.loads, texts))

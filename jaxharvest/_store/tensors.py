@@ -69,7 +69,7 @@ def serialize(
     arrays: Mapping[str, Sequence[Shard]],
     allocate: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """The file of one process's part of a batch. `stamp` says which, so no other passes for it.
+    """The file of one process's part of a batch. `stamp` records which batch, in its metadata.
 
     `seal` has yet to fill in the checksums. safetensors' own writer cannot fill memory that it is
     given, and so cannot skip the page cache.
@@ -182,7 +182,7 @@ class File:
             raise CorruptError(f"{self.path.name} is missing") from None
 
     def _check_layout(self) -> None:
-        """With no CRC to vouch for a header, safetensors checks it, if it can read it."""
+        """Has safetensors check a header of version 1, which has no CRC."""
         library = require("safetensors", "experiments", "Reading a store")
         if self._data_at - 8 <= _MAX_HEADER:
             try:

@@ -30,7 +30,7 @@ class Writer:
     """Adds this process's part of each batch to a store.
 
     Attributes:
-        manifest: That of the store as it was opened, with the sites once they are known.
+        manifest: The store's manifest as it was opened, with the sites once they are known.
         added: How many batches there are, written or not.
         written: How many of them have this process's file on the disk, up to the first gap.
     """

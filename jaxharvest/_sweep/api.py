@@ -57,11 +57,15 @@ def sweep(
         metric: A function that can be traced, and returns any pytree of arrays.
         name: The path of one site.
         axes: Axes of the site's reaped shape. They lead each result, in this order.
-        value: What a slice becomes the same slice of. It is cast and broadcast as a plant is.
+        value: Each slice is replaced by the same slice of this, cast and broadcast as a plant is.
         method: `"gradient"` estimates the same array to first order, from one backward pass.
         batch_size: How many runs share one `vmap`. By default they run one at a time.
         progress: Whether to show a bar. By default only a long run does. Under `jit` none does.
         **options: Those of `reap`, but for `select` and `reduce`.
+
+    Raises:
+        HarvestError: If `name` does not match one site, `axes` or `value` does not fit it, or the
+            gradient [cannot estimate](sweeps.md#what-a-gradient-cannot-estimate) the metric.
     """
     parsed = parse(options, "sweep", own=("axes", "value", "method", "batch_size", "progress"))
     numbers, progress = _axes(axes), checked_progress(progress)

@@ -70,7 +70,7 @@ class Patch(Prefitted):
 
 
 def _spread(mask: Any, aval: Any) -> Any:
-    """With the shape and sharding of a site."""
+    """Broadcasts a mask to the shape and sharding of a site."""
     return conform(mask, aval.update(dtype=mask.dtype, weak_type=False))
 
 

@@ -22,10 +22,10 @@ _SECONDS_PER_CALL = 0.5  # Between calls the bar moves, and an interrupt is hear
 
 
 class Compiler:
-    """Jits functions of a metric's programs.
+    """Jits functions of a metric's traced programs, and frees them with the metric.
 
-    JAX keeps a compiled program for as long as the jitted function lives, and with it the weights
-    that an inner `jit` closes over. So such a program gets a function that dies with the metric.
+    JAX keeps a compiled program for as long as the jitted function lives, and with it any weights
+    that an inner `jit` closes over. So such programs are cached for each metric, and others once.
     """
 
     _of_metrics: ClassVar[dict[int, "Compiler"]] = {}
@@ -53,7 +53,7 @@ class Compiler:
 
 
 def _jit(f: Callable[..., Any], static: tuple[Hashable, ...], program: Any) -> Any:
-    """The program is no argument, since JAX's global caches keep the structure of arguments."""
+    """Closes over the program. As an argument's structure, it would stay in JAX's global caches."""
 
     def sweep(consts: list[Any], *args: Any) -> Any:
         return f(*static, Staged(consts, program), *args)
@@ -94,7 +94,7 @@ def for_each_index(
 
 
 def _can_pause(program: Staged) -> bool:
-    """Whether it runs right now, in this process alone, and gives plain arrays."""
+    """Whether the sweep can be split into calls: it is not traced, distributed or sharded."""
     with take_current_trace() as trace:
         runs_now = _jax.evaluates(trace)
     return (
