@@ -12,12 +12,14 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from ._interop import adapter
-from ._inverse import OptionsDict
+from ._inverse import InverseKeywords
 
 __all__ = ["distrax_bijector", "flowjax_bijection", "numpyro_transform"]
 
 
-def numpyro_transform(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+def numpyro_transform(
+    f: Callable[..., Any], example: Any, **options: Unpack[InverseKeywords]
+) -> Any:
     """`f` as a `numpyro.distributions.transforms.Transform`, which takes any batch of events.
 
     >>> transform = jh.interop.numpyro_transform(lambda x: x + jnp.exp(x), 0.0)
@@ -35,7 +37,9 @@ def numpyro_transform(f: Callable[..., Any], example: Any, **options: Unpack[Opt
     return adapter("numpyro_transform", f, example, options)
 
 
-def distrax_bijector(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+def distrax_bijector(
+    f: Callable[..., Any], example: Any, **options: Unpack[InverseKeywords]
+) -> Any:
     """`f` as a `distrax.Bijector`, which takes any batch of events.
 
     The arguments are those of `numpyro_transform`.
@@ -47,7 +51,9 @@ def distrax_bijector(f: Callable[..., Any], example: Any, **options: Unpack[Opti
     return adapter("distrax_bijector", f, example, options)
 
 
-def flowjax_bijection(f: Callable[..., Any], example: Any, **options: Unpack[OptionsDict]) -> Any:
+def flowjax_bijection(
+    f: Callable[..., Any], example: Any, **options: Unpack[InverseKeywords]
+) -> Any:
     """`f` as a flowjax bijection. Like any other, it takes one event, and distributions batch it.
 
     The arguments are those of `numpyro_transform`, and `f` must keep the event's shape.

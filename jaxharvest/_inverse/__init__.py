@@ -6,7 +6,7 @@ from .execution.eager import reusing_loops
 from .graph.graph import is_float
 from .graph.masks import Shape
 from .lowering.custom import custom_inverse, inverting
-from .options import OptionsDict, parse
+from .options import InverseKeywords, parse
 from .planner.refusals import name_of
 from .problem import domain_of
 from .solvers.order import inwards

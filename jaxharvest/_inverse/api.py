@@ -1,4 +1,7 @@
-"""`inverse`, `ildj`, `inverse_and_ildj` and `call_and_ldj`."""
+"""`inverse`, `ildj`, `inverse_and_ildj` and `call_and_ldj`.
+
+Each call traces `f` on one event, plans its inverse (`problem.py`) and runs that (`execute.py`).
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +21,14 @@ from .graph.graph import is_float
 from .lowering.custom import custom_inverse, inverting
 from .lowering.effects import quietly
 from .lowering.platforms import on_each_platform
-from .options import Options, OptionsDict, parse
+from .options import InverseKeywords, InverseOptions, parse
 from .planner.refusals import name_of
-from .problem import Problem, Traced, input_types, planned, trace
+from .problem import Problem, TracedFunction, input_types, planned, trace
 from .solvers.order import keeps_order
 
 
 def inverse_and_ildj(
-    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[InverseKeywords]
 ) -> Callable[..., tuple[Any, Any]]:
     """Turns `f` into a function from its outputs `y` to `(x, log|det dx/dy|)`.
 
@@ -36,7 +39,7 @@ def inverse_and_ildj(
     0.500 -1.693
 
     Args:
-        f: An injective function. If that cannot be proved, calls raise `NonInvertibleError`.
+        f: An injective function.
         *example_args: Arrays or `jax.ShapeDtypeStruct`s that are laid out as the inputs are.
             Without them, `f` is traced on the `y` that is passed.
         **options: The same for every inversion.
@@ -44,17 +47,23 @@ def inverse_and_ildj(
             - `event_ndims=None`: `n`, or one for each array, makes all but the last `n` axes batch
               axes. `f` then sees one event, and each has a log-determinant of its own.
             - `reduce_ildj=True`: or False, for terms shaped like `x` that sum to the total.
-            - `domain=None`: `(low, high)` bounds the inputs, inclusively.
+            - `domain=None`: `(low, high)` bounds the inputs, inclusively. Each is None, a scalar,
+              or laid out like `x`.
             - `assume=()`: `"monotone"` vouches that each elementwise part of `f` is strictly
               monotone, and `"contractive"` that in each `x + g(x)`, `g` is a contraction.
+              A tuple may hold both. See [Inverses without a formula](solvers.md).
             - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
               finite `x`, a log-determinant of minus infinity and zero gradients.
+
+    Returns:
+        A function of `(*y, **kwargs)`, which raises `NonInvertibleError` when it is traced if `f`
+        cannot be inverted. See [Inversion](inversion.md).
     """
     return inverter(f, example_args, options, "inverse_and_ildj", lambda found: found[:2])
 
 
 def inverse(
-    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[InverseKeywords]
 ) -> Callable[..., Any]:
     """Like `inverse_and_ildj`, but the function returns only `x`.
 
@@ -65,7 +74,7 @@ def inverse(
 
 
 def ildj(
-    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[OptionsDict]
+    f: Callable[..., Any], /, *example_args: Any, **options: Unpack[InverseKeywords]
 ) -> Callable[..., Any]:
     """Like `inverse_and_ildj`, but the function returns only log|det dx/dy|.
 
@@ -77,16 +86,19 @@ def ildj(
 
 @transformation("jh.call_and_ldj(f)(x)")
 def call_and_ldj(
-    f: Callable[..., Any], /, *, has_aux: bool = False, **options: Unpack[OptionsDict]
+    f: Callable[..., Any], /, *, has_aux: bool = False, **options: Unpack[InverseKeywords]
 ) -> Callable[..., tuple[Any, Any]]:
     """Turns `f` into a function that returns `(f(*x), log|det dy/dx|)`, and computes no inverse.
-
-    With `has_aux`, `f` returns `(y, aux)`, and only `y` counts. The options are those of
-    `inverse_and_ildj`.
 
     >>> y, ldj = jh.call_and_ldj(jnp.tanh)(30.0)
     >>> print(f"{y:.1f} {ldj:.3f}")
     1.0 -58.614
+
+    Args:
+        f: An injective function.
+        has_aux: Whether `f` returns `(y, aux)`. The log-determinant is then that of `y` alone, and
+            the result is `((y, aux), ldj)`.
+        **options: Those of `inverse_and_ildj`.
     """
     parsed = parse(options, "call_and_ldj", own=["has_aux"])
 
@@ -102,11 +114,8 @@ def call_and_ldj(
             outs, ldj, _ = _executed(traced, parsed, measure, jax.tree.leaves(args))
             count, aux[:] = len(traced.outputs), traced.aux
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
-            return (
-                jax.tree.unflatten(jax.tree.structure(traced.result), outs[:count]),
-                outs[count:],
-                ldj,
-            )
+            y = jax.tree.unflatten(jax.tree.structure(traced.result), outs[:count])
+            return y, outs[count:], ldj
 
         y, arrays, ldj = with_arrays(lambda args: _mapped(event, args, parsed), args)
         (static, tree), arrays = aux, iter(arrays)
@@ -119,7 +128,10 @@ def call_and_ldj(
 def inverter(
     f: Any, examples: Sequence[Any], options: Mapping[str, Any], taker: str, pick: Any
 ) -> Callable[..., Any]:
-    """The inverse returns `pick((x, ildj, ok))`, where `ok` is false if `x` is a stand-in."""
+    """An inverse that returns `pick((x, ildj, ok))`, where `ok` is false if `x` is a stand-in.
+
+    `taker` is the public function that the user called.
+    """
     checked_function(f, taker, f"jh.{taker}(f)(y)")
     parsed = parse(options, taker)
 
@@ -159,7 +171,10 @@ def is_monotone(f: Any, low: Any, high: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _executed(
-    traced: Traced, options: Options, run: Callable[[Problem, Any], Outcome], values: list[Any]
+    traced: TracedFunction,
+    options: InverseOptions,
+    run: Callable[[Problem, Any], Outcome],
+    values: list[Any],
 ) -> Outcome:
     def execute(problem: Problem) -> Outcome:
         return reusing_loops(problem.plan, functools.partial(run, problem), values)
@@ -168,7 +183,7 @@ def _executed(
         return on_each_platform(traced.jaxpr, lambda: planned(traced, options), execute)
 
 
-def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:
+def _mapped(event: Callable[[Any], Any], args: Any, options: InverseOptions) -> Any:
     leaves = jax.tree.leaves(args)
     if not leaves or not all(isinstance(leaf, jax.Array) for leaf in leaves):
         raise UsageError(
@@ -179,22 +194,21 @@ def _mapped(event: Callable[[Any], Any], args: Any, options: Options) -> Any:
         return over_events(event, args, options.event_ndims)
 
 
-def _like_inputs(traced: Traced, leaves: Sequence[Any]) -> Any:
+def _like_inputs(traced: TracedFunction, leaves: Sequence[Any]) -> Any:
     return bare(jax.tree.unflatten(jax.tree.structure(traced.args), leaves))
 
 
-def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
+def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> TracedFunction:
     """Traces `f` so that its outputs fit the arrays of `args`."""
     ys, tree = jax.tree.flatten(args)
     traced = trace(f, input_types(examples or args, ys), kwargs)
     given, made = [y.shape for y in ys], [aval.shape for aval in traced.outputs]
     if given != made:
         cure = "Pass example arguments, as in `jh.inverse(f, x)`, if its inputs have other shapes."
-        cure = (
-            "Nothing broadcasts: use `event_ndims` or `jax.vmap` for a batch." if examples else cure
-        )
         if len(given) > len(made):
             cure = "Pass only its results. What is known goes in as a keyword, or is closed over."
+        elif examples:
+            cure = "Nothing broadcasts: use `event_ndims` or `jax.vmap` for a batch."
         raise LayoutError(
             f"The arrays to invert have the shapes {given}, but {name_of(f)} returns {made}. {cure}"
         )
@@ -205,17 +219,10 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> Traced:
         )
     pairs = list(zip(ys, traced.outputs, strict=True))
     if not examples and any(is_float(aval) and not is_float(y) for y, aval in pairs):
-        floats = [
-            y.astype(aval.dtype) if is_float(aval) and not is_float(y) else y for y, aval in pairs
-        ]
+        floats = [y if is_float(y) or not is_float(a) else y.astype(a.dtype) for y, a in pairs]
         return _traced_for(f, (), jax.tree.unflatten(tree, floats), kwargs)
     for y, aval in pairs:
-        lossless = (
-            y.dtype == aval.dtype
-            or is_float(aval)
-            or (not is_float(y) and (jnp.can_cast(y.dtype, aval.dtype) or _fits(y, aval.dtype)))
-        )
-        if not lossless and examples:
+        if examples and not _fits(y, aval):
             raise DtypeError(
                 f"An array to invert has the type {y.dtype}, but on the example arguments "
                 f"{name_of(f)} returns {aval.dtype}. Give them the types of the real inputs."
@@ -228,22 +235,26 @@ def _dict_keys(tree: Any) -> list[Any]:
     return [step.key for path in paths for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
-def _fits(y: Any, dtype: Any) -> bool:
-    """Whether it stands for a Python integer that the type can hold."""
-    if not y.weak_type or isinstance(y, jax.core.Tracer):
-        return False
-    return np.array_equal(y, np.asarray(y).astype(dtype))
+def _fits(y: Any, aval: Any) -> bool:
+    """Whether `y` may be cast to a result's type. A Python integer may if its value survives."""
+    if y.dtype == aval.dtype or is_float(aval) or is_float(y):
+        return y.dtype == aval.dtype or is_float(aval)
+    is_python = y.weak_type and not isinstance(y, jax.core.Tracer)
+    survives = is_python and np.array_equal(y, np.asarray(y).astype(aval.dtype))
+    return survives or jnp.can_cast(y.dtype, aval.dtype)
 
 
-def _solved(problem: Problem, options: Options, log_det: bool, ys: Sequence[Any]) -> Outcome:
+def _solved(problem: Problem, options: InverseOptions, log_det: bool, ys: Sequence[Any]) -> Outcome:
     return backwards(problem, mode_of(problem, options, log_det), ys)
 
 
-def _invertibly(problem: Problem, options: Options, log_det: bool, ys: Sequence[Any]) -> Outcome:
-    """Inside a function that is inverted in turn, the inverse's inverse is the function itself."""
+def _invertibly(
+    problem: Problem, options: InverseOptions, log_det: bool, ys: Sequence[Any]
+) -> Outcome:
+    """`_solved`, inside a function that is being inverted. Its custom inverse is `f` itself."""
 
     def undone(xs: Sequence[Any], log_det: bool) -> Outcome:
-        plain = Options(reduce_ildj=bool(problem.plan.mixing))
+        plain = InverseOptions(reduce_ildj=bool(problem.plan.mixing))
         return quietly(forwards, problem, mode_of(problem, plain, log_det), xs)
 
     marked = custom_inverse(lambda ys: _solved(problem, options, False, ys).values)

@@ -1,4 +1,4 @@
-"""Reads arguments as people give them, and splits their batch axes from their event axes."""
+"""Turns the arguments of an inversion into arrays, and maps over their batch axes."""
 
 import contextlib
 import functools
@@ -32,6 +32,7 @@ def is_numbers(x: Any) -> bool:
 
 
 def _is_loose_integer(x: Any) -> bool:
+    """Whether it is an integer with no dtype of its own, so that the user may mean a float."""
     if type(x) is list:
         return all(map(_is_loose_integer, x))
     weak = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.integer) and x.weak_type
@@ -55,7 +56,8 @@ def _array(x: Any, floats: bool) -> Any:
 def with_arrays(use: Callable[[Any], T], values: Any) -> T:
     """Calls `use` on `values`, with arrays for leaves.
 
-    A list of numbers is one array, and a Python integer an integer, unless that makes no sense.
+    A list of numbers is first tried as one array, and then as a pytree. A Python integer is first
+    tried as an integer, and then as a float.
     """
 
     def read(is_leaf: Any) -> T:

@@ -1,4 +1,8 @@
-"""Runs a plan in either direction, checks the outcome, and marks it if it is invalid."""
+"""Runs a plan in either direction, with the guards that concern the function as a whole.
+
+If any guard fails, the whole event is invalid: NaN, or with `on_invalid="-inf"` a finite stand-in
+whose log-determinant is minus infinity.
+"""
 
 import dataclasses
 import functools
@@ -8,11 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from .. import _jax
 from .._base import NonInvertibleError
 from .._jax import Jaxpr
+from .._program import ShardMap, higher_order, inner_jaxprs
 from .execution.rounding import exact, explains, second_opinion, tracked
 from .execution.run import Binding, Mode, Run, blank, conform
 from .execution.schedule import PlanAction, evaluate
@@ -20,20 +24,20 @@ from .facts.propagation import has_products
 from .graph.graph import Op, is_float
 from .graph.masks import ALL
 from .lowering.effects import quietly
-from .options import Options
+from .options import InverseOptions
 from .planner.refusals import check_log_det, name_of
 from .problem import Problem, source
 
 
 class Outcome(NamedTuple):
-    """The flat results, and the log-determinant of that direction: a total, or a term per input."""
+    """The flat results, their log-determinant (a total, or terms), and whether they are valid."""
 
     values: list[Any]
     log_det: Any
     ok: Any = True
 
 
-def mode_of(problem: Problem, options: Options, log_det: bool) -> Mode:
+def mode_of(problem: Problem, options: InverseOptions, log_det: bool) -> Mode:
     per_element = log_det and not options.reduce_ildj
     if log_det:
         check_log_det(problem.traced.f, problem.plan, per_element)
@@ -46,9 +50,10 @@ def mode_of(problem: Problem, options: Options, log_det: bool) -> Mode:
 
 
 def _maps_devices(jaxpr: Jaxpr) -> bool:
-    """`checkify` fails on a `shard_map` with checks on both sides, so it gets one, at the end."""
+    """Whether it holds a `shard_map`. `checkify` fails if there are checks on both sides of one."""
     return any(
-        eqn.primitive.name == "shard_map" or any(map(_maps_devices, jaxprs_in_params(eqn.params)))
+        isinstance(higher_order(eqn.primitive), ShardMap)
+        or any(map(_maps_devices, inner_jaxprs(eqn)))
         for eqn in _jax.parts(jaxpr)[0].eqns
     )
 
@@ -67,9 +72,10 @@ def _point(problem: Problem) -> list[Any]:
 
 
 def _guarded(way: Any, problem: Problem, mode: Mode, values: Sequence[Any], safe: Any) -> Outcome:
-    """Each step mends its own invalid values. If that is too late, a trial run finds them first.
+    """Runs `way`, so that with `on_invalid="-inf"` no NaN reaches a gradient.
 
-    It also finds the valid points that have no finite derivative.
+    Each step replaces its own invalid values. If an earlier one may have made a NaN by then, a
+    trial run first finds the events that are invalid or not smooth, which get a `safe` value.
     """
     if not (mode.mends and problem.fragile):
         return way(problem, mode, values)
@@ -90,9 +96,7 @@ def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     if domain:
         xs = _into_domain(problem, run, xs, ys)
     xs = [_finite(run, x, "The inverse is not finite.") for x in xs]
-    terms = (
-        [-run.terms(var) for var in graph.inputs] if mode.per_element else 0 - run.ledger().log_det
-    )
+    terms = [-run.terms(v) for v in graph.inputs] if mode.per_element else 0 - run.ledger().log_det
     return _marked(problem, run, xs, domain.point(), terms)
 
 
@@ -133,7 +137,7 @@ def _replayed(problem: Problem, first: Run, ys: Sequence[Any]) -> Run:
 
 
 def _bare(mode: Mode) -> Mode:
-    """For a run that is only asked for its errors."""
+    """The mode of a run that is only asked for its rounding errors."""
     return Mode(
         mode.dtype, log_det=False, per_element=False, mends=False, explains=False, tracks=True
     )
@@ -144,8 +148,8 @@ def _check_errors(
 ) -> None:
     """Runs the plan `again` with its errors tracked, if a guard needs those from other steps.
 
-    Undoing later steps does not give the value of a flat piece back exactly. And a body cannot see
-    how much cancelled in a matrix that it is passed.
+    Two do. Undoing later steps does not give the value of a flat piece back exactly. And a loop's
+    body cannot see how much cancelled in a matrix that it is passed.
     """
     if doubted := [*flats, *problem.imported]:
         ok, _ = tracked(lambda: again().ledger().ok, products=bool(flats))
@@ -201,10 +205,8 @@ def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequ
         made, masks = _again(problem, run.mode, xs), [ALL] * len(ys)
     else:
         masks = problem.constant
-        made = [
-            run.read(source(var)) if mask else None
-            for var, mask in zip(graph.outputs, masks, strict=True)
-        ]
+        pairs = zip(graph.outputs, masks, strict=True)
+        made = [run.read(source(var)) if mask else None for var, mask in pairs]
     agreed = {}
     for i, (y, own, mask) in enumerate(zip(ys, made, masks, strict=True)):
         if not mask or not y.size:
@@ -248,7 +250,7 @@ def _again(problem: Problem, mode: Mode, xs: Sequence[Any]) -> list[Any]:
 
 
 def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
-    """Rounding may carry a point on the edge outside. The edge then fits `ys` just as well."""
+    """Clips `xs` to the domain, and requires that this undoes no more than rounding."""
     nearest, inside = problem.domain.nearest(xs), problem.domain.contains(xs)
     agreed, same = {}, jnp.array(True)
     at_edge, outside = _again(problem, run.mode, nearest), _again(problem, run.mode, xs)
@@ -266,15 +268,14 @@ def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any
 
 
 def _chosen(ok: Any, values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    return [
-        jnp.where(ok, x, other) if is_float(x) else x
-        for x, other in zip(values, others, strict=True)
-    ]
+    pairs = zip(values, others, strict=True)
+    return [jnp.where(ok, x, other) if is_float(x) else x for x, other in pairs]
 
 
 def _marked(
     problem: Problem, run: Run, values: list[Any], safe: list[Any], log_det: Any
 ) -> Outcome:
+    """The outcome, which is NaN or the `safe` values if one of the run's guards has failed."""
     if run.mode.log_det and any(map(is_float, values)):
         for terms in jax.tree.leaves(log_det):
             run.require(~jnp.isnan(terms), "The log-determinant is NaN.")

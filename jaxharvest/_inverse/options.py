@@ -9,7 +9,7 @@ import numpy as np
 from .._base import UsageError, check_options
 
 
-class OptionsDict(TypedDict, total=False):
+class InverseKeywords(TypedDict, total=False):
     event_ndims: Any
     reduce_ildj: bool
     domain: tuple[Any, Any] | None
@@ -18,7 +18,7 @@ class OptionsDict(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class InverseOptions:
     event_ndims: Any = None
     reduce_ildj: bool = True
     domain: tuple[Any, Any] | None = None
@@ -26,9 +26,9 @@ class Options:
     on_invalid: str = "nan"
 
 
-def parse(given: Mapping[str, Any], taker: str, own: Collection[str] = ()) -> Options:
-    check_options(given, {*OptionsDict.__optional_keys__, *own}, taker)
-    options = Options(**given)
+def parse(given: Mapping[str, Any], taker: str, own: Collection[str] = ()) -> InverseOptions:
+    check_options(given, {*InverseKeywords.__optional_keys__, *own}, taker)
+    options = InverseOptions(**given)
     if not isinstance(options.reduce_ildj, bool | np.bool_):
         raise UsageError(f"`reduce_ildj` must be True or False, not {options.reduce_ildj!r}.")
     if not isinstance(options.on_invalid, str) or options.on_invalid not in ("nan", "-inf"):

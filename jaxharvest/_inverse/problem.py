@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .. import _jax
 from .._base import NonInvertibleError, UsageError, call_or_explain
 from .._jax import Aval, Jaxpr
-from . import rules, solvers  # noqa: F401
+from . import rules  # noqa: F401
 from .arguments import leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
@@ -18,21 +18,22 @@ from .graph.graph import Graph, GraphSetting, Op, Var, is_float
 from .graph.masks import NONE, Mask, TangledError
 from .lowering.custom import inverting
 from .lowering.normalise import normalise
-from .options import Options
+from .options import InverseOptions
 from .planner.plan import computable, plan
 from .planner.refusals import name_of, unsolved
+from .solvers.table import SOLVERS
 
-# How deep loops inside loops are written out.
+# How deep loops inside loops are unrolled.
 _MAX_EXPANSIONS = 8
 
 
-class Traced(NamedTuple):
-    """A function, flat. Its outputs are the arrays of its result, and then those of its `aux`.
+class TracedFunction(NamedTuple):
+    """A function and its jaxpr, which returns the arrays of its result, then those of its `aux`.
 
     Attributes:
         args: The types of its arguments, laid out as they are.
         result: Likewise, of its result.
-        aux: Its auxiliary result, with None for each array.
+        aux: The leaves of its auxiliary result, with None for each array, and their structure.
     """
 
     f: Callable[..., Any]
@@ -47,7 +48,7 @@ class Traced(NamedTuple):
         return jax.tree.leaves(self.result)
 
 
-def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -> Traced:
+def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -> TracedFunction:
     avals, tree = jax.tree.flatten(args)
     found = []
 
@@ -67,7 +68,7 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
         return [*jax.tree.leaves(result), *(x for x in leaves if isinstance(x, jax.Array))]
 
     with inverting(True):
-        traced = Traced(f, _jax.trace(flat, avals), args, kwargs, *found)
+        traced = TracedFunction(f, _jax.trace(flat, avals), args, kwargs, *found)
     if any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in (*avals, *traced.outputs)):
         raise NonInvertibleError(
             f"Cannot invert {name_of(f)}: complex inputs and outputs are not supported. Pass the "
@@ -88,12 +89,12 @@ class Problem(NamedTuple):
 
     Attributes:
         constant: The elements of each output that do not depend on the inputs.
-        fragile: Whether an invalid value could spoil gradients before a guard finds it.
+        fragile: Whether an invalid value could make a gradient NaN before a guard finds it.
         flats: The operations that end a function with a flat piece.
         imported: The products in a body whose matrix is computed outside of it.
     """
 
-    traced: Traced
+    traced: TracedFunction
     domain: Domain
     plan: Plan
     constant: list[Mask]
@@ -106,12 +107,12 @@ class Problem(NamedTuple):
         return self.plan.graph
 
 
-def domain_of(options: Options, args: Any) -> Domain:
+def domain_of(options: InverseOptions, args: Any) -> Domain:
     sides = (None, None) if options.domain is None else options.domain
     return Domain(jax.tree.leaves(args), *(per_leaf(side, args, "domain") for side in sides))
 
 
-def planned(traced: Traced, options: Options) -> Problem:
+def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
     domain = domain_of(options, traced.args)
     # Arrays passed as keywords are parameters. If the plan can do without their values, a zero or
     # a singular matrix among them has the same outcome with and without `jit`.
@@ -121,7 +122,7 @@ def planned(traced: Traced, options: Options) -> Problem:
     widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
     try:
         for unseen in dict.fromkeys([hidden, frozenset[int]()]):
-            setting = GraphSetting(solvers.IN_ORDER, options.assume, widest, unseen)
+            setting = GraphSetting(SOLVERS, options.assume, widest, unseen)
             problem = _expanding(traced, domain, setting)
             if problem.plan.complete:
                 return problem
@@ -138,8 +139,8 @@ def planned(traced: Traced, options: Options) -> Problem:
     raise unsolved(traced.f, problem.plan, names, [~mask for mask in problem.constant])
 
 
-def _expanding(traced: Traced, domain: Domain, setting: GraphSetting) -> Problem:
-    """Plans, and writes out the control flow that stands in the way."""
+def _expanding(traced: TracedFunction, domain: Domain, setting: GraphSetting) -> Problem:
+    """Plans. If a `scan` or `cond` is in the way, it is unrolled or inlined for another try."""
     for _ in range(_MAX_EXPANSIONS):
         problem = _attempt(traced, domain, setting)
         more = {id(o.expandable): o.expandable for o in problem.plan.obstacles if o.expandable}
@@ -149,7 +150,7 @@ def _expanding(traced: Traced, domain: Domain, setting: GraphSetting) -> Problem
     return problem
 
 
-def _attempt(traced: Traced, domain: Domain, setting: GraphSetting) -> Problem:
+def _attempt(traced: TracedFunction, domain: Domain, setting: GraphSetting) -> Problem:
     inputs = [Var(aval, live=aval.size > 0) for aval in traced.jaxpr.in_avals]
     domain.declare(inputs)
     graph = normalise(traced.jaxpr, inputs, setting)

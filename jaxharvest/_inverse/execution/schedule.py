@@ -306,7 +306,7 @@ class Schedule:
         if any(wanted.get(v, NONE) - self._has(v) - m for v, m in zip(op.outs, made, strict=True)):
             raise TangledError
         kept = [bool(self._has(var) - mask) for var, mask in zip(op.outs, made, strict=True)]
-        filler = rule_of(op).filler(op)
+        filler = rule_of(op).filler
         if may_be_singular(op):
             op.setting.fragile.add(op)
 

@@ -54,6 +54,10 @@ class Step:
     keeps_order: Callable[[Sequence[Any]], Any] | None = None
 
 
+CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
+OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
+
+
 class Obstacle(NamedTuple):
     """Why an operation cannot be undone.
 
@@ -65,16 +69,12 @@ class Obstacle(NamedTuple):
     op: Op
     lossy: bool
     reason: str
-    remedy: str
+    remedy: str = CUSTOM
     expandable: Any = None
 
 
-CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
-OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
-
-
 def partly_known(op: Op) -> Obstacle:
-    return Obstacle(op, False, "only a part of its result is known", CUSTOM)
+    return Obstacle(op, False, "only a part of its result is known")
 
 
 class InverseRule:
@@ -84,6 +84,10 @@ class InverseRule:
     broadcasts = False
     # Whether its steps are plain formulas, which hold no loop.
     is_formula = False
+    # What to put in place of unknown elements of its operands, so that no NaN enters a gradient.
+    filler: float | None = 0.5
+    # The fields of the `Obstacle` that `backward` yields, unless it is overridden.
+    refusal: tuple[Any, ...] = (False, "no rule inverts it")
 
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         """Yields the index of an operand, that of a result that it affects, and how it does."""
@@ -111,10 +115,6 @@ class InverseRule:
             operands[i] |= link.pull(wanted[j])
         return operands
 
-    def filler(self, op: Op) -> float | None:
-        """What to put in place of unknown elements, so that no NaN enters a gradient."""
-        return 0.5
-
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         """Whether the operation is affine in these elements of its operands."""
         return False
@@ -129,7 +129,7 @@ class InverseRule:
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         """Yields steps that spend the results' credit. Each is applied before the next is made."""
-        yield Obstacle(op, False, "no rule inverts it", CUSTOM)
+        yield Obstacle(op, *self.refusal)
 
 
 # By name. Each module in `rules` adds a family.

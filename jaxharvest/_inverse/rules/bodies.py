@@ -1,6 +1,6 @@
-"""What the rules for operations with a body share. The body gets a plan of its own."""
+"""What the rules of higher-order primitives share. Each body gets a graph and a plan of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._jax import Jaxpr
@@ -8,7 +8,7 @@ from ..execution.run import Binding, Run
 from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
 from ..graph.masks import ALL, Mask
-from ..graph.rule import CUSTOM, Known, Obstacle, Part, State
+from ..graph.rule import Known, Obstacle, Part, Step
 from ..lowering.normalise import normalise
 
 
@@ -16,24 +16,20 @@ def body_of(op: Op, jaxpr: Jaxpr, inputs: list[Var], setting: Any = None) -> Gra
     return normalise(jaxpr, inputs, setting or op.setting, op)
 
 
-def known_masks(variables: Sequence[Var], known: Known) -> list[Mask]:
-    """A body cannot see the predicates around it, so it gets what holds in every case."""
-    return [known(var).surely for var in variables]
-
-
-def credit_masks(variables: Sequence[Var], state: State) -> list[Mask]:
-    return [state.credit(var).surely for var in variables]
+def sure_masks(variables: Sequence[Var], mask_of: Known) -> list[Mask]:
+    """A body cannot see the traced predicates outside it, so it gets what holds for any value."""
+    return [mask_of(var).surely for var in variables]
 
 
 def is_settled(plan: Plan) -> bool:
-    """Whether a body's plan leaves no credit inside it that a later one would need."""
+    """Whether a body's plan solves something, and strands no credit that a later step needs."""
     return any(plan.solved) and (plan.complete or not plan.surplus)
 
 
 def failure(op: Op, plans: Sequence[Plan], reason: str, expandable: Any = None) -> Obstacle:
     """The obstacle inside a body, if there is one, and else this reason."""
     inner = [obstacle for plan in plans for obstacle in plan.obstacles]
-    worst = max(inner, key=lambda o: o.lossy, default=Obstacle(op, False, reason, CUSTOM))
+    worst = max(inner, key=lambda o: o.lossy, default=Obstacle(op, False, reason))
     inside = next((o.expandable for o in inner if o.expandable), None)
     return worst._replace(expandable=inside or expandable)
 
@@ -43,7 +39,7 @@ def parts(variables: Sequence[Var], masks: Sequence[Mask]) -> list[Part]:
 
 
 def distinct(solves: Sequence[Part]) -> bool:
-    """An operand that is passed twice is solved for twice, which wastes credit."""
+    """Whether no operand is solved for twice, which would waste credit."""
     return len({var for var, _ in solves}) == len(solves)
 
 
@@ -62,6 +58,50 @@ def store(run: Run, variables: Sequence[Var], masks: Sequence[Mask], values: Seq
 
 
 def store_results(run: Run, op: Op, values: Sequence[Binding]) -> None:
-    """Going forwards. If an earlier step has run the operation, its results stand."""
+    """Keeps the results of a forward run, unless an earlier step has run the operation."""
     if op.out not in run.pieces:
         store(run, op.outs, [ALL] * len(op.outs), values)
+
+
+# The known and the solved elements of each operand, and the credited ones of each result.
+Masks = tuple[Sequence[Mask], Sequence[Mask], Sequence[Mask]]
+
+
+def body_step(op: Op, plans: Sequence[Plan], masks: Masks, solve: Any, measure: Any) -> Step:
+    reads, solves, spends = map(parts, (op.ins, op.ins, op.outs), masks)
+    mixes = any(plan.mixes for plan in plans)
+    wastes = any(plan.surplus for plan in plans) or not distinct(solves)
+    return Step([op], spends, solves, solve, measure, reads, mixes=mixes, wastes=wastes)
+
+
+def call_step(op: Op, plans: Sequence[Plan], masks: Masks, bind: Callable[..., Any]) -> Step:
+    """The step of an operation that runs one of its bodies once, on its last operands.
+
+    `bind(run, body, *args)` applies the operation's primitive, and returns results and a ledger.
+    `body(plan, *args)` gives a `Run` of one body, and its results. The `args` are the body's inputs
+    and, in the inverse, its outputs.
+    """
+    skipped = len(op.ins) - len(plans[0].graph.inputs)
+    operands, known, solved = op.ins[skipped:], masks[0][skipped:], masks[1][skipped:]
+
+    def through(run: Run, *args: Any) -> Any:
+        guarded = []
+
+        def body(plan: Plan, ins: Any, *outs: Any) -> Any:
+            inner = (plan.solve if outs else plan.measure)(run.mode, ins, *outs)
+            guarded.append(inner.is_guarded)
+            made = (plan.graph.inputs, plan.solved) if outs else (plan.graph.outputs, None)
+            return inner, bindings(inner, *made)
+
+        results, ledger = bind(run, body, *args)
+        run.absorb(ledger, any(guarded))
+        return results
+
+    def solve(run: Run) -> None:
+        ins, outs = bindings(run, operands, known), bindings(run, op.outs, masks[2])
+        store(run, operands, solved, through(run, ins, outs))
+
+    def measure(run: Run) -> None:
+        store_results(run, op, through(run, bindings(run, operands)))
+
+    return body_step(op, plans, masks, solve, measure)

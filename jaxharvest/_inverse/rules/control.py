@@ -1,4 +1,7 @@
-"""The rules for `cond`, `scan` and linear solves, and the refusal of `while`."""
+"""The rules for `cond`, `scan` and linear solves, and the refusal of `while`.
+
+The inverse of a `cond` or a `scan` is the same primitive, with the inverse of each body.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from ... import _jax
+from ..._program import bodies_of
 from ..execution.run import Binding, Run, RunLedger
 from ..execution.schedule import Plan
 from ..facts.constants import constant
@@ -15,7 +18,6 @@ from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import (
-    CUSTOM,
     OR_CUSTOM,
     InverseRule,
     Known,
@@ -30,17 +32,17 @@ from ..planner.plan import computable, plan
 from .bodies import (
     bindings,
     body_of,
-    credit_masks,
-    distinct,
+    body_step,
+    call_step,
     failure,
     is_settled,
-    known_masks,
     parts,
     store,
     store_results,
+    sure_masks,
 )
 
-# A scan that no rule undoes is written out, if that takes no more operations than this.
+# A scan that cannot be undone as a loop is unrolled, if that takes no more operations than this.
 MAX_UNROLLED = 4096
 
 
@@ -51,23 +53,23 @@ def _all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
 class _Cond(InverseRule):
     def _branches(self, op: Op) -> list[Graph]:
         if "bodies" not in op.memo:
-            jaxprs = op.params["branches"]
+            jaxprs = [body.jaxpr for body in bodies_of(op.origin.eqn)]
             op.memo["bodies"] = [body_of(op, j, inputs_like(j, op.ins[1:])) for j in jaxprs]
         return op.memo["bodies"]
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if known(op.ins[0]) is not ALL:
             return [NONE] * len(op.outs)
-        each = [computable(graph, known_masks(op.ins[1:], known)) for graph in self._branches(op)]
+        each = [computable(graph, sure_masks(op.ins[1:], known)) for graph in self._branches(op)]
         return [functools.reduce(Mask.__and__, masks) for masks in zip(*each, strict=True)]
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         index, *operands = op.ins
         if state.known(index) is not ALL:
             reason = "its predicate depends on the value that is being solved for"
-            yield Obstacle(op, False, reason, CUSTOM, op.origin.eqn)
+            yield Obstacle(op, False, reason, expandable=op.origin.eqn)
             return
-        known, credit = known_masks(operands, state.known), credit_masks(op.outs, state)
+        known, credit = sure_masks(operands, state.known), sure_masks(op.outs, state.credit)
         plans = [plan(graph, known, credit) for graph in self._branches(op)]
         solved = plans[0].solved
         if not all(is_settled(p) and _all_same(p.solved, solved) for p in plans):
@@ -75,53 +77,18 @@ class _Cond(InverseRule):
             yield failure(op, plans, "its branches determine different elements", expandable)
             return
 
-        def switch(run: Run, branch: Any) -> Any:
-            guarded = []
-
-            def traced(plan: Plan) -> tuple[list[Binding | None], RunLedger]:
-                inner, results = branch(plan)
-                guarded.append(inner.is_guarded)
+        def bind(run: Run, body: Any, *args: Any) -> Any:
+            def branch(plan: Plan) -> Any:
+                inner, results = body(plan, *args)
                 return results, inner.typed_ledger(op)
 
-            results, ledger = lax.switch(
-                run.read(index), [functools.partial(traced, p) for p in plans]
-            )
-            run.absorb(ledger, any(guarded))
-            return results
+            return lax.switch(run.read(index), [functools.partial(branch, p) for p in plans])
 
-        def solve(run: Run) -> None:
-            ins, outs = bindings(run, operands, known), bindings(run, op.outs, credit)
-
-            def branch(plan: Plan) -> Any:
-                inner = plan.solve(run.mode, ins, outs)
-                return inner, bindings(inner, plan.graph.inputs, solved)
-
-            store(run, operands, solved, switch(run, branch))
-
-        def measure(run: Run) -> None:
-            ins = bindings(run, operands)
-
-            def branch(plan: Plan) -> Any:
-                inner = plan.measure(run.mode, ins)
-                return inner, bindings(inner, plan.graph.outputs)
-
-            store_results(run, op, switch(run, branch))
-
-        solves = parts(operands, solved)
-        yield Step(
-            [op],
-            parts(op.outs, credit),
-            solves,
-            solve,
-            measure,
-            [(index, ALL), *parts(operands, known)],
-            mixes=any(p.mixes for p in plans),
-            wastes=any(p.surplus for p in plans) or not distinct(solves),
-        )
+        yield call_step(op, plans, ([ALL, *known], [NONE, *solved], credit), bind)
 
 
-class _Thirds(NamedTuple):
-    """Something for each constant of a scan, each carry, and each of its xs or ys."""
+class _ScanArgs(NamedTuple):
+    """One item for each operand or result of a scan. The `rows` are its xs or its ys."""
 
     consts: list[Any]
     carry: list[Any]
@@ -132,37 +99,34 @@ class _Thirds(NamedTuple):
 
 
 def _steps_of(var: Var) -> Axes:
-    """From a scanned array to one row of it."""
+    """The link from a scanned array to one of its rows."""
     return Axes(var.shape, var.shape[1:], [None, *range(len(var.shape) - 1)])
 
 
-class _Loop:
-    """A scan. Masks of its xs and ys are those of one step, and hold at every step."""
+class _ScanLoop:
+    """Plans a scan by one step of it. A mask of its xs or ys holds for every row."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self._counts = op, _jax.scan_counts(op.params)
+        self.op, ((jaxpr, _, _, self._carry),) = op, bodies_of(op.origin.eqn)
         self.ins, self.outs = self.split(op.ins), self.split(op.outs, results=True)
-        inputs = inputs_like(
-            op.params["jaxpr"], [*self.ins.consts, *self.outs.carry, *self.ins.rows]
-        )
+        inputs = inputs_like(jaxpr, [*self.ins.consts, *self.outs.carry, *self.ins.rows])
         _, carry, rows = self.split(inputs)
         for var in carry:
             var.live, var.outer = True, None
         for var in (*carry, *rows):
             var.is_copy = False
-        self.body = body_of(op, op.params["jaxpr"], inputs)
+        self.body = body_of(op, jaxpr, inputs)
 
-    def split(self, flat: Sequence[Any], results: bool = False) -> _Thirds:
-        consts, carry = (0, self._counts[1]) if results else self._counts
-        flat = list(flat)
-        return _Thirds(flat[:consts], flat[consts : consts + carry], flat[consts + carry :])
+    def split(self, flat: Sequence[Any], results: bool = False) -> _ScanArgs:
+        consts, carry, flat = 0 if results else self._carry.start, len(self._carry), list(flat)
+        return _ScanArgs(flat[:consts], flat[consts : consts + carry], flat[consts + carry :])
 
-    def per_step(self, variables: _Thirds, masks: Known) -> _Thirds:
+    def per_step(self, variables: _ScanArgs, masks: Known) -> _ScanArgs:
         rows = [_steps_of(var).push(masks(var).surely) for var in variables.rows]
-        consts, carry = (known_masks(own, masks) for own in variables[:2])
-        return _Thirds(consts, carry, rows)
+        consts, carry = (sure_masks(own, masks) for own in variables[:2])
+        return _ScanArgs(consts, carry, rows)
 
-    def computable(self, known: _Thirds) -> _Thirds:
+    def computable(self, known: _ScanArgs) -> _ScanArgs:
         """What every step can compute, going forwards."""
         while True:
             outs = self.split(computable(self.body, known.flat()), results=True)
@@ -199,7 +163,7 @@ class _Loop:
         carry, ys = self.run(run, step, carry, xs)
         store_results(run, self.op, [*carry, *ys])
 
-    def forwards(self, known: _Thirds, credit: _Thirds, state: State) -> Step | Plan:
+    def forwards(self, known: _ScanArgs, credit: _ScanArgs, state: State) -> Step | Plan:
         """From a known first carry and the ys, solves for the xs."""
         outputs = self.split(self.body.outputs, results=True)
         credit = credit._replace(carry=[NONE] * len(credit.carry))
@@ -233,7 +197,7 @@ class _Loop:
         step.mixes |= not _all_same(self.computable(known).carry, known.carry)
         return step
 
-    def backwards(self, known: _Thirds, credit: _Thirds) -> Step | Plan:
+    def backwards(self, known: _ScanArgs, credit: _ScanArgs) -> Step | Plan:
         """From the last carry and the ys, solves for the first carry and the xs."""
         # Some carries, such as counters, follow from their first value. Those are run ahead.
         free = self.computable(known).carry
@@ -262,7 +226,7 @@ class _Loop:
         step.wastes |= not _all_same(new.carry, solved.carry)
         return step
 
-    def _run_ahead(self, run: Run, known: _Thirds, consts: Any, first: Any, xs: Any) -> Any:
+    def _run_ahead(self, run: Run, known: _ScanArgs, consts: Any, first: Any, xs: Any) -> Any:
         """Each step's value of the carries that need no solving."""
         outputs = self.split(self.body.outputs, results=True).carry
         wanted = [var for var, _ in parts(outputs, known.carry)]
@@ -275,25 +239,16 @@ class _Loop:
         return self.scan(step, first, xs)[1]
 
     def _step(
-        self, found: Plan, known: _Thirds, credit: _Thirds, solved: _Thirds, solve: Any
+        self, found: Plan, known: _ScanArgs, credit: _ScanArgs, solved: _ScanArgs, solve: Any
     ) -> Step:
-        solves = parts(self.op.ins, solved.flat())
-        return Step(
-            [self.op],
-            parts(self.op.outs, credit.flat()),
-            solves,
-            solve,
-            functools.partial(self.measure, found),
-            parts(self.op.ins, known.flat()),
-            mixes=found.mixes,
-            wastes=found.surplus or not distinct(solves),
-        )
+        masks = known.flat(), solved.flat(), credit.flat()
+        return body_step(self.op, [found], masks, solve, functools.partial(self.measure, found))
 
 
 class _Scan(InverseRule):
-    def _loop(self, op: Op) -> _Loop:
+    def _loop(self, op: Op) -> _ScanLoop:
         if "loop" not in op.memo:
-            op.memo["loop"] = _Loop(op)
+            op.memo["loop"] = _ScanLoop(op)
         return op.memo["loop"]
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
@@ -325,13 +280,12 @@ class _Scan(InverseRule):
 
 
 class _While(InverseRule):
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
-        yield Obstacle(op, False, "its number of steps is not known", remedy)
+    _remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
+    refusal = (False, "its number of steps is not known", _remedy)
 
 
 class _LinearSolve(InverseRule):
-    """The inverse of solving `A y = x` is the product with A, which the equation holds."""
+    """`custom_linear_solve` solves `A y = x`. Its inverse is its `matvec`, which applies A."""
 
     def _count(self, op: Op) -> int:
         return sum(op.params["const_lengths"])
@@ -344,7 +298,7 @@ class _LinearSolve(InverseRule):
         xs = op.ins[self._count(op) :]
         ys = op.outs[: len(xs)]
         if any(state.known(var) is not ALL for var in op.ins[: self._count(op)]):
-            yield Obstacle(op, False, "its matrix depends on the unknown value", CUSTOM)
+            yield Obstacle(op, False, "its matrix depends on the unknown value")
             return
         if any(state.known(x) or state.credit(y) is not ALL for x, y in zip(xs, ys, strict=True)):
             yield partly_known(op)

@@ -1,6 +1,7 @@
 """The rules for `shard_map` and for collectives. Each device undoes the body for its own block."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from ..execution.run import Binding, Run
+from ..execution.run import Run
+from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, ranked
 from ..graph.rule import (
-    CUSTOM,
     OR_CUSTOM,
     InverseRule,
     Known,
@@ -26,7 +27,7 @@ from ..graph.rule import (
 )
 from ..lowering.normalise import inputs_like
 from ..planner.plan import computable, plan
-from .bodies import bindings, body_of, distinct, failure, is_settled, parts, store, store_results
+from .bodies import body_of, call_step, failure, is_settled
 from .movement import rearranging
 
 
@@ -35,6 +36,7 @@ def _axes_in(spec: PartitionSpec) -> frozenset[Any]:
 
 
 def _on_every_device(mask: Mask, whole: Var, block: Var) -> Mask:
+    """The elements of a block that the mask of the whole array has in every device's block."""
     bits = ranked(mask.surely.table[..., 0], len(whole.shape))
     pairs = zip(bits.shape, block.shape, strict=True)
     split = [n for size, own in pairs for n in ((1, 1) if size == 1 else (size // own, own))]
@@ -44,6 +46,7 @@ def _on_every_device(mask: Mask, whole: Var, block: Var) -> Mask:
 
 
 def _tiled(mask: Mask, whole: Var) -> Mask:
+    """The mask of a block, repeated for each device."""
     bits = ranked(mask.surely.table[..., 0], len(whole.shape))
     repeats = [
         1 if own == 1 else size // own for size, own in zip(whole.shape, bits.shape, strict=True)
@@ -89,79 +92,45 @@ class _ShardMap(InverseRule):
         if not is_settled(found):
             yield failure(op, [found], "only a part of its result is known")
             return
-        solved = list(
-            map(Mask.__sub__, map(_tiled, found.solved, op.ins), map(state.known, op.ins))
-        )
-
-        def solve(run: Run) -> None:
-            def device(ins: Any, outs: Any) -> Any:
-                inner = found.solve(run.mode, ins, outs)
-                return inner, bindings(inner, body.inputs, found.solved)
-
-            args = bindings(run, op.ins, known), bindings(run, op.outs, credit)
-            specs = params["in_specs"], params["out_specs"]
-            store(run, op.ins, solved, _mapped(op, run, device, args, specs, specs[0]))
-
-        def measure(run: Run) -> None:
-            def device(ins: Any) -> Any:
-                inner = found.measure(run.mode, ins)
-                return inner, bindings(inner, body.outputs)
-
-            args, specs = [bindings(run, op.ins)], [params["in_specs"]]
-            store_results(run, op, _mapped(op, run, device, args, specs, params["out_specs"]))
-
-        solves = parts(op.ins, solved)
-        exact = all(map(Mask.same, solved, map(_tiled, found.solved, op.ins)))
-        yield Step(
-            [op],
-            parts(op.outs, list(map(_tiled, credit, op.outs))),
-            solves,
-            solve,
-            measure,
-            parts(op.ins, list(map(_tiled, known, op.ins))),
-            mixes=found.mixes,
-            wastes=found.surplus or not distinct(solves) or not exact,
-        )
+        reads, solves = (list(map(_tiled, own, op.ins)) for own in (known, found.solved))
+        new = list(map(Mask.__sub__, solves, map(state.known, op.ins)))
+        masks = reads, new, list(map(_tiled, credit, op.outs))
+        step = call_step(op, [found], masks, functools.partial(_mapped, op, found))
+        step.wastes |= not all(map(Mask.same, new, solves))
+        yield step
 
 
-def _mapped(
-    op: Op, run: Run, device: Any, args: Any, in_specs: Any, out_specs: Any
-) -> list[Binding]:
-    params, guarded = op.params, []
+def _mapped(op: Op, plan: Plan, run: Run, body: Any, *args: Any) -> Any:
+    params = op.params
     names = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
+    ins, outs = list(params["in_specs"]), list(params["out_specs"])
+    taken, made = ((ins, outs), ins) if args[1:] else ((ins,), outs)
 
-    def body(*args: Any) -> Any:
-        inner, results = device(*args)
-        guarded.append(inner.is_guarded)
+    def device(*args: Any) -> Any:
+        inner, results = body(plan, *args)
         return results, jax.tree.map(lambda x: lax.reshape(x, (1,)), inner.ledger())
 
     mapped = jax.shard_map(
-        body,
+        device,
         mesh=params["mesh"],
-        in_specs=tuple(map(list, in_specs)),
-        out_specs=(list(out_specs), PartitionSpec(names)),
+        in_specs=taken,
+        out_specs=(made, PartitionSpec(names)),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )
     # Without `jit`, each operation of the body would be compiled for the mesh by itself.
-    results, ledger = jax.jit(mapped)(*args)
-    run.absorb(ledger, guarded[0])
-    return results
+    return jax.jit(mapped)(*args)
 
 
 class _Collective(InverseRule):
     """Each element of a result comes from the same place of the operand, on some devices."""
 
+    filler, refusal = None, (True, "it merges the values of several devices")
+
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         for i, (x, y) in enumerate(zip(op.ins, op.outs, strict=True)):
             link = Axes.aligned if x.shape == y.shape else Axes.dense
             yield i, i, link(x.shape, y.shape)
-
-    def filler(self, op: Op) -> float | None:
-        return None
-
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        yield Obstacle(op, True, "it merges the values of several devices", CUSTOM)
 
 
 class _Permute(_Collective):

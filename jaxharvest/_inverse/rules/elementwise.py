@@ -1,7 +1,9 @@
-"""Operations that work on each element by itself."""
+"""The rules of elementwise primitives, whose formulas are in `scalars.py`.
+
+An element is solved for as soon as its result has credit and its other operands are known.
+"""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,8 +16,8 @@ from ..facts.bounds import nonzero, zeros
 from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE, Mask
-from ..graph.rule import CUSTOM, InverseRule, Known, Obstacle, Part, State, Step, register, rule_of
-from .scalars import CHOOSERS, LN2, UNARY, Bijection, log_abs, not_onto
+from ..graph.rule import InverseRule, Known, Obstacle, Part, State, Step, register, rule_of
+from .scalars import CHOOSERS, LN2, UNARY, Chooser, ScalarInverse, log_abs, not_onto
 
 
 class Elementwise(InverseRule):
@@ -33,9 +35,8 @@ class Elementwise(InverseRule):
 
 
 class _Lossy(Elementwise):
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
-        yield Obstacle(op, True, "it maps many values to one", remedy)
+    _remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
+    refusal = (True, "it maps many values to one", _remedy)
 
 
 def is_lossy(op: Op) -> bool:
@@ -43,22 +44,24 @@ def is_lossy(op: Op) -> bool:
 
 
 class _Complex(Elementwise):
-    """No step solves for a complex number, but a region may pass through some."""
+    """No step solves for a complex number, but an affine region may pass through some."""
+
+    refusal = (False, "complex values invert only within a linear map")
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return True
 
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        yield Obstacle(op, False, "complex values invert only within a linear map", CUSTOM)
 
+class ScalarRule(Elementwise):
+    """Undoes an elementwise primitive by formulas. A plain `ScalarInverse` is for operand 0."""
 
-class _Invertible(Elementwise):
-    def filler(self, op: Op) -> float | None:
-        return math.cosh(1) if op.name == "acosh" else 0.5
+    def __init__(self, inverse: ScalarInverse | Chooser) -> None:
+        self._inverse = inverse
+        if isinstance(inverse, ScalarInverse) and inverse.source and inverse.point:
+            x, _, *known = inverse.point
+            self.filler = 0.5 if inverse.source(0.5, *known) else x
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
-        if op.name == "div":
-            return not unknown[1] and jnp.issubdtype(op.out.dtype, jnp.inexact)
         return op.name == "neg" or (op.name == "integer_pow" and op.params["y"] == 1)
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
@@ -66,18 +69,17 @@ class _Invertible(Elementwise):
             others = [state.known(v) for j, v in enumerate(op.ins) if j != i]
             mask = functools.reduce(Mask.__and__, others, state.credit(op.out) - state.known(var))
             if mask:
-                yield _step(op, i, mask, state)
+                yield _step(op, self._inverse, i, mask, state)
         unknown = [state.credit(op.out) - state.known(var) for var in op.ins]
         if sum(map(bool, unknown)) > 1:
             reason = (
                 "more than one of its operands is unknown, and they are not linear in one value"
             )
-            yield Obstacle(op, False, reason, CUSTOM)
+            yield Obstacle(op, False, reason)
 
 
-class _Additive(_Invertible):
-    def filler(self, op: Op) -> float | None:
-        return None
+class _Additive(ScalarRule):
+    filler = None
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return True
@@ -103,8 +105,11 @@ class _Product(_Additive):
         return not unknown[0] & unknown[1]
 
 
-class _Quotient(_Invertible):
+class _Quotient(ScalarRule):
     """A numerator of zero makes the denominator irrelevant."""
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return not unknown[1] and jnp.issubdtype(op.out.dtype, jnp.inexact)
 
     def _zero(self, op: Op, known: Known) -> Mask:
         top, bottom = map(known, op.ins)
@@ -118,13 +123,16 @@ class _Quotient(_Invertible):
         return [top, bottom - (self._zero(op, known) - known(op.ins[1]))]
 
 
-# Each is valid at a point where its slope is zero or infinite.
+# Each has a valid point with a slope of zero or infinity, which may make a gradient NaN.
 _WITH_EDGES = "sqrt cbrt square integer_pow pow sin cos asin acos cosh acosh".split()  # noqa: SIM905
 
 
-def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
+def _step(op: Op, f: Any, i: int, mask: Mask, state: State) -> Step | Obstacle:
     x, y, known = op.ins[i], op.out, [var for j, var in enumerate(op.ins) if j != i]
-    f = UNARY.get(op.name) or CHOOSERS[op.name](op, i, mask)
+    if callable(f):
+        f = f(op, i, mask)
+    elif i:
+        return Obstacle(op, False, "its rule solves only for its first operand")
     if isinstance(f, Obstacle):
         return f
     if not is_float(x) and f.point is not None:
@@ -133,12 +141,14 @@ def _step(op: Op, i: int, mask: Mask, state: State) -> Step | Obstacle:
         op.setting.fragile.add(op)
     reads: list[Part] = [(var, mask if var.live else ALL) for var in known]
     log_scale = _log_abs(known[0], mask, state.known, reads) if f.scale else None
-    solver = _Solver(op, i, mask, f, log_scale)
+    solver = _ScalarStep(op, i, mask, f, log_scale)
     return Step([op], [(y, mask)], [(x, mask)], solver.solve, solver.measure, reads)
 
 
-class _Solver:
-    def __init__(self, op: Op, i: int, mask: Mask, f: Bijection, log_scale: Any) -> None:
+class _ScalarStep:
+    """Solves for the `mask` of operand `i`, or measures its log-slopes going forwards."""
+
+    def __init__(self, op: Op, i: int, mask: Mask, f: ScalarInverse, log_scale: Any) -> None:
         self._op, self._i, self._mask, self._f, self._log_scale = op, i, mask, f, log_scale
         self._known = [var for j, var in enumerate(op.ins) if j != i]
 
@@ -158,9 +168,9 @@ class _Solver:
         run.write(op.ins[self._i], Binding(x, terms), self._mask)
 
     def _best_copy(self, run: Run, axes: tuple[int, ...], y: Any, k: Any) -> list[Any]:
-        """One usable equation is enough for an unknown that a broadcast repeats along `axes`.
+        """Of the copies that a broadcast made along `axes`, takes the one with the largest factor.
 
-        The others are surplus outputs, which are checked in the end.
+        Another copy's factor may be zero. Those are surplus outputs, which are checked in the end.
         """
         assert self._f.usable is not None
         merit = run.where(self._mask, jnp.where(self._f.usable(k), jnp.abs(k), 0), -1)
@@ -186,7 +196,7 @@ class _Solver:
             run.hand_on(op.out, terms, self._mask)
 
     def _filled(self, run: Run, values: list[Any], side: int) -> list[Any]:
-        """x or y, and the known operands, with harmless values outside the mask."""
+        """x or y, and the known operands, with the rule's safe `point` outside the mask."""
         if (point := self._f.point) is None:
             return values
         pairs = zip(values, (point[side], *point[2:]), strict=False)
@@ -204,7 +214,7 @@ class _Solver:
         return ok
 
     def _record(self, run: Run, x: Any, y: Any, known: list[Any], source: Var) -> Any:
-        """Takes the log-slope. Returns the terms to hand on, if they travel with the elements."""
+        """Adds the log-slopes to the ledger, or returns them if they travel with the elements."""
         f, terms = self._f, []
         if run.mode.log_det and f.log_slope:
             terms.append(f.log_slope(*map(run.real, (x, y, *known))))
@@ -241,7 +251,10 @@ _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "pvary")
 
 
 def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int = 6) -> Any:
-    """Returns what computes log|var| in a run, without taking the logarithm of an exponential."""
+    """Returns a function from a run to log|var|, and adds what that reads to `reads`.
+
+    For a scale `exp(s)` that is just `s`, which is cheaper and does not overflow.
+    """
     op = var.producer if depth and var.shortcut is None else None
     if (
         op
@@ -269,10 +282,9 @@ def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int =
     return plain
 
 
-register(_Invertible(), " ".join([*UNARY, *CHOOSERS]))
-register(_Additive(), "add add_any sub")
-register(_Product(), "mul")
-register(_Quotient(), "div")
+_KINDS = dict(add=_Additive, add_any=_Additive, sub=_Additive, mul=_Product, div=_Quotient)
+for _name, _inverse in (UNARY | CHOOSERS).items():
+    register(_KINDS.get(_name, ScalarRule)(_inverse), _name)
 register(_Complex(), "real imag conj complex")
 register(
     _Lossy(),

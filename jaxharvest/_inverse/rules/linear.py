@@ -1,4 +1,4 @@
-"""Operations that mix the elements of vectors: products with a matrix, solves and running totals.
+"""The rules of primitives that mix the elements of vectors: products, solves and running totals.
 
 Each rule undoes whole vectors at a time. What is left over goes to the solver of affine regions.
 """
@@ -24,7 +24,6 @@ from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, Shape, ranked
 from ..graph.rule import (
-    CUSTOM,
     OR_CUSTOM,
     InverseRule,
     Known,
@@ -37,19 +36,20 @@ from ..graph.rule import (
 )
 from .scalars import log_abs, not_onto
 
+_MORE = "Return as many values as there are inputs."
+
 
 def _whole_vectors(link: Link, x: Var, y: Var, state: State) -> tuple[Mask, Mask]:
-    """The vectors that are wholly unknown in `x` and wholly credited in `y`, in each."""
+    """The vectors that are wholly unknown in `x` and credited in `y`, as a mask of each array."""
     solved = ~link.pull(~(state.credit(y) & link.push(~state.known(x))))
     return solved, link.push(solved)
 
 
-def _merges(op: Op, reason: str) -> Obstacle:
-    return Obstacle(op, True, reason, "Return as many values as there are inputs.")
+class _Vectors(NamedTuple):
+    """Lays an array out as `[matrix, element, vector]`: the vectors that each matrix multiplies.
 
-
-class _Stack(NamedTuple):
-    """Views an array as `[matrix, element, vector]`, each of which stands for some of its axes."""
+    The fields say which of the array's axes merge into the first two.
+    """
 
     shape: Shape
     matrix: Sequence[int]
@@ -77,14 +77,17 @@ class _Stack(NamedTuple):
         return stack.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
-class _System(NamedTuple):
-    """`y = A x`, where `matrix` takes the value of `a` to a stack of matrices."""
+class _MatrixSystem(NamedTuple):
+    """An operation as `y = A x`. `matrix` takes the value of its operand `a` to a stack of A's.
+
+    `how` factors them. By default that depends on whether they are triangular.
+    """
 
     op: Op
     x: Var
     a: Var
-    xs: _Stack
-    ys: _Stack
+    xs: _Vectors
+    ys: _Vectors
     matrix: Callable[[Any], Any]
     how: Factor | None = None
 
@@ -93,17 +96,13 @@ class _System(NamedTuple):
         if not is_float(self.x):
             yield not_onto(op)
         elif self.xs.length > self.ys.length:
-            yield _merges(op, f"it maps {self.xs.length} numbers to {self.ys.length}")
+            yield Obstacle(op, True, f"it maps {self.xs.length} numbers to {self.ys.length}", _MORE)
         elif self.xs.length == 1 or self.xs.length < self.ys.length:
             yield partly_known(op)
         else:
             solved, spent = _whole_vectors(link, self.x, op.out, state)
             how = self.how or self._structure(state)
-            yield (
-                self._step(solved, spent, how, Recipe.of(self.a, state.known))
-                if solved
-                else partly_known(op)
-            )
+            yield self._step(solved, spent, how, state) if solved else partly_known(op)
 
     def _structure(self, state: State) -> Factor:
         zero = zeros(self.a, state.known).surely
@@ -114,8 +113,8 @@ class _System(NamedTuple):
                     return functools.partial(matrices.triangular, lower=lower)
         return matrices.factor
 
-    def _step(self, solved: Mask, spent: Mask, how: Factor, recipe: Recipe) -> Step | Obstacle:
-        op, settled = self.op, None
+    def _step(self, solved: Mask, spent: Mask, how: Factor, state: State) -> Step | Obstacle:
+        op, recipe, settled = self.op, Recipe.of(self.a, state.known), None
 
         def errors(read: Callable[[Var], Any]) -> Any:
             own = recipe.errors(read)
@@ -175,14 +174,10 @@ class _System(NamedTuple):
 
 
 class _Bilinear(InverseRule):
-    def filler(self, op: Op) -> float | None:
-        return None
+    filler, refusal = None, (False, "both of its operands depend on the unknown value")
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not all(unknown)
-
-    def _both_unknown(self, op: Op) -> Obstacle:
-        return Obstacle(op, False, "both of its operands depend on the unknown value", CUSTOM)
 
 
 class _Dot(_Bilinear):
@@ -204,7 +199,7 @@ class _Dot(_Bilinear):
             yield i, 0, Axes(var.shape, op.out.shape, [a if a in result else None for a in axes])
 
     def _sparse(self, op: Op, known: Known) -> tuple[int, np.ndarray] | None:
-        """If one operand is known and has zeros, the other's index, and where it has none."""
+        """If one operand is known and has zeros: the other one's index, and the nonzero places."""
         for i, var in enumerate(op.ins):
             if known(var) is ALL and (zero := zeros(var, known).surely):
                 return 1 - i, _counts(~zero, var)
@@ -234,16 +229,16 @@ class _Dot(_Bilinear):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         unknown = [i for i, var in enumerate(op.ins) if state.known(var) is not ALL]
         if len(unknown) > 1:
-            yield self._both_unknown(op)
+            yield Obstacle(op, *self.refusal)
             return
         (i,), (summed, batch) = unknown, op.params["dimension_numbers"]
         x, a, (axes, out) = op.ins[i], op.ins[1 - i], self.axes(op)
         free = [axis for axis in range(len(a.shape)) if axis not in (*summed[1 - i], *batch[1 - i])]
-        xs = _Stack(x.shape, batch[i], summed[i])
-        ys = _Stack(op.out.shape, out[: len(batch[i])], [axes[1 - i][axis] for axis in free])
+        xs = _Vectors(x.shape, batch[i], summed[i])
+        ys = _Vectors(op.out.shape, out[: len(batch[i])], [axes[1 - i][axis] for axis in free])
         order = [*batch[1 - i], *free, *summed[1 - i]]
         matrix = lambda a: a.transpose(order).reshape(-1, ys.length, xs.length)  # noqa: E731
-        yield from _System(op, x, a, xs, ys, matrix).steps(self.links(op)[i][2], state)
+        yield from _MatrixSystem(op, x, a, xs, ys, matrix).steps(self.links(op)[i][2], state)
 
 
 def _counts(mask: Mask, var: Var) -> np.ndarray:
@@ -271,23 +266,18 @@ class _Convolution(_Bilinear):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         (x, a), (inner, kernel, outer) = op.ins, op.params["dimension_numbers"]
         if state.known(a) is not ALL and state.known(x) is not ALL:
-            yield self._both_unknown(op)
+            yield Obstacle(op, *self.refusal)
         elif state.known(a) is not ALL or not self._is_pointwise(op):
-            yield Obstacle(
-                op, False, "its result has fewer known values than it has unknown", CUSTOM
-            )
+            yield Obstacle(op, False, "its result has fewer known values than it has unknown")
         else:
             groups = op.params["feature_group_count"]
-            xs = _Stack(x.shape, [], [inner[1]], groups, [inner[0], *inner[2:]])
-            ys = _Stack(op.out.shape, [], [outer[1]], groups, [outer[0], *outer[2:]])
+            xs = _Vectors(x.shape, [], [inner[1]], groups, [inner[0], *inner[2:]])
+            ys = _Vectors(op.out.shape, [], [outer[1]], groups, [outer[0], *outer[2:]])
             matrix = lambda a: a.transpose(kernel).reshape(groups, ys.length, xs.length)  # noqa: E731
-            yield from _System(op, x, a, xs, ys, matrix).steps(self.links(op)[0][2], state)
+            yield from _MatrixSystem(op, x, a, xs, ys, matrix).steps(self.links(op)[0][2], state)
 
 
-class _TriangularSolve(_Bilinear):
-    def filler(self, op: Op) -> float | None:
-        return 0.5
-
+class _TriangularSolve(InverseRule):
     def _axis(self, op: Op) -> int:
         return len(op.out.shape) - 1 - op.params["left_side"]
 
@@ -302,7 +292,7 @@ class _TriangularSolve(_Bilinear):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         (a, b), params, size = op.ins, op.params, op.ins[0].shape[-1]
         if state.known(a) is not ALL:
-            yield Obstacle(op, False, "its matrix depends on the unknown value", CUSTOM)
+            yield Obstacle(op, False, "its matrix depends on the unknown value")
             return
 
         def matrix(a: Any) -> Any:
@@ -310,12 +300,14 @@ class _TriangularSolve(_Bilinear):
             a = jnp.where(np.eye(size, dtype=bool), 1, a) if params["unit_diagonal"] else a
             return a if params["transpose_a"] != params["left_side"] else a.mT
 
-        stack = _Stack(b.shape, range(len(b.shape) - 2), [self._axis(op)])
-        system = _System(op, b, a, stack, stack, matrix, matrices.inverted)
+        stack = _Vectors(b.shape, range(len(b.shape) - 2), [self._axis(op)])
+        system = _MatrixSystem(op, b, a, stack, stack, matrix, matrices.inverted)
         yield from system.steps(self.links(op)[1][2], state)
 
 
 class _Reduction(InverseRule):
+    refusal = (True, "it merges several unknown elements into one", _MORE)
+
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         kept = iter(range(len(op.out.shape)))
         shape = op.ins[0].shape
@@ -325,35 +317,32 @@ class _Reduction(InverseRule):
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return op.name == "reduce_sum"
 
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        yield _merges(op, "it merges several unknown elements into one")
+
+class _Linear(InverseRule):
+    """No step undoes it alone, but it may be a part of an affine region."""
+
+    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
+        return True
 
 
-class _Fourier(InverseRule):
+class _Fourier(_Linear):
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         rank = len(op.out.shape)
         mixed = range(rank - len(op.params["fft_lengths"]), rank)
         yield 0, 0, Axes.aligned(op.ins[0].shape, op.out.shape, mixed)
 
-    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
-        return True
-
-
-class _Window(InverseRule):
-    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
-        return True
-
 
 class _Ordering(InverseRule):
-    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        yield Obstacle(op, True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
+    refusal = (True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
 
 
-class _Total(NamedTuple):
+class _RunningTotal(NamedTuple):
     """A running total, from which each element follows given the total before it.
 
     Attributes:
-        log_slope: From the element, its total and the one before.
+        element: An element, from its total and the one before.
+        log_slope: log|d total / d element|, from the element and both totals.
+        valid: Whether one total can follow the other.
     """
 
     start: float
@@ -363,14 +352,14 @@ class _Total(NamedTuple):
 
 
 _TOTALS = {
-    "cumsum": _Total(0, lambda y, before: y - before),
-    "cumprod": _Total(
+    "cumsum": _RunningTotal(0, lambda y, before: y - before),
+    "cumprod": _RunningTotal(
         1,
         lambda y, before: y / before,
         lambda x, y, before: log_abs(before),
         lambda y, before: before != 0,
     ),
-    "cumlogsumexp": _Total(
+    "cumlogsumexp": _RunningTotal(
         -np.inf,
         lambda y, before: y + jnp.log(-jnp.expm1(before - y)),
         lambda x, y, before: x - y,
@@ -404,7 +393,7 @@ class _Cumulative(InverseRule):
         (x,), y, total = op.ins, op.out, _TOTALS.get(op.name)
         solved, _ = _whole_vectors(self.links(op)[0][2], x, y, state)
         if total is None:
-            yield Obstacle(op, True, "it forgets the elements that set no record", CUSTOM)
+            yield Obstacle(op, True, "it forgets the elements that set no record")
         elif total.valid and not is_float(x):
             yield not_onto(op)
         elif not solved:
@@ -421,7 +410,7 @@ def _before(op: Op, totals: Any, start: float) -> Any:
     return lax.pad(totals, np.array(start, totals.dtype), shift)
 
 
-def _solve_total(op: Op, total: _Total, mask: Mask, run: Run) -> None:
+def _solve_total(op: Op, total: _RunningTotal, mask: Mask, run: Run) -> None:
     (x,), y = op.ins, run.read(op.out)
     y = precise(y) if is_float(x) else y
     before = _before(op, y, total.start)
@@ -450,11 +439,9 @@ def _measure_total(op: Op, mask: Mask, run: Run) -> None:
 register(_Dot(), "dot_general")
 register(_Convolution(), "conv_general_dilated")
 register(_TriangularSolve(), "triangular_solve")
-register(
-    _Reduction(), "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor"
-)
-register(_Reduction(), "argmax argmin")
+register(_Reduction(), "reduce_sum reduce_prod reduce_max reduce_min argmax argmin")
+register(_Reduction(), "reduce_and reduce_or reduce_xor")
 register(_Fourier(), "fft")
-register(_Window(), "reduce_window_sum")
+register(_Linear(), "reduce_window_sum")
 register(_Ordering(), "sort top_k")
 register(_Cumulative(), "cumsum cumprod cumlogsumexp cummax cummin")

@@ -41,12 +41,11 @@ _KNOW_MORE = "Make more of its arguments known."
 
 
 class _Marker(InverseRule):
+    filler = None
+
     def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
         for j, var in enumerate(op.outs):
             yield op.params["count"] + j, j, Axes.aligned(var.shape, var.shape)
-
-    def filler(self, op: Op) -> float | None:
-        return None
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         rule: CustomRule = op.params["recipe"]

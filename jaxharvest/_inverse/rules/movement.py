@@ -1,6 +1,6 @@
-"""Operations that only copy elements. Their log-determinant is zero.
+"""The rules of primitives that only copy elements, and so add nothing to a log-determinant.
 
-They share one rule: run the operation on the elements' numbers, and see where each one lands.
+Most share one rule: apply the primitive to the elements' indices, and see where each one lands.
 """
 
 import functools
@@ -35,10 +35,8 @@ from .scalars import not_onto
 
 
 class Copying(InverseRule):
+    filler = None
     is_formula = True
-
-    def filler(self, op: Op) -> float | None:
-        return None
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return self.is_movement(op, unknown)
@@ -128,7 +126,7 @@ class _Cast(Identity):
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if jnp.issubdtype(op.ins[0].dtype, jnp.complexfloating):
-            yield Obstacle(op, False, "complex values invert only within a linear map", CUSTOM)
+            yield Obstacle(op, False, "complex values invert only within a linear map")
         elif obstacle := self._obstacle(op):
             yield obstacle
         else:
@@ -137,7 +135,7 @@ class _Cast(Identity):
 
 class _Select(Copying, Elementwise):
     def _shows(self, op: Op, known: Known) -> list[Mask] | None:
-        """Where each choice is the result, if the predicate is known."""
+        """For each choice, the elements of the result that it gives, if the predicate is known."""
         which, *choices = op.ins
         table = cases(which)
         if table is None or (table.key is not None and known(table.key) is not ALL):
@@ -183,7 +181,7 @@ def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) 
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-# JAX can run any of them on numbers, but would compile each.
+# JAX could apply these to the indices too, but would compile each.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "slice": _slice,
@@ -207,7 +205,7 @@ _INDICES = {
 
 
 def _boxes(op: Op, i: int, j: int) -> tuple[Box, Box] | None:
-    """The box of an operand that is copied to a result, and where it lands, if that is all."""
+    """If operand `i` reaches result `j` as one box of elements: that box, in each array."""
     params = op.params
     read, written = ([*map(range, var.shape)] for var in (op.ins[i], op.outs[j]))
     if op.name == "slice":
@@ -333,7 +331,7 @@ def _undo_whole(op: Op) -> Callable[[Any], Any] | None:
 
 
 def _whole(op: Op, state: State) -> Step | None:
-    """The commonest case needs no numbering."""
+    """Undoes a reshape or the like of a whole array, which needs no array of indices."""
     x, y, undo = op.ins[0], op.out, _undo_whole(op)
     if undo is None or state.credit(y) is not ALL or state.known(x):
         return None
@@ -341,6 +339,7 @@ def _whole(op: Op, state: State) -> Step | None:
 
 
 def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
+    """Copies the credited elements of `y` back to the unknown ones of `x` that they came from."""
     available = state.credit(y) - link.push(state.known(x))
     if isinstance(link, BoxCopies):
         if not (solved := link.pull(available)):
@@ -369,7 +368,10 @@ def _partial(op: Op, x: Var, y: Var, link: Copies, state: State) -> Step | None:
 
 
 class _ScatterAdd(Copying):
-    """Left over when its indices are traced or repeat. Into known values, it may still permute."""
+    """A scatter whose indices are traced or repeat. The lowering turns any other into a sum.
+
+    If it adds into known values, it may still be a permutation.
+    """
 
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return not unknown[1]

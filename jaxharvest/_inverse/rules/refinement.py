@@ -1,4 +1,4 @@
-"""Solves a linear system that is known only by its products, from a guess that may be wrong.
+"""Solves a linear system that is known only as a `matvec`, from a guess that may be wrong.
 
 A guess is kept only if it satisfies the very system that is being solved, which costs one product.
 Otherwise conjugate gradients on the normal equations take over. They work for any regular matrix,
@@ -57,7 +57,7 @@ def _refined(matrix: Linear, b: Any, v: Any, tolerance: Any) -> Any:
     noise = np.random.default_rng(0).uniform(-1, 1, b.shape).astype(b.dtype)
 
     def terms(f: Linear, v: Any, more: Callable[[Any], Any]) -> Any:
-        """Estimates from below how large the terms are that `f(v)` sums, while `more` of them."""
+        """A lower bound on the terms that `f(v)` sums. It probes while `more(bound)`."""
 
         def probe(state: Any) -> Any:
             return state[0] + 1, jnp.maximum(state[1], abs(f(v * jnp.roll(noise, state[0]))))

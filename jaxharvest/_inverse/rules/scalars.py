@@ -1,10 +1,11 @@
-"""Functions of one number, and their inverses.
+"""The inverses of elementwise primitives, as formulas. `elementwise.py` makes steps of them.
 
 Each log-slope is written in whichever of x and y is unbounded, so that it stays accurate where the
-other saturates. A function's other operands are known, and come last.
+other saturates.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,15 +24,18 @@ from ..graph.rule import OR_CUSTOM, Obstacle
 Formula = Callable[..., Any]
 
 
-class Bijection(NamedTuple):
-    """y = f(x, *known).
+class ScalarInverse(NamedTuple):
+    """How to undo `y = f(x, *known)`, which is one-to-one, and continuous on an interval.
+
+    Each formula is elementwise, and takes the known operands last.
 
     Attributes:
         inverse: x, from y.
-        log_slope: log|dy/dx|, from x and y. None is zero.
-        image: Whether a y has a preimage. None is always.
-        source: Whether f is defined at an x.
-        point: An x, its y and the known operands, at which nothing goes wrong.
+        log_slope: log|dy/dx|, from x and y. None means zero.
+        image: Whether a y has a preimage. None means always.
+        source: Whether f is defined at an x. None means always.
+        point: An x, its y and the known operands, at which all is finite. They replace unknown and
+            invalid values, to keep NaNs out of gradients. None if any value will do, integers too.
         scale: The slope has the known operand to this power as a further factor.
         usable: Whether the known operands make f injective.
     """
@@ -45,8 +49,8 @@ class Bijection(NamedTuple):
     usable: Formula | None = None
 
 
-# From an operation, the index of its unknown operand, and the elements to solve for.
-Chooser = Callable[[Op, int, Mask], Bijection | Obstacle]
+# Picks an inverse, given an operation, its unknown operand's index and the elements to solve for.
+Chooser = Callable[[Op, int, Mask], ScalarInverse | Obstacle]
 
 LN2, PI = math.log(2), math.pi
 _LOG_ERF = math.log(2 / math.sqrt(PI))
@@ -89,34 +93,38 @@ def _within(low: float, high: float) -> Formula:
     return lambda x, *_: (x >= low) & (x <= high)
 
 
-def _both_ways(f: Bijection, forward: Formula) -> tuple[Bijection, Bijection]:
-    """A function's entry, and that of its inverse."""
+def _both_ways(f: ScalarInverse, forward: Formula) -> tuple[ScalarInverse, ScalarInverse]:
+    """The entries of a function and of its inverse. `forward` is the function itself."""
     log_slope: Any = f.log_slope
     point = f.point and f.point[::-1]
-    return f, Bijection(forward, lambda x, y: -log_slope(y, x), f.source, f.image, point)
+    return f, ScalarInverse(forward, lambda x, y: -log_slope(y, x), f.source, f.image, point)
 
 
-UNARY: dict[str, Bijection] = {
-    "neg": Bijection(jnp.negative, point=None),
-    "not": Bijection(jnp.invert, point=None),
-    "sqrt": Bijection(
+UNARY: dict[str, ScalarInverse] = {
+    "neg": ScalarInverse(jnp.negative, point=None),
+    "not": ScalarInverse(jnp.invert, point=None),
+    "sqrt": ScalarInverse(
         jnp.square, lambda x, y: -jnp.log(2 * y), _at_least(0), _at_least(0), (1.0, 1.0)
     ),
-    "rsqrt": Bijection(
+    "rsqrt": ScalarInverse(
         lambda y: y**-2, lambda x, y: 3 * jnp.log(y) - LN2, _above(0), _above(0), (1.0, 1.0)
     ),
-    "cbrt": Bijection(lambda y: y**3, lambda x, y: -2 * log_abs(y) - math.log(3), point=(1.0, 1.0)),
-    "atan": Bijection(jnp.tan, lambda x, y: -2 * jnp.log(_hypot(1, x)), _inside(-PI / 2, PI / 2)),
-    "asin": Bijection(
+    "cbrt": ScalarInverse(
+        lambda y: y**3, lambda x, y: -2 * log_abs(y) - math.log(3), point=(1.0, 1.0)
+    ),
+    "atan": ScalarInverse(
+        jnp.tan, lambda x, y: -2 * jnp.log(_hypot(1, x)), _inside(-PI / 2, PI / 2)
+    ),
+    "asin": ScalarInverse(
         jnp.sin, lambda x, y: -log_abs(jnp.cos(y)), _within(-PI / 2, PI / 2), _within(-1, 1)
     ),
-    "acos": Bijection(
+    "acos": ScalarInverse(
         jnp.cos, lambda x, y: -log_abs(jnp.sin(y)), _within(0, PI), _within(-1, 1), (0.0, PI / 2)
     ),
-    "acosh": Bijection(
+    "acosh": ScalarInverse(
         jnp.cosh, lambda x, y: -_log_sinh(y), _at_least(0), _at_least(1), (math.cosh(1), 1.0)
     ),
-    "erfc": Bijection(
+    "erfc": ScalarInverse(
         lambda y: -ndtri(y / 2) / math.sqrt(2),
         lambda x, y: _LOG_ERF - x**2,
         _inside(0, 2),
@@ -124,29 +132,30 @@ UNARY: dict[str, Bijection] = {
     ),
 }
 UNARY["exp"], UNARY["log"] = _both_ways(
-    Bijection(jnp.log, lambda x, y: x, _above(0), point=(0.0, 1.0)), jnp.exp
+    ScalarInverse(jnp.log, lambda x, y: x, _above(0), point=(0.0, 1.0)), jnp.exp
 )
 UNARY["exp2"], UNARY["log2"] = _both_ways(
-    Bijection(jnp.log2, lambda x, y: LN2 * x + math.log(LN2), _above(0), point=(0.0, 1.0)), jnp.exp2
+    ScalarInverse(jnp.log2, lambda x, y: LN2 * x + math.log(LN2), _above(0), point=(0.0, 1.0)),
+    jnp.exp2,
 )
 UNARY["expm1"], UNARY["log1p"] = _both_ways(
-    Bijection(jnp.log1p, lambda x, y: x, _above(-1)), jnp.expm1
+    ScalarInverse(jnp.log1p, lambda x, y: x, _above(-1)), jnp.expm1
 )
 UNARY["tanh"], UNARY["atanh"] = _both_ways(
-    Bijection(jnp.arctanh, lambda x, y: -2 * _log_cosh(x), _inside(-1, 1)), jnp.tanh
+    ScalarInverse(jnp.arctanh, lambda x, y: -2 * _log_cosh(x), _inside(-1, 1)), jnp.tanh
 )
 UNARY["sinh"], UNARY["asinh"] = _both_ways(
-    Bijection(jnp.arcsinh, lambda x, y: _log_cosh(x)), jnp.sinh
+    ScalarInverse(jnp.arcsinh, lambda x, y: _log_cosh(x)), jnp.sinh
 )
 UNARY["logistic"], UNARY["logit"] = _both_ways(
-    Bijection(_logit, lambda x, y: _log_logistic_slope(x), _inside(0, 1), point=(0.0, 0.5)),
+    ScalarInverse(_logit, lambda x, y: _log_logistic_slope(x), _inside(0, 1), point=(0.0, 0.5)),
     lax.logistic,
 )
 UNARY["erf"], UNARY["erf_inv"] = _both_ways(
-    Bijection(lax.erf_inv, lambda x, y: _LOG_ERF - x**2, _inside(-1, 1)), lax.erf
+    ScalarInverse(lax.erf_inv, lambda x, y: _LOG_ERF - x**2, _inside(-1, 1)), lax.erf
 )
 UNARY["ndtr"], UNARY["ndtri"] = _both_ways(
-    Bijection(ndtri, lambda x, y: _LOG_NORMAL - x**2 / 2, _inside(0, 1), point=(0.0, 0.5)),
+    ScalarInverse(ndtri, lambda x, y: _LOG_NORMAL - x**2 / 2, _inside(0, 1), point=(0.0, 0.5)),
     lambda y: lax.erfc(-y / math.sqrt(2)) / 2,
 )
 
@@ -157,7 +166,7 @@ def _hypot(a: Any, b: Any) -> Any:
     return scale * jnp.sqrt((a / scale) ** 2 + (b / scale) ** 2)
 
 
-# Known operands
+# Functions of two operands, one of which is known
 
 
 def _nonzero(op: Op, index: int, mask: Mask) -> Formula | None:
@@ -165,25 +174,18 @@ def _nonzero(op: Op, index: int, mask: Mask) -> Formula | None:
     return None if holds(nonzero(op.ins[index]), mask) else lambda k: k != 0
 
 
-def _add(op: Op, i: int, mask: Mask) -> Bijection:
-    return Bijection(lambda y, k: y - k, point=None)
+def _exact(*inverses: Formula) -> Chooser:
+    """An operation with a slope of 1 or -1, from its inverse in each operand."""
+    return lambda op, i, mask: ScalarInverse(inverses[i], point=None)
 
 
-def _sub(op: Op, i: int, mask: Mask) -> Bijection:
-    return Bijection((lambda y, k: k - y) if i else (lambda y, k: y + k), point=None)
-
-
-def _xor(op: Op, i: int, mask: Mask) -> Bijection:
-    return Bijection(jnp.bitwise_xor, point=None)
-
-
-def _mul(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+def _mul(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     if is_float(op.out):
         usable = _nonzero(op, 1 - i, mask)
-        return Bijection(lambda y, k: y / k, point=(1.0, 1.0, 1.0), scale=1, usable=usable)
+        return ScalarInverse(lambda y, k: y / k, point=(1.0, 1.0, 1.0), scale=1, usable=usable)
     factor = fixed(op.ins[1 - i])
     if factor is not None and holds(np.abs(factor) == 1, mask):
-        return Bijection(lambda y, k: y * k, point=None)
+        return ScalarInverse(lambda y, k: y * k, point=None)
     return not_onto(op)
 
 
@@ -192,21 +194,21 @@ def not_onto(op: Op) -> Obstacle:
     return Obstacle(op, False, reason, "Pass floats, or example arguments that are floats.")
 
 
-def _div(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+def _div(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     if not is_float(op.out):
         return Obstacle(op, True, "it rounds", "Pass floats.")
     usable, point = _nonzero(op, 1 - i, mask), (1.0, 1.0, 1.0)
     if i == 0:
-        return Bijection(lambda y, k: y * k, point=point, scale=-1, usable=usable)
+        return ScalarInverse(lambda y, k: y * k, point=point, scale=-1, usable=usable)
     nonzero = lambda x, k: x != 0  # noqa: E731
-    return Bijection(
+    return ScalarInverse(
         lambda y, k: k / y, lambda x, y, k: -2 * log_abs(x), nonzero, nonzero, point, 1, usable
     )
 
 
 def _logaddexp(unit: float) -> Chooser:
     """In the base whose natural logarithm is `unit`."""
-    return lambda op, i, mask: Bijection(
+    return lambda op, i, mask: ScalarInverse(
         lambda y, k: y + jnp.log(-jnp.expm1(unit * (k - y))) / unit,
         lambda x, y, k: -softplus(unit * (k - x)),
         lambda y, k: y > k,
@@ -214,7 +216,7 @@ def _logaddexp(unit: float) -> Chooser:
     )
 
 
-def _atan2(op: Op, i: int, mask: Mask) -> Bijection:
+def _atan2(op: Op, i: int, mask: Mask) -> ScalarInverse:
     def log_slope(x: Any, y: Any, k: Any) -> Any:
         return -2 * jnp.log(_hypot(x, k))
 
@@ -224,12 +226,12 @@ def _atan2(op: Op, i: int, mask: Mask) -> Bijection:
     def inverse(y: Any, k: Any) -> Any:
         return k * jnp.cos(y) / jnp.sin(y) if i else k * jnp.tan(y)
 
-    return Bijection(
+    return ScalarInverse(
         inverse, log_slope, image, None, (1.0, PI / 4, 1.0), 1, _nonzero(op, 1 - i, mask)
     )
 
 
-# Branches
+# Functions that are injective only if bounds keep their operand on one branch
 
 
 def _folds(op: Op, where: str) -> Obstacle:
@@ -245,10 +247,10 @@ def _sign(op: Op, mask: Mask) -> np.ndarray | None:
     )
 
 
-def _even(half: Bijection) -> Chooser:
+def _even(half: ScalarInverse) -> Chooser:
     """An even function, from its half on the right."""
 
-    def choose(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    def choose(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
         if (sign := _sign(op, mask)) is None:
             return _folds(op, "0")
         return half._replace(inverse=lambda y: sign * half.inverse(y))
@@ -256,7 +258,7 @@ def _even(half: Bijection) -> Chooser:
     return choose
 
 
-def _root(n: int) -> Bijection:
+def _root(n: int) -> ScalarInverse:
     """x ** n, for positive x if n is even."""
 
     def root(y: Any) -> Any:
@@ -269,22 +271,22 @@ def _root(n: int) -> Bijection:
 
     nonzero = (lambda x: x != 0) if n < 0 else None
     image = nonzero if n % 2 else _above(0) if n < 0 else _at_least(0)
-    return Bijection(root, None if n == 1 else log_slope, image, nonzero, (1.0, 1.0))
+    return ScalarInverse(root, None if n == 1 else log_slope, image, nonzero, (1.0, 1.0))
 
 
-def _integer_pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+def _integer_pow(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     n = op.params["y"]
     if n == 0:
         return Obstacle(op, True, "its result is always 1", "Check the exponent.")
     return _root(n) if n % 2 else _even(_root(n))(op, i, mask)
 
 
-def _exponential(op: Op, mask: Mask) -> Bijection | Obstacle:
+def _exponential(op: Op, mask: Mask) -> ScalarInverse | Obstacle:
     base = fixed(op.ins[0])
     if base is not None and not holds((base > 0) & (base != 1), mask):
         reason = "its base is 1, 0 or negative"
         return Obstacle(op, True, reason, "Use a positive base other than 1.")
-    return Bijection(
+    return ScalarInverse(
         lambda y, k: jnp.log(y) / jnp.log(k),
         lambda x, y, k: x * jnp.log(k) + log_abs(jnp.log(k)),
         _above(0),
@@ -293,7 +295,7 @@ def _exponential(op: Op, mask: Mask) -> Bijection | Obstacle:
     )
 
 
-def _pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+def _pow(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     """A negative base has a power only if the exponent is an integer."""
     if i:
         return _exponential(op, mask)
@@ -312,7 +314,7 @@ def _pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
     def log_slope(x: Any, y: Any, k: Any) -> Any:
         return (k - 1) * log_abs(jnp.where((x == 0) & (k == 1), 1, x))
 
-    return Bijection(
+    return ScalarInverse(
         inverse,
         log_slope,
         lambda y, k: ((y >= 0) | (k % 2 == 1)) & ((y != 0) | (k > 0)),
@@ -323,10 +325,10 @@ def _pow(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
     )
 
 
-def _periodic(phase: float, branch: Callable[[np.ndarray], Bijection]) -> Chooser:
+def _periodic(phase: float, branch: Callable[[np.ndarray], ScalarInverse]) -> Chooser:
     """Branch n covers the half turn that starts at `(n + phase) * pi`."""
 
-    def choose(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+    def choose(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
         low, high, _ = bounds(op.ins[0])
         low, high = low / PI - phase, high / PI - phase
         with np.errstate(invalid="ignore"):
@@ -344,25 +346,27 @@ def _like(y: Any, value: np.ndarray) -> Any:
     return jnp.asarray(value, y.dtype)
 
 
-def _sin(n: np.ndarray) -> Bijection:
+def _sin(n: np.ndarray) -> ScalarInverse:
     inverse = lambda y: _like(y, n * PI) + _like(y, (-1) ** n) * jnp.arcsin(y)  # noqa: E731
-    return Bijection(inverse, lambda x, y: log_abs(jnp.cos(x)), _within(-1, 1))
+    return ScalarInverse(inverse, lambda x, y: log_abs(jnp.cos(x)), _within(-1, 1))
 
 
-def _cos(n: np.ndarray) -> Bijection:
+def _cos(n: np.ndarray) -> ScalarInverse:
     def inverse(y: Any) -> Any:  # From the nearer maximum, where small angles are accurate.
         return _like(y, (n + n % 2) * PI) + _like(y, (-1) ** n) * jnp.arccos(y)
 
-    return Bijection(inverse, lambda x, y: log_abs(jnp.sin(x)), _within(-1, 1), None, (PI / 2, 0.0))
+    return ScalarInverse(
+        inverse, lambda x, y: log_abs(jnp.sin(x)), _within(-1, 1), None, (PI / 2, 0.0)
+    )
 
 
-def _tan(n: np.ndarray) -> Bijection:
-    return Bijection(
+def _tan(n: np.ndarray) -> ScalarInverse:
+    return ScalarInverse(
         lambda y: _like(y, n * PI) + jnp.arctan(y), lambda x, y: 2 * jnp.log(_hypot(1, y))
     )
 
 
-def _limited(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
+def _limited(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     """`max`, `min` and `clamp` are the identity, if their limits are never passed."""
     known = [var for j, var in enumerate(op.ins) if j != i]
     sides = {"max": [1], "min": [-1], "clamp": [1, -1]}[op.name]
@@ -379,14 +383,13 @@ def _limited(op: Op, i: int, mask: Mask) -> Bijection | Obstacle:
         checks = [y >= k if side > 0 else y <= k for side, k in zip(sides, limits, strict=True)]
         return checks[0] & checks[-1]
 
-    return Bijection(lambda y, *_: y, None, image, point=(0.0,) * (2 + len(known)))
+    return ScalarInverse(lambda y, *_: y, None, image, point=(0.0,) * (2 + len(known)))
 
 
 CHOOSERS: dict[str, Chooser] = {
-    "add": _add,
-    "add_any": _add,
-    "sub": _sub,
-    "xor": _xor,
+    **dict.fromkeys(["add", "add_any"], _exact(operator.sub, operator.sub)),
+    "sub": _exact(operator.add, lambda y, k: k - y),
+    "xor": _exact(jnp.bitwise_xor, jnp.bitwise_xor),
     "mul": _mul,
     "div": _div,
     "logaddexp": _logaddexp(1.0),
@@ -395,14 +398,14 @@ CHOOSERS: dict[str, Chooser] = {
     "pow": _pow,
     "integer_pow": _integer_pow,
     "square": _even(_root(2)),
-    "abs": _even(Bijection(lambda y: y, None, _at_least(0), point=(1.0, 1.0))),
+    "abs": _even(ScalarInverse(lambda y: y, None, _at_least(0), point=(1.0, 1.0))),
     "cosh": _even(
-        Bijection(jnp.arccosh, lambda x, y: _log_sinh(x), _at_least(1), None, (1.0, math.cosh(1)))
+        ScalarInverse(
+            jnp.arccosh, lambda x, y: _log_sinh(x), _at_least(1), None, (1.0, math.cosh(1))
+        )
     ),
     "sin": _periodic(-0.5, _sin),
     "cos": _periodic(0.0, _cos),
     "tan": _periodic(-0.5, _tan),
-    "max": _limited,
-    "min": _limited,
-    "clamp": _limited,
+    **dict.fromkeys(["max", "min", "clamp"], _limited),
 }

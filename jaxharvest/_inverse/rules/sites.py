@@ -1,8 +1,8 @@
 """The rule for a `sow` on the way from the inputs to the outputs.
 
-It is the identity, until a harvest around the inversion plants an edit there. That happens after
-the plan has run, so the step asks for the edit's log-determinant with an echo, which the harvest
-answers along with the plant.
+A sow is the identity, unless a harvest around the inversion plants an edit there. The plan is made
+before anyone knows of that. So the step also binds an echo of the site, which is zero without a
+plant, and which the harvest replaces by the log-determinant of the edit.
 """
 
 import dataclasses
@@ -129,8 +129,10 @@ class _LogDet:
             return list(map(jnp.add, terms, further))
 
     def _without_outer_plants(self, closed: Any) -> tuple[Any, Any]:
-        """An edit ends in an echo if harvests further out may plant too. This returns a jaxpr from
-        the ticket and the leaves to that echo's, and the echo's parameters if there is one."""
+        """Cuts off the echo that an edit ends in if harvests further out may plant too.
+
+        Returns a jaxpr that gives that echo's operands, and its parameters, or None without one.
+        """
         jaxpr, consts = _jax.hoist_consts(closed)
         eqns, outvars, outer = jaxpr.eqns, [jaxpr.invars[len(consts)], *jaxpr.outvars], None
         last = eqns[-1] if eqns else None

@@ -1,6 +1,7 @@
-"""Inverts a function of a whole array that a few scalar comparisons on that array steer.
+"""Inverts a span that branches on a few scalar comparisons, as `cond(w @ x > 0, f, g, x)` does.
 
-Each outcome of the comparisons gets a plan, and offers a preimage that the function must confirm.
+Each outcome of the comparisons gets a plan, and so a candidate for the preimage. A candidate counts
+if the span does take its branch there, and exactly one must count.
 """
 
 import functools
@@ -12,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.matrices import precise
 from ..execution.rounding import explains
 from ..execution.run import Binding, Mode, Run, conform
 from ..execution.schedule import Plan
@@ -22,7 +22,7 @@ from ..graph.masks import ALL, NONE
 from ..graph.rule import Obstacle, State, Step
 from ..planner.plan import plan
 from ..rules.bodies import failure
-from .span import Span, graph_of, inputs_of, shortest_spans
+from .span import Span, SpanSolver, graph_of, inputs_of, run_backwards, run_forwards, shortest_spans
 
 MAX_COMPARISONS = 3
 
@@ -39,8 +39,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         if any(p.surplus or not p.solved[0].same(span.columns) for p in plans):
             yield failure(root, plans, "one of its branches cannot be inverted")._replace(op=root)
         else:
-            branches = _Branches(span, tests, plans)
-            yield span.step(branches.solve, branches.measure, mixes=True)
+            yield _Branches(span, tests, plans).step()
 
 
 def _planned(span: Span, outcomes: dict[Op, bool]) -> Plan:
@@ -51,28 +50,28 @@ def _planned(span: Span, outcomes: dict[Op, bool]) -> Plan:
     return plan(graph, [NONE] + [ALL] * len(span.reads), [span.rows])
 
 
-class _Branches:
+class _Branches(SpanSolver):
     def __init__(self, span: Span, tests: list[Op], plans: list[Plan]) -> None:
-        self._span, self._tests, self._plans = span, tests, plans
+        self.span, self._tests, self._plans = span, tests, plans
         self._is_coarse = has_products(span.equations)
 
     def _evaluate(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The function's value, and the index of the branch that it takes."""
-        made = self._span.evaluate(x, values)
+        made = self.span.evaluate(x, values)
         bits = [jnp.asarray(made[op.out], np.int32).reshape(()) for op in self._tests]
-        return made[self._span.y], functools.reduce(lambda a, b: 2 * a + b, bits)
+        return made[self.span.y], functools.reduce(lambda a, b: 2 * a + b, bits)
 
     def _backwards(self, mode: Mode, plan: Plan, y: Any, values: Sequence[Any]) -> Any:
-        run, x = plan.solve(mode, [None, *map(Binding, values)], [Binding(y)]), plan.graph.inputs[0]
-        return conform(run.read(x), x), run.typed_ledger(self._span.last)
+        x, run = run_backwards(plan, mode, y, values)
+        return conform(x, plan.graph.inputs[0]), run.typed_ledger(self.span.last)
 
     def _forwards(self, mode: Mode, plan: Plan, x: Any, values: Sequence[Any]) -> Any:
-        run = plan.measure(mode, list(map(Binding, [x, *values])))
-        return run.read(plan.graph.outputs[0]), run.typed_ledger(self._span.last)
+        run = run_forwards(plan, mode, x, values)
+        return run.read(plan.graph.outputs[0]), run.typed_ledger(self.span.last)
 
     def _locate(self, run: Run, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The branch that has a preimage, and whether one has. It requires that no other does."""
-        span, (y, values) = self._span, lax.stop_gradient((y, values))
+        span, (y, values) = self.span, lax.stop_gradient((y, values))
         quiet = run.mode._replace(log_det=False, mends=False, explains=False, tracks=False)
         eps, xs, ranks, alone = float(jnp.finfo(y.dtype).eps), [], [], jnp.array(True)
         miss = lambda x: span(x, values) - y  # noqa: E731
@@ -89,9 +88,8 @@ class _Branches:
             xs.append(x)
             ranks.append((ok & jnp.isfinite(x).all()) * (2 * (taken == i) + fits))
             # A coefficient may make a branch singular, which then offers no preimage at all.
-            level, (_, ok) = self._forwards(
-                quiet, own, conform(span.start(y.dtype), own.graph.inputs[0]), values
-            )
+            start = conform(span.start(y.dtype), own.graph.inputs[0])
+            level, (_, ok) = self._forwards(quiet, own, start, values)
             alone &= ok | ~jnp.isfinite(level).all()
         best = jnp.argmax(jnp.stack(ranks))
         chosen = jnp.stack(xs)[best]
@@ -107,17 +105,12 @@ class _Branches:
         run.absorb(ledger, guarded=True)
         return result
 
-    def solve(self, run: Run) -> None:
-        span, y, values = self._span, precise(run.read(self._span.y)), self._span.values(run)
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
         index, found = self._locate(run, y, values)
-        run.require(found, f"The value is outside the range of {span.last}.")
-        run.write(
-            span.x, Binding(self._switch(run, self._backwards, index, y, values)), span.columns
-        )
+        run.require(found, f"The value is outside the range of {self.span.last}.")
+        return Binding(self._switch(run, self._backwards, index, y, values))
 
-    def measure(self, run: Run) -> None:
-        span, x, values = self._span, precise(run.read(self._span.x)), self._span.values(run)
-        run.evaluate(span.last)
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         y, index = self._evaluate(x, values)
         self._locate(run, y, values)
         self._switch(run, self._forwards, index, x, values)

@@ -1,7 +1,7 @@
 """Splits a function of one number into the smooth pieces that its comparisons choose between.
 
 A piece is what is left of the function once each comparison that it meets is decided. Each
-comparison must be invertible itself, so that it cuts the line in at most one place.
+comparison must be invertible itself, so that its outcome changes at one point at most: its *cut*.
 
 A *flag* is a predicate that does not depend on the number. A piece keeps its flags if it can be
 inverted with them, and is otherwise split into one piece for each value of a flag.
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..execution.run import Binding, Mode
+from ..execution.run import Mode
 from ..execution.schedule import Plan
 from ..facts.bounds import bounds, declare, hull, may_be_singular
 from ..facts.constants import evaluating, fixed
@@ -26,9 +26,9 @@ from ..graph.masks import ALL, NONE, TangledError
 from ..graph.rule import OR_CUSTOM, Obstacle, rule_of
 from ..planner.plan import computable, plan
 from ..rules.movement import Identity
-from .span import Span, graph_of, interior, precise_type
+from .span import Span, graph_of, interior, precise_type, run_backwards, run_forwards
 
-# Each piece is compiled. If a search may be trusted, that is the better way for more than a few.
+# Each piece is compiled. With `assume="monotone"`, a search is cheaper for more than a few.
 MAX_PIECES, _FEW = 64, 8
 ASSUME = 'If it is strictly monotone, pass `assume="monotone"`' + OR_CUSTOM
 _ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -40,7 +40,7 @@ Question = tuple[Op, int]
 Answers = dict[Question | Var, int]
 
 
-class Test(NamedTuple):
+class Comparison(NamedTuple):
     """The comparison `a < b`, or `a <= b` unless it is `strict`."""
 
     a: Any
@@ -53,22 +53,21 @@ class Test(NamedTuple):
 
 
 class _UndecidedError(Exception):
-    pass
+    """The evaluation met a comparison that has no answer yet. It holds the `Question`."""
 
 
-class RefusedError(Exception):
-    """It holds an obstacle."""
+class NoPiecesError(Exception):
+    """The function cannot be split into invertible pieces. It holds the `Obstacle`."""
 
 
-class _Reading:
-    """Evaluates only the operations that these answers lead to, on scalars."""
+class _PieceEvaluator:
+    """Evaluates the function on scalars, with each comparison replaced by its answer."""
 
-    def __init__(self, function: "Function", answers: Answers, x: Any, values: Sequence[Any]):
-        self._function, self._answers, self.tests = function, answers, dict[Question, Test]()
+    def __init__(self, function: "ScalarFunction", answers: Answers, x: Any, values: Sequence[Any]):
+        self._function, self._answers, self.tests = function, answers, dict[Question, Comparison]()
         # The value of each traced flag that was met, and how many it may have.
         self.flags: dict[Var, tuple[Any, int]] = {}
-        self._made = {function.span.x: x, **function.constants}
-        self._made.update(zip(function.coefficients, values, strict=True))
+        self._made = function.inputs(x, values)
 
     def read(self, var: Var) -> Any:
         stack = [var]
@@ -117,7 +116,7 @@ class _Reading:
         return self._function.span.apply(op, args)[0]
 
     def _ask(self, op: Op, index: int, a: Any, b: Any, strict: bool) -> bool:
-        self.tests[op, index] = Test(a, b, strict)
+        self.tests[op, index] = Comparison(a, b, strict)
         if (op, index) not in self._answers:
             raise _UndecidedError((op, index))
         return bool(self._answers[op, index])
@@ -146,7 +145,7 @@ class _Reading:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class Breakpoint:
     """A comparison, and the plan that finds where its sides meet. It has none if they never do."""
 
     question: Question
@@ -158,7 +157,7 @@ class Piece:
     """The function on an interval.
 
     Attributes:
-        low, high: What constants show of the interval.
+        low, high: The interval, as far as constants settle it.
         cuts: The comparisons that narrow it further, by traced values.
         plan: Its inverse. It has none if it is flat.
     """
@@ -166,14 +165,14 @@ class Piece:
     answers: Answers
     low: float
     high: float
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[Breakpoint, ...] = ()
     plan: Plan | None = None
 
 
 QUIET = Mode(np.float32, False, False, False, False)
 
 
-class Function:
+class ScalarFunction:
     """An aligned span, as a function of a scalar and of scalar coefficients."""
 
     def __init__(self, span: Span) -> None:
@@ -188,37 +187,39 @@ class Function:
         }
         self.coefficients = [var for var in known if var not in self.constants]
 
+    def inputs(self, x: Any, values: Sequence[Any]) -> dict[Var, Any]:
+        return dict(zip(self.coefficients, values, strict=True)) | self.constants | {self.span.x: x}
+
     def on(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
-        return jnp.asarray(_Reading(self, piece.answers, x, values).read(self.span.y), self.dtype)
+        """The piece's formula, also outside its interval."""
+        return jnp.asarray(
+            _PieceEvaluator(self, piece.answers, x, values).read(self.span.y), self.dtype
+        )
 
     def owns(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
         """Whether the function's comparisons come out at `x` as the piece has them."""
-        reading = self._read(piece.answers, x, values)
-        agreed = [test.holds == piece.answers[q] for q, test in reading.tests.items()]
-        agreed += reading.agreements()
+        evaluator = self._read(piece.answers, x, values)
+        agreed = [test.holds == piece.answers[q] for q, test in evaluator.tests.items()]
+        agreed += evaluator.agreements()
         # These give the cut itself a value that neither side has.
-        apart = [t for (op, _), t in reading.tests.items() if op.name in ("sign", "eq", "ne")]
+        apart = [t for (op, _), t in evaluator.tests.items() if op.name in ("sign", "eq", "ne")]
         agreed += [test.a != test.b for test in apart]
         return functools.reduce(jnp.logical_and, agreed, jnp.array(True))
 
     def __call__(self, x: Any, values: Sequence[Any]) -> Any:
-        made = {
-            self.span.x: x,
-            **self.constants,
-            **dict(zip(self.coefficients, values, strict=True)),
-        }
+        made = self.inputs(x, values)
         for op in self.span.ops:
             # What is missing is a choice that a `where` never takes.
             args = [made.get(v, precise_type(v.aval).dtype.type(0)) for v in op.ins]
             made.update(zip(op.outs, self.span.apply(op, args), strict=False))
         return jnp.asarray(made[self.span.y], self.dtype)
 
-    def _read(self, answers: Answers, x: Any, values: Sequence[Any]) -> _Reading:
+    def _read(self, answers: Answers, x: Any, values: Sequence[Any]) -> _PieceEvaluator:
         """Evaluates the function as far as these answers lead."""
-        reading = _Reading(self, answers, x, values)
+        evaluator = _PieceEvaluator(self, answers, x, values)
         with contextlib.suppress(_UndecidedError):
-            reading.read(self.span.y)
-        return reading
+            evaluator.read(self.span.y)
+        return evaluator
 
     def ends(self, piece: Piece, values: Sequence[Any]) -> tuple[Any, Any]:
         """The piece's interval, for these coefficients. It may be empty."""
@@ -234,7 +235,7 @@ class Function:
             low, high = self._narrowed(piece.answers, cut, low, high, values)
         return low, high
 
-    def _narrowed(self, answers: Answers, cut: Cut, low: Any, high: Any, values: Any) -> Any:
+    def _narrowed(self, answers: Answers, cut: Breakpoint, low: Any, high: Any, values: Any) -> Any:
         def agrees(low: Any, high: Any) -> Any:
             test = self._read(answers, inside(low, high), values).tests[cut.question]
             return test.holds == answers[cut.question]
@@ -253,22 +254,22 @@ class Function:
         for var in self.coefficients:
             inputs.append(Var(jax.core.ShapedArray((), precise_type(var.aval).dtype)))
             declare(inputs[-1], *hull(var), bounds(var).nonzero.all())
-        # A piece is never taken on trust: the user vouches for the whole.
+        # `assume` speaks of the whole function, and says nothing of a piece outside its interval.
         changes = dict(assume=frozenset(), devices={}, checks_vma=False, widest=(self.dtype,))
         changes |= dict(by_case=True)
         return graph_of(lambda x, *values: [f(x, values)], inputs, self.span.last, **changes)
 
     def _plan(self, graph: Graph, what: str) -> Plan | None:
+        """The inverse of a graph from `_graph`, or None if its result is constant."""
         known = [NONE] + [ALL] * len(self.coefficients)
         if computable(graph, known)[0] is ALL:
             return None
         found = plan(graph, known, [ALL])
         if not found.complete:
             inner = next(iter(found.obstacles), None)
-            reason = f"{what} cannot be inverted" + (
-                f", at `{inner.op.name}`: {inner.reason}" if inner else ""
-            )
-            raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
+            where = f", at `{inner.op.name}`: {inner.reason}" if inner else ""
+            reason = f"{what} cannot be inverted{where}"
+            raise NoPiecesError(Obstacle(self.span.last, False, reason, ASSUME))
         return found
 
     def pieces(self) -> list[Piece]:
@@ -279,14 +280,14 @@ class Function:
             piece = pending.pop()
             try:
                 done, parts = self._planned_or_split(piece)
-            except (RefusedError, TangledError):
+            except (NoPiecesError, TangledError):
                 if not (parts := self._by_flag(piece)):
                     raise
                 done = []
             found, pending = found + done, pending + parts
             if len(found) + len(pending) > limit:
                 reason = f"it ends a function with more than {limit} pieces"
-                raise RefusedError(Obstacle(self.span.last, False, reason, ASSUME))
+                raise NoPiecesError(Obstacle(self.span.last, False, reason, ASSUME))
         return found
 
     def _planned_or_split(self, piece: Piece) -> tuple[list[Piece], list[Piece]]:
@@ -313,6 +314,8 @@ class Function:
         ]
 
     def _split(self, piece: Piece, question: Question) -> list[Piece]:
+        """The parts of a piece on either side of a comparison's cut."""
+
         def gap(x: Any, values: Sequence[Any]) -> Any:
             a, b, _ = self._read(piece.answers, x, values).tests[question]
             return jnp.asarray(a - b, self.dtype)
@@ -321,15 +324,15 @@ class Function:
         if any(map(may_be_singular, graph.ops)):
             reason = f"the operand of {question[0]} may have a pole, or be undefined"
             remedy = "Pass a constant `domain=(low, high)` on which it is continuous" + OR_CUSTOM
-            raise RefusedError(Obstacle(self.span.last, False, reason, remedy))
-        cut = Cut(question, self._plan(graph, f"the comparison in {question[0]}"))
+            raise NoPiecesError(Obstacle(self.span.last, False, reason, remedy))
+        cut = Breakpoint(question, self._plan(graph, f"the comparison in {question[0]}"))
         sides = [
             dataclasses.replace(piece, answers={**piece.answers, question: answer})
             for answer in (False, True)
         ]
         if any(var.consumers for var in graph.inputs[1:]):
             return [dataclasses.replace(side, cuts=(*side.cuts, cut)) for side in sides]
-        cut = Cut(question, cut.plan and cut.plan.detached())
+        cut = Breakpoint(question, cut.plan and cut.plan.detached())
         with evaluating():
             values = [jnp.zeros((), var.dtype) for var in graph.inputs[1:]]
             alone = (dataclasses.replace(side, cuts=(cut,)) for side in sides)
@@ -347,13 +350,11 @@ def inside(low: Any, high: Any) -> Any:
 
 def solved(plan: Plan, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     """The input of a scalar plan, and whether it is valid."""
-    run = plan.solve(QUIET, [None, *map(Binding, values)], [Binding(y)])
-    x = jnp.asarray(run.read(plan.graph.inputs[0]), y.dtype)
+    x, run = run_backwards(plan, QUIET, y, values)
+    x = jnp.asarray(x, y.dtype)
     return x, run.ledger().ok & jnp.isfinite(x)
 
 
 def measured(plan: Plan, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     """The log-slope of a scalar plan, and whether it is valid."""
-    return plan.measure(
-        QUIET._replace(dtype=x.dtype, log_det=True), [Binding(x), *map(Binding, values)]
-    ).ledger()
+    return run_forwards(plan, QUIET._replace(dtype=x.dtype, log_det=True), x, values).ledger()

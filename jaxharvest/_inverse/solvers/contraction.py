@@ -14,13 +14,12 @@ from ... import _jax
 from ..._base import NonInvertibleError
 from ..execution import implicit
 from ..execution.blocks import Blocks, Components, flatten, pick, unflatten
-from ..execution.matrices import precise
 from ..execution.rounding import exact, second_opinion, tracked
 from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
 from ..graph.masks import NONE
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
-from .span import Span, shortest_spans
+from .span import Span, SpanSolver, shortest_spans
 
 # That reaches double precision with a Lipschitz constant of 0.998.
 MAX_ITERATIONS = 20_000
@@ -31,13 +30,11 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         if span.is_aligned or not span.is_residual:
             continue
         if "contractive" in root.setting.assume:
-            residual = _Residual(span)
-            yield span.step(residual.solve, residual.measure, mixes=True)
+            yield _Residual(span).step()
         else:
+            reason = "it has the form `x + g(x)`, and `g` mixes elements"
             remedy = 'If `g` is a contraction, pass `assume="contractive"`' + OR_CUSTOM
-            yield Obstacle(
-                root, False, "it has the form `x + g(x)`, and `g` mixes elements", remedy
-            )
+            yield Obstacle(root, False, reason, remedy)
 
 
 class _Iteration(NamedTuple):
@@ -59,25 +56,23 @@ class _Iteration(NamedTuple):
     rests: Any
 
 
-class _Residual:
+class _Residual(SpanSolver):
     def __init__(self, span: Span) -> None:
-        self._span, components = span, Components()
+        self.span, components = span, Components()
         for op in span.ops:
-            operands = [
-                need & span.unknown.get(v, NONE)
-                for v, need in zip(op.ins, span.needs[op], strict=True)
-            ]
+            pairs = zip(op.ins, span.needs[op], strict=True)
+            operands = [need & span.unknown.get(v, NONE) for v, need in pairs]
             results = [span.rows if v is span.y else span.unknown.get(v, NONE) for v in op.outs]
             components.join(op, operands, results)
         self._blocks = Blocks(*(components.labels({var: span.rows}) for var in (span.y, span.x)))
 
     def _f(self, x: Any, values: Sequence[Any]) -> Any:
-        """The identity, outside the rows."""
-        span = self._span
+        """The span on its rows, and the identity elsewhere."""
+        span = self.span
         return span.within(span.rows, values, span(x, values), x)
 
     def _norms(self, x: Any) -> Any:
-        """Of each block, since a batch may mix scales."""
+        """The norm of each block, since the examples of a batch may differ in scale."""
         parts = [pick(flatten([x]), group.columns) for group in self._blocks.groups]
         sizes = [jnp.maximum(jnp.abs(part).max(-1), jnp.finfo(x.dtype).tiny) for part in parts]
         pairs = zip(parts, sizes, strict=True)
@@ -88,18 +83,17 @@ class _Residual:
     def _iterate(self, g: Callable[[Any], Any], start: Any) -> tuple[Any, Any]:
         """A fixed point of `g`, and whether the iteration came to rest on it."""
         eps, size = float(jnp.finfo(start.dtype).eps), self._norms(start)
-        coarse = self._span.roundoff()
+        coarse = self.span.roundoff()
 
         def step(state: _Iteration) -> _Iteration:
             count, x, damps, least, idle, _, _ = state
             change, scale = self._norms((new := g(x)) - x), size + self._norms(x)
             idle = jnp.where(change < least, 0, idle + 1)
             close = change <= 64 * eps * jnp.maximum(scale, 1)
-            # In the end rounding takes over. Before that, the norm that shrinks may not be ours.
+            # The change stalls at rounding, or for a while before if `g` shrinks another norm.
             noisy = least <= 16 * coarse * scale
-            rests = ~(change > eps * scale) | (
-                idle >= jnp.where(close, 4, jnp.where(noisy, 16, 256))
-            )
+            patience = jnp.where(close, 4, jnp.where(noisy, 16, 256))
+            rests = ~(change > eps * scale) | (idle >= patience)
             damps |= (noisy & ~close & (idle >= 4)).any()
             new = jnp.where(damps, x / 2 + new / 2, new)
             return _Iteration(count + 1, new, damps, jnp.minimum(change, least), idle, close, rests)
@@ -109,7 +103,7 @@ class _Residual:
         last = lax.while_loop(lambda s: (s.steps < MAX_ITERATIONS) & ~s.rests.all(), step, first)
 
         def explained() -> Any:
-            """An iteration that drifts off has large errors too, so the start sets a limit."""
+            """Whether rounding explains the last change. Divergence inflates it, hence a cap."""
             change, error = map(self._norms, tracked(lambda: g(exact(last.x)) - exact(last.x)))
             limit = jnp.sqrt(2 * coarse) * jnp.maximum(size + self._norms(g(start)), 1)
             return change <= jnp.minimum(error, limit)
@@ -117,10 +111,9 @@ class _Residual:
         close = second_opinion(last.close, ~last.rests | ~jnp.isfinite(last.least), explained)
         return last.x, (close & last.rests).all()
 
-    def solve(self, run: Run) -> None:
-        span = self._span
-        y = place(run.where(span.rows, precise(run.read(span.y)), 0.5), span.x)
-        given = [y, *span.values(run)]
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        span = self.span
+        given = [place(run.where(span.rows, y, 0.5), span.x), *values]
 
         def g(x: Any, given: Sequence[Any]) -> Any:
             return x + (given[0] - self._f(x, given[1:]))
@@ -130,21 +123,16 @@ class _Residual:
         x, ok = self._iterate(lambda x: g(x, still), start)
         run.require(ok, f"The iteration for {span.last} did not converge. Is it a contraction?")
         x = jnp.where(ok, x, span.start(x.dtype))
-        solution = implicit.fixed_point(g, self._repeat, x, given)
-        x = jnp.where(ok, solution, x)
-        self._record(run, x, given[1:])
-        run.write(span.x, Binding(x), span.columns)
+        x = jnp.where(ok, implicit.fixed_point(g, self._repeat, x, given), x)
+        self.measure(run, x, values)
+        return Binding(x)
 
     def _repeat(self, g: Callable[[Any], Any], start: Any, _: Any) -> Any:
         x, ok = self._iterate(g, start)
         return jnp.where(ok, x, jnp.nan)
 
-    def measure(self, run: Run) -> None:
-        run.evaluate(self._span.last)
-        self._record(run, precise(run.read(self._span.x)), self._span.values(run))
-
-    def _record(self, run: Run, x: Any, values: Sequence[Any]) -> None:
-        span = self._span
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
+        span = self.span
         if not run.mode.log_det:
             return
         if excess := self._blocks.too_large(max(var.size for var in span.unknown)):

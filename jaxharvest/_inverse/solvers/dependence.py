@@ -1,7 +1,8 @@
-"""Follows marks on elements forwards through a span. Each result gets the largest that reaches it.
+"""Finds which elements of a span depend on which unknowns, by pushing *marks* through it.
 
-Marks that are numbers show which unknown an element belongs to. Marks that are true or false show
-what still waits for an unknown, and stop at zeros, which a traced boolean mask may put there.
+Each unknown gets a mark, and each element of a result gets the largest mark of the elements that it
+depends on. Integer marks show which unknown that is. Boolean marks show whether any is still
+unsolved. They stop at a factor of zero, which may come from a traced boolean mask.
 """
 
 import functools
@@ -19,7 +20,7 @@ from ..facts.bounds import bounds, is_real
 from ..facts.constants import fixed
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Copies, Link, ids
-from ..graph.masks import ALL, Mask, compress
+from ..graph.masks import ALL, Mask, compress, ranked
 from ..graph.rule import rule_of
 from ..lowering.normalise import inputs_like, normalise
 
@@ -57,7 +58,10 @@ def owners(up: Any, down: Any, x: Var, y: Var) -> np.ndarray | None:
 
 
 def count_levels(waiting: Callable[[np.ndarray], Any], unsolved: np.ndarray) -> np.ndarray | None:
-    """How many turns each element waits for others. None if some wait for themselves."""
+    """The length of the longest chain of dependence that ends in each element. None for a cycle.
+
+    `waiting` takes the unsolved elements to those that depend on one of them.
+    """
     levels = np.zeros((), np.int32)
     while (still := np.asarray(waiting(unsolved))).any():
         if (still == unsolved).all():
@@ -75,12 +79,8 @@ def _largest(marks: Sequence[Any]) -> Any:
     return functools.reduce(_module(*marks).maximum, marks) if marks else None
 
 
-def _ranked(array: Any, var: Var) -> Any:
-    return array.reshape((1,) * (len(var.shape) - array.ndim) + array.shape)
-
-
 def _results(op: Op, marks: Marks, support: Support | None) -> list[Any]:
-    own = [_ranked(marks[var], var) if var in marks else None for var in op.ins]
+    own = [ranked(marks[var], len(var.shape)) if var in marks else None for var in op.ins]
     if op.name in _FINER and (found := _FINER[op.name](op, own, support)) is not None:
         return found
     reaching: list[list[Any]] = [[] for _ in op.outs]
@@ -104,7 +104,7 @@ def _along(link: Link, mark: Any) -> Any:
     return xp.expand_dims(kept, tuple(set(range(len(link.target))) - set(places)))
 
 
-# Where links are too coarse
+# Operations whose links would pass marks on to too many elements
 
 
 def _product(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
@@ -123,7 +123,7 @@ def _bilinear(op: Op, marks: list[Any], support: Support | None) -> list[Any] | 
     nonzero = support(op.ins[1 - i]) if support and marks[1 - i] is None else None
     if nonzero is None:
         return None
-    operands = [marks[i], _ranked(nonzero, op.ins[1 - i])][:: 1 - 2 * i]
+    operands = [marks[i], ranked(nonzero, len(op.ins[1 - i].shape))][:: 1 - 2 * i]
     xp, operands = _module(*operands), [x.astype(np.float32) for x in operands]
     if op.name == "dot_general":
         (left, right), out = rule_of(op).axes(op)  # type: ignore[attr-defined]
@@ -183,7 +183,8 @@ def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None
     xp, dtype = _module(*marks), next(mark.dtype for mark in marks if mark is not None)
     own = [xp.zeros((), dtype) if mark is None else mark for mark in marks]
     rows = [
-        _ranked(m, v).max(0) for m, v in list(zip(own, op.ins, strict=True))[consts + carried :]
+        ranked(m, len(v.shape)).max(0)
+        for m, v in list(zip(own, op.ins, strict=True))[consts + carried :]
     ]
 
     def step(carry: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -226,7 +227,7 @@ class Zeros:
 
     Attributes:
         masks: The traced boolean variables that this needs the values of.
-        known: Whether a variable that depends on the input may be looked at.
+        known: Whether a variable that depends on the input has been solved for.
     """
 
     _DEPTH = 12
@@ -271,4 +272,4 @@ class Zeros:
             op.name in ("neg", "abs", "convert_element_type") or rule_of(op).is_movement(op, [ALL])
         )
         source = inner(op.ins[0]) if copies else None
-        return None if source is None else _along(links[0], _ranked(source, op.ins[0]))
+        return None if source is None else _along(links[0], ranked(source, len(op.ins[0].shape)))

@@ -15,15 +15,15 @@ from ..execution import implicit
 from ..execution.run import Run
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import Op, Var
-from ..graph.rule import Obstacle, State, Step
-from ..rules.elementwise import is_lossy
-from ..rules.scalars import CHOOSERS, log_abs
+from ..graph.rule import Obstacle, State, Step, rule_of
+from ..rules.elementwise import ScalarRule, is_lossy
+from ..rules.scalars import log_abs
 from . import enclosures, roots
 from .cases import ASSUME, DECIDING
 from .pointwise import Pairing, Pointwise, steadily
 from .span import Span, interior, spans
 
-# A function that turns back on its own may be monotone together with what comes before it.
+# So many spans are tried, since `sin`, say, may be monotone together with what comes before it.
 _TRIES = 3
 _KINKS = ("max", "min", "clamp", "abs")
 
@@ -33,10 +33,10 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         assume = root.setting.assume
         for grown, span in enumerate(itertools.islice(spans(root, state), _TRIES)):
             if root.name == "custom_inverse":
-                break  # A rule that declines is not bypassed.
+                break  # If a user's rule declines, its body is not tried instead.
             if is_lossy(root) or (len(span.ops) == 1 and not span.is_aligned):
                 break
-            if len(span.ops) == 1 and root.name in CHOOSERS and _is_single(span):
+            if len(span.ops) == 1 and isinstance(rule_of(root), ScalarRule) and _is_single(span):
                 continue  # Its own rule has said why not.
             if span.rounds or not (pairing := Pairing.of(span)):
                 break
@@ -90,7 +90,7 @@ def _proved(pairing: Pairing) -> Step | Obstacle:
 
 
 class _Monotone(Pointwise):
-    """It searches between these `limits`. If it `certifies`, it checks the coefficients first."""
+    """Searches between `limits`. If it `certifies`, the proof runs on the traced coefficients."""
 
     def __init__(self, pairing: Pairing, limits: Sequence[Any], certifies: bool = False) -> None:
         super().__init__(pairing)
@@ -110,7 +110,7 @@ class _Monotone(Pointwise):
             self.require(run, self.pairing.to_x(holds), failure)
 
     def _start(self, like: Any, values: Sequence[Any]) -> Any:
-        """A point where the function is defined. Operands that are out of range show the way."""
+        """A point where the function is defined. With `log` or the like, that takes a bisection."""
         span, start = self.span, interior(self._low, self._high, np, like.dtype)
         edges = {
             op.ins[0]: ends
@@ -165,9 +165,9 @@ class _Monotone(Pointwise):
         return jnp.where(slope == 0, -jnp.inf, log_abs(jnp.where(slope == 0, 1, slope)))
 
     def _slope(self, x: Any, values: Sequence[Any]) -> Any:
-        """At a kink, JAX averages the slopes, and a spline's `clip` may be flat for a few ulps.
+        """The slope at `x`, or a few ulps beside it if autodiff gives no true slope there.
 
-        Neither is a slope of the function, so such points step aside.
+        At a kink JAX averages the two sides, and a spline's `clip` may be flat for a few ulps.
         """
         if self._has_kinks:
             at, still = lax.stop_gradient((x, values))

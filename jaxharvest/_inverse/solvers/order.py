@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._base import UnsupportedError
-from ..execution.run import Binding, Run
+from ..execution.run import Run
 from ..execution.schedule import Plan
 from ..facts.bounds import bounds
 from ..graph.graph import Op, Var
 from ..graph.masks import ALL, NONE
 from ..graph.rule import rule_of
-from ..rules.scalars import CHOOSERS, UNARY
+from ..rules.elementwise import ScalarRule
 from .cases import QUIET
+from .span import run_forwards
 
 
 def keeps_order(plan: Plan, low: Any, high: Any, values: Sequence[Any] = ()) -> Any:
@@ -28,7 +29,7 @@ def keeps_order(plan: Plan, low: Any, high: Any, values: Sequence[Any] = ()) -> 
 
     Coefficients for which the inverse is invalid everywhere are not looked for.
     """
-    runs = [plan.measure(QUIET, list(map(Binding, [x, *values]))) for x in inwards(low, high)]
+    runs = [run_forwards(plan, QUIET, x, values) for x in inwards(low, high)]
     checks = [step.keeps_order(runs) for step in plan.steps if step.keeps_order]
     steps = {op: step for step in plan.steps for op in step.ops}
     for op in plan.graph.ops:
@@ -48,9 +49,10 @@ def _is_continuous(op: Op, runs: Sequence[Run]) -> Any:
         a, b = (run.read(pole) for run in runs)
         return jnp.all((jnp.signbit(a) == jnp.signbit(b)) & ~jnp.isnan(a) & ~jnp.isnan(b))
     # A step goes through `tan` only if bounds keep it on one branch.
-    smooth = op.name in (*UNARY, *CHOOSERS, "custom_inverse") and (runs or op.name != "tan")
+    smooth = isinstance(rule_of(op), ScalarRule) and (runs or op.name != "tan")
     affine = rule_of(op).is_affine(op, [ALL if var.live else NONE for var in op.ins])
-    if (pole or not (smooth or affine)) and "monotone" not in op.setting.assume:
+    is_marker = op.name == "custom_inverse"
+    if (pole or not (smooth or affine or is_marker)) and "monotone" not in op.setting.assume:
         raise UnsupportedError(
             f"Could not prove that the function is monotone, since {op} may jump. If it is "
             'monotone, pass `assume="monotone"`.'

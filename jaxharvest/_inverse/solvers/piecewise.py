@@ -1,8 +1,8 @@
 """Inverts a function of one number that is put together from pieces.
 
-Each piece offers its own inverse, which counts if the function does take that piece there. A value
-that two pieces reach, or that a flat one takes, has no single preimage. Rounding in later steps may
-have moved such a value, so `execute.py` solves once more with the errors tracked.
+Each piece's inverse gives a candidate, which counts if the function does take that piece there. A
+value that two pieces reach, or that a flat one takes, has no single preimage. Undoing later steps
+may round such a value off the flat piece, so `execute.py` solves once more with errors tracked.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from ..graph.graph import Op, is_float
 from ..graph.masks import ALL
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy
-from .cases import DECIDING, Function, Piece, RefusedError, inside, measured, solved
+from .cases import DECIDING, NoPiecesError, Piece, ScalarFunction, inside, measured, solved
 from .order import keeps_order
 from .pointwise import Pairing, Pointwise
 from .span import aligned_span
@@ -40,27 +40,25 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
             continue
         # Known predicates are left to the rule for `where`, as long as that goes case by case.
         deciding = DECIDING if root.setting.by_case else {*DECIDING, "select_n"}
-        if not any(op.name in deciding for op in span.ops) or (
-            span.ops == [root] and root.name == "abs"
-        ):
+        is_only_abs = span.ops == [root] and root.name == "abs"  # Its own rule has refused it.
+        if is_only_abs or not any(op.name in deciding for op in span.ops):
             continue
-        function = Function(span)
+        function = ScalarFunction(span)
         try:
             pieces = function.pieces()
-        except RefusedError as refusal:
+        except NoPiecesError as refusal:
             yield refusal.args[0]
             continue
         yield _never_unique(function, pieces) or _Piecewise(function, pieces).step()
 
 
-def _never_unique(function: Function, pieces: list[Piece]) -> Obstacle | None:
+def _never_unique(function: ScalarFunction, pieces: list[Piece]) -> Obstacle | None:
     """Refuses at once if constants show that every value is taken more than once."""
     sloped, last = [piece for piece in pieces if piece.plan], function.span.last
     remedy = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
     if not sloped:
-        return Obstacle(
-            last, True, "it ends a function that is flat wherever it is continuous", remedy
-        )
+        reason = "it ends a function that is flat wherever it is continuous"
+        return Obstacle(last, True, reason, remedy)
     if function.coefficients or len(sloped) == 1:
         return None
     if any(may_be_singular(op) for piece in pieces if piece.plan for op in piece.plan.graph.ops):
@@ -84,14 +82,14 @@ class _Candidate(NamedTuple):
 
 
 class _Piecewise(Pointwise):
-    def __init__(self, function: Function, pieces: list[Piece]) -> None:
+    def __init__(self, function: ScalarFunction, pieces: list[Piece]) -> None:
         super().__init__(Pairing(function.span))
         self._function, self._pieces = function, pieces
         self._sloped = [piece for piece in pieces if piece.plan]
         self._eps = float(jnp.finfo(function.dtype).eps)
         self._flat = [piece for piece in pieces if not piece.plan]
         self._has_lone_points = any(
-            op.name in _LONE and is_float(op.ins[0]) for op in function.span.ops
+            op.name in _LONE and is_float(op.ins[0]) for op in self.span.ops
         )
         if self._flat or self._has_lone_points:
             function.span.last.setting.flats[function.span.last] = None
@@ -106,7 +104,7 @@ class _Piecewise(Pointwise):
         if run.mode.tracks:
             self.require(run, self._each(self._is_clear, y, values), "", on_errors=True)
         valid = run.where(self.span.columns, found & alone, False)
-        x = jnp.where(valid, x, self._each(self._harmless, *lax.stop_gradient((y, values))))
+        x = jnp.where(valid, x, self._each(self._safe_point, *lax.stop_gradient((y, values))))
         f = functools.partial(self._each, functools.partial(self._owned, self._function.on))
         slope = functools.partial(self._each, functools.partial(self._owned, self._slope))
         return jnp.where(valid, implicit.root(f, slope, x, y, values), x)
@@ -187,13 +185,13 @@ class _Piecewise(Pointwise):
     def _slope(self, piece: Piece, x: Any, values: Sequence[Any]) -> Any:
         return jax.jvp(lambda x: self._function.on(piece, x, values), (x,), (jnp.ones_like(x),))[1]
 
-    def _harmless(self, _: Any, values: Sequence[Any]) -> Any:
-        """A point on a slope."""
+    def _safe_point(self, _: Any, values: Sequence[Any]) -> Any:
+        """A point on a sloped piece, to stand in for an invalid preimage."""
         ends = [self._function.ends(piece, values) for piece in self._sloped]
         return jnp.select([low < high for low, high in ends], [inside(*own) for own in ends])
 
     def _owned(self, f: Callable[..., Any], x: Any, values: Sequence[Any]) -> Any:
-        """`f` of the piece that `x` is on. The others see a point of their own, and not a NaN."""
+        """`f` of the piece that `x` is on. The others get a point of their own, to make no NaN."""
         function, (at, still) = self._function, lax.stop_gradient((x, values))
         ends = [function.ends(piece, still) for piece in self._sloped]
         # A point on a cut goes to the piece that the comparisons pick, or else to a neighbour.

@@ -1,4 +1,4 @@
-"""What the solvers share for a span in which each result depends on one unknown, of its own."""
+"""The base of the solvers for a span in which each result depends on an unknown of its own."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.matrices import precise
 from ..execution.pieces import rearrangement
 from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
 from ..graph.links import ids
-from ..graph.rule import Step
 from .dependence import follow, numbered, owners
-from .span import Override, Span
+from .span import Override, Span, SpanSolver
 
 
 class Pairing(NamedTuple):
@@ -65,8 +63,10 @@ class Pairing(NamedTuple):
         return array if self.owner is None else rearrangement(self.span.x.shape, self.owner)(array)
 
 
-class Pointwise:
-    """Subclasses see only arrays that are laid out like `x`, in at least single precision."""
+class Pointwise(SpanSolver):
+    """Subclasses see only arrays that are laid out like `x`."""
+
+    mixes = False
 
     def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.span = pairing, pairing.span
@@ -90,26 +90,18 @@ class Pointwise:
     def require(self, run: Run, ok: Any, failure: str, on_errors: bool = False) -> None:
         run.require(run.where(self.span.columns, ok, True), failure, on_errors)
 
-    def step(self) -> Step:
-        return self.span.step(self._solve, self._measure)
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        x = self.invert(run, place(self.pairing.to_x(y), self.span.x), values)
+        terms = self.pairing.to_x(run.terms(self.span.y)) if run.mode.per_element else None
+        return Binding(x, self._record(run, x, values, terms))
 
-    def _solve(self, run: Run) -> None:
-        span, values = self.span, self.span.values(run)
-        y = place(self.pairing.to_x(precise(run.read(span.y))), span.x)
-        x = self.invert(run, y, values)
-        terms = self.pairing.to_x(run.terms(span.y)) if run.mode.per_element else None
-        run.write(span.x, Binding(x, self._record(run, x, values, terms)), span.columns)
-
-    def _measure(self, run: Run) -> None:
-        span, values = self.span, self.span.values(run)
-        run.evaluate(span.last)
-        x = precise(run.read(span.x))
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         self.check(run, *lax.stop_gradient((x, self.f(x, values), values)))
-        terms = self._record(run, x, values, run.terms(span.x))
-        if terms is not None:
-            run.hand_on(span.y, self.pairing.to_y(terms), span.rows)
+        if (terms := self._record(run, x, values, run.terms(self.span.x))) is not None:
+            run.hand_on(self.span.y, self.pairing.to_y(terms), self.span.rows)
 
     def _record(self, run: Run, x: Any, values: Sequence[Any], terms: Any) -> Any:
+        """Adds the log-slopes to the ledger, or to `terms` if those travel with the elements."""
         if not run.mode.log_det:
             return None
         span, own = self.span, run.real(self.log_slope(run, x, values))
@@ -128,7 +120,7 @@ def _bell(x: Any) -> Any:
     return jnp.exp(-jax.nn.softplus(x) - jax.nn.softplus(-x))
 
 
-# JAX takes these slopes from the function's value, so they vanish as soon as that saturates.
+# JAX computes these slopes from the function's value, so they round to zero once that saturates.
 _STEADY = {
     "tanh": _with_slope(jnp.tanh, lambda x: 4 * _bell(2 * x)),
     "logistic": _with_slope(lax.logistic, _bell),
@@ -137,4 +129,5 @@ _STEADY = {
 
 
 def steadily(op: Op, args: list[Any]) -> Sequence[Any] | None:
+    """An `Override` that keeps slopes accurate in the tails."""
     return [_STEADY[op.name](args[0])] if op.name in _STEADY else None

@@ -17,14 +17,14 @@ from jax import lax
 from ... import _jax
 from ..execution.rounding import exact, explains, second_opinion, snapped
 
-# For this many steps the root is taken to be of ordinary size.
+# For this many steps, the bracket is halved by value, as suits a root of ordinary size.
 _HOPEFUL = 12
 # How far from a root `_survey` looks, relative to its size.
 _DISTANCES = 4.0 ** np.arange(-7, 7)
 
 
-class _Search(NamedTuple):
-    """The state of each element.
+class _Bracket(NamedTuple):
+    """The state of each element's search, whose next point is `x`.
 
     Attributes:
         best: The point with the least `error` so far, which is f - y. Its `slope` goes with it.
@@ -41,10 +41,10 @@ class _Search(NamedTuple):
     low: Any
     high: Any
     stride: Any
-    low_tried: Any = False
-    high_tried: Any = False
-    done: Any = False
-    found: Any = False
+    low_tried: Any
+    high_tried: Any
+    done: Any
+    found: Any
 
 
 def search(
@@ -60,7 +60,7 @@ def search(
     def full(value: Any, dtype: Any = y.dtype) -> Any:
         return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), _jax.varying(y))
 
-    def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
+    def step(state: tuple[Any, _Bracket]) -> tuple[Any, _Bracket]:
         count, old = state
         value, slope = jax.jvp(f, (old.x,), (jnp.ones_like(old.x),))
         # Without barriers, XLA would repeat all the work for each field of the state.
@@ -69,9 +69,8 @@ def search(
         return count + 1, jax.tree.map(lambda a, b: jnp.where(old.done, a, b), old, new)
 
     no = full(False, bool)
-    first = _Search(
-        *map(full, (start, start, np.inf, 0, 0, low, high, np.inf)),
-    )._replace(low_tried=no, high_tried=no, done=no | ~(active & jnp.isfinite(y)), found=no)
+    floats = map(full, (start, start, np.inf, 0, 0, low, high, np.inf))
+    first = _Bracket._make((*floats, no, no, no | ~(active & jnp.isfinite(y)), no))
     limit = _HOPEFUL + 3 * info.bits
     state = (no.sum(), first)  # A bare 0 has no mesh, which `vmap` may need.
     _, last = lax.while_loop(lambda s: (s[0] < limit) & ~s[1].done.all(), step, state)
@@ -84,6 +83,7 @@ def search(
     explained = functools.partial(explains, lambda: f(exact(last.best)) - y, size)
     found = second_opinion(last.found, ~(last.low_tried & last.high_tried), explained)
 
+    # If `f` has levelled off at `y`, a step outwards gains nothing.
     outward = jnp.where(x < start, -1, 1)
     stretch = jnp.maximum(jnp.abs(x), 1) / jnp.where(last.slope == 0, 1024, 1)
     beyond = jnp.clip(x + outward * stretch, low, high)
@@ -141,8 +141,8 @@ def follow_signs(sign: Callable[[Any], Any], low: Any, high: Any, start: Any) ->
     return lax.while_loop(lambda s: (s[0] < limit) & s[2].any(), step, state)[1]
 
 
-def _judge(s: _Search, error: Any, slope: Any, y: Any) -> _Search:
-    """Takes in the function's value at `s.x`."""
+def _judge(s: _Bracket, error: Any, slope: Any, y: Any) -> _Bracket:
+    """Narrows the bracket by the function's value at `s.x`, and says if that is the root."""
     eps, size = float(jnp.finfo(y.dtype).eps), jnp.abs(error)
     chord = jnp.where(jnp.isfinite(s.error), jnp.sign(error - s.error) * jnp.sign(s.x - s.best), 0)
     shown = jnp.where(jnp.isnan(error), 0, jnp.where(jnp.abs(slope) > 0, jnp.sign(slope), chord))
@@ -180,7 +180,7 @@ def _noise(y: Any, slope: Any, x: Any, least: float) -> Any:
     return rounding * jnp.abs(y) + jnp.where(jnp.isfinite(moved), moved, 0)
 
 
-def _advance(s: _Search, y: Any, count: Any, start: Any) -> _Search:
+def _advance(s: _Bracket, y: Any, count: Any, start: Any) -> _Bracket:
     """Picks the next point."""
     hopeful, upwards = count < _HOPEFUL, s.sign * s.error < 0
     open_ended = ~jnp.where(upwards, s.high_tried, s.low_tried)
@@ -200,10 +200,10 @@ def _advance(s: _Search, y: Any, count: Any, start: Any) -> _Search:
     ordinary = hopeful & (s.high - s.low < 1024) & (plain > s.low) & (plain < s.high)
     fallback = jnp.where(open_ended, outpost, jnp.where(ordinary, plain, middle))
 
+    # Until the slope's sign shows, points alternate about the start, further and further out.
     probe = (1 - 2 * (count % 2)) * jnp.exp2((count // 2).astype(s.x.dtype))
-    probe = start + jnp.clip(
-        probe, (s.low - start) / (1 + 1 / abs(probe)), (s.high - start) / (1 + 1 / abs(probe))
-    )
+    room = [(end - start) / (1 + 1 / abs(probe)) for end in (s.low, s.high)]
+    probe = start + jnp.clip(probe, *room)
     closed = (s.sign != 0) & ~splits & (~open_ended | (s.low == s.high))
     return s._replace(
         x=jnp.where(s.sign == 0, probe, jnp.where(trusted, newton, fallback)),

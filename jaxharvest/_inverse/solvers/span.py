@@ -1,4 +1,8 @@
-"""The stretch of a program that leads from one unknown array to one credited array."""
+"""Finds and evaluates *spans*, which are what the nonlinear solvers work on.
+
+A span is the part of a graph that leads from one unknown array `x` to one credited array `y`, and
+depends on no other unknown. So it is a function `y = span(x, values)` of known `values`.
+"""
 
 import dataclasses
 import functools
@@ -13,9 +17,11 @@ from jax.extend.core import jaxprs_in_params
 
 from ... import _jax
 from ..._jax import Aval
+from ..._program import ShardMap, While, higher_order
 from ..execution.matrices import precise
 from ..execution.rounding import as_computed
-from ..execution.run import Run, conform, place
+from ..execution.run import Binding, Mode, Run, conform, place
+from ..execution.schedule import Plan
 from ..facts.bounds import bounds, may_be_singular
 from ..facts.precision import hidden_cast
 from ..facts.propagation import coarsest
@@ -28,23 +34,21 @@ from ..rules.movement import Copying, Identity
 
 # Growing a span costs a visit to each operation, and most spans that are this long lead nowhere.
 MAX_OPS = 2048
-# Their results depend on more than their operands, or they have no derivative.
-_BARRIERS = {"while", "pure_callback", "shard_map"}
 _KINKED = ("abs", "sign", "max", "min", "clamp", "sqrt", "select_n")
 _SUMS = ("dot_general", "conv_general_dilated", "reduce_", "cum")
 
+# Gives other results for an operation and its operands, or None to evaluate it as usual.
 Override = Callable[[Op, list[Any]], Sequence[Any] | None]
 
 
 @dataclasses.dataclass(eq=False)
 class Span:
-    """Operations through which the `rows` of `y` depend on the `columns` of `x`, and on no other
-    unknown element.
+    """Operations through which the elements `rows` of `y` depend on the `columns` of `x`.
 
     Attributes:
         needs: The elements of each operation's operands that the rows depend on.
-        unknown: Those of each variable on the way that are not known.
-        reads: The others.
+        unknown: The needed elements of each variable that are not known.
+        reads: The needed elements that are known. `values` has an array for each, in this order.
     """
 
     ops: list[Op]
@@ -65,7 +69,7 @@ class Span:
 
     @functools.cached_property
     def is_aligned(self) -> bool:
-        """Whether it is one function of a number, applied to each element where it stands."""
+        """Whether it is elementwise, and moves no element."""
         return (
             all(isinstance(rule_of(op), Elementwise | Identity) for op in self.ops)
             and all(var.shape == self.x.shape for var in self.unknown)
@@ -96,6 +100,7 @@ class Span:
         return self.y in carrying and len(self.ops) > 1 and self.rows.same(self.columns)
 
     def within(self, mask: Mask, values: Sequence[Any], inside: Any, outside: Any) -> Any:
+        """`Run.where`, with the mask's traced predicate taken from `values`."""
         if mask is ALL:
             return inside
         return jnp.where(
@@ -113,9 +118,9 @@ class Span:
         ops: Sequence[Op] | None = None,
         as_written: bool = False,
     ) -> dict[Var, Any]:
-        """Runs the span, in at least single precision.
+        """Runs the span, or these of its `ops`, in at least single precision.
 
-        Its derivatives are its true slopes, unless it runs `as_written`, with the user's rules.
+        Autodiff gives its true slopes, unless it runs `as_written`, with its custom derivatives.
         """
         known, made = dict(zip(self.reads, values, strict=True)), dict[Var, Any]()
 
@@ -131,7 +136,7 @@ class Span:
             for i, (var, need) in enumerate(zip(op.ins, self.needs[op], strict=True)):
                 if args[i] is None:
                     args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
-                elif (filler := rule_of(op).filler(op)) and is_float(var):
+                elif (filler := rule_of(op).filler) and is_float(var):
                     args[i] = self.within(need, values, args[i], filler)
             outs = override and override(op, args)
             outs = (
@@ -148,7 +153,7 @@ class Span:
         return self.evaluate(x, values, override)[self.y]
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        """Leaves out `stop_gradient` and sites. If `x` has half precision, it works in single."""
+        """Evaluates one operation. `stop_gradient` and sows do nothing, and half types widen."""
         rule, casts = rule_of(op), op.name == "convert_element_type"
         if isinstance(rule, Identity) and not casts:
             return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
@@ -175,8 +180,7 @@ class Span:
         return coarsest(self.equations, self.x.dtype)
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high, _ = bounds(self.x)
-        return low, high
+        return bounds(self.x)[:2]
 
     def off_kinks(self, x: Any) -> Any:
         """A point next to `x`. On a kink, JAX's slopes may be those of no side, as for `sign`."""
@@ -187,17 +191,45 @@ class Span:
         return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), eps))
 
     def start(self, dtype: Any) -> np.ndarray:
-        """A value of `x` at which little can go wrong."""
+        """A value of `x` within its bounds, at which the span is likely to be finite."""
         return interior(*self.limits(), np, dtype)
 
-    def step(self, solve: Any, measure: Any, mixes: bool = False) -> Step:
-        self.last.setting.fragile.update(filter(may_be_singular, self.ops))
-        spends, solves = [(self.y, self.rows)], [(self.x, self.columns)]
-        return Step(self.ops, spends, solves, solve, measure, list(self.reads.items()), mixes=mixes)
+
+class SpanSolver:
+    """Makes the step that undoes a span. Subclasses get arrays in at least single precision."""
+
+    mixes = True
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        """Returns `x`, with guards that it is the only one, and records the log-determinant."""
+        raise NotImplementedError
+
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
+        """Records the log-determinant, going forwards."""
+        raise NotImplementedError
+
+    def step(self) -> Step:
+        span = self.span
+
+        def solve(run: Run) -> None:
+            x = self.solve(run, precise(run.read(span.y)), span.values(run))
+            run.write(span.x, x, span.columns)
+
+        def measure(run: Run) -> None:
+            run.evaluate(span.last)
+            self.measure(run, precise(run.read(span.x)), span.values(run))
+
+        span.last.setting.fragile.update(filter(may_be_singular, span.ops))
+        spends, solves = [(span.y, span.rows)], [(span.x, span.columns)]
+        reads = list(span.reads.items())
+        return Step(span.ops, spends, solves, solve, measure, reads, mixes=self.mixes)
 
 
 def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[Any] | None:
-    """The results of a `stop_gradient`, or of the call that an operation ends the body of."""
+    """Evaluates a `stop_gradient`, or the call whose result this is, to keep its derivative."""
     if op.name == "stop_gradient":
         return lax.stop_gradient(args)
     call = op.out.shortcut
@@ -208,7 +240,7 @@ def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[A
 
 
 def spans(root: Op, state: State, whole: bool = False) -> Iterator[Span]:
-    """Grows backwards from an operation, and yields whenever one array holds every unknown.
+    """The spans that end in an operation, from the shortest to the longest.
 
     With `whole`, a `where` with a known predicate needs each choice throughout, and not only where
     it shows. The predicate is then one more coefficient, and any number of them may be traced.
@@ -273,7 +305,10 @@ def _reads(var: Var, need: Mask, state: State) -> list[Part]:
 
 
 def _may_cross(op: Op) -> bool:
-    if op.name in _BARRIERS or (op.effects and op.name != "sow"):
+    """A span must be differentiable, and a pure function of values on one device."""
+    how = op.origin.eqn and op.params and higher_order(op.origin.eqn.primitive)
+    is_barrier = isinstance(how, While | ShardMap) or op.name == "pure_callback"
+    if is_barrier or (op.effects and op.name != "sow"):
         return False
     return not (op.setting.devices and _jax.named_axes(op.origin.eqn) and op.name != "pvary")
 
@@ -284,7 +319,7 @@ def precise_type(aval: Aval) -> Aval:
 
 
 def inputs_of(span: Span) -> list[Var]:
-    """Those of a graph that is made of the span's operations: `x`, and then what it reads."""
+    """The inputs of a graph of the span alone: `x`, and then what it reads."""
     avals = [precise_type(span.x.aval), *(var.aval for var in span.reads)]
     return [
         Var(aval, live=i == 0, outer=var, is_copy=True, spread=var.spread)
@@ -298,6 +333,16 @@ def graph_of(f: Callable[..., Sequence[Any]], inputs: list[Var], op: Op, **chang
         jaxpr = _jax.trace(f, [var.aval for var in inputs])
     setting = dataclasses.replace(op.setting, **changes)
     return normalise(jaxpr, inputs, setting, op, borrowed=True)
+
+
+def run_backwards(plan: Plan, mode: Mode, y: Any, values: Sequence[Any]) -> tuple[Any, Run]:
+    """Runs the plan of such a graph, from its result and its known `values` to `x`."""
+    run = plan.solve(mode, [None, *map(Binding, values)], [Binding(y)])
+    return run.read(plan.graph.inputs[0]), run
+
+
+def run_forwards(plan: Plan, mode: Mode, x: Any, values: Sequence[Any]) -> Run:
+    return plan.measure(mode, list(map(Binding, [x, *values])))
 
 
 def interior(low: Any, high: Any, xp: Any, dtype: Any) -> Any:

@@ -1,8 +1,9 @@
 """Inverts an autoregressive span, `y[i] = t(x[i], c(x[:i]))`, in a loop.
 
-The span is torn into a *transformer* `t`, which is planned as if its coefficients were known, and
-a *conditioner* `c`, which is only ever evaluated. Each sweep then solves for one more *level* of
-elements. If the levels hang on traced masks, they are found and checked when the program runs.
+The span is split into a *transformer* `t`, which is planned as if its coefficients were known, and
+a *conditioner* `c`, which is only evaluated. Each pass of the loop, a *sweep*, solves for one more
+*level*: the elements that depend only on earlier levels. If traced masks decide what depends on
+what, the levels are found and checked when the program runs.
 """
 
 import dataclasses
@@ -17,7 +18,6 @@ from jax import lax
 
 from ... import _jax
 from ..execution import implicit
-from ..execution.matrices import precise
 from ..execution.run import Binding, Run, conform
 from ..execution.schedule import Plan
 from ..facts.constants import evaluating
@@ -29,7 +29,16 @@ from ..rules.bodies import failure
 from ..rules.elementwise import Elementwise
 from .dependence import Zeros, count_levels, follow, numbered, only, owners
 from .pointwise import Pairing
-from .span import Span, graph_of, inputs_of, precise_type, shortest_spans
+from .span import (
+    Span,
+    SpanSolver,
+    graph_of,
+    inputs_of,
+    precise_type,
+    run_backwards,
+    run_forwards,
+    shortest_spans,
+)
 
 # With no more unknowns than this, one pass finds what each depends on.
 _SMALL = 128
@@ -40,8 +49,10 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
 
 
 def with_solved_masks(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    """Also takes masks that are computed from solved elements. Most of those are mere gates,
-    which leave a cycle, so every other solver goes first."""
+    """Also orders elements by masks that are computed from solved ones.
+
+    Most such masks only gate a value, and leave a cycle. So every other solver goes first.
+    """
     # The cache keeps the answers as they are now, for when the program runs.
     return _steps(stuck, state, functools.cache(lambda var: state.known(var) is ALL))
 
@@ -55,15 +66,15 @@ def _steps(
         span = _with_calls(span, state)
         uses = [op for op in span.ops if span.x in op.ins]
         for starts in [uses, *([op] for op in uses if 1 < len(uses) <= 4)]:
-            if (tear := _torn(span, starts)) and (levels := _Levels(tear, known)).are_possible():
+            if (split := _split(span, starts)) and (levels := _Levels(split, known)).are_possible():
                 if levels.masks and span.is_residual and "contractive" in root.setting.assume:
                     break  # The masks may well be dropout.
-                yield _step(tear, levels)
+                yield _step(split, levels)
                 break
 
 
-class _Tear(NamedTuple):
-    """The `conditioner` computes the `coefficients`, which the transformer reads first."""
+class _Split(NamedTuple):
+    """A span in two parts. The `conditioner` computes the `coefficients` of the `transformer`."""
 
     span: Span
     conditioner: list[Op]
@@ -84,8 +95,8 @@ def _with_calls(span: Span, state: State) -> Span:
     return dataclasses.replace(span, reads=span.reads | whole)
 
 
-def _torn(span: Span, starts: list[Op]) -> _Tear | None:
-    """The transformer is what leads from `starts` to `y` and keeps the elements apart."""
+def _split(span: Span, starts: list[Op]) -> _Split | None:
+    """Splits a span. The transformer is what leads from `starts` to `y` and mixes no elements."""
     x, y = span.x, span.y
     up, down = ({x: marks} for marks in numbered(x, span.columns))
     for op in span.ops:
@@ -103,7 +114,7 @@ def _torn(span: Span, starts: list[Op]) -> _Tear | None:
 
     inner, coefficients, wanted = list[Op](), dict[Var, None](), {y}
     for op in reversed(span.ops):
-        # With `exp(s)` on its side of the tear, the transformer's log-slope is just `s`.
+        # If the transformer holds `exp(s)`, its log-slope is just `s`.
         simple = isinstance(rule_of(op), Elementwise) and not any(var in up for var in op.ins)
         if own := [var for var in op.outs if var in wanted]:
             if simple or all(var in up for var in own):
@@ -124,20 +135,20 @@ def _torn(span: Span, starts: list[Op]) -> _Tear | None:
     transformer = dataclasses.replace(span, ops=inner, unknown=unknown, reads=reads)
     if dataclasses.replace(span, ops=[op for op in inner if op.outs[0] in up]).rounds:
         return None
-    return _Tear(span, conditioner, list(coefficients), transformer, pairing)
+    return _Split(span, conditioner, list(coefficients), transformer, pairing)
 
 
 class _Levels:
     """An element's level is the number of sweeps that it must wait for."""
 
-    def __init__(self, tear: _Tear, known: Callable[[Var], bool]) -> None:
-        self._tear, self._columns = tear, tear.span.columns.table[..., 0]
+    def __init__(self, split: _Split, known: Callable[[Var], bool]) -> None:
+        self._split, self._columns = split, split.span.columns.table[..., 0]
         self._zeros = functools.partial(Zeros, known=known)
         self._fixed: np.ndarray | None = None
         self.masks: list[Var] = []
 
     def _waiting(self, unsolved: Any, support: Any) -> Any:
-        span, conditioner, coefficients, transformer, pairing = self._tear
+        span, conditioner, coefficients, transformer, pairing = self._split
         marks = follow(conditioner, {span.x: unsolved}, span.unknown, support)
         marks = {var: marks[var] for var in coefficients if var in marks}
         waits = follow(transformer.ops, marks, span.unknown, support).get(span.y, np.False_)
@@ -162,7 +173,7 @@ class _Levels:
     def find(self, run: Run) -> Any:
         if not self.masks:
             return self._fixed
-        span = self._tear.span
+        span = self._split.span
         masks = {var: jnp.asarray(run.read(var)) for var in self.masks}
         support = functools.cache(self._zeros(masks))
         shape, size = span.x.shape, span.x.size
@@ -187,66 +198,57 @@ class _Levels:
         return levels.reshape(shape)
 
 
-def _step(tear: _Tear, levels: _Levels) -> Step | Obstacle:
-    span, transformer = tear.span, tear.transformer
+def _step(split: _Split, levels: _Levels) -> Step | Obstacle:
+    span, transformer = split.span, split.transformer
     inputs = inputs_of(transformer)
     for var, outer in zip(inputs[1:], transformer.reads, strict=True):
-        lifted = outer in tear.coefficients and span.x.dtype.itemsize <= 2
+        lifted = outer in split.coefficients and span.x.dtype.itemsize <= 2
         var.aval = precise_type(var.aval) if lifted else var.aval
     graph = graph_of(lambda x, *values: [transformer(x, values)], inputs, span.last)
     found = plan(graph, [NONE] + [ALL] * len(transformer.reads), [span.rows])
     if found.surplus or not found.solved[0].same(span.columns):
         return failure(span.last, [found], "it is autoregressive, but a step cannot be inverted")
-    sweeps = _Sweeps(tear, levels, found)
-    step = span.step(sweeps.solve, sweeps.measure, mixes=True)
+    step = _Sweeps(split, levels, found).step()
     step.reads = [*step.reads, *((var, ALL) for var in levels.masks)]
     return step
 
 
-class _Sweeps:
-    def __init__(self, tear: _Tear, levels: _Levels, transformer: Plan) -> None:
-        self._tear, self._levels, self._plan = tear, levels, transformer
+class _Sweeps(SpanSolver):
+    def __init__(self, split: _Split, levels: _Levels, transformer: Plan) -> None:
+        self.span, self._split, self._levels, self._plan = split.span, split, levels, transformer
         self._x, *self._operands = transformer.graph.inputs
 
-    def _bindings(self, x: Any, values: Sequence[Any]) -> list[Binding]:
-        operands = self._tear.operands(x, values)
-        return [Binding(conform(a, var)) for a, var in zip(operands, self._operands, strict=True)]
+    def _coefficients(self, x: Any, values: Sequence[Any]) -> list[Any]:
+        return list(map(conform, self._split.operands(x, values), self._operands))
 
-    def solve(self, run: Run) -> None:
-        span, levels = self._tear.span, self._levels.find(run)
-        given, depth = [precise(run.read(span.y)), *span.values(run)], levels.max()
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        span, levels = self.span, self._levels.find(run)
+        given, depth = [y, *values], levels.max()
         silent = run.mode._replace(log_det=False, explains=False)
 
-        def sweep(x: Any, given: Sequence[Any], mode: Any = silent) -> Run:
-            return self._plan.solve(
-                mode, [None, *self._bindings(x, given[1:])], [Binding(given[0])]
-            )
+        def sweep(x: Any, given: Sequence[Any], mode: Any = silent) -> tuple[Any, Run]:
+            return run_backwards(self._plan, mode, given[0], self._coefficients(x, given[1:]))
 
         def swept(x: Any, given: Sequence[Any]) -> Any:
-            return run.where(span.columns, conform(sweep(x, given).read(self._x), self._x), 0)
+            return run.where(span.columns, conform(sweep(x, given)[0], self._x), 0)
 
-        def repeat(g: Any, start: Any, depth: Any) -> Any:
-            return lax.fori_loop(0, depth, lambda _, v: g(v), start)
-
-        # An element keeps a harmless value until its turn, since a mask does not stop a NaN.
+        # An element keeps a safe value until its level, since a mask does not stop a NaN.
         still, start = lax.stop_gradient(given), span.start(self._x.dtype)
         start = _jax.vary(conform(start, self._x), _jax.varying(given[0]))
         x = lax.fori_loop(0, depth, lambda i, x: jnp.where(levels == i, swept(x, still), x), start)
         # Nothing depends on the last level, which the final sweep solves for.
         x = implicit.fixed_point(
             lambda x, given: swept(x, given[1:]),
-            lambda g, start, given: repeat(g, start, given[0]),
+            lambda g, start, given: lax.fori_loop(0, given[0], lambda _, v: g(v), start),
             x,
             [jnp.asarray(depth), *given],
         )
-        last = sweep(x, given, run.mode)
+        x, last = sweep(x, given, run.mode)
         run.absorb(last.ledger(), last.is_guarded)
-        run.write(span.x, Binding(last.read(self._x)), span.columns)
+        return Binding(x)
 
-    def measure(self, run: Run) -> None:
-        span = self._tear.span
-        run.evaluate(span.last)
-        self._levels.find(run)
-        x = conform(run.read(span.x), self._x)
-        inner = self._plan.measure(run.mode, [Binding(x), *self._bindings(x, span.values(run))])
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
+        self._levels.find(run)  # For its guard.
+        x = conform(x, self._x)
+        inner = run_forwards(self._plan, run.mode, x, self._coefficients(x, values))
         run.absorb(inner.ledger(), inner.is_guarded)

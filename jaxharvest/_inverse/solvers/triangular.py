@@ -1,6 +1,7 @@
-"""Inverts `y[i] = f(x[i], x[:i])` that is assumed monotone in `x[i]`, as neural flows are.
+"""Inverts `y[i] = f(x[i], x[:i])` that is assumed monotone in `x[i]`, as in neural flows.
 
-No part of it is a transformer that could be planned, so each level of elements takes a search.
+Unlike in `sweeps.py`, `x[i]` passes through the network too, so no formula gives it. Each *level*
+of elements, which depend only on earlier levels, takes a search.
 """
 
 import functools
@@ -13,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from ..execution import implicit
-from ..execution.matrices import precise
 from ..execution.run import Binding, Run, place
 from ..facts.constants import evaluating
 from ..graph.graph import Op
@@ -23,7 +23,7 @@ from ..rules.scalars import log_abs
 from . import roots
 from .dependence import Zeros, count_levels, follow
 from .pointwise import steadily
-from .span import Span, shortest_spans
+from .span import Span, SpanSolver, shortest_spans
 
 # Finding the structure takes a pass for each element.
 MAX_ELEMENTS = 1024
@@ -33,16 +33,15 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     trusted = (op for op in stuck if "monotone" in op.setting.assume)
     for root, span in shortest_spans(trusted, state):
         if root.name == "custom_inverse":
-            continue  # A rule that declines is not bypassed.
+            continue  # If a user's rule declines, its body is not tried instead.
         if span.x.shape != span.y.shape or not 1 < span.x.size <= MAX_ELEMENTS:
             continue
         if span.rows is span.columns is ALL and (levels := _levels(span)) is not None:
-            triangle = _Triangle(span, levels)
-            yield span.step(triangle.solve, triangle.measure, mixes=True)
+            yield _Triangle(span, levels).step()
 
 
 def _levels(span: Span) -> np.ndarray | None:
-    """How many elements in turn each must wait for, if there are some and none waits for itself."""
+    """The level of each element. None if there is only one level, or dependence has a cycle."""
     support, shape, size = functools.cache(zeros := Zeros()), span.x.shape, span.x.size
 
     def reached(marks: np.ndarray) -> np.ndarray:
@@ -58,25 +57,23 @@ def _levels(span: Span) -> np.ndarray | None:
     return levels.reshape(shape) if levels is not None and levels.any() else None
 
 
-class _Triangle:
+class _Triangle(SpanSolver):
     def __init__(self, span: Span, levels: np.ndarray) -> None:
-        self._span, self._levels, self._count = span, levels, int(levels.max()) + 1
+        self.span, self._levels, self._count = span, levels, int(levels.max()) + 1
 
     def _diagonal(self, x: Any, values: Sequence[Any]) -> Any:
-        x = self._span.off_kinks(x)
+        x = self.span.off_kinks(x)
 
         def slopes(level: Any) -> Any:
             own = self._levels == level
             probe = jnp.where(own, jnp.ones_like(x), 0)
-            return jnp.where(
-                own, jax.jvp(lambda x: self._span(x, values, steadily), (x,), (probe,))[1], 0
-            )
+            _, slope = jax.jvp(lambda x: self.span(x, values, steadily), (x,), (probe,))
+            return jnp.where(own, slope, 0)
 
         return jax.vmap(slopes)(jnp.arange(self._count)).sum(0)
 
-    def solve(self, run: Run) -> None:
-        span, values = self._span, self._span.values(run)
-        y = place(precise(run.read(span.y)), span.x)
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        span, y = self.span, place(y, self.span.x)
         target, still = lax.stop_gradient((y, values))
 
         def search(level: Any, state: Any) -> Any:
@@ -98,13 +95,9 @@ class _Triangle:
             x,
             [self._diagonal(x, still), y, *values],
         )
-        self._record(run, x, values)
-        run.write(span.x, Binding(x))
+        self.measure(run, x, values)
+        return Binding(x)
 
-    def measure(self, run: Run) -> None:
-        run.evaluate(self._span.last)
-        self._record(run, precise(run.read(self._span.x)), self._span.values(run))
-
-    def _record(self, run: Run, x: Any, values: Sequence[Any]) -> None:
+    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         if run.mode.log_det:
-            run.add(self._span.last, log_abs(self._diagonal(x, values)))
+            run.add(self.span.last, log_abs(self._diagonal(x, values)))
