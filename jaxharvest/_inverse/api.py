@@ -112,15 +112,13 @@ def call_and_ldj(
                 return forwards(problem, mode_of(problem, parsed, True), xs)
 
             outs, ldj, _ = _executed(traced, parsed, measure, jax.tree.leaves(args))
-            count, aux[:] = len(traced.outputs), traced.aux
+            count, aux[:] = len(traced.outputs), [traced.aux]
             ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
             y = jax.tree.unflatten(jax.tree.structure(traced.result), outs[:count])
             return y, outs[count:], ldj
 
         y, arrays, ldj = with_arrays(lambda args: _mapped(event, args, parsed), args)
-        (static, tree), arrays = aux, iter(arrays)
-        leaves = [next(arrays) if leaf is None else leaf for leaf in static]
-        return (y, jax.tree.unflatten(tree, leaves)) if has_aux else y, ldj
+        return (y, aux[0](arrays)) if has_aux else y, ldj
 
     return like(f, call)
 

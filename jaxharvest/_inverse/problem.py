@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _jax
-from .._base import NonInvertibleError, UsageError, call_or_explain
+from .._base import NonInvertibleError, UsageError, call_or_explain, is_jax_array, partition
 from .._jax import Aval, Jaxpr
 from . import rules  # noqa: F401
 from .arguments import leaf_names, per_leaf
@@ -33,7 +33,7 @@ class TracedFunction(NamedTuple):
     Attributes:
         args: The types of its arguments, laid out as they are.
         result: Likewise, of its result.
-        aux: The leaves of its auxiliary result, with None for each array, and their structure.
+        aux: Builds its auxiliary result from that result's arrays.
     """
 
     f: Callable[..., Any]
@@ -41,7 +41,7 @@ class TracedFunction(NamedTuple):
     args: Any
     kwargs: Mapping[str, Any]
     result: Any
-    aux: tuple[list[Any], Any]
+    aux: Callable[[Sequence[Any]], Any]
 
     @property
     def outputs(self) -> list[Aval]:
@@ -62,10 +62,9 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise UsageError(f"With `has_aux=True`, {name_of(f)} must return a pair `(y, aux)`.")
         result, aux = result if has_aux else (result, None)
-        result, (leaves, aux_tree) = jax.tree.map(_output, result), jax.tree.flatten(aux)
-        static = [None if isinstance(x, jax.Array) else x for x in leaves]
-        found.extend([jax.tree.map(jax.typeof, result), (static, aux_tree)])
-        return [*jax.tree.leaves(result), *(x for x in leaves if isinstance(x, jax.Array))]
+        result, (arrays, build) = jax.tree.map(_output, result), partition(aux, is_jax_array)
+        found.extend([jax.tree.map(jax.typeof, result), build])
+        return [*jax.tree.leaves(result), *arrays]
 
     with inverting(True):
         traced = TracedFunction(f, _jax.trace(flat, avals), args, kwargs, *found)

@@ -72,9 +72,9 @@ class Obstacle(NamedTuple):
     remedy: str = CUSTOM
     expandable: Any = None
 
-
-def partly_known(op: Op) -> Obstacle:
-    return Obstacle(op, False, "only a part of its result is known")
+    @staticmethod
+    def partly_known(op: Op) -> "Obstacle":
+        return Obstacle(op, False, "only a part of its result is known")
 
 
 class InverseRule:

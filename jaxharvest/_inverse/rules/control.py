@@ -17,16 +17,7 @@ from ..facts.constants import constant
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes
 from ..graph.masks import ALL, NONE, Mask
-from ..graph.rule import (
-    OR_CUSTOM,
-    InverseRule,
-    Known,
-    Obstacle,
-    State,
-    Step,
-    partly_known,
-    register,
-)
+from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.normalise import inputs_like
 from ..planner.plan import computable, plan
 from .bodies import (
@@ -301,7 +292,7 @@ class _LinearSolve(InverseRule):
             yield Obstacle(op, False, "its matrix depends on the unknown value")
             return
         if any(state.known(x) or state.credit(y) is not ALL for x, y in zip(xs, ys, strict=True)):
-            yield partly_known(op)
+            yield Obstacle.partly_known(op)
             return
         inputs = inputs_like(matvec, [*consts, *ys])
         for var in inputs[len(consts) :]:

@@ -15,16 +15,7 @@ from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, ranked
-from ..graph.rule import (
-    OR_CUSTOM,
-    InverseRule,
-    Known,
-    Obstacle,
-    State,
-    Step,
-    partly_known,
-    register,
-)
+from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.normalise import inputs_like
 from ..planner.plan import computable, plan
 from .bodies import body_of, call_step, failure, is_settled
@@ -151,7 +142,7 @@ class _Permute(_Collective):
 class _AllToAll(InverseRule):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         if state.credit(op.out) is not ALL or state.known(op.ins[0]):
-            yield partly_known(op)
+            yield Obstacle.partly_known(op)
             return
         params = op.params
         swapped = dict(params, split_axis=params["concat_axis"], concat_axis=params["split_axis"])

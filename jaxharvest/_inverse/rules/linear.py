@@ -23,17 +23,7 @@ from ..facts.constants import constant, evaluating
 from ..graph.graph import Op, Var, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, Shape, ranked
-from ..graph.rule import (
-    OR_CUSTOM,
-    InverseRule,
-    Known,
-    Obstacle,
-    Part,
-    State,
-    Step,
-    partly_known,
-    register,
-)
+from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, Part, State, Step, register
 from .scalars import log_abs, not_onto
 
 _MORE = "Return as many values as there are inputs."
@@ -98,11 +88,11 @@ class _MatrixSystem(NamedTuple):
         elif self.xs.length > self.ys.length:
             yield Obstacle(op, True, f"it maps {self.xs.length} numbers to {self.ys.length}", _MORE)
         elif self.xs.length == 1 or self.xs.length < self.ys.length:
-            yield partly_known(op)
+            yield Obstacle.partly_known(op)
         else:
             solved, spent = _whole_vectors(link, self.x, op.out, state)
             how = self.how or self._structure(state)
-            yield self._step(solved, spent, how, state) if solved else partly_known(op)
+            yield self._step(solved, spent, how, state) if solved else Obstacle.partly_known(op)
 
     def _structure(self, state: State) -> Factor:
         zero = zeros(self.a, state.known).surely
@@ -397,7 +387,7 @@ class _Cumulative(InverseRule):
         elif total.valid and not is_float(x):
             yield not_onto(op)
         elif not solved:
-            yield partly_known(op)
+            yield Obstacle.partly_known(op)
         else:
             solve = functools.partial(_solve_total, op, total, solved)
             measure = functools.partial(_measure_total, op, solved)

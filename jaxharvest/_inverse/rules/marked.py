@@ -19,7 +19,7 @@ from jax.extend.core import jaxprs_in_params
 
 from ... import _jax
 from ..._base import NonInvertibleError, UsageError
-from ..._interpreter import chosen, filled
+from ..._interpreter import chosen, filled, trace_trees
 from ..._program import CustomCall, HiCall, higher_order, inner_jaxprs
 from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
@@ -81,24 +81,18 @@ class _MarkedCall:
     def _trace_rule(self) -> Any:
         """Returns the types of the rule's values and terms, and notes which of them may search."""
         avals = [None if u else v.aval for v, u in zip(self._operands, self._unknown, strict=True)]
-        known, found, count = [aval for aval in avals if aval is not None], [], len(self._op.outs)
-
-        def call(*args: Any) -> list[Any]:
-            given = iter(args)
-            results = self._rule.backward([aval and next(given) for aval in avals], list(given))
-            found.append(jax.tree.map(lambda x: jax.typeof(jnp.asarray(x)), results))
-            return jax.tree.leaves(results)
-
+        leaves, tree = jax.tree.flatten((avals, [y.aval for y in self._op.outs]))
         with self._op.retracing():
-            jaxpr = _jax.trace(call, [*known, *(y.aval for y in self._op.outs)])
-            values = np.arange(len(jaxpr.out_avals)) < len(jax.tree.leaves(found[0][0]))
-            xs, terms = (_jax.prune(jaxpr, used.tolist()) for used in (values, ~values))
+            body, count = trace_trees(self._rule.backward, tree, leaves), len(self._op.outs)
+            types = body.unflatten(body.jaxpr.out_avals)
+            values = np.arange(len(body.jaxpr.out_avals)) < len(jax.tree.leaves(types[0]))
+            xs, terms = (_jax.prune(body.jaxpr, used.tolist()) for used in (values, ~values))
             self._is_poor_guess = searches.iterates(xs) or searches.is_flat(xs, count)
             self._xs_search = self._is_poor_guess or searches.decides(xs)
             self._terms_search = searches.decides(terms) or (
                 self._is_poor_guess and searches.is_flat(terms, count)
             )
-        return found[0]
+        return types
 
     def _check_shapes(self, xs: Sequence[Any] | None) -> None:
         for x, var in zip(chosen(self._solved, xs) if xs else (), self._xs, strict=False):
