@@ -304,6 +304,29 @@ assert jh.reap(lambda x: jh.sow(x, "x"))(1.0) == {"x": 1} and targets() == befor
 """)
 
 
+def test_our_rule_for_a_sharded_cond_is_not_given_to_plain_jax():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+
+    def on_lanes(f):
+        def device(xs, y):
+            return jax.vmap(jax.jit(f), (0, None))(xs, y)
+
+        specs = dict(in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d"))
+        return jax.jit(jax.shard_map(device, mesh=mesh, **specs))(np.float32([1, -2, 3, 4]), 5.0)
+
+    def outcome():
+        try:
+            return str(on_lanes(lambda x, y: lax.cond(x > 0, lambda y: y * x, lambda y: y + x, y)))
+        except ValueError as error:
+            return str(error)
+
+    uninstall(HOOKS["`vmap` of `cond`"])
+    before = outcome()
+    # The plant brings the same types into a `cond`, which is batched after the harvest has ended.
+    same(on_lanes(lambda x, y: jh.plant(branching)({"h": jh.at[...].add(y)}, x)), [6, 25, 8, 9])
+    assert outcome() == before
+
+
 @pytest.mark.slow
 def test_plain_jax_is_the_same_after_every_hook_is_installed():
     run("""
@@ -337,5 +360,4 @@ jh.reap(jh.tap(jax.named_call(jnp.sin, name="s")))(1.0)
 jh.first_nan(jnp.log)(-1.0), jh.state.pure(jnp.sin)({}, 0, 1.0)
 jax.clear_caches()
 assert list(outcomes()) == before
-print([text[:60] for text in before])
 """)

@@ -1,4 +1,7 @@
-"""What each neural network library needs. Its module is imported only if that library is."""
+"""One adapter for each neural network library, for its scopes and for its mutable state.
+
+An adapter is imported only once the user has imported its library.
+"""
 
 from .layers import LayerCall, mask_of, unrewritten, with_mask
 from .loans import Loan, guarding, install_adapters, sharing_updates, trace_state, watched

@@ -1,4 +1,8 @@
-"""Dicts, lists and attributes that traced code writes to, such as a cache."""
+"""Keeps what traced code writes to dicts, lists and attributes, such as a cache.
+
+Such a write would leave a tracer behind. So it is undone when the trace ends, and made again with
+the real value when the traced call has run.
+"""
 
 import contextlib
 import contextvars
@@ -18,7 +22,7 @@ from .registry import Update
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Kept:
-    """An object that no pytree function looks into."""
+    """Hides a container from pytree functions, so that it is not copied."""
 
     node: Any
 
@@ -31,17 +35,17 @@ class Containers:
     """Finds the writes to some containers, and turns them into updates.
 
     Attributes:
-        restored: The ids of those that have had writes taken back.
+        restored: The ids of the containers whose writes were undone.
     """
 
     def __init__(self) -> None:
-        # By id: the container, its earlier contents, and the one that it stands in for.
+        # By id: the container, its earlier contents, and the original if it is a copy.
         self._watched: dict[int, tuple[Any, Any, Any]] = {}
         self._seen: dict[int, Any] = {}
         self.restored: set[int] = set()
 
     def watch(self, node: Any, original: Any = None) -> None:
-        """Watches it and what it holds. A stand-in for an `original` is watched alone."""
+        """Watches `node` and all that it holds, or `node` alone if it is a copy of `original`."""
         for x in reachable(node, seen=self._seen) if original is None else [node]:
             container = x if isinstance(x, dict | list) else attributes(x)
             if container is not None and id(container) not in self._watched:
@@ -50,7 +54,7 @@ class Containers:
 
     @contextlib.contextmanager
     def collecting(self, updates: list[Update]) -> Iterator[None]:
-        """At its end, lists the writes to stand-ins, and lists and takes back those of tracers."""
+        """At its end, each write to a copy, and each write of a tracer, is added to `updates`."""
         token = _active.set(self)
         try:
             yield
@@ -89,7 +93,7 @@ def _changes(node: Any, before: Any) -> list[tuple[Any, Any, Any]]:
 
 
 def _apply(node: Any, key: Any, value: Any) -> None:
-    if outer := _active.get(None):  # The value may hold its tracers.
+    if outer := _active.get(None):  # The value may hold tracers of an outer traced call.
         outer.watch(node)
     kept, rebuild = partition(value, lambda x: isinstance(x, _Kept) and x is not _ABSENT)
     _write(node, key, rebuild(x.node for x in kept))

@@ -1,18 +1,18 @@
-"""Equinox. Its modules are immutable pytrees, whose scopes are at most the names of classes."""
+"""Equinox. Its modules are immutable pytrees, so they need only scopes with their paths."""
 
 from typing import Any
 
 import equinox as eqx
 import jax
 
-from .._jax import Patch
+from .._jax import Monkeypatch
 from .layers import as_layer
 from .registry import Framework, Wrapper
 from .scoping import Member, original_class, scoped_class
 
 
 class _Equinox(Framework):
-    def patches(self, rehearsed: Wrapper) -> list[Patch]:
+    def patches(self, rehearsed: Wrapper) -> list[Monkeypatch]:
         """Without `add_scopes`, the scopes that Equinox's own layers open are layers too."""
         kinds = (kind for kind in vars(eqx.nn).values() if isinstance(kind, type))
         methods = {vars(kind).get("__call__") for kind in kinds}
@@ -43,13 +43,13 @@ class _Equinox(Framework):
 
 
 def _is_layer(node: Any) -> bool:
-    """Equinox's transformations and bound methods are modules too."""
+    """Whether it is a module, and not one of Equinox's transformations or bound methods."""
     is_machinery = type(node).__module__.startswith(("equinox._", "equinox.internal"))
     return isinstance(node, eqx.Module) and not is_machinery
 
 
 def _without_class_scope(method: Any) -> Any:
-    """`eqx.nn.MLP` would otherwise put that name in front of `layers/0`."""
+    """An `eqx.nn` method without its own scope, which would put `eqx.nn.MLP` before `layers/0`."""
     inner = getattr(method, "__wrapped__", None)
     is_scoped = inner and getattr(method, "__globals__", {}).get("__name__", "").startswith("jax.")
     return inner if is_scoped and inner.__module__.startswith("equinox.nn.") else method

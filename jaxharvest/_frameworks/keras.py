@@ -1,7 +1,7 @@
-"""Keras 3 on JAX. Its variables take any value, so a tracer would stay in them for good.
+"""Keras 3 on JAX. Its variables accept any value, so a tracer would stay in them for good.
 
-The hooks do nothing outside a harvest. A `StatelessScope` could take their place only by changing
-what a model does: it drops `add_loss`, and refuses some variables.
+Under a harvest, patches record or refuse each assignment. Outside one they do nothing. Keras's own
+`StatelessScope` would change what a model does: it drops `add_loss`, and refuses some variables.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _CURE = (
 
 @dataclasses.dataclass
 class _Journal:
-    """What a borrowed model does in one trace and `StatelessScope`."""
+    """The assignments and losses of one traced call, in the `StatelessScope` that it began in."""
 
     trace: Any
     scope: Any
@@ -42,7 +42,7 @@ class _Journal:
     losses: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
 
     def stored(self, variable: Any) -> Any:
-        """Its value, which `variable.value` may cast."""
+        """A variable's value, without the cast that `variable.value` may apply."""
         value = self.scope.get_current_value(variable) if self.scope else None
         return variable._value if value is None else value
 
@@ -96,7 +96,7 @@ def _call(call: Callable[..., Any], operation: Any, /, *args: Any, **kwargs: Any
 
 
 def _drive(drive: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`predict` and the like empty the model's variables while they run, and if they fail."""
+    """`predict` and the like empty the model's variables while they run. A failure leaves that."""
     if _journal.get():
         raise UnsupportedError(
             f"Keras's `{drive.__name__}` loops over batches in Python, so it cannot be traced. Tap "
@@ -117,8 +117,8 @@ def _drive(drive: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) 
 
 
 class _Keras(Framework):
-    def patches(self, rehearsed: Wrapper) -> list[_jax.Patch]:
-        around = _jax.Patch.around
+    def patches(self, rehearsed: Wrapper) -> list[_jax.Monkeypatch]:
+        around = _jax.Monkeypatch.around
         if keras.backend.backend() != "jax":
             return []
         return [

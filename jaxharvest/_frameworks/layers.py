@@ -1,4 +1,7 @@
-"""What a framework knows of a layer and a scope does not: its input, result and mask."""
+"""Tells `tap` which values are a layer's input and results, which its scope alone does not show.
+
+Adapters send each call of a layer through `call_layer`. Outside `tap`, that just makes the call.
+"""
 
 import contextlib
 import contextvars
@@ -16,18 +19,19 @@ from .._base import is_jax_array, partition
 from .._host import active_follower, can_follow, is_proxy, note, plain, twin_of
 from .registry import frameworks
 
-# The trace whose jaxpr only `tap` will see. A note for each layer there would slow tracing down.
+# The trace whose jaxpr goes straight to `tap`. JAX will not rename its variables, so a layer there
+# can remember its results without a note, which makes tracing faster.
 unrewritten: contextvars.ContextVar[Any] = contextvars.ContextVar("unrewritten", default=None)
 
 
 class LayerCall:
-    """An entry of the name stack, that fills a layer's scope. It prints as nothing.
+    """The entry of the name stack that follows a layer's scope. It prints as nothing.
 
-    The layer's input and results are in notes that have it as their last entry.
+    The layer's input and results are in the notes whose name stacks end with this entry.
 
     Attributes:
         is_idle: Whether it computed none of its results, as dropout does in evaluation.
-        results: Their variables, in the place of a note, where nothing will rename them.
+        results: The variables of its results, if it ran in the `unrewritten` trace.
     """
 
     name = "layer"
@@ -46,10 +50,11 @@ def call_layer(
     method: Any = None,
     may_pass: bool = True,
 ) -> Any:
-    """Calls a layer, for which the framework should just have opened a scope that starts so.
+    """Calls the layer `f`, and notes its input and results if `tap` is tracing.
 
     Args:
-        method: What has the signature of `f`, if `f` hides it.
+        scope: How the name of the layer's scope starts. If that is not running, `f` is just called.
+        method: A function with the signature of `f`, if `f` is a wrapper that hides it.
         may_pass: Whether a call that computes none of its results has a site all the same.
     """
     running = _jax.keeping_scopes.value and _jax.innermost_scope()
@@ -85,7 +90,7 @@ def call_layer(
     return out
 
 
-def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> _jax.Patch:
+def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> _jax.Monkeypatch:
     """Sends a method through `call_layer`. `wrapper` opens its scope, and closes over it."""
 
     def call(method: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +101,7 @@ def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> _jax.Patch:
     while variable not in wrapper.__code__.co_freevars:
         wrapper = wrapper.__wrapped__
     cell = wrapper.__closure__[wrapper.__code__.co_freevars.index(variable)]
-    return _jax.Patch.around(cell, "cell_contents", call)
+    return _jax.Monkeypatch.around(cell, "cell_contents", call)
 
 
 def _is_array(x: Any) -> bool:
@@ -145,6 +150,7 @@ def _followed(x: Any) -> Any:
 
 
 def _passed_on(x: Any) -> Any:
+    """The same value as a new variable, so that a plant can reach it and not the original."""
     if is_jax_array(x):
         return jnp.copy(x) if mask_of(x) is None else with_mask(x, mask_of(x))
     follower = active_follower()
@@ -161,6 +167,6 @@ def with_mask(array: Any, mask: Any) -> Any:
 
 
 def mask_of(array: Any) -> Any:
-    """The mask that a framework has hung on this very array, as Keras does, or None."""
+    """The mask that a framework has attached to this array object, as Keras does, or None."""
     masks = (framework.mask_of(array) for framework in frameworks())
     return next((mask for mask in masks if mask is not None), None)

@@ -55,7 +55,7 @@ class _Linen(Framework):
         with guard, module.intercept_methods(_intercept):
             yield
 
-    def patches(self, rehearsed: Wrapper) -> list[_jax.Patch]:
+    def patches(self, rehearsed: Wrapper) -> list[_jax.Monkeypatch]:
         def scan(original: Any, body: Callable[..., Any], *args: Any, **options: Any) -> Any:
             def run(*operands: Any) -> Any:
                 # `nn.scan` first runs its body to find what is the same at each step.
@@ -65,8 +65,8 @@ class _Linen(Framework):
             return run
 
         return [
-            _jax.Patch.around(axes_scan, "scan", scan),
-            _jax.Patch.around(transforms, "_module_fingerprint", _with_names),
+            _jax.Monkeypatch.around(axes_scan, "scan", scan),
+            _jax.Monkeypatch.around(transforms, "_module_fingerprint", _with_names),
         ]
 
 

@@ -1,7 +1,8 @@
-"""Keeps models that update themselves whole: they get their updates, or the call is refused.
+"""A model that updates itself gets its updates, or the call is refused. None is ever lost.
 
 A harvest has no tracers of its own, so under it a model behaves as it does outside. `tap`, `sites`
-and `reap_grads` do trace. They borrow the models, and return the updates as further results.
+and `reap_grads` do trace, and take a `Loan` of the models: inside the trace a model updates itself,
+that is undone, and the new values leave the trace as further results, to be assigned outside.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ from .registry import (
     tolerating,
 )
 
+# Whether a harvest is running.
 guarded = contextvars.ContextVar("guarded", default=False)
 
 _installed: set[Framework] = set()
@@ -36,6 +38,7 @@ _installing = threading.Lock()
 
 
 def install_adapters(rehearsed: Wrapper) -> None:
+    """Patches the frameworks that have been imported since the last call."""
     for framework in set(frameworks()) - _installed:
         with _installing:
             if framework not in _installed:
@@ -57,7 +60,7 @@ def refusal(cause: str, cure: str) -> UnsupportedError:
 
 @contextlib.contextmanager
 def guarding() -> Iterator[None]:
-    """Refuses an update that would be lost or leave a tracer behind, with a form that works."""
+    """Around a harvest: refuses an update that would be lost or leave a tracer in a model."""
     try:
         with Setting(guarded, True), refusing_unknown():
             yield
@@ -69,7 +72,7 @@ def guarding() -> Iterator[None]:
 
 
 def watched(f: Callable[..., Any]) -> Callable[..., Any]:
-    """If JAX itself calls `f`, the arguments are copies, so their updates must be returned."""
+    """If JAX calls `f`, it passes copies of models. This checks that `f` returns their updates."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not _jax.is_transforming(sys._getframe(1)):
@@ -139,7 +142,7 @@ class Loan:
 
     @contextlib.contextmanager
     def pending(self) -> Iterator[None]:
-        """For when the traced call runs. Its plants would find stale values in what it updates."""
+        """While the traced call runs, refuses a plant that reads a variable that it updates."""
         swaps = [(u.swap, u.swap(_PENDING)) for u in self._updates if u.swap]
         try:
             yield
@@ -157,6 +160,7 @@ class Loan:
 
 @contextlib.contextmanager
 def sharing_updates(original: Any, copy: Any) -> Iterator[None]:
+    """Passes the updates of a model that JAX has rebuilt on to the original."""
     with contextlib.ExitStack() as stack:
         for framework in frameworks():
             stack.enter_context(framework.sharing_updates(original, copy))
@@ -165,7 +169,7 @@ def sharing_updates(original: Any, copy: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unchanged(state: Callable[[], Any], cause: str, cure: str) -> Iterator[None]:
-    """Refuses code that changes `state()`, a pytree that cannot be borrowed."""
+    """Refuses code that puts a tracer in `state()`, for libraries whose state we cannot update."""
     before = jax.tree.leaves(state())
     yield
     kept = set(map(id, before))

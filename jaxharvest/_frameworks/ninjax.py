@@ -6,7 +6,7 @@ from typing import Any
 
 from ninjax import ninjax
 
-from .._jax import Patch, apply_patches
+from .._jax import Monkeypatch, apply_patches
 from .layers import as_layer
 from .loans import unchanged
 from .registry import Framework, Terms, Wrapper
@@ -21,7 +21,7 @@ def _subclasses(kind: Any) -> set[type]:
     return {other for sub in kind.__subclasses__() for other in (sub, *_subclasses(sub))}
 
 
-def _as_layer(wrapper: Any) -> Patch:
+def _as_layer(wrapper: Any) -> Monkeypatch:
     """All of a module's methods share a name, so one that only looks a value up gets no site."""
     return as_layer(wrapper, "method", may_pass=wrapper.__name__ == "__call__")
 
@@ -32,13 +32,13 @@ def _scope_method(original: Any, method: Any) -> Any:
 
 
 class _Ninjax(Framework):
-    def patches(self, rehearsed: Wrapper) -> list[Patch]:
+    def patches(self, rehearsed: Wrapper) -> list[Monkeypatch]:
         members = (x for kind in _subclasses(ninjax.Module) for x in vars(kind).values())
         methods = (getattr(member, "fget", member) for member in members)
         return [
             # Its `scan`, `cond` and `grad` first run their function to see which state it touches.
-            Patch(ninjax, "_prerun", rehearsed),
-            Patch.around(
+            Monkeypatch(ninjax, "_prerun", rehearsed),
+            Monkeypatch.around(
                 ninjax, "_scope_method", _scope_method
             ),  # For classes that are made later.
             *(_as_layer(method) for method in methods if hasattr(method, "_method")),

@@ -104,13 +104,13 @@ def _is_variable(node: Any) -> bool:
 
 
 def _variables(tree: Any) -> list[Any]:
-    """Those of modules. A bare `nnx.State` is passed by value."""
+    """The variables of the modules in a pytree. A bare `nnx.State` is passed by value."""
     modules, _ = partition(tree, _is_module)
     return list(filter(_is_variable, jax.tree.leaves(modules, _is_variable)))
 
 
 def _stamped(node: Any) -> Any:
-    """What records the trace that a node belongs to."""
+    """The object whose `_trace_state` says which trace a node belongs to."""
     return node if _is_variable(node) else vars(node)[_STATE]
 
 

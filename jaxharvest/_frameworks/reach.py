@@ -24,9 +24,10 @@ def reachable(
     functions: bool = False,
     seen: dict[int, Any] | None = None,
 ) -> Iterator[Any]:
-    """Each object that is not `seen`. Of libraries' objects it opens only pytrees and `also`.
+    """Yields `root` and each object that it holds, but for those that are `seen`.
 
-    With `functions`, it goes on through closures, globals and whatever else is callable.
+    It looks inside a library's object only if that is a pytree, or an instance of `also`. With
+    `functions`, it also goes through closures, globals and the attributes of callables.
     """
     seen, pending = {} if seen is None else seen, [root]
     while pending:
@@ -52,7 +53,7 @@ def users_code(root: Any) -> Iterator[types.CodeType]:
 
 
 def attributes(node: Any) -> dict[str, Any] | None:
-    """Those of an object of the user's own."""
+    """The `__dict__` of an instance of a user's own class, or None."""
     is_own = type(node).__module__ == "types" or not _is_from(type(node))  # Such as a namespace.
     found = None if isinstance(node, _LEAVES) or not is_own else getattr(node, "__dict__", None)
     return found if isinstance(found, dict) else None

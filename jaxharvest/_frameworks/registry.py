@@ -1,4 +1,7 @@
-"""The interface of a framework's adapter, and which of them are in use."""
+"""The interface of an adapter, and which adapters are in use.
+
+A release that its adapter does not fit gives a warning, and a harvest that runs it is refused.
+"""
 
 import contextlib
 import functools
@@ -12,7 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._base import UnsupportedError, caller
-from .._jax import Patch
+from .._jax import Monkeypatch
 
 # From the module whose import shows that a framework is in use, to ours.
 _ADAPTERS = {
@@ -31,7 +34,7 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Update(NamedTuple):
     """A change to a model: `apply(value)` makes it. The value is a pytree.
 
-    For a variable, `swap(other)` puts any object in the place of its value, and returns that.
+    For a variable, `swap(other)` puts any object in the place of its value, and returns the value.
     """
 
     apply: Callable[[Any], Any]
@@ -40,11 +43,12 @@ class Update(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What an adapter is given for one trace.
+    """What `Framework.borrow` is given for one traced call.
 
     Attributes:
-        holders: Those of its mutable objects that the call can reach.
+        holders: The framework's mutable objects that the call can reach.
         outside: The state of the trace around the new one.
+        updates: Where the adapter lists the updates that it has undone.
         watch: Has writes to a dict or a list, and to those in it, become updates.
     """
 
@@ -55,12 +59,12 @@ class Terms(NamedTuple):
 
 
 class Framework:
-    """The defaults are those of a library without state.
+    """The adapter of one library. The defaults suit a library without mutable state.
 
     Attributes:
         library: The module that it adapts.
         errors: What it raises for an update from inside a transformation.
-        cure: The form that works instead.
+        cure: What to write instead, for the message of that refusal.
         holders: The classes of its mutable objects. Those that a call can reach are lent to the
             trace as they are, and never rebuilt as pytrees.
     """
@@ -70,7 +74,7 @@ class Framework:
     cure = ""
     holders: tuple[type, ...] = ()
 
-    def patches(self, rehearsed: Wrapper) -> Iterable[Patch]:
+    def patches(self, rehearsed: Wrapper) -> Iterable[Monkeypatch]:
         """What the first harvest changes in the library: all of this, or none if a target is gone.
 
         `rehearsed(f)` is `f` without sites, for a run whose result the library discards.

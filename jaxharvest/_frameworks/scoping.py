@@ -1,4 +1,4 @@
-"""Scopes for the frameworks that have none, and the paths that scopes make."""
+"""`add_scopes`, for the frameworks that name no layers, and how scopes join into a site's name."""
 
 import copy
 import functools
@@ -28,6 +28,13 @@ def add_scopes(model: T) -> T:
     >>> model = jh.add_scopes(eqx.nn.MLP(2, 1, 8, depth=1, key=jax.random.key(0)))
     >>> list(jh.sites(jh.tap(model))(jnp.ones(2)))
     ['layers/0', 'layers/1']
+
+    Args:
+        model: A model, a method of one, or a pytree of models.
+
+    Returns:
+        A copy with scopes, which gives the same results. See
+        [what it changes](frameworks.md#what-add_scopes-changes).
     """
     owner = getattr(model, "__self__", None)
     if owner is not None and (scoped := add_scopes(owner)) is not owner:  # A model's method.
@@ -46,7 +53,7 @@ class Member(NamedTuple):
 
 
 class _Scope(str):
-    """A scope's name that also says where its module is, which a `jit` would hide from it."""
+    """A scope's name, with its module's whole path: inside a `jit`, outer scopes are hidden."""
 
     member: Member
 
@@ -56,7 +63,7 @@ class Path(NamedTuple):
 
     Attributes:
         member: The innermost submodule among them, if any.
-        base: The name at the root of that submodule's model.
+        base: What `text` was where that submodule's model began.
     """
 
     text: str = ""

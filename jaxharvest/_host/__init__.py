@@ -1,10 +1,10 @@
 """Follows Python numbers and NumPy arrays through a function, without changing what they compute.
 
-Arithmetic on them leaves no equation, so `tap` and `first_nan` would not see it. To trace them
-would round them to 32 bits, and break code that needs their values. So the function gets *proxies*
-(`proxies.py`). Python or NumPy does each operation on a proxy, exactly as without us, and one
-equation (`steps.py`) records that it happened. The result of that equation is the new proxy's
-*twin*, which is what JAX gets when the proxy is passed to it (`follower.py`).
+Arithmetic on them leaves no equation, so `tap` and `first_nan` would not see it. Tracing them would
+round them to 32 bits, and break code that needs their values. So the function is given *proxies*
+(`proxies.py`). The *host*, which is Python or NumPy, does each operation on a proxy as it would on
+the value, and one equation (`steps.py`) records the result. That equation's output is the new
+proxy's *twin*: the JAX array that stands for it wherever it is passed to JAX (`follower.py`).
 """
 
 from .bytecode import compared_types, nested_code

@@ -21,6 +21,7 @@ Position = list[tuple[CodeType, int]]
 _NOT_USERS = (OUR_FOLDER, _jax.JAX_FOLDER, contextlib.__file__)
 # How the names of the instructions start that may compute with a value, or lead to one that does.
 _COMPUTING = ("CALL", "BINARY", "POP_JUMP")
+_PRINTING = ("LOAD_ATTR", "LOAD_METHOD", "FORMAT", "CONVERT_VALUE")
 
 
 def position() -> Position:
@@ -34,7 +35,7 @@ def position() -> Position:
 
 
 def computes_between(then: Position, now: Position) -> bool:
-    """Whether the user's code may have computed anything since `then`, apart from its last call."""
+    """Whether the user's code may have computed anything since `then`, before its current call."""
     shared = len(list(itertools.takewhile(lambda p: p[0] == p[1], zip(then, now, strict=False))))
     ends = dict(now[shared : shared + 1])
     return any(_computes(code, start, ends.get(code)) for code, start in then[shared:])
@@ -62,8 +63,20 @@ def _computes(code: CodeType, start: int, end: int | None) -> bool:
 
 def compared_types(codes: Iterable[CodeType]) -> set[str]:
     """The names that these functions may compare a `type(x)` with, such as "float"."""
-    inner = (code for outer in codes for code in nested_code(outer))
-    return {name for code in inner if "type" in code.co_names for name in code.co_names}
+    inner = (code for outer in codes for code in nested_code(outer) if "type" in code.co_names)
+    return {name for code in filter(_keeps_a_type, inner) for name in code.co_names}
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_a_type(code: CodeType) -> bool:
+    """Whether it does more with a `type(x)` than print it or take an attribute, as messages do."""
+    steps = iter(dis.get_instructions(code))
+    for step in steps:
+        if step.opname == "LOAD_GLOBAL" and step.argval == "type":
+            next((other for other in steps if other.opname == "CALL"), None)
+            if not next(steps, step).opname.startswith(_PRINTING):
+                return True
+    return False
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

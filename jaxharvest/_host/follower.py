@@ -1,4 +1,8 @@
-"""Keeps each proxy and its twin in step."""
+"""Pairs each proxy with its twin, the JAX array that stands for it.
+
+A twin equals its proxy's value, rounded to JAX's dtype, unless a plant has changed it. Wherever
+Python uses the value in a way that JAX cannot repeat, a note says so, and such a plant is refused.
+"""
 
 import contextlib
 import contextvars
@@ -15,7 +19,7 @@ from .. import _jax
 from .._base import Setting, UnsupportedError, caller, usual_promotion
 from .bytecode import Position, computes_between, position
 from .notes import note
-from .proxies import Operation, is_proxy, link_of, make_proxy, plain, substituted
+from .proxies import HostOp, is_proxy, link_of, make_proxy, plain, substituted
 from .steps import Fate, HostStep, host_p, snapshot
 
 _active: contextvars.ContextVar["Follower | None"] = contextvars.ContextVar("host", default=None)
@@ -26,7 +30,7 @@ def active_follower() -> "Follower | None":
 
 
 def frozen(array: Any) -> Any:
-    """For an array that enters a jaxpr. By the time that runs, it may have been written to."""
+    """A copy of a NumPy array that enters a jaxpr, since it may be written to before that runs."""
     follower = _active.get()
     if follower is None or not array.flags.writeable or array.dtype == jax.float0:
         return array
@@ -34,7 +38,7 @@ def frozen(array: Any) -> Any:
 
 
 def can_follow(x: Any) -> bool:
-    """Whether it is a number or a NumPy array, and JAX has a dtype that keeps its integers."""
+    """Whether it is a number or a NumPy array that JAX can hold with no integer overflow."""
     is_ours = type(x) in (np.ndarray, bool, int, float, complex) or isinstance(x, np.generic)
     if not is_ours or is_proxy(x) or (array := np.asarray(x)).dtype.kind in "OSUT":
         return False
@@ -61,13 +65,13 @@ def is_lost(x: Any) -> bool:
 
 
 @dataclasses.dataclass(eq=False)
-class _Link:
-    """One followed value.
+class _Followed:
+    """What is behind one proxy. It implements `proxies.Link`.
 
     Attributes:
-        known: Its snapshot, which the twin equals unless a plant changes that.
-        may_change: Whether operations on it need mirrors.
-        is_left_behind: Whether it has outlasted a call in which a plant could have reached it.
+        known: A snapshot of the value, which the twin equals unless a plant changes the twin.
+        may_change: Whether a plant may do so. Operations on it then need a JAX version.
+        is_left_behind: Whether the proxy has outlived a call in which a plant could reach it.
     """
 
     follower: "Follower"
@@ -93,7 +97,7 @@ class _Link:
     def is_stale(self) -> bool:
         return isinstance(self.value, np.ndarray) and not _is_alike(self.value, self.known)
 
-    def apply(self, op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def apply(self, op: HostOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # A `tap` inside another may plant what the outer one only reads.
         return (_active.get() or self.follower).apply(op, args, kwargs)
 
@@ -118,7 +122,7 @@ class _Link:
         if not self.is_live or _jax.is_folding_constants():
             return self.read()
         if self.is_stale:
-            # It was written to unseen, so it is not known in which scope.
+            # The array was written to without a proxy, so we do not know in which scope.
             note("overwritten", self.twin)
             for link in self.follower.sharing([self]):
                 link.read()
@@ -133,7 +137,7 @@ class _Link:
         dtype = jax.typeof(self.value).dtype if dtype is None else dtype
         if twin.dtype == dtype or not isinstance(dtype, np.dtype):
             return twin
-        # JAX converts from all the digits that the host has, and the twin has lost some.
+        # JAX would cast the host's value, which has more digits than the twin.
         exact = snapshot(np.asarray(self.value).astype(dtype))
         return self.follower.record(exact, [self], lambda x: x(self).astype(dtype))[0]
 
@@ -147,12 +151,12 @@ def _is_alike(value: np.ndarray[Any, Any], known: Any) -> bool:
 
 
 class Follower:
-    """The proxies of one call.
+    """Makes the proxies of one call, and records the operations on them.
 
     Args:
         may_change: Says whether the twin of a value that is computed now may get another value.
-        opaque: Whether the proxies of such values are opaque.
-        names: Whether every equation needs the name of its primitive.
+        opaque: Whether such values get opaque proxies, which notice every read.
+        names: Whether each equation must name the primitive that JAX would have used.
 
     Attributes:
         has_left_any: Whether the call has ended with proxies that a plant could have reached.
@@ -163,15 +167,15 @@ class Follower:
 
     def __init__(self, may_change: Callable[[], bool], opaque: bool, names: bool = False) -> None:
         self.may_change, self._opaque, self._names = may_change, opaque, names
-        self._links: list[_Link] = []
-        self._arrays: list[_Link] = []
+        self._links: list[_Followed] = []
+        self._arrays: list[_Followed] = []
         self._constants: dict[Hashable, Any] = {}
         self._indices: dict[int, tuple[Any, Any]] = {}
         self._latest: tuple[Fate, Position] | None = None  # The last result, and where Python was.
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Proxies that outlast this block are mere values, unless a plant outdates them."""
+        """After this block, its proxies act as plain values, unless a plant changed them."""
         try:
             with Setting(_active, self):
                 yield
@@ -191,7 +195,7 @@ class Follower:
             (fate, then), now = self._latest, position()
             self._latest = fate, now
             if computes_between(then, now):
-                fate.dropped_in, self._latest = _jax.current_name_stack(), None
+                fate.used_up_in, self._latest = _jax.current_name_stack(), None
 
     def learn(self, tracer: Any, value: Any) -> None:
         """Lets NumPy index with the tracer of an argument, as it would with the argument."""
@@ -213,9 +217,9 @@ class Follower:
 
     def follow(self, value: Any, known: Any, twin: Any, step: HostStep | None = None) -> Any:
         """A proxy for `value`, whose snapshot is `known`, and which `step` may have computed."""
-        may_change = (step is not None and step.mirror is not None) or self.may_change()
+        may_change = (step is not None and step.in_jax is not None) or self.may_change()
         fate = step.fate if step else Fate()
-        link = _Link(self, value, known, twin, may_change, may_change and self._opaque, fate)
+        link = _Followed(self, value, known, twin, may_change, may_change and self._opaque, fate)
         self._links.append(link)
         self._arrays += [link] * isinstance(value, np.ndarray)
         proxy = make_proxy(value, link, link.is_opaque)
@@ -227,26 +231,26 @@ class Follower:
         """The same value, with a twin of its own."""
         return self._result(plain(x), self._live([x]), lambda twin: twin(link_of(x)))
 
-    def apply(self, op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Has the host do an operation on proxies, and returns its result with proxies."""
+    def apply(self, op: HostOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Has the host do an operation on proxies, and returns proxies for its results."""
         if self._indices:
             args, kwargs = substituted((args, kwargs), self._on_host)
         leaves: list[Any] = []
         substituted((args, kwargs), leaves.append)
         links = self._live(leaves)
         needs_jax = any(isinstance(x, jax.core.Tracer) for x in leaves)  # As `table[tracer]` does.
-        if needs_jax and op.mirror and not op.in_place and all(map(_loses_nothing, links)):
-            return op.mirror(*substituted(args, twin_of), **substituted(kwargs, twin_of))
+        if needs_jax and op.in_jax and not op.in_place and all(map(_loses_nothing, links)):
+            return op.in_jax(*substituted(args, twin_of), **substituted(kwargs, twin_of))
         result = op.run(*substituted(args, plain), **substituted(kwargs, plain))
         if not links:
             return result
 
-        def mirror(twin: Callable[[Any], Any]) -> Any:
+        def in_jax(twin: Callable[[Any], Any]) -> Any:
             def operand(x: Any) -> Any:
-                return twin(link_of(x)) if link_of(x) in links else _for_mirror(plain(x))
+                return twin(link_of(x)) if link_of(x) in links else _as_operand(plain(x))
 
-            assert op.mirror is not None
-            return op.mirror(*substituted(args, operand), **substituted(kwargs, operand))
+            assert op.in_jax is not None
+            return op.in_jax(*substituted(args, operand), **substituted(kwargs, operand))
 
         others = [x for x in leaves if type(x) is np.ndarray and x.ndim and can_follow(x)]
         if op.in_place or result is None or "out" in kwargs:
@@ -256,13 +260,13 @@ class Follower:
                 if link is not own and link.is_stale:
                     self._rewritten(link, links, None)
             if own in links:
-                self._rewritten(own, links, mirror, others)
+                self._rewritten(own, links, in_jax, others)
                 return None if result is None else args[0]
-        if op.mirror and can_follow(result):
-            return self._result(result, links, mirror, others)
-        if op.mirror and type(result) in (tuple, list) and all(map(_is_array, result)):
+        if op.in_jax and can_follow(result):
+            return self._result(result, links, in_jax, others)
+        if op.in_jax and type(result) in (tuple, list) and all(map(_is_array, result)):
             return type(result)(
-                self._result(x, links, lambda twin, i=i: mirror(twin)[i], others)  # type: ignore[misc]
+                self._result(x, links, lambda twin, i=i: in_jax(twin)[i], others)  # type: ignore[misc]
                 for i, x in enumerate(result)
             )
         if op.run is not np.asarray and _is_array(result):
@@ -271,14 +275,14 @@ class Follower:
             link.read()
         return result
 
-    def sharing(self, links: Sequence[_Link]) -> list[_Link]:
+    def sharing(self, links: Sequence[_Followed]) -> list[_Followed]:
         """The live arrays that may share memory with these."""
         arrays = [link.value for link in links if isinstance(link.value, np.ndarray)]
         found = (x for x in self._arrays if any(np.may_share_memory(x.value, y) for y in arrays))
         return [link for link in found if link.is_live]
 
     def _rewritten(
-        self, link: _Link, links: Sequence[_Link], mirror: Any, others: Sequence[Any] = ()
+        self, link: _Followed, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
     ) -> None:
         """Gives an array that an operation has written to its new twin."""
         if not can_follow(link.value):
@@ -287,37 +291,37 @@ class Follower:
             return link.read(for_good=True)
         known = snapshot(link.value)
         operands = [x for x in dict.fromkeys([*links, link]) if x.twin is not None]
-        link.twin, step = self.record(known, operands, mirror, others)
+        link.twin, step = self.record(known, operands, in_jax, others)
         link.known, link.fate = known, step.fate
-        link.may_change = step.mirror is not None or link.may_change or self.may_change()
+        link.may_change = step.in_jax is not None or link.may_change or self.may_change()
         if self._opaque and link.may_change and not link.is_opaque:
             link.read()  # Later reads of it may go unseen.
         return None
 
-    def _live(self, leaves: Sequence[Any]) -> list[_Link]:
+    def _live(self, leaves: Sequence[Any]) -> list[_Followed]:
         links = dict.fromkeys(filter(None, map(link_of, leaves)))
         return [link for link in links if link.current() is not None]
 
     def _result(
-        self, value: Any, links: Sequence[_Link], mirror: Any, others: Sequence[Any] = ()
+        self, value: Any, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
     ) -> Any:
         known = snapshot(value)
-        return self.follow(value, known, *self.record(known, links, mirror, others))
+        return self.follow(value, known, *self.record(known, links, in_jax, others))
 
     def record(
-        self, exact: Any, links: Sequence[_Link], mirror: Any, others: Sequence[Any] = ()
+        self, exact: Any, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
     ) -> tuple[Any, HostStep]:
         """Binds the equation for one result, and returns its twin and its step.
 
-        `mirror(twin)` computes the result in JAX, where `twin(link)` gives each operand.
+        `in_jax(twin)` computes the result in JAX, where `twin(link)` gives each operand.
         """
         changing = [
             x for x in links if x.may_change or (x.follower is not self and self.may_change())
         ]
-        jaxpr = _traced(mirror, links, exact) if mirror and (changing or self._names) else None
+        jaxpr = _traced(in_jax, links, exact) if in_jax and (changing or self._names) else None
         step = HostStep(_last_primitive(jaxpr), exact)
         if jaxpr is not None and changing:
-            step = dataclasses.replace(step, mirror=jaxpr, operands=[x.known for x in links])
+            step = dataclasses.replace(step, in_jax=jaxpr, operands=[x.known for x in links])
         else:
             for link in changing:
                 link.read()
@@ -330,13 +334,13 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic) and can_follow(x)
 
 
-def _loses_nothing(link: _Link) -> bool:
+def _loses_nothing(link: _Followed) -> bool:
     dtype = np.asarray(link.value).dtype
     return dtype == link.known.dtype or dtype.kind in "iu"
 
 
-def _for_mirror(x: Any) -> Any:
-    """JAX warns of what does not fit 32 bits, and would keep an array that may be written to."""
+def _as_operand(x: Any) -> Any:
+    """Adapts a host operand: JAX warns of 64-bit values, and would keep a writable array."""
     if isinstance(x, np.dtype) or (isinstance(x, type) and issubclass(x, np.number)):
         return jax.dtypes.canonicalize_dtype(x)
     if isinstance(x, str) and x in ("float64", "int64", "uint64", "complex128"):
@@ -346,11 +350,11 @@ def _for_mirror(x: Any) -> Any:
     return x.copy() if isinstance(x, np.ndarray) else x
 
 
-def _traced(mirror: Any, links: Sequence[_Link], exact: Any) -> Any:
-    """The mirror as a jaxpr, or None if JAX cannot do the same."""
+def _traced(in_jax: Any, links: Sequence[_Followed], exact: Any) -> Any:
+    """The JAX version of an operation as a jaxpr, or None if JAX cannot do the same."""
 
     def flat(*twins: Any) -> list[Any]:
-        return [jnp.asarray(mirror(dict(zip(links, twins, strict=True)).__getitem__))]
+        return [jnp.asarray(in_jax(dict(zip(links, twins, strict=True)).__getitem__))]
 
     with contextlib.suppress(Exception), usual_promotion(), _jax.keeping_scopes(False):
         jaxpr = _jax.trace(flat, [jax.typeof(link.known) for link in links])

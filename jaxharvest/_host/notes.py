@@ -17,9 +17,9 @@ from jax.interpreters import partial_eval as pe
 
 from .. import _jax
 
-# "input" and "results" are those of a layer. A "fixed input" is one that no plant could reach.
-# Python has "read" the operand's value, or has "overwritten" it at some time since its last use.
-# An "empty" scope would leave no other equation.
+# "input", "results": The operands are those of a layer. No plant could reach a "fixed input".
+# "read": Python has taken the operand's value. "overwritten": It has written to that NumPy array.
+# "empty": The running scope has no other equation.
 Role = Literal["input", "fixed input", "results", "read", "overwritten", "empty"]
 
 note_p = Primitive("note")
@@ -38,7 +38,7 @@ def _on_primals(xs: Sequence[Any], _: Any, role: Role) -> tuple[list[Any], list[
 
 
 def _keep_for_tap(_: Any, *rest: Any) -> tuple[list[bool], Any]:
-    """A library may prune a jaxpr to learn what depends on what, as linen's `scan` does."""
+    """Keeps notes while `tap` traces, unless a library prunes to learn what depends on what."""
     eqn = rest[-1]  # JAX 0.10 passes nothing else.
     is_kept = _jax.keeping_scopes.value and not _jax.is_pruning_for_a_library()
     return [is_kept] * len(eqn.invars), eqn if is_kept else None

@@ -1,8 +1,9 @@
 """Objects that act as a Python number or a NumPy value does, and report each operation.
 
-A proxy is an instance of a subclass of its value's class, so that any code takes it. But C code,
-such as `math.exp`, reads such an instance unseen. Where that must be noticed, the proxy is
-*opaque*: it passes `isinstance` all the same, but has to be asked for its value.
+A proxy is an instance of a subclass of its value's class, so that any code accepts it. But C code,
+such as `math.exp`, reads such an instance without calling its methods. Where each read must be
+noticed, the proxy is *opaque*: it still passes `isinstance`, but is no subclass, so C code has to
+ask it for its value.
 """
 
 import functools
@@ -23,35 +24,35 @@ _BINARY = (
 )
 _OTHERS = ["neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem"]
 _PROPERTIES = ("T", "mT", "real", "imag")
-# These give the value to Python.
+# Special methods that hand the value to Python, where it can no longer be followed.
 _READS = (
     *("array", "bool", "complex", "float", "index", "int", "round", "trunc", "floor", "ceil"),
     *("contains", "divmod", "rdivmod", "reduce", "reduce_ex", "buffer", "dlpack"),
 )
-# These say nothing of it that could reach a result.
+# Special methods that reveal nothing which could reach a result.
 _LOOKS = ["len", "repr", "str", "format", "dlpack_device"]
 _ABOUT_TYPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "flags", "device"}
 
 
-class Operation(NamedTuple):
-    """A function of the host, and the same in JAX if it has that.
+class HostOp(NamedTuple):
+    """A function of Python or NumPy, and its JAX version if there is one.
 
-    One that works `in_place` changes its first argument, which its `mirror` returns.
+    One that works `in_place` changes its first argument, which `in_jax` returns instead.
     """
 
     run: Callable[..., Any]
-    mirror: Callable[..., Any] | None
+    in_jax: Callable[..., Any] | None
     in_place: bool = False
 
 
 class Link(Protocol):
     """What a proxy reports to."""
 
-    def apply(self, op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def apply(self, op: HostOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
     def read(self, for_good: bool = False) -> None:
-        """Python has taken the value. After a read `for_good`, the proxy is a mere value."""
+        """Python has taken the value. After a read `for_good`, the proxy is not followed."""
 
     def for_jax(self, dtype: Any = None) -> Any: ...
 
@@ -80,7 +81,7 @@ def plain(x: Any) -> Any:
 
 
 def make_proxy(value: Any, link: Link, opaque: bool) -> Any | None:
-    """None for a class that allows no subclass, as `bool`."""
+    """Returns None if the value's class cannot be subclassed, as `bool` cannot."""
     base: Any = type(value)
     if opaque:
         proxy: Any = object.__new__(_class_of(base, True))
@@ -108,7 +109,7 @@ def substituted(tree: Any, f: Callable[[Any], Any]) -> Any:
     return f(tree)
 
 
-def _apply(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(op: HostOp, /, *args: Any, **kwargs: Any) -> Any:
     links: list[Link | None] = []
     substituted((args, kwargs), lambda x: links.append(link_of(x)))
     if link := next(filter(None, links), None):
@@ -116,19 +117,19 @@ def _apply(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
     return op.run(*substituted(args, plain), **substituted(kwargs, plain))
 
 
-def _method(op: Operation) -> Callable[..., Any]:
+def _method(op: HostOp) -> Callable[..., Any]:
     return lambda *args, **kwargs: _apply(op, *args, **kwargs)
 
 
-def _named(name: str) -> Operation:
+def _named(name: str) -> HostOp:
     def call(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(x, name)(*args, **kwargs)
 
-    return Operation(call, (lambda x: x.reshape(())) if name == "item" else call)
+    return HostOp(call, (lambda x: x.reshape(())) if name == "item" else call)
 
 
-def _operator(f: Callable[..., Any], mirror: Callable[..., Any], in_place: bool = False) -> Any:
-    op = Operation(f, mirror, in_place)
+def _operator(f: Callable[..., Any], in_jax: Callable[..., Any], in_place: bool = False) -> Any:
+    op = HostOp(f, in_jax, in_place)
 
     def method(x: Any, *others: Any) -> Any:
         # NumPy leaves arithmetic with a JAX array to that array.
@@ -152,7 +153,7 @@ def _forward(name: str, reads: bool, for_good: bool = False) -> Callable[..., An
 
 
 def _attribute(x: Any, name: str) -> Any:
-    """Of an opaque proxy. NumPy would take the memory from `__array_interface__` unseen."""
+    """An opaque proxy's `__getattr__`. It hides `__array_interface__`, which gives the memory."""
     if name.startswith("__"):
         raise AttributeError(name)
     value = getattr(plain(x), name)
@@ -162,15 +163,15 @@ def _attribute(x: Any, name: str) -> Any:
 
 
 def _array(x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of an opaque proxy."""
+    """An opaque proxy's `__array__`."""
     x = plain(x) if _jax.only_checks_range(sys._getframe(1)) else x
-    return _apply(Operation(np.asarray, None), x, *args, **kwargs)
+    return _apply(HostOp(np.asarray, None), x, *args, **kwargs)
 
 
 def _ufunc(x: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    mirror = getattr(jnp, ufunc.__name__, None)
-    mirror = mirror if method == "__call__" else getattr(mirror, method, None)
-    return _apply(Operation(getattr(ufunc, method), mirror), *args, **kwargs)
+    in_jax = getattr(jnp, ufunc.__name__, None)
+    in_jax = in_jax if method == "__call__" else getattr(in_jax, method, None)
+    return _apply(HostOp(getattr(ufunc, method), in_jax), *args, **kwargs)
 
 
 def _function(x: Any, f: Any, kinds: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -179,7 +180,7 @@ def _function(x: Any, f: Any, kinds: Any, args: Sequence[Any], kwargs: Mapping[s
     module = {"numpy": jnp, "numpy.linalg": jnp.linalg, "numpy.fft": jnp.fft}.get(f.__module__)
     # To call `f` itself would come back here, for proxies in a container that we do not open.
     run = getattr(f, "_implementation", f)
-    return _apply(Operation(run, getattr(module, f.__name__, None)), *args, **kwargs)
+    return _apply(HostOp(run, getattr(module, f.__name__, None)), *args, **kwargs)
 
 
 def _for_jax(x: Any, dtype: Any = None) -> Any:
@@ -198,6 +199,7 @@ def _jax_array(x: Any) -> Any:
 
 @functools.cache
 def _class_of(base: type, opaque: bool) -> type:
+    """The class of the proxies for values of the class `base`."""
     methods: dict[str, Any] = {
         name: _method(_named(name))
         for name in dir(base)
@@ -205,7 +207,7 @@ def _class_of(base: type, opaque: bool) -> type:
     }
     for name in _PROPERTIES:
         get = operator.attrgetter(name)
-        methods[name] = property(_method(Operation(get, get)))
+        methods[name] = property(_method(HostOp(get, get)))
     for name in (*_BINARY, *_OTHERS):
         f = getattr(operator, f"__{name}__")
         methods[f"__{name}__"] = _operator(f, f)
@@ -214,9 +216,9 @@ def _class_of(base: type, opaque: bool) -> type:
             methods[f"__i{name}__"] = _operator(getattr(operator, f"__i{name}__"), f, True)
     methods.update({f"__{n}__": _forward(f"__{n}__", n in _READS) for n in (*_READS, *_LOOKS)})
     methods.update(
-        __setitem__=_method(Operation(operator.setitem, lambda x, i, y: x.at[i].set(y), True)),
+        __setitem__=_method(HostOp(operator.setitem, lambda x, i, y: x.at[i].set(y), True)),
         __iter__=lambda x: map(x.__getitem__, range(len(x))),
-        __copy__=_method(_named("__copy__")._replace(mirror=jnp.copy)),
+        __copy__=_method(_named("__copy__")._replace(in_jax=jnp.copy)),
         __deepcopy__=lambda x, memo: x.__copy__(),
     )
     methods = {name: method for name, method in methods.items() if hasattr(base, name)}

@@ -1,4 +1,7 @@
-"""The equation that stands for one operation of Python or NumPy."""
+"""The equation that stands for one operation of Python or NumPy.
+
+It gives the result that the host computed. Only if a plant has changed an operand does JAX compute.
+"""
 
 import dataclasses
 import functools
@@ -26,14 +29,14 @@ def snapshot(value: Any) -> Any:
 
 @dataclasses.dataclass
 class Fate:
-    """What became of a result in Python, where no equation could be added to say so.
+    """What Python did with a result later, when it was too late to add an equation for that.
 
     Attributes:
-        dropped_in: The scopes in which Python went on to compute something that was not followed.
+        used_up_in: The scopes in which Python went on to compute something that was not followed.
         has_escaped: Whether it was used after the `jit` or the loop that it was computed in.
     """
 
-    dropped_in: Sequence[Any] = ()
+    used_up_in: Sequence[Any] = ()
     has_escaped: bool = False
 
 
@@ -44,36 +47,36 @@ class HostStep:
     Attributes:
         name: The primitive that JAX would have used.
         exact: What the host computed, rounded to JAX's dtype.
-        mirror: The operation in JAX, on the leading operands. It is None if none can change.
+        in_jax: The operation in JAX, on the leading operands. None if no plant can reach them.
         operands: What those operands were when the host computed.
     """
 
     name: str
     exact: Any
-    mirror: Jaxpr = None
+    in_jax: Jaxpr = None
     operands: Sequence[Any] = ()
     fate: Fate = dataclasses.field(default_factory=Fate)
 
     def __repr__(self) -> str:
         return self.name
 
-    def mirrored(self, *xs: Any) -> Any:
+    def computed_in_jax(self, *xs: Any) -> Any:
         aval = jax.typeof(self.exact)
-        (out,) = _jax.evaluate(self.mirror, *xs[: len(self.operands)])
+        (out,) = _jax.evaluate(self.in_jax, *xs[: len(self.operands)])
         return _jax.convert(out, aval.dtype, aval.weak_type)
 
 
 def _run(*xs: Any, step: HostStep) -> list[Any]:
     """The host's result, unless a plant has changed an operand."""
     exact = jax.lax.stage(step.exact)
-    if step.mirror is None:
+    if step.in_jax is None:
         return [exact]
     pairs = list(zip(xs, step.operands, strict=False))
     if all(_is_known_to_be(x, old) for x, old in pairs):
         return [exact]
     is_same = jnp.stack([jnp.array_equal(x, old, equal_nan=True) for x, old in pairs]).all()
-    out = step.mirrored(*xs)
-    # Where both are bad alike, `first_nan` must find the way back to the operands.
+    out = step.computed_in_jax(*xs)
+    # Where both versions give NaN or infinity, take JAX's: `first_nan` can trace that one back.
     is_inherited = (jnp.isnan(out) & jnp.isnan(exact)) | (jnp.isinf(out) & (out == exact))
     out = jax.lax.select(is_same & ~is_inherited, exact, out)
     return [_jax.convert(out, exact.dtype, jax.typeof(exact).weak_type)]
@@ -85,9 +88,11 @@ def _is_known_to_be(x: Any, old: Any) -> bool:
 
 def _jvp(xs: Sequence[Any], dots: Sequence[Any], step: HostStep) -> tuple[list[Any], list[Any]]:
     (out,) = host_p.bind(*xs, step=step)
-    if step.mirror is None or not jnp.issubdtype(out.dtype, jnp.inexact):
+    if step.in_jax is None or not jnp.issubdtype(out.dtype, jnp.inexact):
         return [out], [ad.Zero(jax.typeof(out).to_tangent_aval())]
-    return [out], [jax.jvp(step.mirrored, tuple(xs), tuple(map(ad.instantiate_zeros, dots)))[1]]
+    return [out], [
+        jax.jvp(step.computed_in_jax, tuple(xs), tuple(map(ad.instantiate_zeros, dots)))[1]
+    ]
 
 
 def _batch(xs: Sequence[Any], dims: Sequence[Any], step: HostStep) -> tuple[list[Any], list[int]]:

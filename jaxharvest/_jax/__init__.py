@@ -32,7 +32,7 @@ from .effects import (
     unrepeatable_effects,
     writes_outside,
 )
-from .hooks import Hook, NeededBy, Patch, apply_patches, install
+from .hooks import Hook, Monkeypatch, NeededBy, apply_patches, install
 from .host import (
     as_constant,
     dtype_wanted_by,
@@ -49,7 +49,6 @@ from .jaxprs import (
     convert,
     effects_of,
     evaluate,
-    get_p,
     has_tangents,
     hoist_consts,
     jaxprs_in,
@@ -62,7 +61,6 @@ from .jaxprs import (
     scan_params,
     split_by_unknowns,
     split_for_remat,
-    swap_p,
     trace,
     weak_cache,
 )

@@ -25,7 +25,7 @@ from .jaxprs import Params
 from .traces import option_set
 
 
-class Patch(NamedTuple):
+class Monkeypatch(NamedTuple):
     """Replaces an attribute of `owner`, or its entry if it is a dict, with `wrap(original)`."""
 
     owner: Any
@@ -33,7 +33,7 @@ class Patch(NamedTuple):
     wrap: Callable[[Any], Any]
 
     @classmethod
-    def around(cls, owner: Any, key: Any, f: Callable[..., Any]) -> "Patch":
+    def around(cls, owner: Any, key: Any, f: Callable[..., Any]) -> "Monkeypatch":
         """Has calls of the target go to `f(original, *args, **kwargs)`."""
 
         def wrap(original: Any) -> Any:
@@ -55,7 +55,7 @@ class Patch(NamedTuple):
             setattr(self.owner, self.key, value)
 
 
-def apply_patches(patches: Iterable[Patch]) -> contextlib.ExitStack:
+def apply_patches(patches: Iterable[Monkeypatch]) -> contextlib.ExitStack:
     """Applies all of them, or none if one fails. Closing the result takes them back."""
     changes = [(patch, old := patch.get(), patch.wrap(old)) for patch in patches]
     with contextlib.ExitStack() as undo:
@@ -87,7 +87,7 @@ class Hook:
     """
 
     subject: str
-    patches: Callable[[], Iterable[Patch]]
+    patches: Callable[[], Iterable[Monkeypatch]]
     check: Callable[[], bool]
     needed_by: Callable[[Primitive, Params], object] | NeededBy
     is_temporary: bool = False
@@ -123,7 +123,7 @@ class Hook:
         if self.failure or self.is_temporary:
             self._undo.close()
         if self.failure and callable(self.needed_by):
-            self._undo = apply_patches([Patch(Primitive, "bind", self._refusing)])
+            self._undo = apply_patches([Monkeypatch(Primitive, "bind", self._refusing)])
             if not _passes(self.check):  # This JAX also hides which programs need the hook.
                 self._undo.close()
                 self.needed_by = NeededBy.EVERYTHING

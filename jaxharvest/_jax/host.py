@@ -9,7 +9,7 @@ import numpy as np
 from jax._src.interpreters import partial_eval as pe
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from .hooks import Hook, NeededBy, Patch, install
+from .hooks import Hook, Monkeypatch, NeededBy, install
 from .jaxprs import Aval, hoist_consts
 from .name_stacks import keeping_scopes
 from .sources import JAX_FOLDER, is_transforming
@@ -24,7 +24,7 @@ def as_constant(array: Any, aval: Aval) -> Any:
     return private("literals", "TypedNdArray")(array, aval=aval)
 
 
-def patch_constants(edit: Callable[[Any], Any]) -> Patch:
+def patch_constants(edit: Callable[[Any], Any]) -> Monkeypatch:
     """While `tap` traces, passes each NumPy array through `edit` as it enters a jaxpr."""
 
     def new_const(original: Any, self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +32,7 @@ def patch_constants(edit: Callable[[Any], Any]) -> Patch:
             value = edit(value)
         return original(self, value, *args, **kwargs)
 
-    return Patch.around(pe.DynamicJaxprTrace, "new_const", new_const)
+    return Monkeypatch.around(pe.DynamicJaxprTrace, "new_const", new_const)
 
 
 def register_stand_in(
@@ -67,7 +67,7 @@ def _check_stand_ins() -> bool:
 
 STAND_INS = Hook(
     "the conversion of NumPy arrays",
-    lambda: [Patch.around(private("literals", "TypedNdArray"), "__new__", _new_typed_array)],
+    lambda: [Monkeypatch.around(private("literals", "TypedNdArray"), "__new__", _new_typed_array)],
     _check_stand_ins,
     NeededBy.EVERYTHING,
 )

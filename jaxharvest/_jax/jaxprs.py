@@ -11,7 +11,6 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 from jax.extend import linear_util as lu
 from jax.extend.core import ClosedJaxpr, DebugInfo, Primitive, jaxprs_in_params, new_jaxpr_eqn
-from jax.extend.core import primitives as public_primitives
 from jax.interpreters.ad import primitive_jvps
 from jax.interpreters.partial_eval import dce_jaxpr, trace_to_jaxpr_dynamic
 
@@ -26,7 +25,6 @@ weak_cache = util.weakref_lru_cache
 jvp_jaxpr = ad.jvp_jaxpr  # JAX 0.10 exports neither this nor the next.
 split_by_unknowns = pe.partial_eval_jaxpr_nounits
 split_for_remat = pe.partial_eval_jaxpr_custom
-get_p, swap_p = public_primitives.get_p, public_primitives.swap_p
 jaxprs_in = jaxprs_in_params
 
 _DEBUG_INFO = DebugInfo("jaxharvest", "traced", None, None)

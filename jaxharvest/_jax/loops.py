@@ -17,7 +17,7 @@ from jax.interpreters.partial_eval import custom_partial_eval_rules as split_rul
 from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as remat_rules
 
 from .._base import Setting
-from .hooks import Patch
+from .hooks import Monkeypatch
 from .jaxprs import (
     Jaxpr,
     Params,
@@ -35,7 +35,7 @@ from .versions import private
 
 def patch_split_while(
     effect: Any, replay: Callable[[Jaxpr], Jaxpr], save: Callable[[Params], bool]
-) -> list[Patch]:
+) -> list[Monkeypatch]:
     """Passes the bodies of the copy that JAX makes of a `while` with this effect through `replay`.
 
     JAX cannot store the steps of a loop of unknown length, so it runs the whole loop again for the
@@ -71,7 +71,10 @@ def patch_split_while(
         _, staged, unknown_out, *rest = original(saveable, unknown, present, copy)
         return _known_part(eqn, unknown, unknown_out), staged, unknown_out, *rest
 
-    return [Patch.around(split_rules, while_p, split), Patch.around(remat_rules, while_p, remat)]
+    return [
+        Monkeypatch.around(split_rules, while_p, split),
+        Monkeypatch.around(remat_rules, while_p, remat),
+    ]
 
 
 def _known_part(eqn: Any, unknown: Sequence[bool], unknown_out: Sequence[bool]) -> Any:
@@ -85,7 +88,7 @@ def _known_part(eqn: Any, unknown: Sequence[bool], unknown_out: Sequence[bool]) 
     return new_eqn(eqn, primitives.closed_call_p, invars, outvars, call_jaxpr=known)
 
 
-def patch_scan_hoisting(effect: Any) -> list[Patch]:
+def patch_scan_hoisting(effect: Any) -> list[Monkeypatch]:
     """Stops differentiation from hoisting equations with this effect out of a `scan`.
 
     JAX would run one that is the same at each step once in all, or drop it if its results are
@@ -109,9 +112,9 @@ def patch_scan_hoisting(effect: Any) -> list[Patch]:
         return original(jaxpr, *args, **kwargs)
 
     return [
-        Patch.around(loops, "_scan_known_hoisting", hoist),
-        Patch.around(remat_rules, primitives.scan_p, remat),
-        Patch.around(pe, "partial_eval_jaxpr_nounits", split),
+        Monkeypatch.around(loops, "_scan_known_hoisting", hoist),
+        Monkeypatch.around(remat_rules, primitives.scan_p, remat),
+        Monkeypatch.around(pe, "partial_eval_jaxpr_nounits", split),
     ]
 
 

@@ -15,7 +15,7 @@ from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import source_info_util
 
-from .hooks import Patch
+from .hooks import Monkeypatch
 from .jaxprs import Jaxpr
 from .traces import staging_trace
 
@@ -92,7 +92,7 @@ def is_scope_empty() -> bool:
     return not any(e is scope for eqn in trace.frame.tracing_eqns[-1:] for e in name_stack(eqn))
 
 
-def patch_scope_exit(ends: Callable[[], None]) -> Patch:
+def patch_scope_exit(ends: Callable[[], None]) -> Monkeypatch:
     """While `tap` traces, calls `ends` as the last thing in each `named_scope`."""
 
     def leave_scope(leave: Any) -> Any:
@@ -105,10 +105,10 @@ def patch_scope_exit(ends: Callable[[], None]) -> Patch:
 
         return patched
 
-    return Patch(source_info_util.extend_name_stack, "__exit__", leave_scope)
+    return Monkeypatch(source_info_util.extend_name_stack, "__exit__", leave_scope)
 
 
-def patch_inlining() -> Patch:
+def patch_inlining() -> Monkeypatch:
     """Two inlined calls of one `jit` share its scope objects. This puts a new entry before them."""
 
     def inline_apart(inline: Any, trace: Any, source: Any, jaxpr: Jaxpr, *args: Any) -> Any:
@@ -116,14 +116,14 @@ def patch_inlining() -> Patch:
             source = source.replace(name_stack=source.name_stack.transform("inlined"))
         return inline(trace, source, jaxpr, *args)
 
-    return Patch.around(pe, "inline_jaxpr_into_trace", inline_apart)
+    return Monkeypatch.around(pe, "inline_jaxpr_into_trace", inline_apart)
 
 
-def patch_checkify_scopes() -> Patch:
+def patch_checkify_scopes() -> Monkeypatch:
     """`checkify` adds values to the scopes that it rewrites. This has it mark them."""
 
     def marking(rewrite: Any, *args: Any) -> Any:
         with marked("checkify") if keeping_scopes.value else contextlib.nullcontext():
             return rewrite(*args)
 
-    return Patch.around(checkify, "checkify_jaxpr_flat", marking)
+    return Monkeypatch.around(checkify, "checkify_jaxpr_flat", marking)

@@ -14,23 +14,23 @@ from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters.batching import fancy_primitive_batchers
 
 from .custom import run_through
-from .hooks import Patch
+from .hooks import Monkeypatch
 from .jaxprs import Jaxpr, Params, hoist_consts, jit_params
 from .maps import beneath_lanes, trace_shard_map
 from .name_stacks import marked
 from .versions import private
 
 
-def patch_batcher(primitive: Primitive, rule: Callable[..., Any]) -> Patch:
+def patch_batcher(primitive: Primitive, rule: Callable[..., Any]) -> Monkeypatch:
     """Batches with `rule(axis_data, args, dims, **params)`, unless that returns None."""
 
     def batch(original: Any, *args: Any, **params: Any) -> Any:
         return rule(*args, **params) or original(*args, **params)
 
-    return Patch.around(fancy_primitive_batchers, primitive, batch)
+    return Monkeypatch.around(fancy_primitive_batchers, primitive, batch)
 
 
-def patch_batched_shard_map(wanted: Callable[[], bool], rule: Callable[..., Any]) -> Patch:
+def patch_batched_shard_map(wanted: Callable[[], bool], rule: Callable[..., Any]) -> Monkeypatch:
     """While `wanted()`, batches `shard_map` with `rule(jaxpr, axis_data, args, dims)`."""
 
     def process(original: Any, self: Any, primitive: Any, fun: Any, args: Any, **kw: Any) -> Any:
@@ -41,10 +41,10 @@ def patch_batched_shard_map(wanted: Callable[[], bool], rule: Callable[..., Any]
         jaxpr, consts = hoist_consts(closed)
         return rebuild(beneath_lanes(functools.partial(rule, jaxpr), [*consts, *args], self))
 
-    return Patch.around(batching.BatchTrace, "process_shard_map", process)
+    return Monkeypatch.around(batching.BatchTrace, "process_shard_map", process)
 
 
-def patch_vmap(wanted: Callable[[], bool], runner: Callable[..., Any]) -> Patch:
+def patch_vmap(wanted: Callable[[], bool], runner: Callable[..., Any]) -> Monkeypatch:
     """While `wanted()`, `jax.vmap` calls `runner(None, f, *args)` for its flat function `f`.
 
     The `vmap`'s entry of the name stack then follows one that is named "hooked".
@@ -55,7 +55,7 @@ def patch_vmap(wanted: Callable[[], bool], runner: Callable[..., Any]) -> Patch:
             return original(fun, *args, **kwargs)
         return _through(original(_through(fun, runner, None), *args, **kwargs), _marking, "hooked")
 
-    return Patch.around(batching, "batch", batch)
+    return Monkeypatch.around(batching, "batch", batch)
 
 
 def _through(fun: Any, runner: Callable[..., Any], how: Any) -> Any:
@@ -68,44 +68,46 @@ def _marking(name: str, f: Callable[..., Any], *args: Any) -> Any:
         return f(*args)
 
 
-def patch_derivatives(wrap: Callable[[Any], Any]) -> list[Patch]:
+def patch_derivatives(wrap: Callable[[Any], Any]) -> list[Monkeypatch]:
     """Has `jvp`, `linearize`, `vjp` and all that is built on them differentiate `wrap(f)`."""
 
     def differentiate(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return original(wrap(f), *args, **kwargs)
 
-    return [Patch.around(ad, name, differentiate) for name in ("jvp", "linearize")]
+    return [Monkeypatch.around(ad, name, differentiate) for name in ("jvp", "linearize")]
 
 
-def patch_params(primitive: Primitive, edit: Callable[[Params], Params]) -> Patch:
+def patch_params(primitive: Primitive, edit: Callable[[Params], Params]) -> Monkeypatch:
     """Passes a primitive's parameters through `edit`, before any transformation sees them."""
 
     def wrap(bind: Any) -> Any:
         return lambda trace, xs, avals, params: bind(trace, xs, avals, edit(params))
 
-    return Patch(primitive, "bind_with_trace", wrap)
+    return Monkeypatch(primitive, "bind_with_trace", wrap)
 
 
-def patch_checkify_rule(primitive: Primitive, see: Callable[[Params], Any]) -> Patch:
+def patch_checkify_rule(primitive: Primitive, see: Callable[[Params], Any]) -> Monkeypatch:
     """Calls `see` with the parameters of each such equation that `checkify` is about to rewrite."""
 
     def checked(rule: Any, *args: Any, **params: Any) -> Any:
         see(params)
         return rule(*args, **params)
 
-    return Patch.around(checkify.error_checks, primitive, checked)
+    return Monkeypatch.around(checkify.error_checks, primitive, checked)
 
 
-def patch_trace_state(beneath: Callable[[Any], Any]) -> Patch:
+def patch_trace_state(beneath: Callable[[Any], Any]) -> Monkeypatch:
     """Has `get_opaque_trace_state` take `beneath(trace)` for the current trace."""
 
     def wrap(init: Any) -> Any:
         return lambda self, ref: init(self, beneath(ref())._weakref)
 
-    return Patch(core.OpaqueTraceState, "__init__", wrap)
+    return Monkeypatch(core.OpaqueTraceState, "__init__", wrap)
 
 
-def patch_dispatch(compiled_as: Callable[[Any, Jaxpr, Any], tuple[Jaxpr, Any] | None]) -> Patch:
+def patch_dispatch(
+    compiled_as: Callable[[Any, Jaxpr, Any], tuple[Jaxpr, Any] | None],
+) -> Monkeypatch:
     """Lets a `jit` that is called under a trace of ours be dispatched as if under none.
 
     `compiled_as(trace, jaxpr, out_tree)` returns None to decline, or the jaxpr to compile and the
@@ -123,4 +125,4 @@ def patch_dispatch(compiled_as: Callable[[Any, Jaxpr, Any], tuple[Jaxpr, Any] | 
         with set_current_trace(core.eval_trace):
             return run(p, *args)
 
-    return Patch.around(private("pjit"), "_run_python_pjit", dispatch)
+    return Monkeypatch.around(private("pjit"), "_run_python_pjit", dispatch)

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive, new_jaxpr_eqn, primitives
 
 from .._base import is_installed
 from .custom import hi_primitive_p, run_through
-from .hooks import Hook, NeededBy, Patch, install
+from .hooks import Hook, Monkeypatch, NeededBy, install
 from .jaxprs import Jaxpr, Params, jaxprs_in, primitive_named, trace
 from .patches import patch_params
 from .sources import user_line
@@ -169,9 +169,9 @@ def _check_callbacks() -> bool:
 CALLBACKS = Hook(
     "callbacks",
     lambda: [
-        Patch.around(private("callback"), "io_callback_impl", _listened),
-        Patch.around(private("callback"), "pure_callback_impl", _listened),
-        Patch.around(primitive_named("debug_callback"), "impl", _listened),
+        Monkeypatch.around(private("callback"), "io_callback_impl", _listened),
+        Monkeypatch.around(private("callback"), "pure_callback_impl", _listened),
+        Monkeypatch.around(primitive_named("debug_callback"), "impl", _listened),
     ],
     _check_callbacks,
     lambda primitive, _: rule_lines.value and primitive.name.endswith("_callback"),
@@ -224,9 +224,11 @@ def _check_reads() -> bool:
     return seen >= set(map(id, arrays))
 
 
-def _patch_reads() -> list[Patch]:
+def _patch_reads() -> list[Monkeypatch]:
     array = private("array", "ArrayImpl")
-    return [Patch(array, name, _watched) for name in ("_value", "__bool__", "__float__", "item")]
+    return [
+        Monkeypatch(array, name, _watched) for name in ("_value", "__bool__", "__float__", "item")
+    ]
 
 
 READS = Hook("the reads of arrays", _patch_reads, _check_reads, NeededBy.EVERYTHING, True)

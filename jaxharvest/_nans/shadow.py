@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Literal, Primitive, primitives
 
 from .. import _jax
 from .._base import UnsupportedError, caller
@@ -273,10 +273,10 @@ class Shadow:
             return list(map(Marked, outs))
         if name == "addupdate":
             tree, index = eqn.params["tree"], values[2:]
-            total, old = (_jax.get_p.bind(r, *index, tree=tree) for r in (values[0], labels))
+            total, old = (primitives.get_p.bind(r, *index, tree=tree) for r in (values[0], labels))
             time = self.clock.tick(self.origin._replace(primitive=name))
             new = self.search.settled(total, worst(old, ins[1].label), time)
-            _jax.swap_p.bind(labels, self._typed(new, total), *index, tree=tree)
+            primitives.swap_p.bind(labels, self._typed(new, total), *index, tree=tree)
             return []
         if name == "swap":
             values[1] = self._typed(ins[1].label, values[1])

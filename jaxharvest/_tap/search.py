@@ -308,7 +308,7 @@ class _JaxprSearch:
         if (eqn := self.eqns[value.eqn]).primitive is not host_p:
             return False
         is_read = any(i < run.end for i in self.flow.taken.get(value, ()))
-        return is_read or any(entry is run.entry for entry in eqn.params["step"].fate.dropped_in)
+        return is_read or any(entry is run.entry for entry in eqn.params["step"].fate.used_up_in)
 
     # Equations
 

@@ -137,6 +137,15 @@ def test_code_that_tests_for_an_exact_type_gets_the_value_itself(f, rate):
     same(jh.call_and_reap(jh.tap(f))(ONE, rate), (2, {"s": 2}))
 
 
+def test_a_type_in_a_message_does_not_stop_tap_from_following():
+    def f(rate):
+        if not isinstance(rate, float):
+            raise TypeError(f"Got {type(rate)}, a {type(rate).__name__}.")
+        return scoped("s", lambda: 2 * rate)() * ONE
+
+    same(jh.reap(jh.tap(f))(0.5), {"s": 1})
+
+
 def test_a_value_that_python_takes_after_its_scope_is_read():
     def f(t):
         scoped("unused", lambda: 3 * t)()
