@@ -43,13 +43,17 @@ def users_code(root: Any) -> Iterator[types.CodeType]:
     while pending:
         for node in reachable(pending.pop(), functions=True, seen=seen):
             if isinstance(node, types.FunctionType):
-                package = node.__globals__.get("__name__", "").partition(".")[0]
-                if package not in _LIBRARIES and not is_installed(node.__code__.co_filename):
+                if _is_users(node.__globals__.get("__name__", "")):
                     yield node.__code__
-            elif attributes(node) is not None and id(type(node)) not in seen:
+            elif id(type(node)) not in seen:
                 seen[id(type(node))] = type(node)
-                own = (kind for kind in type(node).__mro__ if not _is_from(kind))
+                own = (kind for kind in type(node).__mro__ if _is_users(str(kind.__module__)))
                 pending += [x for kind in own for x in vars(kind).values() if callable(x)]
+
+
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] not in _LIBRARIES and not is_installed(file)
 
 
 def attributes(node: Any) -> dict[str, Any] | None:
