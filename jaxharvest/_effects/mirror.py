@@ -50,7 +50,7 @@ class _Mirror(NamedTuple):
     is_set: Any
 
 
-class _CustomCallKey(NamedTuple):
+class _CustomKey(NamedTuple):
     """The key of a call of a function with a custom derivative, which holds these operations."""
 
     operations: tuple[StateOp, ...]
@@ -81,7 +81,7 @@ class _Mirroring(Threader):
         if has_custom_rule(primitive):
             inside = _accesses(survey_jaxpr(params["call_jaxpr"], Threader("variables")))
             if inside:
-                return Claim(_CustomCallKey(inside), inside[0], writes=inside[0].kind != "read")
+                return Claim(_CustomKey(inside), inside[0], writes=inside[0].kind != "read")
         if primitive is state_p and (operation := params["operation"]).kind in _ACCESSES:
             return Claim(self.path(operation), operation, writes=operation.kind != "read")
         return None
@@ -133,12 +133,7 @@ class _Derivative:
         self._absolute: dict[bool, StateOp] = {}  # An operation with each kind of name.
 
     def call(self, f: Callable[[], Any]) -> Any:
-        def outside_custom_calls() -> Any:
-            with take_current_trace() as trace:
-                trace.custom_call = functools.partial(self._custom_call, trace.parent_trace)
-            return f()
-
-        out = interpret(self._frame, outside_custom_calls, self._prepare)
+        out = interpret(self._frame, f, self._prepare, custom_call=self._custom_call)
         if self._frame.cells and len(self._absolute) > 1:
             # In another scope, other names would be one variable.
             source = self._absolute[True].source
@@ -162,7 +157,7 @@ class _Derivative:
                 check_type(operation.but(name=Name((), path)), known)
                 if path not in frame.cells:
                     frame.cells[path] = _Mirror(list(map(_zeros, known.avals)), np.False_)
-        calls = {k: t.extent for k, t in outermost.survey.items() if isinstance(k, _CustomCallKey)}
+        calls = {k: t.extent for k, t in outermost.survey.items() if isinstance(k, _CustomKey)}
         # A call that runs again may read what it, or a later call, has set.
         for call in [*calls, *(call for call, extent in calls.items() if not extent.single)]:
             self._note_custom(call.operations)
@@ -183,7 +178,7 @@ class _Derivative:
             self._set_in_custom[self._handler.path(operation)] = operation
 
     def _custom_call(
-        self, parent: Any, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
+        self, trace: Any, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         """Binds the call as it is, but watches the function or forward rule that JAX then runs."""
         met: list[StateOp] = []
@@ -191,7 +186,7 @@ class _Derivative:
         def note(frame: Frame, outermost: Outermost) -> Any:
             for key, tally in outermost.survey.items():
                 met.extend(
-                    key.operations if isinstance(key, _CustomCallKey) else _accesses({key: tally})
+                    key.operations if isinstance(key, _CustomKey) else _accesses({key: tally})
                 )
             return contextlib.nullcontext()
 
@@ -201,7 +196,7 @@ class _Derivative:
         if not _jax.is_jax_function(*subfuns[:2]):
             forward = (_jax.run_through(f, watched, _Watching()) for f in subfuns[:2])
             subfuns = (*forward, *subfuns[2:])
-        with set_current_trace(parent):
+        with set_current_trace(trace.parent_trace):
             outs = primitive.bind(*args, subfuns=subfuns, **params)
         self._note_custom(met)
         return outs

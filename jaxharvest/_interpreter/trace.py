@@ -55,6 +55,9 @@ def unprepared(frame: Frame, equation: Outermost) -> Any:
 # Offered each primitive with its operands and parameters, before any survey. It returns the
 # results, or None to leave the equation to the handler.
 Shortcut = Callable[[Primitive, Sequence[Any], Params], Sequence[Any] | None]
+# Runs a call of a custom derivative's function in the handler's place. It gets the trace, the
+# primitive, the function and its rules, the parameters and the operands.
+RunCustom = Callable[[Any, Primitive, Any, Params, list[Any]], Sequence[Any]]
 
 
 def interpret(
@@ -62,6 +65,7 @@ def interpret(
     f: Callable[[], Any],
     prepare: Prepare = unprepared,
     shortcut: Shortcut | None = None,
+    custom_call: RunCustom | None = None,
 ) -> Any:
     """Calls `f` under the frame's handler."""
     sieve, is_outermost = frame.handler.policy.sieve, _jax.is_untransformed()
@@ -74,7 +78,7 @@ def interpret(
             trace = HandlerTrace()
         try:
             trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
-            trace.sieve, trace.shortcut = sieve, shortcut
+            trace.sieve, trace.shortcut, trace.custom_call = sieve, shortcut, custom_call
             with set_current_trace(trace):
                 result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
@@ -162,6 +166,7 @@ class HandlerTrace(jax.core.Trace):
     failure: Exception | None = None
     fuse: Fuse | None = None
     shortcut: Shortcut | None = None
+    custom_call: RunCustom | None = None
     # For `lookahead.py`: whether to leave an equation for later, and what to keep of an operand.
     postpones: Callable[[Survey], bool] | None = None
     hold: Callable[[Any], Any] | None = None
@@ -245,6 +250,8 @@ def _custom_call(
     trace: HandlerTrace, primitive: Primitive, subfuns: Any, params: Params, args: list[Any]
 ) -> Sequence[Any]:
     """Calls a function with a custom derivative that is still Python code, and not a jaxpr."""
+    if trace.custom_call:
+        return trace.custom_call(trace, primitive, subfuns, params, args)
     frame, (fun, *rules) = trace.frame, subfuns
     visit = Visit(_INTERPRETER, frame, {}, primitive, dict(params, subfuns=subfuns))
     with set_current_trace(trace.parent_trace):
