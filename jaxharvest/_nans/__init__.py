@@ -1,8 +1,8 @@
-"""Finds the operation that made a NaN.
+"""`first_nan`: finds the operation that made a NaN.
 
-The function runs once, and a tape records its outermost equations. If that ends badly, the tape is
-replayed with a label beside each element, which says when the NaN in it was made. A second replay
-of one equation turns the label of the output into an operation and its loops' indices.
+The function runs once, while a *tape* records its outermost equations. If it returns a NaN or
+raises, the tape is replayed with a *label* beside each element, which says when the NaN in that
+element was made. A second replay, of one equation, finds the operation that ran at that time.
 """
 
 from .api import first_nan

@@ -1,4 +1,4 @@
-"""`first_nan`."""
+"""`first_nan`: runs a function, and decides which NaN to blame for its result or its error."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +20,10 @@ from .._base import (
 )
 from .._interpreter import is_concrete
 from .._runtime import install_hooks
-from .checks import Check, failed_check
-from .labels import INF, Search, time_of
+from .checks import Checked, failed_check
+from .labels import INF, NanSearch, time_of
 from .python import is_about_nan, is_deliberate, leaves, summary
-from .replay import Found, Replay, quiet_callbacks, unrepeatable
+from .replay import Found, TapeReplay, quiet_callbacks, unrepeatable
 from .report import NanReport, Origin, report
 from .tape import Tape
 
@@ -46,6 +46,17 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
     Args:
         f: Any function, with `jax.grad` inside it too. Its Python code runs once.
         inf: Whether an infinity counts too. A NaN is then followed back to the overflow behind it.
+
+    Returns:
+        A function with the arguments of `f`. It returns None, or a report that prints as a few
+        lines and has these [attributes](nans.md#the-report): `primitive`, the operation's name;
+        `source`, its `file:line`; `scope`, the `named_scope`s around it; `steps`, the index of each
+        loop around it; `backward`, whether it is in a backward pass; `argument`, the argument that
+        held the NaN, if one did; and `error`, what `f` raised, if it did.
+
+    Raises:
+        HarvestError: If it is called under `jit`, `vmap` or `grad`, if `f` cannot be replayed, or
+            if the NaN passed through NumPy or Python, where it cannot be followed.
     """
     if isinstance(f, jax.stages.Compiled):
         raise UsageError(
@@ -73,20 +84,22 @@ def first_nan(f: Callable[P, Any], /, *, inf: bool = False) -> Callable[P, NanRe
             quiet_callbacks(),
             follower.following(),
         ):
-            return _Hunt(Search(bool(inf))).run(f, args, kwargs, follower)
+            return _Hunt(NanSearch(bool(inf))).run(f, args, kwargs, follower)
 
     return like(f, wrapper)
 
 
 class _Hunt:
-    def __init__(self, search: Search) -> None:
+    """One call of `first_nan`."""
+
+    def __init__(self, search: NanSearch) -> None:
         self._search, self._tape = search, Tape()
         self._arguments: dict[Any, str] = {}
 
     def run(
         self, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], follower: _host.Follower
     ) -> NanReport | None:
-        # NumPy would compute on its own arrays unseen, so those that hold a NaN are followed.
+        # The tape would miss what NumPy computes, so its arrays that hold a NaN become proxies.
         bad, rebuild = partition((args, kwargs), self._is_bad_on_the_host)
         known = list(map(_host.snapshot, bad))
         args, kwargs = rebuild(map(follower.follow, bad, known, map(jax.lax.stage, known)))
@@ -100,9 +113,7 @@ class _Hunt:
             _jax.forget_failed_effects()
             try:
                 with usual_promotion():
-                    if not isinstance(error, HarvestError) and (
-                        found := self._behind_failure(error)
-                    ):
+                    if found := self._behind_failure(error):
                         return found
             except Exception as other:  # Such as the same failure to compile.
                 error.add_note(f"`first_nan` could not look for a NaN behind this error: {other}")
@@ -121,13 +132,14 @@ class _Hunt:
             return None
         found = ((tape.variable(x) if is_jax_array(x) else tape.behind(x), p) for p, x in bad[::-1])
         wanted = {var: path for var, path in found if var is not None}
-        replay = Replay(tape, search, self._arguments)
+        replay = TapeReplay(tape, search, self._arguments)
         if wanted:
             labelled = zip(replay.labels(list(wanted)), wanted.values(), strict=True)
             label, path = max(labelled, key=operator.itemgetter(0))
             if label < INF:
                 raise unrepeatable()
             return self._report(replay.origin(label), path)
+        # No equation computed these outputs, so Python or NumPy did.
         path, label = bad[0][0], max(replay.labels([*tape.scalars, *tape.latest]), default=0)
         if label < INF:
             return self._report((Origin("constant"), ()), path)
@@ -138,17 +150,21 @@ class _Hunt:
         )
 
     def _behind_failure(self, error: Exception) -> NanReport | None:
-        """The check is a callback that raised, or else the conditions that led to a `raise`."""
+        """The NaN that reached a callback that raised, or the conditions that led to a `raise`."""
+        if isinstance(error, HarvestError):
+            return None
         tape, reaches = self._tape, f"a check that raised {summary(error)}"
-        check = Check()
+        check = Checked()
         if is_deliberate(error) and not tape.failed:
-            # Without the source, it is taken to be what Python has just branched on.
-            check = failed_check(error, tape) or Check([[var] for var in tape.tested], tape.tested)
-        # Python and NumPy compute unseen, so what they were given is only a suspect.
+            # With no source to read, the check is taken to be what Python last branched on.
+            check = failed_check(error, tape) or Checked(
+                [[var] for var in tape.tested], tape.tested
+            )
+        # What Python and NumPy compute is not recorded, so their inputs are only suspects.
         suspects = check.suspects or tape.read or (tape.latest if is_about_nan(error) else [])
         if not (tape.failed or suspects):
             return None
-        replay = Replay(tape, self._search._replace(failure=True), self._arguments)
+        replay = TapeReplay(tape, self._search._replace(failure=True), self._arguments)
         labels = [replay.failure()] if tape.failed else replay.labels(suspects)
         of = dict(zip(suspects, labels, strict=False))
         sure = [of[group[0]] for group in check.tested if len({time_of(of[v]) for v in group}) == 1]

@@ -1,4 +1,4 @@
-"""What each callback answered, so that a replay need not call it again."""
+"""Records the results of callbacks, so that a replay does not repeat their effects."""
 
 import collections
 import hashlib
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Call(NamedTuple):
+class CallbackRecord(NamedTuple):
     """One call of a callback. It has no `results` if it raised."""
 
     callback: Any
@@ -20,31 +20,32 @@ def _digest(args: Sequence[Any]) -> bytes:
     return hashlib.blake2b(b"".join(np.asarray(x).tobytes() for x in args), digest_size=16).digest()
 
 
-def logged(calls: list[Call], callback: Any, run: Callable[..., Any], *args: Any) -> Any:
-    """Calls `run`, which is `callback` or calls that."""
+def logged(calls: list[CallbackRecord], callback: Any, run: Callable[..., Any], *args: Any) -> Any:
+    """Calls `run`, which is `callback` or a wrapper of it, and adds a record to `calls`."""
     copies = None
     try:
         results = run(*args)
         copies = [np.array(x) for x in results or ()]
         return results
     finally:
-        calls.append(Call(callback, _digest(args), copies))
+        calls.append(CallbackRecord(callback, _digest(args), copies))
 
 
 class _Queue:
-    """The calls of one callback. Devices run in any order, so like operands go before order."""
+    """The calls of one callback. Devices run in any order, so calls are matched by operands."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[CallbackRecord]) -> None:
         self._left = collections.OrderedDict(enumerate(calls))
         self._like: dict[bytes, list[int]] = collections.defaultdict(list)
         for i, call in reversed(self._left.items()):
             self._like[call.digest].append(i)
 
-    def take(self, digest: bytes) -> Call | None:
+    def take(self, digest: bytes) -> CallbackRecord | None:
         while self._like.get(digest):
             if call := self._left.pop(self._like[digest].pop(), None):
                 return call
-        return self._left.popitem(last=False)[1] if self._left else None  # They were rounded apart.
+        # The replay may round the operands differently. Then the order of calls decides.
+        return self._left.popitem(last=False)[1] if self._left else None
 
 
 class Playback:
@@ -57,7 +58,7 @@ class Playback:
     def __init__(self) -> None:
         self.start(())
 
-    def start(self, calls: Sequence[Call]) -> None:
+    def start(self, calls: Sequence[CallbackRecord]) -> None:
         self.missed, self._calls = False, calls
         self._queues: dict[int, _Queue] = {}
 

@@ -1,6 +1,6 @@
 """Finds the arrays that a failing Python check looked at.
 
-No label follows a value into Python, and NumPy reads an array on the CPU with no sign at all. So
+Labels cannot follow a value into Python, and NumPy reads a CPU array without calling JAX. So
 this reads the source of the frames that raised. It starts from the conditions that led to the
 `raise`, and goes back through the statements and arguments that gave their variables a value, until
 it meets arrays of the tape. Whatever else Python read or computed on the way plays no part.
@@ -20,9 +20,10 @@ import numpy as np
 from jax.extend.core import Var
 
 from .. import _host
+from .._program import is_ref
 from .labels import is_float
-from .python import is_deliberate
-from .tape import Event, Tape, is_machinery, is_ref
+from .python import is_deliberate, traceback_entries
+from .tape import Event, Tape, is_machinery
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _EXITS = (ast.Return, ast.Continue, ast.Break)
@@ -33,44 +34,40 @@ Position = tuple[int, int]
 
 
 @dataclasses.dataclass
-class Check:
+class Checked:
     """What a check looked at.
 
     Attributes:
-        tested: Groups of variables. It depends on one of each group, but which is not known.
-        suspects: Floats that it was handed, of which it may have looked at only some elements.
+        tested: Groups of variables. The check depends on one of each group, but which is not known.
+        suspects: All the arrays that it was given. It may have looked at only some elements.
     """
 
     tested: list[list[Var]] = dataclasses.field(default_factory=list)
     suspects: list[Var] = dataclasses.field(default_factory=list)
 
-    def add(self, variables: Sequence[Var]) -> None:
+    def add(self, variables: Sequence[Any]) -> None:
         flags = [var for var in variables if not is_float(var.aval)]
-        if flags or (variables and all(_is_single(var.aval) for var in variables)):
+        if flags or (variables and all(var.aval.size == 1 for var in variables)):
             self.tested.append(flags or list(variables))
         self.suspects += variables
 
 
-def _is_single(aval: Any) -> bool:
-    return bool(aval.size == 1)
-
-
-def failed_check(error: BaseException, tape: Tape) -> Check | None:
-    """None if the source is not to be had."""
-    entries = _entries(error)
+def failed_check(error: BaseException, tape: Tape) -> Checked | None:
+    """What the check that raised looked at, or None if its source cannot be found."""
+    entries = traceback_entries(error)
     if is_machinery(entries[-1].tb_frame.f_code.co_filename):  # As `checkify`'s `throw` is.
         return None
-    # An error that is raised for another, which `f` caught, has that one's causes too.
+    # If `f` caught another error and raised this one, the first one's check counts too.
     caught, frames = error.__context__, [entry.tb_frame for entry in entries]
     is_own = caught and caught.__traceback__ and caught.__traceback__.tb_frame in frames
     inner = failed_check(caught, tape) if caught and is_own and is_deliberate(caught) else None
-    check, callee = inner or Check(), None
+    check, callee = inner or Checked(), None
     for entry in reversed(entries):
         if is_machinery(entry.tb_frame.f_code.co_filename):
             continue
         if (function := _function_of(entry)) is None:
             return check if check.suspects else None
-        frame = _Frame(entry, function, tape, check, callee)
+        frame = _RaisingFrame(entry, function, tape, check, callee)
         if callee and callee.parameters:
             for argument in frame.arguments_for(callee):
                 frame.follow(argument, _start(argument))
@@ -85,15 +82,8 @@ def failed_check(error: BaseException, tape: Tape) -> Check | None:
     return check
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
-    entries, entry = [], error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
-
-
 def _function_of(entry: TracebackType) -> Any:
+    """The syntax tree of a frame's function, if its source can be found."""
     code = entry.tb_frame.f_code
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename, entry.tb_frame.f_globals)))
@@ -123,7 +113,7 @@ def _blocks(statement: Any) -> Iterator[list[Any]]:
 
 
 def _conditions(block: Sequence[Any], line: int) -> list[tuple[Any, Any]]:
-    """Those around a line, each with its statement. Without any, the last early exit before it."""
+    """The tests around a line, each with its statement, or else the last early exit before it."""
     for i, statement in enumerate(block):
         if not _holds(statement, line):
             continue
@@ -186,16 +176,22 @@ def _position(code: CodeType, offset: int) -> tuple[Position, Position]:
     return (line or 0, column or 0), (last or 0, end or 0)
 
 
-class _Frame:
+class _RaisingFrame:
     """One frame of the traceback.
 
     Attributes:
-        parameters: Those that the check depends on, and that hold no array of the tape.
+        parameters: The function's parameters that the check depends on, and that hold no array of
+            the tape. The search goes on in the caller's arguments.
         is_guarded: Whether a condition here, or in a frame that this one called, led to the error.
     """
 
     def __init__(
-        self, entry: TracebackType, function: Any, tape: Tape, check: Check, callee: "_Frame | None"
+        self,
+        entry: TracebackType,
+        function: Any,
+        tape: Tape,
+        check: Checked,
+        callee: "_RaisingFrame | None",
     ) -> None:
         self._entry, self._function, self._tape, self._check = entry, function, tape, check
         self.code = entry.tb_frame.f_code
@@ -210,7 +206,7 @@ class _Frame:
                 self._events.append((offsets[depth], depth, event))
         self._starts = {i: _position(self.code, i)[0] for i in {i for i, _, _ in self._events}}
 
-    def arguments_for(self, callee: "_Frame") -> list[Any]:
+    def arguments_for(self, callee: "_RaisingFrame") -> list[Any]:
         """The expressions that gave the callee the parameters that the check depends on."""
         _, end = _position(self.code, self._entry.tb_lasti)
         calls = (n for n in ast.walk(self._function) if isinstance(n, ast.Call) and _end(n) == end)
@@ -232,7 +228,7 @@ class _Frame:
             self._check.add([var])  # As in `a.any() or b.any()`.
         if after := [*dict.fromkeys(var for i, _, var in reads if i > last)]:
             self._check.add(after)
-        elif computed:  # NumPy has read one of these unseen.
+        elif computed:  # NumPy has read one of its results without a trace.
             self._check.add([var for var in events[last][1].eqn.outvars if not is_ref(var)])
         seen = {var for i in computed for var in events[i][1].eqn.invars}.union(after)
         for reference in _references(expression):
@@ -263,7 +259,7 @@ class _Frame:
                 self.follow(source, _start(statement))
 
     def _value(self, node: Any) -> Any:
-        """That of a reference, or of the array that it is a part of. No user's code runs."""
+        """The value of a reference, or the array that it is part of, without running user code."""
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.Name):

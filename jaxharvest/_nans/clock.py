@@ -1,4 +1,7 @@
-"""Tells the time in a traced replay, and notes which operation runs at a given one."""
+"""Counts the operations that a compiled replay has executed. That count is the *time*.
+
+Given a target time, it also notes which operation ran then, and at which step of each loop.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,8 +22,8 @@ class Reading(NamedTuple):
     """What a loop carries of a clock.
 
     Attributes:
-        found: The number of the origin that ran at the target time, and its loops' indices. -1
-            where there is none.
+        found: The index of the origin that ran at the target time, then the indices of its loops,
+            padded with -1.
     """
 
     now: Any
@@ -37,11 +40,15 @@ class Reading(NamedTuple):
 
 @dataclasses.dataclass
 class Clock:
-    """That of one body. It moves once for each stretch between loops, not for each operation.
+    """The clock of one body.
+
+    Operations in straight-line code are counted while tracing, so the compiled program updates the
+    time only once for each such stretch.
 
     Attributes:
         origins: Every operation that has been traced, in any body.
-        stride: How many devices take turns, so that no two share a time.
+        steps: The indices of the loops around the body.
+        stride: The number of devices. Their times interleave, so that no two are equal.
     """
 
     origins: list[Origin]
@@ -59,7 +66,7 @@ class Clock:
         return jnp.minimum(now + (self._ticks - 1) * self.stride, LAST_TIME)
 
     def read(self) -> Reading:
-        """Ends the present stretch."""
+        """Adds the operations since the last reading to the time, and looks for the target."""
         self.reading = brought_here(self.reading)
         if self._ticks:
             target, steps = brought_here((self.target, self.steps))

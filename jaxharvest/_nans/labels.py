@@ -1,7 +1,8 @@
-"""The label of an element: a uint32 whose top two bits say what it holds, and the rest since when.
+"""Labels: a uint32 beside each element, which says whether it is bad, and when that was made.
 
-Zero is a healthy element. Time counts executed operations, and is stored backwards, so that the
-largest of several labels is the one to blame: a NaN before an infinity, and then the earliest.
+Zero is a healthy element. Otherwise the top two bits are the kind, and the rest are the time,
+counted down from the largest. So the maximum of several labels is the one to blame: a NaN before an
+infinity, and then the earliest.
 """
 
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ LAST_TIME = 2**30 - 1
 _TIME = np.uint32(LAST_TIME)
 
 
-class Search(NamedTuple):
+class NanSearch(NamedTuple):
     """What is being looked for.
 
     Attributes:
         inf: Whether an infinity counts, as a NaN does.
-        failure: Whether the trail ends at a check that raised. It may then lead through healthy
-            numbers too, such as a solver's step size.
+        failure: Whether the function raised. A NaN may then have reached the failing check through
+            healthy numbers, such as a solver's step size, so those are labelled too.
     """
 
     inf: bool
@@ -45,7 +46,7 @@ class Search(NamedTuple):
         return ~xp.isfinite(x) if self.inf else xp.isnan(x)
 
     def holds_bad(self, x: Any) -> bool:
-        """For any leaf that has a value."""
+        """Whether any concrete leaf of a pytree, array or not, has a bad element."""
         if not isinstance(x, jax.Array):
             is_number = isinstance(x, float | complex | np.generic) or hasattr(x, "__array__")
             x = np.asarray(x if is_number else 0)
@@ -73,7 +74,7 @@ class Marked(NamedTuple):
     """A value and its label, which is None where that is known to be zero.
 
     Attributes:
-        constant: Whether it is written in the program, and has at most been moved since.
+        constant: Whether it is a constant of the program, or a rearrangement of constants.
     """
 
     value: Any

@@ -1,4 +1,4 @@
-"""What can be learnt of a function's Python side, where no label goes: its objects and errors."""
+"""Inspects the Python objects that a function takes and returns, and the errors that it raises."""
 
 import dis
 import re
@@ -27,29 +27,32 @@ def leaves(tree: Any, name: str, seen: set[int] | None = None) -> Iterator[tuple
                 yield from leaves(value, f"{path}.{attribute}", seen)
 
 
-def _innermost(error: BaseException) -> TracebackType:
-    last = error.__traceback__
-    assert last is not None
-    while last.tb_next:
-        last = last.tb_next
-    return last
+def traceback_entries(error: BaseException) -> list[TracebackType]:
+    """Outermost first."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
 
 
 def is_deliberate(error: BaseException) -> bool:
     """Whether it comes from a `raise` or an `assert`, and not from a call that went wrong."""
-    last = _innermost(error)
+    last = traceback_entries(error)[-1]
     is_raised = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
     return is_raised or isinstance(error, checkify.JaxRuntimeError)
 
 
 def is_about_nan(error: Exception) -> bool:
     """Whether its message says so, or the function that raised it tests for one."""
-    tests = {"isnan", "isfinite"}.intersection(_innermost(error).tb_frame.f_code.co_names)
+    tests = {"isnan", "isfinite"}.intersection(
+        traceback_entries(error)[-1].tb_frame.f_code.co_names
+    )
     return bool(_SPEAKS_OF_NAN.search(repr(error)) or (tests and is_deliberate(error)))
 
 
 def summary(error: Exception) -> str:
-    """Its type and its gist. Libraries and JAX put a traceback before that."""
+    """Its type and message in one line, without the traceback that JAX or a library may add."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     raised = (line for line in reversed(lines) if line.partition(": ")[0].endswith("Error"))
     gist = next(raised, None) or f"{type(error).__name__}: {lines[0] if lines else ''}"

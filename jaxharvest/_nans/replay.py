@@ -14,21 +14,21 @@ from jax.extend.core import Var
 
 from .. import _jax
 from .._base import UnsupportedError, caller
-from .._program import bind
-from .callbacks import Call, Playback
+from .._program import bind, inner_jaxprs, is_ref
+from .callbacks import CallbackRecord, Playback
 from .clock import Clock, Reading
-from .labels import INF, LAST_TIME, Marked, Search, overall, time_of
+from .labels import INF, LAST_TIME, Marked, NanSearch, overall, time_of
 from .report import Origin, report
-from .shadow import Shadow, holds_code
-from .tape import Tape, is_ref
+from .shadow import Shadow
+from .tape import Tape
 
 Found = tuple[Origin, tuple[int, ...]]
 
 
-class _Step:
-    """The shadow of equations that are alike, compiled once."""
+class _CompiledShadow:
+    """Runs an equation with labels. Equations that are alike share one, to compile once."""
 
-    def __init__(self, eqn: Any, search: Search, constants: Sequence[bool]) -> None:
+    def __init__(self, eqn: Any, search: NanSearch, constants: Sequence[bool]) -> None:
         self.origins: list[Origin] = []
         self._failures: list[tuple[int, Reading]] = []
         self._constants: list[bool] = []
@@ -44,14 +44,13 @@ class _Step:
             return [x[:2] for x in outs], shadow.clock.read()
 
         # A `Ref` can be passed to `jit`, but not made in one and returned.
-        self._run = (
-            run if eqn.primitive.name in ("new_ref", "empty_ref", "freeze") else jax.jit(run)
-        )
+        is_jitted = eqn.primitive.name not in ("new_ref", "empty_ref", "freeze")
+        self._run = jax.jit(run) if is_jitted else run
 
     def __call__(
-        self, ins: Sequence[Marked], calls: Sequence[Call], now: int, target: int = -1
+        self, ins: Sequence[Marked], calls: Sequence[CallbackRecord], now: int, target: int = -1
     ) -> tuple[list[Marked], Reading, int | None]:
-        """Returns the results and the clock. If it fails, a third result is the check's label."""
+        """Returns the results, the clock, and the label of the check that raised, if one did."""
         self._failures.clear()
         self._playback.start(calls)
         try:
@@ -70,17 +69,18 @@ class _Step:
         return _marked(pairs, self._constants), reading, None
 
 
-class Replay:
+class TapeReplay:
     """The labels of a tape's variables.
 
-    `arguments` names the sources that were passed in. They are older than anything else.
+    Args:
+        arguments: The names of the sources that were passed in. They get the earliest times.
     """
 
-    def __init__(self, tape: Tape, search: Search, arguments: Mapping[Var, str]) -> None:
+    def __init__(self, tape: Tape, search: NanSearch, arguments: Mapping[Var, str]) -> None:
         self._tape, self._search, self._now = tape, search, 1
         self._arguments = arguments
-        self._steps: dict[Hashable, _Step] = {}
-        # From each of these times on, the equation, and the function that finds a time's origin.
+        self._steps: dict[Hashable, _CompiledShadow] = {}
+        # When each equation that made a label began, and how to find the origin of a time in it.
         self._starts: list[int] = []
         self._finders: list[tuple[Any, Callable[[int], Found | None]]] = []
         self._eqn: Any = None
@@ -100,7 +100,7 @@ class Replay:
         self._run_up_to(eqn.invars, self._tape.eqns[:-1])
         self._eqn = eqn
         ins = [self._read(var, Origin.of(eqn)) for var in eqn.invars]
-        if not holds_code(eqn):
+        if not inner_jaxprs(eqn):
             return int(overall(np.uint32(0), *(x.label for x in ins)))
         return self._shadowed(eqn, ins)[1] or 0
 
@@ -119,10 +119,10 @@ class Replay:
         return found
 
     def _check_constant(self, origin: Origin, eqn: Any) -> None:
-        """What Python computes from a NaN of ours looks like a constant when it comes back."""
+        """Refuses to blame a constant if Python may have computed it from an earlier NaN."""
         if not (handed := self._tape.handed_before(eqn)):
             return
-        replay = Replay(self._tape, self._search, self._arguments)
+        replay = TapeReplay(self._tape, self._search, self._arguments)
         label = max(replay.labels(handed))
         if label >= INF and (suspect := replay.origin(label))[0].primitive != "constant":
             raise UnsupportedError(
@@ -133,7 +133,7 @@ class Replay:
             )
 
     def _run_up_to(self, wanted: Sequence[Var], eqns: Sequence[Any] | None = None) -> None:
-        """Runs only what they depend on, and frees each value after its last use."""
+        """Runs only what these variables depend on, and frees each value after its last use."""
         needed, program = set(wanted), []
         for eqn in reversed(self._tape.eqns if eqns is None else eqns):
             uses_refs = any(is_ref(var) for var in eqn.invars)
@@ -166,10 +166,11 @@ class Replay:
         return Marked(value, self._search.settled(jnp.asarray(value), None, self._now - 1), True)
 
     def _equation(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
+        """Runs an equation, and skips the labels if its operands and results are all healthy."""
         is_simple = not (
             eqn.effects or id(eqn) in self._tape.calls or any(map(is_ref, eqn.outvars))
         )
-        may_hide = self._search.failure and holds_code(eqn)  # A NaN inside may steer a result.
+        may_hide = self._search.failure and inner_jaxprs(eqn)  # A NaN inside may steer a result.
         if is_simple and not may_hide and all(x.label is None for x in ins):
             with eqn.ctx.manager:
                 outs = bind(eqn.primitive, eqn.params, [x.value for x in ins])
@@ -185,7 +186,7 @@ class Replay:
         types = tuple((var.aval, x.label is None) for var, x in zip(eqn.invars, ins, strict=True))
         key = (eqn.primitive, tuple(eqn.params.items()), eqn.ctx, constants, types)
         if key not in self._steps:
-            self._steps[key] = _Step(eqn, self._search, constants)
+            self._steps[key] = _CompiledShadow(eqn, self._search, constants)
         step, start, has_refs = self._steps[key], self._now, any(map(is_ref, eqn.invars))
         before = _copied(ins) if has_refs else ins
         calls = self._tape.calls.get(id(eqn), ())
@@ -196,7 +197,7 @@ class Replay:
         with eqn.ctx.manager:
             is_new = any(bool(_is_since(label, start)) for label in arrays)
             outs = [x._replace(label=None) if _is_clean(x.label) else x for x in outs]
-        if is_new or failure or has_refs:  # Only then are its operands kept.
+        if is_new or failure or has_refs:  # A second replay may need its operands.
             self._starts.append(start)
             self._finders.append((eqn, functools.partial(_find, eqn, step, before, calls, start)))
         return outs, failure
@@ -211,7 +212,12 @@ def _marked(pairs: Sequence[tuple[Any, Any]], constants: Sequence[bool]) -> list
 
 
 def _find(
-    eqn: Any, step: _Step, ins: Sequence[Marked], calls: Sequence[Call], start: int, time: int
+    eqn: Any,
+    step: _CompiledShadow,
+    ins: Sequence[Marked],
+    calls: Sequence[CallbackRecord],
+    start: int,
+    time: int,
 ) -> Found | None:
     found = step(ins, calls, start, time)[1].decoded(step.origins)
     return found and (found[0].within(Origin.of(eqn)), found[1])

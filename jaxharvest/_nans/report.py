@@ -15,7 +15,7 @@ class Origin(NamedTuple):
 
     Attributes:
         lines: `file:line` of the calls around it, innermost first, without JAX's and ours.
-        backward: None if that is for the equations around it to say.
+        backward: Whether it is in a backward pass, or None if only its callers can tell.
     """
 
     primitive: str = ""
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, eqn: Any) -> "Origin":
-        """Within the jaxpr that holds it."""
+        """The origin of an equation, relative to the jaxpr that holds it."""
         scopes = tuple(entry.name for entry in _jax.name_stack(eqn) if _jax.is_scope(entry))
         if eqn.primitive.name == "remat2" and eqn.params["differentiated"]:
             scopes = _said_once(scopes)
@@ -45,7 +45,7 @@ class Origin(NamedTuple):
 
 
 def _said_once(scopes: tuple[str, ...]) -> tuple[str, ...]:
-    """JAX puts the scopes of a checkpoint's forward pass after those of its backward pass."""
+    """Under a derivative, JAX lists a checkpoint's scopes twice. This drops the second copy."""
     for size in range(len(scopes) // 2, 0, -1):
         for end in range(len(scopes) - size, size - 1, -1):
             if scopes[end - size : end] == scopes[-size:]:

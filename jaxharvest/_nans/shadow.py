@@ -1,7 +1,7 @@
 """Traces equations again, with a label beside each value.
 
-A handler gives meaning to some equations, and leaves the others' values alone. Here every value
-gains a companion that loops carry and scan, so this is a pass of its own.
+This cannot be a handler of the interpreter, which leaves the values of unclaimed equations alone.
+Here every value gains a label, which branches return and loops carry and scan beside it.
 """
 
 import contextlib
@@ -30,11 +30,21 @@ from .._interpreter import (
     where_lanes,
 )
 from .._jax import Jaxpr
-from .._program import Cond, Scan, ShardMap, While, bind, bodies_of, called_jaxpr, higher_order
+from .._program import (
+    Cond,
+    Scan,
+    ShardMap,
+    While,
+    bind,
+    bodies_of,
+    called_jaxpr,
+    higher_order,
+    inner_jaxprs,
+)
 from .._runtime import sow_effect
 from .callbacks import Playback
 from .clock import Clock, Reading
-from .labels import Marked, Search, filled, is_float, overall, touched, worst
+from .labels import Marked, NanSearch, filled, is_float, overall, touched, worst
 from .report import Origin
 from .spread import MOVERS, spread
 
@@ -44,16 +54,17 @@ _REFS = ("new_ref", "empty_ref", "get", "swap", "addupdate", "freeze", "free_ref
 
 @dataclasses.dataclass(frozen=True)
 class Shadow:
-    """A place in the program that is being traced.
+    """Traces equations with labels, at one place in the program.
 
     Attributes:
         failures: Where a callback that raises leaves its label and the clock, at run time.
+        origin: The lines and scopes of the equations around this place.
         control: The label of the conditions that lead here.
         devices: The manual mesh axes around it. Every label varies over them.
         expanding: The primitives whose implementations it is in.
     """
 
-    search: Search
+    search: NanSearch
     clock: Clock
     failures: list[tuple[int, Reading]]
     playback: Playback
@@ -64,10 +75,8 @@ class Shadow:
 
     def walk(self, jaxpr: Jaxpr, args: Sequence[Marked]) -> list[Marked]:
         jaxpr, consts = _jax.parts(jaxpr)
-        env, written = (
-            dict(zip(jaxpr.invars, args, strict=True)),
-            dict(zip(jaxpr.constvars, consts, strict=True)),
-        )
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        written = dict(zip(jaxpr.constvars, consts, strict=True))
 
         def read(atom: Any, user: Origin) -> Marked:
             if type(atom) is Literal:
@@ -103,14 +112,14 @@ class Shadow:
             case ShardMap():
                 return self._shard_map(eqn, ins)
         if name == "debug_print" or (name == "debug_callback" and not self.search.failure):
-            return []  # It has been shown once.
+            return []  # The first run has printed it.
         if name in _REFS:
             return self._ref(eqn, ins)
         if name in _CALLBACKS:
             return self._marked(eqn, ins, self._callback(eqn, ins))
         has_effects = _jax.outside_effects(eqn) - {sow_effect}
-        is_opaque = has_effects and not holds_code(eqn) and eqn.primitive is not _jax.hi_primitive_p
-        if not is_opaque and (body := self._body(eqn)) is not None:
+        has_code = inner_jaxprs(eqn) or eqn.primitive is _jax.hi_primitive_p
+        if (has_code or not has_effects) and (body := self._body(eqn)) is not None:
             inner = dataclasses.replace(self, expanding=(*self.expanding, eqn.primitive))
             return inner.walk(body, ins)
         if has_effects and eqn.outvars:
@@ -124,26 +133,23 @@ class Shadow:
         return self._marked(eqn, ins, bind(eqn.primitive, eqn.params, [x.value for x in ins]))
 
     def _body(self, eqn: Any) -> Jaxpr | None:
-        """What an equation does, if that is to call a jaxpr once on all its operands."""
+        """A jaxpr that computes the equation: its body, or else its traced implementation."""
         if (body := called_jaxpr(eqn)) is not None:
             return body
         return None if eqn.primitive in self.expanding else _jax.implementation(eqn)
 
     def _marked(self, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> list[Marked]:
         name, labels = eqn.primitive.name, spread(self.search, eqn, ins, outs)
-        can_make = name not in MOVERS and any(
-            is_float(out) for out in outs if self.search.labels(out)
-        )
+        moves = name in MOVERS
+        can_make = not moves and any(is_float(out) for out in outs if self.search.labels(out))
         time = self.clock.tick(self.origin._replace(primitive=name)) if can_make else None
-        constant = (name in MOVERS or name == "convert_element_type") and all(
-            x.constant for x in ins
-        )
+        constant = (moves or name == "convert_element_type") and all(x.constant for x in ins)
 
         def marked(out: Any, label: Any) -> Marked:
             if not self.search.labels(out) or (label is None and not (can_make and is_float(out))):
                 return Marked(out, None, constant)
             label = self._typed(label, out)
-            if name not in MOVERS:
+            if not moves:
                 label = self._typed(self.search.settled(out, label, time), out)
             return Marked(out, label, constant)
 
@@ -164,7 +170,7 @@ class Shadow:
         return [(x.value, self._typed(worst(x.label, steering), x.value)) for x in marked]
 
     def _steering(self, decision: Marked) -> Any:
-        """What a decision passes on to all that follows it."""
+        """The label that a condition gives to all that is computed under it."""
         return touched(overall(decision.label)) if self.search.failure else None
 
     def _inside(self, reading: Reading, *step: Any, control: Any = None) -> "Shadow":
@@ -245,12 +251,10 @@ class Shadow:
             clock = Clock(self.clock.origins, target, reading, steps, self.clock.stride * count)
             inner = dataclasses.replace(self, clock=clock, control=control, devices=devices)
             args = [x._replace(label=inner._typed(x.label, x.value)) for x in _as_marked(pairs)]
-            outs = zip(
-                inner._pairs(inner.walk(params["jaxpr"], args)), params["out_specs"], strict=True
-            )
-            return [(x, merged(label, s)) for (x, label), s in outs], jax.tree.map(
-                merged, clock.read()
-            )
+            outs = inner._pairs(inner.walk(params["jaxpr"], args))
+            specs = zip(outs, params["out_specs"], strict=True)
+            outs = [(x, merged(label, spec)) for (x, label), spec in specs]
+            return outs, jax.tree.map(merged, clock.read())
 
         outs, self.clock.reading = jax.shard_map(
             body,
@@ -263,7 +267,7 @@ class Shadow:
         return _as_marked(outs)
 
     def _ref(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Marked]:
-        """The label of a `Ref` is another, to which the same is done."""
+        """The label of a `Ref` is a second `Ref`, which gets the same reads and writes."""
         name, values = eqn.primitive.name, [x.value for x in ins]
         outs, labels = bind(eqn.primitive, eqn.params, values), ins[0].label if ins else None
         if name in ("new_ref", "empty_ref"):
@@ -283,7 +287,7 @@ class Shadow:
         return list(map(Marked, outs, bind(eqn.primitive, eqn.params, [labels, *values[1:]])))
 
     def _callback(self, eqn: Any, ins: Sequence[Marked]) -> Sequence[Any]:
-        """Plays it back. Nothing leaves a program that fails, so a failure is noted at once."""
+        """Plays a callback back. A program that raises has no results, so it notes its label."""
         playback, failures = self.playback, self.failures
 
         def callback(*args: Any) -> Any:
@@ -302,10 +306,6 @@ class Shadow:
         label = worst(np.uint32(0), brought_here(self.control), overall(*(x.label for x in ins)))
         args = [label, *self.clock.read(), *(x.value for x in ins)]
         return bind(eqn.primitive, dict(eqn.params, callback=noting), args)
-
-
-def holds_code(eqn: Any) -> bool:
-    return any(True for _ in _jax.jaxprs_in(eqn.params))
 
 
 def _as_marked(pairs: Sequence[tuple[Any, Any]]) -> list[Marked]:

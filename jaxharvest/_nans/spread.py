@@ -14,15 +14,17 @@ from jax import lax
 from .. import _jax
 from .._interpreter import gathered
 from .._program import bind
-from .labels import INF, Marked, Search, as_kind, filled, is_float, overall, touched, worst
+from .labels import INF, Marked, NanSearch, as_kind, filled, is_float, overall, touched, worst
 
-Rule = Callable[[Search, Any, Sequence[Marked], Sequence[Any]], Sequence[Any]]
+_Ins = Sequence[Marked]
+_Outs = Sequence[Any]
+Rule = Callable[[NanSearch, Any, _Ins, _Outs], Sequence[Any]]
 _RULES: dict[str, Rule] = {}
 # The primitives that only move elements, and so can make no NaN.
 MOVERS: set[str] = set()
 
 
-def spread(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Sequence[Any]:
+def spread(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Sequence[Any]:
     if all(x.label is None for x in ins) or not any(search.labels(v.aval) for v in eqn.outvars):
         return [None] * len(outs)
     return _RULES.get(eqn.primitive.name, _any_other)(search, eqn, ins, outs)
@@ -52,12 +54,12 @@ def _steering(*indices: Marked) -> Any:
     logistic lt lt_to mul ne neg nextafter not polygamma population_count pow real
     reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta""")
-def _elementwise(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _elementwise(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     return [worst(*(x.label for x in ins))]
 
 
 @_rule("and or")
-def _logic(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _logic(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     """A healthy operand that settles the result masks the other, as `where` would."""
     label = worst(*(x.label for x in ins))
     if outs[0].dtype != bool:
@@ -68,32 +70,29 @@ def _logic(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any])
 
 
 @_rule("eq")
-def _equal(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
-    """A test for infinity, as in `nan_to_num`, says of a NaN what it says of a healthy number."""
+def _equal(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
+    """`x == inf`, as in `nan_to_num`, is as false for a NaN as for a number, so has no label."""
     label = worst(*(x.label for x in ins))
     if not is_float(ins[0].value):
         return [label]
-    return [
-        jnp.where(
-            (jnp.isinf(ins[0].value) | jnp.isinf(ins[1].value)) & ~outs[0], np.uint32(0), label
-        )
-    ]
+    is_infinite = jnp.isinf(ins[0].value) | jnp.isinf(ins[1].value)
+    return [jnp.where(is_infinite & ~outs[0], np.uint32(0), label)]
 
 
-def _contender(search: Search, x: Marked, extreme: Any) -> Any:
-    """An infinity that loses a comparison, as a mask of scores does, is not in its result."""
+def _contender(search: NanSearch, x: Marked, extreme: Any) -> Any:
+    """An infinity that loses a `max` or a `min`, as masked scores do, passes on no label."""
     if not search.inf or x.label is None or not is_float(extreme):
         return x.label
     return jnp.where(jnp.isinf(x.value) & (x.value != extreme), np.uint32(0), x.label)
 
 
 @_rule("max min clamp")
-def _extreme(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _extreme(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     return [worst(*(_contender(search, x, outs[0]) for x in ins))]
 
 
 @_rule("select_n", moves=True)
-def _select(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _select(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     (which, *cases), (out,) = ins, outs
     labels = _labels(cases)
     label = lax.select_n(which.value, *labels)
@@ -115,7 +114,7 @@ def _select(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]
     sharding_constraint stop_gradient""",
     moves=True,
 )
-def _identity(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _identity(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     return [None if x.label is None else gathered(x.label) for x in ins]
 
 
@@ -124,13 +123,13 @@ def _identity(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[An
     rev slice split squeeze stack tile transpose unstack""",
     moves=True,
 )
-def _rearrange(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _rearrange(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     return bind(eqn.primitive, eqn.params, _labels(ins))
 
 
 @_rule("gather")  # It fills what is out of range with NaN.
 @_rule("dynamic_slice dynamic_update_slice", moves=True)
-def _index(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _index(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     count = 2 if eqn.primitive is lax.dynamic_update_slice_p else 1
     params = dict(eqn.params, fill_value=0) if eqn.primitive is lax.gather_p else eqn.params
     (label,) = bind(eqn.primitive, params, [*_labels(ins[:count]), *(i.value for i in ins[count:])])
@@ -138,21 +137,20 @@ def _index(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any])
 
 
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def _scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _scatter(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     into, indices, updates = ins
     # `.apply` is a `scatter` too, but has a jaxpr that reads the old element.
     sets = eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is None
     scatter = lax.scatter if sets else lax.scatter_max
     old, new = map(gathered, _labels([into, updates]))
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
-    return [
-        worst(scatter(old, gathered(indices.value), new, numbers, mode=mode), _steering(indices))
-    ]
+    label = scatter(old, gathered(indices.value), new, numbers, mode=mode)
+    return [worst(label, _steering(indices))]
 
 
 @_rule("""argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
     reduce_xor""")
-def _reduce(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _reduce(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     axes, label = tuple(eqn.params["axes"]), ins[0].label
     if eqn.primitive.name in ("reduce_max", "reduce_min"):
         label = _contender(search, ins[0], lax.expand_dims(outs[0], axes))
@@ -160,12 +158,12 @@ def _reduce(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]
 
 
 @_rule("cumlogsumexp cummax cummin cumprod cumsum")
-def _cumulative(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _cumulative(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     return [lax.cummax(ins[0].label, eqn.params["axis"], eqn.params["reverse"])]
 
 
 @_rule("dot_general")
-def _dot(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _dot(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     def kept(label: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
         free = [axis for axis in range(label.ndim) if axis not in (*summed, *batch)]
         label = gathered(label).transpose(*batch, *free, *summed)
@@ -178,19 +176,19 @@ def _dot(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -
 
 
 @_rule("sort", moves=True)
-def _sort(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _sort(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     keys = [x.value for x in ins[: eqn.params["num_keys"]]]
     return lax.sort([*keys, *_labels(ins)], eqn.params["dimension"], True, len(keys))[len(keys) :]
 
 
 @_rule("top_k", moves=True)
-def _top(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _top(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     label = jnp.take_along_axis(ins[0].label, outs[1], eqn.params.get("axis", -1), mode="clip")
     return [label, touched(label)]
 
 
 @_rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
-def _matrices(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _matrices(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     batch, labels = ins[0].value.ndim - 2, _labels(ins)
     if eqn.primitive.name in ("cholesky", "eigh"):  # They read one triangle.
         labels = [(jnp.tril if eqn.params.get("lower", True) else jnp.triu)(gathered(labels[0]))]
@@ -199,14 +197,14 @@ def _matrices(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[An
 
 
 @_rule("pmax pmin psum psum_invariant")
-def _all_reduce(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _all_reduce(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     axes, groups = eqn.params["axes"], eqn.params.get("axis_index_groups")
     varied = [_jax.vary(label, _jax.named_axes(eqn)) for label in _labels(ins)]
     return [lax.pmax(label, axes, axis_index_groups=groups) for label in varied]
 
 
 @_rule("reduce_scatter")
-def _reduce_scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _reduce_scatter(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
     names, axis = eqn.params["axis_name"], eqn.params["scatter_dimension"]
     label = _jax.vary(ins[0].label, _jax.named_axes(eqn))
     if eqn.params["tiled"]:
@@ -216,7 +214,8 @@ def _reduce_scatter(search: Search, eqn: Any, ins: Sequence[Marked], outs: Seque
     return [lax.all_to_all(label, names, axis, 0, axis_index_groups=groups).max(0)]
 
 
-def _any_other(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any]) -> Any:
+def _any_other(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs) -> Any:
+    """With no rule, it is found by trial. If it cannot run again, any label reaches any result."""
     label = overall(*(x.label for x in ins))
     if axes := _jax.named_axes(eqn):
         label = lax.pmax(_jax.vary(label, axes), tuple(axes))
@@ -227,10 +226,8 @@ def _any_other(search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[A
     return [worst(next(found) if is_float(out) else None, touched(label)) for out in outs]
 
 
-def _by_trial(
-    search: Search, eqn: Any, ins: Sequence[Marked], outs: Sequence[Any], highest: Any
-) -> list[Any]:
-    """Runs the operation with its bad operands healed, and then lets them back in, worst first.
+def _by_trial(search: NanSearch, eqn: Any, ins: _Ins, outs: _Outs, highest: Any) -> list[Any]:
+    """Runs the operation with ones for its bad elements, and then lets those back in, worst first.
 
     An element of a result takes the label of the trial in which it first goes bad.
     """
@@ -258,9 +255,6 @@ def _by_trial(
 
     nobody = np.uint32(2**32 - 1)
     level = jnp.where(highest >= INF, nobody, np.uint32(0))
-    start = (
-        level,
-        [filled(0 * level, x) for x in outs],
-        [search.is_bad(x) & (level > 0) for x in outs],
-    )
+    labels, waiting = [filled(0 * level, x) for x in outs], [search.is_bad(x) for x in outs]
+    start = level, labels, [bad & (level > 0) for bad in waiting]
     return lax.while_loop(goes_on, trial, start)[1]

@@ -23,27 +23,24 @@ from .._base import OUR_FOLDER
 from .._host import note_p
 from .._interpreter import Claim, Context, Frame, Handler, Policy, interpret
 from .._jax import Aval, Params
-from .._program import bind
-from .callbacks import Call, logged
+from .._program import bind, is_ref
+from .callbacks import CallbackRecord, logged
 from .labels import is_float
 
 _MACHINERY = (OUR_FOLDER, os.path.dirname(jax.__file__) + os.sep)
 
 
 def is_machinery(file: str) -> bool:
+    """Whether a file is JAX's or ours."""
     return file.startswith(_MACHINERY)
 
 
-def is_ref(var: Var) -> bool:
-    return isinstance(var.aval, jax.ref.AbstractRef)
-
-
 class Event(NamedTuple):
-    """An equation, or else a read of a variable by Python.
+    """An equation that was bound, or else a variable that Python read.
 
     Attributes:
-        stack: The code of each frame that led to it, innermost first, and the offsets in those. It
-            leaves out JAX's frames and ours.
+        stack: The code object and the instruction offset of each frame that led to it, innermost
+            first, without JAX's frames and ours.
     """
 
     stack: tuple[list[CodeType], list[int]]
@@ -63,14 +60,14 @@ def _stack() -> tuple[list[CodeType], list[int]]:
 
 
 class Tape:
-    """A straight-line program.
+    """The equations that a function bound, in order, and the values that Python read meanwhile.
 
     Attributes:
         sources: The value of each variable that no equation makes.
         failed: Whether the last equation raised.
         read: The variables whose values Python has asked for since the last equation.
-        tested: Those of them that it has branched on.
-        scalars: Every scalar that it has ever asked for.
+        tested: The variables that Python has branched on since the last equation.
+        scalars: Every scalar that Python has asked for.
         events: Every equation and read, in order.
         calls: By the `id` of an equation, the calls of its callbacks.
     """
@@ -83,9 +80,10 @@ class Tape:
         self.tested: list[Var] = []
         self.scalars: list[Var] = []
         self.events: list[Event] = []
-        self.calls: dict[int, list[Call]] = {}
-        self._floats: list[tuple[float, Var]] = []  # Those that Python got, unless finite.
-        self._handed: list[tuple[int, Var]] = []  # What it got, unless finite, and when.
+        self.calls: dict[int, list[CallbackRecord]] = {}
+        # What Python got that was not finite: as a float, and in any form after so many equations.
+        self._floats: list[tuple[float, Var]] = []
+        self._handed: list[tuple[int, Var]] = []
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
 
     def record(self, f: Callable[[], Any]) -> Any:
@@ -122,7 +120,7 @@ class Tape:
         return var if ref is not None and ref() is x else None
 
     def variable(self, x: Any) -> Var:
-        """That of a value, which becomes a source if it is new."""
+        """The variable of a value. One that the tape has not seen becomes a source."""
         var, whole = self._viewed(x)
         if var is not None:
             if not isinstance(x, np.ndarray):
@@ -170,13 +168,13 @@ class Tape:
                 self.read.append(var)
                 self._note_event(var)
             return []
-        if "donated_invars" in params:  # The replay needs them.
+        if "donated_invars" in params:  # The replay needs the operands again.
             params = dict(params, donated_invars=(False,) * len(args))
         eqn = _jax.bound_here(primitive, params, list(map(self.variable, args)))
         self.eqns.append(eqn)
         self.events.append(Event(_stack(), eqn))
         self.failed = True
-        calls: list[Call] = []
+        calls: list[CallbackRecord] = []
         try:
             with _jax.watching_callbacks(functools.partial(logged, calls)):
                 outs = bind(primitive, params, args)
@@ -194,6 +192,8 @@ class Tape:
 
 @dataclasses.dataclass(frozen=True)
 class _Recorder(Handler):
+    """Claims every outermost equation, for the tape in its frame."""
+
     policy = Policy(stateless=False, enters_jax_functions=True)
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim:

@@ -1,9 +1,10 @@
 """A traced program: the bodies of its equations, its data flow, addresses in it, and edits."""
 
-from .addresses import BodyAddress, BodyPath, key_of
+from .addresses import BodyAddress, BodyPath, UseAddress, ValueAddress, key_of
 from .evaluation import Environment, bind, context_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
+from .keeping import keep
 from .registry import (
     FLAGS,
     Body,
@@ -26,4 +27,6 @@ from .registry import (
     higher_order,
     inner_jaxprs,
 )
+from .splitting import Halves, split
+from .steps import is_ref
 from .view import Program

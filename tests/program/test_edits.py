@@ -417,3 +417,28 @@ def test_a_while_may_end_before_any_step():
     uses = program.uses(find(jaxpr, "cos", [4]))
     assert described(program, uses) == {("lt", 5), ("cos", 5), ("exp",)}
     assert described(program, program.definitions(UseAddress((), 2, 0))) == {("sin",), ("cos",)}
+
+
+def test_halves_keep_keys_constants_and_sites():
+    def f(key, x):
+        def step(carry, _):
+            key, x = carry
+            key, noise = jax.random.split(key)
+            y = checkpoint_name(x * W[0], "mark") + jax.random.normal(noise)
+            return (key, jh.sow(y.sum(), "sum", mode="append")), 1.0
+
+        layer = jax.checkpoint(
+            lambda key, x: lax.scan(step, (key, x), length=3), prevent_cse=(True, False)
+        )
+        (_, x), ones = layer(key, x)
+        return [x, ones]
+
+    def resumed(key, x):
+        jaxpr = jax.make_jaxpr(functools.partial(f, key))(x)  # It closes over a tracer.
+        halves = split(jaxpr, find(jaxpr, "name", [1]))
+        value, _, *residuals = jaxpr_as_fun(halves.before)(x)
+        return jaxpr_as_fun(halves.after)(value, *residuals, *[x] * len(halves.inputs))
+
+    got, want = (jax.jit(jh.call_and_reap(g))(jax.random.key(0), X) for g in (resumed, f))
+    assert_close(got[0], want[0])
+    np.testing.assert_allclose(got[1]["sum"].ravel(), want[1]["sum"], rtol=1e-5)

@@ -1,15 +1,26 @@
 """A primitive that is registered once works in every pass. Plain JAX code is the oracle."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 import jaxharvest as jh
-from jaxharvest._program.registry import Call, Expansion, PlainCall, SealedCall, register
+from jaxharvest._program.registry import (
+    Call,
+    Expansion,
+    PlainCall,
+    Program,
+    SealedCall,
+    ValueAddress,
+    register,
+    split,
+)
 
 
 def define(name, run, how=None):
@@ -145,3 +156,37 @@ def test_mistakes_in_registering():
         register(define("test_text", run_once), "body")
     with pytest.raises(jh.HarvestError, match="named `scan` is already registered"):
         register(define("scan", run_once), Call("body"))
+
+
+@pytest.mark.parametrize("primitive", [CALLS["call"], repeat_p], ids=["call", "loop"])
+def test_a_program_splits_inside_a_new_primitive(primitive):
+    is_loop = primitive is repeat_p
+    f = through(primitive, lambda x: lax.neg(x) + 3, **{"times": 2} if is_loop else {})
+    jaxpr = jax.make_jaxpr(f)(X)
+    path, _, eqn = next(e for e in Program(jaxpr).equations() if e[2].primitive is lax.neg_p)
+    path = (path[0], path[1]._replace(step=0)) if is_loop else path
+    before, after, inputs = split(jaxpr, ValueAddress(path, eqn.outvars[0]))
+    value, _, *residuals = jaxpr_as_fun(before)(X)
+    (out,) = jaxpr_as_fun(after)(2 * X, *residuals, *[X] * len(inputs))
+    np.testing.assert_array_equal(value, -X)
+    np.testing.assert_array_equal(out, -2 * X if is_loop else 2 * X + 3)
+
+
+def test_lanes_keep_their_branches_if_the_batching_rule_maps_the_expansion():
+    def batched(args, dims, **params):
+        outs = jax.vmap(functools.partial(run_unless, **params), tuple(dims))(*args)
+        return outs, [0] * len(outs)
+
+    batching.primitive_batchers[unless_p] = batched
+    f = jax.vmap(lambda x: through(unless_p, lambda x: jh.sow(x, "x", mode="clobber"), x > 1)(x))
+    np.testing.assert_array_equal(jh.reap(f)(X)["x"], [1, 0])
+
+
+def test_an_expansion_keeps_the_custom_derivative_that_it_has():
+    def run(x, body):
+        f = jax.custom_jvp(lambda x: run_once(x, body=body)[0])
+        f.defjvps(lambda dot, *_: 7 * dot)
+        return [f(x)]
+
+    f = through(define("test_ruled", run, Expansion(run)), layer)
+    assert jax.grad(lambda x: jh.call_and_reap(f)(x)[0])(1.0) == 7
