@@ -26,6 +26,7 @@ from .registry import (
     has_custom_rule,
     higher_order,
     inner_jaxprs,
+    register,
 )
 from .splitting import Halves, split
 from .steps import is_ref

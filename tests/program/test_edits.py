@@ -419,6 +419,7 @@ def test_a_while_may_end_before_any_step():
     assert described(program, program.definitions(UseAddress((), 2, 0))) == {("sin",), ("cos",)}
 
 
+@pytest.mark.slow
 def test_halves_keep_keys_constants_and_sites():
     def f(key, x):
         def step(carry, _):

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 import jaxharvest as jh
-from jaxharvest._program.registry import (
+from jaxharvest._program import (
     Call,
     Expansion,
     PlainCall,
@@ -67,6 +67,7 @@ def layer(x):
     return y + 1
 
 
+@pytest.mark.sample(3)
 @calls
 @pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_every_pass_gets_through_a_call(primitive, around):
