@@ -93,14 +93,6 @@ def new_eqn(
     return new_jaxpr_eqn(invars, outvars, primitive, params, effects, *context)
 
 
-def with_equations(jaxpr: Jaxpr, eqns: list[Any], outvars: list[Any], effect: Any) -> Jaxpr:
-    """The jaxpr with other equations, which have one more effect, and results of the same types."""
-    inner, consts = parts(jaxpr)
-    effects, info = inner.effects | {effect}, inner.debug_info
-    edited = inner.replace(eqns=eqns, outvars=outvars, effects=effects, debug_info=info)
-    return edited if inner is jaxpr else ClosedJaxpr(edited, consts)
-
-
 def scan_counts(params: Params) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" not in params:  # Before JAX 0.11.2.

@@ -19,7 +19,7 @@ from .custom import hi_primitive_p, run_through
 from .hooks import Hook, Monkeypatch, NeededBy, install
 from .jaxprs import Jaxpr, Params, jaxprs_in, primitive_named, trace
 from .patches import patch_params
-from .sources import user_line
+from .sources import JAX_FOLDER, user_line
 from .versions import private
 
 CALLBACK_LOGGERS = [logging.getLogger(f.__module__) for f in (io_callback, jax.debug.callback)]
@@ -40,12 +40,7 @@ def implementation(eqn: Any) -> Jaxpr | None:
     run = vars(primitive).get("impl")
     if primitive is hi_primitive_p:
         run = primitive.to_lojax
-    elif primitive.name not in (
-        "composite",
-        "custom_linear_solve",
-        "custom_vmap_call",
-        "linear_call",
-    ):
+    elif primitive.name not in ("custom_linear_solve", "linear_call"):
         module = getattr(getattr(run, "func", run), "__module__", None)
         if not module or module.startswith("jax."):
             return None
@@ -81,9 +76,10 @@ _CUSTOM_CALLS = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 def _has_users_rule(params: Params) -> bool:
-    return rule_lines.value and not is_installed(
-        params["subfuns"][-1].debug_info.func_filename or ""
-    )
+    if not rule_lines.value:
+        return False
+    file = params["subfuns"][-1].debug_info.func_filename or ""
+    return not (file.startswith(JAX_FOLDER) or is_installed(file))
 
 
 def _with_own_lines(params: Params) -> Params:
