@@ -292,6 +292,20 @@ def test_only_a_primitive_that_is_defined_by_jax_operations_has_an_implementatio
     assert _jax.implementation(only_equation(lax.cos, 1.0)) is None
 
 
+def test_a_nan_is_followed_into_the_calls_that_a_harvest_cannot_enter():
+    def bad(x):
+        return jnp.log(-x)
+
+    mapped = jax.custom_batching.custom_vmap(bad)
+    mapped.def_vmap(lambda size, batched, x: (x, True))
+
+    def solved(x):
+        return lax.custom_linear_solve(lambda v: v, x, lambda _, b: bad(b))
+
+    for f in (lax.composite(bad, "our.op"), mapped, solved):
+        assert jh.first_nan(f)(jnp.ones(2)).primitive == "log"
+
+
 def test_each_way_to_read_an_array_is_watched():
     for read in (bool, float, jax.device_get, lambda x: x.item(), lambda x: x.tolist()):
         x, seen = jnp.ones(()), []

@@ -312,7 +312,8 @@ def called_jaxpr(eqn: Any) -> Jaxpr | None:
     """The jaxpr whose results, on the same operands, are those of the equation, if it has one."""
     how = _REGISTRY.get(eqn.primitive.name)
     if isinstance(how, Call | CustomCall | SealedCall):
-        return eqn.params[how.param]
+        # The newest JAX has renamed the body of a `composite`.
+        return eqn.params[how.param if how.param in eqn.params else "call_jaxpr"]
     return how.bodies(eqn)[0].jaxpr if isinstance(how, Expansion) else None
 
 
