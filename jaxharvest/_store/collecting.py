@@ -99,7 +99,7 @@ def collect(
 
     team, fusion = Team(folder), Fusion.of(f, options, parsed)
     with writing(folder, resume, team) as (writer, leftovers):
-        checks = ResumeChecks(folder, writer.manifest, verify, set(leftovers))
+        checks = ResumeChecks(folder, writer.manifest, verify, leftovers)
         collector = _Collection(f, parsed, fusion, outputs, folder, writer, team, checks)
         shown = progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, writer.added) as show:
@@ -153,7 +153,7 @@ class _Collection:
                 copied.wait()
             del batch, reaped, shards
             show(writer.added)
-        for index in sorted(i for i in checks.leftovers if i >= writer.added):
+        for index in sorted(i for i in checks.leftovers.indices if i >= writer.added):
             checks.check_leftover(writer.manifest, index, None, None)
 
     def _skip_stored(self, batches: Iterator[Any]) -> None:

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from .._base import StoreError, caller
 from .batch import Batch, DamageError, MismatchError
 from .manifest import MANIFEST, Manifest
 from .tensors import Shard, file_name
+from .writer import MOST_UNCOMMITTED
 
 Verify = bool | Literal["data"]
 Shards = Mapping[str, Sequence[Shard]]
@@ -24,18 +25,21 @@ Shards = Mapping[str, Sequence[Shard]]
 _ULPS = 16  # By how much another order of summation may move a float32 or a float64.
 
 
+class Leftovers(NamedTuple):
+    """The batches that have files but do not count, and whether the last writer was killed."""
+
+    indices: set[int]
+    was_killed: bool
+
+
 @dataclasses.dataclass
 class ResumeChecks:
-    """Compares a run with the batches that its folder held when it began.
-
-    Attributes:
-        leftovers: Those that have files but do not count, as after a crash or with an old manifest.
-    """
+    """Compares a run with the batches that its folder held when it began."""
 
     folder: pathlib.Path
     manifest: Manifest
     verify: Verify
-    leftovers: set[int]
+    leftovers: Leftovers
 
     def __post_init__(self) -> None:
         self._recomputed = self._revealing_batches() if self.verify is True else set()
@@ -104,11 +108,14 @@ class ResumeChecks:
         self, manifest: Manifest, index: int, fingerprint: str | None, shards: Shards | None
     ) -> None:
         """Refuses to replace a whole uncounted batch by another, or with no `shards` to drop it."""
-        if not self.verify or index not in self.leftovers or index < manifest.reached:
+        indices, was_killed = self.leftovers
+        if not self.verify or index not in indices or index < manifest.reached:
             return
         try:
             # A file that no manifest vouches for may be of either format version.
             batch = Batch(self.folder, dataclasses.replace(manifest, unsealed=index + 1), index)
+            if was_killed and batch.is_sealed and len(indices) <= MOST_UNCOMMITTED:
+                return  # Its writer died before the commit, so it was never part of the store.
             can_compare = batch.fingerprint and fingerprint
             if shards is None:
                 cause = "`batches` ended before it"

@@ -183,6 +183,7 @@ def test_uncounted_files_of_version_1_are_not_lost(counted, verify, tmp_path):
     batches = [{"x": np.full(2, i)} for i in range(6)]
     stored(batches, tmp_path)
     as_version_1(tmp_path, batches=counted)
+    (tmp_path / ".partial").mkdir()  # As after a kill, which proves nothing of these files.
     last = (tmp_path / "batch-000005.safetensors").read_bytes()
     if not counted:
         with refused("batch 0 is whole on the disk", "other sites"):

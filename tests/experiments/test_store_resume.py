@@ -231,6 +231,16 @@ def test_an_older_manifest_costs_no_batch(count, tmp_path):
     assert len(contents(tmp_path)) == 11
 
 
+def test_a_manifest_that_was_copied_just_before_the_last_batch(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        jh.collect(f, (BATCHES[0] * (1 / n) for n in (1, 0)), tmp_path)
+    older = (manifest := tmp_path / "manifest.json").read_text()
+    jh.collect(f, BATCHES[:2], tmp_path, resume=True)
+    manifest.write_text(older)
+    with refused("batch 1 is whole on the disk", "other data"):
+        jh.collect(f, BATCHES[::2], tmp_path, resume=True)
+
+
 def test_batches_that_are_dropped_by_hand_may_be_replaced(tmp_path):
     jh.collect(f, BATCHES[:5], tmp_path)
     manifest = tmp_path / "manifest.json"
