@@ -41,6 +41,12 @@ class AsInPython(griffe.Extension):
             if isinstance(cls, griffe.Class):
                 attr.docstring, attr.value = cls.docstring, None
 
+    def on_function(self, *, func, **_):
+        """The default tag is shown by its value, since its name is private."""
+        for parameter in func.parameters:
+            if str(name := parameter.default) == "DEFAULT_TAG":
+                parameter.default = func.modules_collection[name.canonical_path].value
+
     def on_instance(self, *, obj, **_):
         """Markdown would read a `>>>` example as a quotation, so each gets a code block."""
         if obj.docstring:
