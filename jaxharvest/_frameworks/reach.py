@@ -38,17 +38,19 @@ def reachable(
 
 
 def users_code(root: Any) -> Iterator[types.CodeType]:
-    """The code of the user's own functions that can be reached, methods of objects included."""
+    """The code of the user's own functions that can be reached, through classes and modules too."""
     pending, seen = [root], dict[int, Any]()
     while pending:
         for node in reachable(pending.pop(), functions=True, seen=seen):
             if isinstance(node, types.FunctionType):
                 if _is_users(node.__globals__.get("__name__", "")):
                     yield node.__code__
+            elif isinstance(node, type | types.ModuleType):
+                if _is_users(str(node.__module__ if isinstance(node, type) else node.__name__)):
+                    pending += filter(callable, vars(node).values())
+                    pending += node.__bases__ if isinstance(node, type) else ()
             elif id(type(node)) not in seen:
-                seen[id(type(node))] = type(node)
-                own = (kind for kind in type(node).__mro__ if _is_users(str(kind.__module__)))
-                pending += [x for kind in own for x in vars(kind).values() if callable(x)]
+                pending.append(type(node))
 
 
 def _is_users(module: str) -> bool:

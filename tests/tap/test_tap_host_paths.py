@@ -1,6 +1,7 @@
 """The ways by which a float or a NumPy array goes on: a plant follows each, or is refused."""
 
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,10 @@ def is_a_float(rate):
     return type(rate) is float
 
 
+MODULE = types.ModuleType("checks")
+MODULE.is_a_float = is_a_float
+
+
 class Checking:
     def __call__(self, x, rate):
         return scoped("s", lambda: x * self.factor(rate))()
@@ -129,6 +134,8 @@ class Checking:
         (scoped("s", lambda x, rate: x * (2 if type(rate) is float else 3)), 0.5),
         (scoped("s", lambda x, rate: x * (2 if is_a_float(rate / 2) else 3)), 0.5),
         (scoped("s", lambda x, rate: x * (2 if rate.__class__ is float else 3)), 0.5),
+        (scoped("s", lambda x, rate: x * (2 if MODULE.is_a_float(rate) else 3)), 0.5),
+        (lambda x, rate: Checking()(x, rate), 0.5),
         (Checking(), 0.5),
         (Checking(), np.ones(2)),
     ],
