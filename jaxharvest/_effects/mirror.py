@@ -206,8 +206,7 @@ class _Derivative:
 class _Watching(_Mirroring):
     """Lists the operations inside a function with a custom derivative, and changes none."""
 
-    stateless = spares_backward = True
-    shares_cells = False
+    policy = _Mirroring.policy._replace(stateless=True, spares_backward=True, shared_cells=None)
 
 
 def _zeros(aval: Aval) -> Any:
