@@ -230,7 +230,16 @@ class Expansion(HigherOrder):
 
 @_jax.weak_cache(trace_context_in_key=False)
 def _expanded(f: Callable[..., Sequence[Any]], params: Any, avals: tuple[Aval, ...]) -> Jaxpr:
-    with _jax.keeping_scopes(True), _jax.scopes_only(False):
+    # A pass may look into a `shard_map` from outside. The operands' types say which axes it binds.
+    meshes = [aval.sharding.mesh for aval in avals if isinstance(aval, jax.core.ShapedArray)]
+    mesh = next((mesh for mesh in meshes if mesh.manual_axes), jax.sharding.get_abstract_mesh())
+    sizes = {name: mesh.shape[name] for name in mesh.manual_axes}
+    with (
+        jax.sharding.use_abstract_mesh(mesh),
+        _jax.on_devices(sizes, any(map(_jax.varying, avals))),
+        _jax.keeping_scopes(True),
+        _jax.scopes_only(False),
+    ):
         return _jax.trace(functools.partial(f, **dict(params)), avals)
 
 

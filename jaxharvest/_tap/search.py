@@ -303,7 +303,7 @@ class _JaxprSearch:
     def _is_used_up(self, value: ValueId, run: ScopeRun) -> bool:
         """Whether Python computed the scope's real result from this value, unseen by `tap`.
 
-        C code such as `math.exp` reads a proxy silently. The only sign is that the proxy is freed.
+        C code such as `math.exp` reads a proxy silently, so any later work in the scope counts.
         """
         if (eqn := self.eqns[value.eqn]).primitive is not host_p:
             return False

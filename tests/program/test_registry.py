@@ -191,3 +191,17 @@ def test_an_expansion_keeps_the_custom_derivative_that_it_has():
 
     f = through(define("test_ruled", run, Expansion(run)), layer)
     assert jax.grad(lambda x: jh.call_and_reap(f)(x)[0])(1.0) == 7
+
+
+@pytest.mark.sample(1)
+@calls
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_body_may_use_the_axes_of_a_shard_map(primitive, check_vma):
+    def scaled(x):
+        with jax.named_scope("scaled"):
+            return x * lax.psum(x, "d")
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    specs = dict(in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=check_vma)
+    f = jax.jit(jax.shard_map(through(primitive, scaled), mesh=mesh, **specs))
+    np.testing.assert_array_equal(jh.reap(jh.tap(f))(X)["scaled"], [[3], [6]])
