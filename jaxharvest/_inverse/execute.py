@@ -124,8 +124,9 @@ def _replayed(problem: Problem, first: Run, ys: Sequence[Any]) -> Run:
         earlier = first.fork()
         for var in [var for var, own in run.pieces.items() if own is not before.get(var)]:
             value, own = earlier.read(var), run.read(var)
-            if is_float(var):  # Adds zero, with this run's errors.
-                value = value + jnp.where(jnp.isfinite(own), own - exact(own), 0)
+            if is_float(var):  # Adds zero, with this run's errors, which grow as the value has.
+                growth = exact(jnp.maximum(jnp.nan_to_num(abs(value / own), posinf=1), 1))
+                value = value + jnp.where(jnp.isfinite(own), (own - exact(own)) * growth, 0)
             run.write(var, Binding(value))
 
     actions = [

@@ -220,3 +220,20 @@ def test_a_site_in_a_loop_with_a_flat_piece_refuses_plants():
     same(jh.reap(jh.inverse(f))(jnp.zeros(2)), {"h": np.ones(2)})
     with refused("'h'", "inside"):
         jh.plant(jh.inverse(f))({"h": lambda h: 2 * h}, jnp.zeros(2))
+
+
+@SLOW
+def test_a_plant_that_amplifies_rounding_widens_the_margin():
+    def f(x):
+        shift = jh.sow(1e-3 * x[0], "shift")
+        return jnp.stack([jnp.exp(x[0] / 3) + 9, jnp.maximum(x[1], 0.1) + shift])
+
+    def round_trip(x):
+        plants = {"shift": lambda shift: 1e3 * shift}
+        return jh.plant(jh.inverse(f))(plants, jh.plant(f)(plants, x))
+
+    x = np.float32(points(128, 2, low=0.2, high=0.3))
+    x[:64, 1] = -1
+    found = jax.jit(jax.vmap(round_trip))(x)
+    assert np.isnan(found[:64]).all()
+    same(found[64:], x[64:], 1e-4)

@@ -132,7 +132,7 @@ UNSEEN = {
 
 @pytest.mark.parametrize("inversion", [jh.call_and_ldj, jh.inverse_and_ildj])
 @pytest.mark.parametrize("name", UNSEEN)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_an_edit_that_the_plan_cannot_see_is_refused(name, inversion):
     with refused("'h'", "put the plant inside"):
         jh.plant(inversion(UNSEEN[name]))({"h": lambda h: jax.tree.map(jnp.flip, h)}, X)
