@@ -62,7 +62,10 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
             extensions: [docs/mkdocs_hooks.py]
             filters: ["!^_"]
             heading_level: 3

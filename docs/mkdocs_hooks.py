@@ -42,9 +42,9 @@ class AsInPython(griffe.Extension):
                 attr.docstring, attr.value = cls.docstring, None
 
     def on_function(self, *, func, **_):
-        """The default tag is shown by its value, since its name is private."""
+        """The default tag and stream are shown by value, since their names are private."""
         for parameter in func.parameters:
-            if str(name := parameter.default) == "DEFAULT_TAG":
+            if str(name := parameter.default) in ("DEFAULT_TAG", "DEFAULT_STREAM"):
                 parameter.default = func.modules_collection[name.canonical_path].value
 
     def on_instance(self, *, obj, **_):

@@ -14,7 +14,7 @@ from .._base import StateError, UsageError, call_or_explain, caller, is_jax_arra
 from .._frameworks import trace_state
 from .._interpreter import survey_jaxpr
 from .._runtime import Gate, Name, check_name, gate, number_fits, place, strong
-from .keys import DEFAULT
+from .keys import DEFAULT_STREAM
 from .operations import Init, Kind, StateOp
 from .run import Known, PureRun, as_leaves, current, matcher
 from .threader import Stream, Threader, with_own_keys
@@ -223,7 +223,7 @@ def read_path(run: PureRun, path: str, kind: Kind = "read") -> StateOp:
     return _operation(kind, run.known[path], Name((), path), absolute=True)
 
 
-def next_key(stream: str = DEFAULT, *, broadcast: bool = False) -> jax.Array:
+def next_key(stream: str = DEFAULT_STREAM, *, broadcast: bool = False) -> jax.Array:
     """A fresh key: for each call, loop step, `vmap` lane and device.
 
     >>> def noise(broadcast):

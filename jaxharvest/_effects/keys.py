@@ -18,14 +18,16 @@ import numpy as np
 from .._base import StateError, UsageError
 from .._interpreter import Extent
 
-DEFAULT = "default"
+DEFAULT_STREAM = "default"
 
 
 class Streams:
     """The keys that were given to `pure`, by stream."""
 
     def __init__(self, keys: Any) -> None:
-        given = keys if isinstance(keys, Mapping) else {} if keys is None else {DEFAULT: keys}
+        given = (
+            keys if isinstance(keys, Mapping) else {} if keys is None else {DEFAULT_STREAM: keys}
+        )
         self._keys = {stream: _as_key(stream, key) for stream, key in given.items()}
 
     @property
@@ -34,13 +36,13 @@ class Streams:
 
     def given(self, stream: str, source: str) -> Any:
         """The key that a stream derives from."""
-        key = self._keys.get(stream, self._keys.get(DEFAULT))
+        key = self._keys.get(stream, self._keys.get(DEFAULT_STREAM))
         if key is None:
             have = f"only {sorted(self._keys)}" if self._keys else "none"
             raise StateError(
                 f"`next_key` (at {source}) needs a key for the stream {stream!r}, but `pure` was "
                 f"given {have}. Pass a seed or a key as `keys`, or a dict that has {stream!r}"
-                f"{f' or {DEFAULT!r}' * (stream != DEFAULT)}."
+                f"{f' or {DEFAULT_STREAM!r}' * (stream != DEFAULT_STREAM)}."
             )
         return key
 

@@ -64,9 +64,9 @@ def plant(
     """Turns `f` into a function of `(plants, *args, **kwargs)` that replaces or edits its sites.
 
     `plants` maps paths or patterns to values, functions, `jh.indexed` functions, `jh.on_grad`
-    functions or `jh.at` edits. Sites that no value replaced are passed on to outer harvests. What
-    a function returns is cast and broadcast as a value is. The options are those of `reap`, but
-    `select`, `reduce` and `capacity` have no effect.
+    functions or `jh.at` edits. Sites that no value replaced are passed on to outer harvests. The
+    dict may be nested by scope. What a function returns is cast and broadcast as a value is. The
+    options are those of `reap`, but `select`, `reduce` and `capacity` have no effect.
 
     >>> def f(x):
     ...     return jh.sow(x + 1, "y").sum()

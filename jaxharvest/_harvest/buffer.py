@@ -20,7 +20,7 @@ class Buffer:
     """What `capacity=n` reaps for an append site: its first `n` rows, and how many there were.
 
     The rows are the outermost append axis, flattened together with any further axes down to the
-    last one that depends on data.
+    last one that depends on data. It is a dataclass, and a pytree.
 
     >>> def halve(x):
     ...     step = lambda x: jh.sow(x // 2, "x", mode="append")

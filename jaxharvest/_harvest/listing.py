@@ -27,7 +27,7 @@ _STYLES = {"site": "text-align: left; white-space: pre", "bytes": "text-align: r
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """What `reap` would return for one name.
+    """What `reap` would return for one name, with the same options.
 
     >>> site = jh.sites(lambda x: jh.sow(x, "x", mode="append"))(jnp.ones(3))["x"]
     >>> site.spec.shape, site.axes, site.nbytes

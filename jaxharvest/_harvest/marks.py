@@ -70,7 +70,7 @@ def sow_cond(
 ) -> T:
     """Like `sow`, but reaps the last execution whose `pred` was true, or zeros if none was.
 
-    A plant applies at every execution, whatever `pred` is.
+    A plant applies at every execution, whatever the scalar `pred` is.
 
     >>> def f(xs):
     ...     return jax.lax.map(lambda x: jh.sow_cond(x, x < 3, "last_small"), xs)

@@ -47,7 +47,7 @@ class OnGrad:
 
 
 def indexed(fn: Callable[..., Any]) -> Indexed:
-    """A function plant that also gets the execution's index on each append axis.
+    """A plant that calls `fn(value, *steps)`, with the execution's index on each append axis.
 
     >>> def f(xs):
     ...     return jax.lax.map(lambda x: jh.sow(x, "x", mode="append"), xs)
