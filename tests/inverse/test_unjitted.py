@@ -76,6 +76,79 @@ def test_nor_do_later_gradients(name):
     same(got, jax.jit(gradient)(later), 1e-4)
 
 
+@jax.custom_vjp
+def steep(w):
+    return w
+
+
+steep.defvjp(lambda w: (w, w), lambda w, ct: (3 * jnp.sin(w) * ct,))
+bent = jax.custom_jvp(lambda w: w)
+bent.defjvp(lambda ws, dots: (bent(ws[0]), bent(ws[0]) ** 2 * dots[0]))
+
+
+def with_rule(rule, wrap=lambda step: step):
+    def f(x, w):
+        return lax.scan(wrap(lambda x, w: (jnp.sinh(x * rule(w)), None)), x, w)[0]
+
+    return f, ()
+
+
+RULES = {
+    "custom_vjp": with_rule(steep),
+    "custom_jvp": with_rule(bent),
+    "custom_vjp in a search": (lambda x, w: x + steep(w) * jnp.tanh(x), "monotone"),
+    "custom_vjp in a contraction": (
+        lambda x, w: x + jnp.tanh(x[::-1] * steep(w) + x.sum()) / 9,
+        "contractive",
+    ),
+}
+DERIVATIVES = {
+    "grad": jax.grad,
+    "hessian": jax.hessian,
+    "reverse twice": lambda f: jax.jacrev(jax.grad(f)),
+    "forward twice": lambda f: jax.jacfwd(jax.jacfwd(f)),
+}
+
+
+def derived(f, assume, derivative):
+    y = jax.jit(f)(X / 4, weights(0))
+
+    def total(w):
+        x, ildj = jh.inverse_and_ildj(f, assume=assume)(y, w=w)
+        return x.sum() + ildj
+
+    return DERIVATIVES[derivative](total)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "derivative"),
+    [
+        ("custom_vjp", "grad"),
+        ("custom_vjp", "hessian"),
+        ("custom_vjp", "reverse twice"),
+        ("custom_jvp", "hessian"),
+        ("custom_jvp", "forward twice"),
+        ("custom_vjp in a search", "hessian"),
+        ("custom_vjp in a contraction", "grad"),
+        ("cond", "reverse twice"),
+    ],
+)
+def test_nor_do_second_derivatives_or_custom_rules(name, derivative):
+    f, later = derived(*(LOOPS | RULES)[name], derivative), weights(1)
+    f(weights(0))
+    with compilations() as compiled:
+        got = f(later)
+    assert not compiled
+    same(got, jax.jit(f)(later), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_second_derivative_keeps_a_rule_that_remat_repeats():
+    f = derived(*with_rule(bent, jax.checkpoint), "hessian")
+    same(f(weights(1)), jax.jit(f)(weights(1)), 1e-4)
+
+
 def test_nor_does_going_forwards_under_a_harvest():
     reap, w = jh.reap(jh.call_and_ldj(layers)), weights(0)
     reap(X, w=w)

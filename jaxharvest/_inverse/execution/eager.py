@@ -8,7 +8,7 @@ for every call, and what a loop closes over is passed as data, so nothing can go
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
@@ -23,7 +23,11 @@ from ..._interpreter import (
     Handler,
     HandlerTrace,
     Staged,
+    chosen,
+    filled,
+    is_inexact,
     partial_jvp,
+    partial_vjp,
     stage,
     trace_trees,
     transform,
@@ -48,10 +52,10 @@ _PROGRAMS = 64
 def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any]) -> T:
     """`f(args)`, where `f` runs the plan if there is one."""
     order = _derivatives_around()
-    if order is None or order > 1 or (plan is not None and _is_straight(plan)):
+    if order is None or (plan is not None and _is_straight(plan)):
         return f(args)
     body = trace_trees(f, jax.tree.structure((args,)), [jax.typeof(x) for x in args])
-    return body.unflatten(walk(Frame(Context(_Reuse(order == 1))), body.jaxpr, args))
+    return body.unflatten(walk(Frame(Context(_Reuse(order))), body.jaxpr, args))
 
 
 def _is_straight(plan: Plan) -> bool:
@@ -96,7 +100,7 @@ def _names(primitive: Primitive, params: Params) -> Iterator[str]:
 class _Reuse(Handler):
     """Runs the outermost equations that hold a loop, or whose derivative may, from the cache."""
 
-    differentiated: bool
+    order: int
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         has_body = primitive.name in _COMPILED or any(True for _ in jaxprs_in_params(params))
@@ -109,40 +113,114 @@ class _Reuse(Handler):
             return bind(primitive, params, list(args))
 
         names = set[str]() if primitive.name == "jit" else set(_names(primitive, params))
-        if not self.differentiated:
+        if not self.order:
             return _from_cache(run, args) if names & _COMPILED else run(*args)
-        # Some equations have no forward derivative, and a site must see its derivative taken.
-        special = names & {"custom_vjp_call", _jax.hi_primitive_p.name} or any(
+        # A high-level primitive may have no forward rule, and a site must see its derivative taken.
+        special = _jax.hi_primitive_p.name in names or any(
             body.effects for body in jaxprs_in_params(params)
         )
         worthwhile = names & _COMPILED or primitive.name == "custom_jvp_call"
-        return _with_derivative(run, args) if worthwhile and not special else run(*args)
+        return (
+            _with_derivatives(run, args, self.order) if worthwhile and not special else run(*args)
+        )
 
 
-def _with_derivative(f: Flat, args: Sequence[Any]) -> Sequence[Any]:
-    """Rules for derivatives cannot be compared. The equations that they trace to can."""
-    cached = jax.custom_jvp(lambda *args: _from_cache(f, args))
+class _TracedCall(NamedTuple):
+    """A call of a function of pytrees, traced. What it closes over comes first among the `args`."""
+
+    jaxpr: Jaxpr
+    args: list[Any]
+    out_tree: Any
+
+    @staticmethod
+    def of(f: Callable[..., Any], *trees: Any) -> "_TracedCall":
+        leaves, tree = jax.tree.flatten(trees)
+        closed, out_tree = trace_trees(f, tree, [jax.typeof(x) for x in leaves])
+        jaxpr, consts = _jax.hoist_consts(closed)
+        return _TracedCall(jaxpr, [*consts, *leaves], out_tree)
+
+    @property
+    def names(self) -> set[str]:
+        return {name for eqn in self.jaxpr.eqns for name in _names(eqn.primitive, eqn.params)}
+
+    def run(self, order: int | None) -> Any:
+        """Runs it from the cache, unless `order` is None."""
+        f = functools.partial(_jax.evaluate, self.jaxpr)
+        outs = f(*self.args) if order is None else _with_derivatives(f, self.args, order)
+        return jax.tree.unflatten(self.out_tree, outs)
+
+
+def _with_derivatives(f: Flat, args: Sequence[Any], order: int) -> Sequence[Any]:
+    """`f(*args)` from the cache, and likewise its derivatives up to this order.
+
+    Custom rules cannot be compared, but the equations that they trace to can. So a derivative is
+    traced first, and then looked up as a function that has one derivative fewer.
+    """
+    if not order:
+        return _from_cache(f, args)
 
     def rule(xs: Sequence[Any], dots: Sequence[Any]) -> Any:
-        moving = [None if isinstance(dot, SymbolicZero) else dot for dot in dots]
-        leaves, tree = jax.tree.flatten((xs, moving))
-        outs = _from_cache(
-            lambda *leaves: jax.tree.leaves(partial_jvp(f, *jax.tree.unflatten(tree, leaves))),
-            leaves,
-        )
-        return outs[: len(outs) // 2], outs[len(outs) // 2 :]
+        moving = [type(dot) is not SymbolicZero and is_inexact(dot) for dot in dots]
+        dots = filled(moving, chosen(moving, dots), [None] * len(dots))
+        jvp = _TracedCall.of(functools.partial(partial_jvp, f), xs, dots)
+        if (
+            "custom_lin" in jvp.names
+        ):  # The tangent of a `custom_vjp`, which can only be transposed.
+            return partial_jvp(_in_reverse(f, moving, order), xs, dots)
+        if order == 1:
+            return jvp.run(0)
 
+        def linearize(*xs: Any) -> Any:
+            restricted = lambda *some: f(*filled(moving, some, xs))  # noqa: E731
+            return jax.linearize(restricted, *chosen(moving, xs))
+
+        # JAX drops a `custom_jvp` around tangents, so the linear part must do without one.
+        outs, linear = _TracedCall.of(linearize, *xs).run(order - 1)
+        tangents = _TracedCall.of(lambda linear, dots: linear(*dots), linear, chosen(moving, dots))
+        return outs, tangents.run(None if _repeats_rules(tangents.jaxpr) else 0)
+
+    cached = jax.custom_jvp(lambda *args: _from_cache(f, args))
     cached.defjvp(rule, symbolic_zeros=True)
     return cached(*args)
 
 
+def _repeats_rules(jaxpr: Jaxpr) -> bool:
+    """Whether a linear function calls one with a custom rule, as the recomputation in remat may.
+
+    A further derivative needs that rule, unless the call only helps to solve a linear system.
+    """
+    return any(
+        has_custom_rule(eqn.primitive)
+        or any(
+            map(
+                _repeats_rules,
+                eqn.params["jaxprs"][:2]
+                if eqn.primitive is lax.linear_solve_p
+                else jaxprs_in_params(eqn.params),
+            )
+        )
+        for eqn in _jax.parts(jaxpr)[0].eqns
+    )
+
+
+def _in_reverse(f: Flat, moving: Sequence[bool], order: int) -> Flat:
+    """`f`, whose forward and backward passes each come from the cache."""
+
+    def forward(*xs: Any) -> Any:
+        return _TracedCall.of(lambda xs: partial_vjp(f, xs, moving), xs).run(order - 1)
+
+    def backward(pullback: Any, cts: Any) -> Any:
+        call = _TracedCall.of(lambda pullback, cts: tuple(pullback(cts)), pullback, cts)
+        return call.run(_derivatives_around())
+
+    cached = jax.custom_vjp(lambda *xs: _from_cache(f, xs))
+    cached.defvjp(forward, backward)
+    return cached
+
+
 def _from_cache(f: Flat, args: Sequence[Any]) -> list[Any]:
     avals = [jax.typeof(x) for x in args]
-    jaxpr = _jax.trace(f, avals)
-    names = (_names(eqn.primitive, eqn.params) for eqn in _jax.parts(jaxpr)[0].eqns)
-    if any("custom_lin" in own for own in names):  # A rule has called a `custom_vjp`.
-        return _jax.evaluate(jaxpr, *args)
-    bare = transform(jaxpr, _Bare())
+    bare = transform(_jax.trace(f, avals), _Bare())
     staged = stage(functools.partial(_jax.evaluate, bare), (), *avals)
     return _executable(staged.program)(staged.consts, args)
 
