@@ -23,7 +23,34 @@ SINGULAR = {
     "laplacian": lambda k: jnp.diag(jnp.exp(k).sum(1)) - jnp.exp(k),
     "triangular": lambda k: jnp.tril(k).at[0, 0].set(nn.softmax(k[0]).sum() - 1),
 }
+
+
+def shifted(matrix, by):
+    return matrix - by(matrix) * jnp.eye(len(matrix))
+
+
+def beside(basis, left_inverse):
+    return jnp.eye(len(basis)) - basis @ left_inverse(basis)
+
+
+def deflated(k):
+    u, s, vt = jnp.linalg.svd(k)
+    return k - s[-1] * jnp.outer(u[:, -1], vt[-1])
+
+
+FACTORISED = {
+    "eigenvalue": lambda k: shifted(k + k.T, lambda s: jnp.linalg.eigvalsh(s)[0]),
+    "small eigenvalue": lambda k: shifted(k @ k.T, lambda s: jnp.linalg.eigvalsh(s).min()),
+    "spectral radius": lambda k: shifted(jnp.exp(k), lambda p: abs(jnp.linalg.eigvals(p)).max()),
+    "norm": lambda k: shifted(k.T @ k, lambda _: jnp.linalg.norm(k, 2) ** 2),
+    "deflated": deflated,
+    "qr": lambda k: beside(jnp.linalg.qr(k)[0][:, :1], jnp.transpose),
+    "solve": lambda k: beside(k[:, 1:], lambda b: jnp.linalg.solve(b.T @ b, b.T)),
+    "pinv": lambda k: beside(k[:, 1:], jnp.linalg.pinv),
+}
 REGULAR = {
+    "cayley": lambda k: 2 * jnp.linalg.inv(jnp.eye(len(k)) + k - k.T) - jnp.eye(len(k)),
+    "above the spectrum": lambda k: shifted(k + k.T, lambda s: jnp.linalg.eigvalsh(s)[0] - 0.1),
     "reflection": lambda k: projection(k, 2),
     "gram": lambda k: k @ k.T + jnp.eye(len(k)) / 100,
     "factors": lambda k: (jnp.tril(k, -1) + jnp.eye(len(k))) @ jnp.triu(jnp.exp(k / 3)),
@@ -63,6 +90,21 @@ def slow(*values):
 )
 def test_a_computed_singular_matrix_is_invalid(name, use, size):
     assert np.isnan(log_dets(SINGULAR[name], use, size)[1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(**table(FACTORISED))
+def test_so_is_one_that_linear_algebra_computes(case, size):
+    assert np.isnan(log_dets(case, "product", size)[1]).all()
+
+
+@pytest.mark.slow
+def test_so_is_one_with_an_entry_that_cancels_wholly():
+    ks = np.zeros((2000, 2, 2), np.float32)
+    ks[:, 0] = np.stack([np.ones(2000), np.geomspace(1e-5, 1e-2, 2000)], -1)
+    inverse = jh.inverse(lambda x, k: projection(k) @ x)
+    assert np.isnan(jax.jit(jax.vmap(lambda k: inverse(jnp.ones(2), k=k)))(ks)).all()
 
 
 @pytest.mark.slow

@@ -58,12 +58,13 @@ def factor(a: Any, sizes: Any = None, errors: Any = None) -> Factors:
     rows, columns = a.shape[-2:]
     sizes = lax.stop_gradient(jnp.abs(a) if sizes is None else jnp.maximum(jnp.abs(a), sizes))
     rounding = ROUNDINGS * float(jnp.finfo(a.dtype).eps)
+    # An entry that has cancelled must not be scaled up as if its digits meant something.
+    units = sizes if errors is None else jnp.maximum(sizes, errors / rounding)
     if rows == 1:
-        least = rounding * sizes if errors is None else jnp.maximum(rounding * sizes, errors)
-        return _diagonal_of(a, lambda y: y / a)._replace(ok=(abs(a) > least)[..., 0, 0])
+        return _diagonal_of(a, lambda y: y / a)._replace(ok=(abs(a) > rounding * units)[..., 0, 0])
     # Rows and columns are scaled to 1, so that mere units do not make a matrix look singular.
-    by_row = _scale(sizes, -1)
-    by_column = _scale(sizes * by_row, -2)
+    by_row = _scale(units, -1)
+    by_column = _scale(units * by_row, -2)
     scaled = a * by_row * by_column
     triangle, solve, solve_transposed = _lu(scaled) if rows == columns else _qr(scaled)
     noise = rounding * _norm(sizes * by_row * by_column) / columns**0.5

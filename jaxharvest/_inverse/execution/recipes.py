@@ -1,6 +1,8 @@
-"""How a known coefficient was computed, to tell a singular matrix from its rounding errors.
+"""Finds how a known matrix was computed, to tell whether it is singular but for rounding.
 
-The entries of `I - outer(u, u)` may cancel to a few digits, which they do not show themselves.
+`I - outer(u, u)` is singular, but in floats its entries are off by far more than their own size
+suggests, since terms cancelled. Running those last operations again, with their errors tracked,
+shows by how much.
 """
 
 from collections.abc import Callable
@@ -8,17 +10,24 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
-from ..facts.precision import COPIES
+from ..._interpreter import is_inexact
+from ..facts.precision import COPIES, FACTORISATIONS
+from ..facts.propagation import all_equations
 from ..graph.graph import Agenda, Op, Var, is_float
 from ..graph.masks import ALL
 from ..graph.rule import Known
-from .rounding import as_computed, tracked
+from .rounding import as_computed, exact, tracked
 
 _FREE = COPIES | {"convert_element_type"}
+_SUMS = ("add", "add_any", "sub")
 # Terms cancel in the arithmetic that ends the making of a matrix. An error before that, as in a
 # network, only makes it another matrix of the same kind.
-_ARITHMETIC = "add add_any sub neg mul div square integer_pow sqrt rsqrt reduce_sum cumsum"
-_FOLLOWED = {*_FREE, *_ARITHMETIC.split(), "dot_general"}
+_ARITHMETIC = "neg mul div square integer_pow sqrt rsqrt reduce_sum cumsum dot_general"
+_FOLLOWED = {*_FREE, *_SUMS, *_ARITHMETIC.split()}
+# Linear algebra has errors of many roundings, which matter once its results are subtracted, as in
+# `S - eigvalsh(S).min() * I`.
+_SOLVES = {"triangular_solve", "custom_linear_solve"}
+_PICKS = {"reduce_min", "reduce_max", "min", "max", "sort", "real", "abs"}
 _MAX_OPS = 32
 
 
@@ -38,17 +47,20 @@ class Recipe(NamedTuple):
     def of(cls, var: Var, known: Known) -> Self:
         pending, ops, met = Agenda(-1), list[Op](), dict[Var, None]()
 
-        def meet(own: Var) -> None:
+        def meet(own: Var, follow: bool = True) -> None:
             met[own] = None
-            if own.producer and own.shortcut is None and is_float(own):
+            if follow and own.producer and own.shortcut is None and is_inexact(own.aval):
                 pending.push([own.producer])
 
         meet(var)
         while len(ops) < _MAX_OPS and (op := pending.pop()):
-            if op.name in _FOLLOWED and not op.effects and all(known(v) is ALL for v in op.ins):
+            if op.effects or any(known(v) is not ALL for v in op.ins):
+                continue
+            cancels = any(later.name in _SUMS for later in ops)
+            if op.name in _FOLLOWED or (cancels and _leads_to_linear_algebra(op)):
                 ops.insert(0, op)
                 for own in op.ins:
-                    meet(own)
+                    meet(own, not _factorises(op))
         leaves = [own for own in met if own.producer not in ops]
         outside = (cls.of(v.outer, lambda _: ALL) for v in leaves if v.outer and is_float(v))
         is_imported = any(own.ops or own.is_imported for own in outside)
@@ -65,9 +77,21 @@ class Recipe(NamedTuple):
         def compute() -> Any:
             made = {var: as_computed(x, var) for var, x in leaves.items()}
             for op in self.ops:
-                outs = op.apply(*(made[var] for var in op.ins), **op.params)
-                made.update(zip(op.outs, outs, strict=True))
+                args = [exact(made[var]) if _factorises(op) else made[var] for var in op.ins]
+                made.update(zip(op.outs, op.apply(*args, **op.params), strict=True))
             return made[self.var]
 
         # An accelerator rounds the factors of a product, which keeps its rank.
         return jnp.nan_to_num(tracked(compute, products=False)[1], posinf=0)
+
+
+def _factorises(op: Op) -> bool:
+    """Its operand counts as exact, since `S - eigvalsh(S)[0] * I` is singular for any `S`."""
+    eqns = all_equations([op.origin.eqn]) if op.origin.eqn else []
+    return op.name not in _SOLVES and any(eqn.primitive.name in FACTORISATIONS for eqn in eqns)
+
+
+def _leads_to_linear_algebra(op: Op, depth: int = 4) -> bool:
+    if depth and op.name in _PICKS | _FREE:
+        return any(_leads_to_linear_algebra(v.producer, depth - 1) for v in op.ins if v.producer)
+    return op.name in _SOLVES or _factorises(op)

@@ -48,7 +48,14 @@ _APPROXIMATE = {
     "ndtri": 4,
     "eigh": 8,
     "svd": 8,
+    "eig": 32,
+    "qr": 8,
 }
+
+
+# The rounding errors of these factorisations are relative to the largest entry of each result, so a
+# small eigenvalue may have no correct digit.
+FACTORISATIONS = frozenset({"eigh", "eig", "svd", "qr"})
 
 
 def roundoff(dtype: Any) -> float:

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from ... import _jax
 from ..._jax import Jaxpr
 from ..._program import SealedCall, bind, called_jaxpr, has_custom_rule, higher_order
-from .precision import COPIES, operand_roundoff, own_roundoff, roundoff
+from .precision import COPIES, FACTORISATIONS, operand_roundoff, own_roundoff, roundoff
 
 # A value, and its error. That is None if there is none, and else is laid out as the value is.
 Pair = tuple[Any, Any]
@@ -67,7 +67,7 @@ def error_of(pair: Pair) -> Any:
 def coarsest(eqns: Sequence[Any], dtype: Any = np.float64) -> Any:
     """The largest relative error of one rounding in these equations, or to this type."""
     types, products = {dtype}, {}
-    for eqn in _equations(eqns):
+    for eqn in all_equations(eqns):
         types.update(v.aval.dtype for v in eqn.outvars if _is_inexact(v.aval))
         if "precision" in eqn.params:
             products[eqn.params["precision"], eqn.invars[0].aval.dtype] = eqn.params
@@ -77,13 +77,13 @@ def coarsest(eqns: Sequence[Any], dtype: Any = np.float64) -> Any:
 
 def has_products(eqns: Sequence[Any]) -> bool:
     """Whether they multiply matrices, which may round more coarsely than their types say."""
-    return any("precision" in eqn.params for eqn in _equations(eqns))
+    return any("precision" in eqn.params for eqn in all_equations(eqns))
 
 
-def _equations(eqns: Sequence[Any]) -> list[Any]:
+def all_equations(eqns: Sequence[Any]) -> list[Any]:
     """These, and all that are inside them."""
     bodies = (_jax.parts(body)[0] for eqn in eqns for body in jaxprs_in_params(eqn.params))
-    return [*eqns, *(eqn for body in bodies for eqn in _equations(body.eqns))]
+    return [*eqns, *(eqn for body in bodies for eqn in all_equations(body.eqns))]
 
 
 def _reads_errors(eqn: Any) -> bool:
@@ -163,6 +163,8 @@ def _equation(eqn: Any, args: list[Pair], products: bool) -> Sequence[Pair]:
         return [_bilinear(eqn, outs[0], args[0], args[1], products)]
     if name in _RULES:
         return [_RULES[name](eqn, outs[0], *args)]
+    if name in FACTORISATIONS:
+        return _factorised(eqn, outs, args)
     return (_copy if name in COPIES else _probe)(eqn, outs, args)
 
 
@@ -170,7 +172,7 @@ def _is_probed_whole(eqn: Any) -> bool:
     """A sealed call is not inlined, and errors do not pass through a bisection's comparisons."""
     if not has_custom_rule(eqn.primitive) or _reads_errors(eqn):
         return isinstance(higher_order(eqn.primitive), SealedCall)
-    return any(own.primitive.name in ("scan", "while") for own in _equations([eqn]))
+    return any(own.primitive.name in ("scan", "while") for own in all_equations([eqn]))
 
 
 # Operations on each element
@@ -291,6 +293,17 @@ def _bilinear(eqn: Any, out: Any, a: Pair, b: Pair, products: bool) -> Pair:
 
     terms = _in_squares(product, errors[0], sizes[1]), _in_squares(product, sizes[0], errors[1])
     return _rounded(out, max(_unit(eqn), summing), *terms)
+
+
+def _factorised(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
+    batch, unit = eqn.invars[0].aval.ndim - 2, _unit(eqn)
+
+    def own(x: Any) -> Any:
+        largest = _size(x).max(tuple(range(batch, x.ndim)), keepdims=True, initial=0)
+        return jnp.broadcast_to(_ONE * unit * largest, x.shape)
+
+    pairs = _probe(eqn, outs, args)
+    return [(x, None) if e is None else _rounded(x, 0.0, e, own(x)) for x, e in pairs]
 
 
 def _probe(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
