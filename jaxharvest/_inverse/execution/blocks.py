@@ -81,9 +81,8 @@ class BlockGroup(NamedTuple):
 def counts(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How many rows and columns each label has. The last entry, for -1, is 0."""
     size = max(rows.max(), columns.max()) + 2
-    return np.bincount(rows[rows >= 0], minlength=size), np.bincount(
-        columns[columns >= 0], minlength=size
-    )
+    heights, widths = (np.bincount(x[x >= 0], minlength=size) for x in (rows, columns))
+    return heights, widths
 
 
 class Blocks:
@@ -97,9 +96,8 @@ class Blocks:
         for code in np.unique((heights * (self.width + 1) + widths)[widths > 0]):
             height, width = divmod(int(code), self.width + 1)
             alike = (heights == height) & (widths == width)
-            self.groups.append(
-                BlockGroup(_members(rows, alike, height), _members(columns, alike, width))
-            )
+            members = _members(rows, alike, height), _members(columns, alike, width)
+            self.groups.append(BlockGroup(*members))
 
     @property
     def is_square(self) -> bool:

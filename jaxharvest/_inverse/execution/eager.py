@@ -7,8 +7,8 @@ for every call, and what a loop closes over is passed as data, so nothing can go
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -36,6 +36,7 @@ from ..._interpreter import (
 from ..._jax import Aval, Jaxpr, Params
 from ..._program import bind, has_custom_rule
 from ..graph.graph import Op
+from ..graph.jaxprs import Closure, all_equations
 from ..graph.rule import rule_of
 from ..lowering.custom import marker_p
 from .schedule import Plan
@@ -88,12 +89,9 @@ def _derivatives_around() -> int | None:
     return order
 
 
-def _names(primitive: Primitive, params: Params) -> Iterator[str]:
-    """The primitives of an equation and of its bodies."""
-    yield primitive.name
-    for body in jaxprs_in_params(params):
-        for eqn in _jax.parts(body)[0].eqns:
-            yield from _names(eqn.primitive, eqn.params)
+def _names(*jaxprs: Jaxpr) -> set[str]:
+    """The primitives in these jaxprs, at any depth."""
+    return {eqn.primitive.name for own in jaxprs for eqn in all_equations(_jax.parts(own)[0].eqns)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,96 +107,65 @@ class _Reuse(Handler):
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
-        def run(*args: Any) -> Sequence[Any]:
-            return bind(primitive, params, list(args))
-
-        names = set[str]() if primitive.name == "jit" else set(_names(primitive, params))
-        if not self.order:
-            return _from_cache(run, args) if names & _COMPILED else run(*args)
+        bodies = [] if primitive.name == "jit" else list(jaxprs_in_params(params))
+        names = {primitive.name, *_names(*bodies)}
+        may_loop = names & _COMPILED or (self.order and primitive.name == "custom_jvp_call")
         # A high-level primitive may have no forward rule, and a site must see its derivative taken.
-        special = _jax.hi_primitive_p.name in names or any(
-            body.effects for body in jaxprs_in_params(params)
-        )
-        worthwhile = names & _COMPILED or primitive.name == "custom_jvp_call"
-        return (
-            _with_derivatives(run, args, self.order) if worthwhile and not special else run(*args)
-        )
+        special = _jax.hi_primitive_p.name in names or any(body.effects for body in bodies)
+        if not may_loop or (self.order and special):
+            return bind(primitive, params, args)
+        return _cached(lambda *args: bind(primitive, params, args), args, self.order)
 
 
-class _TracedCall(NamedTuple):
-    """A call of a function of pytrees, traced. What it closes over comes first among the `args`."""
-
-    jaxpr: Jaxpr
-    args: list[Any]
-    out_tree: Any
-
-    @staticmethod
-    def of(f: Callable[..., Any], *trees: Any) -> "_TracedCall":
-        leaves, tree = jax.tree.flatten(trees)
-        closed, out_tree = trace_trees(f, tree, [jax.typeof(x) for x in leaves])
-        jaxpr, consts = _jax.hoist_consts(closed)
-        return _TracedCall(jaxpr, [*consts, *leaves], out_tree)
-
-    @property
-    def names(self) -> set[str]:
-        return {name for eqn in self.jaxpr.eqns for name in _names(eqn.primitive, eqn.params)}
-
-    def run(self, order: int | None) -> Any:
-        """Runs it from the cache, unless `order` is None."""
-        f = functools.partial(_jax.evaluate, self.jaxpr)
-        outs = f(*self.args) if order is None else _with_derivatives(f, self.args, order)
-        return jax.tree.unflatten(self.out_tree, outs)
+def _run(f: Closure, args: Any, order: int | None) -> Any:
+    """Calls a function on the pytrees that it was traced for: from the cache, given an `order`."""
+    flat, args = f._replace(consts=[]).evaluate, [*f.consts, *jax.tree.leaves(args)]
+    return f.out_tree.unflatten(flat(*args) if order is None else _cached(flat, args, order))
 
 
-def _with_derivatives(f: Flat, args: Sequence[Any], order: int) -> Sequence[Any]:
+def _cached(f: Flat, args: Sequence[Any], order: int) -> Sequence[Any]:
     """`f(*args)` from the cache, and likewise its derivatives up to this order.
 
     Custom rules cannot be compared, but the equations that they trace to can. So a derivative is
     traced first, and then looked up as a function that has one derivative fewer.
     """
     if not order:
-        return _from_cache(f, args)
+        avals = [jax.typeof(x) for x in args]
+        bare = transform(_jax.trace(f, avals), _Bare())
+        staged = stage(functools.partial(_jax.evaluate, bare), (), *avals)
+        return _executable(staged.program)(staged.consts, args)
 
     def rule(xs: Sequence[Any], dots: Sequence[Any]) -> Any:
         moving = [type(dot) is not SymbolicZero and is_inexact(dot) for dot in dots]
-        dots = filled(moving, chosen(moving, dots), [None] * len(dots))
-        jvp = _TracedCall.of(functools.partial(partial_jvp, f), xs, dots)
-        if (
-            "custom_lin" in jvp.names
-        ):  # The tangent of a `custom_vjp`, which can only be transposed.
+        dots = filled(moving, tangents := chosen(moving, dots), [None] * len(dots))
+        jvp = Closure.of(functools.partial(partial_jvp, f), xs, dots)
+        if "custom_lin" in _names(jvp.jaxpr):  # From a `custom_vjp`: it can only be transposed.
             return partial_jvp(_in_reverse(f, moving, order), xs, dots)
         if order == 1:
-            return jvp.run(0)
+            return _run(jvp, (xs, dots), 0)
 
         def linearize(*xs: Any) -> Any:
-            restricted = lambda *some: f(*filled(moving, some, xs))  # noqa: E731
-            return jax.linearize(restricted, *chosen(moving, xs))
+            return jax.linearize(lambda *some: f(*filled(moving, some, xs)), *chosen(moving, xs))
 
-        # JAX drops a `custom_jvp` around tangents, so the linear part must do without one.
-        outs, linear = _TracedCall.of(linearize, *xs).run(order - 1)
-        tangents = _TracedCall.of(lambda linear, dots: linear(*dots), linear, chosen(moving, dots))
-        return outs, tangents.run(None if _repeats_rules(tangents.jaxpr) else 0)
+        # JAX drops a `custom_jvp` that is applied to tangents, so the linear part cannot have one.
+        outs, linear = _run(Closure.of(linearize, *xs), xs, order - 1)
+        call = Closure.of(lambda linear, dots: linear(*dots), linear, tangents)
+        return outs, _run(call, (linear, tangents), None if _repeats_rules(call.jaxpr) else 0)
 
-    cached = jax.custom_jvp(lambda *args: _from_cache(f, args))
+    cached = jax.custom_jvp(lambda *args: _cached(f, args, 0))
     cached.defjvp(rule, symbolic_zeros=True)
     return cached(*args)
 
 
 def _repeats_rules(jaxpr: Jaxpr) -> bool:
-    """Whether a linear function calls one with a custom rule, as the recomputation in remat may.
+    """Whether a linear function has a custom rule that a further derivative needs, as remat may."""
 
-    A further derivative needs that rule, unless the call only helps to solve a linear system.
-    """
+    def differentiated(eqn: Any) -> Any:
+        is_solve = eqn.primitive is lax.linear_solve_p  # Only its matrix has a derivative.
+        return eqn.params["jaxprs"][:2] if is_solve else jaxprs_in_params(eqn.params)
+
     return any(
-        has_custom_rule(eqn.primitive)
-        or any(
-            map(
-                _repeats_rules,
-                eqn.params["jaxprs"][:2]
-                if eqn.primitive is lax.linear_solve_p
-                else jaxprs_in_params(eqn.params),
-            )
-        )
+        has_custom_rule(eqn.primitive) or any(map(_repeats_rules, differentiated(eqn)))
         for eqn in _jax.parts(jaxpr)[0].eqns
     )
 
@@ -207,22 +174,15 @@ def _in_reverse(f: Flat, moving: Sequence[bool], order: int) -> Flat:
     """`f`, whose forward and backward passes each come from the cache."""
 
     def forward(*xs: Any) -> Any:
-        return _TracedCall.of(lambda xs: partial_vjp(f, xs, moving), xs).run(order - 1)
+        return _run(Closure.of(lambda xs: partial_vjp(f, xs, moving), xs), xs, order - 1)
 
-    def backward(pullback: Any, cts: Any) -> Any:
-        call = _TracedCall.of(lambda pullback, cts: tuple(pullback(cts)), pullback, cts)
-        return call.run(_derivatives_around())
+    def backward(*args: Any) -> Any:
+        call = Closure.of(lambda pullback, cts: tuple(pullback(cts)), *args)
+        return _run(call, args, _derivatives_around())
 
-    cached = jax.custom_vjp(lambda *xs: _from_cache(f, xs))
+    cached = jax.custom_vjp(lambda *xs: _cached(f, xs, 0))
     cached.defvjp(forward, backward)
     return cached
-
-
-def _from_cache(f: Flat, args: Sequence[Any]) -> list[Any]:
-    avals = [jax.typeof(x) for x in args]
-    bare = transform(_jax.trace(f, avals), _Bare())
-    staged = stage(functools.partial(_jax.evaluate, bare), (), *avals)
-    return _executable(staged.program)(staged.consts, args)
 
 
 @functools.lru_cache(_PROGRAMS)
@@ -246,10 +206,8 @@ class _Bare(Handler):
         if has_custom_rule(primitive):
             return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
         # A linear solve may yet be transposed. Its bodies compare by identity.
-        bodies = params["jaxprs"]._make(
-            body and self._first_equal(body) for body in params["jaxprs"]
-        )
-        return bind(primitive, dict(params, jaxprs=bodies), args)
+        bodies = (body and self._first_equal(body) for body in params["jaxprs"])
+        return bind(primitive, dict(params, jaxprs=params["jaxprs"]._make(bodies)), args)
 
     def _first_equal(self, body: Jaxpr) -> Jaxpr:
         run = functools.partial(_jax.evaluate, transform(body, self))

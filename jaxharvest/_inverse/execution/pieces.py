@@ -26,10 +26,9 @@ class ArrayPiece(NamedTuple):
 
 
 def bounding_box(bits: np.ndarray) -> Box:
-    box = []
-    for axis in range(bits.ndim):
-        box.append(_span(np.asarray(bits.any(tuple(set(range(bits.ndim)) - {axis})))))
-    return tuple(box)
+    """The smallest box that holds every true element."""
+    axes = set(range(bits.ndim))
+    return tuple(_span(np.asarray(bits.any(tuple(axes - {axis})))) for axis in sorted(axes))
 
 
 def _span(used: np.ndarray) -> range:

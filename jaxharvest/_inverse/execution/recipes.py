@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from ..._interpreter import is_inexact
 from ..facts.precision import COPIES, FACTORISATIONS
-from ..facts.propagation import all_equations
 from ..graph.graph import Agenda, Op, Var, is_float
+from ..graph.jaxprs import all_equations
 from ..graph.masks import ALL
 from ..graph.rule import Known
 from .rounding import as_computed, exact, tracked

@@ -15,10 +15,12 @@ from jax import lax
 
 from ... import _jax
 from ..._base import Setting
+from ..._interpreter import trace_trees
 from ..facts import propagation
 from ..facts.precision import own_roundoff
 from ..facts.propagation import mark_p
 from ..graph.graph import Var, is_float
+from ..graph.jaxprs import Closure
 from ..lowering.effects import muted
 
 _TRACKING = contextvars.ContextVar("tracking", default=False)
@@ -82,23 +84,13 @@ def second_opinion(ok: Any, settled: Any, f: Callable[[], Any]) -> Any:
     return lax.while_loop(lambda state: state[0], ask, start)[1]
 
 
-def _staged(f: Callable[[], Any]) -> tuple[Any, list[Any], Any]:
-    """`f` as a jaxpr that takes what it closes over, those values, and its results' structure.
-
-    It repeats work that has been done, so it has no effects.
-    """
-    trees = []
-
-    def flat() -> list[Any]:
-        leaves, tree = jax.tree.flatten(f())
-        trees.append(tree)
-        return list(map(jnp.asarray, leaves))
-
-    closed = _jax.trace(flat, [])
+def _staged(f: Callable[[], Any]) -> Closure:
+    """Traces `f`, which repeats work that has been done, without its effects or derivatives."""
+    closed, tree = trace_trees(lambda: jax.tree.map(jnp.asarray, f()), jax.tree.structure(()), [])
     closed = muted(closed) if closed.effects else closed
     jaxpr, consts = _jax.hoist_consts(_jax.prune(closed, [True] * len(closed.out_avals)))
     still = [lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in consts]
-    return _jax.parts(jaxpr)[0], still, trees[0]
+    return Closure(_jax.parts(jaxpr)[0], still, tree)
 
 
 def _marked(kind: str, x: Any, size: tuple[float, ...] = ()) -> Any:

@@ -25,11 +25,8 @@ class Domain:
             for aval, low, high in zip(avals, lows, highs, strict=True)
         ]
         for low, high in self._bounds:
-            if (
-                isinstance(low, np.ndarray)
-                and isinstance(high, np.ndarray)
-                and not (low < high).all()
-            ):
+            are_constant = isinstance(low, np.ndarray) and isinstance(high, np.ndarray)
+            if are_constant and not (low < high).all():
                 raise UsageError(
                     "In `domain=(low, high)`, each `low` must be less than its `high`."
                 )

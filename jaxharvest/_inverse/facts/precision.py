@@ -36,6 +36,7 @@ _COPIES = (
 )
 # Each element of their results is one of an operand's.
 COPIES = frozenset(_COPIES.split())
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _EXACT = COPIES | {"neg", "abs", "max", "min", "clamp", "real", "imag", "conj", "complex"}
 _ROUNDED_ONCE = {"add", "add_any", "sub", "mul", "square", "sqrt", "reduce_sum", "cumsum"}
 # XLA's approximations of the other functions are off by up to this many roundings.

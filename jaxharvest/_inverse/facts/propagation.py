@@ -14,13 +14,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ... import _jax
+from ..._interpreter import is_inexact
 from ..._jax import Jaxpr
-from ..._program import SealedCall, bind, called_jaxpr, has_custom_rule, higher_order
-from .precision import COPIES, FACTORISATIONS, operand_roundoff, own_roundoff, roundoff
+from ..._program import (
+    Cond,
+    Scan,
+    SealedCall,
+    ShardMap,
+    While,
+    bind,
+    called_jaxpr,
+    has_custom_rule,
+    higher_order,
+    inner_jaxprs,
+)
+from ..graph.jaxprs import all_equations
+from .precision import COPIES, FACTORISATIONS, PRODUCTS, operand_roundoff, own_roundoff, roundoff
 
 # A value, and its error. That is None if there is none, and else is laid out as the value is.
 Pair = tuple[Any, Any]
@@ -68,7 +81,7 @@ def coarsest(eqns: Sequence[Any], dtype: Any = np.float64) -> Any:
     """The largest relative error of one rounding in these equations, or to this type."""
     types, products = {dtype}, {}
     for eqn in all_equations(eqns):
-        types.update(v.aval.dtype for v in eqn.outvars if _is_inexact(v.aval))
+        types.update(v.aval.dtype for v in eqn.outvars if is_inexact(v.aval))
         if "precision" in eqn.params:
             products[eqn.params["precision"], eqn.invars[0].aval.dtype] = eqn.params
     own = (operand_roundoff(params, dtype) for (_, dtype), params in products.items())
@@ -80,16 +93,10 @@ def has_products(eqns: Sequence[Any]) -> bool:
     return any("precision" in eqn.params for eqn in all_equations(eqns))
 
 
-def all_equations(eqns: Sequence[Any]) -> list[Any]:
-    """These, and all that are inside them."""
-    bodies = (_jax.parts(body)[0] for eqn in eqns for body in jaxprs_in_params(eqn.params))
-    return [*eqns, *(eqn for body in bodies for eqn in all_equations(body.eqns))]
-
-
 def _reads_errors(eqn: Any) -> bool:
     if eqn.primitive is mark_p:
         return eqn.params["kind"] == "snap"
-    bodies = () if eqn.primitive.name == "while" else jaxprs_in_params(eqn.params)
+    bodies = () if isinstance(higher_order(eqn.primitive), While) else inner_jaxprs(eqn)
     return any(_reads_errors(inner) for body in bodies for inner in _jax.parts(body)[0].eqns)
 
 
@@ -97,7 +104,7 @@ def _wanted(jaxpr: Jaxpr) -> set[Any]:
     """The variables whose errors matter."""
 
     def inexact(atoms: Sequence[Any]) -> set[Any]:
-        return {v for v in atoms if type(v) is not Literal and _is_inexact(v.aval)}
+        return {v for v in atoms if type(v) is not Literal and is_inexact(v.aval)}
 
     wanted = inexact(jaxpr.outvars)
     for eqn in reversed(jaxpr.eqns):
@@ -105,10 +112,6 @@ def _wanted(jaxpr: Jaxpr) -> set[Any]:
         if _reads_errors(eqn) or not (stops or wanted.isdisjoint(eqn.outvars)):
             wanted |= inexact(eqn.invars)
     return wanted
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)
 
 
 def _apply(eqn: Any, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
@@ -121,7 +124,7 @@ def _size(x: Any) -> Any:
 
 
 def _zeros(x: Any) -> Any:
-    return jnp.zeros_like(_size(x)) if _is_inexact(jax.typeof(x)) else None
+    return jnp.zeros_like(_size(x)) if is_inexact(x) else None
 
 
 @jax.jit
@@ -137,7 +140,7 @@ def _combined(x: Any, unit: Any, *errors: Any) -> Any:
 
 def _rounded(x: Any, unit: Any, *errors: Any) -> Pair:
     """`x`, with these errors and one rounding of its own."""
-    if not _is_inexact(jax.typeof(x)):
+    if not is_inexact(x):
         return x, None
     known = [error for error in errors if error is not None]
     if not known and isinstance(unit, float) and not unit:
@@ -151,15 +154,15 @@ def _unit(eqn: Any) -> float:
 
 
 def _equation(eqn: Any, args: list[Pair], products: bool) -> Sequence[Pair]:
-    name = eqn.primitive.name
-    if name in _CONTROL and not eqn.params.get("branches_platforms"):
-        return _CONTROL[name](eqn, args, functools.partial(evaluate, products=products))
+    name, kind = eqn.primitive.name, type(higher_order(eqn.primitive))
+    if kind in _CONTROL and not eqn.params.get("branches_platforms"):
+        return _CONTROL[kind](eqn, args, functools.partial(evaluate, products=products))
     if (body := called_jaxpr(eqn)) is not None and not _is_probed_whole(eqn):
         return evaluate(body, args, products)
     if eqn.primitive is _jax.hi_primitive_p:
         return evaluate(_jax.expand_hi_primitive(eqn.primitive, eqn.params), args, products)
     outs = _apply(eqn, [x for x, _ in args])
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         return [_bilinear(eqn, outs[0], args[0], args[1], products)]
     if name in _RULES:
         return [_RULES[name](eqn, outs[0], *args)]
@@ -172,7 +175,9 @@ def _is_probed_whole(eqn: Any) -> bool:
     """A sealed call is not inlined, and errors do not pass through a bisection's comparisons."""
     if not has_custom_rule(eqn.primitive) or _reads_errors(eqn):
         return isinstance(higher_order(eqn.primitive), SealedCall)
-    return any(own.primitive.name in ("scan", "while") for own in all_equations([eqn]))
+    return any(
+        isinstance(higher_order(own.primitive), Scan | While) for own in all_equations([eqn])
+    )
 
 
 # Operations on each element
@@ -225,7 +230,7 @@ def _curve(eqn: Any, out: Any, *args: Pair) -> Pair:
 
 def _widened(x: Any) -> Any:
     dtype = jax.typeof(x).dtype
-    return jnp.asarray(x, np.float32) if _is_inexact(jax.typeof(x)) and dtype.itemsize < 4 else x
+    return jnp.asarray(x, np.float32) if is_inexact(x) and dtype.itemsize < 4 else x
 
 
 # Operations that move or mix elements
@@ -236,11 +241,9 @@ def _copy(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
         return [(x, None) for x in outs]
     if eqn.params.get("update_jaxpr") is not None:  # `x.at[i].apply(f)`
         return _probe(eqn, outs, args)
-    errors = [error_of(arg) if _is_inexact(jax.typeof(arg[0])) else arg[0] for arg in args]
+    errors = [error_of(arg) if is_inexact(arg[0]) else arg[0] for arg in args]
     moved = _apply(eqn, errors, **({"fill_value": 0} if "fill_value" in eqn.params else {}))
-    return [
-        (x, e if _is_inexact(jax.typeof(x)) else None) for x, e in zip(outs, moved, strict=True)
-    ]
+    return [(x, e if is_inexact(x) else None) for x, e in zip(outs, moved, strict=True)]
 
 
 def _in_squares(f: Callable[..., Any], *sizes: Any) -> Any:
@@ -268,7 +271,7 @@ def _total(eqn: Any, out: Any, arg: Pair) -> Pair:
 
 def _scattered(eqn: Any, out: Any, a: Pair, indices: Pair, b: Pair) -> Pair:
     """Errors add in size here, since few updates meet in one place."""
-    if not _is_inexact(jax.typeof(out)):
+    if not is_inexact(out):
         return out, None
     dtype = eqn.invars[0].aval.dtype
     (error,) = _apply(eqn, [error_of(a).astype(dtype), indices[0], error_of(b).astype(dtype)])
@@ -324,14 +327,11 @@ def _probe(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
             for i, sign in signs.items():
                 moved[i] = (values[i] + sign * args[i][1]).astype(jax.typeof(values[i]).dtype)
             pairs = zip(_apply(eqn, moved), outs, strict=True)
-            return [_size(new - x) if _is_inexact(jax.typeof(x)) else None for new, x in pairs]
+            return [_size(new - x) if is_inexact(x) else None for new, x in pairs]
 
         changes = jax.tree.map(lambda x: jnp.nanmax(x, 0), lax.map(change, signs))
     pairs = zip(outs, changes, strict=True)
-    return [
-        _rounded(x, 4 * roundoff(x.dtype), change) if _is_inexact(jax.typeof(x)) else (x, None)
-        for x, change in pairs
-    ]
+    return [_rounded(x, 4 * roundoff(x.dtype), e) if is_inexact(x) else (x, None) for x, e in pairs]
 
 
 # Control flow. Each float gets an error, so that all steps and branches have the same types.
@@ -372,8 +372,7 @@ def _shard_map(eqn: Any, args: list[Pair], run: Any) -> list[Pair]:
     return jax.jit(mapped)(*args)
 
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
-_CONTROL = {"scan": _scan, "cond": _cond, "shard_map": _shard_map}
+_CONTROL: dict[type, Any] = {Scan: _scan, Cond: _cond, ShardMap: _shard_map}
 _CURVES = (
     "max min clamp exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt square integer_pow pow logistic "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma "

@@ -112,13 +112,18 @@ class OpOrigin:
 
     eqn: Any = None
     blamed: Any = None
-    scopes: Any = None
+    scopes: Any = dataclasses.field(default_factory=source_info_util.new_name_stack)
     remat: Any = None
 
     @property
     def line(self) -> str:
         """If the function is wholly JAX's, the user's line is the one that inverts it."""
         return _jax.user_line(self.blamed) or caller()
+
+    def blamed_for(self, body: Any, borrowed: bool) -> Any:
+        """The equation to blame for all of a body, unless the user wrote that body."""
+        is_ours = borrowed or self.blamed is not self.eqn or _jax.is_jax_code(body)
+        return self.blamed if is_ours else None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

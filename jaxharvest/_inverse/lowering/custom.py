@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching
 
 from ... import _jax
 from ..._base import NonInvertibleError, UsageError, caller, checked_callable, checked_function
-from ..._jax import Aval, Jaxpr
+from ..._interpreter import chosen, filled
+from ..graph.jaxprs import Closure
 from .effects import belatedly
 
 # Whether a function is being traced to be inverted. It is part of JAX's cache keys.
@@ -76,14 +77,12 @@ def _batch(args: Flat, dims: Flat, recipe: CustomRule, count: int) -> tuple[Flat
 
     def solved(operands: Flat, results: Flat) -> Any:
         xs, terms = recipe.backward(operands, results)
-        return xs and [
-            x if old is None else None for x, old in zip(xs, operands, strict=True)
-        ], terms
+        new = xs and [x if old is None else None for x, old in zip(xs, operands, strict=True)]
+        return new, terms
 
     forward = jax.vmap(recipe.forward, tuple(axes), axis_size=size)
-    outs = marker_p.bind(
-        *args, recipe=recipe._replace(forward=forward, backward=backward), count=count
-    )
+    batched = recipe._replace(forward=forward, backward=backward)
+    outs = marker_p.bind(*args, recipe=batched, count=count)
     return outs, [0] * len(outs)
 
 
@@ -94,35 +93,11 @@ ad.primitive_transposes[marker_p] = _transpose
 batching.primitive_batchers[marker_p] = _batch
 
 
-class _Traced(NamedTuple):
-    """A function of arrays, with what it closes over turned into its first arguments."""
-
-    jaxpr: Jaxpr
-    consts: list[Any]
-    tree: Any
-
-    @staticmethod
-    def of(f: Callable[..., Any], avals: Sequence[Aval]) -> "_Traced":
-        trees = []
-
-        def flat(*args: Any) -> list[Any]:
-            leaves, tree = jax.tree.flatten(f(*args))
-            trees.append(tree)
-            return leaves
-
-        return _Traced(*_jax.hoist_consts(_jax.trace(flat, avals)), trees[0])
-
-    def __call__(self, *consts_and_args: Any) -> list[Any]:
-        return _jax.evaluate(self.jaxpr, *consts_and_args)
-
-
 def call_pruned(f: Any, args: Sequence[Any], swap: Callable[[Any], Any] = lambda x: x) -> Any:
     """`f(*args)` without its dead code, and with `swap` applied to what it closes over."""
-    leaves, tree = jax.tree.flatten(args)
-    avals = [jax.typeof(x) for x in leaves]
-    jaxpr, consts, result = _Traced.of(lambda *xs: f(*jax.tree.unflatten(tree, xs)), avals)
-    jaxpr = _jax.prune(jaxpr, [True] * result.num_leaves)
-    return jax.tree.unflatten(result, _jax.evaluate(jaxpr, *map(swap, consts), *leaves))
+    jaxpr, consts, tree = Closure.of(f, *args)
+    jaxpr = _jax.prune(jaxpr, [True] * tree.num_leaves)
+    return tree.unflatten(_jax.evaluate(jaxpr, *map(swap, consts), *jax.tree.leaves(args)))
 
 
 class custom_inverse:  # noqa: N801
@@ -192,15 +167,11 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
     # Keywords come first, since they are known.
     leaves, tree = jax.tree.flatten((kwargs, args))
     dynamic = [isinstance(leaf, jax.Array) for leaf in leaves]
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    static = [None if d else leaf for leaf, d in zip(leaves, dynamic, strict=True)]
+    arrays, static = chosen(dynamic, leaves), filled(dynamic, [None] * len(leaves), leaves)
     keywords = sum(dynamic[: len(jax.tree.leaves(kwargs))])
 
     def rebuilt(arrays: Flat) -> Any:
-        given = iter(arrays)
-        return jax.tree.unflatten(
-            tree, [next(given) if d else s for s, d in zip(static, dynamic, strict=True)]
-        )
+        return jax.tree.unflatten(tree, filled(dynamic, arrays, static))
 
     def call(*arrays: Any) -> Any:
         kwargs, args = rebuilt(arrays)
@@ -214,28 +185,28 @@ def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) ->
             raise UsageError(
                 f"The {what} from {name} are not laid out as its arguments are: {error}"
             ) from None
-        flat = [x for x, d in zip(flat, dynamic[len(leaves) - len(flat) :], strict=True) if d]
+        flat = chosen(dynamic[len(leaves) - len(flat) :], flat)
         if not jax.tree_util.all_leaves([x for x in flat if x is not None]):
             raise UsageError(f"The {what} from {name} are not laid out as its arguments are.")
         return flat
 
-    body = _Traced.of(call, [jax.typeof(x) for x in arrays])
+    body = Closure.of(call, *arrays)
+    operands = [*body.consts, *arrays]
     # The rule would know nothing of a plant in the body.
-    evaluate = functools.partial(_jax.evaluate, body.jaxpr)
-    evaluate = functools.partial(belatedly, evaluate) if body.jaxpr.effects else evaluate
-    results, run = evaluate(*body.consts, *arrays), body._replace(consts=[])
+    run = body._replace(consts=[]).evaluate  # The marker's parameters must hold no tracer.
+    results = (functools.partial(belatedly, run) if body.jaxpr.effects else run)(*operands)
     if unary:
-        consts, backward = _unary_rule(unary, kwargs, results, body.tree, flat_args)
+        consts, backward = _unary_rule(unary, kwargs, results, body.out_tree, flat_args)
     else:
         consts = []
-        general = _general_rule(rule, rebuilt, body.tree, flat_args, keywords, len(body.consts))
-        backward = _rebound(general, [*body.consts, *arrays], name)
+        general = _general_rule(rule, rebuilt, body.out_tree, flat_args, keywords, len(body.consts))
+        backward = _rebound(general, operands, name)
     skipped = len(consts)
     closure = skipped + len(body.consts) + keywords
     recipe = CustomRule(name, closure, lambda *xs: run(*xs[skipped:]), backward)
-    operands = [*consts, *body.consts, *arrays]
+    operands = [*consts, *operands]
     outs = marker_p.bind(*operands, *results, recipe=recipe, count=len(operands))
-    return jax.tree.unflatten(body.tree, outs)
+    return jax.tree.unflatten(body.out_tree, outs)
 
 
 def _unary_rule(unary: Any, kwargs: Any, results: Flat, tree: Any, flat_args: Any) -> Any:
@@ -249,13 +220,13 @@ def _unary_rule(unary: Any, kwargs: Any, results: Flat, tree: Any, flat_args: An
 
     try:
         with inverting(False):
-            traced = _Traced.of(both, [jax.typeof(y) for y in results])
+            traced = Closure.of(both, *results)
     except NonInvertibleError as error:
         return [], functools.partial(_decline, str(error))
     consts, count, traced = traced.consts, len(traced.consts), traced._replace(consts=[])
 
     def backward(operands: Flat, ys: Flat) -> Any:
-        xs, terms = jax.tree.unflatten(traced.tree, traced(*operands[:count], *ys))
+        xs, terms = jax.tree.unflatten(traced.out_tree, traced.evaluate(*operands[:count], *ys))
         return xs and [None] * (len(operands) - len(xs)) + xs, terms
 
     return consts, backward
@@ -271,15 +242,10 @@ def _general_rule(
     def backward(operands: Flat, ys: Flat) -> Any:
         kwargs, args = rebuilt(operands[consts:])
         zeros = [jnp.zeros(y.shape, jnp.result_type(y.dtype, float)) for y in ys]
-        values, terms = rule(
-            args, *(jax.tree.unflatten(tree, own) for own in (ys, zeros)), **kwargs
-        )
+        values, terms = rule(args, tree.unflatten(ys), tree.unflatten(zeros), **kwargs)
         xs, terms = flat_args(values, "values"), flat_args(terms, "log-determinants")
-        new = [
-            old is None and x is not None
-            for old, x in zip(operands[consts + keywords :], xs, strict=True)
-        ]
-        terms = [0.0 if t is None else t for t, solved in zip(terms, new, strict=True) if solved]
+        each = zip(operands[consts + keywords :], xs, terms, strict=True)
+        terms = [0.0 if t is None else t for old, x, t in each if old is None and x is not None]
         return [None] * (consts + keywords) + xs, terms
 
     return backward

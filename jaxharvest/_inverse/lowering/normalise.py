@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, jaxprs_in_params
 
 from ... import _jax
@@ -33,11 +32,11 @@ def normalise(
     borrowed: bool = False,
 ) -> Graph:
     """The graph of a jaxpr. If the user did not write it, errors point at `within`."""
-    blamed = within.origin.blamed if within and (borrowed or _is_borrowed(within, jaxpr)) else None
+    blamed = within.origin.blamed_for(jaxpr, borrowed) if within else None
     eager_body = within is not None and within.name in ("scan", "cond") and is_concrete()
     builder = _Builder(setting, _references, eager_body)
     with _jax.on_devices(setting.devices, setting.checks_vma):
-        return builder.finish(inputs, builder.walk(jaxpr, inputs, _origin(blamed)))
+        return builder.finish(inputs, builder.walk(jaxpr, inputs, OpOrigin(blamed=blamed)))
 
 
 def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:
@@ -49,25 +48,17 @@ def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:
     ]
 
 
-def _is_borrowed(op: Op, jaxpr: Jaxpr) -> bool:
-    return op.origin.blamed is not op.origin.eqn or _jax.is_jax_code(jaxpr)
-
-
-def _origin(blamed: Any = None) -> OpOrigin:
-    return OpOrigin(blamed=blamed, scopes=source_info_util.new_name_stack())
-
-
 @functools.cache
 def _references(f: Callable[..., Any], arity: int, dtype: Any) -> Reference:
     """What a function of JAX's looks like as a graph, in the version that is running."""
     inputs = [Var(jax.core.ShapedArray((2,), dtype), live=True) for _ in range(arity)]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = _jax.trace(lambda *xs: [f(*xs)], [v.aval for v in inputs])
-        return Reference(inputs, _Builder(GraphSetting(), None).walk(jaxpr, inputs, _origin())[0])
+        return Reference(inputs, _Builder(GraphSetting(), None).walk(jaxpr, inputs, OpOrigin())[0])
 
 
-def _binder(primitive: Primitive) -> Callable[..., Sequence[Any]]:
-    return lambda *args, **params: bind(primitive, params, list(args))
+def _bind(primitive: Primitive, /, *args: Any, **params: Any) -> Sequence[Any]:
+    return bind(primitive, params, args)
 
 
 def _as_data(literal: Any) -> Any:
@@ -77,10 +68,6 @@ def _as_data(literal: Any) -> Any:
     with evaluating():
         array = jnp.asarray(literal.val)
     return array if jax.typeof(array) == literal.aval else literal.val
-
-
-def _identity(x: Any) -> list[Any]:
-    return [x]
 
 
 def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any) -> list[Any]:
@@ -134,7 +121,9 @@ class _Builder:
             return self._add("square", lambda x: [lax.mul(x, x)], ins[:1], avals, {}, origin)
         if name in RULES and RULES[name].broadcasts:
             ins = [self._broadcast(var, avals[0], origin) for var in ins]
-        outs = self._add(name, _binder(eqn.primitive), ins, avals, eqn.params, origin)
+        outs = self._add(
+            name, functools.partial(_bind, eqn.primitive), ins, avals, eqn.params, origin
+        )
         if self._references and len(outs) == 1 and (found := recognise(outs[0], self._references)):
             name, f, operands = found
             return self._add(name, lambda *xs: [f(*xs)], operands, avals, {}, origin)
@@ -149,19 +138,18 @@ class _Builder:
 
     def _inline(self, body: Inlined, origin: OpOrigin, ins: list[Var]) -> list[Var]:
         eqn, start, effects = origin.eqn, len(self._ops), len(self._effects)
-        borrowed = origin.blamed is not eqn or body.borrowed or _jax.is_jax_code(body.jaxpr)
         inner = OpOrigin(
-            blamed=origin.blamed if borrowed else None,
+            blamed=origin.blamed_for(body.jaxpr, body.borrowed),
             scopes=origin.scopes + eqn.source_info.name_stack,
             remat=origin.remat or (origin if eqn.primitive.name == "remat2" else None),
         )
-        outs = self.walk(
-            muted(body.jaxpr) if body.mutes else body.jaxpr, body.operands or ins, inner
-        )
+        jaxpr = muted(body.jaxpr) if body.mutes else body.jaxpr
+        outs = self.walk(jaxpr, body.operands or ins, inner)
         if not body.keeps_call:
             return outs
         outs = [self._copy(out, origin) for out in outs]
-        call = Op("call", _binder(eqn.primitive), ins, outs, eqn.params, origin, self._setting)
+        apply = functools.partial(_bind, eqn.primitive)
+        call = Op("call", apply, ins, outs, eqn.params, origin, self._setting)
         call.covers, call.effects = self._ops[start:], self._effects[effects:]
         if body.mutes and effect_names(eqn):
             call.effects = [call]
@@ -173,7 +161,7 @@ class _Builder:
 
     def _copy(self, var: Var, origin: OpOrigin) -> Var:
         out = Var(var.aval, var.live, spread=var.spread)
-        out.producer = Op("identity", _identity, [var], [out], {}, origin, self._setting)
+        out.producer = Op("identity", lambda x: [x], [var], [out], {}, origin, self._setting)
         self._ops.append(out.producer)
         return out
 
@@ -202,7 +190,7 @@ class _Builder:
             return op
 
     def finish(self, inputs: list[Var], results: list[Var]) -> Graph:
-        outputs = [self._copy(var, _origin()) for var in results]
+        outputs = [self._copy(var, OpOrigin()) for var in results]
         used, kept = set(outputs), []
         for op in reversed(self._ops):
             if op in op.effects or not used.isdisjoint(op.outs):

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from ... import _jax
 from ..._base import NonInvertibleError, Setting
 from ..._jax import Jaxpr
+from ..graph.jaxprs import all_equations
 
 P = TypeVar("P")
 T = TypeVar("T")
@@ -40,7 +41,8 @@ def branch_taken(platforms: Sequence[Sequence[str] | None]) -> int | None:
 
 def on_each_platform(jaxpr: Jaxpr, plan: Callable[[], P], run: Callable[[P], T]) -> T:
     """`run(plan())`, as it is for the platform that the program will be lowered for."""
-    names = sorted(_named(jaxpr) - _KERNELS)
+    conds = (eqn.params.get("branches_platforms") for eqn in all_equations(jaxpr.eqns))
+    names = sorted(set(jax.tree.leaves(list(conds))) - _KERNELS)
     if not names:
         return run(plan())
     here = [*names, _OTHER][_jax.own_platform([*([name] for name in names), None])]
@@ -59,14 +61,6 @@ def on_each_platform(jaxpr: Jaxpr, plan: Callable[[], P], run: Callable[[P], T])
         return jax.tree.map(lambda x: jnp.where(refused, jnp.zeros_like(x), x), branch(here))
 
     return lax.platform_dependent(**{n: functools.partial(branch, n) for n in [*names, _OTHER]})
-
-
-def _named(jaxpr: Jaxpr) -> set[str]:
-    names = set[str]()
-    for eqn in _jax.parts(jaxpr)[0].eqns:
-        names.update(*(own or () for own in eqn.params.get("branches_platforms") or ()))
-        names.update(*map(_named, jaxprs_in_params(eqn.params)))
-    return names
 
 
 def _refuse(context: Any, *, reason: str) -> Any:

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..._interpreter import deferred_vmap_p, vmap
+from ..._interpreter import vmap
 from ..._jax import Jaxpr
-from ..._program import PlainCall, called_jaxpr, higher_order
+from ..._program import Cond, HiCall, PlainCall, Scan, Vmap, called_jaxpr, higher_order
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import GraphSetting, Var
 from .conditions import unstacked_argmax
@@ -37,27 +37,27 @@ class Inlined(NamedTuple):
 
 
 def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
-    name, params = eqn.primitive.name, eqn.params
-    is_plain = isinstance(higher_order(eqn.primitive), PlainCall)
+    """What to put in the place of an equation with these operands, if anything."""
+    name, params, how = eqn.primitive.name, eqn.params, higher_order(eqn.primitive)
+    is_plain = isinstance(how, PlainCall)
     if not (is_plain or (eqn.outvars and any(var.live for var in ins))):
         return None
     if (body := called_jaxpr(eqn)) is not None:
         return None if _jax.owns_refs(body) else Inlined(body, keeps_call=not is_plain)
-    if eqn.primitive is _jax.hi_primitive_p:
+    if isinstance(how, HiCall):
         with eqn.ctx.manager:
             return Inlined(_jax.expand_hi_primitive(eqn.primitive, params), borrowed=True)
-    if name == "cond" and (index := _only_branch(eqn, ins, setting)) is not None:
+    if isinstance(how, Cond) and (index := _only_branch(eqn, ins, setting)) is not None:
         branch = functools.partial(_jax.evaluate, params["branches"][index])
         return Inlined(_trace(lambda _, *args: branch(*args), eqn), mutes=True)
-    if name == "cond" and id(eqn) in setting.expanded:
-        return Inlined(_trace(functools.partial(_selected, params), eqn), mutes=True)
-    if name == "scan" and id(eqn) in setting.expanded:
-        return Inlined(_trace(functools.partial(_unrolled, params), eqn), mutes=True)
-    if name == "scan" and (masks := _outside_masks(params, ins)):
+    if isinstance(how, Cond | Scan) and id(eqn) in setting.expanded:
+        written_out = _selected if isinstance(how, Cond) else _unrolled
+        return Inlined(_trace(functools.partial(written_out, params), eqn), mutes=True)
+    if isinstance(how, Scan) and (masks := _outside_masks(params, ins)):
         operands = [*ins, *masks.values()]
         jaxpr = _trace(functools.partial(_remasked, params, list(masks)), eqn, operands)
         return Inlined(jaxpr, keeps_call=False, operands=operands)
-    if eqn.primitive is deferred_vmap_p:
+    if isinstance(how, Vmap):
         return Inlined(_trace(functools.partial(_batched, params), eqn), mutes=True)
     if name == "sort" and params["is_stable"] and any(v.live for v in ins[params["num_keys"] :]):
         return Inlined(_trace(functools.partial(_sorted_by_keys, params), eqn), borrowed=True)

@@ -15,12 +15,13 @@ import numpy as np
 from jax import lax
 
 from ..execution import matrices
-from ..execution.blocks import Blocks, flatten, pick, unflatten
+from ..execution.blocks import flatten, pick, unflatten
 from ..execution.matrices import Factors
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
 from ..execution.run import Binding, Mode, Run, conform, place
 from ..facts.constants import constant, evaluating
+from ..facts.precision import PRODUCTS
 from ..graph.graph import Op, Var, is_float
 from ..graph.masks import ALL, Mask
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
@@ -36,14 +37,15 @@ class Region(NamedTuple):
         rows: The credited elements.
         inner: The unknown elements on the way.
         columns: The elements to solve for.
-        recipes: Those of its known factors.
+        blocks: The `Blocks` of its Jacobian, once it has stopped growing.
+        recipes: How its known factors were computed.
     """
 
     ops: list[tuple[Op, list[Mask], list[Mask]]]
     rows: dict[Var, Mask]
     inner: dict[Var, Mask]
     columns: dict[Var, Mask]
-    blocks: Blocks | None
+    blocks: Any = None
     recipes: Sequence[Recipe] = ()
 
     @property
@@ -73,11 +75,11 @@ class Region(NamedTuple):
 
         return f
 
-    def jacobians(self, run: Run, blocks: Blocks) -> list[tuple[Any, Any]]:
+    def jacobians(self, run: Run) -> list[tuple[Any, Any]]:
         """Each group's matrices, and the sizes that their rounding errors are relative to."""
         errors = {own.var: own.errors(run.read) for own in self.recipes}
         slopes, sizes = (
-            blocks.jacobians(self.function(run, apply), self.origin())
+            self.blocks.jacobians(self.function(run, apply), self.origin())
             for apply in (_precisely, functools.partial(_positive, errors))
         )
         dtypes = [v.dtype for op, _, _ in self.ops for v in op.outs if is_float(v)]
@@ -91,13 +93,12 @@ class Region(NamedTuple):
 
 
 def _precisely(op: Op, args: list[Any]) -> Sequence[Any]:
-    """An accelerator would round a matrix, and so hide that it is singular."""
-    own = op
+    """Multiplies at full precision. An accelerator's rounding would hide a singular matrix."""
     if "precision" in op.params:
-        own = dataclasses.replace(
+        op = dataclasses.replace(
             op, params={**op.params, "precision": (lax.Precision.HIGHEST,) * 2}
         )
-    return rule_of(op).linear(own, args)
+    return rule_of(op).linear(op, args)
 
 
 def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
@@ -116,39 +117,37 @@ def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
     return rule_of(op).linear(op, args)
 
 
-_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
+_PRODUCTS = ("mul", *PRODUCTS)
 _SIGNED = ("add", "add_any", "sub", "neg", "div", *_PRODUCTS)
 
 
 def affine_step(region: Region, state: State) -> Step | Obstacle:
-    blocks = region.blocks
-    assert blocks is not None
+    """The step that solves a region, or the reason why there is none."""
+    blocks, ops = region.blocks, [op for op, _, _ in region.ops]
     reads = [
         (var, need - unknown)
         for op, needs, operands in region.ops
         for var, need, unknown in zip(op.ins, needs, operands, strict=True)
     ]
     reads += [(mask.key, ALL) for mask in region.inner.values() if mask.key]
-    factors = (var for op, _, _ in region.ops if op.name in _PRODUCTS for var in op.ins)
+    factors = (var for op in ops if op.name in _PRODUCTS for var in op.ins)
     recipes = (Recipe.of(v, state.known) for v in dict.fromkeys(factors) if state.known(v) is ALL)
     region = region._replace(recipes=[own for own in recipes if own.ops and is_float(own.var)])
     reads += [(var, ALL) for own in region.recipes for var in own.leaves]
     moves = all(rule_of(op).is_movement(op, operands) for op, _, operands in region.ops)
     solver: _RegionSolver
     if moves and blocks.is_square:
-        solver = _Permutation(region, blocks)
-    elif excess := blocks.too_large(
-        max(v.size for op, _, _ in region.ops for v in op.ins + op.outs)
-    ):
+        solver = _Permutation(region)
+    elif excess := blocks.too_large(max(v.size for op in ops for v in op.ins + op.outs)):
         remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
         return Obstacle(region.last, False, f"it is linear, but {excess}", remedy)
     else:
-        solver = _Dense(region, blocks)
+        solver = _Dense(region)
         if solver.is_singular():
             reason = "the linear map that ends there is singular"
             return Obstacle(region.last, True, reason, "Check its coefficients.")
     return Step(
-        [op for op, _, _ in region.ops],
+        ops,
         list(region.rows.items()),
         list(region.columns.items()),
         solver.solve,
@@ -162,8 +161,8 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
 
 
 class _RegionSolver:
-    def __init__(self, region: Region, blocks: Blocks) -> None:
-        self._region, self._blocks = region, blocks
+    def __init__(self, region: Region) -> None:
+        self._region, self._blocks = region, region.blocks
 
     def _linear(self, run: Run) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any], Any]:
         """Records the ledger's entries. Returns what solves `f(x) == y`, and what moves terms each
@@ -217,9 +216,11 @@ class _Permutation(_RegionSolver):
 
 
 class _Dense(_RegionSolver):
-    def __init__(self, region: Region, blocks: Blocks) -> None:
-        super().__init__(region, blocks)
-        self._constant = _constant_factors(region, blocks)
+    """Solves each block of the Jacobian with a factorisation."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._constant = _constant_factors(region)
 
     def is_singular(self) -> bool:
         return not all(np.all(np.asarray(factors.ok)) for factors in self._constant or ())
@@ -232,7 +233,7 @@ class _Dense(_RegionSolver):
         actives = [pick(rows, group.rows[:, 0]) if traced else None for group in blocks.groups]
         return [
             matrices.guarded(run, matrices.factor, a, active, failure, sizes=sizes)
-            for (a, sizes), active in zip(region.jacobians(run, blocks), actives, strict=True)
+            for (a, sizes), active in zip(region.jacobians(run), actives, strict=True)
         ]
 
     def _linear(self, run: Run) -> Any:
@@ -264,7 +265,7 @@ def _solve(how: Any, factors: Factors, y: Any) -> Any:
     return solve(y.T[None])[0].T if len(factors.ok) == 1 else solve(y[..., None])
 
 
-def _constant_factors(region: Region, blocks: Blocks) -> list[Factors] | None:
+def _constant_factors(region: Region) -> list[Factors] | None:
     """If every coefficient is a constant, the matrix is factored once and for all."""
     run = Run(Mode(np.float32, False, False, False))
     for op, needs, operands in region.ops:
@@ -284,7 +285,7 @@ def _constant_factors(region: Region, blocks: Blocks) -> list[Factors] | None:
     for var in (leaf for own in region.recipes for leaf in own.leaves):
         run.write(var, Binding(constant(var)))
     with evaluating():
-        return [_factor_once(*pair) for pair in jax.device_get(region.jacobians(run, blocks))]
+        return [_factor_once(*pair) for pair in jax.device_get(region.jacobians(run))]
 
 
 def _factor_once(a: np.ndarray, sizes: np.ndarray) -> Factors:

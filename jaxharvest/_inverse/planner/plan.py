@@ -47,16 +47,17 @@ def plan(
     found = first.solve(credit, wanted)
     if found.surplus and found.complete and not first.tedious:
         other = Planner(graph, known, silent, choosy=True).solve(credit, wanted)
-        as_good = (
-            other.surplus and other.complete and all(map(Mask.same, other.solved, found.solved))
-        )
+        as_good = other.complete and _solves_the_same(other, found)
         return other if as_good and routes.cost(other) <= routes.cost(found) else found
     if not first.tedious:
         return found
     # The passes before a region solver took over would be compiled for nothing.
     shorter = Planner(graph, known, silent, first.tedious).solve(credit, wanted)
-    as_good = all(map(Mask.same, shorter.solved, found.solved)) and shorter.surplus == found.surplus
-    return shorter if as_good else found
+    return shorter if _solves_the_same(shorter, found) else found
+
+
+def _solves_the_same(a: Plan, b: Plan) -> bool:
+    return a.surplus == b.surplus and all(map(Mask.same, a.solved, b.solved))
 
 
 class Planner:
@@ -167,9 +168,9 @@ class Planner:
                     explained.add(found.op)
                     if found.op not in earlier:
                         self._accept(found, found.op)
-                elif (not tedious or self._relieves(found, tedious)) and self._accept(
-                    found, found.ops[-1]
-                ):
+                elif tedious and not self._relieves(found, tedious):
+                    continue
+                elif self._accept(found, found.ops[-1]):
                     return True
         return False
 

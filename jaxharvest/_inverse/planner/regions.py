@@ -49,7 +49,7 @@ def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
     pending = Agenda(-1)
     pending.push(roots)
     unknown: dict[Var, Mask] = {}
-    region, components, last = Region([], {}, {}, {}, None), Components(), 0
+    region, components, last = Region([], {}, {}, {}), Components(), 0
     while op := pending.pop():
         rule = rule_of(op)
         rows = [state.credit(var) if op in roots else NONE for var in op.outs]
@@ -67,10 +67,9 @@ def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
             if mask:
                 unknown[var] = unknown.get(var, NONE) | mask
                 pending.push([var.producer] if var.producer else [])
-        if found := _determined(region, unknown, components):
-            assert found.blocks is not None
-            if last != (last := int((found.blocks.rows >= 0).sum())):  # It was not just refused.
-                yield found
+        found = _determined(region, unknown, components)
+        if found and last != (last := int((found.blocks.rows >= 0).sum())):  # Not just refused.
+            yield found
 
 
 def _determined(region: Region, unknown: dict[Var, Mask], components: Components) -> Region | None:

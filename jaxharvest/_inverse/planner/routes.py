@@ -5,21 +5,19 @@ may be singular or amplify rounding, so it should only be checked.
 """
 
 from ..execution.schedule import Plan
-from ..facts.precision import COPIES
+from ..facts.precision import COPIES, PRODUCTS
 from ..graph.graph import Graph, Op, Var
 from ..graph.masks import ALL, TangledError
 from ..graph.rule import State, Step
 from .affine import affine_step
 from .regions import regions_of
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
-
 
 def _weight(op: Op) -> int:
     """A rough measure of the accuracy that undoing an operation may lose."""
     if op.name in COPIES:
         return 0
-    return 64 if op.name in _PRODUCTS else 1 if op.name in ("add", "sub", "neg", "mul") else 4
+    return 64 if op.name in PRODUCTS else 1 if op.name in ("add", "sub", "neg", "mul") else 4
 
 
 def cost(plan: Plan) -> int:
@@ -38,10 +36,10 @@ def ranks(graph: Graph) -> dict[Op, int]:
 
 def joint(op: Op, state: State) -> Step | None:
     """Solves several products with one unknown by least squares, which beats any one of them."""
-    if op.name not in _PRODUCTS:
+    if op.name not in PRODUCTS:
         return None
     users = (own for var in op.ins if state.known(var) is not ALL for own in var.consumers)
-    roots = [own for own in dict.fromkeys(users) if own.name in _PRODUCTS and state.credit(own.out)]
+    roots = [own for own in dict.fromkeys(users) if own.name in PRODUCTS and state.credit(own.out)]
     try:
         for region in regions_of(roots, state) if len(roots) > 1 else ():
             if len(region.rows) == len(roots):
