@@ -1,6 +1,7 @@
 """Splits a Jacobian into the blocks that its structure leaves independent, and computes them.
 
-All blocks are probed at once, so a batch of small systems costs what one of them does.
+One JVP gives a column of every block at once, so a batch of small systems takes as many JVPs as
+one of them does.
 """
 
 import functools
@@ -23,7 +24,7 @@ MAX_UNKNOWNS, MAX_ENTRIES = 4096, 2**28
 
 
 class Components:
-    """Sets of elements that depend on one another."""
+    """A union-find over the elements of variables, which joins those that depend on each other."""
 
     def __init__(self) -> None:
         self._parent = np.zeros(0, np.int32)

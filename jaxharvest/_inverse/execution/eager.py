@@ -51,7 +51,7 @@ _PROGRAMS = 64
 
 
 def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any]) -> T:
-    """`f(args)`, where `f` runs the plan if there is one."""
+    """`f(args)`, with its loops taken from the cache. `plan` is what `f` runs, if known."""
     order = _derivatives_around()
     if order is None or (plan is not None and _is_straight(plan)):
         return f(args)
@@ -60,7 +60,7 @@ def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any
 
 
 def _is_straight(plan: Plan) -> bool:
-    """Whether it is only formulas, which are not worth a trace."""
+    """Whether a plan surely holds no loop, so that tracing it would only cost time."""
 
     def is_formula(op: Op) -> bool:
         unknown = [var for var in op.ins if var.live]
@@ -73,7 +73,7 @@ def _is_straight(plan: Plan) -> bool:
 
 
 def _derivatives_around() -> int | None:
-    """How often the running code is differentiated, or None unless it runs as it is bound."""
+    """How often the running code is differentiated. None if it is staged or must not be cached."""
     if jax.config.values["jax_disable_jit"] or jax.sharding.get_abstract_mesh().manual_axes:
         return None
     if _jax.is_folding_constants() or _jax.rule_lines.value:
@@ -192,7 +192,7 @@ def _executable(program: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Bare(Handler):
-    """Drops custom rules, which nothing will ask for. They would keep a call's arrays alive."""
+    """Drops the custom rules of cached code. Never asked for, they would keep arrays alive."""
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         has_rule = has_custom_rule(primitive) or primitive in (marker_p, lax.linear_solve_p)
@@ -210,6 +210,7 @@ class _Bare(Handler):
         return bind(primitive, dict(params, jaxprs=params["jaxprs"]._make(bodies)), args)
 
     def _first_equal(self, body: Jaxpr) -> Jaxpr:
+        """The first jaxpr that was seen with the same equations."""
         run = functools.partial(_jax.evaluate, transform(body, self))
         staged = stage(run, (), *body.in_avals)
         return body if staged.consts else _closed(staged.program)

@@ -13,9 +13,11 @@ from .run import Run
 
 
 class Factors(NamedTuple):
-    """For each matrix, whether it can be inverted, and its log|det|.
+    """A stack of factored matrices.
 
     Attributes:
+        ok: Whether each is regular, beyond what rounding could explain.
+        log_det: The log|det| of each.
         solve: Takes right-hand sides `[..., rows, vectors]` to solutions.
     """
 
@@ -50,10 +52,10 @@ ROUNDINGS = 4
 
 
 def factor(a: Any, sizes: Any = None, errors: Any = None) -> Factors:
-    """A tall matrix gets the least-squares solution, and no meaningful log-determinant.
+    """Factors a stack of matrices. A tall one is solved by least squares, and has no determinant.
 
     If the entries were computed, `sizes` says how large they would be without cancellation,
-    and `errors` how far rounding may have moved them (`propagation.py`).
+    and `errors` how far rounding may have moved them (`recipes.py`).
     """
     rows, columns = a.shape[-2:]
     sizes = lax.stop_gradient(jnp.abs(a) if sizes is None else jnp.maximum(jnp.abs(a), sizes))
@@ -171,6 +173,6 @@ def guarded(run: Run, how: Factor, a: Any, active: Any, failure: str, **noise: A
 
 
 def precise(x: Any) -> Any:
-    """LAPACK and several special functions have no half precision."""
+    """`x` in at least single precision: LAPACK and several special functions have no half."""
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,7 +1,8 @@
-"""Asks how far rounding may have moved a value, for guards that must not compare exactly.
+"""Estimates how far rounding may have moved a value, for guards that must not compare exactly.
 
-`tracked` traces a function and evaluates it with an estimate of each element's error beside its
-value (`propagation.py`). The function steers that with *marks*, which are identities anywhere else.
+`tracked` traces a function and evaluates it with an error for each element (`propagation.py`).
+Inside it, `exact`, `snapped`, `as_computed` and `as_solution` set or read those errors. Anywhere
+else they return their argument.
 """
 
 import contextvars
@@ -31,7 +32,7 @@ def is_tracking() -> bool:
 
 
 def tracked(f: Callable[[], Any], products: bool = True) -> tuple[Any, Any]:
-    """The results of `f`, and the most that rounding inside it explains for each. No derivatives.
+    """The results of `f`, and the rounding error of each. Neither has derivatives.
 
     What `f` closes over is taken as exact. Unless `products`, so are the operands of matrix
     products, which an accelerator rounds.

@@ -1,4 +1,8 @@
-"""The values and the ledger of one execution of a plan."""
+"""One execution of a plan: the values so far, the log-determinant, and the guards.
+
+A *guard* is a check at run time that the value is valid. A *term* is one element's share of the
+log-determinant. With `reduce_ildj=False` terms move along with the elements, and else are summed.
+"""
 
 import functools
 import math
@@ -37,7 +41,7 @@ class Mode(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """A value and, if the mode keeps them apart, the terms of its elements."""
+    """A variable's value and, if terms are kept for each element, those."""
 
     value: Any
     terms: Any = None
@@ -83,7 +87,7 @@ class Run:
         self._guards: list[Any] = []
 
     def fork(self) -> "Run":
-        """A run with these values and a ledger of its own."""
+        """A run with these values, and with no log-determinant or guards yet."""
         run = Run(self.mode)
         run.pieces, run._bindings = dict(self.pieces), dict(self._bindings)
         return run
@@ -137,6 +141,7 @@ class Run:
         self._bindings.pop(var, None)
 
     def where(self, mask: Mask, inside: Any, outside: Any) -> Any:
+        """`jnp.where`, with a mask for the condition."""
         return inside if mask is ALL else jnp.where(mask.array(self.read), inside, outside)
 
     def evaluate(self, op: Op, args: Sequence[Any] | None = None) -> None:
@@ -194,7 +199,7 @@ class Run:
         return bool(self._guards)
 
     def absorb(self, ledger: RunLedger, guarded: bool) -> None:
-        """Adds the ledgers of a body, which may have an entry for each step or device."""
+        """Adds a body's log-determinant and guards, perhaps stacked over steps or devices."""
         self._log_dets.append(jnp.sum(ledger.log_det))
         if guarded:
             self._guards.append(jnp.all(ledger.ok))

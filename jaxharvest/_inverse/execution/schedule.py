@@ -1,7 +1,7 @@
-"""Orders the work that a plan's steps need, and runs it.
+"""Puts a plan's steps in order with the forward operations that they need, and runs them.
 
-The planner knows an element as soon as it *could* be computed. It is computed only when a step
-reads it, by which time its whole array usually can be, so that each operation runs once.
+The planner counts an element as known as soon as it *could* be computed. It is computed only when a
+step reads it. By then its whole array usually can be, so a coupling's network runs once.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from .run import Binding, Mode, Run
 
 
 class PlanAction(NamedTuple):
-    """Work that stands where an operation stood. It is `plain` if it just computes all of that."""
+    """Some work, under the source line of `op`. It is `plain` if it just evaluates all of `op`."""
 
     op: Op
     do: Callable[[Run], None]
@@ -42,8 +42,8 @@ class Plan:
         surplus: Whether some credit did not reach an input, so that outputs depend on each other.
         obstacles: What stands in the way of the rest.
         mixing: An operation that makes some element depend on several of the inputs.
-        piecemeal: The operations that the plan goes through in parts or along with others. A plant
-            in one of them would change the Jacobian behind its back.
+        piecemeal: The operations that the plan undoes in parts or along with others. They refuse
+            plants, which the log-determinant would miss.
     """
 
     graph: Graph
@@ -65,7 +65,7 @@ class Plan:
         return all(self.known[var] is ALL for var in self.graph.inputs)
 
     def detached(self) -> "Plan":
-        """A plan that solves in its caller's context, and not on the mesh that it was traced on."""
+        """The same plan, to run on its caller's mesh and not on the one that it was traced on."""
         bare = [a._replace(op=dataclasses.replace(a.op, origin=OpOrigin())) for a in self.actions]
         return dataclasses.replace(self, actions=bare)
 
@@ -118,7 +118,7 @@ def _in_turn(actions: Sequence[PlanAction], run: Run) -> None:
 
 
 def _checkpointed(actions: Sequence[PlanAction], run: Run, params: Any) -> None:
-    """What the function would recompute in a backward pass, its inverse does too."""
+    """Runs under `jax.checkpoint` the actions whose operations were under one."""
     written, guarded = {}, []
 
     def body() -> Any:
@@ -141,6 +141,8 @@ def _quiet(action: PlanAction) -> PlanAction:
 
 
 def _effects_alone(op: Op) -> PlanAction:
+    """Evaluates an operation only for its sows and prints."""
+
     def do(run: Run) -> None:
         if any(var.consumers for var in op.outs):
             belatedly(run.apply, op)
@@ -194,7 +196,7 @@ def _has_users_rule(call: Op) -> bool:
 
 
 class _InlinedCall(InverseRule):
-    """A call whose body is in the graph. It can compute what the body can."""
+    """The rule of a call whose body is in the graph. It can compute what the body can."""
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         masks = {var: known(var) for var in op.ins}
@@ -283,6 +285,7 @@ class Schedule:
             self._compute(op, wanted)
 
     def _source(self, var: Var, missing: Mask) -> Op | None:
+        """The operation to compute some elements with. A call is better than its inlined body."""
         call = var.shortcut
         if call and all(self._known(v) is ALL for v in call.ins):
             return call
@@ -316,7 +319,7 @@ class Schedule:
                 if mask is not ALL and filler and jnp.issubdtype(var.dtype, jnp.inexact):
                     args[i] = run.where(mask, args[i], filler)
             for var, mask, keeps, x in zip(op.outs, made, kept, run.apply(op, args), strict=True):
-                if mask:  # Terms that wait here to be spent stay.
+                if mask:  # Elements that were solved for keep their terms.
                     terms = run.binding(var).terms if var in run.pieces else None
                     run.write(var, Binding(x, terms), mask if keeps else ALL)
 

@@ -1,6 +1,6 @@
-"""Values that are known at trace time, outright or for each case of a traced predicate.
+"""Constant folding: values that are known at trace time, outright or for each case of a predicate.
 
-Structure is never read from a tracer, so never from what is being differentiated: `x + W @ x` looks
+A plan never depends on the value of a tracer, which may be differentiated: `x + W @ x` looks
 diagonal at `W = 0`, yet its log-determinant has a gradient there.
 """
 
@@ -17,9 +17,9 @@ from ..graph.links import Copies, ids
 from ..graph.masks import Cases, TangledError, compress
 from ..graph.rule import rule_of
 
-# Their results are not decided by their operands alone.
+# Primitives whose results are not decided by their operands alone.
 _UNFOLDABLE = {"axis_index", "platform_index", "dim_as_value", "pure_callback", "empty", "empty2"}
-# They change a value's type, not its elements.
+# Primitives that change a value's type, and not its elements.
 RETYPING = {"pvary", "reshard", "sharding_constraint", "device_put", "layout_constraint"}
 
 
@@ -37,7 +37,7 @@ def constant(var: Var) -> Any:
 
 
 def fixed(var: Var) -> np.ndarray | None:
-    """Likewise, as the smallest NumPy array that broadcasts to it."""
+    """The `constant` value as the smallest NumPy array that broadcasts to it, or None."""
     if fixed not in var.facts:
         value = None if jnp.issubdtype(var.dtype, jax.dtypes.extended) else constant(var)
         var.facts[fixed] = None if value is None else compress(np.asarray(value))

@@ -16,7 +16,7 @@ from .bounds import declare
 
 
 class Domain:
-    """For each input, its lower and its upper bound, or None."""
+    """For each input, its lower and its upper bound. Each is None, a NumPy array or a tracer."""
 
     def __init__(self, avals: Sequence[Aval], lows: Sequence[Any], highs: Sequence[Any]) -> None:
         self._avals = avals
@@ -61,7 +61,7 @@ class Domain:
         return [clipped(x, *pair) for x, pair in zip(xs, self._bounds, strict=True)]
 
     def point(self) -> list[Any]:
-        """Inputs at which little can go wrong: 0.5, or else well inside the bounds."""
+        """A valid input, to put in place of an invalid one: 0.5, or else well inside the bounds."""
 
         def inside(aval: Aval, low: Any, high: Any) -> Any:
             if not is_float(aval) or (low is None and high is None):

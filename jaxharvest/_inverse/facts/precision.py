@@ -1,8 +1,8 @@
 """How coarsely an operation rounds, which its parameters and the platform may decide.
 
 A product of float32 matrices keeps 8 bits of its operands on a TPU and 11 on a GPU, unless its
-`precision` asks for more. That is noise to allow for. A result of a narrower type is a cast, and is
-refused as one.
+`precision` asks for more. Guards allow for that error. A parameter that narrows the result's type
+loses information as a cast does, and is refused as one.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ..graph.rule import Known, Obstacle
 
 # The significant bits of the operand types that the names of `lax.DotAlgorithmPreset` start with.
 _BITS = {"BF16": 8, "F16": 11, "TF32": 11, "F32": 24, "F64": 53, "F8E4M3FN": 4}
-# Those that a float32 operand keeps on a GPU, and on a TPU.
+# The bits that a float32 operand keeps on a GPU, and on a TPU.
 _ON_ACCELERATORS = {
     lax.Precision.DEFAULT: (11, 8),
     lax.Precision.HIGH: (11, 15),
@@ -34,7 +34,7 @@ _COPIES = (
     "dynamic_slice dynamic_update_slice pvary reshard sharding_constraint ppermute all_to_all "
     "all_gather"
 )
-# Each element of their results is one of an operand's.
+# Primitives that only copy elements of their operands.
 COPIES = frozenset(_COPIES.split())
 PRODUCTS = ("dot_general", "conv_general_dilated")
 _EXACT = COPIES | {"neg", "abs", "max", "min", "clamp", "real", "imag", "conj", "complex"}
@@ -84,7 +84,7 @@ def own_roundoff(name: str, params: Params, dtype: Any, operand: Any) -> float:
 
 
 def operand_roundoff(params: Params, dtype: Any) -> Any:
-    """That of the operands of a matrix product or a convolution. It is 0 for other operations."""
+    """The relative error to which a product or a convolution rounds its operands, and else 0."""
     if "precision" not in params:
         return 0.0
     precision = params["precision"]
@@ -114,7 +114,7 @@ def _algorithm_bits(precision: Any) -> int | None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _by_platform(gpu: int, tpu: int) -> Any:
-    """It is settled when the program is lowered, so it is right in an exported one too."""
+    """The error for these numbers of bits, chosen at lowering so that an export is right too."""
     on_gpu, on_tpu, none = (functools.partial(np.float32, u) for u in (2.0**-gpu, 2.0**-tpu, 0))
     return lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, tpu=on_tpu, default=none)
 

@@ -1,8 +1,8 @@
 """Evaluates a jaxpr with an estimate of the rounding error of each element: running error analysis.
 
 An *error* here is `SPREAD` standard deviations, with the roundings taken as independent and
-uniform, so errors add in squares. Adding their sizes would be a proof, but would grow exponentially
-with the depth of a network, and soon explain anything.
+uniform, so errors add in squares. Interval arithmetic would give a proof, but its bounds grow
+exponentially with the depth of a network, and would soon excuse any mismatch.
 """
 
 import functools
@@ -35,10 +35,10 @@ from ..._program import (
 from ..graph.jaxprs import all_equations
 from .precision import COPIES, FACTORISATIONS, PRODUCTS, operand_roundoff, own_roundoff, roundoff
 
-# A value, and its error. That is None if there is none, and else is laid out as the value is.
+# A value, and its error: an array of the same shape, or None if the value is exact.
 Pair = tuple[Any, Any]
 
-# Up to 8 roundings cannot add up to more.
+# Even in the worst case, up to 8 roundings stay within this many standard deviations.
 SPREAD = 5
 # The error of one rounding, as a multiple of the largest that it can be.
 _ONE = SPREAD / math.sqrt(3)
@@ -54,6 +54,7 @@ ad.defjvp(mark_p, lambda tangent, *_, **__: tangent)
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Pair], products: bool) -> list[Pair]:
+    """Runs a jaxpr on values with errors. If `products`, matrix products round their operands."""
     jaxpr, consts = _jax.parts(jaxpr)
     env = dict(zip(jaxpr.constvars, ((x, None) for x in consts), strict=True))
     env.update(zip(jaxpr.invars, args, strict=True))
@@ -89,7 +90,7 @@ def coarsest(eqns: Sequence[Any], dtype: Any = np.float64) -> Any:
 
 
 def has_products(eqns: Sequence[Any]) -> bool:
-    """Whether they multiply matrices, which may round more coarsely than their types say."""
+    """Whether these equations multiply matrices, which may round more than their types say."""
     return any("precision" in eqn.params for eqn in all_equations(eqns))
 
 
@@ -213,8 +214,10 @@ def _quotient(eqn: Any, out: Any, a: Pair, b: Pair) -> Pair:
 
 
 def _curve(eqn: Any, out: Any, *args: Pair) -> Pair:
-    """Moves each operand by its error, both ways. A slope would miss kinks, and the steepness next
-    to the edge of a function's domain. If one way crosses that edge, the other stands in for it."""
+    """Moves each operand by its error, both ways, and takes the larger change.
+
+    A derivative would miss kinks, and the steepness next to the edge of the function's domain.
+    """
     wide, changes = [_widened(x) for x, _ in args], []
     (centre,) = _apply(eqn, wide)
     for i, (_, error) in enumerate(args):
@@ -223,7 +226,7 @@ def _curve(eqn: Any, out: Any, *args: Pair) -> Pair:
                 _size(_apply(eqn, [*wide[:i], wide[i] + step, *wide[i + 1 :]])[0] - centre)
                 for step in (error, -error)
             )
-            crosses = ~jnp.isfinite(up + down)
+            crosses = ~jnp.isfinite(up + down)  # One way left the domain, so the other serves.
             changes.append(jnp.where(crosses, 4 * jnp.fmin(up, down), jnp.maximum(up, down)))
     return _rounded(out, _unit(eqn), *changes)
 
@@ -299,6 +302,7 @@ def _bilinear(eqn: Any, out: Any, a: Pair, b: Pair, products: bool) -> Pair:
 
 
 def _factorised(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
+    """Adds an error that is relative to the largest entry of each matrix or spectrum."""
     batch, unit = eqn.invars[0].aval.ndim - 2, _unit(eqn)
 
     def own(x: Any) -> Any:

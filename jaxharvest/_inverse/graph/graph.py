@@ -1,4 +1,8 @@
-"""The form in which the planner sees a program: flat, and with every use of a value in sight."""
+"""A program as the planner sees it: one flat list of operations, with calls inlined.
+
+Unlike in a jaxpr, each variable knows its producer and its consumers, so the planner can walk in
+either direction. The operations never change once a graph is built.
+"""
 
 import contextlib
 import dataclasses
@@ -24,12 +28,12 @@ class Var:
     Attributes:
         live: Whether it may depend on the inputs that are being solved for.
         value: The array or tracer, if the program closes over it.
-        outer: In a body, the variable of the enclosing program that this one is a copy or a part
-            of. It is a copy if `is_copy`.
+        outer: For an input of a body, the operand that feeds it. The input is that whole operand if
+            `is_copy`, and else one row or one device's block of it.
         shortcut: The call that this is a result of, if its body was inlined. Evaluating the call
-            keeps its custom derivative, or its remat.
+            in place of the body keeps its custom derivative, or its remat.
         spread: The manual mesh axes along which devices hold different values.
-        facts: What has been worked out about its value, by the function that did so.
+        facts: A cache of what is known about its value, keyed by the function that works it out.
     """
 
     aval: Aval
@@ -65,23 +69,23 @@ def is_float(x: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class GraphSetting:
-    """What holds throughout a graph, and in the bodies inside it.
+    """The options under which a graph and its bodies are planned, and what planning notes.
 
     Attributes:
-        solvers: What the planner tries on a region that is not affine, in order.
-        devices: The size of each manual mesh axis of the `shard_map`s around it.
-        checks_vma: Whether the types of values say which of those axes they vary over.
-        expanded: The `scan` and `cond` equations to write out, by identity.
-        hidden: The identities of arrays whose values the plan must not depend on.
+        solvers: What the planner tries, in order, on operations that are not affine together.
+        assume: The user's `assume` option.
         widest: The dtype of the most precise input, if any is a float. A cast to it is no loss.
+        hidden: The identities of arrays whose values the plan must not depend on.
+        devices: The size of each manual mesh axis of the `shard_map`s around the graph.
+        checks_vma: Whether the types of values say which of those axes they vary over.
+        expanded: The `scan` and `cond` equations to unroll or to turn into selects, by identity.
         fragile: Collects the operations whose derivative may be infinite or NaN on a value that
             only a later step finds invalid.
         flats: Collects the operations that end a function with a flat piece.
         imported: Collects the products in a body whose matrix is computed outside of it.
-        by_case: Whether a traced predicate cuts dependencies. If not, it is a mere coefficient.
-        predicates: Collects those that did.
-        assume: What the user vouches for.
-        affine_only: Whether to solve no other regions. Their guards would overrule a user's rule.
+        by_case: Whether masks may depend on a traced predicate. If not, it is a mere coefficient.
+        predicates: Collects the predicates that masks did depend on.
+        affine_only: Whether to skip the `solvers`, whose guards would overrule a user's inverse.
     """
 
     solvers: tuple[Callable[..., Any], ...] = ()
@@ -101,11 +105,11 @@ class GraphSetting:
 
 @dataclasses.dataclass(frozen=True)
 class OpOrigin:
-    """Where an operation came from.
+    """Where in the traced program an operation came from.
 
     Attributes:
-        eqn: Its equation.
-        blamed: The equation that has the user's line: a call around it, if that is JAX's own.
+        eqn: The equation that it stands for.
+        blamed: The equation whose line errors name. For JAX's own code, that is the user's call.
         scopes: The name stack of the calls around it.
         remat: The origin of the outermost `checkpoint` around it.
     """
@@ -127,7 +131,7 @@ class OpOrigin:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Has new equations stand where this one stood, for profilers and error messages."""
+        """Gives new equations the source line and the name stack of this one."""
         if self.eqn is None:
             yield
             return
@@ -140,14 +144,14 @@ class OpOrigin:
 
 @dataclasses.dataclass(eq=False)
 class Op:
-    """An operation. Its `name` picks its rule.
+    """An equation of the graph. Its `name`, usually that of its primitive, picks its rule.
 
     Attributes:
-        apply: Computes its results from its operands.
+        apply: Computes its results from its operands and its `params`.
         index: Its place in the program.
         effects: The operations with effects that run when this one does. Often, itself.
-        covers: If it is a shortcut, the operations of its body.
-        memo: What its rule has worked out about it.
+        covers: If it is a call whose body was inlined, the operations of that body.
+        memo: A cache for its rule.
     """
 
     name: str
@@ -178,7 +182,7 @@ class Op:
 
     @contextlib.contextmanager
     def retracing(self) -> Iterator[None]:
-        """The context in which it was traced, for use while planning."""
+        """Restores the mesh and the source line that it was traced under, to trace it again."""
         with (
             self.origin.entered(),
             _jax.on_devices(self.setting.devices, self.setting.checks_vma),
@@ -213,7 +217,7 @@ class Graph:
 
 
 class Agenda:
-    """Operations, each at most once, in order of `sign * index`, or of `sign * rank`."""
+    """A queue of distinct operations: earliest first if `sign` is 1, and latest first if -1."""
 
     def __init__(self, sign: int, ranks: Mapping[Op, int] = {}) -> None:
         self._sign, self._ranks, self._heap = sign, ranks, list[int]()
@@ -230,7 +234,7 @@ class Agenda:
 
 
 def memoised(var: Var, fact: Callable[[Var], Any], needs: Callable[[Var], Sequence[Var]]) -> Any:
-    """`fact(var)`, after the facts that it `needs`. Programs are deeper than Python's stack."""
+    """Caches `fact(var)`, after the facts that it `needs`. Recursion would overflow the stack."""
     stack = [var]
     while stack:
         top = stack[-1]

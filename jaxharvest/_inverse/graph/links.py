@@ -1,7 +1,8 @@
 """Which elements of an operand can affect which elements of a result.
 
-A link answers three questions for any operation: what can be computed from what is known (`push`),
-what must be known to compute something (`pull`), and which elements hang together (`labels`).
+A *link* describes that for one operand and one result. It says what can be computed from what is
+known (`push`), what must be known to compute something (`pull`), and which elements depend on one
+another (`labels`). A link may claim a dependence that is not there, but never misses one.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from .masks import ALL, NONE, NOWHERE, Box, Cases, Mask, Shape, as_slice, ranked
 
 
 def ids(shape: Shape, start: int = 0) -> np.ndarray:
+    """Numbers the elements of an array in row-major order."""
     size = math.prod(shape)
     return np.arange(start, start + size, dtype=np.int32).reshape(shape)
 
@@ -99,7 +101,7 @@ class Copies:
         return self.find()
 
     def move(self, array: np.ndarray, fill: object) -> np.ndarray:
-        """Copies per-element facts, which may have further axes at the end."""
+        """Moves an array of facts as the elements move. It may have further axes at the end."""
         further = array.shape[len(self.source) :]
         flat = np.broadcast_to(array, self.source + further).reshape(-1, *further)
         return np.concatenate([flat, np.full((1, *further), fill, flat.dtype)])[self.index]

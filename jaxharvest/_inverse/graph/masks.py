@@ -1,8 +1,8 @@
 """Sets of an array's elements, known at trace time.
 
-A set may depend on a traced predicate: `where(p, a, b)` shows `a` exactly where `p` holds. So a
-set lists its members for each *case*, which is a value of one known variable, its *key*. Most sets
-have one case and no key.
+A set may depend on a traced predicate: `where(p, a, b)` holds elements of `a` exactly where `p` is
+true. So a set lists its members for each *case*, which is a value of one variable, its *key*. Most
+sets have one case and no key.
 
 Axes along which nothing changes have size 1, so a batch costs no more to plan than one example.
 """
@@ -24,7 +24,7 @@ Box = tuple[range, ...]
 
 
 class TangledError(Exception):
-    """Two traced predicates decide over one element."""
+    """A set would depend on two traced predicates, or on two elements of one."""
 
 
 def compress(array: np.ndarray, keep_last: bool = False) -> np.ndarray:
@@ -43,7 +43,7 @@ LARGE = 2**16
 
 
 def shared(array: np.ndarray) -> np.ndarray:
-    """An equal array, which must not be changed. Layers repeat one another's masks and bounds."""
+    """An equal, read-only array, stored once if it is large. Layers repeat the same masks."""
     if array.size <= LARGE:
         return array
     digest = hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
@@ -55,6 +55,7 @@ def as_slice(span: range) -> slice:
 
 
 def ranked(array: np.ndarray, rank: int) -> np.ndarray:
+    """Adds leading axes of size 1, up to this rank."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 

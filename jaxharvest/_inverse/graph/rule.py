@@ -1,4 +1,8 @@
-"""What the planner asks of an operation, and what it gets back."""
+"""What the planner asks of an operation's rule, and what it gets back.
+
+An element is *known* once the inverse can compute it. It has *credit* if it is an output or was
+solved for, and has not yet been used to solve for another. See `planner/plan.py`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +18,7 @@ Known = Callable[[Var], Mask]
 
 
 class State(Protocol):
-    """The planner, as rules see it."""
+    """What a rule may ask the planner."""
 
     def known(self, var: Var) -> Mask:
         """The elements that have been solved for, or can be computed from some that have."""
@@ -31,8 +35,8 @@ class Step:
         ops: The operations that it undoes. The last one is where it stands in the program.
         spends: The credited elements that it starts from.
         solves: The elements that it determines, which inherit the credit.
-        solve: Computes them, and records the log-determinant.
-        measure: Evaluates the last of `ops` forwards, and records the log-determinant.
+        solve: Given a `Run`, computes those elements, and records the log-determinant.
+        measure: Given a `Run`, evaluates the last of `ops`, and records the log-determinant.
         reads: The other elements that it needs.
         consults: Elements that it needs although the solution does not depend on them.
         gives: Elements that it computes on the way, which get no credit.
@@ -63,7 +67,7 @@ class Obstacle(NamedTuple):
 
     Attributes:
         lossy: Whether it surely maps different values to one. If not, we only lack a proof.
-        expandable: An equation that may be undone once it is written out.
+        expandable: A `scan` or `cond` that may be undone once it is unrolled, or made a select.
     """
 
     op: Op
@@ -78,7 +82,11 @@ class Obstacle(NamedTuple):
 
 
 class InverseRule:
-    """The defaults suit an operation that we know nothing about."""
+    """How elements pass through one kind of operation, and how to undo it.
+
+    The defaults are safe for any operation: each result depends on every operand, and there is no
+    inverse. Such an operation may still compute the coefficients of others.
+    """
 
     # Whether operands may be smaller than the result. Those that may be unknown are expanded.
     broadcasts = False
@@ -120,11 +128,11 @@ class InverseRule:
         return False
 
     def linear(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        """Evaluates it in a region that is differentiated for its slopes."""
+        """Evaluates the operation so that autodiff gives its true slopes, past `stop_gradient`."""
         return op.evaluate(args)
 
     def is_movement(self, op: Op, unknown: Sequence[Mask]) -> bool:
-        """Whether it only copies them."""
+        """Whether the operation only copies these elements of its operands."""
         return False
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
@@ -152,4 +160,5 @@ def forward(op: Op, known: Known) -> list[Mask]:
 
 
 def register(rule: InverseRule, names: str) -> None:
+    """Makes this the rule of the primitives with these names, separated by spaces."""
     RULES.update(dict.fromkeys(names.split(), rule))

@@ -1,6 +1,7 @@
-"""`jnp.select` and `jnp.piecewise` stack their conditions, and take an `argmax` over them.
+"""Rewrites the choice in `jnp.select` and `jnp.piecewise` as elementwise logic.
 
-Taken apart into its rows, that is plain logic on each element, which `solvers/cases.py` can follow.
+They stack their conditions and take an `argmax`, which looks as if it mixed elements. Row by row it
+is a chain of comparisons, which the solver of piecewise functions can follow.
 """
 
 import itertools
@@ -19,7 +20,7 @@ _MAX_ROWS = 64
 
 
 class _OpaqueError(Exception):
-    pass
+    """An array cannot be taken apart into rows."""
 
 
 def unstacked_argmax(var: Var, params: Any) -> tuple[Callable[..., list[Any]], list[Var]] | None:

@@ -1,8 +1,8 @@
 """`custom_inverse`: a function that carries its own inverse.
 
-The function runs as it always does. While it is traced for an inversion, a marker also joins its
-arguments to its results. The marker is the identity on the results, so it holds no body, and no
-transformation or harvest needs a way into one.
+The function runs as it always does. While it is traced for an inversion, a `custom_inverse`
+equation also takes its arguments and its results, and returns the results. That marker holds no
+jaxpr, so transformations and harvests see the function's equations as they would without it.
 """
 
 import functools
@@ -103,7 +103,9 @@ def call_pruned(f: Any, args: Sequence[Any], swap: Callable[[Any], Any] = lambda
 class custom_inverse:  # noqa: N801
     """Wraps a function so that you can give it an inverse, which is then trusted, unchecked.
 
-    Outside an inversion, the wrapper only calls the function.
+    Use it where an inversion refuses a part of your function, or where you know a better formula.
+    Give the inverse with `def_inverse_unary` or `def_inverse_and_ildj`. Outside an inversion, the
+    wrapper only calls the function.
 
     >>> @jh.custom_inverse
     ... def cubic(x):
@@ -112,6 +114,9 @@ class custom_inverse:  # noqa: N801
     >>> x, ildj = jh.inverse_and_ildj(lambda x: cubic(x) + 1)(15.0)
     >>> print(f"{x:.3f} {ildj:.3f}")
     2.000 -2.708
+
+    Args:
+        f: The function. Its keywords are known values, which its inverse also gets.
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
@@ -124,12 +129,15 @@ class custom_inverse:  # noqa: N801
     def def_inverse_unary(self, f_inv: Any = None, f_ildj: Any = None) -> Any:
         """Gives the inverse of a function of one argument, which may be a pytree.
 
-        Both functions also get the keywords of the call. Returns `f_inv`, to serve as a decorator.
+        Both functions also get the keywords of the call.
 
         Args:
             f_inv: `f_inv(y)` is x. Without it, the function is inverted as any other is.
             f_ildj: `f_ildj(y)` is log|det dx/dy|, as a term for each element or as one total.
                 Without it, that is derived from the function.
+
+        Returns:
+            `f_inv`, so that this method can be a decorator.
         """
         if f_inv is None and f_ildj is None:
             raise UsageError("`def_inverse_unary` needs `f_inv`, `f_ildj` or both.")
@@ -138,13 +146,16 @@ class custom_inverse:  # noqa: N801
         return f_inv
 
     def def_inverse_and_ildj(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """Gives the inverse of a function of any arguments. Returns `rule`.
+        """Gives the inverse of a function of any arguments.
 
         Args:
             rule: `rule(invals, outvals, out_ildjs) -> (invals, in_ildjs)`. `invals` is the tuple of
                 arguments, with None for each unknown array, and `out_ildjs` holds zeros. It fills
-                in what it can solve for, with terms that sum to log|det dx/dy|. It also gets the
-                keywords of the call, and may raise `NonInvertibleError` to decline.
+                in what it can solve for, and the terms of those inputs sum to log|det dx/dy|. It
+                also gets the keywords of the call, and may raise `NonInvertibleError` to decline.
+
+        Returns:
+            `rule`, so that this method can be a decorator.
         """
         self._unary, self._rule = None, checked_callable(rule, "def_inverse_and_ildj")
         return rule
@@ -164,6 +175,7 @@ class custom_inverse:  # noqa: N801
 
 
 def _marked(f: Any, unary: Any, rule: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Calls `f`, and binds the marker that tells the planner about its inverse."""
     # Keywords come first, since they are known.
     leaves, tree = jax.tree.flatten((kwargs, args))
     dynamic = [isinstance(leaf, jax.Array) for leaf in leaves]
@@ -252,8 +264,9 @@ def _general_rule(
 
 
 def _rebound(backward: Any, originals: Flat, name: str) -> Any:
-    """A rule runs after the function's trace has ended, so what it closes over is swapped for the
-    operands that stand for the same values."""
+    """A rule runs after the function's trace has ended, so the tracers that it closes over are
+    dead. This swaps them for the marker's operands that stand for the same values.
+    """
     places = {id(x): i for i, x in enumerate(originals) if isinstance(x, jax.core.Tracer)}
 
     def rebound(operands: Flat, ys: Flat) -> Any:

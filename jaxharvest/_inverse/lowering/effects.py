@@ -1,8 +1,8 @@
-"""Sows and prints in a function that is inverted. Each runs once, when its operands are complete.
+"""Has each sow and print of an inverted function run once, although operations may run many times.
 
-A site that the inverse passes through in one step, and that has its name to itself, runs right
-there, and takes plants. Any other runs at the end, in program order, so that the reaps are laid out
-as the function's own are. By then a plant could change nothing, so it is refused.
+A site that the inverse passes in one step, and whose name no other has, runs right there and takes
+plants. Any other runs at the end, in program order, so that its reaps are laid out as the
+function's own are. By then a plant could change nothing, so it is refused.
 """
 
 import collections
@@ -56,16 +56,17 @@ _MUTE = _Effects(runs=False, marks=False)
 
 
 def muted(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr without its sows and prints."""
     return transform(_jax.close(jaxpr), _MUTE)
 
 
 def quietly(f: Callable[..., Any], *args: Any) -> Any:
-    """Calls `f`, whose effects run at some other time."""
+    """Calls `f` without its sows and prints, which run at another time. Plants are refused."""
     return handled(_Effects(runs=False, marks=True), f, *args)
 
 
 def belatedly(f: Callable[..., Any], *args: Any) -> Any:
-    """Calls `f` with its effects, where a plant would come too late for the plan."""
+    """Calls `f` with its sows and prints, but refuses plants, which the plan would not see."""
     return handled(_Effects(runs=True, marks=True), f, *args)
 
 
@@ -78,7 +79,9 @@ def effect_names(eqn: Any) -> list[Any]:
 
 
 def must_wait(graph: Graph) -> set[Op]:
-    """The operations whose order matters: they share a site, or a loop's last write is kept."""
+    """The operations whose effects must run in program order: those that share a site's name,
+    and loops that keep only their last write.
+    """
     names = {op: set(effect_names(op.origin.eqn)) - set(_PRINTS) for op in graph.effects}
     counts = collections.Counter(name for own in names.values() for name in own)
     return {

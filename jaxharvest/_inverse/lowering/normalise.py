@@ -31,7 +31,7 @@ def normalise(
     within: Op | None = None,
     borrowed: bool = False,
 ) -> Graph:
-    """The graph of a jaxpr. If the user did not write it, errors point at `within`."""
+    """The graph of a jaxpr, which may be a body of `within`. If `borrowed`, errors name that."""
     blamed = within.origin.blamed_for(jaxpr, borrowed) if within else None
     eager_body = within is not None and within.name in ("scan", "cond") and is_concrete()
     builder = _Builder(setting, _references, eager_body)
@@ -62,7 +62,7 @@ def _bind(primitive: Primitive, /, *args: Any, **params: Any) -> Sequence[Any]:
 
 
 def _as_data(literal: Any) -> Any:
-    """Without `jit`, a loop that takes a number as an array need not compile when that changes."""
+    """A literal as an array, so that without `jit` a new value does not compile a loop again."""
     if not jnp.issubdtype(literal.aval.dtype, jnp.floating):
         return literal.val
     with evaluating():
@@ -75,6 +75,8 @@ def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any) -> list[Any]:
 
 
 class _Builder:
+    """Builds one graph. With `references`, it also recognises functions such as `logit`."""
+
     def __init__(self, setting: GraphSetting, references: Any, eager_body: bool = False) -> None:
         self._setting, self._references, self._eager_body = setting, references, eager_body
         self._ops: list[Op] = []  # With the shortcuts, each after its body.
@@ -206,7 +208,7 @@ class _Builder:
 
 
 def _refuse_effects(origin: OpOrigin) -> None:
-    """The inverse runs operations out of order, and some twice, which only a pure one allows."""
+    """The inverse runs operations out of order, and some twice, so they must be pure."""
     eqn = origin.eqn
     if change := first_change([eqn], ("assign", "create", "key", "shared key")):
         raise NonInvertibleError(
@@ -223,6 +225,7 @@ def _refuse_effects(origin: OpOrigin) -> None:
 
 
 def _spread(op: Op, aval: Aval) -> frozenset[Hashable]:
+    """The manual mesh axes along which devices may hold different results."""
     devices = op.setting.devices
     if not devices or op.setting.checks_vma:
         return _jax.varying(aval) & frozenset(devices)

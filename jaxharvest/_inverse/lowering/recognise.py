@@ -1,6 +1,7 @@
-"""Finds softplus, logit and the like, which JAX ships as many operations and no rule inverts.
+"""Finds softplus, logit and the like, which JAX traces to many operations that no rule inverts.
 
-A match is one of structure, against the function as the running JAX traces it. Names prove nothing.
+It compares the graph with the function as the running JAX traces it. The name of a `jit` would
+prove nothing, since a user's function may have the same one.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from jax.scipy import special
 from ..facts.constants import fixed
 from ..graph.graph import Op, Var, is_float
 
-# With the number of their arguments.
+# Each function, and the number of its arguments.
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "logaddexp": (jnp.logaddexp, 2),
     "logaddexp2": (jnp.logaddexp2, 2),
@@ -26,6 +27,8 @@ _SINGLE_PRECISION = ("ndtr", "ndtri")
 
 
 class Reference(NamedTuple):
+    """The graph of one of those functions."""
+
     inputs: list[Var]
     output: Var
 
@@ -58,6 +61,7 @@ def _stripped(var: Var) -> Var:
 
 
 def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
+    """Whether `var` is computed as `model` is. `bound` collects the pairs of variables met."""
     while model.producer and _changes_nothing(model.producer):
         model = model.producer.ins[0]
     if not model.live:

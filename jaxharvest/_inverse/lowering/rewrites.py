@@ -1,4 +1,4 @@
-"""Which equations the graph holds as simpler ones, and what those are."""
+"""Replaces equations by simpler ones that compute the same, so that fewer need a rule."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,9 +23,10 @@ class Inlined(NamedTuple):
     """A jaxpr that stands for an equation.
 
     Attributes:
-        keeps_call: Whether the equation is still the better way to compute its results.
-        mutes: Whether the jaxpr's sites would be laid out differently, so the equation runs them.
-        borrowed: Whether the user did not write the jaxpr.
+        keeps_call: Whether to evaluate the equation itself when all of its operands are known.
+        mutes: Whether to drop the jaxpr's sows, which would be laid out differently. The equation
+            then runs for them.
+        borrowed: Whether the user did not write the jaxpr, so that errors name the equation.
         operands: What the jaxpr takes, if that is not what the equation does.
     """
 
@@ -87,6 +88,7 @@ def _only_branch(eqn: Any, ins: list[Var], setting: GraphSetting) -> int | None:
 
 
 def _selected(params: Any, index: Any, *args: Any) -> list[Any]:
+    """A `cond` as a select among the results of all its branches."""
     results = [_jax.evaluate(branch, *args) for branch in params["branches"]]
     return [lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
 
@@ -154,7 +156,7 @@ def _batched(params: Any, *args: Any) -> Sequence[Any]:
 
 
 def _sorted_by_keys(params: Any, *args: Any) -> list[Any]:
-    """What is not a key is only permuted."""
+    """A sort as one of its keys alone, and a gather that permutes the other operands."""
     count, axis = params["num_keys"], params["dimension"]
     places = lax.broadcasted_iota(np.int32, args[0].shape, axis)
     *keys, order = lax.sort((*args[:count], places), axis, num_keys=count)

@@ -89,6 +89,7 @@ class Region(NamedTuple):
         return [(a, excess * abs(size)) for a, size in zip(slopes, sizes, strict=True)]
 
     def origin(self) -> Any:
+        """The flat columns, all zero."""
         return matrices.precise(flatten([conform(0, var) for var in self.columns]))
 
 
@@ -102,7 +103,7 @@ def _precisely(op: Op, args: list[Any]) -> Sequence[Any]:
 
 
 def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
-    """Counts every term as positive, and each factor as large enough to explain its `errors`."""
+    """Evaluates an operation without cancellation, with factors as large as `errors` imply."""
 
     def size(x: Any, var: Var) -> Any:
         if var not in errors or op.name not in _PRODUCTS:
@@ -161,12 +162,16 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
 
 
 class _RegionSolver:
+    """Runs an affine step in either direction."""
+
     def __init__(self, region: Region) -> None:
         self._region, self._blocks = region, region.blocks
 
     def _linear(self, run: Run) -> tuple[Callable[[Any, Any], Any], Callable[[Any], Any], Any]:
-        """Records the ledger's entries. Returns what solves `f(x) == y`, and what moves terms each
-        way."""
+        """Records the log-determinant and the guards, and returns three functions.
+
+        The first solves `f(x) == y`. The others move terms from rows to columns, and back.
+        """
         raise NotImplementedError
 
     def solve(self, run: Run) -> None:
@@ -190,6 +195,7 @@ class _RegionSolver:
                 run.hand_on(var, place(own, var), region.rows[var])
 
     def _in_play(self, run: Run, parts: dict[Var, Mask]) -> Any:
+        """Flat booleans that say which elements are in these masks, in this run."""
         return flatten([jnp.broadcast_to(m.array(run.read), v.shape) for v, m in parts.items()])
 
 

@@ -1,9 +1,10 @@
 """Works out, from shapes and constants alone, the steps that lead from the outputs to the inputs.
 
-Each output element starts with one *credit*. A step spends k credits to determine k unknown
-elements, which inherit them. Whatever can be computed forwards from known elements is known too,
-but has no credit. If every credit ends on an input, the steps put the Jacobian in block-triangular
-form, so the log-determinant is the sum of theirs.
+Knowing a value is not enough for a log-determinant: each output must be used exactly once. So each
+output element starts with one *credit*. A step spends k credits to determine k unknown elements,
+which inherit them. Whatever can be computed forwards from known elements is known too, but has no
+credit. If every credit ends on an input, the steps put the Jacobian in block-triangular form, so
+the log-determinant is the sum of theirs.
 
 The latest operation goes first, so that a layer is undone whole before the one under it is touched.
 With surplus outputs there are several routes to an input, and the one that rounds least is taken.
@@ -20,8 +21,8 @@ from ..graph.rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_o
 from . import routes
 from .regions import solvers_for
 
-# An operation that is undone a few elements at a time is written out as often. After this many
-# passes a region solver is asked to do the rest at once, and after the limit we give up.
+# An autoregression can be undone a few elements at a time, but each pass adds to the program. After
+# `_PATIENCE` passes a solver is asked to do the rest at once, and after `MAX_PASSES` we give up.
 _PATIENCE, MAX_PASSES = 4, 256
 
 
@@ -61,7 +62,13 @@ def _solves_the_same(a: Plan, b: Plan) -> bool:
 
 
 class Planner:
-    """If it is `choosy`, it follows the best route first, and not the latest operation."""
+    """One try at a plan. An operation with credited results and unknown operands is *stuck*.
+
+    Args:
+        silent: Whether the plan leaves out sows and prints.
+        tedious: The operations that an earlier attempt undid a few elements at a time.
+        choosy: Whether to follow the route that rounds least, and not the latest operation.
+    """
 
     def __init__(
         self,
@@ -136,6 +143,7 @@ class Planner:
         self._passes[op] += steps < len(self.schedule.steps)
 
     def _accept(self, found: Step | Obstacle, op: Op) -> bool:
+        """Takes a step if it is allowed, and says whether it did. Otherwise notes the obstacle."""
         if isinstance(found, Step):
             keys = {mask.key for _, mask in (*found.spends, *found.solves) if mask.key}
             if keys and not op.setting.by_case:
@@ -159,7 +167,7 @@ class Planner:
         return sorted(filter(self._is_stuck, ops), key=lambda op: -op.index)
 
     def _solve_region(self, stuck: list[Op], tedious: Op | None = None) -> bool:
-        """Takes one step. To be of use to a `tedious` operation, it must do most of its work."""
+        """Takes one step through several operations, which must mostly undo a `tedious` one."""
         explained = set[Op]()  # The most exact solver that has a reason gives it.
         for solver in solvers_for(stuck):
             earlier = set(explained)
@@ -195,6 +203,7 @@ class Planner:
         self._propagate(op for var, _ in parts for op in var.consumers)
 
     def _propagate(self, ops: Iterable[Op]) -> None:
+        """Marks as known what these operations, and those after them, can now compute."""
         pending = Agenda(1)
         pending.push(ops)
         while op := pending.pop():
@@ -226,6 +235,7 @@ class Planner:
 
 
 def _grown(old: Mask, new: Mask) -> Mask | None:
+    """The union of two masks, or None if that adds nothing to the old one."""
     try:
         return old | new if new - old else None
     except TangledError:

@@ -1,7 +1,7 @@
-"""What to do when no single operation can be undone: solve several together.
+"""What to do when no single operation can be undone: solve several together, as a *region*.
 
-A solver takes the operations whose credit is stuck, latest first. It yields a step, or the
-obstacles that it met. They are tried in order, so the more exact ones come first.
+A solver takes the stuck operations, latest first, and yields a step or the obstacles that it met.
+The affine solver is exact and is tried first. The others are passed in the graph's setting.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ from ..graph.masks import NONE, Mask, TangledError, ranked
 from ..graph.rule import Obstacle, State, Step, rule_of
 from .affine import Region, affine_step
 
-# With more stuck operations than this, they are not tried in smaller company.
+# With up to this many stuck operations, regions that leave one of them out are tried too.
 _FEW = 8
 
 
 def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    # One that also waits for a nonlinear value can spoil the count of the others.
+    # An operation that also needs a nonlinear value adds unknowns that the others cannot solve.
     others = [[op for op in stuck if op is not out] for out in stuck if 1 < len(stuck) <= _FEW]
     for roots in [stuck, *others]:
         try:
@@ -102,7 +102,7 @@ def _within(parts: dict[Var, Mask], labels: np.ndarray) -> tuple[dict[Var, Mask]
 
 
 def _check_cases(labels: np.ndarray, parts: list[tuple[Var, Mask]]) -> None:
-    """Whatever a traced predicate is, each component must be wholly in play or wholly out."""
+    """Raises unless a traced predicate switches all elements of each component together."""
     keys = {mask.key for _, mask in parts} - {None}
     if not keys:
         return
