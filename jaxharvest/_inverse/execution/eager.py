@@ -29,7 +29,6 @@ from ..._interpreter import (
     partial_jvp,
     partial_vjp,
     stage,
-    trace_trees,
     transform,
     walk,
 )
@@ -55,8 +54,8 @@ def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any
     order = _derivatives_around()
     if order is None or (plan is not None and _is_straight(plan)):
         return f(args)
-    body = trace_trees(f, jax.tree.structure((args,)), [jax.typeof(x) for x in args])
-    return body.unflatten(walk(Frame(Context(_Reuse(order))), body.jaxpr, args))
+    jaxpr, consts, tree = Closure.of(f, args)
+    return tree.unflatten(walk(Frame(Context(_Reuse(order))), jaxpr, [*consts, *args]))
 
 
 def _is_straight(plan: Plan) -> bool:

@@ -37,11 +37,15 @@ def tracked(f: Callable[[], Any], products: bool = True) -> tuple[Any, Any]:
     What `f` closes over is taken as exact. Unless `products`, so are the operands of matrix
     products, which an accelerator rounds.
     """
+    return _tracked(f, products)[:2]
+
+
+def _tracked(f: Callable[[], Any], products: bool) -> tuple[Any, Any, Any]:
     with Setting(_TRACKING, True):
         jaxpr, consts, tree = _staged(f)
     pairs = propagation.evaluate(jaxpr, [(x, None) for x in consts], products)
     values, errors = [x for x, _ in pairs], [propagation.error_of(pair) for pair in pairs]
-    return jax.tree.unflatten(tree, values), jax.tree.unflatten(tree, errors)
+    return tree.unflatten(values), tree.unflatten(errors), jaxpr
 
 
 def explains(f: Callable[[], Any], sizes: Any) -> Any:
@@ -50,15 +54,11 @@ def explains(f: Callable[[], Any], sizes: Any) -> Any:
     Near a pole or a saturation an estimate may be huge, and says nothing. So a result must also
     agree with zero to half the digits of the coarsest operation, relative to `sizes`.
     """
-    with Setting(_TRACKING, True):
-        jaxpr, consts, tree = _staged(f)
-    cap = jnp.sqrt(2 * propagation.coarsest(jaxpr.eqns))
-    pairs = propagation.evaluate(jaxpr, [(x, None) for x in consts], True)
-    within = [
-        jnp.abs(pair[0]) <= jnp.minimum(propagation.error_of(pair), cap * lax.stop_gradient(size))
-        for pair, size in zip(pairs, tree.flatten_up_to(sizes), strict=True)
-    ]
-    return jax.tree.unflatten(tree, within)
+    values, errors, jaxpr = _tracked(f, True)
+    cap, sizes = jnp.sqrt(2 * propagation.coarsest(jaxpr.eqns)), lax.stop_gradient(sizes)
+    return jax.tree.map(
+        lambda x, e, size: abs(x) <= jnp.minimum(e, cap * size), values, errors, sizes
+    )
 
 
 def second_opinion(ok: Any, settled: Any, f: Callable[[], Any]) -> Any:

@@ -191,10 +191,6 @@ def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> 
     return sorted(actions, key=lambda action: action.op.index)
 
 
-def _has_users_rule(call: Op) -> bool:
-    return has_custom_rule(call.origin.eqn.primitive) and bool(bodies_of(call.origin.eqn))
-
-
 class _InlinedCall(InverseRule):
     """The rule of a call whose body is in the graph. It can compute what the body can."""
 
@@ -289,7 +285,8 @@ class Schedule:
         call = var.shortcut
         if call and all(self._known(v) is ALL for v in call.ins):
             return call
-        if call and _has_users_rule(call):  # It must hold for a part of the results too.
+        # A user's custom derivative must hold for a part of the call's results too.
+        if call and has_custom_rule(call.origin.eqn.primitive) and bodies_of(call.origin.eqn):
             with contextlib.suppress(TangledError):
                 if not missing - forward(call, self._known)[call.outs.index(var)]:
                     return call

@@ -110,10 +110,7 @@ _BY_CASE: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "convert_element_type": np.asarray,
-    "identity": np.asarray,
-    "stop_gradient": np.asarray,
-    "pvary": np.asarray,
+    **dict.fromkeys(["convert_element_type", "identity", "stop_gradient", "pvary"], np.asarray),
 }
 _MAX_CASES = 64
 

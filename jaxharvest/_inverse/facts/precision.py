@@ -40,18 +40,8 @@ PRODUCTS = ("dot_general", "conv_general_dilated")
 _EXACT = COPIES | {"neg", "abs", "max", "min", "clamp", "real", "imag", "conj", "complex"}
 _ROUNDED_ONCE = {"add", "add_any", "sub", "mul", "square", "sqrt", "reduce_sum", "cumsum"}
 # XLA's approximations of the other functions are off by up to this many roundings.
-_APPROXIMATE = {
-    "tanh": 4,
-    "erf": 4,
-    "erfc": 4,
-    "erf_inv": 4,
-    "ndtr": 4,
-    "ndtri": 4,
-    "eigh": 8,
-    "svd": 8,
-    "eig": 32,
-    "qr": 8,
-}
+_APPROXIMATE = dict.fromkeys(["tanh", "erf", "erfc", "erf_inv", "ndtr", "ndtri"], 4)
+_APPROXIMATE |= {"eigh": 8, "svd": 8, "qr": 8, "eig": 32}
 
 
 # The rounding errors of these factorisations are relative to the largest entry of each result, so a

@@ -70,10 +70,6 @@ def _as_data(literal: Any) -> Any:
     return array if jax.typeof(array) == literal.aval else literal.val
 
 
-def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any) -> list[Any]:
-    return [lax.broadcast_in_dim(x, shape, broadcast_dimensions)]
-
-
 class _Builder:
     """Builds one graph. With `references`, it also recognises functions such as `logit`."""
 
@@ -136,7 +132,8 @@ class _Builder:
             return var
         params = dict(shape=like.shape, broadcast_dimensions=tuple(range(len(var.shape))))
         aval = like.update(dtype=var.dtype, weak_type=var.aval.weak_type)
-        return self._add("broadcast_in_dim", _broadcast, [var], [aval], params, origin)[0]
+        apply = lambda x, **params: [lax.broadcast_in_dim(x, **params)]  # noqa: E731
+        return self._add("broadcast_in_dim", apply, [var], [aval], params, origin)[0]
 
     def _inline(self, body: Inlined, origin: OpOrigin, ins: list[Var]) -> list[Var]:
         eqn, start, effects = origin.eqn, len(self._ops), len(self._effects)

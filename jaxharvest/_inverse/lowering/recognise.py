@@ -48,32 +48,28 @@ def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[
     return None
 
 
-def _changes_nothing(op: Op) -> bool:
-    """Such operations come and go with `vmap`, `shard_map` and weak types."""
-    same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == op.out.dtype
-    return same_dtype or op.name in ("identity", "pvary")
-
-
-def _stripped(var: Var) -> Var:
-    while var.producer and _changes_nothing(var.producer) and var.shortcut is None:
-        var = var.producer.ins[0]
+def _stripped(var: Var, past_calls: bool = True) -> Var:
+    """Goes back past the no-ops that come and go with `vmap`, `shard_map` and weak types."""
+    while (op := var.producer) and (past_calls or var.shortcut is None):
+        same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == var.dtype
+        if not (same_dtype or op.name in ("identity", "pvary")):
+            break
+        var = op.ins[0]
     return var
 
 
 def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
     """Whether `var` is computed as `model` is. `bound` collects the pairs of variables met."""
-    while model.producer and _changes_nothing(model.producer):
-        model = model.producer.ins[0]
+    model = _stripped(model)
     if not model.live:
         return _same_constant(model, var)
     if model.producer is None:  # An argument.
-        return _stripped(bound.setdefault(model, var)) is _stripped(var)
-    while var.producer and _changes_nothing(var.producer):
-        var = var.producer.ins[0]
+        return _stripped(bound.setdefault(model, var), False) is _stripped(var, False)
+    var = _stripped(var)
     if model in bound:
         return bound[model] is var
     ours, theirs = model.producer, var.producer
-    if theirs is None or model.dtype != var.dtype or not _same_operation(ours, theirs):
+    if theirs is None or model.dtype != var.dtype or _signature(ours) != _signature(theirs):
         return False
     bound[model] = var
     same_result = ours.outs.index(model) == theirs.outs.index(var)
@@ -89,13 +85,9 @@ def _same_constant(model: Var, var: Var) -> bool:
     return np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == "f")
 
 
-def _same_operation(ours: Op, theirs: Op) -> bool:
-    return ours.name == theirs.name and _signature(ours) == _signature(theirs)
-
-
 def _signature(op: Op) -> tuple[Any, ...]:
     bodies = [
         [eqn.primitive for eqn in jaxpr.eqns if eqn.primitive.name != "pvary"]
         for jaxpr in jaxprs_in_params(op.params)
     ]
-    return len(op.ins), bodies, [op.params.get(name) for name in ("y", "length", "reverse")]
+    return op.name, len(op.ins), bodies, [*map(op.params.get, ("y", "length", "reverse"))]

@@ -4,6 +4,7 @@ A solver takes the stuck operations, latest first, and yields a step or the obst
 The affine solver is exact and is tried first. The others are passed in the graph's setting.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -23,14 +24,12 @@ def _affine(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     # An operation that also needs a nonlinear value adds unknowns that the others cannot solve.
     others = [[op for op in stuck if op is not out] for out in stuck if 1 < len(stuck) <= _FEW]
     for roots in [stuck, *others]:
-        try:
+        with contextlib.suppress(TangledError):
             for region in regions_of(roots, state):
                 found = affine_step(region, state)
                 yield found
                 if isinstance(found, Obstacle) and not found.lossy:
                     return
-        except TangledError:
-            continue
 
 
 Solver = Callable[[list[Op], State], Iterator[Step | Obstacle]]

@@ -4,6 +4,8 @@ From `(x, tanh(W @ x))` the first output gives `x` exactly. The second may satur
 may be singular or amplify rounding, so it should only be checked.
 """
 
+import contextlib
+
 from ..execution.schedule import Plan
 from ..facts.precision import COPIES, PRODUCTS
 from ..graph.graph import Graph, Op, Var
@@ -40,10 +42,8 @@ def joint(op: Op, state: State) -> Step | None:
         return None
     users = (own for var in op.ins if state.known(var) is not ALL for own in var.consumers)
     roots = [own for own in dict.fromkeys(users) if own.name in PRODUCTS and state.credit(own.out)]
-    try:
+    with contextlib.suppress(TangledError):
         for region in regions_of(roots, state) if len(roots) > 1 else ():
             if len(region.rows) == len(roots):
                 return step if isinstance(step := affine_step(region, state), Step) else None
-    except TangledError:
-        pass
     return None
