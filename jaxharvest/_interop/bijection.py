@@ -125,7 +125,7 @@ class Bijection:
             return self
         places = [i for i, a in enumerate(self.arrays) if _is_traced(a) or _is_float_array(a)]
         (jaxpr, consts), own = trace(places), [self.arrays[i] for i in places]
-        closure = _Closure(self.f, jaxpr, consts, own)
+        closure = _ClosureConverted(self.f, jaxpr, consts, own)
         f = jax.tree_util.Partial(closure, own, list(filter(_is_traced, consts)))
         return self._holding(f, self.contents()[1], self.static)
 
@@ -244,7 +244,7 @@ class Bijection:
         return self._or_nan(x, ok), jnp.where(ok, log_det, jnp.nan)
 
 
-class _Closure:
+class _ClosureConverted:
     """A function that takes the tracers that it closed over as arguments.
 
     If it is passed those very tracers, the Python function runs, which works for any dtype.

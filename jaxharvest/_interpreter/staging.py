@@ -25,7 +25,7 @@ from .trace import is_concrete
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
+class _KeyedJaxpr:
     jaxpr: Any = dataclasses.field(compare=False)
     out_tree: Any
     fingerprint: Hashable
@@ -37,7 +37,7 @@ class Staged:
     """A traced function, to be called with arguments of the types it was traced for."""
 
     consts: list[Any]
-    program: _Program = dataclasses.field(metadata={"static": True})
+    program: _KeyedJaxpr = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *args: Any) -> Any:
         outs = _jax.evaluate(self.program.jaxpr, *self.consts, *jax.tree.leaves(args))
@@ -86,7 +86,7 @@ def computes_alike(a: Any, b: Any) -> bool:
 
     def staged(closed: Any) -> Staged:
         jaxpr, consts = _jax.hoist_consts(closed)
-        return Staged(consts, _Program(jaxpr, None, None))
+        return Staged(consts, _KeyedJaxpr(jaxpr, None, None))
 
     return staged(a).computes_as(staged(b))
 
@@ -124,7 +124,7 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
     if concrete:  # So that an un-jitted sweep over a Python number compiles once.
         jaxpr, literals = _hoist_literals(jaxpr)
         consts = [*literals, *consts]
-    return Staged(consts, _Program(jaxpr, out_tree, _fingerprint(jaxpr, not concrete)))
+    return Staged(consts, _KeyedJaxpr(jaxpr, out_tree, _fingerprint(jaxpr, not concrete)))
 
 
 def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:

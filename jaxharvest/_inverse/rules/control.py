@@ -41,7 +41,7 @@ def _all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
     return all(x.same(y) for x, y in zip(a, b, strict=True))
 
 
-class _Cond(InverseRule):
+class _CondRule(InverseRule):
     def _branches(self, op: Op) -> list[Graph]:
         if "bodies" not in op.memo:
             jaxprs = [body.jaxpr for body in bodies_of(op.origin.eqn)]
@@ -236,7 +236,7 @@ class _ScanLoop:
         return body_step(self.op, [found], masks, solve, functools.partial(self.measure, found))
 
 
-class _Scan(InverseRule):
+class _ScanRule(InverseRule):
     def _loop(self, op: Op) -> _ScanLoop:
         if "loop" not in op.memo:
             op.memo["loop"] = _ScanLoop(op)
@@ -270,7 +270,7 @@ class _Scan(InverseRule):
         yield obstacle
 
 
-class _While(InverseRule):
+class _WhileRule(InverseRule):
     _remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
     refusal = (False, "its number of steps is not known", _remedy)
 
@@ -319,7 +319,7 @@ class _LinearSolve(InverseRule):
         yield Step([op], parts(ys, whole), parts(xs, whole), solve, measure, reads, mixes=True)
 
 
-register(_Cond(), "cond")
-register(_Scan(), "scan")
-register(_While(), "while")
+register(_CondRule(), "cond")
+register(_ScanRule(), "scan")
+register(_WhileRule(), "while")
 register(_LinearSolve(), "custom_linear_solve")

@@ -45,7 +45,7 @@ def _tiled(mask: Mask, whole: Var) -> Mask:
     return Mask.where(np.tile(bits, repeats))
 
 
-class _ShardMap(InverseRule):
+class _ShardMapRule(InverseRule):
     def _body(self, op: Op) -> Graph:
         if "body" not in op.memo:
             params, mesh = op.params, op.params["mesh"]
@@ -149,7 +149,7 @@ class _AllToAll(InverseRule):
         yield rearranging(op, ALL, lambda y: op.apply(y, **swapped)[0])
 
 
-register(_ShardMap(), "shard_map")
+register(_ShardMapRule(), "shard_map")
 register(_Collective(), "psum psum_invariant pmax pmin reduce_scatter")
 register(_Permute(), "ppermute")
 register(_AllToAll(), "all_to_all")
