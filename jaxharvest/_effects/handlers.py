@@ -41,6 +41,7 @@ from .._interpreter import (
     widened,
 )
 from .._jax import Aval, Params
+from .._program import registering_hint
 from .._runtime import Replay, install_hooks
 from .primitives import HandlerKeys, UserHandler, UserHandlers, checked_rules
 from .results import Equation, checked_results, checked_state, misfit, varies
@@ -207,7 +208,8 @@ def _is_reachable(use: Use) -> bool:
     if use.hidden_in and not use.hidden_in.startswith(_COMBINERS):
         raise UnsupportedError(
             f"{use.info} is inside `{use.hidden_in}`, which jaxharvest cannot enter. Give that "
-            f"primitive a handler of its own. (Called at {caller()}.)"
+            f"primitive a handler of its own.{registering_hint(use.hidden_in)} "
+            f"(Called at {caller()}.)"
         )
     if any(lane.kind == "vmap" for lane in use.lanes):
         raise UnsupportedError(

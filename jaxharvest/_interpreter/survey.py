@@ -30,7 +30,7 @@ def survey_equation(
             bodies = [survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params.values())]
             return _hidden(primitive, in_sequence(bodies)) if bodies else {}
         case _program.Call():
-            return survey_jaxpr(params[how.param], handler)
+            return survey_jaxpr(how.jaxpr(primitive, params, len(avals)), handler)
         case _program.CustomCall():
             if not handler.policy.enters_jax_functions and how.is_jax_function(params):
                 return {}
@@ -90,7 +90,8 @@ def _hidden(primitive: Primitive, hidden: Survey) -> Survey:
     """Claims in a primitive that no rule enters are refused, unless they may be left alone."""
     for key, (_, uses) in hidden.items():
         if not all(use.may_hide for use in uses):
-            refuse_inside({key: hidden[key]}, f"`{primitive.name}`")
+            hint = _program.registering_hint(primitive.name)
+            refuse_inside({key: hidden[key]}, f"`{primitive.name}`", hint)
     return {
         key: Tally(NEVER, tuple(use._replace(hidden_in=primitive.name) for use in uses))
         for key, (_, uses) in hidden.items()
@@ -107,13 +108,13 @@ def jaxprs_in(values: Iterable[Any]) -> Iterator[Jaxpr]:
             yield from jaxprs_in(value)
 
 
-def refuse_inside(survey: Survey, construct: str) -> None:
+def refuse_inside(survey: Survey, construct: str, hint: str = "") -> None:
     """Raises if there is a claim in a construct that has no rule."""
     for tally in survey.values():
         for use in tally.uses:
             raise UnsupportedError(
                 f"{use.info} is inside {construct}, which jaxharvest cannot enter. "
-                "Sow the value before it goes in, or after it comes out."
+                f"Move it outside, to where the value goes in or comes out.{hint}"
             )
 
 

@@ -27,6 +27,7 @@ from .registry import (
     higher_order,
     inner_jaxprs,
     register,
+    registering_hint,
 )
 from .splitting import Halves, split
 from .steps import is_ref

@@ -5,13 +5,13 @@ each pass has one rule for each class, so a primitive that is registered here wo
 """
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr as OpenJaxpr
 from jax.extend.core.primitives import closed_call_p
 
 from .. import _jax
@@ -62,8 +62,20 @@ class _OneBody(HigherOrder):
     def with_bodies(self, eqn: Any, jaxprs: Sequence[Jaxpr]) -> Any:
         return eqn.replace(params={**eqn.params, self.param: jaxprs[0]})
 
+    def jaxpr(self, primitive: Primitive, params: Params, operands: int) -> Jaxpr:
+        """The body, which is checked since another library may have registered the primitive."""
+        body = params.get(self.param)
+        if not isinstance(body, ClosedJaxpr | OpenJaxpr):
+            fault = f"it has no jaxpr of that name among its parameters {list(params)}"
+        elif (inputs := len(_jax.parts(body)[0].invars)) != operands:
+            fault = f"it has {operands} operands, and its body takes {inputs}. Use an `Expansion`"
+        else:
+            return body
+        raise UsageError(f"`{primitive.name}` is registered as {self}, but {fault}.")
+
     def _body(self, eqn: Any, *kind: Any) -> Body:
-        return Body(eqn.params[self.param], range(len(eqn.invars)), *kind)
+        operands = len(eqn.invars)
+        return Body(self.jaxpr(eqn.primitive, eqn.params, operands), range(operands), *kind)
 
 
 # Calls
@@ -230,6 +242,13 @@ class Expansion(HigherOrder):
 
 @_jax.weak_cache(trace_context_in_key=False)
 def _expanded(f: Callable[..., Sequence[Any]], params: Any, avals: tuple[Aval, ...]) -> Jaxpr:
+    def expand(*args: Any) -> Sequence[Any]:
+        if not isinstance(results := f(*args, **dict(params)), list | tuple):
+            raise UsageError(
+                f"The `Expansion` {f!r:.60} must return a list of results, but got {results!r:.60}."
+            )
+        return results
+
     # A pass may look into a `shard_map` from outside. The operands' types say which axes it binds.
     meshes = [aval.sharding.mesh for aval in avals if isinstance(aval, jax.core.ShapedArray)]
     mesh = next((mesh for mesh in meshes if mesh.manual_axes), jax.sharding.get_abstract_mesh())
@@ -240,7 +259,7 @@ def _expanded(f: Callable[..., Sequence[Any]], params: Any, avals: tuple[Aval, .
         _jax.keeping_scopes(True),
         _jax.scopes_only(False),
     ):
-        return _jax.trace(functools.partial(f, **dict(params)), avals)
+        return _jax.trace(expand, avals)
 
 
 # The high-level primitives that no pass enters, and the flag that turns each on.
@@ -306,6 +325,12 @@ def register(primitive: Primitive, how: Call | SealedCall | Expansion) -> None:
     jax.clear_caches()  # Ours are among them, and may say that its equations have no bodies.
 
 
+def registering_hint(name: str) -> str:
+    """A sentence to end the refusal to enter a primitive, unless that is registered as sealed."""
+    hint = " If the primitive is your own, register it: see docs/extending.md."
+    return "" if name in _REGISTRY else hint
+
+
 def higher_order(primitive: Primitive) -> HigherOrder | None:
     """How a primitive runs its bodies, if it is registered."""
     return _REGISTRY.get(primitive.name)
@@ -321,8 +346,9 @@ def called_jaxpr(eqn: Any) -> Jaxpr | None:
     """The jaxpr whose results, on the same operands, are those of the equation, if it has one."""
     how = _REGISTRY.get(eqn.primitive.name)
     if isinstance(how, Call | CustomCall | SealedCall):
-        # The newest JAX has renamed the body of a `composite`.
-        return eqn.params[how.param if how.param in eqn.params else "call_jaxpr"]
+        if eqn.primitive.name == "composite" and "call_jaxpr" in eqn.params:
+            return eqn.params["call_jaxpr"]  # The newest JAX has renamed its body.
+        return how.jaxpr(eqn.primitive, eqn.params, len(eqn.invars))
     return how.bodies(eqn)[0].jaxpr if isinstance(how, Expansion) else None
 
 

@@ -4,6 +4,7 @@ A site with a flaw still gets a `sow`, which carries the flaw. A harvest raises 
 site is asked for, so that the model's other sites stay usable.
 """
 
+from .._program import registering_hint
 from .._runtime import Flaw
 
 _INSIDE = "Put `tap` inside the derivative, as in `jax.grad(jh.tap(f))`."
@@ -72,7 +73,7 @@ def hidden_in(primitive: str) -> Flaw:
     return Flaw(
         "nothing",
         f"it is inside `{primitive}`, which `tap` cannot enter. Tap a scope around it, or leave "
-        "the site out.",
+        f"the site out.{registering_hint(primitive)}",
     )
 
 

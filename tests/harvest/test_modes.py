@@ -198,5 +198,5 @@ def test_a_site_in_an_unknown_primitive_is_refused():
         return opaque_p.bind(x, bodies=(("name", jax.make_jaxpr(step)(x)),))
 
     for g in (f, jax.jit(f), jh.nest(f, scope="s")):
-        with refused("Site 'h' (sown at ", "inside `opaque`", "Sow the value before"):
+        with refused("Site 'h' (sown at ", "inside `opaque`", "Move it outside"):
             jh.reap(g)(1.0)

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 import jaxharvest as jh
+from jaxharvest import state
 from jaxharvest._program import (
     Call,
     Expansion,
@@ -148,6 +149,46 @@ def test_registering_lifts_a_refusal_that_was_already_met():
         f(X)
     register(primitive, Call("body"))
     np.testing.assert_array_equal(f(X)["scope"], 2 * X)
+
+
+def scoped_log(x):
+    with jax.named_scope("scope"):
+        return jnp.log(x)
+
+
+PASSES = {
+    "reap": lambda wrap: jh.reap(wrap(lambda x: jh.sow(x, "x")))(X),
+    "tap": lambda wrap: jh.reap(jh.tap(wrap(scoped_log)))(X),
+    "state": lambda wrap: state.pure(wrap(lambda x: x * state.variable("v", lambda: 2.0)))(
+        {}, 0, X
+    ),
+    "handle": lambda wrap: jh.handle(wrap(jnp.log), {"log": lambda s, x, **_: (x, s)})(None, X),
+    "inverse": lambda wrap: jh.inverse(wrap(jnp.log))(X),
+}
+passes = pytest.mark.parametrize("run", PASSES.values(), ids=PASSES)
+unknown_p = define("test_unknown", run_once)
+MISFITS = {
+    "no jaxpr of that name": (define("test_misnamed", run_once, Call("jaxpr")), ()),
+    "2 operands, and its body takes 1": (define("test_skips", run_unless, Call("body")), (False,)),
+    "must return a list": (
+        define("test_bare", run_once, Expansion(lambda x, body: run_once(x, body=body)[0])),
+        (),
+    ),
+}
+
+
+@passes
+def test_a_refusal_leads_to_the_page(run):
+    with pytest.raises(jh.HarvestError, match=r"`test_unknown`.* see docs/extending\.md"):
+        run(functools.partial(through, unknown_p))
+
+
+@passes
+@pytest.mark.parametrize("message", MISFITS)
+def test_an_entry_that_does_not_fit_its_primitive(message, run):
+    primitive, before = MISFITS[message]
+    with pytest.raises(jh.HarvestError, match=message):
+        run(lambda f: through(primitive, f, *before))
 
 
 def test_mistakes_in_registering():

@@ -195,6 +195,11 @@ class Run:
         return RunLedger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
 
     @property
+    def additions(self) -> int:
+        """How often the log-determinant has been added to."""
+        return len(self._log_dets)
+
+    @property
     def is_guarded(self) -> bool:
         return bool(self._guards)
 

@@ -143,6 +143,7 @@ class InverseRule:
 # By name. Each module in `rules` adds a family.
 RULES: dict[str, InverseRule] = {}
 _OPAQUE = InverseRule()
+_OPAQUE.refusal += (f"{CUSTOM} If the primitive is your own, see docs/extending.md.",)
 
 
 def rule_of(op: Op) -> InverseRule:

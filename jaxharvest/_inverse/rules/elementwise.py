@@ -64,12 +64,20 @@ class ScalarRule(Elementwise):
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return op.name == "neg" or (op.name == "integer_pow" and op.params["y"] == 1)
 
+    def formulas(self, op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
+        """How to solve for these elements of operand `i`."""
+        if callable(self._inverse):
+            return self._inverse(op, i, mask)
+        if i:
+            return Obstacle(op, False, "its rule solves only for its first operand")
+        return self._inverse
+
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         for i, var in enumerate(op.ins):
             others = [state.known(v) for j, v in enumerate(op.ins) if j != i]
             mask = functools.reduce(Mask.__and__, others, state.credit(op.out) - state.known(var))
             if mask:
-                yield _step(op, self._inverse, i, mask, state)
+                yield _step(op, self.formulas(op, i, mask), i, mask, state)
         unknown = [state.credit(op.out) - state.known(var) for var in op.ins]
         if sum(map(bool, unknown)) > 1:
             reason = (
@@ -127,12 +135,8 @@ class _Quotient(ScalarRule):
 _WITH_EDGES = "sqrt cbrt square integer_pow pow sin cos asin acos cosh acosh".split()  # noqa: SIM905
 
 
-def _step(op: Op, f: Any, i: int, mask: Mask, state: State) -> Step | Obstacle:
+def _step(op: Op, f: ScalarInverse | Obstacle, i: int, mask: Mask, state: State) -> Step | Obstacle:
     x, y, known = op.ins[i], op.out, [var for j, var in enumerate(op.ins) if j != i]
-    if callable(f):
-        f = f(op, i, mask)
-    elif i:
-        return Obstacle(op, False, "its rule solves only for its first operand")
     if isinstance(f, Obstacle):
         return f
     if not is_float(x) and f.point is not None:
