@@ -106,6 +106,7 @@ DERIVATIVES = {
     "grad": jax.grad,
     "hessian": jax.hessian,
     "reverse twice": lambda f: jax.jacrev(jax.grad(f)),
+    "reverse of forward": lambda f: jax.jacrev(jax.jacfwd(f)),
     "forward twice": lambda f: jax.jacfwd(jax.jacfwd(f)),
 }
 
@@ -129,6 +130,8 @@ def derived(f, assume, derivative):
         ("custom_vjp", "reverse twice"),
         ("custom_jvp", "hessian"),
         ("custom_jvp", "forward twice"),
+        ("custom_jvp", "reverse twice"),
+        ("custom_jvp", "reverse of forward"),
         ("custom_vjp in a search", "hessian"),
         ("custom_vjp in a contraction", "grad"),
         ("cond", "reverse twice"),

@@ -140,8 +140,10 @@ def _cached(f: Flat, args: Sequence[Any], order: int) -> Sequence[Any]:
         jvp = Closure.of(functools.partial(partial_jvp, f), xs, dots)
         if "custom_lin" in _names(jvp.jaxpr):  # From a `custom_vjp`: it can only be transposed.
             return partial_jvp(_in_reverse(f, moving, order), xs, dots)
-        if order == 1:
-            return _run(jvp, (xs, dots), 0)
+        # In forward mode the tangents are values, and JAX would not linearize either. That matters:
+        # its older releases drop some custom rules when they linearize a `scan`.
+        if order == 1 or _derivatives_around() is not None:
+            return _run(jvp, (xs, dots), order - 1)
 
         def linearize(*xs: Any) -> Any:
             return jax.linearize(lambda *some: f(*filled(moving, some, xs)), *chosen(moving, xs))
