@@ -152,7 +152,7 @@ class Harvester(Handler):
             return Claim(None, sown) if self.exclusive else None
         count = sown.tree.num_leaves
         if primitive is echo_p:
-            echo = Execution(sown, tuple(avals[1 : count + 1]), is_echo=True, lost=params["lost"])
+            echo = Execution(sown, tuple(avals[1 : count + 1]), lost=params["lost"])
             # An echo is the identity unless its site is planted, which `Record` checks.
             return Claim(Echoes(sown.name), echo, echo.kind, may_hide=True)
         execution = Execution(sown, tuple(avals[:count]), *avals[count:])

@@ -86,7 +86,6 @@ class Execution(NamedTuple):
     sown: Sown
     avals: tuple[Aval, ...]
     pred: Aval = None
-    is_echo: bool = False
     lost: str = ""  # For an echo, why it cannot know where its sow ran.
 
     def __str__(self) -> str:

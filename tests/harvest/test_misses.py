@@ -169,7 +169,7 @@ def test_a_step_that_only_some_lanes_reach():
     same(jax.vmap(jh.reap(count_to, select=jh.at[2]))(limits), want)
     same(jax.jit(jh.reap(jax.vmap(count_to), select=jh.at[:, 2]))(limits), want)
     window = jh.reap(jax.vmap(count_to), select=jh.at[::-1, [1, 5]])
-    same(jax.jit(window)(limits), {"h": [[2, 0], [0, 0]]})
+    same(jax.jit(window)(limits), {"h": [[2, NAN], [NAN, NAN]]})
     same(jh.plant(jax.vmap(count_to))({"h": jh.at[:, 2].add(5.0)}, limits), [1, 8])
     with refused("a step that never ran"):
         jh.plant(jax.vmap(count_to))({"h": jh.at[:, 3].add(0.0)}, limits)
