@@ -92,6 +92,6 @@ def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results
     ledger = Ledger(fusion.options)
     outs = ledger.run(lambda: call_whole(jaxpr, args))
     values = ledger.reaped()
-    modes = tuple((name, ledger.records[name].sown.mode) for name in values)
+    modes = tuple((name, ledger.records[name].site.sown.mode) for name in values)
     ledger.forget()
     return _Results(outs, list(values.values()), out_tree, modes)

@@ -211,9 +211,9 @@ class _Passes:
             yield
 
     def _open(self, record: Record) -> None:
-        reaper, reaped = record.reaper, self._reaps[record.name]
+        reaper, reaped = record.reaper, self._reaps[record.site.name]
         assert reaper is not None
-        layout, view = record.layout(reaper.use, complete=True), reaper.view
+        layout, view = record.site.layout(reaper.use, complete=True), reaper.view
         store: Any
         if reaper.is_buffered:
             values = [jnp.zeros_like(x) for x in jax.tree.leaves(reaped.values)]
@@ -223,21 +223,21 @@ class _Passes:
             pads = isinstance(reaper.store, WindowStore) and reaper.store.pads_with_nan
             store = WindowStore(address if layout.append else None, None, pads)
             cell = store.empty(layout, view)
-        self._frame.consts[record.name] = (OrderedDict(reaper.views), store)
-        self._frame.cells[record.name] = cell
+        self._frame.consts[record.site.name] = (OrderedDict(reaper.views), store)
+        self._frame.cells[record.site.name] = cell
 
     def _gradient(self, record: Record) -> Any:
-        reaper, reaped = record.reaper, self._reaps[record.name]
+        reaper, reaped = record.reaper, self._reaps[record.site.name]
         assert reaper is not None
-        if record.name not in self._frame.cells:
+        if record.site.name not in self._frame.cells:
             self._open(record)
-        cell = self._frame.cells[record.name]
-        layout = record.layout(reaper.use, complete=True)
+        cell = self._frame.cells[record.site.name]
+        layout = record.site.layout(reaper.use, complete=True)
         leaves = cell[0] if reaper.is_buffered else assemble(cell, reaper.view, layout)
-        leaves = out_of_range_as_nan(self._in_range[record.name], leaves)
+        leaves = out_of_range_as_nan(self._in_range[record.site.name], leaves)
         floats = [is_inexact(aval) for aval in reaper.use.info.avals]
         if reaper.reduce is not None:
-            leafwise = reaper.tree == record.sown.tree and any(floats)
+            leafwise = reaper.tree == record.site.sown.tree and any(floats)
             pairs = zip(floats, leaves, strict=False)
             floats = (
                 [f or is_inexact(x) for f, x in pairs] if leafwise else [any(floats)] * len(leaves)

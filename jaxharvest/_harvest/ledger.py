@@ -122,7 +122,7 @@ class Ledger:
         check_not_lazy(out, args, "harvest")
         with self.like_sites():
             for record in self.records.values():
-                with blame(record.sown):
+                with blame(record.site.sown):
                     self._checks += record.finish(self.frame)
         self._matcher.check_missing(self._reaps)
         return out
@@ -187,8 +187,8 @@ class Ledger:
                     values[name] = site.reaped()
             elif (record := self.records.get(name)) and record.reaper is not None:
                 tolerated = contextlib.suppress(*[Unlayable] * self._lenient)
-                with blame(record.sown), tolerated, self.like_sites():
-                    values[name] = record.reaper.finish(self.frame, record)
+                with blame(record.site.sown), tolerated, self.like_sites():
+                    values[name] = record.reaper.finish(self.frame, record.site)
         return values
 
     def forget_values(self) -> None:
@@ -255,7 +255,7 @@ class Ledger:
                             self._prepare_echoes(frame, sown, tally)
                         elif record := self._record(sown, self._reaps):
                             if self._rest and record.must_look_ahead(tally):
-                                record.final = self._rest[key].extent
+                                record.site.final = self._rest[key].extent
                             record.prepare(frame, tally, equation.direct)
             yield
 
@@ -302,7 +302,7 @@ class Ledger:
         reaper = Reaper(settings.select, settings.reduce, settings.capacity) if reaps else None
         record = self.records[sown.name] = Record(sown, settings.plant, reaper, self._lenient)
         record.token, record.is_observed = self.token, self._outer.is_open
-        record.may_be_empty, record.copies = self.options.ignore_missing, self._copies
+        record.site.may_be_empty, record.site.copies = self.options.ignore_missing, self._copies
         return record
 
 

@@ -118,7 +118,7 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
             args, kwargs = rebuild(arrays)
             loan.call(lambda: ledger.run(lambda: f(*args, **kwargs), (args, kwargs)))
             values = collections.OrderedDict(ledger.reaped())
-            described.update((r.name, _describe(r, values)) for r in ledger.records.values())
+            described.update((r.site.name, _describe(r, values)) for r in ledger.records.values())
             ledger.forget()
             return values
 
@@ -137,11 +137,13 @@ def _is_array(x: Any) -> bool:
 
 
 def _describe(record: Record, values: dict[Any, Any]) -> Site:
-    uses = list(record.uses)
-    layout = record.layout(uses[0], complete=True)
+    uses = list(record.site.uses)
+    layout = record.site.layout(uses[0], complete=True)
     axes = [*(lane.kind for lane in layout.lanes), *["append"] * len(layout.append)]
-    if record.name not in values:
-        return Site(None, tuple(axes), record.sown.mode, None, record.sown.source, _groups(record))
+    if record.site.name not in values:
+        return Site(
+            None, tuple(axes), record.site.sown.mode, None, record.site.sown.source, _groups(record)
+        )
     assert record.reaper is not None
     if record.reaper.is_buffered:
         axes = axes[: len(axes) - flattened_axes(layout.append) + 1]
@@ -150,20 +152,20 @@ def _describe(record: Record, values: dict[Any, Any]) -> Site:
         indexed = [axes[axis] for axis, i in address.arrays.items() if axis < len(axes) and i.ndim]
         kept = filter(address.is_leading, address.dims)
         axes = [indexed[-1] if isinstance(dim, Block) else axes[dim] for dim in kept]
-    return Site(None, tuple(axes), record.sown.mode, None, record.sown.source)
+    return Site(None, tuple(axes), record.site.sown.mode, None, record.site.sown.source)
 
 
 def _groups(record: Record) -> tuple[str, ...]:
     """For a site that has no one shape, each shape that it has, and how often."""
     by_kind = collections.defaultdict(list)
-    for group, rows in record.extent.groups.items():
-        append = (rows, *group.inner) if record.sown.mode == "append" else ()
+    for group, rows in record.site.extent.groups.items():
+        append = (rows, *group.inner) if record.site.sown.mode == "append" else ()
         by_kind[group.kind].append(Layout((), (*group.lanes, *append), complete=True))
     shapes = (
         "refused"
         if (flaw := use.info.sown.flaw) and flaw.allows == "nothing"
         else f"{layout.describe() + ' of ' if layout.shape else ''}{describe(*use.info.types)}"
-        for use in record.uses
+        for use in record.site.uses
         for layout in by_kind[use.info.kind]
     )
     return tuple(dict.fromkeys(shapes))

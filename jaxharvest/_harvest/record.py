@@ -33,7 +33,7 @@ from .reaper import Reaper
 from .stores import View
 
 
-class Record(Executions):
+class Record:
     """A site that is planted, reaped, or both.
 
     Attributes:
@@ -43,8 +43,8 @@ class Record(Executions):
     """
 
     def __init__(self, sown: Sown, plant: Any, reaper: Reaper | None, lenient: bool) -> None:
-        super().__init__(sown)
-        self.planter = None if plant is UNPLANTED else Planter(self, plant)
+        self.site = Executions(sown)
+        self.planter = None if plant is UNPLANTED else Planter(self.site, plant)
         self.reaper = None if self.planter and self.planter.replaced else reaper
         self.lenient, self.is_observed = lenient, False
         self.token: Callable[[Layout, frozenset[Hashable]], Any] | None = None
@@ -53,7 +53,7 @@ class Record(Executions):
 
     def must_look_ahead(self, tally: Tally) -> bool:
         """Whether an index needs the length of the first append axis, before the site runs."""
-        if self.uses or self.sown.mode != "append" or tally.extent.size is None:
+        if self.site.uses or self.site.sown.mode != "append" or tally.extent.size is None:
             return False
         axis = len(tally.uses[0].lanes)
         ranks = {axis + use.depth + aval.ndim for use in tally.uses for aval in use.info.avals}
@@ -61,21 +61,21 @@ class Record(Executions):
         return any(must_look_ahead(setting, axis, ranks) for setting in settings)
 
     def prepare(self, frame: Frame, tally: Tally, direct: bool) -> None:
-        start, self.extent = self.extent.rows, self.extent.then(tally.extent)
+        start, self.site.extent = self.site.extent.rows, self.site.extent.then(tally.extent)
         if tally == self._settled:
             return
         self._check_flaws(tally.uses)
-        self.add(tally.uses)
+        self.site.add(tally.uses)
         planter = self.planter
         fitted = planter.fit(tally, direct, start) if planter else {}
         views: dict[Use, View] = {}
         store = None
         if self.reaper is not None:
             try:
-                self.check_same_axes(next(iter(self.uses)), tally.uses)
-                layout = self.layout(tally.uses[0])
+                self.site.check_same_axes(next(iter(self.site.uses)), tally.uses)
+                layout = self.site.layout(tally.uses[0])
                 if selected := self.reaper.selected(tally.uses, tally.extent, layout, start):
-                    views, store = self.reaper.prepare(frame, self, selected, start)
+                    views, store = self.reaper.prepare(frame, self.site, selected, start)
             except Unlayable:
                 if not self.lenient:
                     raise
@@ -84,22 +84,22 @@ class Record(Executions):
         watched = self._watch(frame, tally.uses, start)
 
         reads = {use: planter.reads(plant, use) for use, plant in fitted.items()} if planter else {}
-        stepped = self.sown.mode == "append" and (store is not None or probed or watched)
+        stepped = self.site.sown.mode == "append" and (store is not None or probed or watched)
         if stepped or any(reads.values()):
-            frame.cursors.setdefault(self.name, Cursor(row=start or 0))
+            frame.cursors.setdefault(self.site.name, Cursor(row=start or 0))
         actions = OrderedDict()
         for use in tally.uses:
             plant = fitted.get(use)
-            depth = len(self.layout(use).append) if self.name in frame.cursors else None
+            depth = len(self.site.layout(use).append) if self.site.name in frame.cursors else None
             signature = Signature.of(use.info, use.lanes, depth)
             if isinstance(plant, Replacement) and reads[use]:
-                if self.name not in frame.feeds:
-                    frame.feeds[self.name] = plant.as_feed(len(use.lanes))
+                if self.site.name not in frame.feeds:
+                    frame.feeds[self.site.name] = plant.as_feed(len(use.lanes))
                 plant = None
             actions[signature] = Action(plant, views.get(use), reads.get(use, ()))
         if self.reaper is not None:
             self.reaper.views.update((s, a.view) for s, a in actions.items() if a.view)
-        frame.consts[self.name] = SitePlan(
+        frame.consts[self.site.name] = SitePlan(
             actions,
             store,
             watched,
@@ -107,9 +107,9 @@ class Record(Executions):
             bool(fitted),
             bool(planter and planter.replaced),
             probed,
-            self.copies,
+            self.site.copies,
         )
-        logs = self.sown.mode == "append" and self.reaper is not None and self.reaper.is_plain
+        logs = self.site.sown.mode == "append" and self.reaper is not None and self.reaper.is_plain
         self._settled = tally if direct and logs and not (fitted or self.token) else None
 
     def prepare_echoes(self, frame: Frame, tally: Tally) -> None:
@@ -120,23 +120,29 @@ class Record(Executions):
 
     def finish(self, frame: Frame) -> list[Check]:
         """Checks the plant against the whole site. Returns what its traced parts must satisfy."""
-        self.length.finish(self.extent.size)
+        self.site.length.finish(self.site.extent.size)
         checks = self.planter.finish() if self.planter else []
         missed: list[Check] = []
         if self._misses and self._misses.addresses:
-            ran, layout = frame.cells[self.name].ran, self.layout(next(iter(self.uses)), True)
-            missed, unselected = self._misses.checks(ran, layout, str(self.sown))
+            ran, layout = (
+                frame.cells[self.site.name].ran,
+                self.site.layout(next(iter(self.site.uses)), True),
+            )
+            missed, unselected = self._misses.checks(ran, layout, str(self.site.sown))
             if self.reaper:
                 self.reaper.ran_checks = unselected
         if self.is_observed:  # Our result may be dropped, so its NaN must not be the only sign.
-            shows = all(has_nan(use.info.avals) for use in self.uses) and not self.length.read_early
+            shows = (
+                all(has_nan(use.info.avals) for use in self.site.uses)
+                and not self.site.length.read_early
+            )
             for check in missed if shows else (*checks, *missed):
                 require(check)
         return checks + missed
 
     def _watch(self, frame: Frame, uses: Sequence[Use], start: Any) -> list[Any]:
         """The addresses that may name a step which never runs. Their flags go into the cell."""
-        if None not in (layout := self.layout(uses[0])).append:
+        if None not in (layout := self.site.layout(uses[0])).append:
             return []
         if self._misses is None:
             self._misses = Misses()
@@ -144,12 +150,14 @@ class Record(Executions):
                 for step, done in zip(planter.plant.steps, fitted.steps, strict=True):
                     for address in () if step.drops else done.addresses[:1]:
                         self._misses.watch(step.index, address, layout, is_edit=True)
-            if self.reaper and self.reaper.select is not None and not self.may_be_empty:
+            if self.reaper and self.reaper.select is not None and not self.site.may_be_empty:
                 for address in self.reaper.view.addresses[:1]:
                     self._misses.watch(self.reaper.select, address, layout, is_edit=False)
         if self._misses.addresses:
-            cell = frame.cells.get(self.name, Cell())
-            frame.cells[self.name] = cell._replace(ran=self._misses.flags(cell.ran, uses, start))
+            cell = frame.cells.get(self.site.name, Cell())
+            frame.cells[self.site.name] = cell._replace(
+                ran=self._misses.flags(cell.ran, uses, start)
+            )
         return self._misses.addresses
 
     def _check_flaws(self, uses: Iterable[Use]) -> None:
@@ -176,8 +184,8 @@ class Record(Executions):
             devices = {lane.name for lane in use.lanes if lane.check_vma}
             if not all(devices <= _jax.varying(aval) for aval in floats):
                 raise Misfit(per_lane_message("it", "a `shard_map`"))
-            if (cell := frame.cells.get(self.name, Cell())).token is None:
-                token = self.token(self.layout(use), shared_varying(floats))
-                frame.cells[self.name] = cell._replace(token=token)
+            if (cell := frame.cells.get(self.site.name, Cell())).token is None:
+                token = self.token(self.site.layout(use), shared_varying(floats))
+                frame.cells[self.site.name] = cell._replace(token=token)
             probed = True
         return probed

@@ -194,7 +194,7 @@ class _Collection:
         ledger = Ledger(self.options)
         out = ledger.run(lambda: self.f(batch), batch)
         settings = {
-            name: _setting(record.sown.mode, record.reaper.select)
+            name: _setting(record.site.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()
             if record.reaper is not None
         }

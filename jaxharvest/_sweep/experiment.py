@@ -63,23 +63,23 @@ class SweptSite(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "SweptSite":
-        use, flat = next(iter(record.uses)), 0
-        layout = record.layout(use, complete=True)
+        use, flat = next(iter(record.site.uses)), 0
+        layout = record.site.layout(use, complete=True)
         if record.reaper is None:
-            with blame(record.sown):
+            with blame(record.site.sown):
                 raise Misfit(_why_no_shape(record, layout))
         if record.reaper.is_buffered:
             flat = flattened_axes(layout.append)
             layout = layout._replace(append=(record.reaper.capacity, *layout.append[flat:]))
-        unbounded = any(use.unbounded for use in record.uses)
-        differentiated = any(use.info.sown.differentiated for use in record.uses)
-        return cls(use.info, layout, flat, unbounded, differentiated, not record.extent.single)
+        unbounded = any(use.unbounded for use in record.site.uses)
+        differentiated = any(use.info.sown.differentiated for use in record.site.uses)
+        return cls(use.info, layout, flat, unbounded, differentiated, not record.site.extent.single)
 
 
 def _why_no_shape(record: Record, layout: Layout) -> str:
-    for flaw in filter(None, (use.info.sown.flaw for use in record.uses)):
+    for flaw in filter(None, (use.info.sown.flaw for use in record.site.uses)):
         return flaw.reason
-    if None in layout.append and len(record.extent.inner) == 1:
+    if None in layout.append and len(record.site.extent.inner) == 1:
         return (
             f"its leading axes are {layout.describe()}, where ? depends on data (a `while_loop`, "
             "or branches that append unequally). Pass `capacity=n` to sweep its first n rows."
