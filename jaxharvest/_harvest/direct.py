@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from .._interpreter import is_wide, join
+from .._jax import Aval
 from .._runtime import Sown, strong
 
 
@@ -21,17 +22,18 @@ class DirectSite(NamedTuple):
 
     sowns: list[Sown]
     rows: list[Sequence[Any]]
+    avals: list[Aval]
 
-    def accepts(self, sown: Sown, leaves: Sequence[Any]) -> bool:
-        return (
-            sown.mode == self.sowns[0].mode == "append" and leaves[0].aval == self.rows[0][0].aval
-        )
+    def accepts(self, sown: Sown, avals: list[Aval]) -> bool:
+        return sown.mode == self.sowns[0].mode == "append" and avals == self.avals
 
     def reaped(self) -> Any:
         first = self.sowns[0]
         if first.mode == "append":
             return first.tree.unflatten([_stacked([x for (x,) in self.rows])])
-        return first.tree.unflatten([strong(x) for x in self.rows[0]])
+        return first.tree.unflatten(
+            [strong(x) if a.weak_type else x for x, a in zip(self.rows[0], self.avals, strict=True)]
+        )
 
 
 @functools.partial(jax.jit, inline=True)  # One dispatch, where `jnp.stack` checks each row.
@@ -39,14 +41,15 @@ def _stacked(rows: list[Any]) -> Any:
     return join([strong(x) for x in rows], jnp.stack)
 
 
-def is_plain(sown: Sown, leaves: Sequence[Any], settings: Any) -> bool:
-    """Whether an execution needs no check, no mesh, and none of JAX's options but `settings`."""
+def plain_avals(sown: Sown, leaves: Sequence[Any], settings: Any) -> list[Aval] | None:
+    """The types of an execution, or None if it needs a check, a mesh, or other `settings`."""
     is_array = sown.tree.num_nodes == len(leaves) == 1  # A pytree may refuse a new axis.
     if not (sown.mode == "strict" or (sown.mode == "append" and is_array)):
-        return False
+        return None
+    avals = []
     for x in leaves:
         if not isinstance(x, jax.Array) or not (aval := jax.typeof(x)).sharding.mesh.empty:
-            return False
-        if not settings[0] and is_wide([aval]):
-            return False
-    return not sown.flaw and sown.settings == settings
+            return None
+        avals.append(aval)
+    is_usual = sown.settings == settings and (settings[0] or not is_wide(avals))
+    return avals if is_usual and not sown.flaw else None

@@ -50,7 +50,7 @@ from .._runtime import (
     thawing,
     unharvested,
 )
-from .direct import DirectSite, is_plain
+from .direct import DirectSite, plain_avals
 from .handler import Echoes, Harvester
 from .indices.ends import may_look_ahead
 from .matching import PLAIN, UNPLANTED, Matcher, SiteOptions
@@ -209,18 +209,18 @@ class Ledger:
         """The results of a sow that needs no record, or None for any other equation."""
         if primitive is not sow_p or (sown := params["sown"]).tag != self.options.tag:
             return None
-        if sown.name in self.records or not is_plain(sown, args, self._settings):
+        if sown.name in self.records or (avals := plain_avals(sown, args, self._settings)) is None:
             return None
         with set_current_trace(parent), blame(sown):
-            if (site := self._direct.get(sown.name)) and not site.accepts(sown, args):
+            if (site := self._direct.get(sown.name)) and not site.accepts(sown, avals):
                 return None
             if sown.name not in self._matcher.seen:
                 settings = self._meet(sown, self._reaps)
-                if settings and not settings.are_plain:
+                if settings and settings is not PLAIN:
                     self._new_record(sown, settings, self._reaps)
                     return None
                 if settings:
-                    site = self._direct[sown.name] = DirectSite([], [])
+                    site = self._direct[sown.name] = DirectSite([], [], avals)
             if site:
                 site.sowns.append(sown)
                 site.rows.append([copied(x) for x in args] if self._copies else args)
@@ -229,8 +229,8 @@ class Ledger:
     def _hand_over(self, site: DirectSite) -> None:
         """Runs the executions of a site so far through a new record."""
         record = self._new_record(site.sowns[0], PLAIN, reaps=True)
-        for sown, leaves in zip(*site, strict=True):
-            params, avals = {"sown": sown}, [x.aval for x in leaves]
+        for sown, leaves in zip(site.sowns, site.rows, strict=True):
+            params, avals = {"sown": sown}, site.avals
             survey = survey_equation(self.frame.handler, sow_p, params, avals)
             record.prepare(self.frame, survey[sown.name], direct=True)
             handle(self.frame, survey, sow_p, params, avals, list(leaves))

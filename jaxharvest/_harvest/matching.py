@@ -1,5 +1,6 @@
 """Matches the sites of one call with its filters, plants and options, and finds what is missing."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,10 +19,6 @@ class SiteOptions(NamedTuple):
     reduce: Any
     capacity: Any
 
-    @property
-    def are_plain(self) -> bool:
-        return all(mine is plain for mine, plain in zip(self, PLAIN, strict=True))
-
 
 PLAIN = SiteOptions(UNPLANTED, None, None, None)
 
@@ -37,6 +34,8 @@ class Matcher:
             )
         self._options = options
         self.plants = Table(plants, "the plants", dict_entries=True) if plants else None
+        per_site = self.plants, options.select, options.reduce, options.capacity
+        self._has_options = any(option is not None for option in per_site)
         self.seen: dict[Name, Sown] = {}
         self._filtered: set[Name] = set()
         self._used: dict[Table, set[Route]] = {}
@@ -54,6 +53,8 @@ class Matcher:
         if not self._passes_filters(name):
             self._filtered.add(name)
             return None
+        if not self._has_options:
+            return PLAIN
         holds_dict = sown.tree.num_nodes > 1 and issubclass(sown.tree.node_data()[0], Mapping)
 
         def setting(table: Any, default: Any = None) -> Any:
@@ -63,7 +64,8 @@ class Matcher:
             return match.value if match else default
 
         others = map(setting, (options.select, options.reduce, options.capacity))
-        return SiteOptions(setting(self.plants, UNPLANTED), *others)
+        found = SiteOptions(setting(self.plants, UNPLANTED), *others)
+        return PLAIN if all(map(operator.is_, found, PLAIN)) else found
 
     def plants_for(self, name: Name) -> list[Any]:
         """The plants that a site would get, without counting it as met."""
@@ -94,6 +96,8 @@ class Matcher:
                 f"the site sown at {other.source} has the same path, with other `nest` scopes. "
                 "Rename one of them."
             )
+        if not (scope or self._scopes):
+            return
         scopes = [Name(scope[:i], scope[i]) for i in range(len(scope))]
         named = [s for n in scopes if (s := self._paths.get(n.path)) and s.name == n]
         if clash := self._scopes.get(name) or next(iter(named), None):

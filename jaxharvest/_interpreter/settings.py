@@ -34,7 +34,7 @@ def under(settings: Settings, f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_wide(avals: Iterable[Aval]) -> bool:
-    return any(getattr(aval, "dtype", None) in _WIDE for aval in avals)
+    return not _WIDE.isdisjoint([getattr(aval, "dtype", None) for aval in avals])
 
 
 def holds_wide(jaxpr: Jaxpr) -> bool:

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 from .. import _jax
 from .._base import NEEDS_VALUES
 from .._jax import Aval, Jaxpr, Params
-from .._program import Environment, bind, context_of, higher_order
+from .._program import Environment, bind, higher_order, source_of
 from .channels import extents_of
 from .claims import Claim, Survey
 from .handler import Context, Frame, Handler, Policy
@@ -309,7 +309,7 @@ def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
     _, surveys = survey_equations(jaxpr, frame.handler)
     env, (jaxpr, _) = Environment.of(jaxpr, args), _jax.parts(jaxpr)
     for eqn, survey in zip(jaxpr.eqns, surveys, strict=True):
-        with context_of(eqn):
+        with source_of(eqn), eqn.ctx.manager:
             if survey:
                 avals = [atom.aval for atom in eqn.invars]
                 outs = handle(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))

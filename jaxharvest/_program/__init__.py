@@ -1,7 +1,7 @@
 """A traced program: the bodies of its equations, its data flow, addresses in it, and edits."""
 
 from .addresses import BodyAddress, BodyPath, UseAddress, ValueAddress, key_of
-from .evaluation import Environment, bind, context_of
+from .evaluation import Environment, bind, source_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
 from .keeping import keep

@@ -1,7 +1,6 @@
 """Evaluates a jaxpr an equation at a time, for passes that treat some equations specially."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import source_info_util
@@ -28,7 +27,7 @@ class Environment(dict[Any, Any]):
 
     def run(self, eqns: Sequence[Any]) -> None:
         for eqn in eqns:
-            with context_of(eqn):
+            with source_of(eqn), eqn.ctx.manager:
                 self.write(eqn.outvars, bind(eqn.primitive, eqn.params, self.read(eqn.invars)))
 
 
@@ -38,10 +37,8 @@ def bind(primitive: Primitive, params: Params, args: Sequence[Any]) -> Sequence[
     return outs if primitive.multiple_results else [outs]
 
 
-@contextlib.contextmanager
-def context_of(eqn: Any) -> Iterator[None]:
-    """Gives what is bound in a block the source line, scopes and mesh of an equation."""
+def source_of(eqn: Any) -> Any:
+    """A context that gives what is bound in it the source line and scopes of an equation."""
     source = eqn.source_info
     scopes = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=scopes), eqn.ctx.manager:
-        yield
+    return source_info_util.user_context(source.traceback, name_stack=scopes)

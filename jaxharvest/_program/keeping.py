@@ -14,7 +14,7 @@ import numpy as np
 from .. import _jax
 from .._jax import Jaxpr
 from .addresses import UseAddress, ValueAddress
-from .evaluation import Environment, context_of
+from .evaluation import Environment, source_of
 from .steps import array_at, locate
 from .view import body_at
 
@@ -51,7 +51,7 @@ def _run_exposed(jaxpr: Jaxpr, addresses: _Addresses, *args: Any) -> list[Any]:
             continue
         at = addresses[next(iter(inside[index].values()))[0]].path[0]
         stepper, body = locate(jaxpr, at)[0](eqn, env.read(eqn.invars)), body_at(jaxpr, at).jaxpr
-        with context_of(eqn):
+        with source_of(eqn), eqn.ctx.manager:
             state, done = stepper.start(), 0
             for number, own in sorted(inside[index].items()):
                 wanted = [addresses[i]._replace(path=addresses[i].path[1:]) for i in own]

@@ -17,7 +17,7 @@ from .. import _jax
 from .._base import UnsupportedError, caller
 from .._jax import Jaxpr
 from .addresses import UseAddress, ValueAddress
-from .evaluation import Environment, bind, context_of
+from .evaluation import Environment, bind, source_of
 from .flow import DataFlow
 from .steps import array_at, is_ref, locate
 from .view import body_at, operands_at, position_of
@@ -114,7 +114,7 @@ class _CutHere:
             if not rest:
                 return operands
             eqn, *rest = rest
-            with context_of(eqn):
+            with source_of(eqn), eqn.ctx.manager:
                 env.write(eqn.outvars, bind(eqn.primitive, eqn.params, operands))
         env.run(rest)
         return env.read(self._jaxpr.outvars)
@@ -131,7 +131,7 @@ class _CutInBody:
 
     def pause(self, env: Environment) -> tuple[Any, Any, Any]:
         stepper = self._stepper(self._eqn, env.read(self._eqn.invars))
-        with context_of(self._eqn):
+        with source_of(self._eqn), self._eqn.ctx.manager:
             state = stepper.skip(stepper.start(), 0, self._number)
             inputs = stepper.inputs(state, self._number)
             value, reached, *residuals = stepper.call(state, self._body.before, inputs)
@@ -139,7 +139,7 @@ class _CutInBody:
 
     def resume(self, env: Environment, value: Any, own: Any) -> list[Any]:
         stepper, (state, residuals) = self._stepper(self._eqn, env.read(self._eqn.invars)), own
-        with context_of(self._eqn):
+        with source_of(self._eqn), self._eqn.ctx.manager:
             args = [value, *residuals, *stepper.inputs(state, self._number)]
             state = stepper.advance(state, stepper.call(state, self._body.after, args))
             env.write(

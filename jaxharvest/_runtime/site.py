@@ -26,7 +26,7 @@ class Name(NamedTuple):
 
     @property
     def path(self) -> str:
-        return "/".join((*self.scope, self.name))
+        return "/".join((*self.scope, self.name)) if self.scope else self.name
 
 
 class Flaw(NamedTuple):
@@ -39,7 +39,7 @@ class Flaw(NamedTuple):
     reason: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True, slots=True)  # Never changed, but `frozen` is slow to make.
 class Sown:
     """One call of `sow`: the parameter of our primitives.
 
