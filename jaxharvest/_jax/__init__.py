@@ -56,6 +56,7 @@ from .jaxprs import (
     jvp_jaxpr,
     new_eqn,
     parts,
+    places_arrays,
     prune,
     scan_counts,
     scan_params,

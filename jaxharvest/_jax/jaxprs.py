@@ -123,3 +123,10 @@ def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
         "out_layouts": (None,) * outs,
     }
     return dict(params, jaxpr=jaxpr, **{k: (*params[k], *more) for k, more in further.items()})
+
+
+def places_arrays(params: Params) -> bool:
+    """Whether a jit with these parameters sets the sharding or layout of an operand or result."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return any(layouts) or any(s is not sharding_impls.UNSPECIFIED for s in shardings)

@@ -3,6 +3,7 @@
 from .addresses import BodyAddress, BodyPath, UseAddress, ValueAddress, key_of
 from .evaluation import Environment, bind, source_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
+from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
 from .keeping import keep
 from .registry import (

@@ -1,0 +1,57 @@
+"""Flattens a program for passes that need only its values, and not its derivatives."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _jax
+from .._jax import Jaxpr
+from .evaluation import Environment, bind, source_of
+from .registry import (
+    Checkpoint,
+    CustomCall,
+    Expansion,
+    Jit,
+    PlainCall,
+    Scan,
+    bodies_of,
+    called_jaxpr,
+    higher_order,
+)
+
+
+def inline(jaxpr: Jaxpr) -> Jaxpr:
+    """A closed jaxpr with the same results, whose calls are replaced by their bodies.
+
+    So are those in its scans. Custom derivatives and checkpoints are lost.
+    """
+    avals = [var.aval for var in _jax.parts(jaxpr)[0].invars]
+    return _jax.trace(functools.partial(_run, jaxpr), avals, jaxpr)
+
+
+def _run(jaxpr: Jaxpr, *args: Any) -> Sequence[Any]:
+    env, (jaxpr, _) = Environment.of(jaxpr, args), _jax.parts(jaxpr)
+    for eqn in jaxpr.eqns:
+        how, operands = higher_order(eqn.primitive), env.read(eqn.invars)
+        with source_of(eqn), eqn.ctx.manager:
+            if _only_groups(eqn):
+                outs = _run(called_jaxpr(eqn), *operands)
+            elif isinstance(how, Scan):
+                body, consts = _jax.hoist_consts(inline(bodies_of(eqn)[0].jaxpr))
+                fixed, carried = _jax.scan_counts(eqn.params)
+                params = _jax.scan_params(
+                    eqn.params, _jax.close(body), len(consts) + fixed, carried
+                )
+                outs = bind(eqn.primitive, params, [*consts, *operands])
+            else:
+                outs = bind(eqn.primitive, eqn.params, operands)
+        env.write(eqn.outvars, outs)
+    return env.read(jaxpr.outvars)
+
+
+def _only_groups(eqn: Any) -> bool:
+    """Whether an equation computes what its body does, in the same place."""
+    how = higher_order(eqn.primitive)
+    if isinstance(how, Jit):
+        return not _jax.places_arrays(eqn.params)
+    return isinstance(how, PlainCall | Checkpoint | CustomCall | Expansion)
