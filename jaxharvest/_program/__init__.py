@@ -6,6 +6,7 @@ from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
 from .keeping import keep
+from .narrowing import narrow
 from .registry import (
     FLAGS,
     Body,

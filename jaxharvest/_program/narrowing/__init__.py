@@ -1,0 +1,3 @@
+"""Computes only the parts of each array that a program's results and effects read."""
+
+from .planner import narrow
