@@ -2,6 +2,7 @@
 
 from . import _jax, interop, state  # First, so that an old JAX gets a clear error.
 from ._base import HarvestError, NonInvertibleError
+from ._cut import cut
 from ._effects import handle
 from ._frameworks import add_scopes
 from ._harvest import (
@@ -39,6 +40,7 @@ __all__ = [
     "call_and_reap",
     "collect",
     "custom_inverse",
+    "cut",
     "first_nan",
     "handle",
     "harvest",

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, effects, faults, nans, programs, scopes
+from generated import bijections, cases, curves, cuts, effects, faults, nans, programs, scopes
 
 import jaxharvest as jh
 from jaxharvest._base.context import Setting
@@ -38,6 +38,23 @@ def test_the_oracle_notices_a_wrong_reap(monkeypatch):
     case.plants, case.edits, case.reaped = {}, {}, {"s": (None, False, None)}
     with pytest.raises(AssertionError, match="Not equal"):
         case.check()
+
+
+@pytest.mark.parametrize("first", range(0, 24, 4))
+def test_a_cut_agrees_with_a_plant_and_the_oracle(first):
+    assert "right" in [cuts.check(seed) for seed in range(first, first + 4)]
+
+
+@pytest.mark.slow
+def test_the_oracle_notices_an_effect_that_a_cut_repeats(monkeypatch):
+    cut = jh.cut
+
+    def repeating(f, name, step):
+        return lambda *args: (f(*args), cut(f, name, step=step)(*args))[1]
+
+    monkeypatch.setattr(jh, "cut", repeating)
+    with pytest.raises(AssertionError, match="the effects"):
+        [cuts.check(seed) for seed in range(0, 24, 2)]
 
 
 BIJECTIONS = range(12)

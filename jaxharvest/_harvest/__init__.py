@@ -2,6 +2,7 @@
 
 from .api import call_and_reap, harvest, plant, reap
 from .buffer import Buffer, flattened_axes
+from .executions import Executions
 from .fusion import Fusion
 from .gradients import reap_grads
 from .indices.at import Index, at
@@ -9,6 +10,6 @@ from .ledger import Ledger, nested
 from .listing import Site, sites
 from .marks import sow, sow_cond, sowing
 from .options import Options, OptionsDict, parse
-from .planting.arrays import as_leaves, where, with_rank
+from .planting.arrays import as_leaves, broadcasts, where, with_rank
 from .planting.plants import Prefitted, check_value, indexed, on_grad, replaces
 from .record import Record

@@ -50,13 +50,13 @@ class Staged:
             traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
             return a is b or (not traced and np.asarray(a).tobytes() == np.asarray(b).tobytes())
 
-        mine, theirs = (_fingerprint(s.program.jaxpr, False, False) for s in (self, other))
+        mine, theirs = (fingerprint_of(s.program.jaxpr, False, False) for s in (self, other))
         return mine == theirs and all(map(same, self.consts, other.consts))
 
     @property
     def has_rules(self) -> bool:
         """Whether a rule of the user's bears on its derivative."""
-        return _fingerprint(self.program.jaxpr, True) != _fingerprint(self.program.jaxpr, False)
+        return fingerprint_of(self.program.jaxpr, True) != fingerprint_of(self.program.jaxpr, False)
 
     @property
     def holds_objects(self) -> bool:
@@ -102,7 +102,7 @@ def differentiable(tree: Any) -> Any:
     def with_rules(node: Any) -> Any:
         if not isinstance(node, Staged):
             return node
-        fingerprint = _fingerprint(node.program.jaxpr, True)
+        fingerprint = fingerprint_of(node.program.jaxpr, True)
         return Staged(node.consts, dataclasses.replace(node.program, fingerprint=fingerprint))
 
     return jax.tree.map(with_rules, tree, is_leaf=lambda node: isinstance(node, Staged))
@@ -124,7 +124,7 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
     if concrete:  # So that an un-jitted sweep over a Python number compiles once.
         jaxpr, literals = _hoist_literals(jaxpr)
         consts = [*literals, *consts]
-    return Staged(consts, _KeyedJaxpr(jaxpr, out_tree, _fingerprint(jaxpr, not concrete)))
+    return Staged(consts, _KeyedJaxpr(jaxpr, out_tree, fingerprint_of(jaxpr, not concrete)))
 
 
 def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -149,7 +149,7 @@ def _identity(const: Any) -> Hashable:
     return id(const), hashlib.sha256(np.asarray(const).tobytes()).digest()
 
 
-def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
+def fingerprint_of(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
     """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
     jaxpr, consts = _jax.parts(jaxpr)
     numbers: dict[Any, int] = {}
@@ -161,7 +161,7 @@ def _fingerprint(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> H
 
     def param(value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            return _fingerprint(value, with_rules, with_callbacks)
+            return fingerprint_of(value, with_rules, with_callbacks)
         if isinstance(value, Length) and value.is_final:
             return value.size
         return tuple(map(param, value)) if type(value) is tuple else value

@@ -23,6 +23,13 @@ class BodyAddress(NamedTuple):
 BodyPath = tuple[BodyAddress, ...]
 
 
+class EquationAddress(NamedTuple):
+    """The equation with the index `eqn`, in the jaxpr at the end of `path`."""
+
+    path: BodyPath
+    eqn: int
+
+
 class ValueAddress(NamedTuple):
     """A variable of the jaxpr at the end of `path`."""
 

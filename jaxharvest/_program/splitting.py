@@ -1,7 +1,8 @@
-"""Splits a program in two at an address, which may be in the middle of a step of a loop.
+"""Splits a program in two after an equation, which may be in the middle of a step of a loop.
 
 Running the second half on the results of the first does what the program does, and each equation,
-with its effects, runs in exactly one of them.
+with its effects, runs in exactly one of them. Each body on the way to the equation is split first,
+and the equation that holds it is then rebuilt around each half.
 """
 
 import functools
@@ -11,59 +12,69 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.interpreters import partial_eval as pe
 
 from .. import _jax
 from .._base import UnsupportedError, caller
 from .._jax import Jaxpr
-from .addresses import UseAddress, ValueAddress
+from .addresses import EquationAddress
 from .evaluation import Environment, bind, source_of
 from .flow import DataFlow
-from .steps import array_at, is_ref, locate
-from .view import body_at, operands_at, position_of
+from .registry import Cond, Vmap, bodies_of, higher_order
+from .steps import is_ref, locate, zero_results
+from .view import body_at
 
 
 class Halves(NamedTuple):
-    """Two closed jaxprs.
+    """Two closed jaxprs, which meet at the results of an equation: the *values*.
 
     Attributes:
-        before: From the program's inputs to the value at the address, whether the program reached
-            that address, and the residuals. Only a `while` can end too soon. The value is then
-            zeros, and `after` ignores it.
-        after: From a value to put at the address, the residuals and some of the program's inputs
-            to the program's results.
+        before: From the program's inputs to the values, whether the program reached them, and the
+            residuals. The values and that flag have the axes of any maps in front. If a `while`
+            ends too soon or a `cond` takes another branch, they are zeros, which `after` ignores.
+        after: From new values, the residuals and some of the program's inputs to its results.
         inputs: The indices of those inputs. They are no residuals, so that weights are not copied.
+        values: How many there are.
+        is_sure: Whether the program always reaches them.
+        shared: For each map, whether the rest needs one value for all lanes. It reads the first.
     """
 
     before: Jaxpr
     after: Jaxpr
     inputs: Sequence[int]
+    values: int
+    is_sure: bool
+    shared: tuple[bool, ...]
 
 
-def split(jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> Halves:
-    """Splits a jaxpr just after a variable is defined, or just before one use of it.
+def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
+    """Splits a jaxpr just after an equation.
 
-    The new value reaches every use of that variable, or else that one use alone.
+    Several addresses are alternatives: they part only at a `cond`, and have values of one type.
     """
-    before, after, inputs = _halves(jaxpr, address)
+    halves = _halves(jaxpr, addresses)
+    before, after, count = halves.before, halves.after, halves.values
     after_open, consts = _jax.hoist_consts(after)
-    always = [i <= len(consts) for i in range(len(after_open.invars))]
+    always = [0 <= i - len(consts) < count for i in range(len(after_open.invars))]
     pruned, used = pe.dce_jaxpr(after_open, [True] * len(after.out_avals), instantiate=always)
-    used, residuals = used[len(consts) :], len(before.out_avals) - 2
-    avals = list(itertools.compress(after.in_avals, used))
-    return Halves(
-        _jax.prune(before, [True, True, *used[1 : 1 + residuals]]),
-        _jax.trace(functools.partial(_jax.evaluate, pruned, *consts), avals, jaxpr),
-        tuple(itertools.compress(inputs, used[1 + residuals :])),
+    consts, used = list(itertools.compress(consts, used)), used[len(consts) :]
+    avals, end = list(itertools.compress(after.in_avals, used)), len(before.out_avals) - 1
+    return halves._replace(
+        before=_jax.prune(before, [True, *used[:end]]),
+        after=_jax.trace(functools.partial(_jax.evaluate, pruned, *consts), avals, jaxpr),
+        inputs=tuple(itertools.compress(halves.inputs, used[end:])),
     )
 
 
-def _halves(jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> Halves:
+def _halves(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
     """The halves, before what the second does not need has been dropped."""
     inner, _ = _jax.parts(jaxpr)
-    cut = _CutInBody(inner, address) if address.path else _CutHere(inner, address)
-    flow, head = DataFlow.of(jaxpr), inner.eqns[: cut.at]
-    live = [var for eqn in head for var in eqn.outvars if flow.is_used_from(var, cut.at)]
+    path, at = addresses[0]
+    eqn = inner.eqns[at := path[0].eqn if path else at]
+    cut = _RULES.get(type(higher_order(eqn.primitive)), _InStep) if path else _After
+    cut, flow, head = cut(inner, at, addresses), DataFlow.of(jaxpr), inner.eqns[:at]
+    live = [v for e in head for v in e.outvars if flow.is_used_from(v, at + (not path))]
     if any(map(is_ref, live)):
         raise UnsupportedError(
             "The program cannot be cut while a `Ref` that it made is in use, since the rest may "
@@ -74,76 +85,172 @@ def _halves(jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> Halves:
     def before(*args: Any) -> list[Any]:
         env = Environment.of(jaxpr, args)
         env.run(head)
-        value, reached, own = cut.pause(env)
+        with source_of(eqn), eqn.ctx.manager:
+            values, reached, own = cut.pause(env.read(eqn.invars))
         residuals, tree = jax.tree.flatten((env.read(live), own))
         trees.append(tree)
-        return [value, reached, *residuals]
+        return [*values, reached, *residuals]
 
-    def after(value: Any, *args: Any) -> list[Any]:
-        count = trees[0].num_leaves
-        env = Environment.of(jaxpr, args[count:])
-        values, own = jax.tree.unflatten(trees[0], args[:count])
-        env.write(live, values)
-        return cut.resume(env, value, own)
+    def after(*args: Any) -> list[Any]:
+        end = cut.count + trees[0].num_leaves
+        env = Environment.of(jaxpr, args[end:])
+        kept, own = jax.tree.unflatten(trees[0], args[cut.count : end])
+        env.write(live, kept)
+        with source_of(eqn), eqn.ctx.manager:
+            operands = env.read(eqn.invars if path else [])
+            env.write(eqn.outvars, cut.resume(operands, args[: cut.count], own))
+        env.run(inner.eqns[at + 1 :])
+        return env.read(inner.outvars)
 
     in_avals = [var.aval for var in inner.invars]
     first = _jax.trace(before, in_avals, jaxpr)
-    value_aval, _, *residual_avals = first.out_avals
-    second = _jax.trace(after, [value_aval, *residual_avals, *in_avals], jaxpr)
-    return Halves(first, second, range(len(in_avals)))
+    passed = [*first.out_avals[: cut.count], *first.out_avals[cut.count + 1 :]]
+    second = _jax.trace(after, [*passed, *in_avals], jaxpr)
+    return Halves(first, second, range(len(in_avals)), cut.count, cut.is_sure, cut.shared)
 
 
-class _CutHere:
-    """A cut in an open jaxpr itself, before its equation `at`."""
+class _After:
+    """A cut just after the equation `at` of an open jaxpr. Subclasses cut inside it."""
 
-    def __init__(self, jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> None:
-        self._jaxpr, self._address, self._atom = jaxpr, address, array_at(jaxpr, address)
-        self.at = position_of(jaxpr, address)
+    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
+        self.eqn = jaxpr.eqns[at]
+        self.count, self.is_sure = len(self.eqn.outvars), True
+        self.shared: tuple[bool, ...] = ()
 
-    def pause(self, env: Environment) -> tuple[Any, Any, Any]:
-        """The value, whether it was reached, and what `resume` needs besides the variables."""
-        return env.read([self._atom])[0], np.True_, None
+    def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
+        """The values, whether they were reached, and a pytree of what `resume` needs."""
+        return bind(self.eqn.primitive, self.eqn.params, operands), np.True_, None
 
-    def resume(self, env: Environment, value: Any, _: None) -> list[Any]:
-        rest = self._jaxpr.eqns[self.at :]
-        if isinstance(self._address, ValueAddress):
-            env[self._atom] = value
-        else:
-            operands = env.read(operands_at(self._jaxpr, self.at))
-            operands[self._address.operand] = value
-            if not rest:
-                return operands
-            eqn, *rest = rest
-            with source_of(eqn), eqn.ctx.manager:
-                env.write(eqn.outvars, bind(eqn.primitive, eqn.params, operands))
-        env.run(rest)
-        return env.read(self._jaxpr.outvars)
+    def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
+        """The results of the equation."""
+        return values
+
+    def _split_body(self, jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
+        inside = [address._replace(path=address.path[1:]) for address in addresses]
+        halves = _halves(body_at(jaxpr, addresses[0].path[0]).jaxpr, inside)
+        self.count, self.is_sure, self.shared = halves.values, halves.is_sure, halves.shared
+        return halves
+
+    def _parted(self, outs: Sequence[Any]) -> tuple[Sequence[Any], Any, Sequence[Any]]:
+        return outs[: self.count], outs[self.count], outs[self.count + 1 :]
 
 
-class _CutInBody:
-    """A cut in one step of the equation `at` of an open jaxpr."""
+class _InStep(_After):
+    """A cut in a call, or in one step of a loop."""
 
-    def __init__(self, jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> None:
-        first, inside = address.path[0], address._replace(path=address.path[1:])
-        self._stepper, self._number = locate(jaxpr, first)
-        self._jaxpr, self.at, self._eqn = jaxpr, first.eqn, jaxpr.eqns[first.eqn]
-        self._body = _halves(body_at(jaxpr, first).jaxpr, inside)
+    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
+        super().__init__(jaxpr, at, addresses)
+        self._stepper, self._number = locate(jaxpr, addresses[0].path[0])
+        halves = self._split_body(jaxpr, addresses)
+        self._before, self._after = halves.before, halves.after
+        if body_at(jaxpr, addresses[0].path[0]).repeats:
+            self._before, self._after = _as_step(self._before), _as_step(self._after)
+        self.is_sure &= len(bodies_of(self.eqn)) == 1  # A `while` has a test too.
 
-    def pause(self, env: Environment) -> tuple[Any, Any, Any]:
-        stepper = self._stepper(self._eqn, env.read(self._eqn.invars))
-        with source_of(self._eqn), self._eqn.ctx.manager:
-            state = stepper.skip(stepper.start(), 0, self._number)
-            inputs = stepper.inputs(state, self._number)
-            value, reached, *residuals = stepper.call(state, self._body.before, inputs)
-        return value, reached, (state, residuals)
+    def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
+        stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._before)
+        state = stepper.skip(stepper.start(), 0, self._number)
+        outs = stepper.call(state, body, [*consts, *stepper.inputs(state, self._number)])
+        values, reached, residuals = self._parted(outs)
+        return values, reached, (state, residuals)
 
-    def resume(self, env: Environment, value: Any, own: Any) -> list[Any]:
-        stepper, (state, residuals) = self._stepper(self._eqn, env.read(self._eqn.invars)), own
-        with source_of(self._eqn), self._eqn.ctx.manager:
-            args = [value, *residuals, *stepper.inputs(state, self._number)]
-            state = stepper.advance(state, stepper.call(state, self._body.after, args))
-            env.write(
-                self._eqn.outvars, stepper.results(stepper.skip(state, self._number + 1, None))
-            )
-        env.run(self._jaxpr.eqns[self.at + 1 :])
-        return env.read(self._jaxpr.outvars)
+    def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
+        stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._after)
+        state, residuals = own
+        args = [*consts, *values, *residuals, *stepper.inputs(state, self._number)]
+        return stepper.finish(state, self._number, body, args)
+
+
+def _as_step(part: Jaxpr) -> Jaxpr:
+    """Part of a step, as a loop of one step. Its effects then nest as deep as the other steps'."""
+
+    def once(*args: Any) -> list[Any]:
+        _, rows = lax.scan(lambda *_: (None, _jax.evaluate(part, *args)), None, length=1)
+        return [lax.squeeze(row, [0]) for row in rows]
+
+    return _jax.trace(once, part.in_avals, part) if part.effects else part
+
+
+def _hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A closed jaxpr that takes its constants first, which may be weights, and those."""
+    jaxpr, consts = _jax.hoist_consts(jaxpr)
+    return _jax.close(jaxpr), consts
+
+
+class _InBranches(_After):
+    """A cut in some branches of a `cond`. Any other branch runs whole, in the second half."""
+
+    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
+        super().__init__(jaxpr, at, addresses)
+        self._branches = [body.jaxpr for body in bodies_of(self.eqn)]
+        self._halves = {
+            i: self._split_body(jaxpr, own)
+            for i in range(len(self._branches))
+            if (own := [address for address in addresses if address.path[0].body == i])
+        }
+        cut = self._halves.values()
+        self.is_sure = len(cut) == len(self._branches) and all(h.is_sure for h in cut)
+        self.shared = tuple(map(any, zip(*(h.shared for h in cut), strict=True)))
+
+    def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
+        def branch(taken: int) -> Any:
+            parts = {
+                i: self._parted(
+                    _jax.evaluate(halves.before, *operands[1:])
+                    if i == taken
+                    else zero_results(halves.before)
+                )
+                for i, halves in self._halves.items()
+            }
+            values, reached, _ = parts.get(taken, next(iter(parts.values())))
+            return values, reached, {i: residuals for i, (_, _, residuals) in parts.items()}
+
+        return self._switch(operands[0], branch)
+
+    def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
+        def branch(i: int) -> list[Any]:
+            if i not in self._halves:
+                return _jax.evaluate(self._branches[i], *operands[1:])
+            return _jax.evaluate(self._halves[i].after, *values, *own[i], *operands[1:])
+
+        return self._switch(operands[0], branch)
+
+    def _switch(self, index: Any, branch: Any) -> Any:
+        return lax.switch(index, [functools.partial(branch, i) for i in range(len(self._branches))])
+
+
+class _InLanes(_After):
+    """A cut in the body of a deferred `vmap`. Both halves stay deferred."""
+
+    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
+        super().__init__(jaxpr, at, addresses)
+        self._lane, self._in_axes = self.eqn.params["lane"], self.eqn.params["in_axes"]
+        with _jax.inside_map(self._lane):
+            self._body = self._split_body(jaxpr, addresses)
+        self._residual_axes = self._parted(self._out_axes(self._body.before, self._in_axes))[2]
+        axes = [*[0] * self.count, *self._residual_axes, *self._in_axes]
+        outs = zip(self.eqn.params["out_axes"], self._out_axes(self._body.after, axes), strict=True)
+        # JAX has batched what follows for results that are the same on every lane.
+        self.shared = (any(old is None and new is not None for old, new in outs), *self.shared)
+
+    def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
+        out_axes = [*[0] * (self.count + 1), *self._residual_axes]
+        return self._parted(self._map(self._body.before, operands, self._in_axes, out_axes))
+
+    def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
+        if self.shared[0]:
+            values = [lax.index_in_dim(x, 0, keepdims=False) for x in values]
+        axes = [*[None if self.shared[0] else 0] * self.count, *self._residual_axes, *self._in_axes]
+        args = [*values, *own, *operands]
+        return self._map(self._body.after, args, axes, self.eqn.params["out_axes"])
+
+    def _out_axes(self, jaxpr: Jaxpr, in_axes: Sequence[Any]) -> Sequence[Any]:
+        return _jax.batch_jaxpr(jaxpr, self._lane, in_axes)[1]
+
+    def _map(self, jaxpr: Jaxpr, args: list[Any], in_axes: Any, out_axes: Any) -> Sequence[Any]:
+        body, consts = _hoisted(jaxpr)
+        axes = dict(in_axes=(*[None] * len(consts), *in_axes), out_axes=tuple(out_axes))
+        return bind(self.eqn.primitive, dict(self.eqn.params, jaxpr=body, **axes), [*consts, *args])
+
+
+_RULES: dict[type, Any] = {Cond: _InBranches, Vmap: _InLanes}

@@ -5,17 +5,18 @@ been computed so far is a `state`, a pytree of arrays that can leave one jaxpr a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import mapped_aval
 from jax.interpreters import ad
 
 from .. import _jax
 from .._base import UnsupportedError, caller
-from .._jax import Jaxpr
+from .._jax import Jaxpr, Params
 from .addresses import BodyAddress, UseAddress, ValueAddress
 from .evaluation import bind
 from .registry import Call, Expansion, Jit, PlainCall, Scan, While, bodies_of, higher_order
@@ -55,6 +56,11 @@ class Stepper:
         """Those of the equation, after its last step."""
         return state
 
+    def finish(self, state: Any, number: int, jaxpr: Jaxpr, args: list[Any]) -> Sequence[Any]:
+        """Runs a jaxpr in the place of one step, and then all that remain, for the results."""
+        state = self.advance(state, self.call(state, jaxpr, args))
+        return self.results(self.skip(state, number + 1, None))
+
 
 class _ScanStepper(Stepper):
     """The state is the carry, and the `ys` of each stretch of steps."""
@@ -72,10 +78,31 @@ class _ScanStepper(Stepper):
     def skip(self, state: Any, start: int, stop: int | None) -> Any:
         if not (rows := self._rows[start:stop][:: self._order]):
             return state
-        xs = [lax.slice_in_dim(x, rows[0], rows[-1] + 1) for x in self._xs]
-        params = dict(self.eqn.params, length=len(rows))
-        outs = bind(self.eqn.primitive, params, [*self._consts, *state[0], *xs])
+        params, operands = dict(self.eqn.params, length=len(rows)), [*self._consts, *state[0]]
+        if self._xs and len(rows) < len(self._rows):
+            params, operands = self._by_index(params, state[0], rows)
+        else:
+            operands += self._xs
+        outs = bind(self.eqn.primitive, params, operands)
         return outs[: self._carried], [*state[1], outs[self._carried :]]
+
+    def _by_index(self, params: Params, carry: Sequence[Any], rows: range) -> tuple[Params, Any]:
+        """A scan over these row numbers. XLA would copy a slice of `xs`, which may be weights."""
+        body, fixed = bodies_of(self.eqn)[0].jaxpr, [*self._consts, *self._xs]
+
+        def step(*args: Any) -> list[Any]:
+            consts, xs = args[: len(self._consts)], args[len(self._consts) : len(fixed)]
+            *carry, i = args[len(fixed) :]
+            row = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
+            return _jax.evaluate(body, *consts, *carry, *(row(x, i, keepdims=False) for x in xs))
+
+        carry_avals = body.in_avals[len(self._consts) :][: self._carried]
+        numbers = lax.iota(np.int32, len(rows)) + np.int32(rows.start)
+        number = mapped_aval(len(rows), 0, jax.typeof(numbers))
+        traced = _jax.trace(step, [*map(jax.typeof, fixed), *carry_avals, number], body)
+        jaxpr, consts = _jax.hoist_consts(traced)
+        params = _jax.scan_params(params, _jax.close(jaxpr), len(consts) + len(fixed), len(carry))
+        return params, [*consts, *fixed, *carry, numbers]
 
     def inputs(self, state: Any, number: int) -> list[Any]:
         rows = (lax.index_in_dim(x, self._rows[number], keepdims=False) for x in self._xs)
@@ -99,8 +126,8 @@ class _WhileStepper(Stepper):
     def __init__(self, eqn: Any, operands: list[Any]) -> None:
         super().__init__(eqn, operands)
         test, self._step = bodies_of(eqn)
-        tested = [operands[i] for i in test.operands[: test.carry.start]]
-        self._test = functools.partial(_jax.evaluate, test.jaxpr, *tested)
+        self._test_consts = [operands[i] for i in test.operands[: test.carry.start]]
+        self._test = functools.partial(_jax.evaluate, test.jaxpr, *self._test_consts)
         stepped = [operands[i] for i in self._step.operands]
         self._consts, self._init = (
             stepped[: self._step.carry.start],
@@ -130,17 +157,60 @@ class _WhileStepper(Stepper):
         return [*self._consts, *state[0]]
 
     def call(self, state: Any, jaxpr: Jaxpr, args: list[Any]) -> Sequence[Any]:
-        return lax.cond(
+        return _cond(
             state[1],
             lambda: _jax.evaluate(jaxpr, *args),
-            lambda: [ad.zeros_like_aval(aval) for aval in jaxpr.out_avals],
+            lambda: zero_results(jaxpr),
         )
 
     def advance(self, state: Any, outs: Sequence[Any]) -> Any:
-        return lax.cond(state[1], lambda: self._tested(outs), lambda: state)
+        return _cond(state[1], lambda: self._tested(outs), lambda: state)
 
     def results(self, state: Any) -> Sequence[Any]:
         return state[0]
+
+    def finish(self, state: Any, number: int, jaxpr: Jaxpr, args: list[Any]) -> Sequence[Any]:
+        # One branch holds it all, so that a later step is sure to follow this one.
+        rest = functools.partial(super().finish, (state[0], True), number, jaxpr, args)
+        return _cond(state[1], rest, lambda: state[0])
+
+
+class _TestStepper(_WhileStepper):
+    """Steps through the tests of a `while`. It pauses before one, with the answer to the last."""
+
+    def _stepped(self, state: Any) -> Any:
+        step = functools.partial(_jax.evaluate, self._step.jaxpr, *self._consts, *state[0])
+        return lax.cond(state[1], step, lambda: state[0]), state[1]
+
+    def start(self) -> Any:
+        return self._init, None  # It has run no test, and so has no answer to keep.
+
+    def skip(self, state: Any, start: int, stop: int | None) -> Any:
+        if stop is None or start == stop:
+            return super().skip(state, start, stop)
+        state = state if start else self._tested(state[0])
+        return self._stepped(super().skip(state, max(start, 1), stop))
+
+    def inputs(self, state: Any, number: int) -> list[Any]:
+        return [*self._test_consts, *state[0]]
+
+    def advance(self, state: Any, outs: Sequence[Any]) -> Any:
+        return state[0], outs[0]
+
+
+def zero_results(jaxpr: Jaxpr) -> list[Any]:
+    """What stands for the results of a jaxpr that does not run."""
+    return [
+        _jax.vary(lax.full(aval.shape, 0, aval.dtype), _jax.varying(aval))
+        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+        else ad.zeros_like_aval(aval)
+        for aval in jaxpr.out_avals
+    ]
+
+
+def _cond(passed: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`lax.cond`, with no branches where there is no answer yet, or it is known."""
+    return then() if passed is None or passed is True else lax.cond(passed, then, otherwise)
 
 
 def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
@@ -149,9 +219,8 @@ def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
     how = higher_order(eqn.primitive)
     if isinstance(how, Call | Expansion):
         return Stepper, 0
-    if body.kind != "step":
-        part = "the condition of " * (body.kind == "test")
-        raise _refusal(eqn, part, "only calls and loop steps can be. Choose a value outside it")
+    if not body.repeats:
+        raise _refusal(eqn, "", "only calls and loop steps can be. Choose a value outside it")
     if at.step is None:
         raise _refusal(eqn, "every step of ", "it has a value for each. Choose one step")
     if (number := steps_before(eqn, at.step)) is None:
@@ -160,6 +229,8 @@ def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
         raise _refusal(eqn, "", "`vmap` has given each lane its own steps. Put the `vmap` outside")
     if isinstance(how, Scan) and any(is_ref(v) for v in eqn.invars[body.carry.stop :]):
         raise _refusal(eqn, "", "it scans over a `Ref`. Pass an array")
+    if body.kind == "test":
+        return _TestStepper, number
     return _ScanStepper if isinstance(how, Scan) else _WhileStepper, number
 
 

@@ -40,4 +40,4 @@ from .site import (
     describe,
     unlike,
 )
-from .tags import Gate, Level, Place, freezes, gate, place, placed, planting, thawing
+from .tags import EVERY_TAG, Gate, Level, Place, freezes, gate, place, placed, planting, thawing

@@ -25,6 +25,10 @@ class Level(enum.IntEnum):
     PROBE = 3  # Take the gradient.
 
 
+# Opens all tags to edits, for code that is traced before its harvests are known.
+EVERY_TAG = object()
+
+
 class Gate(NamedTuple):
     """The tags that are open, and whatever else decides what `sow` binds.
 
@@ -50,6 +54,8 @@ class Gate(NamedTuple):
         return bool(self.read or self.state)
 
     def level(self, tag: Hashable) -> Level:
+        if EVERY_TAG in self.read:
+            return Level.PROBE if tag in self.probe else Level.EDIT
         if tag not in self.read:
             return Level.CLOSED
         return Level.PROBE if tag in self.probe else Level.EDIT if tag in self.edit else Level.READ

@@ -132,7 +132,7 @@ def as_function(nodes, site=None):
             if isinstance(node, Step):
                 x, n = jnp.sin(node.a * x + 0.1 * n) + 0.25 * x[::-1], (5 * n + node.b) % 17
             elif isinstance(node, Sow):
-                x, n = (site or _sow)(node, x, n)
+                x, n = (site or sow)(node, x, n)
             else:
                 x, n = _OPS[node.op](node, *(as_function(b, site) for b in node.bodies), x=x, n=n)
         return x, n
@@ -140,7 +140,7 @@ def as_function(nodes, site=None):
     return run
 
 
-def _sow(node, x, n):
+def sow(node, x, n):
     value = {
         "x": lambda: x,
         "tree": lambda: {"n": n, "x": (x, None)},

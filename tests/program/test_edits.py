@@ -17,7 +17,7 @@ from jax.extend.core import Var, jaxpr_as_fun
 
 import jaxharvest as jh
 from jaxharvest import _jax
-from jaxharvest._program.addresses import BodyAddress, UseAddress, ValueAddress
+from jaxharvest._program.addresses import BodyAddress, EquationAddress, UseAddress, ValueAddress
 from jaxharvest._program.inserting import Gap, Insertion, insert
 from jaxharvest._program.keeping import keep
 from jaxharvest._program.registry import bodies_of
@@ -170,6 +170,12 @@ def find(jaxpr, primitive, steps=()):
     return ValueAddress(path, eqn.outvars[0])
 
 
+def split_after(jaxpr, value):
+    eqns = Program(jaxpr).jaxpr_at(value.path).eqns
+    at = next(i for i, eqn in enumerate(eqns) if value.var in eqn.outvars)
+    return split(jaxpr, [EquationAddress(value.path, at)])
+
+
 def run(jaxpr, *args):
     outs = jax.jit(jaxpr_as_fun(jaxpr))(*args)
     jax.effects_barrier()
@@ -190,7 +196,7 @@ def assert_close(got, want):
 def test_split_is_a_plant_at_one_execution_and_repeats_no_effect(program, steps):
     ops, plain, new = Traced(effects=True), Plain(steps, np.float32(7)), np.float32(7)
     want, jaxpr = program(plain, X, W), traced(program, ops)
-    halves = split(jaxpr, find(jaxpr, "name", steps))
+    halves = split_after(jaxpr, find(jaxpr, "name", steps))
     value, reached, *residuals = run(halves.before, X, W)
     assert reached == (plain.value is not None)
     np.testing.assert_allclose(value, plain.value if reached else 0, rtol=1e-5)
@@ -205,7 +211,7 @@ def test_split_is_a_plant_at_one_execution_and_repeats_no_effect(program, steps)
 @pytest.mark.parametrize(("program", "steps"), [(calls, ()), (backwards, (1,)), (nested, (1, 0))])
 def test_derivatives_flow_through_both_halves(program, steps):
     jaxpr = traced(program)
-    halves = split(jaxpr, find(jaxpr, "name", steps))
+    halves = split_after(jaxpr, find(jaxpr, "name", steps))
 
     def joined(*args):
         value, _, *residuals = jaxpr_as_fun(halves.before)(*args)
@@ -226,7 +232,7 @@ def test_the_rest_takes_weights_as_inputs_and_only_what_it_needs():
         return [ops.scan(lambda c, row: (ops.mark(c * row[0]) + row[1], None), x, w)[0]]
 
     jaxpr = traced(model)
-    halves = split(jaxpr, find(jaxpr, "name", [-2]))
+    halves = split_after(jaxpr, find(jaxpr, "name", [-2]))
     assert halves.inputs == (1,)
     assert [aval.shape for aval in halves.before.out_avals] == [(), ()]
     assert_close(resume(halves, np.float32(1), []), [(1 - 1) * 0.25 + 3])
@@ -234,20 +240,15 @@ def test_the_rest_takes_weights_as_inputs_and_only_what_it_needs():
 
 def test_both_halves_stay_inside_their_calls():
     jaxpr = traced(calls)
-    for half in split(jaxpr, find(jaxpr, "name"))[:2]:
+    for half in split_after(jaxpr, find(jaxpr, "name"))[:2]:
         assert {"jit", "remat2"} <= set(primitives(half))
 
 
 def test_a_use_is_replaced_alone():
     jaxpr = jax.make_jaxpr(jax.jit(lambda x: [lax.sub(x, x) + x, x + 1]))(X)
     use = UseAddress((BodyAddress(0),), 0, 1)
-    halves = split(jaxpr, use)
-    value, _, *residuals = run(halves.before, X)
-    assert_close([value, *resume(halves, np.float32(3), residuals, [X])], [X, X - 3 + X, X + 1])
     edited = insert(jaxpr, [Insertion(use.path, Gap.of(jaxpr, use), negation)])
     assert_close(run(edited, X), [3 * X, X + 1])
-    result = split(jaxpr, UseAddress((), 1, 1))
-    assert_close(resume(result, np.float32(3), run(result.before, X)[2:], [X]), [X, 3])
 
 
 def negation(beside, atoms):
@@ -319,16 +320,14 @@ def scan3(x):
 @pytest.mark.parametrize(
     ("f", "steps", "message"),
     [
-        (lambda x: lax.cond(x > 0, marked, jnp.sin, x), (), "inside the `cond` at .*test_edits.py"),
-        (custom, (), "inside the `custom_jvp_call` at"),
-        (lambda x: lax.while_loop(lambda x: marked(x) < 3, jnp.exp, x), [0], "the condition of"),
+        (custom, (), "inside the `custom_jvp_call` at .*test_edits.py"),
         (lambda x: jax.vmap(looped)(jnp.stack([x, x])), [0], "each lane its own steps"),
         (looped, [-1], "has no known length, so it has no step -1"),
         (scan3, (), "every step of the `scan` .* Choose one step"),
         (scan3, [3], "has 3 steps, so it has no step 3"),
     ],
 )
-@pytest.mark.parametrize("edit", [split, lambda jaxpr, address: keep(jaxpr, [address])])
+@pytest.mark.parametrize("edit", [split_after, lambda jaxpr, address: keep(jaxpr, [address])])
 def test_refusals(f, steps, message, edit):
     jaxpr = jax.make_jaxpr(f)(X)
     with pytest.raises(jh.HarvestError, match=message):
@@ -338,12 +337,12 @@ def test_refusals(f, steps, message, edit):
 def test_other_refusals():
     jaxpr = jax.make_jaxpr(with_ref)(X)
     with pytest.raises(jh.HarvestError, match="while a `Ref` that it made is in use"):
-        split(jaxpr, find(jaxpr, "name"))
+        split_after(jaxpr, find(jaxpr, "name"))
     with pytest.raises(jh.HarvestError, match="cut at a `Ref`"):
         keep(jaxpr, [find(jaxpr, "new_ref")])
     for address in (UseAddress((), 99, 0), UseAddress((BodyAddress(0),), 0, 0)):
         with pytest.raises(jh.HarvestError, match="The program has nothing at"):
-            split(jaxpr, address)
+            keep(jaxpr, [address])
     jaxpr = jax.make_jaxpr(scan3)(X)
     value = find(jaxpr, "name", [1])
     with pytest.raises(jh.HarvestError, match="step 1 cannot be edited alone"):
@@ -436,10 +435,10 @@ def test_halves_keep_keys_constants_and_sites():
 
     def resumed(key, x):
         jaxpr = jax.make_jaxpr(functools.partial(f, key))(x)  # It closes over a tracer.
-        halves = split(jaxpr, find(jaxpr, "name", [1]))
+        halves = split_after(jaxpr, find(jaxpr, "name", [1]))
         value, _, *residuals = jaxpr_as_fun(halves.before)(x)
         return jaxpr_as_fun(halves.after)(value, *residuals, *[x] * len(halves.inputs))
 
     got, want = (jax.jit(jh.call_and_reap(g))(jax.random.key(0), X) for g in (resumed, f))
     assert_close(got[0], want[0])
-    np.testing.assert_allclose(got[1]["sum"].ravel(), want[1]["sum"], rtol=1e-5)
+    np.testing.assert_allclose(got[1]["sum"], want[1]["sum"], rtol=1e-5)
