@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint docs survey bench fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint docs survey bench peers fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -60,6 +60,18 @@ bench: $(VENV)/.has-benchmarks
 	status=0; for name in $(BENCHMARKS); do \
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \
 	done; exit $$status
+
+# The PyTorch tools need transformers 5, and so an environment of their own.
+PEERS ?= .venv-peers
+peers: $(VENV)/.has-gpt2 $(PEERS)/.has-peers
+	PYTHONPATH=examples $(BIN)/python benchmarks/peers.py --python $(PEERS)/bin/python $(ARGS)
+
+# torch comes first, or the tools would choose its version.
+$(PEERS)/.has-peers: benchmarks/peer_tools/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 fuzz: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m generated $(ARGS)

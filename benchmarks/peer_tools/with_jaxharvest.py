@@ -1,0 +1,46 @@
+"""The jobs in jaxharvest, with default arguments, on a model with logits at every position."""
+
+import gpt2
+import jax
+import jax.numpy as jnp
+from models import GPT2
+
+import jaxharvest as jh
+
+# Each gives weights, and a function of them and tokens with the sites "heads" and "residual".
+_LOADERS = {GPT2: lambda: (gpt2.load(GPT2.checkpoint)[0], gpt2.forward)}
+
+
+class Jaxharvest:
+    version = f"JAX {jax.__version__}"
+    array = staticmethod(jnp.asarray)
+
+    def __init__(self, model):
+        jax.config.update("jax_platforms", "cpu")
+        self.params, self.forward = _LOADERS[model]()
+
+    def patch_heads(self, **inputs):
+        return self._patch("heads", (0, 3), **inputs)
+
+    def patch_residuals(self, **inputs):
+        return self._patch("residual", (0, 2), **inputs)
+
+    def _patch(self, name, axes, tokens, donors, answers):
+        def metric(params, tokens):
+            logits = self.forward(params, tokens)
+            right, wrong = jnp.take_along_axis(logits[:, -1], answers, 1).T
+            return (right - wrong).mean()
+
+        value = jax.jit(jh.reap(self.forward, allowlist=name))(self.params, donors)[name]
+        sweep = jh.sweep(metric, name, axes=axes, value=value.block_until_ready())
+        return lambda: sweep(self.params, tokens).block_until_ready()
+
+    def read_layer(self, tokens, layer):
+        return self._read(tokens, select=jh.at[int(layer)])
+
+    def read_layers(self, tokens):
+        return self._read(tokens)
+
+    def _read(self, tokens, **options):
+        read = jax.jit(jh.reap(self.forward, allowlist="residual", **options))
+        return lambda: read(self.params, tokens)["residual"].block_until_ready()
