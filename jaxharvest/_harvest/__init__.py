@@ -3,7 +3,7 @@
 from .api import call_and_reap, harvest, plant, reap
 from .buffer import Buffer, flattened_axes
 from .executions import Executions
-from .fusion import Fusion
+from .fusion import Fusion, only_calls_jit
 from .gradients import reap_grads
 from .indices.at import Index, at
 from .ledger import Ledger, nested

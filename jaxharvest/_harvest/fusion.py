@@ -41,9 +41,7 @@ class Fusion:
 
     @classmethod
     def of(cls, f: Any, given: Mapping[str, Any], options: Options) -> "Fusion | None":
-        while type(f) in (functools.partial, types.MethodType):
-            f = f.func if type(f) is functools.partial else f.__func__
-        if not _jax.is_jit(f):
+        if not only_calls_jit(f):
             return None
         leaves, tree = jax.tree.flatten({**given, "tag": None}, _is_no_container)
         leaves = [frozenset(leaf) if type(leaf) is set else leaf for leaf in leaves]
@@ -72,6 +70,13 @@ class Fusion:
     def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> RewrittenBody:
         with gate(Gate()):
             return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
+
+
+def only_calls_jit(f: Any) -> bool:
+    """Whether `f` is a `jit`, perhaps with some of its arguments bound."""
+    while type(f) in (functools.partial, types.MethodType):
+        f = f.func if type(f) is functools.partial else f.__func__
+    return _jax.is_jit(f)
 
 
 def _is_no_container(x: Any) -> bool:

@@ -17,6 +17,7 @@ from .._interpreter import (
     Frame,
     Handler,
     Lane,
+    Need,
     Policy,
     Settings,
     as_index,
@@ -48,11 +49,12 @@ from .._runtime import (
     ticket_aval,
 )
 from .indices.address import Address
+from .indices.ranges import row_ranges
 from .misses import note
 from .planting.arrays import copied
 from .planting.plants import Fitted, GradHook
 from .probe import probe
-from .stores import View
+from .stores import View, WindowStore
 
 
 class Echoes(NamedTuple):
@@ -173,6 +175,18 @@ class Harvester(Handler):
             recipe = params["recipe"]
             policy = Policy(sieve=OURS, spares_backward=is_first_pullback(recipe))
             return recipe(functools.partial(_echo, policy, action, claim.info, passes), *args)
+
+    def need(self, const: SitePlan | None) -> Need | None:
+        if const is None:
+            return None
+        if not all(_jax.is_pure(f.program.jaxpr) for f in staged_in(const)):
+            return ()
+        addresses = list(const.watched)
+        if any(action.view is not None for action in const.actions.values()):
+            if not (isinstance(const.store, WindowStore) and const.store.address):
+                return ()
+            addresses.append(const.store.address)
+        return row_ranges(addresses) if addresses else None
 
 
 def _execute(

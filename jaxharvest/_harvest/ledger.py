@@ -14,6 +14,7 @@ from .._frameworks import frameworks, guarding, reachable
 from .._interpreter import (
     Check,
     Context,
+    Finished,
     Frame,
     Outermost,
     Survey,
@@ -22,6 +23,8 @@ from .._interpreter import (
     current,
     explicit_mesh,
     handle,
+    handle_abridged,
+    handle_last,
     has_nan,
     interpret,
     looking_ahead,
@@ -95,8 +98,11 @@ class Ledger:
         self._direct: dict[Name, DirectSite] = {}
         self._settings = current()
 
-    def run(self, f: Callable[[], Any], args: Any = ()) -> Any:
-        """Calls `f`, which closes over the user's `args`."""
+    def run(self, f: Callable[[], Any], args: Any = (), unwanted_call: bool = False) -> Any:
+        """Calls `f`, which closes over the user's `args`.
+
+        With `unwanted_call`, `f` only calls a `jit`, and None may stand for its results.
+        """
         install_hooks()
         tag, plants = self.options.tag, self._matcher.plants
         level = Level.PROBE if self.token else Level.EDIT if plants else Level.READ
@@ -118,7 +124,11 @@ class Ledger:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))
             stack.enter_context(gate(inner.opened(tag, level)))
-            out = interpret(self.frame, f, self._prepare, shortcut)
+            outermost = self._stopping(unwanted_call)
+            try:
+                out = interpret(self.frame, f, self._prepare, shortcut, outermost=outermost)
+            except Finished:
+                out = None
         check_not_lazy(out, args, "harvest")
         with self.like_sites():
             for record in self.records.values():
@@ -126,6 +136,14 @@ class Ledger:
                     self._checks += record.finish(self.frame)
         self._matcher.check_missing(self._reaps)
         return out
+
+    def _stopping(self, unwanted_call: bool) -> Any:
+        """How to handle the outermost equations, if they may stop after what `select` picks."""
+        if self.options.select is None or not self._reaps or self.token:
+            return None
+        if _jax.is_staged():
+            return handle_abridged
+        return handle_last if unwanted_call and not _jax.is_jit_disabled() else None
 
     def checked(self, out: Any, reaps: Any) -> tuple[Any, Any]:
         """What the user gets of the run, made NaN if a traced part of a plant does not fit."""

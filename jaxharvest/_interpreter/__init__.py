@@ -2,7 +2,7 @@
 
 from .branches import every_branch, needs_own_rule
 from .channels import Cursor, Feed, as_index, as_jax_array, join, take_row
-from .claims import Claim, Key, Lane, Operands, Survey, Tally, Use
+from .claims import Claim, Key, Lane, Need, Operands, RowRange, Survey, Tally, Use
 from .deferred import batch, batch_now, defer, deferred_vmap_p, may_defer, trace_lane, vmap
 from .derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose, partial_vjp
 from .divergence import REPLICATING
@@ -27,6 +27,7 @@ from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened
 from .staging import Staged, computes_alike, differentiable, fingerprint_of, stage, staged_in
+from .stopping.outermost import Finished, handle_abridged, handle_last
 from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr
 from .trace import (
     HandlerTrace,

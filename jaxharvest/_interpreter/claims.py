@@ -69,6 +69,17 @@ Survey = dict[Key, Tally]
 VISIT: Survey = {None: Tally()}
 
 
+class RowRange(NamedTuple):
+    """The rows of a layout axis from `first` to `last`. Either may be traced."""
+
+    first: Any = 0
+    last: Any = 2**31 - 2
+
+
+# The executions of a key that have to run: those within a range on each of its first layout axes.
+Need = tuple[RowRange, ...]
+
+
 class Operands(NamedTuple):
     """How the operands of a claim in a `shard_map` differ between devices.
 

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 from .._jax import Aval, Params, vary
 from .channels import Cursor, Extents, Inputs, Outputs, as_index, as_jax_array, join, take_row
-from .claims import Claim, Key, Lane, Operands, Survey, Tally
+from .claims import Claim, Key, Lane, Need, Operands, Survey, Tally
 
 
 class SharedCells(NamedTuple):
@@ -82,6 +82,13 @@ class Handler:
     ) -> Sequence[Any]:
         """Runs a claimed equation, and returns a value for each of its results."""
         raise NotImplementedError
+
+    def need(self, const: Any) -> Need | None:
+        """Which executions of the key with this constant must run if the results are unused.
+
+        None if none must. A key with a log needs them all, and one that needs fewer has a cursor.
+        """
+        return ()
 
 
 class Context(NamedTuple):

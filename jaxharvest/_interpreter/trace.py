@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
+from jax.extend.core.primitives import closed_call_p
 
 from .. import _jax
 from .._base import NEEDS_VALUES
@@ -26,7 +27,7 @@ from .handler import Context, Frame, Handler, Policy
 from .meshes import is_another_mesh, on_mesh, reshard, retype, spec_of
 from .rewriting import RewrittenBody, in_avals, rewrite
 from .rules.custom import CustomFunction, follow_custom, run_custom
-from .rules.table import rule_for
+from .rules.table import Rule, rule_for
 from .rules.visit import Interpreter, Visit
 from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr
 
@@ -58,6 +59,8 @@ Shortcut = Callable[[Primitive, Sequence[Any], Params], Sequence[Any] | None]
 # Runs a call of a custom derivative's function in the handler's place. It gets the trace, the
 # primitive, the function and its rules, the parameters and the operands.
 RunCustom = Callable[[Any, Primitive, Any, Params, list[Any]], Sequence[Any]]
+# A function like `handle`.
+Handle = Callable[[Frame, Survey, Primitive, Params, Sequence[Aval], list[Any]], Sequence[Any]]
 
 
 def interpret(
@@ -66,8 +69,9 @@ def interpret(
     prepare: Prepare = unprepared,
     shortcut: Shortcut | None = None,
     custom_call: RunCustom | None = None,
+    outermost: Handle | None = None,
 ) -> Any:
-    """Calls `f` under the frame's handler."""
+    """Calls `f` under the frame's handler. `outermost` takes the place of `handle` at the top."""
     sieve, is_outermost = frame.handler.policy.sieve, _jax.is_untransformed()
     with take_current_trace() as parent:
         if not (is_outermost or sieve is _sieve_of(parent)):
@@ -79,6 +83,7 @@ def interpret(
         try:
             trace.parent_trace, trace.frame, trace.prepare = parent, frame, prepare
             trace.sieve, trace.shortcut, trace.custom_call = sieve, shortcut, custom_call
+            trace.outermost = outermost or handle
             with set_current_trace(trace):
                 result = f()
             if trace.failure is not None:  # `f` caught it, but the frame is now incomplete.
@@ -115,7 +120,7 @@ def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
     trace = HandlerTrace()
     with take_current_trace() as trace.parent_trace:
         trace.frame, trace.prepare = Frame(Context(handler)), unprepared
-        trace.sieve, trace.fuse = handler.policy.sieve, fuse
+        trace.sieve, trace.fuse, trace.outermost = handler.policy.sieve, fuse, handle
     return trace
 
 
@@ -162,6 +167,7 @@ class HandlerTrace(jax.core.Trace):
     parent_trace: Any  # By this name JAX finds the traces beneath.
     frame: Frame
     prepare: Prepare
+    outermost: Handle
     sieve: Handler | None  # That of every trace down to the bottom, if they have one.
     failure: Exception | None = None
     fuse: Fuse | None = None
@@ -190,7 +196,7 @@ class HandlerTrace(jax.core.Trace):
         values = [*args, *getattr(params.get("jaxpr"), "consts", ())]
         outs = self.run(
             Outermost(survey, direct, values),
-            lambda: handle(frame, survey, primitive, params, avals, list(args)),
+            lambda: self.outermost(frame, survey, primitive, params, avals, list(args)),
         )
         return outs if primitive.multiple_results else outs[0]
 
@@ -199,7 +205,8 @@ class HandlerTrace(jax.core.Trace):
         if survey and not self.handles_now(survey):
             with set_current_trace(self.parent_trace):
                 return _jax.evaluate(jaxpr, *self._held(args))
-        return self.run(Outermost(survey, False, args), lambda: walk(self.frame, jaxpr, args))
+        call = survey, closed_call_p, {"call_jaxpr": jaxpr}, in_avals(jaxpr), list(args)
+        return self.run(Outermost(survey, False, args), lambda: self.outermost(self.frame, *call))
 
     def handles_now(self, survey: Survey) -> bool:
         """Whether an equation goes to the handler, and not to the trace beneath."""
@@ -304,19 +311,25 @@ def _refuse_claims_in(frame: Frame, fun: Any, args: list[Any]) -> None:
 # Jaxprs
 
 
-def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-    """Evaluates a jaxpr under the frame's handler."""
+def walk(frame: Frame, jaxpr: Jaxpr, args: Sequence[Any], how: Handle | None = None) -> list[Any]:
+    """Evaluates a jaxpr under the frame's handler. `how` takes the place of `handle`."""
     _, surveys = survey_equations(jaxpr, frame.handler)
     env, (jaxpr, _) = Environment.of(jaxpr, args), _jax.parts(jaxpr)
-    for eqn, survey in zip(jaxpr.eqns, surveys, strict=True):
+    run_equations(frame, env, jaxpr.eqns, surveys, how or handle)
+    return env.read(jaxpr.outvars)
+
+
+def run_equations(
+    frame: Frame, env: Environment, eqns: Sequence[Any], surveys: Sequence[Survey], how: Handle
+) -> None:
+    for eqn, survey in zip(eqns, surveys, strict=True):
         with source_of(eqn), eqn.ctx.manager:
             if survey:
                 avals = [atom.aval for atom in eqn.invars]
-                outs = handle(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))
+                outs = how(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))
             else:
                 outs = bind(eqn.primitive, eqn.params, env.read(eqn.invars))
         env.write(eqn.outvars, outs)
-    return env.read(jaxpr.outvars)
 
 
 def handle(
@@ -326,17 +339,19 @@ def handle(
     params: Params,
     avals: Sequence[Aval],
     args: list[Any],
+    rule: Rule | None = None,
 ) -> Sequence[Any]:
-    """Runs an equation that the handler claims, or that holds one."""
+    """Runs an equation that the handler claims, or that holds one, by default with its own rule."""
     if is_another_mesh(frame.mesh):
         return _across_meshes(
-            frame, survey, lambda f: handle(f, survey, primitive, params, avals, args)
+            frame, survey, lambda f: handle(f, survey, primitive, params, avals, args, rule)
         )
     if claim := frame.handler.claim(primitive, params, avals):
         outs = frame.handler.apply(frame, claim, primitive, params, args)
         frame.advance(claim.key, 1)
         return outs
-    if rule := rule_for(how := higher_order(primitive)):
+    how = higher_order(primitive)
+    if rule := rule or rule_for(how):
         return rule(how, Visit(_INTERPRETER, frame, survey, primitive, params), args)
     return bind(primitive, params, args)
 

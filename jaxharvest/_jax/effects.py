@@ -37,6 +37,11 @@ def outside_effects(eqn: Any) -> set[Any]:
     return {effect for effect in eqn.effects if not isinstance(effect, inside)}
 
 
+def is_pure(code: Any) -> bool:
+    """Whether an equation or a jaxpr declares no effect but the use of named axes."""
+    return all(isinstance(effect, core.NamedAxisEffect) for effect in code.effects)
+
+
 def writes_outside(jaxpr: Jaxpr) -> bool:
     """Whether it writes to a mutable array that it takes, or that a `jit` in it closes over."""
     bodies = (body for eqn in parts(jaxpr)[0].eqns for body in jaxprs_in(eqn.params))

@@ -53,6 +53,10 @@ def is_jit(f: Any) -> bool:
     return type(f) is _JIT
 
 
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
 def is_untransformed() -> bool:
     """Whether no transformation or handler is around the running code."""
     return core.trace_ctx.trace is core.eval_trace

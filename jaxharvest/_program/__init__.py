@@ -5,12 +5,12 @@ from .evaluation import Environment, bind, source_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
-from .keeping import keep
 from .narrowing import narrow
 from .registry import (
     FLAGS,
     Body,
     Call,
+    Checkpoint,
     Cond,
     CustomCall,
     Expansion,
@@ -23,6 +23,7 @@ from .registry import (
     ShardMap,
     Vmap,
     While,
+    as_call,
     bodies_of,
     called_jaxpr,
     has_custom_rule,

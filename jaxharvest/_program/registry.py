@@ -120,6 +120,13 @@ class Jit(PlainCall):
         return {**params, **dict.fromkeys(listed, ())}
 
 
+class AbridgedCall(PlainCall):
+    """A call with a second, shorter body for some of its results. An edit drops that one."""
+
+    def with_bodies(self, eqn: Any, jaxprs: Sequence[Jaxpr]) -> Any:
+        return as_call(eqn, jaxprs[0])
+
+
 class Checkpoint(Call):
     """`jax.checkpoint`, whose `prevent_cse` may have an entry for each operand."""
 
@@ -292,6 +299,7 @@ _REGISTRY: dict[str, HigherOrder] = {
     "closed_call": PlainCall("call_jaxpr"),
     "eval_jaxpr": PlainCall("call_jaxpr"),
     "remat_opt": PlainCall("fwd_jaxpr"),  # The forward rule of a `custom_vjp` with `optimize_remat`
+    "abridged_call": AbridgedCall("jaxpr"),
     "remat2": Checkpoint("jaxpr"),
     "custom_jvp_call": CustomCall("call_jaxpr"),
     "custom_vjp_call": CustomCall("call_jaxpr"),

@@ -1,4 +1,4 @@
-"""`insert`, `keep` and `split`, against the same programs in plain Python.
+"""`insert` and `split`, against the same programs in plain Python.
 
 A program marks values with `mark`. Run plainly, it has Python loops, and `mark` records or replaces
 the value of one execution. Traced, it has JAX's loops, and `mark` is an equation to address.
@@ -19,7 +19,6 @@ import jaxharvest as jh
 from jaxharvest import _jax
 from jaxharvest._program.addresses import BodyAddress, EquationAddress, UseAddress, ValueAddress
 from jaxharvest._program.inserting import Gap, Insertion, insert
-from jaxharvest._program.keeping import keep
 from jaxharvest._program.registry import bodies_of
 from jaxharvest._program.splitting import split
 from jaxharvest._program.view import Program
@@ -268,32 +267,6 @@ def test_insert_reaches_every_step(program):
     assert_close(run(edited, X, W), program(Negated(()), X, W))
 
 
-@pytest.mark.sample(2)
-@pytest.mark.parametrize("program", dict.fromkeys(program for program, _ in CASES))
-def test_keep_gives_the_values_and_runs_every_effect(program):
-    ops = Traced(effects=True)
-    jaxpr, plains = traced(program, ops), [Plain(s) for p, s in CASES[::-1] if p is program]
-    outs = run(keep(jaxpr, [find(jaxpr, "name", plain.steps) for plain in plains]), X, W)
-    for plain, value, reached in zip(plains, outs, outs[len(plains) :], strict=False):
-        program(plain, X, W)
-        assert reached == (plain.value is not None)
-        np.testing.assert_allclose(value, plain.value if reached else 0, rtol=1e-5)
-    assert_close(ops.log, plains[0].log)
-
-
-def test_keep_stops_a_loop_after_the_last_step_that_it_needs():
-    def model(x, ws):
-        return jnp.exp(lax.scan(lambda c, w: (jnp.cos(checkpoint_name(c * w, "h")), c), x, ws)[0])
-
-    jaxpr = jax.make_jaxpr(model)(X, jnp.ones(24))
-    kept = keep(jaxpr, [find(jaxpr, "name", [2])])
-    assert [eqn.params["length"] for eqn in kept.eqns if eqn.primitive.name == "scan"] == [2]
-    assert primitives(kept).count("cos") == 1
-    assert "exp" not in primitives(kept)
-    jaxpr = traced(until)
-    assert primitives(keep(jaxpr, [find(jaxpr, "name", [1])])).count("while") == 1
-
-
 def marked(x):
     return checkpoint_name(x + 1, "mark")
 
@@ -327,22 +300,19 @@ def scan3(x):
         (scan3, [3], "has 3 steps, so it has no step 3"),
     ],
 )
-@pytest.mark.parametrize("edit", [split_after, lambda jaxpr, address: keep(jaxpr, [address])])
-def test_refusals(f, steps, message, edit):
+def test_refusals(f, steps, message):
     jaxpr = jax.make_jaxpr(f)(X)
     with pytest.raises(jh.HarvestError, match=message):
-        edit(jaxpr, find(jaxpr, "name", steps))
+        split_after(jaxpr, find(jaxpr, "name", steps))
 
 
 def test_other_refusals():
     jaxpr = jax.make_jaxpr(with_ref)(X)
     with pytest.raises(jh.HarvestError, match="while a `Ref` that it made is in use"):
         split_after(jaxpr, find(jaxpr, "name"))
-    with pytest.raises(jh.HarvestError, match="cut at a `Ref`"):
-        keep(jaxpr, [find(jaxpr, "new_ref")])
     for address in (UseAddress((), 99, 0), UseAddress((BodyAddress(0),), 0, 0)):
         with pytest.raises(jh.HarvestError, match="The program has nothing at"):
-            keep(jaxpr, [address])
+            Program(jaxpr).definitions(address)
     jaxpr = jax.make_jaxpr(scan3)(X)
     value = find(jaxpr, "name", [1])
     with pytest.raises(jh.HarvestError, match="step 1 cannot be edited alone"):

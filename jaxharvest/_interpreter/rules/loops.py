@@ -18,9 +18,9 @@ from ..._jax import Jaxpr
 from ..channels import Cursor, Extents, Feed, Inputs, Outputs, as_index, extents_of
 from ..claims import Key, Survey
 from ..handler import Context, Frame
-from ..rewriting import in_avals, rewrite
+from ..rewriting import RewrittenBody, in_avals, rewrite
 from ..survey import survey_jaxpr, survey_while_step
-from .visit import ChannelCall, Interpreter, Visit
+from .visit import ChannelCall, Interpreter, Visit, Walk
 
 
 class _Carried(NamedTuple):
@@ -66,33 +66,47 @@ class _LoopContext(NamedTuple):
         return Frame(self.context, shared._replace(cells=state.cells, cursors=cursors))
 
 
+class ThreadedScan:
+    """A scan with the channels among its operands.
+
+    Attributes:
+        state: What it carries after its own carry, at the start.
+        step: Its body, and `params` the parameters that hold it.
+    """
+
+    def __init__(self, visit: Visit, args: list[Any]) -> None:
+        self._visit, frame, params = visit, visit.frame, visit.params
+        length = params["length"]
+        shared, self.state = _enter(frame, visit.survey, length - 1 if params["reverse"] else 0)
+        fed = [
+            _rows(array, frame.cursor(key).row, length)
+            for key, feed in shared.feeds.items()
+            for array, common in zip(frame.feeds[key].arrays, feed.arrays, strict=True)
+            if common is None
+        ]
+        counts = _jax.scan_counts(params)
+        consts, carry, xs = _split(args, *counts)
+        const_avals, carry_avals, x_avals = _split(in_avals(params["jaxpr"]), *counts)
+        fed_avals = [jax.extend.core.mapped_aval(length, 0, jax.typeof(array)) for array in fed]
+        self._inputs = (const_avals, shared), (carry_avals, self.state), (x_avals, fed_avals)
+        self.step = self.body(visit.interpreter.walk)
+        consts, carry = jax.tree.leaves((consts, shared)), jax.tree.leaves((carry, self.state))
+        self.params = _jax.scan_params(params, self.step.jaxpr, len(consts), len(carry))
+        self.operands = [*consts, *carry, *xs, *fed]
+
+    def body(self, walk: Walk) -> RewrittenBody:
+        """A step that runs the original body with `walk`."""
+        interpreter, frame, _, _, params = self._visit
+        extents = extents_of(survey_jaxpr(params["jaxpr"], frame.handler))
+        loop = _LoopContext(interpreter._replace(walk=walk), frame.context, extents)
+        return rewrite(_scan_body, params["jaxpr"], (loop, params["reverse"]), *self._inputs)
+
+
 def scan_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
-    interpreter, frame, survey, primitive, params = visit
-    jaxpr, length, reverse = params["jaxpr"], params["length"], params["reverse"]
-    shared, state = _enter(frame, survey, length - 1 if reverse else 0)
-    fed = [
-        _rows(array, frame.cursor(key).row, length)
-        for key, feed in shared.feeds.items()
-        for array, common in zip(frame.feeds[key].arrays, feed.arrays, strict=True)
-        if common is None
-    ]
-    consts, carry, xs = _split(args, *_jax.scan_counts(params))
-    const_avals, carry_avals, x_avals = _split(in_avals(jaxpr), len(consts), len(carry))
-    fed_avals = [jax.extend.core.mapped_aval(length, 0, jax.typeof(array)) for array in fed]
-    loop = _LoopContext(interpreter, frame.context, extents_of(survey_jaxpr(jaxpr, frame.handler)))
-    body = rewrite(
-        _scan_body,
-        jaxpr,
-        (loop, reverse),
-        (const_avals, shared),
-        (carry_avals, state),
-        (x_avals, fed_avals),
-    )
-    consts, carry = jax.tree.leaves((consts, shared)), jax.tree.leaves((carry, state))
-    params = _jax.scan_params(params, body.jaxpr, len(consts), len(carry))
-    outs = primitive.bind(*consts, *carry, *xs, *fed, **params)
-    (carry, state), (ys, logs) = body.unflatten(outs)
-    frame.absorb(survey, Outputs(state.cells, logs, {}))
+    scan = ThreadedScan(visit, args)
+    outs = visit.primitive.bind(*scan.operands, **scan.params)
+    (carry, state), (ys, logs) = scan.step.unflatten(outs)
+    visit.frame.absorb(visit.survey, Outputs(state.cells, logs, {}))
     return [*carry, *ys]
 
 
@@ -118,7 +132,8 @@ def _rows(array: Any, start: Any, length: Any) -> Any:
     return lax.dynamic_slice_in_dim(array, as_index(start), length)
 
 
-def while_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
+def while_rule(_: Any, visit: Visit, args: list[Any], most: Any = None) -> Sequence[Any]:
+    """With `most`, the loop ends after that many steps at the latest."""
     interpreter, frame, survey, primitive, params = visit
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
     test_consts, body_consts, carry = _split(args, params["cond_nconsts"], params["body_nconsts"])
@@ -134,7 +149,7 @@ def while_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
     replays = any(key in shared.cursors or key in state.cells for key in tested)
     replays |= _masks_lanes(test, state)
     replay_consts, replay_avals = (test_consts, test_avals) if replays else ([], [])
-    test_shared = shared if tested else None
+    test_shared = shared if tested else None, None if most is None else as_index(most)
 
     carried = (carry_avals, state)
     new_test = rewrite(_while_test, test, loop, (test_avals, test_shared), carried)
@@ -161,10 +176,11 @@ def while_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
 
 
 def _while_test(jaxpr: Jaxpr, loop: _LoopContext, fixed: Any, carried: Any) -> Any:
-    (consts, shared), (carry, state) = fixed, carried
+    (consts, (shared, most)), (carry, state) = fixed, carried
     frame = loop.frame(shared, state) if shared else Frame(loop.context)
     (goes_on,) = loop.interpreter.walk(frame, jaxpr, [*consts, *carry])
-    return [goes_on.any() if _masks_lanes(jaxpr, state) else goes_on]
+    goes_on = goes_on.any() if _masks_lanes(jaxpr, state) else goes_on
+    return [goes_on if most is None else goes_on & (state.step < most)]
 
 
 def _masks_lanes(test: Jaxpr, state: _Carried) -> bool:

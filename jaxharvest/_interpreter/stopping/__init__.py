@@ -1,0 +1,1 @@
+"""Stops a program after the last execution that a handler needs."""
