@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .. import _jax
-from .._host import host_p, role_of
+from .._host import host_p, note_p, role_of
 from .._jax import Jaxpr
-from .._program import INPUT, Body, DataFlow, ValueId, key_of
+from .._program import INPUT, Body, DataFlow, ValueId, is_array, key_of
 from .._runtime import sow_effect, sow_p
 
 
@@ -20,7 +20,7 @@ class Demand(enum.IntEnum):
 
 
 class TapFlow(DataFlow):
-    """What `tap` needs to know besides.
+    """What `tap` needs to know besides. To save time, `uses` and `definitions` are left out.
 
     Attributes:
         sown: The variables that have passed through a `sow`. A plant there makes them differ from
@@ -35,6 +35,7 @@ class TapFlow(DataFlow):
         self.taken: dict[ValueId | None, list[int]] = {}
         self.overwritten: set[ValueId | None] = set()
         self._last_forward: dict[ValueId | None, int] = {}
+        self._last_use: dict[Hashable, int] = {}
         self._takers: list[tuple[int, Any, Sequence[Body]]] = []
         super().__init__(jaxpr)
         for i, eqn, bodies in reversed(self._takers):
@@ -49,14 +50,34 @@ class TapFlow(DataFlow):
             return Demand.NOTHING
         return Demand.FORWARD if self._last_forward.get(value, -1) >= start else Demand.BACKWARD
 
+    def is_used_from(self, var: Any, start: int) -> bool:
+        return self._last_use.get(var, -1) >= start
+
+    def _use(self, i: int, atoms: Sequence[Any]) -> None:
+        for atom in atoms:
+            self._last_use[key_of(atom)] = i
+
     def _add(self, i: int, eqn: Any, bodies: Sequence[Body]) -> None:
+        is_forward = not _jax.is_transposed(eqn)
+        if is_forward and not bodies and _makes_one_array(eqn):
+            return self._add_ordinary(i, eqn)
         super()._add(i, eqn, bodies)
-        if not _jax.is_transposed(eqn):
+        if is_forward:
             self._last_forward.update(dict.fromkeys(map(self.value, self.reads[i]), i))
         if bodies or eqn.primitive is host_p or role_of(eqn) == "read":
             self._takers.append((i, eqn, bodies))
         elif role_of(eqn) == "overwritten":
             self.overwritten.add(self.value(eqn.invars[0]))
+
+    def _add_ordinary(self, i: int, eqn: Any) -> None:
+        """What `_add` comes to for nearly every equation of a model, in half the time."""
+        for atom in eqn.invars:
+            value = self.value(atom)
+            self._last_use[key_of(atom)] = self.last_read[value] = self._last_forward[value] = i
+        (var,), value = eqn.outvars, ValueId(i, 0)
+        self._values[var], self.holders[value] = value, [(i, var)]
+        self.reads.append(eqn.invars)
+        self.made.append([value])
 
     def _reads(self, eqn: Any, bodies: Sequence[Body]) -> list[Any]:
         return super()._reads(eqn, bodies) if role_of(eqn) in (None, "read", "overwritten") else []
@@ -79,3 +100,9 @@ class TapFlow(DataFlow):
         inputs = ((body, v) for body in bodies for v in self.of(body.jaxpr).taken)
         operands = [eqn.invars[body.operands[v.rank]] for body, v in inputs if v and v.eqn == INPUT]
         return operands if bodies else eqn.invars
+
+
+def _makes_one_array(eqn: Any) -> bool:
+    """Whether JAX computes one new array, and does nothing else."""
+    is_plain = not eqn.effects and eqn.primitive not in (host_p, note_p, sow_p)
+    return is_plain and len(eqn.outvars) == 1 and is_array(eqn.outvars[0])

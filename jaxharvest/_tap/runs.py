@@ -46,9 +46,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[ScopeRun]]:
     """The runs that start at each equation, outermost first."""
     eqns = _jax.parts(jaxpr)[0].eqns
     starts: dict[int, list[ScopeRun]] = {}
-    forward: dict[int, list[ScopeRun]] = collections.defaultdict(
-        list
-    )  # Under a derivative, by entry.
+    forward = collections.defaultdict[int, list[ScopeRun]](list)  # Under a derivative, by entry.
     derivatives: list[tuple[ScopeRun, int]] = []
     transposed: set[int] = set()
     running: list[ScopeRun] = []
@@ -58,14 +56,16 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[ScopeRun]]:
             _file_note(eqns, i, running)
             continue
         shared, previous = 0, stack
-        while shared < min(len(stack), len(running)) and stack[shared] is running[shared].entry:
+        for entry, run in zip(stack, running, strict=False):
+            if entry is not run.entry:
+                break
             shared += 1
         for run in running[shared:]:
             run.end = i
         del running[shared:]
         for entry in stack[shared:]:
             transform = None if _jax.is_scope(entry) else entry.name
-            skipped = transform in ("transpose", REHEARSAL) or any(r.skipped for r in running)
+            skipped = transform in ("transpose", REHEARSAL) or bool(running and running[-1].skipped)
             run = ScopeRun(i, i, entry, None if transform else entry.name, skipped)
             if isinstance(entry, LayerCall) and running:
                 running[-1].layer = entry
@@ -78,7 +78,7 @@ def runs_of(jaxpr: Jaxpr) -> dict[int, list[ScopeRun]]:
                 run.flaw = CHECKED if transform == "checkify" else UNDONE
             elif transform == "vmap":
                 run.flaw = None if running and running[-1].entry.name == "hooked" else BATCHED
-            elif not skipped and any(r.flaw is DIFFERENTIATED for r in running):
+            elif derivatives and not skipped and any(r.flaw is DIFFERENTIATED for r in running):
                 forward[id(entry)].append(run)
             running.append(run)
             starts.setdefault(i, []).append(run)

@@ -4,8 +4,8 @@ It visits equations in program order, and enters bodies, while it keeps track of
 docs/tapping.md defines which value each name stands for.
 """
 
-import collections
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ class FoundCustomCall(NamedTuple):
 
 class _OpenScope(NamedTuple):
     scope: Path
-    loops: collections.Counter[str]
+    loops: dict[str, int]
     flaw: Flaw | None
     run: ScopeRun | None = None
 
@@ -104,7 +104,7 @@ class SiteSearch:
         self.names: dict[str, None] = {}
 
     def run(self, jaxpr: Jaxpr, around: Surroundings) -> "SiteSearch":
-        level = _OpenScope(around.scope, collections.Counter(dict(around.loops)), around.flaw)
+        level = _OpenScope(around.scope, dict(around.loops), around.flaw)
         demands = [Demand.FORWARD] * len(_jax.parts(jaxpr)[0].outvars)
         _JaxprSearch(self, jaxpr, (), around.ages, demands, None).run(level)
         return self
@@ -178,10 +178,11 @@ class _JaxprSearch:
         # One sow cannot replace both a value and its copy that another sow may have changed.
         if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in gap.keys):
             flaw = worse(flaw, FORKED)
-        values = (self.flow.value(group[0]) for group in gap.atoms if self.flow.taken)
-        end = len(self.eqns) + 1 if gap.until is None else gap.until
-        if any(gap.at <= i < end for value in values for i in self.flow.taken.get(value, ())):
-            flaw = worse(flaw, TAKEN)
+        if taken := self.flow.taken:
+            values = (self.flow.value(group[0]) for group in gap.atoms)
+            end = len(self.eqns) + 1 if gap.until is None else gap.until
+            if any(gap.at <= i < end for value in values for i in taken.get(value, ())):
+                flaw = worse(flaw, TAKEN)
         self.search.found.append(Found(name, self.path, gap, avals, is_tuple, eqn, flaw))
 
     def _refuse(self, name: str, at: int, flaw: Flaw) -> None:
@@ -211,8 +212,8 @@ class _JaxprSearch:
         """Opens a scope, and finds its inputs."""
         scope = outer.scope.under(run.scope) if run.scope else outer.scope
         if scope == outer.scope:
-            return outer._replace(flaw=worse(outer.flaw, run.flaw), run=run)
-        level = _OpenScope(scope, collections.Counter(), worse(outer.flaw, run.flaw), run)
+            return _OpenScope(scope, outer.loops, worse(outer.flaw, run.flaw), run)
+        level = _OpenScope(scope, {}, worse(outer.flaw, run.flaw), run)
         if not self.search.suffixes:
             return level
         inside = {var for eqn in self.eqns[run.start : run.end] for var in eqn.outvars}
@@ -258,7 +259,7 @@ class _JaxprSearch:
             if any(self.flow.made[run.start : run.end]):
                 search.names[name] = None
             return
-        made = [value for values in self.flow.made[run.start : run.end] for value in values]
+        made = [*itertools.chain.from_iterable(self.flow.made[run.start : run.end])]
         if not made:
             if not run.layer or run.layer.has_results:
                 self._refuse(name, run.start, EMPTY)
@@ -274,7 +275,7 @@ class _JaxprSearch:
         results = self.eqns[run.notes["results"]].invars if "results" in run.notes else results
         returned = self.flow.values(results)
         own = sorted(value for value in returned if value.eqn >= run.start)
-        last_first = filter(leaves, [*reversed(own), *reversed(made)])
+        last_first = filter(leaves, itertools.chain(reversed(own), reversed(made)))
         leaving = [*filter(leaves, made)] if search.suffixes else []
         if (output := next(last_first, None)) is None:
             if not own and self._is_used_up(made[-1], run):
@@ -321,6 +322,8 @@ class _JaxprSearch:
             self._visit_bodies(i, level, bodies)
         elif not has_custom_rule(eqn.primitive) and not self.caller:
             self._visit_hidden(i, level)
+        if not search.equations and primitive != "name":
+            return
         primitive = eqn.params["step"].name if eqn.primitive is host_p else primitive
         names = [f"{prefix}{COLON}{primitive}"] if search.equations and primitive else []
         if primitive == "name":
@@ -332,9 +335,10 @@ class _JaxprSearch:
     def _visit_bodies(self, i: int, level: _OpenScope, bodies: Sequence[Body]) -> None:
         eqn, search, primitive = self.eqns[i], self.search, self.eqns[i].primitive.name
         start, loops = len(search.found), tuple(level.loops.items())
-        loop = f"{level.scope.text}{COLON}{primitive}{level.loops[primitive]}"
+        number = level.loops.get(primitive, 0)
+        loop = f"{level.scope.text}{COLON}{primitive}{number}"
         if bodies[0].repeats:
-            level.loops[primitive] += 1
+            level.loops[primitive] = number + 1
         for index, body in enumerate(bodies):
             path = (*self.path, BodyAddress(i, index))
             if search.enters(body.jaxpr):
