@@ -14,6 +14,7 @@ nav:
       - docs/transformations.md
   - Experiments:
       - docs/sweeps.md
+      - docs/cut.md
       - docs/stores.md
       - docs/nans.md
   - State and handlers:

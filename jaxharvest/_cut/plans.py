@@ -1,7 +1,7 @@
 """Splits and compiles each program once, however often its function is traced."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import jax
 from .. import _jax
 from .._interpreter import fingerprint_of, holds_wide, is_concrete, transform, widened
 from .._jax import Jaxpr
-from .._program import Program, split
-from .._runtime import Remove
+from .._program import Program, inner_jaxprs, split
+from .._runtime import Remove, install_hooks
+from .layout import mark_for
 from .locating import Request, locate
 from .tracing import as_harvested
 
@@ -20,7 +21,10 @@ class Plan:
 
     def __init__(self, jaxpr: Jaxpr, request: Request, with_rules: bool = True) -> None:
         self.jaxpr, self.request = jaxpr, request
-        scopes = tuple(_jax.name_stack(eqn) for _, _, eqn in Program(jaxpr).equations())
+        eqns = [eqn for _, _, eqn in Program(jaxpr).equations()]
+        consts = (x for eqn in eqns for body in inner_jaxprs(eqn) for x in _jax.parts(body)[1])
+        self._embedded = frozenset(id(x) for x in consts if isinstance(x, jax.Array))
+        scopes = tuple(map(_jax.name_stack, eqns))
         self._key: Hashable = request, fingerprint_of(jaxpr, with_rules), scopes
         self._hash = hash(self._key)
 
@@ -33,14 +37,29 @@ class Plan:
     def __repr__(self) -> str:
         return f"Cut({self.request.pattern!r}, step={self.request.step})"
 
+    def __reduce__(self) -> Any:
+        return _unpickled, (_jax.dumps((self.jaxpr, self.request)),)
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self
+
     def compiled(self) -> "Compiled":
         """The halves of an equal plan. Custom rules count only if a derivative may be taken."""
-        return _compiled(Plan, self._without_rules if is_concrete() else self)
+        return self._for_values if is_concrete() else self._for_derivatives
 
     @functools.cached_property
-    def _without_rules(self) -> "Plan":
+    def _for_derivatives(self) -> "Compiled":
+        return _cache(Plan, self._embedded)(self)
+
+    @functools.cached_property
+    def _for_values(self) -> "Compiled":
         """A user's rule is a new closure in each trace, and so would always compile again."""
-        return Plan(self.jaxpr, self.request, with_rules=False)
+        return Plan(self.jaxpr, self.request, with_rules=False)._for_derivatives
+
+
+def _unpickled(data: bytes) -> Plan:
+    install_hooks()
+    return Plan(*_jax.loads(data))
 
 
 class Compiled:
@@ -60,7 +79,8 @@ class Compiled:
             if request.exclusive:
                 jaxpr = transform(jaxpr, Remove(request.tag, own=False, others=True))
             found = locate(jaxpr, request)
-            self.site, self.halves = found[0], split(jaxpr, [one.address for one in found])
+            self.site = found[0]
+            self.halves = split(jaxpr, [one.address for one in found], mark_for)
         before, consts = _jitted(self.halves.before, "before_cut")
         self.before = functools.partial(before, *consts)
         self.after, self.consts = _jitted(self.halves.after, "after_cut")
@@ -77,7 +97,10 @@ def _jitted(closed: Jaxpr, name: str) -> tuple[Any, list[Any]]:
     return jax.jit(run), consts
 
 
-@_jax.weak_cache(maxsize=128, trace_context_in_key=False)
-def _compiled(_: type, plan: Plan) -> Compiled:
-    """Its first argument never dies. This kind of cache is emptied by `jax.clear_caches`."""
-    return Compiled(plan)
+@_jax.weak_cache(maxsize=8, trace_context_in_key=False)
+def _cache(_: type, embedded: frozenset[int]) -> Callable[[Plan], Compiled]:
+    """A cache for the plans that keep these arrays alive. They may be weights, so few are kept.
+
+    The first argument never dies. A weak cache is used since `jax.clear_caches` empties those.
+    """
+    return functools.lru_cache(maxsize=256)(Compiled)

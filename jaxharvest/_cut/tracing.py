@@ -27,6 +27,7 @@ from .._runtime import (
     planting,
     thawing,
 )
+from .layout import stackable
 from .locating import Request
 
 
@@ -47,9 +48,21 @@ class Results:
 
 
 def _key(leaf: Any) -> Any:
-    """`rebuild` keeps the leaf alive, so no other can take its id."""
     is_value = isinstance(leaf, str | bytes | int | float | complex)
-    return type(leaf), repr(leaf) if is_value else id(leaf)
+    return (type(leaf), repr(leaf)) if is_value else _Same(leaf)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Same:
+    """Compares any object by its identity."""
+
+    held: Any
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and self.held is other.held
+
+    def __hash__(self) -> int:
+        return id(self.held)
 
 
 def trace_call(
@@ -108,6 +121,7 @@ def _refusal(reason: str) -> UnsupportedError:
 def as_harvested(jaxpr: Jaxpr) -> Jaxpr:
     """The jaxpr with the sows that it would have if it were traced now."""
     opened = gate.value
+    jaxpr = stackable(jaxpr) if opened.read else jaxpr
     return transform(jaxpr, _Gated(Gate(opened.read, opened.edit, opened.probe)))
 
 

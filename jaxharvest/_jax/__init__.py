@@ -115,6 +115,7 @@ from .patches import (
     patch_trace_state,
     patch_vmap,
 )
+from .pickling import dumps, loads
 from .replays import (
     CALLBACK_LOGGERS,
     CALLBACKS,

@@ -5,9 +5,10 @@ with its effects, runs in exactly one of them. Each body on the way to the equat
 and the equation that holds it is then rebuilt around each half.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +19,10 @@ from jax.interpreters import partial_eval as pe
 from .. import _jax
 from .._base import UnsupportedError, caller
 from .._jax import Jaxpr
-from .addresses import EquationAddress
+from .addresses import BodyAddress, EquationAddress
 from .evaluation import Environment, bind, source_of
 from .flow import DataFlow
-from .registry import Cond, Vmap, bodies_of, higher_order
+from .registry import Cond, Scan, Vmap, bodies_of, higher_order
 from .steps import is_ref, locate, zero_results
 from .view import body_at
 
@@ -48,12 +49,16 @@ class Halves(NamedTuple):
     shared: tuple[bool, ...]
 
 
-def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
+# From a scan and the two parts of the step that is cut, a mark for its pieces' name stacks.
+Mark = Callable[[Any, Jaxpr, Jaxpr], str]
+
+
+def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress], mark: Mark) -> Halves:
     """Splits a jaxpr just after an equation.
 
     Several addresses are alternatives: they part only at a `cond`, and have values of one type.
     """
-    halves = _halves(jaxpr, addresses)
+    halves = _halves(jaxpr, _Target(addresses, mark))
     before, after, count = halves.before, halves.after, halves.values
     after_open, consts = _jax.hoist_consts(after)
     always = [0 <= i - len(consts) < count for i in range(len(after_open.invars))]
@@ -67,13 +72,29 @@ def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
     )
 
 
-def _halves(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
+class _Target(NamedTuple):
+    """What `split` was given, with paths that start at the jaxpr in hand."""
+
+    addresses: Sequence[EquationAddress]
+    mark: Mark
+
+    @property
+    def body(self) -> BodyAddress:
+        return self.addresses[0].path[0]
+
+    def inside(self, body: int) -> "_Target":
+        """The target within one body of the first equation on its paths."""
+        own = (address for address in self.addresses if address.path[0].body == body)
+        return self._replace(addresses=[a._replace(path=a.path[1:]) for a in own])
+
+
+def _halves(jaxpr: Jaxpr, target: _Target) -> Halves:
     """The halves, before what the second does not need has been dropped."""
     inner, _ = _jax.parts(jaxpr)
-    path, at = addresses[0]
+    path, at = target.addresses[0]
     eqn = inner.eqns[at := path[0].eqn if path else at]
-    cut = _RULES.get(type(higher_order(eqn.primitive)), _InStep) if path else _After
-    cut, flow, head = cut(inner, at, addresses), DataFlow.of(jaxpr), inner.eqns[:at]
+    rule = _RULES.get(type(higher_order(eqn.primitive)), _InStep) if path else _After
+    cut, flow, head = rule(inner, at, target), DataFlow.of(jaxpr), inner.eqns[:at]
     live = [v for e in head for v in e.outvars if flow.is_used_from(v, at + (not path))]
     if any(map(is_ref, live)):
         raise UnsupportedError(
@@ -112,7 +133,7 @@ def _halves(jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
 class _After:
     """A cut just after the equation `at` of an open jaxpr. Subclasses cut inside it."""
 
-    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
+    def __init__(self, jaxpr: Jaxpr, at: int, target: _Target) -> None:
         self.eqn = jaxpr.eqns[at]
         self.count, self.is_sure = len(self.eqn.outvars), True
         self.shared: tuple[bool, ...] = ()
@@ -125,9 +146,8 @@ class _After:
         """The results of the equation."""
         return values
 
-    def _split_body(self, jaxpr: Jaxpr, addresses: Sequence[EquationAddress]) -> Halves:
-        inside = [address._replace(path=address.path[1:]) for address in addresses]
-        halves = _halves(body_at(jaxpr, addresses[0].path[0]).jaxpr, inside)
+    def _split_body(self, target: _Target, body: int) -> Halves:
+        halves = _halves(bodies_of(self.eqn)[body].jaxpr, target.inside(body))
         self.count, self.is_sure, self.shared = halves.values, halves.is_sure, halves.shared
         return halves
 
@@ -138,19 +158,24 @@ class _After:
 class _InStep(_After):
     """A cut in a call, or in one step of a loop."""
 
-    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
-        super().__init__(jaxpr, at, addresses)
-        self._stepper, self._number = locate(jaxpr, addresses[0].path[0])
-        halves = self._split_body(jaxpr, addresses)
+    def __init__(self, jaxpr: Jaxpr, at: int, target: _Target) -> None:
+        super().__init__(jaxpr, at, target)
+        self._stepper, self._number = locate(jaxpr, target.body)
+        halves = self._split_body(target, target.body.body)
         self._before, self._after = halves.before, halves.after
-        if body_at(jaxpr, addresses[0].path[0]).repeats:
+        self._marked: Callable[[], Any] = contextlib.nullcontext
+        if isinstance(higher_order(self.eqn.primitive), Scan):
+            mark = target.mark(self.eqn, halves.before, halves.after)
+            self._marked = functools.partial(_jax.marked, mark)
+        if body_at(jaxpr, target.body).repeats:
             self._before, self._after = _as_step(self._before), _as_step(self._after)
         self.is_sure &= len(bodies_of(self.eqn)) == 1  # A `while` has a test too.
 
     def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
         stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._before)
-        state = stepper.skip(stepper.start(), 0, self._number)
-        outs = stepper.call(state, body, [*consts, *stepper.inputs(state, self._number)])
+        with self._marked():
+            state = stepper.skip(stepper.start(), 0, self._number)
+            outs = stepper.call(state, body, [*consts, *stepper.inputs(state, self._number)])
         values, reached, residuals = self._parted(outs)
         return values, reached, (state, residuals)
 
@@ -158,7 +183,8 @@ class _InStep(_After):
         stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._after)
         state, residuals = own
         args = [*consts, *values, *residuals, *stepper.inputs(state, self._number)]
-        return stepper.finish(state, self._number, body, args)
+        with self._marked():
+            return stepper.finish(state, self._number, body, args)
 
 
 def _as_step(part: Jaxpr) -> Jaxpr:
@@ -180,14 +206,11 @@ def _hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
 class _InBranches(_After):
     """A cut in some branches of a `cond`. Any other branch runs whole, in the second half."""
 
-    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
-        super().__init__(jaxpr, at, addresses)
+    def __init__(self, jaxpr: Jaxpr, at: int, target: _Target) -> None:
+        super().__init__(jaxpr, at, target)
         self._branches = [body.jaxpr for body in bodies_of(self.eqn)]
-        self._halves = {
-            i: self._split_body(jaxpr, own)
-            for i in range(len(self._branches))
-            if (own := [address for address in addresses if address.path[0].body == i])
-        }
+        taken = sorted({address.path[0].body for address in target.addresses})
+        self._halves = {i: self._split_body(target, i) for i in taken}
         cut = self._halves.values()
         self.is_sure = len(cut) == len(self._branches) and all(h.is_sure for h in cut)
         self.shared = tuple(map(any, zip(*(h.shared for h in cut), strict=True)))
@@ -222,11 +245,11 @@ class _InBranches(_After):
 class _InLanes(_After):
     """A cut in the body of a deferred `vmap`. Both halves stay deferred."""
 
-    def __init__(self, jaxpr: Jaxpr, at: int, addresses: Sequence[EquationAddress]) -> None:
-        super().__init__(jaxpr, at, addresses)
+    def __init__(self, jaxpr: Jaxpr, at: int, target: _Target) -> None:
+        super().__init__(jaxpr, at, target)
         self._lane, self._in_axes = self.eqn.params["lane"], self.eqn.params["in_axes"]
         with _jax.inside_map(self._lane):
-            self._body = self._split_body(jaxpr, addresses)
+            self._body = self._split_body(target, 0)
         self._residual_axes = self._parted(self._out_axes(self._body.before, self._in_axes))[2]
         axes = [*[0] * self.count, *self._residual_axes, *self._in_axes]
         outs = zip(self.eqn.params["out_axes"], self._out_axes(self._body.after, axes), strict=True)

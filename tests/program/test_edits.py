@@ -172,7 +172,7 @@ def find(jaxpr, primitive, steps=()):
 def split_after(jaxpr, value):
     eqns = Program(jaxpr).jaxpr_at(value.path).eqns
     at = next(i for i, eqn in enumerate(eqns) if value.var in eqn.outvars)
-    return split(jaxpr, [EquationAddress(value.path, at)])
+    return split(jaxpr, [EquationAddress(value.path, at)], lambda *_: "split")
 
 
 def run(jaxpr, *args):

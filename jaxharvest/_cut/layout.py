@@ -1,0 +1,92 @@
+"""Keeps the executions in a scan that was cut stackable, for a harvest of either half.
+
+The scan is now in pieces, whose rows a harvest concatenates. That needs two changes, which are
+made only under a harvest:
+
+- A reversed piece runs forwards over reversed rows, so that all rows are in the order they run.
+- If the cut parts one step's executions of a site, that step's row is shorter than the others. The
+  pieces then become Python loops, which add no append axis.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+
+from .. import _jax
+from .._interpreter import Claim, Handler, survey_jaxpr
+from .._jax import Aval, Jaxpr, Params
+from .._program import Program, Scan, Substitution, as_call, bind, higher_order, insert
+from .._runtime import Execution, sow_p
+
+_CUT, _RAGGED = "cut", "ragged_cut"
+_MOST_UNROLLED = 128  # Each step is compiled. A harvest refuses to stack what a longer scan parts.
+
+
+def mark_for(eqn: Any, before: Jaxpr, after: Jaxpr) -> str:
+    """The mark for the pieces of a scan, given the two parts of the step that is cut."""
+    whole, *parts = (survey_jaxpr(j, _Appends()) for j in (eqn.params["jaxpr"], before, after))
+    is_ragged = any(
+        tally.extent.repeated(1).inner != whole[key].extent.repeated(1).inner
+        for part in parts
+        for key, tally in part.items()
+        if key
+    )
+    return _RAGGED if is_ragged and eqn.params["length"] <= _MOST_UNROLLED else _CUT
+
+
+@dataclasses.dataclass(frozen=True)
+class _Appends(Handler):
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        if primitive is not sow_p or (sown := params["sown"]).mode != "append":
+            return None
+        return Claim((sown.tag, sown.name), Execution(sown, tuple(avals)), may_hide=True)
+
+
+def stackable(half: Jaxpr) -> Jaxpr:
+    """The half, with those changes made to the pieces that are marked."""
+    edits = []
+    for path, i, eqn in Program(half).equations():
+        if isinstance(higher_order(eqn.primitive), Scan) and eqn.effects:
+            marks = [entry.name for entry in _jax.name_stack(eqn) if not _jax.is_scope(entry)]
+            if _RAGGED in marks:
+                edits.append(Substitution(path, i, _unrolled))
+            elif _CUT in marks and eqn.params["reverse"]:
+                edits.append(Substitution(path, i, _forwards))
+    return insert(half, edits) if edits else half
+
+
+def _unrolled(_: Any, eqn: Any) -> Any:
+    params, (consts, carried) = eqn.params, _jax.scan_counts(eqn.params)
+    order = -1 if params["reverse"] else 1
+
+    def loop(*args: Any) -> list[Any]:
+        carry, ys = args[consts : consts + carried], []
+        for i in range(params["length"])[::order]:
+            xs = (lax.index_in_dim(x, i, keepdims=False) for x in args[consts + carried :])
+            outs = tuple(_jax.evaluate(params["jaxpr"], *args[:consts], *carry, *xs))
+            carry = outs[:carried]
+            ys.append(outs[carried:])
+        return [*carry, *map(jnp.stack, zip(*ys[::order], strict=True))]
+
+    return _replaced(eqn, loop)
+
+
+def _forwards(_: Any, eqn: Any) -> Any:
+    consts, carried = _jax.scan_counts(eqn.params)
+
+    def flipped(arrays: Sequence[Any], start: int) -> list[Any]:
+        return [*arrays[:start], *(lax.rev(x, [0]) for x in arrays[start:])]
+
+    def loop(*args: Any) -> list[Any]:
+        params = dict(eqn.params, reverse=False)
+        return flipped(bind(eqn.primitive, params, flipped(args, consts + carried)), carried)
+
+    return _replaced(eqn, loop)
+
+
+def _replaced(eqn: Any, f: Any) -> Any:
+    return as_call(eqn, _jax.trace(f, [var.aval for var in eqn.invars]))

@@ -1,0 +1,285 @@
+"""The `resume` that `cut` returns, as a pytree and under transformations."""
+
+import copy
+import functools
+import gc
+import subprocess
+import sys
+import weakref
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    append,
+    compilations,
+    compiled,
+    jitted_or_not,
+    layers,
+    loop,
+    normal,
+    refused,
+    same,
+    temporaries,
+)
+from jax import lax
+
+import jaxharvest as jh
+
+PARAMS = {"embed": normal(5, 3), "layers": normal(4, 3, 3, seed=1) / 2, "unembed": normal(3, 2)}
+TOKENS, V = jnp.array([4, 0]), normal(2, 3, seed=2)
+
+
+def model(params, tokens):
+    def layer(h, w):
+        return append(h + append(jax.nn.relu(h @ w), "mlp"), "resid"), None
+
+    h, _ = lax.scan(layer, params["embed"][tokens], params["layers"])
+    return jh.sow(jnp.tanh(h), "last", tag="other") @ params["unembed"]
+
+
+def planted(params, v, f=model):
+    return jh.plant(f)({"mlp": jh.at[1].set(v)}, params, TOKENS)
+
+
+def call(resume, v):
+    return resume(v)
+
+
+cut = jh.cut(model, "mlp", step=1)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        functools.partial(model, PARAMS),
+        lambda tokens: jax.jit(model)(PARAMS, tokens),
+        jax.jit(functools.partial(model, PARAMS)),
+    ],
+)
+def test_it_holds_the_weights_that_it_needs_by_reference(f):
+    names = {id(x): name for name, x in PARAMS.items()}
+
+    def held(name, step):
+        leaves = jax.tree.leaves(jh.cut(f, name, step=step)(TOKENS)[1])
+        return sorted(names.get(id(x), str(x.shape)) for x in leaves)
+
+    assert held("mlp", 1) == ["(2, 3)", "layers", "unembed"]
+    assert held("resid", -1) == ["unembed"]
+
+
+def test_neither_half_copies_the_stacked_weights_or_does_the_others_work():
+    def f(ws, x):
+        return lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]
+
+    ws, x = jnp.zeros((32, 64, 64)), jnp.zeros(64)
+    first = jh.cut(f, "h", step=12)
+    value, resume = first(ws, x)
+    for half, args, steps in [(lambda *a: first(*a)[0], (ws, x), 13), (call, (resume, value), 19)]:
+        assert temporaries(half, *args) < ws.nbytes / 8
+        assert products(jax.make_jaxpr(half)(*args).jaxpr) == steps
+
+
+def products(jaxpr):
+    """How many matrix products a jaxpr runs."""
+    return sum(
+        (eqn.primitive is lax.dot_general_p)
+        + eqn.params.get("length", 1)
+        * sum(map(products, jax.extend.core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def test_under_jit_an_unused_first_half_is_dropped():
+    def from_stored(params, tokens, stored):
+        return jh.cut(model, "resid", step=-1)(params, tokens)[1](stored)
+
+    assert "while" not in compiled(from_stored, PARAMS, TOKENS, V).as_text()
+
+
+def test_a_second_cut_compiles_nothing_and_is_not_stale():
+    jitted, other = jax.jit(call), jax.tree.map(jnp.negative, PARAMS)
+    for run in (call, jitted):
+        run(cut(PARAMS, TOKENS)[1], V)
+        with compilations() as events:
+            out = run(jh.cut(lambda *a: model(*a), "mlp", step=1)(other, TOKENS)[1], V)
+        assert not events
+        same(out, planted(other, V))
+    for gain in (2.0, 3.0):
+        same(jitted(jh.cut(lambda x, g=gain: g * jh.sow(x, "h"), "h")(V)[1], V), gain * V)
+
+
+def test_a_users_rule_is_never_stale_and_compiles_once_without_a_derivative():
+    def rest(gain):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda xs, dots: (xs[0], gain * dots[0]))
+        return jh.cut(lambda x: identity(jh.sow(x, "h")), "h")(V[0, 0])[1]
+
+    rest(1.0)(1.0)
+    with compilations() as events:
+        rest(2.0)(1.0)
+    assert not events
+    slope = jax.jit(jax.grad(call, 1))
+    same([slope(rest(gain), 1.0) for gain in (2.0, 3.0)], [2, 3])
+
+
+def test_no_cache_keeps_the_arguments_alive():
+    params = jax.tree.map(jnp.negative, PARAMS)
+    weights = weakref.ref(params["layers"])
+    jax.jit(call)(cut(params, TOKENS)[1], V)
+    del params
+    gc.collect()
+    assert weights() is None
+
+
+def test_a_value_is_cast_and_checked_as_a_plant_is():
+    _, resume = cut(PARAMS, TOKENS)
+    for v in (0, [1, 2, 3], np.ones((2, 1)), V.astype(jnp.bfloat16)):
+        same(resume(v), planted(PARAMS, v))
+    with refused("Site 'mlp'", "shape [4, 2, 3]", "[2, 3]", "jax.vmap"):
+        resume(jnp.ones((4, 2, 3)))
+    with refused("Site 'mlp'", "dtype complex", "cast only upwards"):
+        resume(1j)
+    with refused("Site 'mlp'", "holds {"):
+        resume({"a": V})
+    _, resume = jh.cut(lambda n: 1.0 * jh.sow(n, "n"), "n")(jnp.int8(0))
+    with refused("integers that int8 cannot"):
+        resume(300)
+    assert np.isnan(jax.jit(resume)(300))
+
+
+def test_vmap_over_values_and_over_cuts():
+    _, resume = cut(PARAMS, TOKENS)
+    same(jax.vmap(resume)(jnp.stack([V, -V]))[1], planted(PARAMS, -V))
+    batch = jnp.stack([TOKENS, TOKENS - 1])
+    values, resumes = jax.vmap(cut, (None, 0))(PARAMS, batch)
+    same(jax.vmap(call)(resumes, values), model(PARAMS, batch), 1e-5)
+    with refused("came out of a `vmap`"):
+        resumes(V)
+
+
+def test_derivatives_flow_through_both_halves():
+    def whole(params, v):
+        value, resume = cut(params, TOKENS)
+        return resume(v * value).sum()
+
+    def want(params, v):
+        return jh.plant(model)({"mlp": jh.at[1].multiply(v)}, params, TOKENS).sum()
+
+    same(*(jax.jit(jax.grad(f, (0, 1)))(PARAMS, V) for f in (whole, want)), 1e-5)
+    _, resume = cut(PARAMS, TOKENS)
+    same(jax.jacfwd(resume)(V), jax.jacfwd(planted, 1)(PARAMS, V), 1e-5)
+
+
+@jitted_or_not
+def test_it_has_the_sites_that_follow_the_cut(wrap):
+    value, resume = wrap(cut)(PARAMS, TOKENS)
+    assert not jax.make_jaxpr(resume)(value).effects
+    full = jh.reap(model)(PARAMS, TOKENS)
+    same(wrap(jh.reap(resume))(value), {"mlp": full["mlp"][2:], "resid": full["resid"][1:]})
+    same(jh.reap(resume, tag="other")(value), {"last": jnp.tanh(full["resid"][-1])})
+    same(
+        jh.plant(resume)({"mlp": jh.at[0].set(0)}, value),
+        jh.plant(model)({"mlp": jh.at[2].set(0)}, PARAMS, TOKENS),
+    )
+
+
+def test_the_gradients_of_the_sites_that_follow():
+    value, resume = cut(PARAMS, TOKENS)
+    grads = jh.reap_grads(lambda v: resume(v).sum())(value)[2]
+    same(grads["mlp"], jh.reap_grads(lambda p: model(p, TOKENS).sum())(PARAMS)[2]["mlp"][2:])
+
+
+def test_tags():
+    value, resume = jh.cut(model, "last", tag="other")(PARAMS, TOKENS)
+    same(resume(value), model(PARAMS, TOKENS))
+    _, resume = jh.cut(model, "mlp", step=1, exclusive=True)(PARAMS, TOKENS)
+    with refused("No site has the tag 'other'"):
+        jh.reap(resume, tag="other")(V)
+
+
+def joined(f, name, step):
+    return lambda *args: call(*jh.cut(f, name, step=step)(*args)[::-1])
+
+
+def test_a_harvest_around_both_halves_sees_each_execution_once():
+    plants = {"mlp": jh.indexed(lambda h, layer: h * layer)}
+    got, want = (jh.harvest(f)(plants, PARAMS, TOKENS) for f in (joined(model, "mlp", 1), model))
+    same(got, want)
+
+
+def tokens_and_layers(x):
+    return loop(lambda h: append(layers(h), "token"), x, 3)
+
+
+def test_the_rows_of_a_loop_that_was_cut():
+    whole = jh.reap(joined(tokens_and_layers, "token", 1))(0.0)
+    same(whole, jh.reap(tokens_and_layers)(0.0))
+    # A step that is cut short cannot be stacked with the others, so all rows are on one axis.
+    value, resume = jh.cut(tokens_and_layers, "h", step=(1, 0))(0.0)
+    same(jh.reap(resume)(value), {"h": [5, 6, 7, 8, 9], "token": [6, 9]})
+    same(jh.reap(joined(tokens_and_layers, "h", (1, 0)))(0.0)["h"], np.arange(1, 10))
+
+    def backwards(x):
+        step = lambda h, w: (append(append(h + w), "later"), h)  # noqa: E731
+        return lax.scan(step, x, jnp.arange(4.0), reverse=True)
+
+    value, resume = jh.cut(backwards, "h", step=2)(0.0)
+    same(jh.call_and_reap(resume)(value), (backwards(0.0), {"h": [6, 6], "later": [5, 6, 6]}))
+
+
+def test_it_can_be_cut_again():
+    _, resume = cut(PARAMS, TOKENS)
+    value, rest = jh.cut(resume, "resid", step=1)(V)
+    plants = {"mlp": jh.at[1].set(V)}
+    same(value, jh.harvest(model)(plants, PARAMS, TOKENS)[1]["resid"][2])
+    same(rest(-V), jh.plant(model)({**plants, "resid": jh.at[2].set(-V)}, PARAMS, TOKENS))
+    assert any(x is PARAMS["layers"] for x in jax.tree.leaves(rest))
+
+
+def test_a_while_can_be_cut_at_one_step_after_another():
+    def f(x):
+        return lax.while_loop(lambda x: x < 50, lambda x: append(append(x + 1), "later") * 2, x)
+
+    value, resume = jh.cut(f, "h", step=0)(jnp.array(0))
+    same(jh.cut(resume, "later", step=1)(value)[0], 3)
+    for want in (3, 7):
+        value, resume = jh.cut(resume, "h", step=0)(value)
+        same((value, resume(value)), (want, f(0)))
+
+
+def test_a_sweep_of_the_rest():
+    value, resume = cut(PARAMS, TOKENS)
+    got = jh.sweep(lambda v: resume(v).sum(), "mlp", axes=0, progress=False)(value)
+    want = jh.sweep(lambda p: model(p, TOKENS).sum(), "mlp", axes=0, progress=False)(PARAMS)
+    same(got, want[2:], 1e-5)
+
+
+def test_export_with_a_symbolic_batch():
+    tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), np.int32)
+    exported = jax.export.export(jax.jit(joined(model, "mlp", 1)))(PARAMS, tokens)
+    same(exported.call(PARAMS, TOKENS), model(PARAMS, TOKENS))
+
+
+def test_copies_and_pickles():
+    _, resume = cloudpickle.loads(cloudpickle.dumps(cut))(PARAMS, TOKENS)
+    want = jax.grad(lambda v: planted(PARAMS, v).sum())(V)
+    for other in (copy.deepcopy(resume), cloudpickle.loads(cloudpickle.dumps(resume))):
+        same(jax.grad(lambda v, other=other: other(v).sum())(V), want, 1e-5)
+        same(jh.reap(other)(V), jh.reap(resume)(V))
+
+
+@pytest.mark.slow
+def test_a_pickle_runs_in_another_process():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.minimum(g, 0.5),))
+    _, resume = jh.cut(lambda x: 4 * clip(jax.nn.relu(layers(x))), "h", step=0)(0.0)
+    code = (
+        "import jax, pickle, sys; r = pickle.load(sys.stdin.buffer); print(r(1), jax.grad(r)(1.))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=cloudpickle.dumps(resume), capture_output=True
+    )
+    assert done.stdout.split() == [b"12.0", b"0.5"], done.stderr
