@@ -72,6 +72,21 @@ def test_the_induction_heads_of_gpt2():
     assert max(chance) < ablated
 
 
+def test_a_logit_lens_on_gpt2():
+    params, tokenizer = gpt2.load()
+    tokens = np.array([tokenizer.encode("One, two, three, four,").ids])
+    _, head = jh.cut(gpt2.forward, "residual", step=-1)(params, tokens)
+    assert {*map(id, jax.tree.leaves(head))} == {id(params["tokens"]), *map(id, params["ln_f"])}
+
+    streams = jax.jit(jh.reap(gpt2.forward, allowlist="residual"))(params, tokens)["residual"]
+    lens, last = jax.vmap(head)(streams)[:, 0, -1], np.asarray(streams[:, 0, -1], float)
+    gain, bias = params["ln_f"]
+    normal = (last - last.mean(1, keepdims=True)) / np.sqrt(last.var(1, keepdims=True) + 1e-5)
+    same(lens, (gain * normal + bias) @ params["tokens"].T, 1e-3)
+    first, *_, final = (tokenizer.decode([int(token)]) for token in lens.argmax(-1))
+    assert first != final == " five"
+
+
 def test_gpt2_from_a_folder_with_one_program_for_every_head(tmp_path):
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
         with pytest.raises(FileNotFoundError, match=name):

@@ -24,7 +24,7 @@ class Plan:
         eqns = [eqn for _, _, eqn in Program(jaxpr).equations()]
         consts = (x for eqn in eqns for body in inner_jaxprs(eqn) for x in _jax.parts(body)[1])
         self._embedded = frozenset(id(x) for x in consts if isinstance(x, jax.Array))
-        scopes = tuple(map(_jax.name_stack, eqns))
+        scopes = tuple(tuple(entry.name for entry in _jax.name_stack(eqn)) for eqn in eqns)
         self._key: Hashable = request, fingerprint_of(jaxpr, with_rules), scopes
         self._hash = hash(self._key)
 

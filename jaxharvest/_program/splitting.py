@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import partial_eval as pe
@@ -23,7 +24,7 @@ from .addresses import BodyAddress, EquationAddress
 from .evaluation import Environment, bind, source_of
 from .flow import DataFlow
 from .registry import Cond, Scan, Vmap, bodies_of, higher_order
-from .steps import is_ref, locate, zero_results
+from .steps import is_ref, locate, replicated, zero_results
 from .view import body_at
 
 
@@ -140,7 +141,7 @@ class _After:
 
     def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
         """The values, whether they were reached, and a pytree of what `resume` needs."""
-        return bind(self.eqn.primitive, self.eqn.params, operands), np.True_, None
+        return bind(self.eqn.primitive, self.eqn.params, operands), replicated(np.True_), None
 
     def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
         """The results of the equation."""
@@ -250,15 +251,21 @@ class _InLanes(_After):
         self._lane, self._in_axes = self.eqn.params["lane"], self.eqn.params["in_axes"]
         with _jax.inside_map(self._lane):
             self._body = self._split_body(target, 0)
-        self._residual_axes = self._parted(self._out_axes(self._body.before, self._in_axes))[2]
+        self._axes = self._out_axes(self._body.before, self._in_axes)
+        self._residual_axes = self._parted(self._axes)[2]
         axes = [*[0] * self.count, *self._residual_axes, *self._in_axes]
         outs = zip(self.eqn.params["out_axes"], self._out_axes(self._body.after, axes), strict=True)
         # JAX has batched what follows for results that are the same on every lane.
         self.shared = (any(old is None and new is not None for old, new in outs), *self.shared)
 
     def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
-        out_axes = [*[0] * (self.count + 1), *self._residual_axes]
-        return self._parted(self._map(self._body.before, operands, self._in_axes, out_axes))
+        outs = list(self._map(self._body.before, operands, self._in_axes, self._axes))
+        for i, axis in enumerate(self._axes[: self.count + 1]):
+            x = outs[i]
+            outs[i] = (
+                lax.broadcast(x, [self._lane.size]) if axis is None else jnp.moveaxis(x, axis, 0)
+            )
+        return self._parted(outs)
 
     def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
         if self.shared[0]:

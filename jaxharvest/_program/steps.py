@@ -62,6 +62,14 @@ class Stepper:
         return self.results(self.skip(state, number + 1, None))
 
 
+class _JitStepper(Stepper):
+    def finish(self, state: Any, number: int, jaxpr: Jaxpr, args: list[Any]) -> Sequence[Any]:
+        """Its results are placed as the `jit` asks."""
+        how, params = Jit("jaxpr"), self.eqn.params
+        placed = {name: params[name] for name in ("out_shardings", "out_layouts")}
+        return bind(self.eqn.primitive, how.widened(how.emptied(params) | placed, jaxpr)[1], args)
+
+
 class _ScanStepper(Stepper):
     """The state is the carry, and the `ys` of each stretch of steps."""
 
@@ -149,9 +157,9 @@ class _WhileStepper(Stepper):
             number, (carry, _) = counted
             return number + 1, self._tested(_jax.evaluate(self._step.jaxpr, *self._consts, *carry))
 
-        return (
-            state if start == stop else lax.while_loop(goes_on, step, (np.int32(start), state))[1]
-        )
+        if start == stop:
+            return state
+        return lax.while_loop(goes_on, step, (replicated(np.int32(start)), state))[1]
 
     def inputs(self, state: Any, number: int) -> list[Any]:
         return [*self._consts, *state[0]]
@@ -198,6 +206,11 @@ class _TestStepper(_WhileStepper):
         return state[0], outs[0]
 
 
+def replicated(x: Any) -> Any:
+    """A constant, typed on the mesh. A `vmap` over an explicit mesh axis can batch no other."""
+    return jax.reshard(x, jax.P()) if jax.sharding.get_abstract_mesh().explicit_axes else x
+
+
 def zero_results(jaxpr: Jaxpr) -> list[Any]:
     """What stands for the results of a jaxpr that does not run."""
     return [
@@ -218,7 +231,7 @@ def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
     body, eqn = body_at(jaxpr, at), jaxpr.eqns[at.eqn]
     how = higher_order(eqn.primitive)
     if isinstance(how, Call | Expansion):
-        return Stepper, 0
+        return _JitStepper if isinstance(how, Jit) else Stepper, 0
     if not body.repeats:
         raise _refusal(eqn, "", "only calls and loop steps can be. Choose a value outside it")
     if at.step is None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import cloudpickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from helpers import (
     append,
     clobber,
+    compilations,
     count_to,
     fails_at_run_time,
     import_nnx,
@@ -240,8 +242,14 @@ def test_wide_types_inside_the_function():
 
 def test_an_equinox_model():
     model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
-    value, resume = jh.cut(jh.tap(jh.add_scopes(model)), "layers/0")(jnp.array(X))
-    same((value, resume(value)), (model.layers[0](X), model(X)))
+    cut, x = jh.cut(jh.tap(jh.add_scopes(model)), "layers/0"), jnp.array(X)
+    cut(x)
+    with compilations() as events:
+        value, resume = cut(x)
+    assert not events
+    same(
+        (value, cloudpickle.loads(cloudpickle.dumps(resume))(value)), (model.layers[0](x), model(x))
+    )
     assert {*map(id, jax.tree.leaves(resume))} == {*map(id, jax.tree.leaves(model.layers[1]))}
 
 
@@ -260,20 +268,45 @@ def test_a_model_that_updates_itself_is_refused_and_left_as_it_was():
 def test_variables_and_keys_are_used_by_the_half_that_runs():
     def f(x):
         def step(h):
-            jh.state.assign("count", jh.state.variable("count", 0) + 1)
+            jh.state.assign("count", jh.state.variable("count", lambda: 0) + 1)
             return append(h + jax.random.normal(jh.state.next_key()))
 
         return loop(step, x, 3)
 
     def whole(x):
         value, resume = jh.cut(f, "h", step=0)(x)
-        return jh.state.variable("count", 0), resume(value)
+        return jh.state.variable("count", lambda: 0), resume(value)
 
     run = lambda f: jh.state.pure(f)({"count": 0}, 1, X)  # noqa: E731
-    (state, (count, out)), want = run(whole), run(f)
-    same((count, state, out), (1, *want))
+    ((count, out), state), want = run(whole), run(f)
+    same((count, out, state), (1, *want))
     with refused("outside it"):
-        run(jh.cut(f, "h", step=0))[1][1](X)
+        run(jh.cut(f, "h", step=0))[0][1](X)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("f", "step"), [(mixed, 2), (jax.vmap(mixed), 2), (generate, (1, 0)), (jax.vmap(until), 1)]
+)
+def test_explicit_shardings(f, step):
+    mesh = jax.make_mesh((2,), "i", axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        value, resume = jh.cut(f, "h", step=step)(jax.device_put(X - 1, jax.P("i")))
+        out = resume(np.asarray(value))
+    assert jax.typeof(value).sharding.spec == jax.P("i")
+    same(out, f(X - 1))
+
+
+def test_inside_a_shard_map_and_around_a_jit_that_places_its_results():
+    def whole(f, x):
+        value, resume = jh.cut(f, "h", step=(1, 0))(x)
+        return resume(value)
+
+    mesh, specs = jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P("i")
+    mapped = jax.shard_map(lambda x: whole(generate, x), mesh=mesh, in_specs=specs, out_specs=specs)
+    same(jax.jit(mapped)(X), generate(X))
+    sharding = jax.NamedSharding(mesh, specs)
+    assert whole(jax.jit(generate, out_shardings=sharding), X).sharding == sharding
 
 
 def in_shard_map(x):
