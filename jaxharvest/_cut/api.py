@@ -7,8 +7,8 @@ from typing import Any, ParamSpec
 
 import jax
 
-from .._base import UsageError, check_options, like, transformation
-from .._frameworks import watched
+from .._base import UsageError, caller, check_options, like, transformation
+from .._frameworks import folders, watched
 from .._runtime import DEFAULT_TAG, check_name, checked_tag
 from .locating import Request
 from .plans import Plan
@@ -63,7 +63,7 @@ def cut(
 
 def _call(f: Any, request: Request, args: Any, kwargs: Any) -> tuple[Any, Resume]:
     jaxpr, operands, results = trace_call(f, request, args, kwargs)
-    return pause(Plan(jaxpr, request), operands, results)
+    return pause(Plan(jaxpr, request, caller(folders())), operands, results)
 
 
 def _checked_step(step: Any) -> tuple[int, ...]:

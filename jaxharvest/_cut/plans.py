@@ -10,22 +10,31 @@ from .. import _jax
 from .._interpreter import fingerprint_of, holds_wide, is_concrete, transform, widened
 from .._jax import Jaxpr
 from .._program import Program, inner_jaxprs, split
-from .._runtime import Remove, install_hooks
+from .._runtime import Remove, Sown, install_hooks
 from .layout import mark_for
 from .locating import Request, locate
 from .tracing import as_harvested
 
 
 class Plan:
-    """A program and where to cut it. It holds no operands, and compares by its equations."""
+    """A program and where to cut it. It holds no operands, and compares by its equations.
 
-    def __init__(self, jaxpr: Jaxpr, request: Request, with_rules: bool = True) -> None:
-        self.jaxpr, self.request = jaxpr, request
+    Attributes:
+        line: Where the function that `cut` returned was called.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, request: Request, line: str, with_rules: bool = True) -> None:
+        self.jaxpr, self.request, self.line = jaxpr, request, line
+
+        def key(param: Any) -> Hashable:
+            # Sites in a tapped library have the line of this call, which the next may not share.
+            return param.but(source="") if type(param) is Sown and param.source == line else param
+
         eqns = [eqn for _, _, eqn in Program(jaxpr).equations()]
         consts = (x for eqn in eqns for body in inner_jaxprs(eqn) for x in _jax.parts(body)[1])
         self._embedded = frozenset(id(x) for x in consts if isinstance(x, jax.Array))
         scopes = tuple(tuple(entry.name for entry in _jax.name_stack(eqn)) for eqn in eqns)
-        self._key: Hashable = request, fingerprint_of(jaxpr, with_rules), scopes
+        self._key: Hashable = request, fingerprint_of(jaxpr, with_rules, key=key), scopes
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -38,7 +47,7 @@ class Plan:
         return f"Cut({self.request.pattern!r}, step={self.request.step})"
 
     def __reduce__(self) -> Any:
-        return _unpickled, (_jax.dumps((self.jaxpr, self.request)),)
+        return _unpickled, (_jax.dumps((self.jaxpr, self.request, self.line)),)
 
     def __deepcopy__(self, memo: Any) -> "Plan":
         return self
@@ -54,7 +63,7 @@ class Plan:
     @functools.cached_property
     def _for_values(self) -> "Compiled":
         """A user's rule is a new closure in each trace, and so would always compile again."""
-        return Plan(self.jaxpr, self.request, with_rules=False)._for_derivatives
+        return Plan(self.jaxpr, self.request, self.line, with_rules=False)._for_derivatives
 
 
 def _unpickled(data: bytes) -> Plan:

@@ -149,8 +149,16 @@ def _identity(const: Any) -> Hashable:
     return id(const), hashlib.sha256(np.asarray(const).tobytes()).digest()
 
 
-def fingerprint_of(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) -> Hashable:
-    """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`."""
+def fingerprint_of(
+    jaxpr: Any,
+    with_rules: bool,
+    with_callbacks: bool = True,
+    key: Callable[[Any], Hashable] = lambda value: value,
+) -> Hashable:
+    """Equal only for jaxprs that compute the same, and have the same derivative if `with_rules`.
+
+    The parameters of equations are compared by their `key`.
+    """
     jaxpr, consts = _jax.parts(jaxpr)
     numbers: dict[Any, int] = {}
 
@@ -161,10 +169,10 @@ def fingerprint_of(jaxpr: Any, with_rules: bool, with_callbacks: bool = True) ->
 
     def param(value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            return fingerprint_of(value, with_rules, with_callbacks)
+            return fingerprint_of(value, with_rules, with_callbacks, key)
         if isinstance(value, Length) and value.is_final:
             return value.size
-        return tuple(map(param, value)) if type(value) is tuple else value
+        return tuple(map(param, value)) if type(value) is tuple else key(value)
 
     def equation(eqn: Any) -> Hashable:
         params = eqn.params
