@@ -297,6 +297,7 @@ def test_explicit_shardings(f, step):
     same(out, f(X - 1))
 
 
+@pytest.mark.slow
 def test_inside_a_shard_map_and_around_a_jit_that_places_its_results():
     def whole(f, x):
         value, resume = jh.cut(f, "h", step=(1, 0))(x)

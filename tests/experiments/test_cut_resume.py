@@ -70,6 +70,7 @@ def test_it_holds_the_weights_that_it_needs_by_reference(f):
     assert held("resid", -1) == ["unembed"]
 
 
+@pytest.mark.slow
 def test_neither_half_copies_the_stacked_weights_or_does_the_others_work():
     def f(ws, x):
         return lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]
@@ -160,6 +161,7 @@ def test_vmap_over_values_and_over_cuts():
         resumes(V)
 
 
+@pytest.mark.slow
 def test_derivatives_flow_through_both_halves():
     def whole(params, v):
         value, resume = cut(params, TOKENS)
@@ -186,6 +188,7 @@ def test_it_has_the_sites_that_follow_the_cut(wrap):
     )
 
 
+@pytest.mark.slow
 def test_the_gradients_of_the_sites_that_follow():
     value, resume = cut(PARAMS, TOKENS)
     grads = jh.reap_grads(lambda v: resume(v).sum())(value)[2]
@@ -239,6 +242,7 @@ def test_it_can_be_cut_again():
     assert any(x is PARAMS["layers"] for x in jax.tree.leaves(rest))
 
 
+@pytest.mark.slow
 def test_a_while_can_be_cut_at_one_step_after_another():
     def f(x):
         return lax.while_loop(lambda x: x < 50, lambda x: append(append(x + 1), "later") * 2, x)
@@ -250,6 +254,7 @@ def test_a_while_can_be_cut_at_one_step_after_another():
         same((value, resume(value)), (want, f(0)))
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_rest():
     value, resume = cut(PARAMS, TOKENS)
     got = jh.sweep(lambda v: resume(v).sum(), "mlp", axes=0, progress=False)(value)
@@ -257,6 +262,7 @@ def test_a_sweep_of_the_rest():
     same(got, want[2:], 1e-5)
 
 
+@pytest.mark.slow
 def test_export_with_a_symbolic_batch():
     tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), np.int32)
     exported = jax.export.export(jax.jit(joined(model, "mlp", 1)))(PARAMS, tokens)
