@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, cuts, effects, faults, nans, programs, scopes
+from generated import bijections, cases, curves, cuts, effects, faults, nans, programs, scopes, sweeps
 
 import jaxharvest as jh
 from jaxharvest._base.context import Setting
+from jaxharvest._sweep import stages
 
 pytestmark = pytest.mark.sample(1)
 
@@ -55,6 +56,20 @@ def test_the_oracle_notices_an_effect_that_a_cut_repeats(monkeypatch):
     monkeypatch.setattr(jh, "cut", repeating)
     with pytest.raises(AssertionError, match="the effects"):
         [cuts.check(seed) for seed in range(0, 24, 2)]
+
+
+@pytest.mark.parametrize("first", range(0, 48, 6))
+def test_sweeps_agree_with_a_run_of_the_oracle_for_each_index(first):
+    outcomes = [sweeps.check(seed) for seed in range(first, first + 6)]
+    assert outcomes.count("right") >= 5, outcomes
+
+
+@pytest.mark.slow
+def test_the_oracle_notices_a_run_that_starts_too_late(monkeypatch):
+    shifted = stages._shifted
+    monkeypatch.setattr(stages, "_shifted", lambda note, begin, *a: shifted(note, begin + 1, *a))
+    with pytest.raises(AssertionError, match="the run"):
+        [sweeps.check(seed) for seed in range(100, 110)]
 
 
 BIJECTIONS = range(12)

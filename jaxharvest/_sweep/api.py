@@ -25,6 +25,7 @@ from .._runtime import blame
 from .estimate import check_differentiable, estimate
 from .experiment import Experiment, MetricCall
 from .runs import Compiler, for_each_index
+from .schedule import Request
 
 P = ParamSpec("P")
 _INDEX = jax.core.ShapedArray((), np.int32)
@@ -40,6 +41,7 @@ def sweep(
     value: Any = 0.0,
     method: Literal["exact", "gradient"] = "exact",
     batch_size: int | None = None,
+    memory: float = 2**29,
     progress: bool | None = None,
     **options: Unpack[OptionsDict],
 ) -> Callable[P, Any]:
@@ -59,7 +61,9 @@ def sweep(
         axes: Axes of the site's reaped shape. They lead each result, in this order.
         value: Each slice is replaced by the same slice of this, cast and broadcast as a plant is.
         method: `"gradient"` estimates the same array to first order, from one backward pass.
-        batch_size: How many runs share one `vmap`. By default they run one at a time.
+        batch_size: How many runs share one `vmap`. By default an exact sweep chooses.
+        memory: How many bytes an exact sweep may use to save time. Half is for a batch of runs,
+            and half for the values that all runs start from.
         progress: Whether to show a bar. By default only a long run does. Under `jit` none does.
         **options: Those of `reap`, but for `select` and `reduce`.
 
@@ -67,7 +71,8 @@ def sweep(
         HarvestError: If `name` does not match one site, `axes` or `value` does not fit it, or the
             gradient [cannot estimate](sweeps.md#what-a-gradient-cannot-estimate) the metric.
     """
-    parsed = parse(options, "sweep", own=("axes", "value", "method", "batch_size", "progress"))
+    own = ("axes", "value", "method", "batch_size", "memory", "progress")
+    parsed = parse(options, "sweep", own=own)
     numbers, progress = _axes(axes), checked_progress(progress)
     if not isinstance(name, str) or not name:
         raise UsageError(f"`sweep` takes the path of one site, but got {name!r:.60}.")
@@ -79,6 +84,8 @@ def sweep(
             "Index its result, or sow the part that you want to sweep."
         )
     size = None if batch_size is None else checked_size(batch_size, "`batch_size`")
+    is_whole = isinstance(memory, float) and memory.is_integer()  # As in `memory=2e9`.
+    budget = checked_size(int(memory) if is_whole else memory, "`memory`, in bytes,")
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         compiler = Compiler.of(metric)
@@ -96,9 +103,10 @@ def sweep(
                 result = compiler.evaluate(functools.partial(estimate, experiment, size))
             else:
                 program = stage(
-                    lambda i: experiment.run(experiment.masks(experiment.one_hot(i))), (), _INDEX
+                    lambda i: experiment.run(experiment.masks(experiment.indices()), i), (), _INDEX
                 )
-                result = for_each_index(compiler, program, experiment.shape, size, progress)
+                request = Request(experiment.shape, experiment.starts, size, budget)
+                result = for_each_index(compiler, program, request, progress)
             return checked(result, experiment.checks)
         except NEEDS_VALUES as error:
             raise UnsupportedError(

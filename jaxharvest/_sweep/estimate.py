@@ -121,7 +121,7 @@ def _unmasks(experiment: Experiment, i: Any) -> Any:
     nothing, everything = -2, -1
 
     def patched(index: Any) -> Any:
-        masks = experiment.masks(experiment.one_hot(index) | (index == everything))
+        masks = experiment.masks((experiment.indices() == index) | (index == everything))
         return lax.stop_gradient(number(list(map(jnp.logical_and, masks, are_flat))))
 
     def step(carry: Any, index: Any) -> Any:

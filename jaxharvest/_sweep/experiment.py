@@ -205,9 +205,16 @@ class Experiment:
             "Raise the capacity.",
         )
 
-    def one_hot(self, index: Any) -> Any:
-        """Picks the slice with this flat index."""
-        return jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape) == index
+    def indices(self) -> Any:
+        """The flat index of each slice."""
+        return jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
+
+    @property
+    def starts(self) -> int:
+        """At how many executions the patches begin, if each execution has one row of the reap."""
+        lanes, leading = len(self.site.layout.lanes), len(self.site.layout.shape)
+        sizes = zip(self.shape, self.axes[0], strict=True)
+        return math.prod(size for size, axis in sizes if lanes <= axis < leading)
 
     def masks(self, slices: Any) -> list[Any]:
         """From an entry for each slice, a mask for each leaf with the rank of its reap."""
@@ -229,11 +236,12 @@ class Experiment:
         name = self.site.execution.sown.name
         return self._call.reap(name.path).reaped()[name]
 
-    def run(self, masks: list[Any]) -> Any:
+    def run(self, masks: list[Any], index: Any = None) -> Any:
         """The metric's result, with the site patched as `Patch` does for these masks."""
         with widened(self.site.execution.is_wide):
             values = [jnp.asarray(value) for value in self.values]
-        patch = Patch(masks, values, self._steps, len(self.site.layout.lanes), self.site.flat)
+        lanes = len(self.site.layout.lanes)
+        patch = Patch(masks, values, index, self._steps, lanes, self.site.flat)
         return self._call.plant(self.site, patch)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._harvest import Prefitted
 from .._interpreter import as_index, is_inexact, is_wide, take_row, widened
@@ -18,16 +19,19 @@ from .._runtime import conform
 class Patch(Prefitted):
     """For each leaf, a mask and a value with the rank of its reap.
 
-    A boolean mask picks the elements to replace. A mask of floats is the share of the way that each
-    element moves to its value. It is all zeros, and its gradient is the first-order effect.
+    A boolean mask picks the elements to replace. A mask of integers gives each element the index
+    of the run that replaces it. A mask of floats is the share of the way that each element moves to
+    its value. It is all zeros, and its gradient is the first-order effect.
 
     Attributes:
+        index: That of this run, for a mask of integers.
         steps: The `Buffer.steps` that say which execution each row is, if that matters.
         flat: How many append axes are flattened into the rows of a `Buffer`. 0 without one.
     """
 
     masks: list[Any]
     values: list[Any]
+    index: Any
     steps: Any
     lanes: int = dataclasses.field(metadata={"static": True})
     flat: int = dataclasses.field(metadata={"static": True})
@@ -44,8 +48,10 @@ class Patch(Prefitted):
 
         def patched(x: Any, mask: Any, value: Any) -> Any:
             here = [*place, *[0] * mask.ndim][: mask.ndim - x.ndim]
-            mask, value = (functools.reduce(take_row, here, a) for a in (mask, value))
-            aval = jax.typeof(x)
+            mask, aval = functools.reduce(take_row, here, mask), jax.typeof(x)
+            if self.index is not None:  # `stages.py` looks for this equation.
+                mask = lax.eq(self.index, mask)
+            value = functools.reduce(take_row, here, value)
             if mask.dtype == bool:
                 return jnp.where(_spread(mask & is_row, aval), conform(value, aval), x)
             if not is_inexact(x):

@@ -1,23 +1,25 @@
-"""Runs one traced program for each of many indices, in chunks, from one compilation."""
+"""Compiles the programs of a sweep, and calls them a few batches at a time."""
 
 import functools
 import math
-import operator
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import take_current_trace
 
 from .. import _jax
 from .._base import is_numpy_array, progress_bar
 from .._interpreter import Staged, stage
+from .schedule import Request, Schedule, SharingSchedule, can_share
 
+T = TypeVar("T")
 _SECONDS_PER_CALL = 0.5  # Between calls the bar moves, and an interrupt is heard.
 
 
@@ -31,7 +33,7 @@ class Compiler:
     _of_metrics: ClassVar[dict[int, "Compiler"]] = {}
 
     def __init__(self) -> None:
-        self._own = functools.lru_cache(maxsize=8)(_jit)
+        self._own = functools.lru_cache(maxsize=8)(_made)
 
     @classmethod
     def of(cls, metric: Any) -> "Compiler":
@@ -43,54 +45,103 @@ class Compiler:
                 return cls()
         return cls._of_metrics.setdefault(id(owner), cls())
 
-    def bind(self, f: Callable[..., Any], program: Staged, *static: Hashable) -> Callable[..., Any]:
-        """`f`, jitted, with the static arguments and then the program in front."""
-        jit = self._own if program.holds_objects else _shared_jit
-        return functools.partial(jit(f, static, program.program), program.consts)
+    def cached(self, make: Callable[..., T], program: Staged, *static: Hashable) -> T:
+        """`make(program.program, *static)`, for the first of equal programs."""
+        cache: Any = self._own if program.holds_objects else _shared
+        return cache(make, program.program, *static)
 
     def evaluate(self, f: Callable[[], Any]) -> Any:
-        return self.bind(operator.call, stage(f, ()))()
+        program = stage(f, ())
+        return self.cached(_jit, program)(program.consts)
 
 
-def _jit(f: Callable[..., Any], static: tuple[Hashable, ...], program: Any) -> Any:
+def _made(make: Callable[..., T], *args: Any) -> T:
+    return make(*args)
+
+
+_shared = functools.lru_cache(maxsize=1024)(_made)
+
+
+def _jit(program: Any) -> Any:
     """Closes over the program. As an argument's structure, it would stay in JAX's global caches."""
 
-    def sweep(consts: list[Any], *args: Any) -> Any:
-        return f(*static, Staged(consts, program), *args)
+    def sweep(consts: list[Any]) -> Any:
+        return Staged(consts, program)()
 
     return jax.jit(sweep)
 
 
-_shared_jit = functools.lru_cache(maxsize=1024)(_jit)
-
-
 def for_each_index(
-    compiler: Compiler,
-    program: Staged,
-    shape: tuple[int, ...],
-    batch_size: int | None,
-    progress: bool | None,
+    compiler: Compiler, program: Staged, request: Request, progress: bool | None
 ) -> Any:
-    """Stacks `program(i)` for each flat index of `shape`, with at most `batch_size` at a time."""
-    count = math.prod(shape)
-    chunks = math.ceil(count / (batch_size or 1))
-    size = math.ceil(count / max(chunks, 1))  # Even chunks leave the least padding.
-    if not count or not _can_pause(program):
-        return compiler.bind(_at_once, program, shape, size)()
-
-    program = jax.tree.map(lambda x: jax.device_put(x) if is_numpy_array(x) else x, program)
-    results = [np.zeros(shape + aval.shape, aval.dtype) for aval in program.avals]
-    start, span, some = 0, 1, compiler.bind(_some, program, shape, size)
-    with progress_bar(progress, "sweep", "run", count) as show:
-        while start < chunks:
-            began, stop = time.monotonic(), min(start + span, chunks)
-            # By way of the host, so that each call has the first one's types and placement.
-            results = some(jax.device_get(results), start, stop)
-            jax.block_until_ready(results)
-            show(min(stop * size, count))
-            pace = _SECONDS_PER_CALL / max(time.monotonic() - began, 1e-6)
-            start, span = stop, max(int(span * pace), 1)
+    """Stacks `program(i)` for each flat index of the shape that is requested."""
+    jaxpr, pauses = program.program.jaxpr, math.prod(request.shape) > 0 and _can_pause(program)
+    # An effect may be a site or a variable of an outer call, which has to see the program whole.
+    shares = can_share(jaxpr, request) and (pauses or not jaxpr.effects)
+    runs = compiler.cached(_Runs, program, request, shares)
+    if pauses:
+        consts = [jax.device_put(x) if is_numpy_array(x) else x for x in program.consts]
+        results = runs.with_pauses(consts, program.avals, progress)
+    else:
+        results = runs.at_once(program.consts)
     return jax.tree.unflatten(program.program.out_tree, results)
+
+
+class _Runs:
+    """The jitted functions of an exact sweep. They close over the program, as `_jit` does."""
+
+    def __init__(self, program: Any, request: Request, shares: bool) -> None:
+        shape, plain = request.shape, Schedule(program.jaxpr, request)
+        schedule = SharingSchedule(program.jaxpr, request) if shares else plain
+        run = _with_derivative(schedule.run, plain.run) if shares else plain.run
+
+        def sweep(consts: list[Any]) -> list[Any]:
+            return [x.reshape(shape + x.shape[1:]) for x in run(consts)]
+
+        def some(consts: list[Any], shared: Any, results: list[Any], start: Any, stop: Any) -> Any:
+            def fill(number: Any, results: list[Any]) -> list[Any]:
+                indices, batch = schedule.batch(consts, shared, number)
+                return [result.at[indices].set(x) for result, x in zip(results, batch, strict=True)]
+
+            flat = [jnp.asarray(x).reshape(plain.count, *x.shape[len(shape) :]) for x in results]
+            return [x.reshape(shape + x.shape[1:]) for x in lax.fori_loop(start, stop, fill, flat)]
+
+        self._shape, self._schedule = shape, schedule
+        self.at_once = jax.jit(sweep)
+        self._prepare, self._some = jax.jit(schedule.prepare), jax.jit(some)
+
+    def with_pauses(self, consts: list[Any], avals: list[Any], progress: bool | None) -> list[Any]:
+        schedule, start, span = self._schedule, 0, 1
+        results = [np.zeros(self._shape + aval.shape, aval.dtype) for aval in avals]
+        with progress_bar(progress, "sweep", "run", schedule.count) as show:
+            shared = self._prepare(consts)
+            while start < schedule.batches:
+                began, stop = time.monotonic(), min(start + span, schedule.batches)
+                # By way of the host, so that each call has the first one's types and placement.
+                results = self._some(consts, shared, jax.device_get(results), start, stop)
+                jax.block_until_ready(results)
+                show(min(stop * schedule.size, schedule.count))
+                pace = _SECONDS_PER_CALL / max(time.monotonic() - began, 1e-6)
+                start, span = stop, max(int(span * pace), 1)
+        return results
+
+
+def _with_derivative(f: Callable[[Any], Any], plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`f`, with the derivative of a function that has the same values."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        (consts,), (dots,) = primals, tangents
+        moved = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
+
+        def of_moved(*values: Any) -> Any:
+            new = dict(zip(moved, values, strict=True))
+            return plain([new.get(i, x) for i, x in enumerate(consts)])
+
+        return jax.jvp(of_moved, [consts[i] for i in moved], [dots[i] for i in moved])
+
+    function = jax.custom_jvp(lambda consts: f(consts))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
 
 
 def _can_pause(program: Staged) -> bool:
@@ -103,34 +154,3 @@ def _can_pause(program: Staged) -> bool:
         and not any(isinstance(x, jax.core.Tracer) for x in program.consts)
         and all(isinstance(a.dtype, np.dtype) and not any(a.sharding.spec) for a in program.avals)
     )
-
-
-def _chunk(f: Callable[[Any], Any], count: int, size: int, number: Any) -> tuple[Any, Any]:
-    """The indices of a chunk, and their results. The last is padded with its last index."""
-    indices = jnp.minimum(number * size + jnp.arange(size), count - 1).astype(np.int32)
-    if size == 1:  # A `vmap` would run both sides of a `cond`.
-        return indices, jax.tree.map(lambda x: jnp.asarray(x)[None], f(indices[0]))
-    return indices, jax.vmap(f)(indices)
-
-
-def _at_once(shape: tuple[int, ...], size: int, program: Staged) -> Any:
-    count = math.prod(shape)
-    numbers = jnp.arange(math.ceil(count / max(size, 1)), dtype=np.int32)
-    _, results = lax.map(functools.partial(_chunk, program, count, size), numbers)
-    return jax.tree.map(
-        lambda x: lax.collapse(x, 0, 2)[:count].reshape(shape + x.shape[2:]), results
-    )
-
-
-def _some(
-    shape: tuple[int, ...], size: int, program: Staged, results: list[Any], start: Any, stop: Any
-) -> list[Any]:
-    count = math.prod(shape)
-
-    def fill(number: Any, results: list[Any]) -> list[Any]:
-        indices, chunk = _chunk(program, count, size, number)
-        pairs = zip(results, jax.tree.leaves(chunk), strict=True)
-        return [result.at[indices].set(x) for result, x in pairs]
-
-    flat = [jnp.asarray(x).reshape(count, *x.shape[len(shape) :]) for x in results]
-    return [x.reshape(shape + x.shape[1:]) for x in lax.fori_loop(start, stop, fill, flat)]

@@ -119,17 +119,17 @@ def test_lane_and_device_axes(kind, method):
 
 @methods
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_site_compiles_once(kind, method):
+def test_a_sharded_site_compiles_each_program_once(kind, method):
     mesh = jax.make_mesh((2,), ("d",), (kind,))
     x = jax.device_put(X, NamedSharding(mesh, P("d")))
     with jax.set_mesh(mesh), compilations() as events:
         got = jh.sweep(scanned, "h", axes=(0, 1), method=method, batch_size=2)(WS, x)
-    assert len(events) == 1
+    assert len(events) == {"exact": 2, "gradient": 1}[method]
     same(got, by_hand((0, 1), 0.0, method), 1e-5)
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 5, 24, 1000, np.int64(7)])
-def test_it_compiles_once_whatever_the_chunks(batch_size, monkeypatch):
+def test_it_compiles_two_programs_whatever_the_chunks(batch_size, monkeypatch):
     monkeypatch.setattr(runs, "_SECONDS_PER_CALL", 0)
     jax.clear_caches()
     twice = 2 * X
@@ -141,13 +141,13 @@ def test_it_compiles_once_whatever_the_chunks(batch_size, monkeypatch):
     with compilations() as events:
         run(twice, 1.0)
         got = run(X, 0.5)
-    assert len(events) == 1
+    assert len(events) == 2  # What the runs share, and the runs.
     same(got, by_hand((0, 1, 2), 0.5, "exact"), 1e-5)
 
 
 @pytest.mark.slow
 def test_memory_follows_the_batch_size_and_not_the_sweep():
-    ws, x = normal(3, 64, 64), normal(128, 64)
+    ws, x = normal(6, 64, 64), normal(128, 64)
 
     def memory(axes, size):
         return temporaries(jh.sweep(scanned, "h", axes=axes, batch_size=size), ws, x)

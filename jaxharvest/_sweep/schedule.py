@@ -1,0 +1,177 @@
+"""Decides how an exact sweep runs: what its runs share, in which order, and how many at once."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import _jax
+from .._interpreter import holds_wide
+from .._jax import Jaxpr
+from .._program import inline, key_of
+from .repeats import skipping_repeats
+from .stages import Stages
+from .variation import variation
+
+_COPIES = 2  # XLA needs up to this many times what a jaxpr has in use, for loops and layouts.
+
+
+class Request(NamedTuple):
+    """What is asked of an exact sweep.
+
+    Attributes:
+        shape: That of its runs.
+        starts: At how many executions of the site their patches begin.
+    """
+
+    shape: tuple[int, ...]
+    starts: int
+    batch_size: int | None
+    memory: int
+
+
+class Schedule:
+    """Runs a program, whose last input is an index, from its start for each index in turn.
+
+    Attributes:
+        count: How many runs there are.
+        size: How many make a batch.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
+        self._jaxpr, self.count = jaxpr, math.prod(request.shape)
+        self.size = _even(self.count, request.batch_size or 1)
+
+    @property
+    def batches(self) -> int:
+        return math.ceil(self.count / max(self.size, 1))
+
+    def prepare(self, args: Sequence[Any]) -> Any:
+        """Computes what the runs share."""
+        return None
+
+    def batch(self, args: Sequence[Any], shared: Any, number: Any) -> tuple[Any, list[Any]]:
+        """The indices of a batch, and their results. The last is padded with its last index."""
+        indices = self._places(number)
+        return indices, _map(functools.partial(_jax.evaluate, self._jaxpr, *args), indices)
+
+    def run(self, args: Sequence[Any]) -> list[Any]:
+        """The results of every run, stacked."""
+        batch = functools.partial(self.batch, args, self.prepare(args))
+        _, results = lax.map(batch, jnp.arange(self.batches, dtype=np.int32))
+        return [lax.collapse(x, 0, 2)[: self.count] for x in results]
+
+    def _places(self, number: Any) -> Any:
+        places = number * self.size + jnp.arange(self.size, dtype=np.int32)
+        return jnp.minimum(places, self.count - 1)
+
+
+class SharingSchedule(Schedule):
+    """Starts each run at its patch, and batches runs that start together. It has no derivative."""
+
+    def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
+        super().__init__(jaxpr, request)
+        flat = inline(jaxpr)
+        flat = _jax.prune(flat, [True] * len(flat.out_avals))
+        varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
+        each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
+        if request.batch_size is None and varying.can_batch:
+            size = _batch_size(self.count, request.starts, max(allowed // each, 1))
+            self.size = size if size > 1 and _traces_batched(flat, size) else 1
+        self._stages = _divide(
+            skipping_repeats(flat) if self.size > 1 else flat, max(allowed, each)
+        )
+
+    def prepare(self, args: Sequence[Any]) -> Any:
+        record, starts = self._stages.record(args, self.count)
+        if self._jaxpr.effects:  # They happen in the order of the indices.
+            return record, starts, jnp.arange(self.count, dtype=np.int32)
+        return record, starts, jnp.argsort(starts).astype(np.int32)
+
+    def batch(self, args: Sequence[Any], shared: Any, number: Any) -> tuple[Any, list[Any]]:
+        record, starts, order = shared
+        indices = order[self._places(number)]
+        start = starts[indices].min()
+        return indices, _map(lambda i: self._stages.resume([*args, i], record, start), indices)
+
+    def run(self, args: Sequence[Any]) -> list[Any]:
+        shared = _, _, order = self.prepare(args)
+        numbers = jnp.arange(self.batches, dtype=np.int32)
+        _, results = lax.map(functools.partial(self.batch, args, shared), numbers)
+        places = jnp.argsort(order)
+        return [_rows(lax.collapse(x, 0, 2), places) for x in results]
+
+
+def can_share(jaxpr: Jaxpr, request: Request) -> bool:
+    """Whether a program can be taken apart and traced again."""
+    avals = [var.aval for var in jaxpr.invars]
+    return (
+        math.prod(request.shape) > 0
+        and (jax.enable_x64.value or not holds_wide(jaxpr))
+        and not jax.sharding.get_abstract_mesh().manual_axes
+        and all(type(n) is int for aval in avals for n in getattr(aval, "shape", ()))
+    )
+
+
+def _divide(jaxpr: Jaxpr, allowed: int) -> Stages:
+    """The most stages whose record fits, or else the fewest."""
+    inner = _jax.parts(jaxpr)[0]
+    eqns, reached = inner.eqns, {inner.invars[-1]}
+
+    def is_reached(eqn: Any) -> bool:
+        if found := bool(eqn.effects) or not reached.isdisjoint(map(key_of, eqn.invars)):
+            reached.update(eqn.outvars)
+        return found
+
+    # At best, all that no patch reaches is computed first, and so once.
+    stages = Stages.of(jaxpr, sorted(eqns, key=is_reached), 1)
+    stride, count = 1, stages.count
+    while stages.size > allowed and stride <= 2 * count:
+        stages, stride = Stages.of(jaxpr, eqns, stride), 2 * stride
+    return stages
+
+
+def _batch_size(count: int, starts: int, most: int) -> int:
+    """A batch starts where its first run does, so runs that start apart waste work in it."""
+    together = count // starts
+    if together >= most:
+        return _even(together, most)
+    # Each batch reads the weights again. This balances that against the waste.
+    spanned = max(math.isqrt(starts // (3 * together)), starts // 16, 1)
+    return together * _even(starts, min(spanned, most // together))
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest batches that leaves the least padding."""
+    return math.ceil(count / max(math.ceil(count / most), 1))
+
+
+def _traces_batched(jaxpr: Jaxpr, size: int) -> bool:
+    """Whether JAX has a batching rule for all that the index reaches."""
+
+    def batched(*args: Any) -> list[Any]:
+        return _map(
+            functools.partial(_jax.evaluate, jaxpr, *args), jnp.arange(size, dtype=np.int32)
+        )
+
+    try:
+        _jax.trace(batched, jaxpr.in_avals[:-1])
+    except Exception:  # Each rule has its own way to refuse.
+        return False
+    return True
+
+
+def _map(f: Callable[[Any], list[Any]], indices: Any) -> list[Any]:
+    if len(indices) == 1:  # A `vmap` would run both sides of a `cond`.
+        return [jnp.asarray(x)[None] for x in f(indices[0])]
+    return jax.vmap(f)(indices)
+
+
+def _rows(x: Any, places: Any) -> Any:
+    sharding = jax.typeof(x).sharding
+    return x.at[places].get(out_sharding=sharding if any(sharding.spec) else None)

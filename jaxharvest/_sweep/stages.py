@@ -1,0 +1,389 @@
+"""Lets a run of a sweep start at its patch, from what one run without a patch has recorded.
+
+A run's index enters the program only through equations `eq(index, indices)`, which give the mask
+of a patch. Until the first of them that holds its index, a run computes what the unpatched run
+does. So the program is divided into *stages* that begin at those equations, and the values that
+pass between stages are recorded once. A run skips the stages before its own, and takes their
+results from that record. Which stage that is is data, so one compiled program serves every run.
+
+A run may always start too early. So an equation that uses the index in any other way, or that has
+an effect, simply begins a last stage, which no run skips.
+
+The stages are numbered in the order that they run, with those of a `scan` once for each step.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Var
+
+from .. import _jax
+from .._interpreter import gathered, reshard, spec_of
+from .._jax import Jaxpr
+from .._program import Body, Cond, Environment, Scan, bodies_of, higher_order, source_of
+from .variation import size_of
+
+# What these make of the weights is as large as the weights, so it is made again and not recorded.
+_COPIES = frozenset(
+    "broadcast_in_dim convert_element_type copy dynamic_slice gather iota reshape rev "  # noqa: SIM905
+    "sharding_constraint slice split squeeze transpose unstack".split()
+)
+_INDEX_BYTES = 8  # A copy may also read an index, which is recorded.
+_LONGEST_CHAIN = 8  # Of copies. Each stage may repeat one.
+_NO_RUN = np.int32(-1)
+_NEVER = np.iinfo(np.int32).max
+
+_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_with_row = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+
+# Notes that the runs with these indices start no later than a stage: `(starts, indices, stage)`.
+_Note = Callable[[Any, Any, Any], Any]
+
+
+class _StageValues(Environment):
+    """The variables of one stage. It finds those of earlier stages, and makes copies on demand."""
+
+    def __init__(self, earlier: Environment, copies: dict[Var, Any]) -> None:
+        super().__init__()
+        self._earlier, self._copies = earlier, copies
+
+    def __missing__(self, var: Var) -> Any:
+        if var not in self._copies:
+            return self._earlier[var]
+        self.run([self._copies[var]])
+        return self[var]
+
+
+class Stages:
+    """A jaxpr, divided into stages. The first ends before any patch.
+
+    Attributes:
+        count: How many stages run.
+        first: The number of the first stage at which a run can start.
+        size: The bytes of its record.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, eqns: Sequence[Any], index: Set[Var], stride: int) -> None:
+        """Divides `eqns`, which are those of `jaxpr`, at every `stride`th patch and loop step."""
+        self._jaxpr, self._copies = jaxpr, dict[Var, Any]()
+        self._stages: list[_Stretch] = [_Stretch([], index)]
+        self._divide(eqns, index, stride)
+        self._link()
+        self._begins = np.cumsum([0, *(stage.count for stage in self._stages)]).tolist()
+        entries = [i for i, stage in enumerate(self._stages) if stage.is_entry]
+        self._first, self._last = entries[0], entries[-1]
+        self.count = self._begins[-1]
+        self.first = self._begins[self._first] + self._stages[self._first].first
+        self.size = sum(stage.size + size_of(results) for stage, results in self._recorded())
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, eqns: Sequence[Any], stride: int) -> "Stages":
+        """Those of a whole program, whose last input is the index."""
+        return cls(jaxpr, eqns, {_jax.parts(jaxpr)[0].invars[-1]}, stride)
+
+    def _fixed(self) -> set[Var]:
+        """The variables that a run has, wherever it starts."""
+        jaxpr = _jax.parts(self._jaxpr)[0]
+        return {*jaxpr.constvars, *jaxpr.invars}
+
+    def _divide(self, eqns: Sequence[Any], index: Set[Var], stride: int) -> None:
+        stages, patches = self._stages, 0
+        chains = dict.fromkeys(self._fixed(), 0)
+        for i, eqn in enumerate(eqns):
+            if not _can_skip(eqn, index):
+                stages.append(_Rest(list(eqns[i:]), index))
+                return
+            if not _reads(eqn, index):
+                arrays = [var for var in _variables(eqn.invars) if size_of([var]) > _INDEX_BYTES]
+                chain = 1 + max((chains.get(var, _LONGEST_CHAIN) for var in arrays), default=0)
+                if eqn.primitive.name in _COPIES and chain <= _LONGEST_CHAIN:
+                    chains.update(dict.fromkeys(eqn.outvars, chain))
+                    self._copies.update(dict.fromkeys(eqn.outvars, eqn))
+                    continue
+            elif isinstance(higher_order(eqn.primitive), Scan):
+                stages += [_Loop(eqn, index, stride), _Stretch([], index)]
+                continue
+            else:
+                if patches % stride == 0 or not stages[-1].is_entry:
+                    stages.append(_Stretch([], index, is_entry=True))
+                patches += 1
+            stages[-1].eqns.append(eqn)
+        if not any(stage.is_entry for stage in stages):  # The results do not depend on the site.
+            stages.append(_Rest([], index))
+
+    def _link(self) -> None:
+        """Tells each stage which of its variables are needed later."""
+        jaxpr = _jax.parts(self._jaxpr)[0]
+        needed = set(self._sources(jaxpr.outvars))
+        for stage in reversed(self._stages):
+            stage.results += [v for eqn in stage.eqns for v in eqn.outvars if v in needed]
+            stage.results = list(dict.fromkeys(stage.results))
+            if stage is self._stages[0]:
+                fixed = self._fixed()
+                stage.results += [v for v in jaxpr.invars if v in needed and v not in fixed]
+            needed.update(self._sources(var for eqn in stage.eqns for var in eqn.invars))
+
+    def _sources(self, atoms: Iterable[Any]) -> Iterable[Var]:
+        for var in _variables(atoms):
+            yield from self._sources(self._copies[var].invars) if var in self._copies else [var]
+
+    def _recorded(self) -> list[tuple["_Stretch", list[Var]]]:
+        """The stages up to the last at which a run can start, with what is recorded of each."""
+        *skipped, last = self._stages[: self._last + 1]
+        loop = last.results if isinstance(last, _Loop) else []
+        return [*((stage, stage.results) for stage in skipped), (last, loop)]
+
+    def blank(self) -> list[Any]:
+        """A record of zeros."""
+        return [
+            ([_zeros(var.aval) for var in results], stage.blank())
+            for stage, results in self._recorded()
+        ]
+
+    def record(self, args: Sequence[Any], runs: int) -> tuple[list[Any], Any]:
+        """Runs a whole program without a patch. Returns the record, and where each run starts."""
+
+        def note(starts: Any, indices: Any, stage: Any) -> Any:
+            at = slice(None) if indices is None else gathered(indices).ravel()
+            return starts.at[at].min(stage)
+
+        starts = jnp.full(runs, _NEVER, np.int32)
+        _, record, starts = self._record([*args, _NO_RUN], starts, note)
+        return record, jnp.where(starts == _NEVER, np.int32(self.first), starts)
+
+    def _record(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[Any, list[Any], Any]:
+        """Also returns a function that reads the results, unless a `_Rest` has kept from them."""
+        values, inner = Environment.of(self._jaxpr, args), []
+        for stage, begin in zip(self._stages, self._begins, strict=False):
+            env = _StageValues(values, self._copies)
+            own, starts = stage.record(env, starts, functools.partial(_shifted, note, begin))
+            inner.append(own)
+            if not isinstance(stage, _Rest):
+                values.write(stage.results, env.read(stage.results))
+        pairs = zip(self._recorded(), inner, strict=False)
+        return values, [(values.read(results), own) for (_, results), own in pairs], starts
+
+    def resume(self, args: Sequence[Any], record: list[Any], start: Any) -> list[Any]:
+        """The results of a run that skips the stages before `start`."""
+        values = Environment.of(self._jaxpr, args)
+        for i, stage in enumerate(self._stages):
+            recorded = record[i] if i <= self._last else None
+            # A run that reaches the first stage at which any can start has started there.
+            at = start - self._begins[i], i == self._first
+
+            def run(stage: _Stretch = stage, recorded: Any = recorded, at: Any = at) -> list[Any]:
+                env = _StageValues(values, self._copies)
+                stage.resume(env, recorded, *at)
+                return env.read(stage.results)
+
+            if i < self._first:
+                results = record[i][0]
+            elif i < self._last:
+                results = lax.cond(start < self._begins[i + 1], run, lambda i=i: record[i][0])
+            else:
+                results = run()
+            values.write(stage.results, results)
+        return self._results(values)
+
+    def _results(self, values: Environment) -> list[Any]:
+        return _StageValues(values, self._copies).read(_jax.parts(self._jaxpr)[0].outvars)
+
+
+class _StepStages(Stages):
+    """Those of the body of a `scan`, whose carry a run has only if it did not skip to this step."""
+
+    def __init__(self, body: Body, index: Set[Var], stride: int) -> None:
+        self._carry = body.carry
+        super().__init__(body.jaxpr, _jax.parts(body.jaxpr)[0].eqns, index, stride)
+
+    def _fixed(self) -> set[Var]:
+        return super()._fixed() - {_jax.parts(self._jaxpr)[0].invars[i] for i in self._carry}
+
+    def step(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[list[Any], Any, Any]:
+        values, record, starts = self._record(args, starts, note)
+        return self._results(values), record, starts
+
+
+class _Stretch:
+    """Equations that a run executes all of, or none of.
+
+    Attributes:
+        is_entry: Whether a run can start here.
+        results: Its variables that later stages need.
+    """
+
+    count, first, size = 1, 0, 0
+
+    def __init__(self, eqns: list[Any], index: Set[Var], is_entry: bool = False) -> None:
+        self.eqns, self._index, self.is_entry = eqns, index, is_entry
+        self.results: list[Var] = []
+
+    def blank(self) -> Any:
+        return None
+
+    def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
+        """Runs without a patch. Returns what it records of its insides, and the new `starts`."""
+        return None, _run_noting(self.eqns, env, self._index, starts, note)
+
+    def resume(self, env: Environment, recorded: Any, start: Any, starts_here: bool) -> None:
+        env.run(self.eqns)
+
+
+class _Rest(_Stretch):
+    """The end of a program, which every run executes."""
+
+    def __init__(self, eqns: list[Any], index: Set[Var]) -> None:
+        super().__init__(eqns, index, is_entry=True)
+
+    def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
+        return None, note(starts, None, 0)
+
+
+class _Loop(_Stretch):
+    """A `scan` with patches in it. A run may start in the middle of every `stride`th step."""
+
+    def __init__(self, eqn: Any, index: Set[Var], stride: int) -> None:
+        super().__init__([eqn], index, is_entry=True)
+        self.results = list(eqn.outvars)
+        self._eqn, (self._body,), self._stride = eqn, bodies_of(eqn), stride
+        self._length, self._is_reversed = eqn.params["length"], eqn.params["reverse"]
+        self._step = _StepStages(self._body, _inside(eqn, self._body, index), stride)
+        self._rows = self._row_of(self._length - 1) + 1
+        self.count, self.first = self._length * self._step.count, self._step.first
+        self.size = self._rows * self._step.size
+
+    def _row_of(self, step: Any) -> Any:
+        """In the record. A step that is not recorded writes to the row of the next that is."""
+        return (step + self._stride - 1) // self._stride
+
+    def _operands(self, env: Environment) -> tuple[list[Any], list[Any], list[Any]]:
+        operands, carry = env.read(self._eqn.invars), self._body.carry
+        return operands[: carry.start], operands[carry.start : carry.stop], operands[carry.stop :]
+
+    def blank(self) -> Any:
+        return jax.tree.map(lambda x: lax.broadcast(x, (self._rows,)), self._step.blank())
+
+    def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
+        consts, init, xs = self._operands(env)
+
+        def advance(state: Any, x: Any) -> tuple[Any, Any]:
+            carry, step, rows, starts = state
+
+            def note_in_step(starts: Any, indices: Any, stage: Any) -> Any:
+                past = step % self._stride
+                stage = jnp.where(past == 0, stage, np.int32(self._step.first))
+                return note(starts, indices, (step - past) * self._step.count + stage)
+
+            outs, row, starts = self._step.step([*consts, *carry, *x], starts, note_in_step)
+            rows = jax.tree.map(lambda a, x: _with_row(a, x, self._row_of(step)), rows, row)
+            return (outs[: len(init)], step + 1, rows, starts), outs[len(init) :]
+
+        with source_of(self._eqn), self._eqn.ctx.manager:
+            state = init, np.int32(0), self.blank(), starts
+            (carry, _, rows, starts), ys = lax.scan(
+                advance, state, xs, self._length, self._is_reversed
+            )
+        env.write(self._eqn.outvars, [*carry, *ys])
+        return rows, starts
+
+    def resume(self, env: Environment, recorded: Any, start: Any, starts_here: bool) -> None:
+        (consts, init, xs), (unpatched, rows) = self._operands(env), recorded
+        before = init, unpatched[len(init) :]
+
+        def advance(step: Any, state: Any, body: Callable[[list[Any]], list[Any]]) -> Any:
+            at = self._length - 1 - step if self._is_reversed else step
+            outs = body([*consts, *state[0], *(_row(x, at) for x in xs)])
+            pairs = zip(state[1], outs[len(init) :], strict=True)
+            return outs[: len(init)], [_with_row(ys, y, at) for ys, y in pairs]
+
+        def enter() -> tuple[Any, Any]:
+            step, stage = divmod(start, self._step.count)
+            row = jax.tree.map(lambda a: _row(a, self._row_of(step)), rows)
+            return step + 1, advance(step, before, lambda args: self._step.resume(args, row, stage))
+
+        def whole(step: Any, state: Any) -> Any:
+            return advance(step, state, lambda args: _jax.evaluate(self._body.jaxpr, *args))
+
+        with source_of(self._eqn), self._eqn.ctx.manager:
+            done, state = (
+                enter()
+                if starts_here
+                else lax.cond(start >= 0, enter, lambda: (np.int32(0), before))
+            )
+            carry, ys = lax.fori_loop(done, np.int32(self._length), whole, state)
+        env.write(self._eqn.outvars, [*carry, *ys])
+
+
+def _zeros(aval: Any) -> Any:
+    return reshard(jnp.zeros(aval.shape, aval.dtype), spec_of(aval))
+
+
+def _shifted(note: _Note, begin: int, starts: Any, indices: Any, stage: Any) -> Any:
+    return note(starts, indices, np.int32(begin) + stage)
+
+
+def _run_noting(eqns: Sequence[Any], env: Any, index: Set[Var], starts: Any, note: _Note) -> Any:
+    """Runs equations of one stage, and notes the runs that they patch."""
+
+    def branch(eqn: Any, body: Body, starts: Any, *args: Any) -> tuple[list[Any], Any]:
+        inner, jaxpr = Environment.of(body.jaxpr, args), _jax.parts(body.jaxpr)[0]
+        starts = _run_noting(jaxpr.eqns, inner, _inside(eqn, body, index), starts, note)
+        return inner.read(jaxpr.outvars), starts
+
+    for eqn in eqns:
+        if not _reads(eqn, index):
+            env.run([eqn])
+        elif bodies := bodies_of(eqn):
+            chosen, *args = env.read(eqn.invars)
+            branches = [functools.partial(branch, eqn, body) for body in bodies]
+            with source_of(eqn), eqn.ctx.manager:
+                outs, starts = lax.switch(chosen, branches, starts, *args)
+            env.write(eqn.outvars, outs)
+        else:
+            starts = note(starts, env.read(eqn.invars)[1], 0)
+            env.run([eqn])
+    return starts
+
+
+def _can_skip(eqn: Any, index: Set[Var], in_branch: bool = False) -> bool:
+    """Whether a record can stand in for an equation, in each run that it does not patch."""
+    avals = [var.aval for var in eqn.outvars]
+    if eqn.effects or any(type(a) is not jax.core.ShapedArray for a in avals):
+        return False
+    if not _reads(eqn, index):
+        return all(aval.dtype != jax.float0 for aval in avals)
+    if eqn.primitive is lax.eq_p:
+        return not index & {*_variables(eqn.invars[1:])}
+    how, bodies = higher_order(eqn.primitive), bodies_of(eqn)
+    if isinstance(how, Scan) and not in_branch and eqn.params["length"]:
+        others = eqn.invars[bodies[0].carry.start :]
+    elif isinstance(how, Cond) and not eqn.params.get("branches_platforms"):
+        others, in_branch = eqn.invars[:1], True
+    else:
+        return False
+
+    def can_skip(body: Body) -> bool:
+        jaxpr, inner = _jax.parts(body.jaxpr)[0], _inside(eqn, body, index)
+        is_returned = inner & {*_variables(jaxpr.outvars)}
+        return not is_returned and all(_can_skip(e, inner, in_branch) for e in jaxpr.eqns)
+
+    return not index & {*_variables(others)} and all(map(can_skip, bodies))
+
+
+def _inside(eqn: Any, body: Body, index: Set[Var]) -> set[Var]:
+    """The inputs of a body that are the index."""
+    pairs = zip(_jax.parts(body.jaxpr)[0].invars, body.operands, strict=True)
+    return {var for var, i in pairs if index & {*_variables([eqn.invars[i]])}}
+
+
+def _reads(eqn: Any, index: Set[Var]) -> bool:
+    return not index.isdisjoint(_variables(eqn.invars))
+
+
+def _variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
