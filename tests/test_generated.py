@@ -4,7 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import bijections, cases, curves, cuts, effects, faults, nans, programs, scopes, sweeps
+from generated import (
+    bijections,
+    cases,
+    curves,
+    cuts,
+    effects,
+    faults,
+    nans,
+    programs,
+    scopes,
+    sweeps,
+)
 
 import jaxharvest as jh
 from jaxharvest._base.context import Setting

@@ -13,7 +13,7 @@ from jax import lax
 from .. import _jax
 from .._interpreter import holds_wide
 from .._jax import Jaxpr
-from .._program import inline, key_of
+from .._program import inline, key_of, narrow
 from .repeats import skipping_repeats
 from .stages import Stages
 from .variation import variation
@@ -77,7 +77,7 @@ class SharingSchedule(Schedule):
     def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
         super().__init__(jaxpr, request)
         flat = inline(jaxpr)
-        flat = _jax.prune(flat, [True] * len(flat.out_avals))
+        flat = narrow(_jax.prune(flat, [True] * len(flat.out_avals)))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
         each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:

@@ -197,7 +197,14 @@ def test_it_keeps_to_its_memory(model, memory):
 
     ws, x = normal(DEPTH, 512, 512).astype(jnp.bfloat16), normal(32, 512)
     sweep = jh.sweep(metric, "h", axes=(0, 2), memory=memory)
-    assert temporaries(sweep, ws, x) < memory + temporaries(metric, ws, x)
+
+    def one_at_a_time(ws, x):
+        def run(i):
+            return jh.plant(metric)({"h": jh.at[i // 512, :, i % 512].set(0)}, ws, x)
+
+        return lax.map(run, jnp.arange(DEPTH * 512))
+
+    assert temporaries(sweep, ws, x) < memory + temporaries(one_at_a_time, ws, x)
 
 
 @pytest.mark.slow
@@ -306,6 +313,21 @@ def test_64_bits_everywhere_or_in_one_block():
 def test_a_wrong_budget(memory):
     with refused("`memory`, in bytes, must be a positive integer"):
         jh.sweep(plain, "h", axes=0, memory=memory)
+
+
+@pytest.mark.sample(2)
+@jitted_or_not
+@pytest.mark.parametrize("model", ["scanned", "unrolled", "wrapped"])
+def test_only_the_logits_that_the_metric_reads_are_computed(model, wrap):
+    def metric(ws, x, words, token):
+        logits = MODELS[model](lambda h, w: append(jnp.tanh(jnp.cumsum(h, 1) @ w)), ws, x) @ words.T
+        return logits[:, -1, token] - logits[:, -1, 7]
+
+    args = WS, normal(2, 5, 4), normal(997, 4), 900
+    sweep = jh.sweep(metric, "h", axes=(0, 2))
+    same(wrap(sweep)(*args), planted(metric, (0, 2), *args), 1e-5)
+    eqns = equations(jax.make_jaxpr(sweep)(*args))
+    assert max(e.outvars[0].aval.size for e in eqns if e.primitive is lax.dot_general_p) < 997
 
 
 PRODUCTS = {

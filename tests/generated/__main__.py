@@ -10,7 +10,17 @@ import time
 import jax
 import pytest
 
-GENERATORS = ["cases", "cuts", "sweeps", "faults", "effects", "scopes", "nans", "bijections", "curves"]
+GENERATORS = [
+    "cases",
+    "cuts",
+    "sweeps",
+    "faults",
+    "effects",
+    "scopes",
+    "nans",
+    "bijections",
+    "curves",
+]
 
 
 def fuzz(name, first, seconds):
