@@ -1,6 +1,6 @@
 """A traced program: the bodies of its equations, its data flow, addresses in it, and edits."""
 
-from .addresses import BodyAddress, BodyPath, EquationAddress, UseAddress, ValueAddress, key_of
+from .addresses import BodyAddress, BodyPath, EquationAddress, key_of
 from .evaluation import Environment, bind, source_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
@@ -32,6 +32,6 @@ from .registry import (
     register,
     registering_hint,
 )
-from .splitting import Halves, split
+from .splitting import split
 from .steps import is_ref
 from .view import Program

@@ -11,7 +11,7 @@ class BodyAddress(NamedTuple):
 
     Attributes:
         body: Its index among `bodies_of` the equation.
-        step: The index of the step, or None for every step.
+        step: The index of the step, or None for every step. In a `scan` it may be negative.
     """
 
     eqn: int
@@ -28,24 +28,6 @@ class EquationAddress(NamedTuple):
 
     path: BodyPath
     eqn: int
-
-
-class ValueAddress(NamedTuple):
-    """A variable of the jaxpr at the end of `path`."""
-
-    path: BodyPath
-    var: Any
-
-
-class UseAddress(NamedTuple):
-    """One operand of one equation of the jaxpr at the end of `path`.
-
-    The results of a jaxpr count as the operands of one more equation, after its last.
-    """
-
-    path: BodyPath
-    eqn: int
-    operand: int
 
 
 def key_of(atom: Any) -> Hashable:

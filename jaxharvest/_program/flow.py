@@ -43,9 +43,6 @@ class DataFlow:
     A subclass overrides `_reads` and `_origins` for equations that only mark a value.
 
     Attributes:
-        uses: For each variable, the indices of the equation and operand of each use, in order. The
-            jaxpr's results are the operands of one more equation.
-        definitions: For each variable, the indices of the equation and result that it is.
         reads: For each equation, the operands that it really reads, in order of first use.
         made: For each equation, the values that it computes, in order.
         holders: For each such value, the variables that hold it, each after its equation's index.
@@ -57,9 +54,7 @@ class DataFlow:
     def __init__(self, jaxpr: Jaxpr) -> None:
         inputs = enumerate(jaxpr.invars)
         self._values = {var: ValueId(INPUT, i) if is_array(var) else None for i, var in inputs}
-        self.uses: dict[Hashable, list[tuple[int, int]]] = {}
-        self.definitions = {var: (INPUT, i) for i, var in enumerate(jaxpr.invars)}
-        self.definitions.update((var, (CONSTANT, i)) for i, var in enumerate(jaxpr.constvars))
+        self._last_use: dict[Hashable, int] = {}
         self.reads: list[list[Any]] = []
         self.made: list[list[ValueId]] = []
         self.holders: dict[ValueId, list[tuple[int, Any]]] = {}
@@ -85,11 +80,10 @@ class DataFlow:
 
     def is_used_from(self, var: Any, start: int) -> bool:
         """Whether a variable is returned, or is an operand of an equation from `start` on."""
-        return var in self.uses and self.uses[var][-1][0] >= start
+        return self._last_use.get(var, -1) >= start
 
     def _add(self, i: int, eqn: Any, bodies: Sequence[Body]) -> None:
         self._use(i, eqn.invars)
-        self.definitions.update((var, (i, result)) for result, var in enumerate(eqn.outvars))
         self.reads.append(self._reads(eqn, bodies))
         self.last_read.update(dict.fromkeys(map(self.value, self.reads[i]), i))
         self.made.append([])
@@ -98,8 +92,8 @@ class DataFlow:
         self.made[i].sort()
 
     def _use(self, i: int, atoms: Sequence[Any]) -> None:
-        for operand, atom in enumerate(atoms):
-            self.uses.setdefault(key_of(atom), []).append((i, operand))
+        for atom in atoms:
+            self._last_use[key_of(atom)] = i
 
     def _define(self, var: Any, i: int, origin: Any) -> None:
         if not is_array(var):

@@ -14,9 +14,9 @@ from jax.extend.core import ClosedJaxpr, DropVar, Var
 from .. import _jax
 from .._base import UnsupportedError
 from .._jax import Jaxpr
-from .addresses import BodyAddress, BodyPath, UseAddress, ValueAddress, key_of
+from .addresses import BodyAddress, BodyPath, key_of
 from .registry import bodies_of, higher_order
-from .view import Program, body_at, position_of
+from .view import body_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,6 @@ class Gap:
     def over(cls, at: int, atoms: Iterable[Iterable[Any]], until: int | None = None) -> "Gap":
         groups = tuple(map(tuple, atoms))
         return cls(at, until, groups, tuple(tuple(map(key_of, group)) for group in groups))
-
-    @classmethod
-    def of(cls, jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> "Gap":
-        """The gap that reaches every use of a variable, or else one use alone."""
-        at = position_of(Program(jaxpr).jaxpr_at(address.path), address)
-        if isinstance(address, UseAddress):
-            return cls(at, operands=(address.operand,))
-        return cls.over(at, [[address.var]])
 
 
 class Insertion(NamedTuple):

@@ -5,7 +5,6 @@ each pass has one rule for each class, so a primitive that is registered here wo
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -197,11 +196,6 @@ class Scan(_OneBody):
         consts, carry = _jax.scan_counts(eqn.params)
         return [self._body(eqn, "step", range(consts, consts + carry))]
 
-    def steps(self, params: Params) -> range | None:
-        """The indices of its steps in the order that they run. None if its length is symbolic."""
-        length = params["length"]
-        return range(length)[:: -1 if params["reverse"] else 1] if type(length) is int else None
-
 
 class While(HigherOrder):
     """`while`. Its operands are the constants of its test, those of its step, and its carry."""
@@ -217,10 +211,6 @@ class While(HigherOrder):
 
     def with_bodies(self, eqn: Any, jaxprs: Sequence[Jaxpr]) -> Any:
         return eqn.replace(params=dict(eqn.params, cond_jaxpr=jaxprs[0], body_jaxpr=jaxprs[1]))
-
-    def steps(self, params: Params) -> range:
-        """The indices of the steps that it may run."""
-        return range(sys.maxsize)
 
 
 # Primitives that stand for other equations

@@ -1,4 +1,4 @@
-"""Runs a call or a loop a step at a time, so that an edit can give one step another body.
+"""Runs a call or a loop a step at a time, so that one step can be given another body.
 
 A call counts as a loop of one step. Steps are numbered here in the order that they run. What has
 been computed so far is a `state`, a pytree of arrays that can leave one jaxpr and enter another.
@@ -15,12 +15,12 @@ from jax.extend.core import mapped_aval
 from jax.interpreters import ad
 
 from .. import _jax
-from .._base import UnsupportedError, caller
+from .._base import UnsupportedError
 from .._jax import Jaxpr, Params
-from .addresses import BodyAddress, UseAddress, ValueAddress
+from .addresses import BodyAddress
 from .evaluation import bind
-from .registry import Call, Expansion, Jit, PlainCall, Scan, While, bodies_of, higher_order
-from .view import atom_at, body_at, steps_before
+from .registry import Call, Expansion, Jit, PlainCall, Scan, bodies_of, higher_order
+from .view import body_at
 
 
 class Stepper:
@@ -87,10 +87,8 @@ class _ScanStepper(Stepper):
         if not (rows := self._rows[start:stop][:: self._order]):
             return state
         params, operands = dict(self.eqn.params, length=len(rows)), [*self._consts, *state[0]]
-        if self._xs and len(rows) < len(self._rows):
+        if self._xs:
             params, operands = self._by_index(params, state[0], rows)
-        else:
-            operands += self._xs
         outs = bind(self.eqn.primitive, params, operands)
         return outs[: self._carried], [*state[1], outs[self._carried :]]
 
@@ -165,14 +163,10 @@ class _WhileStepper(Stepper):
         return [*self._consts, *state[0]]
 
     def call(self, state: Any, jaxpr: Jaxpr, args: list[Any]) -> Sequence[Any]:
-        return _cond(
-            state[1],
-            lambda: _jax.evaluate(jaxpr, *args),
-            lambda: zero_results(jaxpr),
-        )
+        return _cond(state[1], lambda: _jax.evaluate(jaxpr, *args), lambda: zero_results(jaxpr))
 
     def advance(self, state: Any, outs: Sequence[Any]) -> Any:
-        return _cond(state[1], lambda: self._tested(outs), lambda: state)
+        return self._tested(outs)
 
     def results(self, state: Any) -> Sequence[Any]:
         return state[0]
@@ -232,37 +226,26 @@ def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
     how = higher_order(eqn.primitive)
     if isinstance(how, Call | Expansion):
         return _JitStepper if isinstance(how, Jit) else Stepper, 0
-    if not body.repeats:
-        raise _refusal(eqn, "", "only calls and loop steps can be. Choose a value outside it")
-    if at.step is None:
-        raise _refusal(eqn, "every step of ", "it has a value for each. Choose one step")
-    if (number := steps_before(eqn, at.step)) is None:
-        raise _refusal(eqn, "", "its length is symbolic. Trace it for one length")
-    if isinstance(how, While) and eqn.params["cond_jaxpr"].out_avals[0].ndim:
-        raise _refusal(eqn, "", "`vmap` has given each lane its own steps. Put the `vmap` outside")
-    if isinstance(how, Scan) and any(is_ref(v) for v in eqn.invars[body.carry.stop :]):
-        raise _refusal(eqn, "", "it scans over a `Ref`. Pass an array")
-    if body.kind == "test":
-        return _TestStepper, number
-    return _ScanStepper if isinstance(how, Scan) else _WhileStepper, number
-
-
-def array_at(jaxpr: Jaxpr, address: ValueAddress | UseAddress) -> Any:
-    """The variable or literal of an open jaxpr at an address, which must not be a `Ref`."""
-    if is_ref(atom := atom_at(jaxpr, address)):
-        raise UnsupportedError(
-            "The program cannot be cut at a `Ref`, which has no one value. Choose what is read "
-            f"from it. (Called at {caller()}.)"
-        )
-    return atom
+    if not body.repeats or at.step is None:
+        raise _refusal(eqn, "only a call or one step of a loop can be. Choose a value outside it")
+    if not isinstance(how, Scan):
+        if eqn.params["cond_jaxpr"].out_avals[0].ndim:
+            raise _refusal(eqn, "`vmap` has given each lane its own steps. Put the `vmap` outside")
+        return _TestStepper if body.kind == "test" else _WhileStepper, at.step
+    if type(length := eqn.params["length"]) is not int:
+        raise _refusal(eqn, "its length is symbolic. Trace it for one length")
+    if any(is_ref(v) for v in eqn.invars[body.carry.stop :]):
+        raise _refusal(eqn, "it scans over a `Ref`. Pass an array")
+    row = range(length)[at.step]
+    return _ScanStepper, length - 1 - row if eqn.params["reverse"] else row
 
 
 def is_ref(atom: Any) -> bool:
     return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
-def _refusal(eqn: Any, part: str, reason: str) -> UnsupportedError:
+def _refusal(eqn: Any, reason: str) -> UnsupportedError:
     return UnsupportedError(
-        f"The program cannot be cut inside {part}the `{eqn.primitive.name}` at "
-        f"{_jax.user_line(eqn)}: {reason}."
+        f"The program cannot be cut inside the `{eqn.primitive.name}` at {_jax.user_line(eqn)}: "
+        f"{reason}."
     )

@@ -20,7 +20,7 @@ class Demand(enum.IntEnum):
 
 
 class TapFlow(DataFlow):
-    """What `tap` needs to know besides. To save time, `uses` and `definitions` are left out.
+    """What `tap` needs to know besides.
 
     Attributes:
         sown: The variables that have passed through a `sow`. A plant there makes them differ from
@@ -35,7 +35,6 @@ class TapFlow(DataFlow):
         self.taken: dict[ValueId | None, list[int]] = {}
         self.overwritten: set[ValueId | None] = set()
         self._last_forward: dict[ValueId | None, int] = {}
-        self._last_use: dict[Hashable, int] = {}
         self._takers: list[tuple[int, Any, Sequence[Body]]] = []
         super().__init__(jaxpr)
         for i, eqn, bodies in reversed(self._takers):
@@ -49,13 +48,6 @@ class TapFlow(DataFlow):
         if self.last_read.get(value, -1) < start:
             return Demand.NOTHING
         return Demand.FORWARD if self._last_forward.get(value, -1) >= start else Demand.BACKWARD
-
-    def is_used_from(self, var: Any, start: int) -> bool:
-        return self._last_use.get(var, -1) >= start
-
-    def _use(self, i: int, atoms: Sequence[Any]) -> None:
-        for atom in atoms:
-            self._last_use[key_of(atom)] = i
 
     def _add(self, i: int, eqn: Any, bodies: Sequence[Body]) -> None:
         is_forward = not _jax.is_transposed(eqn)

@@ -17,7 +17,7 @@ from jax.extend.core import Var, jaxpr_as_fun
 
 import jaxharvest as jh
 from jaxharvest import _jax
-from jaxharvest._program.addresses import BodyAddress, EquationAddress, UseAddress, ValueAddress
+from jaxharvest._program.addresses import BodyAddress, EquationAddress
 from jaxharvest._program.inserting import Gap, Insertion, insert
 from jaxharvest._program.registry import bodies_of
 from jaxharvest._program.splitting import split
@@ -158,21 +158,24 @@ def traced(program, ops=None):
 
 
 def find(jaxpr, primitive, steps=()):
-    """The result of the first equation of a primitive, at these steps of the loops around it."""
+    """The first equation of a primitive, at these steps of the loops around it."""
     program, steps = Program(jaxpr), list(steps)
-    path, _, eqn = next(e for e in program.equations() if e[2].primitive.name == primitive)
+    path, index, _ = next(e for e in program.equations() if e[2].primitive.name == primitive)
     bodies = (bodies_of(program.jaxpr_at(path[:i]).eqns[at.eqn]) for i, at in enumerate(path))
     path = tuple(
         at._replace(step=steps.pop(0)) if steps and own[0].repeats else at
         for at, own in zip(path, bodies, strict=True)
     )
-    return ValueAddress(path, eqn.outvars[0])
+    return EquationAddress(path, index)
 
 
-def split_after(jaxpr, value):
-    eqns = Program(jaxpr).jaxpr_at(value.path).eqns
-    at = next(i for i, eqn in enumerate(eqns) if value.var in eqn.outvars)
-    return split(jaxpr, [EquationAddress(value.path, at)], lambda *_: "split")
+def split_after(jaxpr, address):
+    return split(jaxpr, [address], lambda *_: "split")
+
+
+def negated_after(jaxpr, address):
+    results = Program(jaxpr).jaxpr_at(address.path).eqns[address.eqn].outvars
+    return insert(jaxpr, [Insertion(address.path, Gap.over(address.eqn + 1, [results]), negation)])
 
 
 def run(jaxpr, *args):
@@ -245,8 +248,7 @@ def test_both_halves_stay_inside_their_calls():
 
 def test_a_use_is_replaced_alone():
     jaxpr = jax.make_jaxpr(jax.jit(lambda x: [lax.sub(x, x) + x, x + 1]))(X)
-    use = UseAddress((BodyAddress(0),), 0, 1)
-    edited = insert(jaxpr, [Insertion(use.path, Gap.of(jaxpr, use), negation)])
+    edited = insert(jaxpr, [Insertion((BodyAddress(0),), Gap(0, operands=(1,)), negation)])
     assert_close(run(edited, X), [3 * X, X + 1])
 
 
@@ -262,8 +264,7 @@ def test_insert_reaches_every_step(program):
             return -x
 
     jaxpr = traced(program)
-    value = find(jaxpr, "name")
-    edited = insert(jaxpr, [Insertion(value.path, Gap.of(jaxpr, value), negation)])
+    edited = negated_after(jaxpr, find(jaxpr, "name"))
     assert_close(run(edited, X, W), program(Negated(()), X, W))
 
 
@@ -295,9 +296,7 @@ def scan3(x):
     [
         (custom, (), "inside the `custom_jvp_call` at .*test_edits.py"),
         (lambda x: jax.vmap(looped)(jnp.stack([x, x])), [0], "each lane its own steps"),
-        (looped, [-1], "has no known length, so it has no step -1"),
-        (scan3, (), "every step of the `scan` .* Choose one step"),
-        (scan3, [3], "has 3 steps, so it has no step 3"),
+        (scan3, (), "inside the `scan` .* one step of a loop"),
     ],
 )
 def test_refusals(f, steps, message):
@@ -310,82 +309,11 @@ def test_other_refusals():
     jaxpr = jax.make_jaxpr(with_ref)(X)
     with pytest.raises(jh.HarvestError, match="while a `Ref` that it made is in use"):
         split_after(jaxpr, find(jaxpr, "name"))
-    for address in (UseAddress((), 99, 0), UseAddress((BodyAddress(0),), 0, 0)):
-        with pytest.raises(jh.HarvestError, match="The program has nothing at"):
-            Program(jaxpr).definitions(address)
+    with pytest.raises(jh.HarvestError, match="The program has nothing at"):
+        Program(jaxpr).jaxpr_at((BodyAddress(0),))
     jaxpr = jax.make_jaxpr(scan3)(X)
-    value = find(jaxpr, "name", [1])
     with pytest.raises(jh.HarvestError, match="step 1 cannot be edited alone"):
-        insert(jaxpr, [Insertion(value.path, Gap.of(jaxpr, value), negation)])
-
-
-# The view
-
-
-def described(program, addresses):
-    """The primitive that each address belongs to, with the steps around it."""
-
-    def one(address):
-        jaxpr = program.jaxpr_at(address.path)
-        if isinstance(address, UseAddress):
-            eqns, other = jaxpr.eqns[address.eqn :], "result"
-        else:
-            eqns, other = [eqn for eqn in jaxpr.eqns if address.var in eqn.outvars], "input"
-        steps = (at.step for at in address.path if at.step is not None)
-        return (eqns[0].primitive.name if eqns else other, *steps)
-
-    return set(map(one, addresses))
-
-
-def test_uses_and_definitions_pass_through_calls_and_branches():
-    def f(x):
-        same, other = jax.checkpoint(lambda y: (y, lax.cos(y)))(lax.sin(x))
-        return lax.exp(lax.cond(x > 0, lambda: same, lambda: lax.log(same))), other, same
-
-    jaxpr = jax.make_jaxpr(f)(X)
-    program, sine = Program(jaxpr), find(jaxpr, "sin")
-    assert described(program, program.uses(sine)) == {("cos",), ("log",), ("exp",), ("result",)}
-    exp = next(UseAddress(p, i, 0) for p, i, e in program.equations() if e.primitive is lax.exp_p)
-    assert described(program, program.definitions(exp)) == {("sin",), ("log",)}
-
-
-@pytest.mark.parametrize(("reverse", "order"), [(False, (0, 1, 2)), (True, (2, 1, 0))])
-def test_a_carry_goes_from_each_step_to_the_next(reverse, order):
-    def f(x, xs):
-        step = lambda c, row: (lax.cos(lax.mul(c, row)), lax.neg(row))  # noqa: E731
-        return lax.exp(lax.scan(step, lax.sin(x), xs, reverse=reverse)[0])
-
-    jaxpr = jax.make_jaxpr(f)(X, W[:, 0])
-    program, (first, second, last) = Program(jaxpr), order
-
-    def uses(*where):
-        return described(program, program.uses(find(jaxpr, *where)))
-
-    def definitions(steps, operand=0):
-        use = UseAddress(find(jaxpr, "mul", steps).path, 0, operand)
-        return described(program, program.definitions(use))
-
-    assert uses("sin") == {("mul", first)}
-    assert uses("cos", [first]) == {("mul", second)}
-    assert uses("cos", [last]) == {("exp",)}
-    assert uses("cos") == {("mul",), ("exp",)}
-    assert uses("neg", [1]) == {("result", 1)}  # A row is not the array that it is stacked into.
-    assert definitions([first]) == {("sin",)}
-    assert definitions([last]) == {("cos", second)}
-    assert definitions([]) == {("sin",), ("cos",)}
-    assert definitions([1], operand=1) == {("input", 1)}
-
-
-def test_a_while_may_end_before_any_step():
-    def f(x):
-        return lax.exp(lax.while_loop(lambda c: lax.lt(c, x), lax.cos, lax.sin(x)))
-
-    jaxpr = jax.make_jaxpr(f)(X)
-    program = Program(jaxpr)
-    assert described(program, program.uses(find(jaxpr, "sin"))) == {("lt", 0), ("cos", 0), ("exp",)}
-    uses = program.uses(find(jaxpr, "cos", [4]))
-    assert described(program, uses) == {("lt", 5), ("cos", 5), ("exp",)}
-    assert described(program, program.definitions(UseAddress((), 2, 0))) == {("sin",), ("cos",)}
+        negated_after(jaxpr, find(jaxpr, "name", [1]))
 
 
 @pytest.mark.slow

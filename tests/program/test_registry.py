@@ -14,11 +14,11 @@ import jaxharvest as jh
 from jaxharvest import state
 from jaxharvest._program import (
     Call,
+    EquationAddress,
     Expansion,
     PlainCall,
     Program,
     SealedCall,
-    ValueAddress,
     register,
     split,
 )
@@ -205,9 +205,9 @@ def test_a_program_splits_inside_a_new_primitive(primitive):
     is_loop = primitive is repeat_p
     f = through(primitive, lambda x: lax.neg(x) + 3, **{"times": 2} if is_loop else {})
     jaxpr = jax.make_jaxpr(f)(X)
-    path, _, eqn = next(e for e in Program(jaxpr).equations() if e[2].primitive is lax.neg_p)
+    path, at, _ = next(e for e in Program(jaxpr).equations() if e[2].primitive is lax.neg_p)
     path = (path[0], path[1]._replace(step=0)) if is_loop else path
-    before, after, inputs = split(jaxpr, ValueAddress(path, eqn.outvars[0]))
+    before, after, inputs, *_ = split(jaxpr, [EquationAddress(path, at)], lambda *_: "split")
     value, _, *residuals = jaxpr_as_fun(before)(X)
     (out,) = jaxpr_as_fun(after)(2 * X, *residuals, *[X] * len(inputs))
     np.testing.assert_array_equal(value, -X)
