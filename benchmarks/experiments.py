@@ -1,4 +1,4 @@
-"""Sweeps against a hand-written `lax.map`, and stores against computing and writing alone."""
+"""Stores, against computing and writing alone."""
 
 import concurrent.futures
 import functools
@@ -7,7 +7,6 @@ import os
 import pathlib
 import tempfile
 
-import harvest
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,39 +19,6 @@ import jaxharvest as jh
 
 _SCRATCH = flags.DEFINE_string("scratch", None, "Where to write up to 2 GB. Not a RAM disk.")
 _ROWS, _WIDTH = 2560, 1024  # A batch of a store: 10 MB of float32.
-
-
-def metric(ws, h):
-    return jnp.square(harvest.scanned(ws, h)).mean()
-
-
-def swept(batch_size):
-    return jh.sweep(metric, "h", axes=(0, 1), batch_size=batch_size, progress=False)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def swept_by_hand(batch_size, ws, h):
-    def run(index):
-        layer, row = jnp.divmod(index, len(h))
-
-        def step(carry, w):
-            i, h = carry
-            h = harvest.block(h, w)
-            return (i + 1, h.at[row].set(jnp.where(i == layer, 0, h[row]))), None
-
-        return jnp.square(lax.scan(step, (0, h), ws)[0][1]).mean()
-
-    return lax.map(run, jnp.arange(len(ws) * len(h)), batch_size=batch_size).reshape(len(ws), -1)
-
-
-def sweeps(rounds):
-    ws = jax.random.normal(jax.random.key(0), (12, 2, 256, 256)) / 32
-    h = jax.random.normal(jax.random.key(1), (12, 16, 256))
-    for size in (None, 8):
-        ours, by_hand = swept(size), functools.partial(swept_by_hand, size)
-        for case, f in [("sweep", ours), ("jitted sweep", jax.jit(ours))]:
-            pair = (functools.partial(g, ws, h) for g in (f, by_hand))
-            yield compare(f"run: {case}, batch_size={size}", *pair, rounds=rounds, limit=1.1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -134,7 +100,6 @@ def memory():
 
 def rows():
     rounds = ROUNDS.value // 5 + 1
-    yield from sweeps(rounds)
     yield from collecting(rounds)
     yield from memory()
 

@@ -17,33 +17,36 @@ from jax.custom_batching import custom_vmap
 
 from .. import _jax
 from .._jax import Jaxpr
-from .._program import as_call, bodies_of, higher_order, with_equations
+from .._program import Scan, as_call, bodies_of, higher_order, with_equations
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
-_SHARES = np.array([2, 3, 4, 5, 6, 8]) / 8  # Of the rows. A product is compiled for each.
+_SHARES = np.arange(1, 4) / 5  # Of the rows. A product is compiled for each, and for all rows.
 _NARROWEST = 256  # With a narrower matrix, moving a row costs as much as multiplying it.
-_FEWEST_PRODUCTS = 2**24  # Of two numbers. Below that, the comparison costs more than it saves.
+_GLANCE = 16  # How many numbers of each row are compared, to see if comparing all can pay.
+# Multiplications in one batch, and in the whole sweep, that pay for the comparing and compiling.
+_FEWEST_IN_A_BATCH, _FEWEST_IN_ALL = 2**24, 2**35
 
 
-def skipping_repeats(jaxpr: Jaxpr) -> Jaxpr:
-    """The same program, whose matrix products skip repeated rows under a `vmap`."""
+def skipping_repeats(jaxpr: Jaxpr, runs: int) -> Jaxpr:
+    """The same program, whose large matrix products skip repeated rows under a `vmap`."""
 
     def edited(eqn: Any) -> Any:
         if bodies := bodies_of(eqn):
             how: Any = higher_order(eqn.primitive)
-            return how.with_bodies(eqn, [skipping_repeats(body.jaxpr) for body in bodies])
-        avals = [var.aval for var in eqn.invars]
-        if eqn.primitive is not lax.dot_general_p or not _is_worth_it(eqn):
+            steps = eqn.params["length"] if isinstance(how, Scan) else 1
+            return how.with_bodies(eqn, [skipping_repeats(b.jaxpr, runs * steps) for b in bodies])
+        if eqn.primitive is not lax.dot_general_p or not _is_worth_it(eqn, runs):
             return eqn
         product = custom_vmap(functools.partial(_product, eqn.params))
         product.def_vmap(functools.partial(_batched, eqn.params))
+        avals = [var.aval for var in eqn.invars]
         return as_call(eqn, _jax.trace(lambda *args: [product(*args)], avals))
 
     inner = _jax.parts(jaxpr)[0]
     return with_equations(jaxpr, list(map(edited, inner.eqns)), inner.outvars)
 
 
-def _is_worth_it(eqn: Any) -> bool:
+def _is_worth_it(eqn: Any, runs: int) -> bool:
     """Also requires one device, since rows would have to move between devices."""
     (summed, _), (paired, _) = eqn.params["dimension_numbers"]
     avals = [var.aval for var in eqn.invars]
@@ -51,6 +54,7 @@ def _is_worth_it(eqn: Any) -> bool:
     return (
         not paired
         and depth >= _NARROWEST
+        and runs * depth * eqn.outvars[0].aval.size >= _FEWEST_IN_ALL
         and all(a.sharding.mesh.empty and a.dtype.name in _FLOATS for a in avals)
     )
 
@@ -65,7 +69,7 @@ def _batched(params: Any, runs: int, is_batched: list[bool], a: Any, b: Any) -> 
     x, matrix = (a, b)[side], (a, b)[1 - side]
     depth = math.prod(x.shape[1 + axis] for axis in params["dimension_numbers"][0][side])
     width = matrix.size // depth
-    if all(is_batched) or width < _NARROWEST or x.size * width < _FEWEST_PRODUCTS:
+    if all(is_batched) or width < _NARROWEST or x.size * width < _FEWEST_IN_A_BATCH:
         return plain(a, b), True
 
     # On an accelerator, the host would have to wait for each comparison.
@@ -93,22 +97,34 @@ def _distinct(params: Any, side: int, *operands: Any) -> Any:
     product = functools.partial(_product, dict(params, dimension_numbers=numbers))
 
     bits = x.reshape(len(x), -1, rows[0].size).view(f"uint{8 * x.dtype.itemsize}")
-    is_new = jnp.pad((bits[1:] != bits[:-1]).any(2), [(1, 0), (0, 0)], constant_values=True)
-    counts = jnp.cumsum(is_new.ravel(), dtype=np.int32)
-    # Where each row's product is among those of the new rows, and where each new row is.
-    places = lax.cummax(jnp.where(is_new, counts.reshape(is_new.shape) - 1, 0)).ravel()
-    (new,) = jnp.nonzero(is_new.ravel(), size=len(rows))
+    sizes = np.ceil(_SHARES * len(rows)).astype(np.int32)
+    all_new = np.int32(len(rows)), *[np.zeros(len(rows), np.int32)] * 2
+    may_pay = _are_new(bits[..., :_GLANCE]).sum() <= sizes[-1]
+    count, new, places = lax.cond(may_pay, lambda: _repeats(bits), lambda: all_new)
 
-    def of_first(size: int) -> Any:
-        if size == len(rows):
+    def of_first(size: int | None) -> Any:
+        if size is None:
             return product(rows, matrix)
         return _take(product(_take(rows, new[:size]), matrix), places)
 
-    sizes = np.unique(np.ceil(_SHARES * len(rows)).astype(np.int32))
-    branches = [functools.partial(of_first, size) for size in sizes.tolist()]
-    out = lax.switch((counts[-1] > sizes).sum(), branches)
+    branches = [functools.partial(of_first, size) for size in [*sizes.tolist(), None]]
+    out = lax.switch((count > sizes).sum(), branches)
     out = out.reshape(*x.shape[:kept], *out.shape[1:])
     return jnp.moveaxis(out, range(1, kept), range(1 - kept, 0)) if side else out
+
+
+def _are_new(bits: Any) -> Any:
+    """For each run and row, whether it differs from that row of the run before."""
+    differ = (bits[1:] ^ bits[:-1]).max(2) != 0
+    return jnp.pad(differ, [(1, 0), (0, 0)], constant_values=True)
+
+
+def _repeats(bits: Any) -> tuple[Any, Any, Any]:
+    """How many rows are new, their indices, and for each row the place of its like among those."""
+    is_new = _are_new(bits)
+    new = jnp.argsort(~is_new.ravel(), dtype=np.int32)
+    places = jnp.argsort(new, dtype=np.int32).reshape(is_new.shape)
+    return is_new.sum(dtype=np.int32), new, lax.cummax(jnp.where(is_new, places, 0)).ravel()
 
 
 def _take(rows: Any, indices: Any) -> Any:

@@ -76,15 +76,14 @@ class SharingSchedule(Schedule):
 
     def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
         super().__init__(jaxpr, request)
-        flat = inline(jaxpr)
-        flat = narrow(_jax.prune(flat, [True] * len(flat.out_avals)))
+        flat = _flattened(narrow(_flattened(jaxpr)))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
         each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:
             size = _batch_size(self.count, request.starts, max(allowed // each, 1))
             self.size = size if size > 1 and _traces_batched(flat, size) else 1
         self._stages = _divide(
-            skipping_repeats(flat) if self.size > 1 else flat, max(allowed, each)
+            skipping_repeats(flat, self.count) if self.size > 1 else flat, max(allowed, each)
         )
 
     def prepare(self, args: Sequence[Any]) -> Any:
@@ -116,6 +115,11 @@ def can_share(jaxpr: Jaxpr, request: Request) -> bool:
         and not jax.sharding.get_abstract_mesh().manual_axes
         and all(type(n) is int for aval in avals for n in getattr(aval, "shape", ()))
     )
+
+
+def _flattened(jaxpr: Jaxpr) -> Jaxpr:
+    flat = inline(jaxpr)
+    return _jax.prune(flat, [True] * len(flat.out_avals))
 
 
 def _divide(jaxpr: Jaxpr, allowed: int) -> Stages:

@@ -207,6 +207,20 @@ def test_it_keeps_to_its_memory(model, memory):
     assert temporaries(sweep, ws, x) < memory + temporaries(one_at_a_time, ws, x)
 
 
+@pytest.mark.parametrize("model", ["scanned", "indexed", "nested"])
+def test_weights_are_not_recorded(model):
+    def metric(ws, x):
+        def layer(h, w):
+            w = w.astype(jnp.bfloat16).T.astype(h.dtype)
+            return append(jnp.cumsum(h, 0) @ w) @ w
+
+        return MODELS[model](layer, ws, x)[-1].sum()  # So the last layer is taken out of its loop.
+
+    eqns = equations(jax.make_jaxpr(jh.sweep(metric, "h", axes=0))(WS, normal(9, 4)))
+    written = [e.outvars[0].aval.shape for e in eqns if e.primitive is lax.dynamic_update_slice_p]
+    assert {shape[-2:] for shape in written if len(shape) > 2} == {(9, 4)}
+
+
 @pytest.mark.slow
 def test_a_long_loop_records_only_some_of_its_steps():
     x, ws = normal(64, 64), normal(1000, 1, 1)
@@ -352,7 +366,12 @@ def causal(ws, x, product="left"):
 
 
 @pytest.fixture
-def rows(monkeypatch):
+def short_sweeps_too(monkeypatch):
+    monkeypatch.setattr(repeats, "_FEWEST_IN_ALL", 0)
+
+
+@pytest.fixture
+def rows(monkeypatch, short_sweeps_too):
     """How many rows each product of a batch has multiplied."""
     counts, product = [], repeats._product
 
@@ -374,12 +393,12 @@ def test_positions_that_a_patch_cannot_change_are_multiplied_once(product, rows)
     got = jh.sweep(metric, "h", axes=(0, 2))(ws, x)
     same(got, planted(metric, (0, 2), ws, x), 3e-2 if product == "half" else 1e-4)
     if product != "right":  # Where `rows` counts the matrix too.
-        assert rows == [16 * 32 * 5 // 8]
+        assert rows == [np.ceil(0.6 * 16 * 32)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e-30])
-def test_no_change_is_too_small_or_too_odd_for_that(value):
+def test_no_change_is_too_small_or_too_odd_for_that(value, short_sweeps_too):
     def metric(w, x):
         return (jh.sow(x, "h") @ w)[..., 0]
 
@@ -389,10 +408,22 @@ def test_no_change_is_too_small_or_too_odd_for_that(value):
 
 
 @pytest.mark.slow
-def test_a_vmap_of_the_sweep_computes_each_product_once():
+def test_a_vmap_of_the_sweep_computes_each_product_once(short_sweeps_too):
     ws, xs = normal(2, 256, 256) / 16, normal(2, 2, 16, 256)
     sweep = jh.sweep(causal, "h", axes=(0, 2))
     mapped = jax.vmap(sweep, (None, 0))
     same(mapped(ws, xs), np.stack([sweep(ws, x) for x in xs]), 1e-4)
-    eqns = equations(jax.make_jaxpr(mapped)(ws, xs))
-    assert not any(eqn.primitive is lax.cummax_p for eqn in eqns)
+    compares = [
+        any(eqn.primitive is lax.cummax_p for eqn in equations(jax.make_jaxpr(f)(ws, x)))
+        for f, x in ((sweep, xs[0]), (mapped, xs))
+    ]
+    assert compares == [True, False]
+
+
+@pytest.mark.slow
+def test_rows_that_differ_only_in_their_last_number(short_sweeps_too):
+    metric = lambda w, x: (jh.sow(x, "h") @ w).sum(2)  # noqa: E731
+    w, x = normal(256, 256), normal(2, 16, 256)
+    value = x.at[..., -1].set(0)
+    got = jh.sweep(metric, "h", axes=1, value=value)(w, x)
+    same(got, planted(metric, (1,), w, x, value=value), 1e-4)
