@@ -25,7 +25,6 @@ from .._runtime import blame
 from .estimate import check_differentiable, estimate
 from .experiment import Experiment, MetricCall
 from .runs import Compiler, for_each_index
-from .schedule import Request
 
 P = ParamSpec("P")
 _INDEX = jax.core.ShapedArray((), np.int32)
@@ -105,7 +104,7 @@ def sweep(
                 program = stage(
                     lambda i: experiment.run(experiment.masks(experiment.indices()), i), (), _INDEX
                 )
-                request = Request(experiment.shape, experiment.starts, size, budget)
+                request = experiment.request(size, budget)
                 result = for_each_index(compiler, program, request, progress)
             return checked(result, experiment.checks)
         except NEEDS_VALUES as error:

@@ -28,6 +28,7 @@ from .._interpreter import Check, gathered, undecided, widened
 from .._runtime import Execution, Layout, Misfit, Table, blame
 from .patch import Patch
 from .runs import Compiler
+from .schedule import Request
 
 
 def _check_repeatable(jaxpr: Any) -> None:
@@ -209,12 +210,12 @@ class Experiment:
         """The flat index of each slice."""
         return jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
 
-    @property
-    def starts(self) -> int:
-        """At how many executions the patches begin, if each execution has one row of the reap."""
-        lanes, leading = len(self.site.layout.lanes), len(self.site.layout.shape)
-        sizes = zip(self.shape, self.axes[0], strict=True)
-        return math.prod(size for size, axis in sizes if lanes <= axis < leading)
+    def request(self, batch_size: int | None, memory: int) -> Request:
+        """Describes the runs of an exact sweep."""
+        lanes, append = len(self.site.layout.lanes), self.site.layout.append
+        starts = math.prod(n for i, n in enumerate(append, lanes) if i in self.axes[0])
+        is_deep = starts == 1 and math.prod(append) > 1
+        return Request(self.shape, starts, is_deep, batch_size, memory)
 
     def masks(self, slices: Any) -> list[Any]:
         """From an entry for each slice, a mask for each leaf with the rank of its reap."""

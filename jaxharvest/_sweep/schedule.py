@@ -27,10 +27,12 @@ class Request(NamedTuple):
     Attributes:
         shape: That of its runs.
         starts: At how many executions of the site their patches begin.
+        is_deep: Whether each run patches the site's first execution, and later ones too.
     """
 
     shape: tuple[int, ...]
     starts: int
+    is_deep: bool
     batch_size: int | None
     memory: int
 
@@ -82,9 +84,9 @@ class SharingSchedule(Schedule):
         if request.batch_size is None and varying.can_batch:
             size = _batch_size(self.count, request.starts, max(allowed // each, 1))
             self.size = size if size > 1 and _traces_batched(flat, size) else 1
-        self._stages = _divide(
-            skipping_repeats(flat, self.count) if self.size > 1 else flat, max(allowed, each)
-        )
+        if self.size > 1:
+            flat = skipping_repeats(flat, self.count)
+        self._stages = _divide(flat, max(allowed, each), 0 if request.is_deep else 1)
 
     def prepare(self, args: Sequence[Any]) -> Any:
         record, starts = self._stages.record(args, self.count)
@@ -122,7 +124,7 @@ def _flattened(jaxpr: Jaxpr) -> Jaxpr:
     return _jax.prune(flat, [True] * len(flat.out_avals))
 
 
-def _divide(jaxpr: Jaxpr, allowed: int) -> Stages:
+def _divide(jaxpr: Jaxpr, allowed: int, stride: int) -> Stages:
     """The most stages whose record fits, or else the fewest."""
     inner = _jax.parts(jaxpr)[0]
     eqns, reached = inner.eqns, {inner.invars[-1]}
@@ -133,10 +135,10 @@ def _divide(jaxpr: Jaxpr, allowed: int) -> Stages:
         return found
 
     # At best, all that no patch reaches is computed first, and so once.
-    stages = Stages.of(jaxpr, sorted(eqns, key=is_reached), 1)
-    stride, count = 1, stages.count
-    while stages.size > allowed and stride <= 2 * count:
-        stages, stride = Stages.of(jaxpr, eqns, stride), 2 * stride
+    stages = Stages.of(jaxpr, sorted(eqns, key=is_reached), stride)
+    for step in [stride << n for n in range(stages.count.bit_length() + 1 if stride else 1)]:
+        if stages.size > allowed:
+            stages = Stages.of(jaxpr, eqns, step)
     return stages
 
 

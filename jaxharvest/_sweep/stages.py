@@ -69,7 +69,10 @@ class Stages:
     """
 
     def __init__(self, jaxpr: Jaxpr, eqns: Sequence[Any], index: Set[Var], stride: int) -> None:
-        """Divides `eqns`, which are those of `jaxpr`, at every `stride`th patch and loop step."""
+        """Divides `eqns`, which are those of `jaxpr`, at every `stride`th patch and loop step.
+
+        With a `stride` of 0, every run starts at the first.
+        """
         self._jaxpr, self._copies = jaxpr, dict[Var, Any]()
         self._stages: list[_Stretch] = [_Stretch([], index)]
         self._divide(eqns, index, stride)
@@ -95,12 +98,15 @@ class Stages:
         stages, patches = self._stages, 0
         chains = dict.fromkeys(self._fixed(), 0)
         for i, eqn in enumerate(eqns):
-            if not _can_skip(eqn, index):
+            if not _can_skip(eqn, index) or (not stride and _reads(eqn, index)):
                 stages.append(_Rest(list(eqns[i:]), index))
                 return
             if not _reads(eqn, index):
-                arrays = [var for var in _variables(eqn.invars) if size_of([var]) > _INDEX_BYTES]
-                chain = 1 + max((chains.get(var, _LONGEST_CHAIN) for var in arrays), default=0)
+                lengths = (
+                    chains.get(var, _LONGEST_CHAIN * (size_of([var]) > _INDEX_BYTES))
+                    for var in _variables(eqn.invars)
+                )
+                chain = 1 + max(lengths, default=0)
                 if eqn.primitive.name in _COPIES and chain <= _LONGEST_CHAIN:
                     chains.update(dict.fromkeys(eqn.outvars, chain))
                     self._copies.update(dict.fromkeys(eqn.outvars, eqn))
@@ -157,7 +163,7 @@ class Stages:
         return record, jnp.where(starts == _NEVER, np.int32(self.first), starts)
 
     def _record(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[Any, list[Any], Any]:
-        """Also returns a function that reads the results, unless a `_Rest` has kept from them."""
+        """Returns the variables up to any `_Rest`, the record, and the new `starts`."""
         values, inner = Environment.of(self._jaxpr, args), []
         for stage, begin in zip(self._stages, self._begins, strict=False):
             env = _StageValues(values, self._copies)

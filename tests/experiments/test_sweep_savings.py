@@ -110,7 +110,7 @@ def test_what_lies_before_a_patch_runs_once(model, wrap):
     same(got, planted(metric, axes, WS, X, value=1.0), 1e-5)
 
 
-def test_so_does_a_tapped_model_and_a_reference_that_follows_it():
+def test_tapped_layers_and_a_reference_that_follows_them_run_once():
     layers, reference = Counter(), Counter()
 
     def metric(ws, x):
@@ -126,7 +126,19 @@ def test_so_does_a_tapped_model_and_a_reference_that_follows_it():
     same(got, planted(tapped, (0,), WS, X, value=1.0), 1e-5)
 
 
-def test_so_do_layers_of_two_kinds():
+@pytest.mark.parametrize("model", [scanned, unrolled])
+def test_nothing_is_recorded_that_no_run_starts_from(model):
+    layers, embedding = Counter(), Counter()
+
+    def metric(ws, x):
+        return model(lambda h, w: jnp.tanh(layers(append(h)) @ w), ws, embedding(x)).sum()
+
+    got = jax.block_until_ready(jh.sweep(metric, "h", axes=1, value=1.0)(WS, X))
+    assert (embedding.runs, layers.runs) == (1, len(X) * DEPTH)
+    same(got, planted(metric, (1,), WS, X, value=1.0), 1e-5)
+
+
+def test_layers_of_two_kinds_before_a_patch_run_once():
     counter = Counter()
 
     def layer(h, w):
