@@ -14,6 +14,7 @@ from generated import (
     nans,
     programs,
     scopes,
+    stops,
     sweeps,
 )
 
@@ -168,6 +169,12 @@ def test_the_oracle_notices_a_repeated_key(monkeypatch):
     monkeypatch.setattr(jh.state, "next_key", lambda: jax.random.key(1))
     with pytest.raises(AssertionError, match="drawn twice"):
         [effects.Case(seed).check() for seed in range(12)]
+
+
+@pytest.mark.parametrize("first", range(0, 12, 4))
+def test_a_reap_that_stops_early_agrees_with_the_oracle(first):
+    outcomes = [stops.check(seed) for seed in range(first, first + 4)]
+    assert outcomes.count("right") >= 3, outcomes
 
 
 def test_a_reap_inside_its_jit_agrees_with_the_oracle():

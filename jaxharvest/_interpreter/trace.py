@@ -62,6 +62,9 @@ RunCustom = Callable[[Any, Primitive, Any, Params, list[Any]], Sequence[Any]]
 # A function like `handle`.
 Handle = Callable[[Frame, Survey, Primitive, Params, Sequence[Aval], list[Any]], Sequence[Any]]
 
+# Set under a handler of JAX's own primitives, which would notice a loop that stops or runs twice.
+sees_primitives: Any = jax.make_user_context(False)
+
 
 def interpret(
     frame: Frame,
@@ -72,6 +75,9 @@ def interpret(
     outermost: Handle | None = None,
 ) -> Any:
     """Calls `f` under the frame's handler. `outermost` takes the place of `handle` at the top."""
+    if frame.handler.policy.enters_jax_functions and not sees_primitives.value:
+        with sees_primitives(True):
+            return interpret(frame, f, prepare, shortcut, custom_call, outermost)
     sieve, is_outermost = frame.handler.policy.sieve, _jax.is_untransformed()
     with take_current_trace() as parent:
         if not (is_outermost or sieve is _sieve_of(parent)):

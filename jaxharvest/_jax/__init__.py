@@ -142,6 +142,7 @@ from .sources import (
 from .traces import (
     OPTIONS,
     beneath_vmap,
+    differentiates,
     dispatches_at_once,
     evaluates,
     is_alive,

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -104,6 +105,12 @@ def is_under(transformation: str) -> bool:
     while (kind := _TRANSFORMATIONS.get(type(trace).__name__)) not in (None, transformation):
         trace = trace.parent_trace
     return kind == transformation
+
+
+def differentiates(trace: Any, args: Sequence[Any]) -> bool:
+    """Whether a trace takes a derivative, and any of these values has a tangent in it."""
+    is_jvp = _TRANSFORMATIONS.get(type(trace).__name__) == "jvp"
+    return is_jvp and any(isinstance(x, jax.core.Tracer) and x._trace is trace for x in args)
 
 
 def _is_ours(file: str) -> bool:

@@ -12,6 +12,7 @@ import pytest
 
 GENERATORS = [
     "cases",
+    "stops",
     "cuts",
     "sweeps",
     "faults",

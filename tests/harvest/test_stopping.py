@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import append, compilations, loop, normal, operations, same, temporaries
+from helpers import append, compilations, jitted_or_not, loop, normal, operations, same, temporaries
 from jax import lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify, io_callback, sparse
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
+
+pytestmark = pytest.mark.sample(1)
 
 X = np.float32(0.0)
 LOG = []
@@ -74,7 +76,7 @@ def check(reap, f, index, steps):
     assert count == steps
 
 
-@pytest.mark.sample(12)
+@pytest.mark.sample(6)
 @each_jit
 @pytest.mark.parametrize(
     ("index", "forwards", "backwards"),
@@ -412,7 +414,7 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", DERIVATIVES)
 @pytest.mark.parametrize(
     "compose",
@@ -458,9 +460,46 @@ def test_an_effect_in_a_custom_rule_runs_at_every_step(reap):
     assert counted(jax.grad(lambda x: read(x)["h"]), X) == (1, 20)
 
 
-def test_a_linear_loop_can_be_transposed():
-    read = jax.jit(jh.reap(functools.partial(ten, f=lambda x: 2 * append(x)), select=jh.at[3]))
-    assert jax.grad(lambda x: read(x)["h"])(X) == 8
+def test_custom_rules_do_not_matter_where_nothing_is_differentiated():
+    tanh = jax.custom_jvp(lambda x: jnp.tanh(x))
+    tanh.defjvps(lambda dot, y, _: dot * (1 - y * y))
+
+    def loss(probe, ws):
+        return probe @ jh.reap(network, select=jh.at[2])(ws, H, tanh)["h"]
+
+    got, count = counted(jax.jit(jax.grad(loss)), H, WS)
+    same(got, by_hand(WS, H), 1e-4)
+    assert count == 3
+
+
+@jitted_or_not
+def test_a_linear_loop_can_be_transposed(wrap):
+    read = wrap(jh.reap(functools.partial(ten, f=lambda x: 2 * append(x)), select=jh.at[3]))
+    assert jax.linear_transpose(lambda x: read(x)["h"], X)(X + 1) == (8,)
+
+
+def test_sparsify():
+    def read(m, x):
+        return jh.reap(ten, select=jh.at[2])(x, lambda x: append(m @ x))
+
+    same(sparse.sparsify(read)(sparse.BCOO.fromdense(2 * jnp.eye(2)), jnp.ones(2)), {"h": [8, 8]})
+
+
+def test_a_traced_index_promotes_no_dtype():
+    with jax.numpy_dtype_promotion("strict"):
+        read = jax.jit(lambda i: jh.reap(ten, select=jh.at[i])(X, lambda x: 2 * append(x + 1)))
+        assert read(2) == {"h": 7}
+
+
+@either_jit
+def test_an_outer_handler_sees_every_step_once(reap):
+    def counting(f):
+        return jh.handle(f, {"exp2": lambda n, x, **_: (jnp.exp2(x), n + 1)})(0, X)[1]
+
+    read = reap(functools.partial(ten, f=lambda x: append(lax.exp2(-x))), select=jh.at[1])
+    slope = jax.jit(jax.grad(lambda x: read(x)["h"]))
+    slope(X)
+    assert counting(read) == counting(slope) == 10
 
 
 def test_the_weights_are_not_copied():

@@ -26,7 +26,8 @@ from ..._jax import Jaxpr, Params
 from ..._program import CustomCall, HiCall, as_call, higher_order, inner_jaxprs
 from ..claims import Lane
 from ..deferred import vmap
-from ..derivatives import Flat, chosen, filled, partial_transpose
+from ..derivatives import Flat, chosen, filled
+from ..trace import sees_primitives
 
 
 def abridged_call(whole: Flat, short: Flat, args: Sequence[Any]) -> Sequence[Any]:
@@ -45,6 +46,7 @@ def abridged_call(whole: Flat, short: Flat, args: Sequence[Any]) -> Sequence[Any
         return _jax.trace(run, [jax.typeof(x) for x in args]) if shared else _jax.close(jaxpr)
 
     bodies = dict(jaxpr=body(first, slice(len(ours))), short=body(second, slice(len(ours), shared)))
+    _jax.define_sparsify(abridged_call_p, _sparsify)
     return abridged_call_p.bind(*args, **bodies)
 
 
@@ -55,7 +57,7 @@ class _AbridgedCall(Primitive):
         with set_current_trace(trace):
             if _jax.is_under_foreign_trace():
                 return _jax.evaluate(params["jaxpr"], *args)
-            if _jax.is_under("jvp"):
+            if _jax.differentiates(trace, args):
                 return _differentiated(*args, **params)
         return super().bind_with_trace(trace, args, avals, params)
 
@@ -71,8 +73,9 @@ def _others(jaxpr: Jaxpr, short: Jaxpr) -> int:
 
 def _differentiated(*args: Any, jaxpr: Jaxpr, short: Jaxpr) -> Sequence[Any]:
     others = _others(jaxpr, short)
-    # A custom rule may have effects, which have to run once at each step.
-    if _has_custom_rules(jaxpr) or (others and not _jax.is_staged()):
+    # A handler or `tap` would see both bodies, and a custom rule may have effects.
+    is_observed = sees_primitives.value or _jax.keeping_scopes.value or _has_custom_rules(jaxpr)
+    if is_observed or (others and not _jax.is_staged()):
         return _jax.evaluate(jaxpr, *args)
     if not others:
         return _jax.evaluate(short, *args)
@@ -121,6 +124,20 @@ def _checkify(enabled: Any, *args: Any, jaxpr: Jaxpr, short: Jaxpr) -> Any:
     return outs, checkify.check_error, error
 
 
+def _sparsify(*args: Any, jaxpr: Jaxpr, short: Jaxpr) -> Any:
+    from jax.experimental import sparse
+
+    return sparse.sparsify(functools.partial(_jax.evaluate, jaxpr))(*args)
+
+
+def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
+    """`jax.linear_transpose` has to split the body into what is linear and what is not."""
+    if all(tracer.is_known() for tracer in tracers):
+        return trace.default_process_primitive(abridged_call_p, tracers, params)
+    with set_current_trace(trace):
+        return _jax.evaluate(params["jaxpr"], *tracers)
+
+
 abridged_call_p = _AbridgedCall("abridged_call")
 _jax.define_by(abridged_call_p, _run)
 _jax.define_checkify(abridged_call_p, _checkify)
@@ -128,21 +145,9 @@ abridged_call_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, short: (jaxpr.out_avals, _jax.effects_of(jaxpr))
 )
 abridged_call_p.to_lojax = _run  # type: ignore[method-assign]
-ad.primitive_transposes[abridged_call_p] = lambda cts, *xs, jaxpr, short: _transposed(
-    cts, xs, jaxpr
-)
 batching.fancy_primitive_batchers[abridged_call_p] = _batch
+pe.custom_partial_eval_rules[abridged_call_p] = _partial_eval
 pe.dce_rules[abridged_call_p] = _dce
-
-
-def _transposed(cts: Sequence[Any], xs: Sequence[Any], jaxpr: Jaxpr) -> list[Any]:
-    """For `jax.linear_transpose`, which meets the equation without differentiating it."""
-    linear, live = [ad.is_undefined_primal(x) for x in xs], [type(ct) is not ad.Zero for ct in cts]
-    wanted = functools.partial(_jax.evaluate, _jax.prune(jaxpr, live))
-    ins = filled(linear, chosen(linear, jaxpr.in_avals), xs)
-    return filled(
-        linear, partial_transpose(wanted, ins, linear, chosen(live, cts)), [None] * len(xs)
-    )
 
 
 # choice_p: (*results of the whole body, *results of the short one) -> results of the whole body

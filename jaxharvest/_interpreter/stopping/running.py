@@ -149,7 +149,7 @@ class _FirstSteps(NamedTuple):
 def _run_in_place(first: _FirstSteps, steps: Any, operands: list[Any]) -> list[Any]:
     """Reads each row from the whole `xs`, since XLA would copy a slice of them."""
     consts, carry, xs = first.split(operands)
-    whole = (first.most if steps is None else steps) - (first.last is not None)
+    whole = (first.most if steps is None else steps) - int(first.last is not None)
 
     def step(i: Any, carry: list[Any]) -> list[Any]:
         outs = _jax.evaluate(first.params["jaxpr"], *consts, *carry, *first.rows(xs, i))
