@@ -171,6 +171,7 @@ def test_the_oracle_notices_a_repeated_key(monkeypatch):
         [effects.Case(seed).check() for seed in range(12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 12, 4))
 def test_a_reap_that_stops_early_agrees_with_the_oracle(first):
     outcomes = [stops.check(seed) for seed in range(first, first + 4)]
