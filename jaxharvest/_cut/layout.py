@@ -19,23 +19,35 @@ from jax.extend.core import Primitive
 from .. import _jax
 from .._interpreter import Claim, Handler, survey_jaxpr
 from .._jax import Aval, Jaxpr, Params
-from .._program import Program, Scan, Substitution, as_call, bind, higher_order, insert
+from .._program import (
+    RAGGED,
+    SPLIT,
+    Program,
+    Scan,
+    Substitution,
+    as_call,
+    bind,
+    bodies_of,
+    higher_order,
+    insert,
+)
 from .._runtime import Execution, sow_p
 
-_CUT, _RAGGED = "cut", "ragged_cut"
 _MOST_UNROLLED = 128  # Each step is compiled. A harvest refuses to stack what a longer scan parts.
 
 
-def mark_for(eqn: Any, before: Jaxpr, after: Jaxpr) -> str:
-    """The mark for the pieces of a scan, given the two parts of the step that is cut."""
-    whole, *parts = (survey_jaxpr(j, _Appends()) for j in (eqn.params["jaxpr"], before, after))
-    is_ragged = any(
+def is_ragged(loop: Any, before: Jaxpr, after: Jaxpr) -> bool:
+    """Whether a site has other append axes in one of two parts of a step than in the whole."""
+    if loop.params.get("length", 0) > _MOST_UNROLLED:
+        return False
+    step = bodies_of(loop)[-1].jaxpr
+    whole, *parts = (survey_jaxpr(jaxpr, _Appends()) for jaxpr in (step, before, after))
+    return any(
         tally.extent.repeated(1).inner != whole[key].extent.repeated(1).inner
         for part in parts
         for key, tally in part.items()
         if key
     )
-    return _RAGGED if is_ragged and eqn.params["length"] <= _MOST_UNROLLED else _CUT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +63,10 @@ def stackable(half: Jaxpr) -> Jaxpr:
     edits = []
     for path, i, eqn in Program(half).equations():
         if isinstance(higher_order(eqn.primitive), Scan) and eqn.effects:
-            marks = [entry.name for entry in _jax.name_stack(eqn) if not _jax.is_scope(entry)]
-            if _RAGGED in marks:
+            marks = {entry.name for entry in _jax.name_stack(eqn) if not _jax.is_scope(entry)}
+            if RAGGED in marks:
                 edits.append(Substitution(path, i, _unrolled))
-            elif _CUT in marks and eqn.params["reverse"]:
+            elif SPLIT in marks and eqn.params["reverse"]:
                 edits.append(Substitution(path, i, _forwards))
     return insert(half, edits) if edits else half
 

@@ -16,7 +16,6 @@ from .._interpreter import (
     Handler,
     Lane,
     Survey,
-    survey_equation,
     survey_equations,
     survey_jaxpr,
 )
@@ -32,12 +31,14 @@ from .._program import (
 )
 from .._runtime import Execution, Misfit, Name, Sown, Table, blame, describe, echo_p, sow_p
 
+_Step = tuple[int, ...]
+
 
 class Request(NamedTuple):
     """The arguments of `cut`."""
 
     pattern: str
-    step: tuple[int, ...]
+    step: _Step
     tag: Hashable
     exclusive: bool
 
@@ -84,20 +85,8 @@ def locate(jaxpr: Jaxpr, request: Request) -> list[Found]:
             _check_plantable(use.info.sown, use.hidden_in, (name,) in survey)
         site.extent = extent
         site.add(uses)
-        search = _Search(handler, name, request.step, site.layout(uses[0], True).append)
-        if site.sown.mode == "append":
-            found = list(search.on_axis(jaxpr, extent, request.step, _Inside()))
-        elif request.step:
-            raise Misfit(
-                f"its mode is {site.sown.mode!r}, so it has no append axes for `step` to index. "
-                "Leave `step` out, or use mode='append'."
-            )
-        elif site.sown.mode == "cond_clobber" and extent.most > 1:
-            raise Misfit(_UNKNOWN_LAST)
-        else:
-            found = list(search.last(jaxpr, _Inside()))
-        if not found:
-            raise Misfit("it is only in code that never runs, such as a loop of no steps.")
+        search = _Search(handler, site.sown, request.step, site.layout(uses[0], True).append)
+        found = search.indexed(jaxpr) if site.sown.mode == "append" else search.kept(jaxpr)
         if len(kinds := list(dict.fromkeys(map(str, found)))) > 1:
             raise Misfit(
                 f"it is {kinds[0]} in one branch of a `cond`, and {kinds[1]} in another. Make "
@@ -185,17 +174,31 @@ class _Inside(NamedTuple):
 class _Search:
     """Walks down to the sows that one execution of a site may be."""
 
-    def __init__(self, handler: Handler, name: Name, step: Any, axes: Sequence[Any]) -> None:
-        self._handler, self._name, self._step = handler, name, step
+    def __init__(self, handler: Handler, sown: Sown, step: _Step, axes: Sequence[Any]) -> None:
+        self._handler, self._sown, self._name, self._step = handler, sown, sown.name, step
         self._axes = f"[{', '.join('?' if size is None else str(size) for size in axes)}]"
 
-    def on_axis(
-        self, jaxpr: Jaxpr, extent: Extent, step: tuple[int, ...], inside: _Inside
-    ) -> Iterator[Found]:
-        """Searches a program or a loop's body, whose rows the first of `step` indexes."""
-        yield from self._in_row(jaxpr, self._row(extent.rows, step), step[1:], inside)
+    def indexed(self, jaxpr: Jaxpr) -> list[Found]:
+        """The execution of an append site that `step` indexes."""
+        row = self._row(self._extent(jaxpr).rows, self._step)
+        if not (found := list(self._in_row(jaxpr, row, self._step[1:], _Inside()))):
+            raise self._misfit("is out of range in every branch")
+        return found
 
-    def _row(self, rows: Any, step: tuple[int, ...]) -> int:
+    def kept(self, jaxpr: Jaxpr) -> list[Found]:
+        """The execution of any other site that a reap keeps."""
+        if self._step:
+            raise Misfit(
+                f"its mode is {self._sown.mode!r}, so it has no append axes for `step` to index. "
+                "Leave `step` out, or use mode='append'."
+            )
+        if self._sown.mode == "cond_clobber" and self._extent(jaxpr).most > 1:
+            raise Misfit(_UNKNOWN_LAST)
+        if not (found := list(self._last(jaxpr, _Inside()))):
+            raise Misfit("it is only in code that never runs, such as a loop of no steps.")
+        return found
+
+    def _row(self, rows: Any, step: _Step) -> int:
         if not step:
             raise self._misfit("has too few indices. Give an integer for each axis")
         if type(rows) is not int:
@@ -206,39 +209,32 @@ class _Search:
             raise self._misfit(f"is out of range on an axis of {rows} rows")
         return step[0] % rows
 
-    def _in_row(
-        self, jaxpr: Jaxpr, row: int, deeper: tuple[int, ...], inside: _Inside
-    ) -> Iterator[Found]:
+    def _in_row(self, jaxpr: Jaxpr, row: int, deeper: _Step, inside: _Inside) -> Iterator[Found]:
+        """One of the rows of a jaxpr. `deeper` indexes the axes within that row."""
         holders = self._holders(jaxpr)
         for i, eqn, extent in holders:
             if type(extent.rows) is int and row >= extent.rows:
                 row -= extent.rows
                 continue
-            inside = inside._replace(has_others=inside.has_others or i != holders[-1][0])
             if eqn.primitive is sow_p:
                 if deeper:
                     raise self._misfit("has too many indices. Give one for each axis")
                 yield self._found(i, eqn, inside)
                 return
+            inside = inside._replace(has_others=inside.has_others or i != holders[-1][0])
             bodies = self._entered(i, eqn, inside, row)
-            is_sure = type(extent.rows) is int or (len(bodies) == 1 and not bodies[0][0].repeats)
-            if inside.has_others and not is_sure:
-                is_in_all = bodies[0][0].kind == "branch" and all(
-                    self._extent(body.jaxpr).rows != 0 and row == 0 for body, _ in bodies
-                )
-                if not is_in_all:
-                    raise self._misfit(
-                        f"may fall in the `{eqn.primitive.name}` at {_jax.user_line(eqn)} or after "
-                        "it, as data decides. Give the later executions another name"
-                    )
-            if bodies[0][0].repeats:
-                yield from self._in_step(bodies, deeper)
-            else:
+            if not bodies[0][0].repeats:
                 for body, further in bodies:
                     yield from self._in_row(body.jaxpr, row, deeper, further)
+            elif inside.has_others and type(extent.rows) is not int:
+                raise self._undecided(f"the `{eqn.primitive.name}` at {_jax.user_line(eqn)}")
+            else:
+                yield from self._in_step(bodies, deeper)
             return
+        if inside.has_others:
+            raise self._undecided("a branch of a `cond`")
 
-    def _in_step(self, bodies: list[tuple[Any, _Inside]], step: tuple[int, ...]) -> Iterator[Found]:
+    def _in_step(self, bodies: list[tuple[Any, _Inside]], step: _Step) -> Iterator[Found]:
         """One step of a loop. In a `while`, the rows of its test come before those of its body."""
         extents = [self._extent(body.jaxpr) for body, _ in bodies]
         whole = extents[0] if len(extents) == 1 else extents[0].then(extents[1])
@@ -253,7 +249,7 @@ class _Search:
             return
         raise self._misfit(f"is out of range on an axis of at most {whole.rows} rows")
 
-    def last(self, jaxpr: Jaxpr, inside: _Inside) -> Iterator[Found]:
+    def _last(self, jaxpr: Jaxpr, inside: _Inside) -> Iterator[Found]:
         """The last execution to run."""
         holders = [(i, eqn) for i, eqn, extent in self._holders(jaxpr) if extent.most]
         if not holders:
@@ -269,7 +265,7 @@ class _Search:
         step = 0 if eqn.params.get("reverse") else -1
         for body, further in self._entered(i, eqn, inside, step):
             has_earlier = has_others or (body.repeats and eqn.params["length"] != 1)
-            yield from self.last(body.jaxpr, further._replace(has_others=has_earlier))
+            yield from self._last(body.jaxpr, further._replace(has_others=has_earlier))
 
     def _extent(self, jaxpr: Jaxpr) -> Extent:
         tally = survey_jaxpr(jaxpr, self._handler).get(self._name)
@@ -290,21 +286,20 @@ class _Search:
         """The bodies of an equation and the ways to them, at this step if it is a loop."""
         bodies, how = bodies_of(eqn), higher_order(eqn.primitive)
         if not bodies or bodies[0].kind == "custom" or isinstance(how, ShardMap):
-            survey = survey_equation(
-                self._handler, eqn.primitive, eqn.params, [v.aval for v in eqn.invars]
-            )
-            what = (
-                "a `shard_map`"
-                if isinstance(how, ShardMap)
-                else "a function with a custom derivative"
-            )
-            raise _cannot_enter(survey[self._name].uses[0].info.sown, what)
+            custom = "a function with a custom derivative"
+            raise _cannot_enter(self._sown, "a `shard_map`" if type(how) is ShardMap else custom)
         lanes = (*inside.lanes, eqn.params["lane"]) if bodies[0].kind == "map" else inside.lanes
         places = (BodyAddress(i, n, step if b.repeats else None) for n, b in enumerate(bodies))
         return [
             (body, inside._replace(path=(*inside.path, at), lanes=lanes))
             for body, at in zip(bodies, places, strict=True)
         ]
+
+    def _undecided(self, where: str) -> Misfit:
+        return self._misfit(
+            f"may fall in {where} or after it, as data decides. Give the later executions another "
+            "name"
+        )
 
     def _misfit(self, fault: str) -> Misfit:
         step = self._step[0] if len(self._step) == 1 else self._step

@@ -11,7 +11,7 @@ from .._interpreter import fingerprint_of, holds_wide, is_concrete, transform, w
 from .._jax import Jaxpr
 from .._program import Program, inner_jaxprs, split
 from .._runtime import Remove, Sown, install_hooks
-from .layout import mark_for
+from .layout import is_ragged
 from .locating import Request, locate
 from .tracing import as_harvested
 
@@ -25,16 +25,12 @@ class Plan:
 
     def __init__(self, jaxpr: Jaxpr, request: Request, line: str, with_rules: bool = True) -> None:
         self.jaxpr, self.request, self.line = jaxpr, request, line
-
-        def key(param: Any) -> Hashable:
-            # Sites in a tapped library have the line of this call, which the next may not share.
-            return param.but(source="") if type(param) is Sown and param.source == line else param
-
         eqns = [eqn for _, _, eqn in Program(jaxpr).equations()]
         consts = (x for eqn in eqns for body in inner_jaxprs(eqn) for x in _jax.parts(body)[1])
         self._embedded = frozenset(id(x) for x in consts if isinstance(x, jax.Array))
         scopes = tuple(tuple(entry.name for entry in _jax.name_stack(eqn)) for eqn in eqns)
-        self._key: Hashable = request, fingerprint_of(jaxpr, with_rules, key=key), scopes
+        fingerprint = fingerprint_of(jaxpr, with_rules, key=functools.partial(_param_key, line))
+        self._key: Hashable = request, fingerprint, scopes
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -66,6 +62,16 @@ class Plan:
         return Plan(self.jaxpr, self.request, self.line, with_rules=False)._for_derivatives
 
 
+def _param_key(line: str, param: Any) -> Hashable:
+    if type(param) is Sown and param.source == line:
+        return param.but(source="")  # A tapped library's site: the next call may have another line.
+    try:
+        hash(param)
+    except TypeError:  # As a backward rule may be. The plan keeps it alive.
+        return id(param)
+    return param
+
+
 def _unpickled(data: bytes) -> Plan:
     install_hooks()
     return Plan(*_jax.loads(data))
@@ -89,7 +95,7 @@ class Compiled:
                 jaxpr = transform(jaxpr, Remove(request.tag, own=False, others=True))
             found = locate(jaxpr, request)
             self.site = found[0]
-            self.halves = split(jaxpr, [one.address for one in found], mark_for)
+            self.halves = split(jaxpr, [one.address for one in found], is_ragged)
         before, consts = _jitted(self.halves.before, "before_cut")
         self.before = functools.partial(before, *consts)
         self.after, self.consts = _jitted(self.halves.after, "after_cut")

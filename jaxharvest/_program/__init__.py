@@ -32,6 +32,6 @@ from .registry import (
     register,
     registering_hint,
 )
-from .splitting import split
+from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref
 from .view import Program

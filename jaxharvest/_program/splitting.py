@@ -23,7 +23,7 @@ from .._jax import Jaxpr
 from .addresses import BodyAddress, EquationAddress
 from .evaluation import Environment, bind, source_of
 from .flow import DataFlow
-from .registry import Cond, Scan, Vmap, bodies_of, higher_order
+from .registry import Cond, Vmap, While, bodies_of, higher_order
 from .steps import is_ref, locate, replicated, zero_results
 from .view import body_at
 
@@ -50,16 +50,19 @@ class Halves(NamedTuple):
     shared: tuple[bool, ...]
 
 
-# From a scan and the two parts of the step that is cut, a mark for its pieces' name stacks.
-Mark = Callable[[Any, Jaxpr, Jaxpr], str]
+# From a loop and the two parts of a step, whether a part's effects stack unlike a whole step's.
+IsRagged = Callable[[Any, Jaxpr, Jaxpr], bool]
+
+# The pieces of a scan that was split have one of these on their name stacks.
+SPLIT, RAGGED = "split", "ragged_split"
 
 
-def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress], mark: Mark) -> Halves:
+def split(jaxpr: Jaxpr, addresses: Sequence[EquationAddress], is_ragged: IsRagged) -> Halves:
     """Splits a jaxpr just after an equation.
 
     Several addresses are alternatives: they part only at a `cond`, and have values of one type.
     """
-    halves = _halves(jaxpr, _Target(addresses, mark))
+    halves = _halves(jaxpr, _Target(addresses, is_ragged))
     before, after, count = halves.before, halves.after, halves.values
     after_open, consts = _jax.hoist_consts(after)
     always = [0 <= i - len(consts) < count for i in range(len(after_open.invars))]
@@ -77,7 +80,7 @@ class _Target(NamedTuple):
     """What `split` was given, with paths that start at the jaxpr in hand."""
 
     addresses: Sequence[EquationAddress]
-    mark: Mark
+    is_ragged: IsRagged
 
     @property
     def body(self) -> BodyAddress:
@@ -165,12 +168,19 @@ class _InStep(_After):
         halves = self._split_body(target, target.body.body)
         self._before, self._after = halves.before, halves.after
         self._marked: Callable[[], Any] = contextlib.nullcontext
-        if isinstance(higher_order(self.eqn.primitive), Scan):
-            mark = target.mark(self.eqn, halves.before, halves.after)
-            self._marked = functools.partial(_jax.marked, mark)
-        if body_at(jaxpr, target.body).repeats:
-            self._before, self._after = _as_step(self._before), _as_step(self._after)
-        self.is_sure &= len(bodies_of(self.eqn)) == 1  # A `while` has a test too.
+        if not (body := body_at(jaxpr, target.body)).repeats:
+            return
+        parts = halves.before, halves.after
+        is_ragged = body.kind == "step" and target.is_ragged(self.eqn, *parts)
+        if isinstance(how := higher_order(self.eqn.primitive), While):
+            self.is_sure = False
+            if is_ragged:
+                test = bodies_of(self.eqn)[0].jaxpr
+                self.eqn = how.with_bodies(self.eqn, [test, _as_branch(body.jaxpr)])
+                parts = _as_branch(halves.before), _as_branch(halves.after)
+        else:
+            self._marked = functools.partial(_jax.marked, RAGGED if is_ragged else SPLIT)
+        self._before, self._after = map(_as_step, parts)
 
     def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
         stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._before)
@@ -196,6 +206,15 @@ def _as_step(part: Jaxpr) -> Jaxpr:
         return [lax.squeeze(row, [0]) for row in rows]
 
     return _jax.trace(once, part.in_avals, part) if part.effects else part
+
+
+def _as_branch(part: Jaxpr) -> Jaxpr:
+    """The same in a branch that is always taken, so that no pass expects a number of effects."""
+
+    def always(*args: Any) -> list[Any]:
+        return lax.cond(True, lambda: _jax.evaluate(part, *args), lambda: zero_results(part))
+
+    return _jax.trace(always, part.in_avals, part) if part.effects else part
 
 
 def _hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:

@@ -315,6 +315,10 @@ def in_shard_map(x):
     return jax.shard_map(clobber, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))(x)
 
 
+def sometimes(x):
+    return lax.cond(x[0] > 0, append, jnp.sin, x)
+
+
 def with_rule(x):
     f = jax.custom_jvp(lambda x: clobber(x))
     f.defjvp(lambda xs, dots: (xs[0], dots[0]))
@@ -346,6 +350,8 @@ class Box:
         (lambda x: loop(clobber, x, 0), (), ["never runs"]),
         (lambda x: count_to(x[0], clobber), (), ["depends on data", "mode='append'"]),
         (lambda x: append(count_to(x[0])), 1, ["in the `while` at", "as data decides"]),
+        (lambda x: append(sometimes(x)), 0, ["in a branch of a `cond`", "as data decides"]),
+        (sometimes, 1, ["append axes [?]", "out of range in every branch"]),
         (lambda x: jh.sow(x, "hh"), (), ["'h' in `cut` matches no site", "closest", "'hh'"]),
         (jnp.sin, (), ["No site has the tag 'intermediates'", "jh.tap"]),
         (in_shard_map, (), ["Site 'h'", "inside a `shard_map`"]),

@@ -126,6 +126,13 @@ def test_a_users_rule_is_never_stale_and_compiles_once_without_a_derivative():
     same([slope(rest(gain), 1.0) for gain in (2.0, 3.0)], [2, 3])
 
 
+def test_a_backward_rule_under_a_scope():
+    double = jax.custom_vjp(lambda x: jh.sow(x, "inside"))
+    double.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+    f = jh.nest(jax.checkpoint(lambda x: double(jh.sow(x, "h"))), scope="a")
+    same(jax.grad(jh.cut(f, "a/h")(V[0, 0])[1])(1.0), 2)
+
+
 def test_no_cache_keeps_the_arguments_alive():
     params = jax.tree.map(jnp.negative, PARAMS)
     weights = weakref.ref(params["layers"])
@@ -231,6 +238,18 @@ def test_the_rows_of_a_loop_that_was_cut():
 
     value, resume = jh.cut(backwards, "h", step=2)(0.0)
     same(jh.call_and_reap(resume)(value), (backwards(0.0), {"h": [6, 6], "later": [5, 6, 6]}))
+
+
+def test_the_rows_of_a_while_that_was_cut():
+    def f(x):
+        return lax.while_loop(lambda x: x < 9, lambda x: append(layers(x), "token"), x)
+
+    value, resume = jh.cut(f, "h", step=(1, 0))(jnp.array(0))
+    rest = jh.reap(resume, capacity={"h": 5, "token": 2})(value)
+    same((rest["h"].values, rest["token"].values), ([5, 6, 7, 8, 9], [6, 9]))
+    same(rest["h"].steps, [[0, 0], [0, 1], [1, 0], [1, 1], [1, 2]])
+    same(jh.reap(joined(f, "h", (1, 0)), capacity=9)(value * 0)["h"].values, np.arange(1, 10))
+    same(jh.cut(resume, "h", step=(1, 1))(value)[0], 8)
 
 
 def test_it_can_be_cut_again():

@@ -170,7 +170,7 @@ def find(jaxpr, primitive, steps=()):
 
 
 def split_after(jaxpr, address):
-    return split(jaxpr, [address], lambda *_: "split")
+    return split(jaxpr, [address], lambda *_: False)
 
 
 def negated_after(jaxpr, address):

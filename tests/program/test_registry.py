@@ -207,7 +207,7 @@ def test_a_program_splits_inside_a_new_primitive(primitive):
     jaxpr = jax.make_jaxpr(f)(X)
     path, at, _ = next(e for e in Program(jaxpr).equations() if e[2].primitive is lax.neg_p)
     path = (path[0], path[1]._replace(step=0)) if is_loop else path
-    before, after, inputs, *_ = split(jaxpr, [EquationAddress(path, at)], lambda *_: "split")
+    before, after, inputs, *_ = split(jaxpr, [EquationAddress(path, at)], lambda *_: False)
     value, _, *residuals = jaxpr_as_fun(before)(X)
     (out,) = jaxpr_as_fun(after)(2 * X, *residuals, *[X] * len(inputs))
     np.testing.assert_array_equal(value, -X)
