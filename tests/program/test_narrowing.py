@@ -69,8 +69,13 @@ READS = {
     "along an axis": (lambda z, t, a, p: jnp.take_along_axis(z[:, -1], a[:, None], -1), BATCH**2),
     "out of range": (lambda z, t, a, p: jnp.take(z[:, -1], a + 50, -1), BATCH**2),
     "columns": (lambda z, t, a, p: z[:, -1][:, a], BATCH**2),
-    "last positions": (lambda z, t, a, p: z[jnp.arange(BATCH), p], BATCH**2 * VOCABULARY),
-    "positions, then answers": (lambda z, t, a, p: z[ROWS, p][ROWS, a], BATCH**3),
+    "last positions": (lambda z, t, a, p: z[jnp.arange(BATCH), p], BATCH * VOCABULARY),
+    "positions, then answers": (lambda z, t, a, p: z[ROWS, p][ROWS, a], BATCH**2),
+    "positions and answers": (lambda z, t, a, p: z[ROWS, p, a] - z[ROWS, p, t], 2 * BATCH * 4),
+    "positions along an axis": (
+        lambda z, t, a, p: jnp.take_along_axis(jax.nn.log_softmax(z), p[:, None, None], 1),
+        BATCH * VOCABULARY,
+    ),
     "softmax after": (lambda z, t, a, p: jax.nn.log_softmax(z[..., -1, :]), BATCH * VOCABULARY),
     "softmax before": (lambda z, t, a, p: jax.nn.log_softmax(z)[:, -1, t], BATCH * VOCABULARY),
     "best token": (lambda z, t, a, p: z[:, -1, z[0, -1].argmax()], BATCH * VOCABULARY),
@@ -126,7 +131,7 @@ def gpt2_weights():
         ("traced position", BATCH, 1),
         ("one row", 1, 1),
         ("answers", BATCH, 1),
-        ("last positions", BATCH, BATCH),
+        ("last positions", BATCH, 1),
     ],
 )
 def test_gpt2_runs_its_last_layer_only_where_it_is_read(read, rows, positions):

@@ -14,7 +14,7 @@ from jax.extend.core import primitives
 
 from ..evaluation import bind
 from .emitter import Emitter, Piece, Plan
-from .parts import Need, join, shape_of, size_of, whole
+from .parts import Need, flattened, join, renumbered, shape_of, size_of, whole
 
 Follows = Sequence[Sequence[int | None]]
 
@@ -28,14 +28,18 @@ def along(
         free: Further axes of the results that can be narrowed, by the parameter `shape`.
         work: The arithmetic for each element of the result.
     """
-    everything = whole(eqn.outvars[0].aval)
-    need = join(needs, everything) or ()
+    aval = eqn.outvars[0].aval
     narrowed = {*free, *(axis for axes in follows for axis in axes)}
-    part = tuple((need if axis in narrowed else everything)[axis] for axis in range(len(need)))
-    reads = [
-        tuple(range(n) if a is None else part[a] for n, a in zip(v.aval.shape, axes, strict=True))
-        for v, axes in zip(eqn.invars, follows, strict=True)
-    ]
+    need = flattened(
+        join(needs, whole(aval)),
+        aval,
+        keep=lambda axis, rows: all(rows in axes for axes in follows if axis in axes),
+    )
+    part = tuple(need[a] if a in narrowed else range(n) for a, n in enumerate(aval.shape))
+    reads = []
+    for operand, axes in zip(eqn.invars, follows, strict=True):
+        sized = zip(axes, operand.aval.shape, strict=True)
+        reads.append(renumbered(tuple(range(n) if a is None else part[a] for a, n in sized), axes))
     params = dict(eqn.params, shape=shape_of(part)) if "shape" in eqn.params else eqn.params
 
     def emit(emitter: Emitter, *operands: Piece) -> list[Piece]:

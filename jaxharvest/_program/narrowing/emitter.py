@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .parts import (
     Indices,
     Need,
     Part,
+    PerRow,
     Traced,
     compact,
     is_locally_wide,
@@ -116,6 +118,15 @@ class Emitter:
                 return lax.rev(self._take_along(x, axis, at[::-1]), (axis,))
             is_all = len(at) == x.shape[axis]
             return x if is_all else lax.slice_in_dim(x, at[0], at[-1] + 1, at.step, axis)
+        if any(type(i) is PerRow for i in at):
+            groups = itertools.groupby(at, lambda i: i.axis if type(i) is PerRow else None)
+            taken = [
+                self._take_along(x, axis, compact(group))
+                if rows is None
+                else self._take_by_row(x, axis, rows, [i.indices for i in group])
+                for rows, group in groups
+            ]
+            return lax.concatenate(taken, axis)
         if all(i == at[0] + n for n, i in enumerate(at)):
             start = lax.reshape(self.evaluate(at[:1]), ())
             return lax.dynamic_slice_in_dim(x, start, len(at), axis, allow_negative_indices=False)
@@ -125,6 +136,17 @@ class Emitter:
             lax.reshape(self.evaluate(at), (len(at), 1)),
             lax.GatherDimensionNumbers(others, (axis,), (axis,)),
             (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
+            mode="promise_in_bounds",
+        )
+
+    def _take_by_row(self, x: Any, axis: int, rows: int, columns: Sequence[Indices]) -> Any:
+        at = lax.stack(list(map(self.evaluate, columns)), int(rows < axis))
+        others = tuple(a for a in range(x.ndim) if a not in (axis, rows))
+        return lax.gather(
+            x,
+            lax.expand_dims(at, [2]),
+            lax.GatherDimensionNumbers(others, (axis,), (axis,), (rows,), (int(axis < rows),)),
+            [n if a in others else 1 for a, n in enumerate(x.shape)],
             mode="promise_in_bounds",
         )
 
@@ -165,14 +187,20 @@ class Emitter:
 
 def positions(held: Indices, wanted: Indices) -> Indices:
     """Where some indices are among those that are held: a list with them, or the whole axis."""
-    if type(held) is not range:
-        place = {i: n for n, i in enumerate(held)}
-        return compact(place[i] for i in wanted)
-    if type(wanted) is range:
+    if type(held) is range and type(wanted) is range:
         first, last = held.index(wanted[0]), held.index(wanted[-1])
         step = (last - first) // max(len(wanted) - 1, 1) or 1
         return range(first, last + step, step)
-    return compact(i if type(i) is Traced else held.index(i) for i in wanted)
+    places = {} if type(held) is range else {i: n for n, i in enumerate(held)}
+
+    def place(i: Any) -> Any:
+        if i in places:
+            return places[i]
+        if type(i) is PerRow:
+            return PerRow(i.axis, tuple(map(place, i.indices)))
+        return i if type(i) is Traced else held.index(i)
+
+    return compact(map(place, wanted))
 
 
 def as_int32(indices: Any) -> Any:

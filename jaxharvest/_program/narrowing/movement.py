@@ -9,18 +9,22 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .emitter import Emitter, Piece, Plan, as_int32, positions
+from .emitter import Emitter, Piece, Plan
+from .gathers import gather
 from .parts import (
     MOST_LISTED,
     Indices,
     Need,
     Part,
+    PerRow,
     Traced,
     affine,
     clipped,
     compact,
+    flattened,
     is_static,
     join,
+    renumbered,
     shape_of,
     size_of,
     whole,
@@ -44,9 +48,11 @@ def _copies(eqn: Any, results: Sequence[Any], parts: Sequence[Need]) -> Plan:
 
 
 def _slice(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
+    old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    part = flattened(needs[0], new, keep=lambda _, rows: old.shape[rows] == new.shape[rows])
     starts = map(int, eqn.params["start_indices"])
-    strides = map(int, eqn.params["strides"] or [1] * len(needs[0]))
-    return _copies(eqn, needs, [tuple(map(affine, needs[0], strides, starts))])
+    strides = map(int, eqn.params["strides"] or [1] * new.ndim)
+    return _copies(eqn, [part], [tuple(map(affine, part, strides, starts))])
 
 
 def _dynamic_slice(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
@@ -113,19 +119,25 @@ def _reshape(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan | None:
     if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
         return None
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    runs = list(_runs(old.shape, new.shape))
+    kept = {i.start: j.start for i, j in runs if i.stop - i.start == j.stop - j.start == 1}
+    # A `PerRow` survives if its two axes pass through, and is resolved if they were one.
+    together = [kept.values(), *(range(j.start, j.stop) for i, j in runs if i.stop - i.start == 1)]
+    need = flattened(needs[0], new, lambda a, b: any(a in axes and b in axes for axes in together))
     read, part = whole(old), whole(new)
     flat_read: Part = ()
     flat_part: Part = ()
-    for before, after in _runs(old.shape, new.shape):
-        wanted = _ravel(needs[0][after], new.shape[after])
+    for before, after in runs:
+        wanted = _ravel(need, new.shape, after)
         found = _unravel(wanted, old.shape[before]) if wanted else None
-        held = _ravel(found, old.shape[before]) if found else None
-        if wanted and found and held:
-            read = (*read[: before.start], *found, *read[before.stop :])
-            part = (*part[: after.start], *needs[0][after], *part[after.stop :])
+        narrowed = (*read[: before.start], *found, *read[before.stop :]) if found else None
+        held = _ravel(narrowed, old.shape, before) if narrowed else None
+        if wanted and narrowed and held:
+            read, part = narrowed, (*part[: after.start], *need[after], *part[after.stop :])
         else:
             held = wanted = range(math.prod(old.shape[before]))
         flat_read, flat_part = (*flat_read, held), (*flat_part, wanted)
+    read = renumbered(read, [kept.get(axis) for axis in range(old.ndim)])
 
     def emit(emitter: Emitter, operand: Piece) -> list[Piece]:
         x = emitter.take(operand, read)
@@ -149,17 +161,19 @@ def _runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice
         i, j = m, n
 
 
-def _ravel(part: Part, shape: Sequence[int]) -> Indices | None:
-    """The flat indices of a part, unless they are too many to list or are sums of traced ones."""
+def _ravel(part: Part, shape: Sequence[int], axes: slice) -> Indices | None:
+    """The flat indices of a run of axes, unless they are too many or are sums of traced ones."""
+    part, shape = part[axes], shape[axes]
     if len(part) == 1:
         return part[0]
     if size_of(part) == math.prod(shape):
         return range(size_of(part))
     if size_of(part) > MOST_LISTED or sum(not is_static(indices) for indices in part) > 1:
         return None
-    flat: Indices = [0]
-    for indices, n in zip(part, shape, strict=True):
-        flat = [outer * n + i for outer in flat for i in indices]
+    flat = []
+    for index in itertools.product(*part):
+        own = (i.indices[index[i.axis - axes.start]] if type(i) is PerRow else i for i in index)
+        flat.append(sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(own)))
     return compact(flat)
 
 
@@ -172,69 +186,22 @@ def _unravel(flat: Indices, shape: Sequence[int]) -> Part | None:
     return tuple(compact(np.unique(some).tolist()) for some in np.unravel_index(flat, shape))
 
 
-def _gather(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
-    """Reads only the windows at the indices, and then gathers at their places among those."""
-    (operand, indices), numbers = eqn.invars, eqn.params["dimension_numbers"]
-    shape, sizes, mode = operand.aval.shape, eqn.params["slice_sizes"], eqn.params["mode"]
-    if mode == lax.GatherScatterMode.ONE_HOT:
-        return None
-    need, part = needs[0], list(whole(eqn.outvars[0].aval))
-    batch = [axis for axis in range(len(part)) if axis not in numbers.offset_dims]
-    for axis in batch:
-        part[axis] = need[axis] if is_static(need[axis]) else part[axis]
-    index_part = (*(part[axis] for axis in batch), range(indices.aval.shape[-1]))
-
-    # The columns of the indices that choose between windows, by their axes.
-    columns = {a: c for c, a in enumerate(numbers.start_index_map) if sizes[a] < shape[a]}
-    read: list[Indices] = [range(n) for n in sizes]
-    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [axis for axis in range(len(shape)) if axis not in dropped]
-    for axis, out in zip(kept, numbers.offset_dims, strict=True):
-        if sizes[axis] == shape[axis]:
-            read[axis] = part[out] = need[out]
-    for axis, i in zip(
-        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-    ):
-        read[axis] = index_part[i]
-    new_sizes = tuple(1 if a in dropped else len(read[a]) for a in range(len(shape)))
-    elements, firsts = starts(indices), {}
-    for axis, column in columns.items():
-        read[axis] = range(shape[axis])
-        if elements is not None:
-            found = elements[np.ix_(*index_part)][..., column].ravel()
-            firsts[axis] = tuple(clipped(i, shape[axis] - sizes[axis]) for i in found)
-            if len(distinct := dict.fromkeys(firsts[axis])) * sizes[axis] <= MOST_LISTED:
-                read[axis] = tuple(first + i for first in distinct for i in range(sizes[axis]))
-
-    def emit(emitter: Emitter, x: Piece, index_piece: Piece) -> list[Piece]:
-        at, params = emitter.take(index_piece, index_part), dict(eqn.params, slice_sizes=new_sizes)
-        if moved := [axis for axis in columns if len(x.part[axis]) < shape[axis]]:
-            new: list[Any] = list(lax.split(as_int32(at), [1] * at.shape[-1], at.ndim - 1))
-            for axis in moved:
-                old = new[columns[axis]]
-                place = np.array(positions(x.part[axis], firsts[axis]), np.int32).reshape(old.shape)
-                new[columns[axis]] = place
-                if mode == lax.GatherScatterMode.FILL_OR_DROP:
-                    limit = np.int32(shape[axis] - sizes[axis])
-                    is_inside = lax.eq(old, lax.clamp(np.int32(0), old, limit))
-                    new[columns[axis]] = lax.select(is_inside, place, np.full_like(place, -1))
-            at = lax.concatenate(new, at.ndim - 1)
-            params.update(indices_are_sorted=False, unique_indices=False)
-        array = emitter.take(x, tuple(x.part[a] if a in columns else r for a, r in enumerate(read)))
-        return [Piece(lax.gather_p.bind(array, at, **params), tuple(part))]
-
-    return Plan([tuple(read), index_part], emit)
+def _for_all_rows(rule: Callable[..., Plan | None]) -> Callable[..., Plan | None]:
+    """Spares a rule the indices that differ between rows."""
+    return lambda eqn, needs, starts: rule(
+        eqn, [flattened(need, v.aval) for need, v in zip(needs, eqn.outvars, strict=True)], starts
+    )
 
 
 RULES: dict[Any, Callable[..., Plan | None]] = {
-    lax.concatenate_p: _concatenate,
-    lax.dynamic_slice_p: _dynamic_slice,
-    lax.gather_p: _gather,
+    lax.concatenate_p: _for_all_rows(_concatenate),
+    lax.dynamic_slice_p: _for_all_rows(_dynamic_slice),
+    lax.gather_p: _for_all_rows(gather),
     lax.reshape_p: _reshape,
-    lax.rev_p: _rev,
+    lax.rev_p: _for_all_rows(_rev),
     lax.slice_p: _slice,
-    lax.split_p: _split,
+    lax.split_p: _for_all_rows(_split),
     lax.squeeze_p: _reshape,
-    lax.stack_p: _concatenate,
-    lax.unstack_p: _unstack,
+    lax.stack_p: _for_all_rows(_concatenate),
+    lax.unstack_p: _for_all_rows(_unstack),
 }

@@ -5,7 +5,7 @@ The part of `x[:, -1, t]` in an array of shape (4, 15, 100) is `(range(4), (14,)
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -37,7 +37,25 @@ class Traced:
     __radd__ = __add__
 
 
-# A range, or a tuple of `int` and `Traced`.
+@dataclasses.dataclass(frozen=True, slots=True)
+class PerRow:
+    """The index that is `indices[i]` in row `i` of another axis, of which the part holds all.
+
+    That is how `x[arange(4), last_positions]` needs 4 vectors, and not 4 in each of 4 rows.
+    """
+
+    axis: int
+    # Left out of the hash, which is taken once for each row.
+    indices: "Indices" = dataclasses.field(hash=False)
+
+    def __add__(self, n: int) -> "PerRow":
+        return PerRow(self.axis, compact(affine(self.indices, 1, n)))
+
+    def __mul__(self, n: int) -> "PerRow":
+        return PerRow(self.axis, compact(affine(self.indices, n, 0)))
+
+
+# A range, or a tuple of `int`, `Traced` and `PerRow`.
 Indices = Sequence[Any]
 Part = tuple[Indices, ...]
 # The part of a value that is read. None if nothing reads it.
@@ -81,8 +99,36 @@ def is_static(indices: Indices) -> bool:
 
 def sources(indices: Indices) -> list[Any]:
     """The variables that hold the traced ones among some indices."""
-    listed = () if type(indices) is range else indices
+    listed = () if type(indices) is range else _in_any_row(indices)
     return list(dict.fromkeys(i.var for i in listed if type(i) is Traced))
+
+
+def _in_any_row(indices: Indices) -> Indices:
+    return tuple(j for i in indices for j in (i.indices if type(i) is PerRow else [i]))
+
+
+def _row_axes(indices: Indices) -> set[int]:
+    return set() if type(indices) is range else {i.axis for i in indices if type(i) is PerRow}
+
+
+def flattened(part: Any, aval: Aval, keep: Callable[[int, int], bool] = lambda *_: False) -> Any:
+    """Needs in every row what any row needs, unless `keep(axis, axis of the rows)`."""
+    return part and tuple(
+        some
+        if all(keep(axis, rows) for rows in _row_axes(some))
+        else _union([_in_any_row(some)], range(aval.shape[axis]))
+        for axis, some in enumerate(part)
+    )
+
+
+def renumbered(part: Part, axes: Sequence[int | None]) -> Part:
+    """Mends the references to other axes in a part whose axis `i` was `axes[i]`."""
+    return tuple(
+        tuple(PerRow(axes.index(i.axis), i.indices) if type(i) is PerRow else i for i in some)
+        if _row_axes(some)
+        else some
+        for some in part
+    )
 
 
 def with_axis(part: Part, axis: int, *indices: Indices) -> Part:
@@ -134,10 +180,12 @@ def _union(several: Iterable[Indices], axis: Indices) -> Indices:
     if any(len(indices) > MOST_LISTED for indices in distinct):
         return axis
     static: set[int] = set()
-    windows: dict[Traced, set[int]] = {}
+    windows: dict[Any, set[int]] = {}
     for i in (i for indices in distinct for i in indices):
         if type(i) is Traced:
             windows.setdefault(i + -i.offset, set()).add(i.offset)
+        elif type(i) is PerRow:
+            windows[i] = {0}
         else:
             static.add(i)
     traced = [start + offset for start, offsets in windows.items() for offset in sorted(offsets)]

@@ -21,7 +21,7 @@ from ... import _jax
 from ..._jax import Jaxpr
 from . import arithmetic, movement, scans
 from .emitter import Emitter, Piece, Plan, Schedule, unchanged
-from .parts import Need, is_plain, join, size_of, sources, whole
+from .parts import Need, flattened, is_plain, join, size_of, sources, whole
 from .starts import Starts
 
 _RULES: dict[Any, Callable[..., Plan | None]] = {**arithmetic.RULES, **movement.RULES}
@@ -98,7 +98,7 @@ class _Planner:
             used = self._sources(plans[i].reads)
             read(used, [whole(var.aval) for var in used])
             feeds_index.update(used, _variables(eqn.invars) if moves else ())
-        inputs = [need(var, -1) for var in self._jaxpr.invars]
+        inputs = [flattened(need(var, -1), var.aval) for var in self._jaxpr.invars]
         ordered = [(self._jaxpr.eqns[i], plans[i]) for i in self._order(plans, indices)]
         return Schedule(self._closed, ordered, inputs, results, sum(p.cost for p in plans.values()))
 

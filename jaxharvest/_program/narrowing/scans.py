@@ -18,10 +18,10 @@ from ..._jax import Jaxpr
 from ..evaluation import bind
 from ..steps import is_ref
 from .emitter import Emitter, Piece, Plan, Schedule
-from .parts import Indices, Need, is_plain, is_static, join, whole
+from .parts import Indices, Need, flattened, is_plain, is_static, join, whole
 
 # The last step leaves the loop if that saves these shares of one step, and of the whole loop.
-_OF_A_STEP, _OF_THE_LOOP = 0.25, 0.002
+_OF_A_STEP, _OF_THE_LOOP = 0.1, 0.002
 # The search for a fixed point gives up on an axis that still grows after the first of these numbers
 # of rounds, and on all axes after the second.
 _ROUNDS_FOR_AN_AXIS, _ROUNDS = 2, 8
@@ -59,7 +59,8 @@ class _Scan:
         fixed, carried = _jax.scan_counts(eqn.params)
         self._consts, self._carry = slice(fixed), slice(fixed, fixed + carried)
         self._xs = slice(fixed + carried, None)
-        self._final, self._ys = needs[:carried], needs[carried:]
+        self._final = needs[:carried]
+        self._ys = list(map(flattened, needs, (v.aval for v in eqn.outvars)))[carried:]
         self._wholes = [whole(aval) for aval in self._body.in_avals]
 
     def plan(self) -> Plan:
@@ -71,9 +72,8 @@ class _Scan:
         reads[self._xs] = [None if x is None else (range(length), *x) for x in reads[self._xs]]
 
         def emit(emitter: Emitter, *operands: Any) -> list[Any]:
-            consts = list(map(emitter.piece, operands[self._consts], reads[self._consts]))
-            carry = list(operands[self._carry])
-            xs = [read and x for x, read in zip(operands, reads, strict=True)][self._xs]
+            pieces = list(map(emitter.piece, operands, reads))
+            consts, carry, xs = pieces[self._consts], pieces[self._carry], pieces[self._xs]
             stacks = []
             for stretch in stretches:
                 run = self._loop if stretch.is_loop else self._step
@@ -130,7 +130,6 @@ class _Scan:
     ) -> tuple[list[Any], list[Any]]:
         params, count = self._eqn.params, len(carry)
         rows = stretch.rows[:: stretch.rows.step]
-        carry = list(map(emitter.piece, carry, self._carried(stretch)))
         initial, stacked = _arrays(carry), _arrays(xs)
         # XLA would copy a slice of `xs`, which may be all of a model's weights. So a shorter loop
         # is over the numbers of its rows, and reads them from the whole arrays.
