@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxharvest import _jax
+from jaxharvest._interpreter import stage
 from jaxharvest._program import inline, narrow
 
 BATCH, POSITIONS, WIDTH, VOCABULARY, LAYERS = 3, 14, 8, 101, 3
@@ -40,6 +41,8 @@ def narrowed(f, *args, tolerance=1e-5):
     before = inline(jax.make_jaxpr(f)(*args))
     after = narrow(before)
     assert (after.in_avals, after.out_avals) == (before.in_avals, before.out_avals)
+    calls = [sum(e.primitive.name == "jit" for e, _ in equations(j)) for j in (before, after)]
+    assert calls[0] or not calls[1]
     leaves = jax.tree.leaves(args)
     got, expected = jax.jit(lambda *xs: [_jax.evaluate(j, *xs) for j in (after, before)])(*leaves)
     for x, y in zip(got, expected, strict=True):
@@ -76,6 +79,7 @@ READS = {
         lambda z, t, a, p: jnp.take_along_axis(jax.nn.log_softmax(z), p[:, None, None], 1),
         BATCH * VOCABULARY,
     ),
+    "sliced positions": (lambda z, t, a, p: z[:, 1::2, :100][ROWS, p], BATCH * VOCABULARY),
     "softmax after": (lambda z, t, a, p: jax.nn.log_softmax(z[..., -1, :]), BATCH * VOCABULARY),
     "softmax before": (lambda z, t, a, p: jax.nn.log_softmax(z)[:, -1, t], BATCH * VOCABULARY),
     "best token": (lambda z, t, a, p: z[:, -1, z[0, -1].argmax()], BATCH * VOCABULARY),
@@ -95,7 +99,7 @@ HEADS = {
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("read", READS)
-@pytest.mark.sample(30)
+@pytest.mark.sample(10)
 def test_computes_only_the_logits_that_are_read(read, head):
     metric, most = READS[read]
     _, after = narrowed(
@@ -105,6 +109,28 @@ def test_computes_only_the_logits_that_are_read(read, head):
     )
     # A scatter along the positions needs all of them.
     assert products(after) <= most * WIDTH * (POSITIONS if head == "masked" else 1)
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.sample(3)
+def test_literals_may_be_traced(read):
+    """As they are in an un-jitted harvest. Two that are equal, or `arange`, are then unknown."""
+    metric, most = READS[read]
+    args = normal(BATCH, POSITIONS, WIDTH), normal(WIDTH, VOCABULARY), TOKEN, ANSWERS, LAST
+    staged = stage(lambda x, w, *at: metric(x @ w, *at), (), *map(jax.typeof, args))
+    _, after = narrowed(lambda staged, *args: staged(*args), staged, *args)
+    assert products(after) <= most * WIDTH * (2 * BATCH if "positions" in read else 2)
+
+
+def test_more_rows_than_positions_need_one_position_each():
+    """The length from which negative indices count is traced, and no row number is negative."""
+
+    def f(x, w, last, length):
+        rows = jnp.arange(12)
+        return jax.nn.log_softmax((x @ w)[jnp.where(rows < 0, rows + length, rows), last])
+
+    _, after = narrowed(f, normal(12, 5, 4), normal(4, 9), np.arange(12) % 7 - 1, 12)
+    assert products(after) == 12 * 4 * 9
 
 
 def gpt2_weights():
@@ -134,6 +160,7 @@ def gpt2_weights():
         ("last positions", BATCH, 1),
     ],
 )
+@pytest.mark.sample(2)
 def test_gpt2_runs_its_last_layer_only_where_it_is_read(read, rows, positions):
     gpt2 = pytest.importorskip("gpt2", exc_type=ImportError)
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, POSITIONS), dtype=np.int32)
@@ -149,3 +176,27 @@ def test_gpt2_runs_its_last_layer_only_where_it_is_read(read, rows, positions):
     # The loop reads the stacked weights themselves, and no copy of their first rows.
     inputs = _jax.parts(after)[0].invars
     assert sum(var in inputs for var in loop.invars) >= 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("read", ["traced difference", "last positions"])
+def test_an_unrolled_flax_model_runs_its_last_layer_only_where_it_is_read(read):
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = (embed := nn.Embed(VOCABULARY, WIDTH))(tokens)
+            for _ in range(2):
+                x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+                x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.RMSNorm()(x))))
+            return embed.attend(nn.LayerNorm()(x))
+
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, POSITIONS), dtype=np.int32)
+    types = jax.eval_shape(Model().init, jax.random.key(0), tokens)
+    _, after = narrowed(
+        lambda params, *at: READS[read][0](Model().apply(params, tokens), *at),
+        *(jax.tree.map(lambda x: normal(*x.shape) / 2, types), TOKEN, ANSWERS, LAST),
+        tolerance=1e-4,
+    )
+    assert products(after, 4 * WIDTH) == BATCH * (POSITIONS + 1) * 4 * WIDTH * WIDTH

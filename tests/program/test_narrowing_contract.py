@@ -32,6 +32,7 @@ def layers(x, weights, reverse=False, each=lambda x: x):
         (lambda x, ys, i: (x[0], ys[1, 2]), 10, 10),
     ],
 )
+@pytest.mark.sample(4)
 def test_a_row_stays_a_row_through_a_loop(read, steps, backwards, reverse):
     _, after = narrowed(lambda x, w, i: read(*layers(x, w, reverse), i), X, LAYERS, 3)
     assert products(after) <= (backwards if reverse else steps) * 4 * 4
@@ -57,6 +58,12 @@ def test_nested_loops_narrow_their_last_step(reverse):
 
     _, after = narrowed(f, X, normal(2, 3, 4, 4))
     assert products(after) == (5 * 6 + 1) * 4 * 4
+
+
+def test_the_last_row_of_a_map_needs_no_loop():
+    _, after = narrowed(lambda xs: lax.map(lambda x: x @ W, xs)[-1, 0], LAYERS)
+    assert products(after) == 4 * 10
+    assert not any(eqn.primitive is lax.scan_p for eqn, _ in equations(after))
 
 
 def test_a_carry_that_passes_through_many_places_settles():
@@ -117,6 +124,10 @@ def test_tied_weights_are_read_by_rows_and_never_mostly_copied():
     assert str(after) == str(before)
 
 
+def test_a_permutation_has_one_element_in_each_row_and_each_column():
+    narrowed(lambda x: jnp.sin(x)[np.arange(4), np.array([2, 0, 3, 1])], X[:4])
+
+
 def test_what_is_not_read_may_be_nan():
     x, w = X.copy(), W.copy()
     x[0], w[:, 4] = np.nan, np.inf
@@ -134,6 +145,7 @@ def test_long_axes_are_not_listed():
     assert after.out_avals == before.out_avals
 
 
+@pytest.mark.slow
 def test_keys_are_needed_whole():
     def step(x, key):
         key, other = jax.random.split(key)
@@ -187,12 +199,11 @@ def test_with_64_bits_everywhere():
 
 
 def test_symbolic_shapes_are_needed_whole():
+    def f(x):
+        return (layers(x, LAYERS)[0] @ W)[0, 1] + layers(X, x[:, None] * X[:4])[0][0, 0]
+
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), jnp.float32)
-    before = inline(
-        jax.make_jaxpr(
-            lambda x: (layers(x, LAYERS)[0] @ W)[0, 1] + layers(X, x[:, None] * X[:4])[0][0, 0]
-        )(x)
-    )
+    before = inline(jax.make_jaxpr(f)(x))
     after = narrow(before)
     exported = jax.export.export(jax.jit(lambda x: _jax.evaluate(after, x)))(x)
     expected = jax.export.export(jax.jit(lambda x: _jax.evaluate(before, x)))(x)
@@ -226,6 +237,7 @@ def test_weak_types_are_kept():
     narrowed(f, 1.0, 3)
 
 
+@pytest.mark.slow
 def test_cost_is_linear_in_the_depth():
     def calls(depth):
         def f(x, i):

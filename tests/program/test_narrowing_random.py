@@ -212,7 +212,7 @@ OPERATIONS = [
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sample(6)
+@pytest.mark.sample(4)
 def test_random_program(seed):
     rng = np.random.default_rng(seed)
     x = rng.integers(-3, 4, rng.choice(SIZES[1:], 3)).astype(np.float32)

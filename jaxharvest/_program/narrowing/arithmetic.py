@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 from ..evaluation import bind
-from .emitter import Emitter, Piece, Plan
+from .emitter import Emitter, Piece, Plan, unchanged
 from .parts import Need, flattened, join, renumbered, shape_of, size_of, whole
 
 Follows = Sequence[Sequence[int | None]]
@@ -29,6 +29,8 @@ def along(
         work: The arithmetic for each element of the result.
     """
     aval = eqn.outvars[0].aval
+    if whole(aval) in needs:
+        return unchanged(eqn, work * aval.size)
     narrowed = {*free, *(axis for axes in follows for axis in axes)}
     need = flattened(
         join(needs, whole(aval)),

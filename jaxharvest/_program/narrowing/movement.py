@@ -56,9 +56,12 @@ def _slice(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
 
 
 def _dynamic_slice(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
-    (x, *indices), part, read = eqn.invars, list(needs[0]), []
+    x, part, read = eqn.invars[0].aval, list(needs[0]), []
+    indices = list(map(starts, eqn.invars[1:]))
+    if any(index is None for index in indices):
+        return None
     for axis, size in enumerate(eqn.outvars[0].aval.shape):
-        start = clipped(starts(indices[axis])[()], x.aval.shape[axis] - size)
+        start = clipped(indices[axis][()], x.shape[axis] - size)
         if type(start) is Traced:
             part[axis] = part[axis] if is_static(part[axis]) else range(size)
             if len(part[axis]) > MOST_LISTED:

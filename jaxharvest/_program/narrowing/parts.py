@@ -4,6 +4,7 @@ The part of `x[:, -1, t]` in an array of shape (4, 15, 100) is `(range(4), (14,)
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -49,7 +50,7 @@ class PerRow:
     indices: "Indices" = dataclasses.field(hash=False)
 
     def __add__(self, n: int) -> "PerRow":
-        return PerRow(self.axis, compact(affine(self.indices, 1, n)))
+        return PerRow(self.axis, compact(affine(self.indices, 1, n))) if n else self
 
     def __mul__(self, n: int) -> "PerRow":
         return PerRow(self.axis, compact(affine(self.indices, n, 0)))
@@ -64,9 +65,13 @@ Need = Part | None
 
 def is_plain(aval: Aval) -> bool:
     """Whether it is an array that can be indexed and joined with no further care."""
+    return type(aval) is jax.core.ShapedArray and _is_plain(aval, jax.enable_x64.value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain(aval: Aval, _x64: bool) -> bool:
     return (
-        type(aval) is jax.core.ShapedArray
-        and all(type(n) is int and n < LARGEST_INDEX for n in aval.shape)
+        all(type(n) is int and n < LARGEST_INDEX for n in aval.shape)
         and not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes)
         and aval.memory_space == jax.memory.Space.Device
         and aval.dtype != jax.float0
@@ -164,6 +169,8 @@ def compact(indices: Iterable[Any]) -> Indices:
 def join(parts: Iterable[Need], everything: Part) -> Need:
     """The part that is worth computing for several readers, out of `everything`."""
     read = [part for part in parts if part is not None]
+    if everything in read:
+        return everything
     return tuple(map(_union, zip(*read, strict=True), everything)) if read else None
 
 

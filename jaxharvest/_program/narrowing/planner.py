@@ -81,7 +81,9 @@ class _Planner:
         def need(var: Any, before: int) -> Need:
             """What is needed of it, by indices that can be computed before this equation."""
             part = join(reads.pop(var, ()), everything := whole(var.aval))
-            return part and tuple(
+            if part is None or part is everything:
+                return part
+            return tuple(
                 some if all(self._ready.get(v, -2) < before for v in sources(some)) else axis
                 for some, axis in zip(part, everything, strict=True)
             )

@@ -41,6 +41,10 @@ class _Stretch:
     def cost(self) -> int:
         return len(self.rows) * self.step.cost
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.step.plans and all(result is None for result in self.step.results)
+
 
 def scan(eqn: Any, needs: Sequence[Need], planner: _Planner) -> Plan | None:
     fixed, _ = _jax.scan_counts(eqn.params)
@@ -90,10 +94,11 @@ class _Scan:
         step = self._planner(self._body, [*self._final, *self._ys_in(rows[-1:])])
         last = _Stretch(rows[-1:], step, is_loop=False)
         loop = self._settle(rows, self._final)
-        saves_enough = loop.cost - max(_OF_A_STEP * loop.step.cost, _OF_THE_LOOP * loop.cost)
+        worthwhile = loop.cost - max(_OF_A_STEP * loop.step.cost, _OF_THE_LOOP * loop.cost)
         peeled = [self._settle(rows[:-1], step.reads[self._carry])] if len(rows) > 1 else []
-        peeled.append(last)
-        return peeled if sum(stretch.cost for stretch in peeled) < saves_enough else [loop]
+        # Earlier steps may have nothing to do, as in a `lax.map` of which the last row is read.
+        peeled = [*(stretch for stretch in peeled if not stretch.is_idle), last]
+        return peeled if sum(stretch.cost for stretch in peeled) < worthwhile else [loop]
 
     def _ys_in(self, rows: range) -> list[Need]:
         """What is needed of each `y` in a stretch of steps."""
@@ -147,8 +152,7 @@ class _Scan:
             ]
             return _arrays(Emitter(emitter).run(stretch.step, inputs))
 
-        row_types = [aval.update(shape=aval.shape[1:]) for aval in map(_type_of, scanned)]
-        jaxpr = _jax.trace(body, [*map(jax.typeof, initial), *row_types], self._body)
+        jaxpr = _jax.trace(body, [*map(jax.typeof, initial), *map(_row_type, scanned)], self._body)
         jaxpr, closed_over = _jax.hoist_consts(jaxpr)
         params = _jax.scan_params(params, _jax.close(jaxpr), len(closed_over), len(initial))
         params["length"] = len(rows)
@@ -172,13 +176,14 @@ def _widen(old: Need, new: Need, everything: Any) -> Need:
     return tuple(a if a == b else axis for a, b, axis in zip(old, new, everything, strict=True))
 
 
-def _type_of(x: Any) -> Any:
+def _row_type(x: Any) -> Any:
     aval = jax.typeof(x)
-    return aval.update(sharding=aval.sharding.update(spec=jax.P()))
+    return aval.update(shape=aval.shape[1:], sharding=aval.sharding.update(spec=jax.P()))
 
 
 def _row(x: Any, row: Any) -> Any:
-    return lax.dynamic_index_in_dim(x, row, keepdims=False, allow_negative_indices=False)
+    """As `lax.dynamic_index_in_dim`, which would put a `jit` in the flat program."""
+    return lax.squeeze(lax.dynamic_slice_in_dim(x, row, 1, allow_negative_indices=False), [0])
 
 
 def _arrays(pieces: Sequence[Piece | None]) -> list[Any]:

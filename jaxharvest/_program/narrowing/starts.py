@@ -27,6 +27,11 @@ def _iota(*, shape: Any, dimension: int, **_: Any) -> Any:
     return _broadcast(np.arange(shape[dimension]), shape=shape, broadcast_dimensions=[dimension])
 
 
+def _select(which: Any, *cases: Any) -> Any:
+    which = np.clip(which.astype(int), 0, len(cases) - 1)
+    return np.select([which == i for i in range(len(cases))], cases)
+
+
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
@@ -50,7 +55,7 @@ _FOLDS: dict[Any, Callable[..., Any]] = {
     lax.lt_p: np.less,
     lax.max_p: np.maximum,
     lax.min_p: np.minimum,
-    lax.select_n_p: lambda which, *cases: np.choose(which, cases, mode="clip"),
+    lax.select_n_p: _select,
     lax.slice_p: _slice,
     lax.sub_p: np.subtract,
 }
@@ -91,9 +96,12 @@ class Starts:
 
     def _fold(self, eqn: Any) -> None:
         operands, [out] = [self(v) for v in eqn.invars], eqn.outvars
-        if all(x.dtype != object for x in operands):
+        is_known = [x.dtype != object for x in operands]
+        if all(is_known):
             result = _FOLDS[eqn.primitive](*operands, **eqn.params)
             self._elements[out] = np.asarray(result).astype(out.aval.dtype)
+        elif eqn.primitive is lax.select_n_p and is_known[0] and not operands[0].any():
+            self._elements[out] = operands[1]  # No index is negative, so none counts from the end.
         elif eqn.primitive in _COPIES and np.can_cast(eqn.invars[0].aval.dtype, out.aval.dtype):
             self._elements[out] = _COPIES[eqn.primitive](*operands, **eqn.params)
 
