@@ -36,7 +36,6 @@ _COPIES = frozenset(
 _INDEX_BYTES = 8  # A copy may also read an index, which is recorded.
 _LONGEST_CHAIN = 8  # Of copies. Each stage may repeat one.
 _NO_RUN = np.int32(-1)
-_NEVER = np.iinfo(np.int32).max
 
 _row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 _with_row = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
@@ -64,7 +63,7 @@ class Stages:
 
     Attributes:
         count: How many stages run.
-        first: The number of the first stage at which a run can start.
+        first, last: The numbers of the first and the last stage at which a run can start.
         size: The bytes of its record.
     """
 
@@ -82,6 +81,7 @@ class Stages:
         self._first, self._last = entries[0], entries[-1]
         self.count = self._begins[-1]
         self.first = self._begins[self._first] + self._stages[self._first].first
+        self.last = self._begins[self._last] + self._stages[self._last].last
         self.size = sum(stage.size + size_of(results) for stage, results in self._recorded())
 
     @classmethod
@@ -155,12 +155,10 @@ class Stages:
         """Runs a whole program without a patch. Returns the record, and where each run starts."""
 
         def note(starts: Any, indices: Any, stage: Any) -> Any:
-            at = slice(None) if indices is None else gathered(indices).ravel()
-            return starts.at[at].min(stage)
+            return starts.at[gathered(indices).ravel()].min(stage)
 
-        starts = jnp.full(runs, _NEVER, np.int32)
-        _, record, starts = self._record([*args, _NO_RUN], starts, note)
-        return record, jnp.where(starts == _NEVER, np.int32(self.first), starts)
+        # A run whose patch is never met, or cannot reach a result, starts as late as any can.
+        return self._record([*args, _NO_RUN], jnp.full(runs, self.last, np.int32), note)[1:]
 
     def _record(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[Any, list[Any], Any]:
         """Returns the variables up to any `_Rest`, the record, and the new `starts`."""
@@ -223,7 +221,7 @@ class _Stretch:
         results: Its variables that later stages need.
     """
 
-    count, first, size = 1, 0, 0
+    count, first, last, size = 1, 0, 0, 0
 
     def __init__(self, eqns: list[Any], index: Set[Var], is_entry: bool = False) -> None:
         self.eqns, self._index, self.is_entry = eqns, index, is_entry
@@ -247,7 +245,7 @@ class _Rest(_Stretch):
         super().__init__(eqns, index, is_entry=True)
 
     def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
-        return None, note(starts, None, 0)
+        return None, starts  # No run starts later than the last stage.
 
 
 class _Loop(_Stretch):
@@ -261,6 +259,7 @@ class _Loop(_Stretch):
         self._step = _StepStages(self._body, _inside(eqn, self._body, index), stride)
         self._rows = self._row_of(self._length - 1) + 1
         self.count, self.first = self._length * self._step.count, self._step.first
+        self.last = (self._length - 1) // stride * stride * self._step.count + self._step.last
         self.size = self._rows * self._step.size
 
     def _row_of(self, step: Any) -> Any:

@@ -138,6 +138,17 @@ def test_nothing_is_recorded_that_no_run_starts_from(model):
     same(got, planted(metric, (1,), WS, X, value=1.0), 1e-5)
 
 
+def test_a_run_whose_patch_reaches_no_result_skips_every_layer():
+    counter = Counter()
+
+    def metric(ws, x):
+        return unrolled(lambda h, w: append(jnp.tanh(counter(h) @ w)), ws, x)[-1].sum()
+
+    got = jax.block_until_ready(jh.sweep(metric, "h", axes=(0, 1), value=1.0)(WS, X))
+    assert counter.runs == DEPTH + len(X) * sum(range(DEPTH))
+    same(got, planted(metric, (0, 1), WS, X, value=1.0), 1e-5)
+
+
 def test_layers_of_two_kinds_before_a_patch_run_once():
     counter = Counter()
 

@@ -85,7 +85,7 @@ class Case:
         def site(node, x, n):
             if watched and node.name == self.infos[watched].sow.name:
                 jax.debug.callback(lambda n: log.append(int(n)), n, ordered=True)
-            return programs._sow(node, x, n)
+            return programs.sow(node, x, n)
 
         sweep = jh.sweep(
             programs.as_function(self.program, site),
