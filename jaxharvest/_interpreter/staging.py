@@ -136,7 +136,14 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
         literals[var := Var(atom.aval)] = atom.val
         return var
 
-    eqns = [eqn.replace(invars=[hoist(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
+    def hoisted_from(eqn: Any) -> Any:
+        """Leaves the 0 in JAX's test for a negative index, so that known indices stay known."""
+        last = eqn.invars[-1] if eqn.primitive is jax.lax.lt_p else None
+        if type(last) is Literal and last.aval.dtype.kind == "i" and not np.any(last.val):
+            return eqn.replace(invars=[hoist(eqn.invars[0]), last])
+        return eqn.replace(invars=[hoist(atom) for atom in eqn.invars])
+
+    eqns = list(map(hoisted_from, jaxpr.eqns))
     info = jaxpr.debug_info.with_unknown_names()
     hoisted = jaxpr.replace(invars=[*literals, *jaxpr.invars], eqns=eqns, debug_info=info)
     return hoisted, list(literals.values())

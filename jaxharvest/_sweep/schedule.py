@@ -78,7 +78,7 @@ class SharingSchedule(Schedule):
 
     def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
         super().__init__(jaxpr, request)
-        flat = _flattened(narrow(_flattened(jaxpr)))
+        flat = narrow(_jax.prune(inline(jaxpr), [True] * len(jaxpr.outvars)))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
         each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:
@@ -117,11 +117,6 @@ def can_share(jaxpr: Jaxpr, request: Request) -> bool:
         and not jax.sharding.get_abstract_mesh().manual_axes
         and all(type(n) is int for aval in avals for n in getattr(aval, "shape", ()))
     )
-
-
-def _flattened(jaxpr: Jaxpr) -> Jaxpr:
-    flat = inline(jaxpr)
-    return _jax.prune(flat, [True] * len(flat.out_avals))
 
 
 def _divide(jaxpr: Jaxpr, allowed: int, stride: int) -> Stages:

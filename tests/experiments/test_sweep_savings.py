@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
-from jaxharvest._sweep import repeats
+from jaxharvest._sweep import repeats, schedule
 
 pytestmark = pytest.mark.sample(1)
 DEPTH = 6
@@ -365,6 +365,27 @@ def test_only_the_logits_that_the_metric_reads_are_computed(model, wrap):
     same(wrap(sweep)(*args), planted(metric, (0, 2), *args), 1e-5)
     eqns = equations(jax.make_jaxpr(sweep)(*args))
     assert max(e.outvars[0].aval.size for e in eqns if e.primitive is lax.dot_general_p) < 997
+
+
+def test_each_example_keeps_its_own_position_without_jit():
+    def metric(ws, x, ends):
+        h = jnp.tanh(jh.sow(x, "h") @ ws[0])
+        return h[jnp.arange(len(x)), ends].sum()
+
+    args, shapes = (WS, normal(6, 5, 4), np.array([4, 0, -1, 2, 3, 1])), set()
+    with pytest.MonkeyPatch.context() as patch:
+        narrow = schedule.narrow
+
+        def watched(jaxpr):
+            narrowed = narrow(jaxpr)
+            shapes.update(
+                e.outvars[0].aval.size for e in narrowed.eqns if e.primitive is lax.tanh_p
+            )
+            return narrowed
+
+        patch.setattr(schedule, "narrow", watched)
+        same(jh.sweep(metric, "h", axes=1)(*args), planted(metric, (1,), *args), 1e-5)
+    assert shapes == {6 * 4}
 
 
 PRODUCTS = {
