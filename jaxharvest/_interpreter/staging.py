@@ -139,7 +139,11 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
     def hoisted_from(eqn: Any) -> Any:
         """Leaves the 0 in JAX's test for a negative index, so that known indices stay known."""
         last = eqn.invars[-1] if eqn.primitive is jax.lax.lt_p else None
-        if type(last) is Literal and last.aval.dtype.kind == "i" and not np.any(last.val):
+        if (
+            type(last) is Literal
+            and np.asarray(last.val).dtype.kind == "i"
+            and not np.any(last.val)
+        ):
             return eqn.replace(invars=[hoist(eqn.invars[0]), last])
         return eqn.replace(invars=[hoist(atom) for atom in eqn.invars])
 
