@@ -5,7 +5,8 @@ code elimination knows, so it chooses the body. To everything else this is a cal
 
     out, reaps = abridged_call[jaxpr={24 steps}, short={3 steps}] x
 
-A derivative is taken of both bodies, and `choice` then leaves the same decision open.
+A derivative is taken of both bodies, and `choice` then leaves the same decision open. Neither
+body may have an effect, which would keep both.
 """
 
 import functools
@@ -109,11 +110,8 @@ def _dce(used: list[bool], *rest: Any) -> Any:
     *live, eqn = rest  # JAX 0.10 passes only the equation.
     body, others = eqn.params["jaxpr"], _others(**eqn.params)
     if not any(used[:others]):
-        body, used, eqn = (
-            eqn.params["short"],
-            used[others:],
-            eqn.replace(outvars=eqn.outvars[others:]),
-        )
+        body, used = eqn.params["short"], used[others:]
+        eqn = eqn.replace(outvars=eqn.outvars[others:])
     call = as_call(eqn, body)
     rule: Any = pe.dce_rules[call.primitive]
     return rule(used, *live, call)
