@@ -240,6 +240,24 @@ def test_the_rows_of_a_loop_that_was_cut():
     same(jh.call_and_reap(resume)(value), (backwards(0.0), {"h": [6, 6], "later": [5, 6, 6]}))
 
 
+@pytest.mark.slow
+def test_unrolling_for_a_harvest_changes_no_result_or_derivative():
+    def f(x):
+        def token(carry, w):
+            key, noise = jax.random.split(carry[0])
+            h = jax.checkpoint(layers)(carry[1] * w) + jax.random.normal(noise)
+            return (key, h), (noise, 1.0, h)
+
+        start = jax.random.key(0), x
+        keys, ones, hs = lax.scan(token, start, jnp.arange(1.0, 4.0), reverse=True)[1]
+        return hs @ ones, (jax.random.key_data(keys), hs)
+
+    def run(g):
+        return jax.jit(lambda x: jh.plant(jax.grad(g, has_aux=True))({"h": jnp.sin}, x))(0.5)
+
+    same(run(joined(f, "h", (1, 1))), run(f), 1e-5)
+
+
 def test_the_rows_of_a_while_that_was_cut():
     def f(x):
         return lax.while_loop(lambda x: x < 9, lambda x: append(layers(x), "token"), x)

@@ -1,6 +1,7 @@
 """Cuts a random program at a random execution, and compares with a plant there and the oracle."""
 
 import collections
+import functools
 import random
 
 import jax
@@ -101,7 +102,7 @@ class Case:
             if path != self.path or self.chosen.get(run.lanes) != serial:
                 self.earlier += not values
                 return leaves
-            values[run.lanes] = leaves
+            values[run.lanes] = list(map(duals.value, leaves))
             return changed(kind, leaves)
 
         oracle = Oracle(self.infos, edit)
@@ -151,16 +152,12 @@ class Case:
             assert before.total() == self.earlier, "the effects before the cut"
         # With a batched predicate, JAX runs effects on lanes that did not take their branch.
         if not (self.is_repeated or (has_lanes and self.ops & BRANCHING)):
-            index = (*[slice(None)] * len(self.info.lanes), *self.steps)
             if self.info.sow.mode == "append" and (kind == "x" or not has_lanes):
-                plant = jax.jit(
-                    lambda: jh.plant(self.logged)({self.path: jh.at[index].set(new)}, x, n)
-                )
-            elif not has_lanes:
-                plant = jax.jit(lambda: jh.plant(self.logged)({self.path: new}, x, n))
-            else:
+                new = jh.at[(*[slice(None)] * len(self.info.lanes), *self.steps)].set(new)
+            elif has_lanes:
                 return out, value
-            planted, effects = self.effects(plant)
+            plant = functools.partial(jh.plant(self.logged), {self.path: new})
+            planted, effects = self.effects(jax.jit(plant), x, n)
             assert_close(out, planted, "the plant")
             assert before + after == effects, "the effects"
         return out, value
