@@ -41,13 +41,11 @@ def token_batches(text, tokenizer):
     return tokens.reshape(-1, PARAGRAPHS, LENGTH)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def read(layer, params, tokens):
-    """Runs the blocks up to `layer`. The start token's stream is huge, so it is masked out too."""
+@jax.jit
+def read(params, tokens):
+    """The start token's stream is huge, so it is masked out with the padding."""
     jh.sow((tokens != PADDING).at[:, 0].set(False), "real")
-    gpt2.forward(
-        {**params, "layers": jax.tree.map(lambda x: x[: layer + 1], params["layers"])}, tokens
-    )
+    gpt2.forward(params, tokens)
 
 
 def autoencode(sae, x):
@@ -124,17 +122,17 @@ def main(_):
 
     with tempfile.TemporaryDirectory() as scratch:
         store = jh.collect(
-            functools.partial(read, layer, params),
+            functools.partial(read, params),
             batches,
             _STORE.value or scratch,
             resume=True,
             allowlist=["residual", "real"],
-            select={"residual": jh.at[layer]},
+            select={"residual": jh.at[layer]},  # So the later blocks do not run.
         )
         print(f"Stored {sum(batch['real'].sum() for batch in store)} tokens.")
         sae = train(store, _FEATURES.value, _STEPS.value)
 
-    reaps = jh.reap(read, allowlist=["residual", "real"])(layer, params, held_out)
+    reaps = jh.reap(read, allowlist=["residual", "real"])(params, held_out)
     explained = 1 - unexplained(sae, reaps["residual"][layer][reaps["real"]])
     print(f"Variance explained, on held-out text: {explained:.2f}")
     with_sae, reaps = spliced(sae, layer, params, held_out)

@@ -2,8 +2,9 @@
 
 from .api import call_and_reap, harvest, plant, reap
 from .buffer import Buffer, flattened_axes
+from .callees import ends_in_jit
 from .executions import Executions
-from .fusion import Fusion, only_calls_jit
+from .fusion import Fusion
 from .gradients import reap_grads
 from .indices.at import Index, at
 from .ledger import Ledger, nested

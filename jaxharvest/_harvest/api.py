@@ -5,7 +5,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from .._base import UsageError, like, transformation, with_leading
 from .._frameworks import watched
-from .fusion import Fusion, only_calls_jit
+from .callees import ends_in_jit
+from .fusion import Fusion
 from .ledger import Ledger, nested
 from .options import OptionsDict, parse
 
@@ -106,14 +107,14 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
         raise UsageError("Plants go to the function that is returned: `jh.plant(f)(plants, x)`.")
     parsed = parse(options, taker)
     fusion = Fusion.of(f, options, parsed) if reaps else None
-    unwanted_call = taker == "reap" and only_calls_jit(f)
+    may_stop = taker == "reap" and parsed.select is not None
 
     def run(plants: Any, args: Any, kwargs: Any) -> tuple[Any, Reaps]:
         if fusion and plants is None and fusion.applies():
             out, values, _ = fusion.run(lambda: f(*args, **kwargs))
             return out, nested(values)
         ledger = Ledger(parsed, plants, reaps, direct=True)
-        out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs), unwanted_call)
+        out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs), may_stop and ends_in_jit(f))
         return ledger.checked(out, nested(ledger.reaped()))
 
     return run

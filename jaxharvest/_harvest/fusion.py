@@ -6,7 +6,6 @@ and its cache. Plants and functions may differ between calls, so they take the g
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from .._frameworks import guarding
 from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
 from .._jax import Jaxpr
 from .._runtime import DISPATCH, Gate, Level, Name, gate, install_hooks
+from .callees import only_calls_jit
 from .handler import Harvester
 from .ledger import Ledger
 from .options import Options
@@ -70,13 +70,6 @@ class Fusion:
     def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> RewrittenBody:
         with gate(Gate()):
             return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
-
-
-def only_calls_jit(f: Any) -> bool:
-    """Whether `f` is a `jit`, perhaps with some of its arguments bound."""
-    while type(f) in (functools.partial, types.MethodType):
-        f = f.func if type(f) is functools.partial else f.__func__
-    return _jax.is_jit(f)
 
 
 def _is_no_container(x: Any) -> bool:

@@ -21,7 +21,7 @@ from .._base import (
     progress_bar,
     require,
 )
-from .._harvest import Fusion, Index, Ledger, Options, OptionsDict, nested, only_calls_jit, parse
+from .._harvest import Fusion, Index, Ledger, Options, OptionsDict, ends_in_jit, nested, parse
 from .._runtime import Name
 from .fingerprint import Fingerprinter, combined
 from .folder import checked_folder
@@ -192,7 +192,7 @@ class _Collection:
         if self.fusion and self.fusion.applies():  # Then nothing is selected.
             return self.fusion.run(lambda: self.f(batch))
         ledger = Ledger(self.options)
-        out = ledger.run(lambda: self.f(batch), batch, not self.outputs and only_calls_jit(self.f))
+        out = ledger.run(lambda: self.f(batch), batch, not self.outputs and ends_in_jit(self.f))
         settings = {
             name: _setting(record.site.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()

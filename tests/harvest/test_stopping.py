@@ -368,6 +368,51 @@ def test_a_variable_gets_every_update(reap):
     same(run({"count": 0}, None, X), ({"h": 3}, {"count": 10}))
 
 
+JITTED = jax.jit(lambda scale, x: ten(scale * x))
+
+
+def _drops_the_result(x):
+    """Has a docstring."""
+    JITTED(1, x=x)
+
+
+def _reads_the_result(x):
+    assert JITTED(1, x) == 10
+
+
+def _cleans_up(x):
+    try:
+        return JITTED(1, x)
+    finally:
+        pass_ = x  # noqa: F841
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize(
+    ("f", "steps"),
+    [
+        (lambda x: JITTED(1, x), 3),
+        (_drops_the_result, 3),
+        (_reads_the_result, 10),
+        (_cleans_up, 10),
+        (lambda x: float(JITTED(1, x)), 10),
+        (lambda x: [JITTED(1, x)], 10),
+    ],
+)
+def test_a_function_that_only_calls_a_jit_stops_too(f, steps, tmp_path):
+    assert counted(jh.reap(f, select=jh.at[2]), X) == ({"h": 3}, steps)
+    collect = lambda x: jh.collect(f, [x], tmp_path, select=jh.at[2])[0]  # noqa: E731
+    assert counted(collect, X) == ({"h": 3}, steps)
+
+
+def test_the_name_that_such_a_function_calls_may_change():
+    model = JITTED
+    read = jh.reap(lambda x: model(1, x), select=jh.at[2])
+    assert counted(read, X) == ({"h": 3}, 3)
+    model = lambda _, x: _reads_the_result(x)  # noqa: E731
+    assert counted(read, X) == ({"h": 3}, 10)
+
+
 def test_one_compilation_serves_every_index():
     traced = jax.jit(lambda i, x: jh.reap(ten, select=jh.at[i])(x))
     jitted = jax.jit(ten)
