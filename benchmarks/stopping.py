@@ -86,6 +86,11 @@ def equal_layers(rounds):
         run = functools.partial(f, *args)
         yield compare(f"run: third of 24, {case}, over all", run, whole, rounds=rounds, limit=0.2)
 
+    # With light layers, the fixed cost of an un-jitted `reap` shows.
+    light = [w[:, :256, :256] for w in weights], h[:, :256]
+    pair = (functools.partial(f, *light) for f in (f, jax.jit(model)))
+    yield compare("run: the same, with layers a sixteenth as heavy", *pair, rounds=rounds)
+
     def traced(i, *args):
         return reading(model, "residual", i)(*args)
 

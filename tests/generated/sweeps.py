@@ -20,7 +20,7 @@ def _longer(nodes, rng):
     """Lengthens the outermost loops, so that a small budget cannot record every step."""
     return tuple(
         dataclasses.replace(node, size=rng.choice([1, 4, 7, 12]))
-        if getattr(node, "op", "") in ("scan", "reverse", "fori", "python")
+        if getattr(node, "op", "") in ("scan", "reverse", "fori")
         else node
         for node in nodes
     )
