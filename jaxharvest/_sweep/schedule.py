@@ -78,7 +78,8 @@ class SharingSchedule(Schedule):
 
     def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
         super().__init__(jaxpr, request)
-        flat = narrow(_jax.prune(inline(jaxpr), [True] * len(jaxpr.outvars)))
+        # Pruning comes first, since that is what stops the loop of a `reap` with `select`.
+        flat = narrow(inline(_jax.prune(jaxpr, [True] * len(jaxpr.outvars))))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
         each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:

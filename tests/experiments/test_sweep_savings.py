@@ -149,6 +149,25 @@ def test_a_run_whose_patch_reaches_no_result_skips_every_layer():
     same(got, planted(metric, (0, 1), WS, X, value=1.0), 1e-5)
 
 
+@jitted_or_not
+@pytest.mark.parametrize("read", ["select", "ys"])
+def test_a_loop_stops_after_the_last_step_that_the_metric_reads(read, wrap):
+    counter = Counter()
+
+    def model(ws, x):
+        return lax.scan(lambda h, w: (h := append(jnp.tanh(counter(h) @ w), "g"), h), x, ws)[1]
+
+    def metric(ws, x):
+        if read == "ys":
+            return model(ws, jh.sow(x, "h"))[2].sum()
+        x = jh.sow(x, "h")
+        return jh.reap(model, select=jh.at[2])(ws, x)["g"].sum()
+
+    got = jax.block_until_ready(wrap(jh.sweep(metric, "h", axes=0, value=1.0))(WS, X))
+    assert counter.runs == 3 * len(X)
+    same(got, [metric(WS, X.at[i].set(1)).item() for i in range(len(X))], 1e-5)
+
+
 def test_layers_of_two_kinds_before_a_patch_run_once():
     counter = Counter()
 
