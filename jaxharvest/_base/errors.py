@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -10,7 +11,8 @@ from types import FrameType
 import jax
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (OUR_FOLDER, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_LIBRARIES = (OUR_FOLDER, _JAX_FOLDER, contextlib.__file__, functools.__file__)
 
 # What JAX raises for code that cannot be traced.
 NEEDS_VALUES = (

@@ -7,15 +7,24 @@ from typing import Any, ParamSpec
 
 import jax
 
-from .._base import UsageError, caller, check_options, like, transformation
+from .._base import UsageError, caller, like, transformation
 from .._frameworks import folders, watched
-from .._runtime import DEFAULT_TAG, check_name, checked_tag
-from .locating import Request
+from .._harvest import Options, parse
+from .._runtime import DEFAULT_TAG, check_name
+from .lanes import Call, by_lane
+from .locating import Request, filtered
 from .plans import Plan
 from .resume import Resume, pause
 from .tracing import trace_call
 
 P = ParamSpec("P")
+
+# The options of a harvest that mean nothing here, and why.
+_REFUSED = {
+    "select": "`resume` needs the whole value. Choose the execution with `step`, and index that",
+    "reduce": "`resume` needs the whole value. Apply the function to the value that you get",
+    "capacity": "it returns one execution, and stacks none. Give it to a harvest of `resume`",
+}
 
 
 @transformation("jh.cut(f, name)(x)")
@@ -48,22 +57,28 @@ def cut(
             Negative ones count from the end. A clobbered site is cut at its last execution.
         tag: The site's tag.
         exclusive: Whether to hide the sites of other tags from harvests of either half.
+        **options: `allowlist` and `blocklist` narrow the sites that `name` may match. With
+            `missing="ignore"`, their patterns and those of a `tap` may match nothing.
 
     Raises:
         HarvestError: If there is no such execution, or it is somewhere that cannot be split: in a
             `shard_map`, in a function with a custom derivative, or under a derivative inside `f`.
     """
-    check_options(options, ("step", "tag", "exclusive"), "cut")
+    for option, reason in _REFUSED.items():
+        if options.get(option) is not None:
+            raise UsageError(f"`cut` takes no `{option}`: {reason}.")
+    parsed = parse(dict(options, tag=tag, exclusive=exclusive), "cut", ["step"])
     check_name(name, "The name to cut at")
-    if exclusive not in (True, False):
-        raise UsageError(f"`exclusive` must be True or False, but got {exclusive!r}.")
-    request = Request(name, _checked_step(step), checked_tag(tag), bool(exclusive))
-    return like(f, watched(lambda *args, **kwargs: _call(f, request, args, kwargs)))
+    request = Request(name, _checked_step(step), parsed.tag, parsed.exclusive)
+    return like(f, watched(lambda *args, **kwargs: _call(f, request, parsed, args, kwargs)))
 
 
-def _call(f: Any, request: Request, args: Any, kwargs: Any) -> tuple[Any, Resume]:
-    jaxpr, operands, results = trace_call(f, request, args, kwargs)
-    return pause(Plan(jaxpr, request, caller(folders())), operands, results)
+def _call(f: Any, request: Request, options: Options, args: Any, kwargs: Any) -> tuple[Any, Resume]:
+    def trace() -> Call:
+        jaxpr, operands, results = trace_call(f, request, args, kwargs)
+        return Plan(jaxpr, filtered(jaxpr, request, options), caller(folders())), operands, results
+
+    return pause(*by_lane(trace))
 
 
 def _checked_step(step: Any) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ made only under a harvest:
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,23 +31,48 @@ from .._program import (
     higher_order,
     insert,
 )
-from .._runtime import Execution, sow_p
+from .._runtime import Execution, Sown, sow_p
 
-_MOST_UNROLLED = 128  # Each step is compiled. A harvest refuses to stack what a longer scan parts.
+_MOST_UNROLLED = 128  # Each step is compiled.
 
 
-def is_ragged(loop: Any, before: Jaxpr, after: Jaxpr) -> bool:
-    """Whether a site has other append axes in one of two parts of a step than in the whole."""
-    if loop.params.get("length", 0) > _MOST_UNROLLED:
+class Parted:
+    """The sites that a cut parts in a scan too long to unroll, which a harvest cannot stack."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[Hashable, str] = {}
+
+    def is_ragged(self, loop: Any, before: Jaxpr, after: Jaxpr) -> bool:
+        """Whether a loop needs changes so that its sites stack, and can have them."""
+        keys, length = _ragged_sites(loop, before, after), loop.params.get("length", 0)
+        if length <= _MOST_UNROLLED:
+            return bool(keys)
+        reason = (
+            f"`jh.cut` has left part of a step of the scan at {_jax.user_line(loop)}. Its rows can "
+            f"be put on one axis only if the scan has at most {_MOST_UNROLLED} steps, and it has "
+            f"{length}. Cut at the last execution in a step, as `step=(i, -1)` does. Or harvest "
+            "the whole function with the plant `jh.at[step].set(value)`, or put this site on the "
+            "`blocklist`."
+        )
+        self._reasons.update(dict.fromkeys(keys, reason))
         return False
+
+    def noted(self, sown: Sown) -> Sown:
+        """The sow, with what a harvest should say if it cannot stack it."""
+        reason = self._reasons.get((sown.tag, sown.name))
+        return sown.but(parted=reason) if reason else sown
+
+
+def _ragged_sites(loop: Any, before: Jaxpr, after: Jaxpr) -> list[Hashable]:
+    """The sites with other append axes in one of two parts of a step than in the whole."""
     step = bodies_of(loop)[-1].jaxpr
     whole, *parts = (survey_jaxpr(jaxpr, _Appends()) for jaxpr in (step, before, after))
-    return any(
-        tally.extent.repeated(1).inner != whole[key].extent.repeated(1).inner
+    return [
+        key
         for part in parts
         for key, tally in part.items()
-        if key
-    )
+        if key and tally.extent.repeated(1).inner != whole[key].extent.repeated(1).inner
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 
 from .. import _jax
 from .._base import MissingSiteError, UnsupportedError, caller, closest
-from .._harvest import Executions
+from .._harvest import Executions, Matcher, Options
 from .._interpreter import (
     NEVER,
     Claim,
@@ -35,12 +35,17 @@ _Step = tuple[int, ...]
 
 
 class Request(NamedTuple):
-    """The arguments of `cut`."""
+    """The arguments of `cut`.
+
+    Attributes:
+        among: The sites that `allowlist` and `blocklist` leave, or None for all.
+    """
 
     pattern: str
     step: _Step
     tag: Hashable
     exclusive: bool
+    among: frozenset[Name] | None = None
 
     @property
     def table(self) -> Table:
@@ -95,15 +100,36 @@ def locate(jaxpr: Jaxpr, request: Request) -> list[Found]:
     return found
 
 
+def filtered(jaxpr: Jaxpr, request: Request, options: Options) -> Request:
+    """The request, with the sites that a harvest with these options would have."""
+    if options.allowlist is None and options.blocklist is None and not options.ignore_missing:
+        return request
+    matcher, sites = Matcher(options, None), _sites(survey_jaxpr(jaxpr, _Sites(request.tag)))
+    among = frozenset(name for name, sown in sites.items() if matcher.meet(sown))
+    matcher.check_missing(reaps=False)
+    return request._replace(among=among)
+
+
+def _sites(survey: Survey) -> dict[Name, Sown]:
+    return {key: t.uses[0].info.sown for key, t in survey.items() if isinstance(key, Name)}
+
+
 def _matching(survey: Survey, request: Request) -> Name:
     """The one site that the pattern matches. An exact path beats any other match."""
-    sites = {key: t.uses[0].info.sown for key, t in survey.items() if isinstance(key, Name)}
+    sites, among = _sites(survey), request.among
     for sown in sites.values():
-        if sown.flaw and sown.flaw.allows == "unmatched":
+        if sown.flaw and sown.flaw.allows == "unmatched" and among is None:
             raise _missing(sown.flaw.reason)
     table = request.table
     names = [name for name in sites if name.path == request.pattern]
     names = names or [name for name in sites if table.find(name)]
+    if names and among is not None:
+        first, names = names[0], [name for name in names if name in among]
+        if not names:
+            raise _missing(
+                f"{sites[first]} matches {request.pattern!r} in `cut`, but `allowlist` or "
+                "`blocklist` leaves it out."
+            )
     if len(names) == 1:
         return names[0]
     sources = {name.path: sown.source for name, sown in sites.items()}

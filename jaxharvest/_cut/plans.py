@@ -1,6 +1,8 @@
 """Splits and compiles each program once, however often its function is traced."""
 
+import dataclasses
 import functools
+import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,8 +13,9 @@ from .._interpreter import fingerprint_of, holds_wide, is_concrete, transform, w
 from .._jax import Jaxpr
 from .._program import Program, inner_jaxprs, split
 from .._runtime import Remove, Sown, install_hooks
-from .layout import is_ragged
+from .layout import Parted
 from .locating import Request, locate
+from .results import Same
 from .tracing import as_harvested
 
 
@@ -65,11 +68,32 @@ class Plan:
 def _param_key(line: str, param: Any) -> Hashable:
     if type(param) is Sown and param.source == line:
         return param.but(source="")  # A tapped library's site: the next call may have another line.
+    if _jax.is_callback_or_policy(param):
+        return _content_key(param)
     try:
         hash(param)
     except TypeError:  # As a backward rule may be. The plan keeps it alive.
         return id(param)
     return param
+
+
+def _content_key(x: Any) -> Any:
+    """JAX makes a new closure around a callback or a policy each time, so this looks inside.
+
+    A user's function or mutable object counts by identity. A cached program then uses that very
+    object, and so is never stale.
+    """
+    if _jax.is_callback_or_policy(x):
+        return x.__code__, _content_key(_jax.closed_over(x))
+    if type(x) is functools.partial:
+        return type(x), _content_key((x.func, x.args, tuple(x.keywords.items())))
+    if type(x) is tuple:
+        return tuple, *map(_content_key, x)
+    if type(x) in (str, bytes, bool, int, float):
+        return type(x), repr(x)
+    by_value = types.MethodType | types.BuiltinMethodType | jax.tree_util.PyTreeDef | frozenset
+    is_policy = dataclasses.is_dataclass(x) and type(x).__module__.startswith("jax.")
+    return x if is_policy or isinstance(x, by_value) else Same(x)
 
 
 def _unpickled(data: bytes) -> Plan:
@@ -89,24 +113,26 @@ class Compiled:
 
     def __init__(self, plan: Plan) -> None:
         jaxpr, request = plan.jaxpr, plan.request
+        parted = Parted()
         self.is_wide = holds_wide(jaxpr)
         with widened(self.is_wide):
             if request.exclusive:
                 jaxpr = transform(jaxpr, Remove(request.tag, own=False, others=True))
             found = locate(jaxpr, request)
             self.site = found[0]
-            self.halves = split(jaxpr, [one.address for one in found], is_ragged)
-        before, consts = _jitted(self.halves.before, "before_cut")
+            self.halves = split(jaxpr, [one.address for one in found], parted.is_ragged)
+        before, consts = _jitted(self.halves.before, parted, "before_cut")
         self.before = functools.partial(before, *consts)
-        self.after, self.consts = _jitted(self.halves.after, "after_cut")
+        self.after, self.consts = _jitted(self.halves.after, parted, "after_cut")
 
 
-def _jitted(closed: Jaxpr, name: str) -> tuple[Any, list[Any]]:
+def _jitted(closed: Jaxpr, parted: Parted, name: str) -> tuple[Any, list[Any]]:
     jaxpr, consts = _jax.hoist_consts(closed)
     jaxpr = _jax.close(jaxpr)
 
     def run(*args: Any) -> list[Any]:
-        return _jax.evaluate(as_harvested(jaxpr), *args)  # `jit` traces it again for each gate.
+        # `jit` traces this again for each gate.
+        return _jax.evaluate(as_harvested(jaxpr, parted), *args)
 
     run.__name__ = name
     return jax.jit(run), consts

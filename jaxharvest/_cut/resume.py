@@ -1,18 +1,32 @@
 """Runs the first half of a program, and wraps the second as a function of the site's value."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import valid_jaxtype
 
-from .._base import pytree
+from .._base import UnsupportedError, caller, pytree
 from .._harvest import as_leaves, broadcasts
-from .._interpreter import Check, checked, has_nan, nan_unless, require, widened
-from .._runtime import Misfit, blame, conform, describe
+from .._interpreter import (
+    Check,
+    checked,
+    explicit_mesh,
+    has_nan,
+    is_inexact,
+    nan_unless,
+    on_mesh,
+    require,
+    widened,
+)
+from .._program import replicated
+from .._runtime import Misfit, Sown, blame, conform, describe
 from .plans import Compiled, Plan
-from .tracing import Results, held
+from .results import Results
+from .tracing import held
 
 
 @pytree
@@ -22,10 +36,14 @@ class Resume:
     Attributes:
         arrays: What the rest needs: constants, what the first half computed, and arguments.
         reached: Whether the program got as far as the site, or None if it is sure to.
+        placed: A scalar on the site's mesh, if that is explicit. A type names no devices.
+        given: The leaves of the value that `cut` returned, if the rest reads only its first lane.
     """
 
     arrays: list[Any]
     reached: Any
+    placed: Any
+    given: list[Any] | None
     plan: Plan = jax.tree.static()
     results: Results = jax.tree.static()
 
@@ -34,15 +52,39 @@ class Resume:
         checks = _reach_checks(compiled, self.plan, self.reached)
         count = len(compiled.consts)
         with widened(compiled.is_wide):
-            with blame(compiled.site.sown):
-                _check_arrays(compiled, self.arrays[count:])
-                leaves = _fitted(compiled, value, checks)
+            with blame(compiled.site.sown), _on_mesh_of(jax.tree.leaves(self.placed)):
+                _check_arrays(compiled, self.arrays)
+                leaves = _fitted(compiled, value, self.given, checks)
+                if isinstance(self.placed, jax.core.Tracer):
+                    # A `jit` drops an unused argument, and would then not know the devices.
+                    leaves = [lax.select(self.placed, x, x) for x in leaves]
             outs = compiled.after(*self.arrays[:count], *leaves, *self.arrays[count:])
             return self.results.rebuild(checked(outs, checks))
 
     def __repr__(self) -> str:
         arrays = describe(jax.tree.structure(self.arrays), self.arrays)
         return f"Resume({self.plan!r}, {arrays})"
+
+
+def _refuse_export(_: Any) -> Any:
+    raise UnsupportedError(
+        "An exported function cannot be serialized with a `resume` among its arguments or results, "
+        "since the structure of `resume` holds a traced program. Export `jax.jit(resume)`, or pass "
+        "`jax.tree.leaves(resume)` and rebuild it inside with `jax.tree.unflatten`. "
+        f"(Called at {caller()}.)"
+    )
+
+
+jax.export.register_pytree_node_serialization(
+    Resume,
+    serialized_name="jaxharvest.Resume",
+    serialize_auxdata=_refuse_export,
+    deserialize_auxdata=_refuse_export,
+)
+
+
+def _on_mesh_of(arrays: Sequence[Any]) -> Any:
+    return on_mesh(explicit_mesh(map(jax.typeof, arrays), (), arrays))
 
 
 def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, Resume]:
@@ -63,7 +105,12 @@ def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, R
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))
         arrays = [*map(held, compiled.consts), *residuals, *(operands[i] for i in halves.inputs)]
     value = jax.tree.unflatten(compiled.site.sown.tree, leaves)
-    return value, Resume(arrays, reached, plan, results)
+    placed = None
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in leaves):
+        with _on_mesh_of(leaves):
+            placed = replicated(jnp.zeros((), bool))
+    given = list(leaves) if any(halves.shared) else None
+    return value, Resume(arrays, reached, placed, given, plan, results)
 
 
 def _reach_checks(compiled: Compiled, plan: Plan, reached: Any) -> list[Check]:
@@ -79,16 +126,26 @@ def _reach_checks(compiled: Compiled, plan: Plan, reached: Any) -> list[Check]:
 
 
 def _check_arrays(compiled: Compiled, arrays: Sequence[Any]) -> None:
-    avals = compiled.halves.after.in_avals[compiled.halves.values :]
-    for x, aval in zip(map(jax.typeof, arrays), avals, strict=True):
-        if (x.shape, x.dtype) != (aval.shape, aval.dtype):
-            raise Misfit(
-                f"its `resume` holds {x.str_short()} in the place of {aval.str_short()}. One that "
-                "came out of a `vmap` has to go through one: `jax.vmap(lambda r, v: r(v))`."
+    halves = compiled.halves
+    avals = [*map(jax.typeof, compiled.consts), *halves.after.in_avals[halves.values :]]
+    for array, aval in zip(arrays, avals, strict=True):
+        x = jax.typeof(array) if valid_jaxtype(array) else None
+        if x is not None and (x.shape, x.dtype) == (aval.shape, aval.dtype):
+            continue
+        cure = (
+            "The rest was traced for that type, so its leaves must keep it. Cast or reshape the "
+            "arguments of the function instead, and cut again."
+        )
+        if x is not None and x.dtype == aval.dtype and len(x.shape) > len(aval.shape):
+            cure = (
+                "One that came out of a `vmap` has to go through one: "
+                "`jax.vmap(lambda r, v: r(v))`."
             )
+        got = f"{array!r:.60}" if x is None else x.str_short()
+        raise Misfit(f"its `resume` holds {got} in the place of {aval.str_short()}. {cure}")
 
 
-def _fitted(compiled: Compiled, value: Any, checks: list[Check]) -> list[Any]:
+def _fitted(compiled: Compiled, value: Any, given: Any, checks: list[Check]) -> list[Any]:
     """Casts and broadcasts a value as a plant is, and adds what must hold of it to `checks`."""
     sown, halves = compiled.site.sown, compiled.halves
     avals = halves.after.in_avals[: halves.values]
@@ -97,6 +154,8 @@ def _fitted(compiled: Compiled, value: Any, checks: list[Check]) -> list[Any]:
         checks.append(Check(ok, f"{sown}: {problem}"))
 
     leaves = as_leaves(value, sown.tree, avals, "the value given to `resume`", demand)
+    # The lanes of the value from `cut` are copies of one array, so only their sum reaches it.
+    is_given = given is not None and [*map(id, jax.tree.leaves(value))] == [*map(id, given)]
     for i, (x, aval) in enumerate(zip(leaves, avals, strict=True)):
         if not broadcasts(x.shape, aval.shape):
             raise Misfit(
@@ -104,11 +163,28 @@ def _fitted(compiled: Compiled, value: Any, checks: list[Check]) -> list[Any]:
                 f"execution's shape {list(aval.shape)}. To resume from several, use `jax.vmap`."
             )
         leaves[i] = conform(x, aval)
-        for axis, is_shared in enumerate(halves.shared):
-            own = axis - (aval.ndim - x.ndim)
-            if is_shared and own >= 0 and x.shape[own] != 1:
-                demand(_is_constant(leaves[i], axis), _DIFFERS_BY_LANE)
+        sizes = (1,) * (aval.ndim - x.ndim) + x.shape
+        axes = [axis for axis, shared in enumerate(halves.shared) if shared and sizes[axis] != 1]
+        for axis in axes:
+            demand(_is_constant(leaves[i], axis), _DIFFERS_BY_LANE)
+        if axes and is_inexact(x) and not is_given:
+            leaves[i] = _no_derivative(sown, leaves[i])
     return leaves
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _no_derivative(sown: Sown, x: Any) -> Any:
+    """The rest reads the first lane, which would be credited with the derivative of them all."""
+    return x
+
+
+@_no_derivative.defjvp
+def _refuse_derivative(sown: Sown, *_: Any) -> Any:
+    raise UnsupportedError(
+        f"{sown} is the same on every lane of a `vmap`, and what follows needs it to be, so "
+        "`resume` has no derivative for each lane. Give it one value for all, as in "
+        f"`resume(value[0])`, or put the cut inside the map. (Called at {caller()}.)"
+    )
 
 
 _DIFFERS_BY_LANE = (

@@ -74,7 +74,7 @@ class Containers:
             return []
         _write(node, key, old)
         self.restored.add(id(node))
-        return [Update(functools.partial(_apply, node, key), new)]
+        return [Update(functools.partial(_apply, node, key), new, old=old)]
 
     def _as_originals(self, value: Any) -> Any:
         def original(node: Any) -> Any:

@@ -145,9 +145,9 @@ class _Keras(Framework):
         token = _journal.set(journal)
         try:
             yield
-            for variable, _ in journal.before.values():
+            for variable, old in journal.before.values():
                 swap = functools.partial(journal.swap, variable)
-                updates.append(Update(variable.assign, journal.stored(variable), swap))
+                updates.append(Update(variable.assign, journal.stored(variable), swap, old))
         finally:
             _journal.reset(token)
             for variable, value in journal.before.values():

@@ -140,6 +140,10 @@ class Loan:
         self._updates = [update._replace(value=None) for update in updates]
         return out, [update.value for update in updates]
 
+    def replaced(self) -> list[Any]:
+        """For each update, the value that would change nothing, or None."""
+        return [update.old for update in self._updates]
+
     @contextlib.contextmanager
     def pending(self) -> Iterator[None]:
         """While the traced call runs, refuses a plant that reads a variable that it updates."""

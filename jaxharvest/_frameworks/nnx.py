@@ -49,7 +49,9 @@ class _NNX(Framework):
                 if changed or len(new) != len(old):
                     gone = old.keys() - new.keys()
                     swap = functools.partial(_swap, node) if "_raw_value" in changed else None
-                    updates.append(Update(functools.partial(_change, node, gone), changed, swap))
+                    same = {k: old[k] for k in changed} if new.keys() == old.keys() else None
+                    apply = functools.partial(_change, node, gone)
+                    updates.append(Update(apply, changed, swap, same))
         finally:
             for node, old in zip(owned, before, strict=True):
                 _change(node, _contents(node).keys() - old.keys(), old)

@@ -35,11 +35,13 @@ class Update(NamedTuple):
     """A change to a model: `apply(value)` makes it. The value is a pytree.
 
     For a variable, `swap(other)` puts any object in the place of its value, and returns the value.
+    `old` is the value that would change nothing, or None if there is none.
     """
 
     apply: Callable[[Any], Any]
     value: Any
     swap: Callable[[Any], Any] | None = None
+    old: Any = None
 
 
 class Terms(NamedTuple):

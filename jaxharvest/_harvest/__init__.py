@@ -10,6 +10,7 @@ from .indices.at import Index, at
 from .ledger import Ledger, nested
 from .listing import Site, sites
 from .marks import sow, sow_cond, sowing
+from .matching import Matcher
 from .options import Options, OptionsDict, parse
 from .planting.arrays import as_leaves, broadcasts, where, with_rank
 from .planting.plants import Prefitted, check_value, indexed, on_grad, replaces

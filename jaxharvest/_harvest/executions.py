@@ -81,9 +81,11 @@ class Executions:
         if self.sown.mode == "append" and len(self.extent.inner) > 1:
             shapes = sorted(Layout((), shape, True).describe() for shape in self.extent.inner)
             sources = sorted({use.info.sown.source for use in self.uses})
-            raise Unlayable(
-                f"its executions and loops cannot be concatenated, since their inner append axes "
-                f"differ: {' and '.join(shapes)} (sown at {', '.join(sources)}). "
+            cure = next(filter(None, (use.info.sown.parted for use in self.uses)), "") or (
                 "Give them different names, or scopes with `jh.nest`. For tapped sites, use "
                 "`jh.tap(f, {name: pattern}, split=True)`."
+            )
+            raise Unlayable(
+                f"its executions and loops cannot be concatenated, since their inner append axes "
+                f"differ: {' and '.join(shapes)} (sown at {', '.join(sources)}). {cure}"
             )

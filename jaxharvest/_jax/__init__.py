@@ -132,6 +132,8 @@ from .replays import (
 from .sources import (
     JAX_FOLDER,
     call_name,
+    closed_over,
+    is_callback_or_policy,
     is_jax_code,
     is_jax_function,
     is_pruning_for_a_library,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,21 @@ def is_jax_code(jaxpr: Jaxpr) -> bool:
 def is_jax_function(fun: Jaxpr, rule: Any) -> bool:
     """Whether a function with a custom rule is one of JAX's own, which call no user code."""
     return is_jax_code(fun) and (rule.debug_info.func_filename or "").startswith(JAX_FOLDER)
+
+
+def is_callback_or_policy(f: Any) -> bool:
+    """Whether it is a closure that JAX made for `jax.debug.callback` or a checkpoint policy."""
+    is_jax = type(f) is types.FunctionType and f.__code__.co_filename.startswith(JAX_FOLDER)
+    return is_jax and f.__name__ in ("_flat_callback", "policy")
+
+
+def closed_over(f: Any) -> tuple[Any, ...]:
+    """What such a closure holds. Its sets and dicts are its own and never change, so are frozen."""
+    cells = (cell.cell_contents for cell in f.__closure__ or ())
+    return tuple(
+        frozenset(x) if type(x) is set else tuple(x.items()) if type(x) is dict else x
+        for x in cells
+    )
 
 
 def is_transforming(frame: Any) -> bool:

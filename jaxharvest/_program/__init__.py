@@ -33,5 +33,5 @@ from .registry import (
     registering_hint,
 )
 from .splitting import RAGGED, SPLIT, split
-from .steps import is_ref
+from .steps import is_ref, replicated
 from .view import Program

@@ -36,6 +36,7 @@ from .._interpreter import (
 )
 from .._jax import Aval
 from .site import TRANSPOSED, Flaw, Sown
+from .tags import gate
 
 
 class SowEffect(Effect):
@@ -171,9 +172,25 @@ def batch_by_deferring(
         batched = any(dim is not None for dim in dims[: read(args, **params)])
         lane, axis = Lane(**_jax.vmap_axis(axis_data)), 0 if batched else None
         outs = vmap(functools.partial(run, **params), lane, tuple(dims), axis)(*args)
+        sown = params["sown"] if primitive is sow_p else None
+        if sown and (sown.tag, sown.name.name) in gate.value.by_lane:
+            return _spread(axis_data, outs, [axis] * len(outs))
         return outs, [axis] * len(outs)
 
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+def _spread(axis_data: Any, args: Sequence[Any], dims: Sequence[Any]) -> Any:
+    """Batches all of `args`, and has each `vmap` further out do the same."""
+    outs = vmap(lambda *xs: xs, Lane(**_jax.vmap_axis(axis_data)), tuple(dims), 0)(*args)
+    return _spread_p.bind(*outs), [0] * len(outs)
+
+
+_spread_p = Primitive("spread")
+_jax.define_by(_spread_p, lambda *xs: list(xs))
+_spread_p.def_abstract_eval(lambda *avals: list(avals))
+ad.primitive_jvps[_spread_p] = lambda xs, dots: (_spread_p.bind(*xs), list(dots))
+batching.fancy_primitive_batchers[_spread_p] = _spread
 
 
 _jax.define_by(sow_p, _run_sow)

@@ -53,6 +53,7 @@ class Sown:
         differentiated: Whether a derivative has been taken through it already.
         in_rule: Whether a custom JVP rule sowed it, so that its value may be a tangent.
         settings: JAX's options where it was sown, which hold for users' functions of it.
+        parted: If a cut left its rows of unequal lengths, the reason and the cure.
     """
 
     name: Name
@@ -69,6 +70,7 @@ class Sown:
     flaw: Flaw | None = None
     in_rule: bool = False
     settings: Settings = dataclasses.field(default_factory=current)
+    parted: str = ""
 
     def __str__(self) -> str:
         return f"Site {self.name.path!r} (sown at {self.source})"

@@ -38,6 +38,7 @@ class Gate(NamedTuple):
         state: Inside `state.pure`, it tells apart calls whose variables differ in type.
         prng: The default kind of key, which sows record and JAX leaves out of its own cache keys.
         in_rule: Not empty while a custom JVP rule is traced.
+        by_lane: The tags and names of sites whose results each `vmap` must batch. See `_cut.lanes`.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -47,6 +48,7 @@ class Gate(NamedTuple):
     state: frozenset[Hashable] = frozenset()
     prng: frozenset[str] = frozenset()
     in_rule: frozenset[bool] = frozenset()
+    by_lane: frozenset[tuple[Hashable, str]] = frozenset()
 
     @property
     def is_open(self) -> bool:

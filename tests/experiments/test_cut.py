@@ -150,13 +150,73 @@ def test_the_axes_of_vmaps_come_first():
     same(resume(X), np.broadcast_to(X + 1, (3, 2, 2)))
 
 
-def test_a_site_that_all_lanes_share_takes_one_value():
-    f = jax.vmap(lambda x, w: x * jh.sow(w + 1, "h"), in_axes=(0, None))
+def scale(x, w):
+    return x * jh.sow(w + 1, "h")
+
+
+def both_halves(f, edit):
+    def total(w):
+        value, resume = jh.cut(f, "h")(X, w)
+        return jax.tree.leaves(resume(edit(value)))[0].sum()
+
+    return total
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jax.vmap(scale, (0, None)),
+        jax.jit(jax.vmap(jax.jit(scale), (0, None))),
+        jax.vmap(jh.tap(lambda x, w: x * jax.named_call(jnp.add, name="h")(w, 1), "h"), (0, None)),
+    ],
+)
+def test_a_site_that_all_lanes_share_has_a_derivative_for_each(f):
     value, resume = jh.cut(f, "h")(X, jnp.array(2.0))
-    same((value, resume(value), resume(5.0)), ([3, 3], 3 * X, 5 * X))
+    same((value, resume(value), resume(5.0), resume(X)), ([3, 3], 3 * X, 5 * X, X * X))
+    same(jax.grad(lambda v: resume(v).sum())(value), X)
+    same(jax.jacfwd(resume)(value), np.diag(X))
+    same(jax.grad(both_halves(f, jnp.square))(2.0), 6 * X.sum())
+
+
+def test_a_site_that_the_lanes_of_two_maps_share():
+    xs = np.arange(6.0).reshape(3, 2)
+    value, resume = jh.cut(jax.vmap(jax.vmap(scale, (0, None)), (0, None)), "h")(xs, jnp.ones(()))
+    same(jax.grad(lambda v: resume(v).sum())(value), xs)
+
+
+def test_a_site_that_all_lanes_must_share_takes_one_value():
+    f = jax.vmap(lambda x, w: (x * (h := jh.sow(w + 1, "h")), h), (0, None), (0, None))
+    value, resume = jh.cut(f, "h")(X, jnp.array(2.0))
+    same((value, resume(value + 0)[0], resume(5.0)[0]), ([3, 3], 3 * X, 5 * X))
     with refused("Site 'h'", "the same on every lane"):
         resume(X)
-    assert np.isnan(jax.jit(resume)(X)).all()
+    assert np.isnan(jax.jit(resume)(X)[0]).all()
+    for derivative in (jax.jacrev, jax.jacfwd, lambda f: jax.jacrev(jax.jit(f))):
+        with refused("Site 'h'", "no derivative for each lane", "value[0]"):
+            derivative(resume)(value)
+    same(jax.jacrev(resume)(value[0])[0], X)
+    same(jax.grad(jax.jit(both_halves(f, lambda v: v)))(2.0), X.sum())
+
+
+def test_a_rule_after_a_shared_site_still_gets_the_sum_of_the_lanes():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.minimum(g, 0.5),))
+    f = jax.vmap(lambda x, w: x * clip(jh.sow(w, "h")), (0, None))
+    same(jax.grad(both_halves(f, lambda v: v))(2.0), 0.5)
+
+
+def test_a_shared_site_repeats_no_effect_and_takes_the_numbers_of_the_first_call():
+    log, gains = [], iter([1.0, 2.0])
+
+    def logged(x, w):
+        jax.debug.callback(log.append, h := jh.sow(w, "h"))
+        return x * h
+
+    jh.cut(jax.vmap(logged, (0, None)), "h")(X, jnp.ones(()))[1](3.0)
+    jax.effects_barrier()
+    assert log == [3]
+    f = jax.vmap(lambda x: scale(x, jnp.zeros(())) * next(gains))
+    same(jh.cut(f, "h")(X)[1](3.0), 3 * X)
 
 
 def test_branches_that_all_sow_count_as_one_execution():
@@ -265,6 +325,52 @@ def test_a_model_that_updates_itself_is_refused_and_left_as_it_was():
     same(resume(2 * value), norm(2 * xs))
 
 
+def test_a_model_whose_state_only_passes_through_a_transformation():
+    nnx = import_nnx()
+    model, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.array(X)
+
+    def f(model, x):
+        return model(jh.sow(model(x), "h"))
+
+    def looped(model, x):
+        step = nnx.scan(
+            nnx.jit(lambda m, h: m(h)), in_axes=(None, nnx.Carry), out_axes=nnx.Carry, length=1
+        )
+        return step(model, jh.sow(model(x), "h"))
+
+    for g in (
+        nnx.jit(f),
+        nnx.remat(nnx.jit(f)),
+        looped,
+        lambda m, x: nnx.cond(x[0] > 0, f, f, m, x),
+        lambda m, x: nnx.vmap(nnx.jit(f), in_axes=(None, 0))(m, x[None])[0],
+        lambda m, x: f(*nnx.fori_loop(0, (x[0] > 0) + 1, lambda _, c: c, (m, x))),
+    ):
+        same(jh.cut(g, "h")(model, x)[1](-x), model(-x))
+    norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    with refused("updates a model"):
+        jh.cut(nnx.jit(f), "h")(norm, jnp.stack([x, -x]))
+
+
+def test_a_container_may_be_written_with_what_it_held():
+    def cut(write):
+        def f(state, x):
+            state["a"], state["b"] = write(state["a"], state["b"])
+            return clobber(x) * state["a"]
+
+        return jh.cut(f, "h")({"a": jnp.array(X), "b": jnp.ones(2)}, X)
+
+    def twice(step):
+        return lambda *ab: lax.scan(lambda ab, _: (step(*ab), None), ab, length=3)[0]
+
+    keep, swap = jax.jit(lambda a, b: (a, b)), jax.jit(lambda a, b: (b, a))
+    for write in (keep, twice(keep), lambda *ab: lax.cond(X[0] > 0, keep, keep, *ab)):
+        same(cut(write)[1](2.0), 2 * X)
+    for write in (swap, twice(swap), lambda *ab: lax.cond(X[0] > 0, swap, keep, *ab)):
+        with refused("writes an array into a container"):
+            cut(write)
+
+
 def test_variables_and_keys_are_used_by_the_half_that_runs():
     def f(x):
         def step(h):
@@ -295,6 +401,22 @@ def test_explicit_shardings(f, step):
         out = resume(np.asarray(value))
     assert jax.typeof(value).sharding.spec == jax.P("i")
     same(out, f(X - 1))
+
+
+@pytest.mark.sample(2)
+@jitted_or_not
+@pytest.mark.parametrize(
+    ("f", "step"),
+    [(lambda x: append(x) + 1, 0), (mixed, 2), (jax.vmap(layers), 1), (generate, (1, 0))],
+)
+def test_explicit_shardings_with_no_mesh_set(wrap, f, step):
+    mesh = jax.make_mesh((2,), "i", axis_types=(jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("i")))
+    _, resume = wrap(jh.cut(f, "h", step=step))(x)
+    for new in (0.0, -X, jnp.array(-X)):
+        want = jh.cut(f, "h", step=step)(X)[1](new)
+        same(resume(new), want)
+    same(wrap(lambda resume: resume(-X))(resume), want)
 
 
 @pytest.mark.slow
@@ -360,6 +482,7 @@ class Box:
         (with_ref, (), ["a `Ref` that it made"]),
         (lambda x: clobber(x) if x[0] > 0 else x, (), ["needs the value of an array"]),
         (lambda x: Box(clobber(x)), (), ["no pytree"]),
+        (lambda x: (lambda y: lambda: y)(clobber(x)), (), ["inside a closure"]),
         (lambda x: (clobber(y) for y in x), (), ["lazy `generator`"]),
         (
             lambda x: lax.cond(x[0] > 0, lambda: clobber(x)[0], lambda: clobber(x[0])),
@@ -369,8 +492,31 @@ class Box:
     ],
 )
 def test_refusals(f, step, phrases):
-    with refused(*phrases):
+    with refused(*phrases) as error:
         jh.cut(f, "h", step=step)(jnp.array(X))
+    assert "functools" not in str(error.value)
+
+
+def test_filters_narrow_the_sites_that_the_name_may_match():
+    def f(x):
+        return jh.sow(jh.sow(x, "a") + 1, "b")
+
+    for options in (
+        {"allowlist": "b"},
+        {"blocklist": lambda path: path == "a", "select": None},
+        {"allowlist": ["b", "c"], "missing": "ignore"},
+    ):
+        same(jh.cut(f, "*", **options)(X)[0], X + 1)
+    same(jh.cut(jh.tap(f, "nothing"), "a", missing="ignore")(X)[0], X)
+    with refused("Site 'a'", "leaves it out"):
+        jh.cut(f, "a", blocklist="a")(X)
+    with refused("'c' in `allowlist` matches no site"):
+        jh.cut(f, "*", allowlist=["b", "c"])(X)
+    with refused("'c' in `cut` matches no site", "test_cut.py"):
+        jh.cut(f, "c", missing="ignore")(X)
+    for option, value in {"select": jh.at[0], "reduce": jnp.sum, "capacity": 3}.items():
+        with refused(f"takes no `{option}`", "`resume`"):
+            jh.cut(f, "a", **{option: value})
 
 
 def test_a_write_to_a_container_is_refused_and_undone():

@@ -126,6 +126,88 @@ def test_a_users_rule_is_never_stale_and_compiles_once_without_a_derivative():
     same([slope(rest(gain), 1.0) for gain in (2.0, 3.0)], [2, 3])
 
 
+def test_callbacks_and_policies_compile_once_and_are_never_stale():
+    logs, jitted, policies = ([], []), jax.jit(call), jax.checkpoint_policies
+
+    def record(log, label, _):
+        log.append(label)
+
+    def run(log, label, saved):
+        def f(x):
+            jax.debug.callback(functools.partial(record, log), label, h := jh.sow(x, "h"))
+            named = policies.save_only_these_names(saved)
+            policy = policies.save_from_both_policies(named, policies.dots_saveable)
+            return jax.checkpoint(jnp.sin, policy=policy)(h)
+
+        with compilations() as events:
+            jitted(jh.cut(f, "h")(V)[1], V)
+        jax.effects_barrier()
+        return bool(events)
+
+    calls = [(0, "a", "x"), (0, "a", "x"), (1, "a", "x"), (1, "b", "x"), (1, "b", "y")]
+    assert [run(logs[i], *rest) for i, *rest in calls] == [True, False, True, True, True]
+    assert logs == (["a", "a"], ["a", "b", "b"])
+
+
+def test_a_rule_inside_a_jit_compiles_once():
+    double = jax.custom_vjp(lambda x: x)
+    double.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+    double, slope, x = jax.jit(double), jax.jit(jax.grad(call, 1)), V[0, 0]
+    for _ in range(2):
+        with compilations() as events:
+            out = slope(jh.cut(lambda x: double(jh.sow(x, "h")), "h")(x)[1], x)
+    assert not events
+    same(out, 2)
+
+
+def test_each_call_has_results_of_its_own():
+    table, jitted = np.zeros(2), jax.jit(lambda resume: resume(V)[0])
+    cut = jh.cut(lambda x: (jh.sow(x, "h"), table, {"log": []}, np.ones(2)), "h")
+    jitted(resume := cut(V)[1])
+    with compilations() as events:
+        jitted(cut(V)[1])
+    assert not events
+    _, array, notes, _ = resume(V)
+    array[0], table[1] = 5, 7
+    notes["log"].append(1)
+    _, array, notes, _ = resume(V)
+    assert (array.tolist(), notes) == ([0, 0], {"log": []})
+    same(cut(V)[1](V)[1], [0, 7])
+
+
+def test_its_leaves_must_keep_their_types():
+    _, resume = cut(PARAMS, TOKENS)
+    for change in (lambda x: x.astype(jnp.bfloat16), lambda x: x[:1], str):
+        with refused("Site 'mlp'", "in the place of float32", "cut again"):
+            jax.tree.map(change, resume)(V)
+
+
+def test_it_is_serialized_as_a_function_or_by_its_leaves():
+    pytest.importorskip("flatbuffers")
+    _, resume = cut(PARAMS, TOKENS)
+    leaves, tree = jax.tree.flatten(resume)
+
+    def exported(f, *args):
+        return jax.export.deserialize(jax.export.export(jax.jit(f))(*args).serialize()).call(*args)
+
+    with refused("cannot be serialized", "jax.tree.leaves(resume)", "test_cut_resume.py"):
+        exported(call, resume, V)
+    same(exported(resume, V), planted(PARAMS, V))
+    same(exported(lambda xs, v: jax.tree.unflatten(tree, xs)(v), leaves, V), planted(PARAMS, V))
+
+
+def test_a_long_scan_that_was_cut_within_a_step_says_why_it_cannot_be_stacked():
+    def f(x):
+        return loop(lambda h: append(layers(h), "token"), x, 200)
+
+    value, resume = jh.cut(f, "h", step=(3, 0))(0.0)
+    with refused("Site 'h'", "`jh.cut` has left", "at most 128 steps", "has 200", "(i, -1)"):
+        jh.reap(resume)(value)
+    same(jh.reap(resume, blocklist="h")(value)["token"], np.arange(12, 601, 3))
+    value, resume = jh.cut(f, "h", step=(3, -1))(0.0)
+    same(jh.reap(resume)(value)["h"], np.arange(13, 601).reshape(196, 3))
+
+
 def test_a_backward_rule_under_a_scope():
     double = jax.custom_vjp(lambda x: jh.sow(x, "inside"))
     double.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))

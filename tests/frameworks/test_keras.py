@@ -262,3 +262,16 @@ def test_a_plant_that_uses_a_variable_with_a_pending_update_is_refused():
     with refused("a plant uses a variable that the tapped function updates"):
         jh.plant(jh.tap(model))({"net/inner": drop}, X, training=True)
     same(values(model), before)
+
+
+def test_a_cut_allows_a_variable_to_be_assigned_what_it_held():
+    model = noisy()
+    kernel = model.variables[0]
+
+    def f(x, change):
+        kernel.assign(jax.jit(change)(kernel.value))
+        return model(x)
+
+    same(jh.cut(f, "sown")(X, lambda w: w)[1](X[:, :1]), jh.plant(model)({"sown": X[:, :1]}, X))
+    with refused("updates a model"):
+        jh.cut(f, "sown")(X, jnp.negative)
