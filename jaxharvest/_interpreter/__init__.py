@@ -16,6 +16,7 @@ from .meshes import (
     brought_here,
     explicit_mesh,
     gathered,
+    is_another_mesh,
     on_mesh,
     on_mesh_of,
     reshard,

@@ -23,6 +23,10 @@ from .rewriting import trace_trees
 from .survey import jaxprs_in
 from .trace import is_concrete
 
+# An index of an axis of this length may differ at each call. One of a shorter axis, such as that of
+# a layer, says what can be skipped, and takes few values.
+_LONG = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class _KeyedJaxpr:
@@ -137,7 +141,18 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
         return var
 
     def hoisted_from(eqn: Any) -> Any:
-        """Leaves the 0 in JAX's test for a negative index, so that known indices stay known."""
+        if eqn.primitive is jax.lax.slice_p and (axes := _picked_axes(eqn)):
+            int32 = jax.core.ShapedArray((), np.int32)
+            starts = [Literal(np.int32(start), int32) for start in eqn.params["start_indices"]]
+            operands = [hoist(x) if axis in axes else x for axis, x in enumerate(starts)]
+            return _jax.new_eqn(
+                eqn,
+                jax.lax.dynamic_slice_p,
+                [hoist(eqn.invars[0]), *operands],
+                eqn.outvars,
+                slice_sizes=eqn.outvars[0].aval.shape,
+            )
+        # The 0 in JAX's test for a negative index stays, so that known indices stay known.
         last = eqn.invars[-1] if eqn.primitive is jax.lax.lt_p else None
         if (
             type(last) is Literal
@@ -151,6 +166,14 @@ def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
     info = jaxpr.debug_info.with_unknown_names()
     hoisted = jaxpr.replace(invars=[*literals, *jaxpr.invars], eqns=eqns, debug_info=info)
     return hoisted, list(literals.values())
+
+
+def _picked_axes(eqn: Any) -> list[int]:
+    """The long axes of which a `slice` takes one element, as `logits[:, token]` does."""
+    whole, part = eqn.invars[0].aval, eqn.outvars[0].aval
+    if any(whole.sharding.spec) or any(n != 1 for n in eqn.params["strides"] or ()):
+        return []
+    return [axis for axis, n in enumerate(whole.shape) if n >= _LONG and part.shape[axis] == 1]
 
 
 def _identity(const: Any) -> Hashable:

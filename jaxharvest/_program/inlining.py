@@ -23,7 +23,7 @@ from .registry import (
 def inline(jaxpr: Jaxpr) -> Jaxpr:
     """A closed jaxpr with the same results, whose calls are replaced by their bodies.
 
-    So are those in its scans. Custom derivatives and checkpoints are lost.
+    So are those in its scans. Custom derivatives, checkpoints and `stop_gradient` are lost.
     """
     avals = [var.aval for var in _jax.parts(jaxpr)[0].invars]
     return _jax.trace(functools.partial(_run, jaxpr), avals, jaxpr)
@@ -34,7 +34,9 @@ def _run(jaxpr: Jaxpr, *args: Any) -> Sequence[Any]:
     for eqn in jaxpr.eqns:
         how, operands = higher_order(eqn.primitive), env.read(eqn.invars)
         with source_of(eqn), eqn.ctx.manager:
-            if _only_groups(eqn):
+            if eqn.primitive.name == "stop_gradient":
+                outs: Sequence[Any] = operands
+            elif _only_groups(eqn):
                 outs = _run(called_jaxpr(eqn), *operands)
             elif isinstance(how, Scan):
                 body, consts = _jax.hoist_consts(inline(bodies_of(eqn)[0].jaxpr))

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import take_current_trace
 
@@ -81,7 +80,8 @@ def for_each_index(
     runs = compiler.cached(_Runs, program, request, shares)
     if pauses:
         consts = [jax.device_put(x) if is_numpy_array(x) else x for x in program.consts]
-        results = runs.with_pauses(consts, program.avals, progress)
+        with jax.transfer_guard("allow"):  # Of our own counters, and of the results so far.
+            results = runs.with_pauses(consts, program.avals, progress)
     else:
         results = runs.at_once(program.consts)
     return jax.tree.unflatten(program.program.out_tree, results)
@@ -98,17 +98,14 @@ class _Runs:
         def sweep(consts: list[Any]) -> list[Any]:
             return [x.reshape(shape + x.shape[1:]) for x in run(consts)]
 
-        def some(consts: list[Any], shared: Any, results: list[Any], start: Any, stop: Any) -> Any:
-            def fill(number: Any, results: list[Any]) -> list[Any]:
-                indices, batch = schedule.batch(consts, shared, number)
-                return [result.at[indices].set(x) for result, x in zip(results, batch, strict=True)]
-
+        def sweep_batches(consts: list[Any], shared: Any, results: list[Any], *ends: Any) -> Any:
             flat = [jnp.asarray(x).reshape(plain.count, *x.shape[len(shape) :]) for x in results]
-            return [x.reshape(shape + x.shape[1:]) for x in lax.fori_loop(start, stop, fill, flat)]
+            flat = schedule.fill(consts, shared, flat, *ends)
+            return [x.reshape(shape + x.shape[1:]) for x in flat]
 
         self._shape, self._schedule = shape, schedule
         self.at_once = jax.jit(sweep)
-        self._prepare, self._some = jax.jit(schedule.prepare), jax.jit(some)
+        self._prepare, self._some = jax.jit(schedule.prepare), jax.jit(sweep_batches)
 
     def with_pauses(self, consts: list[Any], avals: list[Any], progress: bool | None) -> list[Any]:
         schedule, start, span = self._schedule, 0, 1

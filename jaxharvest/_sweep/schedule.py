@@ -15,10 +15,14 @@ from .._interpreter import holds_wide
 from .._jax import Jaxpr
 from .._program import inline, key_of, narrow
 from .repeats import skipping_repeats
-from .stages import Stages
+from .stages import Stages, zeros_of
+from .traffic import traffic
 from .variation import variation
 
 _COPIES = 2  # XLA needs up to this many times what a jaxpr has in use, for loops and layouts.
+# A record may cost more than the work that it saves, if a loop carries a large cache. So it takes
+# at most this share of the memory traffic of whole runs, unless it is too small to matter.
+_RECORDING_SHARE, _FREE_BYTES = 1 / 32, 2**20
 
 
 class Request(NamedTuple):
@@ -64,9 +68,20 @@ class Schedule:
 
     def run(self, args: Sequence[Any]) -> list[Any]:
         """The results of every run, stacked."""
-        batch = functools.partial(self.batch, args, self.prepare(args))
+        batch: Any = functools.partial(self.batch, args, self.prepare(args))
+        if not self._jaxpr.effects:  # Or a gradient would keep the activations of every run.
+            batch = jax.checkpoint(batch, prevent_cse=False)
         _, results = lax.map(batch, jnp.arange(self.batches, dtype=np.int32))
         return [lax.collapse(x, 0, 2)[: self.count] for x in results]
+
+    def fill(self, args: Sequence[Any], shared: Any, results: Any, start: Any, stop: Any) -> Any:
+        """Writes the batches from `start` to `stop` to their rows of `results`."""
+
+        def write(number: Any, results: list[Any]) -> list[Any]:
+            indices, batch = self.batch(args, shared, number)
+            return [_with_rows(x, indices, rows) for x, rows in zip(results, batch, strict=True)]
+
+        return lax.fori_loop(start, stop, write, results)
 
     def _places(self, number: Any) -> Any:
         places = number * self.size + jnp.arange(self.size, dtype=np.int32)
@@ -81,13 +96,15 @@ class SharingSchedule(Schedule):
         # Pruning comes first, since that is what stops the loop of a `reap` with `select`.
         flat = narrow(inline(_jax.prune(jaxpr, [True] * len(jaxpr.outvars))))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
-        each, allowed = _COPIES * max(varying.peak, 1), request.memory // 2
+        each, half = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:
-            size = _batch_size(self.count, request.starts, max(allowed // each, 1))
+            size = _batch_size(self.count, request.starts, max(half // each, 1))
             self.size = size if size > 1 and _traces_batched(flat, size) else 1
+        worthwhile = max(self.count * traffic(flat) * _RECORDING_SHARE, _FREE_BYTES)
+        allowed = min(max(half, each), worthwhile)
         if self.size > 1:
             flat = skipping_repeats(flat, self.count)
-        self._stages = _divide(flat, max(allowed, each), 0 if request.is_deep else 1)
+        self._stages = _divide(flat, allowed, 0 if request.is_deep else 1)
 
     def prepare(self, args: Sequence[Any]) -> Any:
         record, starts = self._stages.record(args, self.count)
@@ -102,11 +119,8 @@ class SharingSchedule(Schedule):
         return indices, _map(lambda i: self._stages.resume([*args, i], record, start), indices)
 
     def run(self, args: Sequence[Any]) -> list[Any]:
-        shared = _, _, order = self.prepare(args)
-        numbers = jnp.arange(self.batches, dtype=np.int32)
-        _, results = lax.map(functools.partial(self.batch, args, shared), numbers)
-        places = jnp.argsort(order)
-        return [_rows(lax.collapse(x, 0, 2), places) for x in results]
+        results = [lax.broadcast(zeros_of(v.aval), (self.count,)) for v in self._jaxpr.outvars]
+        return self.fill(args, self.prepare(args), results, np.int32(0), np.int32(self.batches))
 
 
 def can_share(jaxpr: Jaxpr, request: Request) -> bool:
@@ -116,11 +130,12 @@ def can_share(jaxpr: Jaxpr, request: Request) -> bool:
         math.prod(request.shape) > 0
         and (jax.enable_x64.value or not holds_wide(jaxpr))
         and not jax.sharding.get_abstract_mesh().manual_axes
+        and not jax.debug_key_reuse.value  # The record and the runs use the same keys.
         and all(type(n) is int for aval in avals for n in getattr(aval, "shape", ()))
     )
 
 
-def _divide(jaxpr: Jaxpr, allowed: int, stride: int) -> Stages:
+def _divide(jaxpr: Jaxpr, allowed: float, stride: int) -> Stages:
     """The most stages whose record fits, or else the fewest."""
     inner = _jax.parts(jaxpr)[0]
     eqns, reached = inner.eqns, {inner.invars[-1]}
@@ -174,6 +189,6 @@ def _map(f: Callable[[Any], list[Any]], indices: Any) -> list[Any]:
     return jax.vmap(f)(indices)
 
 
-def _rows(x: Any, places: Any) -> Any:
+def _with_rows(x: Any, indices: Any, rows: Any) -> Any:
     sharding = jax.typeof(x).sharding
-    return x.at[places].get(out_sharding=sharding if any(sharding.spec) else None)
+    return x.at[indices].set(rows, out_sharding=sharding if any(sharding.spec) else None)

@@ -23,7 +23,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from .. import _jax
-from .._interpreter import gathered, reshard, spec_of
+from .._interpreter import gathered, is_another_mesh, reshard, spec_of
 from .._jax import Jaxpr
 from .._program import Body, Cond, Environment, Scan, bodies_of, higher_order, source_of
 from .variation import size_of
@@ -144,13 +144,6 @@ class Stages:
         loop = last.results if isinstance(last, _Loop) else []
         return [*((stage, stage.results) for stage in skipped), (last, loop)]
 
-    def blank(self) -> list[Any]:
-        """A record of zeros."""
-        return [
-            ([_zeros(var.aval) for var in results], stage.blank())
-            for stage, results in self._recorded()
-        ]
-
     def record(self, args: Sequence[Any], runs: int) -> tuple[list[Any], Any]:
         """Runs a whole program without a patch. Returns the record, and where each run starts."""
 
@@ -208,9 +201,9 @@ class _StepStages(Stages):
     def _fixed(self) -> set[Var]:
         return super()._fixed() - {_jax.parts(self._jaxpr)[0].invars[i] for i in self._carry}
 
-    def step(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[list[Any], Any, Any]:
+    def step(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[list[Any], Any]:
         values, record, starts = self._record(args, starts, note)
-        return self._results(values), record, starts
+        return self._results(values), (record, starts)
 
 
 class _Stretch:
@@ -226,9 +219,6 @@ class _Stretch:
     def __init__(self, eqns: list[Any], index: Set[Var], is_entry: bool = False) -> None:
         self.eqns, self._index, self.is_entry = eqns, index, is_entry
         self.results: list[Var] = []
-
-    def blank(self) -> Any:
-        return None
 
     def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
         """Runs without a patch. Returns what it records of its insides, and the new `starts`."""
@@ -257,79 +247,77 @@ class _Loop(_Stretch):
         self._eqn, (self._body,), self._stride = eqn, bodies_of(eqn), stride
         self._length, self._is_reversed = eqn.params["length"], eqn.params["reverse"]
         self._step = _StepStages(self._body, _inside(eqn, self._body, index), stride)
-        self._rows = self._row_of(self._length - 1) + 1
+        self._rows = -(-self._length // stride)
         self.count, self.first = self._length * self._step.count, self._step.first
-        self.last = (self._length - 1) // stride * stride * self._step.count + self._step.last
+        self.last = (self._rows - 1) * stride * self._step.count + self._step.last
         self.size = self._rows * self._step.size
 
-    def _row_of(self, step: Any) -> Any:
-        """In the record. A step that is not recorded writes to the row of the next that is."""
-        return (step + self._stride - 1) // self._stride
-
-    def _operands(self, env: Environment) -> tuple[list[Any], list[Any], list[Any]]:
-        operands, carry = env.read(self._eqn.invars), self._body.carry
-        return operands[: carry.start], operands[carry.start : carry.stop], operands[carry.stop :]
-
-    def blank(self) -> Any:
-        return jax.tree.map(lambda x: lax.broadcast(x, (self._rows,)), self._step.blank())
+    def _advance(self, operands: list[Any], step: Any, state: Any, body: Any) -> tuple[Any, Any]:
+        """The carry and the `ys` after a step. `body` returns its results, and one more thing."""
+        carry, at = self._body.carry, self._length - 1 - step if self._is_reversed else step
+        xs = (_row(x, at) for x in operands[carry.stop :])
+        outs, more = body([*operands[: carry.start], *state[: len(carry)], *xs])
+        pairs = zip(state[len(carry) :], outs[len(carry) :], strict=True)
+        return [*outs[: len(carry)], *(_with_row(ys, y, at) for ys, y in pairs)], more
 
     def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
-        consts, init, xs = self._operands(env)
+        operands, carry = env.read(self._eqn.invars), self._body.carry
 
-        def advance(state: Any, x: Any) -> tuple[Any, Any]:
-            carry, step, rows, starts = state
+        def noting(step: Any, state: Any, note: _Note) -> tuple[Any, Any]:
+            run = functools.partial(self._step.step, starts=state[1], note=note)
+            results, (row, starts) = self._advance(operands, step, state[0], run)
+            return (results, starts), row
 
-            def note_in_step(starts: Any, indices: Any, stage: Any) -> Any:
-                past = step % self._stride
-                stage = jnp.where(past == 0, stage, np.int32(self._step.first))
-                return note(starts, indices, (step - past) * self._step.count + stage)
+        def recorded(state: Any, step: Any) -> tuple[Any, Any]:
+            here = functools.partial(_shifted, note, step * self._step.count)
 
-            outs, row, starts = self._step.step([*consts, *carry, *x], starts, note_in_step)
-            rows = jax.tree.map(lambda a, x: _with_row(a, x, self._row_of(step)), rows, row)
-            return (outs[: len(init)], step + 1, rows, starts), outs[len(init) :]
+            def unrecorded(step: Any, state: Any) -> Any:
+                return noting(step, state, lambda s, i, _: here(s, i, self._step.first))[0]
+
+            state, row = noting(step, state, here)
+            if self._stride > 1:
+                end = jnp.minimum(step + self._stride, self._length)
+                state = lax.fori_loop(step + 1, end, unrecorded, state)
+            return state, row
 
         with source_of(self._eqn), self._eqn.ctx.manager:
-            state = init, np.int32(0), self.blank(), starts
-            (carry, _, rows, starts), ys = lax.scan(
-                advance, state, xs, self._length, self._is_reversed
-            )
-        env.write(self._eqn.outvars, [*carry, *ys])
+            ys = [zeros_of(var.aval) for var in self._eqn.outvars[len(carry) :]]
+            steps = jnp.arange(0, self._length, self._stride, np.int32)
+            state = [*operands[carry.start : carry.stop], *ys], starts
+            (results, starts), rows = lax.scan(recorded, state, steps)
+        env.write(self._eqn.outvars, results)
         return rows, starts
 
     def resume(self, env: Environment, recorded: Any, start: Any, starts_here: bool) -> None:
-        (consts, init, xs), (unpatched, rows) = self._operands(env), recorded
-        before = init, unpatched[len(init) :]
+        operands, carry, (unpatched, rows) = env.read(self._eqn.invars), self._body.carry, recorded
+        before = [*operands[carry.start : carry.stop], *unpatched[len(carry) :]]
 
         def advance(step: Any, state: Any, body: Callable[[list[Any]], list[Any]]) -> Any:
-            at = self._length - 1 - step if self._is_reversed else step
-            outs = body([*consts, *state[0], *(_row(x, at) for x in xs)])
-            pairs = zip(state[1], outs[len(init) :], strict=True)
-            return outs[: len(init)], [_with_row(ys, y, at) for ys, y in pairs]
+            return self._advance(operands, step, state, lambda args: (body(args), None))[0]
 
         def enter() -> tuple[Any, Any]:
             step, stage = divmod(start, self._step.count)
-            row = jax.tree.map(lambda a: _row(a, self._row_of(step)), rows)
+            row = jax.tree.map(lambda a: _row(a, step // self._stride), rows)
             return step + 1, advance(step, before, lambda args: self._step.resume(args, row, stage))
 
         def whole(step: Any, state: Any) -> Any:
             return advance(step, state, lambda args: _jax.evaluate(self._body.jaxpr, *args))
 
         with source_of(self._eqn), self._eqn.ctx.manager:
-            done, state = (
-                enter()
-                if starts_here
-                else lax.cond(start >= 0, enter, lambda: (np.int32(0), before))
-            )
-            carry, ys = lax.fori_loop(done, np.int32(self._length), whole, state)
-        env.write(self._eqn.outvars, [*carry, *ys])
+            if starts_here:
+                done, state = enter()
+            else:
+                done, state = lax.cond(start >= 0, enter, lambda: (np.int32(0), before))
+            env.write(self._eqn.outvars, lax.fori_loop(done, np.int32(self._length), whole, state))
 
 
-def _zeros(aval: Any) -> Any:
+def zeros_of(aval: Any) -> Any:
+    """JAX's own `zeros_like_aval` makes keys that cannot be compiled."""
     return reshard(jnp.zeros(aval.shape, aval.dtype), spec_of(aval))
 
 
-def _shifted(note: _Note, begin: int, starts: Any, indices: Any, stage: Any) -> Any:
-    return note(starts, indices, np.int32(begin) + stage)
+def _shifted(note: _Note, begin: Any, starts: Any, indices: Any, stage: Any) -> Any:
+    return note(starts, indices, begin + stage)
 
 
 def _run_noting(eqns: Sequence[Any], env: Any, index: Set[Var], starts: Any, note: _Note) -> Any:
@@ -362,6 +350,8 @@ def _can_skip(eqn: Any, index: Set[Var], in_branch: bool = False) -> bool:
         return False
     if not _reads(eqn, index):
         return all(aval.dtype != jax.float0 for aval in avals)
+    if any(is_another_mesh(aval.sharding.mesh) for aval in avals):  # As it is in `auto_axes`.
+        return False
     if eqn.primitive is lax.eq_p:
         return not index & {*_variables(eqn.invars[1:])}
     how, bodies = higher_order(eqn.primitive), bodies_of(eqn)

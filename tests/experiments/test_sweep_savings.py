@@ -57,6 +57,12 @@ def unrolled(layer, ws, x):
     return functools.reduce(layer, ws, x)
 
 
+def with_rule(f):
+    custom = jax.custom_vjp(f)
+    custom.defvjp(lambda *args: (f(*args), args), lambda args, _: args)
+    return custom
+
+
 MODELS = {
     "scanned": scanned,
     "unrolled": unrolled,
@@ -65,6 +71,7 @@ MODELS = {
     "wrapped": lambda layer, ws, x: jax.jit(scanned, static_argnums=0)(
         jax.checkpoint(layer), ws, x
     ),
+    "custom": lambda layer, ws, x: with_rule(functools.partial(scanned, layer))(ws, x),
     "two scans": lambda layer, ws, x: scanned(
         layer, ws[3:], layer(scanned(layer, ws[:2], x), ws[2])
     ),
@@ -259,8 +266,8 @@ def test_weights_are_not_recorded(model):
         return MODELS[model](layer, ws, x)[-1].sum()  # So the last layer is taken out of its loop.
 
     eqns = equations(jax.make_jaxpr(jh.sweep(metric, "h", axes=0))(WS, normal(9, 4)))
-    written = [e.outvars[0].aval.shape for e in eqns if e.primitive is lax.dynamic_update_slice_p]
-    assert {shape[-2:] for shape in written if len(shape) > 2} == {(9, 4)}
+    stacked = [v.aval.shape for e in eqns if e.primitive is lax.scan_p for v in e.outvars]
+    assert {shape[-2:] for shape in stacked if len(shape) > 2 and shape[-1] == 4} == {(9, 4)}
 
 
 @pytest.mark.slow
@@ -270,6 +277,70 @@ def test_a_long_loop_records_only_some_of_its_steps():
     small, large = (jh.sweep(metric, "h", axes=0, memory=2**n) for n in (20, 26))
     assert temporaries(small, ws, x) < 2**20 < 1000 * x.nbytes < temporaries(large, ws, x)
     same(small(ws, x), large(ws, x), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_large_cache_in_a_light_loop_is_recorded_at_few_steps():
+    def metric(cache, x):
+        def step(carry, t):
+            cache = carry[0].at[t].set(carry[1])
+            return (cache, append(jnp.tanh(cache[t // 2] + 1))), None
+
+        return lax.scan(step, (cache, x), jnp.arange(64))[0][1].sum()
+
+    args, sweep = (normal(4096, 16), normal(16)), jh.sweep(metric, "h", axes=0, batch_size=1)
+    assert temporaries(sweep, *args) < 16 * args[0].nbytes
+    same(sweep(*args), planted(metric, (0,), *args), 1e-5)
+
+
+@pytest.mark.slow
+def test_neither_a_gradient_nor_a_large_result_takes_memory_for_each_run():
+    ws, x = normal(DEPTH, 64, 64), normal(128, 64)
+    sweep = jh.sweep(plain, "h", axes=(0, 1))
+    gradient = jax.grad(lambda *args: sweep(*args).sum())
+    assert temporaries(gradient, ws, x) < 4 * temporaries(jax.grad(plain), ws, x)
+    sweep = jh.sweep(lambda x: jnp.sin(jh.sow(x, "h")), "h", axes=0, batch_size=2)
+    assert temporaries(sweep, x) < 8 * x.nbytes
+
+
+def test_another_token_does_not_compile_again():
+    def metric(x, words, right, wrong):
+        logits = jh.sow(x, "h") @ words.T
+        return logits[-1, right] - logits[-1, wrong]
+
+    sweep, words = jh.sweep(metric, "h", axes=1), normal(997, 4)
+    sweep(X, words, 3, 500)
+    with compilations() as events:
+        got = sweep(X, words, -1, 40)
+    assert not events
+    same(got, planted(lambda x: metric(x, words, -1, 40), (1,), X), 1e-5)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("setting", ["debug_key_reuse", "transfer_guard"])
+def test_debugging_options_find_no_fault_of_ours(setting):
+    def metric(ws, x):
+        def layer(h, row):
+            return append(h @ row[0]) * jax.random.normal(row[1], h.shape)
+
+        return scanned(layer, (ws, jax.random.split(jax.random.key(0), DEPTH)), x).sum()
+
+    sweep = jh.sweep(metric, "h", axes=(0, 1))
+    with getattr(jax, setting)("disallow" if setting == "transfer_guard" else True):
+        got = sweep(WS, X)
+    same(got, planted(metric, (0, 1), WS, X), 1e-5)
+
+
+@pytest.mark.parametrize("part", ["all", "head"])
+def test_a_model_that_leaves_its_shardings_to_the_compiler(part):
+    def metric(ws, x, auto=lambda f: f):
+        if part == "all":
+            return auto(functools.partial(scanned, lambda h, w: append(h @ w)))(ws, x).sum(1)
+        return auto(jnp.matmul)(scanned(lambda h, w: append(h @ w), ws, x), 2 * ws[0]).sum(1)
+
+    want, auto = planted(metric, (0, 2), WS, X), jax.sharding.auto_axes(out_sharding=P("d"))
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        same(jh.sweep(metric, "h", axes=(0, 2))(WS, jax.device_put(X, P("d")), auto), want, 1e-5)
 
 
 _unbatchable_p = Primitive("unbatchable")
