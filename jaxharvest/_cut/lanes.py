@@ -40,7 +40,7 @@ def by_lane(trace: Callable[[], Call]) -> Call:
             and _sensitive(plan.jaxpr) == _sensitive(other.jaxpr)
             # A function with state in Python may use other numbers in a second call.
             and _is_subsequence(_literals(plan.jaxpr), iter(_literals(other.jaxpr)))
-            and all(_is_same(a, b) for a, b in zip(operands, other_operands, strict=True))
+            and _only_in(operands, other_operands) == _only_in(other_operands, operands)
         ):
             return second
     return first
@@ -72,7 +72,7 @@ def _is_subsequence(some: list[bytes], others: Iterator[bytes]) -> bool:
     return all(x in others for x in some)
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-        return a is b
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+def _only_in(arrays: list[Any], others: list[Any]) -> list[bytes]:
+    """The contents of the arrays that are not among the others. Batching may change their order."""
+    known = set(map(id, others))
+    return sorted(np.asarray(x).tobytes() for x in arrays if id(x) not in known)

@@ -16,6 +16,7 @@ from .._interpreter import (
     checked,
     explicit_mesh,
     has_nan,
+    is_concrete,
     is_inexact,
     nan_unless,
     on_mesh,
@@ -55,8 +56,10 @@ class Resume:
             with blame(compiled.site.sown), _on_mesh_of(jax.tree.leaves(self.placed)):
                 _check_arrays(compiled, self.arrays)
                 leaves = _fitted(compiled, value, self.given, checks)
-                if isinstance(self.placed, jax.core.Tracer):
-                    # A `jit` drops an unused argument, and would then not know the devices.
+            has_mesh = not jax.sharding.get_abstract_mesh().empty
+            if self.placed is not None and not (has_mesh or is_concrete()):
+                # A `jit` drops an unused argument, and would then not know the devices.
+                with _on_mesh_of([self.placed]):
                     leaves = [lax.select(self.placed, x, x) for x in leaves]
             outs = compiled.after(*self.arrays[:count], *leaves, *self.arrays[count:])
             return self.results.rebuild(checked(outs, checks))

@@ -178,6 +178,14 @@ def test_a_site_that_all_lanes_share_has_a_derivative_for_each(f):
     same(jax.grad(both_halves(f, jnp.square))(2.0), 6 * X.sum())
 
 
+def test_a_shared_site_in_the_carry_of_a_scan():
+    def f(x, w):
+        return loop(lambda c: (c[0] * (p := append(c[1] + 1)), p), (x, w), 3)[0]
+
+    value, resume = jh.cut(jax.vmap(f, (0, None)), "h", step=1)(jnp.array(X), jnp.ones(()))
+    same(jax.jacrev(resume)(value), np.diag(2 * X * 7))  # That of 2 x p (p + 1), at p = 3.
+
+
 def test_a_site_that_the_lanes_of_two_maps_share():
     xs = np.arange(6.0).reshape(3, 2)
     value, resume = jh.cut(jax.vmap(jax.vmap(scale, (0, None)), (0, None)), "h")(xs, jnp.ones(()))
@@ -417,6 +425,7 @@ def test_explicit_shardings_with_no_mesh_set(wrap, f, step):
         want = jh.cut(f, "h", step=step)(X)[1](new)
         same(resume(new), want)
     same(wrap(lambda resume: resume(-X))(resume), want)
+    same(jh.cut(lambda v: resume(jh.sow(v, "v")), "v")(X)[1](-X), want)
 
 
 @pytest.mark.slow
