@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.linear_util import WrappedFun
 
 from .. import _jax
 from .._program import has_custom_rule
@@ -206,6 +207,8 @@ def fingerprint_of(
             return fingerprint_of(value, with_rules, with_callbacks, key)
         if isinstance(value, Length) and value.is_final:
             return value.size
+        if isinstance(value, WrappedFun):  # A custom rule, which may not be hashable.
+            return id(value)
         return tuple(map(param, value)) if type(value) is tuple else key(value)
 
     def equation(eqn: Any) -> Hashable:

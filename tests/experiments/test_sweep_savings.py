@@ -412,6 +412,13 @@ def test_derivatives_keep_to_the_rules_of_the_metric(model):
     same(jax.grad(lambda x: sweep(WS, x, 2)[:, 0].sum())(X), jax.grad(by_plants)(X), 1e-5)
 
 
+def test_a_jitted_sweep_of_a_custom_rule_that_closes_over_an_array():
+    def metric(x, n):
+        return with_rule(with_rule(lambda h: jh.sow(h, "h") * np.full(4, n)))(x).sum()
+
+    same(jax.jit(jh.sweep(metric, "h", axes=0), static_argnums=1)(X, 2), 2 * X.sum(1)[::-1], 1e-5)
+
+
 @jitted_or_not
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_examples_and_results(kind, wrap):
