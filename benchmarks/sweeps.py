@@ -96,7 +96,8 @@ def rows():
 
     # The hard cases: nothing lies before the patch, or a step costs less than its bookkeeping.
     ours, args = sweep(at_the_input, "input", axes=1), (ws, h[0])
-    yield from against_hand_written("256 inputs", ours, inputs_by_hand, args, rounds, 1.1)
+    for case, f, limit in [("256 inputs", jax.jit(ours), 1.1), ("un-jitted", ours, None)]:
+        yield from against_hand_written(case, f, inputs_by_hand, args, rounds, limit)
     ours, args = jax.jit(sweep(recurrent, "h", axes=0)), (normal(16, 16) / 4, normal(1000, 16))
     yield from against_hand_written("1,000 tiny steps", ours, steps_by_hand, args, rounds, None)
 
