@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 
-import experiments
 import experts
 import gpt2
 import harvest as benchmark
@@ -19,6 +18,7 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+import sweeps
 from absl import flags
 from helpers import compilations, normal, same
 
@@ -211,7 +211,8 @@ def test_the_benchmarks_compare_like_with_like():
     same(b.by_flax(b.Unrolled())(ws, x), b.unrolled_by_hand(ws, x))
     same(b.by_flax(b.Scanned())(ws, x), b.scanned_by_hand(ws, x))
     same(b.by_flax(b.Nested())(3, x)[1]["h"], b.nested_by_hand(3, x)[1])
-    same(experiments.swept(5)(ws, x), experiments.swept_by_hand(5, ws, x), 1e-5)
+    swept = jh.sweep(sweeps.metric, "h", axes=(0, 1), batch_size=5)
+    same(swept(ws, x), sweeps.slices_by_hand(ws, x, 5), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From distrax's use of JAX.

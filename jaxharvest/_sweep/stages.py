@@ -23,7 +23,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from .. import _jax
-from .._interpreter import gathered, is_another_mesh, reshard, spec_of
+from .._interpreter import gathered, is_another_mesh
 from .._jax import Jaxpr
 from .._program import Body, Cond, Environment, Scan, bodies_of, higher_order, source_of
 from .variation import size_of
@@ -313,7 +313,8 @@ class _Loop(_Stretch):
 
 def zeros_of(aval: Any) -> Any:
     """JAX's own `zeros_like_aval` makes keys that cannot be compiled."""
-    return reshard(jnp.zeros(aval.shape, aval.dtype), spec_of(aval))
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
 
 
 def _shifted(note: _Note, begin: Any, starts: Any, indices: Any, stage: Any) -> Any:

@@ -427,8 +427,12 @@ def test_sharded_examples_and_results(kind, wrap):
         return h.sum(1) + ys.sum(0)
 
     want = planted(metric, (2, 0), WS, X)
-    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
-        same(wrap(jh.sweep(metric, "h", axes=(2, 0)))(WS, jax.device_put(X, P("d"))), want, 1e-5)
+    mesh, sweep = jax.make_mesh((2,), ("d",), (kind,)), wrap(jh.sweep(metric, "h", axes=(2, 0)))
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("d")))
+    with jax.set_mesh(mesh):
+        same(sweep(WS, x), want, 1e-5)
+    if wrap is not jax.jit or kind == AxisType.Auto:  # As for a plant, `jit` needs the mesh set.
+        same(sweep(WS, x), want, 1e-5)
 
 
 @pytest.mark.slow
