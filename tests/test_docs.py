@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "api.md"
 PUBLIC = jh.__all__ + [f"{m}.{n}" for m in ("interop", "state") for n in getattr(jh, m).__all__]
-pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SLOW_PAGES = {"solvers.md", "cut.md", "extending.md", "state.md", "sweeps.md"}
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,10 @@ def imports_nnx():
         return import_nnx()
 
 
-@pages
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW_PAGES)) for p in PAGES],
+)
 def test_code_prints_what_the_page_says(page):
     text, names = page.read_text(), {}
     examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.S)
@@ -48,7 +51,7 @@ def test_code_prints_what_the_page_says(page):
         assert doctest.OutputChecker().check_output(want, got, doctest.ELLIPSIS), f"{code}\n{got}"
 
 
-@pages
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -71,6 +71,7 @@ def test_the_oracle_notices_an_effect_that_a_cut_repeats(monkeypatch):
 
 
 @pytest.mark.parametrize("first", range(0, 48, 6))
+@pytest.mark.slow
 def test_sweeps_agree_with_a_run_of_the_oracle_for_each_index(first):
     outcomes = [sweeps.check(seed) for seed in range(first, first + 6)]
     assert outcomes.count("right") >= 5, outcomes
@@ -88,6 +89,7 @@ BIJECTIONS = range(12)
 
 
 @pytest.mark.parametrize("seed", BIJECTIONS)
+@pytest.mark.slow
 def test_random_bijections_invert(seed):
     bijections.Case(seed).check(gradients=seed % 2 == 0)
 
@@ -99,6 +101,7 @@ def test_random_bijections_invert_in_single_precision(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_curves_invert_in_their_far_tails(seed):
     curves.Case(seed, [np.float32, np.float64][seed % 2]).check()
 
@@ -155,11 +158,13 @@ def test_the_oracle_notices_a_wrong_tap(monkeypatch):
         scopes.check(0)
 
 
+@pytest.mark.slow
 def test_first_nan_agrees_with_sets_of_origins():
     assert {nans.check(seed) for seed in range(16)} == {"found", "healthy"}
 
 
 @pytest.mark.parametrize("first", [0, 6])
+@pytest.mark.slow
 def test_state_and_handlers_agree_with_plain_python(first):
     assert [effects.Case(seed).check() for seed in range(first, first + 6)].count("right") >= 5
 
@@ -178,6 +183,7 @@ def test_a_reap_that_stops_early_agrees_with_the_oracle(first):
     assert outcomes.count("right") >= 3, outcomes
 
 
+@pytest.mark.slow
 def test_a_reap_inside_its_jit_agrees_with_the_oracle():
     outcomes = [cases.outcome(cases.Case(seed, True, fused=True)) for seed in range(6)]
     assert outcomes.count("right") >= 5, outcomes

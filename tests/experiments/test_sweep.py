@@ -263,6 +263,7 @@ def experts(h):
         jnp.median,
     ],
 )
+@pytest.mark.slow
 def test_a_kink_is_merely_inexact(piecewise):
     f, x = lambda x: piecewise(jh.sow(x, "h")).sum(), jnp.array([-1e3, -100.0, 0.5, 2.0])
     got = jh.sweep(f, "h", axes=0, value=3.0, method="gradient")(x)

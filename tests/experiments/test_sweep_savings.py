@@ -318,6 +318,7 @@ def test_another_token_does_not_compile_again():
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("setting", ["debug_key_reuse", "transfer_guard"])
+@pytest.mark.slow
 def test_debugging_options_find_no_fault_of_ours(setting):
     def metric(ws, x):
         def layer(h, row):
@@ -377,6 +378,7 @@ def test_runs_are_batched_only_if_that_changes_nothing(after, is_batched):
 @pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("place", ["before", "inside", "after"])
+@pytest.mark.slow
 def test_each_run_has_its_effects_in_order(place, wrap):
     seen = []
 

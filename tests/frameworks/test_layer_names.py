@@ -156,6 +156,7 @@ def test_a_wildcard_lists_no_idle_layer_but_a_plant_reaches_it():
         same(out, doublings * jnp.tanh(2 * TABLE * 2**doublings * FIRST))
 
 
+@pytest.mark.slow
 def test_other_interpreters_inside_the_tap_see_layers_as_they_do_outside():
     from jax.experimental import jet
 

@@ -82,6 +82,7 @@ def test_rows_of_a_plant_compile_as_scan_inputs_do():
     assert operations(jax.grad(ours), rows) == operations(jax.grad(hand), rows)
 
 
+@pytest.mark.slow
 def test_selecting_a_layer_keeps_no_other():
     def hand(ws, x):
         def step(carry, w):

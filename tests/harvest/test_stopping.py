@@ -471,6 +471,7 @@ DERIVATIVES = {
     ],
     ids=["jit", "two jits", "of jit", "of a reap of a jit"],
 )
+@pytest.mark.slow
 def test_a_derivative_stops_too(name, compose):
     got, count = counted(compose(DERIVATIVES[name], select=jh.at[2]), WS, H)
     same(got, DERIVATIVES[name](by_hand)(WS, H), 1e-4)
@@ -478,6 +479,7 @@ def test_a_derivative_stops_too(name, compose):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.slow
 def test_a_traced_index_has_a_derivative(reverse):
     def read(ws, i):
         return jh.reap(network, select=jh.at[i])(ws, H, reverse=reverse)
@@ -487,6 +489,7 @@ def test_a_traced_index_has_a_derivative(reverse):
     same(got[order], jax.grad(total(by_hand))(WS, H), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_training_step_runs_each_layer_once():
     def loss(ws):
         out, reaps = jh.call_and_reap(network, select=jh.at[2])(ws, H)
@@ -523,6 +526,7 @@ def test_a_linear_loop_can_be_transposed(wrap):
     assert jax.linear_transpose(lambda x: read(x)["h"], X)(X + 1) == (8,)
 
 
+@pytest.mark.slow
 def test_sparsify():
     def read(m, x):
         return jh.reap(ten, select=jh.at[2])(x, lambda x: append(m @ x))

@@ -144,6 +144,7 @@ def test_a_scan_stays_a_scan():
     assert str(program(3)).count("\n") == str(program(3000)).count("\n")
 
 
+@pytest.mark.slow
 def test_the_inverse_of_a_remat_is_rematerialised():
     def saved(wrap):
         f = lambda x, w: wrap(coupling)(wrap(coupling)(x, w), w)  # noqa: E731

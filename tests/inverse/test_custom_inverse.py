@@ -69,6 +69,7 @@ def test_it_inverts_wherever_it_stands(case, place):
 
 
 @pytest.mark.parametrize(**table(KINDS))
+@pytest.mark.slow
 def test_its_inverse_has_second_derivatives(case):
     def total(y):
         x, ildj = jh.inverse_and_ildj(case)(y)

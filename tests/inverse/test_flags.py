@@ -73,6 +73,7 @@ TRACED = {
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", quick(TRACED, 3))
+@pytest.mark.slow
 def test_traced_flags(name):
     case = TRACED[name]
     inverse = jax.jit(jh.inverse_and_ildj(case))

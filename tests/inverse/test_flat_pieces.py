@@ -88,6 +88,7 @@ def cases():
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(("flat", "later", "dtype"), list(cases()))
+@pytest.mark.slow
 def test_a_flat_value_is_invalid_and_others_are_not(flat, later, dtype):
     def f(x):
         return LATER[later](FLATS[flat](x))
@@ -135,6 +136,7 @@ def test_later_steps_that_saturate_or_underflow(f, dtype, valid):
     np.testing.assert_allclose(np.float32(found), [valid, np.nan], 0.02)
 
 
+@pytest.mark.slow
 def test_traced_levels_and_their_gradients():
     floors = np.float32(points(200, low=1e-3, high=2))
     inverse = jh.inverse_and_ildj(floored_log, on_invalid="-inf")
@@ -193,6 +195,7 @@ def scaled_floor(x):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.slow
 def test_it_is_the_edited_function_whose_flat_values_are_invalid(wrap):
     def round_trip(scale, x, edited=True):
         f, plants = wrap(scaled_floor), {"scale": scale}

@@ -59,6 +59,7 @@ def test_an_inverse_alone_is_nan_out_of_range(name):
     same(jax.jit(lambda y: INVERSES[name](jnp.exp)(y))(Y), [np.nan, np.log(2)])
 
 
+@pytest.mark.slow
 def test_also_when_the_first_adapter_is_made_inside_the_call():
     script = """
 import distrax, jax.numpy as jnp, numpy as np, jaxharvest as jh

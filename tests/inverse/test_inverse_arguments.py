@@ -195,6 +195,7 @@ def test_terms_are_laid_out_as_the_input_is():
     same(jh.call_and_ldj(f, reduce_ildj=False)(x)[1], terms, 1e-5)
 
 
+@pytest.mark.slow
 def test_terms_pass_through_control_flow():
     def f(x, go):
         x = lax.fori_loop(0, 2, lambda i, x: jnp.roll(jnp.sinh(x), 1), x)

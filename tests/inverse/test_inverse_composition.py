@@ -80,6 +80,7 @@ def test_a_log_det_has_a_gradient_where_the_matrix_looks_diagonal():
     same(jax.jit(jax.jacfwd(gradient))(jnp.zeros((4, 4))), expected)
 
 
+@pytest.mark.slow
 def test_a_conditioner_keeps_its_custom_gradient():
     def f(x, w):
         return x.at[2:].add(lax.stop_gradient(w) + halved(w))
@@ -121,6 +122,7 @@ def test_each_conditioner_runs_once():
         assert operations(lambda y, ws, g=inversion: g(f)(y, ws=ws), y, ws)["dot"] == 6
 
 
+@pytest.mark.slow
 def test_new_parameters_do_not_compile_again():
     inverse, other = jax.jit(derived), jax.tree.map(lambda w: 2 * w, PARAMS)
     inverse(X, PARAMS)

@@ -136,6 +136,7 @@ def test_traced_coefficients_are_checked_when_it_runs():
     assert np.isnan(jax.jit(jh.call_and_ldj(f))(1.0, k=2.0)[1])
 
 
+@pytest.mark.slow
 def test_coefficients_that_make_it_constant():
     inverse = jax.jit(jh.inverse(lambda x, k: k**2 * x + k**2 * jnp.tanh(x)))
     assert np.isnan(inverse(0.0, k=0.0))
@@ -251,6 +252,7 @@ def test_half_precision_and_terms_for_each_element():
     same(ildj, [-np.log(4 - 0.79206), -np.log(2)], 1e-5)
 
 
+@pytest.mark.slow
 def test_sites_on_the_way_run_once():
     f = lambda x: x + jh.sow(jnp.exp(x), "exp")  # noqa: E731
     same(jh.reap(jh.inverse(f))(1 + np.e), {"exp": np.e})

@@ -25,6 +25,7 @@ UPDATES = {
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(UPDATES))
+@pytest.mark.slow
 def test_an_update_that_overlaps_its_source(case):
     x = points(4)
     # The oracle runs without `jit`, since it is open to the same fault.

@@ -73,6 +73,7 @@ def test_inverts(case):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(**table(CONTINUOUS))
+@pytest.mark.slow
 def test_on_and_around_the_joins(case, dtype):
     f, joins = case
     x, eps = around(joins, dtype), np.finfo(dtype).eps
@@ -123,6 +124,7 @@ PARTLY = {
 
 
 @pytest.mark.parametrize(**table(PARTLY))
+@pytest.mark.slow
 def test_only_a_single_preimage_gives_a_number(case):
     f, ys, xs, invalid = case
     found, ildj = each(f, np.float32([*ys, *invalid]))

@@ -88,6 +88,7 @@ def test_its_gradient(inside):
     same(got, np.cosh(X) + np.tanh(X), 1e-5)
 
 
+@pytest.mark.slow
 def test_each_event_and_each_element_has_its_own():
     plants, terms = {"h": jnp.sinh}, np.log(2 * np.cosh(X))
     same(jh.plant(jh.call_and_ldj(doubled, event_ndims=0))(plants, X)[1], terms)

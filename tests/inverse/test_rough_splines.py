@@ -18,6 +18,7 @@ with warnings.catch_warnings():
 @pytest.mark.parametrize(
     ("bins", "reach"), [(8, 5.0), *(pytest.param(n, 1.0, marks=pytest.mark.slow) for n in (8, 16))]
 )
+@pytest.mark.slow
 def test_a_spline_inverts_all_of_its_own_values(bins, reach):
     def both(x, params):
         return distrax.RationalQuadraticSpline(params, -reach, reach).forward_and_log_det(x)

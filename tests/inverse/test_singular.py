@@ -120,6 +120,7 @@ def test_a_computed_regular_matrix_is_not(case, use, size):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("use", ["product", "region"])
+@pytest.mark.slow
 def test_one_that_is_computed_from_constants_is_refused(use):
     k = np.float32([[1, 0.03], [0, 0]])
     with refused("singular"):

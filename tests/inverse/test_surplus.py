@@ -37,6 +37,7 @@ TAILS = np.float32([[1, 0, 0], [0, 2, 0], [0, 0, 1], [1, 0, 1]])
 @pytest.mark.parametrize(
     "name", ["sphere", *(pytest.param(name, marks=pytest.mark.slow) for name in list(WAYS)[1:])]
 )
+@pytest.mark.slow
 def test_a_zero_among_the_known_elements(name, traced):
     case = WAYS[name]
     inverse = jax.jit(jh.inverse(case, X))

@@ -204,6 +204,7 @@ def doubled_vjp():
 @pytest.mark.parametrize(
     "bend", [doubled_jvp(), doubled_vjp(), lambda h, k: k * h + lax.stop_gradient(jnp.sin(h) - h)]
 )
+@pytest.mark.slow
 def test_rules_for_derivatives_hold_in_the_conditioner(bend):
     def shift(x, w, k):
         return bend(jnp.where(MASK, w, 0) @ x, k)
@@ -217,6 +218,7 @@ def test_rules_for_derivatives_hold_in_the_conditioner(bend):
     same(*(jax.jit(jax.grad(f, (0, 1, 2)))(X, W[0], 0.3) for f in (ours, by_hand)), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_transformer_with_a_custom_inverse():
     calls = []
 

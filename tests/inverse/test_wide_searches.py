@@ -192,6 +192,7 @@ def test_a_log_det_past_the_size_limit_that_has_no_plan():
         slopes(jnp.round)
 
 
+@pytest.mark.slow
 def test_without_a_square_jacobian_a_wrong_derivative_is_corrected():
     def slopes(error):
         f = jh.custom_inverse(lambda x: jax.nn.softmax(jnp.append(x, 0)))

@@ -161,6 +161,7 @@ def gpt2_weights():
     ],
 )
 @pytest.mark.sample(2)
+@pytest.mark.slow
 def test_gpt2_runs_its_last_layer_only_where_it_is_read(read, rows, positions):
     gpt2 = pytest.importorskip("gpt2", exc_type=ImportError)
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, POSITIONS), dtype=np.int32)

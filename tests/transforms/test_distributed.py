@@ -29,5 +29,6 @@ for out, reaps in results:
 """
 
 
+@pytest.mark.slow
 def test_reap_and_plant_across_processes():
     two_processes(WORKER)
