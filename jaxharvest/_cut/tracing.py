@@ -42,7 +42,7 @@ def trace_call(
     loan, found = Loan(f, args, kwargs), list[Any]()
 
     def call() -> list[Any]:
-        out, updates = loan.call(lambda: f(*args, **kwargs))
+        out, updates = loan.call(lambda: f(*args, **kwargs), closures=True)
         check_not_lazy(out, (args, kwargs), "cut")
         arrays, results = Results.of(out, loan.holds)
         inside = reachable(results.build([0] * len(arrays)), functions=True)
@@ -81,8 +81,8 @@ def trace_call(
 
 
 _UPDATES = (
-    "it updates a model or writes an array into a container, which `resume` could not repeat. "
-    "Return the new state instead, or turn the update off, as an evaluation mode does"
+    "it updates a model or writes an array into a container or a closure, which `resume` could not "
+    "repeat. Return the new state instead, or turn the update off, as an evaluation mode does"
 )
 
 

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ import jax
 from .. import _jax
 from .._base import partition
 from .._host import is_proxy
-from .reach import attributes, reachable
+from .reach import attributes, callees, reachable, variables
 from .registry import Update
 
 
@@ -49,8 +50,15 @@ class Containers:
         for x in reachable(node, seen=self._seen) if original is None else [node]:
             container = x if isinstance(x, dict | list) else attributes(x)
             if container is not None and id(container) not in self._watched:
-                contents = dict(container) if isinstance(container, dict) else list(container)
-                self._watched[id(container)] = container, contents, original
+                self._watched[id(container)] = container, _contents(container), original
+
+    def watch_closures(self, root: Any) -> None:
+        """Watches the variables of the user's functions that `root` may call, and all they hold."""
+        for f in callees(root):
+            self.watch([*variables(f).values(), f.__defaults__, f.__kwdefaults__])
+            for node in (f.__globals__, *(f.__closure__ or ())):
+                if id(node) not in self._watched:
+                    self._watched[id(node)] = node, _contents(node), None
 
     @contextlib.contextmanager
     def collecting(self, updates: list[Update]) -> Iterator[None]:
@@ -84,11 +92,18 @@ class Containers:
         return rebuild(_Kept(original(node)) for node in stand_ins)
 
 
+def _contents(node: Any) -> Any:
+    if isinstance(node, types.CellType):
+        return {} if node == types.CellType() else {"cell_contents": node.cell_contents}
+    return dict(node) if isinstance(node, dict) else list(node)
+
+
 def _changes(node: Any, before: Any) -> list[tuple[Any, Any, Any]]:
     if isinstance(node, list):
         same = list(map(id, node)) == list(map(id, before))
         return [] if same else [(slice(None), before, list(node))]
-    pairs = ((k, before.get(k, _ABSENT), node.get(k, _ABSENT)) for k in {**before, **node})
+    now = _contents(node)
+    pairs = ((k, before.get(k, _ABSENT), now.get(k, _ABSENT)) for k in {**before, **now})
     return [(key, old, new) for key, old, new in pairs if old is not new]
 
 
@@ -100,7 +115,9 @@ def _apply(node: Any, key: Any, value: Any) -> None:
 
 
 def _write(node: Any, key: Any, value: Any) -> None:
-    if value is _ABSENT:
+    if isinstance(node, types.CellType):
+        delattr(node, key) if value is _ABSENT else setattr(node, key, value)
+    elif value is _ABSENT:
         del node[key]
     else:
         node[key] = value

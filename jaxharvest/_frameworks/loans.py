@@ -119,17 +119,19 @@ class Loan:
         return id(node) in self._holders or id(node) in self._restored
 
     def call(
-        self, f: Callable[[], Any], copies: Iterable[tuple[Any, Any]] = ()
+        self, f: Callable[[], Any], copies: Iterable[tuple[Any, Any]] = (), closures: bool = False
     ) -> tuple[Any, list[Any]]:
         """Returns the result and the updates, inside the trace. The models stay as they were.
 
         `copies` are the containers that `f` gets in the place of others, each with its original.
+        With `closures`, writes to what the user's functions close over count as updates too.
         """
         updates: list[Update] = []
         containers = Containers()
         for copy, original in copies:
             containers.watch(copy, original)
         containers.watch(self._roots)
+        containers.watch_closures(self._roots if closures else ())
         with guarding(), containers.collecting(updates), contextlib.ExitStack() as stack:
             for framework in frameworks():
                 own = [x for x in self._holders.values() if issubclass(type(x), framework.holders)]

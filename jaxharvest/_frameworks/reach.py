@@ -1,5 +1,6 @@
 """Finds the objects that a function can reach: what it is bound to, closes over, or names."""
 
+import collections
 import contextlib
 import functools
 import sys
@@ -37,25 +38,52 @@ def reachable(
             pending += () if isinstance(node, _LEAVES) else _parts(node, also, functions)
 
 
-def users_code(root: Any) -> Iterator[types.CodeType]:
-    """The code of the user's own functions that can be reached, through classes and modules too."""
+def callees(root: Any, libraries: bool = False) -> Iterator[types.FunctionType]:
+    """The user's functions that `root` may call, through classes and modules too.
+
+    With `libraries`, also those of others than JAX, NumPy and the like. Of their classes and
+    modules, it takes the attributes that a function on the way names.
+    """
+
+    def is_searched(node: Any) -> bool:
+        return _module_of(node).partition(".")[0] not in _LIBRARIES if libraries else is_users(node)
+
     pending, seen = [root], dict[int, Any]()
+    names, unnamed = {"__call__", "__init__"}, collections.defaultdict[str, list[Any]](list)
     while pending:
         for node in reachable(pending.pop(), functions=True, seen=seen):
             if isinstance(node, types.FunctionType):
-                if _is_users(node.__globals__.get("__name__", "")):
-                    yield node.__code__
+                if is_searched(node):
+                    yield node
+                    names.update(own := _names(node.__code__))
+                    pending += (x for name in own for x in unnamed.pop(name, ()))
             elif isinstance(node, type | types.ModuleType):
-                if _is_users(str(node.__module__ if isinstance(node, type) else node.__name__)):
-                    pending += filter(callable, vars(node).values())
+                if is_searched(node):
+                    is_own = is_users(node)
+                    for name, x in list(vars(node).items()):
+                        is_taken = name in names or (is_own and callable(x))
+                        (pending if is_taken else unnamed[name]).append(x)
                     pending += node.__bases__ if isinstance(node, type) else ()
+            elif isinstance(node, staticmethod | classmethod | property):
+                pending.append(node.fget if isinstance(node, property) else node.__func__)
             elif id(type(node)) not in seen:
                 pending.append(type(node))
 
 
-def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
+def is_users(node: types.FunctionType | type | types.ModuleType) -> bool:
+    file = getattr(sys.modules.get(module := _module_of(node)), "__file__", None) or ""
     return module.partition(".")[0] not in _LIBRARIES and not is_installed(file)
+
+
+def _module_of(node: types.FunctionType | type | types.ModuleType) -> str:
+    if isinstance(node, types.FunctionType):
+        return str(node.__globals__.get("__name__", ""))
+    return str(node.__module__ if isinstance(node, type) else node.__name__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    return tuple(name for inner in nested_code(code) for name in inner.co_names)
 
 
 def attributes(node: Any) -> dict[str, Any] | None:
@@ -72,6 +100,8 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
         return node
     if isinstance(node, types.FunctionType | types.MethodType | functools.partial):
         return _parts_of_function(node, functions)
+    if isinstance(node, types.BuiltinMethodType):  # Such as `log.append`.
+        return [node.__self__]
     wraps = functions and callable(node) and not _is_from(type(node), {"keras"})
     own = getattr(node, "__dict__", {}) if wraps or isinstance(node, also) else attributes(node)
     return [*(own or {}).values(), *one_level(node)[0]]
@@ -84,12 +114,17 @@ def _parts_of_function(f: Any, closures: bool) -> Iterator[Any]:
         yield from (f.func, f.args, f.keywords)
     elif closures:
         yield from (f.__defaults__, f.__kwdefaults__)
-        for cell in f.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is still empty.
-                yield cell.cell_contents
-        if f.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            names = (name for code in nested_code(f.__code__) for name in code.co_names)
-            yield from map(f.__globals__.get, names)
+        yield from variables(f).values()
+
+
+def variables(f: types.FunctionType) -> dict[str, Any]:
+    """What a function closes over, and the globals that it names, unless it is a library's."""
+    names = () if _module_of(f).partition(".")[0] in _LIBRARIES else _names(f.__code__)
+    found = {name: f.__globals__[name] for name in names if name in f.__globals__}
+    for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is still empty.
+            found[name] = cell.cell_contents
+    return found
 
 
 def _is_from(kind: type, libraries: set[str] = _LIBRARIES) -> bool:

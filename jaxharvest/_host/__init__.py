@@ -7,7 +7,7 @@ the value, and one equation (`steps.py`) records the result. That equation's out
 proxy's *twin*: the JAX array that stands for it wherever it is passed to JAX (`follower.py`).
 """
 
-from .bytecode import compared_types, nested_code
+from .bytecode import compared_with_types, nested_code
 from .follower import Follower, active_follower, can_follow, frozen, is_lost, may_change, twin_of
 from .notes import note, note_p, role_of
 from .proxies import is_opaque, is_proxy, plain

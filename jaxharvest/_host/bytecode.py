@@ -9,7 +9,7 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from .. import _jax
@@ -22,6 +22,8 @@ _NOT_USERS = (OUR_FOLDER, _jax.JAX_FOLDER, contextlib.__file__)
 # How the names of the instructions start that may compute with a value, or lead to one that does.
 _COMPUTING = ("CALL", "BINARY", "POP_JUMP")
 _PRINTING = ("LOAD_ATTR", "LOAD_METHOD", "FORMAT", "CONVERT_VALUE")
+_COMPARING = ("IS_OP", "CONTAINS_OP", "COMPARE_OP")
+_NAMING = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 
 
 def position() -> Position:
@@ -61,16 +63,28 @@ def _computes(code: CodeType, start: int, end: int | None) -> bool:
     return True
 
 
-def compared_types(codes: Iterable[CodeType]) -> set[str]:
-    """The names that these functions may compare a `type(x)` with, such as "float"."""
-    inner = (code for outer in codes for code in nested_code(outer) if "type" in code.co_names)
-    return {name for code in filter(_keeps_a_type, inner) for name in code.co_names}
+@functools.lru_cache(maxsize=4096)
+def compared_with_types(outer: CodeType, loosely: bool) -> frozenset[str]:
+    """The names that a function may compare a `type(x)` with, such as "float".
+
+    Unless `loosely`, those are only the names on a line that takes a type or makes a comparison.
+    """
+    names = set[str]()
+    for code in filter(_keeps_a_type, nested_code(outer)):
+        steps = [(step, step.positions or dis.Positions()) for step in dis.get_instructions(code)]
+        lines = {
+            line
+            for step, at in steps
+            if loosely or step.opname in _COMPARING or step.argval == "type"
+            for line in range(at.lineno or 0, (at.end_lineno or 0) + 1)
+        }
+        names.update(s.argval for s, at in steps if s.opname in _NAMING and at.lineno in lines)
+    return frozenset(names)
 
 
-@functools.lru_cache(maxsize=1024)
 def _keeps_a_type(code: CodeType) -> bool:
     """Whether it does more with a `type(x)` than print it or take an attribute, as messages do."""
-    steps = iter(dis.get_instructions(code))
+    steps = iter(dis.get_instructions(code) if "type" in code.co_names else ())
     for step in steps:
         if step.opname == "LOAD_GLOBAL" and step.argval == "type":
             next((other for other in steps if other.opname == "CALL"), None)

@@ -17,13 +17,13 @@ from .. import _jax
 from .._base import NonInvertibleError
 from .._jax import Jaxpr
 from .._program import ShardMap, higher_order, inner_jaxprs
-from .execution.rounding import exact, explains, second_opinion, tracked
+from .execution.rounding import as_edited, exact, explains, growth, second_opinion, tracked
 from .execution.run import Binding, Mode, Run, blank, conform
 from .execution.schedule import PlanAction, evaluate
 from .facts.propagation import has_products
 from .graph.graph import Op, is_float
 from .graph.masks import ALL
-from .lowering.effects import quietly
+from .lowering.effects import merging, quietly
 from .options import InverseOptions
 from .planner.refusals import check_log_det, name_of
 from .problem import Problem, source
@@ -119,14 +119,14 @@ def _replayed(problem: Problem, first: Run, ys: Sequence[Any]) -> Run:
         if is_nested and not action.plain and action.op.name != "sow":
             quietly(action.do, run)
         else:
-            action.do(run)
+            merging(as_edited, action.do, run)
         # A fork, since a run keeps what it assembles, and this trace will end.
         earlier = first.fork()
         for var in [var for var, own in run.pieces.items() if own is not before.get(var)]:
             value, own = earlier.read(var), run.read(var)
             if is_float(var):  # Adds zero, with this run's errors, which grow as the value has.
-                growth = exact(jnp.maximum(jnp.nan_to_num(abs(value / own), posinf=1), 1))
-                value = value + jnp.where(jnp.isfinite(own), (own - exact(own)) * growth, 0)
+                errors = (own - exact(own)) * growth(own, value)
+                value = value + jnp.where(jnp.isfinite(own), errors, 0)
             run.write(var, Binding(value))
 
     actions = [

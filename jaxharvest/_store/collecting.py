@@ -153,7 +153,7 @@ class _Collection:
                 copied.wait()
             del batch, reaped, shards
             show(writer.added)
-        for index in sorted(i for i in checks.leftovers.indices if i >= writer.added):
+        for index in sorted(i for i in checks.leftovers if i >= writer.added):
             checks.check_leftover(writer.manifest, index, None, None)
 
     def _skip_stored(self, batches: Iterator[Any]) -> None:

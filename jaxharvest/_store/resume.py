@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,19 +17,11 @@ from .._base import StoreError, caller
 from .batch import Batch, DamageError, MismatchError
 from .manifest import MANIFEST, Manifest
 from .tensors import Shard, file_name
-from .writer import MOST_UNCOMMITTED
 
 Verify = bool | Literal["data"]
 Shards = Mapping[str, Sequence[Shard]]
 
 _ULPS = 16  # By how much another order of summation may move a float32 or a float64.
-
-
-class Leftovers(NamedTuple):
-    """The batches that have files but do not count, and whether the last writer was killed."""
-
-    indices: set[int]
-    was_killed: bool
 
 
 @dataclasses.dataclass
@@ -39,7 +31,7 @@ class ResumeChecks:
     folder: pathlib.Path
     manifest: Manifest
     verify: Verify
-    leftovers: Leftovers
+    leftovers: set[int]  # The batches that have files, but do not count.
 
     def __post_init__(self) -> None:
         self._recomputed = self._revealing_batches() if self.verify is True else set()
@@ -108,14 +100,11 @@ class ResumeChecks:
         self, manifest: Manifest, index: int, fingerprint: str | None, shards: Shards | None
     ) -> None:
         """Refuses to replace a whole uncounted batch by another, or with no `shards` to drop it."""
-        indices, was_killed = self.leftovers
-        if not self.verify or index not in indices or index < manifest.reached:
+        if not self.verify or index not in self.leftovers or index < manifest.reached:
             return
         try:
             # A file that no manifest vouches for may be of either format version.
             batch = Batch(self.folder, dataclasses.replace(manifest, unsealed=index + 1), index)
-            if was_killed and batch.is_sealed and len(indices) <= MOST_UNCOMMITTED:
-                return  # Its writer died before the commit, so it was never part of the store.
             can_compare = batch.fingerprint and fingerprint
             if shards is None:
                 cause = "`batches` ended before it"

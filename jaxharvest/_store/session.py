@@ -12,7 +12,6 @@ from .._base import StoreError
 from .disk import PARTIAL
 from .folder import owning, tidy, uncounted
 from .manifest import Manifest, read_manifest
-from .resume import Leftovers
 from .team import Team
 from .writer import Writer
 
@@ -20,25 +19,24 @@ _VISIBLE = 75.0  # Seconds until another host's file must show. NFS caches look-
 
 
 @contextlib.contextmanager
-def writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[tuple[Writer, Leftovers]]:
+def writing(folder: pathlib.Path, resume: bool, team: Team) -> Iterator[tuple[Writer, set[int]]]:
     """Yields the writer, and the batches past the manifest's count that have files."""
     with contextlib.ExitStack() as stack:
         stack.callback(team.leave)  # The others go on once the lock is free.
         with team.sharing_failures():
             if team.rank == 0:
-                was_killed = (folder / PARTIAL).exists()
                 manifest = stack.enter_context(owning(folder, resume))
                 fields = {k: getattr(manifest, k) for k in ("id", "batches", "reached", "unsealed")}
                 left = uncounted(folder, manifest.batches)
-                team.exchange([fields, left, was_killed])
+                team.exchange([fields, left])
             else:
-                fields, left, was_killed = team.exchange(None)[0]
+                fields, left = team.exchange(None)[0]
                 manifest = _shared_manifest(folder, fields)
             team.exchange(None)
         writer = Writer(folder, manifest, team)
         try:
             with team.sharing_failures():
-                yield writer, Leftovers(set(left), was_killed)
+                yield writer, set(left)
                 writer.wait()
                 writer.learn(written := team.exchange(writer.written))
                 if set(written) != {writer.added}:

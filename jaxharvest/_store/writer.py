@@ -24,7 +24,6 @@ IN_FLIGHT = 3  # One batch is copied, while one is written and one is committed.
 # A commit costs as much processor time as writing 10 MB. So batches that follow each other within
 # so many seconds share one, in groups of this size.
 _LINGER, _GROUP = 0.2, 4
-MOST_UNCOMMITTED = IN_FLIGHT + _GROUP - 1
 
 
 class Writer:

@@ -23,6 +23,7 @@ from .experiment import Experiment, SweptSite
 from .paths import SitePaths
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
+_MASKED = 2.0**13  # The size from which a score counts as masked. The smallest mask in use is -1e4.
 
 
 def check_differentiable(site: SweptSite) -> None:
@@ -51,14 +52,15 @@ def estimate(experiment: Experiment, batch_size: int | None) -> Any:
     shares = jnp.zeros(experiment.shape, float)
     program = stage(lambda s: experiment.run(experiment.masks(s)), (), jax.typeof(shares))
     with blame(experiment.site.execution.sown):
-        may_underflow = _checked_paths(program.program.jaxpr).may_underflow
+        paths = _checked_paths(program.program.jaxpr)
+    suspects = _suspects(experiment, paths)
     out, pullback = jax.vjp(program, shares)
     flat, unravel = _raveled(out)
 
     def effects(i: Any) -> Any:
         picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
         (each,) = pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
-        return jnp.where(_unmasks(experiment, i), jnp.nan, each) if may_underflow else each
+        return jnp.where(_unmasks(experiment, suspects, i), jnp.nan, each) if suspects else each
 
     def laid_out(rows: Any, x: Any) -> Any:
         spec = (*[None] * shares.ndim, *spec_of(x))
@@ -67,7 +69,7 @@ def estimate(experiment: Experiment, batch_size: int | None) -> Any:
     if flat.size == 1:
         slopes = effects(0)[None]
     else:  # A backward pass for each number. Under `vmap`, `_unmasks` could skip no run.
-        size = None if may_underflow else batch_size
+        size = None if suspects else batch_size
         slopes = lax.map(effects, jnp.arange(flat.size), batch_size=size)
     rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
     if not all(map(is_inexact, experiment.site.execution.avals)):
@@ -103,11 +105,26 @@ def _checked_paths(jaxpr: Any) -> SitePaths:
     return paths
 
 
-def _unmasks(experiment: Experiment, i: Any) -> Any:
-    """For each slice, whether its elements with no slope change the metric's `i`th number.
+def _suspects(experiment: Experiment, paths: SitePaths) -> list[Any]:
+    """For each leaf, the elements that may be masked scores. It is empty if none can be.
 
-    The slope of a masked score has underflowed, and its patch may still matter. To find out, all
-    such elements are patched in one run. Only if that has an effect is each slice tried alone.
+    Any score may underflow in a softmax. But one that merely loses a `max` is on a kink.
+    """
+    site = experiment.site
+    if not (paths.may_underflow or paths.selects):
+        return []
+    shares_masks = site.flat or (site.repeats and site.execution.sown.mode != "append")
+    if paths.may_underflow or shares_masks:  # Then one execution's sizes do not tell of another's.
+        return [np.True_] * len(experiment.values)
+    leaves = jax.tree.leaves(lax.stop_gradient(experiment.reaped()))
+    return [abs(x) >= _MASKED if is_inexact(x) else np.False_ for x in leaves]
+
+
+def _unmasks(experiment: Experiment, suspects: list[Any], i: Any) -> Any:
+    """For each slice, whether its `suspects` with no slope change the metric's `i`th number.
+
+    A masked score has no slope, and its patch may still matter. To find out, all such elements are
+    patched in one run. Only if that has an effect is each slice tried alone.
     """
 
     def number(masks: list[Any]) -> Any:
@@ -117,6 +134,7 @@ def _unmasks(experiment: Experiment, i: Any) -> Any:
     metric, effects = lax.stop_gradient(jax.value_and_grad(number)(shares))
     eps = min(float(jnp.finfo(dtype).eps) for dtype in (metric.dtype, np.float32))
     are_flat = [abs(x) <= eps**2 * abs(metric).astype(x.dtype) for x in effects]
+    are_flat = list(map(jnp.logical_and, are_flat, suspects))
     differ = functools.partial(_differ, tolerance=_ULPS * eps)
     nothing, everything = -2, -1
 

@@ -23,6 +23,10 @@ _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _KINKS = ("max", "min", "clamp")
 _EXPONENTIALS = ("exp", "exp2", "logistic")
+_SELECTIONS = (
+    *("argmax", "argmin", "top_k", "approx_top_k", "sort", "cummax", "cummin"),
+    *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
+)
 
 
 class Dependence(NamedTuple):
@@ -53,12 +57,13 @@ class SitePaths:
 
     Attributes:
         may_underflow: Whether an exponential takes the site directly, as a softmax takes scores.
+        selects: Whether its elements compete directly, as in a `max` or a `top_k`.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.may_underflow = False
+        self.may_underflow = self.selects = False
         self._bits: dict[Hashable, int] = {"site": 1}
         self._unexplained: dict[int, tuple[int, Any]] = {}  # What a choice tested, and where.
         self._explained = 0
@@ -105,6 +110,8 @@ class SitePaths:
         if name not in _SUMS:
             self._explain(ins)
         self.may_underflow |= joined.is_direct and name in _EXPONENTIALS
+        is_duel = name in ("max", "min", "gt", "ge", "lt", "le") and all(x.ancestors for x in ins)
+        self.selects |= joined.is_direct and (is_duel or name in _SELECTIONS)
         if name in (*_PRODUCTS, *_KINKS) or any(x.choices and not x.ancestors for x in ins):
             joined = joined._replace(is_direct=False)
         return [self._result(eqn, v.aval, ins, joined, (path, v)) for v in eqn.outvars]

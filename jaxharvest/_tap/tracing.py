@@ -22,7 +22,17 @@ from .._base import (
     pairs_of_containers,
     partition,
 )
-from .._frameworks import Loan, mask_of, reachable, trace_state, unrewritten, users_code, with_mask
+from .._frameworks import (
+    Loan,
+    callees,
+    is_users,
+    mask_of,
+    reachable,
+    trace_state,
+    unrewritten,
+    variables,
+    with_mask,
+)
 from .._interpreter import as_jax_array
 from .._jax import Jaxpr
 from .hooks import install_tap_hooks
@@ -130,7 +140,12 @@ class TracedCall:
 def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[type]:
     """The classes that `f` may test for with `type(x) is float`, which a proxy would fail."""
     kinds = {type(x) for x in leaves if not is_jax_array(x)}
-    names = _host.compared_types(users_code([f, *filter(callable, values)])) if kinds else ()
+    names = set[str]()
+    for callee in callees([f, *filter(callable, values)], libraries=True) if kinds else ():
+        for name in _host.compared_with_types(callee.__code__, is_users(callee)):
+            named = variables(callee).get(name)  # It may be an alias, or a table of types.
+            held = named if isinstance(named, tuple | list | set | frozenset | dict) else [named]
+            names.update([name], (x.__name__ for x in held if isinstance(x, type)))
     return {kind for kind in kinds if kind.__name__ in names}
 
 

@@ -535,6 +535,39 @@ def test_a_write_to_a_container_is_refused_and_undone():
     assert not cache
 
 
+LOG = []
+
+
+class Logging:
+    def __call__(self, h):
+        LOG.append(h)
+
+
+def test_a_write_to_a_closure_is_refused_and_undone():
+    log, cache, last = [1.0], {"inner": {}}, None
+
+    def assign(h):
+        nonlocal last
+        last = h
+
+    def assign_global(h):
+        global LAST
+        LAST = h
+
+    for write in (
+        log.append,
+        lambda h: cache["inner"].update(h=h),
+        assign,
+        assign_global,
+        Logging(),
+    ):
+        with refused("writes an array into a container or a closure", "test_cut.py"):
+            jh.cut(lambda x, write=write: write(clobber(x + 1)), "h")(jnp.array(X))
+    assert (log, cache, last, LOG, "LAST" in globals()) == ([1.0], {"inner": {}}, None, [], False)
+    jh.cut(lambda x: log.append(clobber(x).shape), "h")(X)
+    assert log == [1.0, X.shape]
+
+
 def test_bad_arguments():
     cut = functools.partial(jh.cut, layers)
     for step in (1.0, True, "0", None, slice(2), (0, None)):

@@ -231,14 +231,19 @@ def test_an_older_manifest_costs_no_batch(count, tmp_path):
     assert len(contents(tmp_path)) == 11
 
 
-def test_a_manifest_that_was_copied_just_before_the_last_batch(tmp_path):
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_a_last_batch_that_the_manifest_does_not_count(was_killed, tmp_path):
     with pytest.raises(ZeroDivisionError):
         jh.collect(f, (BATCHES[0] * (1 / n) for n in (1, 0)), tmp_path)
     older = (manifest := tmp_path / "manifest.json").read_text()
     jh.collect(f, BATCHES[:2], tmp_path, resume=True)
     manifest.write_text(older)
-    with refused("batch 1 is whole on the disk", "other data"):
-        jh.collect(f, BATCHES[::2], tmp_path, resume=True)
+    for batches, cause in (BATCHES[::2], "other data"), (BATCHES[:1], "ended before it"):
+        if was_killed:
+            (tmp_path / ".partial").mkdir()
+        with refused("batch 1 is whole on the disk", cause):
+            jh.collect(f, batches, tmp_path, resume=True)
+    same(tuple(jh.collect(f, BATCHES, tmp_path, resume=True)), tuple({"h": x} for x in BATCHES))
 
 
 def test_batches_that_are_dropped_by_hand_may_be_replaced(tmp_path):

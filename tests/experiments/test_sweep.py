@@ -233,6 +233,35 @@ def test_masked_scores_in_a_loop_and_for_each_result(wrap):
     same(np.isnan(got), np.eye(2, dtype=bool)[:, None] & np.array([[True], [True], [False]]))
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("masked", [-1e9, -1e4])
+@pytest.mark.parametrize(
+    "best",
+    [
+        jnp.max,
+        lambda h: h[h.argmax()],
+        lambda h: -jnp.min(-h),
+        lambda h: lax.top_k(h, 1)[0][0],
+        lambda h: jnp.sort(h)[-1],
+        lambda h: lax.cummax(h)[-1],
+        lambda h: jnp.maximum(jnp.maximum(h[0], h[3]), jnp.maximum(h[1], h[2])),
+        lambda h: jnp.where(h > h[::-1], h, h[::-1])[:2].sum() - 1,
+    ],
+)
+def test_a_patch_that_unmasks_the_winner_of_a_selection(best, masked):
+    x, value = jnp.array([masked, masked, 2.0, 1.0]), jnp.array([5.0, 0.0, 3.0, 1.0])
+    sweep = jh.sweep(lambda x: best(jh.sow(x, "h")), "h", axes=0, value=value, method="gradient")
+    same(sweep(x), [np.nan, 2, 3, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sow", [append, clobber])
+def test_a_selection_that_is_masked_in_an_early_step(sow):
+    f = lambda xs: lax.map(lambda x: sow(x).max(), xs).sum()  # noqa: E731
+    xs = jnp.array([[-1e9, -1.0], [-3.0, 1.0]], jnp.bfloat16)
+    same(np.isnan(jh.sweep(f, "h", axes=-1, method="gradient")(xs)), [True, False])
+
+
 def test_scores_before_their_mask_have_an_estimate():
     x = 30 * normal(3, 3) * (1 - np.tri(3)) + normal(3, 3, seed=1)
     f = lambda x: attention(jh.sow(x, "h"), -1e3, site=lambda scores: scores)  # noqa: E731

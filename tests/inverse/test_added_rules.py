@@ -14,7 +14,7 @@ from jaxharvest._inverse.execution.run import Binding
 from jaxharvest._inverse.graph.masks import ALL
 from jaxharvest._inverse.graph.rule import InverseRule, Obstacle, Step
 from jaxharvest._inverse.rules.added import register_inverse
-from jaxharvest._inverse.rules.scalars import ScalarInverse
+from jaxharvest._inverse.rules.scalars import UNARY, ScalarInverse
 
 X = jnp.array([0.5, 1.0, 2.0])
 NAMES = (f"test_added{i}" for i in itertools.count())
@@ -112,6 +112,32 @@ def test_a_slip_in_a_rule_is_named(rule, message):
         jh.HarvestError, match=f"The inverse rule of `test_added.* must .*{message}"
     ):
         jax.eval_shape(lambda x: (jh.ildj(f)(x), jh.call_and_ldj(f)(x)), jnp.ones(6))
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+@pytest.mark.parametrize(
+    ("field", "formula"),
+    [("inverse", lambda y, k: (k * y) ** 2), ("log_slope", lambda x, y, k: k * jnp.log(x))],
+)
+def test_a_wrong_formula_is_named(field, formula, chosen):
+    rule = BOX_COX._replace(**{field: formula})
+    f = coupling(define(box_cox, (lambda *_: rule) if chosen else rule))
+    with pytest.raises(jh.HarvestError, match=f"must have the right `{field}`, but at x = "):
+        jax.jit(jh.inverse(f))(jnp.ones(6))
+
+
+@pytest.mark.slow
+def test_the_formulas_of_jaxs_own_primitives_pass_the_trial():
+    for name in ("sqrt", "rsqrt", "cbrt", "acos", "acosh", "erf_inv", "log", "tanh"):
+        f = getattr(jax.lax, name)
+        jax.eval_shape(jh.ildj(define(f, UNARY[name])), X)
+    for k in (1e-4, 50.0):  # Differences resolve neither a gentle nor a saturated function.
+        rule = ScalarInverse(
+            lambda y, k=k: jnp.arctanh(y - 1) / k,
+            lambda x, y, k=k: jnp.log(k) - 2 * jnp.log(jnp.cosh(k * x)),
+            point=(0.0, 1.0),
+        )
+        jax.eval_shape(jh.ildj(define(lambda x, k=k: 1 + jnp.tanh(k * x), rule)), X)
 
 
 def test_a_rule_may_not_read_what_is_unknown():

@@ -240,3 +240,21 @@ def test_a_plant_that_amplifies_rounding_widens_the_margin():
     found = jax.jit(jax.vmap(round_trip))(x)
     assert np.isnan(found[:64]).all()
     same(found[64:], x[64:], 1e-4)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_a_steep_plant_that_keeps_the_size_of_a_value_widens_the_margin(wrap):
+    def f(x):
+        shift = wrap(lambda a: jh.sow(a, "shift"))(x[0])
+        return jnp.stack([jnp.exp(x[0] / 3), jnp.maximum(x[1], 0.1) + shift])
+
+    def round_trip(x):
+        plants = {"shift": lambda shift: 1 + jnp.sin(1e3 * shift) / 2}
+        return jh.plant(jh.inverse(f))(plants, jh.plant(f)(plants, x))
+
+    x = np.float32(points(128, 2, low=0.2, high=0.3))
+    x[:64, 1] = -1
+    found = jax.jit(jax.vmap(round_trip))(x)
+    assert np.isnan(found[:64]).all()
+    np.testing.assert_allclose(found[64:], x[64:], atol=1e-3)

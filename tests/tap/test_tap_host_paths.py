@@ -1,6 +1,8 @@
 """The ways by which a float or a NumPy array goes on: a plant follows each, or is refused."""
 
 import math
+import pathlib
+import sys
 import types
 
 import jax
@@ -142,6 +144,49 @@ class Checking:
 )
 def test_code_that_tests_for_an_exact_type_gets_the_value_itself(f, rate):
     same(jh.call_and_reap(jh.tap(f))(ONE, rate), (2, {"s": 2}))
+
+
+LIBRARY = """
+import numpy as np
+
+SCALARS = {float: 2, np.ndarray: 2}
+
+def direct(rate):
+    return 2 if type(rate) is float or type(rate) is np.ndarray else 3
+
+def by_table(rate):
+    return SCALARS.get(type(rate), 3)
+
+class Schedule:
+    @staticmethod
+    def factor(rate):
+        kind = type(rate)
+        return 2 if kind in (float, np.ndarray) else 3
+
+def by_method(rate):
+    return Schedule().factor(rate)
+
+def harmless(rate):
+    if not isinstance(rate, (float, np.ndarray)):
+        raise TypeError(type(rate))
+    return 4 * rate
+"""
+
+
+@pytest.mark.parametrize("rate", [0.5, np.full(1, 0.5)], ids=["float", "array"])
+def test_a_library_that_tests_for_an_exact_type_gets_the_value_itself(rate, monkeypatch):
+    library = types.ModuleType("schedules")
+    library.__file__ = str(pathlib.Path("lib", "site-packages", "schedules.py"))
+    exec(compile(LIBRARY, library.__file__, "exec"), vars(library))
+    monkeypatch.setitem(sys.modules, "schedules", library)
+    for f in (
+        lambda x, rate: x * library.direct(rate),
+        lambda x, rate: x * library.by_table(rate),
+        lambda x, rate: x * library.by_method(rate),
+    ):
+        same(jh.call_and_reap(jh.tap(scoped("s", f)))(ONE, rate), (2, {"s": 2}))
+    followed = jh.tap(scoped("s", lambda rate: library.harmless(rate)))
+    same(jh.reap(followed)(rate), {"s": 4 * rate})
 
 
 def test_a_type_in_a_message_does_not_stop_tap_from_following():

@@ -104,6 +104,19 @@ exact = functools.partial(_marked, "exact")
 snapped = functools.partial(_marked, "snap")
 
 
+def growth(old: Any, new: Any) -> Any:
+    """The factor by which a value has grown, which is at least 1."""
+    return exact(jnp.maximum(jnp.nan_to_num(abs(new / old), posinf=1), 1))
+
+
+def as_edited(x: Any, edited: Any) -> Any:
+    """`x`, with the error that an edit gives it beyond its `growth`, if that is the larger."""
+    if not is_float(x):
+        return x
+    edited = jnp.where(jnp.isfinite(edited), edited / growth(x, edited), x)
+    return _marked("widest", jnp.stack([x, edited]))[0]
+
+
 def as_computed(x: Any, var: Var) -> Any:
     """`x`, with the error that the function itself made when it computed this variable."""
     op = var.producer

@@ -192,6 +192,8 @@ def _mark(eqn: Any, out: Any, arg: Pair) -> Pair:
             return x, _rounded(jnp.maximum(_size(x), tiny), unit, error)[1]
         case "snap":
             return jnp.where(_size(x) <= error_of(arg), jnp.zeros_like(x), x), error
+        case "widest":
+            return x, jnp.broadcast_to(error_of(arg).max(0), x.shape)
         case "correction":
             return jnp.zeros_like(x), _combined(x, 1 / _ONE, error_of(arg))
     return x, None

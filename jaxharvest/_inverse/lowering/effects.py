@@ -23,10 +23,11 @@ _PRINTS = ("debug_callback", "debug_print", "check")
 
 @dataclasses.dataclass(frozen=True)
 class _Effects(Handler):
-    """Drops every effect unless `runs`, and has plants refused if `marks`."""
+    """Drops every effect unless `runs`. If it `marks`, plants are refused, or go to `merges`."""
 
     runs: bool
     marks: bool
+    merges: Callable[[Any, Any], Any] | None = None
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is sow_p:
@@ -46,10 +47,9 @@ class _Effects(Handler):
         if not sown.editable or not self.marks:
             return outs
         leaves, ticket = outs[: sown.tree.num_leaves], outs[sown.tree.num_leaves :]
-        marked = echo_p.bind(
-            blank_ticket(leaves), *leaves, sown=sown, recipe=Value(), lost=INVERTED
-        )
-        return [*marked, *ticket]
+        lost = "" if self.merges else INVERTED
+        marked = echo_p.bind(blank_ticket(leaves), *leaves, sown=sown, recipe=Value(), lost=lost)
+        return [*(map(self.merges, leaves, marked) if self.merges else marked), *ticket]
 
 
 _MUTE = _Effects(runs=False, marks=False)
@@ -63,6 +63,11 @@ def muted(jaxpr: Jaxpr) -> Jaxpr:
 def quietly(f: Callable[..., Any], *args: Any) -> Any:
     """Calls `f` without its sows and prints, which run at another time. Plants are refused."""
     return handled(_Effects(runs=False, marks=True), f, *args)
+
+
+def merging(merge: Callable[[Any, Any], Any], f: Callable[..., Any], *args: Any) -> Any:
+    """As `quietly`, but a site gives `merge(value, edited)`, edited as its first execution is."""
+    return handled(_Effects(runs=False, marks=True, merges=merge), f, *args)
 
 
 def belatedly(f: Callable[..., Any], *args: Any) -> Any:

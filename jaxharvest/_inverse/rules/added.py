@@ -1,19 +1,23 @@
 """Adds inverse rules for the primitives of other libraries. See docs/extending.md.
 
 The planner trusts its steps, and a run reads zeros for a value that no step has made. So a slip in
-a rule would give wrong numbers. An added rule is checked for each slip that shows in its shapes.
+a rule would give wrong numbers. An added rule is checked for each slip that shows in its shapes,
+and formulas are also tried on a few numbers.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 
 from ..._base import UsageError
 from ..execution.run import Run
+from ..facts.constants import evaluating
 from ..graph.graph import Op, Var, is_float
 from ..graph.masks import Mask
 from ..graph.rule import RULES, InverseRule, Obstacle, State, Step
@@ -60,7 +64,48 @@ class _CheckedFormulas(ScalarRule):
             _require(f.log_slope, op, "have a `log_slope`, even if that returns 0")
             fits = f.point is None or len(f.point) == len(op.ins) + 1
             _require(fits, op, "have a `point` of x, y and a value for each further operand")
+            if f.point and is_float(op.out) and ("tried", i) not in op.memo:
+                op.memo["tried", i] = slip = self._slip(op, i, f)
+                _require(not slip, op, slip)
         return f
+
+    def _slip(self, op: Op, i: int, f: ScalarInverse) -> str:
+        """What the formulas get wrong near their `point`, if the primitive can run there.
+
+        Slopes are differences, since a primitive's own derivative may be missing or a surrogate.
+        """
+        # Formulas that are chosen may hold for one branch, or for the known operands as they are.
+        is_chosen, step = callable(self._inverse), 2.0**-7
+        with contextlib.suppress(Exception), evaluating(), np.errstate(all="ignore"):
+            x, _, *known = f.point or ()
+            x = jnp.float32(x) + jnp.float32([-0.8, -0.3, -0.1, 0.1, 0.3, 0.8])
+            known = [
+                jnp.full_like(x, k if is_chosen else 1.25 * k)
+                if is_float(var)
+                else jnp.full_like(x, k, var.dtype)
+                for k, var in zip(known, op.ins[:i] + op.ins[i + 1 :], strict=True)
+            ]
+            below, y, above = (
+                op.apply(*known[:i], x + dx, *known[i:], **op.params)[0] for dx in (-step, 0, step)
+            )
+            left, right = np.log(np.abs([y - below, above - y]) / step)
+            counts = (abs(left - right) < 0.05) & (np.abs(above - y) > 1e-4 * np.abs(y))
+            counts &= np.asarray(f.source(x, *known) if f.source else True)
+            counts &= np.asarray(f.usable(*known) if f.usable else True)
+            slope = np.asarray(f.log_slope(x, y, *known))  # type: ignore[misc]
+            slope = slope + (f.scale * np.log(np.abs(known[0])) if f.scale else 0)
+            for name, got, want, tolerance in (
+                ("inverse", np.asarray(f.inverse(y, *known)), np.asarray(x), step),
+                ("log_slope", slope + 0 * left, (left + right) / 2, 0.03),
+            ):
+                wrong = counts & (abs(got - want) > tolerance)
+                if wrong.any() and (not is_chosen or (wrong == counts).all()):
+                    at = wrong.argmax()
+                    return (
+                        f"have the right `{name}`, but at x = {x[at]:.3g} that gives "
+                        f"{got[at]:.3g} in the place of {want[at]:.3g}"
+                    )
+        return ""
 
 
 def _checked_steps(rule: InverseRule, op: Op, state: State) -> Iterator[Step | Obstacle]:
