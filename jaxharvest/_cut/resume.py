@@ -15,9 +15,9 @@ from .._interpreter import (
     Check,
     checked,
     explicit_mesh,
-    has_nan,
     is_concrete,
     is_inexact,
+    lacks_nan,
     nan_unless,
     on_mesh,
     require,
@@ -99,13 +99,10 @@ def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, R
         leaves, (reached, *residuals) = outs[: halves.values], outs[halves.values :]
         reached = None if halves.is_sure else reached
         leaves = checked(leaves, checks := _reach_checks(compiled, plan, reached))
-        if (
-            reached is not None and reached.ndim
-        ):  # The rest ignores the lanes that did not get here.
-            if has_nan(leaves):
-                leaves = nan_unless(reached, leaves)
-            else:
+        if reached is not None and reached.ndim:  # The rest ignores lanes that did not get here.
+            if lacks_nan(leaves):
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))
+            leaves = nan_unless(reached, leaves)
         arrays = [*map(held, compiled.consts), *residuals, *(operands[i] for i in halves.inputs)]
     value = jax.tree.unflatten(compiled.site.sown.tree, leaves)
     placed = None

@@ -34,7 +34,8 @@ def reap(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, 
             - `allowlist=None`, `blocklist=()`: a pattern, several, or a predicate on the path.
               They filter plants too.
             - `missing="raise"`: `"ignore"` allows plants, patterns and predicates that match no
-              site, indices that select nothing, and a reap that meets no site.
+              site, indices that select nothing, and a reap that meets no site. `select` then
+              gives zeros for steps that never ran.
             - `select=None`: an index `jh.at[index]`, or `{pattern: index}`, which keeps only
               `reaps[name][index]`.
             - `reduce=None`: a function, or `{pattern: function}`, applied to each execution after

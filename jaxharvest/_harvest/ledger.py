@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from .. import _jax
-from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy
+from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy, is_jax_array, partition
 from .._frameworks import frameworks, guarding, reachable
 from .._interpreter import (
     Check,
@@ -29,6 +29,7 @@ from .._interpreter import (
     interpret,
     looking_ahead,
     on_mesh,
+    require,
     survey_equation,
     widened,
 )
@@ -151,12 +152,11 @@ class Ledger:
             return out, reaps
         inputs = [x for r in self.records.values() if r.planter for x in r.planter.moving_parts()]
         with self.like_sites():
-            # The reaps may be dropped, so their NaN does not speak for `out`, unless it is None.
-            if out is not None or not reaps:
-                out = checked(out, self._checks, _is_model, inputs)
-            if has_nan(jax.tree.leaves(reaps)) or (reaps and out is None):
-                reaps = checked(reaps, self._checks, inputs=inputs)
-        return out, reaps
+            arrays = partition(out, is_jax_array, _is_model)[0]
+            if out is not None and not has_nan(arrays) and has_nan(jax.tree.leaves(reaps)):
+                for check in self._checks:  # The NaN of the reaps does not speak for `out`.
+                    require(check)
+            return checked((out, reaps), self._checks, _is_model, inputs)
 
     def _looking_ahead(self, f: Callable[[], Any]) -> Any:
         def needs_rest(survey: Survey) -> bool:

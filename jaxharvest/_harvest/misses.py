@@ -19,6 +19,11 @@ from .indices.at import Index
 from .planting.arrays import any_varying
 from .stores import zeros
 
+PADS = (
+    "Pass missing='ignore' to pad with zeros, or reap with `capacity=n` in the place of `select`, "
+    "whose `Buffer` counts the steps."
+)
+
 
 class Misses:
     """The indices of one site that may miss.
@@ -44,7 +49,7 @@ class Misses:
             return [_jax.vary(x, varying - {lane.name for lane in lanes}) for x in flags]
         flag = jax.core.ShapedArray((), bool)
         return [
-            zeros(lanes, (address.entries,), flag, varying) | _ran_before(address, start)
+            zeros(lanes, (address.entries,), flag, varying) | ran_before(address, start)
             for address in self.addresses
         ]
 
@@ -52,7 +57,7 @@ class Misses:
         """The checks of the edit, and those of `select`.
 
         Each entry of an edit must have run in some lane. An integer of `select` must have run in
-        every lane. An index array of `select` is padded, and fails only if none of its steps ran.
+        every lane. An index array of `select` is padded, and fails here only if no step of it ran.
         """
         checks: dict[bool, list[Check]] = {True: [], False: []}
         for (index, is_edit), address, ran in zip(
@@ -65,11 +70,7 @@ class Misses:
                 ran = ran.any()
             else:
                 ran = _by_lane(ran.any(-1), address)
-            cure = (
-                'Give the edit mode="drop" if it may miss.'
-                if is_edit
-                else "Reap with `capacity=n`, whose `Buffer` counts the steps."
-            )
+            cure = 'Give the edit mode="drop" if it may miss.' if is_edit else PADS
             message = (
                 f"{site}: {index!r} is out of range. It names a step that never ran, on the "
                 f"leading axes {layout.describe()}, where ? depends on data. {cure}"
@@ -90,7 +91,7 @@ def _open_axes(address: Address, layout: Layout) -> list[int]:
     return [axis for axis, size in enumerate(layout.shape[: address.leading]) if size is None]
 
 
-def _ran_before(address: Address, rows: Any) -> Any:
+def ran_before(address: Address, rows: Any) -> Any:
     if isinstance(rows, int) and not rows:
         return False
     if (span := address.spans[address.lanes]) is not None:

@@ -14,9 +14,12 @@ from .._interpreter import (
     Frame,
     Use,
     as_index,
+    guarded,
     join,
+    lacks_nan,
     nan_unless,
     report,
+    require,
     stage,
     undecided,
     under,
@@ -30,6 +33,7 @@ from .indices.address import Address, Block, every
 from .indices.at import Index
 from .indices.kinds import addressed_kinds
 from .indices.resolve import counts_back
+from .misses import PADS, ran_before
 from .planting.arrays import any_varying, with_rank
 from .planting.plants import check_same_executions, read_parts, resolve_all, typed
 from .stores import View, WindowStore, assemble, zeros
@@ -180,12 +184,17 @@ class Reaper:
         elif address and _restricts(address, append_axes):
             # While the first axis grows, each outermost equation gets a cell for its own rows.
             span = None if layout.complete else address.spans[address.lanes]
-            start = start if span else 0
+            skipped = start if span else 0
             pads = None in layout.append and not site.may_be_empty
-            self.store = WindowStore(address, span and as_index(span.taken(start)), pads)
+            padded = isinstance(self.store, WindowStore) and self.store.pads_with_nan
+            marks = pads and lacks_nan(self.view.avals)
+            self.store = WindowStore(address, span and as_index(span.taken(skipped)), pads, marks)
             if span and cell is not None:
                 self.windows.append(cell)
                 cell = None
+            elif cell is not None and pads and not padded:
+                cell = self.store.continued(cell, layout, self.view, ran_before(address, start))
+            start = skipped
         else:
             return
         if cell is not None:
@@ -235,7 +244,15 @@ class Reaper:
         elif self.windows:
             pieces = zip(*self.windows, cell, strict=True)
             cell = [join(xs, axis=len(layout.lanes)) for xs in pieces]
-        return self.unflatten(self._checked(assemble(cell, self.view, layout), site, layout))
+        count = len(self.view.avals)
+        leaves = self._checked(assemble(cell[:count], self.view, layout), site, layout)
+        for ran in assemble(cell[count:], self.view, layout, marks=True):
+            message = (
+                f"{site.sown}: {self.select!r} names a step that never ran, and integers and "
+                f"booleans have no NaN to mark it with. {PADS}"
+            )
+            require(Check(ran.all(), message))
+        return self.unflatten(leaves)
 
     def _checked(self, leaves: list[Any], site: Executions, layout: Layout) -> list[Any]:
         """Puts NaN where a traced `select` is out of range, or raises if there are no floats."""
@@ -256,6 +273,9 @@ class Reaper:
             oks = [_placed(entries, ran, dims)] * len(leaves)
         else:
             oks = [_placed(ok, ran, a.dims) for ok, a in zip(oks, addresses, strict=True)]
+        if lacks_nan(leaves):  # A float shows the failure even if its own part is in range.
+            fine, leaves = guarded(checks, leaves)
+            oks = [ok & (fine | ~ok.all()) for ok in oks]
         self.in_range = oks
         return out_of_range_as_nan(oks, leaves)
 

@@ -81,11 +81,13 @@ class WindowStore:
     Attributes:
         origin: If the cell covers only one outermost equation, its start in the first slice.
         pads_with_nan: Whether floats start as NaN, which then marks the steps that never ran.
+        marks: Whether the cell has a last leaf that says which steps ran, as integers cannot.
     """
 
     address: Address | None = None
     origin: Any = None
     pads_with_nan: bool = jax.tree.static(default=False)
+    marks: bool = jax.tree.static(default=False)
 
     def empty(self, layout: Layout, view: View, start: Any = 0) -> list[Any]:
         """A cell for the rows from `start` to the layout's end."""
@@ -97,11 +99,19 @@ class WindowStore:
                     shape.append(span.taken(layout.shape[axis]) - skipped)
         if view.has_entries():
             shape.append(view.addresses[0].entries)
-        cell = [zeros(layout.lanes, tuple(shape), aval, view.varying) for aval in view.avals]
+        avals = [*view.avals, *[jax.core.ShapedArray((), bool)] * self.marks]
+        cell = [zeros(layout.lanes, tuple(shape), aval, view.varying) for aval in avals]
         if not self.pads_with_nan:
             return cell
         with jax.debug_nans(False):  # Steps that run will overwrite it.
             return [x + x.dtype.type(np.nan) if is_inexact(x) else x for x in cell]
+
+    def continued(self, old: Any, layout: Layout, view: View, ran: Any) -> list[Any]:
+        """Pads a cell from before any row depended on data. `ran` is over its entries."""
+        ranks = [*(aval.ndim for aval in view.avals), 0]
+        triples = zip([*old, True], self.empty(layout, view), ranks, strict=False)
+        with jax.debug_nans(False):
+            return [jnp.where(jnp.expand_dims(ran, range(-n, 0)), x, y) for x, y, n in triples]
 
     def write(
         self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
@@ -140,6 +150,9 @@ class WindowStore:
         if is_known(hit, False):
             return cell
         new = view(leaves, hit)
+        if len(cell) > len(new):
+            entries_shape = (view.addresses[0].entries,) * view.paired
+            new = [*new, _jax.vary(jnp.ones(entries_shape, bool), view.varying)]
         if view.paired:
             hit = every([hit, named])
         elif np.ndim(named):  # Entries that name the same execution are copied from the first.
@@ -206,11 +219,14 @@ def zeros(
     return _jax.vary(reshard(array, spec), varying - {lane.name for lane in lanes})
 
 
-def assemble(stored: Sequence[Any], view: View, layout: Layout) -> list[Any]:
-    """From `[*lanes, *append slices, maybe entries, ...]` to `reaps[name][index]`."""
+def assemble(stored: Sequence[Any], view: View, layout: Layout, marks: bool = False) -> list[Any]:
+    """From `[*lanes, *append slices, maybe entries, ...]` to `reaps[name][index]`.
+
+    With `marks`, what is stored has one element for each execution.
+    """
     if not view.addresses:
         return list(stored)
-    reduced = view.reduce is not None
+    reduced = marks or view.reduce is not None
     addresses = [view.addresses[0]] * len(stored) if reduced else view.addresses
     how = _StoredAxes(view.has_entries(), view.paired, reduced, layout)
 

@@ -7,7 +7,18 @@ from .deferred import batch, batch_now, defer, deferred_vmap_p, may_defer, trace
 from .derivatives import chosen, filled, is_inexact, partial_jvp, partial_transpose, partial_vjp
 from .divergence import REPLICATING
 from .extent import NEVER, ONCE, Extent, Size, kinds_in
-from .failures import Check, all_of, checked, has_nan, nan_unless, report, require, undecided
+from .failures import (
+    Check,
+    all_of,
+    checked,
+    guarded,
+    has_nan,
+    lacks_nan,
+    nan_unless,
+    report,
+    require,
+    undecided,
+)
 from .handler import Context, Frame, Handler, Policy, SharedCells
 from .late import Length, may_be_negative
 from .lookahead import looking_ahead

@@ -1,7 +1,8 @@
 """Reports a mistake that shows only in traced values, and so only while the program runs.
 
 The floats of the result become NaN, as those of `jnp.take` do. A result without floats raises at
-run time. Under `checkify`, both are errors that say why.
+run time, and so does a program that uses only its integers. Under `checkify`, all are errors that
+say why.
 """
 
 import functools
@@ -15,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
 
 from .. import _jax
 from .._base import SiteError, is_jax_array, partition
@@ -44,7 +46,7 @@ def checked(
     arrays, rebuild = partition(result, is_jax_array, opaque)
     if not report(checks, arrays):
         return result
-    ok = all_of(checks)
+    ok, arrays = guarded(checks, arrays)
     if inputs:
         floats = [is_inexact(x) for x in arrays]
         arrays = filled(floats, _tied(ok, chosen(floats, arrays), list(inputs)), arrays)
@@ -95,6 +97,22 @@ def report(checks: Sequence[Check], arrays: Sequence[Any]) -> bool:
 def has_nan(arrays: Sequence[Any]) -> bool:
     """Whether any of these values, or types, has an element that could be NaN."""
     return any(is_inexact(x) and 0 not in x.shape for x in arrays)
+
+
+def lacks_nan(arrays: Sequence[Any]) -> bool:
+    """Whether any of these values, or types, has an element that could not be NaN."""
+    return any(not is_inexact(x) and 0 not in x.shape for x in arrays)
+
+
+def guarded(checks: Sequence[Check], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Whether all checks hold, and `arrays`. Using their integers without that flag may raise."""
+    exact = [isinstance(x, jax.core.Tracer) and lacks_nan([x]) for x in arrays]
+    if not any(exact):
+        return all_of(checks), list(arrays)
+    oks, messages = zip(*checks, strict=True)
+    operands = all_of(checks), *chosen(exact, arrays), *oks
+    ok, *outs = _guard_p.bind(*operands, messages=messages, raises=True)
+    return ok, filled(exact, outs, arrays)
 
 
 def all_of(checks: Sequence[Check]) -> Any:
@@ -148,3 +166,47 @@ _jax.define_by(_require_p, _call_back)
 _jax.define_checkify(_require_p, _jax.check_rule)
 _require_p.def_effectful_abstract_eval(lambda ok, message: ([], _callback_effects()))
 batching.primitive_batchers[_require_p] = lambda args, _, **kw: (_require_p.bind(*args, **kw), [])
+
+
+# guard_p: (flag, *integers, *one operand for each message) -> (flag, *integers)
+#
+# Floats get their NaN from the flag, so dead code elimination knows whether any of them, or of
+# their derivatives, survives. If none does, or if it never comes by, a failure raises.
+
+
+def _guard(*args: Any, messages: tuple[str, ...], raises: bool) -> Sequence[Any]:
+    for ok, message in zip(args[-len(messages) :], messages, strict=True) if raises else ():
+        _call_back(ok, message=message)
+    return args[: -len(messages)]
+
+
+def _guard_dce(used: list[bool], *rest: Any) -> Any:
+    eqn = rest[-1]  # JAX 0.10 passes only the equation.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    kept = [True, *used[1:]]
+    read = kept + [True] * len(eqn.params["messages"])
+    return read, eqn.replace(
+        invars=chosen(read, eqn.invars),
+        outvars=chosen(kept, eqn.outvars),
+        params=dict(eqn.params, raises=not used[0]),
+    )
+
+
+def _guard_checkify(_: Any, *args: Any, messages: tuple[str, ...], raises: bool) -> Any:
+    """`report` has made the checks, so this only keeps the program from raising."""
+    return args[: -len(messages)], lambda _: None, ()
+
+
+def _guard_alongside(args: Sequence[Any], extras: Sequence[Any], **params: Any) -> Any:
+    """Batch axes and tangents pass through as they are."""
+    outs = _guard_p.bind(*args, **params)
+    return outs, extras[: len(outs)]
+
+
+_guard_p = Primitive("guard")
+_jax.define_by(_guard_p, _guard)
+_jax.define_checkify(_guard_p, _guard_checkify)
+_guard_p.def_abstract_eval(lambda *avals, messages, raises: avals[: -len(messages)])
+ad.primitive_jvps[_guard_p] = batching.primitive_batchers[_guard_p] = _guard_alongside
+pe.dce_rules[_guard_p] = _guard_dce

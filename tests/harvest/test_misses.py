@@ -315,3 +315,139 @@ def test_a_window_has_nan_for_the_steps_that_a_lane_never_ran(wrap, dtype):
 
     np.testing.assert_array_equal(window(), [[0, np.nan, np.nan], [2, 1, 0]])
     np.testing.assert_array_equal(window(missing="ignore"), [[0, 0, 0], [2, 1, 0]])
+
+
+def with_flags(limit):
+    """Sows a float and a boolean together."""
+    return count_to(limit, lambda i: append((1.0 * i, i > 0))[0].astype(i.dtype))
+
+
+def after_a_sow(limit):
+    return count_to(append(limit))
+
+
+def by_lane(limit):
+    return jax.vmap(count_to)(jnp.stack([limit - 2, limit]))
+
+
+def in_pairs(limit):
+    return count_to(limit, lambda i: append(jnp.stack([i, -i]))[0])
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("f", "hit", "want", "miss"),
+    [
+        (count_to, np.s_[[2, 0, 2]], [3, 1, 3], np.s_[[0, 3]]),
+        (count_to, np.s_[np.arange(300) % 3], np.arange(300) % 3 + 1, np.s_[np.arange(300) % 4]),
+        (with_flags, np.s_[[0, 2]], ([1, 3], [True, True]), np.s_[[0, 3]]),
+        (after_a_sow, np.s_[[0, 1, 3]], [3, 1, 3], np.s_[[0, 4]]),
+        (every_other, np.s_[[0, 2]], [4, 5], np.s_[[0, 1]]),
+        (ragged, np.s_[:, 0], [1, 1], np.s_[:, 1]),
+        (by_lane, np.s_[1:, [0, 2]], [[1, 3]], np.s_[:, [0, 2]]),
+        (by_lane, np.s_[[0, 1], [0, 2]], [1, 3], np.s_[[1, 0], [0, 2]]),
+        (in_pairs, np.s_[[0, 2], [1, 0]], [-1, 3], np.s_[[0, 3], [1, 0]]),
+    ],
+)
+def test_a_window_of_integers_raises_for_a_step_that_never_ran(f, hit, want, miss):
+    traced = jax.jit(lambda at: jh.reap(f, select=at)(3))
+    same(jh.reap(f, select=jh.at[hit])(3), {"h": want})
+    same(traced(jh.at[hit]), {"h": want})
+    phrases = "Site 'h'", "a step that never ran", "missing='ignore'", "capacity"
+    with refused(*phrases):
+        jh.reap(f, select=jh.at[miss])(3)
+    with fails_at_run_time(*phrases):
+        jax.block_until_ready(traced(jh.at[miss]))
+
+
+def test_what_a_window_pads_with():
+    def window(f, x, **options):
+        return jh.reap(f, select=jh.at[[0, 1, 9]], **options)(x)["h"]
+
+    same(window(after_a_sow, 3.0), [3, 1, NAN])
+    same(window(after_a_sow, 3, missing="ignore"), [3, 1, 0])
+    same(window(count_to, 3, reduce=lambda i: i / 2), [0.5, 1, NAN])
+    with refused("have no NaN"):
+        window(count_to, 3.0, reduce=lambda x: x > 1)
+
+
+def predict(x):
+    """A score, and an integer that no NaN reaches."""
+    return (score := layers(x)), (score > 2).astype(int)
+
+
+def ablated(i, x=0.0):
+    return jh.plant(predict)({"h": jh.at[i].multiply(0.0)}, x + 0 * i)
+
+
+def on_devices(f):
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "d"), jax.P("d")
+    mapped = jax.shard_map(jax.vmap(f), mesh=mesh, in_specs=spec, out_specs=spec)
+    # All miss, since XLA aborts if one device raises while another waits for it.
+    return lambda i: jax.tree.map(lambda x: x[1], mapped(jnp.stack([i, i])))
+
+
+def in_lanes(mapper):
+    return lambda f: lambda i: jax.tree.map(lambda x: x[1], mapper(f, jnp.stack([0, i])))
+
+
+AROUND = {
+    "nothing": lambda f: f,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "vmap": in_lanes(lambda f, xs: jax.vmap(f)(xs)),
+    "scan": in_lanes(lax.map),
+    "cond": lambda f: lambda i: lax.cond(i > 0, f, lambda _: f(0), i),
+    "shard_map": on_devices,
+    "grad": lambda f: lambda i: jax.grad(lambda x: f(i, x), has_aux=True)(0.0),
+    "jvp": lambda f: lambda i: jax.jvp(lambda x: f(i, x), (0.0,), (1.0,), has_aux=True)[1:],
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("around", AROUND)
+def test_a_program_that_keeps_only_the_integers_of_a_miss_raises(around):
+    f = AROUND[around](ablated)
+    both, integer = jax.jit(f), jax.jit(lambda i: f(i)[1])
+    same((both(2), integer(2)), ((0, 0), 0))
+    same(both(3)[0], NAN)
+    assert "callback" not in both.lower(3).as_text()
+    with fails_at_run_time("Site 'h'", "out of range on axis 0"):
+        integer(3).block_until_ready()
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda i: lax.while_loop(lambda n: n < 0, lambda _: ablated(i)[1], -1),
+        lambda i: jh.harvest(lambda x: 1.0 * layers(x))({"h": jh.at[i].set(0)}, 0)[1]["h"][2],
+        lambda i: jh.reap(layers_with_flags, select=jh.at[i])()["h"][1],
+        lambda i: jh.cut(lambda x: (count_to(x), jnp.int32(x > 5)), "h", step=2)(5.0 - i)[1](1.0)[
+            1
+        ],
+    ],
+    ids=["while", "reaps", "select", "resume"],
+)
+def test_other_ways_to_keep_only_the_integers(run):
+    same(jax.jit(run)(2), 0)
+    with fails_at_run_time("Site 'h'"):
+        jax.jit(run)(3).block_until_ready()
+
+
+def layers_with_flags():
+    return lax.map(lambda i: append((1.0 * i, 2 - i)), jnp.arange(3))
+
+
+def test_a_miss_among_integers_under_checkify_export_and_an_eager_vmap():
+    assert "out of range" in jax.jit(checkify.checkify(lambda i: ablated(i)[1]))(3)[0].get()
+    same(jax.export.export(jax.jit(ablated))(0).call(3)[0], NAN)
+    with refused("Site 'h'", "out of range"):
+        jax.vmap(ablated)(jnp.array([0, 3]))
+    assert "guard" not in str(jax.make_jaxpr(lambda x: ablated(2, x))(0.0))
+
+
+def test_a_float_shows_that_select_missed_only_the_integers_beside_it():
+    f = lambda: append((jnp.ones(3), jnp.arange(2)))  # noqa: E731
+    floats = jax.jit(lambda i: jh.reap(f, select=jh.at[0, i])()["h"][0])
+    same((floats(1), floats(2)), (1, NAN))

@@ -198,7 +198,8 @@ def test_a_traced_selection():
 @pytest.mark.sample(1)
 @jitted_or_not
 def test_select_on_an_axis_that_depends_on_data(wrap):
-    same(wrap(jh.reap(count_to, select={"h": jh.at[[2, 0, 7, 2]]}))(4), {"h": [3, 1, 0, 3]})
+    padded = jh.reap(count_to, select={"h": jh.at[[2, 0, 7, 2]]}, missing="ignore")
+    same(wrap(padded)(4), {"h": [3, 1, 0, 3]})
     same(wrap(jh.reap(count_to, select={"h": jh.at[1]}, capacity=5))(4), {"h": 2})
     for index in (jh.at[1:3], jh.at[:]):
         with refused("'h'", "only integers or index arrays"):
