@@ -1,5 +1,6 @@
 """Two processes harvest one sharded program."""
 
+import pytest
 from helpers import two_processes
 
 WORKER = """
