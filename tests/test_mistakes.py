@@ -73,9 +73,9 @@ def test_the_message_names_the_cause(message, call):
     ("transform", "own"),
     [
         *((g, []) for g in (jh.reap, jh.call_and_reap, jh.plant, jh.harvest, jh.reap_grads)),
-        *((g, []) for g in (jh.sites, jh.nest, jh.first_nan, jh.call_and_ldj)),
+        *((g, []) for g in (jh.nest, jh.first_nan, jh.call_and_ldj)),
         *((g, []) for g in (state.pure, state.unzip)),
-        *((g, ["h"]) for g in (jh.tap, jh.sweep, state.value_and_grad)),
+        *((g, ["h"]) for g in (jh.sites, jh.tap, jh.sweep, state.value_and_grad)),
         (jh.handle, [{}]),
     ],
 )

@@ -1,28 +1,33 @@
-"""`sites`: what a function sows, found without computing anything."""
+"""Traces a function under a lenient reap, and describes each site that it meets."""
 
 import collections
 import dataclasses
-import html
 import math
 import os
-import sys
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, Unpack
 
 import jax
 
-from .._base import is_installed, is_numpy_array, like, partition, transformation
-from .._frameworks import Loan
-from .._runtime import Layout, describe
-from .buffer import Buffer, flattened_axes
-from .indices.address import Block
-from .ledger import Ledger
-from .options import OptionsDict, parse
-from .record import Record
+from ..._base import (
+    SignatureError,
+    UsageError,
+    is_installed,
+    is_numpy_array,
+    like,
+    partition,
+    transformation,
+)
+from ..._frameworks import Loan
+from ..._runtime import Layout, describe
+from ..buffer import Buffer, flattened_axes
+from ..indices.address import Block
+from ..ledger import Ledger
+from ..options import OptionsDict, parse
+from ..record import Record
+from .display import Row, as_html, as_text
 
 P = ParamSpec("P")
-_STYLES = {"site": "text-align: left; white-space: pre", "bytes": "text-align: right"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,62 +56,51 @@ class Site:
 
 
 class Sites(dict[str, Site]):
-    """A dict from paths to sites, in program order, that prints as a table."""
+    """A dict from paths to sites, in program order, that prints as a table or a tree."""
 
-    def _rows(self, width: int) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("site", "mode", "shape", "axes", "bytes", "source")]
-        for path, site in self.items():
-            size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
-            first, *others = (line for text in site._shapes for line in textwrap.wrap(text, width))
-            path = path if path.isprintable() else repr(path)
-            # A library's path is long.
-            source = os.path.basename(site.source) if is_installed(site.source) else site.source
-            rows.append((path, site.mode, first, ", ".join(site.axes), size, source))
-            rows.extend(("", "", shape, "", "", "") for shape in others)
-        return rows
+    def _rows(self) -> dict[str, Row]:
+        return {path: _row(site) for path, site in self.items()}
 
     def __repr__(self) -> str:
-        rows = self._rows(width=72)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = [">" if title == "bytes" else "<" for title in rows[0]]
-        return "\n".join(
-            "  ".join(f"{t:{a}{w}}" for t, a, w in zip(row, aligns, widths, strict=True)).rstrip()
-            for row in rows
-        )
+        return as_text(self._rows())
 
     def _repr_html_(self) -> str:
-        titles, *rows = self._rows(width=sys.maxsize)  # A browser wraps text itself.
-        styles = [_STYLES.get(title, "text-align: left") for title in titles]
+        return as_html(self._rows())
 
-        def line(cell: str, row: tuple[str, ...]) -> str:
-            cells = (
-                f'<{cell} style="{style}">{html.escape(text)}</{cell}>'
-                for text, style in zip(row, styles, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
 
-        body = "".join(line("td", row) for row in rows)
-        # The class keeps a notebook from reading a name with dollar signs as mathematics.
-        return (
-            f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line("th", titles)}</thead>'
-            f"<tbody>{body}</tbody></table>"
-        )
+def _row(site: Site) -> Row:
+    size = f"{site.nbytes:,}" if isinstance(site.nbytes, int) else str(site.nbytes or "?")
+    # A library's path is long.
+    source = os.path.basename(site.source) if is_installed(site.source) else site.source
+    return Row(site.mode, site._shapes, ", ".join(site.axes), size, source)
 
 
 @transformation("jh.sites(f)(x)")
-def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P, dict[str, Site]]:
+def sites(
+    f: Callable[P, Any],
+    /,
+    pattern: str | Collection[str] | None = None,
+    **options: Unpack[OptionsDict],
+) -> Callable[P, dict[str, Site]]:
     """Turns `f` into a function that lists its sites, as `{path: Site}` in program order.
 
     It traces `f` as `jax.eval_shape` does and computes nothing, so the arguments may be
-    `jax.ShapeDtypeStruct`s, with symbolic dimensions too. The result prints as a table. The
-    options are those of `reap`.
+    `jax.ShapeDtypeStruct`s, with symbolic dimensions too. The result prints as a table, in which
+    repeated layers share a row. In a notebook it is a tree that opens and closes.
 
     >>> def f(xs):
     ...     return jax.vmap(lambda x: jh.sow(x @ x, "energy"))(xs)
     >>> site = jh.sites(f)(jax.ShapeDtypeStruct((8, 100), jnp.float32))["energy"]
     >>> site.spec.shape, site.axes
     ((8,), ('vmap',))
+
+    Args:
+        f: The function. For a model without sows, pass `jh.tap(model)`.
+        pattern: Lists only the sites that match it, or one of several, as `allowlist` does.
+        **options: Those of `reap`.
     """
+    if pattern is not None:
+        options = {**options, "allowlist": _checked(pattern, options)}
     parsed = parse(options, "sites")
 
     def wrapper(*args: Any, **kwargs: Any) -> Sites:
@@ -130,6 +124,18 @@ def sites(f: Callable[P, Any], /, **options: Unpack[OptionsDict]) -> Callable[P,
         )
 
     return like(f, wrapper)
+
+
+def _checked(pattern: Any, options: OptionsDict) -> Any:
+    several = isinstance(pattern, list | tuple | set | frozenset)
+    if not all(isinstance(p, str) for p in (pattern if several else [pattern])):
+        raise SignatureError(
+            f"`sites` takes a pattern after the function, but got {pattern!r:.60}. The arguments "
+            "of the function come in a second call: `jh.sites(f)(x)`."
+        )
+    if options.get("allowlist") is not None:
+        raise UsageError("`sites` got both a pattern and an `allowlist`, which do the same job.")
+    return pattern
 
 
 def _is_array(x: Any) -> bool:
