@@ -258,7 +258,7 @@ def test_a_patch_that_unmasks_the_winner_of_a_selection(best, masked):
 @pytest.mark.parametrize("sow", [append, clobber])
 def test_a_selection_that_is_masked_in_an_early_step(sow):
     f = lambda xs: lax.map(lambda x: sow(x).max(), xs).sum()  # noqa: E731
-    xs = jnp.array([[-1e9, -1.0], [-3.0, 1.0]], jnp.bfloat16)
+    xs = jnp.array([[-1e9, -1.0], [-3.0, 2.0]], jnp.bfloat16)
     same(np.isnan(jh.sweep(f, "h", axes=-1, method="gradient")(xs)), [True, False])
 
 
