@@ -9,10 +9,10 @@ made only under a harvest:
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
@@ -30,6 +30,7 @@ from .._program import (
     bodies_of,
     higher_order,
     insert,
+    unrolled,
 )
 from .._runtime import Execution, Sown, sow_p
 
@@ -97,19 +98,7 @@ def stackable(half: Jaxpr) -> Jaxpr:
 
 
 def _unrolled(_: Any, eqn: Any) -> Any:
-    params, (consts, carried) = eqn.params, _jax.scan_counts(eqn.params)
-    order = -1 if params["reverse"] else 1
-
-    def loop(*args: Any) -> list[Any]:
-        carry, ys = args[consts : consts + carried], []
-        for i in range(params["length"])[::order]:
-            xs = (lax.index_in_dim(x, i, keepdims=False) for x in args[consts + carried :])
-            outs = tuple(_jax.evaluate(params["jaxpr"], *args[:consts], *carry, *xs))
-            carry = outs[:carried]
-            ys.append(outs[carried:])
-        return [*carry, *map(jnp.stack, zip(*ys[::order], strict=True))]
-
-    return _replaced(eqn, loop)
+    return _replaced(eqn, functools.partial(unrolled, eqn.params))
 
 
 def _forwards(_: Any, eqn: Any) -> Any:

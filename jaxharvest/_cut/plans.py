@@ -127,8 +127,7 @@ class Compiled:
 
 
 def _jitted(closed: Jaxpr, parted: Parted, name: str) -> tuple[Any, list[Any]]:
-    jaxpr, consts = _jax.hoist_consts(closed)
-    jaxpr = _jax.close(jaxpr)
+    jaxpr, consts = _jax.closure_convert(closed)
 
     def run(*args: Any) -> list[Any]:
         # `jit` traces this again for each gate.

@@ -47,6 +47,7 @@ from .jaxprs import (
     Jaxpr,
     Params,
     close,
+    closure_convert,
     convert,
     effects_of,
     evaluate,

@@ -49,6 +49,12 @@ def hoist_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return pe.convert_constvars_jaxpr(jaxpr.jaxpr), list(jaxpr.consts)
 
 
+def closure_convert(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """The same as a closed jaxpr, as a body must be. The constants may be tracers or weights."""
+    jaxpr, consts = hoist_consts(jaxpr)
+    return close(jaxpr), consts
+
+
 def trace(f: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Jaxpr = None) -> Jaxpr:
     """Traces a flat function to a closed jaxpr, named after `like`. Never cached."""
     info = parts(like)[0].debug_info.with_unknown_names() if like else _DEBUG_INFO
@@ -70,8 +76,8 @@ def has_tangents(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
     return list(jvp_jaxpr(close(jaxpr), inputs, instantiate=False)[1])
 
 
-def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
-    """Drops the unused outputs and what only they need. Keeps every input."""
+def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool] | bool = True) -> Jaxpr:
+    """Drops the unused outputs, and what no other output needs. Keeps every input."""
     open_jaxpr, consts = hoist_consts(close(jaxpr))
     pruned, _ = dce_jaxpr(open_jaxpr, used_outputs, instantiate=True)
     if not consts:

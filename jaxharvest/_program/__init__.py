@@ -1,7 +1,7 @@
 """A traced program: the bodies of its equations, its data flow, addresses in it, and edits."""
 
-from .addresses import BodyAddress, BodyPath, EquationAddress, key_of
-from .evaluation import Environment, bind, source_of
+from .addresses import BodyAddress, BodyPath, EquationAddress, key_of, variables
+from .evaluation import Environment, bind, source_of, zeros_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
@@ -32,6 +32,7 @@ from .registry import (
     register,
     registering_hint,
 )
+from .scanning import ScanSteps, read_row, scan_operands, unrolled
 from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref, replicated
 from .view import Program

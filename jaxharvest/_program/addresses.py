@@ -1,6 +1,6 @@
 """Addresses of the places in a nested jaxpr. They are hashable, and hold no values."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
@@ -33,3 +33,8 @@ class EquationAddress(NamedTuple):
 def key_of(atom: Any) -> Hashable:
     """What identifies a variable or a literal. A closed-over array may be an unhashable literal."""
     return id(atom.val) if type(atom) is Literal else atom
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """The atoms that are not literals."""
+    return [atom for atom in atoms if type(atom) is not Literal]

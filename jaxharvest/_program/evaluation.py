@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive
+from jax.interpreters import ad
 
 from .. import _jax
-from .._jax import Jaxpr, Params
+from .._jax import Aval, Jaxpr, Params
 
 
 class Environment(dict[Any, Any]):
@@ -42,3 +45,11 @@ def source_of(eqn: Any) -> Any:
     source = eqn.source_info
     scopes = source_info_util.current_name_stack() + source.name_stack
     return source_info_util.user_context(source.traceback, name_stack=scopes)
+
+
+def zeros_of(aval: Aval) -> Any:
+    """Zeros of any type. JAX's own `zeros_like_aval` makes keys that cannot be compiled."""
+    if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return ad.zeros_like_aval(aval)
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return _jax.vary(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), _jax.varying(aval))

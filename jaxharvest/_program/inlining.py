@@ -18,6 +18,7 @@ from .registry import (
     called_jaxpr,
     higher_order,
 )
+from .scanning import bind_scan, scan_operands
 
 
 def inline(jaxpr: Jaxpr) -> Jaxpr:
@@ -39,12 +40,8 @@ def _run(jaxpr: Jaxpr, *args: Any) -> Sequence[Any]:
             elif _only_groups(eqn):
                 outs = _run(called_jaxpr(eqn), *operands)
             elif isinstance(how, Scan):
-                body, consts = _jax.hoist_consts(inline(bodies_of(eqn)[0].jaxpr))
-                fixed, carried = _jax.scan_counts(eqn.params)
-                params = _jax.scan_params(
-                    eqn.params, _jax.close(body), len(consts) + fixed, carried
-                )
-                outs = bind(eqn.primitive, params, [*consts, *operands])
+                body = inline(bodies_of(eqn)[0].jaxpr)
+                outs = bind_scan(eqn.params, body, *scan_operands(eqn.params, operands))
             else:
                 outs = bind(eqn.primitive, eqn.params, operands)
         env.write(eqn.outvars, outs)

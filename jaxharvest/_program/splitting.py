@@ -183,7 +183,8 @@ class _InStep(_After):
         self._before, self._after = map(_as_step, parts)
 
     def pause(self, operands: list[Any]) -> tuple[Sequence[Any], Any, Any]:
-        stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._before)
+        stepper = self._stepper(self.eqn, operands)
+        body, consts = _jax.closure_convert(self._before)
         with self._marked():
             state = stepper.skip(stepper.start(), 0, self._number)
             outs = stepper.call(state, body, [*consts, *stepper.inputs(state, self._number)])
@@ -191,8 +192,8 @@ class _InStep(_After):
         return values, reached, (state, residuals)
 
     def resume(self, operands: list[Any], values: Sequence[Any], own: Any) -> Sequence[Any]:
-        stepper, (body, consts) = self._stepper(self.eqn, operands), _hoisted(self._after)
-        state, residuals = own
+        stepper, (state, residuals) = self._stepper(self.eqn, operands), own
+        body, consts = _jax.closure_convert(self._after)
         args = [*consts, *values, *residuals, *stepper.inputs(state, self._number)]
         with self._marked():
             return stepper.finish(state, self._number, body, args)
@@ -215,12 +216,6 @@ def _as_branch(part: Jaxpr) -> Jaxpr:
         return lax.cond(True, lambda: _jax.evaluate(part, *args), lambda: zero_results(part))
 
     return _jax.trace(always, part.in_avals, part) if part.effects else part
-
-
-def _hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """A closed jaxpr that takes its constants first, which may be weights, and those."""
-    jaxpr, consts = _jax.hoist_consts(jaxpr)
-    return _jax.close(jaxpr), consts
 
 
 class _InBranches(_After):
@@ -297,7 +292,7 @@ class _InLanes(_After):
         return _jax.batch_jaxpr(jaxpr, self._lane, in_axes)[1]
 
     def _map(self, jaxpr: Jaxpr, args: list[Any], in_axes: Any, out_axes: Any) -> Sequence[Any]:
-        body, consts = _hoisted(jaxpr)
+        body, consts = _jax.closure_convert(jaxpr)
         axes = dict(in_axes=(*[None] * len(consts), *in_axes), out_axes=tuple(out_axes))
         return bind(self.eqn.primitive, dict(self.eqn.params, jaxpr=body, **axes), [*consts, *args])
 

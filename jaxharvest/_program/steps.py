@@ -11,15 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import mapped_aval
-from jax.interpreters import ad
 
 from .. import _jax
 from .._base import UnsupportedError
-from .._jax import Jaxpr, Params
+from .._jax import Jaxpr
 from .addresses import BodyAddress
-from .evaluation import bind
+from .evaluation import bind, zeros_of
 from .registry import Call, Expansion, Jit, PlainCall, Scan, bodies_of, higher_order
+from .scanning import ScanSteps, rows_in_order
 from .view import body_at
 
 
@@ -75,51 +74,26 @@ class _ScanStepper(Stepper):
 
     def __init__(self, eqn: Any, operands: list[Any]) -> None:
         super().__init__(eqn, operands)
-        consts, self._carried = _jax.scan_counts(eqn.params)
-        self._consts, self._xs = operands[:consts], operands[consts + self._carried :]
-        self._order = -1 if eqn.params["reverse"] else 1
-        self._rows = range(eqn.params["length"])[:: self._order]
+        self._scan = ScanSteps(eqn.params, operands)
 
     def start(self) -> Any:
-        return self.operands[len(self._consts) :][: self._carried], []
+        return self._scan.init, []
 
     def skip(self, state: Any, start: int, stop: int | None) -> Any:
-        if not (rows := self._rows[start:stop][:: self._order]):
+        if not (rows := rows_in_order(self.eqn.params)[start:stop]):
             return state
-        params, operands = dict(self.eqn.params, length=len(rows)), [*self._consts, *state[0]]
-        if self._xs:
-            params, operands = self._by_index(params, state[0], rows)
-        outs = bind(self.eqn.primitive, params, operands)
-        return outs[: self._carried], [*state[1], outs[self._carried :]]
-
-    def _by_index(self, params: Params, carry: Sequence[Any], rows: range) -> tuple[Params, Any]:
-        """A scan over these row numbers. XLA would copy a slice of `xs`, which may be weights."""
-        body, fixed = bodies_of(self.eqn)[0].jaxpr, [*self._consts, *self._xs]
-
-        def step(*args: Any) -> list[Any]:
-            consts, xs = args[: len(self._consts)], args[len(self._consts) : len(fixed)]
-            *carry, i = args[len(fixed) :]
-            row = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
-            return _jax.evaluate(body, *consts, *carry, *(row(x, i, keepdims=False) for x in xs))
-
-        carry_avals = body.in_avals[len(self._consts) :][: self._carried]
-        numbers = lax.iota(np.int32, len(rows)) + np.int32(rows.start)
-        number = mapped_aval(len(rows), 0, jax.typeof(numbers))
-        traced = _jax.trace(step, [*map(jax.typeof, fixed), *carry_avals, number], body)
-        jaxpr, consts = _jax.hoist_consts(traced)
-        params = _jax.scan_params(params, _jax.close(jaxpr), len(consts) + len(fixed), len(carry))
-        return params, [*consts, *fixed, *carry, numbers]
+        carry, ys = self._scan.scan(state[0], rows)
+        return carry, [*state[1], ys]
 
     def inputs(self, state: Any, number: int) -> list[Any]:
-        rows = (lax.index_in_dim(x, self._rows[number], keepdims=False) for x in self._xs)
-        return [*self._consts, *state[0], *rows]
+        return self._scan.inputs(state[0], number)
 
     def advance(self, state: Any, outs: Sequence[Any]) -> Any:
-        ys = [lax.expand_dims(y, [0]) for y in outs[self._carried :]]
-        return outs[: self._carried], [*state[1], ys]
+        carry, ys = self._scan.parted(outs)
+        return carry, [*state[1], [lax.expand_dims(y, [0]) for y in ys]]
 
     def results(self, state: Any) -> Sequence[Any]:
-        stretches = zip(*state[1][:: self._order], strict=True)
+        stretches = zip(*state[1][:: -1 if self.eqn.params["reverse"] else 1], strict=True)
         return [*state[0], *(lax.concatenate(ys, 0) for ys in stretches)]
 
 
@@ -207,12 +181,7 @@ def replicated(x: Any) -> Any:
 
 def zero_results(jaxpr: Jaxpr) -> list[Any]:
     """What stands for the results of a jaxpr that does not run."""
-    return [
-        _jax.vary(lax.full(aval.shape, 0, aval.dtype), _jax.varying(aval))
-        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-        else ad.zeros_like_aval(aval)
-        for aval in jaxpr.out_avals
-    ]
+    return list(map(zeros_of, jaxpr.out_avals))
 
 
 def _cond(passed: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -236,8 +205,7 @@ def locate(jaxpr: Jaxpr, at: BodyAddress) -> tuple[type[Stepper], int]:
         raise _refusal(eqn, "its length is symbolic. Trace it for one length")
     if any(is_ref(v) for v in eqn.invars[body.carry.stop :]):
         raise _refusal(eqn, "it scans over a `Ref`. Pass an array")
-    row = range(length)[at.step]
-    return _ScanStepper, length - 1 - row if eqn.params["reverse"] else row
+    return _ScanStepper, rows_in_order(eqn.params).index(range(length)[at.step])
 
 
 def is_ref(atom: Any) -> bool:

@@ -18,6 +18,7 @@ from jax.custom_batching import custom_vmap
 from .. import _jax
 from .._jax import Jaxpr
 from .._program import Scan, as_call, bodies_of, higher_order, with_equations
+from .traffic import depth_of
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _SHARES = np.arange(1, 4) / 5  # Of the rows. A product is compiled for each, and for all rows.
@@ -48,9 +49,8 @@ def skipping_repeats(jaxpr: Jaxpr, runs: int) -> Jaxpr:
 
 def _is_worth_it(eqn: Any, runs: int) -> bool:
     """Also requires one device, since rows would have to move between devices."""
-    (summed, _), (paired, _) = eqn.params["dimension_numbers"]
-    avals = [var.aval for var in eqn.invars]
-    depth = math.prod(avals[0].shape[axis] for axis in summed)
+    _, (paired, _) = eqn.params["dimension_numbers"]
+    avals, depth = [var.aval for var in eqn.invars], depth_of(eqn)
     return (
         not paired
         and depth >= _NARROWEST

@@ -13,9 +13,9 @@ from jax import lax
 from .. import _jax
 from .._interpreter import holds_wide
 from .._jax import Jaxpr
-from .._program import inline, key_of, narrow
+from .._program import inline, key_of, narrow, zeros_of
 from .repeats import skipping_repeats
-from .stages import Stages, zeros_of
+from .stages import Stages
 from .traffic import traffic
 from .variation import variation
 
@@ -94,7 +94,7 @@ class SharingSchedule(Schedule):
     def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
         super().__init__(jaxpr, request)
         # Pruning comes first, since that is what stops the loop of a `reap` with `select`.
-        flat = narrow(inline(_jax.prune(jaxpr, [True] * len(jaxpr.outvars))))
+        flat = narrow(inline(_jax.prune(jaxpr)))
         varying = variation(flat, (*[False] * (len(flat.in_avals) - 1), True))
         each, half = _COPIES * max(varying.peak, 1), request.memory // 2
         if request.batch_size is None and varying.can_batch:
@@ -119,7 +119,8 @@ class SharingSchedule(Schedule):
         return indices, _map(lambda i: self._stages.resume([*args, i], record, start), indices)
 
     def run(self, args: Sequence[Any]) -> list[Any]:
-        results = [lax.broadcast(zeros_of(v.aval), (self.count,)) for v in self._jaxpr.outvars]
+        avals = (var.aval.update(weak_type=False) for var in self._jaxpr.outvars)
+        results = [lax.broadcast(zeros_of(aval), (self.count,)) for aval in avals]
         return self.fill(args, self.prepare(args), results, np.int32(0), np.int32(self.batches))
 
 

@@ -25,7 +25,19 @@ from jax.extend.core import Var
 from .. import _jax
 from .._interpreter import gathered, is_another_mesh
 from .._jax import Jaxpr
-from .._program import Body, Cond, Environment, Scan, bodies_of, higher_order, source_of
+from .._program import (
+    Body,
+    Cond,
+    Environment,
+    Scan,
+    ScanSteps,
+    bodies_of,
+    higher_order,
+    read_row,
+    source_of,
+    variables,
+    zeros_of,
+)
 from .variation import size_of
 
 # What these make of the weights is as large as the weights, so it is made again and not recorded.
@@ -36,9 +48,6 @@ _COPIES = frozenset(
 _INDEX_BYTES = 8  # A copy may also read an index, which is recorded.
 _LONGEST_CHAIN = 8  # Of copies. Each stage may repeat one.
 _NO_RUN = np.int32(-1)
-
-_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-_with_row = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 # Notes that the runs with these indices start no later than a stage: `(starts, indices, stage)`.
 _Note = Callable[[Any, Any, Any], Any]
@@ -104,7 +113,7 @@ class Stages:
             if not _reads(eqn, index):
                 lengths = (
                     chains.get(var, _LONGEST_CHAIN * (size_of([var]) > _INDEX_BYTES))
-                    for var in _variables(eqn.invars)
+                    for var in variables(eqn.invars)
                 )
                 chain = 1 + max(lengths, default=0)
                 if eqn.primitive.name in _COPIES and chain <= _LONGEST_CHAIN:
@@ -135,7 +144,7 @@ class Stages:
             needed.update(self._sources(var for eqn in stage.eqns for var in eqn.invars))
 
     def _sources(self, atoms: Iterable[Any]) -> Iterable[Var]:
-        for var in _variables(atoms):
+        for var in variables(atoms):
             yield from self._sources(self._copies[var].invars) if var in self._copies else [var]
 
     def _recorded(self) -> list[tuple["_Stretch", list[Var]]]:
@@ -201,9 +210,9 @@ class _StepStages(Stages):
     def _fixed(self) -> set[Var]:
         return super()._fixed() - {_jax.parts(self._jaxpr)[0].invars[i] for i in self._carry}
 
-    def step(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[list[Any], Any]:
+    def step(self, args: Sequence[Any], starts: Any, note: _Note) -> tuple[list[Any], Any, Any]:
         values, record, starts = self._record(args, starts, note)
-        return self._results(values), (record, starts)
+        return self._results(values), record, starts
 
 
 class _Stretch:
@@ -244,29 +253,20 @@ class _Loop(_Stretch):
     def __init__(self, eqn: Any, index: Set[Var], stride: int) -> None:
         super().__init__([eqn], index, is_entry=True)
         self.results = list(eqn.outvars)
-        self._eqn, (self._body,), self._stride = eqn, bodies_of(eqn), stride
-        self._length, self._is_reversed = eqn.params["length"], eqn.params["reverse"]
-        self._step = _StepStages(self._body, _inside(eqn, self._body, index), stride)
+        self._eqn, self._length, self._stride = eqn, eqn.params["length"], stride
+        [body] = bodies_of(eqn)
+        self._step = _StepStages(body, _inside(eqn, body, index), stride)
         self._rows = -(-self._length // stride)
         self.count, self.first = self._length * self._step.count, self._step.first
         self.last = (self._rows - 1) * stride * self._step.count + self._step.last
         self.size = self._rows * self._step.size
 
-    def _advance(self, operands: list[Any], step: Any, state: Any, body: Any) -> tuple[Any, Any]:
-        """The carry and the `ys` after a step. `body` returns its results, and one more thing."""
-        carry, at = self._body.carry, self._length - 1 - step if self._is_reversed else step
-        xs = (_row(x, at) for x in operands[carry.stop :])
-        outs, more = body([*operands[: carry.start], *state[: len(carry)], *xs])
-        pairs = zip(state[len(carry) :], outs[len(carry) :], strict=True)
-        return [*outs[: len(carry)], *(_with_row(ys, y, at) for ys, y in pairs)], more
-
     def record(self, env: Environment, starts: Any, note: _Note) -> tuple[Any, Any]:
-        operands, carry = env.read(self._eqn.invars), self._body.carry
+        scan = ScanSteps(self._eqn.params, env.read(self._eqn.invars))
 
         def noting(step: Any, state: Any, note: _Note) -> tuple[Any, Any]:
-            run = functools.partial(self._step.step, starts=state[1], note=note)
-            results, (row, starts) = self._advance(operands, step, state[0], run)
-            return (results, starts), row
+            outs, row, starts = self._step.step(scan.inputs(state[0], step), state[1], note)
+            return (scan.advance(state[0], step, outs), starts), row
 
         def recorded(state: Any, step: Any) -> tuple[Any, Any]:
             here = functools.partial(_shifted, note, step * self._step.count)
@@ -281,40 +281,28 @@ class _Loop(_Stretch):
             return state, row
 
         with source_of(self._eqn), self._eqn.ctx.manager:
-            ys = [zeros_of(var.aval) for var in self._eqn.outvars[len(carry) :]]
+            ys = [zeros_of(var.aval) for var in scan.parted(self._eqn.outvars)[1]]
             steps = jnp.arange(0, self._length, self._stride, np.int32)
-            state = [*operands[carry.start : carry.stop], *ys], starts
-            (results, starts), rows = lax.scan(recorded, state, steps)
+            (results, starts), rows = lax.scan(recorded, ([*scan.init, *ys], starts), steps)
         env.write(self._eqn.outvars, results)
         return rows, starts
 
     def resume(self, env: Environment, recorded: Any, start: Any, starts_here: bool) -> None:
-        operands, carry, (unpatched, rows) = env.read(self._eqn.invars), self._body.carry, recorded
-        before = [*operands[carry.start : carry.stop], *unpatched[len(carry) :]]
-
-        def advance(step: Any, state: Any, body: Callable[[list[Any]], list[Any]]) -> Any:
-            return self._advance(operands, step, state, lambda args: (body(args), None))[0]
+        scan, (unpatched, rows) = ScanSteps(self._eqn.params, env.read(self._eqn.invars)), recorded
+        before = [*scan.init, *scan.parted(unpatched)[1]]
 
         def enter() -> tuple[Any, Any]:
             step, stage = divmod(start, self._step.count)
-            row = jax.tree.map(lambda a: _row(a, step // self._stride), rows)
-            return step + 1, advance(step, before, lambda args: self._step.resume(args, row, stage))
-
-        def whole(step: Any, state: Any) -> Any:
-            return advance(step, state, lambda args: _jax.evaluate(self._body.jaxpr, *args))
+            row = jax.tree.map(lambda a: read_row(a, step // self._stride), rows)
+            outs = self._step.resume(scan.inputs(before, step), row, stage)
+            return step + 1, scan.advance(before, step, outs)
 
         with source_of(self._eqn), self._eqn.ctx.manager:
             if starts_here:
                 done, state = enter()
             else:
                 done, state = lax.cond(start >= 0, enter, lambda: (np.int32(0), before))
-            env.write(self._eqn.outvars, lax.fori_loop(done, np.int32(self._length), whole, state))
-
-
-def zeros_of(aval: Any) -> Any:
-    """JAX's own `zeros_like_aval` makes keys that cannot be compiled."""
-    sharding = aval.sharding if any(aval.sharding.spec) else None
-    return jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
+            env.write(self._eqn.outvars, scan.loop(state, done, np.int32(self._length)))
 
 
 def _shifted(note: _Note, begin: Any, starts: Any, indices: Any, stage: Any) -> Any:
@@ -354,7 +342,7 @@ def _can_skip(eqn: Any, index: Set[Var], in_branch: bool = False) -> bool:
     if any(is_another_mesh(aval.sharding.mesh) for aval in avals):  # As it is in `auto_axes`.
         return False
     if eqn.primitive is lax.eq_p:
-        return not index & {*_variables(eqn.invars[1:])}
+        return not index & {*variables(eqn.invars[1:])}
     how, bodies = higher_order(eqn.primitive), bodies_of(eqn)
     if isinstance(how, Scan) and not in_branch and eqn.params["length"]:
         others = eqn.invars[bodies[0].carry.start :]
@@ -365,21 +353,17 @@ def _can_skip(eqn: Any, index: Set[Var], in_branch: bool = False) -> bool:
 
     def can_skip(body: Body) -> bool:
         jaxpr, inner = _jax.parts(body.jaxpr)[0], _inside(eqn, body, index)
-        is_returned = inner & {*_variables(jaxpr.outvars)}
+        is_returned = inner & {*variables(jaxpr.outvars)}
         return not is_returned and all(_can_skip(e, inner, in_branch) for e in jaxpr.eqns)
 
-    return not index & {*_variables(others)} and all(map(can_skip, bodies))
+    return not index & {*variables(others)} and all(map(can_skip, bodies))
 
 
 def _inside(eqn: Any, body: Body, index: Set[Var]) -> set[Var]:
     """The inputs of a body that are the index."""
     pairs = zip(_jax.parts(body.jaxpr)[0].invars, body.operands, strict=True)
-    return {var for var, i in pairs if index & {*_variables([eqn.invars[i]])}}
+    return {var for var, i in pairs if index & {*variables([eqn.invars[i]])}}
 
 
 def _reads(eqn: Any, index: Set[Var]) -> bool:
-    return not index.isdisjoint(_variables(eqn.invars))
-
-
-def _variables(atoms: Iterable[Any]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]
+    return not index.isdisjoint(variables(eqn.invars))

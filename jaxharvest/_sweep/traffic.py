@@ -31,7 +31,11 @@ def _equation(eqn: Any) -> float:
         return 2 * size_of(eqn.outvars)
     moved: float = size_of([*eqn.invars, *eqn.outvars])
     if eqn.primitive is lax.dot_general_p:
-        (summed, _), _ = eqn.params["dimension_numbers"]
-        depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
-        moved += depth * eqn.outvars[0].aval.size / _PRODUCTS_PER_BYTE
+        moved += depth_of(eqn) * eqn.outvars[0].aval.size / _PRODUCTS_PER_BYTE
     return moved + sum(map(traffic, inner_jaxprs(eqn)))
+
+
+def depth_of(product: Any) -> int:
+    """How many terms a `dot_general` sums for each element of its result."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(product.invars[0].aval.shape[axis] for axis in summed)

@@ -9,7 +9,7 @@ from jax.extend.core import Var
 
 from .. import _jax
 from .._jax import Jaxpr
-from .._program import Body, bodies_of, called_jaxpr, inner_jaxprs
+from .._program import Body, bodies_of, called_jaxpr, inner_jaxprs, variables
 
 # Under `vmap` these draw other numbers, or run other code of the user's.
 _CHANGED_BY_VMAP = ("rng_bit_generator", "custom_vmap_call", "ffi_call", "pallas_call")
@@ -33,9 +33,9 @@ class Variation(NamedTuple):
         return tuple(isinstance(atom, Var) and atom in self.variables for atom in atoms)
 
 
-def size_of(variables: Iterable[Any]) -> int:
+def size_of(atoms: Iterable[Any]) -> int:
     """In bytes. A `Ref` counts as its array, and a token as nothing."""
-    avals = (var.aval for var in variables if hasattr(var.aval, "dtype"))
+    avals = (atom.aval for atom in atoms if hasattr(atom.aval, "dtype"))
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
 
 
@@ -45,7 +45,7 @@ def variation(jaxpr: Jaxpr, inputs: tuple[bool, ...]) -> Variation:
     jaxpr = _jax.parts(jaxpr)[0]
     varying = {var for var, varies in zip(jaxpr.invars, inputs, strict=True) if varies}
     uses = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    last = {v: i for i, atoms in enumerate(uses) for v in atoms if isinstance(v, Var)}
+    last = {v: i for i, atoms in enumerate(uses) for v in variables(atoms)}
     peak = live = size_of(varying)
     can_batch = True
     for i, eqn in enumerate(jaxpr.eqns):

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 
 from ... import _jax
 from ..._jax import Aval, Jaxpr, Params
-from ..._program import Environment, Scan, While, source_of
+from ..._program import Environment, Scan, ScanSteps, While, source_of
 from ..channels import Outputs, as_index, take_row
 from ..claims import Survey
 from ..derivatives import partial_jvp
@@ -109,7 +109,7 @@ def _scan_until(stop: Stop, walk: _WalkUntil | None, visit: Visit, args: list[An
     traced = jnp.clip(steps, 1, length) if isinstance(steps, jax.Array) else None
     state, tree = jax.tree.flatten(scan.state)
     last = walk and scan.body(walk).jaxpr
-    first = _FirstSteps(visit.primitive, scan.params, last, stop.steps or length, len(state))
+    first = _FirstSteps(scan.params, last, stop.steps or length, len(state))
     cells = jax.tree.unflatten(tree, _run_in_place(first, traced, scan.operands)).cells
     visit.frame.absorb(visit.survey, Outputs(cells, {}, {}))
     return []
@@ -124,43 +124,27 @@ class _FirstSteps(NamedTuple):
         kept: How many arrays are wanted, from the end of the carry.
     """
 
-    primitive: Primitive
     params: Params
     last: Jaxpr | None
     most: int
     kept: int
 
-    def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """The constants, the carry and the `xs`."""
-        consts, carry = _jax.scan_counts(self.params)
-        return operands[:consts], operands[consts : consts + carry], operands[consts + carry :]
-
-    def rows(self, xs: Sequence[Any], step: Any) -> list[Any]:
-        row = self.params["length"] - 1 - step if self.params["reverse"] else step
-        return [take_row(x, row) for x in xs]
-
-    def finish(self, consts: Any, carry: Any, xs: Any, done: Any) -> list[Any]:
+    def finish(self, scan: ScanSteps, carry: Any, done: Any) -> list[Any]:
         if self.last is None:
             return list(carry[len(carry) - self.kept :])
-        return _jax.evaluate(self.last, *consts, *carry, *self.rows(xs, done))
+        return _jax.evaluate(self.last, *scan.inputs(carry, done))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def _run_in_place(first: _FirstSteps, steps: Any, operands: list[Any]) -> list[Any]:
     """Reads each row from the whole `xs`, since XLA would copy a slice of them."""
-    consts, carry, xs = first.split(operands)
-    whole = (first.most if steps is None else steps) - int(first.last is not None)
-
-    def step(i: Any, carry: list[Any]) -> list[Any]:
-        outs = _jax.evaluate(first.params["jaxpr"], *consts, *carry, *first.rows(xs, i))
-        return outs[: len(carry)]
-
+    scan = ScanSteps(first.params, operands, take_row)
+    carry, whole = scan.init, (first.most if steps is None else steps) - int(first.last is not None)
     if steps is not None:
-        carry = lax.fori_loop(np.int32(0), whole, step, carry)
+        carry = scan.loop(carry, np.int32(0), whole)
     elif whole:
-        unroll = first.params["unroll"] or True
-        carry = lax.fori_loop(np.int32(0), np.int32(whole), step, carry, unroll=unroll)
-    return first.finish(consts, carry, xs, whole)
+        carry = scan.loop(carry, np.int32(0), np.int32(whole), first.params["unroll"] or True)
+    return first.finish(scan, carry, whole)
 
 
 @functools.partial(_run_in_place.defjvp, symbolic_zeros=True)
@@ -171,10 +155,11 @@ def _run_in_place_jvp(first: _FirstSteps, primals: Any, tangents: Any) -> Any:
 
 def _run_sliced(first: _FirstSteps, *operands: Any) -> list[Any]:
     """Scans over a slice, since the transpose of reading a row is as large as the whole array."""
-    consts, carry, xs = first.split(operands)
+    scan = ScanSteps(first.params, operands, take_row)
+    carry = scan.init
     if whole := first.most - (first.last is not None):
         start = first.params["length"] - whole if first.params["reverse"] else 0
-        sliced = [lax.slice_in_dim(x, start, start + whole) for x in xs]
-        outs = first.primitive.bind(*consts, *carry, *sliced, **dict(first.params, length=whole))
-        carry = outs[: len(carry)]
-    return first.finish(consts, carry, xs, whole)
+        sliced = [lax.slice_in_dim(x, start, start + whole) for x in scan.xs]
+        outs = lax.scan_p.bind(*scan.consts, *carry, *sliced, **dict(first.params, length=whole))
+        carry, _ = scan.parted(outs)
+    return first.finish(scan, carry, whole)

@@ -19,6 +19,7 @@ from jax.extend.core import Literal
 
 from ... import _jax
 from ..._jax import Jaxpr
+from ..addresses import variables
 from . import arithmetic, movement, scans
 from .emitter import Emitter, Piece, Plan, Schedule, unchanged
 from .parts import Need, flattened, is_plain, join, size_of, sources, whole
@@ -58,7 +59,7 @@ class _Planner:
         # For each variable, the last equation that cannot move and that it must come after.
         self._ready = dict.fromkeys([*self._jaxpr.constvars, *self._jaxpr.invars], -1)
         for i, eqn in enumerate(self._jaxpr.eqns):
-            operands = (self._ready[v] for v in _variables(eqn.invars))
+            operands = (self._ready[v] for v in variables(eqn.invars))
             ready = max(operands, default=-1) if _can_move(eqn) else i
             self._ready.update(dict.fromkeys(eqn.outvars, ready))
 
@@ -99,7 +100,7 @@ class _Planner:
             read(eqn.invars, plans[i].reads)
             used = self._sources(plans[i].reads)
             read(used, [whole(var.aval) for var in used])
-            feeds_index.update(used, _variables(eqn.invars) if moves else ())
+            feeds_index.update(used, variables(eqn.invars) if moves else ())
         inputs = [flattened(need(var, -1), var.aval) for var in self._jaxpr.invars]
         ordered = [(self._jaxpr.eqns[i], plans[i]) for i in self._order(plans, indices)]
         return Schedule(self._closed, ordered, inputs, results, sum(p.cost for p in plans.values()))
@@ -128,7 +129,7 @@ class _Planner:
                 order.setdefault(i)
                 continue
             entered.add(i)
-            inputs = (*_variables(self._jaxpr.eqns[i].invars), *indices[i])
+            inputs = (*variables(self._jaxpr.eqns[i].invars), *indices[i])
             before = {self._definitions.get(var, -1) for var in inputs}
             stack += [
                 i,
@@ -157,7 +158,3 @@ def _can_move(eqn: Any) -> bool:
     """Whether it may run earlier, to compute an index. A model's layers stay where they are."""
     is_heavy = eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p)
     return eqn.primitive in _RULES and not is_heavy and not eqn.effects
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if type(atom) is not Literal]

@@ -10,12 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from ... import _jax
 from ..._jax import Jaxpr
-from ..evaluation import bind
+from ..scanning import read_row, rows_in_order, scan_rows
 from ..steps import is_ref
 from .emitter import Emitter, Piece, Plan, Schedule
 from .parts import Indices, Need, flattened, is_plain, is_static, join, whole
@@ -88,7 +87,7 @@ class _Scan:
         return Plan(reads, emit, sum(stretch.cost for stretch in stretches))
 
     def _stretches(self) -> list[_Stretch]:
-        rows = range(self._eqn.params["length"])[:: -1 if self._eqn.params["reverse"] else 1]
+        rows = rows_in_order(self._eqn.params)
         if not self._eqn.effects and all(need is None for need in self._final):
             rows = rows[: 1 + max(_last(rows, y[0]) for y in self._ys if y is not None)]
         step = self._planner(self._body, [*self._final, *self._ys_in(rows[-1:])])
@@ -124,7 +123,7 @@ class _Scan:
         self, emitter: Emitter, stretch: _Stretch, consts: Any, carry: Any, xs: Any
     ) -> tuple[list[Any], list[Any]]:
         [row], count = stretch.rows, len(carry)
-        rows = [x and Piece(lax.index_in_dim(x.array, row, keepdims=False), x.part[1:]) for x in xs]
+        rows = [x and Piece(read_row(x.array, row), x.part[1:]) for x in xs]
         outs = Emitter(emitter).run(stretch.step, [*consts, *carry, *rows])
         part = range(row, row + 1)
         ys = [y and Piece(lax.expand_dims(y.array, [0]), (part, *y.part)) for y in outs[count:]]
@@ -133,18 +132,9 @@ class _Scan:
     def _loop(
         self, emitter: Emitter, stretch: _Stretch, consts: Any, carry: Any, xs: Any
     ) -> tuple[list[Any], list[Any]]:
-        params, count = self._eqn.params, len(carry)
-        rows = stretch.rows[:: stretch.rows.step]
-        initial, stacked = _arrays(carry), _arrays(xs)
-        # XLA would copy a slice of `xs`, which may be all of a model's weights. So a shorter loop
-        # is over the numbers of its rows, and reads them from the whole arrays.
-        is_short = len(rows) < params["length"]
-        scanned = [np.arange(rows.start, rows.stop, dtype=np.int32)] if is_short else stacked
+        rows, count, initial = stretch.rows[:: stretch.rows.step], len(carry), _arrays(carry)
 
-        def body(*args: Any) -> list[Any]:
-            state, row = args[: len(initial)], args[len(initial) :]
-            if is_short:
-                row = tuple(_row(x, row[0]) for x in stacked)
+        def step(state: Sequence[Any], row: Sequence[Any]) -> list[Any]:
             inputs = [
                 *consts,
                 *_pieces(state, [x and x.part for x in carry]),
@@ -152,11 +142,8 @@ class _Scan:
             ]
             return _arrays(Emitter(emitter).run(stretch.step, inputs))
 
-        jaxpr = _jax.trace(body, [*map(jax.typeof, initial), *map(_row_type, scanned)], self._body)
-        jaxpr, closed_over = _jax.hoist_consts(jaxpr)
-        params = _jax.scan_params(params, _jax.close(jaxpr), len(closed_over), len(initial))
-        params["length"] = len(rows)
-        outs = bind(self._eqn.primitive, params, [*closed_over, *initial, *scanned])
+        avals = list(map(jax.typeof, initial))
+        outs = scan_rows(self._eqn.params, rows, step, avals, initial, _arrays(xs))
         ys = [None if y is None else (rows, *y) for y in stretch.step.results[count:]]
         pieces = _pieces(outs, [*self._carried(stretch), *ys])
         return pieces[:count], pieces[count:]
@@ -174,16 +161,6 @@ def _widen(old: Need, new: Need, everything: Any) -> Need:
     if old is None or new is None:
         return new
     return tuple(a if a == b else axis for a, b, axis in zip(old, new, everything, strict=True))
-
-
-def _row_type(x: Any) -> Any:
-    aval = jax.typeof(x)
-    return aval.update(shape=aval.shape[1:], sharding=aval.sharding.update(spec=jax.P()))
-
-
-def _row(x: Any, row: Any) -> Any:
-    """As `lax.dynamic_index_in_dim`, which would put a `jit` in the flat program."""
-    return lax.squeeze(lax.dynamic_slice_in_dim(x, row, 1, allow_negative_indices=False), [0])
 
 
 def _arrays(pieces: Sequence[Piece | None]) -> list[Any]:

@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 
 from ... import _jax
 from ..._jax import Jaxpr
+from ..addresses import variables
 from .parts import MOST_LISTED, Traced, is_plain
 
 
@@ -72,9 +73,9 @@ class Starts:
         eqns = []
         for eqn in reversed(jaxpr.eqns):
             if eqn.primitive in (lax.gather_p, lax.dynamic_slice_p):
-                wanted.update(v for v in eqn.invars[1:] if type(v) is not Literal)
+                wanted.update(variables(eqn.invars[1:]))
             elif eqn.primitive in _FOLDS and eqn.outvars[0] in wanted:
-                wanted.update(v for v in eqn.invars if type(v) is not Literal)
+                wanted.update(variables(eqn.invars))
                 eqns.append(eqn)
         for eqn in reversed(eqns):
             if all(_is_listable(v.aval) for v in (*eqn.invars, *eqn.outvars)):
