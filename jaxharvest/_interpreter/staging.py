@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jax.extend.linear_util import WrappedFun
 
 from .. import _jax
-from .._program import has_custom_rule
+from .._program import CustomCall, has_custom_rule, higher_order
 from .claims import Lane
 from .late import Length
 from .rewriting import trace_trees
@@ -76,8 +76,8 @@ class Staged:
 
 def _holds_objects(jaxpr: Any) -> bool:
     def holds(eqn: Any) -> bool:
-        if has_custom_rule(eqn.primitive):
-            return not _jax.is_jax_function(eqn.params["call_jaxpr"], _jax.lazy_rule(eqn.params))
+        if isinstance(how := higher_order(eqn.primitive), CustomCall):
+            return not how.is_jax_function(eqn.params)
         return eqn.primitive.name.endswith("callback") or any(
             map(_holds_objects, jaxprs_in(eqn.params.values()))
         )
@@ -133,6 +133,7 @@ def stage(f: Callable[..., Any], lanes: Sequence[Lane], *avals: Any) -> Staged:
 
 
 def _hoist_literals(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """Makes inputs of the numbers in a metric, a plant or a `reduce`, such as a token's index."""
     literals: dict[Var, Any] = {}
 
     def hoist(atom: Any) -> Any:

@@ -15,7 +15,7 @@ from jax.extend.core import take_current_trace
 
 from .. import _jax
 from .._base import is_numpy_array, progress_bar
-from .._interpreter import Staged, stage
+from .._interpreter import Staged, partial_jvp, stage
 from .schedule import Request, Schedule, SharingSchedule, can_share
 
 T = TypeVar("T")
@@ -127,14 +127,8 @@ def _with_derivative(f: Callable[[Any], Any], plain: Callable[[Any], Any]) -> Ca
     """`f`, with the derivative of a function that has the same values."""
 
     def rule(primals: Any, tangents: Any) -> Any:
-        (consts,), (dots,) = primals, tangents
-        moved = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
-
-        def of_moved(*values: Any) -> Any:
-            new = dict(zip(moved, values, strict=True))
-            return plain([new.get(i, x) for i, x in enumerate(consts)])
-
-        return jax.jvp(of_moved, [consts[i] for i in moved], [dots[i] for i in moved])
+        dots = [None if type(dot) is SymbolicZero else dot for dot in tangents[0]]
+        return partial_jvp(lambda *consts: plain(list(consts)), primals[0], dots)
 
     function = jax.custom_jvp(lambda consts: f(consts))
     function.defjvp(rule, symbolic_zeros=True)

@@ -166,6 +166,15 @@ def test_repeated_unjitted_calls_compile_no_more_than_plain_ones(f, call):
     assert second_call(lambda i: CALLS[call](f, i)) <= second_call(lambda i: plain(X))
 
 
+def test_a_reduce_that_picks_another_token_does_not_compile_again():
+    f, logits = jax.jit(lambda x: append(2 * x)), normal(2, 300)
+    jh.reap(f, reduce=lambda z: z[:, 3])(logits)
+    with compilations() as events:
+        got = jh.reap(f, reduce=lambda z: z[:, 40])(logits)
+    assert not events
+    same(got, {"h": 2 * logits[None, :, 40]})
+
+
 def test_repeated_calls_add_no_cache_entries_to_a_jit():
     f = jax.jit(lambda n: count_to(n))
     sizes = {jh.reap(f, capacity=2)(3) and f._cache_size() for _ in range(5)}

@@ -14,7 +14,7 @@ from jax import lax
 
 from ... import _jax
 from ..._jax import Jaxpr
-from ..scanning import read_row, rows_in_order, scan_rows
+from ..scanning import read_row, rows_in_order, scan_operands, scan_rows
 from ..steps import is_ref
 from .emitter import Emitter, Piece, Plan, Schedule
 from .parts import Indices, Need, flattened, is_plain, is_static, join, whole
@@ -46,8 +46,8 @@ class _Stretch:
 
 
 def scan(eqn: Any, needs: Sequence[Need], planner: _Planner) -> Plan | None:
-    fixed, _ = _jax.scan_counts(eqn.params)
-    values = [*(v for v in eqn.invars[:fixed] if not is_ref(v)), *eqn.invars[fixed:], *eqn.outvars]
+    consts, carry, xs = scan_operands(eqn.params, eqn.invars)
+    values = [*(v for v in consts if not is_ref(v)), *carry, *xs, *eqn.outvars]
     length = eqn.params["length"]
     if type(length) is not int or not length or not all(is_plain(v.aval) for v in values):
         return None
