@@ -36,7 +36,7 @@ def chained(count, h, traced=False):
     return (jax.jit(plant) if traced else plant)({"h": edit}, h)
 
 
-def long_scan(count, index, edits=False):
+def long_scan(count, index, edits=False, grad=False):
     """Times the compiled program of an index array as long as its scan."""
 
     def run(at, xs):
@@ -44,19 +44,25 @@ def long_scan(count, index, edits=False):
             return jh.plant(lambda: jax.lax.map(mark, xs))({"h": at.add(1.0)})
         return jh.reap(lambda: jax.lax.map(mark, xs), select=at)()
 
+    def loss(at, xs):
+        return jnp.sin(jax.tree.leaves(run(at, xs))[0]).sum()
+
     rows = np.random.default_rng(0).integers(count, size=count)
-    return functools.partial(jax.jit(run), jh.at[index(rows)], jnp.ones((count, 8)))
+    compiled = jax.jit(jax.grad(loss, 1) if grad else run)
+    return functools.partial(compiled, jh.at[index(rows)], jnp.ones((count, 8)))
 
 
-def indexed_scans(count=2_000):
+def indexed_scans(count=2_000, grad=False):
     for case, *how in (
         ("select rows", lambda rows: rows),
         ("select elements", lambda rows: (rows, rows % 8)),
         ("edit rows", lambda rows: rows, True),
     ):
-        large, small = (long_scan(n, *how) for n in (10 * count, count))
-        case = f"run: {case} of a scan, {10 * count:,} over {count:,}"
-        yield compare(case, large, small, rounds=5, limit=15)  # Sorting and searching add a log.
+        # Sorting and searching add a log. For a gradient, XLA copies the elements at each step.
+        limit = None if grad and case == "select elements" else 15
+        large, small = (long_scan(n, *how, grad=grad) for n in (10 * count, count))
+        case = f"{'gradient' if grad else 'run'}: {case} of a scan, {10 * count:,} over {count:,}"
+        yield compare(case, large, small, rounds=5, limit=limit)
 
 
 def nested_whiles(depth, x):
@@ -150,6 +156,7 @@ def rows():
     yield from growth("chained edits", chained, 200)
     yield from growth("traced chained edits", functools.partial(chained, traced=True), 200)
     yield from indexed_scans()
+    yield from indexed_scans(grad=True)
     yield from many_names()
     yield from nesting()
 

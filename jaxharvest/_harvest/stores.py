@@ -155,11 +155,16 @@ class WindowStore:
             new = [*new, _jax.vary(jnp.ones(entries_shape, bool), view.varying)]
         if view.paired:
             hit = every([hit, named])
-        elif np.ndim(named):  # Entries that name the same execution are copied from the first.
-            place.append(named.argmax() if entries is None else entries[named.argmax()])
-        if view.paired and entries is not None:
-            at = (*place, jnp.where(hit, entries, np.iinfo(np.int32).max))
-            return [old.at[at].set(x, mode="drop") for old, x in zip(cell, new, strict=True)]
+        elif entries is not None:  # Entries that name the same execution are copied from the first.
+            entries = entries[named.argmax()]
+        elif np.ndim(named):
+            place.append(named.argmax())
+        if entries is not None:
+            # The derivative of `put`, or of a scatter that may repeat, touches the whole cell.
+            nowhere = np.iinfo(np.int32).max - np.arange(entries.size, dtype=np.int32)
+            at = (*place, jnp.where(hit, entries, nowhere.reshape(entries.shape)))
+            pairs = zip(cell, new, strict=True)
+            return [old.at[at].set(x, mode="drop", unique_indices=True) for old, x in pairs]
         return [put(old, place, x, hit) for old, x in zip(cell, new, strict=True)]
 
 

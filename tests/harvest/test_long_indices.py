@@ -58,9 +58,10 @@ def test_a_long_index_array(name, traced):
 
 
 @pytest.mark.slow
-@traced_or_not
-def test_derivatives_through_a_long_index_array(traced):
-    xs, gains, index = normal(N, 3), normal(300, seed=1), (ROWS % N, COLUMNS)
+@pytest.mark.parametrize(("traced", "crowd"), [(False, 0), (True, 0), (True, 40), (True, 250)])
+def test_derivatives_through_a_long_index_array(traced, crowd):
+    rows = np.where(np.arange(300) < crowd, N - 1, ROWS % N)  # Each picks a loop of another length.
+    xs, gains, index = normal(N, 3), normal(300, seed=1), (rows, COLUMNS)
 
     def ours(at, xs, gains):
         out, reaps = jh.harvest(scanned, select=at)({"h": at.add(gains)}, xs)
@@ -72,6 +73,12 @@ def test_derivatives_through_a_long_index_array(traced):
 
     got = call(lambda at: jax.grad(ours, (1, 2))(at, xs, gains), jh.at[index], traced)
     same(got, jax.grad(by_hand, (0, 1))(xs, gains), 1e-5)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_many_traced_rows():
+    loss = lambda at, xs: jh.reap(scanned, select=at)(xs)["h"].sum()  # noqa: E731
+    same(jax.jit(jax.grad(loss, 1))(jh.at[ROWS], jnp.ones(N)), np.bincount(ROWS % N, minlength=N))
 
 
 @pytest.mark.slow

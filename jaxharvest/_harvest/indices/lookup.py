@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import _jax
 from ..._base import pytree
 from ..._interpreter import as_index
 
@@ -56,6 +57,11 @@ class Lookup:
     def _search(self, row: Any, side: str) -> Any:
         return jnp.searchsorted(self.rows, row, side, method="scan_unrolled").astype(np.int32)
 
+    def _groups_of(self, row: Any) -> tuple[Any, Any]:
+        """Where the entries of a row start, and how many groups they fill."""
+        start, stop = (self._search(row, side) for side in ("left", "right"))
+        return start, -((start - stop) // self.width)
+
     def _visit(self, start: Any, groups: Any, visitor: Visitor, operands: Any, carry: Any) -> Any:
         def step(group: Any, carry: Any) -> Any:
             first = as_index(start + group * self.width).astype(np.int32)
@@ -73,13 +79,19 @@ def most_alike(rows: Any) -> int | None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _visit_own(visitor: Visitor, lookup: Lookup, row: Any, operands: Any, carry: Any) -> Any:
-    start, stop = (lookup._search(row, side) for side in ("left", "right"))
-    return lookup._visit(start, -((start - stop) // lookup.width), visitor, operands, carry)
+    return lookup._visit(*lookup._groups_of(row), visitor, operands, carry)
 
 
 @_visit_own.defjvp
-def _visit_all(visitor: Visitor, primals: Any, tangents: Any) -> Any:
-    """JAX has no reverse derivative of a loop of unknown length, so this one visits every entry."""
-    lookup = primals[0]
-    groups = -(-len(lookup.rows) // lookup.width)
-    return jax.jvp(functools.partial(lookup._visit, 0, groups, visitor), primals[2:], tangents[2:])
+def _visit_enough(visitor: Visitor, primals: Any, tangents: Any) -> Any:
+    """JAX has no reverse derivative of a loop of unknown length, so this picks among fixed ones."""
+    lookup, row = primals[:2]
+    start, groups = lookup._groups_of(row)
+    most = -(-len(lookup.rows) // lookup.width)
+    lengths = [*(n for n in (4, 64) if n < most), most]
+    loops = [functools.partial(lookup._visit, start, n, visitor) for n in lengths]
+    # Without `checkpoint`, each step would store the longest loop's residuals, and the operands.
+    loops = [jax.checkpoint(loop, prevent_cse=False) for loop in loops]
+    pick = functools.partial(lax.switch, (groups > np.array(lengths)).sum(), loops)
+    with _jax.marked(_jax.OUR_COND):
+        return jax.jvp(jax.checkpoint(pick, prevent_cse=False), primals[2:], tangents[2:])
