@@ -89,9 +89,9 @@ def _visit_enough(visitor: Visitor, primals: Any, tangents: Any) -> Any:
     start, groups = lookup._groups_of(row)
     most = -(-len(lookup.rows) // lookup.width)
     lengths = [*(n for n in (4, 64) if n < most), most]
-    loops = [functools.partial(lookup._visit, start, n, visitor) for n in lengths]
+    visits = [functools.partial(lookup._visit, start, n, visitor) for n in lengths]
     # Without `checkpoint`, each step would store the longest loop's residuals, and the operands.
-    loops = [jax.checkpoint(loop, prevent_cse=False) for loop in loops]
+    loops = [jax.checkpoint(visit, prevent_cse=False) for visit in visits]
     pick = functools.partial(lax.switch, (groups > np.array(lengths)).sum(), loops)
     with _jax.marked(_jax.OUR_COND):
         return jax.jvp(jax.checkpoint(pick, prevent_cse=False), primals[2:], tangents[2:])
