@@ -90,6 +90,10 @@ def scanning(x, site=site):
     return lax.scan(lambda h, _: (h * site(x), None), x, length=2)[0]
 
 
+def solving(x, site=site):
+    return lax.custom_linear_solve(lambda v: 2 * v, x, lambda _, b: site(b / 2), symmetric=True)
+
+
 def with_rule(x):
     f = jax.custom_jvp(lambda x: 2 * x)
     f.defjvps(lambda dot, out, x: 2 * dot)
@@ -148,6 +152,10 @@ CASES = {
     "derivatives of `scan`": (
         lambda: reaped(jax.grad(scanning)),
         (lambda: reaped(jax.grad(lambda x: site(scanning(x, plain))), 2.0), 8),
+    ),
+    "derivatives of `custom_linear_solve`": (
+        lambda: reaped(jax.grad(solving)),
+        (lambda: reaped(jax.grad(lambda x: site(solving(x, plain))), 2.0), 1),
     ),
     "the tracing of custom rules": (
         lambda: reaped(with_rule),

@@ -37,6 +37,8 @@ def survey_equation(
             # Its derivative rule may hold claims that its body does not.
             fallback = VISIT if handler.policy.stateless else {}
             return survey_jaxpr(params[how.param], handler) or fallback
+        case _program.LinearSolve():
+            return _survey_solve(handler, primitive, params)
         case _program.Cond():
             return as_branches([survey_jaxpr(branch, handler) for branch in params["branches"]])
         case _program.Scan():
@@ -84,6 +86,17 @@ def _survey_hi(handler: Handler, primitive: Primitive, params: Params) -> Survey
     if flag := _program.FLAGS.get(kind or ""):
         refuse_inside(survey, f"the implementation that the flag `{flag}` selects")
     return survey if any(tally.uses for tally in survey.values()) else {}
+
+
+def _survey_solve(handler: Handler, primitive: Primitive, params: Params) -> Survey:
+    """Only `solve` runs. Claims that may hide, such as echoes, count in the other jaxprs too."""
+    solve = survey_jaxpr(params["jaxprs"].solve, handler)
+    every = in_sequence(survey_jaxpr(jaxpr, handler) for jaxpr in jaxprs_in(params["jaxprs"]))
+    if handler.policy.stateless:
+        return {key: solve.get(key, Tally())._replace(uses=t.uses) for key, t in every.items()}
+    may_hide = {key: t for key, t in every.items() if all(use.may_hide for use in t.uses)}
+    running = {key: tally for key, tally in solve.items() if key not in may_hide}
+    return {**running, **_hidden(primitive, may_hide)}
 
 
 def _hidden(primitive: Primitive, hidden: Survey) -> Survey:

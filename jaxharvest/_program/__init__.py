@@ -17,6 +17,7 @@ from .registry import (
     HiCall,
     HigherOrder,
     Jit,
+    LinearSolve,
     PlainCall,
     Scan,
     SealedCall,

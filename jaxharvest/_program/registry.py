@@ -151,6 +151,32 @@ class CustomCall(_OneBody):
         return _jax.is_jax_function(params[self.param], _jax.lazy_rule(params))
 
 
+class LinearSolve(HigherOrder):
+    """`custom_linear_solve`. Of its four jaxprs, `solve` runs, and the others serve its derivative.
+
+    Its operands are the constants of each of those, and then the right-hand side.
+    """
+
+    def bodies(self, eqn: Any) -> list[Body]:
+        return [self.body(eqn.params)]
+
+    def body(self, params: Params) -> Body:
+        counts, solve = params["const_lengths"], params["jaxprs"].solve
+        first, sides = counts.matvec + counts.vecmat, len(solve.in_avals) - counts.solve
+        operands = (*range(first, first + counts.solve), *range(sum(counts), sum(counts) + sides))
+        return Body(solve, operands, "custom")
+
+    def with_bodies(self, eqn: Any, jaxprs: Sequence[Jaxpr]) -> Any:
+        edited = eqn.params["jaxprs"]._replace(solve=jaxprs[0])
+        return eqn.replace(params=dict(eqn.params, jaxprs=edited))
+
+    @staticmethod
+    def mapped(params: Params, f: Callable[[Jaxpr], Jaxpr]) -> Params:
+        """The parameters with `f` applied to all their jaxprs. The transposes may be None."""
+        jaxprs = params["jaxprs"]
+        return dict(params, jaxprs=jaxprs._make(j if j is None else f(j) for j in jaxprs))
+
+
 class SealedCall(_OneBody):
     """Computes what its body does, but JAX or the compiler may run other code in its place.
 
@@ -293,6 +319,7 @@ _REGISTRY: dict[str, HigherOrder] = {
     "remat2": Checkpoint("jaxpr"),
     "custom_jvp_call": CustomCall("call_jaxpr"),
     "custom_vjp_call": CustomCall("call_jaxpr"),
+    "custom_linear_solve": LinearSolve(),
     "custom_vmap_call": SealedCall("call"),
     "composite": SealedCall("jaxpr"),
     "deferred_vmap": Vmap("jaxpr"),

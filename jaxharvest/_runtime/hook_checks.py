@@ -82,6 +82,13 @@ def scan_hoisting() -> bool:
     return all(["scan" in path for path in paths] == [True] for paths in found)
 
 
+def linear_solve() -> bool:
+    def solve(b: Any) -> Any:
+        return lax.custom_linear_solve(lambda x: x, b, lambda _, x: _site(x))
+
+    return len(_sows(_traced(lambda b: jax.jvp(solve, (b,), (b,))))) == 1
+
+
 def custom_rules() -> bool:
     def rule(x: Any) -> tuple[Any, Any]:
         is_open.append(gate.value.is_open)

@@ -6,11 +6,14 @@ hooks keep it from losing, repeating or merging sites. Code that holds no site g
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive, jaxprs_in_params, primitives
+from jax.interpreters import ad
 
 from .. import _jax
 from .._base import UnsupportedError
@@ -27,6 +30,7 @@ from .._interpreter import (
     every_branch,
     may_defer,
     needs_own_rule,
+    partial_jvp,
     refuse_inside,
     survey_equation,
     survey_jaxpr,
@@ -34,7 +38,7 @@ from .._interpreter import (
     transform,
 )
 from .._jax import Aval, Hook, Jaxpr, NeededBy, Params
-from .._program import FLAGS
+from .._program import FLAGS, LinearSolve
 from . import hook_checks as checks
 from .filters import Replay
 from .primitives import SCOPED, echo_p, sow_effect, sow_p
@@ -42,6 +46,7 @@ from .site import Sown
 from .tags import Gate, gate
 
 REHEARSAL = "rehearsal"
+_SOLVE = "`custom_linear_solve`"
 
 
 def install_hooks() -> None:
@@ -172,6 +177,43 @@ def _is_hoisted_from(primitive: Primitive, params: Params) -> Any:
     return _site_in(params["jaxpr"]) or _jax.keeping_scopes.value
 
 
+def _solve_jvp(original: Any, xs: Any, dots: Any, **params: Any) -> Any:
+    """JAX would run the solver's sites again for the tangent, and those of `matvec` besides."""
+    jaxprs = list(_jax.jaxprs_in(params))
+    if not _site_in(*jaxprs):
+        return original(xs, dots, **params)
+    for tally in (t for jaxpr in jaxprs for t in survey_jaxpr(jaxpr, _Find()).values()):
+        if variables := tuple(use for use in tally.uses if not isinstance(use.info, Sown)):
+            refuse_inside({None: tally._replace(uses=variables)}, "a differentiated " + _SOLVE)
+    replayed = LinearSolve.mapped(params, lambda jaxpr: transform(jaxpr, Replay()))
+    outs = lax.linear_solve_p.bind(*xs, **params)
+    return outs, _tangent_of_solve(replayed, xs, dots, outs)
+
+
+def _tangent_of_solve(params: Params, xs: Any, dots: Any, outs: list[Any]) -> list[Any]:
+    """If `A x = b`, then `A dx = db - dA x`. A solver's further results have no tangent."""
+    counts, matvec = params["const_lengths"], params["jaxprs"].matvec
+    consts, size = list(xs[: sum(counts)]), len(matvec.out_avals)
+    moving = [None if type(dot) is ad.Zero else dot for dot in dots[: counts.matvec]]
+    sides = list(map(ad.instantiate_zeros, dots[sum(counts) :]))
+    if any(dot is not None for dot in moving):
+        product = functools.partial(_jax.evaluate, matvec)
+        operands = [*consts[: counts.matvec], *outs[:size]]
+        _, changes = partial_jvp(product, operands, [*moving, *[None] * size])
+        sides = list(map(operator.sub, sides, changes))
+    zeros = [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+    if all(type(dot) is ad.Zero for dot in (*dots[: counts.matvec], *dots[sum(counts) :])):
+        return zeros
+    return [*lax.linear_solve_p.bind(*consts, *sides, **params)[:size], *zeros[size:]]
+
+
+def _solve_transpose(original: Any, *args: Any, **params: Any) -> Any:
+    """The transposed solve would run in the place of the one that holds the sites."""
+    if sow_effect in (solve := params["jaxprs"].solve).effects:
+        refuse_inside(survey_jaxpr(solve, _Find()), "a transposed " + _SOLVE)
+    return original(*args, **params)
+
+
 def _has_users_rule(params: Params) -> bool:
     return gate.value.is_open and not _jax.is_jax_function(*params["subfuns"][:2])
 
@@ -268,6 +310,15 @@ HOOKS = (
         lambda: _jax.patch_scan_hoisting(sow_effect),
         checks.scan_hoisting,
         _is_hoisted_from,
+    ),
+    Hook(
+        "derivatives of `custom_linear_solve`",
+        lambda: [
+            _jax.Monkeypatch.around(ad.primitive_transposes, lax.linear_solve_p, _solve_transpose),
+            _jax.Monkeypatch.around(ad.primitive_jvps, lax.linear_solve_p, _solve_jvp),
+        ],
+        checks.linear_solve,
+        lambda p, params: p is lax.linear_solve_p and _site_in(*_jax.jaxprs_in(params)),
     ),
     Hook(
         "the tracing of custom rules",

@@ -97,7 +97,7 @@ class SitePaths:
         if has_custom_rule(eqn.primitive):  # Its rule answers for the choices inside.
             outs = self._follow(called_jaxpr(eqn), ins, path)
             return [joined._replace(is_direct=out.is_direct) for out in outs]
-        if bodies := bodies_of(eqn):
+        if name != "custom_linear_solve" and (bodies := bodies_of(eqn)):  # That one is smooth.
             each = [self._body(body, ins, (path, i)) for i, body in enumerate(bodies)]
             if bodies[0].kind == "test":
                 steering = each.pop(0)

@@ -23,7 +23,8 @@ from .._runtime import (
     sow_effect,
     sow_p,
 )
-from .naming import Request, why_unmatched
+from .naming import Request
+from .patterns import why_unmatched
 from .search import Surroundings
 from .sows import with_sows
 from .tracing import TracedCall

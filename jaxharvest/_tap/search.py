@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from .. import _jax
 from .._frameworks import Path
@@ -358,7 +359,8 @@ class _JaxprSearch:
             search.custom_calls = [call for call in search.custom_calls if call.found.start < start]
             for name in names:
                 self._refuse(name, i, BATCHED)
-        if bodies[0].kind == "custom" and len(search.found) > start:
+        has_rule = bodies[0].kind == "custom" and eqn.primitive is not lax.linear_solve_p
+        if has_rule and len(search.found) > start:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params.get("num_consts", 0) :]
             around = Surroundings(ages, level.scope, loops, level.flaw)
             search.custom_calls.append(

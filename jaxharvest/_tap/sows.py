@@ -20,7 +20,7 @@ from .._interpreter import partial_jvp
 from .._jax import Jaxpr
 from .._program import Insertion, Substitution, insert
 from .._runtime import Flaw, Sown, sow_p
-from .naming import Patterns
+from .patterns import Patterns
 from .search import COLON, Found, SiteSearch, Surroundings
 
 

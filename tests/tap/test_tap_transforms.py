@@ -134,10 +134,10 @@ def test_refs_and_callbacks_stay_in_order():
 
 def test_a_scope_in_a_primitive_with_no_rule_is_refused():
     def f(b):
-        matvec = scoped("matvec", lambda x: 2 * x)
-        return scoped("solve", lax.custom_linear_solve)(matvec, b, lambda _, b: b / 2)
+        half = scoped("half", lambda _, x: x / 2)
+        return scoped("solve", jax.custom_derivatives.linear_call)(half, half, (), b)
 
-    with refused("'solve/matvec'", "inside `custom_linear_solve`"):
+    with refused("'solve/half'", "inside `linear_call`"):
         jh.reap(jh.tap(f))(X)
     same(jh.reap(jh.tap(f, "solve"))(X), {"solve": X / 2})
     assert "refused" in str(jh.sites(jh.tap(f))(X))

@@ -179,7 +179,9 @@ def test_each_construct_is_as_documented(wrap, name):
         same((out, reaps["h"].sum()), (2 * X + 1, 24))
 
 
-@pytest.mark.parametrize("name", ["custom_root", "jax_custom_jvp3", "jax_custom_vjp3"])
+@pytest.mark.parametrize(
+    "name", ["custom_root", "custom_linear_solve", "jax_custom_jvp3", "jax_custom_vjp3"]
+)
 def test_high_level_primitives_keep_their_derivative(name):
     f = CONSTRUCTS[name]
     same(jax.grad(lambda x: jh.call_and_reap(f)(x)[0].sum())(X), [2] * 4)
@@ -188,9 +190,7 @@ def test_high_level_primitives_keep_their_derivative(name):
     same(jh.reap(jax.vmap(f))(jnp.stack([X, -X])), {"h": jnp.stack([2 * X, -2 * X])})
 
 
-@pytest.mark.parametrize(
-    "name", ["jax_remat3", "jax_scan3", "custom_linear_solve", "custom_vmap", "linear_call"]
-)
+@pytest.mark.parametrize("name", ["jax_remat3", "jax_scan3", "custom_vmap", "linear_call"])
 @pytest.mark.parametrize(
     "inner",
     [lambda f: jax.grad(lambda x: jnp.sin(f(x)).sum()), lambda f: lambda x: jax.vmap(f)(x[None])],

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from ... import _jax
 from ..._base import UnsupportedError
 from ..._jax import Jaxpr
-from ..._program import CustomCall
+from ..._program import CustomCall, LinearSolve
 from ..derivatives import chosen, is_inexact, partial_jvp, partial_vjp, refused_tangents
 from ..rewriting import rewrite
 from ..survey import first_claim
@@ -155,6 +155,25 @@ def custom_rule(how: CustomCall, visit: Visit, args: list[Any]) -> Sequence[Any]
         closed_over=params["num_consts"],
     )
     return run_custom(visit, custom, args)
+
+
+def solve_rule(how: LinearSolve, visit: Visit, args: list[Any]) -> Sequence[Any]:
+    """A linear solve is a custom function whose body is its solver."""
+    primitive, params = visit.primitive, visit.params
+    if visit.frame.handler.policy.stateless:
+        return primitive.bind(
+            *args, **how.mapped(params, lambda j: ChannelCall(visit).body(j).jaxpr)
+        )
+    original = functools.partial(primitive.bind, **params)
+    if all(use.hidden_in for tally in visit.survey.values() for use in tally.uses):
+        return original(*args)
+    solve, operands, *_ = how.body(params)
+    body = rewrite(_on_operands, solve, operands, args).jaxpr
+    return run_custom(visit, CustomFunction(body, original, reverse_only=False), args)
+
+
+def _on_operands(jaxpr: Jaxpr, operands: Sequence[int], args: list[Any]) -> list[Any]:
+    return _jax.evaluate(jaxpr, *(args[i] for i in operands))
 
 
 def hi_rule(_: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:

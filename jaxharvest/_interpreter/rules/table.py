@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import _program
 from .calls import call_rule, cond_rule, expansion_rule, inline_rule
-from .custom import custom_rule, hi_rule
+from .custom import custom_rule, hi_rule, solve_rule
 from .loops import scan_rule, while_rule
 from .maps import shard_map_rule, vmap_rule
 from .visit import Visit
@@ -24,6 +24,7 @@ _RULES: dict[type, Rule] = {
     _program.Vmap: vmap_rule,
     _program.ShardMap: shard_map_rule,
     _program.CustomCall: custom_rule,
+    _program.LinearSolve: solve_rule,
     _program.HiCall: hi_rule,
 }
 
