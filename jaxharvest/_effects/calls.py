@@ -102,7 +102,7 @@ def _traced(init: Callable[[], Any], what: str) -> tuple[Any, Any]:
     inside = _InInit(frozenset(jax.sharding.get_abstract_mesh().manual_axes))
     with gate(Gate(state=gate.value.state | {inside})):  # It runs once, so it holds no sites.
         jaxpr = _jax.trace(flat, [])
-    return _jax.prune(jaxpr, [True] * len(jaxpr.out_avals)), trees[0]
+    return _jax.prune(jaxpr), trees[0]
 
 
 def _hoisted(jaxpr: Any) -> Init | None:

@@ -97,7 +97,7 @@ def unzip(
         except NEEDS_VALUES:  # Python looks at values, so all of it has to run.
             arrays = initial()
         else:
-            arrays = _jax.evaluate(_jax.prune(jaxpr, [True] * len(jaxpr.out_avals)))
+            arrays = _jax.evaluate(_jax.prune(jaxpr))
         return rebuilds[-1](map(as_jax_array, arrays))
 
     return with_leading(f, init, "keys"), pure(f, create=False)

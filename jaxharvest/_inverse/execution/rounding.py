@@ -89,7 +89,7 @@ def _staged(f: Callable[[], Any]) -> Closure:
     """Traces `f`, which repeats work that has been done, without its effects or derivatives."""
     closed, tree = trace_trees(lambda: jax.tree.map(jnp.asarray, f()), jax.tree.structure(()), [])
     closed = muted(closed) if closed.effects else closed
-    jaxpr, consts = _jax.hoist_consts(_jax.prune(closed, [True] * len(closed.out_avals)))
+    jaxpr, consts = _jax.hoist_consts(_jax.prune(closed))
     still = [lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in consts]
     return Closure(_jax.parts(jaxpr)[0], still, tree)
 

@@ -11,7 +11,7 @@ from jax import lax
 from ... import _jax
 from ..._interpreter import vmap
 from ..._jax import Jaxpr
-from ..._program import Cond, HiCall, PlainCall, Scan, Vmap, called_jaxpr, higher_order
+from ..._program import Cond, HiCall, PlainCall, Scan, Vmap, called_jaxpr, higher_order, unrolled
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import GraphSetting, Var
 from .conditions import unstacked_argmax
@@ -52,7 +52,7 @@ def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
         branch = functools.partial(_jax.evaluate, params["branches"][index])
         return Inlined(_trace(lambda _, *args: branch(*args), eqn), mutes=True)
     if isinstance(how, Cond | Scan) and id(eqn) in setting.expanded:
-        written_out = _selected if isinstance(how, Cond) else _unrolled
+        written_out = _selected if isinstance(how, Cond) else unrolled
         return Inlined(_trace(functools.partial(written_out, params), eqn), mutes=True)
     if isinstance(how, Scan) and (masks := _outside_masks(params, ins)):
         operands = [*ins, *masks.values()]
@@ -97,18 +97,6 @@ def _raises_for_equinox(eqn: Any) -> bool:
     """`equinox.error_if` returns its operand, or else raises from a callback."""
     callback = getattr(eqn.params.get("callback"), "callback_func", None)
     return getattr(callback, "__module__", None) == "equinox._errors"
-
-
-def _unrolled(params: Any, *args: Any) -> list[Any]:
-    consts, carried = _jax.scan_counts(params)
-    carry, xs, rows = args[consts : consts + carried], args[consts + carried :], []
-    direction = -1 if params["reverse"] else 1
-    for step in range(params["length"])[::direction]:
-        slices = [lax.index_in_dim(x, step, keepdims=False) for x in xs]
-        outs = _jax.evaluate(params["jaxpr"], *args[:consts], *carry, *slices)
-        carry = tuple(outs[:carried])
-        rows.append(outs[carried:])
-    return [*carry, *(jnp.stack(ys[::direction]) for ys in zip(*rows, strict=True))]
 
 
 def _outside_masks(params: Any, ins: list[Var]) -> dict[int, Var]:

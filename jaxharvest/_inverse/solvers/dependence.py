@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,6 +17,7 @@ from ..._jax import Jaxpr
 from ..._program import bodies_of
 from ..facts.bounds import bounds, is_real
 from ..facts.constants import fixed
+from ..facts.intervals import array_module
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Copies, Link, ids
 from ..graph.masks import ALL, Mask, compress, ranked
@@ -70,13 +70,9 @@ def count_levels(waiting: Callable[[np.ndarray], Any], unsolved: np.ndarray) -> 
     return levels
 
 
-def _module(*arrays: Any) -> Any:
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def _largest(marks: Sequence[Any]) -> Any:
     marks = [mark for mark in marks if mark is not None]
-    return functools.reduce(_module(*marks).maximum, marks) if marks else None
+    return functools.reduce(array_module(*marks).maximum, marks) if marks else None
 
 
 def _results(op: Op, marks: Marks, support: Support | None) -> list[Any]:
@@ -91,7 +87,7 @@ def _results(op: Op, marks: Marks, support: Support | None) -> list[Any]:
 
 
 def _along(link: Link, mark: Any) -> Any:
-    xp = _module(mark)
+    xp = array_module(mark)
     if isinstance(link, Copies):
         flat = xp.broadcast_to(mark, link.source).ravel()
         if (link.index < 0).any():
@@ -124,7 +120,7 @@ def _bilinear(op: Op, marks: list[Any], support: Support | None) -> list[Any] | 
     if nonzero is None:
         return None
     operands = [marks[i], ranked(nonzero, len(op.ins[1 - i].shape))][:: 1 - 2 * i]
-    xp, operands = _module(*operands), [x.astype(np.float32) for x in operands]
+    xp, operands = array_module(*operands), [x.astype(np.float32) for x in operands]
     if op.name == "dot_general":
         (left, right), out = rule_of(op).axes(op)  # type: ignore[attr-defined]
         return [xp.einsum(operands[0], left, operands[1], right, out, optimize=True) > 0]
@@ -141,7 +137,7 @@ def _select(op: Op, marks: list[Any], support: Support | None) -> list[Any] | No
 
 def _running(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None:
     (mark,), axis = marks, op.params["axis"]
-    if _module(mark) is jnp:
+    if array_module(mark) is jnp:
         return [lax.cummax(mark.astype(np.int32), axis, op.params["reverse"]).astype(mark.dtype)]
     flips = axis if op.params["reverse"] else ()
     return [np.flip(np.maximum.accumulate(np.flip(mark, flips), axis), flips)]
@@ -180,7 +176,7 @@ def _scan(op: Op, marks: list[Any], support: Support | None) -> list[Any] | None
     """`jnp.searchsorted` is a scan. The carries' marks grow until they hold for every step."""
     (loop,) = bodies_of(op.origin.eqn)
     body, consts, carried = _body(op, loop.jaxpr), loop.carry.start, len(loop.carry)
-    xp, dtype = _module(*marks), next(mark.dtype for mark in marks if mark is not None)
+    xp, dtype = array_module(*marks), next(mark.dtype for mark in marks if mark is not None)
     own = [xp.zeros((), dtype) if mark is None else mark for mark in marks]
     rows = [
         ranked(m, len(v.shape)).max(0)
@@ -263,7 +259,7 @@ class Zeros:
                 return None
             which = self(op.ins[0])  # It must be exact, however deep it lies.
             choices = [np.True_ if own is None else own for own in (yes, no)]
-            return _module(which, *choices).where(which, *choices)
+            return array_module(which, *choices).where(which, *choices)
         if op.name in ("mul", "div"):
             factors = [s for s in map(inner, op.ins[: 1 + (op.name == "mul")]) if s is not None]
             return functools.reduce(lambda a, b: a & b, factors) if factors else None
