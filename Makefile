@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The environment with PyTorch. `make test-all TORCH=` leaves its tests out.
+TORCH ?= .venv-torch
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-all lint docs survey bench peers fuzz
+.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-torch test-all lint docs survey bench peers fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -38,8 +40,19 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 test: $(VENV)/.has-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: $(VENV)/.has-test
+test-all: $(VENV)/.has-test $(if $(TORCH),test-torch)
 	$(PYTEST) $(ARGS)
+
+# The PyTorch models need transformers 5, and so an environment of their own.
+test-torch: $(TORCH)/.has-torch
+	$(TORCH)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/torch $(ARGS)
+
+# torch comes first, or the other packages would choose its version.
+$(TORCH)/.has-torch: setup.cfg
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/python -m pip install --quiet torch==2.13.0
+	$(TORCH)/bin/python -m pip install --quiet --editable ".[test-torch]"
+	touch $@
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

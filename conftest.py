@@ -1,6 +1,7 @@
 """Set-up for the tests and for the examples in docstrings."""
 
 import collections
+import importlib.util
 import os
 import zlib
 
@@ -24,7 +25,10 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 # These hold no examples. Importing distrax warns of deprecated JAX, and NNX may not import at all.
-collect_ignore = ["jaxharvest/_interop", "jaxharvest/_frameworks/nnx.py"]
+collect_ignore = ["jaxharvest/_interop", "jaxharvest/_frameworks/nnx.py", "jaxharvest/_torch"]
+# `make test-torch` has an environment of its own. It names the folder, and so fails without torch.
+if not importlib.util.find_spec("torchax"):
+    collect_ignore.append("tests/torch")
 
 
 def pytest_itemcollected(item):

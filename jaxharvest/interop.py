@@ -1,8 +1,9 @@
-"""Turns a forward function into a bijection of NumPyro, distrax or flowjax.
+"""Brings in PyTorch models, and makes bijections for NumPyro, distrax and flowjax.
 
-Each adapter takes a function from one array to one array, an example of one event, and the options
-of `jh.inverse_and_ildj`. `on_invalid` is `"-inf"` unless you say otherwise, so a value that the
-function never takes has density zero. If the function is a pytree, its arrays are the adapter's.
+Each adapter to a flow library takes a function from one array to one array, an example of one
+event, and the options of `jh.inverse_and_ildj`. `on_invalid` is `"-inf"` unless you say otherwise,
+so a value that the function never takes has density zero. If the function is a pytree, its arrays
+are the adapter's.
 
 >>> jh.interop.distrax_bijector(jnp.exp, 0.0).inverse_and_log_det(jnp.array([1.0, -1.0]))[1]
 Array([  0., -inf], dtype=float32)
@@ -11,10 +12,39 @@ Array([  0., -inf], dtype=float32)
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from ._base import require
 from ._interop import adapter
 from ._inverse import InverseKeywords
 
-__all__ = ["distrax_bijector", "flowjax_bijection", "numpyro_transform"]
+__all__ = ["distrax_bijector", "flowjax_bijection", "from_torch", "numpyro_transform"]
+
+
+def from_torch(module: Any, *, updates: bool = False) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A PyTorch module as a pure JAX function and its weights. See [PyTorch models](pytorch.md).
+
+    ```python
+    apply, weights = jh.interop.from_torch(model)
+    mlps = jh.reap(jh.tap(apply, "model/layers/*/mlp"))(weights, ids)
+    ```
+
+    Args:
+        module: Any `torch.nn.Module`. It is left as it was, and later changes to it have no effect.
+        updates: Whether `apply` returns `(result, new_weights)`, for a module that changes its
+            buffers, as batch norm does in training. Otherwise such a change is refused.
+
+    Returns:
+        `apply(weights, *args, rng=None, **kwargs)`, which takes and returns arrays where the module
+        has tensors, and runs each submodule under its path. `rng` is a key, for dropout. And
+        `weights`, a dict with a copy of each parameter and buffer under its PyTorch name.
+
+    Raises:
+        HarvestError: In `apply`, for an operation that has no translation, or if Python needs the
+            value of a traced tensor. It names the submodule and the line.
+    """
+    require("torch", "torch", "`from_torch`")
+    from . import _torch
+
+    return _torch.from_torch(module, updates)
 
 
 def numpyro_transform(

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._base import UnsupportedError, caller
+from .._base import UnsupportedError, UsageError, caller
 from .._jax import Monkeypatch
 
 # From the module whose import shows that a framework is in use, to ours.
@@ -174,8 +174,18 @@ def _watching_calls() -> Iterator[None]:
         raise errors[0]
 
 
+def refuse_torch(model: Any) -> None:
+    """Raises for a PyTorch module, or a method of one."""
+    model = getattr(model, "__self__", model)
+    if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise UsageError(
+            f"`{type(model).__name__}` is a PyTorch module. Make a JAX function of it with `apply, "
+            "weights = jh.interop.from_torch(module)`, whose submodules have scopes."
+        )
+
+
 def folders() -> tuple[str, ...]:
     """Where the frameworks' own code is. A line of the model that calls it says more."""
-    modules = (sys.modules.get(name.partition(".")[0]) for name in _ADAPTERS)
+    modules = (sys.modules.get(name.partition(".")[0]) for name in (*_ADAPTERS, "torch"))
     files = (getattr(module, "__file__", None) for module in modules)
     return tuple(os.path.dirname(file) + os.sep for file in files if file)

@@ -12,7 +12,7 @@ import jax
 
 from .. import _jax
 from .layers import call_layer
-from .registry import frameworks
+from .registry import frameworks, refuse_torch
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ def add_scopes(model: T) -> T:
         A copy with scopes, which gives the same results. See
         [what it changes](frameworks.md#what-add_scopes-changes).
     """
+    for leaf in jax.tree.leaves(model) if "torch" in sys.modules else ():
+        refuse_torch(leaf)
     owner = getattr(model, "__self__", None)
     if owner is not None and (scoped := add_scopes(owner)) is not owner:  # A model's method.
         return getattr(scoped, model.__name__)  # type: ignore[attr-defined]
@@ -58,19 +60,32 @@ class _Scope(str):
     member: Member
 
 
+class OperationScope(str):
+    """The scope of one PyTorch operation, such as `aten::mul`. Its primitives are its module's."""
+
+
 class Path(NamedTuple):
     """The scopes that are running, as one name.
 
     Attributes:
         member: The innermost submodule among them, if any.
         base: What `text` was where that submodule's model began.
+        owner: The text without an `OperationScope` at its end, if it has one.
     """
 
     text: str = ""
     member: Member | None = None
     base: str = ""
+    owner: str | None = None
+
+    @property
+    def prefix(self) -> str:
+        """What comes before the colon in the name of a primitive that runs here."""
+        return self.text if self.owner is None else self.owner
 
     def under(self, scope: str) -> "Path":
+        if isinstance(scope, OperationScope):
+            return self._replace(text=_join(self.text, scope), owner=self.prefix)
         if not isinstance(scope, _Scope):
             return self._replace(text=_join(self.text, scope))
         outer, (root, path, method) = self.member, scope.member
@@ -155,11 +170,18 @@ def _copy(self: Any, memo: dict[int, Any] | None = None) -> Any:
 def _scoped(method: Any, member: Member) -> Callable[..., Any]:
     @functools.wraps(method, updated=())
     def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        running = (name for name in _jax.current_scopes()[::-1] if isinstance(name, _Scope))
-        outer = next((scope.member.path for scope in running), "")
-        scope = _Scope(member.path.removeprefix(f"{outer}/"))  # What a profiler shows.
-        scope.member = member
-        with jax.named_scope(scope):
-            return call_layer(scope, method.__get__(self, type(self)), args, kwargs)
+        return call_member(member, method.__get__(self, type(self)), args, kwargs)
 
     return scoped
+
+
+def call_member(
+    member: Member, f: Callable[..., Any], args: Any, kwargs: Any, method: Any = None
+) -> Any:
+    """Calls a submodule under its path. The other arguments are those of `call_layer`."""
+    running = (name for name in _jax.current_scopes()[::-1] if isinstance(name, _Scope))
+    outer = next((scope.member.path for scope in running), "")
+    scope = _Scope(member.path.removeprefix(f"{outer}/"))  # What a profiler shows.
+    scope.member = member
+    with jax.named_scope(scope):
+        return call_layer(scope, f, args, kwargs, method)

@@ -7,7 +7,7 @@ import jax
 
 from .. import _jax
 from .._base import caller, like, transformation
-from .._frameworks import folders, watched
+from .._frameworks import folders, refuse_torch, watched
 from .._host import note_p
 from .._program import with_equations
 from .._runtime import (
@@ -74,6 +74,7 @@ def tap(
         HarvestError: In a harvest, if a pattern matches nothing, if `f` needs the value of an
             array as under `jit`, or if a site is asked for whose value `tap` cannot be sure of.
     """
+    refuse_torch(f)
     checked_tag(tag)
     request = Request(scopes, split)
 

@@ -1,11 +1,13 @@
 """Matches the names that a program offers with `tap`'s patterns, and explains a failure."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .._base import closest
 from .._runtime import Globs
-from .search import COLON, SiteSearch
+from .search import COLON, OPERATION, SiteSearch
+
+_FUSED = "scaled_dot_product_attention"
 
 
 class Patterns:
@@ -37,6 +39,8 @@ class Patterns:
         return self._matches[name]
 
     def _matching(self, name: str) -> list[str]:
+        if OPERATION in name:
+            return [p for p in self._matching(name.replace(OPERATION, "")) if "::" in p]
         name = name if COLON in name else _as_scope(name)
         spellings = dict.fromkeys([name, *self._globs.matching(name)])
         spellings = {s: None for s in spellings if (COLON in s) == (COLON in name)}
@@ -64,18 +68,24 @@ def _with_suffix(pattern: str) -> list[str]:
 
 
 def shown(name: str) -> str:
-    return name.replace(COLON, ":")
+    return name.replace(COLON, ":").replace(OPERATION, "")
 
 
-def why_unmatched(pattern: str, names: Iterable[str]) -> str:
+def why_unmatched(pattern: str, names: Collection[str]) -> str:
     """The message for a pattern that matches none of these names."""
     spelt = {
         shown(name): name
         for name in names
         if (":" in shown(name) if ":" in pattern else COLON not in name)
+        and (OPERATION not in name or "::" in pattern)
     }
     candidates = list(spelt)
     start = f"{pattern!r} in the `scopes` of `tap` matches no scope."
+    if re.search("softmax|matmul|pattern", pattern) and any(_FUSED in name for name in names):
+        return (
+            f"{start} The model calls `{_FUSED}`, which gives no attention pattern. Load a Hugging "
+            'Face model with `attn_implementation="eager"`.'
+        )
     if not candidates:
         return (
             f"{start} The function has none that computes on JAX arrays. An NNX or Equinox model "

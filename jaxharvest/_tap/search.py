@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _jax
-from .._frameworks import Path
+from .._frameworks import OperationScope, Path
 from .._host import host_p, note_p
 from .._jax import Aval, Jaxpr
 from .._program import (
@@ -37,6 +37,8 @@ from .runs import ScopeRun, runs_of
 
 # What comes between a scope and its suffix while names are matched. A scope may hold a colon too.
 COLON = "\0"
+# What comes before the name of a PyTorch operation, which only a pattern with `::` matches.
+OPERATION = "\2"
 
 
 class Found(NamedTuple):
@@ -211,7 +213,8 @@ class _JaxprSearch:
 
     def _enter(self, outer: _OpenScope, run: ScopeRun) -> _OpenScope:
         """Opens a scope, and finds its inputs."""
-        scope = outer.scope.under(run.scope) if run.scope else outer.scope
+        own = OperationScope(OPERATION + run.scope) if type(run.scope) is OperationScope else None
+        scope = outer.scope.under(own or run.scope) if run.scope else outer.scope
         if scope == outer.scope:
             return _OpenScope(scope, outer.loops, worse(outer.flaw, run.flaw), run)
         level = _OpenScope(scope, {}, worse(outer.flaw, run.flaw), run)
@@ -315,7 +318,7 @@ class _JaxprSearch:
     # Equations
 
     def _visit(self, i: int, level: _OpenScope) -> None:
-        eqn, search, prefix = self.eqns[i], self.search, level.scope.text
+        eqn, search, prefix = self.eqns[i], self.search, level.scope.prefix
         primitive, bodies = eqn.primitive.name, bodies_of(eqn)
         if eqn.primitive in (sow_p, echo_p, note_p):
             return

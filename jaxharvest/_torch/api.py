@@ -1,0 +1,228 @@
+"""`from_torch`, and the function that it returns."""
+
+import contextlib
+import functools
+import inspect
+import operator
+import re
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from .. import _jax
+from .._base import UnsupportedError, UsageError, closest, one_level, partition
+from .._frameworks import Member, call_member
+from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
+from .dispatch import Lowering
+from .skeleton import Skeleton, held_by
+from .tensors import Tensor, standing_for, wrap
+from .trees import register_known_classes, to_arrays, to_tensors
+
+
+def from_torch(module: Any, updates: bool) -> tuple["TorchFunction", dict[str, jax.Array]]:
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(f"`from_torch` takes a `torch.nn.Module`, but got {module!r:.60}.")
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        skeleton = Skeleton(getattr(module, "_orig_mod", module), tensors)  # Of `torch.compile`.
+        weights = {name: _weight(name, tensor) for name, tensor in tensors.items()}
+    except RefusedError as refusal:
+        raise UsageError(f"Cannot convert this `{type(module).__name__}`: {refusal}") from None
+    register_known_classes()
+    return TorchFunction(skeleton, tensors, updates), weights
+
+
+def _weight(name: str, tensor: torch.Tensor) -> jax.Array:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise RefusedError(f"{name!r} has no values yet. Load them, or call a lazy module once.")
+    if loses_digits(tensor.dtype):
+        raise RefusedError(f"{name!r} is {tensor.dtype}. {X64}, or pass `module.float()`.")
+    return to_jax(tensor)
+
+
+class TorchFunction:
+    """`apply(weights, *args, rng=None, **kwargs)` calls a PyTorch module on JAX arrays."""
+
+    def __init__(
+        self, skeleton: Skeleton, tensors: Mapping[str, torch.Tensor], updates: bool
+    ) -> None:
+        self.__name__ = skeleton.kind.__name__
+        self._skeleton, self._updates = skeleton, updates
+        self._types = {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()}
+        self._parameters = {n for n, x in tensors.items() if isinstance(x, torch.nn.Parameter)}
+        # A hook may close over the module's own tensors. Those then stand for their weights.
+        self._originals = weakref.WeakValueDictionary(tensors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_originals": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register_known_classes()
+
+    def __repr__(self) -> str:
+        return f"from_torch({self.__name__})"
+
+    def __call__(self, weights: Any, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        self._check(weights)
+        lowering = Lowering(rng)
+        with self._explaining(""), lowering.running():
+            tensors = {name: self._tensor(name, weights[name], lowering) for name in self._types}
+            lowering.stand_ins = {id(x): tensors[name] for name, x in self._originals.items()}
+            modules = self._skeleton.build(tensors)
+            before = held_by(modules)
+            args, kwargs = _with_arrays_for_lists(modules[""].forward, args, kwargs)
+            args, kwargs = to_tensors((args, kwargs), lowering.copy_of)
+            for name, module in modules[""].named_modules():
+                vars(module)["forward"] = self._scoped(module, name.replace(".", "/"))
+            try:
+                out = to_arrays(modules[""](*args, **kwargs), lowering.lift)
+                changed = _changed(tensors, before, held_by(modules))
+            finally:
+                for module in modules.values():  # Breaks a cycle that would hold the weights.
+                    vars(module).pop("forward", None)
+            if self._updates:
+                return out, {**weights, **{name: x.jax() for name, x in changed.items()}}
+            if changed:
+                raise RefusedError(
+                    f"it updates {next(iter(changed))!r}, as batch norm does in training, and that "
+                    "would be lost. Convert `module.eval()`, or use `from_torch(module, "
+                    "updates=True)`, whose function returns `(result, new_weights)`."
+                )
+        return out
+
+    def _check(self, weights: Any) -> None:
+        if not isinstance(weights, Mapping):
+            raise UsageError(
+                "The first argument must be the weights that `from_torch` returned, as in "
+                f"`apply(weights, x)`, but got {weights!r:.60}."
+            )
+        for name in sorted(weights.keys() - self._types.keys())[:1]:
+            raise UsageError(
+                f"`{self.__name__}` has no weight {name!r}. Tied weights have only their first "
+                f"name. The closest are {', '.join(map(repr, closest(name, self._types)))}."
+            )
+        for name, (shape, _) in self._types.items():
+            if (found := np.shape(weights[name]) if name in weights else "missing") != shape:
+                raise UsageError(f"The weight {name!r} should have shape {shape}, and is {found}.")
+
+    def _tensor(self, name: str, weight: Any, lowering: Lowering) -> Tensor:
+        array = to_tensors(weight, lowering.copy_of)
+        array = array.jax() if isinstance(array, Tensor) else jnp.asarray(array)
+        dtype = self._types[name][1]
+        tensor = wrap(array, dtype if array.dtype == jax_dtype(dtype) else None)
+        tensor._is_param = name in self._parameters  # What `isinstance(x, Parameter)` asks.
+        return tensor
+
+    def _scoped(self, module: torch.nn.Module, path: str) -> Callable[..., Any]:
+        member, forward = Member(self._skeleton.kind, path), module.forward
+
+        # Libraries inspect `forward`, so this is a method with the same signature.
+        @functools.wraps(forward.__func__ if inspect.ismethod(forward) else _unbound(forward))
+        def scoped(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._explaining(path):
+                if not path:
+                    return forward(*args, **kwargs)
+                if not _jax.keeping_scopes.value:
+                    return call_member(member, forward, args, kwargs)
+                return _call_on_arrays(member, forward, args, kwargs)
+
+        return types.MethodType(scoped, module)
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except RefusedError as refusal:
+            where = f"{path!r} of `{self.__name__}`" if path else f"`{self.__name__}`"
+            error = UnsupportedError(f"Cannot run {where} in JAX, at {refusal.line}: {refusal}")
+            raise error.with_traceback(refusal.__traceback__) from refusal.__cause__
+
+
+def _unbound(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with the signature that `f` would have as a method."""
+
+    def method() -> None:
+        pass
+
+    first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        rest = inspect.signature(f).parameters.values()
+        vars(method)["__signature__"] = inspect.Signature([first, *rest])
+    return method
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor)
+
+
+def _is_object(x: Any) -> bool:
+    """A layer updates a cache in place, so it must get the very same one."""
+    return not isinstance(x, tuple | list | Mapping)
+
+
+def _call_on_arrays(member: Member, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`tap` must see a layer's arguments and results as arrays, and may swap them for copies."""
+    results = []
+
+    def layer(*arrays: Any, **keywords: Any) -> Any:
+        keywords = {key: _restored(keywords[key], x) for key, x in kwargs.items()}
+        results.append(out := forward(*_restored(arrays, args), **keywords))
+        return _arrays(out)
+
+    out = call_member(member, layer, _arrays(args), _arrays(kwargs), forward)
+    return _restored(out, results[0])
+
+
+def _restored(arrays: Any, original: Any) -> Any:
+    """Undoes `_arrays`. What has the same arrays as before is the same object as before."""
+    if isinstance(original, Tensor):
+        return standing_for(original, arrays)
+    if arrays is original or _is_object(original):
+        return original
+    old, build = one_level(original)
+    new = [_restored(*pair) for pair in zip(one_level(arrays)[0], old, strict=True)]
+    return original if all(map(operator.is_, new, old)) else build(new)
+
+
+def _arrays(tree: Any) -> Any:
+    tensors, rebuild = partition(tree, _is_tensor, _is_object)
+    return rebuild(x.jax() for x in tensors)
+
+
+def _with_arrays_for_lists(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A list of numbers is an array where the signature asks for a tensor, and for no list."""
+    if not any(isinstance(x, list) for x in (*args, *kwargs.values())):
+        return args, kwargs
+    parameters = inspect.signature(forward).parameters
+
+    def convert(name: str, x: Any) -> Any:
+        hint = str(parameters[name].annotation) if name in parameters else ""
+        if not isinstance(x, list) or "Tensor" not in hint:
+            return x
+        if re.search(r"(?i)list|tuple|sequence|iterable", hint):
+            return x
+        is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+        return jnp.asarray(x) if is_traced else np.asarray(x)
+
+    names = [*parameters, *[""] * len(args)]
+    return tuple(map(convert, names, args)), {key: convert(key, x) for key, x in kwargs.items()}
+
+
+def _changed(
+    tensors: Mapping[str, Tensor], before: Mapping[str, Any], after: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The weights that a call wrote to, or that it read and then replaced."""
+    changed = {name: x for name, x in tensors.items() if x.cell.writes}
+    for name, old in before.items():
+        new = after.get(name, old)
+        is_state = name in tensors and old.cell.was_read and isinstance(new, Tensor)
+        if is_state and new.jax() is not old.jax():
+            changed[name] = new
+    return changed

@@ -1,0 +1,291 @@
+"""Runs each PyTorch operation as JAX code.
+
+PyTorch decides the shape, strides and dtype of every result, and which results are views. A rule
+computes only the values, from operands that are already promoted. `rules.py` picks the rule.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._base import NEEDS_VALUES, HarvestError, UnsupportedError, caller
+from .._frameworks import OperationScope, folders
+from . import rules, views
+from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
+from .promotion import promoted
+from .sampling import SAMPLERS
+from .schemas import functional, layouts, leaves, mapped, with_defaults
+from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, known, wrap
+
+aten, Tag = torch.ops.aten, torch.Tag
+# Larger constants are not also computed in PyTorch.
+_LARGEST_CONSTANT = 1 << 20
+_NEEDS_KEY = (
+    "it draws random numbers, as dropout does in training. Convert `module.eval()`, or pass a key: "
+    "`apply(weights, x, rng=jax.random.key(0))`."
+)
+
+
+class _Functions(TorchFunctionMode):
+    """Steps in above the operations. It also keeps attention layers off their fused kernels."""
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if f in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            return _indexed(f, *args)
+        if f in (torch.tensor, torch.as_tensor) and args and _holds_tensors(args[0]):
+            return _stacked(args[0]).detach().to((kwargs or {}).get("dtype"))
+        if f in (torch.autograd.grad, torch.Tensor.backward, torch.Tensor.register_hook):
+            raise RefusedError(f"it calls autograd's `{f.__name__}`. Use `jax.grad` outside it.")
+        return f(*args, **(kwargs or {}))
+
+
+def _holds_tensors(data: Any) -> bool:
+    return isinstance(data, list | tuple) and bool(leaves(data))
+
+
+def _stacked(data: Any) -> Any:
+    """`torch.tensor` would read the memory of each tensor in a list."""
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(x) for x in data])
+    return data.reshape(()) if isinstance(data, torch.Tensor) else torch.tensor(data)
+
+
+def _indexed(f: Any, x: Any, index: Any, *value: Any) -> Any:
+    """PyTorch reads an index with no axes in Python. If it is traced, this gathers instead."""
+    parts = index if isinstance(index, tuple) else (index,)
+
+    def is_traced(i: Any) -> bool:
+        is_number = isinstance(i, Tensor) and not i.ndim and i.dtype != torch.bool
+        return is_number and known(i) is None
+
+    if not any(map(is_traced, parts)):
+        return f(x, index, *value)
+    # The numbers go first, as they do in PyTorch. Each then selects along its own axis.
+    at = next(n for n, i in enumerate(parts) if is_traced(i))
+    has_ellipsis = any(i is ... for i in parts[:at])
+    counted = [i for i in (parts[at:] if has_ellipsis else parts[:at]) if i is not None]
+    axes = sum(i.ndim if getattr(i, "dtype", None) == torch.bool else 1 for i in counted)
+    axis = x.ndim - axes if has_ellipsis else axes
+    where, rest = (*[slice(None)] * axis, parts[at][None]), (*parts[:at], *parts[at + 1 :])
+    part = x[where].squeeze(axis)
+    if not value:
+        return _indexed(f, part, rest)
+    _indexed(f, part, rest, *value)
+    return f(x, where, part.unsqueeze(axis))
+
+
+class Lowering(TorchDispatchMode):
+    """One call of a module, during which all tensors are our `Tensor`s.
+
+    Attributes:
+        stand_ins: From the `id` of an ordinary tensor, to the tensor that takes its place.
+    """
+
+    def __init__(self, key: Any) -> None:
+        super().__init__()
+        self._key, self._draws = key, 0
+        self.stand_ins: dict[int, Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import the compiler, which takes seconds.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """All of these settings are local to the thread. Those of the caller have no effect."""
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch._C._AutoDispatchBelowAutograd(),  # So `linear` and `matmul` arrive whole.
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            _Functions(),
+            self._active(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        """`with self` would also save and restore global flags, which threads would mix up."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def lift(self, x: torch.Tensor) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        return self.stand_ins[id(x)] if id(x) in self.stand_ins else self.copy_of(x)
+
+    def copy_of(self, x: torch.Tensor) -> Tensor:
+        return wrap(to_jax(x), None if loses_digits(x.dtype) else x.dtype)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if op is aten.lift_fresh.default:  # The end of `torch.tensor`.
+            (x,) = args
+            return x if isinstance(x, Tensor) else wrap(to_jax(x), x.dtype, x.clone())
+        if op in rules.IGNORED:
+            return None
+        if rewrite := rules.rewrite_of(op):
+            with self._active():
+                if (out := rewrite(*args, **kwargs)) is not NotImplemented:
+                    return out
+        if op._schema.is_mutable:
+            return self._write(op, args, kwargs)
+        args, kwargs = mapped(self.lift, (with_defaults(op, args, kwargs), kwargs))
+        if Tag.nondeterministic_seeded in op.tags and op.overloadpacket not in rules.RULES:
+            return self._draw(op, args, kwargs)
+        with jax.named_scope(OperationScope(op._schema.name)):
+            return self._compute(op, args, kwargs)
+
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operation in place, or one with `out=`."""
+        outs = [kwargs.pop(a.name) for a in op._schema.arguments if a.is_out] or [args[0]]
+        if (pure := functional(op)) is None:
+            raise _missing(op)
+        if not all(isinstance(x, Tensor) or id(x) in self.stand_ins for x in outs):
+            raise RefusedError("it writes to a tensor outside the module. Make that a buffer.")
+        with self._active():
+            results = leaves(pure(*args, **kwargs))
+        for out, result in zip(map(self.lift, outs), results, strict=True):
+            if Tag.inplace_view in op.tags:  # Such as `squeeze_`.
+                with torch._C._DisableTorchDispatch():
+                    out.as_strided_(result.shape, result.stride(), result.storage_offset())
+                out.cell = result.cell
+                continue
+            if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+                raise RefusedError(
+                    f"`{op.name()}` writes {result.dtype}{list(result.shape)} to a tensor of "
+                    f"{out.dtype}{list(out.shape)}. Use the operation's result instead."
+                )
+            array, constant = result.jax().astype(jax_dtype(out.dtype)), result.cell.constant
+            if not torch.is_grad_enabled() and jnp.issubdtype(array.dtype, jnp.inexact):
+                array = views.unseen(out.jax(), array)
+            out.cell.write(array, None if constant is None else constant.to(out.dtype))
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket not in SAMPLERS:
+            raise _missing(op)
+        if kwargs.pop("generator", None) is not None:
+            raise RefusedError("it draws from a `torch.Generator`. Leave that out, and pass `rng`.")
+        layout = layouts(op, args, kwargs)
+        if self._key is None:  # Some models draw in evaluation too, and ignore the result.
+            return Tensor(Cell(RefusedError(_NEEDS_KEY)), layout)
+        self._draws += 1
+        with jax.named_scope(OperationScope(op._schema.name)):
+            key = jax.random.fold_in(self._key, self._draws)
+            operands = mapped(Tensor.jax, args)
+            array = SAMPLERS[op.overloadpacket](key, layout.shape, *operands)
+            return Tensor(Cell(array.astype(jax_dtype(layout.dtype))), layout)
+
+    def _compute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if rules.needs_values(op, args, kwargs):
+            return self._in_torch(op, args, kwargs)
+        if (rule := rules.rule_of(op)) is None:
+            raise _missing(op)
+        results = layouts(op, args, kwargs)
+        flat = leaves(results, Layout)
+        if any(loses_digits(layout.dtype) for layout in flat):
+            raise RefusedError(f"`{op.name()}` computes in {flat[0].dtype}. {X64}.")
+        constants = _constants(op, args, kwargs, flat) or [None] * len(flat)
+        run = functools.partial(_run, op, rule, flat)
+        arrays = run(*promoted(op, args, kwargs, flat, _reader()))
+        if op.is_view:
+            rest = args[1:]
+
+            def get(i: int, parent: Any) -> Any:
+                return run((parent, *rest), kwargs)[i]
+
+            lenses = (views.lens(op, rest, functools.partial(get, i)) for i in range(len(flat)))
+            cells = map(Cell, arrays, constants, [args[0].cell] * len(flat), lenses)
+        else:
+            cells = map(Cell, rules.checked_indices(op, args, arrays), constants)
+        out = mapped(lambda layout: Tensor(next(cells), layout), results, Layout)
+        return list(out) if str(op._schema.returns[0].type).startswith("List") else out
+
+    def _in_torch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operation whose result is a Python number, or has a shape that values decide."""
+
+        def values(x: Tensor) -> torch.Tensor:
+            if (found := known(x)) is None:
+                raise RefusedError(NEEDS_VALUE)
+            return found
+
+        args, kwargs = mapped(values, (args, kwargs))
+        return mapped(lambda x: wrap(to_jax(x), x.dtype, x), op(*args, **kwargs))
+
+
+def _missing(op: Any, why: str = "") -> RefusedError:
+    return RefusedError(
+        f"torchax has no translation of `{op.name()}`{why}. Write that step with other operations."
+    )
+
+
+def _constants(op: Any, args: Any, kwargs: Any, results: list[Layout]) -> list[Any]:
+    """The results as ordinary tensors, if all operands are constants."""
+    if any(x.cell.constant is None for x in leaves((args, kwargs))):
+        return []
+    is_large = any(torch.Size(layout.shape).numel() > _LARGEST_CONSTANT for layout in results)
+    if is_large or "empty" in op.name() or op.overloadpacket is aten.as_strided:
+        return []
+    args, kwargs = mapped(lambda x: x.cell.constant, (args, kwargs))
+    if op.is_view:  # A constant need not have the strides of its tensor.
+        args = args[0].contiguous(), *args[1:]
+    return leaves(op(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs)))
+
+
+def _run(op: Any, rule: Any, results: list[Layout], args: Any, kwargs: Any) -> list[Any]:
+    """Calls a rule, and holds it to the shapes and dtypes that PyTorch gives."""
+    try:
+        arrays = jax.tree.leaves(rule(results[0], *args, **kwargs)) if results else []
+    except (HarvestError, RefusedError):
+        raise
+    except NEEDS_VALUES as error:
+        raise RefusedError(NEEDS_VALUE) from error
+    except OverflowError as error:
+        raise RefusedError(f"`{op.name()}` needs integers of 64 bits. {X64}.") from error
+    except Exception as error:
+        raise _missing(op, f" for these arguments ({error!s:.200})") from error
+    if [jnp.shape(x) for x in arrays] != [layout.shape for layout in results]:
+        raise _missing(op, " that gives PyTorch's shapes for these arguments")
+    return [_cast(x, jax_dtype(layout.dtype)) for x, layout in zip(arrays, results, strict=True)]
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    is_right = isinstance(x, jax.Array) and x.dtype == dtype and not x.weak_type
+    return x if is_right else jnp.asarray(x, dtype)
+
+
+def _reader() -> Callable[[Tensor], Any]:
+    """How an operation gets an operand's array, so that JAX's derivative is autograd's."""
+    if torch.is_grad_enabled():
+        return Tensor.jax
+    # PyTorch turns both modes off while it runs the `forward` of an `autograd.Function`.
+    is_custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    stop = functools.partial(_refuse_derivative, caller(folders())) if is_custom else None
+    return lambda x: (stop or lax.stop_gradient)(x.jax()) if x.is_floating_point() else x.jax()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def _refuse_derivative(line: str, x: Any) -> Any:
+    return x
+
+
+@_refuse_derivative.defjvp
+def _(line: str, primals: Any, tangents: Any) -> Any:
+    raise UnsupportedError(
+        f"Cannot differentiate the `torch.autograd.Function` at {line}, since JAX does not run "
+        "its `backward`. Write it with plain operations, as in `x + (f(x) - x).detach()`."
+    )

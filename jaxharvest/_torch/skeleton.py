@@ -1,0 +1,143 @@
+"""A module without its tensors, from which each call builds a module of its own.
+
+So the user's module is never touched or kept alive, and calls in different threads share nothing.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .arrays import RefusedError
+
+_PLAIN = {type(None), bool, int, float, str}
+_DICTS = (dict, collections.OrderedDict)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    """Stands for the module or the tensor that has this name."""
+
+    name: str
+    is_module: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Stands for an object that refers to slots, and that `make(*args)` builds."""
+
+    make: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def _partial(f: Any, args: Any, kwargs: Any, attributes: Any) -> Any:
+    vars(partial := functools.partial(f, *args, **kwargs)).update(attributes)
+    return partial
+
+
+def _mapped(f: Callable[[Any, str], Any], node: Any, name: str) -> Any:
+    """Copies nested containers, with `f(leaf, name)` for each leaf."""
+    kind = type(node)
+    if kind in _PLAIN:
+        return node
+    if kind in _DICTS:
+        return kind({key: _mapped(f, x, _join(name, key)) for key, x in node.items()})
+    if kind in (list, tuple):
+        return kind(_mapped(f, x, _join(name, i)) for i, x in enumerate(node))
+    return set(node) if kind is set else f(node, name)
+
+
+def _join(name: str, key: Any) -> str:
+    if key in ("_parameters", "_buffers", "_modules"):
+        return name
+    return f"{name}.{key}" if name else str(key)
+
+
+class Skeleton:
+    """The classes and attributes of a module and its submodules, as they are now.
+
+    Args:
+        tensors: Gets each tensor once, under the first name that PyTorch gives it.
+    """
+
+    def __init__(self, root: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+        modules = dict(root.named_modules())
+        slots = {id(module): _Slot(name, True) for name, module in modules.items()}
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            if slots.setdefault(id(tensor), _Slot(name, False)).name == name:
+                tensors[name] = tensor
+        # Other objects, such as a configuration, are copied, but for what they hold of the module.
+        memo = {id(x): x for x in (*modules.values(), *tensors.values())}
+        pending = list(modules.items())
+
+        def freeze(x: Any, name: str) -> Any:
+            if isinstance(x, torch.Tensor | torch.nn.Module):
+                if id(x) not in slots:  # It is a plain attribute, or in a plain list.
+                    slots[id(x)] = _Slot(name, is_module := isinstance(x, torch.nn.Module))
+                    pending.append((name, x)) if is_module else tensors.setdefault(name, x)
+                return slots[id(x)]
+            if isinstance(x, types.MethodType):
+                return _Call(types.MethodType, (x.__func__, freeze(x.__self__, name)))
+            if isinstance(x, weakref.ref) and id(x()) in slots:
+                return _Call(weakref.ref, (slots[id(x())],))
+            if type(x) is functools.partial:
+                return _Call(_partial, _mapped(freeze, (x.func, x.args, x.keywords, vars(x)), name))
+            try:
+                return copy.deepcopy(x, memo)
+            except (TypeError, RuntimeError):  # Such as a lock or an open file.
+                return x
+
+        self._modules: dict[str, tuple[type, dict[str, Any]]] = {}
+        for name, module in pending:
+            _check(module, name)
+            state = {**vars(module), "_compiled_call_impl": None}
+            self._modules[name] = type(module), _mapped(freeze, state, name)
+
+    @property
+    def kind(self) -> type:
+        return self._modules[""][0]
+
+    def build(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Module]:
+        """New modules that hold these tensors, by name. The outermost one's is empty."""
+        modules: dict[str, Any] = {name: object.__new__(m[0]) for name, m in self._modules.items()}
+
+        def thaw(x: Any, name: str) -> Any:
+            if isinstance(x, _Slot):
+                return (modules if x.is_module else tensors)[x.name]
+            return x.make(*_mapped(thaw, x.args, name)) if isinstance(x, _Call) else x
+
+        for name, (_, state) in self._modules.items():
+            vars(modules[name]).update(_mapped(thaw, state, name))
+        return modules
+
+
+def held_by(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
+    """The tensors that are now parameters, buffers or attributes of these modules."""
+    return {
+        _join(name, key): x
+        for name, module in modules.items()
+        for holder in (vars(module), module._parameters, module._buffers)
+        for key, x in holder.items()
+        if isinstance(x, torch.Tensor)
+    }
+
+
+def _check(module: torch.nn.Module, name: str) -> None:
+    which = f"its submodule {name!r}" if name else "it"
+    if isinstance(module, torch.jit.ScriptModule) or "_torchdynamo_orig_callable" in getattr(
+        vars(module).get("forward"), "__dict__", ()
+    ):
+        raise RefusedError(
+            f"{which} is compiled. Pass the module from before `torch.jit` or `torch.compile`."
+        )
+    if module._backward_hooks or module._backward_pre_hooks:
+        raise RefusedError(
+            f"{which} has a backward hook, which JAX's gradients would not run. Remove the hook. "
+            "`jh.reap_grads` reads gradients."
+        )

@@ -1,0 +1,171 @@
+"""A `torch.Tensor` whose values are a JAX array.
+
+It has the dtype and the strides that PyTorch's own tensor would have, so PyTorch makes the same
+choices between a view and a copy. JAX arrays never change, so a write puts a new array in the
+tensor's `Cell`, and in the cells of the tensors that it is a view of.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import torch
+
+from .._base import UnsupportedError, caller
+from .._frameworks import folders
+from .arrays import RefusedError, to_numpy, to_torch, torch_dtype
+
+NEEDS_VALUE = (
+    "Python needs the value of a tensor, as in `if x > 0` or `x.item()`, or a shape depends on it, "
+    "as in `x[mask]`, and that value is traced. Write it with `torch.where`, or call `apply` "
+    "outside `jax.jit` and `jh.tap`."
+)
+
+
+class Layout(NamedTuple):
+    """All that PyTorch knows of a tensor but its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Layout":
+        return cls(tuple(x.shape), x.stride(), x.storage_offset(), x.dtype)
+
+    def on_meta(self) -> torch.Tensor:
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        storage = torch.empty(self.offset + max(last + 1, 0), dtype=self.dtype, device="meta")
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+class Lens(NamedTuple):
+    """How a view follows from its parent: `get(parent)`, and `put(parent, view)` for a write."""
+
+    get: Callable[[Any], Any]
+    put: Callable[[Any, Any], Any]
+
+
+SAME = Lens(lambda parent: parent, lambda _, view: view)
+
+
+class Cell:
+    """The current values of a tensor.
+
+    Args:
+        array: The values, or the refusal to raise if anything reads them.
+        constant: The same as an ordinary tensor, if they follow from shapes and literals alone.
+            Python may read those even while JAX traces.
+
+    Attributes:
+        root: The cell of the tensor that owns the memory.
+        writes: How many writes to that memory `array` reflects.
+    """
+
+    def __init__(
+        self, array: Any, constant: Any = None, parent: "Cell | None" = None, lens: Lens = SAME
+    ) -> None:
+        self._array, self._constant, self._parent, self._lens = array, constant, parent, lens
+        self._root: Cell | None = parent and parent.root  # None, since a cycle would hold memory.
+        self.writes: int = parent.root.writes if parent else 0
+        self.was_read = False
+
+    @property
+    def root(self) -> "Cell":
+        return self._root or self
+
+    @property
+    def constant(self) -> Any:
+        return self._constant if self.writes == self.root.writes else None
+
+    def read(self) -> Any:
+        if self._parent and self.writes != self.root.writes:
+            self._array, self._constant = self._lens.get(self._parent.read()), None
+            self.writes = self.root.writes
+        if isinstance(self._array, Exception):
+            raise self._array
+        self.was_read = True
+        return self._array
+
+    def write(self, array: Any, constant: Any = None) -> None:
+        if self._parent:
+            self._parent.write(self._lens.put(self._parent.read(), array))
+        self.writes = self.root.writes if self._parent else self.writes + 1
+        self._array, self._constant = array, constant
+
+
+class Tensor(torch.Tensor):
+    """What a module computes with under `from_torch`. `dispatch.py` runs its operations."""
+
+    cell: Cell
+
+    @staticmethod
+    def __new__(cls: Any, cell: Cell, layout: Layout) -> Any:
+        shape, strides, offset, dtype = layout
+        self = cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
+        self.cell = cell
+        return self
+
+    def __init__(self, cell: Cell, layout: Layout) -> None:
+        pass
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        at = caller(folders())
+        raise UnsupportedError(
+            f"`{op.name()}` got a tensor that was kept from a call of `from_torch`'s function, as "
+            f"a PyTorch hook may do. Read such values with `jh.reap`. (Called at {at}.)"
+        )
+
+    def jax(self) -> Any:
+        """Hugging Face looks for this method, and skips its checks of values if they are traced."""
+        return self.cell.read()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if (values := known(self)) is None:
+            raise RefusedError(NEEDS_VALUE)
+        return to_numpy(values)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Any) -> None:
+        if (other.shape, other.dtype) != (self.shape, self.dtype):
+            raise RefusedError("it sets `.data` to another shape or dtype. Make a new tensor.")
+        self.copy_(other)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+    def __repr__(self) -> str:
+        return f"tensor({self.jax()!r})"
+
+
+def wrap(array: Any, dtype: torch.dtype | None = None, constant: Any = None) -> Tensor:
+    """A new, contiguous tensor."""
+    strides = torch._prims_common.make_contiguous_strides_for(array.shape)
+    layout = Layout(array.shape, strides, 0, dtype or torch_dtype(array.dtype))
+    return Tensor(Cell(array, constant), layout)
+
+
+def standing_for(tensor: Tensor, array: Any) -> Tensor:
+    """A view of all of `tensor`, whose reads go to `array`, which has the same values."""
+    if array is tensor.jax():
+        return tensor
+    return Tensor(Cell(array, tensor.cell.constant, tensor.cell), Layout.of(tensor))
+
+
+def known(tensor: Tensor) -> torch.Tensor | None:
+    """Its values as an ordinary tensor, unless they depend on something traced."""
+    if tensor.cell.constant is not None:
+        return tensor.cell.constant
+    array = tensor.jax()
+    return None if isinstance(array, jax.core.Tracer) else to_torch(array, tensor.dtype)
