@@ -10,6 +10,7 @@ nav:
   - Reading and replacing values:
       - docs/harvesting.md
       - docs/tapping.md
+      - docs/views.md
       - docs/frameworks.md
       - docs/transformations.md
   - Experiments:

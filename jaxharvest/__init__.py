@@ -26,7 +26,7 @@ from ._nans import first_nan
 from ._runtime import nest
 from ._store import Store, collect, load
 from ._sweep import sweep
-from ._tap import tap
+from ._tap import tap, view
 
 __all__ = [
     "Buffer",
@@ -62,4 +62,5 @@ __all__ = [
     "state",
     "sweep",
     "tap",
+    "view",
 ]

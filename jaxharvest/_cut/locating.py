@@ -76,6 +76,7 @@ class _Sites(Handler):
             return None
         if primitive is echo_p:
             return Claim((sown.name,), sown, may_hide=True)
+        sown = sown.without_flag()
         execution = Execution(sown, tuple(avals[: sown.tree.num_leaves]))
         return Claim(sown.name, execution, execution.kind, may_hide=True)
 

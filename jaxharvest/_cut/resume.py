@@ -98,13 +98,15 @@ def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, R
         outs = compiled.before(*operands)
         leaves, (reached, *residuals) = outs[: halves.values], outs[halves.values :]
         reached = None if halves.is_sure else reached
+        tree = compiled.site.sown.without_flag().tree
+        leaves = leaves[: tree.num_leaves]
         leaves = checked(leaves, checks := _reach_checks(compiled, plan, reached))
         if reached is not None and reached.ndim:  # The rest ignores lanes that did not get here.
             if lacks_nan(leaves):
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))
             leaves = nan_unless(reached, leaves)
         arrays = [*map(held, compiled.consts), *residuals, *(operands[i] for i in halves.inputs)]
-    value = jax.tree.unflatten(compiled.site.sown.tree, leaves)
+    value = jax.tree.unflatten(tree, leaves)
     placed = None
     if any(jax.typeof(x).sharding.mesh.explicit_axes for x in leaves):
         with _on_mesh_of(leaves):
@@ -147,8 +149,9 @@ def _check_arrays(compiled: Compiled, arrays: Sequence[Any]) -> None:
 
 def _fitted(compiled: Compiled, value: Any, given: Any, checks: list[Check]) -> list[Any]:
     """Casts and broadcasts a value as a plant is, and adds what must hold of it to `checks`."""
-    sown, halves = compiled.site.sown, compiled.halves
-    avals = halves.after.in_avals[: halves.values]
+    sown, halves = compiled.site.sown.without_flag(), compiled.halves
+    avals = halves.after.in_avals[: sown.tree.num_leaves]
+    flags = halves.after.in_avals[len(avals) : halves.values]
 
     def demand(ok: Any, problem: str) -> None:
         checks.append(Check(ok, f"{sown}: {problem}"))
@@ -169,7 +172,7 @@ def _fitted(compiled: Compiled, value: Any, given: Any, checks: list[Check]) -> 
             demand(_is_constant(leaves[i], axis), _DIFFERS_BY_LANE)
         if axes and is_inexact(x) and not is_given:
             leaves[i] = _no_derivative(sown, leaves[i])
-    return leaves
+    return [*leaves, *(conform(jnp.array(True), flag) for flag in flags)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

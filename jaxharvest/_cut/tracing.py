@@ -56,7 +56,7 @@ def trace_call(
         inner = inner.opened(tag, outer.level(tag))
     else:
         inner = outer.opened(EVERY_TAG, Level.EDIT)
-    inner = inner.opened(tag, Level.EDIT).union(thawing(tag, may_plant))
+    inner = inner.opened_ahead(tag).union(thawing(tag, may_plant))
     try:
         with gate(inner), planting(tag, may_plant):
             traced = _jax.trace(call, [])

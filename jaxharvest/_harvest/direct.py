@@ -52,4 +52,4 @@ def plain_avals(sown: Sown, leaves: Sequence[Any], settings: Any) -> list[Aval] 
             return None
         avals.append(aval)
     is_usual = sown.settings == settings and (settings[0] or not is_wide(avals))
-    return avals if is_usual and not sown.flaw else None
+    return avals if is_usual and not (sown.flaw or sown.flagged) else None

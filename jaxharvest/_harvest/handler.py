@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 
 from .. import _jax
@@ -52,6 +53,7 @@ from .indices.address import Address
 from .indices.ranges import row_ranges
 from .misses import note
 from .planting.arrays import copied
+from .planting.chains import touches
 from .planting.plants import Fitted, GradHook
 from .probe import probe
 from .stores import View, WindowStore
@@ -152,12 +154,13 @@ class Harvester(Handler):
         sown = params["sown"]
         if sown.tag != self.tag:
             return Claim(None, sown) if self.exclusive else None
+        preds, sown = avals[sown.tree.num_leaves :], sown.without_flag()
         count = sown.tree.num_leaves
         if primitive is echo_p:
             echo = Execution(sown, tuple(avals[1 : count + 1]), lost=params["lost"])
             # An echo is the identity unless its site is planted, which `Record` checks.
             return Claim(Echoes(sown.name), echo, echo.kind, may_hide=True)
-        execution = Execution(sown, tuple(avals[:count]), *avals[count:])
+        execution = Execution(sown, tuple(avals[:count]), *preds)
         return Claim(sown.name, execution, execution.kind)
 
     def apply(
@@ -170,11 +173,12 @@ class Harvester(Handler):
         passes = self.passes and not plan.replaced
         with blame(params["sown"]), on_mesh(explicit_mesh(claim.info.avals, ())):
             if primitive is sow_p:
-                return _execute(frame, claim, plan, passes, args)
+                return _execute(frame, claim, plan, passes, params["sown"], args)
             action = plan.actions[Signature.of(claim.info, frame.context.lanes, None)]
             recipe = params["recipe"]
             policy = Policy(sieve=OURS, spares_backward=is_first_pullback(recipe))
-            return recipe(functools.partial(_echo, policy, action, claim.info, passes), *args)
+            edit = functools.partial(_echo, policy, action, claim.info, passes, params["sown"])
+            return recipe(edit, *args)
 
     def need(self, const: SitePlan | None) -> Need | None:
         if const is None:
@@ -190,13 +194,13 @@ class Harvester(Handler):
 
 
 def _execute(
-    frame: Frame, claim: Claim, plan: SitePlan, passes: bool, args: list[Any]
+    frame: Frame, claim: Claim, plan: SitePlan, passes: bool, sown: Sown, args: list[Any]
 ) -> list[Any]:
     """Plants, probes and reaps one execution."""
     key, execution = claim.key, claim.info
-    sown: Sown = execution.sown
-    args = [as_jax_array(x) for x in args]
-    leaves, preds = args[: len(execution.avals)], args[len(execution.avals) :]
+    count, end = len(execution.avals), sown.tree.num_leaves
+    leaves, preds = ([as_jax_array(x) for x in xs] for xs in (args[:count], args[end:]))
+    flags = args[count:end]
     pred = preds[0] if preds else True
     counted = key in frame.cursors
     steps = frame.steps(key) if counted and sown.mode == "append" else ()
@@ -210,6 +214,9 @@ def _execute(
         new = [conform(x, aval) for x, aval in zip(new, execution.avals, strict=True)]
         pairs = zip(new, leaves, strict=True)
         leaves = [copied(x) if plan.copies and x is not old else x for x, old in pairs]
+        flags = [_raised(flag, touches(action.plant, position)) for flag in flags]
+        if plan.in_range is not None:
+            flags = [_raised(flag, jnp.logical_not(plan.in_range)) for flag in flags]
     cell = frame.cells.get(key, Cell())
     if plan.watched:
         cell = cell._replace(ran=note(plan.watched, cell.ran, position))
@@ -217,6 +224,7 @@ def _execute(
         clobbers = sown.mode != "append"
         leaves, token = probe((key, signature), clobbers, leaves, cell.token, pred, steps)
         cell = cell._replace(token=token)
+        flags = [_raised(flag, True) for flag in flags]
     if action.view is not None and plan.store is None:
         frame.emit(key, tuple(action.view(leaves)))
     elif action.view is not None:
@@ -224,13 +232,21 @@ def _execute(
     if key in frame.cells:
         frame.cells[key] = cell
 
-    outs = (sow_p.bind if passes else UNHARVESTED[sow_p])(*leaves, *preds, sown=sown)
+    outs = (sow_p.bind if passes else UNHARVESTED[sow_p])(*leaves, *flags, *preds, sown=sown)
     if sown.ticketed and action.reads:
         # A ticket is a stack: each harvest's indices go in front of those of the ones around it.
         mine = [as_index(i if read else 0) for i, read in zip(position, action.reads, strict=True)]
         ticket = jnp.concatenate([jnp.stack(mine), outs[-1]])[:TICKET_SIZE]
         outs[-1] = _jax.vary(ticket, _jax.varying(ticket_aval(execution.avals)))
     return outs
+
+
+def _raised(flag: Any, if_: Any) -> Any:
+    """The flag of a `flagged` sow, set if so. One that is known stays so, which saves a `cond`."""
+    aval = jax.typeof(flag)
+    if isinstance(if_, jax.core.Tracer):
+        return conform(flag | if_, aval)
+    return _jax.vary(np.True_, _jax.varying(aval)) if if_ else flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,11 +277,18 @@ class _ReplayPlant(Replay):
 
 
 def _echo(
-    policy: Policy, action: Action, echo: Execution, passes: bool, ticket: Any, *leaves: Any
+    policy: Policy,
+    action: Action,
+    echo: Execution,
+    passes: bool,
+    sown: Sown,
+    ticket: Any,
+    *leaves: Any,
 ) -> list[Any]:
     """Applies the plant again, as at the execution that the ticket names."""
     count = len(action.reads)
     position = [ticket[axis] if read else 0 for axis, read in enumerate(action.reads)]
+    leaves, flags = leaves[: len(echo.avals)], leaves[len(echo.avals) :]
     plant: Any = action.plant
     if (functions := staged_in(plant)) and not isinstance(plant, GradHook):
         if echo.sown.differentiated and any(f.has_rules for f in functions):
@@ -275,10 +298,11 @@ def _echo(
         plant = functools.partial(silently, _ReplayPlant(policy, ran), plant)
     edited = plant([as_jax_array(x) for x in leaves], position)
     edited = [conform(x, aval) for x, aval in zip(edited, echo.avals, strict=True)]
+    edited += [_raised(flag, touches(action.plant, position)) for flag in flags]
     if not passes:
         return edited
     rest = jnp.roll(ticket, -count) if count else ticket
-    return echo_p.bind(rest, *edited, sown=echo.sown, recipe=Value(), lost=echo.lost)
+    return echo_p.bind(rest, *edited, sown=sown, recipe=Value(), lost=echo.lost)
 
 
 def _by_forward_rules(plant: Fitted, leaves: list[Any], position: list[Any]) -> list[Any]:

@@ -110,6 +110,7 @@ class Ledger:
         inner = self._outer
         if self.options.exclusive:
             inner = Gate(thawed=inner.thawed, state=inner.state).opened(tag, inner.level(tag))
+            inner = inner.opened_ahead(tag) if self._outer.is_ahead(tag) else inner
         inner = inner._replace(in_rule=frozenset()) if inner.in_rule else inner
         select, shortcut = self.options.select, None
         if may_look_ahead(

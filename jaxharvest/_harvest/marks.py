@@ -205,6 +205,6 @@ def _opened(tags: tuple[Hashable, ...]) -> Iterator[None]:
     install_hooks()
     opened = gate.value
     for tag in tags or [DEFAULT_TAG]:
-        opened = opened.opened(checked_tag(tag), Level.EDIT)
+        opened = opened.opened_ahead(checked_tag(tag))
     with gate(opened):
         yield

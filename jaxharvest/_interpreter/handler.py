@@ -43,6 +43,8 @@ class Policy(NamedTuple):
         enters_jax_functions: Whether it looks into JAX's own functions with custom rules (`relu`).
         spares_backward: Whether a stateless handler stays out of `custom_vjp`'s backward rules.
         in_rules: What handles a custom rule in its place, under a derivative from outside.
+        consts_in_rules: Whether its only channel is constants, with which it handles custom rules
+            itself. A rule has no derivative in those that `alters` accepts.
         in_replay: What silences code that runs a second time, only for this handler's channels.
         alters: Whether the claims of a key with this constant change what the program computes.
         advice_on_rules: The cure for a derivative of such a claim in a function with a custom rule.
@@ -54,6 +56,7 @@ class Policy(NamedTuple):
     enters_jax_functions: bool = False
     spares_backward: bool = False
     in_rules: "Handler | None" = None
+    consts_in_rules: bool = False
     in_replay: "Handler | None" = None
     alters: Callable[[Any], bool] = lambda const: False
     advice_on_rules: str = ""

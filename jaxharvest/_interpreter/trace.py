@@ -21,7 +21,7 @@ from .. import _jax
 from .._base import NEEDS_VALUES
 from .._jax import Aval, Jaxpr, Params
 from .._program import Environment, bind, higher_order, source_of
-from .channels import extents_of
+from .channels import Inputs, extents_of
 from .claims import Claim, Survey
 from .handler import Context, Frame, Handler, Policy
 from .meshes import is_another_mesh, on_mesh, reshard, retype, spec_of
@@ -147,9 +147,11 @@ def call_whole(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         return trace.process_jaxpr(jaxpr, args)
 
 
-def handled(handler: Handler | None, f: Callable[..., Any], *args: Any) -> Any:
-    """Calls `f` under a stateless handler, if there is one."""
-    return interpret(Frame(Context(handler)), lambda: f(*args)) if handler else f(*args)
+def handled(
+    handler: Handler | None, f: Callable[..., Any], *args: Any, inputs: Inputs | None = None
+) -> Any:
+    """Calls `f` under a handler, if there is one. It is stateless, or reads only `inputs`."""
+    return interpret(Frame(Context(handler), inputs), lambda: f(*args)) if handler else f(*args)
 
 
 def beneath_handlers(trace: Any) -> Any:

@@ -1,6 +1,6 @@
 """Inversion: a program becomes a graph, the graph gets a plan, and the plan runs as JAX code."""
 
-from .api import call_and_ldj, ildj, inverse, inverse_and_ildj, inverter, is_monotone
+from .api import call_and_ldj, ildj, inverse, inverse_and_ildj, inverter, is_monotone, preimage
 from .arguments import is_numbers
 from .execution.eager import reusing_loops
 from .graph.graph import is_float

@@ -14,7 +14,7 @@ import numpy as np
 from .._base import UsageError, checked_function, like, transformation, usual_promotion
 from .._interpreter import explicit_mesh, holds_wide, on_mesh, widened
 from .arguments import DtypeError, LayoutError, bare, over_events, with_arrays
-from .execute import Outcome, backwards, forwards, mode_of
+from .execute import Outcome, backwards, forwards, mode_of, unguarded
 from .execution.eager import reusing_loops
 from .execution.run import conform
 from .graph.graph import is_float
@@ -155,6 +155,25 @@ def inverter(
     call.__name__ = call.__qualname__ = f"{taker}_{getattr(f, '__name__', 'f')}"
     call.__doc__ = f"`jh.{taker}` of {name_of(f)}."
     return call
+
+
+def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[Any], bool]:
+    """The leaves of the argument of type `x` at which `f` gives `y`, and whether `f` only moves.
+
+    A function that only moves elements has no guards here, so infinities and NaN move too.
+    """
+    parsed, moves = parse(options, "inverse"), []
+
+    def solve(problem: Problem, ys: Sequence[Any]) -> Outcome:
+        moves.append(problem.only_moves)
+        way = unguarded if problem.only_moves else backwards
+        ys = list(map(conform, ys, problem.graph.outputs))
+        return way(problem, mode_of(problem, parsed, False), ys)
+
+    def event(ys: Any) -> Any:
+        return _executed(trace(f, (x,), {}), parsed, solve, jax.tree.leaves(ys)).values
+
+    return _mapped(event, (y,), parsed), all(moves)
 
 
 def is_monotone(f: Any, low: Any, high: Any, options: Mapping[str, Any]) -> Any:

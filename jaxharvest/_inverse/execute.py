@@ -62,6 +62,11 @@ def backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     return _guarded(_backwards, problem, mode, ys, lambda: _again(problem, mode, _point(problem)))
 
 
+def unguarded(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
+    """`backwards`, for a function that `only_moves`, and so has a preimage for any `ys`."""
+    return Outcome(_solved(problem, mode, ys)[1], None)
+
+
 def forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
     return _guarded(_forwards, problem, mode, xs, lambda: _point(problem))
 

@@ -15,7 +15,8 @@ from .arguments import leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
 from .graph.graph import Graph, GraphSetting, Op, Var, is_float
-from .graph.masks import NONE, Mask, TangledError
+from .graph.masks import ALL, NONE, Mask, TangledError
+from .graph.rule import rule_of
 from .lowering.custom import inverting
 from .lowering.normalise import normalise
 from .options import InverseOptions
@@ -104,6 +105,17 @@ class Problem(NamedTuple):
     @property
     def graph(self) -> Graph:
         return self.plan.graph
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether each output element is a copy of an input element of its own."""
+        if self.domain or self.plan.surplus or any(self.constant):
+            return False
+        return all(
+            rule_of(op).is_movement(op, [ALL if var.live else NONE for var in op.ins])
+            for op in self.graph.ops
+            if any(var.live for var in op.ins)
+        )
 
 
 def domain_of(options: InverseOptions, args: Any) -> Domain:

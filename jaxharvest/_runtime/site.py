@@ -54,6 +54,8 @@ class Sown:
         in_rule: Whether a custom JVP rule sowed it, so that its value may be a tangent.
         settings: JAX's options where it was sown, which hold for users' functions of it.
         parted: If a cut left its rows of unequal lengths, the reason and the cure.
+        flagged: Whether its tree is a pair of the site's value and a boolean, which a harvest sets
+            at each execution that it edits or probes. A view needs its inverse only there.
     """
 
     name: Name
@@ -71,12 +73,17 @@ class Sown:
     in_rule: bool = False
     settings: Settings = dataclasses.field(default_factory=current)
     parted: str = ""
+    flagged: bool = False
 
     def __str__(self) -> str:
         return f"Site {self.name.path!r} (sown at {self.source})"
 
     def __repr__(self) -> str:
         return f"{self.name.path!r}[{self.tag!r}, {self.mode}]"
+
+    def without_flag(self) -> "Sown":
+        """The site as users see it."""
+        return self.but(tree=self.tree.children()[0], flagged=False) if self.flagged else self
 
     def but(self, **changes: Any) -> "Sown":
         return dataclasses.replace(self, **changes)

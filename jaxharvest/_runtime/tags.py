@@ -39,6 +39,7 @@ class Gate(NamedTuple):
         prng: The default kind of key, which sows record and JAX leaves out of its own cache keys.
         in_rule: Not empty while a custom JVP rule is traced.
         by_lane: The tags and names of sites whose results each `vmap` must batch. See `_cut.lanes`.
+        ahead: The tags of code that is traced before its plants are known.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -49,6 +50,7 @@ class Gate(NamedTuple):
     prng: frozenset[str] = frozenset()
     in_rule: frozenset[bool] = frozenset()
     by_lane: frozenset[tuple[Hashable, str]] = frozenset()
+    ahead: frozenset[Hashable] = frozenset()
 
     @property
     def is_open(self) -> bool:
@@ -66,6 +68,13 @@ class Gate(NamedTuple):
         read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(Level)[1:])
         prng = frozenset([jax.default_prng_impl.value])
         return self.union(Gate(read, edit, probe, prng=prng))
+
+    def opened_ahead(self, tag: Hashable) -> "Gate":
+        """Open to edits by harvests that are not known yet."""
+        return self.opened(tag, Level.EDIT).union(Gate(ahead=frozenset([tag])))
+
+    def is_ahead(self, tag: Hashable) -> bool:
+        return tag in self.ahead or EVERY_TAG in self.read
 
     def union(self, other: "Gate") -> "Gate":
         return Gate._make(a | b for a, b in zip(self, other, strict=True))

@@ -9,6 +9,7 @@ from .. import _jax
 from .._base import caller, like, transformation
 from .._frameworks import folders, refuse_torch, watched
 from .._host import note_p
+from .._interpreter import has_nan
 from .._program import with_equations
 from .._runtime import (
     DEFAULT_TAG,
@@ -28,6 +29,7 @@ from .patterns import why_unmatched
 from .search import Surroundings
 from .sows import with_sows
 from .tracing import TracedCall
+from .views import View, ViewTag, viewing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +40,7 @@ Patterns = str | Iterable[str]
 def tap(
     f: Callable[P, T],
     /,
-    scopes: Patterns | Mapping[str, Patterns] = "**",
+    scopes: Patterns | Mapping[str, Patterns | View] = "**",
     *,
     tag: Hashable = DEFAULT_TAG,
     split: bool = False,
@@ -62,7 +64,8 @@ def tap(
     Args:
         f: A function or a model that can be traced. For NNX and Equinox, see `jh.add_scopes`.
         scopes: A pattern or several, or `{name: pattern}` to append all matches under one name.
-            Only a pattern with a colon matches names with a suffix.
+            Only a pattern with a colon matches names with a suffix. In a dict, a `jh.view` may
+            stand for a pattern.
         tag: The tag of the sites. Outside a harvest of it, `f` is simply called.
         split: With `{name: pattern}`, makes each run of matches that are alike in shape and in
             their loops a site of its own: `name/0`, `name/1` and so on.
@@ -114,10 +117,17 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     libraries = folders()
     for i, name, mode in sites:
         source = _jax.user_line(search.found[i].eqn, libraries) or template.source
-        sows[i].append(template.but(name=Name((), name), mode=mode, source=source))
+        sown = template.but(name=Name((), name), mode=mode, source=source)
+        if view := request.view_name(name):
+            # Its inverse is planned only if a harvest may edit it.
+            may_edit = is_planted(name) or level == Level.PROBE or gate.value.is_ahead(tag)
+            sown = sown.but(tag=ViewTag(view, tag), editable=editable and may_edit)
+        sows[i].append(sown)
     jaxpr = with_sows(traced.jaxpr, request.patterns, search, sows)
     if not _jax.keeping_scopes.value:  # Only a further `tap` around this one reads notes.
         jaxpr = with_equations(
             jaxpr, [e for e in jaxpr.eqns if e.primitive is not note_p], jaxpr.jaxpr.outvars
         )
+    if request.views:
+        return viewing(request.views, has_nan(jaxpr.out_avals), lambda: traced.run(jaxpr))
     return traced.run(jaxpr)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import _jax
@@ -13,6 +13,9 @@ from .._program import BodyPath, Program, bodies_of
 from .flaws import EMPTY
 from .patterns import Patterns, shown
 from .search import Found
+from .views import View, listed
+
+_TAKES = "`scopes` takes a pattern, several, or `{name: pattern}`"
 
 
 class Named(NamedTuple):
@@ -24,7 +27,11 @@ class Named(NamedTuple):
 
 
 class Request:
-    """The `scopes` and `split` of a `tap`."""
+    """The `scopes` and `split` of a `tap`.
+
+    Attributes:
+        views: The views among the values of `scopes`, by their names there.
+    """
 
     def __init__(self, scopes: Any, split: Any) -> None:
         if split not in (True, False):
@@ -36,10 +43,13 @@ class Request:
                 "`jh.tap(f, {'resid': '**/h/*'}, split=True)`."
             )
         self._owners: dict[str, list[str]] = {}
+        self.views: dict[str, View] = {}
         for name, patterns in (scopes if self._renames else {"scopes": scopes}).items():
             if not isinstance(name, str) or not name:
                 raise UsageError(f"A site's name must be a non-empty string, not {name!r:.60}.")
-            for pattern in _listed(patterns):
+            if self._renames and isinstance(patterns, View):
+                self.views[name], patterns = patterns, patterns.patterns
+            for pattern in listed(patterns, _TAKES):
                 self._owners.setdefault(pattern, []).append(name)
         if not self._owners:
             raise UsageError("`scopes` is empty. Leave it out to tap every scope.")
@@ -75,6 +85,11 @@ class Request:
             named += [Named(i, name, mode) for i in group]
         return sorted(named, key=lambda site: site.found)
 
+    def view_name(self, site: str) -> str | None:
+        """The name of the view that a site belongs to, if it does."""
+        name = site.rpartition("/")[0] if self._split else site
+        return name if name in self.views else None
+
     def _is_site(self, name: str, found: list[Found], is_planted: Callable[[str], bool]) -> bool:
         """A layer that only returns its input is a site only if a pattern or a plant names it."""
         if len({one.name for one in found}) > 1:
@@ -91,20 +106,6 @@ class Request:
         names = {found[site.found].name for site in sites}
         used = {pattern for name in names for pattern in self.patterns.matching(name)}
         return [pattern for pattern in self.patterns.all if pattern not in used]
-
-
-def _listed(patterns: Any) -> list[str]:
-    many = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes | Mapping)
-    listed = list(patterns) if many else [patterns]
-    for pattern in listed:
-        if not isinstance(pattern, str) or not pattern:
-            raise UsageError(
-                "`scopes` takes a pattern, several, or `{name: pattern}`, and a pattern is a "
-                f"non-empty string, but got {pattern!r:.60}."
-            )
-    if not listed:
-        raise UsageError("`scopes` has an empty list of patterns.")
-    return listed
 
 
 def _likeness(program: Program, found: Found) -> Hashable:

@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from ... import _jax
 from ..._base import pytree
 from ..._interpreter import as_index, join
 from ..._runtime import conform
+from ..indices.address import every
 from ..indices.lookup import Lookup
 from .edits import Combine, Map, Unfit
 
@@ -43,6 +45,23 @@ class Chain:
         for step in self.steps:
             leaves = step(leaves, position)
         return list(leaves)
+
+
+def touches(plant: Any, position: Sequence[Any]) -> Any:
+    """Whether a fitted plant may edit the execution at this place on the leading axes."""
+    if not isinstance(plant, Chain):
+        return True
+    hits = []
+    for step in plant.steps:
+        if isinstance(step, _StackedSteps):
+            hits.append(step.touches(position))
+            continue
+        if isinstance(step, Combine) and step.in_range is not None:
+            hits.append(~step.in_range)
+        hits += [every([a.locate(position)[0], a.hits(position)]) for a in step.addresses]
+    traced = [hit.any() for hit in hits if isinstance(hit, jax.core.Tracer)]
+    is_sure = any(np.any(hit) for hit in hits if not isinstance(hit, jax.core.Tracer))
+    return is_sure or functools.reduce(operator.or_, traced, False)
 
 
 class Steps:
@@ -134,6 +153,12 @@ class _StackedSteps:
         stacked = [jax.tree.map(_stacked, *alike) for _, alike in kinds.values()]
         places.append((len(kinds), 0))
         return cls(Lookup.of(rows, axis, width=1), stacked, np.array(places, np.int32))
+
+    def touches(self, position: Sequence[Any]) -> Any:
+        def one(step: Combine) -> Any:
+            return jnp.asarray(touches(Chain([step]), position))
+
+        return jnp.concatenate([jax.vmap(one)(steps) for steps in self.kinds]).any()
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
         return _apply(self, list(leaves), [as_index(i) for i in position])

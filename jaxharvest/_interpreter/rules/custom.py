@@ -46,24 +46,49 @@ def run_custom(visit: Visit, custom: CustomFunction, args: list[Any]) -> Sequenc
     body = call.body(custom.body)
     if visit.interpreter.is_concrete():
         return call.finish(body, _jax.evaluate(body.jaxpr, *args, *call.operands))
-    altered = visit.altered()
-    in_rules = handler if handler.policy.stateless else handler.policy.in_rules
-    handled = functools.partial(visit.interpreter.handled, in_rules)
+    altered, policy = visit.altered(), handler.policy
+    in_rules = handler if policy.stateless else policy.in_rules
+
+    def handled(operands: Sequence[Any] | None) -> Any:
+        """What runs a rule, given the channels' arrays. A backward rule has none."""
+        if policy.consts_in_rules and operands is not None:
+            inputs = call.inputs(operands)
+            return functools.partial(visit.interpreter.handled, handler, inputs=inputs)
+        return functools.partial(visit.interpreter.handled, in_rules)
 
     def channels() -> Jaxpr:
         """The body, for its channels alone. Only a derivative needs it."""
+        if policy.consts_in_rules:
+            return _jax.trace(lambda *_: [], body.jaxpr.in_avals)
         if altered:
             raise UnsupportedError(
                 f"{first_claim(altered)} is inside a function with a custom derivative, whose rule "
                 "knows nothing of it, so no derivative can go through it, or stop at "
-                f"it. {handler.policy.advice_on_rules}"
+                f"it. {policy.advice_on_rules}"
             )
         again = visit.replayed(body.jaxpr, "a differentiated function with a custom rule")
         return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
 
     build = _custom_vjp if custom.reverse_only else _custom_jvp
     f = build(functools.partial(_jax.evaluate, body.jaxpr), custom, len(args), handled, channels)
-    return call.finish(body, f(*args, *call.operands))
+    operands = call.operands
+    if policy.consts_in_rules and altered:
+        refusal = (
+            f"{first_claim(altered)} is inside a function with a custom derivative, whose rule has "
+            f"no derivative in what it closes over. {policy.advice_on_rules}"
+        )
+        operands = _held_still(refusal, operands)
+    return call.finish(body, f(*args, *operands))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _held_still(refusal: str, operands: list[Any]) -> list[Any]:
+    return operands
+
+
+@_held_still.defjvp
+def _refuse_derivative(refusal: str, *_: Any) -> Any:
+    raise UnsupportedError(refusal)
 
 
 def _without_results(jaxpr: Jaxpr, results: int, args: list[Any]) -> list[Any]:
@@ -77,7 +102,7 @@ def _custom_jvp(
     def rule(xs: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         jaxpr = channels()
         dots = [None if type(dot) is SymbolicZero else dot for dot in dots]
-        outs, out_dots = handled(partial_jvp, custom.original, xs[:own], dots[:own])
+        outs, out_dots = handled(xs[own:])(partial_jvp, custom.original, xs[:own], dots[:own])
         try:
             _jax.jvp_jaxpr(jaxpr, [dot is not None for dot in dots], False)
         except (ValueError, NotImplementedError) as error:
@@ -103,12 +128,12 @@ def _custom_vjp(
         # JAX keeps one residual tree for all the ways a call is differentiated, so it must not
         # depend on which operands are perturbed. A perturbed closure is JAX's error to raise.
         moving = [i >= custom.closed_over or x.perturbed for i, x in enumerate(operands[:own])]
-        outs, pullback = handled(partial_vjp, custom.original, xs[:own], moving)
+        outs, pullback = handled(xs[own:])(partial_vjp, custom.original, xs[:own], moving)
         return [*outs, *more], (pullback, [None] * (len(xs) - own))
 
     def backward(residuals: Any, cts: Sequence[Any]) -> tuple[Any, ...]:
         pullback, nothing = residuals
-        return *handled(pullback, _instantiate(cts[: custom.results])), *nothing
+        return *handled(None)(pullback, _instantiate(cts[: custom.results])), *nothing
 
     def through_body(xs: list[Any], cts: Sequence[Any]) -> tuple[Any, ...]:
         # A zero cotangent is left out: times an infinite slope of the body, it would give NaN.

@@ -64,6 +64,10 @@ class ChannelCall:
         self._inputs = self._frame.inputs(self._survey)
         self.operands = jax.tree.leaves(self._inputs)
 
+    def inputs(self, operands: Sequence[Any]) -> Inputs:
+        """The channels, with other arrays in the place of `operands`."""
+        return jax.tree.unflatten(jax.tree.structure(self._inputs), operands)
+
     def body(self, jaxpr: Jaxpr) -> RewrittenBody:
         static = (self._walk, self._frame.context, extents_of(self._survey))
         return rewrite(_with_channels, jaxpr, static, in_avals(jaxpr), self._inputs)
