@@ -3,8 +3,10 @@
 An adapter is imported only once the user has imported its library.
 """
 
-from .layers import LayerCall, mask_of, unrewritten, with_mask
+from .arguments import ALIAS, EVERY_POSITION
+from .layers import LayerCall, unrewritten
 from .loans import Loan, guarding, install_adapters, sharing_updates, trace_state, watched
 from .reach import attributes, callees, is_users, reachable, variables
 from .registry import folders, frameworks, refuse_torch
 from .scoping import Member, OperationScope, Path, add_scopes, call_member
+from .values import mask_of, with_mask

@@ -3,21 +3,17 @@
 Adapters send each call of a layer through `call_layer`. Outside `tap`, that just makes the call.
 """
 
-import contextlib
 import contextvars
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from .. import _jax
 from .._base import is_jax_array, partition
-from .._host import active_follower, can_follow, is_proxy, note, plain, twin_of
+from .._host import active_follower, note, twin_of
+from .arguments import Argument, Arguments, signature_of
 from .registry import frameworks
+from .values import followed, is_array, is_fixed, is_value, passed_on
 
 # The trace whose jaxpr goes straight to `tap`. JAX will not rename its variables, so a layer there
 # can remember its results without a note, which makes tracing faster.
@@ -32,11 +28,15 @@ class LayerCall:
     Attributes:
         is_idle: Whether it computed none of its results, as dropout does in evaluation.
         results: The variables of its results, if it ran in the `unrewritten` trace.
+        parameters: The names of its arguments and positions, if `tap` wants any argument.
+        arguments: Those that `tap` wants.
     """
 
     name = "layer"
     has_input = has_results = is_idle = False
     results: Sequence[Any] = ()
+    parameters: Sequence[str] | None = None
+    arguments: Mapping[str, Argument] = {}
 
     def wrap(self, stack: list[str]) -> None:
         pass
@@ -64,23 +64,30 @@ def call_layer(
     first = None if _jax.scopes_only.value else _input(method or f, args, kwargs)
     if first is not None:
         call.has_input = True
-        if (followed := _followed(first)) is not first:
-            args, kwargs = _with((args, kwargs), first, followed)
-        first = followed
+        if (visible := followed(first)) is not first:
+            args, kwargs = _with((args, kwargs), first, visible)
+        first = visible
         if (follower := active_follower()) and follower.may_change():
             # A plant at the `q` of `attention(h, h)` must not reach the other argument.
-            uses, rebuild = partition((args, kwargs), lambda x: x is followed, _is_object)
+            uses, rebuild = partition((args, kwargs), lambda x: x is visible, _is_object)
             if len(uses) > 1:
-                args, kwargs = rebuild(map(_passed_on, uses))
+                args, kwargs = rebuild(map(passed_on, uses))
                 first = _input(method or f, args, kwargs)
-        is_fixed = isinstance(first, np.ndarray | np.generic) and not is_proxy(first)
-        note("fixed input" if is_fixed else "input", twin_of(first))
-    out = f(*args, **kwargs)
-    results = [out] if is_jax_array(out) else partition(out, _is_value)[0]
-    if may_pass and results and not any(_jax.is_made_in(twin_of(x), call) for x in results):
+        note("fixed input" if is_fixed(first) else "input", twin_of(first))
+    aliases: Sequence[Any] = ()
+    if wanted := _jax.wanted_arguments.value:
+        own = Arguments(wanted, method or f, args, kwargs)
+        args, kwargs, aliases = own.args, own.kwargs, own.aliases
+        out = own.finish(f(*args, **kwargs))
+        call.parameters, call.arguments = own.names, own.noted
+    else:
+        out = f(*args, **kwargs)
+    results = [out] if is_jax_array(out) else partition(out, is_value)[0]
+    new = (x for x in results if not any(x is alias for alias in aliases))
+    if may_pass and results and not any(_jax.is_made_in(twin_of(x), call) for x in new):
         first = _input(method or f, args, kwargs)
         result = next((x for x in results if x is first), results[0])
-        results, call.is_idle = [_passed_on(result)], True
+        results, call.is_idle = [passed_on(result)], True
         out = _with(out, result, results[0])
     if results:
         call.has_results = True
@@ -104,28 +111,18 @@ def as_layer(wrapper: Any, variable: str, may_pass: bool = True) -> _jax.Monkeyp
     return _jax.Monkeypatch.around(cell, "cell_contents", call)
 
 
-def _is_array(x: Any) -> bool:
-    return is_jax_array(x) or (isinstance(x, np.ndarray | np.generic) and can_follow(plain(x)))
-
-
-def _is_value(x: Any) -> bool:
-    return is_proxy(x) or _is_array(x)
-
-
 def _is_object(x: Any) -> bool:
     return not isinstance(x, tuple | list | Mapping)
 
 
 def _input(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The first positional array. Without one, the first array in the order of the signature."""
-    if (first := next(filter(_is_array, args), None)) is not None:
+    if (first := next(filter(is_array, args), None)) is not None:
         return first
-    order: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-        order += inspect.signature(method).parameters if len(kwargs) > 1 else ()
+    order = signature_of(method).defaults if len(kwargs) > 1 else ()
     keywords = [kwargs[name] for name in dict.fromkeys([*order, *kwargs]) if name in kwargs]
-    found, _ = partition([*args, *keywords], _is_value, _is_object)
-    found = found or partition(args, _is_value, _is_model)[0]
+    found, _ = partition([*args, *keywords], is_value, _is_object)
+    found = found or partition(args, is_value, _is_model)[0]
     return next(iter(found), None)
 
 
@@ -136,37 +133,3 @@ def _is_model(x: Any) -> bool:
 def _with(tree: Any, old: Any, new: Any) -> Any:
     found, rebuild = partition(tree, lambda x: x is old)
     return rebuild([new] * len(found))
-
-
-def _followed(x: Any) -> Any:
-    """An input that the function closes over, in a form whose uses the jaxpr shows."""
-    if is_proxy(x) or isinstance(x, jax.core.Tracer):
-        return x
-    if not x.ndim:  # It would be a literal.
-        return _passed_on(x)
-    if is_jax_array(x) or not (follower := active_follower()):
-        return x
-    return follower.follow(x, known := follower.constant(x), known)
-
-
-def _passed_on(x: Any) -> Any:
-    """The same value as a new variable, so that a plant can reach it and not the original."""
-    if is_jax_array(x):
-        return jnp.copy(x) if mask_of(x) is None else with_mask(x, mask_of(x))
-    follower = active_follower()
-    return follower.passed_on(x) if follower else x
-
-
-def with_mask(array: Any, mask: Any) -> Any:
-    """An array that takes the place of another must keep its mask, or later layers change."""
-    if mask is not None:
-        array = jnp.copy(array)  # It may be the caller's.
-        for framework in frameworks():
-            framework.set_mask(array, mask)
-    return array
-
-
-def mask_of(array: Any) -> Any:
-    """The mask that a framework has attached to this array object, as Keras does, or None."""
-    masks = (framework.mask_of(array) for framework in frameworks())
-    return next((mask for mask in masks if mask is not None), None)

@@ -17,10 +17,10 @@ from jax.interpreters import partial_eval as pe
 
 from .. import _jax
 
-# "input", "results": The operands are those of a layer. No plant could reach a "fixed input".
+# "input", "arguments", "results": Those of a layer. No plant could reach a "fixed input".
 # "read": Python has taken the operand's value. "overwritten": It has written to that NumPy array.
 # "empty": The running scope has no other equation.
-Role = Literal["input", "fixed input", "results", "read", "overwritten", "empty"]
+Role = Literal["input", "fixed input", "arguments", "results", "read", "overwritten", "empty"]
 
 note_p = Primitive("note")
 

@@ -105,6 +105,7 @@ from .name_stacks import (
     push_for_scope,
     scopes_only,
     variables_in,
+    wanted_arguments,
 )
 from .patches import (
     patch_batched_shard_map,

@@ -12,7 +12,7 @@ from jax.extend import linear_util as lu
 from jax.extend.core import Primitive
 
 from .jaxprs import Jaxpr, Params, primitive_named, trace, weak_cache
-from .name_stacks import keeping_scopes, scopes_only
+from .name_stacks import keeping_scopes, scopes_only, wanted_arguments
 from .sources import JAX_FOLDER
 
 custom_vmap_p = primitive_named("custom_vmap_call")
@@ -45,12 +45,14 @@ def lazy_rule(params: Params) -> Any:
 def map_rule(params: Params, f: Callable[[Any, Jaxpr], Jaxpr], how: Hashable) -> Params:
     """These parameters, with `f(how, jaxpr)` for the rule's jaxpr, once that is traced."""
     name = "jvp_jaxpr_fun" if "jvp_jaxpr_fun" in params else "fwd_jaxpr_thunk"
-    return dict(params, **{name: run_through(params[name], _map_traced, (f, how))})
+    return dict(
+        params, **{name: run_through(params[name], _map_traced, (f, how, wanted_arguments.value))}
+    )
 
 
 def _map_traced(mapping: Any, thunk: Callable[..., Any], *zeros: Any) -> Any:
-    f, how = mapping
-    with keeping_scopes(True), scopes_only(False):
+    f, how, arguments = mapping
+    with keeping_scopes(True), scopes_only(False), wanted_arguments(arguments):
         jaxpr, *rest = thunk(*zeros)
     return f(how, jaxpr), *rest
 

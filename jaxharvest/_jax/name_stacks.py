@@ -23,6 +23,8 @@ from .traces import staging_trace
 keeping_scopes: Any = jax.make_user_context(False)
 # Set as well if `tap` wants no site with a suffix, such as a layer's input.
 scopes_only: Any = jax.make_user_context(False)
+# The names of the layers' arguments that `tap` wants. All three are in JAX's cache keys.
+wanted_arguments: Any = jax.make_user_context(frozenset())
 # `with marked(name)` adds an entry that is no scope. Equations keep it when JAX rewrites them.
 marked = source_info_util.transform_name_stack
 # The mark of a `cond` that we made or rewrote. JAX's own batching may fail on its operands' types.

@@ -26,8 +26,8 @@ from .._runtime import (
 )
 from .naming import Request
 from .patterns import why_unmatched
-from .search import Surroundings
 from .sows import with_sows
+from .surroundings import Surroundings
 from .tracing import TracedCall
 from .views import View, ViewTag, viewing
 
@@ -59,7 +59,8 @@ def tap(
 
     The site `a/b` is the last value to leave that scope. `a/b:in` is a layer's first array,
     `a/b:in0` and `a/b:out0` number all that enter and leave it, `a/b:dot_general` is the result of
-    that primitive, and `a/b:while0` and `a/b:scan0` are loops' carries. `jh.sites` lists them.
+    that primitive, and `a/b:while0` and `a/b:scan0` are loops' carries. `a/b:arg1` and `a/b:mask`
+    are a layer's arguments, and `a/b:add#1` or `a/b#1` is the second run. `jh.sites` lists them.
 
     Args:
         f: A function or a model that can be traced. For NNX and Equinox, see `jh.add_scopes`.
@@ -94,7 +95,7 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
         return f(*args, **kwargs)
     install_hooks()
     editable = level >= Level.EDIT
-    traced = TracedCall(f, args, kwargs, editable, bool(request.patterns.suffixes))
+    traced = TracedCall(f, args, kwargs, editable, request.patterns)
     search = request.patterns.search().run(traced.jaxpr, Surroundings(traced.ages))
     template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
 

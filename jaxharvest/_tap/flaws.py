@@ -4,6 +4,8 @@ A site with a flaw still gets a `sow`, which carries the flaw. A harvest raises 
 site is asked for, so that the model's other sites stay usable.
 """
 
+from collections.abc import Sequence
+
 from .._program import registering_hint
 from .._runtime import Flaw
 
@@ -67,6 +69,63 @@ UNMARKED = Flaw(
     "JAX has rewritten its layer inside the tapped function, and dropped the mark on that value. "
     "Put `tap` inside the transformation, or leave the site out.",
 )
+FIXED = Flaw(
+    "read",
+    "it is a Python number, a default, or inside an object that the layer may update or hand back, "
+    "so it can be reaped, but has no plant or gradient. Pass the layer JAX arrays, alone or in a "
+    "tuple.",
+)
+_BY_INDEX = (
+    "Leave out the `#n`, and pick the run with `select=jh.at[...]` or a plant of `jh.at[...]`."
+)
+LOOPED = Flaw(
+    "nothing",
+    "its `#n` counts runs in a `scan` or `while_loop`, whose steps share one place in the program, "
+    f"or after a loop of unknown length. {_BY_INDEX}",
+)
+UNCOUNTED = Flaw(
+    "nothing",
+    "its `#n` counts runs that happen more often in one branch of a `cond` than in another, so "
+    f"which run it is depends on data. {_BY_INDEX} Or give the branch a scope of its own.",
+)
+MISCOUNTED = Flaw(
+    "nothing",
+    "its `#n` counts runs in code that a derivative or a custom rule has changed, where it may be "
+    f"another run. {_INSIDE} Inside a custom rule's function, give the value a scope of its own.",
+)
+_NARROW = "Narrow the pattern to the layers that have it."
+
+
+def too_few(name: str, count: int) -> Flaw:
+    runs = {0: "never runs", 1: "runs once"}.get(count, f"runs {count} times")
+    return Flaw(
+        "nothing",
+        f"{name!r} {runs} in one run of the scope around it, and `#n` counts from 0. "
+        f"`jh.sites(jh.tap(f, {name + '#*'!r}))` lists the runs. {_NARROW}",
+    )
+
+
+def no_argument(scope: str, key: str, parameters: Sequence[str] | None) -> Flaw:
+    """`parameters` are those of the layer, or None if the scope is no layer."""
+    if parameters is None:
+        return Flaw(
+            "nothing",
+            f"{scope!r} is a bare `named_scope`, which has no arguments. Only a layer of a "
+            "framework has them. Use `:in`, or `:in0`, `:in1` and so on.",
+        )
+    if key in parameters:
+        cause = f"the argument {key!r} of {scope!r} is None or holds no array"
+    else:
+        cause = f"{scope!r} has no argument {key!r}, but only {', '.join(parameters) or 'self'}"
+    return Flaw("nothing", f"{cause}. {_NARROW}")
+
+
+def two_meanings(suffix: str) -> Flaw:
+    return Flaw(
+        "nothing",
+        f"{suffix!r} is both a layer's argument and a primitive. Write `:{suffix}=` for the "
+        f"argument, and `:{suffix}#0` for the primitive's first run.",
+    )
 
 
 def hidden_in(primitive: str) -> Flaw:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .. import _jax
+from .._frameworks import ALIAS
 from .._host import host_p, note_p, role_of
 from .._jax import Jaxpr
 from .._program import INPUT, Body, DataFlow, ValueId, is_array, key_of
@@ -23,8 +24,8 @@ class TapFlow(DataFlow):
     """What `tap` needs to know besides.
 
     Attributes:
-        sown: The variables that have passed through a `sow`. A plant there makes them differ from
-            other variables of the same value.
+        sown: The variables that have passed through a `sow`, or are an argument's alias. A plant
+            there makes them differ from other variables of the same value.
         taken: For each value, the equations at which Python reads it, or something computed from
             it on the host. A plant could not change what Python then does.
         overwritten: The NumPy arrays that were written to at an unknown time.
@@ -72,9 +73,13 @@ class TapFlow(DataFlow):
         self.made.append([value])
 
     def _reads(self, eqn: Any, bodies: Sequence[Body]) -> list[Any]:
-        return super()._reads(eqn, bodies) if role_of(eqn) in (None, "read", "overwritten") else []
+        reads = role_of(eqn) in (None, "read", "overwritten") and not is_alias(eqn)
+        return super()._reads(eqn, bodies) if reads else []
 
     def _origins(self, eqn: Any, bodies: Sequence[Body]) -> list[Any]:
+        if is_alias(eqn):
+            self.sown.update(eqn.outvars)
+            return eqn.invars
         origins = super()._origins(eqn, bodies)
         if (
             eqn.primitive is sow_p
@@ -88,7 +93,8 @@ class TapFlow(DataFlow):
 
     def _taken_by(self, eqn: Any, bodies: Sequence[Body]) -> Sequence[Any]:
         if eqn.primitive is host_p:
-            return eqn.invars if self.value(eqn.outvars[0]) in self.taken else ()
+            is_taken = self.value(eqn.outvars[0]) in self.taken and not is_alias(eqn)
+            return eqn.invars if is_taken else ()
         inputs = ((body, v) for body in bodies for v in self.of(body.jaxpr).taken)
         operands = [eqn.invars[body.operands[v.rank]] for body, v in inputs if v and v.eqn == INPUT]
         return operands if bodies else eqn.invars
@@ -97,4 +103,12 @@ class TapFlow(DataFlow):
 def _makes_one_array(eqn: Any) -> bool:
     """Whether JAX computes one new array, and does nothing else."""
     is_plain = not eqn.effects and eqn.primitive not in (host_p, note_p, sow_p)
-    return is_plain and len(eqn.outvars) == 1 and is_array(eqn.outvars[0])
+    return is_plain and len(eqn.outvars) == 1 and is_array(eqn.outvars[0]) and not is_alias(eqn)
+
+
+def is_alias(eqn: Any) -> bool:
+    """Whether it only gives a layer's argument a variable of its own."""
+    if eqn.primitive is not host_p and eqn.primitive.name != "copy":
+        return False
+    last = _jax.name_stack(eqn)[-1:]
+    return len(eqn.invars) == 1 and any(e.name == ALIAS and not _jax.is_scope(e) for e in last)

@@ -11,8 +11,8 @@ from .._interpreter import NEVER, ONCE, Extent
 from .._jax import Jaxpr
 from .._program import BodyPath, Program, bodies_of
 from .flaws import EMPTY
-from .patterns import Patterns, shown
-from .search import Found
+from .found import Found, shown
+from .patterns import Patterns
 from .views import View, listed
 
 _TAKES = "`scopes` takes a pattern, several, or `{name: pattern}`"
@@ -100,7 +100,7 @@ class Request:
         if all(one.is_idle for one in found):
             endings = (p.rpartition("/")[2] for p in self.patterns.matching(found[0].name))
             return name.rpartition("/")[2] in endings or is_planted(name)
-        return any(one.flaw is not EMPTY for one in found)
+        return not all(one.flaw is EMPTY or one.lacks_argument for one in found)
 
     def unmatched(self, found: Sequence[Found], sites: Sequence[Named]) -> list[str]:
         names = {found[site.found].name for site in sites}
@@ -114,7 +114,7 @@ def _likeness(program: Program, found: Found) -> Hashable:
     for depth, at in enumerate(found.path):
         if bodies_of(program.jaxpr_at(found.path[:depth]).eqns[at.eqn])[0].repeats:
             loop = found.path[:depth], at.eqn
-    return found.is_tuple, str([(aval.shape, aval.dtype) for aval in found.avals]), loop
+    return found.tree, str([(aval.shape, aval.dtype) for aval in found.avals]), loop
 
 
 def _mode(jaxpr: Jaxpr, paths: Sequence[BodyPath]) -> str:

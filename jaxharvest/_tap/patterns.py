@@ -1,27 +1,44 @@
 """Matches the names that a program offers with `tap`'s patterns, and explains a failure."""
 
+import itertools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 from .._base import closest
+from .._frameworks import EVERY_POSITION
 from .._runtime import Globs
-from .search import COLON, OPERATION, SiteSearch
+from .counting import Numbering
+from .found import ARGUMENT, COLON, HASH, OPERATION, shown
+from .search import Query, SiteSearch
 
 _FUSED = "scaled_dot_product_attention"
+_BOUNDARY = re.compile(r"(in|out)\d*")
+_RESERVED = re.compile(r"in|(in|out|while|scan)\d+")
 
 
 class Patterns:
-    """Patterns over the names of scopes. Only one with a colon matches a name with a suffix."""
+    """Patterns over the names of scopes. Only one with a colon matches a name with a suffix.
+
+    Attributes:
+        arguments: The suffixes that may name an argument of a layer.
+    """
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.all = list(dict.fromkeys(patterns))
         self._spelt: dict[str, list[str]] = {}
+        numbered = []
         for pattern in self.all:
-            for spelling in (_as_scope(pattern), *_with_suffix(pattern)):
-                self._spelt.setdefault(spelling, []).append(pattern)
+            for text in _with_numbers(pattern):
+                numbered += [text] * (HASH in text)
+                for spelling in (_as_scope(text), *_readings(text)[1:]):
+                    self._spelt.setdefault(spelling, []).append(pattern)
         self._globs = Globs(self._spelt)
         self._matches: dict[str, list[str]] = {}
-        self.suffixes = [s.rpartition(COLON)[2] for s in self._spelt if COLON in s]
+        self._numbering = Numbering(numbered, _readings) if numbered else None
+        suffixes = dict.fromkeys(s.rpartition(COLON)[2] for s in self._spelt if COLON in s)
+        self.suffixes = [suffix.removeprefix(ARGUMENT) for suffix in suffixes]
+        self._keys = tuple(suffix[1:] for suffix in suffixes if suffix.startswith(ARGUMENT))
+        self.arguments = frozenset(key.removesuffix("=") for key in self._keys)
 
     def __hash__(self) -> int:
         return hash(tuple(self.all))
@@ -30,8 +47,10 @@ class Patterns:
         return isinstance(other, Patterns) and self.all == other.all
 
     def search(self) -> SiteSearch:
-        equations = any(not re.fullmatch(r"(in|out)\d*", suffix) for suffix in self.suffixes)
-        return SiteSearch(lambda name: bool(self.matching(name)), bool(self.suffixes), equations)
+        equations = not all(map(_BOUNDARY.fullmatch, self.suffixes))
+        return SiteSearch(
+            Query(self.matching, bool(self.suffixes), equations, self._keys, self._numbering)
+        )
 
     def matching(self, name: str) -> list[str]:
         if name not in self._matches:
@@ -42,13 +61,35 @@ class Patterns:
         if OPERATION in name:
             return [p for p in self._matching(name.replace(OPERATION, "")) if "::" in p]
         name = name if COLON in name else _as_scope(name)
+        marks = _marks(name)
         spellings = dict.fromkeys([name, *self._globs.matching(name)])
-        spellings = {s: None for s in spellings if (COLON in s) == (COLON in name)}
-        found = (pattern for spelling in spellings for pattern in self._spelt.get(spelling, ()))
+        found = [p for s in spellings if _marks(s) == marks for p in self._spelt.get(s, ())]
         _, colon, suffix = name.rpartition(COLON)
         if colon and suffix in ("while", "scan"):  # `:while*` is for carries, not for results.
             return [pattern for pattern in found if pattern.rpartition(":")[2] == suffix]
-        return list(found)
+        return found
+
+
+def _marks(text: str) -> tuple[bool, bool, int]:
+    """A name and a glob must agree in these, since no wildcard stands for them."""
+    return COLON in text, ARGUMENT in text, text.count(HASH)
+
+
+def _with_numbers(pattern: str) -> list[str]:
+    """The pattern with each choice of which `#n`s number a run, and which are in a scope's name."""
+    first, *rest = re.split(r"#(?=(?:0|[1-9][0-9]*|\*)(?:[/:#]|$))", pattern)
+    choices = itertools.product(*(("#" + part, HASH + part) for part in rest))
+    return [first + "".join(choice) for choice in choices]
+
+
+def _readings(pattern: str) -> list[str]:
+    """The pattern itself, and the globs for it if it ends in a suffix, such as an argument."""
+    globs = _with_suffix(pattern)
+    scope, _, suffix = pattern.rpartition(":")
+    is_name = suffix.removesuffix("=").isidentifier() and not _RESERVED.fullmatch(suffix)
+    if (is_name or suffix == EVERY_POSITION) and not scope.endswith(":"):
+        globs += [glob.replace(COLON, COLON + ARGUMENT) for glob in globs]
+    return [pattern, *globs]
 
 
 def _as_scope(text: str) -> str:
@@ -67,12 +108,28 @@ def _with_suffix(pattern: str) -> list[str]:
     return [f"{scope}/*{COLON}{suffix}", *_with_suffix(f"{outer}:{suffix}")]
 
 
-def shown(name: str) -> str:
-    return name.replace(COLON, ":").replace(OPERATION, "")
+def why_unmatched(pattern: str, names: Mapping[str, str | None]) -> str:
+    """The message for a pattern that matches none of these names, or only those with a reason."""
+    own = Patterns([pattern])
+    reason = next((why for name, why in names.items() if why and own.matching(name)), None)
+    hint = f" If it means an argument, {reason}" if reason else _hint(pattern)
+    return _with_closest(pattern, [name for name, why in names.items() if not why], hint)
 
 
-def why_unmatched(pattern: str, names: Collection[str]) -> str:
-    """The message for a pattern that matches none of these names."""
+def _hint(pattern: str) -> str:
+    if re.search(r":(in|out|arg|while|scan)\d*#", pattern):
+        return " `#n` follows a scope or a primitive, as in `a/b#1:in`. A loop's steps are rows."
+    if "#" in pattern and len(_with_numbers(pattern)) < 2 ** pattern.count("#"):
+        return (
+            " The `n` of `#n` is 0, 1, 2 and so on, or `*` for each. To count from the end, leave "
+            "it out and use `select=jh.at[-1]`."
+        )
+    if re.fullmatch(r":arg\d+", pattern):
+        return " Only a layer has arguments, and the tapped function itself is none."
+    return ""
+
+
+def _with_closest(pattern: str, names: list[str], hint: str) -> str:
     spelt = {
         shown(name): name
         for name in names
@@ -80,7 +137,7 @@ def why_unmatched(pattern: str, names: Collection[str]) -> str:
         and (OPERATION not in name or "::" in pattern)
     }
     candidates = list(spelt)
-    start = f"{pattern!r} in the `scopes` of `tap` matches no scope."
+    start = f"{pattern!r} in the `scopes` of `tap` matches no scope.{hint}"
     if re.search("softmax|matmul|pattern", pattern) and any(_FUSED in name for name in names):
         return (
             f"{start} The model calls `{_FUSED}`, which gives no attention pattern. Load a Hugging "
@@ -94,6 +151,7 @@ def why_unmatched(pattern: str, names: Collection[str]) -> str:
             "For a symbolic input, pass a `jax.ShapeDtypeStruct` to `jh.sites`."
         )
     # A name that fits but for its outer scopes or its ending is likelier than one spelt alike.
+    pattern = re.sub(r"#[^/:]*", "", pattern) or pattern
     scope, colon, suffix = pattern.lower().partition(":")
     looser = Patterns([f"**/{scope}/**:{suffix}*" if colon else f"**/{scope}*"])
     near = [name for name in candidates if looser.matching(spelt[name].lower())][:5]

@@ -4,18 +4,22 @@ It visits equations in program order, and enters bodies, while it keeps track of
 docs/tapping.md defines which value each name stands for.
 """
 
+import bisect
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .. import _jax
-from .._frameworks import OperationScope, Path
+from .._frameworks import EVERY_POSITION, OperationScope
 from .._host import host_p, note_p
-from .._jax import Aval, Jaxpr
+from .._jax import Jaxpr
 from .._program import (
     CONSTANT,
     INPUT,
@@ -31,86 +35,59 @@ from .._program import (
     key_of,
 )
 from .._runtime import Flaw, echo_p, sow_p
-from .flaws import BATCHED, EMPTY, ENTANGLED, FORKED, OVERWRITTEN, TAKEN, UNMARKED, hidden_in, worse
-from .flow import Demand, TapFlow
+from . import flaws
+from .counting import Tally
+from .flaws import worse
+from .flow import Demand, TapFlow, is_alias
+from .found import ARGUMENT, COLON, OPERATION, Found, Holds, numbered_runs, shown
+from .meanings import settled
 from .runs import ScopeRun, runs_of
+from .surroundings import FoundCustomCall, OpenScope, Query, Surroundings
 
-# What comes between a scope and its suffix while names are matched. A scope may hold a colon too.
-COLON = "\0"
-# What comes before the name of a PyTorch operation, which only a pattern with `::` matches.
-OPERATION = "\2"
-
-
-class Found(NamedTuple):
-    """One execution of a site.
-
-    Attributes:
-        eqn: The equation whose source line the site gets.
-        is_idle: Whether it is the result of a layer that only returned its input.
-    """
-
-    name: str
-    path: BodyPath
-    gap: Gap
-    avals: tuple[Aval, ...]
-    is_tuple: bool
-    eqn: Any
-    flaw: Flaw | None
-    is_idle: bool = False
-
-
-class Surroundings(NamedTuple):
-    """What the search of a jaxpr needs to know of the code around it.
-
-    Attributes:
-        ages: For each input, a key that sorts it after those that were computed before it.
-        loops: How many loops of each kind have begun in this execution of the scope.
-        flaw: The flaw that a derivative around it, inside the tapped function, gives its sites.
-    """
-
-    ages: tuple[Any, ...]
-    scope: Path = Path()
-    loops: tuple[tuple[str, int], ...] = ()
-    flaw: Flaw | None = None
-
-
-class FoundCustomCall(NamedTuple):
-    """An equation with a derivative of its own, and the executions that were found inside it."""
-
-    path: BodyPath
-    eqn: int
-    around: Surroundings
-    found: range
-
-
-class _OpenScope(NamedTuple):
-    scope: Path
-    loops: dict[str, int]
-    flaw: Flaw | None
-    run: ScopeRun | None = None
+_LEAF = jax.tree.structure(0)
 
 
 class SiteSearch:
     """What is looked for in a program, and what has been found.
 
     Attributes:
-        suffixes: Whether to look for names with a colon.
-        equations: Whether those include the names of primitives and loops.
         found: The executions whose names are `wanted`, in program order.
-        names: Every name that was met, for an error to suggest.
+        names: Every name that was met, for an error to suggest, or else why it has no value.
+        doubted: The flaws of the numbered runs that are uncertain.
     """
 
-    def __init__(self, wanted: Callable[[str], bool], suffixes: bool, equations: bool) -> None:
-        self.wanted, self.suffixes, self.equations = functools.cache(wanted), suffixes, equations
+    def __init__(self, query: Query) -> None:
+        self.query, self.suffixes, self.equations = query, query.suffixes, query.equations
+        self.wanted = functools.cache(lambda name: bool(query.matching(name)))
         self.found: list[Found] = []
         self.custom_calls: list[FoundCustomCall] = []
-        self.names: dict[str, None] = {}
+        self.names: dict[str, str | None] = {}
+        self.doubted: dict[str, Flaw] = {}
 
     def run(self, jaxpr: Jaxpr, around: Surroundings) -> "SiteSearch":
-        level = _OpenScope(around.scope, dict(around.loops), around.flaw)
-        demands = [Demand.FORWARD] * len(_jax.parts(jaxpr)[0].outvars)
-        _JaxprSearch(self, jaxpr, (), around.ages, demands, None).run(level)
+        (before, after), numbering = around.counts, self.query.numbering
+        tally = Tally.restored(numbering, before) if numbering else None
+        level = OpenScope(around.scope, dict(around.loops), around.flaw, tally)
+        search = self.enter(jaxpr, around.ages, level)
+        if after is None and search.eqns:
+            search.close(level, len(search.eqns))
+        elif tally and after and tally.saved() != after:
+            starts = (start for found in self.found for start in numbered_runs(found.name))
+            self.doubted.update(dict.fromkeys(starts, flaws.MISCOUNTED))
+        if numbering or self.query.arguments:
+            self._keep(settled(self.found, self.query.matching, self.doubted))
         return self
+
+    def enter(self, jaxpr: Jaxpr, ages: Sequence[Any], level: OpenScope) -> "_JaxprSearch":
+        demands = [Demand.FORWARD] * len(_jax.parts(jaxpr)[0].outvars)
+        (search := _JaxprSearch(self, jaxpr, (), ages, demands, None)).run(level)
+        return search
+
+    def _keep(self, kept: Mapping[int, Found]) -> None:
+        rank = functools.partial(bisect.bisect_left, list(kept))
+        self.found = list(kept.values())
+        spans = ((c, range(rank(c.found.start), rank(c.found.stop))) for c in self.custom_calls)
+        self.custom_calls = [call._replace(found=span) for call, span in spans if span]
 
     def wants(self, name: str) -> bool:
         self.names[name] = None
@@ -160,7 +137,7 @@ class _JaxprSearch:
         pairs = sorted(zip(demands, self.flow.outputs, strict=True), key=lambda pair: pair[0])
         self.returned: Mapping[ValueId | None, Demand] = {value: demand for demand, value in pairs}
 
-    def run(self, outer: _OpenScope) -> None:
+    def run(self, outer: OpenScope) -> None:
         levels, i = [outer], 0
         while i < len(self.eqns):
             for run in self.runs.get(i, ()):
@@ -173,25 +150,43 @@ class _JaxprSearch:
                 i += 1
             while len(levels) > 1 and (last := levels[-1].run) and last.end <= i:
                 if (level := levels.pop()).scope != levels[-1].scope:
-                    self._leave(level, last)
+                    for name in level.spellings:
+                        self._leave(name, level, last)
+                    self.close(level, last.end)
 
-    def _add(self, name: str, gap: Gap, at: int, flaw: Flaw | None, is_tuple: bool = False) -> None:
+    def _add(
+        self,
+        name: str,
+        gap: Gap,
+        at: int,
+        flaw: Flaw | None,
+        tree: Any = _LEAF,
+        holds: Holds = Holds.ARRAYS,
+    ) -> None:
         avals = tuple(group[0].aval for group in gap.atoms)
         eqn = self.caller or self.eqns[at]
         # One sow cannot replace both a value and its copy that another sow may have changed.
         if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in gap.keys):
-            flaw = worse(flaw, FORKED)
+            flaw = worse(flaw, flaws.FORKED)
         if taken := self.flow.taken:
             values = (self.flow.value(group[0]) for group in gap.atoms)
             end = len(self.eqns) + 1 if gap.until is None else gap.until
             if any(gap.at <= i < end for value in values for i in taken.get(value, ())):
-                flaw = worse(flaw, TAKEN)
-        self.search.found.append(Found(name, self.path, gap, avals, is_tuple, eqn, flaw))
+                flaw = worse(flaw, flaws.TAKEN)
+        self.search.found.append(Found(name, self.path, gap, avals, tree, eqn, flaw, holds=holds))
 
-    def _refuse(self, name: str, at: int, flaw: Flaw) -> None:
+    def _refuse(self, name: str, at: int, flaw: Flaw, holds: Holds = Holds.ARRAYS) -> None:
         """Adds an execution that has no value."""
         if self.search.wanted(name):
-            self._add(name, Gap(at), at, flaw)
+            self._add(name, Gap(at), min(at, len(self.eqns) - 1), flaw, holds=holds)
+
+    def close(self, level: OpenScope, end: int) -> None:
+        """Refuses the numbered runs that a scope should have had."""
+        if level.tally:
+            self.search.doubted.update(level.tally.doubted())
+            for names, flaw, holds in level.tally.refusals():
+                for name in [*filter(self.search.wanted, names)][:1]:
+                    self._refuse(name, end - 1, flaw, holds)
 
     def _demand(self, value: ValueId | None, start: int) -> Demand:
         return max(self.flow.demand(value, start), self.returned.get(value, Demand.NOTHING))
@@ -211,35 +206,43 @@ class _JaxprSearch:
 
     # Scopes
 
-    def _enter(self, outer: _OpenScope, run: ScopeRun) -> _OpenScope:
+    def _enter(self, outer: OpenScope, run: ScopeRun) -> OpenScope:
         """Opens a scope, and finds its inputs."""
         own = OperationScope(OPERATION + run.scope) if type(run.scope) is OperationScope else None
         scope = outer.scope.under(own or run.scope) if run.scope else outer.scope
         if scope == outer.scope:
-            return _OpenScope(scope, outer.loops, worse(outer.flaw, run.flaw), run)
-        level = _OpenScope(scope, {}, worse(outer.flaw, run.flaw), run)
-        if not self.search.suffixes:
-            return level
+            return outer._replace(flaw=worse(outer.flaw, run.flaw), run=run)
+        flaw = worse(outer.flaw, run.flaw)
+        own_flaw = worse(flaw, run.own_flaw)
+        doubt = own_flaw if own_flaw and own_flaw.allows == "nothing" else None
+        level = OpenScope(
+            scope, {}, flaw, outer.tally and outer.tally.inner(scope.text, doubt), run
+        )
+        for name in level.spellings if self.search.suffixes else ():
+            self._inputs(name, run, own_flaw)
+            for suffix in self.search.query.arguments:
+                self._arguments(name, suffix, run, own_flaw)
+        return level
+
+    def _inputs(self, scope: str, run: ScopeRun, flaw: Flaw | None) -> None:
         inside = {var for eqn in self.eqns[run.start : run.end] for var in eqn.outvars}
         read = self._grouped(a for atoms in self.flow.reads[run.start : run.end] for a in atoms)
         operands = (a for eqn in self.eqns[run.start : run.end] for a in eqn.invars)
         outside = self._grouped(a for a in operands if key_of(a) not in inside)
         values = [value for value in read if value.eqn < run.start]
         names = [(f"in{i}", value) for i, value in enumerate(values)]
-        flaw = worse(level.flaw, run.own_flaw)
         floats = [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]
         if run.layer:
-            self._layer_input(f"{scope.text}{COLON}in", run, outside, flaw)
+            self._layer_input(f"{scope}{COLON}in", run, outside, flaw)
         elif floats:
             names.insert(0, ("in", max(floats, key=self._age)))
         elif not any(self.flow.made[run.start : run.end]):
-            self._refuse(f"{scope.text}{COLON}in", run.start, EMPTY)
+            self._refuse(f"{scope}{COLON}in", run.start, flaws.EMPTY)
         for suffix, value in names:
-            if self.search.wants(name := f"{scope.text}{COLON}{suffix}"):
+            if self.search.wants(name := f"{scope}{COLON}{suffix}"):
                 self._add(
                     name, Gap.over(run.start, [outside[value]], until=run.end), run.start, flaw
                 )
-        return level
 
     def _layer_input(
         self, name: str, run: ScopeRun, outside: Mapping[ValueId, list[Any]], flaw: Flaw | None
@@ -247,18 +250,44 @@ class _JaxprSearch:
         if not (run.layer and run.layer.has_input and self.search.wants(name)):
             return
         if (at := run.notes.get("input", run.notes.get("fixed input"))) is None:
-            return self._refuse(name, run.start, UNMARKED)
+            return self._refuse(name, run.start, flaws.UNMARKED)
         (atom,) = self.eqns[at].invars
         value = self.flow.value(atom)
         if value is None or "fixed input" in run.notes:
-            flaw = worse(flaw, TAKEN)
+            flaw = worse(flaw, flaws.TAKEN)
         # A number that the function closes over gets its variable inside the scope.
-        start, atoms = (run.start, outside[value]) if value and value in outside else (at, [atom])
-        self._add(name, Gap.over(start, [atoms], until=run.end), run.start, flaw)
+        start = run.start if value and value in outside else at
+        self._add(name, Gap.over(start, [[atom]], until=run.end), run.start, flaw)
 
-    def _leave(self, level: _OpenScope, run: ScopeRun) -> None:
+    def _arguments(self, scope: str, suffix: str, run: ScopeRun, flaw: Flaw | None) -> None:
+        """Finds the argument that a suffix names, or all that have a position."""
+        layer, search, prefix = run.layer, self.search, f"{scope}{COLON}{ARGUMENT}"
+        if not search.wanted(prefix + suffix):
+            return
+        parameters = layer.parameters if layer else None
+        search.names.update(dict.fromkeys(prefix + name for name in parameters or ()))
+        numbered = [name for name in parameters or () if re.fullmatch(r"arg\d+", name)]
+        for own in numbered if suffix == EVERY_POSITION else [suffix]:
+            name, key, at = prefix + own, own.removesuffix("="), run.notes.get("arguments")
+            argument = layer.arguments.get(key) if layer else None
+            if layer and not argument and (parameters is None or key in parameters):
+                self._refuse(name, run.start, flaws.UNMARKED, Holds.NOTHING)
+            elif not (argument and argument.operands):
+                lack = flaws.no_argument(shown(scope), key, parameters)
+                search.names[name] = lack.reason
+                self._refuse(name, run.start, lack, Holds.NOTHING if argument else Holds.UNKNOWN)
+            else:
+                holds = Holds.ARRAYS if argument.has_arrays else Holds.NUMBERS
+                if at is None:
+                    self._refuse(name, run.start, flaws.UNMARKED, holds)
+                    continue
+                gap = Gap.over(at, [[self.eqns[at].invars[j]] for j in argument.operands])
+                fixed = flaws.FIXED if argument.is_fixed else None
+                self._add(name, gap, run.start, worse(flaw, fixed), argument.tree, holds)
+
+    def _leave(self, name: str, level: OpenScope, run: ScopeRun) -> None:
         """Finds the outputs of a scope."""
-        name, search = level.scope.text, self.search
+        search = self.search
         if not (search.wanted(name) or search.suffixes):
             if any(self.flow.made[run.start : run.end]):
                 search.names[name] = None
@@ -266,7 +295,7 @@ class _JaxprSearch:
         made = [*itertools.chain.from_iterable(self.flow.made[run.start : run.end])]
         if not made:
             if not run.layer or run.layer.has_results:
-                self._refuse(name, run.start, EMPTY)
+                self._refuse(name, run.start, flaws.EMPTY)
             return
         flaw = worse(level.flaw, run.own_flaw)
         least = Demand.FORWARD if level.flaw else Demand.BACKWARD
@@ -283,10 +312,10 @@ class _JaxprSearch:
         leaving = [*filter(leaves, made)] if search.suffixes else []
         if (output := next(last_first, None)) is None:
             if not own and self._is_used_up(made[-1], run):
-                return self._refuse(name, run.start, EMPTY)
+                return self._refuse(name, run.start, flaws.EMPTY)
             unused = [value for value in made if not self._demand(value, 0)]
             if level.flaw and not own and len(unused) != 1:  # What `grad` drops may be a residual.
-                flaw = worse(ENTANGLED, flaw)
+                flaw = worse(flaws.ENTANGLED, flaw)
             leaving = [output := (own or (level.flaw and unused) or made)[-1]]
         sites = [
             (f"{name}{COLON}out{i}", value) for i, value in enumerate(leaving) if search.suffixes
@@ -294,12 +323,12 @@ class _JaxprSearch:
         if own or not (run.layer and run.layer.has_results):
             sites.append((name, output))
         else:
-            self._refuse(name, run.start, EMPTY if results else UNMARKED)
+            self._refuse(name, run.start, flaws.EMPTY if results else flaws.UNMARKED)
         for site, value in sites:
             if search.wants(site):
                 atoms = [var for i, var in self.flow.holders[value] if i < run.end]
                 live = [var for var in atoms if self.flow.is_used_from(var, run.end)]
-                stale = OVERWRITTEN if value in self.flow.overwritten else None
+                stale = flaws.OVERWRITTEN if value in self.flow.overwritten else None
                 gap = Gap.over(run.end, [live or atoms[-1:]])
                 self._add(site, gap, value.eqn, worse(flaw, stale))
                 if run.layer and run.layer.is_idle:
@@ -317,10 +346,10 @@ class _JaxprSearch:
 
     # Equations
 
-    def _visit(self, i: int, level: _OpenScope) -> None:
+    def _visit(self, i: int, level: OpenScope) -> None:
         eqn, search, prefix = self.eqns[i], self.search, level.scope.prefix
         primitive, bodies = eqn.primitive.name, bodies_of(eqn)
-        if eqn.primitive in (sow_p, echo_p, note_p):
+        if eqn.primitive in (sow_p, echo_p, note_p) or is_alias(eqn):
             return
         if bodies:
             self._visit_bodies(i, level, bodies)
@@ -333,42 +362,58 @@ class _JaxprSearch:
         if primitive == "name":
             names.append(level.scope.under(str(eqn.params["name"])).text)
         results = [[var] for var in eqn.outvars if is_array(var)] if names else []
-        for name in filter(search.wants, names if results else ()):
-            self._add(name, Gap.over(i + 1, results), i, level.flaw, is_tuple=len(results) > 1)
+        spellings = (spelling for name in names for spelling in level.spell(name))
+        for name in filter(search.wants, spellings if results else ()):
+            tree = jax.tree.structure((0,) * len(results)) if len(results) > 1 else _LEAF
+            self._add(name, Gap.over(i + 1, results), i, level.flaw, tree)
 
-    def _visit_bodies(self, i: int, level: _OpenScope, bodies: Sequence[Body]) -> None:
+    def _visit_bodies(self, i: int, level: OpenScope, bodies: Sequence[Body]) -> None:
         eqn, search, primitive = self.eqns[i], self.search, self.eqns[i].primitive.name
         start, loops = len(search.found), tuple(level.loops.items())
         number = level.loops.get(primitive, 0)
-        loop = f"{level.scope.text}{COLON}{primitive}{number}"
+        tally, before = level.tally, level.tally and level.tally.saved()
+        carries = []
         if bodies[0].repeats:
             level.loops[primitive] = number + 1
-        for index, body in enumerate(bodies):
-            path = (*self.path, BodyAddress(i, index))
-            if search.enters(body.jaxpr):
-                caller = self.caller or (eqn if _jax.is_jax_code(body.jaxpr) else None)
-                ages, demands = self._ages_in(eqn, bodies, body), self._demands_on(i, body)
-                _JaxprSearch(search, body.jaxpr, path, ages, demands, caller).run(level)
-            if body.kind == "step" and body.carry and search.equations and search.wants(loop):
-                jaxpr, _ = _jax.parts(body.jaxpr)
-                carry = [atom.aval for atom in jaxpr.outvars[: len(body.carry)]]
-                gap = Gap(len(jaxpr.eqns), operands=range(len(carry)))
-                line = self.caller or eqn
-                search.found.append(Found(loop, path, gap, (*carry,), True, line, level.flaw))
+            carries = [f"{name}{COLON}{primitive}{number}" for name in level.spellings]
+        is_cond = tally and bodies[0].kind == "branch"
+        times = eqn.params.get("length")
+        with level.repeating(times, flaws.LOOPED) if carries else contextlib.nullcontext():
+            for index in tally.branches(len(bodies)) if tally and is_cond else range(len(bodies)):
+                self._visit_body(i, level, bodies, index, carries)
         if bodies[0].kind == "test" and bodies[0].jaxpr.out_avals[0].ndim:
             # A `while` with a condition for each lane can hold no sow, so they are refused outside.
-            names = dict.fromkeys(found.name for found in search.found[start:])
+            names = dict.fromkeys((found.name, found.holds) for found in search.found[start:])
             del search.found[start:]
             search.custom_calls = [call for call in search.custom_calls if call.found.start < start]
-            for name in names:
-                self._refuse(name, i, BATCHED)
+            for name, holds in names:
+                self._refuse(name, i, flaws.BATCHED, holds)
         has_rule = bodies[0].kind == "custom" and eqn.primitive is not lax.linear_solve_p
         if has_rule and len(search.found) > start:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params.get("num_consts", 0) :]
-            around = Surroundings(ages, level.scope, loops, level.flaw)
+            around = Surroundings(
+                ages, level.scope, loops, level.flaw, (before or (), tally.saved() if tally else ())
+            )
             search.custom_calls.append(
                 FoundCustomCall(self.path, i, around, range(start, len(search.found)))
             )
+
+    def _visit_body(
+        self, i: int, level: OpenScope, bodies: Sequence[Body], index: int, carries: list[str]
+    ) -> None:
+        eqn, search, body = self.eqns[i], self.search, bodies[index]
+        path = (*self.path, BodyAddress(i, index))
+        if search.enters(body.jaxpr):
+            caller = self.caller or (eqn if _jax.is_jax_code(body.jaxpr) else None)
+            ages, demands = self._ages_in(eqn, bodies, body), self._demands_on(i, body)
+            _JaxprSearch(search, body.jaxpr, path, ages, demands, caller).run(level)
+        has_carry = body.kind == "step" and body.carry and search.equations
+        for name in filter(search.wants, carries if has_carry else ()):
+            jaxpr, _ = _jax.parts(body.jaxpr)
+            carry = tuple(atom.aval for atom in jaxpr.outvars[: len(body.carry)])
+            gap = Gap(len(jaxpr.eqns), operands=range(len(carry)))
+            tree = jax.tree.structure((0,) * len(carry))
+            search.found.append(Found(name, path, gap, carry, tree, self.caller or eqn, level.flaw))
 
     def _ages_in(self, eqn: Any, bodies: Sequence[Body], body: Body) -> tuple[Any, ...]:
         ages = [self._age(self.flow.value(eqn.invars[j])) for j in body.operands]
@@ -383,13 +428,14 @@ class _JaxprSearch:
         demands = [self._demand(self.flow.value(var), i + 1) for var in self.eqns[i].outvars]
         return [*[Demand.FORWARD] * len(body.carry), *demands[len(body.carry) :]]
 
-    def _visit_hidden(self, i: int, level: _OpenScope) -> None:
+    def _visit_hidden(self, i: int, level: OpenScope) -> None:
         """Scopes inside a primitive that cannot be edited become sites that are refused."""
         eqn, search = self.eqns[i], self.search
         for jaxpr in filter(has_names, _every_body(eqn)):
             inputs = len(_jax.parts(jaxpr)[0].invars)
-            inner = SiteSearch(search.wanted, search.suffixes, search.equations)
-            inner.run(jaxpr, Surroundings(tuple(range(inputs)), level.scope))
+            inner, flaw = SiteSearch(search.query), flaws.hidden_in(eqn.primitive.name)
+            with level.repeating(None, flaw):
+                inner.enter(jaxpr, range(inputs), level._replace(loops={}, flaw=None))
             search.names.update(inner.names)
-            for name in dict.fromkeys(found.name for found in inner.found):
-                self._add(name, Gap(i), i, hidden_in(eqn.primitive.name))
+            for name, holds in dict.fromkeys((found.name, found.holds) for found in inner.found):
+                self._add(name, Gap(i), i, flaw, holds=holds)

@@ -20,8 +20,10 @@ from .._interpreter import partial_jvp
 from .._jax import Jaxpr
 from .._program import Insertion, Substitution, insert
 from .._runtime import Flaw, Sown, sow_p
+from .found import COLON, Found
 from .patterns import Patterns
-from .search import COLON, Found, SiteSearch, Surroundings
+from .search import SiteSearch
+from .surroundings import Surroundings
 
 
 def with_sows(
@@ -44,8 +46,7 @@ def with_sows(
 
 def _for_execution(sown: Sown, found: Found) -> Sown:
     """A site's sow, with the structure and the flaw of one execution."""
-    value = (0,) * len(found.avals) if found.is_tuple else 0
-    sown = sown.but(tree=jax.tree.structure(value), flaw=None)
+    sown = sown.but(tree=found.tree, flaw=None)
     return _flawed(sown, found.flaw) if found.flaw else sown
 
 
@@ -78,7 +79,8 @@ class _TapRule:
 
     def __call__(self, original: Any, edited: Any) -> Any:
         if original.primitive is not _jax.hi_primitive_p:
-            return edited.replace(params=_jax.map_rule(edited.params, _TapRule._tapped, self))
+            with _jax.wanted_arguments(self.patterns.arguments):
+                return edited.replace(params=_jax.map_rule(edited.params, _TapRule._tapped, self))
         return (
             edited if edited.primitive is original.primitive else self._refusing(original, edited)
         )

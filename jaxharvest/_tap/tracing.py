@@ -36,6 +36,7 @@ from .._frameworks import (
 from .._interpreter import as_jax_array
 from .._jax import Jaxpr
 from .hooks import install_tap_hooks
+from .patterns import Patterns
 
 
 class TracedCall:
@@ -43,7 +44,7 @@ class TracedCall:
 
     Args:
         editable: Whether a harvest may plant the sites, or take their gradients.
-        suffixes: Whether sites with a colon are wanted, which may lie outside any scope.
+        patterns: What is looked for. Sites with a colon may lie outside any scope.
 
     Attributes:
         ages: For each input of the jaxpr, a key that sorts likelier activations last.
@@ -60,7 +61,7 @@ class TracedCall:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         editable: bool,
-        suffixes: bool,
+        patterns: Patterns,
     ) -> None:
         install_tap_hooks()
         self._loan = loan = Loan(f, args, kwargs)
@@ -82,6 +83,8 @@ class TracedCall:
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
+        suffixes = bool(patterns.suffixes) or (is_nested and not _jax.scopes_only.value)
+        arguments = _jax.wanted_arguments(patterns.arguments | _jax.wanted_arguments.value)
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -109,7 +112,7 @@ class TracedCall:
 
         avals = [jax.typeof(x) for x in self._operands]
         try:
-            with _jax.keeping_scopes(True), _jax.scopes_only(not suffixes):
+            with _jax.keeping_scopes(True), _jax.scopes_only(not suffixes), arguments:
                 self.jaxpr = _with_room(_jax.trace, flat, avals)
         except NEEDS_VALUES as error:
             raise _untraceable(error) from error

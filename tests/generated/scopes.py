@@ -3,6 +3,7 @@
 import collections
 import functools
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -65,36 +66,69 @@ def as_function(node):
     )
 
 
-def run(node, x, path, visit):
-    """The oracle. `visit(name, value)` gives the value to go on with."""
+def run(node, x, scopes, visit):
+    """The oracle. `visit(name, value)` gives the value to go on with.
+
+    `scopes` has the spellings of the open scope, one with each choice of a `#n`, and its tally.
+    """
+    paths, tally = scopes
+
+    def spelt(tail):
+        number = tally[tail]
+        tally[tail] += 1
+        return [path + tail for path in paths] + [f"{paths[0]}{tail}#{number}"]
+
+    def visits(names, value):
+        return functools.reduce(lambda value, name: visit(name.lstrip("/"), value), names, value)
+
     if node.kind == "step":
-        return np.sin(node.label * x) + 0.1
+        return visits(spelt(":sin")[-1:], np.sin(node.label * x)) + 0.1
     first, *rest = (functools.partial(run, part, visit=visit) for part in node.body)
     if node.kind == "chain":
-        return rest[0](first(x, path), path)
+        return rest[0](first(x, scopes), scopes)
     if node.kind == "skip":
-        return x - first(x, path)
+        return x - first(x, scopes)
     if node.kind == "scope":
-        path = f"{path}/{node.label}".lstrip("/")
-        return visit(path, first(visit(f"{path}:in", x), path))
+        own = spelt(f"/{node.label}")
+        x = visits([f"{path}:in" for path in own], x)
+        return visits(own, first(x, (own, collections.Counter())))
     for _ in range(WRAPPERS[node.label][1]):
-        x = first(x, path)
+        x = first(x, scopes)
     return x
 
 
+def _top():
+    return [""], collections.Counter()
+
+
 def check(seed):
-    """Reads the input and output of every scope, with one of them edited."""
+    """Reads the input and output of every scope, with one of them edited, and then one `#n`."""
     rng = random.Random(seed)
     program, x = Node("scope", (draw(rng, 6),), "a"), np.array([0.3, -0.8], np.float32)
-    names = {}
-    run(program, x, "", lambda name, value: (names.setdefault(name), value)[1])
-    edited, log = rng.choice(list(names)), collections.defaultdict(list)
+    met = {}
+    run(program, x, _top(), lambda name, value: (met.setdefault(name), value)[1])
+    names = [name for name in met if "#" not in name]
+    outcome = _compare(seed, program, x, names, rng.choice(names))
+    numbered = rng.choice([name for name in met if "#" in name])
+    try:
+        return outcome if outcome == "refused" else _compare(seed, program, x, [numbered], numbered)
+    except jh.HarvestError as error:
+        in_loop = "`scan` or `while_loop`" in str(error) and re.search("scan|while", str(program))
+        if in_loop or ("#0" not in numbered and "counts from 0" in str(error)):
+            return outcome
+        if "never runs" in str(error):  # Another run of the scope around it has none.
+            return outcome
+        raise
+
+
+def _compare(seed, program, x, names, edited):
+    log = collections.defaultdict(list)
 
     def visit(name, value):
         log[name].append(value := 0.5 * value + 1 if name == edited else value)
         return value
 
-    expected = run(program, x.astype(float), "", visit)
+    expected = run(program, x.astype(float), _top(), visit)
     f = jh.tap(as_function(program), {name: name for name in names})
     # One site may sit in loops of different depths, so its executions are gathered by callbacks.
     got = collections.defaultdict(list)
