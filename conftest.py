@@ -34,6 +34,8 @@ if not importlib.util.find_spec("torchax"):
 def pytest_itemcollected(item):
     if item.path.name == "interop.py":
         item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning"))
+    if item.name == "jaxharvest.interop.from_torch":
+        item.add_marker(pytest.mark.skip("tests/torch/test_manual.py runs it, with PyTorch."))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.

@@ -12,6 +12,7 @@ nav:
       - docs/tapping.md
       - docs/views.md
       - docs/frameworks.md
+      - docs/pytorch.md
       - docs/transformations.md
   - Experiments:
       - docs/sweeps.md

@@ -22,10 +22,13 @@ __all__ = ["distrax_bijector", "flowjax_bijection", "from_torch", "numpyro_trans
 def from_torch(module: Any, *, updates: bool = False) -> tuple[Callable[..., Any], dict[str, Any]]:
     """A PyTorch module as a pure JAX function and its weights. See [PyTorch models](pytorch.md).
 
-    ```python
-    apply, weights = jh.interop.from_torch(model)
-    mlps = jh.reap(jh.tap(apply, "model/layers/*/mlp"))(weights, ids)
-    ```
+    >>> import torch
+    >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 1, bias=False))
+    >>> _ = torch.nn.init.ones_(model[1].weight)
+    >>> apply, weights = jh.interop.from_torch(model)
+    >>> reaps = jh.reap(jh.tap(apply))(weights, jnp.array([-1.0, 2.0]))
+    >>> {path: value.tolist() for path, value in reaps.items()}
+    {'0': [0.0, 2.0], '1': [2.0]}
 
     Args:
         module: Any `torch.nn.Module`. It is left as it was, and later changes to it have no effect.

@@ -1,54 +1,31 @@
-"""Runs the code in the README and docs/, and compares what it prints with the text that follows."""
+"""The README and docs/: their examples, their links and the site."""
 
-import contextlib
-import doctest
-import io
 import operator
-import pathlib
 import re
 import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from helpers import import_nnx
+from pages import PAGES, ROOT, TORCH_PAGES, check_examples
 
 import jaxharvest as jh
 
-ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "api.md"
 PUBLIC = jh.__all__ + [f"{m}.{n}" for m in ("interop", "state") for n in getattr(jh, m).__all__]
 SLOW_PAGES = {"solvers.md", "cut.md", "extending.md", "state.md", "sweeps.md"}
 
 
-@pytest.fixture(autouse=True)
-def _own_print_options():
-    with np.printoptions():
-        yield
-
-
-def imports_nnx():
-    with contextlib.suppress(pytest.skip.Exception):
-        return import_nnx()
-
-
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW_PAGES)) for p in PAGES],
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        for page in PAGES
+        if page not in TORCH_PAGES
+    ],
 )
 def test_code_prints_what_the_page_says(page):
-    text, names = page.read_text(), {}
-    examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.S)
-    assert len(examples) == text.count("```python"), "Each example needs its output."
-    for code, want in examples:
-        if "import nnx" in code and not imports_nnx():
-            continue
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile(code, page.name, "exec"), names)
-        got = printed.getvalue()
-        assert doctest.OutputChecker().check_output(want, got, doctest.ELLIPSIS), f"{code}\n{got}"
+    check_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

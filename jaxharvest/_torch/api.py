@@ -20,6 +20,7 @@ from .._base import UnsupportedError, UsageError, closest, one_level, partition
 from .._frameworks import Member, call_member
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
 from .dispatch import Lowering
+from .sharding import with_automatic_sharding
 from .skeleton import Skeleton, held_by
 from .tensors import Tensor, standing_for, wrap
 from .trees import register_known_classes, to_arrays, to_tensors
@@ -71,13 +72,18 @@ class TorchFunction:
 
     def __call__(self, weights: Any, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
         self._check(weights)
+        if rng is not None and not hasattr(rng, "dtype"):
+            raise UsageError(f"`rng` must be a key, such as `jax.random.key(0)`, not {rng!r:.60}.")
+        return with_automatic_sharding(self._run, dict(weights), args, kwargs, rng)
+
+    def _run(self, weights: dict[str, Any], args: Any, kwargs: Any, rng: Any) -> Any:
         lowering = Lowering(rng)
         with self._explaining(""), lowering.running():
             tensors = {name: self._tensor(name, weights[name], lowering) for name in self._types}
             lowering.stand_ins = {id(x): tensors[name] for name, x in self._originals.items()}
             modules = self._skeleton.build(tensors)
             before = held_by(modules)
-            args, kwargs = _with_arrays_for_lists(modules[""].forward, args, kwargs)
+            args, kwargs = _with_arrays_for_lists(modules[""], args, kwargs)
             args, kwargs = to_tensors((args, kwargs), lowering.copy_of)
             for name, module in modules[""].named_modules():
                 vars(module)["forward"] = self._scoped(module, name.replace(".", "/"))
@@ -196,11 +202,13 @@ def _arrays(tree: Any) -> Any:
     return rebuild(x.jax() for x in tensors)
 
 
-def _with_arrays_for_lists(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _with_arrays_for_lists(module: Any, args: Any, kwargs: Any) -> Any:
     """A list of numbers is an array where the signature asks for a tensor, and for no list."""
     if not any(isinstance(x, list) for x in (*args, *kwargs.values())):
         return args, kwargs
-    parameters = inspect.signature(forward).parameters
+    while type(module) is torch.nn.Sequential and len(module):
+        module = module[0]
+    parameters = inspect.signature(module.forward).parameters
 
     def convert(name: str, x: Any) -> Any:
         hint = str(parameters[name].annotation) if name in parameters else ""

@@ -1,7 +1,7 @@
 """Runs each PyTorch operation as JAX code.
 
 PyTorch decides the shape, strides and dtype of every result, and which results are views. A rule
-computes only the values, from operands that are already promoted. `rules.py` picks the rule.
+computes only the values, from operands that are already promoted. `rules/` picks the rule.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from .._frameworks import OperationScope, folders
 from . import rules, views
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
 from .promotion import promoted
-from .sampling import SAMPLERS
+from .rules import SAMPLERS
 from .schemas import functional, layouts, leaves, mapped, with_defaults
 from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, known, wrap
 
@@ -92,11 +92,12 @@ class Lowering(TorchDispatchMode):
     def __init__(self, key: Any) -> None:
         super().__init__()
         self._key, self._draws = key, 0
+        self._rewriting: list[Any] = []
         self.stand_ins: dict[int, Tensor] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import the compiler, which takes seconds.
+        return False  # Or PyTorch would wrap each dispatch in a guard against its compiler.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -135,19 +136,29 @@ class Lowering(TorchDispatchMode):
         if op is aten.lift_fresh.default:  # The end of `torch.tensor`.
             (x,) = args
             return x if isinstance(x, Tensor) else wrap(to_jax(x), x.dtype, x.clone())
-        if op in rules.IGNORED:
+        if op is aten._assert_tensor_metadata.default:
             return None
-        if rewrite := rules.rewrite_of(op):
-            with self._active():
-                if (out := rewrite(*args, **kwargs)) is not NotImplemented:
-                    return out
+        if (out := self._rewrite(op, args, kwargs)) is not NotImplemented:
+            return out
         if op._schema.is_mutable:
             return self._write(op, args, kwargs)
         args, kwargs = mapped(self.lift, (with_defaults(op, args, kwargs), kwargs))
-        if Tag.nondeterministic_seeded in op.tags and op.overloadpacket not in rules.RULES:
+        if Tag.nondeterministic_seeded in op.tags and not rules.rule_of(op):
             return self._draw(op, args, kwargs)
         with jax.named_scope(OperationScope(op._schema.name)):
             return self._compute(op, args, kwargs)
+
+    def _rewrite(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if (rewrite := rules.rewrite_of(op)) is None:
+            return NotImplemented
+        if self._rewriting.count(op) > 3:  # PyTorch defines some operations by each other.
+            raise _missing(self._rewriting[0])
+        self._rewriting.append(op)
+        try:
+            with self._active():
+                return rewrite(*args, **kwargs)
+        finally:
+            self._rewriting.pop()
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Runs an operation in place, or one with `out=`."""
@@ -195,24 +206,28 @@ class Lowering(TorchDispatchMode):
             return self._in_torch(op, args, kwargs)
         if (rule := rules.rule_of(op)) is None:
             raise _missing(op)
-        results = layouts(op, args, kwargs)
+        results = layouts(rules.LAYOUTS.get(op, op), args, kwargs)
+        rules.check_indices(op, args)
         flat = leaves(results, Layout)
         if any(loses_digits(layout.dtype) for layout in flat):
             raise RefusedError(f"`{op.name()}` computes in {flat[0].dtype}. {X64}.")
         constants = _constants(op, args, kwargs, flat) or [None] * len(flat)
-        run = functools.partial(_run, op, rule, flat)
-        arrays = run(*promoted(op, args, kwargs, flat, _reader()))
+        arrays = _run(op, rule, flat, *promoted(op, args, kwargs, flat, _reader()))
         if op.is_view:
-            rest = args[1:]
+            rest, dtype = args[1:], jax_dtype(args[0].dtype)
 
             def get(i: int, parent: Any) -> Any:
-                return run((parent, *rest), kwargs)[i]
+                """A lens also calls this on an array of positions, which must stay integers."""
+                kinds = flat if parent.dtype == dtype else [x._replace(dtype=torch.int64) for x in flat]
+                return _run(op, rule, kinds, (parent, *rest), kwargs)[i]
 
             lenses = (views.lens(op, rest, functools.partial(get, i)) for i in range(len(flat)))
             cells = map(Cell, arrays, constants, [args[0].cell] * len(flat), lenses)
         else:
-            cells = map(Cell, rules.checked_indices(op, args, arrays), constants)
+            cells = map(Cell, arrays, constants)
         out = mapped(lambda layout: Tensor(next(cells), layout), results, Layout)
+        if op.overloadpacket in (aten.sort, aten.topk):  # So their use needs no check at run time.
+            out[1].cell.limit = max(args[0].shape, default=1)
         return list(out) if str(op._schema.returns[0].type).startswith("List") else out
 
     def _in_torch(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -229,7 +244,7 @@ class Lowering(TorchDispatchMode):
 
 def _missing(op: Any, why: str = "") -> RefusedError:
     return RefusedError(
-        f"torchax has no translation of `{op.name()}`{why}. Write that step with other operations."
+        f"there is no translation of `{op.name()}`{why}. Write that step with other operations."
     )
 
 

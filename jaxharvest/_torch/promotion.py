@@ -18,11 +18,12 @@ _COMPARISONS = _packets("eq ne lt le gt ge")
 # These promote all their tensors, though PyTorch does not tag them as pointwise.
 _PROMOTING = _packets("cat stack floor_divide sum prod mean cumsum cumprod linalg_vector_norm")
 # PyTorch computes half precision in float32, and rounds once. In these that changes nothing.
-_ROUNDING_ONCE = _packets("add sub mul div neg abs relu where maximum minimum clone cat stack")
+_ROUNDING_ONCE = _packets("add sub mul div neg abs relu maximum minimum clone cat stack")
 _WIDENED = _packets(
     "_softmax _log_softmax native_layer_norm native_group_norm var var_mean avg_pool2d avg_pool3d "
     "scaled_dot_product_attention"
 )
+_SELECTING = _packets("where masked_fill")
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -37,12 +38,16 @@ def promoted(
         common = torch.result_type(*mapped(lambda x: Layout.of(x).on_meta(), args))
     elif is_pointwise and results[0].dtype != torch.bool and not _has_complex_part(args, results):
         common = results[0].dtype
-    has_number = any(isinstance(x, float) for x in (*args, *kwargs.values()))
-    is_exact = packet in _COMPARISONS or (packet in _ROUNDING_ONCE and not has_number)
+    # A number, or a tensor without axes, is not rounded to the precision of the other operand.
+    has_number = any(
+        isinstance(x, float) or (isinstance(x, Tensor) and not x.ndim and x.dtype not in _HALF)
+        for x in (*args, *kwargs.values())
+    )
+    is_exact = packet in _COMPARISONS | _SELECTING or (packet in _ROUNDING_ONCE and not has_number)
     widens = (is_pointwise and not is_exact) or packet in _WIDENED
 
     def convert(x: Tensor) -> Any:
-        is_condition = packet is torch.ops.aten.where and x is args[0]
+        is_condition = x.dtype == torch.bool and packet in _SELECTING
         dtype = x.dtype if is_condition else common or x.dtype
         dtype = jax_dtype(torch.float32 if widens and dtype in _HALF else dtype)
         return array if (array := read(x)).dtype == dtype else array.astype(dtype)

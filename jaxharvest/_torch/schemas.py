@@ -35,7 +35,8 @@ def layouts(op: Any, args: Any, kwargs: Any) -> Any:
 @functools.lru_cache(4096)
 def _layouts(op: Any, args: Any, keywords: Any, *_: Any) -> Any:
     args, kwargs = mapped(Layout.on_meta, (args, dict(keywords)), Layout)
-    if any(argument.name == "device" for argument in op._schema.arguments if argument.kwarg_only):
+    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    if any(argument.name == "device" and argument.kwarg_only for argument in arguments):
         kwargs.update(device="meta", pin_memory=None)
     return mapped(Layout.of, op(*args, **kwargs))
 

@@ -13,8 +13,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from .arrays import RefusedError
+from .huggingface import traceable_attributes
 
 _PLAIN = {type(None), bool, int, float, str}
 _DICTS = (dict, collections.OrderedDict)
@@ -96,8 +98,8 @@ class Skeleton:
         self._modules: dict[str, tuple[type, dict[str, Any]]] = {}
         for name, module in pending:
             _check(module, name)
-            state = {**vars(module), "_compiled_call_impl": None}
-            self._modules[name] = type(module), _mapped(freeze, state, name)
+            state = {**traceable_attributes(vars(module)), "_compiled_call_impl": None}
+            self._modules[name] = _class_of(module), _mapped(freeze, state, name)
 
     @property
     def kind(self) -> type:
@@ -128,11 +130,24 @@ def held_by(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
     }
 
 
+def _class_of(module: torch.nn.Module) -> type:
+    """The class that PyTorch makes for a parametrized module refers to that very module."""
+    if not parametrize.is_parametrized(module):
+        return type(module)
+
+    def computed(name: str) -> property:
+        return property(
+            lambda self: self.parametrizations[name](),
+            lambda self, value: self.parametrizations[name].right_inverse(value),
+        )
+
+    base = parametrize.type_before_parametrizations(module)
+    return type(base.__name__, (base,), {name: computed(name) for name in module.parametrizations})
+
+
 def _check(module: torch.nn.Module, name: str) -> None:
     which = f"its submodule {name!r}" if name else "it"
-    if isinstance(module, torch.jit.ScriptModule) or "_torchdynamo_orig_callable" in getattr(
-        vars(module).get("forward"), "__dict__", ()
-    ):
+    if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
         raise RefusedError(
             f"{which} is compiled. Pass the module from before `torch.jit` or `torch.compile`."
         )

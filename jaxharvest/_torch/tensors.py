@@ -5,6 +5,7 @@ choices between a view and a copy. JAX arrays never change, so a write puts a ne
 tensor's `Cell`, and in the cells of the tensors that it is a view of.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Cell:
     Attributes:
         root: The cell of the tensor that owns the memory.
         writes: How many writes to that memory `array` reflects.
+        limit: For indices, a bound that they are known to be below.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class Cell:
         self._array, self._constant, self._parent, self._lens = array, constant, parent, lens
         self._root: Cell | None = parent and parent.root  # None, since a cycle would hold memory.
         self.writes: int = parent.root.writes if parent else 0
-        self.was_read = False
+        self.was_read, self.limit = False, math.inf
 
     @property
     def root(self) -> "Cell":
@@ -92,7 +94,7 @@ class Cell:
         if self._parent:
             self._parent.write(self._lens.put(self._parent.read(), array))
         self.writes = self.root.writes if self._parent else self.writes + 1
-        self._array, self._constant = array, constant
+        self._array, self._constant, self.limit = array, constant, math.inf
 
 
 class Tensor(torch.Tensor):

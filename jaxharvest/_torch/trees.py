@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,20 +14,11 @@ import torch
 
 from .._base import one_level
 from .arrays import RefusedError, narrowed, to_numpy
+from .huggingface import holders, loopable
 from .tensors import Tensor, wrap
 
 _PLAIN = {type(None), bool, int, float, str}
-# Hugging Face's classes that hold arrays. They may be arguments of `jit` before we first see them.
-_HOLDERS = {
-    "transformers.utils.generic": ["ModelOutput"],
-    "transformers.cache_utils": ["Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin"],
-}
 _registering = threading.Lock()
-
-
-def _holders() -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(m), n, None) for m, names in _HOLDERS.items() for n in names)
-    return tuple(kind for kind in found if kind)
 
 
 def _family(kind: Any) -> Iterator[type]:
@@ -38,7 +28,8 @@ def _family(kind: Any) -> Iterator[type]:
 
 
 def register_known_classes() -> None:
-    for holder in _holders():
+    """These may be arguments of `jit` before we first see them."""
+    for holder in holders():
         for kind in _family(holder):
             _register(kind)
 
@@ -55,8 +46,11 @@ def _is_data(x: Any) -> bool:
     """Whether an attribute holds arrays, or what JAX puts in their place, such as shapes."""
     if isinstance(x, list | tuple | dict):
         return any(map(_is_data, x.values() if isinstance(x, dict) else x))
-    is_array = hasattr(x, "shape") and not isinstance(x, type)
-    return is_array or (jax.tree_util.is_tree_node(type(x)) and x is not None)
+    if type(x) in _PLAIN or isinstance(x, type):
+        return False
+    if hasattr(x, "shape") or jax.tree_util.is_tree_node(type(x)):
+        return True
+    return dataclasses.is_dataclass(x) and _is_data(getattr(x, "__dict__", {}))
 
 
 def _register(kind: type) -> None:
@@ -101,14 +95,16 @@ def _as_leaf(x: Any) -> Any:
 
 def _mapped(f: Callable[[Any], Any], node: Any) -> Any:
     """Like `jax.tree.map`, but keeps the order of dicts and learns classes on its way."""
-    kind: Any = type(node)
-    if kind in _PLAIN:
+    if type(node) in _PLAIN:
         return node
-    if isinstance(node, _holders()) or dataclasses.is_dataclass(kind):
+    kind: Any = type(node := loopable(node))
+    if isinstance(node, holders()) or (dataclasses.is_dataclass(kind) and _is_data(node)):
         _register(kind)
     if kind.__module__ == "torch.return_types":
         return _named_tuple(kind)(*(_mapped(f, x) for x in node))
     if not jax.tree_util.is_tree_node(kind):
+        if isinstance(node, Mapping):  # Such as a tokenizer's result.
+            return {key: _mapped(f, x) for key, x in node.items()}
         return f(node)
     children, build = one_level(node)
     return build([_mapped(f, child) for child in children])
@@ -125,8 +121,6 @@ def to_tensors(tree: Any, lift: Callable[[torch.Tensor], Tensor]) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return lift(x)
-        if isinstance(x, Mapping):  # A tokenizer's result.
-            return {key: _mapped(convert, value) for key, value in x.items()}
         if isinstance(x, np.generic):
             return x.item()
         if isinstance(x, np.ndarray):

@@ -1,5 +1,6 @@
 """Tiny random models of many families, each with inputs and a submodule in its middle."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 import transformers as hf
 
+import jaxharvest as jh
+
 RANDOM = np.random.default_rng(0)
 IDS = RANDOM.integers(3, 40, (2, 6))
 PADDED = dict(input_ids=IDS, attention_mask=np.array([[1] * 6, [1] * 4 + [0] * 2]))
 PIXELS = dict(pixel_values=RANDOM.normal(size=(2, 3, 16, 16)).astype(np.float32))
-SIZES = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4)
+SIZES = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=4)
 DECODER = dict(SIZES, vocab_size=40, num_key_value_heads=2, head_dim=4, initializer_range=0.3)
 DECODER.update(pad_token_id=0, bos_token_id=1, eos_token_id=2)
 
@@ -31,7 +34,7 @@ def floats(*shape):
 FAMILIES = {
     "llama": Family(
         "LlamaForCausalLM",
-        dict(DECODER, tie_word_embeddings=True, attn_implementation="eager"),
+        dict(DECODER, num_hidden_layers=2, tie_word_embeddings=True, attn_implementation="eager"),
         dict(input_ids=IDS),
         "model.layers.0.mlp",
     ),
@@ -42,11 +45,11 @@ FAMILIES = {
         "Gemma2ForCausalLM",
         dict(DECODER, sliding_window=3, attn_implementation="eager"),
         PADDED,
-        "model.layers.1.mlp.up_proj",
+        "model.layers.0.mlp.up_proj",
     ),
     "gpt2": Family(
         "GPT2LMHeadModel",
-        dict(vocab_size=40, n_embd=16, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2),
+        dict(vocab_size=40, n_embd=16, n_layer=1, n_head=4, bos_token_id=1, eos_token_id=2),
         dict(input_ids=IDS),
         "transformer.h.0.attn",
     ),
@@ -76,9 +79,11 @@ FAMILIES = {
     ),
     "resnet": Family(
         "ResNetForImageClassification",
-        dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"),
+        dict(
+            embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", num_labels=8
+        ),
         PIXELS,
-        "resnet.encoder.stages.1.layers.0.layer",
+        "resnet.encoder.stages.0.layers.0.layer",
     ),
     "whisper": Family(
         "WhisperForConditionalGeneration",
@@ -107,7 +112,7 @@ def build(name, **changes):
     model = kind(kind.config_class(**FAMILIES[name].config | changes)).eval()
     for key, buffer in model.named_buffers():
         if "running" in key:
-            buffer.uniform_(0.5, 1.5)
+            buffer.uniform_(0.5, 1.5).sub_(1.0 * ("mean" in key))
     return model
 
 
@@ -125,3 +130,33 @@ def close(ours, theirs, tolerance=1e-4):
     assert ours.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
     np.testing.assert_allclose(np.asarray(ours, float), expected, rtol=0, atol=tolerance * scale)
+
+
+@contextlib.contextmanager
+def hooked(model, name, edit):
+    """Replaces a submodule's first result by `edit` of it."""
+
+    def hook(module, args, out):
+        return (edit(out[0]), *out[1:]) if isinstance(out, tuple) else edit(out)
+
+    with model.get_submodule(name).register_forward_hook(hook):
+        yield
+
+
+class Calling(torch.nn.Module):
+    """Calls `f(self, *args)`, and has the given attributes."""
+
+    def __init__(self, f, **attributes):
+        super().__init__()
+        self.f = f
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.f(self, *args, **kwargs)
+
+
+def as_jax(f):
+    """A function of tensors as a function of arrays."""
+    apply, weights = jh.interop.from_torch(Calling(lambda _, *args: f(*args)))
+    return functools.partial(apply, weights)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import random
 
-aten = torch.ops.aten
+from .table import aten, rewrite
 
 
 def _bernoulli(key: Any, shape: Any, x: Any, p: Any = None) -> Any:
@@ -43,3 +43,18 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.randperm: lambda key, shape, n: random.permutation(key, n),
     aten.uniform: lambda key, shape, _, low, high: random.uniform(key, shape, float, low, high),
 }
+
+rewrite(aten.normal_)(lambda x, *args, **kw: x.copy_(aten.normal_functional(x, *args, **kw)))
+
+
+@rewrite(aten.bernoulli_)
+def _fill_with_bernoulli(x: Any, p: Any = 0.5, **kwargs: Any) -> Any:
+    return x.copy_(torch.bernoulli(torch.zeros(x.shape) + p, **kwargs))
+
+
+@rewrite(aten.native_dropout)
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = torch.rand(x.shape) >= p
+    return x * keep * (1 / (1 - p) if p < 1 else 0), keep

@@ -1,0 +1,125 @@
+"""Matrix products, attention, convolution and pooling."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from ..arrays import RefusedError
+from ..tensors import Layout
+from .table import LAYOUTS, aten, rewrite, rule
+
+# PyTorch would merge the batch axes of these, which hides them from sites and from shardings.
+rule(aten.matmul, aten.dot, aten.mv)(lambda out, x, y: x @ y)
+rule(aten.einsum)(lambda out, equation, operands, **_: jnp.einsum(equation, *operands))
+
+
+@rule(aten.linear)
+def _linear(out: Layout, x: Any, weight: Any, bias: Any) -> Any:
+    y = lax.dot_general(x, weight, (((x.ndim - 1,), (weight.ndim - 1,)), ((), ())))
+    return y if bias is None else y + bias
+
+
+@rule(aten.addmm)
+def _addmm(out: Layout, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    product = x @ y if alpha == 1 else alpha * (x @ y)
+    return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
+
+
+@rule(aten.scaled_dot_product_attention)
+def _attention(
+    out: Layout,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if enable_gqa:
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    if is_causal:
+        scores = jnp.where(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -jnp.inf)
+    if mask is None:
+        return jax.nn.softmax(scores) @ v
+    scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
+    is_blind = (scores == -jnp.inf).all(-1, keepdims=True)  # Such a row gives zeros, and not NaN.
+    return jnp.where(is_blind, 0, jax.nn.softmax(jnp.where(is_blind, 0, scores))) @ v
+
+
+@rewrite(aten.scaled_dot_product_attention)
+def _attention_with_dropout(*args: Any, **kwargs: Any) -> Any:
+    if len(args) < 5 or not args[4]:
+        return NotImplemented
+    q, k, v, mask, *rest = args
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
+    return aten._scaled_dot_product_attention_math(q, k, v, mask, *rest, **kwargs)[0]
+
+
+@rule(aten._grouped_mm)
+def _grouped_product(out: Layout, x: Any, weights: Any, ends: Any, bias: Any, _: Any) -> Any:
+    """Multiplies each group of rows by its own matrix, as a mixture of experts does.
+
+    The groups are cut into tiles of one size, so this costs at most about twice the ideal.
+    `lax.ragged_dot` cannot be vmapped over the rows alone, as a sweep needs.
+    """
+    if (x.ndim, weights.ndim) != (2, 3) or bias is not None:
+        raise RefusedError("`grouped_mm` is translated only for groups of rows, without a bias.")
+    rows, groups = len(x), len(weights)
+    size = -(-rows // groups)
+    sizes = jnp.diff(ends, prepend=0)
+    tiles = -(-sizes // size)
+    shifts = (tiles.cumsum() - tiles) * size - (ends - sizes)  # From a row to its place in a tile.
+    tile, row = jnp.arange(min(rows, rows // size + groups)), jnp.arange(rows)
+    owner = (tile[:, None] >= tiles.cumsum()[:-1]).sum(1)
+    sources = (tile * size - shifts[owner])[:, None] + jnp.arange(size)
+    products = jnp.take(x, sources, 0, mode="clip") @ weights[owner]
+    places = row + shifts[(row[:, None] >= ends[:-1]).sum(1)]
+    return jnp.take(products.reshape(-1, out.shape[1]), places, 0, mode="clip")
+
+
+LAYOUTS[aten._grouped_mm.default] = lambda x, w, *_: x.new_empty(len(x), w.shape[-1])
+
+
+@rule(aten.convolution)
+def _convolution(out: Layout, x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
+    stride, low, gaps, is_transposed, extra, groups = options
+    rank = kernel.ndim - 2
+    stride, low, gaps, extra = ((tuple(o) * rank)[:rank] for o in (stride, low, gaps, extra))
+    edges, spread = [(p, p) for p in low], None
+    if is_transposed:  # The same as a convolution of the spread-out input with the mirrored kernel.
+        window = kernel.shape[2:]
+        kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+        kernel = jnp.flip(kernel.reshape(-1, *kernel.shape[2:]), tuple(range(2, rank + 2)))
+        margins = (g * (w - 1) - p for g, w, p in zip(gaps, window, low, strict=True))
+        edges = [(m, m + e) for m, e in zip(margins, extra, strict=True)]
+        stride, spread = (1,) * rank, stride
+    y = lax.conv_general_dilated(x, kernel, stride, edges, spread, gaps, feature_group_count=groups)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+
+
+def _max_pool(rank: int) -> Any:
+    def pool(out: Layout, x: Any, window: Any, stride: Any, low: Any, gaps: Any, _: bool) -> Any:
+        options = (window, stride or window, low, gaps)
+        window, stride, low, gaps = ((tuple(option) * rank)[:rank] for option in options)
+        axes = zip(x.shape[-rank:], out.shape[-rank:], window, stride, low, gaps, strict=True)
+        edges = [(p, max((m - 1) * s + (w - 1) * g + 1 - n - p, 0)) for n, m, w, s, p, g in axes]
+        ones = (1,) * (x.ndim - rank)
+        least = -jnp.inf if out.dtype.is_floating_point else x.dtype.type(jnp.iinfo(x.dtype).min)
+        edges = [(0, 0)] * len(ones) + edges
+        return lax.reduce_window(
+            x, least, lax.max, ones + window, ones + stride, edges, window_dilation=ones + gaps
+        )
+
+    return pool
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"max_pool{_rank}d"))(_max_pool(_rank))
