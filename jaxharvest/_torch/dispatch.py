@@ -218,7 +218,9 @@ class Lowering(TorchDispatchMode):
 
             def get(i: int, parent: Any) -> Any:
                 """A lens also calls this on an array of positions, which must stay integers."""
-                kinds = flat if parent.dtype == dtype else [x._replace(dtype=torch.int64) for x in flat]
+                kinds = (
+                    flat if parent.dtype == dtype else [x._replace(dtype=torch.int64) for x in flat]
+                )
                 return _run(op, rule, kinds, (parent, *rest), kwargs)[i]
 
             lenses = (views.lens(op, rest, functools.partial(get, i)) for i in range(len(flat)))

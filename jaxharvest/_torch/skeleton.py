@@ -79,7 +79,7 @@ class Skeleton:
         pending = list(modules.items())
 
         def freeze(x: Any, name: str) -> Any:
-            if isinstance(x, torch.Tensor | torch.nn.Module):
+            if id(x) in slots or isinstance(x, torch.Tensor) or _is_rebuilt(x):
                 if id(x) not in slots:  # It is a plain attribute, or in a plain list.
                     slots[id(x)] = _Slot(name, is_module := isinstance(x, torch.nn.Module))
                     pending.append((name, x)) if is_module else tensors.setdefault(name, x)
@@ -128,6 +128,13 @@ def held_by(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
         for key, x in holder.items()
         if isinstance(x, torch.Tensor)
     }
+
+
+def _is_rebuilt(x: Any) -> bool:
+    """Whether it is a module to take apart. One that pickles itself and has no weights is not."""
+    if not isinstance(x, torch.nn.Module):
+        return False
+    return type(x).__reduce__ is object.__reduce__ or bool([*x.parameters(), *x.buffers()])
 
 
 def _class_of(module: torch.nn.Module) -> type:

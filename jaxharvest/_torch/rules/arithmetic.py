@@ -23,12 +23,9 @@ rule(aten.add)(lambda out, x, y, alpha=1: x + _scaled(y, alpha))
 rule(aten.sub)(lambda out, x, y, alpha=1: x - _scaled(y, alpha))
 rule(aten.rsub)(lambda out, x, y, alpha=1: y - _scaled(x, alpha))
 rule(aten.mul)(lambda out, x, y: x * y)
-rule(aten.floor_divide)(lambda out, x, y: _divide(out, x, y, "floor"))
 rule(aten.silu)(lambda out, x: x * lax.logistic(x))
 rule(aten.leaky_relu)(lambda out, x, slope: jnp.where(x > 0, x, x * slope))
 rule(aten.hardtanh)(lambda out, x, a, b: jnp.where(x <= a, a, jnp.where(x >= b, b, x)))
-rule(aten.clamp_min)(lambda out, x, low: _clamp(out, x, low, None))
-rule(aten.clamp_max)(lambda out, x, high: _clamp(out, x, None, high))
 rule(aten.softplus)(
     lambda out, x, beta, limit: jnp.where(x * beta > limit, x, jax.nn.softplus(x * beta) / beta)
 )
@@ -45,6 +42,10 @@ def _clamp(out: Layout, x: Any, low: Any, high: Any) -> Any:
     return x if high is None else jnp.where((x > high) | (high != high), high, x)
 
 
+rule(aten.clamp_min)(lambda out, x, low: _clamp(out, x, low, None))
+rule(aten.clamp_max)(lambda out, x, high: _clamp(out, x, None, high))
+
+
 @rule(aten.div)
 def _divide(out: Layout, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
@@ -54,6 +55,9 @@ def _divide(out: Layout, x: Any, y: Any, rounding_mode: str | None = None) -> An
     if out.dtype.is_floating_point:
         return jnp.trunc(x / y)
     return lax.div(*jnp.broadcast_arrays(*(jnp.asarray(z, jnp.result_type(x, y)) for z in (x, y))))
+
+
+rule(aten.floor_divide)(lambda out, x, y: _divide(out, x, y, "floor"))
 
 
 @rule(aten.pow)

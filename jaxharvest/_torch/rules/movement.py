@@ -42,7 +42,7 @@ def _bitcast(out: Layout, x: Any, dtype: torch.dtype) -> Any:
 
 
 @rule(aten.arange)
-def _arange(out: Layout, *args: Any, **_: Any) -> Any:
+def _arange(out: Layout, *args: Any, **options: Any) -> Any:
     start, _, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     if not all(isinstance(x, int) for x in args):  # PyTorch computes these in float64.
         return start + step * np.arange(out.shape[0])

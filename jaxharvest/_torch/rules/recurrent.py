@@ -42,7 +42,7 @@ def _parts(state: Any) -> list[Any]:
 
 def _one_direction(cell: Any, xs: Any, state: Any, weights: Any, biased: bool, back: bool) -> Any:
     of_input, of_hidden, *rest = weights
-    input_bias, hidden_bias, *projection = rest if biased else (0, 0, *rest)
+    (input_bias, hidden_bias), projection = (rest[:2], rest[2:]) if biased else ((0, 0), rest)
 
     def step(state: Any, x: Any) -> Any:
         h, *others = cell(x, state[0] @ of_hidden.T + hidden_bias, state)
