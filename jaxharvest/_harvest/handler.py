@@ -157,7 +157,8 @@ class Harvester(Handler):
         preds, sown = avals[sown.tree.num_leaves :], sown.without_flag()
         count = sown.tree.num_leaves
         if primitive is echo_p:
-            echo = Execution(sown, tuple(avals[1 : count + 1]), lost=params["lost"])
+            flagged = params["sown"].flagged
+            echo = Execution(sown, tuple(avals[1 : count + 1]), None, params["lost"], flagged)
             # An echo is the identity unless its site is planted, which `Record` checks.
             return Claim(Echoes(sown.name), echo, echo.kind, may_hide=True)
         execution = Execution(sown, tuple(avals[:count]), *preds)

@@ -76,6 +76,12 @@ class Planter:
 
     def _echo_action(self, echo: Use) -> Action:
         if isinstance(self.plant, OnGrad):
+            uses = self._site.uses
+            if echo.info.flagged and (not uses or any(use.info.sown.frozen for use in uses)):
+                raise Misfit(
+                    "its forward pass ran before this plant was known, and so did not go through "
+                    "the inverse of its view. Call `jax.vjp` inside the `plant`."
+                )
             target = Target(echo.info, Layout((), ()), echo.lanes, True, self._demand)
             return Action(plants.fit(self.plant, target))
         # The very functions that ran forwards: traced again, an impure one would differ.

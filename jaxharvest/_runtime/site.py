@@ -96,6 +96,7 @@ class Execution(NamedTuple):
     avals: tuple[Aval, ...]
     pred: Aval = None
     lost: str = ""  # For an echo, why it cannot know where its sow ran.
+    flagged: bool = False  # For an echo, whether its sow is, since `sown` is without the flag.
 
     def __str__(self) -> str:
         return str(self.sown)

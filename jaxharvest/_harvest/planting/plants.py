@@ -128,7 +128,7 @@ def fit(plant: Any, target: Target) -> Fitted:
         )
     if isinstance(plant, OnGrad):
         if sown.differentiated:  # As with `custom_vjp`, only the innermost derivative sees it.
-            return Chain([])
+            return GradHook(None)
         return GradHook(
             _leaf_function(plant.fn, avals, target._replace(staged=True), gradient=True)
         )
@@ -280,12 +280,16 @@ class FunctionPlant:
 
 @pytree
 class GradHook:
-    fn: Callable[[list[Any]], list[Any]]
+    """Applies `fn` to the cotangents. It is None at a sow whose echo does that."""
+
+    fn: Callable[[list[Any]], list[Any]] | None
 
     def reads(self, axis: int) -> bool:
         return False
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        if self.fn is None:
+            return list(leaves)
         floats = [is_inexact(leaf) for leaf in leaves]
         return filled(floats, _hook_gradient(self.fn, chosen(floats, leaves)), leaves)
 

@@ -69,7 +69,10 @@ def run_custom(visit: Visit, custom: CustomFunction, args: list[Any]) -> Sequenc
         again = visit.replayed(body.jaxpr, "a differentiated function with a custom rule")
         return rewrite(_without_results, again, custom.results, again.in_avals).jaxpr
 
-    build = _custom_vjp if custom.reverse_only else _custom_jvp
+    build: Any = _custom_jvp
+    if custom.reverse_only:
+        # What a handler computes from its constants may be reaped, and differentiated in them.
+        build = functools.partial(_custom_vjp, stops_channels=not policy.consts_in_rules)
     f = build(functools.partial(_jax.evaluate, body.jaxpr), custom, len(args), handled, channels)
     operands = call.operands
     if policy.consts_in_rules and altered:
@@ -120,7 +123,12 @@ def _custom_jvp(
 
 
 def _custom_vjp(
-    primal: Any, custom: CustomFunction, own: int, handled: Any, channels: Callable[[], Jaxpr]
+    primal: Any,
+    custom: CustomFunction,
+    own: int,
+    handled: Any,
+    channels: Callable[[], Jaxpr],
+    stops_channels: bool,
 ) -> Any:
     def forward(*operands: Any) -> tuple[list[Any], Any]:
         xs = [x.value for x in operands]
@@ -148,7 +156,7 @@ def _custom_vjp(
     attach.defvjp(lambda *xs: custom_vjp_primal_tree_values(xs), through_body, symbolic_zeros=True)
 
     def f(*xs: Any) -> list[Any]:
-        outs = keep_rule(*xs[:own], *lax.stop_gradient(xs[own:]))
+        outs = keep_rule(*xs[:own], *(lax.stop_gradient(xs[own:]) if stops_channels else xs[own:]))
         more = lax.stop_gradient(outs[custom.results :])
         return [*outs[: custom.results], *(attach(more, list(xs)) if more else ())]
 
