@@ -31,6 +31,7 @@ nav:
       - docs/sharp-edges.md
       - docs/store-format.md
       - docs/performance.md
+      - docs/coming-from-transformerlens.md
       - docs/coming-from-oryx.md
       - CHANGELOG.md
   - Internals:

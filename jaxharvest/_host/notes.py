@@ -19,8 +19,11 @@ from .. import _jax
 
 # "input", "arguments", "results": Those of a layer. No plant could reach a "fixed input".
 # "read": Python has taken the operand's value. "overwritten": It has written to that NumPy array.
+# "folded": Python has taken a value that it worked out for itself, from the same constants.
 # "empty": The running scope has no other equation.
-Role = Literal["input", "fixed input", "arguments", "results", "read", "overwritten", "empty"]
+Role = Literal[
+    "input", "fixed input", "arguments", "results", "read", "folded", "overwritten", "empty"
+]
 
 note_p = Primitive("note")
 

@@ -53,6 +53,12 @@ TAKEN = Flaw(
     "`math.exp`, so it can be reaped, but has no plant or gradient. Pass a JAX array to the "
     "tapped function, and compute with `jax.numpy`.",
 )
+FOLDED = Flaw(
+    "read",
+    "Python reads a tensor that follows from it, as `x.item()` and `if x > 0` do, and would miss a "
+    "change. So it can be reaped, but has no plant or gradient. Use `torch.where` there, or plant "
+    "a later value.",
+)
 OVERWRITTEN = Flaw(
     "nothing",
     "its NumPy array was written to where `tap` could not see it, maybe before its scope ended. "
@@ -114,7 +120,7 @@ def no_argument(scope: str, key: str, parameters: Sequence[str] | None) -> Flaw:
             "framework has them. Use `:in`, or `:in0`, `:in1` and so on.",
         )
     if key in parameters:
-        cause = f"the argument {key!r} of {scope!r} is None or holds no array"
+        cause = f"the argument {key!r} of {scope!r} is None, or is no pytree of arrays"
     else:
         cause = f"{scope!r} has no argument {key!r}, but only {', '.join(parameters) or 'self'}"
     return Flaw("nothing", f"{cause}. {_NARROW}")

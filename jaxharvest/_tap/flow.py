@@ -28,6 +28,7 @@ class TapFlow(DataFlow):
             there makes them differ from other variables of the same value.
         taken: For each value, the equations at which Python reads it, or something computed from
             it on the host. A plant could not change what Python then does.
+        folded: For each variable, the equations through which it leads to a "folded" note.
         overwritten: The NumPy arrays that were written to at an unknown time.
     """
 
@@ -38,6 +39,7 @@ class TapFlow(DataFlow):
         self._last_forward: dict[ValueId | None, int] = {}
         self._takers: list[tuple[int, Any, Sequence[Body]]] = []
         super().__init__(jaxpr)
+        self.folded = _folded(jaxpr.eqns)
         for i, eqn, bodies in reversed(self._takers):
             if eqn.primitive is host_p and eqn.params["step"].fate.has_escaped:
                 self.taken.setdefault(self.value(eqn.outvars[0]), []).append(len(jaxpr.eqns))
@@ -98,6 +100,15 @@ class TapFlow(DataFlow):
         inputs = ((body, v) for body in bodies for v in self.of(body.jaxpr).taken)
         operands = [eqn.invars[body.operands[v.rank]] for body, v in inputs if v and v.eqn == INPUT]
         return operands if bodies else eqn.invars
+
+
+def _folded(eqns: Sequence[Any]) -> dict[Hashable, list[int]]:
+    uses: dict[Hashable, list[int]] = {}
+    for i in reversed(range(len(eqns))):
+        if role_of(eqn := eqns[i]) == "folded" or (uses and uses.keys() & eqn.outvars):
+            for atom in eqn.invars:
+                uses.setdefault(key_of(atom), []).append(i)
+    return uses
 
 
 def _makes_one_array(eqn: Any) -> bool:

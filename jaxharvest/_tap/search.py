@@ -168,9 +168,13 @@ class _JaxprSearch:
         # One sow cannot replace both a value and its copy that another sow may have changed.
         if any(len(keys) > 1 and self.flow.sown.intersection(keys) for keys in gap.keys):
             flaw = worse(flaw, flaws.FORKED)
+        end = len(self.eqns) + 1 if gap.until is None else gap.until
+        if folded := self.flow.folded:
+            uses = (i for keys in gap.keys for key in keys for i in folded.get(key, ()))
+            if any(gap.at <= i < end for i in uses):
+                flaw = worse(flaw, flaws.FOLDED)
         if taken := self.flow.taken:
             values = (self.flow.value(group[0]) for group in gap.atoms)
-            end = len(self.eqns) + 1 if gap.until is None else gap.until
             if any(gap.at <= i < end for value in values for i in taken.get(value, ())):
                 flaw = worse(flaw, flaws.TAKEN)
         self.search.found.append(Found(name, self.path, gap, avals, tree, eqn, flaw, holds=holds))
@@ -369,6 +373,8 @@ class _JaxprSearch:
 
     def _visit_bodies(self, i: int, level: OpenScope, bodies: Sequence[Body]) -> None:
         eqn, search, primitive = self.eqns[i], self.search, self.eqns[i].primitive.name
+        if self.flow.folded.keys() & eqn.outvars:
+            level = level._replace(flaw=worse(level.flaw, flaws.FOLDED))
         start, loops = len(search.found), tuple(level.loops.items())
         number = level.loops.get(primitive, 0)
         tally, before = level.tally, level.tally and level.tally.saved()

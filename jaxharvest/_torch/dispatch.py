@@ -23,7 +23,7 @@ from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
 from .promotion import promoted
 from .rules import SAMPLERS
 from .schemas import functional, layouts, leaves, mapped, with_defaults
-from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, known, wrap
+from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, for_python, known, wrap
 
 aten, Tag = torch.ops.aten, torch.Tag
 # Larger constants are not also computed in PyTorch.
@@ -234,13 +234,7 @@ class Lowering(TorchDispatchMode):
 
     def _in_torch(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Runs an operation whose result is a Python number, or has a shape that values decide."""
-
-        def values(x: Tensor) -> torch.Tensor:
-            if (found := known(x)) is None:
-                raise RefusedError(NEEDS_VALUE)
-            return found
-
-        args, kwargs = mapped(values, (args, kwargs))
+        args, kwargs = mapped(for_python, (args, kwargs))
         return mapped(lambda x: wrap(to_jax(x), x.dtype, x), op(*args, **kwargs))
 
 

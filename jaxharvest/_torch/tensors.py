@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
+from .. import _jax
 from .._base import UnsupportedError, caller
 from .._frameworks import folders
+from .._host import note
 from .arrays import RefusedError, to_numpy, to_torch, torch_dtype
 
 NEEDS_VALUE = (
@@ -127,9 +129,7 @@ class Tensor(torch.Tensor):
         return self.cell.read()
 
     def numpy(self, *, force: bool = False) -> Any:
-        if (values := known(self)) is None:
-            raise RefusedError(NEEDS_VALUE)
-        return to_numpy(values)
+        return to_numpy(for_python(self))
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -171,3 +171,12 @@ def known(tensor: Tensor) -> torch.Tensor | None:
         return tensor.cell.constant
     array = tensor.jax()
     return None if isinstance(array, jax.core.Tracer) else to_torch(array, tensor.dtype)
+
+
+def for_python(tensor: Tensor) -> torch.Tensor:
+    """Its values, for Python to go on with. `tap` is told, since no plant can change those."""
+    if (values := known(tensor)) is None:
+        raise RefusedError(NEEDS_VALUE)
+    if _jax.keeping_scopes.value:
+        note("folded", tensor.jax())
+    return values
