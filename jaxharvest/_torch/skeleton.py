@@ -61,6 +61,54 @@ def _join(name: str, key: Any) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
+# These two are no closures, since one that calls itself is a cycle, and would keep the weights.
+
+
+class _Freezer:
+    """Replaces the modules and tensors in an attribute by slots, and copies the rest.
+
+    Attributes:
+        pending: Each module that it has met so far, with its name.
+    """
+
+    def __init__(self, root: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+        self.pending, self._tensors = list(root.named_modules()), tensors
+        self._slots = {id(module): _Slot(name, True) for name, module in self.pending}
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            if self._slots.setdefault(id(tensor), _Slot(name, False)).name == name:
+                tensors[name] = tensor
+        # Other objects, such as a configuration, are copied, but for what they hold of the module.
+        self._memo = {id(x): x for x in (*root.modules(), *tensors.values())}
+
+    def __call__(self, x: Any, name: str) -> Any:
+        if id(x) in self._slots:
+            return self._slots[id(x)]
+        if isinstance(x, torch.Tensor):  # It is a plain attribute, or in a plain list.
+            self._tensors.setdefault(name, x)
+            return self._slots.setdefault(id(x), _Slot(name, False))
+        if _is_rebuilt(x):
+            self.pending.append((name, x))
+            return self._slots.setdefault(id(x), _Slot(name, True))
+        if isinstance(x, types.MethodType):
+            return _Call(types.MethodType, (x.__func__, self(x.__self__, name)))
+        if isinstance(x, weakref.ref) and id(x()) in self._slots:
+            return _Call(weakref.ref, (self._slots[id(x())],))
+        if type(x) is functools.partial:
+            return _Call(_partial, _mapped(self, (x.func, x.args, x.keywords, vars(x)), name))
+        try:
+            return copy.deepcopy(x, self._memo)
+        except (TypeError, RuntimeError):  # Such as a lock or an open file.
+            return x
+
+
+def _thaw(modules: Mapping[str, Any], tensors: Mapping[str, Any], x: Any, name: str) -> Any:
+    if isinstance(x, _Slot):
+        return (modules if x.is_module else tensors)[x.name]
+    if isinstance(x, _Call):
+        return x.make(*_mapped(functools.partial(_thaw, modules, tensors), x.args, name))
+    return x
+
+
 class Skeleton:
     """The classes and attributes of a module and its submodules, as they are now.
 
@@ -69,34 +117,9 @@ class Skeleton:
     """
 
     def __init__(self, root: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
-        modules = dict(root.named_modules())
-        slots = {id(module): _Slot(name, True) for name, module in modules.items()}
-        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            if slots.setdefault(id(tensor), _Slot(name, False)).name == name:
-                tensors[name] = tensor
-        # Other objects, such as a configuration, are copied, but for what they hold of the module.
-        memo = {id(x): x for x in (*modules.values(), *tensors.values())}
-        pending = list(modules.items())
-
-        def freeze(x: Any, name: str) -> Any:
-            if id(x) in slots or isinstance(x, torch.Tensor) or _is_rebuilt(x):
-                if id(x) not in slots:  # It is a plain attribute, or in a plain list.
-                    slots[id(x)] = _Slot(name, is_module := isinstance(x, torch.nn.Module))
-                    pending.append((name, x)) if is_module else tensors.setdefault(name, x)
-                return slots[id(x)]
-            if isinstance(x, types.MethodType):
-                return _Call(types.MethodType, (x.__func__, freeze(x.__self__, name)))
-            if isinstance(x, weakref.ref) and id(x()) in slots:
-                return _Call(weakref.ref, (slots[id(x())],))
-            if type(x) is functools.partial:
-                return _Call(_partial, _mapped(freeze, (x.func, x.args, x.keywords, vars(x)), name))
-            try:
-                return copy.deepcopy(x, memo)
-            except (TypeError, RuntimeError):  # Such as a lock or an open file.
-                return x
-
+        freeze = _Freezer(root, tensors)
         self._modules: dict[str, tuple[type, dict[str, Any]]] = {}
-        for name, module in pending:
+        for name, module in freeze.pending:
             _check(module, name)
             state = {**traceable_attributes(vars(module)), "_compiled_call_impl": None}
             self._modules[name] = _class_of(module), _mapped(freeze, state, name)
@@ -108,12 +131,7 @@ class Skeleton:
     def build(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Module]:
         """New modules that hold these tensors, by name. The outermost one's is empty."""
         modules: dict[str, Any] = {name: object.__new__(m[0]) for name, m in self._modules.items()}
-
-        def thaw(x: Any, name: str) -> Any:
-            if isinstance(x, _Slot):
-                return (modules if x.is_module else tensors)[x.name]
-            return x.make(*_mapped(thaw, x.args, name)) if isinstance(x, _Call) else x
-
+        thaw = functools.partial(_thaw, modules, tensors)
         for name, (_, state) in self._modules.items():
             vars(modules[name]).update(_mapped(thaw, state, name))
         return modules

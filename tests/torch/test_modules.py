@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch_models import IDS, Calling, as_jax, close, floats, shared, tensors
 
 import jaxharvest as jh
@@ -80,8 +81,21 @@ def test_later_changes_to_the_module_reach_neither_the_weights_nor_the_function(
     close(apply(weights, x), expected, 0.02)
 
 
+def test_del_frees_both_copies_without_the_garbage_collector():
+    agrees(mlp(), X)  # PyTorch's first call imports modules, which leaves cycles of frames.
+    gc.disable()
+    try:
+        apply, weights = from_torch(module := mlp())
+        apply(weights, X)
+        held = [*map(weakref.ref, (*module.parameters(), *weights.values()))]
+        del module, weights
+        assert [ref() is None for ref in held] == [True] * 8
+    finally:
+        gc.enable()
+
+
 def test_the_function_holds_neither_the_module_nor_any_weights():
-    apply, weights = from_torch(module := mlp(nn.LSTM(4, 4))[:2])
+    apply, weights = from_torch(module := mlp(weight_norm(nn.Linear(4, 4)), nn.LSTM(4, 4))[:3])
     apply(weights, X[:1])
     held = [*map(weakref.ref, (module, *module.parameters(), *weights.values()))]
     del module, weights
@@ -172,6 +186,28 @@ def test_a_tensor_that_a_hook_kept_is_refused():
         kept[0].sum()
 
 
+def test_arguments_and_numbered_runs_have_names():
+    def forward(self, x):
+        return self.act(self.inner(self.act(x), x + 1, mask=x > 0))
+
+    inner = Calling(lambda _, x, y, mask: (x + y) * mask + y)
+    apply, weights = from_torch(Calling(forward, inner=inner, act=nn.Tanh()))
+    tapped = jh.tap(apply, ["inner:arg1", "inner:mask", "inner:add#0", "act#1:in"])
+    reaps, x = jh.reap(tapped)(weights, X), tensors(X)
+    close(reaps["inner:arg1"], x + 1)
+    close(reaps["inner:mask"], x > 0)
+    close(reaps["inner:add#0"], x.tanh() + x + 1)
+    close(reaps["act#1:in"], inner(x.tanh(), x + 1, mask=x > 0))
+    planted = jh.plant(tapped)({"inner:arg1": 2.0, "inner:mask": X < 0}, weights, X)
+    close(planted, inner(x.tanh(), 2.0, mask=x < 0).tanh())
+
+
+def test_a_padded_batch_in_pytorchs_encoder():
+    encoder = nn.TransformerEncoder(encoder_layer(), 2).eval()
+    module = Calling(lambda m, x, pad: m.encoder(x, src_key_padding_mask=pad), encoder=encoder)
+    agrees(module, floats(2, 3, 4), np.arange(3) > np.array([[2], [1]]))
+
+
 def test_layers_that_work_in_place_or_do_nothing_can_be_planted():
     def forward(self, x):
         h = self.first(x)
@@ -197,7 +233,7 @@ def test_layers_that_work_in_place_or_do_nothing_can_be_planted():
         (lambda: nn.RNN(3, 4, batch_first=True), [(3, 2, 3)]),
         (lambda: nn.LSTMCell(3, 4), [(2, 3)]),
         (lambda: nn.TransformerEncoder(encoder_layer(), 2, nn.LayerNorm(4)), [(2, 3, 4)]),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), [(2, 2, 4)]),
+        (lambda: weight_norm(nn.Conv1d(2, 3, 2)), [(2, 2, 4)]),
         (lambda: nn.utils.spectral_norm(nn.Linear(3, 2)), [(2, 3)]),
         (lambda: nn.ConvTranspose1d(2, 3, 2, 3, 2, dilation=2), [(2, 4)]),
         (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), [(1, 4, 3, 3)]),

@@ -89,6 +89,8 @@ CASES = {
     "pooling": lambda x, i: (
         fn.max_pool2d(x, 2, padding=1, ceil_mode=True),
         fn.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        fn.avg_pool2d(x, 2),
+        fn.avg_pool3d(x, 2, ceil_mode=True, divisor_override=3),
         fn.adaptive_avg_pool2d(x, (2, 4)),
     ),
     "resizing": lambda x, i: [fn.interpolate(x, (4, 5), mode=m) for m in ("nearest", "bilinear")],

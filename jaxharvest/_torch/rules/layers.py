@@ -1,10 +1,12 @@
 """Matrix products, attention, convolution and pooling."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import lax
 
@@ -63,6 +65,10 @@ def _attention_with_dropout(*args: Any, **kwargs: Any) -> Any:
     return aten._scaled_dot_product_attention_math(q, k, v, mask, *rest, **kwargs)[0]
 
 
+# `nn.TransformerEncoder` asks this before it packs a padded batch for its fused kernel.
+rewrite(aten._nested_tensor_from_mask_left_aligned)(lambda x, mask: False)
+
+
 @rule(aten._grouped_mm)
 def _grouped_product(out: Layout, x: Any, weights: Any, ends: Any, bias: Any, _: Any) -> Any:
     """Multiplies each group of rows by its own matrix, as a mixture of experts does.
@@ -88,11 +94,16 @@ def _grouped_product(out: Layout, x: Any, weights: Any, ends: Any, bias: Any, _:
 LAYOUTS[aten._grouped_mm.default] = lambda x, w, *_: x.new_empty(len(x), w.shape[-1])
 
 
+def _per_axis(rank: int, *options: Any) -> list[tuple[int, ...]]:
+    """PyTorch lets one number stand for all axes."""
+    return [tuple(np.broadcast_to(option, rank).tolist()) for option in options]
+
+
 @rule(aten.convolution)
 def _convolution(out: Layout, x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
     stride, low, gaps, is_transposed, extra, groups = options
     rank = kernel.ndim - 2
-    stride, low, gaps, extra = ((tuple(o) * rank)[:rank] for o in (stride, low, gaps, extra))
+    stride, low, gaps, extra = _per_axis(rank, stride, low, gaps, extra)
     edges, spread = [(p, p) for p in low], None
     if is_transposed:  # The same as a convolution of the spread-out input with the mirrored kernel.
         window = kernel.shape[2:]
@@ -105,21 +116,39 @@ def _convolution(out: Layout, x: Any, kernel: Any, bias: Any, *options: Any) -> 
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
-def _max_pool(rank: int) -> Any:
-    def pool(out: Layout, x: Any, window: Any, stride: Any, low: Any, gaps: Any, _: bool) -> Any:
-        options = (window, stride or window, low, gaps)
-        window, stride, low, gaps = ((tuple(option) * rank)[:rank] for option in options)
-        axes = zip(x.shape[-rank:], out.shape[-rank:], window, stride, low, gaps, strict=True)
-        edges = [(p, max((m - 1) * s + (w - 1) * g + 1 - n - p, 0)) for n, m, w, s, p, g in axes]
-        ones = (1,) * (x.ndim - rank)
-        least = -jnp.inf if out.dtype.is_floating_point else x.dtype.type(jnp.iinfo(x.dtype).min)
-        edges = [(0, 0)] * len(ones) + edges
-        return lax.reduce_window(
-            x, least, lax.max, ones + window, ones + stride, edges, window_dilation=ones + gaps
-        )
+def _pool(out: Layout, x: Any, start: Any, combine: Any, *options: Any) -> Any:
+    """Reduces as many windows as PyTorch has, which with `ceil_mode` may pass the padding."""
+    window, stride, low, gaps = options
+    ones = (1,) * (x.ndim - (rank := len(window)))
+    axes = zip(x.shape[-rank:], out.shape[-rank:], window, stride, low, gaps, strict=True)
+    edges = [(p, max((m - 1) * s + (w - 1) * g + 1 - n - p, 0)) for n, m, w, s, p, g in axes]
+    edges = [(0, 0)] * len(ones) + edges
+    return lax.reduce_window(
+        x, start, combine, ones + window, ones + stride, edges, window_dilation=ones + gaps
+    )
 
-    return pool
+
+def _max_pool(rank: int, out: Layout, x: Any, window: Any, stride: Any, *options: Any) -> Any:
+    least = -jnp.inf if out.dtype.is_floating_point else x.dtype.type(jnp.iinfo(x.dtype).min)
+    return _pool(out, x, least, lax.max, *_per_axis(rank, window, stride or window, *options[:2]))
+
+
+def _average_pool(rank: int, out: Layout, x: Any, window: Any, stride: Any, *options: Any) -> Any:
+    low, _, counts_padding, divisor = options
+    window, stride, low, gaps = _per_axis(rank, window, stride or window, low, 1)
+    total = _pool(out, x, x.dtype.type(0), lax.add, window, stride, low, gaps)
+    if divisor is None:
+        divisor = np.ones((), int)
+        for n, m, w, s, p in zip(
+            x.shape[-rank:], out.shape[-rank:], window, stride, low, strict=True
+        ):
+            starts, margin = np.arange(m) * s - p, p * counts_padding
+            sizes = np.minimum(starts + w, n + margin) - np.maximum(starts, -margin)
+            divisor = divisor[..., None] * sizes
+    return total / np.asarray(divisor, np.float32)
 
 
 for _rank in (1, 2, 3):
-    rule(getattr(aten, f"max_pool{_rank}d"))(_max_pool(_rank))
+    rule(getattr(aten, f"max_pool{_rank}d"))(functools.partial(_max_pool, _rank))
+for _rank in (2, 3):
+    rule(getattr(aten, f"avg_pool{_rank}d"))(functools.partial(_average_pool, _rank))
