@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The environment with PyTorch. `make test-all TORCH=` leaves its tests out.
 TORCH ?= .venv-torch
 
-.PHONY: demo flow nuts induction sae steer gradcam iterates world test test-torch test-all lint docs survey bench peers fuzz
+.PHONY: demo flow nuts induction sae llama steer gradcam iterates world test test-torch test-all lint docs survey bench peers fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -23,8 +23,11 @@ induction: $(VENV)/.has-gpt2
 sae: $(VENV)/.has-gpt2
 	$(BIN)/python examples/sparse_autoencoder.py
 
-steer: $(VENV)/.has-models
-	$(BIN)/python examples/steering.py
+llama: $(TORCH)/.has-torch
+	$(TORCH)/bin/python examples/llama_heads.py
+
+steer: $(TORCH)/.has-torch
+	$(TORCH)/bin/python examples/steering.py
 
 gradcam: $(VENV)/.has-models
 	$(BIN)/python examples/grad_cam.py
@@ -74,10 +77,10 @@ bench: $(VENV)/.has-benchmarks
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \
 	done; exit $$status
 
-# The PyTorch tools need transformers 5, and so an environment of their own.
+# The peers pin their own versions, and so have an environment of their own.
 PEERS ?= .venv-peers
-peers: $(VENV)/.has-gpt2 $(PEERS)/.has-peers
-	PYTHONPATH=examples $(BIN)/python benchmarks/peers.py --python $(PEERS)/bin/python $(ARGS)
+peers: $(TORCH)/.has-torch $(PEERS)/.has-peers
+	PYTHONPATH=examples $(TORCH)/bin/python benchmarks/peers.py --python $(PEERS)/bin/python $(ARGS)
 
 # torch comes first, or the tools would choose its version.
 $(PEERS)/.has-peers: benchmarks/peer_tools/requirements.txt

@@ -1,6 +1,6 @@
 """Patching and reading a language model, against TransformerLens and nnsight, on the CPU.
 
-Run with `make peers`, which installs them in an environment of their own. Downloads the model.
+Run with `make peers`, which installs them in an environment of their own. Downloads the models.
 Each tool does each job in a new process, and the processes take turns. Their first results must
 agree before anything else is timed. The activations that are patched in are read beforehand.
 Memory is the process's peak during the calls, with its libraries and weights. The machine must be
@@ -8,6 +8,7 @@ quiet: PyTorch's threads wait by spinning, so other work slows the peers more th
 """
 
 import contextlib
+import itertools
 import pathlib
 import subprocess
 import sys
@@ -67,20 +68,28 @@ JOBS = {
     "read_layer": Job("read layer 3", lambda encode: dict(random_tokens(encode), layer=3), 11, 1),
     "read_layers": Job("read every layer", random_tokens, 7, 1),
 }
+# The jobs of each model. SmolLM2 is unedited, and comes through `from_torch`.
+PLANS = {
+    "gpt2": JOBS,
+    "smollm2": {
+        "patch_heads": JOBS["patch_heads"]._replace(rounds=1, limit=0.5, first_limit=None),
+        "read_layers": JOBS["read_layers"],
+    },
+}
 
 _PYTHON = flags.DEFINE_string("python", ".venv-peers/bin/python", "One that has the peers.")
-_MODEL = flags.DEFINE_enum("model", "gpt2", list(MODELS), "The model.")
+_MODELS = flags.DEFINE_multi_enum("model", list(PLANS), list(PLANS), "Repeat it for several.")
 _JOBS = flags.DEFINE_multi_enum("job", list(JOBS), list(JOBS), "Repeat it for several jobs.")
 
 
 class Worker:
     """One tool's process for one job. `seconds` begins with the first call."""
 
-    def __init__(self, tool, job, inputs, stack):
+    def __init__(self, tool, model, job, inputs, stack):
         self.tool, self.seconds, self.memory = tool, [], 0.0
         self._result, self._log = (inputs.with_name(tool + end) for end in (".npy", ".log"))
         python = sys.executable if tool == _OURS else _PYTHON.value
-        command = [python, _WORKER, _TOOLS[tool], _MODEL.value, job, inputs, self._result]
+        command = [python, _WORKER, _TOOLS[tool], model, job, inputs, self._result]
         with self._log.open("w") as log:
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
             self._process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
@@ -108,12 +117,19 @@ def check_agreement(results):
             raise RuntimeError(f"{tool} gives\n{theirs}\nbut ours gives\n{ours}")
 
 
-def measure(name, encode):
-    job = JOBS[name]
+def _encoder(model):
+    path = huggingface_hub.hf_hub_download(MODELS[model].checkpoint, "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return lambda text: tokenizer.encode(text).ids
+
+
+def measure(model, name):
+    job, encode = PLANS[model][name], _encoder(model)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         np.savez(inputs := pathlib.Path(folder, "inputs.npz"), **job.inputs(encode))
         tools = [_OURS, *_PEERS, *[_EXPERT] * job.has_expert]
-        workers = [Worker(tool, name, inputs, stack) for tool in tools]
+        workers = [Worker(tool, model, name, inputs, stack) for tool in tools]
         versions = [worker.reply() for worker in workers]  # None is timed while another loads.
         logging.info("%s: %s", job.title, ", ".join(dict.fromkeys(versions)))
         for worker in workers:
@@ -146,17 +162,15 @@ def _cell(worker):
 
 
 def main(_):
-    path = huggingface_hub.hf_hub_download(MODELS[_MODEL.value].checkpoint, "tokenizer.json")
-    tokenizer = tokenizers.Tokenizer.from_file(path)
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     print("Warm time (first call), and peak memory\n")
     print(f"| job | {' | '.join(_TOOLS)} |\n|---|{'--:|' * len(_TOOLS)}", flush=True)
     rows = []
-    for name in _JOBS.value:
-        workers = measure(name, lambda text: tokenizer.encode(text).ids)
-        cells = (_cell(workers[tool]) if tool in workers else "" for tool in _TOOLS)
-        print(f"| {JOBS[name].title} | {' | '.join(cells)} |", flush=True)
-        rows += comparisons(JOBS[name], {tool: w.seconds for tool, w in workers.items()})
+    for model, name in itertools.product(_MODELS.value, _JOBS.value):
+        if job := PLANS[model].get(name):
+            job, workers = job._replace(title=f"{model}, {job.title}"), measure(model, name)
+            cells = (_cell(workers[tool]) if tool in workers else "" for tool in _TOOLS)
+            print(f"| {job.title} | {' | '.join(cells)} |", flush=True)
+            rows += comparisons(job, {tool: w.seconds for tool, w in workers.items()})
     print()
     return report(rows, sides=("ours", "faster peer"))
 

@@ -1,17 +1,27 @@
-"""Hugging Face's GPT-2 under `tap`, against the model alone and its own `output_hidden_states`.
+"""Hugging Face's Flax GPT-2 under `tap`, against the model alone and its own `output_hidden_states`.
 
-Run with `examples/` on the path, as `make bench` does. Downloads GPT-2.
+Run with `make bench`. Downloads GPT-2, and needs transformers 4.
 """
 
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import steering
+import transformers
 from absl import app, logging
 from timing import ROUNDS, compare, compare_temporaries, report
 
 import jaxharvest as jh
+
+CHECKPOINT = "openai-community/gpt2"
+BLOCKS = {"resid": "**/h/*"}
+
+
+def load():
+    transformers.logging.set_verbosity_error()
+    model = transformers.FlaxGPT2LMHeadModel.from_pretrained(CHECKPOINT)
+    return model, jax.tree.map(jnp.asarray, model.params)
 
 
 def plain(model, params, ids):
@@ -31,9 +41,9 @@ def tapped(model, params, ids, scopes=("**/h/*:in", "**/ln_f")):
 
 
 def rows(rounds):
-    model, params, _ = steering.load()
+    model, params = load()
     ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(2, 32))
-    stacked, every = (functools.partial(tapped, scopes=s) for s in (steering.BLOCKS, "**"))
+    stacked, every = (functools.partial(tapped, scopes=s) for s in (BLOCKS, "**"))
 
     def tracing(f):  # A new function each time, so that JAX's cache misses.
         return lambda: jax.make_jaxpr(lambda *args: f(model, *args))(params, ids) and None

@@ -19,7 +19,6 @@ import nbformat
 import numpy as np
 import pytest
 import sweeps
-from absl import flags
 from helpers import compilations, normal, same
 
 import jaxharvest as jh
@@ -108,10 +107,10 @@ def test_gpt2_from_a_folder_with_one_program_for_every_head(tmp_path):
     assert planted != first
 
 
-def test_hugging_faces_gpt2_agrees_with_ours(monkeypatch, capsys):
+def test_hugging_faces_gpt2_agrees_with_ours():
     """One test, so that the two models are loaded once."""
-    steering, tapping = map(importlib.import_module, ("steering", "tapping"))
-    loaded = model, params, their_tokenizer = steering.load()
+    tapping = importlib.import_module("tapping")
+    model, params = tapping.load()
     ours, tokenizer = gpt2.load()
 
     # The induction heads. Each block has one einsum that gives its heads' outputs.
@@ -128,14 +127,23 @@ def test_hugging_faces_gpt2_agrees_with_ours(monkeypatch, capsys):
     same(losses.mean(), induction_heads.loss_without(ours, tokens, layers, heads), rtol=1e-4)
     assert 4 < losses.mean() < 5
 
-    # The example, and then its generation against one pass of our model, which has no cache.
-    monkeypatch.setattr(steering, "load", lambda _: loaded)
-    flags.FLAGS.mark_as_parsed()
-    steering.main(None)
-    plain, steered = re.findall(r"^Strength.*", capsys.readouterr().out, re.M)
-    assert ("guests" in plain, "guests" in steered) == (False, True)
-    ids, vector = np.array([their_tokenizer.encode(flags.FLAGS.prompt)]), 2 * normal(768)
-    tokens, residuals = steering.steered(model, flags.FLAGS.tokens, params, ids, 6, vector)
+    # Steered generation, against one pass of our model, which has no cache. `generate` runs each
+    # block to set up its cache, on the prompt, and in a loop.
+    def generate(params, ids):
+        options = dict(max_new_tokens=16, pad_token_id=model.config.eos_token_id)
+        return model.generate(ids, params=params, **options).sequences[0]
+
+    ids, vector = (
+        np.array([tokenizer.encode("Yesterday I went out, and I saw").ids]),
+        2 * normal(768),
+    )
+    plants = {"resid/1": jh.at[6, :, 1:].add(vector), "resid/2": jh.at[:, 6].add(vector)}
+    f = jh.tap(generate, tapping.BLOCKS, split=True)
+    steered = jax.jit(jh.harvest(f, blocklist="resid/0", capacity={"resid/2": 15}))
+    tokens, reaps = steered(plants, params, ids)
+    residuals = np.concatenate(
+        [reaps["resid/1"][None, :, 0, -1], reaps["resid/2"].values[:, :, 0, 0]]
+    )
     run = jax.jit(jh.harvest(gpt2.forward, allowlist="residual"))
     logits, reaps = run({"residual": jh.at[6, :, 1:].add(vector)}, ours, tokens[None, :-1])
     new = slice(ids.size - 1, None)

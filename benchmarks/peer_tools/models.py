@@ -13,4 +13,7 @@ class Model(NamedTuple):
 
 
 GPT2 = Model("openai-community/gpt2", "transformer.h", "attn.c_proj", "transformer.ln_f")
-MODELS = {"gpt2": GPT2}
+SMOLLM2 = Model(
+    "HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers", "self_attn.o_proj", "model.norm"
+)
+MODELS = {"gpt2": GPT2, "smollm2": SMOLLM2}

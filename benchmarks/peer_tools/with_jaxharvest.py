@@ -3,12 +3,29 @@
 import gpt2
 import jax
 import jax.numpy as jnp
-from models import GPT2
+from models import GPT2, SMOLLM2
 
 import jaxharvest as jh
 
+
+def _from_torch(model):
+    """The very module that the peers run."""
+    import transformers
+
+    module = transformers.AutoModelForCausalLM.from_pretrained(model.checkpoint, dtype="float32")
+    apply, weights = jh.interop.from_torch(module)
+    blocks, projection = (path.replace(".", "/") for path in (model.blocks, model.projection))
+    count = module.config.num_attention_heads
+    heads = jh.view(f"{blocks}/*/{projection}:in", lambda z: z.reshape(*z.shape[:-1], count, -1))
+    sites = {"heads": heads, "residual": f"{blocks}/*"}
+    return weights, jh.tap(lambda weights, tokens: apply(weights, tokens).logits, sites)
+
+
 # Each gives weights, and a function of them and tokens with the sites "heads" and "residual".
-_LOADERS = {GPT2: lambda: (gpt2.load(GPT2.checkpoint)[0], gpt2.forward)}
+_LOADERS = {
+    GPT2: lambda: (gpt2.load(GPT2.checkpoint)[0], gpt2.forward),
+    SMOLLM2: lambda: _from_torch(SMOLLM2),
+}
 
 
 class Jaxharvest:
