@@ -1,4 +1,4 @@
-"""Hugging Face's Flax GPT-2 under `tap`, against the model alone and its own `output_hidden_states`.
+"""Hugging Face's Flax GPT-2 under `tap`, against the model alone and `output_hidden_states`.
 
 Run with `make bench`. Downloads GPT-2, and needs transformers 4.
 """
