@@ -29,9 +29,16 @@ def model():
 def test_the_heads_that_matter(model, capsys):
     path = pathlib.Path(steering.__file__).with_name("llama_heads.py")
     assert len(path.read_text().splitlines()) < 30
-    names = runpy.run_path(str(path))
-    listed = re.findall(r"^  (\d+)\.(\d) +(\S+)$", capsys.readouterr().out, re.M)
+    names, printed = runpy.run_path(str(path)), capsys.readouterr().out
+    listed = re.findall(r"^  (\d+)\.(\d) +(\S+)$", printed, re.M)
     assert len(listed) == 8
+
+    readme = (path.parents[1] / "README.md").read_text()
+    (excerpt,) = re.findall(r"```py\n(.*?)```", readme, re.S)
+    assert set(excerpt.splitlines()) <= set(path.read_text().splitlines())
+    lead, best, loss = re.search(r"by (\S+) logits.*head (\S+) alone takes\s(\S+)", readme).groups()
+    assert f"by {lead}." in printed
+    assert f"{best}  -{loss}" in printed
 
     @torch.no_grad()
     def preference(ids, layer, hook):

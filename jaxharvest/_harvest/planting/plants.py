@@ -32,7 +32,7 @@ from ..indices.at import At, Edit, EditStep, Index, as_pytree
 from ..indices.kinds import addressed_kinds
 from ..indices.resolve import resolve
 from .arrays import Demand, as_leaves, broadcasts, shared_varying, with_rank
-from .chains import Chain, Steps
+from .chains import Steps
 from .edits import Combine, Map, Unfit
 
 
