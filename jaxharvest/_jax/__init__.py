@@ -102,7 +102,9 @@ from .name_stacks import (
     patch_checkify_scopes,
     patch_inlining,
     patch_scope_exit,
+    patch_whole_calls,
     push_for_scope,
+    run_eagerly,
     scopes_only,
     variables_in,
     wanted_arguments,
@@ -162,4 +164,5 @@ from .traces import (
     option_set,
     past_hooks,
     shared_keys,
+    staging_trace,
 )

@@ -5,6 +5,7 @@ apart, so the patches here keep that true while it traces.
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax._src import source_info_util as source_info
 from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import source_info_util
+from jax.extend.core.primitives import jit_p
 
 from .hooks import Monkeypatch
 from .jaxprs import Jaxpr
@@ -25,6 +27,8 @@ keeping_scopes: Any = jax.make_user_context(False)
 scopes_only: Any = jax.make_user_context(False)
 # The names of the layers' arguments that `tap` wants. All three are in JAX's cache keys.
 wanted_arguments: Any = jax.make_user_context(frozenset())
+# A trace whose equations will run one by one. Its calls of `jit` stay whole.
+run_eagerly: contextvars.ContextVar[Any] = contextvars.ContextVar("run_eagerly", default=None)
 # `with marked(name)` adds an entry that is no scope. Equations keep it when JAX rewrites them.
 marked = source_info_util.transform_name_stack
 # The mark of a `cond` that we made or rewrote. JAX's own batching may fail on its operands' types.
@@ -119,6 +123,29 @@ def patch_inlining() -> Monkeypatch:
         return inline(trace, source, jaxpr, *args)
 
     return Monkeypatch.around(pe, "inline_jaxpr_into_trace", inline_apart)
+
+
+def patch_whole_calls() -> Monkeypatch:
+    """Functions such as `jnp.mean` are inlined, and would round otherwise if run in pieces."""
+    usual = jax.Inline.AUTO if hasattr(jax, "Inline") else False
+
+    def keep_whole(stage: Any, trace: Any, source: Any, *args: Any, **params: Any) -> Any:
+        # Under a derivative, a call also returns residuals, and would be read unlike its pieces.
+        is_plain = trace is run_eagerly.get() and all(map(is_scope, source.name_stack.stack))
+        if is_plain and not _is_one_operation(params["jaxpr"]):
+            params["inline"] = usual
+        return stage(trace, source, *args, **params)
+
+    return Monkeypatch.around(pe.custom_staging_rules, jit_p, keep_whole)
+
+
+def _is_one_operation(jaxpr: Jaxpr) -> bool:
+    """Whether XLA has nothing to fuse in it, and no literal to fold, as a divisor would be."""
+    eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive.name not in _EXACT]
+    return len(eqns) < 2 and not any(type(x) is core.Literal for e in eqns for x in e.invars)
+
+
+_EXACT = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 
 
 def patch_checkify_scopes() -> Monkeypatch:

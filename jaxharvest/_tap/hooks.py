@@ -105,7 +105,7 @@ HOOKS = (
     ),
     Hook(
         "the inlining of `jit`",
-        lambda: [_jax.patch_inlining()],
+        lambda: [_jax.patch_inlining(), _jax.patch_whole_calls()],
         _check_inlining,
         _inlines_scopes,
     ),

@@ -85,6 +85,7 @@ class TracedCall:
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
         suffixes = bool(patterns.suffixes) or (is_nested and not _jax.scopes_only.value)
         arguments = _jax.wanted_arguments(patterns.arguments | _jax.wanted_arguments.value)
+        is_eager = _jax.staging_trace() in (None, _jax.run_eagerly.get())
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -98,7 +99,8 @@ class TracedCall:
             self.follower = follower = _host.Follower(may_change, opaque=True, names=suffixes)
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
-            with follower.following(), own:
+                eager = Setting(_jax.run_eagerly, trace if is_eager else None)
+            with follower.following(), own, eager:
                 leaves = (
                     x if type(x) in unfollowed else _stand_in(follower, x, known, tracer)
                     for x, known, tracer in zip(originals, self._operands, tracers, strict=True)

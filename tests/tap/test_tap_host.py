@@ -241,3 +241,15 @@ def test_what_is_left_behind_is_a_plain_value():
     exactly((box.rate, log[0] + 1, X * log[0]), (0.2, 1.1, X * 0.1))
     jh.plant(jh.tap(f))({"s": 3.0}, box, 0.1)
     same(box.rate, 3)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_inlined_functions_round_as_they_do_untapped(dtype):
+    def f(x):
+        with jax.named_scope("summary"):
+            return jnp.mean(x, 1), jnp.linalg.norm(x, axis=1), jax.nn.silu(x), jnp.log10(abs(x))
+
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(64, 7)), dtype)
+    for tapped in (jh.tap(f), jh.tap(jh.tap(f, tag="inner"))):
+        jax.tree.map(np.testing.assert_array_equal, jh.call_and_reap(tapped)(x)[0], f(x))
