@@ -81,6 +81,15 @@ CASES = {
     ),
     "smallest": lambda x, i: (*x[0, 1:].topk(2, 1, largest=False), x.argmin()),
     "embedding": lambda x, i: fn.embedding(i, x[0, 0], padding_idx=0),
+    "bags": lambda x, i: [
+        fn.embedding_bag(i, x[0, 1], torch.tensor([0, 0, 1]), mode=mode, padding_idx=padding)
+        for mode, padding in [("sum", None), ("mean", 0), ("max", None)]
+    ],
+    "adaptive pooling": lambda x, i: (
+        *fn.adaptive_max_pool2d(x, (2, 4), return_indices=True),
+        fn.adaptive_max_pool3d(x, (3, 2, 5)),
+        fn.adaptive_avg_pool3d(x, (3, 2, 5)),
+    ),
     "scatters": lambda x, i: (
         x[0, 1].scatter_add(0, i[None], x[0, 2, :1, :3]),
         x[0, 1].scatter_reduce(1, i[:, None], x[0, 2, :, :1], "mean", include_self=False),

@@ -18,7 +18,7 @@ from ..._base import caller
 from ..._frameworks import folders
 from ..._interpreter import Check, has_nan, require
 from ..arrays import RefusedError
-from ..tensors import Layout, Tensor, known
+from ..tensors import Cell, Layout, Tensor, known
 from .table import aten, rewrite, rule
 
 _BY_TUPLE = (aten.index, aten.index_put)
@@ -68,6 +68,24 @@ def _embedding(out: Layout, table: Any, ids: Any, padding: int, by_frequency: bo
     if padding < 0:
         return rows
     return jnp.where((ids == padding)[..., None], lax.stop_gradient(rows), rows)
+
+
+@rewrite(aten.embedding_bag.padding_idx)
+def _embedding_bag(table: Any, ids: Any, starts: Any, by_frequency: bool, *options: Any) -> Any:
+    mode, _, scales, has_end, padding = options
+    rows = aten.embedding(table, ids, -1, by_frequency)
+    rows = rows if scales is None else rows * scales[:, None]
+    count = len(starts) - has_end
+    bags = torch.searchsorted(starts, torch.arange(len(ids)), right=True) - 1
+    if padding is not None:  # It goes to one more bag, which is dropped.
+        bags = torch.where(ids == padding % len(table), count, bags)
+    how, index = ("sum", "mean", "amax")[mode], bags[:, None].expand_as(rows)
+    empty = rows.new_zeros(count + 1, rows.shape[1])
+    unused = Cell(
+        RefusedError("it reads a private result of `torch.embedding_bag`. Use the first.")
+    )
+    out = empty.scatter_reduce(0, index, rows, how, include_self=False)[:count]
+    return out, *(Tensor(unused, Layout.of(bags)) for _ in range(3))
 
 
 @rule(aten.index_select)

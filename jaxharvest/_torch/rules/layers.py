@@ -148,6 +148,33 @@ def _average_pool(rank: int, out: Layout, x: Any, window: Any, stride: Any, *opt
     return total / np.asarray(divisor, np.float32)
 
 
+def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
+    return [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+
+
+@rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def _adaptive_max_pool(out: Layout, x: Any, counts: Any) -> Any:
+    rank, places = len(counts), np.zeros((), int)
+    for axis, (size, count) in enumerate(zip(x.shape[-rank:], counts, strict=True)):
+        starts, ends = np.array(_adaptive_windows(size, count)).T[..., None]
+        own = np.minimum(starts + np.arange((ends - starts).max()), ends - 1)  # Repeats the last.
+        others = [i for i in range(2 * rank) if i % rank != axis]
+        places = places * size + np.expand_dims(own, others)
+    places = places.reshape(*counts, -1)  # Of the elements of each window, in the flat image.
+    windows = x.reshape(*x.shape[:-rank], -1)[..., places]
+    best = windows.argmax(-1, keepdims=True)
+    pair = windows, jnp.broadcast_to(places, windows.shape)
+    return [jnp.take_along_axis(y, best, -1)[..., 0] for y in pair]
+
+
+@rule(aten._adaptive_avg_pool3d)
+def _adaptive_average_pool(out: Layout, x: Any, _: Any) -> Any:
+    for axis in range(x.ndim - 3, x.ndim):
+        windows = _adaptive_windows(x.shape[axis], out.shape[axis])
+        x = jnp.stack([lax.slice_in_dim(x, *w, axis=axis).mean(axis) for w in windows], axis)
+    return x
+
+
 for _rank in (1, 2, 3):
     rule(getattr(aten, f"max_pool{_rank}d"))(functools.partial(_max_pool, _rank))
 for _rank in (2, 3):
