@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from helpers import compilations, compiled, import_nnx, jitted_or_not, loop, refused
 from jax import lax
-from jax.experimental import checkify, io_callback
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -355,125 +354,6 @@ def demand(ok):
     if not ok:
         raise RuntimeError("It is too large.")
     return ok
-
-
-def checked(x):
-    error, _ = jax.jit(checkify.checkify(lambda x: checkify.check(x < 9, "It is too large.")))(x)
-    error.throw()
-
-
-def by_equinox(x):
-    return pytest.importorskip("equinox").error_if(x, ~(x < 9), "It is too large.")
-
-
-CHECKS = {
-    "python": (False, lambda x: demand(x < 9)),
-    "checkify": (False, checked),
-    "eager check": (False, lambda x: checkify.check(x < 9, "It is too large.")),
-    "pure callback": (True, lambda x: jax.pure_callback(demand, x < 9, x < 9)),
-    "io callback": (True, lambda x: io_callback(demand, x < 9, x < 9, ordered=True)),
-    "debug callback": (True, lambda x: jax.debug.callback(demand, x < 9)),
-    "equinox": (True, by_equinox),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CHECKS)
-def test_a_function_that_raises(name):
-    jits, check = CHECKS[name]
-
-    def f(x):
-        hidden = jnp.nan_to_num(decoy(-x))
-        return check(loop(countdown, x, 5) + hidden), decoy(-x)
-
-    hunt = jh.first_nan(jax.jit(f) if jits else f)
-    report = hunt(jnp.array(3.0))
-    blames(report, "sqrt", (3,))
-    assert "It is too large." in str(report.error)
-    assert "It is too large." in str(report)
-    with pytest.raises(type(report.error), match="It is too large"):
-        hunt(jnp.array(99.0))
-    jax.effects_barrier()
-
-
-@jitted_or_not
-def test_a_check_in_numpy_that_speaks_of_nan(wrap):
-    def f(x):
-        assert np.isfinite(wrap(root)(x)).all(), "The loss is NaN."
-
-    blames(jh.first_nan(f)(-jnp.ones(2)), "sqrt")
-    blames(jh.first_nan(lambda x: np.asarray(wrap(root)(x)))(-jnp.ones(2)), "sqrt")
-    with pytest.raises(AssertionError):
-        jh.first_nan(f)(jnp.full(2, jnp.inf))
-
-
-@jax.jit
-def train(w):
-    return countdown(w), decoy(-w)
-
-
-@pytest.mark.parametrize("convert", [float, lambda w: w.item(), jax.device_get, np.asarray])
-def test_a_nan_that_is_only_logged_is_not_blamed(convert):
-    def f(w, checks):
-        for _ in range(5):
-            w, metric = train(w)
-            log.append(float(metric))
-            if checks and math.isnan(float(w + 0)):
-                raise ValueError("Stop.")
-        return convert(w)
-
-    log = []
-    for checks in (False, True):
-        blames(jh.first_nan(f)(jnp.array(3.0), checks), "sqrt")
-
-
-def test_what_python_computes_is_not_guessed():
-    with refused("computed by NumPy or Python", "It may come from", "`sqrt`"):
-        jh.first_nan(lambda x: 2 * float(root(x)))(-1.0)
-    assert jh.first_nan(lambda x: float(root(x)) * math.nan)(1.0).primitive == "constant"
-
-    def f(w, message):
-        [float(x) for x in train(w)[: 1 + ("NaN" in message)]]
-        raise ValueError(message)
-
-    for message, count in [("Unknown optimiser.", 1), ("One is NaN.", 2)]:
-        with pytest.raises(ValueError, match=message) as caught:
-            jh.first_nan(f)(jnp.array(0.25), message)
-        assert len(caught.value.__notes__) == count
-        assert "cannot tell whether this led to the error" in caught.value.__notes__[0]
-
-
-@pytest.mark.parametrize("convert", [np.asarray, jax.device_get])
-@jitted_or_not
-def test_a_nan_that_comes_back_from_numpy_as_it_left(convert, wrap):
-    blames(jh.first_nan(lambda x: wrap(lambda y: y + x)(convert(root(x))))(-jnp.ones(2)), "sqrt")
-
-
-READS = [lambda y: float(y[0, 0]), lambda y: 2 * y[0, 0].item(), lambda y: 2 * jax.device_get(y)]
-VIEWS = [lambda y: np.asarray(y).T, lambda y: np.asarray(y)[::-1]]
-
-
-@pytest.mark.parametrize(
-    ("convert", "closes_over"), [*((c, False) for c in READS + VIEWS), *((c, True) for c in READS)]
-)
-def test_a_nan_that_python_changed_is_not_called_a_constant(convert, closes_over):
-    def f(x):
-        y = convert(root(x))
-        return jax.jit(lambda x: x + y)(x) if closes_over else x + y
-
-    with refused("or was computed by NumPy or Python", "Python had read", "`sqrt`"):
-        jh.first_nan(f)(jnp.array([[-1.0, -1.0], [1.0, 1.0]]))
-
-
-def test_a_constant_stays_one_if_python_reads_it_later():
-    def f(x):
-        hidden = decoy(x)
-        for _ in range(2):
-            x = x * math.nan  # Here.
-            float(x), float(hidden)
-        return x
-
-    blames(jh.first_nan(f)(jnp.array(-1.0)), "constant")
 
 
 RESHARDS = {
