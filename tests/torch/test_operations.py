@@ -44,7 +44,18 @@ def reshaped_in_place(x, i):
     return y, y.reshape(4, -1)
 
 
+def matrices(x, i):
+    a, linalg = x[..., :3] / 4 + 2 * torch.eye(3), torch.linalg
+    solved = [linalg.solve(a, b) for b in (x, x[..., 0], x[0, 1, :, 0])]
+    return (
+        *(a.inverse(), linalg.inv(a), a.det() / 8, a.logdet(), *linalg.slogdet(-a)),
+        *(*solved, linalg.solve(a, x.mT, left=False), linalg.svdvals(a)),
+        *(linalg.cholesky(a), linalg.cholesky(a, upper=True), linalg.eigvalsh(a, "U")),
+    )
+
+
 CASES = {
+    "matrices": matrices,
     "attention with groups": lambda x, i: attention(x, x[:, :2], x[:, 2:], enable_gqa=True),
     "causal attention": lambda x, i: attention(x[:, :, :2], x, x, is_causal=True, scale=0.3),
     "attention with blind rows": lambda x, i: attention(x, x, x, x[:, :1, :, :3] > 0.5),
