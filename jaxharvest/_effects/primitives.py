@@ -68,11 +68,13 @@ class HandlerKeys:
             return primitive
         if primitive.name in self.keys:
             return primitive.name
-        if primitive.name in self.copied:
+        namesakes = (key for key in self.keys if _name(key) == primitive.name)
+        if primitive.name in self.copied or any(map(_may_be_a_copy, namesakes)):
             raise HandlerError(
-                f"The handler of `{primitive.name}` was pickled, and the function binds another "
-                "primitive of that name, which may be the one that it meant. Key the handler by "
-                f"the name {primitive.name!r}. (Called at {caller()}.)"
+                f"The function binds another `{primitive.name}` than its handler's key, which is a "
+                "copy if it was pickled. Key the handler by "
+                f"the name {primitive.name!r}, or pickle what `handle` returns. "
+                f"(Called at {caller()}.)"
             )
         if (name := _VARIANT_OF.get(primitive.name)) is None:
             return None
@@ -138,6 +140,11 @@ def _homes(primitive: Primitive) -> Iterator[tuple[str, str]]:
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if value is primitive:
                 yield module_name, name
+
+
+@functools.lru_cache(64)
+def _may_be_a_copy(primitive: Primitive) -> bool:
+    return not any(_homes(primitive))
 
 
 def _unpickled(

@@ -62,7 +62,7 @@ def _tied(ok: Any, outs: list[Any], inputs: list[Any]) -> list[Any]:
 @functools.partial(_tied.defjvp, symbolic_zeros=True)
 def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     (ok, outs, _), (_, dots, input_dots) = primals, tangents
-    totals = [dot.real.sum() for dot in input_dots if type(dot) is not SymbolicZero]
+    totals = [jnp.sum(jnp.real(dot)) for dot in input_dots if type(dot) is not SymbolicZero]
     for total in (jnp.where(ok, 0, total) for total in totals):
         dots = [
             _plus(dot, x, total) if _jax.varying(total) <= _jax.varying(x) else dot

@@ -136,7 +136,7 @@ def inverter(
     def event(examples: Any, kwargs: Any, args: Any) -> Any:
         ys = jax.tree.leaves(args)
         traced = _traced_for(f, examples, args, kwargs)
-        way = _invertibly if inverting.value and taker != "ildj" else _solved
+        way = _way_for(taker)
 
         def solve(problem: Problem, ys: Sequence[Any]) -> Outcome:
             ys = list(map(conform, ys, problem.graph.outputs))
@@ -155,6 +155,11 @@ def inverter(
     call.__name__ = call.__qualname__ = f"{taker}_{getattr(f, '__name__', 'f')}"
     call.__doc__ = f"`jh.{taker}` of {name_of(f)}."
     return call
+
+
+def _way_for(taker: str) -> Callable[..., Outcome]:
+    """This is outside the closure, or cloudpickle would have to copy `inverting`."""
+    return _invertibly if inverting.value and taker != "ildj" else _solved
 
 
 def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[Any], bool]:

@@ -139,3 +139,5 @@ def test_after_cloudpickle():
     for f, key in [(hidden, REGISTRY["hidden"]), (lambda x: twin_p.bind(x), local_p)]:
         with refused("was pickled", f"by the name {key.name!r}"):
             copy(f, key)(0, 1.0)
+    with refused("was pickled", "by the name 'sin'"):
+        jh.handle(jnp.sin, cloudpickle.loads(cloudpickle.dumps({lax.sin_p: doubling})))(0, 1.0)

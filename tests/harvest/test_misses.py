@@ -451,3 +451,12 @@ def test_a_float_shows_that_select_missed_only_the_integers_beside_it():
     f = lambda: append((jnp.ones(3), jnp.arange(2)))  # noqa: E731
     floats = jax.jit(lambda i: jh.reap(f, select=jh.at[0, i])()["h"][0])
     same((floats(1), floats(2)), (1, NAN))
+
+
+def test_a_python_tangent_passes_a_traced_index():
+    def planted(v, i):
+        return jh.plant(lambda x: 2 * jh.sow(x, "h"))({"h": jh.at[i].add(v)}, jnp.ones(3)).sum()
+
+    run = jax.jit(lambda i: jax.jvp(lambda v: planted(v, i), (1.0,), (1.0,)))
+    assert run(1) == (8, 2)
+    assert np.isnan(run(3)).all()
