@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._base import MissingSiteError, UsageError, caller, closest
-from .._runtime import Match, Misfit, Name, Route, Sown, Table, best
+from .._runtime import Match, Misfit, Name, Route, Sown, Table, best, folded_hint
 from .options import Options
 
 UNPLANTED: Any = object()
@@ -144,10 +144,9 @@ class Matcher:
         if len(route) > 1 and pattern in sources:
             return "Nested dicts follow only `nest` scopes: use that path as one key."
         near = ", ".join(f"{path!r} ({sources[path]})" for path in closest(pattern, sources))
-        hint = " `tap` makes a name with a colon only if its `scopes` ask for it." * (
-            ":" in pattern
-        )
-        return f"The closest names are {near}.{hint}" if near else self._no_sites()
+        hint = f"`tap` makes a name with a colon only if asked: `jh.tap(f, {pattern!r})`. "
+        hint = hint * (":" in pattern) + folded_hint(pattern)
+        return f"{hint}The closest names are {near}." if near else self._no_sites()
 
     def _no_sites(self) -> str:
         return (

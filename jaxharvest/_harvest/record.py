@@ -28,7 +28,7 @@ from .matching import UNPLANTED
 from .misses import Misses
 from .planter import Planter, ran_again
 from .planting.arrays import shared_varying
-from .planting.plants import Replacement
+from .planting.plants import OnGrad, Replacement
 from .reaper import Reaper
 from .stores import View
 
@@ -161,7 +161,12 @@ class Record:
         return self._misses.addresses
 
     def _check_flaws(self, uses: Iterable[Use]) -> None:
-        for flaw in filter(None, (use.info.sown.flaw for use in uses)):
+        takes_gradient = self.token or (self.planter and isinstance(self.planter.plant, OnGrad))
+        for sown in (use.info.sown for use in uses):
+            if sown.no_gradient and takes_gradient:
+                raise Misfit(sown.no_gradient)
+            if not (flaw := sown.flaw):
+                continue
             if flaw.allows == "nothing" and self.lenient:
                 self.reaper = None
             elif flaw.allows == "nothing" or self.planter or self.token:

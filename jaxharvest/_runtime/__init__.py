@@ -3,7 +3,7 @@
 from .casting import can_hold, conform, number_fits, strong
 from .filters import OURS, Remove, Replay
 from .hooks import DISPATCH, REHEARSAL, install_hooks
-from .patterns import Globs, Match, Route, Table, best
+from .patterns import Globs, Match, Route, Table, best, folded_hint
 from .primitives import (
     SCOPED,
     TICKET_SIZE,

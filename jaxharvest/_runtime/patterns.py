@@ -172,3 +172,9 @@ def best(found: list[Match], what: str) -> Match | None:
         cure = "Drop one." if found[0].exact else "Add its exact path, which beats any pattern."
         raise Misfit(f"both {first} and {second} in {what} match it. {cure}")
     return found[0] if found else None
+
+
+def folded_hint(pattern: str) -> str:
+    """For a pattern that matches nothing, and may have been copied from the table of `sites`."""
+    is_folded = re.search(r"\{\d[\d., ]*\}", pattern)
+    return "Braces are only how `jh.sites` prints layers. Write `*` or a number. " * bool(is_folded)

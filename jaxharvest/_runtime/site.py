@@ -56,6 +56,7 @@ class Sown:
         parted: If a cut left its rows of unequal lengths, the reason and the cure.
         flagged: Whether its tree is a pair of the site's value and a boolean, which a harvest sets
             at each execution that it edits or probes. A view needs its inverse only there.
+        no_gradient: If it can be planted but has no gradient, the reason and the cure.
     """
 
     name: Name
@@ -74,6 +75,7 @@ class Sown:
     settings: Settings = dataclasses.field(default_factory=current)
     parted: str = ""
     flagged: bool = False
+    no_gradient: str = ""
 
     def __str__(self) -> str:
         return f"Site {self.name.path!r} (sown at {self.source})"

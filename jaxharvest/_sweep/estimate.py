@@ -27,6 +27,8 @@ _MASKED = 2.0**13  # The size from which a score counts as masked. The smallest 
 
 
 def check_differentiable(site: SweptSite) -> None:
+    if site.execution.sown.no_gradient:
+        raise Misfit(site.execution.sown.no_gradient)
     has_floats = list(map(is_inexact, site.execution.avals))
     if site.unbounded:
         raise Misfit(

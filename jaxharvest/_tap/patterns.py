@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from .._base import closest
 from .._frameworks import EVERY_POSITION
-from .._runtime import Globs
+from .._runtime import Globs, folded_hint
 from .counting import Numbering
 from .found import ARGUMENT, COLON, HASH, OPERATION, shown
 from .search import Query, SiteSearch
@@ -126,7 +126,7 @@ def _hint(pattern: str) -> str:
         )
     if re.fullmatch(r":arg\d+", pattern):
         return " Only a layer has arguments, and the tapped function itself is none."
-    return ""
+    return f" {folded_hint(pattern)}".rstrip()
 
 
 def _with_closest(pattern: str, names: list[str], hint: str) -> str:

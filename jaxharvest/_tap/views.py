@@ -217,6 +217,12 @@ _UNLIKE = Flaw(
     "does not apply. Differentiate outside the harvest, or leave the site out.",
 )
 
+_SURPLUS = (
+    "its view has more numbers than the value that it is of, so most changes of it have no "
+    "preimage, and it has no gradient. Take the gradient of a view that keeps the size, or use an "
+    "exact sweep."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Viewer(Handler):
@@ -249,6 +255,8 @@ class _Viewer(Handler):
             return unchanged
         with blame(sown), on_mesh(explicit_mesh(claim.info.avals, ())):
             y = traced.there(*map(strong, args))
+            if sum(x.size for x in traced.there.avals) > sum(x.size for x in claim.info.avals):
+                sown = sown.but(no_gradient=_SURPLUS)
             if traced.back is None:
                 _read(sown, y, Flaw("read", traced.refusal) if traced.refusal else sown.flaw)
                 return unchanged

@@ -92,7 +92,8 @@ import numpy as np
 import jaxharvest as jh
 
 folder, fault = sys.argv[1:]
-batches = [np.full((2, 3 if i < 3 else 10**6), i, np.float32) for i in range(6)]
+wide = 3 if fault == "before the manifest" else 10**6  # A whole batch must be the one that resumes.
+batches = [np.full((2, 3 if i < 3 else wide), i, np.float32) for i in range(6)]
 if fault == "before the manifest":
     replace = os.replace
     def dying(source, target):

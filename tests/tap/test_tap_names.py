@@ -493,7 +493,7 @@ def test_writes_to_the_arguments_are_kept():
 def test_common_slips_name_their_cure():
     with refused("No site", "jh.reap(jh.tap(model))"):
         jh.reap(double)(X)
-    with refused("'double:in'", "only if its `scopes` ask for it"):
+    with refused("'double:in'", "only if asked"):
         jh.plant(jh.tap(double))({"double:in": 0.0}, X)
     with refused("`tap` takes a function", "Pass `model.apply`"):
         jh.tap(collections.namedtuple("Transformed", "apply")(double))

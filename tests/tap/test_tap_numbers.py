@@ -184,3 +184,12 @@ def test_sweeps_cuts_and_pickles():
     same(jh.sweep(f, "rows", axes=0, value=0.0)(X), np.array([15, 1]))
     value, resume = jh.cut(cloudpickle.loads(cloudpickle.dumps(jh.tap(a, "a/c#1"))), "a/c#1")(X)
     same((value, resume(jnp.array(2.0))), (7, 5))
+
+
+def test_a_name_that_was_copied_from_the_table_is_explained():
+    f = jax.named_call(jax.named_call(jnp.sin, name="0"), name="h")
+    for reap in (jh.reap(jh.tap(f, "h/{0..4}")), jh.reap(jh.tap(f), allowlist="h/{0..4}")):
+        with refused("Braces are only how `jh.sites` prints"):
+            reap(1.0)
+    with refused("`jh.tap(f, 'h:in')`"):
+        jh.sites(jh.tap(f), "h:in")(1.0)

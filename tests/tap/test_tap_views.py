@@ -488,3 +488,15 @@ def test_a_hook_on_an_earlier_pullback_acts_or_is_refused():
     close(planted("reshape"), jax.grad(by_hand)(X, PLANTS["on_grad"][1]))
     with pytest.raises(jh.HarvestError, match=r"'v'.*inverse of its view.*inside the `plant`"):
         planted("basis")
+
+
+@pytest.mark.slow
+def test_a_view_with_surplus_numbers_has_plants_but_no_gradient():
+    f = jh.tap(scanned, {"v": jh.view("**/mix", lambda h: (h, rotate(h))), "z": "**/mix"})
+    close(jh.plant(f)({"v": halve}, X), by_hand(X, lambda z, i: halve(z)))
+    assert set(jh.reap_grads(f, blocklist="v")(X)[2]) == {"z"}
+    hooked = functools.partial(jh.plant(f), {"v": jh.on_grad(halve)})
+    tall = viewed(scanned, lambda h: h @ jnp.hstack([BASIS, ROTATION]))
+    for refused in (jh.reap_grads(f), hooked, jh.sweep(tall, "v", axes=0, method="gradient")):
+        with pytest.raises(jh.HarvestError, match=r"'v'.*more numbers.*no gradient"):
+            refused(X)
