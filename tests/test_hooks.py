@@ -26,6 +26,7 @@ ALL = (
     *tap.HOOKS,
     STAND_INS,
     DERIVATIVES,
+    _jax.CONVERSIONS,
     _jax.RULE_LINES,
     _jax.CALLBACKS,
     _jax.READS,
@@ -207,7 +208,7 @@ CASES = {
     ),
 }
 REFUSING = ["`custom_vmap`", "high-level primitives"]
-OPTIONAL = ["the dispatch of `jit`", "`get_opaque_trace_state`"]
+OPTIONAL = ["the dispatch of `jit`", "`get_opaque_trace_state`", _jax.CONVERSIONS.subject]
 each_damage = pytest.mark.parametrize("damage", [missing, bypassed])
 
 

@@ -50,7 +50,7 @@ def test_the_private_modules_that_we_use():
     assert on_demand - imported == {
         "flattree",  # For any `scan`, so it is the twelfth that harvests cannot do without.
         *("pjit", "traceback_util", "lax.control_flow.loops"),  # For hooks that may fail.
-        *("literals", "dtypes"),  # For `tap`.
+        *("literals", "dtypes"),  # For `tap`, and a hook that may fail.
         *("array", "callback", "dispatch"),  # For `first_nan`.
         "distributed",  # For stores.
     }

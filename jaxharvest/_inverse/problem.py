@@ -67,6 +67,7 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
         found.extend([jax.tree.map(jax.typeof, result), build])
         return [*jax.tree.leaves(result), *arrays]
 
+    _jax.install(_jax.CONVERSIONS)
     with inverting(True):
         traced = TracedFunction(f, _jax.trace(flat, avals), args, kwargs, *found)
     if any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in (*avals, *traced.outputs)):

@@ -4,6 +4,7 @@
 """
 
 from . import versions
+from .conversions import CONVERSIONS
 from .custom import (
     custom_vmap_p,
     expand_hi_primitive,

@@ -13,7 +13,13 @@ from .hooks import Hook, Monkeypatch, NeededBy, install
 from .jaxprs import Aval, hoist_consts
 from .name_stacks import keeping_scopes
 from .sources import JAX_FOLDER, is_transforming
+from .traces import traced_for
 from .versions import private
+
+_TAKE_CONSTANTS = (
+    *("scan", "fori_loop", "while_cond", "while_body"),
+    *("cond", "switch", "checkpoint / remat"),
+)
 
 # For each class of proxies, the function that gives JAX the array which a proxy stands for.
 _STAND_INS: dict[type, Callable[[Any], Any]] = {}
@@ -25,11 +31,16 @@ def as_constant(array: Any, aval: Aval) -> Any:
 
 
 def patch_constants(edit: Callable[[Any], Any]) -> Monkeypatch:
-    """While `tap` traces, passes each NumPy array through `edit` as it enters a jaxpr."""
+    """While `tap` traces, passes each NumPy array through `edit` as it enters a jaxpr.
+
+    JAX caches the trace of a loop's body, and passes it the arrays anew at each call. So those are
+    edited only then, as they enter the jaxpr around the loop. A scalar stays in the body.
+    """
 
     def new_const(original: Any, self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(value, np.ndarray) and keeping_scopes.value:
-            value = edit(value)
+            is_passed = value.ndim and traced_for(self) in _TAKE_CONSTANTS
+            value = value if is_passed else edit(value)
         return original(self, value, *args, **kwargs)
 
     return Monkeypatch.around(pe.DynamicJaxprTrace, "new_const", new_const)

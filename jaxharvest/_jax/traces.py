@@ -87,6 +87,12 @@ def staging_trace() -> Any:
     return trace
 
 
+def traced_for(trace: Any = None) -> str | None:
+    """What a jaxpr is being built for, such as "jit" or "scan". By default, the innermost one."""
+    trace = trace or staging_trace()
+    return None if trace is None else trace.frame.debug_info.traced_for
+
+
 def is_staged() -> bool:
     """Whether equations that are bound now end up in a jaxpr, and are not evaluated."""
     return staging_trace() is not None

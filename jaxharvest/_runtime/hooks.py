@@ -51,7 +51,7 @@ _SOLVE = "`custom_linear_solve`"
 
 def install_hooks() -> None:
     """Installs what is not installed yet, also for libraries that were imported since."""
-    _jax.install(*HOOKS)
+    _jax.install(*HOOKS, _jax.CONVERSIONS)
     _jax.define_sparsify(sow_p, _sow_sparse)
     _jax.define_jet(sow_p, _sow_jet)
     install_adapters(_rehearsed)

@@ -1,0 +1,85 @@
+"""Keeps the 32-bit copy of a 64-bit NumPy array from going stale.
+
+JAX reuses such a copy for as long as any jaxpr holds it, even if the array has been written to. We
+trace code that would otherwise run eagerly, so it would miss the write. Plain JAX code would too,
+if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own.
+"""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._base import OUR_FOLDER
+from .hooks import Hook, Monkeypatch, NeededBy
+from .jaxprs import trace
+from .traces import traced_for
+from .versions import private
+
+_PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code too.
+
+# By the `id` of the original. An array that is used many times is then one constant.
+_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def canonicalize_value(x: Any) -> Any:
+        if type(x) is not np.ndarray or not _is_narrowed(x) or not _is_called_by_us():
+            return convert(x)
+        new = convert(x.view())  # JAX knows an array by its identity.
+        if traced_for() not in (None, "jaxharvest") and not _is_same(theirs := convert(x), new):
+            return theirs  # This `jit` or loop has the old values outside a harvest too.
+        if (old := _copies.get(id(x))) is not None and _is_same(old, new):
+            return old
+        _copies[id(x)] = new
+        return new
+
+    return canonicalize_value
+
+
+def _is_narrowed(x: Any) -> bool:
+    is_wide = x.dtype.kind in "iufc" and x.itemsize >= (16 if x.dtype.kind == "c" else 8)
+    return is_wide and not jax.enable_x64.value
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return bool(a.aval == b.aval and a.tobytes() == b.tobytes())
+
+
+def _is_called_by_us() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        file = frame.f_code.co_filename
+        if frame.f_code is trace.__code__:
+            return True
+        if file.startswith(OUR_FOLDER) and not file.startswith(_PATCHES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _check() -> bool:
+    array = np.zeros(2)
+    with jax.enable_x64(False):
+        before = trace(lambda: [jax.lax.neg(array)], [])
+        array += 1
+        after = trace(lambda: [jax.lax.neg(array)], [])
+    return _constant(before) != _constant(after)
+
+
+def _constant(jaxpr: Any) -> bytes:
+    (constant,) = jaxpr.consts or [jaxpr.eqns[-1].invars[0].val]
+    return bytes(np.asarray(constant).tobytes())
+
+
+CONVERSIONS = Hook(
+    "the rounding of NumPy arrays to 32 bits",
+    lambda: [Monkeypatch(private("dtypes"), "canonicalize_value", _up_to_date)],
+    _check,
+    NeededBy.NOTHING,  # Our traces would then read such an array as those of `jit` do.
+)

@@ -1,0 +1,129 @@
+"""A NumPy array that a function closes over, and that is written to between two calls."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import append, same
+from jax import lax
+
+import jaxharvest as jh
+from jaxharvest import state
+
+X = np.float32([1, 2])
+
+
+@pytest.fixture(autouse=True)
+def without_collection():
+    """A jaxpr that is garbage still holds its constants, until Python happens to collect it."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def scaled_by(weights):
+    return jax.named_call(lambda h: append(h * weights), name="layer")
+
+
+def looped(layer):
+    step = lambda h, _: (layer(h), None)  # noqa: E731
+    return lambda x: lax.scan(step, x, length=1)[0]
+
+
+def counted(layer):
+    step = lambda _, h: layer(h)  # noqa: E731
+    return lambda x: lax.fori_loop(0, 1, step, x)
+
+
+BODIES = {
+    "scan": looped,
+    "fori_loop": counted,
+    "cond": lambda layer: lambda x: lax.cond(True, layer, layer, x),
+    "switch": lambda layer: lambda x: lax.switch(0, [layer, layer], x),
+    "checkpoint": jax.checkpoint,
+}
+
+
+@pytest.mark.parametrize("around", BODIES.values(), ids=BODIES)
+def test_tap_sees_a_write_that_a_cached_body_sees(around):
+    weights = np.ones(2, np.float32)
+    f = around(scaled_by(weights))
+    for scale in (1, 10):
+        weights[:] = scale
+        out, reaps = jh.call_and_reap(jh.tap(f, "**/layer"), allowlist=["**/layer"])(jnp.array(X))
+        same([f(X), out, *(x.ravel() for x in reaps.values())], [scale * X] * 3)
+
+
+def test_a_write_after_a_loop_does_not_reach_the_loop():
+    weights = np.ones(2, np.float32)
+    first = looped(scaled_by(weights))
+
+    def f(x):
+        weights[:] = 2
+        x = first(x)
+        weights[:] = 5
+        return first(x)
+
+    same(jh.call_and_reap(jh.tap(f, {"out": "layer"}))(jnp.array(X))[0], 10 * X)
+
+
+def resumed(f, x):
+    value, resume = jh.cut(lambda x: f(jh.sow(x, "x")), "x")(x)
+    return resume(value)
+
+
+def through_a_view(f, x):
+    copy = jax.named_call(jnp.copy, name="copy")
+    return jh.reap(jh.tap(copy, {"viewed": jh.view("copy", f)}))(x)["viewed"].ravel()
+
+
+WAYS = {
+    "call_and_ldj": lambda f, x: jh.call_and_ldj(f)(x)[0],
+    "inverse": lambda f, x: x * x / jh.inverse(f)(x),
+    "inverse of a loop": lambda f, x: x * x / jh.inverse(looped(f))(x),
+    "reap": lambda f, x: jh.call_and_reap(lambda x: f(append(x)))(x)[0],
+    "from the end": lambda f, x: jh.plant(lambda x: f(append(x)))({"h": jh.at[-1].add(0)}, x),
+    "cut": resumed,
+    "reap_grads": lambda f, x: x * jh.reap_grads(lambda x: f(append(x)).sum())(x)[2]["h"][0],
+    "sweep": lambda f, x: jh.sweep(lambda x: f(jh.sow(x, "x")).sum(), "x", axes=0)(x)[::-1],
+    "handle": lambda f, x: jh.handle(f, {"mul": lambda s, a, b, **_: (a * b, s)})(0, x)[0],
+    "pure": lambda f, x: state.pure(f)({}, 0, x)[0],
+    "view": through_a_view,
+    "function plant": lambda f, x: jh.plant(jax.jit(append))({"h": f}, x),
+}
+
+
+@pytest.mark.parametrize("run", WAYS.values(), ids=WAYS)
+def test_a_write_to_a_64_bit_array_is_seen_and_plain_jax_is_left_alone(run):
+    weights = np.ones(2)
+    f = lambda x: x * weights  # noqa: E731
+    for scale in (1, 10):
+        weights[:] = scale
+        same(lax.mul(X, weights), scale * X)
+        same(run(f, jnp.array(X)), scale * X)
+
+
+@pytest.mark.parametrize("way", ["call_and_ldj", "reap", "cut", "function plant"])
+def test_it_is_seen_though_a_jaxpr_of_the_users_holds_the_old_values(way):
+    weights = np.ones(2)
+    f = lambda x: x * weights  # noqa: E731
+    held = jax.make_jaxpr(f)(X)
+    weights *= 10
+    same(WAYS[way](f, jnp.array(X)), 10 * X)
+    del held
+
+
+def test_first_nan_sees_it():
+    weights = np.ones(2)
+    f = lambda x: jnp.log(x * weights)  # noqa: E731
+    assert jh.first_nan(f)(jnp.array(X)) is None
+    weights *= -1
+    assert jh.first_nan(f)(jnp.array(X)) is not None
+
+
+def test_an_array_that_is_used_twice_is_one_constant():
+    weights = np.ones(100)
+    f = jh.reap(lambda x: append(x * weights + weights))
+    assert len(jax.make_jaxpr(f)(jnp.ones(100)).consts) <= 1
