@@ -3,8 +3,8 @@
 An adapter is imported only once the user has imported its library.
 """
 
-from .arguments import ALIAS, EVERY_POSITION
-from .layers import LayerCall, unrewritten
+from .arguments import ALIAS, EVERY_POSITION, alias_of
+from .layers import LayerCall, input_of, running_layer, unrewritten
 from .loans import Loan, guarding, install_adapters, sharing_updates, trace_state, watched
 from .reach import attributes, callees, is_users, reachable, variables
 from .registry import folders, frameworks, refuse_torch

@@ -38,12 +38,14 @@ class Argument(NamedTuple):
         operands: Where its leaves are among the operands of the note. Empty if it has none.
         has_arrays: False if its leaves are Python numbers.
         is_fixed: Whether a plant could not reach the layer.
+        place: Its position, or else its keyword.
     """
 
     tree: Any
     operands: range
     has_arrays: bool
     is_fixed: bool
+    place: int | str
 
 
 class _Signature(NamedTuple):
@@ -129,12 +131,11 @@ class Arguments:
         is_reached = all(id(x) in self._originals and not is_fixed(x) for x in leaves)
         start = len(self._leaves)
         self._leaves += leaves
-        return Argument(tree, range(start, len(self._leaves)), has_arrays, not is_reached)
+        return Argument(tree, range(start, len(self._leaves)), has_arrays, not is_reached, place)
 
     def _aliased(self, node: Any, place: int | str) -> Any:
         if is_value(node):
-            with _jax.marked(ALIAS):
-                self.aliases.append(copy := passed_on(followed(node)))
+            self.aliases.append(copy := alias_of(node))
         elif _may_be_copied(node):
             old, build = one_level(node)
             new = [self._aliased(child, place) for child in old]
@@ -165,6 +166,11 @@ class Arguments:
 
     def _original(self, x: Any) -> Any:
         return self._originals.get(id(x), (x,))[0]
+
+
+def alias_of(x: Any) -> Any:
+    with _jax.marked(ALIAS):
+        return passed_on(followed(x))
 
 
 def _contents(container: Any) -> list[Any]:

@@ -5,7 +5,7 @@ Adapters send each call of a layer through `call_layer`. Outside `tap`, that jus
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from .. import _jax
@@ -30,16 +30,37 @@ class LayerCall:
         results: The variables of its results, if it ran in the `unrewritten` trace.
         parameters: The names of its arguments and positions, if `tap` wants any argument.
         arguments: Those that `tap` wants.
+        in_order: Whether its results are numbered as it returns them, and the first is its value.
+        tied: The positions and keywords of the arguments, and "in", that share memory with another
+            tensor in a way that a plant would have to undo.
+        tied_results: The same for the numbers of its results.
     """
 
     name = "layer"
-    has_input = has_results = is_idle = False
+    has_input = has_results = is_idle = in_order = False
     results: Sequence[Any] = ()
     parameters: Sequence[str] | None = None
     arguments: Mapping[str, Argument] = {}
 
+    def __init__(self) -> None:
+        self.tied: set[Hashable] = set()
+        self.tied_results: set[int] = set()
+
     def wrap(self, stack: list[str]) -> None:
         pass
+
+    def note_results(self, results: Sequence[Any], in_order: bool = False) -> None:
+        self.in_order = in_order
+        if results:
+            self.has_results = True
+            self.results = _jax.variables_in(unrewritten.get(), results)
+            if not self.results:
+                note("results", *map(twin_of, results))
+
+
+def running_layer() -> LayerCall | None:
+    """The call that `call_layer` has just begun, for an `f` that notes its own results."""
+    return next((x for x in _jax.current_name_stack()[-1:] if isinstance(x, LayerCall)), None)
 
 
 def call_layer(
@@ -61,7 +82,7 @@ def call_layer(
     if not running or not running.startswith(scope) or _jax.is_under_foreign_trace():
         return f(*args, **kwargs)
     _jax.push_for_scope(call := LayerCall())
-    first = None if _jax.scopes_only.value else _input(method or f, args, kwargs)
+    first = None if _jax.scopes_only.value else input_of(method or f, args, kwargs)
     if first is not None:
         call.has_input = True
         if (visible := followed(first)) is not first:
@@ -72,7 +93,7 @@ def call_layer(
             uses, rebuild = partition((args, kwargs), lambda x: x is visible, _is_object)
             if len(uses) > 1:
                 args, kwargs = rebuild(map(passed_on, uses))
-                first = _input(method or f, args, kwargs)
+                first = input_of(method or f, args, kwargs)
         note("fixed input" if is_fixed(first) else "input", twin_of(first))
     aliases: Sequence[Any] = ()
     if wanted := _jax.wanted_arguments.value:
@@ -82,18 +103,16 @@ def call_layer(
         call.parameters, call.arguments = own.names, own.noted
     else:
         out = f(*args, **kwargs)
+    if call.in_order:
+        return out
     results = [out] if is_jax_array(out) else partition(out, is_value)[0]
     new = (x for x in results if not any(x is alias for alias in aliases))
     if may_pass and results and not any(_jax.is_made_in(twin_of(x), call) for x in new):
-        first = _input(method or f, args, kwargs)
+        first = input_of(method or f, args, kwargs)
         result = next((x for x in results if x is first), results[0])
         results, call.is_idle = [passed_on(result)], True
         out = _with(out, result, results[0])
-    if results:
-        call.has_results = True
-        call.results = _jax.variables_in(unrewritten.get(), results)
-        if not call.results:
-            note("results", *map(twin_of, results))
+    call.note_results(results)
     return out
 
 
@@ -115,7 +134,7 @@ def _is_object(x: Any) -> bool:
     return not isinstance(x, tuple | list | Mapping)
 
 
-def _input(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def input_of(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The first positional array. Without one, the first array in the order of the signature."""
     if (first := next(filter(is_array, args), None)) is not None:
         return first

@@ -59,6 +59,12 @@ FOLDED = Flaw(
     "change. So it can be reaped, but has no plant or gradient. Use `torch.where` there, or plant "
     "a later value.",
 )
+TIED = Flaw(
+    "read",
+    "its tensor shares memory with another, and one is changed in place before the other is read. "
+    "A plant would have to part them, so it can be reaped, but has no plant or gradient. Write "
+    "that step out of place, as `h = h + y` or `inplace=False` do, or plant another value.",
+)
 OVERWRITTEN = Flaw(
     "nothing",
     "its NumPy array was written to where `tap` could not see it, maybe before its scope ended. "

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _jax
-from .._frameworks import EVERY_POSITION, OperationScope
+from .._frameworks import EVERY_POSITION, LayerCall, OperationScope
 from .._host import host_p, note_p
 from .._jax import Jaxpr
 from .._program import (
@@ -242,6 +242,7 @@ class _JaxprSearch:
             names.insert(0, ("in", max(floats, key=self._age)))
         elif not any(self.flow.made[run.start : run.end]):
             self._refuse(f"{scope}{COLON}in", run.start, flaws.EMPTY)
+        flaw = worse(flaw, flaws.TIED if run.layer and run.layer.tied else None)
         for suffix, value in names:
             if self.search.wants(name := f"{scope}{COLON}{suffix}"):
                 self._add(
@@ -259,6 +260,7 @@ class _JaxprSearch:
         value = self.flow.value(atom)
         if value is None or "fixed input" in run.notes:
             flaw = worse(flaw, flaws.TAKEN)
+        flaw = worse(flaw, flaws.TIED if "in" in run.layer.tied else None)
         # A number that the function closes over gets its variable inside the scope.
         start = run.start if value and value in outside else at
         self._add(name, Gap.over(start, [[atom]], until=run.end), run.start, flaw)
@@ -287,6 +289,7 @@ class _JaxprSearch:
                     continue
                 gap = Gap.over(at, [[self.eqns[at].invars[j]] for j in argument.operands])
                 fixed = flaws.FIXED if argument.is_fixed else None
+                fixed = flaws.TIED if layer and argument.place in layer.tied else fixed
                 self._add(name, gap, run.start, worse(flaw, fixed), argument.tree, holds)
 
     def _leave(self, name: str, level: OpenScope, run: ScopeRun) -> None:
@@ -296,6 +299,8 @@ class _JaxprSearch:
             if any(self.flow.made[run.start : run.end]):
                 search.names[name] = None
             return
+        if run.layer and run.layer.in_order:
+            return self._results(name, run, run.layer, worse(level.flaw, run.own_flaw))
         made = [*itertools.chain.from_iterable(self.flow.made[run.start : run.end])]
         if not made:
             if not run.layer or run.layer.has_results:
@@ -308,8 +313,7 @@ class _JaxprSearch:
             return self._demand(value, run.end) >= least
 
         # A layer's statistics, losses and masks may leave after its result.
-        results = run.layer.results if run.layer else ()
-        results = self.eqns[run.notes["results"]].invars if "results" in run.notes else results
+        results = self._returned(run)
         returned = self.flow.values(results)
         own = sorted(value for value in returned if value.eqn >= run.start)
         last_first = filter(leaves, itertools.chain(reversed(own), reversed(made)))
@@ -337,6 +341,27 @@ class _JaxprSearch:
                 self._add(site, gap, value.eqn, worse(flaw, stale))
                 if run.layer and run.layer.is_idle:
                     search.found[-1] = search.found[-1]._replace(is_idle=True)
+
+    def _returned(self, run: ScopeRun) -> Sequence[Any]:
+        if "results" in run.notes:
+            return self.eqns[run.notes["results"]].invars
+        return run.layer.results if run.layer else ()
+
+    def _results(self, name: str, run: ScopeRun, layer: LayerCall, flaw: Flaw | None) -> None:
+        """Finds the outputs of a layer that numbers them itself, each with its own variable."""
+        atoms, search = self._returned(run), self.search
+        if layer.has_results and not atoms:
+            self._refuse(name, run.start, flaws.UNMARKED)
+        sources = [value.eqn if (value := self.flow.value(atom)) else -1 for atom in atoms]
+        is_idle = all(at < run.start for at in sources)
+        sites = [(f"{name}{COLON}out{i}", i) for i in range(len(atoms)) if search.suffixes]
+        for site, i in [*sites, (name, 0)] if atoms else ():
+            if search.wants(site):
+                gap, at = Gap.over(run.end, [[atoms[i]]]), max(sources[i], run.start)
+                self._add(
+                    site, gap, at, worse(flaw, flaws.TIED if i in layer.tied_results else None)
+                )
+                search.found[-1] = search.found[-1]._replace(is_idle=is_idle)
 
     def _is_used_up(self, value: ValueId, run: ScopeRun) -> bool:
         """Whether Python computed the scope's real result from this value, unseen by `tap`.

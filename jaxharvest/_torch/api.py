@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import operator
 import re
 import types
 import weakref
@@ -16,13 +15,14 @@ import numpy as np
 import torch
 
 from .. import _jax
-from .._base import UnsupportedError, UsageError, closest, one_level, partition
+from .._base import UnsupportedError, UsageError, closest
 from .._frameworks import Member, call_member
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
 from .dispatch import Lowering
 from .sharding import with_automatic_sharding
+from .sites import call_with_sites
 from .skeleton import Skeleton, held_by
-from .tensors import Tensor, standing_for, wrap
+from .tensors import Tensor, wrap
 from .trees import register_known_classes, to_arrays, to_tensors
 
 
@@ -137,7 +137,7 @@ class TorchFunction:
                     return forward(*args, **kwargs)
                 if not _jax.keeping_scopes.value:
                     return call_member(member, forward, args, kwargs)
-                return _call_on_arrays(member, forward, args, kwargs)
+                return call_with_sites(member, forward, args, kwargs)
 
         return types.MethodType(scoped, module)
 
@@ -162,44 +162,6 @@ def _unbound(f: Callable[..., Any]) -> Callable[..., Any]:
         rest = inspect.signature(f).parameters.values()
         vars(method)["__signature__"] = inspect.Signature([first, *rest])
     return method
-
-
-def _is_tensor(x: Any) -> bool:
-    return isinstance(x, Tensor)
-
-
-def _is_object(x: Any) -> bool:
-    """A layer updates a cache in place, so it must get the very same one."""
-    return not isinstance(x, tuple | list | Mapping)
-
-
-def _call_on_arrays(member: Member, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`tap` must see a layer's arguments and results as arrays, and may swap them for copies."""
-    results = []
-
-    def layer(*arrays: Any, **keywords: Any) -> Any:
-        keywords = {key: _restored(keywords[key], x) for key, x in kwargs.items()}
-        results.append(out := forward(*_restored(arrays, args), **keywords))
-        return _arrays(out)
-
-    out = call_member(member, layer, _arrays(args), _arrays(kwargs), forward)
-    return _restored(out, results[0])
-
-
-def _restored(arrays: Any, original: Any) -> Any:
-    """Undoes `_arrays`. What has the same arrays as before is the same object as before."""
-    if isinstance(original, Tensor):
-        return standing_for(original, arrays)
-    if arrays is original or _is_object(original):
-        return original
-    old, build = one_level(original)
-    new = [_restored(*pair) for pair in zip(one_level(arrays)[0], old, strict=True)]
-    return original if all(map(operator.is_, new, old)) else build(new)
-
-
-def _arrays(tree: Any) -> Any:
-    tensors, rebuild = partition(tree, _is_tensor, _is_object)
-    return rebuild(x.jax() for x in tensors)
 
 
 def _with_arrays_for_lists(module: Any, args: Any, kwargs: Any) -> Any:

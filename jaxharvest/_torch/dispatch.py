@@ -171,9 +171,14 @@ class Lowering(TorchDispatchMode):
             results = leaves(pure(*args, **kwargs))
         for out, result in zip(map(self.lift, outs), results, strict=True):
             if Tag.inplace_view in op.tags:  # Such as `squeeze_`.
-                with torch._C._DisableTorchDispatch():
-                    out.as_strided_(result.shape, result.stride(), result.storage_offset())
-                out.cell = result.cell
+                twins = [x for ref in out.twins or () if (x := ref()) is not None and x is not out]
+                with self._active():
+                    others = [(x, pure(x, *args[1:], **kwargs)) for x in twins]
+                for x, view in [(out, result), *others]:
+                    with torch._C._DisableTorchDispatch():
+                        x.as_strided_(view.shape, view.stride(), view.storage_offset())
+                    x.cell = view.cell
+                out.cell.mark_written()
                 continue
             if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
                 raise RefusedError(

@@ -5,7 +5,9 @@ choices between a view and a copy. JAX arrays never change, so a write puts a ne
 tensor's `Cell`, and in the cells of the tensors that it is a view of.
 """
 
+import dataclasses
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +55,21 @@ class Lens(NamedTuple):
 SAME = Lens(lambda parent: parent, lambda _, view: view)
 
 
+@dataclasses.dataclass(eq=False)
+class Fork:
+    """Where a plant would put a new tensor in the place of a view of all of another.
+
+    Without a plant, a write on one side of it shows on the other. With one, it must not. A traced
+    program cannot do both, so `tie` is called if the other side is then read.
+
+    Attributes:
+        written: The sides that were written to: True for the view's, and False for the original's.
+    """
+
+    tie: Callable[[], None]
+    written: set[bool] = dataclasses.field(default_factory=set)
+
+
 class Cell:
     """The current values of a tensor.
 
@@ -65,6 +82,9 @@ class Cell:
         root: The cell of the tensor that owns the memory.
         writes: How many writes to that memory `array` reflects.
         limit: For indices, a bound that they are known to be below.
+        forks: For a root, all the forks of its memory.
+        behind: The forks between this cell and its root.
+        concrete: For a fork, the original's array, if Python may read that.
     """
 
     def __init__(
@@ -74,6 +94,9 @@ class Cell:
         self._root: Cell | None = parent and parent.root  # None, since a cycle would hold memory.
         self.writes: int = parent.root.writes if parent else 0
         self.was_read, self.limit = False, math.inf
+        self.forks: list[Fork] = []
+        self.behind: frozenset[Fork] = parent.behind if parent else frozenset()
+        self.concrete: Any = None
 
     @property
     def root(self) -> "Cell":
@@ -84,25 +107,46 @@ class Cell:
         return self._constant if self.writes == self.root.writes else None
 
     def read(self) -> Any:
+        for fork in self.root.forks:
+            if (fork not in self.behind) in fork.written:
+                fork.tie()
+        return self._current()
+
+    def _current(self) -> Any:
         if self._parent and self.writes != self.root.writes:
-            self._array, self._constant = self._lens.get(self._parent.read()), None
-            self.writes = self.root.writes
+            self._array = self._lens.get(self._parent._current())
+            self._constant, self.concrete, self.writes = None, None, self.root.writes
         if isinstance(self._array, Exception):
             raise self._array
         self.was_read = True
         return self._array
 
     def write(self, array: Any, constant: Any = None) -> None:
-        if self._parent:
-            self._parent.write(self._lens.put(self._parent.read(), array))
-        self.writes = self.root.writes if self._parent else self.writes + 1
-        self._array, self._constant, self.limit = array, constant, math.inf
+        self.mark_written()
+        updates, cell = [(self, array)], self
+        while cell._parent:  # A stream that each layer adds to in place has very many parents.
+            array, cell = cell._lens.put(cell._parent._current(), array), cell._parent
+            updates.append((cell, array))
+        writes = self.root.writes + 1
+        for cell, array in updates:
+            cell._array, cell.writes, cell.limit = array, writes, math.inf
+            cell._constant = cell.concrete = None
+        self._constant = constant
+
+    def mark_written(self) -> None:
+        for fork in self.root.forks:
+            fork.written.add(fork in self.behind)
 
 
 class Tensor(torch.Tensor):
-    """What a module computes with under `from_torch`. `dispatch.py` runs its operations."""
+    """What a module computes with under `from_torch`. `dispatch.py` runs its operations.
+
+    Attributes:
+        twins: It and its forks, if it has any. In PyTorch they would be one object.
+    """
 
     cell: Cell
+    twins: list["weakref.ref[Tensor]"] | None = None
 
     @staticmethod
     def __new__(cls: Any, cell: Cell, layout: Layout) -> Any:
@@ -158,19 +202,28 @@ def wrap(array: Any, dtype: torch.dtype | None = None, constant: Any = None) -> 
     return Tensor(Cell(array, constant), layout)
 
 
-def standing_for(tensor: Tensor, array: Any) -> Tensor:
+def forked(tensor: Tensor, array: Any, tie: Callable[[], None]) -> Tensor:
     """A view of all of `tensor`, whose reads go to `array`, which has the same values."""
-    if array is tensor.jax():
-        return tensor
-    return Tensor(Cell(array, tensor.cell.constant, tensor.cell), Layout.of(tensor))
+    cell = Cell(array, tensor.cell.constant, tensor.cell)
+    cell.root.forks.append(fork := Fork(tie))
+    cell.behind, cell.concrete = cell.behind | {fork}, _concrete(tensor)
+    view = Tensor(cell, Layout.of(tensor))
+    tensor.twins = tensor.twins or [weakref.ref(tensor)]
+    tensor.twins.append(weakref.ref(view))
+    view.__dict__ = {**vars(tensor), "cell": cell}
+    return view
+
+
+def _concrete(tensor: Tensor) -> Any:
+    array = tensor.jax()
+    return tensor.cell.concrete if isinstance(array, jax.core.Tracer) else array
 
 
 def known(tensor: Tensor) -> torch.Tensor | None:
     """Its values as an ordinary tensor, unless they depend on something traced."""
     if tensor.cell.constant is not None:
         return tensor.cell.constant
-    array = tensor.jax()
-    return None if isinstance(array, jax.core.Tracer) else to_torch(array, tensor.dtype)
+    return None if (array := _concrete(tensor)) is None else to_torch(array, tensor.dtype)
 
 
 def for_python(tensor: Tensor) -> torch.Tensor:

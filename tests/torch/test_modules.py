@@ -219,7 +219,8 @@ def test_layers_that_work_in_place_or_do_nothing_can_be_planted():
     tapped = jh.tap(apply, ["first", "same", "relu", "relu:in"])
     close(jh.reap(tapped)(weights, X)["first"], module.first(tensors(X)))
     close(jh.plant(tapped)({"first": X}, weights, X), 2 * tensors(X).relu())
-    close(jh.plant(tapped)({"relu": X}, weights, X), 2 * tensors(X))
+    with module.relu.register_forward_hook(lambda *_: tensors(X)):
+        close(jh.plant(tapped)({"relu": X}, weights, X), module(tensors(X)))
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,12 @@ def _fill_with_bernoulli(x: Any, p: Any = 0.5, **kwargs: Any) -> Any:
     return x.copy_(torch.bernoulli(torch.zeros(x.shape) + p, **kwargs))
 
 
+@rewrite(aten.dropout)
+def _idle_dropout(x: Any, p: float, train: bool) -> Any:
+    """PyTorch's decomposition makes a copy, where its kernel returns the very same tensor."""
+    return aten.dropout.default.decompose(x, p, train) if train and p else x
+
+
 @rewrite(aten.native_dropout)
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
     if train is False:
