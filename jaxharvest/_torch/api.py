@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import re
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -17,16 +16,33 @@ import torch
 from .. import _jax
 from .._base import UnsupportedError, UsageError, closest
 from .._frameworks import Member, call_member
+from .arguments import converted
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
 from .dispatch import Lowering
+from .numbers import blaming, check_exact_types
 from .sharding import with_automatic_sharding
 from .sites import call_with_sites
 from .skeleton import Skeleton, held_by
 from .tensors import Tensor, wrap
 from .trees import register_known_classes, to_arrays, to_tensors
 
+_WRAPPER = """`from_torch` takes a `torch.nn.Module`, but got the method `{kind}.{method}`. For \
+`forward`, pass the module itself. For another method, pass a module that calls it:
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *args, **kwargs):
+            return self.model.{method}(*args, **kwargs)
+
+Names of sites then start with `model/`."""
+
 
 def from_torch(module: Any, updates: bool) -> tuple["TorchFunction", dict[str, jax.Array]]:
+    if isinstance(owner := getattr(module, "__self__", None), torch.nn.Module):
+        raise UsageError(_WRAPPER.format(kind=type(owner).__name__, method=module.__name__))
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"`from_torch` takes a `torch.nn.Module`, but got {module!r:.60}.")
     tensors: dict[str, torch.Tensor] = {}
@@ -83,12 +99,13 @@ class TorchFunction:
             lowering.stand_ins = {id(x): tensors[name] for name, x in self._originals.items()}
             modules = self._skeleton.build(tensors)
             before = held_by(modules)
-            args, kwargs = _with_arrays_for_lists(modules[""], args, kwargs)
-            args, kwargs = to_tensors((args, kwargs), lowering.copy_of)
+            args, kwargs, numbers = converted(modules[""], args, kwargs, lowering.copy_of)
+            check_exact_types(numbers, modules.values())
             for name, module in modules[""].named_modules():
                 vars(module)["forward"] = self._scoped(module, name.replace(".", "/"))
             try:
-                out = to_arrays(modules[""](*args, **kwargs), lowering.lift)
+                with blaming(numbers):
+                    out = to_arrays(modules[""](*args, **kwargs), lowering.lift)
                 changed = _changed(tensors, before, held_by(modules))
             finally:
                 for module in modules.values():  # Breaks a cycle that would hold the weights.
@@ -162,27 +179,6 @@ def _unbound(f: Callable[..., Any]) -> Callable[..., Any]:
         rest = inspect.signature(f).parameters.values()
         vars(method)["__signature__"] = inspect.Signature([first, *rest])
     return method
-
-
-def _with_arrays_for_lists(module: Any, args: Any, kwargs: Any) -> Any:
-    """A list of numbers is an array where the signature asks for a tensor, and for no list."""
-    if not any(isinstance(x, list) for x in (*args, *kwargs.values())):
-        return args, kwargs
-    while type(module) is torch.nn.Sequential and len(module):
-        module = module[0]
-    parameters = inspect.signature(module.forward).parameters
-
-    def convert(name: str, x: Any) -> Any:
-        hint = str(parameters[name].annotation) if name in parameters else ""
-        if not isinstance(x, list) or "Tensor" not in hint:
-            return x
-        if re.search(r"(?i)list|tuple|sequence|iterable", hint):
-            return x
-        is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-        return jnp.asarray(x) if is_traced else np.asarray(x)
-
-    names = [*parameters, *[""] * len(args)]
-    return tuple(map(convert, names, args)), {key: convert(key, x) for key, x in kwargs.items()}
 
 
 def _changed(

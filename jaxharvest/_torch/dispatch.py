@@ -20,6 +20,7 @@ from .._base import NEEDS_VALUES, HarvestError, UnsupportedError, caller
 from .._frameworks import OperationScope, folders
 from . import rules, views
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
+from .numbers import with_tensors
 from .promotion import promoted
 from .rules import SAMPLERS
 from .schemas import functional, layouts, leaves, mapped, with_defaults
@@ -38,13 +39,14 @@ class _Functions(TorchFunctionMode):
     """Steps in above the operations. It also keeps attention layers off their fused kernels."""
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = with_tensors(f, args, kwargs or {})
         if f in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             return _indexed(f, *args)
         if f in (torch.tensor, torch.as_tensor) and args and _holds_tensors(args[0]):
-            return _stacked(args[0]).detach().to((kwargs or {}).get("dtype"))
+            return _stacked(args[0]).detach().to(kwargs.get("dtype"))
         if f in (torch.autograd.grad, torch.Tensor.backward, torch.Tensor.register_hook):
             raise RefusedError(f"it calls autograd's `{f.__name__}`. Use `jax.grad` outside it.")
-        return f(*args, **(kwargs or {}))
+        return f(*args, **kwargs)
 
 
 def _holds_tensors(data: Any) -> bool:

@@ -197,6 +197,11 @@ class Tensor(torch.Tensor):
 
 def wrap(array: Any, dtype: torch.dtype | None = None, constant: Any = None) -> Tensor:
     """A new, contiguous tensor."""
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise RefusedError(
+            f"it gets an array of the symbolic shape {array.shape}, and PyTorch needs each size. "
+            "Give it fixed sizes. For any size of batch, `jax.vmap` a call on one example."
+        )
     strides = torch._prims_common.make_contiguous_strides_for(array.shape)
     layout = Layout(array.shape, strides, 0, dtype or torch_dtype(array.dtype))
     return Tensor(Cell(array, constant), layout)

@@ -15,6 +15,7 @@ import torch
 from .._base import one_level
 from .arrays import RefusedError, narrowed, to_numpy
 from .huggingface import holders, loopable
+from .numbers import TracedNumber
 from .tensors import Tensor, wrap
 
 _PLAIN = {type(None), bool, int, float, str}
@@ -115,8 +116,10 @@ def _named_tuple(kind: Any) -> Any:
     return collections.namedtuple(kind.__name__, kind.__match_args__)
 
 
-def to_tensors(tree: Any, lift: Callable[[torch.Tensor], Tensor]) -> Any:
-    """A copy of an argument, with a tensor for each array."""
+def to_tensors(
+    tree: Any, lift: Callable[[torch.Tensor], Tensor], stand_in: Callable[[Any], Any] = wrap
+) -> Any:
+    """A copy of an argument, with a tensor for each array. `stand_in` gets those of JAX."""
 
     def convert(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
@@ -125,7 +128,7 @@ def to_tensors(tree: Any, lift: Callable[[torch.Tensor], Tensor]) -> Any:
             return x.item()
         if isinstance(x, np.ndarray):
             x = jnp.asarray(narrowed(x) if type(x) is np.ndarray else x)
-        return wrap(x) if isinstance(x, jax.Array) else x
+        return stand_in(x) if isinstance(x, jax.Array) else x
 
     return _mapped(convert, tree)
 
@@ -136,6 +139,8 @@ def to_arrays(tree: Any, lift: Callable[[torch.Tensor], Tensor]) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return lift(x).jax()
+        if isinstance(x, TracedNumber):
+            return x.array
         if any(map(_is_data, getattr(x, "__dict__", {}).values())):
             raise RefusedError(
                 f"it returns a `{type(x).__name__}`, which is not a pytree. Return its tensors, or "

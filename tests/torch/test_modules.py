@@ -407,6 +407,7 @@ def with_backward_hook():
         (lambda: jh.tap(mlp()), "from_torch"),
         (lambda: jh.tap(mlp().forward), "from_torch"),
         (lambda: from_torch(abs), "takes a `torch.nn.Module`"),
+        (lambda: from_torch(mlp().forward), r"(?s)class Wrapper.*self\.model\.forward\("),
         (lambda: from_torch(nn.LazyLinear(2)), "'weight' has no values yet"),
         (lambda: from_torch(with_backward_hook()), "submodule '0' has a backward hook"),
         (lambda: from_torch(mlp())[0](X), "first argument must be the weights"),
