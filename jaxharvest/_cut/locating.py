@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 
 from .. import _jax
 from .._base import MissingSiteError, UnsupportedError, caller, closest
-from .._harvest import Executions, Matcher, Options
+from .._harvest import Executions, Matcher, Options, rounds
 from .._interpreter import (
     NEVER,
     Claim,
@@ -29,7 +29,18 @@ from .._program import (
     bodies_of,
     higher_order,
 )
-from .._runtime import Execution, Misfit, Name, Sown, Table, blame, describe, echo_p, sow_p
+from .._runtime import (
+    Execution,
+    Misfit,
+    Name,
+    Rounding,
+    Sown,
+    Table,
+    blame,
+    describe,
+    echo_p,
+    sow_p,
+)
 
 _Step = tuple[int, ...]
 
@@ -170,6 +181,8 @@ def _check_plantable(sown: Sown, hidden_in: str, is_echoed: bool) -> None:
             "it was traced before this cut was known, and its result has been used as it was. "
             "Trace it inside the `cut`, or under `jh.sowing` with JAX arrays as the value."
         )
+    if sown.rounding is Rounding.LOST:
+        raise rounds("a cut")
 
 
 def _cannot_enter(sown: Sown, construct: str) -> UnsupportedError:

@@ -14,4 +14,5 @@ from .matching import Matcher
 from .options import Options, OptionsDict, parse
 from .planting.arrays import as_leaves, broadcasts, where, with_rank
 from .planting.plants import Prefitted, check_value, indexed, on_grad, replaces
+from .planting.rounding import rounds
 from .record import Record

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ from .._runtime import (
     Name,
     Remove,
     Replay,
+    Rounding,
     Sown,
     Value,
     blame,
@@ -54,7 +56,8 @@ from .indices.ranges import row_ranges
 from .misses import note
 from .planting.arrays import copied
 from .planting.chains import touches
-from .planting.plants import Fitted, GradHook
+from .planting.plants import Fitted, FunctionPlant, GradHook
+from .planting.rounding import rounds
 from .probe import probe
 from .stores import View, WindowStore
 
@@ -211,6 +214,9 @@ def _execute(
 
     if plan.planted:
         new = frame.take(key) if action.plant is None else action.plant(leaves, position)
+        is_computed = sown.rounding is Rounding.KEPT_BESIDE and type(action.plant) is FunctionPlant
+        if is_computed and any(map(operator.is_not, new, leaves)):
+            raise rounds("a plant that computes with it")
         new = new if plan.in_range is None else nan_unless(plan.in_range, new)
         new = [conform(x, aval) for x, aval in zip(new, execution.avals, strict=True)]
         pairs = zip(new, leaves, strict=True)

@@ -11,12 +11,14 @@ import numpy as np
 
 from .._base import UsageError, caller, closest
 from .._frameworks import mask_of, with_mask
+from .._host import is_rounded, needs_64_bits
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
     Level,
     Misfit,
     Name,
+    Rounding,
     Sown,
     blame,
     can_hold,
@@ -98,12 +100,16 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
     is_converted = any(kept) or mode == "cond_clobber"
-    if level == Level.PROBE:
+    editable, rounding = level >= Level.EDIT, Rounding.NONE
+    if editable and any(kept) and any(map(is_rounded, leaves)):
+        rounding = Rounding.LOST if any(map(needs_64_bits, leaves)) else Rounding.HARMLESS
+    if level == Level.PROBE and rounding is not Rounding.LOST:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
-    editable = level >= Level.EDIT
     frozen = editable and any(kept) and freezes(tag, name)
-    flags = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
-    sown = Sown(Name((), name), tag, mode, tree, caller(), editable=editable, **flags)
+    flags: Any = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
+    sown = Sown(
+        Name((), name), tag, mode, tree, caller(), editable=editable, rounding=rounding, **flags
+    )
     operands, preds = leaves, []
     if is_converted:
         with blame(sown):

@@ -18,6 +18,7 @@ from .indices.resolve import counts_back
 from .planting import plants
 from .planting.chains import Steps
 from .planting.plants import Fitted, FunctionPlant, OnGrad, Replacement, Target
+from .planting.rounding import check_rounding
 
 
 class Planter:
@@ -132,6 +133,8 @@ class Planter:
                     "it was. Trace it inside the `plant`, or under `jh.sowing` with JAX arrays, "
                     "not Python or NumPy values, as the value."
                 )
+            if sown.rounding and not sown.frozen:
+                check_rounding(self.plant, sown)
             self._echoed |= sown.ticketed
             layout = self._site.layout(use)
             signature = Signature.of(use.info, use.lanes, len(layout.append))

@@ -20,7 +20,7 @@ from .._interpreter import (
     per_lane_message,
     require,
 )
-from .._runtime import REPLAYED, Layout, Misfit, Sown, Unlayable
+from .._runtime import REPLAYED, Layout, Misfit, Rounding, Sown, Unlayable
 from .executions import Executions
 from .handler import Action, Cell, Signature, SitePlan
 from .indices.ends import must_look_ahead
@@ -29,6 +29,7 @@ from .misses import Misses
 from .planter import Planter, ran_again
 from .planting.arrays import shared_varying
 from .planting.plants import OnGrad, Replacement
+from .planting.rounding import rounds
 from .reaper import Reaper
 from .stores import View
 
@@ -179,6 +180,8 @@ class Record:
             floats = [aval for aval in use.info.avals if is_inexact(aval)]
             if not floats:
                 continue
+            if use.info.sown.rounding is Rounding.LOST and use.info.sown.frozen:
+                raise rounds("taking its gradient")
             if not use.info.sown.saved:
                 raise Misfit("it was traced before `reap_grads` was called. Trace it inside.")
             if use.unbounded:

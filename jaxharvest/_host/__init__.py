@@ -8,6 +8,7 @@ proxy's *twin*: the JAX array that stands for it wherever it is passed to JAX (`
 """
 
 from .bytecode import compared_with_types, nested_code
+from .digits import is_rounded, needs_64_bits
 from .follower import Follower, active_follower, can_follow, frozen, is_lost, may_change, twin_of
 from .notes import note, note_p, role_of
 from .proxies import is_opaque, is_proxy, plain

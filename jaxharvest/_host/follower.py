@@ -18,9 +18,10 @@ from jax.extend.core import valid_jaxtype
 from .. import _jax
 from .._base import Setting, UnsupportedError, caller, usual_promotion
 from .bytecode import Position, computes_between, position
+from .digits import is_rounded, needs_64_bits
 from .notes import note
 from .proxies import HostOp, is_proxy, link_of, make_proxy, plain, substituted
-from .steps import Fate, HostStep, host_p, snapshot
+from .steps import Fate, HostStep, Wide, host_p, snapshot
 
 _active: contextvars.ContextVar["Follower | None"] = contextvars.ContextVar("host", default=None)
 
@@ -72,6 +73,8 @@ class _Followed:
         known: A snapshot of the value, which the twin equals unless a plant changes the twin.
         may_change: Whether a plant may do so. Operations on it then need a JAX version.
         is_left_behind: Whether the proxy has outlived a call in which a plant could reach it.
+        computed_in: The trace of the step that gave the twin, if a plant may reach that step.
+        whole: A copy of the value, if `known` rounds it.
     """
 
     follower: "Follower"
@@ -82,6 +85,8 @@ class _Followed:
     is_opaque: bool
     fate: Fate
     is_left_behind: bool = False
+    computed_in: Any = None
+    whole: Any = None
 
     @property
     def is_live(self) -> bool:
@@ -127,6 +132,7 @@ class _Followed:
             for link in self.follower.sharing([self]):
                 link.read()
             self.twin = self.known = snapshot(self.value) if can_follow(self.value) else None
+            self.whole, self.computed_in = _whole(self.value), None
         return self.twin
 
     def for_jax(self, dtype: Any = None) -> Any:
@@ -138,8 +144,8 @@ class _Followed:
         if twin.dtype == dtype or not isinstance(dtype, np.dtype):
             return twin
         # JAX would cast the host's value, which has more digits than the twin.
-        exact = snapshot(np.asarray(self.value).astype(dtype))
-        return self.follower.record(exact, [self], lambda x: x(self).astype(dtype))[0]
+        cast = np.asarray(self.value).astype(dtype)
+        return self.follower.record(cast, [self], lambda x: x(self).astype(dtype))[1]
 
 
 def _is_alike(value: np.ndarray[Any, Any], known: Any) -> bool:
@@ -161,9 +167,10 @@ class Follower:
     Attributes:
         has_left_any: Whether the call has ended with proxies that a plant could have reached.
         is_planted: Whether the call has turned out to have a plant.
+        has_wide_steps: Whether a plant may reach arithmetic that has more bits than JAX.
     """
 
-    has_left_any = is_planted = False
+    has_left_any = is_planted = has_wide_steps = False
 
     def __init__(self, may_change: Callable[[], bool], opaque: bool, names: bool = False) -> None:
         self.may_change, self._opaque, self._names = may_change, opaque, names
@@ -183,7 +190,7 @@ class Follower:
             for link in self._links:
                 link.is_left_behind = link.is_opaque and link.twin is not None
                 self.has_left_any |= link.is_left_behind
-                link.twin = link.known = None
+                link.twin = link.known = link.whole = link.computed_in = None
             self._links.clear()
             self._arrays.clear()
             self._constants.clear()
@@ -220,12 +227,19 @@ class Follower:
         may_change = (step is not None and step.in_jax is not None) or self.may_change()
         fate = step.fate if step else Fate()
         link = _Followed(self, value, known, twin, may_change, may_change and self._opaque, fate)
+        self._remember(link, step)
         self._links.append(link)
         self._arrays += [link] * isinstance(value, np.ndarray)
         proxy = make_proxy(value, link, link.is_opaque)
         if proxy is None:
             link.read()
         return value if proxy is None else proxy
+
+    def _remember(self, link: _Followed, step: HostStep | None) -> None:
+        if step and step.wide:
+            link.whole, link.computed_in = step.wide.result, _jax.staging_trace()
+        else:
+            link.whole, link.computed_in = _whole(link.value) if self._opaque else None, None
 
     def passed_on(self, x: Any) -> Any:
         """The same value, with a twin of its own."""
@@ -289,10 +303,10 @@ class Follower:
             for operand in links:
                 operand.read()
             return link.read(for_good=True)
-        known = snapshot(link.value)
         operands = [x for x in dict.fromkeys([*links, link]) if x.twin is not None]
-        link.twin, step = self.record(known, operands, in_jax, others)
-        link.known, link.fate = known, step.fate
+        link.known, link.twin, step = self.record(link.value, operands, in_jax, others)
+        link.fate = step.fate
+        self._remember(link, step)
         link.may_change = step.in_jax is not None or link.may_change or self.may_change()
         if self._opaque and link.may_change and not link.is_opaque:
             link.read()  # Later reads of it may go unseen.
@@ -305,29 +319,51 @@ class Follower:
     def _result(
         self, value: Any, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
     ) -> Any:
-        known = snapshot(value)
-        return self.follow(value, known, *self.record(known, links, in_jax, others))
+        return self.follow(value, *self.record(value, links, in_jax, others))
 
     def record(
-        self, exact: Any, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
-    ) -> tuple[Any, HostStep]:
-        """Binds the equation for one result, and returns its twin and its step.
+        self, value: Any, links: Sequence[_Followed], in_jax: Any, others: Sequence[Any] = ()
+    ) -> tuple[Any, Any, HostStep]:
+        """Binds the equation for one result, and returns its snapshot, its twin and its step.
 
         `in_jax(twin)` computes the result in JAX, where `twin(link)` gives each operand.
         """
+        exact = snapshot(value)
         changing = [
             x for x in links if x.may_change or (x.follower is not self and self.may_change())
         ]
-        jaxpr = _traced(in_jax, links, exact) if in_jax and (changing or self._names) else None
+        is_traced = in_jax and (changing or self._names)
+        jaxpr = _traced(in_jax, {x: x.known for x in links}, exact) if is_traced else None
         step = HostStep(_last_primitive(jaxpr), exact)
         if jaxpr is not None and changing:
-            step = dataclasses.replace(step, in_jax=jaxpr, operands=[x.known for x in links])
+            wide = self._widened(in_jax, links, value) if self._opaque else None
+            operands = [x.known for x in links]
+            step = dataclasses.replace(step, in_jax=jaxpr, operands=operands, wide=wide)
         else:
             for link in changing:
                 link.read()
         (twin,) = host_p.bind(*(x.twin for x in links), *map(self.constant, others), step=step)
         self._latest = step.fate, position()
-        return twin, step
+        return exact, twin, step
+
+    def _widened(self, in_jax: Any, links: Sequence[_Followed], value: Any) -> Wide | None:
+        """The operation in 64 bits, if the host had those and JAX does not."""
+        if not is_rounded(value) and all(link.whole is None for link in links):
+            return None
+        with jax.enable_x64(True):
+            jaxpr = _traced(in_jax, {link: link.value for link in links}, np.asarray(value))
+        for link in links:
+            # Its digits do not follow a twin into a `jit` or a loop.
+            is_from_outside = link.computed_in not in (None, _jax.staging_trace())
+            if jaxpr is None or (is_from_outside and needs_64_bits(link.whole)):
+                link.read()
+        self.has_wide_steps = True
+        return None if jaxpr is None else Wide(jaxpr, [x.whole for x in links], _whole(value))
+
+
+def _whole(value: Any) -> Any:
+    """A copy of a value that its twin rounds, or else None."""
+    return np.array(value, np.result_type(value)) if is_rounded(value) else None
 
 
 def _is_array(x: Any) -> bool:
@@ -350,14 +386,14 @@ def _as_operand(x: Any) -> Any:
     return x.copy() if isinstance(x, np.ndarray) else x
 
 
-def _traced(in_jax: Any, links: Sequence[_Followed], exact: Any) -> Any:
-    """The JAX version of an operation as a jaxpr, or None if JAX cannot do the same."""
+def _traced(in_jax: Any, links: Mapping[_Followed, Any], exact: Any) -> Any:
+    """The JAX version of an operation on such values, or None if JAX cannot do the same."""
 
     def flat(*twins: Any) -> list[Any]:
         return [jnp.asarray(in_jax(dict(zip(links, twins, strict=True)).__getitem__))]
 
     with contextlib.suppress(Exception), usual_promotion(), _jax.keeping_scopes(False):
-        jaxpr = _jax.trace(flat, [jax.typeof(link.known) for link in links])
+        jaxpr = _jax.trace(flat, list(map(jax.typeof, links.values())))
         return jaxpr if jaxpr.out_avals[0].shape == exact.shape else None
     return None
 

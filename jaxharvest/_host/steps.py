@@ -1,21 +1,24 @@
 """The equation that stands for one operation of Python or NumPy.
 
 It gives the result that the host computed. Only if a plant has changed an operand does JAX compute.
+It then does so in 64 bits, if the host did.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from .. import _jax
-from .._jax import Jaxpr
+from .._jax import Aval, Jaxpr
+from .digits import needs_64_bits
 
 
 def snapshot(value: Any) -> Any:
@@ -40,6 +43,28 @@ class Fate:
     has_escaped: bool = False
 
 
+class Wide(NamedTuple):
+    """An operation with the host's own dtypes.
+
+    Attributes:
+        operands: The host's value of each operand that its twin rounds, and None for the others.
+        result: The same for the result.
+    """
+
+    jaxpr: Jaxpr
+    operands: Sequence[Any]
+    result: Any
+
+    @property
+    def has_bits(self) -> bool:
+        return self.result is not None and self.result.dtype == np.float64
+
+
+def _bits(x: Any) -> Any:
+    """A float64 array as pairs of integers, which any jaxpr can hold."""
+    return np.array(x, np.float64, order="C")[..., None].view(np.uint32)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HostStep:
     """One result of an operation on the host.
@@ -49,6 +74,9 @@ class HostStep:
         exact: What the host computed, rounded to JAX's dtype.
         in_jax: The operation in JAX, on the leading operands. None if no plant can reach them.
         operands: What those operands were when the host computed.
+        wide: The operation in 64 bits, if the host had those and JAX does not.
+        gives_bits: Whether the equation has a second result, the `_bits` of the first.
+        takes_bits: The operands for which it takes those, after all others.
     """
 
     name: str
@@ -56,30 +84,74 @@ class HostStep:
     in_jax: Jaxpr = None
     operands: Sequence[Any] = ()
     fate: Fate = dataclasses.field(default_factory=Fate)
+    wide: Wide | None = None
+    gives_bits: bool = False
+    takes_bits: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
 
-    def computed_in_jax(self, *xs: Any) -> Any:
+    @property
+    def avals(self) -> list[Aval]:
+        bits = jax.core.ShapedArray((*self.exact.shape, 2), np.uint32)
+        return [jax.typeof(self.exact), *[bits] * self.gives_bits]
+
+    def bits_among(self, xs: Sequence[Any]) -> dict[int, Any]:
+        return dict(zip(self.takes_bits, xs[len(xs) - len(self.takes_bits) :], strict=True))
+
+    def computed_in_32_bits(self, *xs: Any) -> list[Any]:
+        return [self._as_twin(*_jax.evaluate(self.in_jax, *xs[: len(self.operands)]))]
+
+    def computed_in_jax(self, *xs: Any) -> list[Any]:
+        if self.wide is None:
+            return self.computed_in_32_bits(*xs)
+        bits, operands = self.bits_among(xs), []
+        with jax.enable_x64(True):
+            for i, aval in enumerate(self.wide.jaxpr.in_avals):
+                whole = self.wide.operands[i]
+                whole = lax.bitcast_convert_type(bits[i], np.float64) if i in bits else whole
+                operands.append(_with_digits(xs[i], whole, aval))
+            (out,) = _jax.evaluate(self.wide.jaxpr, *operands)
+            if not self.gives_bits:
+                return [self._as_twin(out)]
+            whole = lax.stop_gradient(_jax.convert(out, np.dtype(np.float64), False))
+            return [self._as_twin(out), lax.bitcast_convert_type(whole, np.uint32)]
+
+    def _as_twin(self, x: Any) -> Any:
         aval = jax.typeof(self.exact)
-        (out,) = _jax.evaluate(self.in_jax, *xs[: len(self.operands)])
-        return _jax.convert(out, aval.dtype, aval.weak_type)
+        return _jax.convert(x, aval.dtype, aval.weak_type)
+
+
+def _with_digits(twin: Any, whole: Any, aval: Aval) -> Any:
+    """A twin in the host's dtype. Elements that no plant has changed get their digits back."""
+    x = _jax.convert(twin, aval.dtype, False)
+    if whole is not None:
+        whole = jnp.asarray(whole)
+        is_unchanged = whole.astype(twin.dtype) == twin
+        # The twin may have overflowed, and the derivative has to be that of `x`.
+        zero = jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0)
+        x = jnp.where(is_unchanged, jnp.where(whole == x, x, whole + zero), x)
+    return _jax.convert(x, aval.dtype, aval.weak_type)
 
 
 def _run(*xs: Any, step: HostStep) -> list[Any]:
     """The host's result, unless a plant has changed an operand."""
-    exact = jax.lax.stage(step.exact)
+    exact = lax.stage(step.exact)
     if step.in_jax is None:
         return [exact]
-    pairs = list(zip(xs, step.operands, strict=False))
+    pairs, exact_bits = list(zip(xs, step.operands, strict=False)), []
+    if wide := step.wide:
+        pairs += [(x, _bits(wide.operands[i])) for i, x in step.bits_among(xs).items()]
+        exact_bits = [jnp.asarray(_bits(wide.result))] if step.gives_bits else []
     if all(_is_known_to_be(x, old) for x, old in pairs):
-        return [exact]
+        return [exact, *exact_bits]
     is_same = jnp.stack([jnp.array_equal(x, old, equal_nan=True) for x, old in pairs]).all()
-    out = step.computed_in_jax(*xs)
+    out, *bits = step.computed_in_jax(*xs)
     # Where both versions give NaN or infinity, take JAX's: `first_nan` can trace that one back.
     is_inherited = (jnp.isnan(out) & jnp.isnan(exact)) | (jnp.isinf(out) & (out == exact))
-    out = jax.lax.select(is_same & ~is_inherited, exact, out)
-    return [_jax.convert(out, exact.dtype, jax.typeof(exact).weak_type)]
+    out = lax.select(is_same & ~is_inherited, exact, out)
+    bits = [lax.select(is_same, old, new) for old, new in zip(exact_bits, bits, strict=True)]
+    return [_jax.convert(out, exact.dtype, jax.typeof(exact).weak_type), *bits]
 
 
 def _is_known_to_be(x: Any, old: Any) -> bool:
@@ -87,20 +159,71 @@ def _is_known_to_be(x: Any, old: Any) -> bool:
 
 
 def _jvp(xs: Sequence[Any], dots: Sequence[Any], step: HostStep) -> tuple[list[Any], list[Any]]:
-    (out,) = host_p.bind(*xs, step=step)
-    if step.in_jax is None or not jnp.issubdtype(out.dtype, jnp.inexact):
-        return [out], [ad.Zero(jax.typeof(out).to_tangent_aval())]
-    return [out], [
-        jax.jvp(step.computed_in_jax, tuple(xs), tuple(map(ad.instantiate_zeros, dots)))[1]
-    ]
+    outs = host_p.bind(*xs, step=step)
+    zeros = [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+    if step.in_jax is None or not jnp.issubdtype(outs[0].dtype, jnp.inexact):
+        return outs, zeros
+    # The derivative of one operation needs no more digits than its operands do.
+    if step.wide is not None and any(map(needs_64_bits, step.wide.operands)):
+        moving = tuple(i for i, dot in enumerate(dots) if type(dot) is not ad.Zero)
+        (dot,) = _tangent_p.bind(*xs, *(dots[i] for i in moving), step=step, moving=moving)
+    else:
+        dots = tuple(map(ad.instantiate_zeros, dots))
+        _, (dot,) = jax.jvp(step.computed_in_32_bits, tuple(xs), dots)
+    return outs, [dot, *zeros[1:]]
 
 
 def _batch(xs: Sequence[Any], dims: Sequence[Any], step: HostStep) -> tuple[list[Any], list[int]]:
-    return jax.vmap(functools.partial(_run, step=step), tuple(dims))(*xs), [0]
+    outs = jax.vmap(functools.partial(_run, step=step), tuple(dims))(*xs)
+    return outs, [0] * len(outs)
 
 
 host_p = Primitive("host")
 _jax.define_by(host_p, _run)
-host_p.def_abstract_eval(lambda *_, step: [jax.typeof(step.exact)])
+host_p.def_abstract_eval(lambda *_, step: step.avals)
 ad.primitive_jvps[host_p] = _jvp
 batching.primitive_batchers[host_p] = _batch
+
+
+# host_tangent: (*operands, *tangents of those that are `moving`) -> the result's tangent
+#
+# It is one equation so that we transpose it. JAX would do that with 64-bit types switched off.
+
+
+def _of_moving(xs: Sequence[Any], step: HostStep, moving: Sequence[int]) -> tuple[Any, Any]:
+    def f(*own: Any) -> list[Any]:
+        given = dict(zip(moving, own, strict=True))
+        return step.computed_in_jax(*(given.get(i, x) for i, x in enumerate(xs)))[:1]
+
+    return f, tuple(xs[i] for i in moving)
+
+
+def _tangent(*args: Any, step: HostStep, moving: Sequence[int]) -> list[Any]:
+    xs, dots = args[: -len(moving)], args[-len(moving) :]
+    return jax.jvp(*_of_moving(xs, step, moving), dots)[1]
+
+
+def _cotangents(cts: Any, *args: Any, step: HostStep, moving: Sequence[int]) -> list[Any]:
+    xs, dots = args[: -len(moving)], args[-len(moving) :]
+    f, own = _of_moving(xs, step, moving)
+    with jax.enable_x64(True):
+        outs = jax.vjp(f, *own)[1](list(map(ad.instantiate_zeros, cts)))
+    pairs = zip(outs, dots, strict=True)
+    return [None] * len(xs) + [ct if ad.is_undefined_primal(dot) else None for ct, dot in pairs]
+
+
+def _tangent_jvp(args: Sequence[Any], dots: Sequence[Any], **params: Any) -> Any:
+    f = functools.partial(_tangent, **params)
+    return jax.jvp(f, tuple(args), tuple(map(ad.instantiate_zeros, dots)))
+
+
+def _tangent_batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    return jax.vmap(functools.partial(_tangent, **params), tuple(dims))(*args), [0]
+
+
+_tangent_p = Primitive("host_tangent")
+_jax.define_by(_tangent_p, _tangent)
+_tangent_p.def_abstract_eval(lambda *_, step, moving: step.avals[:1])
+ad.primitive_jvps[_tangent_p] = _tangent_jvp
+ad.primitive_transposes[_tangent_p] = _cotangents
+batching.primitive_batchers[_tangent_p] = _tangent_batch

@@ -4,7 +4,7 @@
 """
 
 from . import versions
-from .conversions import CONVERSIONS
+from .conversions import CONVERSIONS, origin_of
 from .custom import (
     custom_vmap_p,
     expand_hi_primitive,

@@ -25,6 +25,20 @@ _PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code
 
 # By the `id` of the original. An array that is used many times is then one constant.
 _copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# By the `id` of a copy that a `jit` holds, what gives the array that it was made from.
+_origins: dict[int, Callable[[], Any]] = {}
+
+
+def remember_origin(copy: Any, origin: Callable[[], Any]) -> None:
+    if id(copy) not in _origins:
+        weakref.finalize(copy, _origins.pop, id(copy), None)
+    _origins[id(copy)] = origin
+
+
+def origin_of(constant: Any) -> Any:
+    """The user's array, if this constant of a `jit` is our copy of one that is still alive."""
+    origin = _origins[id(constant)]() if id(constant) in _origins else None
+    return constant if origin is None else origin_of(origin)
 
 
 def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -32,11 +46,14 @@ def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if type(x) is not np.ndarray or not _is_narrowed(x) or not _is_called_by_us():
             return convert(x)
         new = convert(x.view())  # JAX knows an array by its identity.
-        if traced_for() not in (None, "jaxharvest") and not _is_same(theirs := convert(x), new):
+        is_in_body = traced_for() not in (None, "jaxharvest")
+        if is_in_body and not _is_same(theirs := convert(x), new):
             return theirs  # This `jit` or loop has the old values outside a harvest too.
         if (old := _copies.get(id(x))) is not None and _is_same(old, new):
-            return old
+            new = old
         _copies[id(x)] = new
+        if is_in_body:
+            remember_origin(new, weakref.ref(x))
         return new
 
     return canonicalize_value

@@ -9,6 +9,7 @@ import numpy as np
 from jax._src.interpreters import partial_eval as pe
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from .conversions import remember_origin
 from .hooks import Hook, Monkeypatch, NeededBy, install
 from .jaxprs import Aval, hoist_consts
 from .name_stacks import keeping_scopes
@@ -40,7 +41,9 @@ def patch_constants(edit: Callable[[Any], Any]) -> Monkeypatch:
     def new_const(original: Any, self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(value, np.ndarray) and keeping_scopes.value:
             is_passed = value.ndim and traced_for(self) in _TAKE_CONSTANTS
-            value = value if is_passed else edit(value)
+            array, value = value, value if is_passed else edit(value)
+            if value is not array and traced_for(self) == "jit":
+                remember_origin(value, lambda: array)
         return original(self, value, *args, **kwargs)
 
     return Monkeypatch.around(pe.DynamicJaxprTrace, "new_const", new_const)

@@ -32,6 +32,7 @@ from .site import (
     Layout,
     Misfit,
     Name,
+    Rounding,
     Sown,
     Unlayable,
     blame,

@@ -1,6 +1,7 @@
 """Describes a site and its executions without their values, and words the errors about one."""
 
 import dataclasses
+import enum
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +40,15 @@ class Flaw(NamedTuple):
     reason: str
 
 
+class Rounding(enum.IntEnum):
+    """What 32 bits do to a site's value, if Python or NumPy would go on with it in 64."""
+
+    NONE = 0
+    HARMLESS = 1
+    KEPT_BESIDE = 2  # It needs its digits. `tap` keeps those of the elements that are not edited.
+    LOST = 3
+
+
 @dataclasses.dataclass(unsafe_hash=True, slots=True)  # Never changed, but `frozen` is slow to make.
 class Sown:
     """One call of `sow`: the parameter of our primitives.
@@ -75,6 +85,7 @@ class Sown:
     settings: Settings = dataclasses.field(default_factory=current)
     parted: str = ""
     flagged: bool = False
+    rounding: Rounding = Rounding.NONE
     no_gradient: str = ""
 
     def __str__(self) -> str:

@@ -92,12 +92,13 @@ def sweep(
             Loan(metric, args, kwargs), functools.partial(metric, *args, **kwargs), parsed
         )
         try:
-            site = call.find(name)
+            site, jaxpr = call.find(name)
             with blame(site.execution.sown):
                 if method == "gradient":
                     check_differentiable(site)
                 experiment = Experiment(call, site, numbers, value)
             experiment.find_rows(compiler)
+            experiment.check_constants(jaxpr, compiler)
             if method == "gradient":
                 result = compiler.evaluate(functools.partial(estimate, experiment, size))
             else:

@@ -24,8 +24,10 @@ from .._harvest import (
     replaces,
     with_rank,
 )
+from .._host import needs_64_bits
 from .._interpreter import Check, gathered, undecided, widened
 from .._runtime import Execution, Layout, Misfit, Table, blame
+from .constants import check_agreement, checksums
 from .patch import Patch
 from .runs import Compiler
 from .schedule import Request
@@ -105,7 +107,8 @@ class MetricCall(NamedTuple):
         self.loan.call(lambda: ledger.run(self.f))
         return ledger
 
-    def find(self, name: str) -> SweptSite:
+    def find(self, name: str) -> tuple[SweptSite, Any]:
+        """The site, and the metric's jaxpr."""
         found: list[SweptSite] = []
 
         def look() -> list[Any]:
@@ -114,7 +117,7 @@ class MetricCall(NamedTuple):
             ledger.forget()
             return []
 
-        _check_repeatable(_jax.trace(look, []))
+        _check_repeatable(jaxpr := _jax.trace(look, []))
         if not found:
             raise _left_out(name)
         if len(found) > 1:
@@ -123,7 +126,7 @@ class MetricCall(NamedTuple):
                 f"`sweep` takes one site, but {name!r} matches {len(found)}: {paths}. Sweep each "
                 "in turn, or append them under one name, as `jh.tap(f, {name: pattern})` does."
             )
-        return found[0]
+        return found[0], jaxpr
 
     def plant(self, site: SweptSite, patch: Patch) -> Any:
         name = site.execution.sown.name
@@ -182,6 +185,7 @@ class Experiment:
             raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
+        self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
         arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep", self._demand)
         check_value(arrays, avals, layout, "the `value` of its sweep")
         self.values = list(map(with_rank, arrays, (len(layout.shape) + a.ndim for a in avals)))
@@ -242,8 +246,18 @@ class Experiment:
         with widened(self.site.execution.is_wide):
             values = [jnp.asarray(value) for value in self.values]
         lanes = len(self.site.layout.lanes)
-        patch = Patch(masks, values, index, self._steps, lanes, self.site.flat)
+        patch = Patch(masks, values, index, self._steps, lanes, self.site.flat, self._is_rounded)
         return self._call.plant(self.site, patch)
+
+    def check_constants(self, jaxpr: Any, compiler: Compiler) -> None:
+        def unpatched() -> Any:
+            return self.run(self.masks(self.indices()), np.int32(-1))
+
+        check_agreement(
+            checksums(jaxpr),
+            lambda: self._call.loan.call(self._call.f)[0],
+            lambda: compiler.evaluate(unpatched),
+        )
 
 
 def _within(axes: Iterable[int], layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -35,6 +35,7 @@ class Patch(Prefitted):
     steps: Any
     lanes: int = dataclasses.field(metadata={"static": True})
     flat: int = dataclasses.field(metadata={"static": True})
+    lost_digits: bool = dataclasses.field(metadata={"static": True})
 
     def reads(self, axis: int) -> bool:
         if axis < self.lanes + self.flat and self.steps is not None:

@@ -8,7 +8,7 @@ import jax
 from .. import _jax
 from .._base import caller, like, transformation
 from .._frameworks import folders, refuse_torch, watched
-from .._host import note_p
+from .._host import active_follower, note_p
 from .._interpreter import has_nan
 from .._program import with_equations
 from .._runtime import (
@@ -24,11 +24,12 @@ from .._runtime import (
     sow_effect,
     sow_p,
 )
+from .digits import with_digits
 from .naming import Request
 from .patterns import why_unmatched
 from .sows import with_sows
 from .surroundings import Surroundings
-from .tracing import TracedCall
+from .tracing import TracedCall, why_unfollowed
 from .views import View, ViewTag, viewing
 
 P = ParamSpec("P")
@@ -110,7 +111,9 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
     # to ignore what is missing.
     if not (request.is_default and sow_effect in traced.jaxpr.effects):
         for pattern in request.unmatched(search.found, sites)[:1]:
-            flaw = Flaw("unmatched", why_unmatched(pattern, search.names))
+            flaw = Flaw(
+                "unmatched", why_unmatched(pattern, search.names, why_unfollowed((args, kwargs)))
+            )
             sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
 
     template = template.but(editable=editable, saved=level == Level.PROBE)
@@ -125,6 +128,11 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
             sown = sown.but(tag=ViewTag(view, tag), editable=editable and may_edit)
         sows[i].append(sown)
     jaxpr = with_sows(traced.jaxpr, request.patterns, search, sows)
+    if traced.follower.has_wide_steps:
+        outer = active_follower() if _jax.keeping_scopes.value else None
+        jaxpr = with_digits(jaxpr, is_outermost=outer is None)
+        if outer is not None:
+            outer.has_wide_steps = True
     if not _jax.keeping_scopes.value:  # Only a further `tap` around this one reads notes.
         jaxpr = with_equations(
             jaxpr, [e for e in jaxpr.eqns if e.primitive is not note_p], jaxpr.jaxpr.outvars

@@ -108,12 +108,17 @@ def _with_suffix(pattern: str) -> list[str]:
     return [f"{scope}/*{COLON}{suffix}", *_with_suffix(f"{outer}:{suffix}")]
 
 
-def why_unmatched(pattern: str, names: Mapping[str, str | None]) -> str:
-    """The message for a pattern that matches none of these names, or only those with a reason."""
+def why_unmatched(pattern: str, names: Mapping[str, str | None], unfollowed: str) -> str:
+    """The message for a pattern that matches none of these names, or only those with a reason.
+
+    `unfollowed` says why arithmetic on an argument may have left no trace, or is empty.
+    """
     own = Patterns([pattern])
     reason = next((why for name, why in names.items() if why and own.matching(name)), None)
     hint = f" If it means an argument, {reason}" if reason else _hint(pattern)
-    return _with_closest(pattern, [name for name, why in names.items() if not why], hint)
+    return _with_closest(
+        pattern, [name for name, why in names.items() if not why], hint, unfollowed
+    )
 
 
 def _hint(pattern: str) -> str:
@@ -129,7 +134,7 @@ def _hint(pattern: str) -> str:
     return f" {folded_hint(pattern)}".rstrip()
 
 
-def _with_closest(pattern: str, names: list[str], hint: str) -> str:
+def _with_closest(pattern: str, names: list[str], hint: str, unfollowed: str) -> str:
     spelt = {
         shown(name): name
         for name in names
@@ -137,12 +142,14 @@ def _with_closest(pattern: str, names: list[str], hint: str) -> str:
         and (OPERATION not in name or "::" in pattern)
     }
     candidates = list(spelt)
-    start = f"{pattern!r} in the `scopes` of `tap` matches no scope.{hint}"
+    start = f"{pattern!r} in the `scopes` of `tap` matches no scope.{hint}{unfollowed}"
     if re.search("softmax|matmul|pattern", pattern) and any(_FUSED in name for name in names):
         return (
             f"{start} The model calls `{_FUSED}`, which gives no attention pattern. Load a Hugging "
             'Face model with `attn_implementation="eager"`.'
         )
+    if unfollowed and not candidates:
+        return start
     if not candidates:
         return (
             f"{start} The function has none that computes on JAX arrays. An NNX or Equinox model "

@@ -142,6 +142,22 @@ class TracedCall:
         return out
 
 
+def why_unfollowed(arguments: Any) -> str:
+    """A sentence for an error, if an argument holds NumPy integers that JAX cannot."""
+
+    def is_too_large(x: Any) -> bool:
+        is_numpy = type(x) is np.ndarray or isinstance(x, np.generic)
+        return is_numpy and x.dtype.kind in "iu" and not _host.can_follow(_host.plain(x))
+
+    if not (found := partition(arguments, is_too_large)[0]):
+        return ""
+    return (
+        f" An argument is a NumPy array of {found[0].dtype} with integers that need more than 32 "
+        "bits, so a scope that computes only on it is no site. Set `jax_enable_x64`, or subtract "
+        "an offset first."
+    )
+
+
 def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[type]:
     """The classes that `f` may test for with `type(x) is float`, which a proxy would fail."""
     kinds = {type(x) for x in leaves if not is_jax_array(x)}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import append, same
+from helpers import append, refused, same
 from jax import lax
 
 import jaxharvest as jh
@@ -53,7 +53,7 @@ def test_tap_sees_a_write_that_a_cached_body_sees(around):
     for scale in (1, 10):
         weights[:] = scale
         out, reaps = jh.call_and_reap(jh.tap(f, "**/layer"), allowlist=["**/layer"])(jnp.array(X))
-        same([f(X), out, *(x.ravel() for x in reaps.values())], [scale * X] * 3)
+        same((f(X), out, *(x.ravel() for x in reaps.values())), (scale * X,) * 3)
 
 
 def test_a_write_after_a_loop_does_not_reach_the_loop():
@@ -127,3 +127,28 @@ def test_an_array_that_is_used_twice_is_one_constant():
     weights = np.ones(100)
     f = jh.reap(lambda x: append(x * weights + weights))
     assert len(jax.make_jaxpr(f)(jnp.ones(100)).consts) <= 1
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("is_called_first", [True, False])
+@pytest.mark.parametrize("is_tapped", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sweep_agrees_with_its_metric_or_is_refused(dtype, is_tapped, is_called_first):
+    weights, x = np.ones(2, dtype), jnp.array(X)
+    total = jax.jit(lambda h: (h * weights).sum())
+    site = jax.named_call(jnp.copy, name="h") if is_tapped else lambda x: jh.sow(x, "h")
+    metric = lambda x: total(site(x))  # noqa: E731
+    sweep = jh.sweep(jh.tap(metric, "h") if is_tapped else metric, "h", axes=0)
+    if is_called_first:
+        same(metric(x), 3)
+    same(sweep(x), [2, 1])
+    weights *= 10
+    scale = 1 if is_called_first else 10  # JAX keeps what it compiled.
+    same(metric(x), 3 * scale)
+    # Our program follows the array only if its jaxpr holds no copy.
+    if (dtype is np.float32 and not is_tapped) == is_called_first:
+        for _ in range(2):
+            with refused("closes over a NumPy array", "jax.clear_caches()", __file__):
+                sweep(x)
+    else:
+        same(sweep(x), [2 * scale, scale])

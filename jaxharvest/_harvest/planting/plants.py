@@ -97,7 +97,13 @@ class Fitted(Protocol):
 
 
 class Prefitted:
-    """A base for plants that we fit ourselves, such as a sweep's. They hold no function."""
+    """A base for plants that we fit ourselves, such as a sweep's. They hold no function.
+
+    Attributes:
+        lost_digits: Whether it was made from host values that lose too much in 32 bits.
+    """
+
+    lost_digits: bool
 
 
 def holds_no_function(plant: Any, tree: Any) -> bool:
