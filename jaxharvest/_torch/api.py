@@ -18,11 +18,13 @@ from .._base import UnsupportedError, UsageError, closest
 from .._frameworks import Member, call_member
 from .arguments import converted
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
+from .autograd import custom_functions
 from .dispatch import Lowering
 from .numbers import blaming, check_exact_types
 from .sharding import with_automatic_sharding
 from .sites import call_with_sites
-from .skeleton import Skeleton, held_by
+from .skeleton import Skeleton
+from .state import attributes_of, changed_attributes, check_attributes, updated_weights
 from .tensors import Tensor, wrap
 from .trees import register_known_classes, to_arrays, to_tensors
 
@@ -73,6 +75,7 @@ class TorchFunction:
         self._skeleton, self._updates = skeleton, updates
         self._types = {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()}
         self._parameters = {n for n, x in tensors.items() if isinstance(x, torch.nn.Parameter)}
+        self._trainable = {name for name, x in tensors.items() if x.requires_grad}
         # A hook may close over the module's own tensors. Those then stand for their weights.
         self._originals = weakref.WeakValueDictionary(tensors)
 
@@ -94,31 +97,44 @@ class TorchFunction:
 
     def _run(self, weights: dict[str, Any], args: Any, kwargs: Any, rng: Any) -> Any:
         lowering = Lowering(rng)
-        with self._explaining(""), lowering.running():
+        with self._explaining(""), lowering.running(), custom_functions():
             tensors = {name: self._tensor(name, weights[name], lowering) for name in self._types}
             lowering.stand_ins = {id(x): tensors[name] for name, x in self._originals.items()}
             modules = self._skeleton.build(tensors)
-            before = held_by(modules)
-            args, kwargs, numbers = converted(modules[""], args, kwargs, lowering.copy_of)
-            check_exact_types(numbers, modules.values())
-            for name, module in modules[""].named_modules():
-                vars(module)["forward"] = self._scoped(module, name.replace(".", "/"))
-            try:
-                with blaming(numbers):
-                    out = to_arrays(modules[""](*args, **kwargs), lowering.lift)
-                changed = _changed(tensors, before, held_by(modules))
-            finally:
-                for module in modules.values():  # Breaks a cycle that would hold the weights.
-                    vars(module).pop("forward", None)
+            call = functools.partial(self._call, modules, lowering, args, kwargs)
+            before = attributes_of(modules)
+            out, steps = call()
+            after = attributes_of(modules)
+            updated = updated_weights(tensors, before, after)
+            state = [n for n, x in updated.items() if not (x is tensors[n] and x.cell.is_scratch)]
+            if state and not self._updates:
+                raise _lost_update(state[0], any(module.training for module in modules.values()))
             if self._updates:
-                return out, {**weights, **{name: x.jax() for name, x in changed.items()}}
-            if changed:
-                raise RefusedError(
-                    f"it updates {next(iter(changed))!r}, as batch norm does in training, and that "
-                    "would be lost. Convert `module.eval()`, or use `from_torch(module, "
-                    "updates=True)`, whose function returns `(result, new_weights)`."
-                )
+                out = out, {**weights, **{name: x.jax() for name, x in updated.items()}}
+            # A weight that is replaced by a tensor is among those updates, or was never read.
+            replaced = {name for name in tensors if isinstance(after.get(name), Tensor)}
+            if names := [n for n in changed_attributes(before, after) if n not in replaced]:
+                check_attributes(names, modules, lambda: call()[1] == steps, bool(state))
         return out
+
+    def _call(
+        self, modules: Mapping[str, Any], lowering: Lowering, args: Any, kwargs: Any
+    ) -> tuple[Any, list[Any]]:
+        """The module's result, and the operations that it ran."""
+        lowering.steps = []
+        args, kwargs, numbers = converted(modules[""], args, kwargs, lowering.copy_of)
+        check_exact_types(numbers, modules.values())
+        named = dict(modules[""].named_modules())
+        own = {name: vars(m)["forward"] for name, m in named.items() if "forward" in vars(m)}
+        for name, module in named.items():
+            vars(module)["forward"] = self._scoped(module, name.replace(".", "/"))
+        try:
+            with blaming(numbers):
+                return to_arrays(modules[""](*args, **kwargs), lowering.lift), lowering.steps
+        finally:
+            for name, module in named.items():  # Breaks a cycle that would hold the weights.
+                vars(module).pop("forward", None)
+                vars(module).update({"forward": own[name]} if name in own else {})
 
     def _check(self, weights: Any) -> None:
         if not isinstance(weights, Mapping):
@@ -141,6 +157,7 @@ class TorchFunction:
         dtype = self._types[name][1]
         tensor = wrap(array, dtype if array.dtype == jax_dtype(dtype) else None)
         tensor._is_param = name in self._parameters  # What `isinstance(x, Parameter)` asks.
+        tensor.cell.is_tracked = name in self._trainable
         return tensor
 
     def _scoped(self, module: torch.nn.Module, path: str) -> Callable[..., Any]:
@@ -168,6 +185,14 @@ class TorchFunction:
             raise error.with_traceback(refusal.__traceback__) from refusal.__cause__
 
 
+def _lost_update(name: str, is_training: bool) -> RefusedError:
+    cure = "Convert `module.eval()`, or use" if is_training else "Use"
+    return RefusedError(
+        f"it updates {name!r}, and that would be lost. {cure} `from_torch(module, updates=True)`, "
+        "whose function returns `(result, new_weights)`."
+    )
+
+
 def _unbound(f: Callable[..., Any]) -> Callable[..., Any]:
     """A function with the signature that `f` would have as a method."""
 
@@ -179,16 +204,3 @@ def _unbound(f: Callable[..., Any]) -> Callable[..., Any]:
         rest = inspect.signature(f).parameters.values()
         vars(method)["__signature__"] = inspect.Signature([first, *rest])
     return method
-
-
-def _changed(
-    tensors: Mapping[str, Tensor], before: Mapping[str, Any], after: Mapping[str, Any]
-) -> dict[str, Tensor]:
-    """The weights that a call wrote to, or that it read and then replaced."""
-    changed = {name: x for name, x in tensors.items() if x.cell.writes}
-    for name, old in before.items():
-        new = after.get(name, old)
-        is_state = name in tensors and old.cell.was_read and isinstance(new, Tensor)
-        if is_state and new.jax() is not old.jax():
-            changed[name] = new
-    return changed

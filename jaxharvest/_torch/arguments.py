@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .numbers import Parameter, TracedNumber
-from .tensors import Tensor, wrap
+from .tensors import Tensor, varying, wrap
 from .trees import to_tensors
 
 
@@ -32,14 +32,14 @@ def converted(
 
     def stand_in(parameter: Parameter, array: Any) -> Any:
         if (number := parameter.number(array)) is None:
-            return wrap(array)
+            return varying(wrap(array))
         numbers.append(number)
         return number
 
     def convert(place: int | str, x: Any) -> Any:
         parameter = Parameter(place, places.get(place))
         x = _array_for_list(x, parameter.hint)
-        return to_tensors(x, lift, functools.partial(stand_in, parameter))
+        return to_tensors(x, lambda y: varying(lift(y)), functools.partial(stand_in, parameter))
 
     own = [convert(i, x) for i, x in enumerate(args)]
     return own, {key: convert(key, x) for key, x in kwargs.items()}, numbers

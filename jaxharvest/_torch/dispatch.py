@@ -16,19 +16,20 @@ from jax import lax
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._base import NEEDS_VALUES, HarvestError, UnsupportedError, caller
+from .._base import NEEDS_VALUES, HarvestError, caller
 from .._frameworks import OperationScope, folders
 from . import rules, views
-from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax
+from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax, to_numpy
 from .numbers import with_tensors
 from .promotion import promoted
 from .rules import SAMPLERS
 from .schemas import functional, layouts, leaves, mapped, with_defaults
-from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, for_python, known, wrap
+from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, for_python, known, without_derivative, wrap
 
 aten, Tag = torch.ops.aten, torch.Tag
 # Larger constants are not also computed in PyTorch.
 _LARGEST_CONSTANT = 1 << 20
+_OVERWRITES = (aten.copy_, aten.fill_, aten.zero_)
 _NEEDS_KEY = (
     "it draws random numbers, as dropout does in training. Convert `module.eval()`, or pass a key: "
     "`apply(weights, x, rng=jax.random.key(0))`."
@@ -44,7 +45,7 @@ class _Functions(TorchFunctionMode):
             return _indexed(f, *args)
         if f in (torch.tensor, torch.as_tensor) and args and _holds_tensors(args[0]):
             return _stacked(args[0]).detach().to(kwargs.get("dtype"))
-        if f in (torch.autograd.grad, torch.Tensor.backward, torch.Tensor.register_hook):
+        if f in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             raise RefusedError(f"it calls autograd's `{f.__name__}`. Use `jax.grad` outside it.")
         return f(*args, **kwargs)
 
@@ -89,12 +90,14 @@ class Lowering(TorchDispatchMode):
 
     Attributes:
         stand_ins: From the `id` of an ordinary tensor, to the tensor that takes its place.
+        steps: The operations so far, with the Python numbers that they got.
     """
 
     def __init__(self, key: Any) -> None:
         super().__init__()
         self._key, self._draws = key, 0
         self._rewriting: list[Any] = []
+        self.steps: list[Any] = []
         self.stand_ins: dict[int, Tensor] = {}
 
     @classmethod
@@ -137,11 +140,22 @@ class Lowering(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if op is aten.lift_fresh.default:  # The end of `torch.tensor`.
             (x,) = args
+            self.steps.append(None if isinstance(x, Tensor) else to_numpy(x).tobytes())
             return x if isinstance(x, Tensor) else wrap(to_jax(x), x.dtype, x.clone())
         if op is aten._assert_tensor_metadata.default:
             return None
         if (out := self._rewrite(op, args, kwargs)) is not NotImplemented:
             return out
+        self.steps.append((op, repr(leaves((args, kwargs), int | float))))
+        name = op.overloadpacket.__name__
+        takes_values = not (name.endswith("_like") or name.startswith("new_"))
+        operands = [x.cell for x in leaves((args, kwargs), Tensor) if takes_values]
+        for x in leaves(out := self._perform(op, args, kwargs), Tensor):
+            x.cell.follow(operands, x.is_floating_point() and name != "detach")
+            x.cell.root.varies |= Tag.nondeterministic_seeded in op.tags
+        return out
+
+    def _perform(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op._schema.is_mutable:
             return self._write(op, args, kwargs)
         args, kwargs = mapped(self.lift, (with_defaults(op, args, kwargs), kwargs))
@@ -169,6 +183,9 @@ class Lowering(TorchDispatchMode):
             raise _missing(op)
         if not all(isinstance(x, Tensor) or id(x) in self.stand_ins for x in outs):
             raise RefusedError("it writes to a tensor outside the module. Make that a buffer.")
+        cell = self.lift(outs[0]).cell
+        if op.overloadpacket in _OVERWRITES and cell is cell.root and not cell.was_read:
+            cell.is_scratch = True
         with self._active():
             results = leaves(pure(*args, **kwargs))
         for out, result in zip(map(self.lift, outs), results, strict=True):
@@ -290,20 +307,14 @@ def _reader() -> Callable[[Tensor], Any]:
     """How an operation gets an operand's array, so that JAX's derivative is autograd's."""
     if torch.is_grad_enabled():
         return Tensor.jax
-    # PyTorch turns both modes off while it runs the `forward` of an `autograd.Function`.
+    # Both modes are off inside an `autograd.Function`.
     is_custom = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    stop = functools.partial(_refuse_derivative, caller(folders())) if is_custom else None
+    stop = None
+    if is_custom:
+        stop = functools.partial(
+            without_derivative,
+            f"Cannot differentiate inside the `torch.autograd.Function` at {caller(folders())}, "
+            "where autograd is off. Pass it each tensor as an argument, and take only gradients "
+            "that its `backward` gives.",
+        )
     return lambda x: (stop or lax.stop_gradient)(x.jax()) if x.is_floating_point() else x.jax()
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _refuse_derivative(line: str, x: Any) -> Any:
-    return x
-
-
-@_refuse_derivative.defjvp
-def _(line: str, primals: Any, tangents: Any) -> Any:
-    raise UnsupportedError(
-        f"Cannot differentiate the `torch.autograd.Function` at {line}, since JAX does not run "
-        "its `backward`. Write it with plain operations, as in `x + (f(x) - x).detach()`."
-    )

@@ -4,6 +4,7 @@ import copy
 import sys
 from typing import Any
 
+BOOKKEEPING = ("_output_capturing_hooks_installed",)
 _CACHES = "transformers.cache_utils"
 _HOLDERS = {
     "transformers.utils.generic": ["ModelOutput"],
@@ -28,7 +29,7 @@ def _without_recorders(attributes: dict[str, Any]) -> dict[str, Any]:
     for key, hook in attributes["_forward_hooks"].items():
         if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
             del hooks[key]
-    kept = {key: x for key, x in attributes.items() if key != "_output_capturing_hooks_installed"}
+    kept = {key: x for key, x in attributes.items() if key not in BOOKKEEPING}
     return {**kept, "_forward_hooks": hooks}
 
 

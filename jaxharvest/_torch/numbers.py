@@ -17,7 +17,7 @@ from .._frameworks import callees
 from .._host import compared_with_types
 from .arrays import RefusedError, jax_dtype
 from .schemas import leaves, mapped
-from .tensors import wrap
+from .tensors import varying, wrap
 
 _KINDS = {"b": bool, "i": int, "f": float, "c": complex}
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -141,7 +141,7 @@ def _tensor(number: TracedNumber, others: list[Any]) -> torch.Tensor:
     dtype = torch.result_type(others[0] if others else number.kind(), number.kind())
     if len(others) != 1 or others[0].ndim:
         dtype = torch.result_type(number.kind(), number.kind())
-    return wrap(number.array.astype(jax_dtype(dtype)), dtype)
+    return varying(wrap(number.array.astype(jax_dtype(dtype)), dtype))
 
 
 def with_tensors(f: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

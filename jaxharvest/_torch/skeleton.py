@@ -49,13 +49,13 @@ def _mapped(f: Callable[[Any, str], Any], node: Any, name: str) -> Any:
     if kind in _PLAIN:
         return node
     if kind in _DICTS:
-        return kind({key: _mapped(f, x, _join(name, key)) for key, x in node.items()})
+        return kind({key: _mapped(f, x, join(name, key)) for key, x in node.items()})
     if kind in (list, tuple):
-        return kind(_mapped(f, x, _join(name, i)) for i, x in enumerate(node))
+        return kind(_mapped(f, x, join(name, i)) for i, x in enumerate(node))
     return set(node) if kind is set else f(node, name)
 
 
-def _join(name: str, key: Any) -> str:
+def join(name: str, key: Any) -> str:
     if key in ("_parameters", "_buffers", "_modules"):
         return name
     return f"{name}.{key}" if name else str(key)
@@ -135,17 +135,6 @@ class Skeleton:
         for name, (_, state) in self._modules.items():
             vars(modules[name]).update(_mapped(thaw, state, name))
         return modules
-
-
-def held_by(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
-    """The tensors that are now parameters, buffers or attributes of these modules."""
-    return {
-        _join(name, key): x
-        for name, module in modules.items()
-        for holder in (vars(module), module._parameters, module._buffers)
-        for key, x in holder.items()
-        if isinstance(x, torch.Tensor)
-    }
 
 
 def _is_rebuilt(x: Any) -> bool:

@@ -5,8 +5,11 @@ choices between a view and a copy. JAX arrays never change, so a write puts a ne
 tensor's `Cell`, and in the cells of the tensors that it is a view of.
 """
 
+import collections
 import dataclasses
+import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -85,6 +88,9 @@ class Cell:
         forks: For a root, all the forks of its memory.
         behind: The forks between this cell and its root.
         concrete: For a fork, the original's array, if Python may read that.
+        varies: For a root, whether its values follow from the call's arguments or its key.
+        is_tracked: Whether autograd would record it, since it follows from a parameter.
+        is_scratch: Whether all of it was overwritten before anything read it.
     """
 
     def __init__(
@@ -97,6 +103,7 @@ class Cell:
         self.forks: list[Fork] = []
         self.behind: frozenset[Fork] = parent.behind if parent else frozenset()
         self.concrete: Any = None
+        self.varies = self.is_tracked = self.is_scratch = False
 
     @property
     def root(self) -> "Cell":
@@ -133,9 +140,29 @@ class Cell:
             cell._constant = cell.concrete = None
         self._constant = constant
 
+    def follow(self, operands: list["Cell"], is_differentiable: bool) -> None:
+        """Records that its values were computed from these."""
+        self.root.varies |= any(x.root.varies for x in operands)
+        if is_differentiable and torch.is_grad_enabled():
+            self.is_tracked |= any(x.is_tracked for x in operands)
+
+    def forbid_derivative(self, message: str) -> None:
+        """The new equation is differentiated even if only earlier uses of the array matter."""
+        self._array = without_derivative(message, self.read())
+
     def mark_written(self) -> None:
         for fork in self.root.forks:
             fork.written.add(fork in self.behind)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def without_derivative(message: str, x: Any) -> Any:
+    return x
+
+
+@without_derivative.defjvp
+def _(message: str, primals: Any, tangents: Any) -> Any:
+    raise UnsupportedError(message)
 
 
 class Tensor(torch.Tensor):
@@ -188,6 +215,40 @@ class Tensor(torch.Tensor):
             raise RefusedError("it sets `.data` to another shape or dtype. Make a new tensor.")
         self.copy_(other)
 
+    @property
+    def requires_grad(self) -> bool:
+        """What autograd would say, if no argument required a gradient."""
+        asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if asker in ("torch", "transformers"):  # They ask only to choose between equal kernels.
+            return False
+        is_parameter = getattr(self, "_is_param", False)
+        if self.is_floating_point() and not (self.cell.is_tracked or is_parameter):
+            self.cell.forbid_derivative(
+                f"Cannot differentiate a tensor whose `requires_grad` the module reads, at "
+                f"{caller(folders())}. It was told False, and may have skipped a step that the "
+                "gradient needs. Leave that test out."
+            )
+        return self.cell.is_tracked
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.cell.is_tracked = value
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Tensor":
+        self.cell.is_tracked = requires_grad
+        return self
+
+    def retain_grad(self) -> None:
+        """Only a backward pass of PyTorch's would fill `grad`."""
+
+    def register_hook(self, hook: Any) -> Any:
+        self.cell.forbid_derivative(
+            f"Cannot differentiate a tensor that has a hook from `register_hook`, at "
+            f"{caller(folders())}, since JAX does not run it. Read gradients with `jh.reap_grads`, "
+            "or change them in the `backward` of a `torch.autograd.Function`."
+        )
+        return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
+
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()
 
@@ -207,11 +268,18 @@ def wrap(array: Any, dtype: torch.dtype | None = None, constant: Any = None) -> 
     return Tensor(Cell(array, constant), layout)
 
 
+def varying(tensor: Tensor) -> Tensor:
+    """Marks a tensor that holds an argument of the call."""
+    tensor.cell.varies = True
+    return tensor
+
+
 def forked(tensor: Tensor, array: Any, tie: Callable[[], None]) -> Tensor:
     """A view of all of `tensor`, whose reads go to `array`, which has the same values."""
     cell = Cell(array, tensor.cell.constant, tensor.cell)
     cell.root.forks.append(fork := Fork(tie))
     cell.behind, cell.concrete = cell.behind | {fork}, _concrete(tensor)
+    cell.is_tracked = tensor.cell.is_tracked
     view = Tensor(cell, Layout.of(tensor))
     tensor.twins = tensor.twins or [weakref.ref(tensor)]
     tensor.twins.append(weakref.ref(view))

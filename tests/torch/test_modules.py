@@ -367,23 +367,6 @@ def test_python_may_read_constants_under_jit_and_anything_outside_it():
     close(as_jax(lambda x: x[x > 0] if x.max() > 0 else None)(X), tensors(X[X > 0]))
 
 
-@pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.round()])
-def test_a_custom_backward_is_refused_and_not_ignored(forward):
-    class Reversed(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return forward(x)
-
-        @staticmethod
-        def backward(context, grad):
-            return -grad
-
-    f = as_jax(lambda x: Reversed.apply(x))
-    close(f(X), forward(tensors(X)))
-    with pytest.raises(jh.HarvestError, match=r"torch\.autograd\.Function` at .*test_"):
-        jax.grad(lambda x: f(x).sum())(X)
-
-
 def test_64_bits():
     with pytest.raises(jh.HarvestError, match=r"'0\.weight' is torch\.float64.*module\.float"):
         from_torch(mlp().double())

@@ -47,6 +47,17 @@ def check_indices(op: Any, args: Any) -> None:
             require(Check(is_right, f"{message}, at {caller(folders())}. Check the input."))
 
 
+@rewrite(aten._is_all_true)
+def _passes(x: Tensor) -> Any:
+    """Libraries ask this before they raise. If it is traced, the program raises when it runs."""
+    if known(x) is not None:
+        return x.all()
+    require(
+        Check(x.jax(), f"A check of PyTorch's failed, at {caller(folders())}. Check the input.")
+    )
+    return torch.tensor(True)
+
+
 def _read(x: Any, index: Any, wraps: bool = False) -> Any:
     return x.at[index].get(mode="fill", wrap_negative_indices=wraps)
 
