@@ -71,7 +71,7 @@ survey: $(VENV)/.has-flows
 	$(BIN)/python benchmarks/survey.py
 
 # Runs them all, and then fails if any missed a limit.
-BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping
+BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping summaries
 bench: $(VENV)/.has-benchmarks
 	status=0; for name in $(BENCHMARKS); do \
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \

@@ -17,6 +17,7 @@ nav:
   - Experiments:
       - docs/sweeps.md
       - docs/cut.md
+      - docs/statistics.md
       - docs/stores.md
       - docs/nans.md
   - State and handlers:

@@ -1,6 +1,6 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
-from . import _jax, interop, state  # First, so that an old JAX gets a clear error.
+from . import _jax, interop, state, stats  # First, so that an old JAX gets a clear error.
 from ._base import HarvestError, NonInvertibleError
 from ._cut import cut
 from ._effects import handle
@@ -24,6 +24,7 @@ from ._harvest import (
 from ._inverse import call_and_ldj, custom_inverse, ildj, inverse, inverse_and_ildj
 from ._nans import first_nan
 from ._runtime import nest
+from ._statistics import accumulate
 from ._store import Store, collect, load
 from ._sweep import sweep
 from ._tap import tap, view
@@ -34,6 +35,7 @@ __all__ = [
     "NonInvertibleError",
     "Site",
     "Store",
+    "accumulate",
     "add_scopes",
     "at",
     "call_and_ldj",
@@ -60,6 +62,7 @@ __all__ = [
     "sow_cond",
     "sowing",
     "state",
+    "stats",
     "sweep",
     "tap",
     "view",

@@ -1,5 +1,6 @@
 """The README and docs/: their examples, their links and the site."""
 
+import inspect
 import operator
 import re
 import shutil
@@ -12,7 +13,8 @@ from pages import PAGES, ROOT, TORCH_PAGES, check_examples
 import jaxharvest as jh
 
 REFERENCE = ROOT / "docs" / "api.md"
-PUBLIC = jh.__all__ + [f"{m}.{n}" for m in ("interop", "state") for n in getattr(jh, m).__all__]
+MODULES = [name for name in jh.__all__ if inspect.ismodule(getattr(jh, name))]
+PUBLIC = jh.__all__ + [f"{m}.{n}" for m in MODULES for n in getattr(jh, m).__all__]
 SLOW_PAGES = {"solvers.md", "cut.md", "extending.md", "state.md", "sweeps.md"}
 
 

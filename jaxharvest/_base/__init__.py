@@ -4,6 +4,7 @@ from .context import Setting, usual_promotion
 from .errors import (
     NEEDS_VALUES,
     OUR_FOLDER,
+    BatchError,
     HandlerError,
     HarvestError,
     MissingSiteError,

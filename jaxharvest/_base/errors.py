@@ -68,6 +68,10 @@ class StateError(HarvestError):
     """A variable or a key cannot be used as asked."""
 
 
+class BatchError(HarvestError):
+    """A run over batches got none, or its batches or its processes disagree."""
+
+
 class StoreError(HarvestError):
     """A store cannot be written or read as asked."""
 

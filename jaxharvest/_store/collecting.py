@@ -1,11 +1,10 @@
 """`collect`: reaps a function on each of many batches, into a store."""
 
-import contextlib
 import dataclasses
 import os
 import pathlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -17,23 +16,19 @@ from .._base import (
     caller,
     checked_function,
     checked_progress,
-    partition,
     progress_bar,
     require,
 )
-from .._harvest import Fusion, Index, Ledger, Options, OptionsDict, ends_in_jit, nested, parse
-from .._runtime import Name
+from .._batches import END, BatchReaper, Team, length_of, no_batches, wait_for
+from .._harvest import Index, OptionsDict, nested, parse
 from .fingerprint import Fingerprinter, combined
 from .folder import checked_folder
 from .resume import ResumeChecks, Shards, Verify, sites_changed
 from .schema import Node, Route, describe, difference, nodes, path_of
 from .session import writing
 from .store import Store
-from .team import Team
 from .tensors import Shard
 from .writer import Writer
-
-_END = object()
 
 
 def collect(
@@ -84,50 +79,36 @@ def collect(
     if verify not in (True, False, "data"):
         raise UsageError(f"`verify` must be True, False or 'data', but got {verify!r:.60}.")
     verify = verify if verify == "data" else bool(verify)
-    if isinstance(batches, str | bytes | Mapping) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise UsageError(
-            f"`batches` must be an iterable of batches, but got {batches!r:.60}. For one batch, "
-            "pass `[batch]`."
-        )
+    total = length_of(batches)
     for library in ("filelock", "safetensors"):
         require(library, "experiments", "`collect`")
-    total = None
-    with contextlib.suppress(TypeError):  # A data loader over a stream has a `len` that raises.
-        total = len(batches) if isinstance(batches, Sized) else None
 
-    team, fusion = Team(folder), Fusion.of(f, options, parsed)
+    team, reap = Team("collect", str(folder)), BatchReaper(f, options, parsed, outputs)
     with writing(folder, resume, team) as (writer, leftovers):
         checks = ResumeChecks(folder, writer.manifest, verify, leftovers)
-        collector = _Collection(f, parsed, fusion, outputs, folder, writer, team, checks)
+        collector = _Collection(reap, outputs, folder, writer, team, checks)
         shown = progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, writer.added) as show:
             collector.run(iter(batches), show)
         if not writer.added and total != 0:
-            raise StoreError(
-                "`batches` gave no batch, so there is nothing to store. If it is an iterator or a "
-                f"generator, it has been used up: make a new one. (Called at {caller()}.)"
-            )
+            raise no_batches("store")
     return Store(folder, writer.counting(writer.added, finished=True), range(writer.added))
 
 
 class _Reaped(NamedTuple):
-    """One batch's reaps: each site's setting, the schema, its arrays, and the results of `f`."""
+    """One batch's reaps: each site's setting, the schema, its arrays, and the result of `f`."""
 
     sites: dict[str, str]
     tree: Node
     arrays: dict[Route, Any]
-    results: list[jax.Array]
+    out: Any
 
 
 @dataclasses.dataclass
 class _Collection:
     """The loop over batches, in which all processes keep in step."""
 
-    f: Callable[[Any], Any]
-    options: Options
-    fusion: Fusion | None
+    call: BatchReaper
     outputs: bool
     folder: pathlib.Path
     writer: Writer
@@ -139,7 +120,7 @@ class _Collection:
         writer, checks = self.writer, self.checks
         self._skip_stored(batches)
         writer.begin()
-        while self._all_have(batch := next(batches, _END)):
+        while self._all_have(batch := next(batches, END)):
             fingerprint = self._fingerprint(batch)  # First, since `f` may donate or change it.
             reaped = self._checked_reap(batch)
             shards = self._shards(reaped)
@@ -158,7 +139,7 @@ class _Collection:
 
     def _skip_stored(self, batches: Iterator[Any]) -> None:
         for index in range(count := self.writer.added):
-            if not self._all_have(batch := next(batches, _END)):
+            if not self._all_have(batch := next(batches, END)):
                 raise StoreError(
                     f"`batches` ended after {index}, but the store has {count}. To resume, pass "
                     "all the batches from the first: the stored ones are skipped. An iterator that "
@@ -171,11 +152,9 @@ class _Collection:
 
     def _all_have(self, batch: Any) -> bool:
         """Whether there is another batch. Processes also share how many they have written."""
-        ended, written = zip(*self.team.exchange([batch is _END, self.writer.written]), strict=True)
+        has_batch, written = self.team.all_have(batch, self.writer.written)
         self.writer.learn(written)
-        if len(set(ended)) > 1:
-            raise StoreError("Some processes have run out of batches before the others.")
-        return batch is not _END
+        return has_batch
 
     def _fingerprint(self, batch: Any) -> str | None:
         return combined(self.team.exchange(self.fingerprinter(batch)))
@@ -183,34 +162,20 @@ class _Collection:
     def _checked_reap(self, batch: Any) -> _Reaped:
         reaped = self._reap(batch)
         self._check_sites(reaped)
-        # A failure belongs to this batch, and the source may then reuse the batch's memory.
-        jax.block_until_ready(reaped.results)
+        wait_for(reaped.out)
         return reaped
-
-    def _call(self, batch: Any) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
-        """Returns the result of `f`, and each reaped site's value and setting."""
-        if self.fusion and self.fusion.applies():  # Then nothing is selected.
-            return self.fusion.run(lambda: self.f(batch))
-        ledger = Ledger(self.options)
-        out = ledger.run(lambda: self.f(batch), batch, not self.outputs and ends_in_jit(self.f))
-        settings = {
-            name: _setting(record.site.sown.mode, record.reaper.select)
-            for name, record in ledger.records.items()
-            if record.reaper is not None
-        }
-        return out, ledger.reaped(), settings
 
     def _reap(self, batch: Any) -> _Reaped:
         """Does not wait for the values, so that they are checked while the device is busy."""
-        out, values, settings = self._call(batch)
+        out, values, settings = self.call(batch)
         reaps = nested(values)
         if self.outputs and "outputs" in reaps:
             raise StoreError("A site or scope is named 'outputs', which `outputs=True` needs.")
-        if not reaps and not self.outputs and not self.options.ignore_missing:
+        if not reaps and not self.outputs and not self.call.options.ignore_missing:
             raise StoreError("The filters leave out every site, so there is nothing to store.")
-        sites = {name.path: setting for name, setting in settings.items()}
+        sites = {name.path: _setting(*setting) for name, setting in settings.items()}
         tree, arrays = describe({**reaps, "outputs": out} if self.outputs else reaps)
-        return _Reaped(sites, tree, arrays, partition(out, _is_live)[0])
+        return _Reaped(sites, tree, arrays, out)
 
     def _check_sites(self, reaped: _Reaped) -> None:
         manifest, count = self.writer.manifest, self.writer.added
@@ -289,7 +254,3 @@ def _setting(mode: str, select: Index | None) -> str:
 
 def _is_on_host(x: jax.Array | np.ndarray) -> bool:
     return isinstance(x, np.ndarray) or any(device.platform == "cpu" for device in x.devices())
-
-
-def _is_live(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.is_deleted()

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base import StoreError
+from .._batches import Team
 from .disk import PARTIAL
 from .folder import owning, tidy, uncounted
 from .manifest import Manifest, read_manifest
-from .team import Team
 from .writer import Writer
 
 _VISIBLE = 75.0  # Seconds until another host's file must show. NFS caches look-ups for up to 60.

@@ -14,11 +14,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._batches import Team
 from . import direct, tensors
 from .disk import PARTIAL, BusyError, publish
 from .manifest import Manifest, write_manifest
 from .schema import Node
-from .team import Team
 
 IN_FLIGHT = 3  # One batch is copied, while one is written and one is committed.
 # A commit costs as much processor time as writing 10 MB. So batches that follow each other within

@@ -1,34 +1,35 @@
-"""The processes of one `jax.distributed` job that write one store, and how they keep in step."""
+"""The processes of a `jax.distributed` job that share some batches, and how they keep in step."""
 
 import contextlib
 import itertools
 import json
-import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from .. import _jax
-from .._base import StoreError
+from .._base import BatchError
+from .reaping import END
 
 _CALLS = itertools.count()
-# In seconds: for the others to call `collect`, to finish a step, and to stop after a failure.
+# In seconds: for the others to start, to finish a step, and to stop after a failure.
 _START, _STEP, _STOP = 600, 7 * 24 * 3600, 60
 
 
 class Team:
-    """The processes that collect into one folder. Alone, a process is a team of one.
+    """The processes that call `taker` with one `goal`, such as a folder. Alone, each is a team.
 
     Attributes:
-        rank: This process's place. The first holds the lock and writes the manifest.
+        rank: This process's place. The first shows the progress, and writes a store's manifest.
     """
 
-    def __init__(self, folder: pathlib.Path) -> None:
+    def __init__(self, taker: str, goal: str) -> None:
+        self._taker = taker
         self._members: Sequence[int] = range(jax.process_count())
         self._call, self._round, self._broken = next(_CALLS), 0, False
-        folders = self.exchange(str(folder), _START)
-        self._members = [i for i, other in enumerate(folders) if other == str(folder)]
+        goals = self.exchange(goal, _START)
+        self._members = [i for i, other in enumerate(goals) if other == goal]
         self.rank, self.size = self._members.index(jax.process_index()), len(self._members)
 
     def exchange(self, value: Any, seconds: int = _STEP) -> list[Any]:
@@ -37,8 +38,15 @@ class Team:
         for member, message in zip(self._members, messages, strict=True):
             if "error" in message:
                 self._broken = True
-                raise StoreError(f"`collect` failed in process {member}: {message['error']}")
+                raise BatchError(f"`{self._taker}` failed in process {member}: {message['error']}")
         return [message["value"] for message in messages]
+
+    def all_have(self, batch: Any, news: Any = None) -> tuple[bool, list[Any]]:
+        """Whether there is another batch, and every member's `news`."""
+        ended, told = zip(*self.exchange([batch is END, news]), strict=True)
+        if len(set(ended)) > 1:
+            raise BatchError("Some processes have run out of batches before the others.")
+        return batch is not END, list(told)
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
@@ -75,8 +83,9 @@ class Team:
             texts = [keys.blocking_key_value_get(key(i), 1000 * seconds) for i in self._members]
         except jax.errors.JaxRuntimeError as error:
             self._broken = True
-            raise StoreError(
-                "Under `jax.distributed` every process must call `collect`, but one did not answer."
+            raise BatchError(
+                f"Under `jax.distributed` every process must call `{self._taker}`, but one did not "
+                "answer."
             ) from error
         if self._round > 2:  # All have read the last round. The first stays, for other teams.
             keys.key_value_delete(key(jax.process_index(), age=1))
