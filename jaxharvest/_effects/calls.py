@@ -65,7 +65,7 @@ def _initialise(run: PureRun, path: str, name: Name, init: Any, args: tuple[Any,
     jaxpr, tree = _traced(initial, f"The initial value of {path!r}")
     typed, hoisted = run.typed(tree, jaxpr.out_avals), _hoisted(jaxpr)
     own = typed._replace(init=hoisted)
-    run.offer(path, hoisted)
+    run.offer(path, hoisted, args)
     # A JAX array that `init` closes over may be a tracer under `jit`, so both are treated alike.
     if first is None and hoisted and not any(map(is_jax_array, jaxpr.consts)):
         first = run.known[path] = own

@@ -54,7 +54,7 @@ def pure(
             )
         mirror.install()
         run = PureRun(args[0], args[1], create, modify)
-        out = run.call(lambda: f(*args[2:], **kwargs))
+        out = run.call(lambda: f(*args[2:], **kwargs), (args, kwargs))
         check_not_lazy(out, (args, kwargs), "`pure`")
         return out, run.variables()
 
@@ -86,7 +86,9 @@ def unzip(
         def initial() -> list[Any]:
             run = PureRun({}, args[0], create=True, modify=True)
             with gate(Gate()):  # A site would keep the work that leads to it.
-                out = loan.call(lambda: run.call(lambda: f(*args[1:], **kwargs)))
+                out = loan.call(
+                    lambda: run.call(lambda: f(*args[1:], **kwargs), (args[1:], kwargs))
+                )
             check_not_lazy(out, (args, kwargs), "`init`")
             arrays, rebuild = partition(run.variables(initial=True), is_jax_array)
             rebuilds.append(rebuild)

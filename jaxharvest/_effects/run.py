@@ -8,7 +8,7 @@ part of JAX's cache keys, and all else that a trace assumed is checked when it r
 An initialiser that needs only keys runs ahead of the program, outside any loop or `cond`. Its value
 is a *stand-in* until the program is known to have reached the variable. If the program reaches
 another initialiser first, that one overrides it. A variable that is never reached keeps its
-stand-in if all its initialisers agree, and otherwise has no value.
+stand-in if all its initialisers agree and use no data, and otherwise has no value.
 """
 
 import collections
@@ -23,7 +23,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._base import Setting, StateError, UsageError, caller, closest, usual_promotion
+from .._base import (
+    Setting,
+    StateError,
+    UsageError,
+    caller,
+    closest,
+    is_jax_array,
+    is_numpy_array,
+    partition,
+    usual_promotion,
+)
 from .._frameworks import guarding
 from .._interpreter import (
     Check,
@@ -38,6 +48,7 @@ from .._interpreter import (
     checked,
     explicit_mesh,
     interpret,
+    is_concrete,
     is_wide,
     on_mesh,
     widened,
@@ -151,8 +162,10 @@ class PureRun:
             leaves, tree = as_leaves(value, f"Variable {path!r}")
             self._hold(path, tree, Variable(list(map(strong, leaves))))
 
-    def call(self, f: Callable[[], Any]) -> Any:
+    def call(self, f: Callable[[], Any], arguments: Any = ()) -> Any:
+        """Runs `f`, which closes over the user's `arguments`."""
         install_hooks()
+        self._arguments, self._is_eager = arguments, is_concrete()
         # A hash, since the gate must not keep a pytree's static data alive.
         start = hash((frozenset(self.known.items()), self.streams.types))
         opened = gate.value._replace(state=frozenset({(start, _cache_epochs[start])}))
@@ -195,11 +208,23 @@ class PureRun:
         )
         return {path: checked(value, [Check(made, message)])}
 
-    def offer(self, path: str, init: Init | None) -> None:
-        """Notes an initialiser, or None for one that needs values of the program."""
+    def offer(self, path: str, init: Init | None, args: Any = ()) -> None:
+        """Notes an initialiser and its arguments, or None if it needs values of the program."""
+        if init and self._may_use_data(init, args):
+            init = None
         first = self._stand_ins.setdefault(path, init)
         if first and not first.agrees(init):
             self._stand_ins[path] = None
+
+    def _may_use_data(self, init: Init, args: Any) -> bool:
+        """Whether arrays that are not traced may yet be the program's arguments or results."""
+        used = list(init.jaxpr.consts)
+        if any(is_jax_array(x) and _jax.may_be_made_in(x, PureRun.call) for x in used):
+            return True
+        if self._is_eager:  # NumPy may have computed with these unseen.
+            used += filter(is_numpy_array, jax.tree.leaves(args))
+        given = partition(self._arguments, _is_array)[0] if used else []
+        return any(x is y or _is_copy(x, y) for x in used for y in given)
 
     def _hold(self, path: str, tree: Any, variable: Variable, init: Init | None = None) -> None:
         self._frame.cells[path], self._trees[path] = variable, tree
@@ -363,6 +388,17 @@ class PureRun:
                         f"`state.variables` (at {key.source}) is in a loop that makes {path!r} "
                         "after it, so later steps would miss that. Make the variable first."
                     )
+
+
+def _is_array(x: Any) -> bool:
+    return is_jax_array(x) or is_numpy_array(x)
+
+
+def _is_copy(const: Any, given: Any) -> bool:
+    """Whether a trace's constant holds this NumPy array, which JAX may have cast."""
+    if is_jax_array(const) or is_jax_array(given) or np.shape(const) != given.shape:
+        return False
+    return np.array_equal(const, given.astype(np.asarray(const).dtype), equal_nan=True)
 
 
 def _always_runs(extent: Extent) -> bool:

@@ -143,6 +143,7 @@ from .sources import (
     is_jax_function,
     is_pruning_for_a_library,
     is_transforming,
+    may_be_made_in,
     own_lines,
     user_line,
 )

@@ -32,6 +32,12 @@ def is_jax_code(jaxpr: Jaxpr) -> bool:
     return (parts(jaxpr)[0].debug_info.func_filename or "").startswith(_NUMERICS)
 
 
+def may_be_made_in(array: Any, function: Any) -> bool:
+    """Whether a call of this Python function made an array, or JAX kept no record of what did."""
+    traceback = getattr(array, "traceback", None)
+    return traceback is None or any(code is function.__code__ for code in traceback.raw_frames()[0])
+
+
 def is_jax_function(fun: Jaxpr, rule: Any) -> bool:
     """Whether a function with a custom rule is one of JAX's own, which call no user code."""
     return is_jax_code(fun) and (rule.debug_info.func_filename or "").startswith(JAX_FOLDER)

@@ -1,5 +1,6 @@
 """A variable's first value is that of the first call that the program reaches, as in Python."""
 
+import functools
 import itertools
 
 import jax
@@ -43,6 +44,31 @@ def test_a_variable_that_is_never_made_has_no_value(kind, wrap):
     same(run({}, None, NO, 3.0), (nothing, nothing))
     same(run({}, None, YES, 3.0), ({"v": 6}, {"v": 6}))
     same(run({"v": 1.0}, None, NO, 3.0), ({"v": 1}, {"v": 1}))
+
+
+FROM_DATA = {
+    "argument": lambda p, x: maybe(p, lambda: state.variable("v", lambda a: a.mean(), x)),
+    "closure": lambda p, x: maybe(p, lambda: state.variable("v", lambda: jnp.mean(x))),
+    "computed": lambda p, x: maybe(p, functools.partial(get, jnp.mean(x))),
+}
+
+
+@pytest.mark.parametrize("array", [jnp.array, np.float32])
+@pytest.mark.parametrize("kind", FROM_DATA)
+def test_a_skipped_initialiser_does_not_take_its_batch(kind, array):
+    run, x = state.pure(FROM_DATA[kind]), array([1.0, 3.0])
+    assert run({}, None, NO, x)[1] == {}
+    same(run({}, None, YES, 10 * x)[1], {"v": 20})
+
+
+def test_a_constant_array_is_no_data():
+    table = jnp.arange(2.0)
+    f = lambda p: maybe(p, lambda: get(table))  # noqa: E731
+    same(state.unzip(f)[0](None, NO), {"v": table})
+    for run in (state.pure(f), jax.jit(state.pure(f))):
+        same(run({}, None, NO)[1], {"v": table})
+    same(state.pure(lambda: maybe(NO, lambda: get(np.arange(2.0))))({}, None)[1], {"v": table})
+    same(state.unzip(FROM_DATA["argument"])[0](None, NO, table), {"v": np.nan})
 
 
 def test_checkify_says_why_and_integers_raise():
