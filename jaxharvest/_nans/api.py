@@ -162,10 +162,16 @@ class _Hunt:
             )
         # What Python and NumPy compute is not recorded, so their inputs are only suspects.
         suspects = check.suspects or tape.read or (tape.latest if is_about_nan(error) else [])
-        if not (tape.failed or suspects):
+        # If the trail is lost, anything that Python has read may be what the error speaks of.
+        read = [e.variable for e in tape.events if e.eqn is None] if is_about_nan(error) else []
+        if not (tape.failed or suspects or read):
             return None
         replay = TapeReplay(tape, self._search._replace(failure=True), self._arguments)
-        labels = [replay.failure()] if tape.failed else replay.labels(suspects)
+        if tape.failed:
+            labels, others = [replay.failure()], []
+        else:
+            both = replay.labels([*suspects, *dict.fromkeys(read)])
+            labels, others = both[: len(suspects)], both[len(suspects) :]
         of = dict(zip(suspects, labels, strict=False))
         sure = [of[group[0]] for group in check.tested if len({time_of(of[v]) for v in group}) == 1]
         if label := max(labels if tape.failed else sure, default=0):
@@ -173,7 +179,8 @@ class _Hunt:
         bad = sorted({label for label in labels if label >= INF}, reverse=True)
         if len(bad) == 1 and is_about_nan(error):
             return self._report(replay.origin(bad[0]), reaches, error)
-        for label in (bad or sorted(set(filter(None, labels)), reverse=True))[:3]:
+        doubtful = set(filter(None, labels)) or set(filter(None, others))
+        for label in (bad or sorted(doubtful, reverse=True))[:3]:
             found = self._report(replay.origin(label), "")
             error.add_note(f"`first_nan` cannot tell whether this led to the error:\n{found}")
         return None

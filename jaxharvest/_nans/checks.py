@@ -27,6 +27,10 @@ from .tape import Event, Tape, is_machinery
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _EXITS = (ast.Return, ast.Continue, ast.Break)
+_UPDATES = (ast.Assign, ast.AugAssign, ast.Expr)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# These have frames of their own, but are part of the function that they are written in.
+_INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 # These tell nothing of an array's elements.
 _ABOUT_TYPES = {"shape", "ndim", "size", "dtype", "len", "isinstance", "hasattr", "type"}
 _UNKNOWN = object()
@@ -166,9 +170,17 @@ def _sources(function: Any, name: str) -> Iterator[tuple[Any, Any]]:
         if name in map(_root, parts) and value is not None:
             yield node if isinstance(node, ast.stmt) else value, value
         elif isinstance(node, ast.If):  # As in `if b: a = True`.
-            own = (x for x in node.body + node.orelse if isinstance(x, ast.Assign | ast.AugAssign))
+            own = (x for x in node.body + node.orelse if isinstance(x, _UPDATES))
             if any(any(_sources(x, name)) for x in own):
                 yield node, node.test
+
+
+def _accumulates(statement: Any) -> bool:
+    """Whether earlier runs of it count too, as those of `if b: a.append(i)` do."""
+    if isinstance(statement, ast.If):
+        return True
+    kinds = (ast.AugAssign, ast.Expr, *_COMPREHENSIONS)
+    return any(isinstance(node, kinds) for node in ast.walk(statement))
 
 
 def _position(code: CodeType, offset: int) -> tuple[Position, Position]:
@@ -203,7 +215,8 @@ class _RaisingFrame:
             codes, offsets = event.stack
             depth = next((i for i, code in enumerate(codes) if code is self.code), None)
             if depth is not None and not (callee and offsets[depth] == entry.tb_lasti):
-                self._events.append((offsets[depth], depth, event))
+                calls = sum(code.co_name not in _INLINE for code in codes[:depth])
+                self._events.append((offsets[depth], calls, event))
         self._starts = {i: _position(self.code, i)[0] for i in {i for i, _, _ in self._events}}
 
     def arguments_for(self, callee: "_RaisingFrame") -> list[Any]:
@@ -218,9 +231,15 @@ class _RaisingFrame:
         given.update((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg)
         return [given[name] for name in sorted(callee.parameters) if name in given]
 
-    def follow(self, expression: Any, start: Position) -> None:
+    def follow(self, expression: Any, start: Position, every_run: bool = False) -> None:
         """Adds the arrays behind an expression, whose code begins at `start`."""
-        events = self._last_run(start, _end(expression))
+        runs = itertools.islice(self._runs(start, _end(expression)), None if every_run else 1)
+        seen = set().union(*map(self._add_run, runs))
+        for reference in _references(expression):
+            self._follow_reference(reference, seen)
+
+    def _add_run(self, events: list[tuple[int, Event]]) -> set[Var]:
+        """Adds what Python read in one run of an expression. Returns the arrays that it used."""
         computed = [i for i, (_, event) in enumerate(events) if event.eqn is not None]
         last = computed[-1] if computed else -1
         reads = [(i, depth, e.variable) for i, (depth, e) in enumerate(events) if e.eqn is None]
@@ -230,9 +249,7 @@ class _RaisingFrame:
             self._check.add(after)
         elif computed:  # NumPy has read one of its results without a trace.
             self._check.add([var for var in events[last][1].eqn.outvars if not is_ref(var)])
-        seen = {var for i in computed for var in events[i][1].eqn.invars}.union(after)
-        for reference in _references(expression):
-            self._follow_reference(reference, seen)
+        return {var for i in computed for var in events[i][1].eqn.invars}.union(after)
 
     def _follow_reference(self, reference: Any, seen: set[Var]) -> None:
         value, name = self._value(reference), _root(reference)
@@ -256,7 +273,7 @@ class _RaisingFrame:
             if name in self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]:
                 self.parameters.add(name)
             for statement, source in _sources(self._function, name):
-                self.follow(source, _start(statement))
+                self.follow(source, _start(statement), _accumulates(statement))
 
     def _value(self, node: Any) -> Any:
         """The value of a reference, or the array that it is part of, without running user code."""
@@ -278,16 +295,19 @@ class _RaisingFrame:
         is_plain = isinstance(items, dict) and isinstance(key, str | int)
         return dict.get(items, key, _UNKNOWN) if is_plain else _UNKNOWN
 
-    def _last_run(self, start: Position, end: Position) -> list[tuple[int, Event]]:
-        """The events of the last time that the code in this span ran, each with its depth."""
-        run: list[tuple[int, int, Event]] = []
+    def _runs(self, start: Position, end: Position) -> Iterator[list[tuple[int, Event]]]:
+        """The events of each run of the code in this span, with their depths. The last is first."""
+        run: list[tuple[int, Event]] = []
+        following = 0
         for offset, depth, event in reversed(self._events):
             is_inside = start <= self._starts[offset] < end
-            if run:
-                # One instruction of this frame itself reads one array.
-                is_repeat = offset == run[-1][0] and not depth and event.eqn is None
-                if not is_inside or offset > run[-1][0] or is_repeat:
-                    break
+            # One instruction of this frame itself reads one array.
+            is_repeat = offset == following and not depth and event.eqn is None
+            if run and (not is_inside or offset > following or is_repeat):
+                yield run[::-1]
+                run = []
             if is_inside:
-                run.append((offset, depth, event))
-        return [(depth, event) for _, depth, event in reversed(run)]
+                run.append((depth, event))
+                following = offset
+        if run:
+            yield run[::-1]
