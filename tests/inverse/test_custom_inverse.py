@@ -136,6 +136,8 @@ SIDES = {
     "clip": lambda d: jnp.clip(1e30 * d, -1, 1),
     "argmax": lambda d: 2 * jnp.argmax(jnp.stack([-d, d]), 0) - 1,
     "ratio": lambda d: d / jnp.abs(d),
+    "tanh": lambda d: jnp.tanh(1e9 * d),
+    "sqrt": lambda d: d / jnp.sqrt(d * d + 1e-30),
 }
 
 
@@ -150,6 +152,29 @@ def test_a_short_search_has_them_however_it_decides(case):
         return x.sum() + ildj
 
     same(jax.jit(jax.grad(total))(X), jax.grad(lambda y: (root(y) + terms(y)).sum())(X), 1e-3)
+
+
+def in_a_scan(y):
+    step = lambda x, width: (x - width * SIDES["tanh"](x**3 + 3 * x - y), None)  # noqa: E731
+    return lax.scan(step, y, 0.5 ** jnp.arange(12))[0]
+
+
+def on_a_grid(y):
+    grid = jnp.linspace(-1, 1, 4001)
+    return jax.nn.sigmoid(1e9 * (y[:, None] - grid**3 - 3 * grid)).sum(1) / 2000 - 1
+
+
+@pytest.mark.parametrize("f_inv", [lambda y: bisect(y, 12, SIDES["tanh"]), in_a_scan, on_a_grid])
+def test_a_search_need_not_decide(f_inv):
+    f = jh.custom_inverse(lambda x: x**3 + 3 * x)
+    f.def_inverse_unary(f_inv)
+    same(jax.jit(jax.grad(lambda y: jh.inverse(f)(y).sum()))(X), 1 / (3 * root(X) ** 2 + 3), 1e-3)
+
+
+def test_a_formula_is_differentiated_as_it_is_written():
+    f = jh.custom_inverse(lambda x: x**3 + 3 * x)
+    f.def_inverse_unary(root)
+    assert "custom_jvp" not in str(jax.make_jaxpr(jh.inverse(f))(X))
 
 
 @pytest.mark.slow

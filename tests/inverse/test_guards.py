@@ -370,3 +370,11 @@ def test_constant_outputs_are_checked_and_have_no_part_in_the_log_det():
     inverse, y = jax.jit(jh.inverse_and_ildj(cholesky, X[:3])), cholesky(X[:3])
     same(inverse(y), (X[:3], -X[0] - X[2]))
     assert np.isnan(inverse(y.at[0, 1].set(0.1))[1])
+
+
+def test_a_traced_even_exponent_is_told_of_domain():
+    power = lambda x, k: x**k  # noqa: E731
+    error, x = jax.jit(checkify.checkify(jh.inverse(power)))(4.0, k=2.0)
+    assert np.isnan(x)
+    assert "pass `domain=(0, None)`" in error.get()
+    same(jax.jit(jh.inverse(power, domain=(0, None)))(4.0, k=2.0), 2.0)

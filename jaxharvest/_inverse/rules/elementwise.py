@@ -211,7 +211,8 @@ class _ScalarStep:
         ok = True
         if self._f.usable:
             ok = self._f.usable(*known)
-            run.require(ok, f"An operand of {self._op} is zero, or keeps it from being injective.")
+            cause = f"An operand of {self._op} is zero, or keeps it from being injective."
+            run.require(ok, f"{cause} {self._f.advice}".rstrip())
         if inside:
             run.require(valid := inside(value, *known), failure)
             ok &= valid

@@ -88,11 +88,23 @@ class _MarkedCall:
             values = np.arange(len(body.jaxpr.out_avals)) < len(jax.tree.leaves(types[0]))
             xs, terms = (_jax.prune(body.jaxpr, used.tolist()) for used in (values, ~values))
             self._is_poor_guess = searches.iterates(xs) or searches.is_flat(xs, count)
-            self._xs_search = self._is_poor_guess or searches.decides(xs)
-            self._terms_search = searches.decides(terms) or (
-                self._is_poor_guess and searches.is_flat(terms, count)
+            self._xs_search = self._is_poor_guess or searches.decides(xs) or self._is_long(xs, 1)
+            self._terms_search = (
+                searches.decides(terms)
+                or (self._is_poor_guess and searches.is_flat(terms, count))
+                or self._is_long(terms, 2)  # It may hold the inverse, and the function's slope.
             )
         return types
+
+    def _is_long(self, jaxpr: _jax.Jaxpr, formulas: int) -> bool:
+        """Whether a part of the rule does more work on the results than so many formulas would."""
+        outs, count = self._op.outs, len(_jax.parts(jaxpr)[0].invars)
+        work = searches.work(jaxpr, [i >= count - len(outs) for i in range(count)]) / formulas
+        spare = searches.SPARE_WORK * sum(y.size for y in outs)
+        if work <= spare:
+            return False
+        forward = _jax.trace(self._rule.forward, [var.aval for var in self._operands])
+        return work > spare + searches.work(forward, self._unknown, enters_rules=True)
 
     def _check_shapes(self, xs: Sequence[Any] | None) -> None:
         for x, var in zip(chosen(self._solved, xs) if xs else (), self._xs, strict=False):

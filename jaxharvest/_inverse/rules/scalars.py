@@ -38,6 +38,7 @@ class ScalarInverse(NamedTuple):
             invalid values, to keep NaNs out of gradients. None if any value will do, integers too.
         scale: The slope has the known operand to this power as a further factor.
         usable: Whether the known operands make f injective.
+        advice: What to try if they do not.
     """
 
     inverse: Formula
@@ -47,6 +48,7 @@ class ScalarInverse(NamedTuple):
     point: tuple[Any, ...] | None = (0.0, 0.0)
     scale: int = 0
     usable: Formula | None = None
+    advice: str = ""
 
 
 # Picks an inverse, given an operation, its unknown operand's index and the elements to solve for.
@@ -322,6 +324,9 @@ def _pow(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
         (1.0, 1.0, 1.0),
         scale=1,
         usable=None if exponent is not None else lambda k: (k != 0) & (signed | (k % 2 != 0)),
+        advice=""
+        if np.all(signed)
+        else "For an even exponent, pass `domain=(0, None)` or the like.",
     )
 
 

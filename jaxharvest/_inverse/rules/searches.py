@@ -1,9 +1,10 @@
 """Gives a custom inverse the right derivatives, even if it searches for its answer.
 
 Autodiff through a bisection gives zero, or the derivative of its bracket, and no look at its code
-can tell a bisection from a formula with cases. So an inverse is differentiated as it is written
-only if it makes no decision on floats. Any other gets the derivatives that the function implies, by
-the implicit function theorem.
+can tell a bisection from a formula with cases. Nor need a search compare: `tanh(1e9 * d)` is a sign
+too. But it has to try the function several times. So an inverse is differentiated as it is written
+only if it makes no decision on floats, and does little more work than the function. Any other gets
+the derivatives that the function implies, by the implicit function theorem.
 """
 
 import functools
@@ -18,7 +19,7 @@ from jax import lax
 from ... import _jax
 from ..._base import NonInvertibleError
 from ..._jax import Jaxpr
-from ..._program import has_custom_rule, inner_jaxprs
+from ..._program import bodies_of, has_custom_rule, inner_jaxprs
 from ..execution import matrices
 from ..execution.blocks import Blocks, pick
 from ..execution.implicit import implicit
@@ -36,6 +37,40 @@ _DECISIONS = {
     *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k", "nextafter"),
     *("reduce_precision", "stop_gradient", "while", "pure_callback"),
 }
+
+
+# These are linear, as is a product with a constant. So is anything that only moves elements.
+_LINEAR = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "convert_element_type", "copy"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "concatenate", "pad", "split"),
+    *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"),
+    *("select_n", "stack", "unstack", "tile", "reshard", "sharding_constraint", "pvary"),
+}
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+# How many nonlinear operations on each element a formula may take beyond those of its function.
+SPARE_WORK = 5
+
+
+def work(jaxpr: Jaxpr, inputs: Sequence[bool], enters_rules: bool = False) -> int:
+    """How many numbers its nonlinear operations compute from these inputs.
+
+    What has a custom derivative counts as one operation, unless it `enters_rules`.
+    """
+    inner, total = _jax.parts(jaxpr)[0], 0
+    reached = {id(var) for var, is_used in zip(inner.invars, inputs, strict=True) if is_used}
+    for eqn in inner.eqns:
+        name, operands = eqn.primitive.name, [id(atom) in reached for atom in eqn.invars]
+        if not any(operands):
+            continue
+        reached.update(map(id, eqn.outvars))
+        is_scaled = (name in _PRODUCTS and not all(operands)) or (name == "div" and not operands[1])
+        if (bodies := bodies_of(eqn)) and (enters_rules or not _has_own_derivative(eqn)):
+            for body in bodies:
+                own = [operands[j] or i in body.carry for i, j in enumerate(body.operands)]
+                total += eqn.params.get("length", 1) * work(body.jaxpr, own, enters_rules)
+        elif not (name in _LINEAR or is_scaled):
+            total += sum(var.aval.size for var in eqn.outvars if _has_floats([var]))
+    return total
 
 
 def decides(jaxpr: Jaxpr) -> bool:
