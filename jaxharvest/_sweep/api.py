@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, Unpack
 
-import jax
 import numpy as np
 
 from .._base import (
@@ -23,11 +22,10 @@ from .._harvest import OptionsDict, parse
 from .._interpreter import checked, stage
 from .._runtime import blame
 from .estimate import check_differentiable, estimate
-from .experiment import Experiment, MetricCall
+from .experiment import INDEX, Experiment, MetricCall
 from .runs import Compiler, for_each_index
 
 P = ParamSpec("P")
-_INDEX = jax.core.ShapedArray((), np.int32)
 
 
 @transformation("jh.sweep(metric, name, axes=0)(x)")
@@ -99,13 +97,11 @@ def sweep(
                 experiment = Experiment(call, site, numbers, value)
             experiment.find_rows(compiler)
             experiment.check_constants(jaxpr, compiler)
+            request = experiment.request(size, budget)
             if method == "gradient":
-                result = compiler.evaluate(functools.partial(estimate, experiment, size))
+                result = estimate(experiment, compiler, request, progress)
             else:
-                program = stage(
-                    lambda i: experiment.run(experiment.masks(experiment.indices()), i), (), _INDEX
-                )
-                request = experiment.request(size, budget)
+                program = stage(experiment.run_at, (), INDEX)
                 result = for_each_index(compiler, program, request, progress)
             return checked(result, experiment.checks)
         except NEEDS_VALUES as error:

@@ -6,6 +6,7 @@ that shows in the program, the sweep is refused. Where it depends on the data, t
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,13 +18,15 @@ from jax.flatten_util import ravel_pytree
 from .. import _jax
 from .._base import UsageError, caller
 from .._harvest import where
-from .._interpreter import gathered, is_inexact, reshard, spec_of, stage
-from .._runtime import Misfit, blame
-from .experiment import Experiment, SweptSite
+from .._interpreter import Staged, gathered, is_inexact, reshard, spec_of, stage
+from .._runtime import Misfit, blame, sow_effect
+from .crossings import crossings
+from .experiment import INDEX, Experiment, SweptSite
 from .paths import SitePaths
+from .runs import Compiler
+from .schedule import Request
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
-_MASKED = 2.0**13  # The size from which a score counts as masked. The smallest mask in use is -1e4.
 
 
 def check_differentiable(site: SweptSite) -> None:
@@ -49,34 +52,99 @@ def check_differentiable(site: SweptSite) -> None:
         )
 
 
-def estimate(experiment: Experiment, batch_size: int | None) -> Any:
+def estimate(
+    experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
+) -> Any:
     """The metric plus each slice's first-order effect, laid out as the exact sweep is."""
-    shares = jnp.zeros(experiment.shape, float)
-    program = stage(lambda s: experiment.run(experiment.masks(s)), (), jax.typeof(shares))
-    with blame(experiment.site.execution.sown):
-        paths = _checked_paths(program.program.jaxpr)
-    suspects = _suspects(experiment, paths)
-    out, pullback = jax.vjp(program, shares)
-    flat, unravel = _raveled(out)
+    first_order = _FirstOrder(experiment, request.batch_size)
+    result, suspects = compiler.evaluate(first_order)
+    paths = first_order.paths
 
-    def effects(i: Any) -> Any:
-        picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
-        (each,) = pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
-        return jnp.where(_unmasks(experiment, suspects, i), jnp.nan, each) if suspects else each
+    def unmasked() -> Any:
+        each = functools.partial(_unmasks, experiment, paths.may_underflow)
+        return lax.map(each, jnp.arange(len(suspects)))
 
-    def laid_out(rows: Any, x: Any) -> Any:
-        spec = (*[None] * shares.ndim, *spec_of(x))
-        return reshard(rows.reshape(shares.shape + x.shape), spec, x)
+    if paths.may_underflow:  # Then a score of any size may be masked.
+        result = _without(result, compiler.evaluate(unmasked), compiler)
+    elif isinstance(suspects, jax.core.Tracer):
+        # An outer harvest would take the runs of a check for executions of its sites.
+        blind = suspects if first_order.has_sites else _if_any(suspects, unmasked)
+        result = _without(result, blind, compiler)
+    elif jax.device_get(suspects).any():
+        result = _without(result, compiler.evaluate(unmasked), compiler)
+    crossed = crossings(experiment, compiler, request, progress) if paths.thresholds else None
+    return result if crossed is None else _without(result, crossed[None], compiler)
 
-    if flat.size == 1:
-        slopes = effects(0)[None]
-    else:  # A backward pass for each number. Under `vmap`, `_unmasks` could skip no run.
-        size = None if suspects else batch_size
-        slopes = lax.map(effects, jnp.arange(flat.size), batch_size=size)
-    rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
-    if not all(map(is_inexact, experiment.site.execution.avals)):
-        rows = jnp.where(_changes_integers(experiment).reshape(-1, 1), jnp.nan, rows)
-    return jax.tree.map(laid_out, jax.vmap(unravel)(rows.astype(flat.dtype)), out)
+
+class _FirstOrder:
+    """Gives the estimate, and for each number and slice whether the patch may unmask a score.
+
+    Attributes:
+        paths: Those of the metric, once it has been called.
+        has_sites: Whether the metric has sites or variables of an outer call.
+    """
+
+    def __init__(self, experiment: Experiment, batch_size: int | None) -> None:
+        self._experiment, self._batch_size = experiment, batch_size
+
+    def __call__(self) -> tuple[Any, Any]:
+        experiment = self._experiment
+        shares = jnp.zeros(experiment.shape, float)
+
+        def run(probes: Any, shares: Any) -> Any:
+            return experiment.run(experiment.masks(shares), experiment.masks(probes))
+
+        program = stage(run, (), *[jax.typeof(shares)] * 2)
+        with blame(experiment.site.execution.sown):
+            self.paths = _checked_paths(program.program.jaxpr)
+        self.has_sites = sow_effect in program.program.jaxpr.effects
+        out, pullback = jax.vjp(program, shares, shares)
+        flat, unravel = _raveled(out)
+
+        def effects(i: Any) -> Any:
+            picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
+            return pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
+
+        def laid_out(rows: Any, x: Any) -> Any:
+            spec = (*[None] * shares.ndim, *spec_of(x))
+            return reshard(rows.reshape(shares.shape + x.shape), spec, x)
+
+        if flat.size == 1:
+            counts, slopes = (x[None] for x in effects(0))
+        else:  # A backward pass for each number.
+            counts, slopes = lax.map(effects, jnp.arange(flat.size), batch_size=self._batch_size)
+        rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
+        if not all(map(is_inexact, experiment.site.execution.avals)):
+            rows = jnp.where(_changes_integers(experiment).reshape(-1, 1), jnp.nan, rows)
+        return jax.tree.map(laid_out, jax.vmap(unravel)(rows.astype(flat.dtype)), out), counts > 0
+
+
+def _without(result: Any, blind: Any, compiler: Compiler) -> Any:
+    """Puts NaN where `blind` is set. Its first axis is over the metric's numbers, or of size 1."""
+
+    def marked() -> Any:
+        leaves, tree = jax.tree.flatten(result)
+        sizes = [math.prod(x.shape[blind.ndim - 1 :]) for x in leaves]
+        masks = jnp.moveaxis(jnp.broadcast_to(blind, (sum(sizes), *blind.shape[1:])), 0, -1)
+        pairs = zip(jnp.split(masks, np.cumsum(sizes)[:-1], -1), leaves, strict=False)
+        return jax.tree.unflatten(
+            tree, [jnp.where(m.reshape(x.shape), jnp.nan, x) for m, x in pairs]
+        )
+
+    return compiler.evaluate(marked)
+
+
+def _if_any(flags: Any, check: Callable[[], Any]) -> Any:
+    """`check()` if any flag is set, else the flags. Under `vmap`, a `cond` would always run it."""
+    run = _held(check)
+    return lax.while_loop(lambda c: c[0], lambda _: (False, run()), (flags.any(), flags))[1]
+
+
+def _held(f: Callable[..., Any], *avals: Any) -> Staged:
+    """`f`, with no derivative in what it closes over, so that a `while_loop` may call it."""
+    staged = stage(f, (), *avals)
+    consts = [x if isinstance(x, jax.Ref) else lax.stop_gradient(x) for x in staged.consts]
+    return Staged(consts, staged.program)
 
 
 def _raveled(out: Any) -> tuple[Any, Any]:
@@ -107,52 +175,46 @@ def _checked_paths(jaxpr: Any) -> SitePaths:
     return paths
 
 
-def _suspects(experiment: Experiment, paths: SitePaths) -> list[Any]:
-    """For each leaf, the elements that may be masked scores. It is empty if none can be.
-
-    Any score may underflow in a softmax. But one that merely loses a `max` is on a kink.
-    """
-    site = experiment.site
-    if not (paths.may_underflow or paths.selects):
-        return []
-    shares_masks = site.flat or (site.repeats and site.execution.sown.mode != "append")
-    if paths.may_underflow or shares_masks:  # Then one execution's sizes do not tell of another's.
-        return [np.True_] * len(experiment.values)
-    leaves = jax.tree.leaves(lax.stop_gradient(experiment.reaped()))
-    return [abs(x) >= _MASKED if is_inexact(x) else np.False_ for x in leaves]
-
-
-def _unmasks(experiment: Experiment, suspects: list[Any], i: Any) -> Any:
-    """For each slice, whether its `suspects` with no slope change the metric's `i`th number.
+def _unmasks(experiment: Experiment, any_size: bool, i: Any) -> Any:
+    """For each slice, whether its elements with no slope change the metric's `i`th number.
 
     A masked score has no slope, and its patch may still matter. To find out, all such elements are
-    patched in one run. Only if that has an effect is each slice tried alone.
+    patched in one run. Only if that has an effect is each slice tried alone. Unless a score of
+    `any_size` may be masked, one that is not huge is on a kink, as a ReLU that is off is.
     """
 
-    def number(masks: list[Any]) -> Any:
-        return _raveled(experiment.run(masks))[0][i]
+    def number(masks: list[Any], probes: Any = ()) -> Any:
+        return _raveled(experiment.run(masks, probes))[0][i]
 
     shares = [jnp.zeros(shape, float) for shape in experiment.element_shapes()]
-    metric, effects = lax.stop_gradient(jax.value_and_grad(number)(shares))
+    metric, (effects, counts) = lax.stop_gradient(
+        jax.value_and_grad(number, (0, 1))(shares, shares)
+    )
     eps = min(float(jnp.finfo(dtype).eps) for dtype in (metric.dtype, np.float32))
-    are_flat = [abs(x) <= eps**2 * abs(metric).astype(x.dtype) for x in effects]
-    are_flat = list(map(jnp.logical_and, are_flat, suspects))
+    are_flat = [
+        (count > 0) | (any_size & (abs(effect) <= eps**2 * abs(metric).astype(effect.dtype)))
+        for effect, count in zip(effects, counts, strict=True)
+    ]
     differ = functools.partial(_differ, tolerance=_ULPS * eps)
-    nothing, everything = -2, -1
+    nothing, everything, size = -2, -1, math.prod(experiment.shape)
 
     def patched(index: Any) -> Any:
         masks = experiment.masks((experiment.indices() == index) | (index == everything))
-        return lax.stop_gradient(number(list(map(jnp.logical_and, masks, are_flat))))
+        return number(list(map(jnp.logical_and, masks, are_flat)))
 
-    def step(carry: Any, index: Any) -> Any:
-        before, together = carry
-        now = lax.cond((index < 0) | differ(together, before), patched, lambda _: before, index)
-        carry = jnp.where(index == nothing, now, before), jnp.where(index < 0, now, together)
-        return carry, differ(now, before)
+    run = _held(patched, INDEX)
+
+    def goes_on(carry: Any) -> Any:
+        index, results = carry
+        return (index < 0) | ((index < size) & differ(results[everything], results[nothing]))
 
     # The run without a patch is a step too, so that all runs are compiled, and round, alike.
-    indices = jnp.arange(nothing, math.prod(experiment.shape), dtype=np.int32)
-    return lax.scan(step, (metric, metric), indices)[1][-nothing:].reshape(experiment.shape)
+    end, results = lax.while_loop(
+        goes_on,
+        lambda carry: (carry[0] + 1, carry[1].at[carry[0]].set(run(carry[0]))),
+        (np.int32(nothing), jnp.full(size - nothing, metric)),
+    )
+    return ((end > 0) & differ(results[:size], results[nothing])).reshape(experiment.shape)
 
 
 def _differ(a: Any, b: Any, tolerance: float) -> Any:

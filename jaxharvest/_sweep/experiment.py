@@ -32,6 +32,8 @@ from .patch import Patch
 from .runs import Compiler
 from .schedule import Request
 
+INDEX = jax.core.ShapedArray((), np.int32)
+
 
 def _check_repeatable(jaxpr: Any) -> None:
     if _jax.writes_outside(jaxpr):
@@ -241,22 +243,25 @@ class Experiment:
         name = self.site.execution.sown.name
         return self._call.reap(name.path).reaped()[name]
 
-    def run(self, masks: list[Any], index: Any = None) -> Any:
+    def run_at(self, index: Any) -> Any:
+        """The metric's result, with the slice of this flat index replaced."""
+        return self.run(self.masks(self.indices()), index=index)
+
+    def run(self, masks: list[Any], probes: Sequence[Any] = (), index: Any = None) -> Any:
         """The metric's result, with the site patched as `Patch` does for these masks."""
         with widened(self.site.execution.is_wide):
             values = [jnp.asarray(value) for value in self.values]
         lanes = len(self.site.layout.lanes)
-        patch = Patch(masks, values, index, self._steps, lanes, self.site.flat, self._is_rounded)
+        patch = Patch(
+            masks, list(probes), values, index, self._steps, lanes, self.site.flat, self._is_rounded
+        )
         return self._call.plant(self.site, patch)
 
     def check_constants(self, jaxpr: Any, compiler: Compiler) -> None:
-        def unpatched() -> Any:
-            return self.run(self.masks(self.indices()), np.int32(-1))
-
         check_agreement(
             checksums(jaxpr),
             lambda: self._call.loan.call(self._call.f)[0],
-            lambda: compiler.evaluate(unpatched),
+            lambda: compiler.evaluate(lambda: self.run_at(np.int32(-1))),
         )
 
 

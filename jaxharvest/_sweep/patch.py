@@ -13,6 +13,9 @@ from .._harvest import Prefitted
 from .._interpreter import as_index, is_inexact, is_wide, take_row, widened
 from .._runtime import conform
 
+MASKED = 2.0**13  # The size from which a score counts as masked. The smallest mask in use is -1e4.
+_FLAT = 2.0**-46  # A smaller slope counts as none. It is the square of float32's precision.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,12 +27,15 @@ class Patch(Prefitted):
     its value. It is all zeros, and its gradient is the first-order effect.
 
     Attributes:
+        probes: For masks of floats, more zeros like them. Their gradient counts the elements that
+            may be masked scores: they have no slope, and a mask's size before or after the patch.
         index: That of this run, for a mask of integers.
         steps: The `Buffer.steps` that say which execution each row is, if that matters.
         flat: How many append axes are flattened into the rows of a `Buffer`. 0 without one.
     """
 
     masks: list[Any]
+    probes: list[Any]
     values: list[Any]
     index: Any
     steps: Any
@@ -47,7 +53,7 @@ class Patch(Prefitted):
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
         place, is_row = self._place(position)
 
-        def patched(x: Any, mask: Any, value: Any) -> Any:
+        def patched(x: Any, mask: Any, probe: Any, value: Any) -> Any:
             here = [*place, *[0] * mask.ndim][: mask.ndim - x.ndim]
             mask, aval = functools.reduce(take_row, here, mask), jax.typeof(x)
             if self.index is not None:  # `stages.py` looks for this equation.
@@ -58,10 +64,12 @@ class Patch(Prefitted):
             if not is_inexact(x):
                 return x
             # In the mask's dtype, so that a slice's terms are not summed in half precision.
-            share = _spread(jnp.where(is_row, mask, 0), aval)
-            return _towards(x, conform(value, aval), share)
+            probe = functools.reduce(take_row, here, probe)
+            share, probe = (_spread(jnp.where(is_row, m, 0), aval) for m in (mask, probe))
+            return _towards(x, conform(value, aval), share, probe)
 
-        return list(map(patched, leaves, self.masks, self.values))
+        probes = self.probes or [None] * len(leaves)
+        return list(map(patched, leaves, self.masks, probes, self.values))
 
     def _place(self, position: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """An execution's index in the reap, and whether it has one."""
@@ -82,12 +90,12 @@ def _spread(mask: Any, aval: Any) -> Any:
 
 
 @jax.custom_vjp
-def _towards(x: Any, value: Any, share: Any) -> Any:
+def _towards(x: Any, value: Any, share: Any, probe: Any) -> Any:
     """Only ever differentiated at a `share` of zero, where its rule spares an infinite `x`."""
     return x + share.astype(x.dtype) * (value - x)
 
 
-def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
+def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any, Any]:
     x, value, share = residuals
     with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
         wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
@@ -97,7 +105,9 @@ def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any]:
         is_idle = ~jnp.isfinite(x) | ((slope == 0) & jnp.isinf(value))
         effect = (jnp.where(is_idle, 0, value - x) * slope).real
         effect = jnp.where(jnp.isfinite(x) | is_same, effect, jnp.nan)
-        return cotangent, None, effect.astype(share.dtype)
+        is_huge = jnp.maximum(abs(x), abs(value)) >= MASKED
+        is_suspect = is_huge & (abs(slope) <= _FLAT) & jnp.isfinite(x) & ~is_same
+        return cotangent, None, effect.astype(share.dtype), is_suspect.astype(share.dtype)
 
 
-_towards.defvjp(lambda x, value, share: (x, (x, value, share)), _backward)
+_towards.defvjp(lambda x, value, share, _: (x, (x, value, share)), _backward)

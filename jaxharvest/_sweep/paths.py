@@ -3,7 +3,8 @@
 A *choice* is a value without a derivative that is computed from one with it: a comparison, an
 `argmax`, a `floor`. In `where(h > 0, h, 0)` or `p[argmax(p)]`, it picks among pieces that are
 computed from the value that it tested. The gradient follows the piece that was picked, as in a
-ReLU. Any other choice makes the metric jump by an amount of which no gradient holds a trace.
+ReLU. Whether the pieces meet is for `continuity.py` to tell. Any other choice makes the metric jump
+by an amount of which no gradient holds a trace.
 """
 
 import functools
@@ -12,21 +13,26 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax.extend.core import Var
 
 from .. import _jax
-from .._program import Body, bodies_of, called_jaxpr, has_custom_rule
+from .._interpreter import is_inexact
+from .._program import (
+    Body,
+    BodyAddress,
+    BodyPath,
+    EquationAddress,
+    bodies_of,
+    called_jaxpr,
+    has_custom_rule,
+)
 
 _ROUNDING = ("floor", "ceil", "round", "sign")
 _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _KINKS = ("max", "min", "clamp")
-_EXPONENTIALS = ("exp", "exp2", "logistic")
-_SELECTIONS = (
-    *("argmax", "argmin", "top_k", "approx_top_k", "sort", "cummax", "cummin"),
-    *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
-)
+_EXPONENTIALS = ("exp", "exp2", "logistic", "pow")  # Of their last operand.
+_THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
 
 
 class Dependence(NamedTuple):
@@ -53,17 +59,19 @@ def _join(*parts: Dependence) -> Dependence:
 
 
 class SitePaths:
-    """The paths from a jaxpr's last input to its results.
+    """The paths from a jaxpr's last input to its results. It is a share of a patch, or an index.
 
     Attributes:
         may_underflow: Whether an exponential takes the site directly, as a softmax takes scores.
-        selects: Whether its elements compete directly, as in a `max` or a `top_k`.
+        thresholds: The comparisons and roundings of the site on which some result depends.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.may_underflow = self.selects = False
+        self.may_underflow = False
+        self._thresholds: dict[int, EquationAddress] = {}
+        self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
         self._unexplained: dict[int, tuple[int, Any]] = {}  # What a choice tested, and where.
         self._explained = 0
@@ -71,11 +79,13 @@ class SitePaths:
         outs = self._follow(jaxpr, [*others, Dependence(True, True, 1, 1)], ())
         self.has_no_slope = any(out.is_reached and not out.ancestors for out in outs)
         choices = _join(*outs).choices
+        used = choices | self._in_rules
+        self.thresholds = {at for bit, at in self._thresholds.items() if bit & used}
         self.jump = next(
             (eqn for bit, (_, eqn) in self._unexplained.items() if bit & choices), None
         )
 
-    def _follow(self, jaxpr: Any, ins: Sequence[Dependence], path: Hashable) -> list[Dependence]:
+    def _follow(self, jaxpr: Any, ins: Sequence[Dependence], path: BodyPath) -> list[Dependence]:
         jaxpr = _jax.parts(jaxpr)[0]
         env = dict(zip(jaxpr.invars, ins, strict=True))
 
@@ -85,20 +95,27 @@ class SitePaths:
         for i, eqn in enumerate(jaxpr.eqns):
             operands = read(eqn.invars)
             if any(operand.is_reached for operand in operands):
-                env.update(zip(eqn.outvars, self._results(eqn, operands, (path, i)), strict=True))
+                results = self._results(eqn, operands, EquationAddress(path, i))
+                env.update(zip(eqn.outvars, results, strict=True))
                 if eqn.primitive.name in ("swap", "addupdate"):
                     env[eqn.invars[0]] = _join(*operands)
         return read(jaxpr.outvars)
 
-    def _results(self, eqn: Any, ins: list[Dependence], path: Hashable) -> list[Dependence]:
+    def _results(self, eqn: Any, ins: list[Dependence], at: EquationAddress) -> list[Dependence]:
         name, joined = eqn.primitive.name, _join(*ins)
+
+        def inside(body: int) -> BodyPath:
+            return (*at.path, BodyAddress(at.eqn, body))
+
         if name == "stop_gradient":
             return [Dependence(is_reached=True)]
-        if has_custom_rule(eqn.primitive):  # Its rule answers for the choices inside.
-            outs = self._follow(called_jaxpr(eqn), ins, path)
+        if has_custom_rule(eqn.primitive):  # Its rule answers for the slopes inside.
+            outs = self._follow(called_jaxpr(eqn), ins, inside(0))
+            if not _jax.is_jax_code(called_jaxpr(eqn)):
+                self._in_rules |= _join(*outs).choices & ~joined.choices
             return [joined._replace(is_direct=out.is_direct) for out in outs]
         if name != "custom_linear_solve" and (bodies := bodies_of(eqn)):  # That one is smooth.
-            each = [self._body(body, ins, (path, i)) for i, body in enumerate(bodies)]
+            each = [self._body(body, ins, inside(i)) for i, body in enumerate(bodies)]
             if bodies[0].kind == "test":
                 steering = each.pop(0)
             else:
@@ -109,30 +126,31 @@ class SitePaths:
 
         if name not in _SUMS:
             self._explain(ins)
-        self.may_underflow |= joined.is_direct and name in _EXPONENTIALS
-        is_duel = name in ("max", "min", "gt", "ge", "lt", "le") and all(x.ancestors for x in ins)
-        self.selects |= joined.is_direct and (is_duel or name in _SELECTIONS)
+        self.may_underflow |= name in _EXPONENTIALS and ins[-1].is_direct
         if name in (*_PRODUCTS, *_KINKS) or any(x.choices and not x.ancestors for x in ins):
             joined = joined._replace(is_direct=False)
-        return [self._result(eqn, v.aval, ins, joined, (path, v)) for v in eqn.outvars]
+        return [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
 
     def _result(
-        self, eqn: Any, aval: Any, ins: list[Dependence], joined: Dependence, key: Hashable
+        self, eqn: Any, var: Any, ins: list[Dependence], joined: Dependence, at: EquationAddress
     ) -> Dependence:
+        name, aval = eqn.primitive.name, var.aval
         if not joined.ancestors or not hasattr(aval, "dtype"):
             return joined
-        is_choice = eqn.primitive.name in _ROUNDING or not jnp.issubdtype(aval.dtype, jnp.inexact)
-        sizes = (v.aval.size for v, x in zip(eqn.invars, ins, strict=True) if x.ancestors)
-        if not is_choice and eqn.primitive.name not in _PRODUCTS and aval.size >= max(sizes):
+        sources = [v.aval for v, x in zip(eqn.invars, ins, strict=True) if x.ancestors]
+        is_choice = name in _ROUNDING or (not is_inexact(aval) and any(map(is_inexact, sources)))
+        if not is_choice and name not in _PRODUCTS and aval.size >= max(x.size for x in sources):
             return joined
-        bit = self._bits.setdefault(key, 1 << len(self._bits))
+        bit = self._bits.setdefault((at, var), 1 << len(self._bits))
         if not is_choice:
             return joined._replace(ancestors=joined.ancestors | bit, origins=bit)
+        if name in _THRESHOLDS:
+            self._thresholds[bit] = at
         if not bit & self._explained:
             self._unexplained[bit] = joined.origins, eqn
         return Dependence(is_reached=True, choices=joined.choices | bit)
 
-    def _body(self, body: Body, operands: list[Dependence], path: Hashable) -> list[Dependence]:
+    def _body(self, body: Body, operands: list[Dependence], path: BodyPath) -> list[Dependence]:
         ins = [operands[i] for i in body.operands]
         while True:  # A loop's carry takes in more paths at each step, until it has them all.
             outs, before = self._follow(body.jaxpr, ins, path), list(ins)

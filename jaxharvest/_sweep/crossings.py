@@ -1,0 +1,91 @@
+"""Finds the slices whose patch takes the metric across a jump, such as that of a JumpReLU.
+
+A gradient holds no trace of a jump, and only a run can tell on which side of it a patch lands. So
+the choices that jump are sown, and an exact sweep compares them with those of the unpatched run.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import _jax
+from .._harvest import Buffer, reap
+from .._interpreter import gathered, stage
+from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
+from .._runtime import Name, Sown, sow_p
+from .continuity import jumps_among
+from .experiment import INDEX, Experiment
+from .patch import MASKED
+from .paths import SitePaths
+from .runs import Compiler, for_each_index
+from .schedule import Request
+
+_TAG = "the jumps of a sweep"
+_NONE = np.int32(-1)  # The index of no slice.
+
+
+def crossings(
+    experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
+) -> Any:
+    """For each slice, whether its patch crosses a jump. None if the metric has none."""
+    jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.run_at(i)), [INDEX])
+    if not (jumps := jumps_among(jaxpr, SitePaths(jaxpr).thresholds)):
+        return None
+    edits, repeats = zip(*(_sow_at(jaxpr, at, str(i)) for i, at in enumerate(jumps)), strict=True)
+    run = functools.partial(_jax.evaluate, insert(jaxpr, edits))
+
+    def choices(index: Any) -> list[Any]:
+        reaps = reap(run, tag=_TAG, capacity=max(1, *repeats))(index).values()
+        return lax.stop_gradient([x.values if isinstance(x, Buffer) else x for x in reaps])
+
+    before = compiler.evaluate(lambda: [(x, list(map(_noise, x[1:]))) for x in choices(_NONE)])
+
+    def crosses(index: Any) -> Any:
+        pairs = zip(before, choices(index), strict=True)
+        return jnp.stack([_has_changed(old, noises, new) for (old, noises), new in pairs]).any()
+
+    return for_each_index(compiler, stage(crosses, (), INDEX), request, progress)
+
+
+def _sow_at(jaxpr: Any, at: EquationAddress, name: str) -> tuple[Insertion, int]:
+    """A sow of a choice and its operands, and how often it runs at most."""
+    repeats = []
+    for address in at.path:
+        eqn = _jax.parts(jaxpr)[0].eqns[address.eqn]
+        jaxpr = bodies_of(eqn)[address.body].jaxpr
+        repeats.append(eqn.params.get("length", 1))
+    eqn = _jax.parts(jaxpr)[0].eqns[at.eqn]
+    gap = Gap.over(at.eqn + 1, [[var] for var in (*eqn.outvars, *variables(eqn.invars))])
+    return Insertion(at.path, gap, _MakeSow(name)), math.prod(repeats)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MakeSow:
+    name: str
+
+    def __call__(self, beside: Any, atoms: list[Any]) -> Any:
+        tree = jax.tree.structure([0] * len(atoms))
+        sown = Sown(Name((), self.name), _TAG, "append", tree, "`sweep`", absolute=True)
+        return _jax.new_eqn(beside, sow_p, atoms, [], sown=sown)
+
+
+def _noise(x: Any) -> Any:
+    """By how much two programs that compute this array may differ from rounding alone."""
+    eps = max(float(jnp.finfo(x.dtype).eps), 16 * float(np.finfo(np.float32).eps))
+    sizes = abs(gathered(x))
+    return eps * jnp.where(sizes < MASKED, sizes, 0).mean()
+
+
+def _has_changed(old: list[Any], noises: list[Any], new: list[Any]) -> Any:
+    """Whether a choice, which comes before its operands, differs by more than their rounding."""
+    has_moved: Any = False
+    for a, b, noise in zip(old[1:], new[1:], noises, strict=True):
+        moved = abs(a - b) > noise
+        has_moved |= jnp.expand_dims(moved, range(moved.ndim, old[0].ndim))
+    return ((old[0] != new[0]) & has_moved).any()

@@ -1,0 +1,121 @@
+"""Patches that a gradient cannot see: those that unmask a score, and those that cross a jump."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import append, clobber, jitted_or_not, loop, same
+from jax import lax
+
+import jaxharvest as jh
+
+pytestmark = pytest.mark.sample(2)
+X = jnp.array([1.0, 2.0, 3.0])
+MASKED = X.at[1].set(-1e9)
+
+
+def swept(f, value):
+    return jh.sweep(lambda x: f(jh.sow(x, "h")), "h", axes=0, value=value, method="gradient")
+
+
+def first_order(f, x, value, blind=()):
+    return (f(x) + jax.grad(f)(x) * (value - x)).at[np.int32(blind)].set(np.nan)
+
+
+def attend(h):
+    return jax.nn.softmax(h) @ X
+
+
+SOFTMAXES = {
+    "maximum": lambda h: attend(jnp.maximum(h, jnp.finfo(h.dtype).min)),
+    "clip": lambda h: attend(jnp.clip(h, -50, 50)),
+    "einsum": lambda h: attend(jnp.einsum("i,->i", h, 0.5)),
+    "mixed": lambda h: attend(jnp.eye(3) @ h),
+    "power": lambda h: 2**h @ X / (2**h).sum(),
+    "floor": lambda h: attend(jnp.where(h < -1e4, -1e4, h)),
+}
+
+
+@jitted_or_not
+@pytest.mark.parametrize("name", SOFTMAXES)
+def test_only_a_patch_that_unmasks_has_no_estimate(name, wrap):
+    f, kept = SOFTMAXES[name], jnp.array([0.5, -2e9, 1.0])
+    run = wrap(lambda value: swept(f, value)(MASKED))
+    same(run(jnp.full(3, 5.0)), first_order(f, MASKED, 5.0, [1]), 1e-5)
+    same(run(kept), first_order(f, MASKED, kept), 1e-5)
+
+
+@jitted_or_not
+def test_a_huge_element_that_is_never_read_has_an_estimate(wrap):
+    same(wrap(swept(lambda h: jax.nn.relu(h[::2]).sum(), 0.0))(abs(MASKED)), [3, 4, 1])
+
+
+@pytest.mark.slow
+def test_the_check_under_transformations():
+    f = SOFTMAXES["clip"]
+    got = jax.vmap(swept(f, 5.0))(jnp.stack([X, MASKED]))
+    same(got, np.stack([first_order(f, X, 5.0), first_order(f, MASKED, 5.0, [1])]), 1e-5)
+    slopes = jax.jit(jax.grad(lambda x: swept(f, 5.0)(x)[0]))(MASKED)
+    same(slopes, jax.grad(lambda x: first_order(f, x, 5.0)[0])(MASKED), 1e-5)
+    outer = jax.jit(jh.plant(swept(lambda h: f(h) * jh.sow(1.0, "gain"), 5.0)))
+    same(outer({"gain": 2.0}, MASKED), 2 * first_order(f, MASKED, 5.0, [1]), 1e-5)
+
+
+@jax.custom_jvp
+def jump_relu(h):
+    return h * (h > 1.5)
+
+
+jump_relu.defjvps(lambda dot, _, h: dot * (h > 1.5))
+THRESHOLDS = jnp.full(3, 1.5)
+JUMPS = {
+    "where": lambda h: jnp.where(h > 1.5, h + 10, 0),
+    "learned": lambda h: jax.nn.relu(h) * (h > THRESHOLDS),
+    "custom": jump_relu,
+    "encoded": lambda h: (lambda z: z * (z > 3))(h @ (2 * jnp.eye(3)[::-1])),
+    "rounded": lambda h: h * jnp.floor(h / 3.5 + 0.5),
+    "looped": lambda h: loop(lambda h: h * (h > 1.5), h, 2),
+    "branch": lambda h: loop(lambda h: lax.cond(X[0] > 0, jump_relu, jnp.sin, h), h, 2),
+    "mapped": jax.vmap(lambda h: jnp.where(h > 1.5, h, 0)),
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_only_a_patch_that_crosses_a_jump_has_no_estimate(name):
+    f = lambda h: JUMPS[name](h).sum()  # noqa: E731
+    same(swept(f, 2.5)(X), first_order(f, X, 2.5, [0]), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_jump_under_transformations_and_in_a_later_layer():
+    f = lambda h: JUMPS["where"](h).sum()  # noqa: E731
+    got = jax.jit(jax.vmap(swept(f, 1.0)))(jnp.stack([X, X / 4]))
+    same(got, np.stack([first_order(f, X, 1.0, [1, 2]), first_order(f, X / 4, 1.0)]))
+    same(jax.grad(lambda x: swept(f, 2.5)(x)[1])(X), [0, 0, 1])
+    layers = lambda x: loop(lambda h: append(jump_relu(h) / 2), x, 2).sum()  # noqa: E731
+    got = jh.sweep(layers, "h", axes=(0, 1), value=2.0, method="gradient")(jnp.array([2.0, 8.0]))
+    same(got, [[np.nan, 1], [4, 2]])
+    last = lambda x: loop(lambda h: jump_relu(clobber(h)), x, 2).sum()  # noqa: E731
+    same(np.isnan(jh.sweep(last, "h", axes=0, value=2.5, method="gradient")(X)), [1, 0, 0])
+
+
+KINKS = {
+    "leaky": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": lambda h: jax.nn.gelu(h, approximate=False) + jax.nn.softplus(h),
+    "learned slope": lambda h: jnp.where(h > 0, h, X * h),
+    "gated": lambda h: h * (h > 0),
+    "normalised": lambda h: jax.nn.leaky_relu((h - h.mean()) / h.std()),
+    "huber": lambda h: jnp.where(abs(h) < 1.5, h**2 / 2, 1.5 * (abs(h) - 0.75)),
+    "softplus": lambda h: jnp.where(10 * h > 20, h, jnp.log1p(jnp.exp(10 * h)) / 10),
+    "clipped norm": lambda h: jnp.where((n := jnp.linalg.norm(h)) > 3, 3 * h / n, h),
+    "root": lambda h: jnp.sign(h) * jnp.sqrt(abs(h)),
+    "held": lambda h: h * (lax.stop_gradient(h) > 1.5),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_a_patch_that_crosses_a_kink_has_an_estimate(name):
+    f = lambda h: KINKS[name](h).sum()  # noqa: E731
+    same(swept(f, -0.5)(X), first_order(f, X, -0.5), 1e-4)
