@@ -14,7 +14,6 @@ from typing import Any
 from .. import _jax
 from .._base import partition
 from .._frameworks import LayerCall, Member, alias_of, call_member, input_of, running_layer
-from .numbers import TracedNumber
 from .tensors import Tensor, forked
 
 
@@ -48,8 +47,6 @@ class _ArgumentForks:
         """The argument `x`, with the values that `tap` gave for `_arrays(x)`."""
         if isinstance(x, Tensor):
             return self._fork(x, arrays, place)
-        if isinstance(x, TracedNumber):
-            return TracedNumber(arrays, x.parameter)
         if arrays is x or _is_object(x):
             return x
         return _with_children(x, lambda key, child: self.of(child, arrays[key], place))
@@ -87,8 +84,8 @@ def _is_object(x: Any) -> bool:
 
 
 def _arrays(tree: Any) -> Any:
-    found, rebuild = partition(tree, lambda x: isinstance(x, Tensor | TracedNumber), _is_object)
-    return rebuild(x.jax() if isinstance(x, Tensor) else x.array for x in found)
+    tensors, rebuild = partition(tree, lambda x: isinstance(x, Tensor), _is_object)
+    return rebuild(x.jax() for x in tensors)
 
 
 def _replaced(f: Callable[[Tensor], Tensor], x: Any, records: bool = False) -> Any:

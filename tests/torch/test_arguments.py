@@ -37,13 +37,13 @@ def test_arithmetic_and_tests_of_the_type(f, n):
     assert f"torch.{found.dtype}" == str(expected.dtype)
 
 
-def test_a_number_has_a_gradient_and_a_site():
-    apply, weights = with_option(lambda x, n: (n * x).sum())
+def test_a_number_has_a_gradient_and_is_no_layers_input():
+    inner = Calling(lambda _, n, x: (n * x).sum())
+    apply, weights = from_torch(Calling(lambda self, x, n: self.inner(n, x), inner=inner))
     close(jax.grad(apply, 2)(weights, X, 0.5), tensors(X).sum())
-    planted = jax.jit(
-        lambda n: jh.plant(jh.tap(apply, "inner:arg1"))({"inner:arg1": 3.0}, weights, X, n)
-    )
-    close(planted(0.5), 3 * tensors(X).sum())
+    close(jax.jit(jh.reap(jh.tap(apply, "inner:in")))(weights, X, 0.5)["inner:in"], tensors(X))
+    with pytest.raises(jh.HarvestError, match="'arg0'"):
+        jax.jit(jh.reap(jh.tap(apply, "inner:arg0")))(weights, X, 0.5)
 
 
 @pytest.mark.parametrize(
