@@ -18,7 +18,8 @@ def _from_torch(model):
     count = module.config.num_attention_heads
     heads = jh.view(f"{blocks}/*/{projection}:in", lambda z: z.reshape(*z.shape[:-1], count, -1))
     sites = {"heads": heads, "residual": f"{blocks}/*"}
-    return weights, jh.tap(lambda weights, tokens: apply(weights, tokens).logits, sites)
+    # The `jit` keeps its trace, which would otherwise cost each call of a sweep 4 seconds.
+    return weights, jax.jit(jh.tap(lambda weights, tokens: apply(weights, tokens).logits, sites))
 
 
 # Each gives weights, and a function of them and tokens with the sites "heads" and "residual".

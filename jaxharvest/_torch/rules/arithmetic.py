@@ -3,6 +3,7 @@
 At a kink or a tie, each has the derivative that PyTorch chooses.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,18 @@ rule(aten.hardtanh)(lambda out, x, a, b: jnp.where(x <= a, a, jnp.where(x >= b, 
 rule(aten.softplus)(
     lambda out, x, beta, limit: jnp.where(x * beta > limit, x, jax.nn.softplus(x * beta) / beta)
 )
+
+
+def _computed_once(f: Callable[[Any], Any], out: Layout, x: Any) -> Any:
+    """XLA would compute a rotary table again for each layer, head and example, but not a quotient.
+
+    It cannot tell that the divisor is 1 wherever `f` is not NaN.
+    """
+    return f(x) / (0 * lax.stop_gradient(x) + 1)
+
+
+rule(aten.sin)(functools.partial(_computed_once, jnp.sin))
+rule(aten.cos)(functools.partial(_computed_once, jnp.cos))
 
 
 @rule(aten.abs)

@@ -16,10 +16,10 @@ from jax.extend import source_info_util
 # The rules that we use. Some others give wrong values, as for a transposed convolution in groups.
 _AGREEING = """
     _conj _conj_physical _log_softmax _softmax acos acosh asin asinh atan atan2 atanh bitwise_and
-    bitwise_not bitwise_or bitwise_xor bmm ceil cos cosh diagonal digamma eq erf erfc erfinv exp
+    bitwise_not bitwise_or bitwise_xor bmm ceil cosh diagonal digamma eq erf erfc erfinv exp
     exp2 expand expm1 flip floor fmod ge gelu gt isinf isnan le lgamma log log10 log1p log2
     logical_and logical_not logical_or logical_xor lt maximum minimum mm ne neg permute reciprocal
-    relu remainder repeat round rsqrt select sigmoid sign signbit sin sinh slice split
+    relu remainder repeat round rsqrt select sigmoid sign signbit sinh slice split
     split_with_sizes sqrt t tan tanh transpose trunc unfold view_as_complex view_as_real where
     native_layer_norm _fft_c2c _fft_c2r _fft_r2c _cdist_forward _upsample_bicubic2d_aa
     _upsample_bilinear2d_aa linalg_qr linalg_solve_triangular linalg_matrix_exp logcumsumexp cummax
