@@ -8,10 +8,7 @@ from typing import Any, Literal, ParamSpec, Unpack
 import numpy as np
 
 from .._base import (
-    NEEDS_VALUES,
-    UnsupportedError,
     UsageError,
-    caller,
     checked_progress,
     checked_size,
     like,
@@ -22,7 +19,7 @@ from .._harvest import OptionsDict, parse
 from .._interpreter import checked, stage
 from .._runtime import blame
 from .estimate import check_differentiable, estimate
-from .experiment import INDEX, Experiment, MetricCall
+from .experiment import INDEX, Experiment, MetricCall, tracing_metric
 from .runs import Compiler, for_each_index
 
 P = ParamSpec("P")
@@ -89,7 +86,7 @@ def sweep(
         call = MetricCall(
             Loan(metric, args, kwargs), functools.partial(metric, *args, **kwargs), parsed
         )
-        try:
+        with tracing_metric("sweep"):
             site, jaxpr = call.find(name)
             with blame(site.execution.sown):
                 if method == "gradient":
@@ -104,12 +101,6 @@ def sweep(
                 program = stage(experiment.run_at, (), INDEX)
                 result = for_each_index(compiler, program, request, progress)
             return checked(result, experiment.checks)
-        except NEEDS_VALUES as error:
-            raise UnsupportedError(
-                "`sweep` has to trace its metric, as `jit` does, but this one needs the value of "
-                f"an array. Use `jax.lax.cond` and the like, and return arrays. (Called at "
-                f"{caller()}.) JAX said: {error}"
-            ) from error
 
     return like(metric, wrapper)
 

@@ -1,8 +1,9 @@
 """Finds the site of a sweep, checks the sweep against it, and runs the metric with a patch."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._base import MissingSiteError, UnsupportedError, UsageError, caller
+from .._base import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError, caller
 from .._effects import first_change
 from .._frameworks import Loan
 from .._harvest import (
@@ -35,15 +36,27 @@ from .schedule import Request
 INDEX = jax.core.ShapedArray((), np.int32)
 
 
-def _check_repeatable(jaxpr: Any) -> None:
+@contextlib.contextmanager
+def tracing_metric(taker: str) -> Iterator[None]:
+    try:
+        yield
+    except NEEDS_VALUES as error:
+        raise UnsupportedError(
+            f"`{taker}` has to trace its metric, as `jit` does, but this one needs the value of "
+            f"an array. Use `jax.lax.cond` and the like, and return arrays. (Called at "
+            f"{caller()}.) JAX said: {error}"
+        ) from error
+
+
+def _check_repeatable(jaxpr: Any, taker: str) -> None:
     if _jax.writes_outside(jaxpr):
         raise UnsupportedError(
-            "The metric of `sweep` writes to a `Ref` that it did not make, so each run would see "
+            f"The metric of `{taker}` writes to a `Ref` that it did not make, so each run would see "
             f"the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
         )
     if change := first_change(jaxpr.eqns, ("assign", "key", "shared key")):
         raise UnsupportedError(
-            f"{change} is set or drawn in the metric of `sweep`, so its runs would differ. Put "
+            f"{change} is set or drawn in the metric of `{taker}`, so its runs would differ. Put "
             "`state.pure` inside the metric."
         )
 
@@ -101,9 +114,10 @@ class MetricCall(NamedTuple):
     loan: Loan
     f: Callable[[], Any]
     options: Options
+    taker: str = "sweep"
 
     def reap(self, name: str) -> Ledger:
-        only = Table({name: True}, "the call of `sweep`")
+        only = Table({name: True}, f"the call of `{self.taker}`")
         only.may_miss = False
         ledger = Ledger(dataclasses.replace(self.options, allowlist=only), lenient=True)
         self.loan.call(lambda: ledger.run(self.f))
@@ -119,14 +133,14 @@ class MetricCall(NamedTuple):
             ledger.forget()
             return []
 
-        _check_repeatable(jaxpr := _jax.trace(look, []))
+        _check_repeatable(jaxpr := _jax.trace(look, []), self.taker)
         if not found:
             raise _left_out(name)
         if len(found) > 1:
             paths = ", ".join(repr(site.execution.sown.name.path) for site in found[:4])
             raise UsageError(
-                f"`sweep` takes one site, but {name!r} matches {len(found)}: {paths}. Sweep each "
-                "in turn, or append them under one name, as `jh.tap(f, {name: pattern})` does."
+                f"`{self.taker}` takes one site, but {name!r} matches {len(found)}: {paths}. Name "
+                "each in turn, or append them under one name, as `jh.tap(f, {name: pattern})` does."
             )
         return found[0], jaxpr
 
@@ -139,7 +153,9 @@ class MetricCall(NamedTuple):
         ledger.forget()
         for leaf in jax.tree.leaves(out):
             if not jax.extend.core.valid_jaxtype(leaf):
-                raise UsageError(f"The metric of `sweep` must return arrays, not {leaf!r:.60}.")
+                raise UsageError(
+                    f"The metric of `{self.taker}` must return arrays, not {leaf!r:.60}."
+                )
         return out
 
 
@@ -188,8 +204,9 @@ class Experiment:
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
         self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
-        arrays = as_leaves(value, sown.tree, avals, "the `value` of its sweep", self._demand)
-        check_value(arrays, avals, layout, "the `value` of its sweep")
+        what = "the `value` of its sweep" if call.taker == "sweep" else "its entry in `values`"
+        arrays = as_leaves(value, sown.tree, avals, what, self._demand)
+        check_value(arrays, avals, layout, what)
         self.values = list(map(with_rank, arrays, (len(layout.shape) + a.ndim for a in avals)))
 
     def _demand(self, ok: Any, problem: str) -> None:
