@@ -2,12 +2,16 @@
 
 Each layer appends to these sites:
 
-| name      | one layer's shape                |
-|-----------|----------------------------------|
-| attention | [batch, head, query, key]        |
-| heads     | [batch, position, head, feature] |
-| mlp       | [batch, position, 4 * width]     |
-| residual  | [batch, position, width]         |
+| name                  | one layer's shape                |
+|-----------------------|----------------------------------|
+| queries, keys, values | [batch, position, head, feature] |
+| attention             | [batch, head, query, key]        |
+| heads                 | [batch, position, head, feature] |
+| mlp_input             | [batch, position, width]         |
+| mlp                   | [batch, position, 4 * width]     |
+| residual              | [batch, position, width]         |
+
+The site "embedding" is the residual stream before the first layer.
 """
 
 import json
@@ -79,14 +83,16 @@ def _dense(x, weights):
 
 def _layer(x, weights):
     qkv = _dense(_normalise(x, weights["ln_1"]), weights["attn.c_attn"])
-    queries, keys, values = jnp.unstack(qkv, axis=2)
+    named = zip(jnp.unstack(qkv, axis=2), ("queries", "keys", "values"), strict=True)
+    queries, keys, values = (jh.sow(part, name, mode="append") for part, name in named)
     scores = jnp.einsum("bqhf,bkhf->bhqk", queries, keys) / queries.shape[-1] ** 0.5
     causal = jnp.tri(x.shape[1], dtype=bool)
     attention = jh.sow(jax.nn.softmax(scores, where=causal), "attention", mode="append")
     heads = jh.sow(jnp.einsum("bhqk,bkhf->bqhf", attention, values), "heads", mode="append")
     x = x + _dense(heads.reshape(x.shape), weights["attn.c_proj"])
 
-    hidden = jax.nn.gelu(_dense(_normalise(x, weights["ln_2"]), weights["mlp.c_fc"]))
+    read = jh.sow(x, "mlp_input", mode="append")  # A plant here does not change the stream.
+    hidden = jax.nn.gelu(_dense(_normalise(read, weights["ln_2"]), weights["mlp.c_fc"]))
     x = x + _dense(jh.sow(hidden, "mlp", mode="append"), weights["mlp.c_proj"])
     return jh.sow(x, "residual", mode="append"), None
 
@@ -99,5 +105,5 @@ def forward(params, tokens):
             f"Tokens must be [batch, at most {len(params['positions'])}], but are {tokens.shape}."
         )
     x = params["tokens"][tokens] + params["positions"][: tokens.shape[1]]
-    x, _ = jax.lax.scan(_layer, x, params["layers"])
+    x, _ = jax.lax.scan(_layer, jh.sow(x, "embedding"), params["layers"])
     return _normalise(x, params["ln_f"]) @ params["tokens"].T

@@ -1,6 +1,7 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
 from . import _jax, interop, state, stats  # First, so that an old JAX gets a clear error.
+from ._attribution import edge_effects
 from ._base import HarvestError, NonInvertibleError
 from ._cut import cut
 from ._effects import handle
@@ -43,6 +44,7 @@ __all__ = [
     "collect",
     "custom_inverse",
     "cut",
+    "edge_effects",
     "first_nan",
     "handle",
     "harvest",

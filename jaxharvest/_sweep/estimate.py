@@ -55,7 +55,11 @@ def check_differentiable(site: SweptSite) -> None:
 def may_underflow(experiment: Experiment) -> bool:
     """Whether an exponential takes the site directly. Refuses a metric that a gradient misses."""
     shares = jax.core.ShapedArray(experiment.shape, np.float32)
-    program = stage(lambda shares: experiment.run(experiment.masks(shares)), (), shares)
+
+    def run(probes: Any, shares: Any) -> Any:
+        return experiment.run(experiment.masks(shares), experiment.masks(probes))
+
+    program = stage(run, (), shares, shares)
     return _checked_paths(program.program.jaxpr).may_underflow
 
 

@@ -51,8 +51,8 @@ def tracing_metric(taker: str) -> Iterator[None]:
 def _check_repeatable(jaxpr: Any, taker: str) -> None:
     if _jax.writes_outside(jaxpr):
         raise UnsupportedError(
-            f"The metric of `{taker}` writes to a `Ref` that it did not make, so each run would see "
-            f"the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
+            f"The metric of `{taker}` writes to a `Ref` that it did not make, so each run would "
+            f"see the one before. Pass an array, and make the `Ref` inside. (Called at {caller()}.)"
         )
     if change := first_change(jaxpr.eqns, ("assign", "key", "shared key")):
         raise UnsupportedError(

@@ -1,0 +1,4 @@
+"""Which part of a program feeds which: the effects of edges between sites."""
+
+from .api import edge_effects
+from .edges import Edges
