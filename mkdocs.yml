@@ -18,6 +18,7 @@ nav:
       - docs/sweeps.md
       - docs/cut.md
       - docs/statistics.md
+      - docs/pictures.md
       - docs/stores.md
       - docs/nans.md
   - State and handlers:

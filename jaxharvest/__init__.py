@@ -1,6 +1,6 @@
 """Read and replace the intermediate values of JAX programs, and invert them."""
 
-from . import _jax, interop, state, stats  # First, so that an old JAX gets a clear error.
+from . import _jax, interop, plot, state, stats  # First, so that an old JAX gets a clear error.
 from ._attribution import edge_effects
 from ._base import HarvestError, NonInvertibleError
 from ._cut import cut
@@ -57,6 +57,7 @@ __all__ = [
     "nest",
     "on_grad",
     "plant",
+    "plot",
     "reap",
     "reap_grads",
     "sites",
