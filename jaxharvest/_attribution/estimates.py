@@ -89,7 +89,12 @@ def _factors(circuit: Circuit, limits: list[float], along: str | None, steps: in
         changes.append([jnp.where(x == v, 0, v - x) for x, v in zip(xs, patch.values, strict=True)])
         flags = [(x.real <= -limit) & (d != 0) for x, d in zip(xs, changes[-1], strict=True)]
         is_blind.append(one.any_in_each(flags))
-    linear = stage(jax.linearize(circuit.received, clean)[1], (), jax.tree.map(jax.typeof, clean))
+
+    def tangents(changes: list[Leaves]) -> list[Leaves]:
+        return jax.linearize(circuit.received, clean)[1](changes)
+
+    # With the primal run inside, it shows which row of a sender each layer takes.
+    linear = stage(tangents, (), jax.tree.map(jax.typeof, clean))
     if along is None:
         gradients = _gradients(circuit)
     else:

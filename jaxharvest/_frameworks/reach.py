@@ -104,7 +104,10 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
         return [node.__self__]
     wraps = functions and callable(node) and not _is_from(type(node), {"keras"})
     own = getattr(node, "__dict__", {}) if wraps or isinstance(node, also) else attributes(node)
-    return [*(own or {}).values(), *one_level(node)[0]]
+    parts = list((own or {}).values())
+    with contextlib.suppress(Exception):  # It may be a stray object, which cannot be flattened.
+        parts += one_level(node)[0]
+    return parts
 
 
 def _parts_of_function(f: Any, closures: bool) -> Iterator[Any]:

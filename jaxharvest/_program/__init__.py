@@ -5,7 +5,7 @@ from .evaluation import Environment, bind, source_of, zeros_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
-from .narrowing import narrow
+from .narrowing import Starts, narrow
 from .registry import (
     FLAGS,
     Body,

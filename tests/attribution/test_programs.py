@@ -3,6 +3,8 @@
 Most are linear, so that all three methods must give the effect that is worked out by hand.
 """
 
+import functools
+
 import cloudpickle
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
+from jaxharvest._program import inline
 
 X = jnp.array([1.0, 2.0])
 methods = pytest.mark.parametrize("method", ["gradient", "exact", "integrated"])
@@ -167,3 +170,37 @@ def test_many_slices_take_memory_in_proportion(many):
     f = jax.jit(jh.edge_effects(metric, axes("h"), axes("out"))).lower(x).compile()
     same(f(x)["h", "out"], (-x * jax.grad(metric)(x)).sum(0), 1e-5)
     assert f.memory_analysis().temp_size_in_bytes < 20 * x.nbytes
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("form", ["scan", "loop", "jit", "checkpoint", "tap"])
+def test_a_residual_stream_costs_a_few_passes(form):
+    def layer(x, w):
+        queries = append((jax.nn.standardize(x) @ w).reshape(4, -1), "queries")
+        with jax.named_scope("heads"):
+            heads = jnp.tanh(queries)
+        return x + (heads if form == "tap" else append(heads, "heads")).ravel() @ w.T
+
+    def metric(weights, x):
+        if form == "scan":
+            return lax.scan(lambda x, w: (layer(x, w), None), x, weights)[0].sum()
+        step = {"jit": jax.jit, "checkpoint": jax.checkpoint}.get(form, lambda f: f)(layer)
+        return functools.reduce(step, weights, x).sum()
+
+    def products(f):
+        """The multiplications in matrix products, outside scans."""
+        jaxpr = inline(jax.make_jaxpr(f)(jnp.ones((12, 256, 256)), jnp.ones(256)))
+        dots = (e for e in jaxpr.eqns if e.primitive is lax.dot_general_p)
+        return sum(e.outvars[0].aval.size * 256 for e in dots)
+
+    f = jh.tap(metric, {"heads": "heads"}) if form == "tap" else metric
+    one_pass = 12 * 2 * 256**2
+    assert products(jh.edge_effects(f, {"heads": (0, 1)}, {"queries": (0, 1)})) < 10 * one_pass
+
+
+def test_a_derivative_of_edges_keeps_the_rules_of_the_metric():
+    def metric(x, k):
+        return jh.sow(jh.sow(x, "h") * (k + lax.stop_gradient(k)), "out").sum()
+
+    f = jh.edge_effects(metric, {"h": ()}, {"out": ()})
+    same(jax.grad(lambda k: f(X, k)["h", "out"])(2.0), -3)

@@ -403,6 +403,18 @@ def test_python_and_numpy_inputs_are_traced(x):
     same(read(unrolled, "h/0/double", x), {"h/0/double": np.multiply(x, 2)})
 
 
+def test_an_object_in_reach_need_not_flatten():
+    @jax.tree_util.register_pytree_node_class
+    class Unfinished:
+        size, tree_unflatten = 2, print
+
+        def tree_flatten(self):
+            raise NotImplementedError
+
+    stray = Unfinished()
+    same(jh.call_and_reap(jh.tap(lambda x, k: double(x) * k * stray.size))(B, 0.5)[0], 2 * B)
+
+
 def test_arguments_that_cannot_be_traced_are_passed_as_they_are():
     def f(x, rate, steps, index, config, *, train):
         assert list(config) == ["z", 1]

@@ -1,3 +1,4 @@
 """Computes only the parts of each array that a program's results and effects read."""
 
 from .planner import narrow
+from .starts import Starts
