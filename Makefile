@@ -71,7 +71,8 @@ survey: $(VENV)/.has-flows
 	$(BIN)/python benchmarks/survey.py
 
 # Runs them all, and then fails if any missed a limit.
-BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping summaries
+BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping summaries \
+  edges monitoring
 bench: $(VENV)/.has-benchmarks
 	status=0; for name in $(BENCHMARKS); do \
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \

@@ -16,6 +16,7 @@ nav:
       - docs/transformations.md
   - Experiments:
       - docs/sweeps.md
+      - docs/edges.md
       - docs/cut.md
       - docs/statistics.md
       - docs/pictures.md

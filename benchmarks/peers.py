@@ -49,6 +49,10 @@ def prompts(encode):
     return dict(tokens=tokens, donors=donors, answers=answers)
 
 
+def one_prompt(encode):
+    return {name: rows[:1] for name, rows in prompts(encode).items()}
+
+
 def random_tokens(_):
     return dict(tokens=np.random.default_rng(0).integers(40_000, size=(8, 64)))
 
@@ -60,6 +64,7 @@ class Job(NamedTuple):
     limit: float  # On our warm time over the faster peer's.
     first_limit: float | None = None
     has_expert: bool = False
+    peers: tuple[str, ...] = _PEERS
 
 
 JOBS = {
@@ -67,6 +72,7 @@ JOBS = {
     "patch_residuals": Job("patch each layer and position", prompts, 1, 0.333, has_expert=True),
     "read_layer": Job("read layer 3", lambda encode: dict(random_tokens(encode), layer=3), 11, 1),
     "read_layers": Job("read every layer", random_tokens, 7, 1),
+    "score_edges": Job("score every edge", one_prompt, 1, 1, peers=("TransformerLens",)),
 }
 # The jobs of each model. SmolLM2 is unedited, and comes through `from_torch`.
 PLANS = {
@@ -128,7 +134,7 @@ def measure(model, name):
     job, encode = PLANS[model][name], _encoder(model)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         np.savez(inputs := pathlib.Path(folder, "inputs.npz"), **job.inputs(encode))
-        tools = [_OURS, *_PEERS, *[_EXPERT] * job.has_expert]
+        tools = [_OURS, *job.peers, *[_EXPERT] * job.has_expert]
         workers = [Worker(tool, model, name, inputs, stack) for tool in tools]
         versions = [worker.reply() for worker in workers]  # None is timed while another loads.
         logging.info("%s: %s", job.title, ", ".join(dict.fromkeys(versions)))
@@ -150,8 +156,8 @@ def comparisons(job, seconds):
         times = (np.median(x) for x in (ours, theirs, ours / theirs))
         return Row(f"{job.title}: {case}", *times, "s", limit)
 
-    yield row("warm", np.s_[1:], _PEERS, job.limit)
-    yield row("first call", np.s_[:1], _PEERS, job.first_limit)
+    yield row("warm", np.s_[1:], job.peers, job.limit)
+    yield row("first call", np.s_[:1], job.peers, job.first_limit)
     if job.has_expert:
         yield row("warm, against the expert", np.s_[1:], [_EXPERT])
 

@@ -209,6 +209,20 @@ def test_the_mixture_of_experts_matches_a_hand_written_one():
     same(train(moe.train_step), train(experts.train_step_by_hand), rtol=1e-5)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_logged_norms_match_those_by_hand(is_scanned, with_gradients):
+    monitoring = importlib.import_module("monitoring")
+    stacked = [normal(12, *shape) / 4 for shape in [(4, 12), (4, 4), (4, 16), (16, 4)]]
+    params = stacked if is_scanned else list(zip(*stacked, strict=True))
+    steps = monitoring.steps(jax.lax.scan if is_scanned else monitoring.unrolled, with_gradients)
+    (*ours, norms), (*theirs, own, more) = (jax.jit(f)(params, normal(1, 3, 4)) for f in steps[:2])
+    own = own if is_scanned else jax.tree.map(lambda *xs: np.stack(xs), *own)
+    same(jax.tree.leaves(ours)[-1], jax.tree.leaves(theirs)[-1], 1e-5)
+    same(tuple(jax.tree.leaves(norms)), tuple(jax.tree.leaves((own, more))), 1e-4)
+
+
 def test_the_benchmarks_compare_like_with_like():
     ws, x, b = normal(6, 2, 8, 8) / 8, normal(2, 8), benchmark
     same(jh.call_and_reap(b.unrolled)(ws, x), b.unrolled_by_hand(ws, x))
@@ -254,8 +268,14 @@ def test_notebooks_run_and_plot(path, monkeypatch):
     nbclient.execute(notebook, cwd=path.parent, timeout=1200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    text = "".join(output.get("text", "") for output in outputs)
+    if path.stem == "circuit":
+        assert "most negative: 9.9 9.6\nmost positive: 10.7 11.10" in text
+        assert set(re.findall("10.0: (.*)", text)[0].split()) == {"7.3", "7.9", "8.6", "8.10"}
+        pairs = np.array(re.findall(r"-> .* ([+-]\S+) +([+-]\S+)", text), float)
+        assert pairs.shape == (8, 2)
+        assert (abs(np.log(pairs[:, 0] / pairs[:, 1])) < 1).all()
     if path.stem == "patching":
-        text = "".join(output.get("text", "") for output in outputs)
         rankings = re.findall(r"strongest: (.*)  most negative: (.*)", text)
         assert [{"8.6", "9.9"} < set(strongest.split()) for strongest, _ in rankings] == [True] * 2
         assert [negative for _, negative in rankings] == ["10.7 11.10"] * 2

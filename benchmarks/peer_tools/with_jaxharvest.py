@@ -43,15 +43,39 @@ class Jaxharvest:
     def patch_residuals(self, **inputs):
         return self._patch("residual", (0, 2), **inputs)
 
-    def _patch(self, name, axes, tokens, donors, answers):
+    def _metric(self, answers):
         def metric(params, tokens):
             logits = self.forward(params, tokens)
             right, wrong = jnp.take_along_axis(logits[:, -1], answers, 1).T
             return (right - wrong).mean()
 
+        return metric
+
+    def _patch(self, name, axes, tokens, donors, answers):
         value = jax.jit(jh.reap(self.forward, allowlist=name))(self.params, donors)[name]
-        sweep = jh.sweep(metric, name, axes=axes, value=value.block_until_ready())
+        sweep = jh.sweep(self._metric(answers), name, axes=axes, value=value.block_until_ready())
         return lambda: sweep(self.params, tokens).block_until_ready()
+
+    def score_edges(self, tokens, donors, answers):
+        """As TransformerLens does, it runs the donors too."""
+        receivers = dict.fromkeys(["queries", "keys", "values"], (0, 3))
+        receivers |= {"mlp_input": 0, "residual": jh.at[-1]}
+        senders = {"embedding": (), "heads": (0, 3), "mlp": 0}
+
+        @jax.jit
+        def score(params, tokens, donors):
+            values = jh.reap(self.forward, allowlist=list(senders))(params, donors)
+            f = jh.edge_effects(self._metric(answers), senders, receivers, values=values)
+            edges = f(params, tokens)
+            rows = (edges[sender, "residual"].size for sender in senders)
+            return jnp.block(
+                [
+                    [edges[sender, receiver].reshape(count, -1) for receiver in receivers]
+                    for sender, count in zip(senders, rows, strict=True)
+                ]
+            )
+
+        return lambda: score(self.params, tokens, donors).block_until_ready()
 
     def read_layer(self, tokens, layer):
         return self._read(tokens, select=jh.at[int(layer)])

@@ -5,10 +5,38 @@ It has no expert's version, because `start_at_layer` still runs the earlier bloc
 
 import functools
 import importlib.metadata
+import itertools
 
+import numpy as np
 import torch
 from transformer_lens import patching, utilities
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.tools import analysis
+
+
+class _Edges:
+    """Its scores, which it gives for each position. Adding them up is no part of the timing."""
+
+    def __init__(self, scores, config):
+        self.scores, self.config = scores, config
+
+    def __array__(self, *_, **__):
+        depth = self.config.n_layers
+        layers = [(layer, None) for layer in range(depth)]
+        heads = list(itertools.product(range(depth), range(self.config.n_heads)))
+
+        def numbered(**kinds):
+            nodes = ((kind, *place) for kind, places in kinds.items() for place in places)
+            return {node: i for i, node in enumerate(nodes)}
+
+        rows = numbered(embed=[(None, None)], attn_head_out=heads, mlp_out=layers)
+        columns = numbered(
+            q_input=heads, k_input=heads, v_input=heads, mlp_in=layers, logits=layers[-1:]
+        )
+        matrix = np.zeros((len(rows), len(columns)))
+        for (a, b), score in self.scores.items():
+            matrix[rows[a.kind, a.layer, a.head], columns[b.kind, b.layer, b.head]] += score
+        return matrix
 
 
 class TransformerLens:
@@ -35,6 +63,19 @@ class TransformerLens:
 
         _, cache = self.model.run_with_cache(donors)
         return lambda: patch(self.model, tokens, cache, metric)
+
+    def score_edges(self, tokens, donors, answers):
+        def metric(logits):
+            right, wrong = logits[0, -1, answers[0]]
+            return right - wrong
+
+        def run():
+            with torch.enable_grad():
+                config = analysis.EdgeAttributionConfig(granularity="edge")
+                result = analysis.attribution_patch(self.model, donors, tokens, metric, config)
+            return _Edges(result.edge_scores, self.model.cfg)
+
+        return run
 
     def read_layer(self, tokens, layer):
         return lambda: self.model(tokens, stop_at_layer=int(layer) + 1)

@@ -101,7 +101,8 @@ def _by_sites(circuit: Circuit, matrix: Any) -> Edges:
         for sender, rows in parts(circuit.senders, matrix, 0)
         for receiver, block in parts(circuit.receivers, rows, 1)
     }
-    return Edges(effects, {one.key: len(one.shape) for one in circuit.senders})
+    ranks = {one.key: len(one.shape) for one in circuit.senders}
+    return Edges(effects, ranks, {pair: x.ndim for pair, x in effects.items()})
 
 
 def _checked_values(values: Any, senders: list[str]) -> dict[str, Any]:

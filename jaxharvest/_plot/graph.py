@@ -109,6 +109,13 @@ def _checked_ranks(ranks: Any, edges: Any) -> dict[str, int]:
     if (unknown := [name for name in ranks if name not in senders]) and senders - set(ranks):
         like = closest(str(unknown[0]), senders - set(ranks))[0]
         raise UsageError(f"`ranks` has {unknown[0]!r}, which is no sender, and lacks {like!r}.")
+    for pair, ndim in getattr(edges, "ndims", {}).items():
+        if pair in edges and pair[0] not in ranks and np.ndim(edges[pair]) != ndim:
+            raise UsageError(
+                f"edges[{pair!r}] had {ndim} axes, and now has the shape {np.shape(edges[pair])}. "
+                "Index or average the axis of a `vmap` with `jax.tree.map`, or give `ranks=` the "
+                "number of axes that each sender now has."
+            )
     return {**(getattr(edges, "ranks", None) or {}), **ranks}
 
 

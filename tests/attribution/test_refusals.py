@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import append, clobber, loop, refused, same
 from jax import lax
+from matplotlib.figure import Figure
 
 import jaxharvest as jh
 
@@ -76,3 +77,11 @@ def test_an_estimate_never_says_that_unmasking_a_score_has_no_effect(mask):
 
     found = jh.edge_effects(attend, {"scores": 0}, {"weights": ()})(X)["scores", "weights"]
     same(found, [0, np.nan])
+
+
+def test_a_batch_of_results_is_not_drawn_as_one():
+    edges = jax.vmap(jh.edge_effects(metric, {"a": 0}, {"b": ()}))(jnp.stack([X, 2 * X]))
+    with refused("had 1 axes", "(2, 2)", "`vmap`"):
+        jh.plot.circuit(edges)
+    ax = jh.plot.circuit(jax.tree.map(lambda x: x.mean(0), edges), ax=Figure().add_subplot())
+    assert {text.get_text() for text in ax.texts} == {"a[0]", "a[1]", "b"}
