@@ -6,6 +6,7 @@ from .callees import ends_in_jit
 from .executions import Executions
 from .fusion import Fusion
 from .gradients import reap_grads
+from .indices.address import Address
 from .indices.at import Index, at
 from .ledger import Ledger, nested
 from .listing import Site, sites
@@ -13,6 +14,17 @@ from .marks import sow, sow_cond, sowing
 from .matching import Matcher
 from .options import Options, OptionsDict, parse
 from .planting.arrays import as_leaves, broadcasts, where, with_rank
-from .planting.plants import Prefitted, check_value, indexed, on_grad, replaces
+from .planting.plants import (
+    Indexed,
+    Prefitted,
+    Target,
+    check_same_executions,
+    check_value,
+    fit,
+    indexed,
+    on_grad,
+    replaces,
+    resolve_all,
+)
 from .planting.rounding import rounds
 from .record import Record

@@ -10,6 +10,7 @@ from .extent import NEVER, ONCE, Extent, Size, kinds_in
 from .failures import (
     Check,
     all_of,
+    callback_effects,
     checked,
     guarded,
     has_nan,
@@ -28,6 +29,7 @@ from .meshes import (
     explicit_mesh,
     gathered,
     is_another_mesh,
+    on_auto_axes,
     on_mesh,
     on_mesh_of,
     reshard,

@@ -156,7 +156,7 @@ def _call_back(ok: Any, *, message: str) -> list[Any]:
 
 
 @functools.cache
-def _callback_effects() -> Any:
+def callback_effects() -> Any:
     """The effects of a debug callback: JAX keeps such an equation, and allows it anywhere."""
     return _jax.trace(lambda: [jax.debug.callback(print)][:0], []).effects
 
@@ -164,7 +164,7 @@ def _callback_effects() -> Any:
 _require_p = Primitive("require")
 _jax.define_by(_require_p, _call_back)
 _jax.define_checkify(_require_p, _jax.check_rule)
-_require_p.def_effectful_abstract_eval(lambda ok, message: ([], _callback_effects()))
+_require_p.def_effectful_abstract_eval(lambda ok, message: ([], callback_effects()))
 batching.primitive_batchers[_require_p] = lambda args, _, **kw: (_require_p.bind(*args, **kw), [])
 
 

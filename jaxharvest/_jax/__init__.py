@@ -27,6 +27,7 @@ from .effects import (
     define_checkify,
     define_jet,
     define_sparsify,
+    is_exporting,
     is_pure,
     named_axes,
     outside_effects,

@@ -69,6 +69,11 @@ def define_by(primitive: Primitive, f: Callable[..., Sequence[Any]]) -> None:
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=True))
 
 
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether a lowering rule runs for `jax.export`."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def define_sparsify(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Has `sparsify` call `rule` with its sparse operands as arrays, if that module is in use."""
     sparse: Any = sys.modules.get("jax.experimental.sparse.transform")

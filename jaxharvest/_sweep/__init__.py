@@ -1,6 +1,6 @@
 """Patching sweeps: the effect on a metric of replacing each slice of a site."""
 
 from .api import sweep
-from .estimate import check_differentiable, may_underflow
 from .experiment import Experiment, MetricCall, SweptSite, tracing_metric
+from .guards import check_differentiable, may_underflow
 from .runs import Compiler

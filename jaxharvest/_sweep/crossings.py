@@ -34,7 +34,7 @@ def crossings(
     experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
 ) -> Any:
     """For each slice, whether its patch crosses a jump. None if the metric has none."""
-    jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.run_at(i)), [INDEX])
+    jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
     if not (jumps := jumps_among(jaxpr, SitePaths(jaxpr).thresholds)):
         return None
     edits, repeats = zip(*(_sow_at(jaxpr, at, str(i)) for i, at in enumerate(jumps)), strict=True)

@@ -1,245 +1,70 @@
-"""The gradient method: every slice's effect to first order, from one backward pass.
+"""The gradient method: every slice's effect to first order, from one backward pass."""
 
-An estimate may be inexact, but it must not say "no effect" because the gradient is blind. Where
-that shows in the program, the sweep is refused. Where it depends on the data, the slice is NaN.
-"""
-
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
-from .. import _jax
-from .._base import UsageError, caller
-from .._harvest import where
-from .._interpreter import Staged, gathered, is_inexact, reshard, spec_of, stage
-from .._runtime import Misfit, blame, sow_effect
-from .crossings import crossings
-from .experiment import INDEX, Experiment, SweptSite
-from .paths import SitePaths
+from .._interpreter import is_inexact, reshard, spec_of, stage
+from .experiment import Experiment
+from .guards import Guards, changes_integers, raveled, traced_in_shares
 from .runs import Compiler
 from .schedule import Request
 
-_ULPS = 16  # A smaller change of the metric is put down to rounding.
 
-
-def check_differentiable(site: SweptSite) -> None:
-    if site.execution.sown.no_gradient:
-        raise Misfit(site.execution.sown.no_gradient)
-    has_floats = list(map(is_inexact, site.execution.avals))
-    if site.unbounded:
-        raise Misfit(
-            "it is in a `while_loop`, through which JAX takes no gradient in reverse. "
-            'Use a `scan`, or method="exact".'
-        )
-    if not any(has_floats):
-        raise Misfit('it holds no floats, and so has no gradient. Use method="exact".')
-    if site.differentiated:
-        raise Misfit(
-            "the metric takes a derivative through it. A patch stops that derivative, as any "
-            'planted value does, and no slope foretells that. Use method="exact".'
-        )
-    if site.repeats and site.execution.sown.mode != "append" and not all(has_floats):
-        raise Misfit(
-            "it is clobbered, and holds integers or masks, whose patch has no gradient. Sow the "
-            'floats apart, or use method="exact".'
-        )
-
-
-def may_underflow(experiment: Experiment) -> bool:
-    """Whether an exponential takes the site directly. Refuses a metric that a gradient misses."""
-    shares = jax.core.ShapedArray(experiment.shape, np.float32)
+def estimate(
+    experiment: Experiment,
+    compiler: Compiler,
+    request: Request,
+    progress: bool | None,
+    change: bool,
+) -> Any:
+    """Each slice's first-order effect, laid out as the exact sweep is."""
+    guards: list[Guards] = []
 
     def run(probes: Any, shares: Any) -> Any:
         return experiment.run(experiment.masks(shares), experiment.masks(probes))
 
-    program = stage(run, (), shares, shares)
-    return _checked_paths(program.program.jaxpr).may_underflow
-
-
-def estimate(
-    experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
-) -> Any:
-    """The metric plus each slice's first-order effect, laid out as the exact sweep is."""
-    first_order = _FirstOrder(experiment, request.batch_size)
-    result, suspects = compiler.evaluate(first_order)
-    paths = first_order.paths
-
-    def unmasked() -> Any:
-        each = functools.partial(_unmasks, experiment, paths.may_underflow)
-        return lax.map(each, jnp.arange(len(suspects)))
-
-    if paths.may_underflow:  # Then a score of any size may be masked.
-        result = _without(result, compiler.evaluate(unmasked), compiler)
-    elif isinstance(suspects, jax.core.Tracer):
-        # An outer harvest would take the runs of a check for executions of its sites.
-        blind = suspects if first_order.has_sites else _if_any(suspects, unmasked)
-        result = _without(result, blind, compiler)
-    elif jax.device_get(suspects).any():
-        result = _without(result, compiler.evaluate(unmasked), compiler)
-    crossed = crossings(experiment, compiler, request, progress) if paths.thresholds else None
-    return result if crossed is None else _without(result, crossed[None], compiler)
-
-
-class _FirstOrder:
-    """Gives the estimate, and for each number and slice whether the patch may unmask a score.
-
-    Attributes:
-        paths: Those of the metric, once it has been called.
-        has_sites: Whether the metric has sites or variables of an outer call.
-    """
-
-    def __init__(self, experiment: Experiment, batch_size: int | None) -> None:
-        self._experiment, self._batch_size = experiment, batch_size
-
-    def __call__(self) -> tuple[Any, Any]:
-        experiment = self._experiment
+    def first_order() -> tuple[Any, Any]:
         shares = jnp.zeros(experiment.shape, float)
-
-        def run(probes: Any, shares: Any) -> Any:
-            return experiment.run(experiment.masks(shares), experiment.masks(probes))
-
         program = stage(run, (), *[jax.typeof(shares)] * 2)
-        with blame(experiment.site.execution.sown):
-            self.paths = _checked_paths(program.program.jaxpr)
-        self.has_sites = sow_effect in program.program.jaxpr.effects
-        out, pullback = jax.vjp(program, shares, shares)
-        flat, unravel = _raveled(out)
+        jaxpr = traced_in_shares(experiment) if experiment.function else program.program.jaxpr
+        guards.append(Guards.of(experiment, jaxpr))
+        out, (counts, effects) = jacobian(program, (shares, shares), request.batch_size)
+        return laid_out(experiment, out, effects, change), counts > 0
 
-        def effects(i: Any) -> Any:
-            picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
-            return pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
-
-        def laid_out(rows: Any, x: Any) -> Any:
-            spec = (*[None] * shares.ndim, *spec_of(x))
-            return reshard(rows.reshape(shares.shape + x.shape), spec, x)
-
-        if flat.size == 1:
-            counts, slopes = (x[None] for x in effects(0))
-        else:  # A backward pass for each number.
-            counts, slopes = lax.map(effects, jnp.arange(flat.size), batch_size=self._batch_size)
-        rows = slopes.reshape(flat.size, shares.size).T + flat[None].astype(slopes.dtype)
-        if not all(map(is_inexact, experiment.site.execution.avals)):
-            rows = jnp.where(_changes_integers(experiment).reshape(-1, 1), jnp.nan, rows)
-        return jax.tree.map(laid_out, jax.vmap(unravel)(rows.astype(flat.dtype)), out), counts > 0
+    result, suspects = compiler.evaluate(first_order)
+    return guards[0].apply(result, suspects, compiler, request, progress)
 
 
-def _without(result: Any, blind: Any, compiler: Compiler) -> Any:
-    """Puts NaN where `blind` is set. Its first axis is over the metric's numbers, or of size 1."""
+def jacobian(f: Callable[..., Any], args: Any, batch_size: int | None) -> tuple[Any, Any]:
+    """`f(*args)`, and the gradients of each number in it, stacked."""
+    out, pullback = jax.vjp(f, *args)
+    flat, unravel = raveled(out)
 
-    def marked() -> Any:
-        leaves, tree = jax.tree.flatten(result)
-        sizes = [math.prod(x.shape[blind.ndim - 1 :]) for x in leaves]
-        masks = jnp.moveaxis(jnp.broadcast_to(blind, (sum(sizes), *blind.shape[1:])), 0, -1)
-        pairs = zip(jnp.split(masks, np.cumsum(sizes)[:-1], -1), leaves, strict=False)
-        return jax.tree.unflatten(
-            tree, [jnp.where(m.reshape(x.shape), jnp.nan, x) for m, x in pairs]
-        )
+    def gradients(i: Any) -> Any:
+        picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
+        return pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
 
-    return compiler.evaluate(marked)
-
-
-def _if_any(flags: Any, check: Callable[[], Any]) -> Any:
-    """`check()` if any flag is set, else the flags. Under `vmap`, a `cond` would always run it."""
-    run = _held(check)
-    return lax.while_loop(lambda c: c[0], lambda _: (False, run()), (flags.any(), flags))[1]
+    if flat.size == 1:
+        return out, jax.tree.map(lambda x: x[None], gradients(0))
+    return out, lax.map(gradients, jnp.arange(flat.size), batch_size=batch_size)
 
 
-def _held(f: Callable[..., Any], *avals: Any) -> Staged:
-    """`f`, with no derivative in what it closes over, so that a `while_loop` may call it."""
-    staged = stage(f, (), *avals)
-    consts = [x if isinstance(x, jax.Ref) else lax.stop_gradient(x) for x in staged.consts]
-    return Staged(consts, staged.program)
+def laid_out(experiment: Experiment, out: Any, effects: Any, change: bool) -> Any:
+    """A sweep's result, from the metric's and the effects on each of its numbers."""
+    flat, unravel = raveled(out)
+    rows = effects.reshape(flat.size, math.prod(experiment.shape)).T
+    if not change:
+        rows = rows + flat[None].astype(rows.dtype)
+    if experiment.values and not all(map(is_inexact, experiment.site.execution.avals)):
+        rows = jnp.where(changes_integers(experiment).reshape(-1, 1), jnp.nan, rows)
 
+    def shaped(rows: Any, x: Any) -> Any:
+        spec = (*[None] * len(experiment.shape), *spec_of(x))
+        return reshard(rows.reshape(experiment.shape + x.shape), spec, x)
 
-def _raveled(out: Any) -> tuple[Any, Any]:
-    return ravel_pytree(jax.tree.map(gathered, out))
-
-
-def _checked_paths(jaxpr: Any) -> SitePaths:
-    for dtype in (v.aval.dtype for v in jaxpr.outvars):
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise UsageError(
-                f'method="gradient" needs a metric that returns real floats, but it returns '
-                f'{dtype}. Use a smooth metric, or method="exact".'
-            )
-    paths = SitePaths(jaxpr)
-    if paths.has_no_slope:
-        raise Misfit(
-            "the metric depends on it only through steps without a gradient, such as `argmax`, a "
-            "comparison or `stop_gradient`, so the estimate would show no effect. Use a smooth "
-            'metric, or method="exact".'
-        )
-    if paths.jump:
-        raise Misfit(
-            f"the metric depends on it partly through `{paths.jump.primitive.name}` (at "
-            f"{_jax.user_line(paths.jump) or caller()}), which has no gradient, so the estimate "
-            'would miss that effect. Use a smooth metric, or method="exact". To hold that step '
-            "still, put `lax.stop_gradient` on its operand."
-        )
-    return paths
-
-
-def _unmasks(experiment: Experiment, any_size: bool, i: Any) -> Any:
-    """For each slice, whether its elements with no slope change the metric's `i`th number.
-
-    A masked score has no slope, and its patch may still matter. To find out, all such elements are
-    patched in one run. Only if that has an effect is each slice tried alone. Unless a score of
-    `any_size` may be masked, one that is not huge is on a kink, as a ReLU that is off is.
-    """
-
-    def number(masks: list[Any], probes: Any = ()) -> Any:
-        return _raveled(experiment.run(masks, probes))[0][i]
-
-    shares = [jnp.zeros(shape, float) for shape in experiment.element_shapes()]
-    metric, (effects, counts) = lax.stop_gradient(
-        jax.value_and_grad(number, (0, 1))(shares, shares)
-    )
-    eps = min(float(jnp.finfo(dtype).eps) for dtype in (metric.dtype, np.float32))
-    are_flat = [
-        (count > 0) | (any_size & (abs(effect) <= eps**2 * abs(metric).astype(effect.dtype)))
-        for effect, count in zip(effects, counts, strict=True)
-    ]
-    differ = functools.partial(_differ, tolerance=_ULPS * eps)
-    nothing, everything, size = -2, -1, math.prod(experiment.shape)
-
-    def patched(index: Any) -> Any:
-        masks = experiment.masks((experiment.indices() == index) | (index == everything))
-        return number(list(map(jnp.logical_and, masks, are_flat)))
-
-    run = _held(patched, INDEX)
-
-    def goes_on(carry: Any) -> Any:
-        index, results = carry
-        return (index < 0) | ((index < size) & differ(results[everything], results[nothing]))
-
-    # The run without a patch is a step too, so that all runs are compiled, and round, alike.
-    end, results = lax.while_loop(
-        goes_on,
-        lambda carry: (carry[0] + 1, carry[1].at[carry[0]].set(run(carry[0]))),
-        (np.int32(nothing), jnp.full(size - nothing, metric)),
-    )
-    return ((end > 0) & differ(results[:size], results[nothing])).reshape(experiment.shape)
-
-
-def _differ(a: Any, b: Any, tolerance: float) -> Any:
-    return ~jnp.isclose(a, b, tolerance, 0, equal_nan=True)
-
-
-def _changes_integers(experiment: Experiment) -> Any:
-    """For each slice, whether its patch changes an integer or a mask, which has no slope."""
-    reaped, is_buffer = experiment.reaped(), experiment.site.flat
-    is_row = (reaped.steps[..., 0] >= 0) if is_buffer else np.True_
-    leaves = jax.tree.leaves(reaped.values if is_buffer else reaped)
-    changes = np.zeros(experiment.shape, bool)
-    for x, value, axes in zip(leaves, experiment.values, experiment.axes, strict=True):
-        if not is_inexact(x):
-            differs = jnp.moveaxis(where(is_row, x != value, np.False_), axes, range(len(axes)))
-            changes = changes | differs.any(tuple(range(len(axes), x.ndim)))
-    return changes
+    return jax.tree.map(shaped, jax.vmap(unravel)(rows.astype(flat.dtype)), out)

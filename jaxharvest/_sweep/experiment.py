@@ -1,6 +1,7 @@
 """Finds the site of a sweep, checks the sweep against it, and runs the metric with a patch."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,23 +16,32 @@ from .._base import NEEDS_VALUES, MissingSiteError, UnsupportedError, UsageError
 from .._effects import first_change
 from .._frameworks import Loan
 from .._harvest import (
+    Address,
     Buffer,
+    Index,
+    Indexed,
     Ledger,
     Options,
     Record,
+    Target,
     as_leaves,
+    check_same_executions,
     check_value,
+    fit,
     flattened_axes,
     replaces,
+    resolve_all,
+    rounds,
     with_rank,
 )
 from .._host import needs_64_bits
-from .._interpreter import Check, gathered, undecided, widened
-from .._runtime import Execution, Layout, Misfit, Table, blame
+from .._interpreter import Check, explicit_mesh, gathered, on_mesh, undecided, widened
+from .._runtime import Execution, Layout, Misfit, Rounding, Table, blame
 from .constants import check_agreement, checksums
 from .patch import Patch
 from .runs import Compiler
 from .schedule import Request
+from .selection import Selection
 
 INDEX = jax.core.ShapedArray((), np.int32)
 
@@ -171,28 +181,85 @@ class Experiment:
 
     Attributes:
         shape: The sizes of the swept axes.
-        axes: For each leaf of the site, the swept axes of its reap.
-        values: For each leaf, its replacement, with the rank of its reap.
+        axes: For each leaf of the site, the swept axes of its reap, or of the selected part.
+        selections: For each leaf, where that part is. Empty if the whole site is swept.
+        values: For each leaf, its replacement, with the rank of its reap. Empty for a `function`.
+        function: The fitted function plant that gives the replacement, or None.
         checks: What traced values must satisfy for the result to be right.
     """
 
-    def __init__(self, call: MetricCall, site: SweptSite, axes: Sequence[int], value: Any) -> None:
-        self._call, self.site = call, site
+    def __init__(
+        self,
+        call: MetricCall,
+        site: SweptSite,
+        axes: Sequence[int],
+        value: Any,
+        select: Index | None = None,
+    ) -> None:
+        self._call, self.site, self._select = call, site, select
         self.checks: list[Check] = []
+        self.selections: list[Selection] = []
+        self.values: list[Any] = []
+        self.function: Any = None
         self._steps: Any = None
-        (sown, avals, *_), layout = site.execution, site.layout
-        self.axes = [_within(axes, layout, aval.shape) for aval in avals]
-        shapes = {
-            tuple((*layout.shape, *aval.shape)[axis] for axis in own)
-            for aval, own in zip(avals, self.axes, strict=True)
-        }
-        if len(shapes) != 1:
-            reaped = " and ".join(layout.describe(aval.shape) for aval in avals) or "nothing"
+        self._is_rounded = self._holds_function = False
+        self._lay_out(axes)
+        is_function = callable(value) and not replaces(value, site.execution.sown.tree)
+        if is_function or isinstance(value, Indexed):
+            self._fit_function(value)
+        else:
+            self._fit_value(value)
+
+    def _lay_out(self, axes: Sequence[int]) -> None:
+        layout, select = self.site.layout, self._select
+        reaped = shapes = [(*layout.shape, *aval.shape) for aval in self.site.execution.avals]
+        if select is not None:
+            addresses = self._resolve(select)
+            shapes = [tuple(address.result_shape(layout)) for address in addresses]
+        what = "its reaped shape" if select is None else f"what {select!r} leaves of its reap"
+        self.axes = [_within(axes, shape, what) for shape in shapes]
+        self._ranks = list(map(len, shapes))
+        swept = {tuple(shape[i] for i in own) for shape, own in zip(shapes, self.axes, strict=True)}
+        if len(swept) != 1:
+            described = " and ".join(str(list(shape)) for shape in shapes) or "nothing"
             raise Misfit(
-                f"its leaves must agree on the sizes of the axes {list(axes)}, but it is reaped as "
-                f"{reaped}. Sow the arrays apart."
+                f"its leaves must agree on the sizes of the axes {list(axes)}, but {what} is "
+                f"{described}. Sow the arrays apart."
             )
-        (self.shape,) = shapes
+        (self.shape,) = swept
+        if select is not None:
+            each = zip(addresses, reaped, self.axes, strict=True)
+            self.selections = [Selection.of(select, *leaf) for leaf in each]
+
+    def _resolve(self, select: Index) -> list[Address]:
+        execution, (lanes, append, *_) = self.site.execution, self.site.layout
+        # The rows of a `Buffer` end where the loop does, so an index cannot count back from there.
+        layout = Layout(lanes, (None, *append[1:]) if self.site.flat else append, complete=True)
+        addresses = resolve_all(select, execution, layout)
+        check_same_executions(select, addresses)
+        for address in addresses:
+            self.checks += undecided(
+                [*address.check_traced(select, layout, str(execution)).values()]
+            )
+            if not self._call.options.ignore_missing:
+                address.check_not_empty(select, self.site.layout, 'missing="ignore"')
+        return addresses
+
+    def _fit_function(self, function: Any) -> None:
+        execution, layout, flat = self.site.execution, self.site.layout, self.site.flat
+        if execution.sown.rounding >= Rounding.KEPT_BESIDE:
+            raise rounds("a `value` that computes with it")
+        if flat:  # `jh.indexed` gets the steps of the loops, as in any plant.
+            layout = layout._replace(append=(*[None] * flat, *layout.append[1:]))
+        with on_mesh(explicit_mesh(execution.avals, layout.lanes)):
+            self.function = fit(
+                function, Target(execution, layout, layout.lanes, True, self._demand)
+            )
+        _check_repeatable(self.function.fn.program.jaxpr, self._call.taker)
+
+    def _fit_value(self, value: Any) -> None:
+        call, site = self._call, self.site
+        (sown, avals, *_), layout = site.execution, site.layout
         if site.flat and isinstance(value, Buffer):
             value = value.values
         if isinstance(value, dict) and jax.tree_util.treedef_is_leaf(sown.tree):
@@ -200,7 +267,7 @@ class Experiment:
                 f"`value` is a dict, but it is one array. Pass `reaps[{sown.name.name!r}]`."
             )
         if not replaces(value, sown.tree):
-            raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
+            raise Misfit(f"`value` must be arrays, a scalar or a function, but is {value!r:.60}.")
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
         self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
@@ -212,11 +279,11 @@ class Experiment:
     def _demand(self, ok: Any, problem: str) -> None:
         self.checks += undecided([Check(ok, f"{self.site.execution}: {problem}")])
 
-    def find_rows(self, compiler: Compiler) -> None:
+    def find_rows(self, compiler: Compiler, always: bool = False) -> None:
         """Learns which execution each row of a `Buffer` is, in the run without a patch."""
         rows = len(self.site.layout.lanes)
         if not self.site.flat or not (
-            any(rows in axes for axes in self.axes) or any(v.shape[rows] > 1 for v in self.values)
+            always or self._tells_apart(rows) or any(v.shape[rows] > 1 for v in self.values)
         ):
             return
         buffer = compiler.evaluate(lambda: dataclasses.replace(self.reaped(), values=None))
@@ -228,6 +295,25 @@ class Experiment:
             f"it has {needed} rows, and `capacity={capacity}` would leave some out of the sweep. "
             "Raise the capacity.",
         )
+        if self._select is not None and self.selections[0].places.get(rows) is not None:
+            self._check_rows(self._select, count)
+
+    def _check_rows(self, select: Index, count: Any) -> None:
+        """As in a `reap`, an index must name a row that ran, and a slice at least one."""
+        rows, selection = len(self.site.layout.lanes), self.selections[0]
+        have_run = selection.places[rows] < count
+        item = select.by_axis(len(selection.sizes))[rows]
+        is_slice = isinstance(item, tuple)
+        if not (is_slice and (self._call.options.ignore_missing or slice(*item) == slice(None))):
+            self._demand(
+                have_run.any() if is_slice else have_run.all(),
+                f"{select!r} is out of range on axis {rows}: it names a row that never ran. "
+                "`Buffer.count` says how many did.",
+            )
+
+    def _tells_apart(self, axis: int) -> bool:
+        """Whether a mask may differ along an axis of the reap."""
+        return any(axis in own for own in [one.places for one in self.selections] or self.axes)
 
     def indices(self) -> Any:
         """The flat index of each slice."""
@@ -236,17 +322,28 @@ class Experiment:
     def request(self, batch_size: int | None, memory: int) -> Request:
         """Describes the runs of an exact sweep."""
         lanes, append = len(self.site.layout.lanes), self.site.layout.append
-        starts = math.prod(n for i, n in enumerate(append, lanes) if i in self.axes[0])
-        is_deep = starts == 1 and math.prod(append) > 1
+        steps = range(lanes, lanes + len(append))
+        if self.selections:
+            places = self.selections[0].places
+            shape = np.broadcast_shapes(
+                (1,) * self._ranks[0], *(places[i].shape for i in steps if i in places)
+            )
+            starts = math.prod(shape[i] for i in self.axes[0])
+        else:
+            starts = math.prod(append[i - lanes] for i in steps if i in self.axes[0])
+        is_deep = math.prod(append) > 1 and not any(map(self._tells_apart, steps))
         return Request(self.shape, starts, is_deep, batch_size, memory)
 
     def masks(self, slices: Any) -> list[Any]:
-        """From an entry for each slice, a mask for each leaf with the rank of its reap."""
+        """From a boolean or share for each slice, a mask for each leaf with its reap's rank."""
+        aligned = self._aligned(slices)
+        return list(map(Selection.spread, self.selections, aligned)) or aligned
+
+    def _aligned(self, slices: Any) -> list[Any]:
+        """For each leaf, an entry for each slice that broadcasts to the part that is swept."""
         return [
-            jnp.expand_dims(
-                slices.transpose(np.argsort(axes)), list({*range(value.ndim)} - {*axes})
-            )
-            for axes, value in zip(self.axes, self.values, strict=True)
+            jnp.expand_dims(slices.transpose(np.argsort(axes)), list({*range(rank)} - {*axes}))
+            for axes, rank in zip(self.axes, self._ranks, strict=True)
         ]
 
     def element_shapes(self) -> list[tuple[int, ...]]:
@@ -262,17 +359,45 @@ class Experiment:
 
     def run_at(self, index: Any) -> Any:
         """The metric's result, with the slice of this flat index replaced."""
-        return self.run(self.masks(self.indices()), index=index)
+        return self.run(self._aligned(self.indices()), index=index)
 
-    def run(self, masks: list[Any], probes: Sequence[Any] = (), index: Any = None) -> Any:
+    def run(
+        self,
+        masks: list[Any],
+        probes: Sequence[Any] = (),
+        index: Any = None,
+        ways: Sequence[Any] = (),
+    ) -> Any:
         """The metric's result, with the site patched as `Patch` does for these masks."""
         with widened(self.site.execution.is_wide):
             values = [jnp.asarray(value) for value in self.values]
-        lanes = len(self.site.layout.lanes)
         patch = Patch(
-            masks, list(probes), values, index, self._steps, lanes, self.site.flat, self._is_rounded
+            masks=masks,
+            probes=list(probes),
+            values=values,
+            function=self.function,
+            index=index,
+            selections=[] if index is None else self.selections,
+            ways=list(ways),
+            steps=self._steps,
+            lanes=len(self.site.layout.lanes),
+            flat=self.site.flat,
+            lost_digits=self._is_rounded,
+            holds_function=self._holds_function,
         )
         return self._call.plant(self.site, patch)
+
+    def run_with(self, function: Any) -> Any:
+        """The metric's result, with a fitted function applied to all of the site."""
+        other = copy.copy(self)
+        other.function, other.values = function, []
+        return other.run([jnp.ones((1,) * len(shape), bool) for shape in self.element_shapes()])
+
+    def held(self) -> "Experiment":
+        """The same runs, in which the steps of `function` are not taken for those of the metric."""
+        held = copy.copy(self)
+        held._holds_function = True
+        return held
 
     def check_constants(self, jaxpr: Any, compiler: Compiler) -> None:
         check_agreement(
@@ -282,11 +407,10 @@ class Experiment:
         )
 
 
-def _within(axes: Iterable[int], layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _within(axes: Iterable[int], shape: tuple[Any, ...], what: str) -> tuple[int, ...]:
     try:
-        return np.lib.array_utils.normalize_axis_tuple(tuple(axes), len(layout.shape) + len(shape))
+        return np.lib.array_utils.normalize_axis_tuple(tuple(axes), len(shape))
     except ValueError:
         raise Misfit(
-            f"`axes` is {list(axes)}, but must name different axes of its reaped shape, "
-            f"{layout.describe(shape)}."
+            f"`axes` is {list(axes)}, but must name different axes of {what}, {list(shape)}."
         ) from None

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jax import lax
 from .._harvest import Prefitted
 from .._interpreter import as_index, is_inexact, is_wide, take_row, widened
 from .._runtime import conform
+from .selection import Selection
 
 MASKED = 2.0**13  # The size from which a score counts as masked. The smallest mask in use is -1e4.
 _FLAT = 2.0**-46  # A smaller slope counts as none. It is the square of float32's precision.
@@ -29,47 +32,84 @@ class Patch(Prefitted):
     Attributes:
         probes: For masks of floats, more zeros like them. Their gradient counts the elements that
             may be masked scores: they have no slope, and a mask's size before or after the patch.
+        function: A fitted function plant that gives the values, if there are no `values`.
         index: That of this run, for a mask of integers.
+        selections: If there are any, masks of integers are laid out as the selected part is.
+        ways: For masks of floats, how much of the way each element has moved where their gradient
+            is taken. Empty if none has.
         steps: The `Buffer.steps` that say which execution each row is, if that matters.
         flat: How many append axes are flattened into the rows of a `Buffer`. 0 without one.
+        holds_function: Whether no derivative enters `function`.
     """
 
     masks: list[Any]
     probes: list[Any]
     values: list[Any]
+    function: Any
     index: Any
+    selections: list[Selection]
+    ways: list[Any]
     steps: Any
     lanes: int = dataclasses.field(metadata={"static": True})
     flat: int = dataclasses.field(metadata={"static": True})
     lost_digits: bool = dataclasses.field(metadata={"static": True})
+    holds_function: bool = dataclasses.field(metadata={"static": True})
 
     def reads(self, axis: int) -> bool:
         if axis < self.lanes + self.flat and self.steps is not None:
             return True
+        if self.function is not None and self.function.reads(axis):
+            return True
         if self.flat and axis >= self.lanes:
             axis = max(axis - self.flat + 1, self.lanes)
-        return any(array.shape[axis] != 1 for array in (*self.masks, *self.values))
+        masks = [one.sizes for one in self.selections] or [mask.shape for mask in self.masks]
+        return any(shape[axis] != 1 for shape in (*masks, *(x.shape for x in self.values)))
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
         place, is_row = self._place(position)
 
-        def patched(x: Any, mask: Any, probe: Any, value: Any) -> Any:
-            here = [*place, *[0] * mask.ndim][: mask.ndim - x.ndim]
-            mask, aval = functools.reduce(take_row, here, mask), jax.typeof(x)
-            if self.index is not None:  # `stages.py` looks for this equation.
-                mask = lax.eq(self.index, mask)
-            value = functools.reduce(take_row, here, value)
-            if mask.dtype == bool:
-                return jnp.where(_spread(mask & is_row, aval), conform(value, aval), x)
+        def here(rank: int, i: int) -> list[Any]:
+            return [*place, *[0] * rank][: rank - leaves[i].ndim]
+
+        def row(arrays: list[Any], i: int) -> Any:
+            return functools.reduce(take_row, here(arrays[i].ndim, i), arrays[i])
+
+        def floats(arrays: list[Any], i: int) -> Any:
+            # In the mask's dtype, so that a slice's terms are not summed in half precision.
+            return _spread(jnp.where(is_row, row(arrays, i), 0), jax.typeof(leaves[i]))
+
+        def mask_of(i: int) -> Any:
+            if self.selections:
+                one = self.selections[i]
+                return one.picked(self.index, self.masks[i], here(len(one.sizes), i))
+            mask = row(self.masks, i)
+            # `stages.py` looks for this equation.
+            return mask if self.index is None else lax.eq(self.index, mask)
+
+        def patched(i: int, x: Any) -> Any:
+            aval, is_exact = jax.typeof(x), not is_inexact(self.masks[i])
+            mask = mask_of(i) if is_exact else None
+            value = conform(computed[i] if computed else row(self.values, i), aval)
+            if is_exact:
+                return jnp.where(_spread(mask & is_row, aval), value, x)
             if not is_inexact(x):
                 return x
-            # In the mask's dtype, so that a slice's terms are not summed in half precision.
-            probe = functools.reduce(take_row, here, probe)
-            share, probe = (_spread(jnp.where(is_row, m, 0), aval) for m in (mask, probe))
-            return _towards(x, conform(value, aval), share, probe)
+            start = _towards(x, value, floats(self.masks, i), floats(self.probes or self.masks, i))
+            return _moved(start, x, value, floats(self.ways, i)) if self.ways else start
 
-        probes = self.probes or [None] * len(leaves)
-        return list(map(patched, leaves, self.masks, probes, self.values))
+        def given(i: int, x: Any) -> Any:
+            if self.holds_function:
+                return lax.stop_gradient(x)
+            if not self.ways or not is_inexact(x):
+                return x
+            # Where the function's result is unused, a NaN in its derivative must not spread.
+            moves = [row(self.ways, j).any() for j in range(len(leaves))]
+            return jnp.where(functools.reduce(operator.or_, moves), x, lax.stop_gradient(x))
+
+        computed = self.function and self.function(
+            list(starmap(given, enumerate(leaves))), position
+        )
+        return list(starmap(patched, enumerate(leaves)))
 
     def _place(self, position: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """An execution's index in the reap, and whether it has one."""
@@ -89,6 +129,18 @@ def _spread(mask: Any, aval: Any) -> Any:
     return conform(mask, aval.update(dtype=mask.dtype, weak_type=False))
 
 
+def _widened(share: Any, *arrays: Any) -> list[Any]:
+    """Casts half precision to the dtype of a mask."""
+    return [x.astype(x.dtype if x.dtype.itemsize >= 4 else share.dtype) for x in arrays]
+
+
+def _moved(start: Any, x: Any, value: Any, way: Any) -> Any:
+    """`start + way * (value - x)`. No line leads from or to what is not finite, so that stays."""
+    dtype, (start, x, value) = x.dtype, _widened(way, start, x, value)
+    gap = jnp.where((way != 0) & jnp.isfinite(value - x), value - x, 0)
+    return (start + way.astype(x.dtype) * gap).astype(dtype)
+
+
 @jax.custom_vjp
 def _towards(x: Any, value: Any, share: Any, probe: Any) -> Any:
     """Only ever differentiated at a `share` of zero, where its rule spares an infinite `x`."""
@@ -98,8 +150,7 @@ def _towards(x: Any, value: Any, share: Any, probe: Any) -> Any:
 def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any, Any]:
     x, value, share = residuals
     with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
-        wide = x.dtype if x.dtype.itemsize >= 4 else share.dtype
-        x, value, slope = (a.astype(wide) for a in (x, value, cotangent))
+        x, value, slope = _widened(share, x, value, cotangent)
         # An element that is not finite has no slope, so there is no estimate for a change of it.
         is_same = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
         is_idle = ~jnp.isfinite(x) | ((slope == 0) & jnp.isinf(value))

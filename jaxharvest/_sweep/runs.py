@@ -71,12 +71,16 @@ def _jit(program: Any) -> Any:
 
 
 def for_each_index(
-    compiler: Compiler, program: Staged, request: Request, progress: bool | None
+    compiler: Compiler,
+    program: Staged,
+    request: Request,
+    progress: bool | None,
+    whole: bool = False,
 ) -> Any:
-    """Stacks `program(i)` for each flat index of the shape that is requested."""
+    """Stacks `program(i)` for each flat index that is requested. `whole` runs share nothing."""
     jaxpr, pauses = program.program.jaxpr, math.prod(request.shape) > 0 and _can_pause(program)
     # An effect may be a site or a variable of an outer call, which has to see the program whole.
-    shares = can_share(jaxpr, request) and (pauses or not jaxpr.effects)
+    shares = not whole and can_share(jaxpr, request) and (pauses or not jaxpr.effects)
     runs = compiler.cached(_Runs, program, request, shares)
     if pauses:
         consts = [jax.device_put(x) if is_numpy_array(x) else x for x in program.consts]
@@ -95,32 +99,35 @@ class _Runs:
         schedule = SharingSchedule(program.jaxpr, request) if shares else plain
         run = _with_derivative(schedule.run, plain.run) if shares else plain.run
 
+        def shaped(results: list[Any]) -> list[Any]:
+            return [x.reshape(shape + x.shape[1:]) for x in results]
+
         def sweep(consts: list[Any]) -> list[Any]:
-            return [x.reshape(shape + x.shape[1:]) for x in run(consts)]
+            return shaped(run(consts))
 
         def sweep_batches(consts: list[Any], shared: Any, results: list[Any], *ends: Any) -> Any:
-            flat = [jnp.asarray(x).reshape(plain.count, *x.shape[len(shape) :]) for x in results]
-            flat = schedule.fill(consts, shared, flat, *ends)
-            return [x.reshape(shape + x.shape[1:]) for x in flat]
+            """The results of the runs so far, and what the sweep gives if those are all."""
+            results = schedule.fill(consts, shared, list(map(jnp.asarray, results)), *ends)
+            return results, shaped(schedule.finish(shared, results))
 
-        self._shape, self._schedule = shape, schedule
+        self._schedule = schedule
         self.at_once = jax.jit(sweep)
         self._prepare, self._some = jax.jit(schedule.prepare), jax.jit(sweep_batches)
 
     def with_pauses(self, consts: list[Any], avals: list[Any], progress: bool | None) -> list[Any]:
         schedule, start, span = self._schedule, 0, 1
-        results = [np.zeros(self._shape + aval.shape, aval.dtype) for aval in avals]
+        results = [np.zeros((schedule.count, *aval.shape), aval.dtype) for aval in avals]
         with progress_bar(progress, "sweep", "run", schedule.count) as show:
             shared = self._prepare(consts)
             while start < schedule.batches:
                 began, stop = time.monotonic(), min(start + span, schedule.batches)
                 # By way of the host, so that each call has the first one's types and placement.
-                results = self._some(consts, shared, jax.device_get(results), start, stop)
+                results, finished = self._some(consts, shared, jax.device_get(results), start, stop)
                 jax.block_until_ready(results)
                 show(min(stop * schedule.size, schedule.count))
                 pace = _SECONDS_PER_CALL / max(time.monotonic() - began, 1e-6)
                 start, span = stop, max(int(span * pace), 1)
-        return results
+        return finished
 
 
 def _with_derivative(f: Callable[[Any], Any], plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
