@@ -117,7 +117,7 @@ def sweep(
                 if method != "exact":
                     check_differentiable(site)
                 index = _index_for(site.execution.sown.name, select)
-                experiment = Experiment(call, site, numbers, value, index)
+                experiment = Experiment(call, site, numbers, value, index, takes_function=True)
                 if method != "exact":
                     check_function(experiment)
             experiment.find_rows(compiler, always=method == "integrated")

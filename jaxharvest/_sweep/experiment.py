@@ -195,6 +195,7 @@ class Experiment:
         axes: Sequence[int],
         value: Any,
         select: Index | None = None,
+        takes_function: bool = False,
     ) -> None:
         self._call, self.site, self._select = call, site, select
         self.checks: list[Check] = []
@@ -205,7 +206,7 @@ class Experiment:
         self._is_rounded = self._holds_function = False
         self._lay_out(axes)
         is_function = callable(value) and not replaces(value, site.execution.sown.tree)
-        if is_function or isinstance(value, Indexed):
+        if takes_function and (is_function or isinstance(value, Indexed)):
             self._fit_function(value)
         else:
             self._fit_value(value)
@@ -267,7 +268,7 @@ class Experiment:
                 f"`value` is a dict, but it is one array. Pass `reaps[{sown.name.name!r}]`."
             )
         if not replaces(value, sown.tree):
-            raise Misfit(f"`value` must be arrays, a scalar or a function, but is {value!r:.60}.")
+            raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
         self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
