@@ -65,6 +65,6 @@ def laid_out(experiment: Experiment, out: Any, effects: Any, change: bool) -> An
 
     def shaped(rows: Any, x: Any) -> Any:
         spec = (*[None] * len(experiment.shape), *spec_of(x))
-        return reshard(rows.reshape(experiment.shape + x.shape), spec, x)
+        return reshard(rows.reshape(experiment.shape + jnp.shape(x)), spec, x)
 
     return jax.tree.map(shaped, jax.vmap(unravel)(rows.astype(flat.dtype)), out)

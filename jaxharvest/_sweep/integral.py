@@ -4,8 +4,9 @@ One execution at a time moves along the straight line to its value, with all its
 share is the integral of its first-order effect along that line (Sundararajan et al., arXiv
 1703.01365), so the shares sum to the exact effect. Two more runs find that effect, as a check.
 
-The quadrature is Gauss-Legendre. Its points crowd towards the ends of the line, which is where a
-normalised value changes on its way to zero. At a kink its error falls as the midpoint rule's does.
+The quadrature is Gauss-Legendre, whose points crowd towards the ends of the line. On its way to
+zero, a normalised value changes only at the very end, so a quadratic change of variable crowds them
+further there. At a kink, the error falls as that of the midpoint rule does.
 """
 
 import functools
@@ -28,6 +29,9 @@ from .schedule import Request, in_batches
 from .shortfall import Balance, beyond_noise, coarsest_float, warn_of_miss
 
 _LONGEST_RULE = 256  # Finding a rule takes cubic time, so more points go on pieces of the line.
+# How quadratic the change of variable is. It halves the degree that a rule integrates exactly,
+# which a short rule cannot spare.
+_BEND, _FEWEST_BENT = 0.97, 8
 _FLAG = jax.core.ShapedArray((), np.bool_)
 _legendre = functools.cache(np.polynomial.legendre.leggauss)
 
@@ -190,10 +194,14 @@ def _quadrature(steps: int) -> tuple[Any, Any]:
     """Points between 0 and 1, and their weights."""
     panels = np.array_split(np.arange(steps), math.ceil(steps / _LONGEST_RULE))
     rules = [(panel[0], len(panel), *_legendre(len(panel))) for panel in panels]
-    points = np.concatenate([start + size * (roots + 1) / 2 for start, size, roots, _ in rules])
-    return points / steps, np.concatenate(
-        [size * weights / 2 for _, size, _, weights in rules]
-    ) / steps
+    left = (
+        np.concatenate([start + size * (roots + 1) / 2 for start, size, roots, _ in rules]) / steps
+    )
+    weights = np.concatenate([size * weights / 2 for _, size, _, weights in rules]) / steps
+    bend = _BEND if steps >= _FEWEST_BENT else 0
+    # No point may round to the value itself, where a norm has no gradient.
+    points = np.minimum(1 - left * (1 - bend + bend * left), 1 - np.finfo(np.float32).eps)
+    return points, weights * (1 - bend + 2 * bend * left)
 
 
 def _within(masks: list[Any], arrays: list[Any]) -> list[Any]:

@@ -131,7 +131,7 @@ def _spread(mask: Any, aval: Any) -> Any:
 
 def _widened(share: Any, *arrays: Any) -> list[Any]:
     """Casts half precision to the dtype of a mask."""
-    return [x.astype(x.dtype if x.dtype.itemsize >= 4 else share.dtype) for x in arrays]
+    return [jnp.asarray(x, x.dtype if x.dtype.itemsize >= 4 else share.dtype) for x in arrays]
 
 
 def _moved(start: Any, x: Any, value: Any, way: Any) -> Any:

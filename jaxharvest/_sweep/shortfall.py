@@ -48,7 +48,9 @@ class Balance(NamedTuple):
         allowed = _OF_EFFECT * abs(effects) + _OF_SHARES * size + _OF_LARGEST * largest
         allowed += _rounding(coarsest) * abs(ends).max(1)
         # An effect of exactly 0 may have been rounded away by any large value in the metric.
-        return cls(totals, effects, (abs(totals - effects) > allowed) & (effects != 0), executions)
+        misses = (abs(totals - effects) > allowed) & (effects != 0)
+        ends_badly = jnp.isfinite(ends[:, 0] + totals) & ~jnp.isfinite(effects)
+        return cls(totals, effects, misses | ends_badly, executions)
 
 
 def coarsest_float(jaxpr: Any) -> Any:

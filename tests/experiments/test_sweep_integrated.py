@@ -57,9 +57,14 @@ def normalised(h):
     return ((h - h.mean()) / jnp.sqrt(h.var() + 1e-5)) @ jnp.array([1.0, -2.0, 4.0])
 
 
-def test_a_norm_near_a_zero_value():
-    x = X / 10  # The size of token embeddings.
-    same(shares(normalised)(x).sum(), -normalised(x), 5e-3)
+@pytest.mark.parametrize("size", [0.01, 0.1, 1.0])
+def test_a_norm_near_a_zero_value(size):
+    same(shares(normalised)(size * X).sum(), -normalised(size * X), 5e-3)
+
+
+def test_an_effect_that_is_not_finite_warns():
+    with pytest.warns(UserWarning, match="changes the metric by -inf"):
+        assert np.isfinite(shares(lambda h: jnp.log(h).sum(), steps=256)(X)).all()
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.vmap, jax.jacrev])
@@ -69,8 +74,8 @@ def test_a_miss_warns(wrap):
 
     def run(steps):
         sweep = jh.sweep(f, "h", axes=(0, 1), method="integrated", steps=steps)
-        xs = jnp.stack([X / 100, 10 * X])
-        jax.block_until_ready(wrap(sweep)(jnp.stack([xs, xs / 1e3]) if wrap is jax.vmap else xs))
+        xs = jnp.stack([X / 100, 300 * X])
+        jax.block_until_ready(wrap(sweep)(jnp.stack([xs, xs / 1e5]) if wrap is jax.vmap else xs))
         jax.effects_barrier()
 
     words = r"Site 'h'.*`steps=16`.* execution 1 sum to .* by -7.348, so they miss by .*`steps=64`"

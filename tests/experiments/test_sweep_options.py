@@ -321,6 +321,13 @@ def test_a_model_with_state(method):
 
 
 @methods
+def test_python_numbers(method):
+    f = lambda x: (3 * jh.sow(x, "h"), 1.0)  # noqa: E731
+    options = {"select": jh.at[...], "value": lambda z: z + 1, "method": method, "change": True}
+    same(jh.sweep(f, "h", axes=(), **options)(2.0), (3, 0), 1e-5)
+
+
+@methods
 def test_a_clobbered_site(method):
     f = lambda x: loop(lambda h: h + clobber(x), jnp.zeros(3), 3).sum()  # noqa: E731
     options = {"select": jh.at[1:], "value": jnp.negative, "method": method, "change": True}
