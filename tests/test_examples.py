@@ -1,7 +1,6 @@
 """Runs the examples, the benchmarks' hand-written baselines and the notebooks. Downloads GPT-2."""
 
 import importlib
-import os
 import pathlib
 import re
 import subprocess
@@ -14,8 +13,7 @@ import huggingface_hub
 import induction_heads
 import jax
 import mixture_of_experts as moe
-import nbclient
-import nbformat
+import notebook_runs
 import numpy as np
 import pytest
 import sweeps
@@ -260,15 +258,9 @@ def test_loops_match_those_of_flowjax():
         same(ours(bijection, y[0]), theirs(loops.numerical(bijection), y[0]), 1e-4)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
-def test_notebooks_run_and_plot(path, monkeypatch):
-    # The kernel is started as `python`, which must be this one.
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=path.parent, timeout=1200)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
-    text = "".join(output.get("text", "") for output in outputs)
+@pytest.mark.parametrize("path", notebook_runs.paths(with_torch=False), ids=lambda p: p.name)
+def test_notebooks_run_and_plot(path):
+    text = notebook_runs.printed(path)
     if path.stem == "circuit":
         assert "most negative: 9.9 9.6\nmost positive: 10.7 11.10" in text
         assert set(re.findall("10.0: (.*)", text)[0].split()) == {"7.3", "7.9", "8.6", "8.10"}

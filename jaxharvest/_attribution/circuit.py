@@ -80,10 +80,14 @@ class Circuit:
         patch = Experiment(call, receiver.site, (), receiver.unflatten(record))
         return patch.run(list(map(jnp.asarray, receiver.masks(i))))
 
-    def moved(self, sender: Slices, point: Leaves) -> "Circuit":
-        """The same, with other values at a sender, through which derivatives still pass."""
-        path, other = sender.name.path, copy.copy(self)
+    def moved(self, sender: Slices, clean: Leaves, point: Leaves) -> "Circuit":
+        """The same, with other values at a sender, through which the metric's gradient passes."""
+        path, other, alone = sender.name.path, copy.copy(self), copy.copy(self)
+        alone.senders = alone.receivers = [sender]
         zeroed = functools.partial(plant(self.call.f, tag=self.tag), {path: _zeros_with_slope})
+        # A derivative of the effects must see only that of `point`, so this cancels the slope.
+        replaced = alone.received([point])[0] if sender.site.repeats else clean
+        point = list(map(jnp.subtract, point, _zeros_with_slope(replaced)))
         edit = at[...].add(sender.unflatten(point))
         other.call = self.call._replace(
             f=functools.partial(plant(zeroed, tag=self.tag), {path: edit})

@@ -18,7 +18,7 @@ from jax import lax
 from .._harvest import reap_grads
 from .._interpreter import Staged, is_inexact, stage
 from .._runtime import Misfit, blame
-from .._sweep import Compiler, check_differentiable, may_underflow
+from .._sweep import Compiler, check_continuous, check_differentiable
 from .batches import Labelled
 from .circuit import Circuit, Leaves, leaves_of, paths
 from .labels import Labels, compact
@@ -39,7 +39,7 @@ def estimated_effects(circuit: Circuit, compiler: Compiler, along: str | None, s
     limits = []
     for patch in circuit.replacements:
         with blame(patch.site.execution.sown):
-            limits.append(_MASKED_SCORE if may_underflow(patch) else _MASKED)
+            limits.append(_MASKED_SCORE if check_continuous(patch).may_underflow else _MASKED)
     factors = stage(functools.partial(_factors, circuit, limits, along, steps), ())
     sides = (_Numbering.of(side) for side in (circuit.senders, circuit.receivers))
     return compiler.cached(_jit, factors, *sides)(factors.consts)
@@ -132,7 +132,7 @@ def _averaged(
 
     def add(total: Any, share: Any) -> tuple[Any, None]:
         point = [x + share.astype(x.dtype) * d for x, d in zip(clean, change, strict=True)]
-        gradients = _gradients(circuit.moved(sender, point))
+        gradients = _gradients(circuit.moved(sender, clean, point))
         return jax.tree.map(lambda t, g: t + g.astype(t.dtype) / steps, total, gradients), None
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, np.float32)), like)

@@ -63,6 +63,7 @@ def accumulate(
     checked_function(f, "accumulate", "jh.accumulate(f, batches, statistics)")
     parsed = parse(options, "accumulate", own=["progress"])
     progress, total, labelled = checked_progress(progress), length_of(batches), _checked(statistics)
+    _check_spares_masks(labelled, options)
     names = sorted({name for _, one in labelled for name in (one.name, one.where) if name})
     if parsed.allowlist is None:  # Other sites are not computed, and need not be reapable.
         wanted = Table(dict.fromkeys(names, True), "the statistics")
@@ -96,6 +97,17 @@ def _checked(statistics: Any) -> Labelled:
                 f"{statistic!r:.60}. A subclass with an `__init__` must call that of `Statistic`."
             )
     return tuple(statistics.items())
+
+
+def _check_spares_masks(labelled: Labelled, options: Mapping[str, Any]) -> None:
+    """An option for all sites would change the masks too, which may or may not be meant."""
+    for _, one in labelled:
+        for option in ("select", "reduce") if one.where else ():
+            if not isinstance(options.get(option), Mapping | None):
+                raise UsageError(
+                    f"`{option}` would apply to every site, and so to the mask {one.where!r} too. "
+                    f"Name the sites that it is for, as in `{option}={{{one.name!r}: ...}}`."
+                )
 
 
 def _check_alike(team: Team, values: dict[str, Any]) -> None:
@@ -210,6 +222,10 @@ def _step(labelled: Labelled, states: list[list[Any]], values: dict[str, Any]) -
     updated, findings = [], []
     for (label, statistic), own in zip(labelled, states, strict=True):
         inputs = _inputs(statistic, values)
+        if not isinstance(statistic, BuiltIn):  # So that the sum of `where` is a count.
+            inputs = [
+                one._replace(where=jnp.broadcast_to(one.where, one.x.shape)) for one in inputs
+            ]
         with blaming(label, statistic):
             pairs = zip(own, inputs, strict=True)
             updated.append([statistic.update(s, one.x, one.axes, one.where) for s, one in pairs])

@@ -139,7 +139,11 @@ class _Variance(BuiltIn):
         dtype, count = state.centre.dtype, counted(state.count, where, x.shape, axes)
 
         def differences(centre: jax.Array) -> jax.Array:
-            return jnp.where(where, x.astype(dtype) - jnp.expand_dims(centre, axes), 0)
+            low, centre = x, jnp.expand_dims(centre, axes)
+            if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4:
+                high = x >> 12 << 12  # The dtype holds each part exactly, and not the whole.
+                low, centre = x - high, centre - high.astype(dtype)
+            return jnp.where(where, low.astype(dtype) - centre, 0)
 
         excess = state.first + differences(state.centre).sum(axes)
         centre = state.centre + excess / jnp.maximum(count.rounded(dtype), 1)

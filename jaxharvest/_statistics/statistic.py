@@ -53,7 +53,7 @@ class Statistic(abc.ABC):
     def update(self, state: Any, x: jax.Array, axes: Shape, where: jax.Array) -> Any:
         """The state after one more batch, with the same shapes. This is traced.
 
-        `axes` are not negative. `where` has the rank of `x`, and broadcasts to its shape.
+        `axes` are not negative. `where` has the shape of `x`.
         """
 
     def finish(self, state: Any) -> Any:
@@ -62,7 +62,10 @@ class Statistic(abc.ABC):
 
 
 class BuiltIn(Statistic):
-    """One of ours. It has no hidden inputs, so equal ones can share a compiled step."""
+    """One of ours. It has no hidden inputs, so equal ones can share a compiled step.
+
+    Its `where` has size 1 on the axes along which it is broadcast.
+    """
 
     shows_nan = True  # Whether its result is NaN where an element that counts is.
 

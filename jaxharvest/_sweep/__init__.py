@@ -2,5 +2,5 @@
 
 from .api import sweep
 from .experiment import Experiment, MetricCall, SweptSite, tracing_metric
-from .guards import check_differentiable, may_underflow
+from .guards import check_continuous, check_differentiable
 from .runs import Compiler

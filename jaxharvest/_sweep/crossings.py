@@ -34,8 +34,8 @@ def crossings(
     experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
 ) -> Any:
     """For each slice, whether its patch crosses a jump. None if the metric has none."""
-    jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
-    if not (jumps := jumps_among(jaxpr, SitePaths(jaxpr).thresholds)):
+    jaxpr, jumps = _jumps(experiment)
+    if not jumps:
         return None
     edits, repeats = zip(*(_sow_at(jaxpr, at, str(i)) for i, at in enumerate(jumps)), strict=True)
     run = functools.partial(_jax.evaluate, insert(jaxpr, edits))
@@ -53,16 +53,32 @@ def crossings(
     return for_each_index(compiler, stage(crosses, (), INDEX), request, progress)
 
 
-def _sow_at(jaxpr: Any, at: EquationAddress, name: str) -> tuple[Insertion, int]:
-    """A sow of a choice and its operands, and how often it runs at most."""
+def first_jump(experiment: Experiment) -> Any:
+    """The equation of a choice that a patch reaches and that jumps, or None."""
+    jaxpr, jumps = _jumps(experiment)
+    return next((_equation(jaxpr, at)[0] for at in jumps), None)
+
+
+def _jumps(experiment: Experiment) -> tuple[Any, Any]:
+    jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
+    return jaxpr, jumps_among(jaxpr, SitePaths(jaxpr).thresholds)
+
+
+def _equation(jaxpr: Any, at: EquationAddress) -> tuple[Any, int]:
+    """The equation at an address, and how often it runs at most."""
     repeats = []
     for address in at.path:
         eqn = _jax.parts(jaxpr)[0].eqns[address.eqn]
         jaxpr = bodies_of(eqn)[address.body].jaxpr
         repeats.append(eqn.params.get("length", 1))
-    eqn = _jax.parts(jaxpr)[0].eqns[at.eqn]
+    return _jax.parts(jaxpr)[0].eqns[at.eqn], math.prod(repeats)
+
+
+def _sow_at(jaxpr: Any, at: EquationAddress, name: str) -> tuple[Insertion, int]:
+    """A sow of a choice and its operands, and how often it runs at most."""
+    eqn, repeats = _equation(jaxpr, at)
     gap = Gap.over(at.eqn + 1, [[var] for var in (*eqn.outvars, *variables(eqn.invars))])
-    return Insertion(at.path, gap, _MakeSow(name)), math.prod(repeats)
+    return Insertion(at.path, gap, _MakeSow(name)), repeats
 
 
 @dataclasses.dataclass(frozen=True)

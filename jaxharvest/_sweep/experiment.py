@@ -148,6 +148,7 @@ class MetricCall(NamedTuple):
             raise _left_out(name)
         if len(found) > 1:
             paths = ", ".join(repr(site.execution.sown.name.path) for site in found[:4])
+            paths += " and more" * (len(found) > 4)
             raise UsageError(
                 f"`{self.taker}` takes one site, but {name!r} matches {len(found)}: {paths}. Name "
                 "each in turn, or append them under one name, as `jh.tap(f, {name: pattern})` does."
@@ -267,12 +268,13 @@ class Experiment:
             raise Misfit(
                 f"`value` is a dict, but it is one array. Pass `reaps[{sown.name.name!r}]`."
             )
+        what = "the `value` of its sweep" if call.taker == "sweep" else "its entry in `values`"
         if not replaces(value, sown.tree):
-            raise Misfit(f"`value` must be arrays or a scalar, but is {value!r:.60}.")
+            cure = " Apply the function to its reap, and pass the result." * callable(value)
+            raise Misfit(f"{what} must be arrays or a scalar, but is {value!r:.60}.{cure}")
         if type(value) is float and not value:  # The default zeroes integers and masks too.
             value = False
         self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
-        what = "the `value` of its sweep" if call.taker == "sweep" else "its entry in `values`"
         arrays = as_leaves(value, sown.tree, avals, what, self._demand)
         check_value(arrays, avals, layout, what)
         self.values = list(map(with_rank, arrays, (len(layout.shape) + a.ndim for a in avals)))

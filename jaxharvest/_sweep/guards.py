@@ -20,7 +20,7 @@ from .._base import UsageError, caller
 from .._harvest import where
 from .._interpreter import Staged, gathered, is_inexact, stage
 from .._runtime import Misfit, blame, sow_effect
-from .crossings import crossings
+from .crossings import crossings, first_jump
 from .experiment import INDEX, Experiment, SweptSite
 from .paths import SitePaths
 from .runs import Compiler
@@ -65,9 +65,17 @@ def check_function(experiment: Experiment) -> None:
         )
 
 
-def may_underflow(experiment: Experiment) -> bool:
-    """Whether an exponential takes the site directly. Refuses a metric that a gradient misses."""
-    return checked_paths(traced_in_shares(experiment)).may_underflow
+def check_continuous(experiment: Experiment) -> SitePaths:
+    """Refuses a metric that a gradient misses, or that has a jump which some patch might cross."""
+    paths = checked_paths(traced_in_shares(experiment))
+    if paths.thresholds and (eqn := first_jump(experiment)):
+        raise Misfit(
+            f"it reaches a jump, at the `{eqn.primitive.name}` of "
+            f"{_jax.user_line(eqn) or caller()}, and an estimate would miss the effect of crossing "
+            'that. Use method="exact". To hold the choice still, put `lax.stop_gradient` on what '
+            "it tests, as in `h * (lax.stop_gradient(h) > t)`."
+        )
+    return paths
 
 
 def traced_in_shares(experiment: Experiment) -> Any:

@@ -130,8 +130,12 @@ def _spread(mask: Any, aval: Any) -> Any:
 
 
 def _widened(share: Any, *arrays: Any) -> list[Any]:
-    """Casts half precision to the dtype of a mask."""
-    return [jnp.asarray(x, x.dtype if x.dtype.itemsize >= 4 else share.dtype) for x in arrays]
+    """Casts half precision to the dtype of a mask. XLA would skip the rounding before the cast."""
+
+    def wide(x: Any) -> Any:
+        return lax.reduce_precision(jnp.asarray(x, share.dtype), 8, jnp.finfo(x.dtype).nmant)
+
+    return [jnp.asarray(x) if x.dtype.itemsize >= 4 else wide(x) for x in arrays]
 
 
 def _moved(start: Any, x: Any, value: Any, way: Any) -> Any:

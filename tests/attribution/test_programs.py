@@ -204,3 +204,39 @@ def test_a_derivative_of_edges_keeps_the_rules_of_the_metric():
 
     f = jh.edge_effects(metric, {"h": ()}, {"out": ()})
     same(jax.grad(lambda k: f(X, k)["h", "out"])(2.0), -3)
+
+
+@pytest.mark.parametrize("along", ["e", "u"])
+def test_integrated_effects_have_their_own_derivative(along):
+    def metric(x):
+        h = jh.sow(jh.sow(x, "before"), "e")
+        for _ in range(2):
+            h += jh.sow(jnp.sin(h), "u", mode="append")
+        return jh.sow(h, "r") ** 3
+
+    senders, receivers = {"e": (), "u": 0}, {"r": (), "before": ()}
+    edges = jh.edge_effects(metric, senders, receivers, method="integrated", along=along)
+    with jax.enable_x64(True):
+        g = jax.jit(lambda x: edges(x)["u", "r"])
+        np.testing.assert_allclose(jax.jacfwd(g)(0.7), (g(0.70001) - g(0.69999)) / 2e-5, 1e-6)
+
+
+@pytest.mark.parametrize("jumps_before", [True, False])
+def test_estimates_refuse_a_jump_unless_it_is_held(jumps_before):
+    def metric(x, tested=lambda h: h):
+        jump = lambda h: h * (tested(h) > 0.5)  # noqa: E731
+        a = jh.sow(x, "a")
+        return (jh.sow(jump(a), "b") if jumps_before else jump(jh.sow(a, "b"))).sum()
+
+    edges = functools.partial(jh.edge_effects, metric, {"a": 0}, {"b": 0}, values={"a": 1.0})
+    x = jnp.array([0.2, 2.0])
+    with pytest.raises(jh.HarvestError, match=r"'a'.* jump, at the `gt` of .*programs.py.*exact"):
+        edges()(x)
+    same(edges(method="exact")(x)["a", "b"], np.diag([1.0, -1.0]))
+    same(edges()(x, jax.lax.stop_gradient)["a", "b"], np.diag([0.0, -1.0]))
+
+
+def test_a_function_is_no_value():
+    edges = jh.edge_effects(lambda x: jh.sow(x, "a"), {"a": ()}, {"a": ()}, values={"a": jnp.sin})
+    with pytest.raises(jh.HarvestError, match=r"entry in `values` must be arrays.* to its reap"):
+        edges(1.0)

@@ -543,7 +543,7 @@ def test_without_tqdm(monkeypatch):
         ({"axes": "layer"}, ["an int or several"]),
         ({"value": np.ones(3)}, ["`value` of its sweep has shape [3]", "[2, 4]", "[3, 2, 4]"]),
         ({"value": 1j}, ["`value` of its sweep has dtype complex"]),
-        ({"value": jh.at[0].set(0)}, ["`value` must be arrays"]),
+        ({"value": jh.at[0].set(0)}, ["`value` of its sweep must be arrays"]),
         ({"value": {"h": OTHER}}, ["`value` is a dict", "`reaps['h']`"]),
         ({"method": "grad"}, ["'exact', 'gradient' or 'integrated'"]),
         ({"batch_size": 0}, ["`batch_size` must be a positive integer"]),

@@ -376,3 +376,11 @@ def test_an_empty_selection_that_is_meant(method):
 def test_refusals(changes, phrases):
     with refused(*phrases):
         jh.sweep(scanned, **{"name": "h", "axes": 0, **changes})(WS, X)
+
+
+@pytest.mark.parametrize("method", ["gradient", "integrated"])
+def test_a_function_is_rounded_as_its_site_is(method):
+    f = lambda x: (jh.sow(x, "h").astype(np.float32) ** 2).sum()  # noqa: E731
+    x, fn = jnp.array([3], jnp.bfloat16), lambda z: z * 1.02
+    sweeps = (jh.sweep(f, "h", axes=0, value=v, method=method, change=True) for v in (fn, fn(x)))
+    same(*(sweep(x) for sweep in sweeps), 1e-6)

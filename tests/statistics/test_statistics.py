@@ -179,3 +179,38 @@ def test_what_has_no_nan_to_show_is_refused():
         run(stats.minimum("h", axes=0, where="real"), [batch])
     with refused("fewer than `k`", "int32 has no NaN"):
         run(stats.top_k("h", 3, axes=0), [batch])
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [("i4", 2**25), ("i4", -(2**30)), ("u4", 2**31 + 4094)])
+def test_the_variance_of_large_integers(dtype, mean):
+    batches = (np.arange(16).reshape(2, 4, 2) % 7 + mean).astype(dtype)
+    wanted = {"v": jh.stats.variance("x", axes=0), "c": jh.stats.covariance("x", axes=0)}
+    found = jh.accumulate(lambda x: jh.sow(x, "x"), batches, wanted)
+    expected = np.cov(batches.reshape(8, 2).T, ddof=0)
+    np.testing.assert_allclose(found["c"], expected, atol=1e-3)
+    np.testing.assert_allclose(found["v"], expected.diagonal(), atol=1e-3)
+
+
+def sow_with_mask(x):
+    jh.sow(x, "x"), jh.sow(np.array([[True], [True], [False]]), "m")
+
+
+def test_the_mask_of_a_users_statistic_has_the_shape_of_the_site():
+    class Count(jh.stats.Statistic):
+        def start(self, shape, dtype):
+            return jnp.zeros(shape, int)
+
+        def update(self, state, x, axes, where):
+            return state + where.sum(axes)
+
+    wanted = {where: Count("x", axes=(0, 1), where=where) for where in (None, "m")}
+    found = jh.accumulate(sow_with_mask, [np.ones((4, 3, 2))], wanted)
+    assert (found[None].tolist(), found["m"].tolist()) == ([12, 12], [8, 8])
+
+
+def test_an_option_for_all_sites_is_refused_beside_a_mask():
+    dead, batches = {"dead": jh.stats.mean("x", axes=0, where="m")}, [np.arange(3.0)[:, None]]
+    for name, option in ("reduce", jnp.logical_not), ("select", jh.at[::-1]):
+        with pytest.raises(jh.HarvestError, match=f"the mask 'm' too.*`{name}={{'x': ...}}`"):
+            jh.accumulate(sow_with_mask, batches, dead, **{name: option})
+    assert jh.accumulate(sow_with_mask, batches, dead, reduce={"x": jnp.logical_not})["dead"] == 0.5
