@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The environment with PyTorch. `make test-all TORCH=` leaves its tests out.
 TORCH ?= .venv-torch
 
-.PHONY: demo flow nuts induction sae llama steer gradcam iterates world test test-torch test-all lint docs survey bench peers fuzz
+.PHONY: demo flow nuts induction sae llama steer gradcam iterates world reversible test test-torch test-all lint docs survey bench peers fuzz
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -37,6 +37,9 @@ iterates: $(VENV)/.has-models
 
 world: $(VENV)/.has-models
 	$(BIN)/python examples/world_model.py
+
+reversible: $(VENV)/.has-examples
+	$(BIN)/python examples/reversible_transformer.py
 
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
@@ -72,7 +75,7 @@ survey: $(VENV)/.has-flows
 
 # Runs them all, and then fails if any missed a limit.
 BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping summaries \
-  edges monitoring
+  edges monitoring reversible
 bench: $(VENV)/.has-benchmarks
 	status=0; for name in $(BENCHMARKS); do \
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \

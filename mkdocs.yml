@@ -28,6 +28,7 @@ nav:
   - Inverses:
       - docs/inversion.md
       - docs/solvers.md
+      - docs/reversible.md
       - docs/libraries.md
   - Reference:
       - docs/api.md

@@ -24,6 +24,7 @@ from ._harvest import (
 )
 from ._inverse import call_and_ldj, custom_inverse, ildj, inverse, inverse_and_ildj
 from ._nans import first_nan
+from ._reversible import reversible_scan
 from ._runtime import nest
 from ._statistics import accumulate
 from ._store import Store, collect, load
@@ -60,6 +61,7 @@ __all__ = [
     "plot",
     "reap",
     "reap_grads",
+    "reversible_scan",
     "sites",
     "sow",
     "sow_cond",

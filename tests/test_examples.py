@@ -53,6 +53,15 @@ def test_the_flow_learns_a_density(tmp_path):
     assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_reversible_transformer_learns_in_constant_memory(tmp_path):
+    out = run("reversible_transformer.py", "--depth=4", f"--memory_plot={tmp_path / 'memory.png'}")
+    losses = [float(x) for x in re.findall(r"loss (\S+)", out)]
+    assert losses[-1] < losses[0] / 4
+    plain, checkpointed, ours = np.array(re.findall(r": (\S+) \S+ (\S+) MiB", out), float)
+    assert ours[1] <= 1.05 * ours[0] < checkpointed[1] / 10 < plain[1] / 10
+    assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_nuts_recovers_the_exact_posterior():
     sampled, exact = np.array(re.findall(r"-?\d+\.\d+", run("nuts.py")), float).reshape(2, 4)
     # The standard error is about 0.005.

@@ -36,6 +36,7 @@ from .._interpreter import (
 from .._jax import Params
 from .._runtime import (
     INVERTED,
+    REVERSED,
     TRANSPOSED,
     Gate,
     Level,
@@ -287,6 +288,12 @@ class Ledger:
             )
         record = self.records.get(sown.name)
         probed = self.token is not None and record is not None
+        if (plants or probed) and any(use.info.lost == REVERSED for use in tally.uses):
+            raise Misfit(
+                "it is in a `reversible_scan` whose derivative was taken before this plant, so the "
+                "rebuilt carries would miss the edit. Put the plant inside the derivative, as in "
+                "`jax.grad(jh.plant(f), argnums=1)`."
+            )
         if (plants or probed) and any(use.info.lost == INVERTED for use in tally.uses):
             raise Misfit(
                 "the inversion does not pass through it in one piece, or it shares its name with "

@@ -1,11 +1,23 @@
 """Inversion: a program becomes a graph, the graph gets a plan, and the plan runs as JAX code."""
 
-from .api import call_and_ldj, ildj, inverse, inverse_and_ildj, inverter, is_monotone, preimage
-from .arguments import is_numbers
+from .api import (
+    call_and_ldj,
+    ildj,
+    inverse,
+    inverse_and_ildj,
+    inverter,
+    is_monotone,
+    preimage,
+    solution,
+)
+from .arguments import is_numbers, per_leaf
 from .execution.eager import reusing_loops
+from .facts.propagation import coarsest
 from .graph.graph import is_float
+from .graph.jaxprs import all_equations
 from .graph.masks import Shape
 from .lowering.custom import custom_inverse, inverting
+from .lowering.effects import belatedly, muted
 from .options import InverseKeywords, parse
 from .planner.refusals import name_of
 from .problem import domain_of

@@ -181,6 +181,21 @@ def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[A
     return _mapped(event, (y,), parsed), all(moves)
 
 
+def solution(f: Any, x: Any, ys: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The leaves of the argument of type `x` at which `f` gives `ys`, and whether they are valid.
+
+    They are not made NaN, so that XLA can share work between the inverse and `f` at its result.
+    """
+    parsed = parse(options, "inverse")
+
+    def solve(problem: Problem, ys: Sequence[Any]) -> Outcome:
+        return backwards(problem, mode_of(problem, parsed, False)._replace(marks=False), ys)
+
+    with usual_promotion():
+        xs, _, ok = _executed(trace(f, (x,), {}), parsed, solve, list(ys))
+    return xs, ok
+
+
 def is_monotone(f: Any, low: Any, high: Any, options: Mapping[str, Any]) -> Any:
     """Whether an invertible function of one number is proved monotone between two values."""
 

@@ -293,6 +293,8 @@ def _marked(
             "tell whether a result is right, and an integer cannot be NaN to say so. Pass floats."
         )
     ok = run.ledger().ok
+    if not run.mode.marks:
+        return Outcome(values, log_det, ok)
     if run.mode.mends:
         log_det = jax.tree.map(lambda t: jnp.where(ok, t, -jnp.inf), log_det)
         return Outcome(_chosen(ok, values, safe), log_det, ok)

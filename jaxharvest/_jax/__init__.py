@@ -71,6 +71,7 @@ from .jaxprs import (
 )
 from .loops import patch_scan_hoisting, patch_split_while
 from .maps import (
+    batch_for,
     batch_jaxpr,
     beneath_lanes,
     inside_map,

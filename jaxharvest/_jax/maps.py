@@ -50,6 +50,11 @@ def batch_jaxpr(jaxpr: Jaxpr, lane: Any, in_axes: Sequence[int | None]) -> tuple
     """Returns the batched jaxpr and the axis of each of its outputs."""
     name = core.no_axis_name if lane.name is None else lane.name
     axis_data = batching.AxisData(name, lane.size, lane.spmd_name, lane.sharded_on)
+    return batch_for(axis_data, jaxpr, in_axes)
+
+
+def batch_for(axis_data: Any, jaxpr: Jaxpr, in_axes: Sequence[int | None]) -> tuple[Jaxpr, Any]:
+    """The same, in a batching rule."""
     return batching.batch_jaxpr2(jaxpr, axis_data, tuple(in_axes))
 
 

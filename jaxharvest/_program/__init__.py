@@ -33,7 +33,7 @@ from .registry import (
     register,
     registering_hint,
 )
-from .scanning import ScanSteps, read_row, scan_operands, unrolled
+from .scanning import ScanSteps, bind_scan, read_row, scan_operands, unrolled
 from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref, replicated
 from .view import Program

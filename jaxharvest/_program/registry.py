@@ -127,6 +127,10 @@ class AbridgedCall(PlainCall):
 
 
 class Checkpoint(Call):
+    """A call that changes only what a derivative stores, and what it computes again."""
+
+
+class Remat(Checkpoint):
     """`jax.checkpoint`, whose `prevent_cse` may have an entry for each operand."""
 
     def widened(self, params: Params, jaxpr: Jaxpr) -> tuple[list[Any], Params]:
@@ -316,7 +320,9 @@ _REGISTRY: dict[str, HigherOrder] = {
     "eval_jaxpr": PlainCall("call_jaxpr"),
     "remat_opt": PlainCall("fwd_jaxpr"),  # The forward rule of a `custom_vjp` with `optimize_remat`
     "abridged_call": AbridgedCall("jaxpr"),
-    "remat2": Checkpoint("jaxpr"),
+    "remat2": Remat("jaxpr"),
+    "reversible": Checkpoint("jaxpr"),
+    "reversible_tangents": SealedCall("jaxpr"),
     "custom_jvp_call": CustomCall("call_jaxpr"),
     "custom_vjp_call": CustomCall("call_jaxpr"),
     "custom_linear_solve": LinearSolve(),

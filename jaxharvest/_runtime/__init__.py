@@ -26,6 +26,7 @@ from .site import (
     INVERTED,
     MODES,
     REPLAYED,
+    REVERSED,
     TRANSPOSED,
     Execution,
     Flaw,

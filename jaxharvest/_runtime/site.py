@@ -15,8 +15,9 @@ MODES = ("strict", "append", "clobber", "cond_clobber")
 DEFAULT_TAG = "intermediates"
 
 # Why an echo has no ticket: its sow ran in another copy of the code, or was transposed and never
-# ran, or ran only after the inverse around it was complete.
-REPLAYED, TRANSPOSED, INVERTED = "replayed", "transposed", "inverted"
+# ran, or ran only after the inverse around it was complete, or is in a differentiated
+# `reversible_scan`.
+REPLAYED, TRANSPOSED, INVERTED, REVERSED = "replayed", "transposed", "inverted", "reversed"
 
 
 class Name(NamedTuple):

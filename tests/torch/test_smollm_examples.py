@@ -7,6 +7,7 @@ import re
 import runpy
 
 import jax
+import notebook_runs
 import numpy as np
 import pytest
 import steering
@@ -89,3 +90,13 @@ def test_the_steering_example_reaches_its_topic(capsys):
     steering.main(None)
     plain, steered = re.findall(r"^Strength.*", capsys.readouterr().out, re.M)
     assert ("groom" in plain, "groom" in steered) == (False, True)
+
+
+def test_the_notebook():
+    (path,) = notebook_runs.paths(with_torch=True)
+    text = notebook_runs.printed(path)
+    (estimate, exact), (shares, whole) = np.array(re.findall(r"(\S+), exact (\S+)", text), float)
+    assert exact < -0.1
+    assert 0.5 < estimate / exact < 2
+    assert abs(shares / whole - 1) < 0.05
+    assert len(re.findall(r"^ +\d+\.\d  .*\[", text, re.M)) == 12

@@ -49,9 +49,14 @@ _COMPILED = {"scan", "while", "cond", "shard_map", "custom_linear_solve"}
 _PROGRAMS = 64
 
 
-def reusing_loops(plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any]) -> T:
-    """`f(args)`, with its loops taken from the cache. `plan` is what `f` runs, if known."""
-    order = _derivatives_around()
+def reusing_loops(
+    plan: Plan | None, f: Callable[[list[Any]], T], args: list[Any], are_primal: bool = False
+) -> T:
+    """`f(args)`, with its loops taken from the cache. `plan` is what `f` runs, if known.
+
+    In a JVP rule, `args` that `are_primal` are computed at once, even if the tangents are staged.
+    """
+    order = _derivatives_around(are_primal)
     if order is None or (plan is not None and _is_straight(plan)):
         return f(args)
     jaxpr, consts, tree = Closure.of(f, args)
@@ -71,7 +76,7 @@ def _is_straight(plan: Plan) -> bool:
     )
 
 
-def _derivatives_around() -> int | None:
+def _derivatives_around(is_primal: bool = False) -> int | None:
     """How often the running code is differentiated. None if it is staged or must not be cached."""
     if jax.config.values["jax_disable_jit"] or jax.sharding.get_abstract_mesh().manual_axes:
         return None
@@ -82,6 +87,8 @@ def _derivatives_around() -> int | None:
         while not _jax.evaluates(trace):
             if type(trace).__name__ in ("JVPTrace", "LinearizeTrace"):
                 order += 1
+            elif is_primal and type(trace).__name__ == "JaxprTrace":
+                pass
             elif not isinstance(trace, HandlerTrace) and _jax.beneath_vmap(trace) is None:
                 return None
             trace = trace.parent_trace

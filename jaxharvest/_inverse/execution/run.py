@@ -30,6 +30,7 @@ class Mode(NamedTuple):
         mends: Whether invalid values are swapped for valid ones, so that gradients stay finite.
         explains: Whether each guard tells `checkify` why it failed.
         tracks: Whether it repeats a run with the errors tracked, for the guards that need them.
+        marks: Whether invalid results are replaced. If not, the caller must heed `Outcome.ok`.
     """
 
     dtype: Any
@@ -38,6 +39,7 @@ class Mode(NamedTuple):
     mends: bool
     explains: bool = True
     tracks: bool = False
+    marks: bool = True
 
 
 class Binding(NamedTuple):

@@ -28,6 +28,7 @@ class _Effects(Handler):
     runs: bool
     marks: bool
     merges: Callable[[Any, Any], Any] | None = None
+    lost: str = INVERTED  # Which refusal a plant gets.
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is sow_p:
@@ -47,7 +48,7 @@ class _Effects(Handler):
         if not sown.editable or not self.marks:
             return outs
         leaves, ticket = outs[: sown.tree.num_leaves], outs[sown.tree.num_leaves :]
-        lost = "" if self.merges else INVERTED
+        lost = "" if self.merges else self.lost
         marked = echo_p.bind(blank_ticket(leaves), *leaves, sown=sown, recipe=Value(), lost=lost)
         return [*(map(self.merges, leaves, marked) if self.merges else marked), *ticket]
 
@@ -70,9 +71,9 @@ def merging(merge: Callable[[Any, Any], Any], f: Callable[..., Any], *args: Any)
     return handled(_Effects(runs=False, marks=True, merges=merge), f, *args)
 
 
-def belatedly(f: Callable[..., Any], *args: Any) -> Any:
+def belatedly(f: Callable[..., Any], *args: Any, lost: str = INVERTED) -> Any:
     """Calls `f` with its sows and prints, but refuses plants, which the plan would not see."""
-    return handled(_Effects(runs=True, marks=True), f, *args)
+    return handled(_Effects(runs=True, marks=True, lost=lost), f, *args)
 
 
 def effect_names(eqn: Any) -> list[Any]:
