@@ -220,12 +220,12 @@ def test_effects_run_once():
 
 
 def test_without_jit_it_compiles_once():
-    f = grad(functools.partial(model, jh.reversible_scan))
+    f, other = grad(functools.partial(model, jh.reversible_scan)), 2 * BIAS
     f(WS, X, BIAS)
     with compilations() as events:
-        found = f(WS, X, 2 * BIAS)
+        found = f(WS, X, other)
     assert not events
-    same(found, grad(functools.partial(model, lax.scan))(WS, X, 2 * BIAS), 1e-4)
+    same(found, grad(functools.partial(model, lax.scan))(WS, X, other), 1e-4)
 
 
 def test_the_scan_itself_inverts():
