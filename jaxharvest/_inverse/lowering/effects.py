@@ -86,7 +86,7 @@ def effect_names(eqn: Any) -> list[Any]:
 
 def must_wait(graph: Graph) -> set[Op]:
     """The operations whose effects must run in program order: those that share a site's name,
-    and loops that keep only their last write.
+    and loops that keep only their last write, or that have no rows to write in reverse.
     """
     names = {op: set(effect_names(op.origin.eqn)) - set(_PRINTS) for op in graph.effects}
     counts = collections.Counter(name for own in names.values() for name in own)
@@ -94,5 +94,5 @@ def must_wait(graph: Graph) -> set[Op]:
         op
         for op, own in names.items()
         for name in own
-        if counts[name] > 1 or (op.name == "scan" and name[2] != "append")
+        if counts[name] > 1 or op.name == "while" or (op.name == "scan" and name[2] != "append")
     }

@@ -33,7 +33,7 @@ def normalise(
 ) -> Graph:
     """The graph of a jaxpr, which may be a body of `within`. If `borrowed`, errors name that."""
     blamed = within.origin.blamed_for(jaxpr, borrowed) if within else None
-    eager_body = within is not None and within.name in ("scan", "cond") and is_concrete()
+    eager_body = within is not None and within.name in ("scan", "while", "cond") and is_concrete()
     builder = _Builder(setting, _references, eager_body)
     with _jax.on_devices(setting.devices, setting.checks_vma):
         return builder.finish(inputs, builder.walk(jaxpr, inputs, OpOrigin(blamed=blamed)))

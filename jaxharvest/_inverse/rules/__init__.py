@@ -1,3 +1,3 @@
 """The rule of each operation, by family. Importing a module registers its rules."""
 
-from . import control, devices, elementwise, linear, marked, movement, sites
+from . import control, counted, devices, elementwise, linear, marked, movement, sites

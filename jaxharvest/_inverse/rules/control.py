@@ -1,4 +1,4 @@
-"""The rules for `cond`, `scan` and linear solves, and the refusal of `while`.
+"""The rules for `cond`, `scan` and linear solves.
 
 The inverse of a `cond` or a `scan` is the same primitive, with the inverse of each body.
 """
@@ -270,11 +270,6 @@ class _ScanRule(InverseRule):
         yield obstacle
 
 
-class _WhileRule(InverseRule):
-    _remedy = "Use `lax.scan`, or a `lax.fori_loop` whose bounds are Python integers" + OR_CUSTOM
-    refusal = (False, "its number of steps is not known", _remedy)
-
-
 class _LinearSolve(InverseRule):
     """`custom_linear_solve` solves `A y = x`. Its inverse is its `matvec`, which applies A."""
 
@@ -321,5 +316,4 @@ class _LinearSolve(InverseRule):
 
 register(_CondRule(), "cond")
 register(_ScanRule(), "scan")
-register(_WhileRule(), "while")
 register(_LinearSolve(), "custom_linear_solve")
