@@ -50,8 +50,9 @@ def inverse_and_ildj(
             - `domain=None`: `(low, high)` bounds the inputs, inclusively. Each is None, a scalar,
               or laid out like `x`.
             - `assume=()`: `"monotone"` vouches that each elementwise part of `f` is strictly
-              monotone, and `"contractive"` that in each `x + g(x)`, `g` is a contraction.
-              A tuple may hold both. See [Inverses without a formula](solvers.md).
+              monotone, `"contractive"` that in each `x + g(x)`, `g` is a contraction, and
+              `"bijective"` that `f` is one-to-one on its `domain`. A tuple may hold several.
+              See [Inverses without a formula](solvers.md).
             - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
               finite `x`, a log-determinant of minus infinity and zero gradients.
 

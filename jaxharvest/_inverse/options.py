@@ -8,6 +8,8 @@ import numpy as np
 
 from .._base import UsageError, check_options
 
+_ASSUMPTIONS = ("monotone", "contractive", "bijective")
+
 
 class InverseKeywords(TypedDict, total=False):
     event_ndims: Any
@@ -42,6 +44,8 @@ def parse(given: Mapping[str, Any], taker: str, own: Collection[str] = ()) -> In
 
 def _assumptions(given: Any) -> frozenset[str]:
     names = () if given is None else given if isinstance(given, tuple | list | Set) else [given]
-    if not all(isinstance(name, str) and name in ("monotone", "contractive") for name in names):
-        raise UsageError(f'`assume` may hold "monotone" and "contractive", not {given!r:.60}.')
+    if not all(isinstance(name, str) and name in _ASSUMPTIONS for name in names):
+        raise UsageError(
+            f'`assume` may hold "monotone", "contractive" and "bijective", not {given!r:.60}.'
+        )
     return frozenset(names)

@@ -22,6 +22,7 @@ from .lowering.normalise import normalise
 from .options import InverseOptions
 from .planner.plan import computable, plan
 from .planner.refusals import name_of, unsolved
+from .solvers import bijective
 from .solvers.table import SOLVERS
 
 # How deep loops inside loops are unrolled.
@@ -132,9 +133,41 @@ def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
     hidden = frozenset(id(x) for x in arrays if is_float(x) and not isinstance(x, jax.core.Tracer))
     floats = [aval.dtype for aval in traced.jaxpr.in_avals if is_float(aval)]
     widest = tuple(d for d in floats if d.itemsize == max(d.itemsize for d in floats))
+    settings = [
+        GraphSetting(SOLVERS, options.assume, widest, unseen)
+        for unseen in dict.fromkeys([hidden, frozenset[int]()])
+    ]
+    problem = _first_complete(traced, domain, settings)
+    if problem and problem.plan.complete:
+        return problem
+    # Proofs go first. Without the assumption, this plan only shows whether to suggest it.
+    assumed = "bijective" in options.assume
+    is_lossy = problem and any(obstacle.lossy for obstacle in problem.plan.obstacles)
+    searching = [bijective.enabled(settings[0])] if assumed or not is_lossy else []
+    searched = _first_complete(traced, domain, searching)
+    would_help = bool(searched and searched.plan.complete)
+    if searched and assumed and would_help:
+        return searched
+    if (problem := (searched or problem) if assumed else problem) is None:
+        raise NonInvertibleError(
+            f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "
+            "traced predicates decide over the same elements. Build the masks with NumPy."
+        )
+    names, credit = leaf_names(traced.f, traced.args), [~mask for mask in problem.constant]
+    raise unsolved(traced.f, problem.plan, names, credit, would_help)
+
+
+def _first_complete(
+    traced: TracedFunction, domain: Domain, settings: Sequence[GraphSetting]
+) -> Problem | None:
+    """The first complete plan, or else the last. None if traced predicates are tangled."""
+    problem = None
     try:
-        for unseen in dict.fromkeys([hidden, frozenset[int]()]):
-            setting = GraphSetting(SOLVERS, options.assume, widest, unseen)
+        for setting in settings:
+            # What a plan notes in its setting must not reach another plan.
+            setting = dataclasses.replace(
+                setting, fragile=set(), flats={}, imported={}, predicates=set()
+            )
             problem = _expanding(traced, domain, setting)
             if problem.plan.complete:
                 return problem
@@ -143,12 +176,8 @@ def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
                 if whole.plan.complete:
                     return whole
     except TangledError:
-        raise NonInvertibleError(
-            f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "
-            "traced predicates decide over the same elements. Build the masks with NumPy."
-        ) from None
-    names = leaf_names(traced.f, traced.args)
-    raise unsolved(traced.f, problem.plan, names, [~mask for mask in problem.constant])
+        return None
+    return problem
 
 
 def _expanding(traced: TracedFunction, domain: Domain, setting: GraphSetting) -> Problem:

@@ -49,6 +49,8 @@ LOSSY = {
     "singular matrix": (lambda x: SINGULAR @ x, "dot_general"),
     "wide matrix": (lambda x: SINGULAR[:2] @ x, "dot_general"),
     "minus the mean": (lambda x: x - x.mean(), "sub"),
+    "softmax": (nn.softmax, "div"),
+    "normalised": (lambda x: x / jnp.linalg.norm(x), "div"),
     "minus itself": (lambda x: x - x, "sub"),
     "in a scan": (lambda x: lax.fori_loop(0, 3, lambda i, x: x**2 - 1, x), "integer_pow"),
     "in a branch": (lambda x: lax.cond(x[0] < 0, jnp.exp, jnp.abs, x[1:]), None),
@@ -56,8 +58,6 @@ LOSSY = {
 UNPROVED = {
     "monotone": lambda x: x / jnp.sqrt(1 + x**2),
     "three roots": lambda x: x + 2 * jnp.sin(x),
-    "softmax": nn.softmax,
-    "normalised": lambda x: x / jnp.linalg.norm(x),
     "gelu": nn.gelu,
     "special function": special.gammaln,
     "residual block": lambda x: x + jnp.tanh(matrix(4, 4) @ x),

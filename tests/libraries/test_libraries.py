@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import refused, same
+from helpers import same
 from jacobians import around, check, each, matrix, points, table
 
 import jaxharvest as jh
@@ -89,8 +89,7 @@ def test_a_simplex_of_tensorflow_probability():
     same(jax.jit(jh.inverse(forward, x))(forward(x)), x, 1e-4)
 
     softmax = tfb.SoftmaxCentered().forward
-    with refused("could not prove", "custom_inverse"):
-        jh.inverse(softmax, x)(softmax(x))
+    same(jh.inverse(softmax, x)(softmax(x)), x, 1e-5)
     marked = jh.custom_inverse(lambda x: softmax(x))
     marked.def_inverse_unary(lambda y: jnp.log(y[:-1] / y[-1]))
     same(jh.inverse(marked, x)(softmax(x)), tfb.SoftmaxCentered().inverse(softmax(x)), 1e-5)

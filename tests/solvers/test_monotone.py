@@ -105,7 +105,7 @@ def test_an_assumption_does_not_excuse_what_plainly_folds():
 
 @pytest.mark.parametrize("assume", ["increasing", ("monotone", 1), True, {"monotone": True}])
 def test_unknown_assumptions(assume):
-    with refused('`assume` may hold "monotone" and "contractive", not'):
+    with refused('`assume` may hold "monotone", "contractive" and "bijective", not'):
         jh.inverse(lambert, assume=assume)
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._base import NonInvertibleError
 from ..._interpreter import gathered
 from ..graph.graph import Op, Var
 from ..graph.links import ids
@@ -113,6 +114,13 @@ class Blocks:
                 f"the limit is {MAX_ENTRIES} in all"
             )
         return None
+
+    def check_log_det(self, op: Op, largest_array: int) -> None:
+        if excess := self.too_large(largest_array):
+            raise NonInvertibleError(
+                f"Cannot compute the log-determinant of {op}: {excess}. If some axes are batch "
+                "axes, say so with `event_ndims`. `jh.inverse` works as it is."
+            )
 
     def jacobians(self, f: Callable[[Any], Any], x: Any) -> list[Any]:
         """For each group, the `[block, row, column]` derivatives of a function of flat arrays."""

@@ -39,6 +39,8 @@ class Domain:
             if any(isinstance(bound, np.ndarray) for bound in pair):
                 sides = zip(pair, (-np.inf, np.inf), strict=True)
                 declare(var, *(b if isinstance(b, np.ndarray) else end for b, end in sides))
+            traced = {i: b for i, b in enumerate(pair) if isinstance(b, jax.core.Tracer)}
+            var.facts[traced_bounds] = traced
 
     def contains(self, xs: Sequence[Any]) -> Any:
         checks = [
@@ -71,6 +73,11 @@ class Domain:
             return lax.stop_gradient(jnp.clip(0.5, low + margin, high - margin)).astype(aval.dtype)
 
         return [inside(aval, *pair) for aval, pair in zip(self._avals, self._bounds, strict=True)]
+
+
+def traced_bounds(var: Var) -> dict[int, Any]:
+    """An input's lower (0) and upper (1) bound, if traced. Only a search can make use of those."""
+    return var.facts.get(traced_bounds, {})
 
 
 def _bound(value: Any, aval: Aval, unbounded: float) -> Any:

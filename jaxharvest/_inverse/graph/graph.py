@@ -86,6 +86,8 @@ class GraphSetting:
         by_case: Whether masks may depend on a traced predicate. If not, it is a mere coefficient.
         predicates: Collects the predicates that masks did depend on.
         affine_only: Whether to skip the `solvers`, whose guards would overrule a user's inverse.
+        searches: Whether what no proof covers may be solved numerically.
+        seals: From a call's primitive and parameters, whether to keep it as one operation.
     """
 
     solvers: tuple[Callable[..., Any], ...] = ()
@@ -101,6 +103,8 @@ class GraphSetting:
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
     affine_only: bool = False
+    searches: bool = False
+    seals: Callable[[Any, Params], bool] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,8 @@ def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
     is_plain = isinstance(how, PlainCall)
     if not (is_plain or (eqn.outvars and any(var.live for var in ins))):
         return None
+    if setting.seals and setting.seals(eqn.primitive, params):
+        return None
     if (body := called_jaxpr(eqn)) is not None:
         return None if _jax.owns_refs(body) else Inlined(body, keeps_call=not is_plain)
     if isinstance(how, HiCall):

@@ -25,8 +25,9 @@ def name_of(f: Any) -> str:
 
 
 def unsolved(
-    f: Any, plan: Plan, names: Sequence[str], credit: Sequence[Mask]
+    f: Any, plan: Plan, names: Sequence[str], credit: Sequence[Mask], searchable: bool
 ) -> NonInvertibleError:
+    """The refusal of an incomplete plan. It is `searchable` if `assume="bijective"` would do."""
     graph = plan.graph
     unknown = [
         (name, var)
@@ -46,6 +47,9 @@ def unsolved(
         cause, remedy = "could not prove that it is injective", CUSTOM
     if not (obstacle and obstacle.lossy) and any(map(_may_be_float_mask, graph.ops)):
         remedy += " If a traced array of zeros and ones is a mask, make it boolean."
+    if searchable:
+        remedy += ' If the function is one-to-one on its `domain`, `assume="bijective"` inverts it '
+        remedy += "numerically."
     if outputs < inputs:
         cause += f". The function maps {inputs} numbers to {outputs}"
         remedy += " Pass what is known as a keyword." * (len(graph.inputs) > 1 and bool(obstacle))

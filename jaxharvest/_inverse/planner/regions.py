@@ -5,7 +5,7 @@ The affine solver is exact and is tried first. The others are passed in the grap
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -43,20 +43,40 @@ def solvers_for(stuck: list[Op]) -> list[Solver]:
 
 
 def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
-    """Grows a region backwards through affine operations, and yields it whenever it has as many
-    credited elements as unknown ones."""
+    """The affine regions that end in these operations, from the smallest on."""
+
+    def is_affine(op: Op, unknown: Sequence[Mask]) -> bool:
+        return rule_of(op).is_affine(op, unknown) and not hidden_cast(op, state.known)
+
+    last = 0
+    for region in growing(roots, state, is_affine):
+        if last != (last := int((region.blocks.rows >= 0).sum())):  # Not just refused.
+            yield region
+
+
+def growing(
+    roots: list[Op],
+    state: State,
+    crosses: Callable[[Op, Sequence[Mask]], bool],
+    by_case: bool = True,
+) -> Iterator[Region]:
+    """Grows a region backwards through the operations that it `crosses`, and yields it whenever it
+    has as many credited elements as unknown ones. Unless `by_case`, a traced predicate is a mere
+    coefficient.
+    """
     pending = Agenda(-1)
     pending.push(roots)
     unknown: dict[Var, Mask] = {}
-    region, components, last = Region([], {}, {}, {}), Components(), 0
+    region, components = Region([], {}, {}, {}), Components()
     while op := pending.pop():
         rule = rule_of(op)
         rows = [state.credit(var) if op in roots else NONE for var in op.outs]
         wanted = [row | unknown.get(var, NONE) for row, var in zip(rows, op.outs, strict=True)]
         needs = rule.needs(op, wanted, state.known)
-        needs = needs if op.setting.by_case else [need.possibly for need in needs]
-        operands = [need - state.known(var) for need, var in zip(needs, op.ins, strict=True)]
-        if not any(operands) or not rule.is_affine(op, operands) or hidden_cast(op, state.known):
+        needs = needs if by_case and op.setting.by_case else [need.possibly for need in needs]
+        known = [state.known(var) if by_case else state.known(var).surely for var in op.ins]
+        operands = list(map(Mask.__sub__, needs, known))
+        if not any(operands) or not crosses(op, operands):
             continue
         region.ops.insert(0, (op, needs, operands))
         components.join(op, operands, wanted)
@@ -66,8 +86,7 @@ def regions_of(roots: list[Op], state: State) -> Iterator[Region]:
             if mask:
                 unknown[var] = unknown.get(var, NONE) | mask
                 pending.push([var.producer] if var.producer else [])
-        found = _determined(region, unknown, components)
-        if found and last != (last := int((found.blocks.rows >= 0).sum())):  # Not just refused.
+        if found := _determined(region, unknown, components):
             yield found
 
 
@@ -84,6 +103,21 @@ def _determined(region: Region, unknown: dict[Var, Mask], components: Components
         return None
     _check_cases(np.concatenate([rows, columns]), [*region.rows.items(), *unknown.items()])
     rows, columns = (np.where(solvable[labels], labels, -1) for labels in (rows, columns))
+    return _labelled(region, unknown, rows, columns)
+
+
+def first_group(region: Region) -> Region:
+    """The part of a region whose blocks have the shape of the first."""
+    blocks = region.blocks
+    chosen = blocks.columns[blocks.groups[0].columns[:, 0]]
+    labels = (np.where(np.isin(own, chosen), own, -1) for own in (blocks.rows, blocks.columns))
+    return _labelled(region, region.columns, *labels)
+
+
+def _labelled(
+    region: Region, unknown: dict[Var, Mask], rows: np.ndarray, columns: np.ndarray
+) -> Region:
+    """The part of a region whose rows and columns have labels."""
     (spent, rows), (solved, columns) = _within(region.rows, rows), _within(unknown, columns)
     ops, needed = [], set(spent)
     for entry in reversed(region.ops):

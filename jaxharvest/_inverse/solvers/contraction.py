@@ -11,15 +11,13 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..._base import NonInvertibleError
 from ..execution import implicit
-from ..execution.blocks import Blocks, Components, flatten, pick, unflatten
+from ..execution.blocks import Blocks, flatten, pick, unflatten
 from ..execution.rounding import exact, second_opinion, tracked
 from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
-from ..graph.masks import NONE
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
-from .span import Span, SpanSolver, shortest_spans
+from .span import Span, SpanSolver, off_kinks, shortest_spans
 
 # That reaches double precision with a Lipschitz constant of 0.998.
 MAX_ITERATIONS = 20_000
@@ -58,12 +56,7 @@ class _Iteration(NamedTuple):
 
 class _Residual(SpanSolver):
     def __init__(self, span: Span) -> None:
-        self.span, components = span, Components()
-        for op in span.ops:
-            pairs = zip(op.ins, span.needs[op], strict=True)
-            operands = [need & span.unknown.get(v, NONE) for v, need in pairs]
-            results = [span.rows if v is span.y else span.unknown.get(v, NONE) for v in op.outs]
-            components.join(op, operands, results)
+        self.span, components = span, span.components()
         self._blocks = Blocks(*(components.labels({var: span.rows}) for var in (span.y, span.x)))
 
     def _f(self, x: Any, values: Sequence[Any]) -> Any:
@@ -135,14 +128,10 @@ class _Residual(SpanSolver):
         span = self.span
         if not run.mode.log_det:
             return
-        if excess := self._blocks.too_large(max(var.size for var in span.unknown)):
-            raise NonInvertibleError(
-                f"Cannot compute the log-determinant of {span.last}: {excess}. If some axes are "
-                "batch axes, say so with `event_ndims`. `jh.inverse` works as it is."
-            )
+        self._blocks.check_log_det(span.last, max(var.size for var in span.unknown))
 
         def flat(x: Any) -> Any:
             return flatten([self._f(place(unflatten(x, [span.x])[0], span.x), values)])
 
-        for jacobians in self._blocks.jacobians(flat, flatten([span.off_kinks(x)])):
+        for jacobians in self._blocks.jacobians(flat, flatten([off_kinks(span.ops, x)])):
             run.add(span.last, jnp.linalg.slogdet(jacobians)[1])

@@ -83,7 +83,9 @@ def _proved(pairing: Pairing) -> Step | Obstacle:
             if (holds | ~span.rows.bits(span.y.shape)).all():
                 return _Monotone(pairing, span.limits()).step()
         elif enclosures.may_certify(span):
-            return _Monotone(pairing, span.limits(), certifies=True).step()
+            return _Monotone(
+                pairing, span.limits(), certifies="bijective" not in span.last.setting.assume
+            ).step()
     except enclosures.UnprovableError as error:
         reason = f"it ends a function of one number, with no bound on the slope of {error.args[0]}"
     return Obstacle(span.last, False, reason, ASSUME)

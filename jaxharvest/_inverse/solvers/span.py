@@ -18,6 +18,7 @@ from jax.extend.core import jaxprs_in_params
 from ... import _jax
 from ..._jax import Aval
 from ..._program import ShardMap, While, higher_order
+from ..execution.blocks import Components
 from ..execution.matrices import precise
 from ..execution.rounding import as_computed
 from ..execution.run import Binding, Mode, Run, conform, place
@@ -99,6 +100,16 @@ class Span:
             carrying.update(y for x, y in (*pairs, *((x, op.out) for x in terms)) if x in carrying)
         return self.y in carrying and len(self.ops) > 1 and self.rows.same(self.columns)
 
+    def components(self) -> Components:
+        """Joins the elements that depend on each other."""
+        components = Components()
+        for op in self.ops:
+            pairs = zip(op.ins, self.needs[op], strict=True)
+            operands = [need & self.unknown.get(v, NONE) for v, need in pairs]
+            results = [self.rows if v is self.y else self.unknown.get(v, NONE) for v in op.outs]
+            components.join(op, operands, results)
+        return components
+
     def within(self, mask: Mask, values: Sequence[Any], inside: Any, outside: Any) -> Any:
         """`Run.where`, with the mask's traced predicate taken from `values`."""
         if mask is ALL:
@@ -153,27 +164,7 @@ class Span:
         return self.evaluate(x, values, override)[self.y]
 
     def apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        """Evaluates one operation. `stop_gradient` and sows do nothing, and half types widen."""
-        rule, casts = rule_of(op), op.name == "convert_element_type"
-        if isinstance(rule, Identity) and not casts:
-            return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
-        if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
-            axes = frozenset().union(*map(_jax.varying, args))
-            args = [_jax.vary(x, axes) for x in args]
-        if self.x.dtype.itemsize > 2:
-            return op.evaluate(args)
-        if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
-            return [as_computed(jnp.asarray(args[0], jnp.float32), op.out)]
-        adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
-        adapts &= not any(jaxprs_in_params(op.params))
-        if adapts and op.params.get("preferred_element_type") and is_float(op.out):
-            op = dataclasses.replace(op, params={**op.params, "preferred_element_type": None})
-        args = [
-            x if not is_float(var) else precise(x) if adapts else jnp.asarray(x, var.dtype)
-            for x, var in zip(args, op.ins, strict=True)
-        ]
-        outs = zip(op.evaluate(args), op.outs, strict=True)
-        return [as_computed(precise(x), var) if is_float(var) else x for x, var in outs]
+        return applied(op, args, widens=self.x.dtype.itemsize <= 2)
 
     def roundoff(self) -> Any:
         """The largest relative error of one rounding in it."""
@@ -181,14 +172,6 @@ class Span:
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         return bounds(self.x)[:2]
-
-    def off_kinks(self, x: Any) -> Any:
-        """A point next to `x`. On a kink, JAX's slopes may be those of no side, as for `sign`."""
-        if not any(op.name in _KINKED for op in self.ops):
-            return x
-        eps = float(jnp.finfo(x.dtype).eps)
-        shares = np.random.default_rng(0).uniform(4, 8, x.shape[-1:]).astype(x.dtype)
-        return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), eps))
 
     def start(self, dtype: Any) -> np.ndarray:
         """A value of `x` within its bounds, at which the span is likely to be finite."""
@@ -226,6 +209,39 @@ class SpanSolver:
         spends, solves = [(span.y, span.rows)], [(span.x, span.columns)]
         reads = list(span.reads.items())
         return Step(span.ops, spends, solves, solve, measure, reads, mixes=self.mixes)
+
+
+def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
+    """Evaluates one operation. `stop_gradient` and sows do nothing, and half types may widen."""
+    rule, casts = rule_of(op), op.name == "convert_element_type"
+    if isinstance(rule, Identity) and not casts:
+        return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
+    if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
+        axes = frozenset().union(*map(_jax.varying, args))
+        args = [_jax.vary(x, axes) for x in args]
+    if not widens:
+        return op.evaluate(args)
+    if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
+        return [as_computed(jnp.asarray(args[0], jnp.float32), op.out)]
+    adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
+    adapts &= not any(jaxprs_in_params(op.params))
+    if adapts and op.params.get("preferred_element_type") and is_float(op.out):
+        op = dataclasses.replace(op, params={**op.params, "preferred_element_type": None})
+    args = [
+        x if not is_float(var) else precise(x) if adapts else jnp.asarray(x, var.dtype)
+        for x, var in zip(args, op.ins, strict=True)
+    ]
+    outs = zip(op.evaluate(args), op.outs, strict=True)
+    return [as_computed(precise(x), var) if is_float(var) else x for x, var in outs]
+
+
+def off_kinks(ops: Sequence[Op], x: Any) -> Any:
+    """A point next to `x`. On a kink, JAX's slopes may be those of no side, as for `sign`."""
+    if not any(op.name in _KINKED for op in ops):
+        return x
+    eps = float(jnp.finfo(x.dtype).eps)
+    shares = np.random.default_rng(0).uniform(4, 8, x.shape[-1:]).astype(x.dtype)
+    return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), eps))
 
 
 def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[Any] | None:
@@ -331,7 +347,8 @@ def graph_of(f: Callable[..., Sequence[Any]], inputs: list[Var], op: Op, **chang
     """The graph of a function that is made of a span's operations. Its errors point at `op`."""
     with op.retracing():
         jaxpr = _jax.trace(f, [var.aval for var in inputs])
-    setting = dataclasses.replace(op.setting, **changes)
+    # The user vouches for the whole function, and not for its pieces or branches on their own.
+    setting = dataclasses.replace(op.setting, searches=False, **changes)
     return normalise(jaxpr, inputs, setting, op, borrowed=True)
 
 

@@ -67,7 +67,9 @@ def _steps(
         uses = [op for op in span.ops if span.x in op.ins]
         for starts in [uses, *([op] for op in uses if 1 < len(uses) <= 4)]:
             if (split := _split(span, starts)) and (levels := _Levels(split, known)).are_possible():
-                if levels.masks and span.is_residual and "contractive" in root.setting.assume:
+                assume = root.setting.assume
+                mixes = "bijective" in assume or ("contractive" in assume and span.is_residual)
+                if levels.masks and mixes:
                     break  # The masks may well be dropout.
                 yield _step(split, levels)
                 break

@@ -23,7 +23,7 @@ from ..rules.scalars import log_abs
 from . import roots
 from .dependence import Zeros, count_levels, follow
 from .pointwise import steadily
-from .span import Span, SpanSolver, shortest_spans
+from .span import Span, SpanSolver, off_kinks, shortest_spans
 
 # Finding the structure takes a pass for each element.
 MAX_ELEMENTS = 1024
@@ -62,7 +62,7 @@ class _Triangle(SpanSolver):
         self.span, self._levels, self._count = span, levels, int(levels.max()) + 1
 
     def _diagonal(self, x: Any, values: Sequence[Any]) -> Any:
-        x = self.span.off_kinks(x)
+        x = off_kinks(self.span.ops, x)
 
         def slopes(level: Any) -> Any:
             own = self._levels == level

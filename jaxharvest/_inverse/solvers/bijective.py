@@ -1,0 +1,411 @@
+"""Solves what no proof covers, if the user vouches that the function is one-to-one.
+
+It takes the smallest region that has as many credited elements as unknown ones, and searches for a
+root of each independent block (`newton.py`). Any root is then the only one, so it is enough to
+check the answer. Derivatives and the log-determinant come from the region's Jacobian.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from ... import _jax
+from ..._interpreter import Claim, Frame, Handler, transform
+from ..._jax import Aval, Params
+from ..._program import bind, has_custom_rule, inner_jaxprs
+from ..execution import implicit, matrices
+from ..execution.blocks import flatten, pick, unflatten
+from ..execution.rounding import as_solution, exact, explains, is_tracking, second_opinion
+from ..execution.run import Binding, Run, conform, place
+from ..facts.bounds import bounds, may_be_singular
+from ..facts.constants import fixed
+from ..facts.domain import traced_bounds
+from ..facts.precision import hidden_cast
+from ..facts.propagation import coarsest
+from ..graph.graph import GraphSetting, Op, Var, is_float, memoised
+from ..graph.jaxprs import all_equations
+from ..graph.masks import ALL, NONE, Mask, TangledError
+from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
+from ..lowering.effects import muted
+from ..planner.affine import Region
+from ..planner.regions import first_group, growing
+from ..rules import refinement, searches
+from ..rules.elementwise import Elementwise, is_lossy
+from . import newton
+from .pointwise import steadily
+from .span import applied, off_kinks
+
+# A search takes the dense Jacobian of blocks up to this width, and otherwise only products with it.
+_DENSE = 1024
+
+
+def enabled(setting: GraphSetting) -> GraphSetting:
+    """The setting in which the planner has this solver as its last resort."""
+    assume = setting.assume | {"bijective"}
+    return dataclasses.replace(setting, assume=assume, searches=True, seals=_needs_its_rule)
+
+
+def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    roots = [op for op in stuck if op.setting.searches and _may_end(op, state)]
+    with contextlib.suppress(TangledError):
+        if region := _smallest(roots, state):
+            yield _System(region, state).step()
+
+
+def _may_end(op: Op, state: State) -> bool:
+    """Not if its result is a step function. If a user's rule declines, its body is not tried."""
+    rounds = op.name == "convert_element_type" or hidden_cast(op, state.known)
+    is_flat = rounds or (is_lossy(op) and op.name != "rem")
+    is_certain = all(state.credit(var).key is None for var in op.outs)
+    return is_certain and not is_flat and op.name != "custom_inverse"
+
+
+def _is_local(op: Op, unknown: Sequence[Mask]) -> bool:
+    """Whether it is a function of values on one device."""
+    return not (op.setting.devices and op.origin.eqn and _jax.named_axes(op.origin.eqn)) or (
+        op.name == "pvary"
+    )
+
+
+def _smallest(roots: list[Op], state: State) -> Region | None:
+    """The first region whose unknowns are not tied or confined by what computes them."""
+    region = None
+    for found in growing(roots, state, _is_local, by_case=False):
+        region = first_group(found)
+        if all(rule_of(op).is_affine(op, unknown) for op, _, unknown in region.ops):
+            return None  # The exact solver has said why not.
+        sources = frozenset().union(*(memoised(v, _sources, _operands) for v in region.columns))
+        freedoms = sum((~state.known(var)).count(var.shape) for var in sources)
+        is_tied = region.blocks.groups[0].columns.size > freedoms
+        if not is_tied and all(memoised(var, _fills_bounds, _operands) for var in region.columns):
+            break
+    return region if region and not any(state.known(v).key for v in region.columns) else None
+
+
+def _operands(var: Var) -> list[Var]:
+    return [own for own in var.producer.ins if own.live] if var.producer else []
+
+
+def _sources(var: Var) -> frozenset[Var]:
+    """The inputs that it may depend on."""
+    earlier = [own.facts[_sources] for own in _operands(var)]
+    return frozenset().union(*earlier) if earlier else frozenset([var])
+
+
+def is_free(var: Var) -> bool:
+    """Whether it seems to take any value."""
+    low, high, _ = bounds(var)
+    is_unbounded = (((low == -np.inf) & (high == np.inf)) | (low == high)).all()
+    return is_unbounded and not traced_bounds(var) and memoised(var, _fills_bounds, _operands)
+
+
+def _fills_bounds(var: Var) -> bool:
+    """Whether it seems to take any value within its bounds. A wrong guess only makes a search fail.
+
+    What follows it is one-to-one only on those values, so a search elsewhere may find a false root.
+    """
+    op, operands = var.producer, _operands(var)
+    if op is None or any(is_free(own) for own in operands if is_float(own)):
+        return True
+    rule = rule_of(op)
+    keeps_bounds = isinstance(rule, Elementwise) and len(operands) == 1
+    keeps_bounds |= rule.is_movement(op, [ALL if own.live else NONE for own in op.ins])
+    return keeps_bounds and all(
+        own.facts[_fills_bounds] and not traced_bounds(own) if own.live else fixed(own) is not None
+        for own in op.ins
+    )
+
+
+# True slopes
+
+
+def _needs_its_rule(primitive: Primitive, params: Params) -> bool:
+    """Whether it is a call with a custom derivative, around a loop that autodiff would misread."""
+    return has_custom_rule(primitive) and searches.iterates(params["call_jaxpr"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _TrueSlopes(Handler):
+    """Drops `stop_gradient` and the user's custom derivatives, but for those that are needed."""
+
+    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
+        is_rule = has_custom_rule(primitive) and not _jax.is_jax_code(params["call_jaxpr"])
+        if is_rule or primitive.name == "stop_gradient":
+            return Claim(None, primitive.name, may_hide=True)
+        return None
+
+    def apply(
+        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
+    ) -> Sequence[Any]:
+        if not has_custom_rule(primitive):
+            return args
+        if _needs_its_rule(primitive, params):
+            return bind(primitive, params, args)
+        return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
+
+
+def _rewritten(op: Op, strips: bool) -> Op:
+    """The operation without the effects in its bodies, and if it `strips`, with true slopes."""
+    if op.name == "sow" or not (op.origin.eqn and op.params and inner_jaxprs(op.origin.eqn)):
+        return op
+    with op.retracing():
+        jaxpr = muted(_jax.trace(lambda *args: op.evaluate(args), [var.aval for var in op.ins]))
+        jaxpr = transform(jaxpr, _TrueSlopes()) if strips else jaxpr
+    return dataclasses.replace(op, apply=lambda *args, **_: _jax.evaluate(jaxpr, *args))
+
+
+class _System:
+    """A region whose blocks have one shape, as a function of `[block, column]` arrays."""
+
+    def __init__(self, region: Region, state: State) -> None:
+        self._region, self._blocks = region, region.blocks
+        (self._group,) = region.blocks.groups
+        self._needs, self._unknown = dict[Op, list[Mask]](), dict[Var, Mask]()
+        self._reads: dict[Var, Mask] = {}
+        for op, _, _ in reversed(region.ops):
+            wanted = [region.rows.get(v, NONE) | self._unknown.get(v, NONE) for v in op.outs]
+            needs = rule_of(op).needs(op, wanted, state.known)
+            self._needs[op] = [
+                need.possibly if var.live else ALL for var, need in zip(op.ins, needs, strict=True)
+            ]
+            for var, need in zip(op.ins, self._needs[op], strict=True):
+                known = state.known(var).surely
+                if mask := need - known:
+                    self._unknown[var] = self._unknown.get(var, NONE) | mask
+                if mask := ALL if known is ALL else need & known:
+                    self._reads[var] = self._reads.get(var, NONE) | mask
+        self._ops = list(self._needs)[::-1]
+        self._equations = [op.origin.eqn for op in self._ops if op.origin.eqn]
+        self._dtypes = [var.dtype for var in (*region.rows, *region.columns)]
+        self._dtype = jnp.result_type(np.float32, *(d for d in self._dtypes if d.itemsize > 2))
+        self._excess = self._blocks.too_large(max(var.size for var in self._unknown))
+        self._is_forward, self._is_doubted, self._runs = True, False, dict[Op, Op]()
+
+    def step(self) -> Step | Obstacle:
+        region, last = self._region, self._region.last
+        if reason := self._choose_derivative():
+            return Obstacle(last, False, reason)
+        height, width = self._group.rows.shape[1], self._blocks.width
+        if self._excess and (height > width or self._is_doubted):
+            remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
+            return Obstacle(last, False, f"a search is needed, but {self._excess}", remedy)
+        last.setting.fragile.update(filter(may_be_singular, self._ops))
+        is_read_early = any(op.index < last.index for var in region.rows for op in var.consumers)
+        spends, solves, reads = (
+            list(parts.items()) for parts in (region.rows, region.columns, self._reads)
+        )
+        mixes, wastes = width > 1 or is_read_early, height > width
+        return Step(
+            self._ops, spends, solves, self.solve, self.measure, reads, mixes=mixes, wastes=wastes
+        )
+
+    def _choose_derivative(self) -> str | None:
+        """Finds a way to differentiate the region, or says why there is none."""
+        x = jax.core.ShapedArray(self._group.columns.shape, self._dtype)
+        avals, reason = [x, *(var.aval for var in self._reads)], ""
+        for strips, self._is_forward in ((True, True), (True, False), (False, True)):
+            self._runs = {op: _rewritten(op, strips) for op in self._ops}
+            try:
+                with self._region.last.retracing():
+                    jaxpr = _jax.trace(lambda x, *values: self._linear(x, values), avals)
+            except (TypeError, ValueError, RuntimeError) as error:
+                reason = reason or str(error).partition("\n")[0].rstrip(".")
+                continue
+            names = {eqn.primitive.name for eqn in all_equations(_jax.parts(jaxpr)[0].eqns)}
+            if "custom_lin" not in names:  # That is a `custom_vjp` in forward mode.
+                loops = [eqn for eqn in self._equations if inner_jaxprs(eqn)]
+                self._is_doubted = not strips or any(map(_trusts_a_rule, all_equations(loops)))
+                return None
+        return f"a search needs its derivative, which JAX cannot take ({reason})"
+
+    def _f(self, x: Any, values: Sequence[Any]) -> Any:
+        region, known, made = self._region, dict(zip(self._reads, values, strict=True)), {}
+
+        def put(var: Var, value: Any) -> None:
+            mask = self._unknown[var]
+            made[var] = value if mask is ALL else _where(mask, value, known.get(var, value))
+
+        widens = any(dtype.itemsize <= 2 for dtype in self._dtypes)
+        columns = unflatten(self._blocks.by_column([x]), list(region.columns))
+        for var, value in zip(region.columns, columns, strict=True):
+            put(var, place(value if widens else value.astype(var.dtype), var))
+        results = {}
+        for op in self._ops:
+            args = [made.get(var, known.get(var)) for var in op.ins]
+            for i, (var, need) in enumerate(zip(op.ins, self._needs[op], strict=True)):
+                if args[i] is None:
+                    args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
+                elif need is not ALL and (filler := rule_of(op).filler) and is_float(var):
+                    args[i] = _where(need, args[i], filler)
+            outs = steadily(op, args) or applied(self._runs[op], args, widens)
+            for var, value in zip(op.outs, outs, strict=False):
+                results[var] = value
+                if var in self._unknown:
+                    put(var, value)
+        return self._gathered([results[var] for var in region.rows], self._group.rows)
+
+    def _gathered(self, arrays: Sequence[Any], places: np.ndarray) -> Any:
+        return pick(flatten([jnp.asarray(x, self._dtype) for x in arrays]), places)
+
+    def _linear(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The value, and the `[block, row, column]` derivatives. One probe serves all blocks."""
+        f = functools.partial(self._f, values=values)
+        x = _jax.vary(x, frozenset().union(*(_jax.varying(v.aval) for v in self._region.rows)))
+
+        def probed(slopes: Callable[[Any], Any], like: Any, axes: Any) -> Any:
+            probes = jnp.eye(like.shape[1], dtype=like.dtype)
+            return jax.vmap(lambda e: slopes(jnp.zeros_like(like) + e), out_axes=axes)(probes)
+
+        beside = off_kinks(self._ops, x)
+        if self._is_forward:
+            y, jacobians = probed(lambda probe: jax.jvp(f, (beside,), (probe,)), x, (None, 2))
+        else:
+            y, pull = jax.vjp(f, beside)
+            jacobians = probed(lambda probe: pull(probe)[0], y, 1)
+        return y if beside is x else f(x), jacobians
+
+    @property
+    def _is_wide(self) -> bool:
+        can_iterate = self._blocks.is_square and not self._is_doubted
+        return can_iterate and bool(self._excess or self._blocks.width > _DENSE)
+
+    def _limits(self) -> list[Any]:
+        def side(var: Var, i: int) -> Any:
+            with np.errstate(over="ignore"):
+                fixed = bounds(var)[i].astype(self._dtype)
+            own = traced_bounds(var).get(i, fixed)
+            return jnp.broadcast_to(lax.stop_gradient(own), var.shape)
+
+        columns, places = self._region.columns, self._group.columns
+        return [self._gathered([side(var, i) for var in columns], places) for i in (0, 1)]
+
+    def _search(self, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """Each block's root if it is `found`, and else a point where the region is finite."""
+        f, eps = functools.partial(self._f, values=values), float(jnp.finfo(y.dtype).eps)
+
+        def linearised(x: Any) -> newton.Linearised:
+            if self._is_wide:
+                return newton.matrix_free(f, x)
+            return newton.dense(*self._linear(x, values))
+
+        roundoff = jnp.asarray(coarsest(self._equations, self._dtype), self._dtype)
+        low, high = self._limits()
+        root = newton.search(f, linearised, y, low, high, roundoff)
+        if self._is_doubted:  # Errors cannot be followed through the steps of a `while_loop`.
+            found = root.miss <= (2 * roundoff) ** (2 / 3)
+        else:
+            size = jnp.maximum(abs(y).max(-1, keepdims=True), 1)
+
+            def explained() -> Any:
+                fits = explains(lambda: f(exact(root.x)) - y, size).all(-1, keepdims=True)
+                return fits & jnp.isfinite(root.miss)
+
+            hopeless = ~jnp.isfinite(root.miss).all()
+            found = second_opinion(root.miss <= 64 * eps, hopeless, explained)
+        return jnp.where(found, root.x, root.safe), found
+
+    def _undo(self, x: Any, given: Sequence[Any], change: Any) -> Any:
+        """The change in `x` that makes this one in `y`. `given` holds `found`, `y` and values."""
+        found, _, *values = given
+        if not self._is_wide:
+            factors = matrices.factor(_or_identity(found, self._linear(x, values)[1]))
+            solve = factors.solve_errors if is_tracking() else factors.solve
+            return solve(change[..., None])[..., 0]
+        _, slopes = jax.linearize(lambda v: self._f(v.reshape(x.shape), values).ravel(), x.ravel())
+        tolerance = (2 * coarsest(self._equations, self._dtype)) ** (2 / 3)
+        solved = refinement.solve(
+            lambda v: jnp.where(found.all(), slopes(v), v), lambda v: v, tolerance, change.ravel()
+        )
+        return solved.reshape(x.shape)
+
+    def solve(self, run: Run) -> None:
+        region, values = self._region, [run.read(var) for var in self._reads]
+        y = self._gathered([run.read(var) for var in region.rows], self._group.rows)
+        y = _jax.vary(y, frozenset().union(*map(_jax.varying, values)))
+        x, found = self._search(*lax.stop_gradient((y, values)))
+        failure = f"The search found no input that gives the value at {region.last}."
+        run.require(found, f"{failure} Is it within the function's range?")
+
+        def residual(x: Any, given: Sequence[Any]) -> Any:
+            return given[1] - self._f(x, given[2:])
+
+        given = [found, y, *values]
+        if is_tracking():
+            x = as_solution(x, lambda x: self._undo(x, given, residual(x, given)))
+        else:
+            x = jnp.where(found, implicit.implicit(residual, self._undo, x, given), x)
+        log_dets = self._log_dets(run, x, values, found)
+        columns, terms = list(region.columns), [None] * len(region.columns)
+        if run.mode.per_element:
+            own = pick(flatten([run.terms(var) for var in region.rows]), self._group.rows)
+            terms = unflatten(self._blocks.by_column([own + log_dets]), columns)
+        for var, value, own in zip(
+            columns, unflatten(self._blocks.by_column([x]), columns), terms, strict=True
+        ):
+            run.write(var, Binding(conform(value, var), own), region.columns[var])
+
+    def measure(self, run: Run) -> None:
+        region, values = self._region, [run.read(var) for var in self._reads]
+        run.evaluate(region.last)
+        x = self._gathered([run.read(var) for var in region.columns], self._group.columns)
+        log_dets = self._log_dets(run, x, values, jnp.isfinite(x).all(-1, keepdims=True))
+        if run.mode.per_element:
+            own = pick(flatten([run.terms(var) for var in region.columns]), self._group.columns)
+            terms = unflatten(self._blocks.by_row([own + log_dets]), list(region.rows))
+            for var, own in zip(region.rows, terms, strict=True):
+                run.hand_on(var, place(own, var), region.rows[var])
+
+    def _log_dets(self, run: Run, x: Any, values: Sequence[Any], found: Any) -> Any:
+        """Records the log-determinant, and returns that of each block."""
+        last = self._region.last
+        if not (run.mode.log_det or self._is_doubted):
+            return None
+        self._blocks.check_log_det(last, max(var.size for var in self._unknown))
+        y, jacobians = self._linear(x, values)
+        if self._is_doubted:
+            agrees = self._has_true_slopes(*lax.stop_gradient((x, y, jacobians, values)))
+            failure = f"The derivative of a loop before {last} is not that of its results."
+            run.require(agrees | ~found, failure)
+        log_dets = jnp.linalg.slogdet(_or_identity(found, jacobians))[1]
+        if run.mode.log_det:
+            run.add(last, log_dets)
+        return run.real(log_dets)[:, None]
+
+    def _has_true_slopes(self, x: Any, y: Any, jacobians: Any, values: Sequence[Any]) -> Any:
+        """Whether a difference agrees with the Jacobian. Some steps meet kinks, and some noise."""
+        shares = np.random.default_rng(0).uniform(0.5, 1, x.shape[1]).astype(x.dtype)
+        stride = shares * jnp.maximum(abs(x), abs(x).mean(-1, keepdims=True) / 8 + 1e-2)
+        slope = (jacobians * stride[:, None]).sum(-1)
+        lengths = jnp.asarray(np.outer(8.0 ** -np.array([3, 2, 4, 1, 5]), [1, -1]).ravel(), x.dtype)
+
+        def attempt(state: Any) -> Any:
+            length = lengths[state[0]]
+            error = (self._f(x + length * stride, values) - y) / length - slope
+            return state[0] + 1, state[1] | (abs(error).max(-1) <= abs(slope).max(-1) / 32)
+
+        no = jnp.zeros_like(y[:, 0], bool)
+        _, agrees = lax.while_loop(
+            lambda state: (state[0] < len(lengths)) & ~state[1].all(), attempt, (no.sum(), no)
+        )
+        return agrees[:, None]
+
+
+def _trusts_a_rule(eqn: Any) -> bool:
+    return eqn.primitive.name == "while" or _needs_its_rule(eqn.primitive, eqn.params)
+
+
+def _where(mask: Mask, inside: Any, outside: Any) -> Any:
+    return jnp.where(mask.table[..., 0], inside, outside)
+
+
+def _or_identity(found: Any, jacobians: Any) -> Any:
+    _, height, width = jacobians.shape
+    return jnp.where(found[..., None], jacobians, np.eye(height, width, dtype=jacobians.dtype))

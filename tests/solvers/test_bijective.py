@@ -1,0 +1,214 @@
+"""`assume="bijective"`: a numerical search for whatever no proof covers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from generated import mixing
+from helpers import refused, same
+from jacobians import check, check_derivatives, log_det, matrix, points, table
+from jax import lax, nn
+from jax.experimental import checkify
+
+import jaxharvest as jh
+
+X, W, ASSUME = points(3, seed=1), np.float32(matrix(3, 3)), dict(assume="bijective")
+LOWER = np.tril_indices(2)
+
+pytestmark = pytest.mark.unoptimised
+
+
+def convex(x, w=W):
+    return jax.grad(lambda x: jnp.cosh(w @ x).sum() + x @ x / 2)(x)
+
+
+def divisive(x, w=W):
+    return x / jnp.sqrt(1 + w**2 @ x**2)
+
+
+def gram(v):
+    factor = jnp.zeros((2, 2), v.dtype).at[LOWER].set(v)
+    return factor @ factor.T
+
+
+def polar(r, angle):
+    return r * jnp.cos(angle), r * jnp.sin(angle)
+
+
+def spherical(x):
+    return jnp.stack([*polar(x[0] * jnp.sin(x[1]), x[2]), x[0] * jnp.cos(x[1])])
+
+
+def homography(x):
+    point = W @ jnp.append(x, 1)
+    return point[:2] / point[2]
+
+
+def ddim(x):
+    def step(x, a):
+        noise = jnp.tanh(W @ x + a)
+        return (x - jnp.sqrt(1 - a) * noise) * jnp.sqrt(1 + 0.1 / a) + jnp.sqrt(0.9 - a) * noise, ()
+
+    return lax.scan(step, x, np.linspace(0.2, 0.8, 4))[0]
+
+
+def verlet(state):
+    def force(q):
+        return -jnp.sin(q) * q.sum()
+
+    q = state["q"] + 0.3 * state["p"] + 0.045 * force(state["q"])
+    return dict(q=q, p=state["p"] + 0.15 * (force(state["q"]) + force(q)))
+
+
+def hidden_slope(x):
+    return lax.scan(lambda x, _: (x + lax.stop_gradient(jnp.sin(x[::-1])) / 3, x), x, length=2)[1][
+        1
+    ]
+
+
+CASES = {
+    "convex": (convex, [X], {}),
+    "batch": (jax.vmap(divisive), [points(4, 3)], {}),
+    "gram": (lambda v: gram(v)[LOWER], [abs(X)], dict(domain=([0, -np.inf, 0], None))),
+    "polar": (polar, [2.0, -2.5], dict(domain=((0, -np.pi), (None, np.pi)))),
+    "homography": (homography, [X[:2]], {}),
+    "ddim": (ddim, [X], {}),
+    "verlet": (verlet, [dict(q=X, p=X[::-1])], {}),
+    "branch": (lambda x, on: lax.cond(on, convex, divisive, x), [X], dict(kwargs=dict(on=True))),
+    "dropout": (
+        lambda x, keep: x + jnp.where(keep, W, 0) @ jnp.tanh(x) / 2,
+        [X],
+        dict(kwargs=dict(keep=W > -0.5)),
+    ),
+    "domain before a mix": (lambda x: (abs(W) @ x) ** 2, [-abs(X)], dict(domain=(None, 0))),
+    "hidden slope": (
+        hidden_slope,
+        [X],
+        dict(expected=np.log(np.linalg.det(np.eye(3) + np.diag(np.cos(X))[::-1] / 3))),
+    ),
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(**table(CASES))
+def test_values_and_log_dets(case):
+    f, xs, options = case
+    check(f, *xs, **options, **ASSUME)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(**table(mixing.ASSUMED))
+def test_generated_steps(case):
+    check(case(np.random.default_rng(0), 3), X, kwargs=dict(p=points(8)), **ASSUME)
+
+
+@pytest.mark.slow
+def test_derivatives():
+    check_derivatives(divisive, X, dict(w=np.float64(W)), **ASSUME)
+
+
+FAR = np.float32(points(64, 3) * np.geomspace(1e-6, 1e6, 64)[:, None])
+HARD = {
+    "tails, and a singular origin": (jax.grad(lambda x: ((W @ x) ** 4).sum() + (x @ x) ** 2), FAR, None),
+    "undefined at most starts": (
+        lambda x: jnp.log(x) - jnp.log1p(-x.sum()) + x[::-1] / 9,
+        nn.softmax(3 * points(64, 4))[:, :3],
+        None,
+    ),
+    "angles": (spherical, points(64, 3, low=0.1, high=3) * [9, 1, 2], (0, [np.inf, np.pi, 6.28])),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(**table(HARD))
+def test_poor_starts(case):
+    f, xs, domain = case
+    found = jax.jit(jh.inverse(f, event_ndims=1, domain=domain, **ASSUME))(jax.vmap(f)(xs))
+    assert (abs(found - xs) < 1e-4 * abs(xs).max(1, keepdims=True)).all()
+
+
+@pytest.mark.slow
+def test_a_traced_domain():
+    def solve(low):
+        return jh.inverse(polar, domain=((0, low), (None, low + 6)), **ASSUME)(*polar(2.0, 1.0))
+
+    same(jax.jit(solve)(21.0), (2, 1 + 8 * np.pi), 1e-5)
+
+
+@pytest.mark.slow
+def test_surplus_outputs():
+    inverse = jax.jit(jh.inverse(gram, X, domain=([0, -np.inf, 0], None), **ASSUME))
+    same(inverse(y := gram(np.float32([1, -2, 3]))), [1, -2, 3], 1e-5)
+    assert np.isnan(inverse(y.at[0, 1].add(0.01))).all()
+
+
+@pytest.mark.slow
+def test_events_fail_apart_and_spoil_no_gradient():
+    def loss(w, ys):
+        ildj = jh.ildj(divisive, event_ndims=1, on_invalid="-inf", **ASSUME)(ys, w=w)
+        return jnp.where(ildj > -np.inf, ildj, 0).sum(), ildj
+
+    ys = np.float32([divisive(X), [9, 9, 9], [np.nan, 0, 0]])
+    run = jax.jit(jax.grad(loss, has_aux=True))
+    gradient, ildj = run(W, ys)
+    same(ildj, [-log_det(divisive, X), -np.inf, -np.inf], 1e-5)
+    same(3 * gradient, run(W, ys[[0, 0, 0]])[0], 1e-5)
+
+
+@pytest.mark.slow
+def test_an_asymptote_is_invalid_and_checkify_says_why():
+    inverse = jh.inverse(lambda x: x / jnp.sqrt(1 + x**2), **ASSUME)
+    error, x = jax.jit(checkify.checkify(inverse))(1.0)
+    assert np.isnan(x)
+    assert "The search found no input" in error.get()
+
+
+@pytest.mark.slow
+def test_a_wide_block_needs_no_jacobian():
+    f, x = lambda x: 2 * x + jnp.sin(x.mean() + jnp.roll(x, 1)), np.float32(points(5000))
+    same(jax.jit(jax.value_and_grad(lambda x: jh.inverse(f, **ASSUME)(f(x))[7]))(x)[0], x[7], 1e-5)
+    with refused("ties 5000 unknowns together", "event_ndims"):
+        jh.call_and_ldj(f, **ASSUME)(x)
+
+
+@pytest.mark.slow
+def test_an_ode():
+    diffrax = pytest.importorskip("diffrax")
+
+    def flow(x, w):
+        term = diffrax.ODETerm(lambda t, x, _: jnp.tanh(w @ x))
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.125, x, max_steps=8).ys[0]
+
+    def euler(x):
+        return lax.fori_loop(0, 8, lambda _, x: x + jnp.tanh(W @ x) / 8, x)
+
+    found = jax.jit(jh.inverse_and_ildj(flow, **ASSUME))(euler(X), w=W)
+    same(found, (X, -log_det(euler, X)), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_false_rule_around_a_loop_gives_no_number():
+    @jax.custom_jvp
+    def f(x):
+        return lax.while_loop(lambda s: s[0] < 1, lambda s: (1, convex(s[1])), (0, x))[1]
+
+    f.defjvps(lambda tangent, *_: tangent)
+    assert np.isnan(jax.jit(jh.call_and_ldj(f, **ASSUME))(X)[1])
+
+
+def test_only_what_needs_a_search_gets_one():
+    def loops(f, how):
+        return str(jax.make_jaxpr(how(f, **ASSUME))(X)).count("while[")
+
+    assert not loops(lambda x: jnp.exp(W @ x), jh.inverse)
+    assert not loops(convex, jh.call_and_ldj)
+
+
+def test_refusals_suggest_it_only_where_it_would_help():
+    with refused("could not prove", 'assume="bijective"'):
+        jh.inverse(convex)(X)
+    for f in (jnp.floor, lambda x: x - x.mean(), lambda x: jax.pure_callback(np.exp, x, x)):
+        for assume in ((), "bijective"):
+            with refused("Cannot invert") as caught:
+                jh.inverse(f, assume=assume)(X)
+            assert 'assume="bijective"' not in str(caught.value)
