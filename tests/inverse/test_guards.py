@@ -115,7 +115,7 @@ def test_a_domain_that_spans_a_turning_point_is_refused():
 
 
 def test_a_traced_float_mask_is_refused():
-    f = lambda x, m: m * x + (1 - m) * (x + jnp.sin((m * x).sum()))  # noqa: E731
+    f = lambda x, m: m * x + (1 - m) * (x + jnp.sin(matrix(4, 4) @ (m * x)))  # noqa: E731
     with refused("could not prove", "boolean"):
         jax.jit(jh.inverse(f))(X, m=MASK)
 

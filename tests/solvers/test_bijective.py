@@ -109,7 +109,11 @@ def test_derivatives():
 
 FAR = np.float32(points(64, 3) * np.geomspace(1e-6, 1e6, 64)[:, None])
 HARD = {
-    "tails, and a singular origin": (jax.grad(lambda x: ((W @ x) ** 4).sum() + (x @ x) ** 2), FAR, None),
+    "tails, and a singular origin": (
+        jax.grad(lambda x: ((W @ x) ** 4).sum() + (x @ x) ** 2),
+        FAR,
+        None,
+    ),
     "undefined at most starts": (
         lambda x: jnp.log(x) - jnp.log1p(-x.sum()) + x[::-1] / 9,
         nn.softmax(3 * points(64, 4))[:, :3],

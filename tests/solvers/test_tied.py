@@ -45,6 +45,7 @@ SHIFTED = {
     "leaky": (lambda x, w, u: x + jnp.outer(nn.leaky_relu((x * w).sum(-1)), u), ROWS),
     "scaled": (lambda x, w, u: 2 * x + u * nn.sigmoid(jnp.vdot(w, x)), X),
     "coupled": (lambda x, w, u: x.at[1:].set(constrained(x[1:], w[1:] * x[0], u[1:])), X),
+    "float mask": (lambda x, w, u: x + (u > 0) * u * jnp.sin(((u < 0) * w * x).sum()), X),
     "stack": (stack, X),
 }
 SCALED = {

@@ -79,7 +79,7 @@ def matrix_free(f: Rows, x: Any) -> Linearised:
             return count + 1, *_chosen(goes_on(r), new, state[1:])
 
         unit, zeros = _largest(change), jnp.zeros_like(x)
-        first = _like((np.int32(0), zeros, change / unit, zeros, jnp.ones_like(unit)), x)
+        first = _like((_counter(x), zeros, change / unit, zeros, jnp.ones_like(unit)), x)
         last = lax.while_loop(lambda s: (s[0] < _PRODUCTS) & goes_on(s[2]).any(), step, first)
         return last[1] * unit
 
@@ -139,7 +139,9 @@ def search(
         is_sure = _all((abs(stride) <= reach / 64) & (near.doubt(4 * eps * terms) <= reach / 4))
         # Once the residual could be rounding, only the length of the step shows further progress.
         is_close, was_close, span = miss <= 64 * eps, s.root.miss <= 64 * eps, _largest(stride)
-        is_best = is_sure & jnp.where(was_close, is_close & (span < s.root.span), miss < s.root.miss)
+        is_best = is_sure & jnp.where(
+            was_close, is_close & (span < s.root.span), miss < s.root.miss
+        )
         target, is_slight = jnp.clip(s.x + stride, low, high), span <= 64 * eps * _largest(s.x)
         safe = jnp.where(is_regular & ~s.has_safe, s.x, s.root.safe)
         best = Root(jnp.where(is_slight, target, s.x), miss, span, safe)
@@ -157,9 +159,7 @@ def search(
 
         path = functools.partial(_along, s.x, stride, low, high)
         moves = is_regular & ~(done | s.done | is_close)
-        length, ratio = _line_search(
-            lambda t: error(f(path(t))), error(near.value), moves
-        )
+        length, ratio = _line_search(lambda t: error(f(path(t))), error(near.value), moves)
         stalls = ~is_regular | (~is_close & (ratio > 0.999))
 
         # With half of the digits right, slow progress is put down to rounding. The caller checks.
@@ -182,7 +182,7 @@ def search(
     hopeless = ~_all(jnp.isfinite(y))
     nothing = Root(x, magnitude + np.inf, magnitude + np.inf, x)
     first = _Search(x, zero, zero, zero, hopeless, zero > 0, nothing)
-    state = _like((zero.sum(), first), y)
+    state = _like((_counter(y), first), y)
     return lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[1].done.all(), step, state)[1].root
 
 
@@ -217,7 +217,7 @@ def _line_search(error: Rows, initial: Any, active: Any) -> tuple[Any, Any]:
         return count + 1, active, jnp.clip(t, info.tiny, info.max), short, long, best, least
 
     one = jnp.ones_like(unit)
-    first = _like((np.int32(0), active, one, 0 * one, np.inf * one, one, one), initial)
+    first = _like((_counter(one), active, one, 0 * one, np.inf * one, one, one), initial)
     return lax.while_loop(lambda s: (s[0] < _TRIALS) & s[1].any(), step, first)[-2:]
 
 
@@ -251,6 +251,11 @@ def _chosen(condition: Any, a: Any, b: Any) -> Any:
 def _like(tree: Any, x: Any) -> Any:
     """Typed as varying over the devices that `x` does, as the state of a loop must be."""
     return jax.tree.map(lambda leaf: _jax.vary(jnp.asarray(leaf), _jax.varying(x)), tree)
+
+
+def _counter(x: Any) -> Any:
+    """Zero. A bare 0 has no mesh, which `vmap` may need."""
+    return jnp.zeros_like(x[:, 0], np.int32).sum()
 
 
 def _dot(a: Any, b: Any) -> Any:
