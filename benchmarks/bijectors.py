@@ -78,7 +78,7 @@ DISTRAX = {
         lambda r: distrax.MaskedCoupling(jnp.arange(N) % 2 == 0, _network(r, N, N, 2), _affine)
     ),
     "RationalQuadraticSpline": _distrax(
-        lambda r: distrax.RationalQuadraticSpline(_normal(r, N, 25), -2.0, 2.0), **MONOTONE
+        lambda r: distrax.RationalQuadraticSpline(_normal(r, N, 25), -2.0, 2.0)
     ),
     "ScalarAffine": _distrax(lambda r: _affine(_normal(r, N, 2))),
     "Shift": _distrax(lambda r: distrax.Shift(_normal(r, N))),
@@ -141,9 +141,7 @@ FLOWJAX = {
         lambda r: fj.Planar(_key(r), dim=N), inverts=False, scale=0.2, assume="contractive"
     ),
     "Power": _flowjax(lambda r: fj.Power(r.uniform(0.5, 3), (N,)), point=np.exp, domain=(0, None)),
-    "RationalQuadraticSpline": _flowjax(
-        lambda r: fj.RationalQuadraticSpline(knots=8, interval=3), **MONOTONE
-    ),
+    "RationalQuadraticSpline": _flowjax(lambda r: fj.RationalQuadraticSpline(knots=8, interval=3)),
     "Scale": _flowjax(lambda r: fj.Scale(jnp.ones(N))),
     "Sigmoid": _flowjax(lambda r: fj.Sigmoid((N,))),
     "SoftPlus": _flowjax(lambda r: fj.SoftPlus((N,))),

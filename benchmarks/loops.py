@@ -26,10 +26,10 @@ def autoregressive_flow(size=SIZE):
     return bijectors.shaken(flow.bijection, np.random.default_rng(0), 0.05)
 
 
-def inverses(**options):
+def inverses():
     """Ours and theirs, as fresh functions of `(bijection, y)` that JAX has cached nothing for."""
     return (
-        lambda b, y: jh.inverse_and_ildj(b.transform, event_ndims=len(b.shape), **options)(y),
+        lambda b, y: jh.inverse_and_ildj(b.transform, event_ndims=len(b.shape))(y),
         lambda b, y: jax.vmap(b.inverse_and_log_det)(y),
     )
 
@@ -79,18 +79,17 @@ def numerical(bijection):
 
 
 def searched():
-    """Each with what must be assumed of it."""
     spline = fj.RationalQuadraticSpline(knots=8, interval=4)
     return {
-        "x + exp(x)": (Lambert(), ()),
-        "spline": (bijectors.shaken(spline, np.random.default_rng(0), 0.5), "monotone"),
+        "x + exp(x)": Lambert(),
+        "spline": bijectors.shaken(spline, np.random.default_rng(0), 0.5),
     }
 
 
 def newton(rounds):
     y = 2 * jax.random.normal(jax.random.key(1), (16384,))
-    for name, (bijection, assume) in searched().items():
-        pair, both = inverses(assume=assume), (bijection, numerical(bijection))
+    for name, bijection in searched().items():
+        pair, both = inverses(), (bijection, numerical(bijection))
         yield runs(f"run: {name}, against NumericalInverse", pair, both, y, rounds, 1.0)
     yield runs("run: spline, against its closed form", pair, (bijection,) * 2, y, rounds)
 

@@ -262,8 +262,8 @@ def test_loops_match_those_of_flowjax():
     loops = importlib.import_module("loops")
     flow, y = loops.autoregressive_flow(size=5), normal(3, 5)
     same(*(loops.eqx.filter_jit(inverse)(flow, y) for inverse in loops.inverses()), 1e-5)
-    for bijection, assume in loops.searched().values():
-        ours, theirs = loops.inverses(assume=assume)
+    for bijection in loops.searched().values():
+        ours, theirs = loops.inverses()
         same(ours(bijection, y[0]), theirs(loops.numerical(bijection), y[0]), 1e-4)
 
 

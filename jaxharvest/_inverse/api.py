@@ -13,11 +13,11 @@ import numpy as np
 
 from .._base import UsageError, checked_function, like, transformation, usual_promotion
 from .._interpreter import explicit_mesh, holds_wide, on_mesh, widened
-from .arguments import DtypeError, LayoutError, bare, over_events, with_arrays
+from .arguments import DtypeError, LayoutError, as_pairs, bare, from_pairs, over_events, with_arrays
 from .execute import Outcome, backwards, forwards, mode_of, unguarded
 from .execution.eager import reusing_loops
 from .execution.run import conform
-from .graph.graph import is_float
+from .graph.graph import is_complex, is_float
 from .lowering.custom import custom_inverse, inverting
 from .lowering.effects import quietly
 from .lowering.platforms import on_each_platform
@@ -112,10 +112,13 @@ def call_and_ldj(
             def measure(problem: Problem, xs: Sequence[Any]) -> Outcome:
                 return forwards(problem, mode_of(problem, parsed, True), xs)
 
-            outs, ldj, _ = _executed(traced, parsed, measure, jax.tree.leaves(args))
+            xs = list(map(as_pairs, jax.tree.leaves(args)))
+            outs, ldj, _ = _executed(traced, parsed, measure, xs)
             count, aux[:] = len(traced.outputs), [traced.aux]
-            ldj = ldj if parsed.reduce_ildj else _like_inputs(traced, ldj)
-            y = jax.tree.unflatten(jax.tree.structure(traced.result), outs[:count])
+            ldj = ldj if parsed.reduce_ildj else _terms(traced, ldj)
+            y = jax.tree.unflatten(
+                jax.tree.structure(traced.result), map(from_pairs, outs, traced.outputs)
+            )
             return y, outs[count:], ldj
 
         y, arrays, ldj = with_arrays(lambda args: _mapped(event, args, parsed), args)
@@ -143,9 +146,10 @@ def inverter(
             ys = list(map(conform, ys, problem.graph.outputs))
             return way(problem, parsed, taker != "inverse", ys)
 
-        xs, ildj, ok = _executed(traced, parsed, solve, ys)
+        xs, ildj, ok = _executed(traced, parsed, solve, _real_outputs(traced, ys))
+        xs = list(map(from_pairs, xs, jax.tree.leaves(traced.args)))
         apart = taker != "inverse" and not parsed.reduce_ildj
-        return pick((_like_inputs(traced, xs), _like_inputs(traced, ildj) if apart else ildj, ok))
+        return pick((_like_inputs(traced, xs), _terms(traced, ildj) if apart else ildj, ok))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         def run(given: Any) -> Any:
@@ -177,7 +181,9 @@ def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[A
         return way(problem, mode_of(problem, parsed, False), ys)
 
     def event(ys: Any) -> Any:
-        return _executed(trace(f, (x,), {}), parsed, solve, jax.tree.leaves(ys)).values
+        traced = trace(f, (x,), {})
+        found = _executed(traced, parsed, solve, _real_outputs(traced, jax.tree.leaves(ys)))
+        return list(map(from_pairs, found.values, jax.tree.leaves(traced.args)))
 
     return _mapped(event, (y,), parsed), all(moves)
 
@@ -236,6 +242,17 @@ def _like_inputs(traced: TracedFunction, leaves: Sequence[Any]) -> Any:
     return bare(jax.tree.unflatten(jax.tree.structure(traced.args), leaves))
 
 
+def _terms(traced: TracedFunction, leaves: Sequence[Any]) -> Any:
+    """A complex element has the terms of both of its parts."""
+    pairs = zip(leaves, jax.tree.leaves(traced.args), strict=True)
+    return _like_inputs(traced, [terms.sum(-1) if is_complex(x) else terms for terms, x in pairs])
+
+
+def _real_outputs(traced: TracedFunction, ys: Sequence[Any]) -> list[Any]:
+    pairs = zip(ys, traced.outputs, strict=True)
+    return [as_pairs(y.astype(aval.dtype)) if is_complex(aval) else y for y, aval in pairs]
+
+
 def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> TracedFunction:
     """Traces `f` so that its outputs fit the arrays of `args`."""
     ys, tree = jax.tree.flatten(args)
@@ -256,16 +273,26 @@ def _traced_for(f: Any, examples: Any, args: Any, kwargs: Any) -> TracedFunction
             f"The arrays to invert have the keys {keys}, but {name_of(f)} returns {own}."
         )
     pairs = list(zip(ys, traced.outputs, strict=True))
-    if not examples and any(is_float(aval) and not is_float(y) for y, aval in pairs):
-        floats = [y if is_float(y) or not is_float(a) else y.astype(a.dtype) for y, a in pairs]
-        return _traced_for(f, (), jax.tree.unflatten(tree, floats), kwargs)
+    if not examples and any(_kind(y) < _kind(aval) for y, aval in pairs):
+        wider = [y.astype(aval.dtype) if _kind(y) < _kind(aval) else y for y, aval in pairs]
+        return _traced_for(f, (), jax.tree.unflatten(tree, wider), kwargs)
     for y, aval in pairs:
+        if is_complex(y) and not is_complex(aval):
+            raise DtypeError(
+                f"An array to invert is complex, but {name_of(f)} returns {aval.dtype}. Pass its "
+                "real part."
+            )
         if examples and not _fits(y, aval):
             raise DtypeError(
                 f"An array to invert has the type {y.dtype}, but on the example arguments "
                 f"{name_of(f)} returns {aval.dtype}. Give them the types of the real inputs."
             )
     return traced
+
+
+def _kind(x: Any) -> int:
+    """Integers can be cast to floats, and floats to complex numbers."""
+    return 2 if is_complex(x) else int(is_float(x))
 
 
 def _dict_keys(tree: Any) -> list[Any]:
@@ -275,8 +302,8 @@ def _dict_keys(tree: Any) -> list[Any]:
 
 def _fits(y: Any, aval: Any) -> bool:
     """Whether `y` may be cast to a result's type. A Python integer may if its value survives."""
-    if y.dtype == aval.dtype or is_float(aval) or is_float(y):
-        return y.dtype == aval.dtype or is_float(aval)
+    if y.dtype == aval.dtype or _kind(aval) or _kind(y):
+        return _kind(y) <= _kind(aval)
     is_python = y.weak_type and not isinstance(y, jax.core.Tracer)
     survives = is_python and np.array_equal(y, np.asarray(y).astype(aval.dtype))
     return survives or jnp.can_cast(y.dtype, aval.dtype)

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _jax
 from .._base import HarvestError, NonInvertibleError, UsageError
+from .graph.graph import is_complex
 
 T = TypeVar("T")
 
@@ -84,6 +86,20 @@ def with_arrays(use: Callable[[Any], T], values: Any) -> T:
             return read(None)
         except (LayoutError, TypeError):
             raise mismatch from None
+
+
+def as_pairs(x: Any) -> Any:
+    """A complex array or its type as a real one, with a last axis for the two parts."""
+    if not is_complex(x):
+        return x
+    if isinstance(x, jax.core.ShapedArray):
+        return _jax.trace(lambda z: [as_pairs(z)], [x]).out_avals[0]
+    return jnp.stack([x.real, x.imag], -1)
+
+
+def from_pairs(x: Any, like: Any) -> Any:
+    """Undoes `as_pairs`, for an array of the type `like`."""
+    return jax.lax.complex(*jnp.unstack(x, axis=-1)) if is_complex(like) else x
 
 
 def bare(args: Sequence[Any]) -> Any:

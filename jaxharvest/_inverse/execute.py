@@ -15,6 +15,7 @@ from jax import lax
 
 from .. import _jax
 from .._base import NonInvertibleError
+from .._interpreter import Check, require
 from .._jax import Jaxpr
 from .._program import ShardMap, higher_order, inner_jaxprs
 from .execution.rounding import as_edited, exact, explains, growth, second_opinion, tracked
@@ -287,7 +288,12 @@ def _marked(
             run.require(~jnp.isnan(terms), "The log-determinant is NaN.")
     if not run.is_guarded:
         return Outcome(values, log_det)
-    if not any(map(is_float, values)):
+    # With a `domain`, integers that fail a guard raise when the program runs.
+    if not any(map(is_float, values)) and problem.domain and not run.mode.mends:
+        failure = "is outside its `domain` or its range, or an integer overflows"
+        require(Check(run.ledger().ok, f"A value for {name_of(problem.traced.f)} {failure}."))
+        return Outcome(values, log_det)
+    if not any(map(is_float, values)) and not problem.domain:
         raise NonInvertibleError(
             f"Cannot invert {name_of(problem.traced.f)} on integers: only a check at run time can "
             "tell whether a result is right, and an integer cannot be NaN to say so. Pass floats."

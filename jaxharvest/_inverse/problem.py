@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _jax
 from .._base import NonInvertibleError, UsageError, call_or_explain, is_jax_array, partition
 from .._jax import Aval, Jaxpr
 from . import rules  # noqa: F401
-from .arguments import leaf_names, per_leaf
+from .arguments import as_pairs, from_pairs, leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
-from .graph.graph import Graph, GraphSetting, Op, Var, is_float
+from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float
+from .graph.jaxprs import all_equations
 from .graph.masks import ALL, NONE, Mask, TangledError
 from .graph.rule import rule_of
 from .lowering.custom import inverting
@@ -31,6 +33,8 @@ _MAX_EXPANSIONS = 8
 
 class TracedFunction(NamedTuple):
     """A function and its jaxpr, which returns the arrays of its result, then those of its `aux`.
+
+    In the jaxpr, complex arguments and results are real (`as_pairs`).
 
     Attributes:
         args: The types of its arguments, laid out as they are.
@@ -60,23 +64,19 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
             "their number from its examples, as in `jh.inverse(f, a, b)`, or else from its own "
             "arguments. Pass what is known as a keyword."
         )
-        result = call_or_explain(f, jax.tree.unflatten(tree, xs), kwargs, advice)
+        own = jax.tree.unflatten(tree, map(from_pairs, xs, avals))
+        result = call_or_explain(f, own, kwargs, advice)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise UsageError(f"With `has_aux=True`, {name_of(f)} must return a pair `(y, aux)`.")
         result, aux = result if has_aux else (result, None)
         result, (arrays, build) = jax.tree.map(_output, result), partition(aux, is_jax_array)
         found.extend([jax.tree.map(jax.typeof, result), build])
-        return [*jax.tree.leaves(result), *arrays]
+        return [*map(as_pairs, jax.tree.leaves(result)), *arrays]
 
     _jax.install(_jax.CONVERSIONS)
     with inverting(True):
-        traced = TracedFunction(f, _jax.trace(flat, avals), args, kwargs, *found)
-    if any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in (*avals, *traced.outputs)):
-        raise NonInvertibleError(
-            f"Cannot invert {name_of(f)}: complex inputs and outputs are not supported. Pass the "
-            "real and imaginary parts as real arrays."
-        )
-    return traced
+        jaxpr = _jax.trace(flat, list(map(as_pairs, avals)))
+    return TracedFunction(f, jaxpr, args, kwargs, *found)
 
 
 def _output(x: Any) -> Any:
@@ -122,7 +122,18 @@ class Problem(NamedTuple):
 
 def domain_of(options: InverseOptions, args: Any) -> Domain:
     sides = (None, None) if options.domain is None else options.domain
-    return Domain(jax.tree.leaves(args), *(per_leaf(side, args, "domain") for side in sides))
+    avals = jax.tree.leaves(args)
+    bounds = (map(_on_parts, per_leaf(side, args, "domain"), avals) for side in sides)
+    return Domain(list(map(as_pairs, avals)), *map(list, bounds))
+
+
+def _on_parts(bound: Any, aval: Aval) -> Any:
+    """A real bound on a complex input holds for both of its parts."""
+    if bound is None or not is_complex(aval):
+        return bound
+    xp = jnp if isinstance(bound, jax.core.Tracer) else np
+    bound = xp.asarray(bound)
+    return xp.stack([bound.real, bound.imag if is_complex(bound) else bound], -1)
 
 
 def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
@@ -181,14 +192,22 @@ def _first_complete(
 
 
 def _expanding(traced: TracedFunction, domain: Domain, setting: GraphSetting) -> Problem:
-    """Plans. If a `scan` or `cond` is in the way, it is unrolled or inlined for another try."""
+    """Plans. Complex arithmetic, a `scan` or a `cond` in the way is rewritten for another try."""
     for _ in range(_MAX_EXPANSIONS):
         problem = _attempt(traced, domain, setting)
+        if not (problem.plan.complete or setting.in_parts) and _holds_complex(traced.jaxpr):
+            fresh = dataclasses.replace(setting, fragile=set(), flats={}, imported={})
+            return _expanding(traced, domain, dataclasses.replace(fresh, in_parts=True))
         more = {id(o.expandable): o.expandable for o in problem.plan.obstacles if o.expandable}
         if problem.plan.complete or more.keys() <= setting.expanded.keys():
             break
         setting = dataclasses.replace(setting, expanded={**setting.expanded, **more})
     return problem
+
+
+def _holds_complex(jaxpr: Jaxpr) -> bool:
+    avals = (v.aval for eqn in all_equations(_jax.parts(jaxpr)[0].eqns) for v in eqn.outvars)
+    return any(isinstance(aval, jax.core.ShapedArray) and is_complex(aval) for aval in avals)
 
 
 def _attempt(traced: TracedFunction, domain: Domain, setting: GraphSetting) -> Problem:

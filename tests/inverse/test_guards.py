@@ -125,10 +125,9 @@ def test_side_effects_are_refused():
         jh.inverse(lambda x: x + io_callback(lambda: np.float32(1), X[0]))(X)
 
 
-def test_complex_numbers_are_refused():
-    for f, y in [(jnp.exp, X + 1j), (jnp.fft.fft, X)]:
-        with refused("complex"):
-            jh.inverse(f)(y)
+def test_the_complex_exponential_is_refused():
+    with refused("`exp`", "is not injective", "complex"):
+        jh.inverse(jnp.exp)(X + 1j)
 
 
 def test_a_dense_region_past_the_limit_is_refused():

@@ -101,7 +101,7 @@ def spline():
 
 FLOWS = {
     "coupling": (flows.coupling_flow, dict, ()),
-    "spline coupling": (flows.coupling_flow, lambda: dict(transformer=spline()), "monotone"),
+    "spline coupling": (flows.coupling_flow, lambda: dict(transformer=spline()), ()),
     "autoregressive": (flows.masked_autoregressive_flow, dict, ()),
     "autoregressive spline": (
         flows.masked_autoregressive_flow,
@@ -144,7 +144,7 @@ def test_a_chain_of_distrax_spline_couplings():
 
     with jax.enable_x64():
         expected = chain().forward_log_det_jacobian(X)
-    check(lambda x: chain().forward(x), X, expected=expected, assume="monotone")
+    check(lambda x: chain().forward(x), X, expected=expected)
 
 
 @pytest.mark.slow
@@ -160,7 +160,7 @@ def test_splines_on_and_around_their_knots(library, dtype):
             knots, forward = bijectors.paramax.unwrap(own).x_pos[1:-1], own.transform_and_log_det
         x = np.concatenate([around(knots, dtype), dtype([-1e30, -7, 1e30])])
         y, ldj = jax.jit(jax.vmap(forward))(x)
-        found, ildj = each(lambda x: forward(x)[0], y, assume="monotone")
+        found, ildj = each(lambda x: forward(x)[0], y)
     eps = np.finfo(dtype).eps
     np.testing.assert_allclose(found, x, 32 * eps, 64 * eps)
     np.testing.assert_allclose(-ildj, ldj, 0, 2e3 * eps)

@@ -126,11 +126,11 @@ def holds(condition: Any, mask: Mask) -> bool:
 
 
 _SMOOTH_ABOVE_ZERO = {"sqrt", "rsqrt", "log", "log2", "pow", "lgamma", "digamma"}
-_ROUGH = "log1p cbrt asin acos acosh atanh erf_inv logit ndtri cholesky"
+_ROUGH = "log1p cbrt asin acos acosh atanh erf_inv logit ndtri cholesky rem remainder wrapped_angle"
 
 
 def may_be_singular(op: Op) -> bool:
-    """Whether finite operands may give a result or a derivative that is not finite."""
+    """Whether finite operands may give a jump, or a result or a derivative that is not finite."""
     if op.name == "call":
         return any(map(may_be_singular, op.covers))
     if op.name == "div" or (op.name == "integer_pow" and op.params["y"] < 0):
@@ -144,6 +144,10 @@ def is_real(var: Var) -> bool:
     return any(jnp.issubdtype(var.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
 
 
+# Other arithmetic on integers may wrap around.
+_NO_OVERFLOW = ("remainder", "rem", "select_n", "identity")
+
+
 def _derived_from(var: Var) -> Sequence[Var]:
     op = var.producer
     if not is_real(var) or fixed(var) is not None:
@@ -151,7 +155,7 @@ def _derived_from(var: Var) -> Sequence[Var]:
     if op is None:
         return [var.outer] if var.outer else []
     if op.name in _RULES:
-        return op.ins if is_float(var) else []  # Integers wrap around.
+        return op.ins if is_float(var) or op.name in _NO_OVERFLOW else []
     return op.ins if any(isinstance(link, Copies) for _, _, link in rule_of(op).links(op)) else []
 
 
@@ -286,6 +290,15 @@ def _total(op: Op, a: Bounds) -> Bounds:
     return Bounds.of((0 if above else -np.inf, 0 if below else np.inf), nonzero)
 
 
+def _remainder(op: Op, a: Bounds, b: Bounds) -> Bounds:
+    """It has the sign of the divisor, or for `rem` that of the dividend."""
+    size = np.maximum(np.maximum(-b.low, b.high) - (not is_float(op.out)), 0)
+    if op.name == "rem" and not is_float(op.out):  # By zero, it gives the dividend.
+        size = np.where(b.nonzero, size, np.inf)
+    signed = a if op.name == "rem" else b
+    return Bounds.of((np.where(signed.low < 0, -size, 0), np.where(signed.high > 0, size, 0)))
+
+
 def _erf_inv(op: Op, a: Bounds) -> Bounds:
     return Bounds.of((np.where(a.low < 0, -np.inf, 0), np.where(a.high > 0, np.inf, 0)), a.nonzero)
 
@@ -313,6 +326,8 @@ _RULES: dict[str, Callable[..., Bounds]] = {
     "select_n": _select,
     "logaddexp": _logaddexp,
     "logit": _logit,
+    **dict.fromkeys(["remainder", "rem"], _remainder),
+    "wrapped_angle": lambda op, a: Bounds.of((-np.pi, np.pi)),
     "erf_inv": _erf_inv,
     "sin": lambda op, a: Bounds.of(a.interval.sine(0)),
     "cos": lambda op, a: Bounds.of(a.interval.sine(np.pi / 2)),

@@ -26,7 +26,7 @@ class Domain:
         ]
         for low, high in self._bounds:
             are_constant = isinstance(low, np.ndarray) and isinstance(high, np.ndarray)
-            if are_constant and not (low < high).all():
+            if are_constant and not (low < high if is_float(low) else low <= high).all():
                 raise UsageError(
                     "In `domain=(low, high)`, each `low` must be less than its `high`."
                 )
@@ -97,5 +97,10 @@ def _bound(value: Any, aval: Aval, unbounded: float) -> Any:
         )
     if not traced and (bound == unbounded).all():
         return None
+    if not traced and jnp.issubdtype(aval.dtype, jnp.integer):  # A float32 would round them.
+        whole, info = np.ceil(bound) if unbounded < 0 else np.floor(bound), jnp.iinfo(aval.dtype)
+        with np.errstate(invalid="ignore"):
+            whole = np.maximum(whole, info.min)
+            return np.where(whole >= info.max, aval.dtype.type(info.max), whole.astype(aval.dtype))
     with np.errstate(over="ignore"):
         return bound.astype(aval.dtype) if is_float(aval) else bound

@@ -67,6 +67,10 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def is_complex(x: Any) -> bool:
+    return x.dtype is not None and jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
 @dataclasses.dataclass(frozen=True)
 class GraphSetting:
     """The options under which a graph and its bodies are planned, and what planning notes.
@@ -83,6 +87,7 @@ class GraphSetting:
             only a later step finds invalid.
         flats: Collects the operations that end a function with a flat piece.
         imported: Collects the products in a body whose matrix is computed outside of it.
+        in_parts: Whether complex arithmetic is rewritten as real arithmetic.
         by_case: Whether masks may depend on a traced predicate. If not, it is a mere coefficient.
         predicates: Collects the predicates that masks did depend on.
         affine_only: Whether to skip the `solvers`, whose guards would overrule a user's inverse.
@@ -100,6 +105,7 @@ class GraphSetting:
     fragile: set["Op"] = dataclasses.field(default_factory=set)
     flats: dict["Op", None] = dataclasses.field(default_factory=dict)
     imported: dict["Op", None] = dataclasses.field(default_factory=dict)
+    in_parts: bool = False
     by_case: bool = True
     predicates: set[Var] = dataclasses.field(default_factory=set)
     affine_only: bool = False

@@ -19,6 +19,7 @@ from ..._program import bind
 from ..facts.constants import evaluating, hide
 from ..graph.graph import Graph, GraphSetting, Op, OpOrigin, Var
 from ..graph.rule import RULES
+from .complexes import hartley, hartley_p
 from .effects import effect_names, muted
 from .recognise import Reference, recognise
 from .rewrites import Inlined, inlined, is_apply
@@ -117,6 +118,10 @@ class _Builder:
         changes_type = eqn.params.get("out_dtype") is not None
         if name == "mul" and ins[0] is ins[1] and ins[0].live and not changes_type:
             return self._add("square", lambda x: [lax.mul(x, x)], ins[:1], avals, {}, origin)
+        if eqn.primitive is hartley_p:
+            return self._add(
+                name, lambda x, **kw: [hartley(x, **kw)], ins, avals, eqn.params, origin
+            )
         if name in RULES and RULES[name].broadcasts:
             ins = [self._broadcast(var, avals[0], origin) for var in ins]
         outs = self._add(

@@ -9,20 +9,28 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jax.scipy import special
 
 from ..facts.constants import fixed
-from ..graph.graph import Op, Var, is_float
+from ..graph.graph import Op, Var
 
-# Each function, and the number of its arguments.
-_FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
-    "logaddexp": (jnp.logaddexp, 2),
-    "logaddexp2": (jnp.logaddexp2, 2),
-    "logit": (special.logit, 1),
-    "ndtr": (special.ndtr, 1),
-    "ndtri": (special.ndtri, 1),
-}
+_FLOATS, _INTEGERS = (jnp.floating,), (jnp.integer,)
+# The name of each function, one spelling of it, the number of its arguments, and their types.
+_FUNCTIONS: list[tuple[str, Callable[..., Any], int, tuple[Any, ...]]] = [
+    ("logaddexp", jnp.logaddexp, 2, _FLOATS),
+    ("logaddexp2", jnp.logaddexp2, 2, _FLOATS),
+    ("logit", special.logit, 1, _FLOATS),
+    ("ndtr", special.ndtr, 1, _FLOATS),
+    ("ndtri", special.ndtri, 1, _FLOATS),
+    ("remainder", jnp.remainder, 2, _FLOATS + _INTEGERS),
+    ("remainder", lambda x, p: x - p * jnp.floor(x / p), 2, _FLOATS),
+    ("remainder", lambda x, p: x - jnp.floor(x / p) * p, 2, _FLOATS),
+    ("wrapped_angle", lambda x: jnp.arctan2(jnp.sin(x), jnp.cos(x)), 1, _FLOATS),
+    ("rotation", lambda x, a, b: (x << a) | lax.shift_right_logical(x, b), 3, _INTEGERS),
+    ("rotation", lambda x, a, b: lax.shift_right_logical(x, b) | (x << a), 3, _INTEGERS),
+]
 _SINGLE_PRECISION = ("ndtr", "ndtri")
 
 
@@ -35,9 +43,11 @@ class Reference(NamedTuple):
 
 def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[Var]] | None:
     """The name, function and operands of what computes `var`, if it is one of these."""
-    if not var.live or var.dtype is None or not is_float(var):
+    if not var.live or var.dtype is None:
         return None
-    for name, (f, arity) in _FUNCTIONS.items():
+    for name, f, arity, kinds in _FUNCTIONS:
+        if not any(jnp.issubdtype(var.dtype, kind) for kind in kinds):
+            continue
         if name in _SINGLE_PRECISION and var.dtype.itemsize < 4:
             continue
         reference, bound = references(f, arity, var.dtype), dict[Var, Var]()

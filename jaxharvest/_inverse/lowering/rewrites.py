@@ -14,6 +14,7 @@ from ..._jax import Jaxpr
 from ..._program import Cond, HiCall, PlainCall, Scan, Vmap, called_jaxpr, higher_order, unrolled
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import GraphSetting, Var
+from .complexes import in_parts
 from .conditions import unstacked_argmax
 from .effects import muted
 from .platforms import branch_taken
@@ -70,6 +71,8 @@ def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
     if name == "argmax" and (unstacked := unstacked_argmax(ins[0], params)):
         argmax, operands = unstacked
         return Inlined(_trace(argmax, eqn, operands), False, borrowed=True, operands=operands)
+    if setting.in_parts and (real := in_parts(eqn, ins)):
+        return Inlined(_trace(real[0], eqn, real[1]), False, borrowed=True, operands=real[1])
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
 

@@ -10,9 +10,10 @@ from ..._base import NonInvertibleError
 from ..execution.pieces import bounding_box, crop
 from ..execution.schedule import Plan
 from ..facts.constants import fixed
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_float
 from ..graph.masks import ALL, Mask
 from ..graph.rule import CUSTOM
+from .blame import loses_information
 
 _LISTED = 4
 
@@ -39,7 +40,10 @@ def unsolved(
     inputs = sum(var.size for var in graph.inputs)
     remedy = "Pass what is known as a keyword, or close over it."
     if obstacle := max(plan.obstacles, key=lambda obstacle: obstacle.lossy, default=None):
-        claim = "{} is not injective" if obstacle.lossy else "could not prove that {} is injective"
+        # Floats cannot be packed into fewer floats.
+        shrinks = outputs < inputs and all(map(is_float, (*graph.inputs, *graph.outputs)))
+        is_sure = obstacle.lossy and (shrinks or loses_information(obstacle.op, graph))
+        claim = "{} is not injective" if is_sure else "could not prove that {} is injective"
         cause, remedy = f"{claim.format(obstacle.op)}: {obstacle.reason}", obstacle.remedy
     elif any(not var.consumers for _, var in unknown):
         cause = "it is not injective: its result does not depend on all of its inputs"

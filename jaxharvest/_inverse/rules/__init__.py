@@ -1,3 +1,14 @@
 """The rule of each operation, by family. Importing a module registers its rules."""
 
-from . import control, counted, devices, elementwise, linear, marked, movement, sites
+from . import (
+    complexes,
+    control,
+    counted,
+    devices,
+    elementwise,
+    linear,
+    marked,
+    movement,
+    sites,
+    wraps,
+)

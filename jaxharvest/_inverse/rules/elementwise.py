@@ -13,11 +13,11 @@ from jax.nn import log_sigmoid
 
 from ..execution.run import Binding, Run
 from ..facts.bounds import nonzero, zeros
-from ..graph.graph import Op, Var, is_float
+from ..graph.graph import Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import InverseRule, Known, Obstacle, Part, State, Step, register, rule_of
-from .scalars import CHOOSERS, LN2, UNARY, Chooser, ScalarInverse, log_abs, not_onto
+from .scalars import CHOOSERS, LN2, UNARY, Chooser, ScalarInverse, log_abs, not_onto, of_complex
 
 
 class Elementwise(InverseRule):
@@ -34,22 +34,19 @@ class Elementwise(InverseRule):
         return [wanted[0] if var.live else ALL for var in op.ins]
 
 
-class _Lossy(Elementwise):
-    _remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
-    refusal = (True, "it maps many values to one", _remedy)
+class Lossy(Elementwise):
+    def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
+        remedy = "Leave it out, or apply it only to values that a coupling is conditioned on."
+        # Two unknown operands may hold the parts of one value, as they do in a rotation of bits.
+        is_single = sum(var.live for var in op.ins) == 1
+        yield Obstacle(op, is_single, "it maps many values to one", remedy)
 
 
 def is_lossy(op: Op) -> bool:
-    return isinstance(rule_of(op), _Lossy)
+    return isinstance(rule_of(op), Lossy)
 
 
-class _Complex(Elementwise):
-    """No step solves for a complex number, but an affine region may pass through some."""
-
-    refusal = (False, "complex values invert only within a linear map")
-
-    def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
-        return True
+_ANY_FIELD = ("add", "add_any", "sub", "neg")
 
 
 class ScalarRule(Elementwise):
@@ -66,6 +63,8 @@ class ScalarRule(Elementwise):
 
     def formulas(self, op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
         """How to solve for these elements of operand `i`."""
+        if is_complex(op.ins[i]) and op.name not in _ANY_FIELD:
+            return of_complex(op, i, mask)
         if callable(self._inverse):
             return self._inverse(op, i, mask)
         if i:
@@ -139,7 +138,7 @@ def _step(op: Op, f: ScalarInverse | Obstacle, i: int, mask: Mask, state: State)
     x, y, known = op.ins[i], op.out, [var for j, var in enumerate(op.ins) if j != i]
     if isinstance(f, Obstacle):
         return f
-    if not is_float(x) and f.point is not None:
+    if not (is_float(x) or is_complex(x)) and f.point is not None:
         return not_onto(op)
     if op.name in _WITH_EDGES:
         op.setting.fragile.add(op)
@@ -159,7 +158,7 @@ class _ScalarStep:
     def solve(self, run: Run) -> None:
         op, f = self._op, self._f
         y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
-        if f.usable and (axes := _copied_along(op.ins[self._i])):
+        if f.usable and is_float(op.out) and (axes := _copied_along(op.ins[self._i])):
             y, *known = self._filled(run, self._best_copy(run, axes, y, *known), 1)
         ok = self._check(run, f.image, y, known, f"The value is outside the range of {op}.")
         if run.mode.mends and f.point:
@@ -222,7 +221,8 @@ class _ScalarStep:
         """Adds the log-slopes to the ledger, or returns them if they travel with the elements."""
         f, terms = self._f, []
         if run.mode.log_det and f.log_slope:
-            terms.append(f.log_slope(*map(run.real, (x, y, *known))))
+            sizes = (jnp.abs(v) if jnp.iscomplexobj(v) else v for v in (x, y, *known))
+            terms.append(f.log_slope(*map(run.real, sizes)))
         if run.mode.log_det and f.scale:
             log_scale = self._log_scale(run)
             terms.append(log_scale if f.scale > 0 else -log_scale)
@@ -290,10 +290,9 @@ def _log_abs(var: Var, mask: Mask, known: Known, reads: list[Part], depth: int =
 _KINDS = dict(add=_Additive, add_any=_Additive, sub=_Additive, mul=_Product, div=_Quotient)
 for _name, _inverse in (UNARY | CHOOSERS).items():
     register(_KINDS.get(_name, ScalarRule)(_inverse), _name)
-register(_Complex(), "real imag conj complex")
 register(
-    _Lossy(),
-    "floor ceil round sign rem reduce_precision is_finite eq ne lt le gt ge and or shift_left "
+    Lossy(),
+    "floor ceil round sign reduce_precision is_finite eq ne lt le gt ge and or shift_left "
     "shift_right_logical shift_right_arithmetic population_count clz eq_to le_to lt_to bessel_i0e",
 )
 register(

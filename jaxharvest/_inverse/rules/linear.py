@@ -20,7 +20,7 @@ from ..execution.rounding import as_solution
 from ..execution.run import Binding, Run, conform
 from ..facts.bounds import zeros
 from ..facts.constants import constant, evaluating
-from ..graph.graph import Op, Var, is_float
+from ..graph.graph import Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, Shape, ranked
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, Part, State, Step, register
@@ -29,7 +29,7 @@ from .scalars import log_abs, not_onto
 _MORE = "Return as many values as there are inputs."
 
 
-def _whole_vectors(link: Link, x: Var, y: Var, state: State) -> tuple[Mask, Mask]:
+def whole_vectors(link: Link, x: Var, y: Var, state: State) -> tuple[Mask, Mask]:
     """The vectors that are wholly unknown in `x` and credited in `y`, as a mask of each array."""
     solved = ~link.pull(~(state.credit(y) & link.push(~state.known(x))))
     return solved, link.push(solved)
@@ -83,14 +83,16 @@ class _MatrixSystem(NamedTuple):
 
     def steps(self, link: Link, state: State) -> Iterator[Step | Obstacle]:
         op = self.op
-        if not is_float(self.x):
+        if is_complex(self.x) or is_complex(self.a):
+            yield Obstacle(op, False, "its operands are complex")
+        elif not is_float(self.x):
             yield not_onto(op)
         elif self.xs.length > self.ys.length:
             yield Obstacle(op, True, f"it maps {self.xs.length} numbers to {self.ys.length}", _MORE)
         elif self.xs.length == 1 or self.xs.length < self.ys.length:
             yield Obstacle.partly_known(op)
         else:
-            solved, spent = _whole_vectors(link, self.x, op.out, state)
+            solved, spent = whole_vectors(link, self.x, op.out, state)
             how = self.how or self._structure(state)
             yield self._step(solved, spent, how, state) if solved else Obstacle.partly_known(op)
 
@@ -315,13 +317,6 @@ class _Linear(InverseRule):
         return True
 
 
-class _Fourier(_Linear):
-    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
-        rank = len(op.out.shape)
-        mixed = range(rank - len(op.params["fft_lengths"]), rank)
-        yield 0, 0, Axes.aligned(op.ins[0].shape, op.out.shape, mixed)
-
-
 class _Ordering(InverseRule):
     refusal = (True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
 
@@ -381,7 +376,7 @@ class _Cumulative(InverseRule):
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         (x,), y, total = op.ins, op.out, _TOTALS.get(op.name)
-        solved, _ = _whole_vectors(self.links(op)[0][2], x, y, state)
+        solved, _ = whole_vectors(self.links(op)[0][2], x, y, state)
         if total is None:
             yield Obstacle(op, True, "it forgets the elements that set no record")
         elif total.valid and not is_float(x):
@@ -431,7 +426,6 @@ register(_Convolution(), "conv_general_dilated")
 register(_TriangularSolve(), "triangular_solve")
 register(_Reduction(), "reduce_sum reduce_prod reduce_max reduce_min argmax argmin")
 register(_Reduction(), "reduce_and reduce_or reduce_xor")
-register(_Fourier(), "fft")
 register(_Linear(), "reduce_window_sum")
 register(_Ordering(), "sort top_k")
 register(_Cumulative(), "cumsum cumprod cumlogsumexp cummax cummin")

@@ -16,7 +16,7 @@ from ..._interpreter import gathered
 from ..execution.pieces import bounding_box, crop, rearrangement, sliced
 from ..execution.run import Run, conform
 from ..facts.constants import RETYPING, applied, branch_index, broadcast, cases, constant
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, is_complex
 from ..graph.links import Axes, BoxCopies, Copies, Link, ids
 from ..graph.masks import ALL, LARGE, NONE, Box, Mask
 from ..graph.rule import (
@@ -113,7 +113,7 @@ class _Cast(Identity):
             before, after = jnp.finfo(x.dtype), jnp.finfo(y.dtype)
             keeps = after.nmant >= before.nmant and after.nexp >= before.nexp
             # JAX computes many half-precision functions in float32, and casts back.
-            if keeps or x.aval.weak_type or y.dtype in op.setting.widest:
+            if keeps or x.aval.weak_type or after.dtype in op.setting.widest:
                 return None
         elif not floats[0] and (
             floats[1] or y.dtype.itemsize > x.dtype.itemsize or x.dtype == bool
@@ -125,8 +125,8 @@ class _Cast(Identity):
         return Obstacle(op, True, f"it rounds {x.dtype} to {y.dtype}", remedy)
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        if jnp.issubdtype(op.ins[0].dtype, jnp.complexfloating):
-            yield Obstacle(op, False, "complex values invert only within a linear map")
+        if is_complex(op.ins[0]) != is_complex(op.out):
+            yield Obstacle(op, False, "it casts between real and complex numbers")
         elif obstacle := self._obstacle(op):
             yield obstacle
         else:

@@ -391,10 +391,55 @@ def _limited(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     return ScalarInverse(lambda y, *_: y, None, image, point=(0.0,) * (2 + len(known)))
 
 
+def _rotation(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
+    """`(x << a) | (x >> b)`."""
+    a, b, bits = *map(fixed, op.ins[1:]), jnp.iinfo(op.out.dtype).bits
+    if i or a is None or b is None or not holds((a >= 0) & (b >= 0) & (a + b == bits), mask):
+        return Obstacle(op, False, f"its two shifts are not constants that add up to {bits}")
+
+    def inverse(y: Any, a: Any, b: Any) -> Any:
+        return lax.shift_right_logical(y, jnp.asarray(a, y.dtype)) | (y << b)
+
+    return ScalarInverse(inverse, point=None)
+
+
+def of_complex(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
+    """A complex slope counts twice. Each `log_slope` here is given absolute values."""
+    nonzero = lambda z, *_: z != 0  # noqa: E731
+    ones = (1.0, 1.0, 1.0)
+    match op.name, i:
+        case ("mul", _) | ("div", 0):
+            power, undo = (2, operator.truediv) if op.name == "mul" else (-2, operator.mul)
+            return ScalarInverse(
+                undo, lambda x, y, k: power * jnp.log(k), point=ones, usable=nonzero
+            )
+        case "div", 1:
+            log_slope = lambda x, y, k: 2 * jnp.log(k) - 4 * jnp.log(x)  # noqa: E731
+            return ScalarInverse(lambda y, k: k / y, log_slope, nonzero, nonzero, ones, 0, nonzero)
+        case "integer_pow", 0 if op.params["y"] == -1:
+            return ScalarInverse(
+                jnp.reciprocal, lambda x, y: -4 * jnp.log(x), nonzero, nonzero, ones[1:]
+            )
+        case "log", 0:
+            image = lambda y: jnp.abs(y.imag) <= PI  # noqa: E731
+            return ScalarInverse(jnp.exp, lambda x, y: -2 * jnp.log(x), image, nonzero, (1.0, 0.0))
+        case "sqrt", 0:
+            image = lambda y: (y.real > 0) | ((y.real == 0) & (y.imag >= 0))  # noqa: E731
+            return ScalarInverse(
+                jnp.square, lambda x, y: -2 * jnp.log(2 * y), image, None, ones[1:]
+            )
+    repeats = op.name in _REPEATING or (op.name == "integer_pow" and op.params["y"] != 1)
+    reason = "it takes a value several times on" if repeats else "no rule inverts it on"
+    return Obstacle(op, repeats, f"{reason} the complex plane")
+
+
+_REPEATING = ("exp", "exp2", "expm1", "square", "abs", "sin", "cos", "tan", "sinh", "cosh", "tanh")
+
 CHOOSERS: dict[str, Chooser] = {
     **dict.fromkeys(["add", "add_any"], _exact(operator.sub, operator.sub)),
     "sub": _exact(operator.add, lambda y, k: k - y),
     "xor": _exact(jnp.bitwise_xor, jnp.bitwise_xor),
+    "rotation": _rotation,
     "mul": _mul,
     "div": _div,
     "logaddexp": _logaddexp(1.0),

@@ -52,7 +52,7 @@ def _is_single(span: Span) -> bool:
     return sum(var in span.unknown for var in span.last.ins) == 1
 
 
-def _may_be_flat(span: Span) -> bool:
+def may_be_flat(span: Span) -> bool:
     """Whether its result is a known value on some stretch, as at the ends of a table.
 
     A spline clips only in choices that its last `where` hides, and is spared the second search.
@@ -98,7 +98,7 @@ class _Monotone(Pointwise):
         super().__init__(pairing)
         (self._low, self._high), self._certifies = limits, certifies
         self._has_kinks = any(op.name in (*_KINKS, "select_n") for op in self.span.ops)
-        self._may_be_flat = _may_be_flat(self.span)
+        self._may_be_flat = may_be_flat(self.span)
         if self._may_be_flat:
             self.span.last.setting.flats[self.span.last] = None
 

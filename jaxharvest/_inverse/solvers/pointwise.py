@@ -1,6 +1,6 @@
 """The base of the solvers for a span in which each result depends on an unknown of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -93,18 +93,19 @@ class Pointwise(SpanSolver):
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
         x = self.invert(run, place(self.pairing.to_x(y), self.span.x), values)
         terms = self.pairing.to_x(run.terms(self.span.y)) if run.mode.per_element else None
-        return Binding(x, self._record(run, x, values, terms))
+        return Binding(x, self.record(run, lambda: self.log_slope(run, x, values), terms))
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         self.check(run, *lax.stop_gradient((x, self.f(x, values), values)))
-        if (terms := self._record(run, x, values, run.terms(self.span.x))) is not None:
+        terms = self.record(run, lambda: self.log_slope(run, x, values), run.terms(self.span.x))
+        if terms is not None:
             run.hand_on(self.span.y, self.pairing.to_y(terms), self.span.rows)
 
-    def _record(self, run: Run, x: Any, values: Sequence[Any], terms: Any) -> Any:
+    def record(self, run: Run, log_slope: Callable[[], Any], terms: Any) -> Any:
         """Adds the log-slopes to the ledger, or to `terms` if those travel with the elements."""
         if not run.mode.log_det:
             return None
-        span, own = self.span, run.real(self.log_slope(run, x, values))
+        span, own = self.span, run.real(log_slope())
         if terms is None:
             return run.add(span.last, own, span.x.shape, span.columns)
         return terms + run.where(span.columns, own, 0)

@@ -1,6 +1,23 @@
 """The nonlinear solvers, in the order that the planner tries them: the more exact ones first."""
 
-from . import bijective, branches, contraction, monotone, piecewise, ratio, sweeps, tied, triangular
+from ..rules import wraps
+from . import (
+    bijective,
+    branches,
+    contraction,
+    monotone,
+    piecewise,
+    ratio,
+    splines,
+    sweeps,
+    tied,
+    triangular,
+)
 
-_MODULES = (ratio, piecewise, monotone, tied, sweeps, branches, triangular, contraction)
-SOLVERS = (*(module.solver for module in _MODULES), sweeps.with_solved_masks, bijective.solver)
+_MODULES = (ratio, piecewise, splines, monotone, tied, sweeps, branches, triangular, contraction)
+SOLVERS = (
+    wraps.retried,
+    *(module.solver for module in _MODULES),
+    sweeps.with_solved_masks,
+    bijective.solver,
+)

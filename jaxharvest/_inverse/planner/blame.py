@@ -1,0 +1,101 @@
+"""Decides whether a refusal may say that a function *is not injective*.
+
+An operation that maps two values to one proves that only if the function's input can bring it to
+both, and if nothing else carries the difference to the outputs. `x + floor(x)` and
+`sort(cumsum(exp(x)))` are injective. Where this cannot tell, the refusal says "could not prove".
+"""
+
+import numpy as np
+
+from ..facts.bounds import hull
+from ..facts.constants import fixed
+from ..facts.domain import traced_bounds
+from ..facts.intervals import CURVES
+from ..graph.graph import Agenda, Graph, Op, Var, is_complex, is_float
+from ..graph.masks import ALL, NONE, Mask
+from ..graph.rule import rule_of
+
+# With one live operand, these reach all of the interval that their bounds give.
+_SHIFTS = {"add", "add_any", "sub", "neg"}
+_TIGHT = {*_SHIFTS, *CURVES, "mul", "div", "integer_pow", "logaddexp", "logit"}
+# These reach every value, if their operand does.
+_ONTO = {"dot_general", "cumsum", "triangular_solve", "fft", "conj"}
+_PARTS = {"complex", "real", "imag"}
+# Whether these lose anything depends on how their operands, or its elements, are related.
+_RELATING = {"max", "min", "clamp", "pow", "rem", "remainder", "sort", "top_k", "cummax", "cummin"}
+
+
+def loses_information(op: Op, graph: Graph) -> bool:
+    """Whether the function does, given that the operation or the region that it ends does."""
+    if any(map(traced_bounds, graph.inputs)):
+        return False
+    needs, inner = dict[Var, Mask](), {op}
+    pending, chain = Agenda(-1), list[Op]()
+
+    def enter(own: Op, wanted: list[Mask]) -> None:
+        for var, need in zip(own.ins, _needs(own, wanted), strict=True):
+            if var.live and need:
+                needs[var] = needs.get(var, NONE) | need
+                pending.push([var.producer] if var.producer else [])
+
+    enter(op, [ALL] * len(op.outs))
+    in_region = len(needs) > 1 or op.name == "select_n"
+    if in_region and op.name in _RELATING:
+        return False
+    while own := pending.pop():
+        open_ends = [var for var in needs if var.producer not in inner]
+        in_region &= len(open_ends) > 1 or open_ends[0].dtype == bool
+        chain += [] if in_region else [own]
+        inner.add(own)
+        enter(own, [needs.get(var, NONE) for var in own.outs])
+    ends = [var for var in needs if var.producer is None or var.producer in chain]
+    if any(_is_bypassed(var, needs[var], inner) for var in needs):
+        return False
+    is_free = not any(np.isfinite(hull(var)).any() for var in ends if var.dtype != bool)
+    if not is_free and not _goes_by_bounds(op):
+        return False
+    return all(_passes_all(own, is_free) for own in chain)
+
+
+def _needs(op: Op, wanted: list[Mask]) -> list[Mask]:
+    wanted = [mask.possibly for mask in wanted]
+    return [
+        need.possibly for need in rule_of(op).needs(op, wanted, lambda v: NONE if v.live else ALL)
+    ]
+
+
+def _is_bypassed(var: Var, mask: Mask, inner: set[Op]) -> bool:
+    for user in var.consumers:
+        needs = zip(user.ins, _needs(user, [ALL] * len(user.outs)), strict=True)
+        if user not in inner and any(own is var and need & mask for own, need in needs):
+            return True
+    return False
+
+
+def _goes_by_bounds(op: Op) -> bool:
+    """Whether the operation is still at fault if its operand is bounded."""
+    if op.name in ("sort", "top_k", "cummax", "cummin") or any(map(is_complex, op.ins)):
+        return False
+    if op.name in _RELATING and any(fixed(var) is None for var in op.ins if not var.live):
+        return False
+    return op.name in ("rem", "remainder") or all(is_float(var) for var in op.ins if var.live)
+
+
+def _passes_all(op: Op, is_free: bool) -> bool:
+    live = [var for var in op.ins if var.live]
+    if op.name == "convert_element_type":
+        return op.ins[0].dtype == op.out.dtype
+    if (
+        rule_of(op).is_movement(op, [ALL if var.live else NONE for var in op.ins])
+        or op.name in _PARTS
+    ):
+        return op.name in _PARTS or sum(var.size for var in op.outs) <= sum(
+            var.size for var in live
+        )
+    if len(live) > 1 or op.out.size > live[0].size:
+        return False
+    if not (is_float(op.out) or is_complex(op.out)):
+        return op.name in _SHIFTS
+    if is_free:
+        return op.name in _TIGHT | _ONTO
+    return op.name in _TIGHT and all(fixed(var) is not None for var in op.ins if not var.live)
