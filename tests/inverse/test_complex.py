@@ -173,3 +173,12 @@ def test_options():
     inside = jh.inverse(f, event_ndims=0, domain=(0, None))(z, c=1.0)
     assert np.isnan(inside).tolist() == [False, True]
     same(jh.inverse(fft.fft)(X), fft.ifft(X))
+
+
+def test_a_custom_inverse_and_a_plant_count_both_parts():
+    square = jh.custom_inverse(lambda z: z**2)
+    square.def_inverse_unary(jnp.sqrt)
+    z = np.complex64([2 + 1j, 1 - 1j])
+    same(jax.jit(jh.inverse_and_ildj(square))(z**2), (z, -np.log(np.float32(20 * 8))), 1e-5)
+    edited = jh.plant(jh.call_and_ldj(lambda z: jh.sow(z, "h") + 1))
+    same(edited({"h": lambda h: 3j * h}, z), (3j * z + 1, np.log(np.float32(81))), 1e-5)

@@ -23,6 +23,7 @@ _ONTO = {"dot_general", "cumsum", "triangular_solve", "fft", "conj"}
 _PARTS = {"complex", "real", "imag"}
 # Whether these lose anything depends on how their operands, or its elements, are related.
 _RELATING = {"max", "min", "clamp", "pow", "rem", "remainder", "sort", "top_k", "cummax", "cummin"}
+_BENDING = {*_RELATING, "select_n", "abs", "sign", "or", "and"}
 
 
 def loses_information(op: Op, graph: Graph) -> bool:
@@ -51,6 +52,12 @@ def loses_information(op: Op, graph: Graph) -> bool:
     ends = [var for var in needs if var.producer is None or var.producer in chain]
     if any(_is_bypassed(var, needs[var], inner) for var in needs):
         return False
+    # What is smooth and singular stays so after any map that keeps the number of elements.
+    region = inner.difference(chain)
+    if len(region) > 1 and is_float(op.out) and not any(own.name in _BENDING for own in region):
+        sizes = [var.size for var in needs if var.producer is None]
+        if all(is_float(var) and var.size <= sum(sizes) for var in ends):
+            return True
     is_free = not any(np.isfinite(hull(var)).any() for var in ends if var.dtype != bool)
     if not is_free and not _goes_by_bounds(op):
         return False

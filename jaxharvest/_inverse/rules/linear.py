@@ -379,6 +379,8 @@ class _Cumulative(InverseRule):
         solved, _ = whole_vectors(self.links(op)[0][2], x, y, state)
         if total is None:
             yield Obstacle(op, True, "it forgets the elements that set no record")
+        elif total.valid and is_complex(x):
+            yield Obstacle(op, False, "its operand is complex")
         elif total.valid and not is_float(x):
             yield not_onto(op)
         elif not solved:

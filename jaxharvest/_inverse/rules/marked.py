@@ -25,7 +25,7 @@ from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
 from ..execution.run import Binding, Run, conform
 from ..execution.schedule import Plan
-from ..graph.graph import Graph, Op, Var, is_float
+from ..graph.graph import Graph, Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE
 from ..graph.rule import InverseRule, Obstacle, State, Step, register, rule_of
@@ -71,7 +71,7 @@ class _MarkedCall:
         self._has_inverse = xs is not None
         self._solved = [u and (xs is None or xs[i] is not None) for i, u in enumerate(unknown)]
         self._xs = chosen(self._solved, self._operands)
-        self._xs_search &= any(map(is_float, self._xs))
+        self._xs_search &= any(is_float(x) or is_complex(x) for x in self._xs)
         self._check_shapes(xs)
         self._mask = ALL  # The elements to solve for. Only an elementwise call can do with fewer.
         self._plan: Plan | None = None
@@ -265,7 +265,12 @@ class _MarkedCall:
         sides = (
             chosen(_floats(own), own) for own in (body.outputs, chosen(self._solved, body.inputs))
         )
-        return Blocks(*(components.labels(dict.fromkeys(own, ALL)) for own in sides))
+
+        def labels(own: list[Var]) -> np.ndarray:
+            parts = np.repeat([1 + is_complex(var) for var in own], [var.size for var in own])
+            return np.repeat(components.labels(dict.fromkeys(own, ALL)), parts)
+
+        return Blocks(*map(labels, sides))
 
     def _flat(self, run: Run, xs: Sequence[Any]) -> tuple[Callable[[Any], Any], Any]:
         """The function from one vector of floats to another, and the vector that `xs` is."""
@@ -376,18 +381,25 @@ class _MarkedCall:
 
 
 def _floats(variables: Sequence[Var]) -> list[bool]:
-    """Which variables a Jacobian covers: the floats, if there are any."""
-    floats = list(map(is_float, variables))
+    """Which variables a Jacobian covers: the floats, real or complex, if there are any."""
+    floats = [is_float(var) or is_complex(var) for var in variables]
     return floats if any(floats) else [True] * len(variables)
 
 
 def _vector(values: Sequence[Any], variables: Sequence[Var]) -> Any:
-    return matrices.precise(flatten(chosen(_floats(variables), values)))
+    pairs = chosen(_floats(variables), list(zip(values, variables, strict=True)))
+    parts = [jnp.stack([jnp.real(x), jnp.imag(x)], -1) if is_complex(v) else x for x, v in pairs]
+    return matrices.precise(flatten(parts))
 
 
 def _from_vector(vector: Any, variables: Sequence[Var], others: Sequence[Any]) -> list[Any]:
-    floats = _floats(variables)
-    return filled(floats, unflatten(vector, chosen(floats, variables)), others)
+    own = chosen(floats := _floats(variables), variables)
+    layouts = [
+        Var(jax.core.ShapedArray((*v.shape, 2), vector.dtype)) if is_complex(v) else v for v in own
+    ]
+    pairs = zip(unflatten(vector, layouts), own, strict=True)
+    values = [lax.complex(x[..., 0], x[..., 1]) if is_complex(var) else x for x, var in pairs]
+    return filled(floats, values, others)
 
 
 def _has_rules(jaxpr: _jax.Jaxpr) -> bool:

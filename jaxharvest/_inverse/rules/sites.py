@@ -19,7 +19,7 @@ from ..._interpreter import chosen, widened
 from ..._runtime import Edit, Misfit, Value, echo_p
 from ..execution.run import Binding, Mode, Run, blank
 from ..execution.schedule import Plan
-from ..graph.graph import GraphSetting, Op, Var, is_float
+from ..graph.graph import GraphSetting, Op, Var, is_complex, is_float
 from ..graph.links import Link
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import Known, Obstacle, State, Step, register, rule_of
@@ -87,7 +87,7 @@ def _sown(
     Returns its results and, if the mode keeps them apart, their terms instead.
     """
     args, sown = [run.read(var) for var in operands], op.params["sown"]
-    passed = {y for _, y, mask in pairs if mask is ALL and is_float(y)}
+    passed = {y for _, y, mask in pairs if mask is ALL and (is_float(y) or is_complex(y))}
     if not (run.mode.log_det and passed):
         return dict(zip(op.outs, run.apply(op, args), strict=True)), {}
     ticketed = dataclasses.replace(op, params={"sown": sown.but(ticketed=True)})

@@ -183,13 +183,13 @@ class _Spline(Pointwise):
         """Seeks the piece that holds `x` if that is given, and else the one that takes `y`."""
         span, axes = self.span, frozenset().union(*map(_jax.varying, (y, *values)))
 
-        like = Var(jax.typeof(_jax.vary(y, axes)).update(weak_type=False))
-        low, high = (conform(jnp.asarray(end, y.dtype), like) for end in span.limits())
+        def full(value: Any, dtype: Any = y.dtype) -> Any:
+            return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), axes)
 
         def typed(w: _Walk) -> _Walk:
-            seen = Var(like.aval.update(dtype=np.dtype(np.int32)))
-            floats = jax.tree.map(lambda a: conform(jnp.asarray(a), like), w._replace(seen=None))
-            return floats._replace(seen=conform(jnp.asarray(w.seen), seen))
+            return jax.tree.map(full, w._replace(seen=None))._replace(seen=full(w.seen, np.int32))
+
+        low, high = map(full, span.limits())
 
         def step(state: tuple[Any, _Walk]) -> tuple[Any, _Walk]:
             return state[0] + 1, typed(self._advance(state[1], high, y, values, x))
