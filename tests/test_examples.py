@@ -257,6 +257,17 @@ def test_inverses_match_those_of_distrax(name):
     same(jax.jit(jh.inverse_and_ildj(forward, event_ndims=1))(y), theirs, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tarflow", "by_elements", "by_sweeps", "by_python_sweeps"])
+def test_autoregressive_training_steps_match_those_by_hand(name):
+    flows = importlib.import_module("autoregressive")
+    if name == "tarflow":
+        *densities, params, batch = flows.tarflow_case(6, width=8, channels=2, layers=1, batch=3)
+    else:
+        *densities, params, batch = flows.maf_case(getattr(flows, name), 6, width=8, batch=3)
+    same(*(flows.training_step(f)(params, batch) for f in densities), 1e-5)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_loops_match_those_of_flowjax():
     loops = importlib.import_module("loops")

@@ -301,7 +301,7 @@ def test_a_valid_edge_does_not_spoil_the_other_gradients(f, at_edge):
 
 def test_a_loop_too_long_to_write_out_names_the_limit():
     def f(x):
-        return lax.fori_loop(1, 999, lambda i, x: x.at[i].add(jnp.sin(x[i - 1])), x)
+        return lax.fori_loop(1, 999, lambda i, x: x.at[i // 2].add(jnp.sin(x[i])), x)
 
     with refused("too long to write out", "4096", "scan over the elements"):
         jh.inverse(f)(jnp.ones(999))

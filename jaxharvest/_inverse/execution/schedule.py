@@ -154,6 +154,7 @@ def _effects_alone(op: Op) -> PlanAction:
 
 def _forwards(graph: Graph, steps: Sequence[Step], piecemeal: frozenset[Op]) -> list[PlanAction]:
     """Evaluates what the outputs, the effects and the steps need, in program order."""
+    steps = [own for step in steps for own in step.forwards or [step]]
     at: dict[Op, list[Step]] = {}
     for step in steps:
         at.setdefault(step.ops[-1], []).append(step)
@@ -235,7 +236,7 @@ class Schedule:
         op, solved = step.ops[-1], {var for var, mask in step.solves if mask is ALL}
         missing = [var for var in op.ins if self._has(var) is not ALL]
         whole = len(step.ops) == 1 and solved.issuperset(missing) and len(missing) <= len(solved)
-        self._append(PlanAction(op, step.solve), step.ops, whole)
+        self._append(PlanAction(op, step.solve), step.ops, whole and not step.is_silent)
         self.receive([*step.solves, *step.gives])
         self.steps.append(step)
 

@@ -92,9 +92,13 @@ def broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) ->
 
 def applied(op: Op, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Runs an operation at once, on one device."""
-    params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
     with evaluating():
-        return op.apply(*args, **params | changes)
+        return unsharded(op, args, **changes)
+
+
+def unsharded(op: Op, args: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    params = {k: None if k.endswith("sharding") else v for k, v in op.params.items()}
+    return op.apply(*args, **params | changes)
 
 
 # Cases

@@ -9,10 +9,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .masks import ALL, NONE, NOWHERE, Box, Cases, Mask, Shape, as_slice, ranked
+from .masks import ALL, NONE, NOWHERE, Box, Cases, Mask, Shape, as_slice, compress, ranked
 
 
 def ids(shape: Shape, start: int = 0) -> np.ndarray:
@@ -181,4 +184,58 @@ class BoxCopies(Copies):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class AxisCopies(Copies):
+    """Copies along whole axes, as in a transpose, a reshape or a broadcast.
+
+    It moves facts without numbering the elements, and axes of size 1 stay so where they can.
+
+    Attributes:
+        groups: Pairs of the operand's axes and the result's that hold the same elements in the same
+            order. The other axes have size 1 in the operand.
+    """
+
+    groups: Sequence[tuple[Sequence[int], Sequence[int]]]
+
+    def move(self, array: Any, fill: object) -> Any:
+        rank, xp = len(self.source), jnp if isinstance(array, jax.Array) else np
+        before, after = list(array.shape), [1] * len(self.target) + list(array.shape[rank:])
+        for ours, theirs in self.groups:
+            if any(array.shape[axis] > 1 for axis in ours):
+                for shape, full, axes in (before, self.source, ours), (after, self.target, theirs):
+                    for axis in axes:
+                        shape[axis] = full[axis]
+        read, written = ([a for group in self.groups for a in group[side]] for side in (0, 1))
+        read += [axis for axis in range(len(before)) if axis not in read]
+        written += [axis for axis in range(len(after)) if axis not in written]
+        moved = xp.broadcast_to(array, before).transpose(read).reshape([after[a] for a in written])
+        return moved.transpose(np.argsort(written).tolist())
+
+    def pull(self, wanted: Mask) -> Mask:
+        if wanted.key is not None:
+            return super().pull(wanted)
+        kept = {axis for _, theirs in self.groups for axis in theirs}
+        table = ranked(wanted.table, len(self.target) + 1)
+        table = table.any(tuple(set(range(len(self.target))) - kept), keepdims=True)
+        back = [(theirs, ours) for ours, theirs in self.groups]
+        return Mask.of(AxisCopies(self.target, self.source, self.find, True, back).move(table, 0))
+
+
 Link = Axes | Copies
+
+
+def along(link: Link, marks: Any) -> Any:
+    """Gives each element of the result the largest mark of those that it draws on, or else zero."""
+    xp: Any = jnp if isinstance(marks, jax.Array) else np
+    if isinstance(link, Axes):
+        mixed = tuple(i for i, axis in enumerate(link.kept) if axis is None)
+        places = [axis for axis in link.kept if axis is not None]
+        kept = xp.asarray(marks.max(mixed, initial=marks.dtype.type(0)))
+        new = tuple(set(range(len(link.target))) - set(places))
+        return xp.expand_dims(kept.transpose(np.argsort(places)), new)
+    if xp is np:
+        return compress(np.asarray(link.move(np.asarray(marks), 0)))
+    if isinstance(link, AxisCopies):
+        return link.move(marks, 0)
+    flat = jnp.broadcast_to(marks, link.source).ravel()
+    return jnp.concatenate([flat, jnp.zeros(1, flat.dtype)])[link.index]

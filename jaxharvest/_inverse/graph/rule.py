@@ -43,6 +43,9 @@ class Step:
         mixes: Whether its Jacobian block is more than a permuted diagonal.
         wastes: Whether it spends more credit than it hands on.
         keeps_order: If it may jump, says whether it is monotone between its operands in two runs.
+        forwards: Smaller steps that do the work of `measure`, if it needs only some of the `ops`
+            and `reads`. The other operations are then evaluated as they are anywhere else.
+        is_silent: Whether `solve` leaves out the effects of its operation, which must run later.
     """
 
     ops: list[Op]
@@ -56,6 +59,8 @@ class Step:
     mixes: bool = False
     wastes: bool = False
     keeps_order: Callable[[Sequence[Any]], Any] | None = None
+    forwards: Sequence["Step"] = ()
+    is_silent: bool = False
 
 
 CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."

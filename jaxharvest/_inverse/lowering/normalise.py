@@ -15,7 +15,7 @@ from ..._base import NonInvertibleError
 from ..._effects import first_change
 from ..._interpreter import REPLICATING, is_concrete
 from ..._jax import Aval, Jaxpr, Params
-from ..._program import bind
+from ..._program import bind, bodies_of
 from ..facts.constants import evaluating, hide
 from ..graph.graph import Graph, GraphSetting, Op, OpOrigin, Var
 from ..graph.rule import RULES
@@ -47,6 +47,19 @@ def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:
         Var(aval, outer.live, outer=outer, is_copy=True, spread=outer.spread)
         for aval, outer in zip(avals, outers, strict=True)
     ]
+
+
+def body_of_scan(op: Op) -> Graph:
+    """A scan's body without its effects, in which all that changes from step to step is live."""
+    if body_of_scan not in op.memo:
+        (loop,) = bodies_of(op.origin.eqn)
+        jaxpr = muted(loop.jaxpr) if op.effects else loop.jaxpr
+        inputs = inputs_like(jaxpr, op.ins)
+        for i, var in list(enumerate(inputs))[loop.carry.start :]:
+            var.live, var.is_copy = True, False
+            var.outer = None if i in loop.carry else var.outer
+        op.memo[body_of_scan] = normalise(jaxpr, inputs, op.setting, op)
+    return op.memo[body_of_scan]
 
 
 @functools.cache

@@ -11,7 +11,17 @@ from jax import lax
 from ... import _jax
 from ..._interpreter import vmap
 from ..._jax import Jaxpr
-from ..._program import Cond, HiCall, PlainCall, Scan, Vmap, called_jaxpr, higher_order, unrolled
+from ..._program import (
+    Cond,
+    HiCall,
+    PlainCall,
+    Scan,
+    Vmap,
+    called_jaxpr,
+    has_custom_rule,
+    higher_order,
+    unrolled,
+)
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import GraphSetting, Var
 from .complexes import in_parts
@@ -42,7 +52,7 @@ def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
     """What to put in the place of an equation with these operands, if anything."""
     name, params, how = eqn.primitive.name, eqn.params, higher_order(eqn.primitive)
     is_plain = isinstance(how, PlainCall)
-    if not (is_plain or (eqn.outvars and any(var.live for var in ins))):
+    if not (is_plain or (eqn.outvars and any(var.live for var in ins)) or _is_softmax(eqn)):
         return None
     if setting.seals and setting.seals(eqn.primitive, params):
         return None
@@ -75,6 +85,13 @@ def inlined(eqn: Any, ins: list[Var], setting: GraphSetting) -> Inlined | None:
         return Inlined(_trace(real[0], eqn, real[1]), False, borrowed=True, operands=real[1])
     simpler = _ARITHMETIC.get(name) or _split_scatter(eqn, ins)
     return Inlined(_trace(lambda *xs: [simpler(*xs)], eqn), borrowed=True) if simpler else None
+
+
+def _is_softmax(eqn: Any) -> bool:
+    """Whether a call looks like one. Even on known values, its zeros may order the unknowns."""
+    body = called_jaxpr(eqn) if has_custom_rule(eqn.primitive) else None
+    names = {own.primitive.name for own in _jax.parts(body)[0].eqns} if body else set()
+    return names >= {"reduce_max", "exp", "div"}
 
 
 def _trace(f: Callable[..., Sequence[Any]], eqn: Any, operands: Sequence[Var] = ()) -> Jaxpr:

@@ -14,6 +14,7 @@ from ..._program import bodies_of
 from ..execution.run import Binding, Run, RunLedger
 from ..execution.schedule import Plan
 from ..facts.constants import constant
+from ..graph.evaluation import original
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes
 from ..graph.masks import ALL, NONE, Mask
@@ -32,6 +33,7 @@ from .bodies import (
     store_results,
     sure_masks,
 )
+from .filling import WRITES, Fill, Loop
 
 # A scan that cannot be undone as a loop is unrolled, if that takes no more operations than this.
 MAX_UNROLLED = 4096
@@ -120,7 +122,8 @@ class _ScanLoop:
     def computable(self, known: _ScanArgs) -> _ScanArgs:
         """What every step can compute, going forwards."""
         while True:
-            outs = self.split(computable(self.body, known.flat()), results=True)
+            made = [mask.surely for mask in computable(self.body, known.flat())]
+            outs = self.split(made, results=True)
             carry = list(map(Mask.__and__, known.carry, outs.carry))
             if _all_same(carry, known.carry):
                 return outs._replace(carry=carry)
@@ -236,38 +239,57 @@ class _ScanLoop:
         return body_step(self.op, [found], masks, solve, functools.partial(self.measure, found))
 
 
+def _loop_of(op: Op) -> _ScanLoop:
+    if "loop" not in op.memo:
+        op.memo["loop"] = _ScanLoop(op)
+    return op.memo["loop"]
+
+
+def is_short(op: Op) -> bool:
+    """Whether a scan may be unrolled."""
+    return op.params["length"] * len(_loop_of(op).body.ops) <= MAX_UNROLLED
+
+
+def stepwise(op: Op, state: State) -> Step | Obstacle:
+    """Undoes a scan by a scan."""
+    loop, plans = _loop_of(op), []
+    known, credit = loop.per_step(loop.ins, state.known), loop.per_step(loop.outs, state.credit)
+    starts = known.carry and all(mask is ALL for mask in known.carry)
+    if op.params["length"]:
+        found = loop.forwards(known, credit, state) if starts else loop.backwards(known, credit)
+        if isinstance(found, Step):
+            return found
+        plans.append(found)
+    reason = "neither its first carry nor its last is known throughout"
+    obstacle = failure(op, plans, reason, op.origin.eqn if is_short(op) else None)
+    if is_short(op) or obstacle.lossy:
+        return obstacle
+    return obstacle._replace(
+        reason=f"{obstacle.reason}, and the loop around it is too long to write out, at "
+        f"more than {MAX_UNROLLED} operations",
+        remedy="If each step updates one element, scan over the elements" + OR_CUSTOM,
+    )
+
+
 class _ScanRule(InverseRule):
-    def _loop(self, op: Op) -> _ScanLoop:
-        if "loop" not in op.memo:
-            op.memo["loop"] = _ScanLoop(op)
-        return op.memo["loop"]
+    def _fills(self, op: Op) -> dict[int, Fill]:
+        ends = (original(var).producer for var in _loop_of(op).body.outputs)
+        return Loop.of(op).fills if any(end and end.name in WRITES for end in ends) else {}
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if not any(map(known, op.ins)):
             return [NONE] * len(op.outs)
-        loop = self._loop(op)
-        return loop.computable(loop.per_step(loop.ins, known)).flat()
+        loop = _loop_of(op)
+        results = loop.computable(loop.per_step(loop.ins, known)).flat()
+        for i, fill in self._fills(op).items():
+            results[i] |= known(loop.ins.carry[i]).surely - Mask.where(fill.written)
+        return results
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        loop, plans = self._loop(op), []
-        known, credit = loop.per_step(loop.ins, state.known), loop.per_step(loop.outs, state.credit)
-        starts = known.carry and all(mask is ALL for mask in known.carry)
-        if op.params["length"]:
-            found = loop.forwards(known, credit, state) if starts else loop.backwards(known, credit)
-            if isinstance(found, Step):
-                yield found
-                return
-            plans.append(found)
-        small = op.params["length"] * len(loop.body.ops) <= MAX_UNROLLED
-        reason = "neither its first carry nor its last is known throughout"
-        obstacle = failure(op, plans, reason, op.origin.eqn if small else None)
-        if not small and not obstacle.lossy:
-            obstacle = obstacle._replace(
-                reason=f"{obstacle.reason}, and the loop around it is too long to write out, at "
-                f"more than {MAX_UNROLLED} operations",
-                remedy="If each step updates one element, scan over the elements" + OR_CUSTOM,
-            )
-        yield obstacle
+        found = stepwise(op, state)
+        # Each step would be undone as a map of the whole array. `solvers/loops.py` does better.
+        if isinstance(found, Obstacle) or op.setting.affine_only or not self._fills(op):
+            yield found
 
 
 class _LinearSolve(InverseRule):

@@ -4,6 +4,7 @@ Most share one rule: apply the primitive to the elements' indices, and see where
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..execution.pieces import bounding_box, crop, rearrangement, sliced
 from ..execution.run import Run, conform
 from ..facts.constants import RETYPING, applied, branch_index, broadcast, cases, constant
 from ..graph.graph import Op, Var, is_complex
-from ..graph.links import Axes, BoxCopies, Copies, Link, ids
+from ..graph.links import Axes, AxisCopies, BoxCopies, Copies, Link, ids
 from ..graph.masks import ALL, LARGE, NONE, Box, Mask
 from ..graph.rule import (
     CUSTOM,
@@ -226,6 +227,25 @@ def _boxes(op: Op, i: int, j: int) -> tuple[Box, Box] | None:
     return tuple(read), tuple(written)
 
 
+def _groups(op: Op) -> list[tuple[list[int], list[int]]] | None:
+    """If it only regroups, reorders or adds axes: the pairs of axes that hold the same elements."""
+    source, target = op.ins[0].shape, op.out.shape
+    if op.name == "transpose":
+        return [([old], [new]) for new, old in enumerate(op.params["permutation"])]
+    if op.name == "broadcast_in_dim":
+        pairs = enumerate(op.params["broadcast_dimensions"])
+        return [([old], [int(new)]) for old, new in pairs if source[old] > 1]
+    if op.name not in ("reshape", "squeeze") or (op.name == "reshape" and op.params["dimensions"]):
+        return None
+    starts = [[math.prod(shape[:i]) for i in range(len(shape))] for shape in (source, target)]
+    groups = {start: ([], []) for start in set(starts[0]) & set(starts[1])}  # type: ignore[var-annotated]
+    for side, shape in enumerate((source, target)):
+        for axis, start in enumerate(starts[side]):
+            if shape[axis] > 1:
+                groups[max(cut for cut in groups if cut <= start)][side].append(axis)
+    return list(groups.values())
+
+
 class _Movement(Copying):
     def _indices(self, op: Op) -> range:
         return range(len(op.ins))[_INDICES.get(op.name, slice(0))]
@@ -257,6 +277,8 @@ class _Movement(Copying):
                     yield i, j, Axes.dense(operand.shape, result.shape)
                 elif operand.size and result.size and (boxes := _boxes(op, i, j)):
                     yield i, j, BoxCopies(*facts, *boxes)
+                elif operand.size and result.size and (groups := _groups(op)) is not None:
+                    yield i, j, AxisCopies(*facts, groups)
                 else:
                     yield i, j, Copies(*facts)
 

@@ -12,7 +12,7 @@ from ..execution.pieces import rearrangement
 from ..execution.run import Binding, Run, place
 from ..graph.graph import Op
 from ..graph.links import ids
-from .dependence import follow, numbered, owners
+from ..planner.dependence import follow, numbered, owners
 from .span import Override, Span, SpanSolver
 
 

@@ -25,10 +25,10 @@ from ..execution.stretches import DECISIONS, Layout, Stretch, between, stretch
 from ..facts.constants import constant, evaluating
 from ..graph.graph import Op, Var, is_float
 from ..graph.rule import Obstacle, State, Step
+from ..planner.dependence import follow, numbered, owners
 from ..rules.elementwise import is_lossy
 from ..rules.scalars import UNARY, log_abs
 from .cases import ASSUME
-from .dependence import follow, numbered, owners
 from .monotone import may_be_flat
 from .pointwise import Pairing, Pointwise
 from .span import Span, graph_of, inputs_of, shortest_spans

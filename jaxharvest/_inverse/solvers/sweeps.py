@@ -3,7 +3,8 @@
 The span is split into a *transformer* `t`, which is planned as if its coefficients were known, and
 a *conditioner* `c`, which is only evaluated. Each pass of the loop, a *sweep*, solves for one more
 *level*: the elements that depend only on earlier levels. If traced masks decide what depends on
-what, the levels are found and checked when the program runs.
+what, the levels are found and checked when the program runs. So are the weights of causal
+attention, which are zero only because they underflow.
 """
 
 import dataclasses
@@ -11,25 +12,26 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..execution import implicit
+from ..execution import claims, implicit
 from ..execution.run import Binding, Run, conform
 from ..execution.schedule import Plan
-from ..facts.constants import evaluating
+from ..facts.zeros import Reach, Zeros
+from ..graph.evaluation import computed
 from ..graph.graph import Op, Var
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import Obstacle, State, Step, rule_of
+from ..planner.dependence import Levels, follow, numbered, only, owners
 from ..planner.plan import plan
-from ..rules.bodies import failure
+from ..rules.bodies import failure, store_results
 from ..rules.elementwise import Elementwise
-from .dependence import Zeros, count_levels, follow, numbered, only, owners
 from .pointwise import Pairing
 from .span import (
+    Override,
     Span,
     SpanSolver,
     graph_of,
@@ -40,39 +42,46 @@ from .span import (
     shortest_spans,
 )
 
-# With no more unknowns than this, one pass finds what each depends on.
-_SMALL = 128
+# How many of the operations that read `x` are tried as the start of the transformer.
+_STARTS = 8
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    return _steps(stuck, state, lambda var: False)
+    return _steps(stuck, state, lambda var: False, [Reach.KNOWN])
 
 
 def with_solved_masks(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
-    """Also orders elements by masks that are computed from solved ones.
+    """Also orders elements by masks that are computed from solved ones, or that act on scores.
 
     Most such masks only gate a value, and leave a cycle. So every other solver goes first.
     """
     # The cache keeps the answers as they are now, for when the program runs.
-    return _steps(stuck, state, functools.cache(lambda var: state.known(var) is ALL))
+    return _steps(stuck, state, functools.cache(lambda var: state.known(var) is ALL), list(Reach))
 
 
 def _steps(
-    stuck: list[Op], state: State, known: Callable[[Var], bool]
+    stuck: list[Op], state: State, known: Callable[[Var], bool], reaches: Sequence[Reach]
 ) -> Iterator[Step | Obstacle]:
     for root, span in shortest_spans(stuck, state):
         if span.is_aligned or any(m.key for m in (span.rows, *span.unknown.values())):
             continue
         span = _with_calls(span, state)
-        uses = [op for op in span.ops if span.x in op.ins]
-        for starts in [uses, *([op] for op in uses if 1 < len(uses) <= 4)]:
-            if (split := _split(span, starts)) and (levels := _Levels(split, known)).are_possible():
-                assume = root.setting.assume
-                mixes = "bijective" in assume or ("contractive" in assume and span.is_residual)
-                if levels.masks and mixes:
+        assume = root.setting.assume
+        mixes = "bijective" in assume or ("contractive" in assume and span.is_residual)
+        for split in filter(None, (_split(span, starts) for starts in _starts(span))):
+            if levels := Levels.of(split.waiting, span.columns.table[..., 0], known, reaches):
+                if levels.zeros.masks and mixes:
                     break  # The masks may well be dropout.
                 yield _step(split, levels)
                 break
+
+
+def _starts(span: Span) -> list[tuple[Op, ...]]:
+    """The sets of operations that may lead from `x` into the transformer: all, one, or the last."""
+    uses = tuple(op for op in span.ops if span.x in op.ins)
+    last = uses[-_STARTS:]
+    singles, tails = ((op,) for op in last[::-1]), (last[i:] for i in range(len(last)))
+    return list(dict.fromkeys([uses, *singles, *tails]))
 
 
 class _Split(NamedTuple):
@@ -84,10 +93,20 @@ class _Split(NamedTuple):
     transformer: Span
     pairing: Pairing
 
-    def operands(self, x: Any, values: Sequence[Any]) -> list[Any]:
-        made = self.span.evaluate(x, values, ops=self.conditioner, as_written=True)
+    def operands(self, x: Any, values: Sequence[Any], override: Override, rules: bool) -> list[Any]:
+        made = self.span.evaluate(x, values, override, self.conditioner, as_written=rules)
         known = dict(zip(self.span.reads, values, strict=True))
         return [made[v] if v in self.coefficients else known[v] for v in self.transformer.reads]
+
+    def waiting(self, marks: Any, zeros: Zeros) -> Any:
+        """For each element of `x`, the largest mark of those that its coefficients depend on."""
+        span = self.span
+        made = follow(self.conditioner, {span.x: marks}, span.unknown, zeros)
+        made = {var: made[var] for var in self.coefficients if var in made}
+        waits = follow(self.transformer.ops, made, span.unknown, zeros).get(span.y, np.False_)
+        if self.pairing.owned is not None:
+            waits = (waits | np.zeros(span.y.shape, waits.dtype)).ravel()[self.pairing.owned]
+        return only(waits, span.columns)
 
 
 def _with_calls(span: Span, state: State) -> Span:
@@ -97,7 +116,7 @@ def _with_calls(span: Span, state: State) -> Span:
     return dataclasses.replace(span, reads=span.reads | whole)
 
 
-def _split(span: Span, starts: list[Op]) -> _Split | None:
+def _split(span: Span, starts: Sequence[Op]) -> _Split | None:
     """Splits a span. The transformer is what leads from `starts` to `y` and mixes no elements."""
     x, y = span.x, span.y
     up, down = ({x: marks} for marks in numbered(x, span.columns))
@@ -140,67 +159,7 @@ def _split(span: Span, starts: list[Op]) -> _Split | None:
     return _Split(span, conditioner, list(coefficients), transformer, pairing)
 
 
-class _Levels:
-    """An element's level is the number of sweeps that it must wait for."""
-
-    def __init__(self, split: _Split, known: Callable[[Var], bool]) -> None:
-        self._split, self._columns = split, split.span.columns.table[..., 0]
-        self._zeros = functools.partial(Zeros, known=known)
-        self._fixed: np.ndarray | None = None
-        self.masks: list[Var] = []
-
-    def _waiting(self, unsolved: Any, support: Any) -> Any:
-        span, conditioner, coefficients, transformer, pairing = self._split
-        marks = follow(conditioner, {span.x: unsolved}, span.unknown, support)
-        marks = {var: marks[var] for var in coefficients if var in marks}
-        waits = follow(transformer.ops, marks, span.unknown, support).get(span.y, np.False_)
-        if pairing.owned is not None:
-            waits = (waits | np.zeros(span.y.shape, bool)).ravel()[pairing.owned]
-        return waits & self._columns
-
-    def _count(self, zeros: Zeros) -> np.ndarray | None:
-        waiting = functools.partial(self._waiting, support=functools.cache(zeros))
-        with evaluating():
-            return count_levels(waiting, self._columns)
-
-    def are_possible(self) -> bool:
-        """Whether no element waits for itself, at least if traced masks are all on or all off."""
-        zeros = self._zeros()
-        self._fixed = self._count(zeros)
-        self.masks = list(zeros.masks)
-        if not self.masks or self._fixed is not None:
-            return self._fixed is not None
-        return self._count(self._zeros(dict.fromkeys(self.masks, np.False_))) is not None
-
-    def find(self, run: Run) -> Any:
-        if not self.masks:
-            return self._fixed
-        span = self._split.span
-        masks = {var: jnp.asarray(run.read(var)) for var in self.masks}
-        support = functools.cache(self._zeros(masks))
-        shape, size = span.x.shape, span.x.size
-
-        def waiting(unsolved: Any) -> Any:
-            return jnp.broadcast_to(self._waiting(unsolved.reshape(shape), support), shape).ravel()
-
-        start = jnp.broadcast_to(self._columns, shape).ravel()
-        if size <= _SMALL:
-            table = jax.vmap(waiting)(jnp.eye(size, dtype=bool))
-            waiting = lambda unsolved: (table & unsolved[:, None]).any(0)  # noqa: E731
-        first = waiting(start)  # Without a table, this fills the cache outside the loop.
-
-        def step(state: Any) -> Any:
-            _, unsolved, levels = state
-            return unsolved, waiting(unsolved), levels + unsolved
-
-        start = _jax.vary(start, _jax.varying(first))
-        state = (start, first, jnp.zeros_like(first, np.int32))
-        _, stuck, levels = lax.while_loop(lambda s: (s[0] != s[1]).any(), step, state)
-        run.require(~stuck, f"The masks before {span.last} do not make it autoregressive.")
-        return levels.reshape(shape)
-
-
-def _step(split: _Split, levels: _Levels) -> Step | Obstacle:
+def _step(split: _Split, levels: Levels) -> Step | Obstacle:
     span, transformer = split.span, split.transformer
     inputs = inputs_of(transformer)
     for var, outer in zip(inputs[1:], transformer.reads, strict=True):
@@ -210,47 +169,90 @@ def _step(split: _Split, levels: _Levels) -> Step | Obstacle:
     found = plan(graph, [NONE] + [ALL] * len(transformer.reads), [span.rows])
     if found.surplus or not found.solved[0].same(span.columns):
         return failure(span.last, [found], "it is autoregressive, but a step cannot be inverted")
-    step = _Sweeps(split, levels, found).step()
-    step.reads = [*step.reads, *((var, ALL) for var in levels.masks)]
-    return step
+    return _Sweeps(split, levels, found).step()
 
 
 class _Sweeps(SpanSolver):
-    def __init__(self, split: _Split, levels: _Levels, transformer: Plan) -> None:
+    def __init__(self, split: _Split, levels: Levels, transformer: Plan) -> None:
         self.span, self._split, self._levels, self._plan = split.span, split, levels, transformer
         self._x, *self._operands = transformer.graph.inputs
 
-    def _coefficients(self, x: Any, values: Sequence[Any]) -> list[Any]:
-        return list(map(conform, self._split.operands(x, values), self._operands))
+    def step(self) -> Step:
+        step, transformer, zeros = super().step(), self._split.transformer, self._levels.zeros
+        step.reads = [*step.reads, *((var, ALL) for var in zeros.masks)]
+        # Going forwards the conditioner runs once, as it is written. Its loops check themselves.
+        loops = [op for op in zeros.claimed if op in zeros.bodies]
+        own = functools.partial(dataclasses.replace, step)
+        step.forwards = [
+            *(own(ops=[op], reads=(), measure=functools.partial(self._loop, op)) for op in loops),
+            own(ops=transformer.ops, reads=[*transformer.reads.items()], measure=self._forwards),
+        ]
+        return step
+
+    def _order(self, run: Run, masks: Sequence[Any]) -> tuple[Any, Zeros]:
+        levels, acyclic, zeros = self._levels.find(self.span.x.shape, masks)
+        if masks:
+            failure = f"The masks before {self.span.last} do not make it autoregressive."
+            run.require(acyclic, failure)
+        return levels, zeros
 
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
-        span, levels = self.span, self._levels.find(run)
-        given, depth = [y, *values], levels.max()
-        silent = run.mode._replace(log_det=False, explains=False)
+        span = self.span
+        levels, zeros = self._order(run, list(map(run.read, self._levels.zeros.masks)))
+        given, depth, claimed = [y, *values], levels.max(), set(zeros.claimed)
+        silent, verdicts = run.mode._replace(log_det=False, explains=False), list[Any]()
 
-        def sweep(x: Any, given: Sequence[Any], mode: Any = silent) -> tuple[Any, Run]:
-            return run_backwards(self._plan, mode, given[0], self._coefficients(x, given[1:]))
+        def sweep(x: Any, given: Any, mode: Any, change: Any = None, rules: bool = True) -> Any:
+            def override(op: Op, args: list[Any]) -> Sequence[Any] | None:
+                changes = change and op in claimed
+                return span.apply(change(op, zeros, span.needs), args) if changes else None
 
-        def swept(x: Any, given: Sequence[Any]) -> Any:
-            return run.where(span.columns, conform(sweep(x, given)[0], self._x), 0)
+            operands = self._split.operands(x, given[1:], override, rules)
+            operands = list(map(conform, operands, self._operands))
+            return run_backwards(self._plan, mode, given[0], operands)
+
+        def swept(x: Any, given: Sequence[Any], *how: Any) -> Any:
+            return run.where(span.columns, conform(sweep(x, given, silent, *how)[0], self._x), 0)
 
         # An element keeps a safe value until its level, since a mask does not stop a NaN.
+        def advance(level: Any, x: Any) -> Any:
+            return jnp.where(levels == level, swept(x, still, claims.enforcing, not claimed), x)
+
         still, start = lax.stop_gradient(given), span.start(self._x.dtype)
         start = _jax.vary(conform(start, self._x), _jax.varying(given[0]))
-        x = lax.fori_loop(0, depth, lambda i, x: jnp.where(levels == i, swept(x, still), x), start)
-        # Nothing depends on the last level, which the final sweep solves for.
+        # Only claims depend on the last level. Without any, the final sweep can solve for it.
+        x = lax.fori_loop(0, depth + bool(claimed), advance, start)
         x = implicit.fixed_point(
             lambda x, given: swept(x, given[1:]),
             lambda g, start, given: lax.fori_loop(0, given[0], lambda _, v: g(v), start),
             x,
             [jnp.asarray(depth), *given],
         )
-        x, last = sweep(x, given, run.mode)
+        x, last = sweep(x, given, run.mode, functools.partial(claims.checking, verdicts=verdicts))
+        claims.require(run, verdicts, span.last)
         run.absorb(last.ledger(), last.is_guarded)
         return Binding(x)
 
-    def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
-        self._levels.find(run)  # For its guard.
-        x = conform(x, self._x)
-        inner = run_forwards(self._plan, run.mode, x, self._coefficients(x, values))
+    def _loop(self, op: Op, run: Run) -> None:
+        _, zeros = self._order(run, _recalled(run, list(self._levels.zeros.masks)))
+        verdicts: list[Any] = []
+        outs = run.apply(claims.checking(op, zeros, self.span.needs, verdicts))
+        store_results(run, op, list(map(Binding, outs)))
+        claims.require(run, verdicts, self.span.last)
+
+    def _forwards(self, run: Run) -> None:
+        span, verdicts = self.span, list[Any]()
+        run.evaluate(span.last)
+        _, zeros = self._order(run, _recalled(run, list(self._levels.zeros.masks)))
+        for op in zeros.claims:
+            claims.checking(op, zeros, span.needs, verdicts).evaluate(_recalled(run, op.ins))
+        claims.require(run, verdicts, span.last)
+        values = [run.read(var) for var in (span.x, *self._split.transformer.reads)]
+        x, *operands = map(conform, values, self._plan.graph.inputs)
+        inner = run_forwards(self._plan, run.mode, x, operands)
         run.absorb(inner.ledger(), inner.is_guarded)
+
+
+def _recalled(run: Run, variables: list[Var]) -> list[Any]:
+    """The values of variables that a forward run has passed, even inside a call."""
+    return computed(variables, lambda var: run.read(var) if var in run.pieces else None)

@@ -5,6 +5,7 @@ from . import (
     bijective,
     branches,
     contraction,
+    loops,
     monotone,
     piecewise,
     ratio,
@@ -17,6 +18,7 @@ from . import (
 _MODULES = (ratio, piecewise, splines, monotone, tied, sweeps, branches, triangular, contraction)
 SOLVERS = (
     wraps.retried,
+    loops.solver,
     *(module.solver for module in _MODULES),
     sweeps.with_solved_masks,
     bijective.solver,

@@ -4,7 +4,6 @@ Unlike in `sweeps.py`, `x[i]` passes through the network too, so no formula give
 of elements, which depend only on earlier levels, takes a search.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,12 +15,13 @@ from jax import lax
 from ..execution import implicit
 from ..execution.run import Binding, Run, place
 from ..facts.constants import evaluating
+from ..facts.zeros import Zeros
 from ..graph.graph import Op
 from ..graph.masks import ALL
 from ..graph.rule import Obstacle, State, Step
+from ..planner.dependence import count_levels, follow
 from ..rules.scalars import log_abs
 from . import roots
-from .dependence import Zeros, count_levels, follow
 from .pointwise import steadily
 from .span import Span, SpanSolver, off_kinks, shortest_spans
 
@@ -42,10 +42,10 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
 
 def _levels(span: Span) -> np.ndarray | None:
     """The level of each element. None if there is only one level, or dependence has a cycle."""
-    support, shape, size = functools.cache(zeros := Zeros()), span.x.shape, span.x.size
+    zeros, shape, size = Zeros(), span.x.shape, span.x.size
 
     def reached(marks: np.ndarray) -> np.ndarray:
-        made = follow(span.ops, {span.x: marks.reshape(shape)}, span.unknown, support)
+        made = follow(span.ops, {span.x: marks.reshape(shape)}, span.unknown, zeros)
         return np.broadcast_to(made.get(span.y, False), shape).ravel()
 
     with evaluating():
