@@ -29,6 +29,8 @@ from .solvers.table import SOLVERS
 
 # How deep loops inside loops are unrolled.
 _MAX_EXPANSIONS = 8
+# Up to this many elements, a refusal first tries the search that it would suggest.
+_MAX_TRIAL = 2**20
 
 
 class TracedFunction(NamedTuple):
@@ -151,20 +153,22 @@ def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
     problem = _first_complete(traced, domain, settings)
     if problem and problem.plan.complete:
         return problem
-    # Proofs go first. Without the assumption, this plan only shows whether to suggest it.
-    assumed = "bijective" in options.assume
-    is_lossy = problem and any(obstacle.lossy for obstacle in problem.plan.obstacles)
-    searching = [bijective.enabled(settings[0])] if assumed or not is_lossy else []
-    searched = _first_complete(traced, domain, searching)
-    would_help = bool(searched and searched.plan.complete)
-    if searched and assumed and would_help:
-        return searched
-    if (problem := (searched or problem) if assumed else problem) is None:
+    # Proofs go first, even those that take unrolling.
+    searching, assumed = [bijective.enabled(settings[0])], "bijective" in options.assume
+    if assumed:
+        problem = _first_complete(traced, domain, searching) or problem
+        if problem and problem.plan.complete:
+            return problem
+    if problem is None:
         raise NonInvertibleError(
             f"Cannot invert {name_of(traced.f)}: could not prove that it is injective, since two "
             "traced predicates decide over the same elements. Build the masks with NumPy."
         )
     names, credit = leaf_names(traced.f, traced.args), [~mask for mask in problem.constant]
+    would_help = not (assumed or any(obstacle.lossy for obstacle in problem.plan.obstacles))
+    if would_help and sum(v.size for op in problem.graph.ops for v in op.outs) <= _MAX_TRIAL:
+        trial = _first_complete(traced, domain, searching)
+        would_help = bool(trial and trial.plan.complete)
     raise unsolved(traced.f, problem.plan, names, credit, would_help)
 
 

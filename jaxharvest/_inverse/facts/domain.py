@@ -77,6 +77,8 @@ class Domain:
 
 def traced_bounds(var: Var) -> dict[int, Any]:
     """An input's lower (0) and upper (1) bound, if traced. Only a search can make use of those."""
+    if var.outer and var.is_copy:
+        return traced_bounds(var.outer)
     return var.facts.get(traced_bounds, {})
 
 

@@ -51,7 +51,7 @@ def unsolved(
         cause, remedy = "could not prove that it is injective", CUSTOM
     if not (obstacle and obstacle.lossy) and any(map(_may_be_float_mask, graph.ops)):
         remedy += " If a traced array of zeros and ones is a mask, make it boolean."
-    if searchable:
+    if searchable and outputs >= inputs:
         remedy += ' If the function is one-to-one on its `domain`, `assume="bijective"` inverts it '
         remedy += "numerically."
     if outputs < inputs:

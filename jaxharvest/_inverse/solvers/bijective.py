@@ -194,7 +194,7 @@ class _System:
         if reason := self._choose_derivative():
             return Obstacle(last, False, reason)
         height, width = self._group.rows.shape[1], self._blocks.width
-        if self._excess and (height > width or self._is_doubted):
+        if self._excess and not self._is_wide:
             remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
             return Obstacle(last, False, f"a search is needed, but {self._excess}", remedy)
         last.setting.fragile.update(filter(may_be_singular, self._ops))
@@ -219,8 +219,7 @@ class _System:
             except (TypeError, ValueError, RuntimeError) as error:
                 reason = reason or str(error).partition("\n")[0].rstrip(".")
                 continue
-            names = {eqn.primitive.name for eqn in all_equations(_jax.parts(jaxpr)[0].eqns)}
-            if "custom_lin" not in names:  # That is a `custom_vjp` in forward mode.
+            if implicit.can_run(jaxpr):
                 loops = [eqn for eqn in self._equations if inner_jaxprs(eqn)]
                 self._is_doubted = not strips or any(map(_trusts_a_rule, all_equations(loops)))
                 return None
@@ -274,7 +273,7 @@ class _System:
 
     @property
     def _is_wide(self) -> bool:
-        can_iterate = self._blocks.is_square and not self._is_doubted
+        can_iterate = self._blocks.is_square and self._is_forward and not self._is_doubted
         return can_iterate and bool(self._excess or self._blocks.width > _DENSE)
 
     def _limits(self) -> list[Any]:
@@ -341,7 +340,8 @@ class _System:
         if is_tracking():
             x = as_solution(x, lambda x: self._undo(x, given, residual(x, given)))
         else:
-            x = jnp.where(found, implicit.implicit(residual, self._undo, x, given), x)
+            derived = implicit.implicit if self._is_forward else implicit.in_reverse
+            x = jnp.where(found, derived(residual, self._undo, x, given), x)
         log_dets = self._log_dets(run, x, values, found)
         columns, terms = list(region.columns), [None] * len(region.columns)
         if run.mode.per_element:
@@ -369,12 +369,24 @@ class _System:
         if not (run.mode.log_det or self._is_doubted):
             return None
         self._blocks.check_log_det(last, max(var.size for var in self._unknown))
-        y, jacobians = self._linear(x, values)
+
+        def measured(x: Any, given: Sequence[Any]) -> tuple[Any, Any]:
+            y, jacobians = self._linear(x, given[1:])
+            jacobians = _or_identity(given[0], jacobians)
+            if not run.mode.mends:
+                return jnp.linalg.slogdet(jacobians)[1], (y, jacobians)
+            still = jnp.linalg.slogdet(lax.stop_gradient(jacobians))[1]
+            regular = _or_identity(jnp.isfinite(still)[:, None], jacobians)
+            log_dets = jnp.where(jnp.isfinite(still), jnp.linalg.slogdet(regular)[1], still)
+            return log_dets, (y, regular)
+
+        if not (self._is_forward or run.mode.per_element):
+            measured = implicit.log_det_in_reverse(measured, lambda x, given: self._f(x, given[1:]))
+        log_dets, near = measured(x, [found, *values])
         if self._is_doubted:
-            agrees = self._has_true_slopes(*lax.stop_gradient((x, y, jacobians, values)))
+            agrees = self._has_true_slopes(*lax.stop_gradient((x, *near, values)))
             failure = f"The derivative of a loop before {last} is not that of its results."
             run.require(agrees | ~found, failure)
-        log_dets = jnp.linalg.slogdet(_or_identity(found, jacobians))[1]
         if run.mode.log_det:
             run.add(last, log_dets)
         return run.real(log_dets)[:, None]

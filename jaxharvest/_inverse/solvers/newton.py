@@ -223,15 +223,12 @@ def _line_search(error: Rows, initial: Any, active: Any) -> tuple[Any, Any]:
 
 def _start(attempt: Any, y: Any, low: Any, high: Any) -> Any:
     """Where an attempt starts: at `y` itself, at an ordinary point, and then further afield."""
-    width, rng = low.shape[1], np.random.default_rng(0)
-    count = min(width, 127)  # A wide system repeats the pattern, to keep the table small.
-    shares, signs = rng.uniform(0.05, 0.95, (MAX_ATTEMPTS, count)), np.ones((MAX_ATTEMPTS, count))
-    signs[::2], signs[7::8] = rng.choice([-1, 1], signs[::2].shape), -1
-    scales = np.resize(_SCALES, (MAX_ATTEMPTS, 1))
-    share, point = (
-        jnp.take(table.astype(y.dtype), attempt[:, 0], 0, mode="clip")[:, np.arange(width) % count]
-        for table in (shares, shares * signs * scales)
-    )
+    k, rates = attempt.astype(y.dtype), np.random.default_rng(0).uniform(size=(4, low.shape[1]))
+    a, b, c, d = rates.astype(y.dtype)
+    share, coin = 0.05 + 0.9 * (k * (a + k * b) % 1), k * (c + k * d) % 1  # As good as random.
+    is_negative = jnp.where(attempt % 2 == 0, coin < 0.5, attempt % 8 == 7)
+    scale = _dot(attempt % len(_SCALES) == np.arange(len(_SCALES)), np.array(_SCALES, y.dtype))
+    point = jnp.where(is_negative, -scale, scale) * share
     edge = jnp.where(abs(low) <= abs(high), low, high)
     inwards = jnp.minimum(abs(point) * jnp.maximum(abs(edge), 1), share * (high - low))
     folded = jnp.where(edge == low, low + inwards, high - inwards)
