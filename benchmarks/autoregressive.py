@@ -75,7 +75,7 @@ def tarflow_case(tokens=64, width=64, channels=12, layers=2, batch=16):
     return (
         lambda blocks, x: jh.call_and_ldj(tarflow, event_ndims=2)(x, blocks=blocks),
         jax.vmap(tarflow_by_hand, (None, 0)),
-        [weights(seed, **shapes) for seed in range(2)],
+        tuple(weights(seed, **shapes) for seed in range(2)),
         jax.random.normal(jax.random.key(0), (batch, tokens, channels)),
     )
 

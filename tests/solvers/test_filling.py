@@ -153,10 +153,11 @@ def test_traced_masks_that_reach_no_fixed_point_give_no_number(mask, count):
     def f(z, mask):
         return swept(z, W, mask, count)
 
-    error, found = jax.jit(checkify.checkify(jh.inverse_and_ildj(f)))(Z, mask=mask)
-    assert "do not let its sweeps reach a fixed point" in error.get()
-    assert np.isnan(np.hstack(found)).all()
-    assert np.isnan(jax.jit(jh.call_and_ldj(f))(Z, mask=mask)[1])
+    z = points(2, N)
+    error, (x, ildj) = jax.jit(checkify.checkify(jh.inverse_and_ildj(f)))(z, mask=mask)
+    assert "do not let its steps reach a fixed point" in error.get()
+    assert np.isnan([*x.ravel(), ildj]).all()
+    assert np.isnan(jax.jit(jh.call_and_ldj(f))(z, mask=mask)[1])
 
 
 @pytest.mark.slow

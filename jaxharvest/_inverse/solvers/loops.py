@@ -101,7 +101,7 @@ class _Equation(NamedTuple):
             ok = holds(run, [run.read(var) for var in inputs]) if holds else True
             first, *other = (functools.partial(branch, plan) for plan in plans)
             if ok is not True and not other:
-                run.require(ok, f"The masks in {op} do not let its sweeps reach a fixed point.")
+                run.require(ok, f"The masks in {op} do not let its steps reach a fixed point.")
             # Without the remat, every gradient would set memory aside for the slow branch.
             results, ledger = lax.cond(ok, first, jax.checkpoint(*other)) if other else first()
             run.absorb(ledger, any(guarded))
@@ -183,7 +183,8 @@ def _filling(op: Op, state: State) -> Iterator[Step | Obstacle]:
             plans, holds = [planned(True)], _in_time(filled, equation, zeros)
             if zeros.masks and serves(False) and _solve_alike(planned(True), planned(False)):
                 plans.append(planned(False))
-            yield equation.step(plans, state, holds)
+            if not zeros.masks or len(plans) > 1 or not is_short(op):
+                yield equation.step(plans, state, holds)
         if serves(False):
             yield equation.step([planned(False)], state, None)
     if unwritten := _unwritten(loop, state):  # What the first value gives away may help.
@@ -304,6 +305,8 @@ def _converged(equation: _Equation, sweep: Any, count: int, state: State) -> Ite
     levels = Levels.of(waiting, np.ones((), bool), lambda var: False, _REACHES)
     if levels is None or (levels.fixed is not None and levels.fixed.max() >= count):
         return
+    if levels.fixed is None and count < min((n for n in result.shape if n > 1), default=1):
+        return  # Traced masks would likely fail the check, and the loop may invert in another way.
 
     def given(values: list[Any]) -> dict[Var, Any]:
         return dict(zip(graph.inputs, values, strict=True))
