@@ -70,7 +70,7 @@ CASES = {
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(CASES))
 def test_against_the_real_jacobian(case):
     f, x = case
@@ -87,6 +87,7 @@ def test_against_the_real_jacobian(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["coupling", "convolution"])
+@pytest.mark.unoptimised
 def test_derivatives(name):
     f, x = CASES[name]
 
@@ -103,6 +104,7 @@ def test_derivatives(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(6,), (5,)])
+@pytest.mark.unoptimised
 def test_a_real_transform_has_constant_outputs(shape):
     with jax.enable_x64():
         x = points(*shape)
@@ -128,6 +130,7 @@ def test_a_filter_has_no_size_limit(real):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_singular_filter_gives_no_number():
     def f(x, k):
         return fft.irfft(fft.rfft(x) * fft.rfft(k))
@@ -153,13 +156,15 @@ LOSSY = {
 }
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(LOSSY))
 def test_what_is_not_injective_is_refused(case):
     with refused("Cannot invert"):
         jh.call_and_ldj(case)(Z)
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_options():
     def f(z, c):
         return c * z

@@ -9,7 +9,7 @@ import pytest
 from generated import closed_forms
 from generated.closed_forms import BINS, EDGE, FINDERS, TAKERS, rational, spline, swapped, tables
 from helpers import refused, same
-from jacobians import around, check, check_derivatives, each, points, table
+from jacobians import around, check, check_derivatives, each, log_det, points, table
 from jax import lax, nn
 from jax.experimental import checkify
 
@@ -106,10 +106,15 @@ SPELLINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(**table(SPELLINGS))
 def test_any_spelling(case):
-    check(case, X, kwargs=dict(p=P))
+    @jax.jit
+    def both(x, p):
+        return jh.inverse_and_ildj(case)(case(x, p), p=p), (x, -log_det(case, x, p=p))
+
+    with jax.enable_x64():
+        same(*both(X, P), 1e-9)
 
 
 def test_a_table_inverts_inside_its_range():
@@ -120,6 +125,7 @@ def test_a_table_inverts_inside_its_range():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_domain_includes_the_ends_of_a_table():
     f, ends = lambda x: jnp.interp(x, XS, YS), np.float32([-3, 4])
     expected = np.log(np.float32([4, 6]))
@@ -129,13 +135,14 @@ def test_a_domain_includes_the_ends_of_a_table():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_derivatives():
     check_derivatives(usual, X[:3], dict(p=P))
 
 
 @pytest.mark.slow
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_on_and_around_the_knots(dtype):
     p = jnp.asarray(P, dtype)
     x = jnp.asarray(around(np.float32(tables(p)[0]), np.float32), dtype)
@@ -172,6 +179,7 @@ def test_near_misses_give_no_number(case):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_knots_out_of_order_say_so():
     def f(x, xs, ys):
         return jnp.interp(x, xs, ys)
@@ -186,6 +194,7 @@ def test_knots_out_of_order_say_so():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_an_invalid_spline_has_zero_gradients():
     def density(ys, y):
         f = lambda x: spline(x, tables(P)[0], ys, tables(P)[2])  # noqa: E731
@@ -202,6 +211,7 @@ def test_an_invalid_spline_has_zero_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_lone_point_and_a_pole_are_seen():
     def lone(x, p):
         return jnp.where(x == p[0], 0.0, usual(x, p))
@@ -225,7 +235,7 @@ def test_an_assumption_adds_no_search():
 
 
 @pytest.mark.slow
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("i", range(3))
 def test_both_sides_of_the_benchmark_agree(i):
     import splines

@@ -135,7 +135,14 @@ class _Evaluator:
 
     def run(self, graph: Graph, values: Sequence[Any]) -> Stretch:
         self._made.update(zip(graph.inputs, [Ratio((self._centre, 1)), *values], strict=True))
-        for op in graph.ops:
+        for op in _needed(graph):
+            if var := _only_choice(op):
+                self._made[op.out], self._ends[op.out] = (
+                    self._made.get(var, var.value),
+                    self._ends.get(var, {}),
+                )
+                self._masked.update(op.outs if var in self._masked else ())
+                continue
             args = [self._made.get(var, var.value) for var in op.ins]
             self._own = self._inherited(op, args)
             moves = any(isinstance(x, Ratio) for x in args)
@@ -262,9 +269,6 @@ class _Evaluator:
 
     def _apply(self, op: Op, args: list[Any]) -> Sequence[Any]:
         moving = [isinstance(x, Ratio) for x in args]
-        if op.name == "select_n" and _changes_nothing(op):
-            self._own = self._ends.get(op.ins[1], {})
-            return [args[1]]
         if op.name == "convert_element_type" and is_float(op.out):
             return [combined(lambda a: jnp.asarray(a, op.out.dtype), args)]
         if rule_of(op).is_movement(op, [ALL if own else NONE for own in moving]):
@@ -391,13 +395,37 @@ def _exponent(op: Op) -> Any:
     return exponent.item() if exponent is not None and exponent.size == 1 else None
 
 
-def _changes_nothing(op: Op) -> bool:
-    """Whether it is `where(x == c, c, x)`, with which `searchsorted` drops the sign of zero."""
-    test = op.ins[0].producer
-    if test is None or test.name != "eq" or test.ins[0] is not op.ins[1]:
+def _needed(graph: Graph) -> list[Op]:
+    """The operations, but for those that only serve choices which make no difference."""
+    needed, ops = set(graph.outputs), []
+    for op in reversed(graph.ops):
+        if not needed.isdisjoint(op.outs):
+            needed.update([var] if (var := _only_choice(op)) else op.ins)
+            ops.append(op)
+    return ops[::-1]
+
+
+def _only_choice(op: Op) -> Var | None:
+    """The operand that a `where` gives in any case. JAX has many such, for NaN and for -0."""
+    if op.name != "select_n" or len(op.ins) != 3 or not op.ins[1].live:
+        return None
+    (which, usual, other), test = op.ins, op.ins[0].producer
+    if usual is other or _asks_for_nan(which):
+        return usual
+    if test is None or test.name != "eq" or test.ins[0] is not usual:
+        return None
+    compared, given = fixed(test.ins[1]), fixed(other)  # As in `where(x == 0, 0, x)`.
+    return usual if given is not None and np.all(compared == given) else None
+
+
+def _asks_for_nan(var: Var) -> bool:
+    """Whether it is true only where a value is NaN, which is on no piece."""
+    op = var.producer
+    if op is None or not var.live:
         return False
-    compared, given = fixed(test.ins[1]), fixed(op.ins[2])
-    return compared is not None and given is not None and bool(np.all(compared == given))
+    if op.name == "and":
+        return any(map(_asks_for_nan, op.ins))
+    return op.name == "ne" and op.ins[0] is op.ins[1] and op.ins[0].live
 
 
 def _telling_range(op: Op) -> tuple[float, float]:
