@@ -56,6 +56,12 @@ def scaled(x, p):
     return jnp.where(inside, jnp.interp((safe + 1) / 2, xs / 4 + 0.5, ys / 2), x)
 
 
+def no_tails(x, p):
+    xs, ys, _ = tables(p)
+    k = FINDERS["count"](xs, x / 2)
+    return ys[k] + jnp.clip((x / 2 - xs[k]) / jnp.diff(xs)[k], 0, 1) * jnp.diff(ys)[k]
+
+
 def padded_widths(x, p):
     xs, ys, _ = tables(p)
     k = FINDERS["count"](xs, x)
@@ -91,6 +97,7 @@ SPELLINGS = {
     "blended": blended,
     "even bins": even_bins,
     "scaled": scaled,
+    "no tails": no_tails,
     "padded widths": padded_widths,
     "constant table": lambda x, p: jnp.interp(x, XS, YS) + p,
     "falling, extrapolated": lambda x, p: jnp.interp(
@@ -220,7 +227,10 @@ def test_a_lone_point_and_a_pole_are_seen():
         xs, ys, slopes = tables(p)
         return spline(x, xs, ys, slopes.at[2].set(-40))
 
-    for f in (lone, pole):
+    def hidden(x, p):  # Past the table's end, a NaN picks a piece that falls.
+        return jnp.where(jnp.isnan(jnp.take(p[:2], (x > 3) * 2)), -x, usual(x, p))
+
+    for f in (lone, pole, hidden):
         assert np.isnan(jax.jit(jh.inverse(f))(0.0, p=P))
 
 

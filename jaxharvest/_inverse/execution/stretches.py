@@ -137,11 +137,7 @@ class _Evaluator:
         self._made.update(zip(graph.inputs, [Ratio((self._centre, 1)), *values], strict=True))
         for op in _needed(graph):
             if var := _only_choice(op):
-                self._made[op.out], self._ends[op.out] = (
-                    self._made.get(var, var.value),
-                    self._ends.get(var, {}),
-                )
-                self._masked.update(op.outs if var in self._masked else ())
+                self._pass_on(op, var)
                 continue
             args = [self._made.get(var, var.value) for var in op.ins]
             self._own = self._inherited(op, args)
@@ -156,6 +152,16 @@ class _Evaluator:
             raise NotRationalError
         end = self._end(y)
         return Stretch(self._made[y], end, self._outcomes, self._has_lone_points, self._may_fail)
+
+    def _pass_on(self, op: Op, var: Var) -> None:
+        """Takes the usual choice of a `where`. Where a NaN takes the other, there is no formula."""
+        self._own = dict(self._ends.get(var, {}))
+        if tested := _tested_for_nan(op.ins[0]):
+            self._own |= self._ends.get(tested, {})
+            lost = _is_nan(self._made[tested])
+            self._ends_at(op, jnp.where(lost, np.nan, np.inf).astype(self._centre.dtype))
+        self._made[op.out], self._ends[op.out] = self._made[var], self._own
+        self._masked.update(op.outs if var in self._masked else ())
 
     # Ends
 
@@ -301,13 +307,13 @@ class _Evaluator:
                     op.out,
                 )
             case name if name in _EQUALITIES:
-                equal: Any = op.ins[0] is op.ins[1]
-                if not equal:
+                equal = ~_is_nan(a)
+                if op.ins[0] is not op.ins[1]:
                     self._has_lone_points = True
                     equal = self._is_less(op, a, b, True) & self._is_less(op, b, a, True, 1)
                 return conform(jnp.asarray(equal != (name == "ne")), op.out)
             case "is_finite":
-                return conform(jnp.asarray(True), op.out)
+                return conform(jnp.isfinite(plus(a.base, a.top[0])), op.out)
             case "abs":
                 return chosen(self._is_less(op, a, zero, False), -a, a)
             case "sign":
@@ -400,7 +406,8 @@ def _needed(graph: Graph) -> list[Op]:
     needed, ops = set(graph.outputs), []
     for op in reversed(graph.ops):
         if not needed.isdisjoint(op.outs):
-            needed.update([var] if (var := _only_choice(op)) else op.ins)
+            var = _only_choice(op)
+            needed.update([var, _tested_for_nan(op.ins[0]) or var] if var else op.ins)
             ops.append(op)
     return ops[::-1]
 
@@ -410,7 +417,7 @@ def _only_choice(op: Op) -> Var | None:
     if op.name != "select_n" or len(op.ins) != 3 or not op.ins[1].live:
         return None
     (which, usual, other), test = op.ins, op.ins[0].producer
-    if usual is other or _asks_for_nan(which):
+    if usual is other or _tested_for_nan(which):
         return usual
     if test is None or test.name != "eq" or test.ins[0] is not usual:
         return None
@@ -418,14 +425,18 @@ def _only_choice(op: Op) -> Var | None:
     return usual if given is not None and np.all(compared == given) else None
 
 
-def _asks_for_nan(var: Var) -> bool:
-    """Whether it is true only where a value is NaN, which is on no piece."""
+def _tested_for_nan(var: Var) -> Var | None:
+    """The variable that must be NaN for this one to be true, if there is one."""
     op = var.producer
     if op is None or not var.live:
-        return False
+        return None
     if op.name == "and":
-        return any(map(_asks_for_nan, op.ins))
-    return op.name == "ne" and op.ins[0] is op.ins[1] and op.ins[0].live
+        return next(filter(None, map(_tested_for_nan, op.ins)), None)
+    return op.ins[0] if op.name == "ne" and op.ins[0] is op.ins[1] else None
+
+
+def _is_nan(a: Any) -> Any:
+    return jnp.isnan(plus(a.base, a.top[0]) if isinstance(a, Ratio) else a)
 
 
 def _telling_range(op: Op) -> tuple[float, float]:

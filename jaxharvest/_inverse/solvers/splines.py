@@ -83,6 +83,13 @@ def _may_be_spline(span: Span) -> bool:
     )
 
 
+def _may_end_flat(span: Span) -> bool:
+    """Whether it clips within its bins, and has neither tails nor bounds that keep it inside."""
+    clips = any(op.name in ("max", "min", "clamp") and is_float(op.out) for op in span.ops)
+    is_bounded = all(np.isfinite(end).all() for end in span.limits())
+    return clips and span.last.name != "select_n" and not is_bounded
+
+
 def _is_long(span: Span) -> bool:
     gathers = (op for op in span.ops if op.name == "gather")
     return any(
@@ -143,7 +150,7 @@ class _Spline(Pointwise):
             self.may_fail = self._stretch(values, x, x).may_fail
             return []
 
-        self._layout, self._may_be_flat = layout, may_be_flat(span)
+        self._layout, self._may_be_flat = layout, may_be_flat(span) or _may_end_flat(span)
         with span.last.retracing():
             _jax.trace(trial, [var.aval for var in inputs])
         self._eps = float(jnp.finfo(x.dtype).eps)
