@@ -136,10 +136,7 @@ FLOWJAX = {
     "Loc": _flowjax(lambda r: fj.Loc(jnp.zeros(N))),
     "MaskedAutoregressive": _flowjax(lambda r: fj.MaskedAutoregressive(**_conditioned(r))),
     "Permute": _flowjax(lambda r: fj.Permute(jnp.asarray(r.permutation(N)))),
-    # At this scale `|u| |w| < 1`, which makes it a contraction.
-    "Planar": _flowjax(
-        lambda r: fj.Planar(_key(r), dim=N), inverts=False, scale=0.2, assume="contractive"
-    ),
+    "Planar": _flowjax(lambda r: fj.Planar(_key(r), dim=N), inverts=False),
     "Power": _flowjax(lambda r: fj.Power(r.uniform(0.5, 3), (N,)), point=np.exp, domain=(0, None)),
     "RationalQuadraticSpline": _flowjax(lambda r: fj.RationalQuadraticSpline(knots=8, interval=3)),
     "Scale": _flowjax(lambda r: fj.Scale(jnp.ones(N))),

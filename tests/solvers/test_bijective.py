@@ -170,7 +170,8 @@ def test_an_asymptote_is_invalid_and_checkify_says_why():
 @pytest.mark.slow
 def test_a_wide_block_needs_no_jacobian():
     f, x = lambda x: 2 * x + jnp.sin(x.mean() + jnp.roll(x, 1)), np.float32(points(5000))
-    same(jax.jit(jax.value_and_grad(lambda x: jh.inverse(f, **ASSUME)(f(x))[7]))(x)[0], x[7], 1e-5)
+    found = jax.jit(jax.value_and_grad(lambda x: jh.inverse(f, **ASSUME)(f(x))[7]))(x)
+    same(found, (x[7], np.arange(5000) == 7), 1e-4)
     with refused("ties 5000 unknowns together", "event_ndims"):
         jh.call_and_ldj(f, **ASSUME)(x)
 
@@ -183,11 +184,17 @@ def test_an_ode():
         term = diffrax.ODETerm(lambda t, x, _: jnp.tanh(w @ x))
         return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.125, x, max_steps=8).ys[0]
 
-    def euler(x):
-        return lax.fori_loop(0, 8, lambda _, x: x + jnp.tanh(W @ x) / 8, x)
+    def euler(x, w):
+        return lax.fori_loop(0, 8, lambda _, x: x + jnp.tanh(w @ x) / 8, x)
 
-    found = jax.jit(jh.inverse_and_ildj(flow, **ASSUME))(euler(X), w=W)
-    same(found, (X, -log_det(euler, X)), 1e-5)
+    def ours(w):
+        x, ildj = jh.inverse_and_ildj(flow, event_ndims=1, **ASSUME)(euler(X, w)[None], w=w)
+        return jnp.sin(x).sum() + ildj[0]
+
+    def exact(w):
+        return jnp.sin(X).sum() - log_det(euler, X, w=w)
+
+    same(*(jax.jit(jax.value_and_grad(loss))(W) for loss in (ours, exact)), 1e-5)
 
 
 @pytest.mark.slow
@@ -198,6 +205,14 @@ def test_a_false_rule_around_a_loop_gives_no_number():
 
     f.defjvps(lambda tangent, *_: tangent)
     assert np.isnan(jax.jit(jh.call_and_ldj(f, **ASSUME))(X)[1])
+
+
+def test_a_batch_costs_in_proportion():
+    def flops(rows):
+        measure = jh.call_and_ldj(jax.vmap(divisive), **ASSUME)
+        return jax.jit(measure).lower(jnp.ones((rows, 3))).cost_analysis()["flops"]
+
+    assert flops(1000) < 11 * flops(100)
 
 
 def test_only_what_needs_a_search_gets_one():

@@ -321,6 +321,15 @@ class _Ordering(InverseRule):
     refusal = (True, "it forgets the order of its operand", "Leave it out" + OR_CUSTOM)
 
 
+class _Batched(InverseRule):
+    """No step undoes it, but it treats each matrix of a batch apart."""
+
+    def link(self, op: Op) -> Iterator[tuple[int, int, Link]]:
+        shape = op.ins[0].shape
+        for j, result in enumerate(op.outs):
+            yield 0, j, Axes(shape, result.shape, [*range(len(shape) - 2), None, None])
+
+
 class _RunningTotal(NamedTuple):
     """A running total, from which each element follows given the total before it.
 
@@ -430,4 +439,5 @@ register(_Reduction(), "reduce_sum reduce_prod reduce_max reduce_min argmax argm
 register(_Reduction(), "reduce_and reduce_or reduce_xor")
 register(_Linear(), "reduce_window_sum")
 register(_Ordering(), "sort top_k")
+register(_Batched(), "cholesky eigh")
 register(_Cumulative(), "cumsum cumprod cumlogsumexp cummax cummin")
