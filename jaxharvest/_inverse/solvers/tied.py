@@ -25,12 +25,11 @@ from jax import lax
 from ..execution.run import Binding, Mode, Run, conform
 from ..execution.schedule import Plan
 from ..facts.bounds import hull
-from ..facts.constants import constant, evaluating, fixed
+from ..facts.constants import fixed
 from ..graph.graph import Op, Var, is_float
 from ..graph.masks import ALL, NONE
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
 from ..planner.plan import plan
-from ..rules.bodies import failure
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Identity
 from ..rules.scalars import log_abs
@@ -60,12 +59,10 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
             if span.rounds:
                 break
             if shift := _idle_shift(span):
-                yield _without(span, shift)
+                yield from _without(span, shift)
                 break
             for tie in () if grown else _ties(span):
                 yield from _steps(tie)
-            if span.rows.count(span.y.shape) == span.columns.count(span.x.shape):
-                break
 
 
 # How values depend on one number
@@ -188,11 +185,12 @@ def _idle_shift(span: Span) -> Var | None:
     return None
 
 
-def _without(span: Span, shift: Var) -> Step | Obstacle:
-    found = _given(span, shift)
-    if not found.solved[0].same(span.columns):
-        return failure(span.last, [found], "it mixes its unknowns")._replace(op=span.last)
-    return dataclasses.replace(_Unshifted(span, shift, found).step(), wastes=found.surplus)
+def _without(span: Span, shift: Var) -> Iterator[Step | Obstacle]:
+    found = _given(span, shift, solvers=(solver,))  # An iteration could overflow without the shift.
+    if found.solved[0].same(span.columns):
+        yield dataclasses.replace(_Unshifted(span, shift, found).step(), wastes=found.surplus)
+    else:
+        yield from (own._replace(op=span.last) for own in found.obstacles if own.lossy)
 
 
 class _Unshifted(SpanSolver):
@@ -400,11 +398,9 @@ def _shifting(tie: _Tie) -> Iterator[Step | Obstacle]:
         return  # The span may be one-to-one although the equation, on all numbers, is not.
     # For one activation the bounds on the slope are exact, so the proof rejects nothing true.
     trusts = vouched and sum(not _is_affine(span, op) for op in tie.ops) > 1
-    values, slopes = [constant(var) for var in span.reads], list[Any]([None])
-    if span.x.aval.sharding.mesh.empty and all(value is not None for value in values):
-        with evaluating():
-            slope = np.asarray(_slope(tie, values))
-        slopes = [slope, slope * _slack(span)]
+    graph = graph_of(lambda *values: [_slope(tie, values)], inputs_of(span)[1:], span.last)
+    slope = fixed(graph.outputs[0])
+    slopes = [None] if slope is None else [slope, slope * _slack(span)]
     for c1 in slopes:
 
         def equation(s: Any, traced: Any, *values: Any, c1: Any = c1) -> list[Any]:
