@@ -253,4 +253,4 @@ def test_both_sides_of_the_benchmark_agree(i):
     with jax.enable_x64():
         params, ys = splines.parameters(np.random.default_rng(0)), 3 * points(4, splines.SIZE)
         ours, by_hand = splines.steps(*list(splines.SPLINES.values())[i])
-        same(ours(params, ys), by_hand(params, ys), 1e-6)
+        same(*(tuple(jax.tree.leaves(step(params, ys))) for step in (ours, by_hand)), 1e-6)
