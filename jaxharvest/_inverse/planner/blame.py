@@ -5,15 +5,21 @@ both, and if nothing else carries the difference to the outputs. `x + floor(x)` 
 `sort(cumsum(exp(x)))` are injective. Where this cannot tell, the refusal says "could not prove".
 """
 
+import dataclasses
+
 import numpy as np
 
+from ... import _jax
 from ..facts.bounds import hull
 from ..facts.constants import fixed
 from ..facts.domain import traced_bounds
 from ..facts.intervals import CURVES
+from ..facts.precision import COPIES
 from ..graph.graph import Agenda, Graph, Op, Var, is_complex, is_float
-from ..graph.masks import ALL, NONE, Mask
+from ..graph.masks import ALL, NONE, Mask, TangledError
 from ..graph.rule import rule_of
+from ..lowering.normalise import normalise
+from .plan import plan
 
 # With one live operand, these reach all of the interval that their bounds give.
 _SHIFTS = {"add", "add_any", "sub", "neg"}
@@ -88,8 +94,27 @@ def _goes_by_bounds(op: Op) -> bool:
     return op.name in ("rem", "remainder") or all(is_float(var) for var in op.ins if var.live)
 
 
+def _is_onto(loop: Op) -> bool:
+    """Whether each step of a `scan` can bring its carry anywhere, as a stack of couplings does."""
+    (consts, count), jaxpr = _jax.scan_counts(loop.params), loop.params["jaxpr"]
+    live = [var.live for var in loop.ins]
+    if any(live[:consts]) or any(live[consts + count :]) or len(loop.outs) > count:
+        return False
+    inputs = [Var(aval, own) for aval, own in zip(jaxpr.in_avals, live, strict=True)]
+    credit = [ALL if own else NONE for own in live]
+    body = normalise(jaxpr, inputs, dataclasses.replace(loop.setting, solvers=()), loop)
+    try:
+        found = plan(body, [~mask for mask in credit], credit[consts : consts + count])
+    except TangledError:
+        return False
+    names = {op.name for step in found.steps for op in step.ops}
+    return found.complete and not found.surplus and names <= {*COPIES, *_SHIFTS, *_ONTO, "mul"}
+
+
 def _passes_all(op: Op, is_free: bool) -> bool:
     live = [var for var in op.ins if var.live]
+    if op.name == "scan":
+        return is_free and _is_onto(op)
     if op.name == "convert_element_type":
         return op.ins[0].dtype == op.out.dtype
     if (
