@@ -130,6 +130,16 @@ def test_a_softmax_far_out_and_out_of_range():
     same(gradient[0], [0.09, 0.04])
 
 
+@pytest.mark.slow
+def test_a_sharded_batch():
+    w, u, x = map(np.float32, (W, U, points(4, 4)))
+    f = lambda x: planar(x, w, u)  # noqa: E731
+    inverse, y = jh.inverse(f, event_ndims=1), jax.vmap(f)(x)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        y, rows = jax.device_put(y, jax.P("d")), jax.P("d")
+        same(jax.jit(jax.shard_map(inverse, in_specs=rows, out_specs=rows))(y), x, 1e-5)
+
+
 def test_the_cost_is_linear():
     def flops(n):
         x = jnp.ones(n)

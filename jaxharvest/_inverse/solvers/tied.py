@@ -399,7 +399,8 @@ def _shifting(tie: _Tie) -> Iterator[Step | Obstacle]:
     # For one activation the bounds on the slope are exact, so the proof rejects nothing true.
     trusts = vouched and sum(not _is_affine(span, op) for op in tie.ops) > 1
     graph = graph_of(lambda *values: [_slope(tie, values)], inputs_of(span)[1:], span.last)
-    slope = fixed(graph.outputs[0])
+    # Constants that are typed on a mesh cannot be folded, so there the proof runs with the program.
+    slope = fixed(graph.outputs[0]) if span.x.aval.sharding.mesh.empty else None
     slopes = [None] if slope is None else [slope, slope * _slack(span)]
     for c1 in slopes:
 
