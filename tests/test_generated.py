@@ -100,6 +100,14 @@ def test_random_bijections_invert_in_single_precision(seed):
     bijections.Case(seed).check_single_precision()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", bijections.FAMILIES, ids=lambda family: family.__name__)
+def test_further_families_of_bijections_compose(family, seed):
+    bijections.Case(seed, family=family).check(gradients=not seed)
+    assert bijections.Case(seed, True, family).check_lossy() in ("refused", "marked")
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
 def test_random_curves_invert_in_their_far_tails(seed):

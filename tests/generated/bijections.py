@@ -3,6 +3,8 @@
 A step is `f(x, p)`, where `p` holds traced parameters. A lossy step is lossy at any point that
 the others can bring it to."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
+
+from . import causal, closed_forms, mixing
 
 SIZE = 8
 
@@ -306,15 +310,19 @@ def _shard_map(rng, n, inner):
     return jax.shard_map(device, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
 
 
+# Modules of further steps. They take long to compile, so a function has one in one of its layers.
+FAMILIES = [causal, closed_forms, mixing]
+
+
 class Case:
     """A function and a point. `names` lists what it is made of."""
 
-    def __init__(self, seed, lossy=False):
-        self._seed = seed
+    def __init__(self, seed, lossy=False, family=None):
+        self._seed, self._family = seed, family
         self._rng = rng = np.random.default_rng(seed)
         self.names, self._steps = [], PROVED if lossy else PROVED | ASSUMED
         place, end = rng.integers(3), _choose(rng, ENDS)
-        steps = [self._nested(SIZE, 2, lossy and i == place) for i in range(3)]
+        steps = [self._nested(SIZE, 2, lossy, i == place) for i in range(3)]
         self.x, self.p = rng.uniform(-1, 1, (2, SIZE))
 
         def f(x, p):
@@ -323,20 +331,27 @@ class Case:
             return end(x)
 
         self.f = f
-        self.options = (
-            dict(assume=("monotone", "contractive")) if ASSUMED.keys() & self.names else {}
-        )
+        assume = ["monotone", "contractive"] if ASSUMED.keys() & self.names else []
+        assume += ["bijective"] if mixing.ASSUMED.keys() & self.names else []
+        self.options = dict(assume=assume) if assume else {}
 
     def _pick(self, table):
         self.names.append(name := _choose(self._rng, list(table)))
         return table[name]
 
-    def _nested(self, n, depth, lossy):
+    def _nested(self, n, depth, lossy, is_special):
         if not depth or self._rng.random() < 0.4:
-            return self._pick(LOSSY) if lossy else self._pick(self._steps)(self._rng, n)
-        table = WRAPPERS | (HALVING if n > 2 else {})
+            if family := is_special and self._family:
+                steps = family.LOSSY if lossy else family.PROVED | family.ASSUMED
+                return self._pick(steps)(self._rng, n)
+            if lossy and is_special:
+                return self._pick(LOSSY)
+            return self._pick(self._steps)(self._rng, n)
+        halves = n > (4 if is_special and self._family else 2)
+        table = WRAPPERS | (HALVING if halves else {})
         table |= {"shard_map": _shard_map} if depth == 2 else {}
-        return self._pick(table)(self._rng, n, lambda n: self._nested(n, depth - 1, lossy))
+        inner = functools.partial(self._nested, depth=depth - 1, lossy=lossy, is_special=is_special)
+        return self._pick(table)(self._rng, n, inner)
 
     def check(self, gradients=True):
         """Against `jacfwd` and `slogdet`, and gradients against finite differences."""
@@ -370,7 +385,8 @@ class Case:
 
     def check_single_precision(self):
         """Against double precision. The errors allowed follow from the Jacobian."""
-        f = Case(self._seed).f  # JAX remembers the type that it first gave a NumPy array.
+        # JAX remembers the type that it first gave a NumPy array.
+        f = Case(self._seed, family=self._family).f
         with jax.enable_x64():
             y, jacobian = (np.asarray(jax.jit(g)(self.x, self.p)) for g in (f, jax.jacfwd(f)))
         x, ildj = jax.jit(jh.inverse_and_ildj(self.f, **self.options))(y, p=self.p)
@@ -397,7 +413,8 @@ def _turned_down(f, x, p):
 
 
 def check(seed):
-    case = Case(seed)
+    make = functools.partial(Case, seed, family=[None, *FAMILIES][seed % 4])
+    case = make()
     try:
         case.check()
     except jh.NonInvertibleError as error:
@@ -406,5 +423,5 @@ def check(seed):
         if "vmap" in case.names and where in str(error) and "each row takes" in str(error):
             return "refused: a branch for each row"
         raise
-    Case(seed).check_single_precision()
-    return f"right, and a lossy one is {Case(seed, lossy=True).check_lossy()}"
+    make().check_single_precision()
+    return f"right, and a lossy one is {make(lossy=True).check_lossy()}"

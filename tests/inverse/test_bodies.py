@@ -64,8 +64,8 @@ def scanned(layer, xs=None, **options):
     return lambda x: lax.scan(lambda x, w: (layer(x, w), None), x, xs, **options)[0]
 
 
-def masked(x, mask):
-    h = jnp.tanh(jnp.where(mask, x, 0) @ W)
+def masked(x, mask, w=W):
+    h = jnp.tanh(jnp.where(mask, x, 0) @ w)
     return jnp.where(mask, x, x * jnp.exp(h) + h)
 
 
@@ -232,7 +232,8 @@ def test_an_inverse_inside_a_map_over_devices(mapped):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("event_ndims", [None, 1])
 def test_a_sharded_batch_stays_sharded(kind, event_ndims):
-    f = lambda x: masked(coupling(jnp.exp(x) @ jnp.float32(W)), W[0] > 0)  # noqa: E731
+    w = np.float32(W)  # JAX remembers the type that it first gave a NumPy array.
+    f = lambda x: masked(coupling(jnp.exp(x) @ w, w), w[0] > 0, w)  # noqa: E731
     rows = NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), P("d"))
     x = jnp.float32(points(8, 4))
     y = jax.device_put(f(x), rows)
