@@ -98,3 +98,20 @@ def test_refusals():
         )
     with refused("each lane its own number of steps", "around the inverse"):
         jh.inverse(lambda x: jax.vmap(indexed)(x, jnp.arange(4)))(X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cond", "while"])
+def test_a_mask_that_a_body_computes_stays_inside_it(kind):
+    def f(x, n):
+        def step(h):
+            return jnp.where(jnp.arange(4) < n, 1.0, h)
+
+        if kind == "cond":
+            h = lax.cond(n > 0, step, step, x)
+        else:
+            h = lax.fori_loop(0, n, lambda _, h: step(h), x)
+        return 2 * x + jnp.append(0, jnp.sin(h[:1] + jnp.zeros(3)))
+
+    n = jnp.array(2)
+    same(jax.jit(jh.inverse(f))(f(X, n), n=n), X, 1e-5)

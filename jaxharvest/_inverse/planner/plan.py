@@ -32,6 +32,11 @@ def computable(graph: Graph, known: Sequence[Mask]) -> list[Mask]:
     return [planner.known(var) for var in graph.outputs]
 
 
+def surely_computable(body: Graph, known: Sequence[Mask]) -> list[Mask]:
+    """The same for any value of a traced predicate, since a body's own are not known outside it."""
+    return [mask.surely for mask in computable(body, known)]
+
+
 def plan(
     graph: Graph,
     known: Sequence[Mask],

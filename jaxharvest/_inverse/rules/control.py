@@ -20,7 +20,7 @@ from ..graph.links import Axes
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.normalise import inputs_like
-from ..planner.plan import computable, plan
+from ..planner.plan import plan, surely_computable
 from .bodies import (
     bindings,
     body_of,
@@ -53,7 +53,8 @@ class _CondRule(InverseRule):
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if known(op.ins[0]) is not ALL:
             return [NONE] * len(op.outs)
-        each = [computable(graph, sure_masks(op.ins[1:], known)) for graph in self._branches(op)]
+        given = sure_masks(op.ins[1:], known)
+        each = [surely_computable(graph, given) for graph in self._branches(op)]
         return [functools.reduce(Mask.__and__, masks) for masks in zip(*each, strict=True)]
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
@@ -122,8 +123,7 @@ class _ScanLoop:
     def computable(self, known: _ScanArgs) -> _ScanArgs:
         """What every step can compute, going forwards."""
         while True:
-            made = [mask.surely for mask in computable(self.body, known.flat())]
-            outs = self.split(made, results=True)
+            outs = self.split(surely_computable(self.body, known.flat()), results=True)
             carry = list(map(Mask.__and__, known.carry, outs.carry))
             if _all_same(carry, known.carry):
                 return outs._replace(carry=carry)

@@ -22,7 +22,7 @@ from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.effects import muted
 from ..lowering.normalise import inputs_like
-from ..planner.plan import computable, plan
+from ..planner.plan import plan, surely_computable
 from .bodies import (
     bindings,
     body_of,
@@ -56,11 +56,11 @@ class _WhileLoop:
         """The elements of the carry that every step can compute. None if the test needs others."""
         consts, free = sure_masks(self.consts, known), sure_masks(self.first, known)
         while True:
-            fewer = list(map(Mask.__and__, free, computable(self.body, [*consts, *free])))
+            fewer = list(map(Mask.__and__, free, surely_computable(self.body, [*consts, *free])))
             if all(map(Mask.same, fewer, free)):
                 break
             free = fewer
-        (verdict,) = computable(self.test, [*sure_masks(self._tested, known), *free])
+        (verdict,) = surely_computable(self.test, [*sure_masks(self._tested, known), *free])
         return free if verdict is ALL else None
 
     def _goes_on(self, run: Run, carry: Sequence[Binding | None]) -> Any:

@@ -17,7 +17,7 @@ from ..graph.links import Axes, Link
 from ..graph.masks import ALL, Mask, ranked
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.normalise import inputs_like
-from ..planner.plan import computable, plan
+from ..planner.plan import plan, surely_computable
 from .bodies import body_of, call_step, failure, is_settled
 from .movement import rearranging
 
@@ -66,7 +66,7 @@ class _ShardMapRule(InverseRule):
         return list(map(_on_every_device, map(known, op.ins), op.ins, self._body(op).inputs))
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
-        return list(map(_tiled, computable(self._body(op), self._known(op, known)), op.outs))
+        return list(map(_tiled, surely_computable(self._body(op), self._known(op, known)), op.outs))
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         body, params = self._body(op), op.params
