@@ -42,7 +42,8 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(items):
     """Of a test marked `sample(n)`, all but n cases are slow, if they are not already.
 
-    The n are compiled as users' programs are. The others save time without XLA's optimisations.
+    The n are compiled as users' programs are. The others save time without XLA's optimisations,
+    and two thirds of those are `extra`.
     """
     cases = collections.defaultdict(list)
     for item in items:
@@ -50,9 +51,12 @@ def pytest_collection_modifyitems(items):
             is_slow = bool(item.get_closest_marker("slow"))
             cases[item.path, item.originalname, is_slow, *mark.args].append(item)
     for (*_, count), alike in cases.items():
-        for item in sorted(alike, key=lambda item: zlib.crc32(item.name.encode()))[count:]:
+        others = sorted(alike, key=lambda item: zlib.crc32(item.name.encode()))[count:]
+        for i, item in enumerate(others):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.unoptimised)
+            if i > len(others) // 3:
+                item.add_marker(pytest.mark.extra)
 
 
 @pytest.fixture(autouse=True)

@@ -199,14 +199,21 @@ def _expanding(traced: TracedFunction, domain: Domain, setting: GraphSetting) ->
     """Plans. Complex arithmetic, a `scan` or a `cond` in the way is rewritten for another try."""
     for _ in range(_MAX_EXPANSIONS):
         problem = _attempt(traced, domain, setting)
-        if not (problem.plan.complete or setting.in_parts) and _holds_complex(traced.jaxpr):
+        # Only in real arithmetic is a filter checked for gains that rounding drowns.
+        suffices = problem.plan.complete and not _may_filter(traced.jaxpr)
+        if not (suffices or setting.in_parts) and _holds_complex(traced.jaxpr):
             fresh = dataclasses.replace(setting, fragile=set(), flats={}, imported={})
-            return _expanding(traced, domain, dataclasses.replace(fresh, in_parts=True))
+            other = _expanding(traced, domain, dataclasses.replace(fresh, in_parts=True))
+            return problem if problem.plan.complete and not other.plan.complete else other
         more = {id(o.expandable): o.expandable for o in problem.plan.obstacles if o.expandable}
         if problem.plan.complete or more.keys() <= setting.expanded.keys():
             break
         setting = dataclasses.replace(setting, expanded={**setting.expanded, **more})
     return problem
+
+
+def _may_filter(jaxpr: Jaxpr) -> bool:
+    return sum(eqn.primitive.name == "fft" for eqn in all_equations(_jax.parts(jaxpr)[0].eqns)) > 1
 
 
 def _holds_complex(jaxpr: Jaxpr) -> bool:

@@ -143,6 +143,26 @@ def test_a_singular_filter_gives_no_number():
         jh.inverse(lambda x: fft.ifft(fft.fft(x) * 1j).real)(X)
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
+@pytest.mark.parametrize("kind", ["real", "complex", "image"])
+def test_a_blur_that_leaves_only_rounding_gives_no_number(kind):
+    def f(x, width):
+        gains = jnp.exp(-width * fft.fftfreq(8) ** 2)
+        if kind == "real":
+            return fft.irfft(fft.rfft(x) * gains[:5])
+        return (
+            fft.ifft(fft.fft(x) * gains)
+            if kind == "complex"
+            else (fft.irfft2(fft.rfft2(x) * gains[:, None]))
+        )
+
+    x = np.float32(points(8, 8)) * (1 + 2j if kind == "complex" else 1)
+    there_and_back = jax.jit(lambda width: jh.inverse(f)(f(x, width), width=width))
+    same(there_and_back(10.0), x, 1e-4)
+    assert np.isnan(there_and_back(100.0)).all()
+
+
 LOSSY = {
     "exp": jnp.exp,
     "square": lambda z: z**2,

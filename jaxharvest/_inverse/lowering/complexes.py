@@ -18,7 +18,6 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ..._program import bind
-from ..facts.constants import fixed
 from ..facts.precision import COPIES
 from ..graph.graph import Var, is_complex, memoised
 
@@ -46,7 +45,9 @@ def in_parts(eqn: Any, ins: list[Var]) -> tuple[Callable[..., list[Any]], list[V
     name, outs = eqn.primitive.name, [v.aval for v in eqn.outvars]
     if name not in (*_ON_EACH_PART, *_BILINEAR, *_OTHERS) or eqn.params.get("update_jaxpr"):
         return None
-    if not any(map(is_complex, (*ins, *outs))) or (name == "div" and not ins[0].live):
+    if not any(map(is_complex, (*ins, *outs))):
+        return _real_filter(name, ins)
+    if name == "div" and not ins[0].live:
         return None
     fill = eqn.params.get("fill_value")  # It must serve for both parts.
     if outs[0].dtype == bool or not (fill is None or fill == 0 or np.isnan(fill)):
@@ -191,47 +192,50 @@ def _fourier(a: Any, b: Any, kind: Any, lengths: Sequence[int]) -> Pair:
     return transform(even - other[1]) / count, transform(other[0] + odd) / count
 
 
-def _without_noise(pair: Pair, var: Var, signal: Var) -> Pair:
-    """A filter's gains, with zero for those that are only the rounding errors of a transform.
+def _real_filter(name: str, ins: list[Var]) -> tuple[Callable[..., list[Any]], list[Var]] | None:
+    """One part of a spectrum times real gains, or over them, without the noise among those."""
+    if name not in ("mul", "div"):
+        return None
+    signal, var = ins if name == "div" or ins[0].live else ins[::-1]
+    last = var.producer and var.producer.name == "sub" and var.producer.ins[1].producer
+    is_done = last and last.name == "stop_gradient"
+    if is_done or not _filtered_axes(var, signal):
+        return None
 
-    Otherwise the transform of a singular kernel would pass for an invertible filter.
+    def scaled(x: Any, gains: Any) -> list[Any]:
+        gains = gains if name == "mul" else 1 / gains
+        return [lax.mul(x, _without_noise((gains, None), var, signal)[0])]
+
+    return scaled, [signal, var]
+
+
+def _without_noise(pair: Pair, var: Var, signal: Var) -> Pair:
+    """A filter's gains, with zero for those that the rounding of a transform would drown.
+
+    So a filter is singular just where its matrix would be.
     """
-    if (
-        var.live
-        or not var.shape
-        or pair[1] is None
-        or not memoised(signal, _is_spectrum, _operands)
-    ):
+    if not (rank := _filtered_axes(var, signal)):
         return pair
-    if memoised(var, _is_transformed, _copied):
-        eps = 4 * float(jnp.finfo(var.dtype).eps)
-    elif fixed(var) is not None:
-        eps = 4 * float(np.finfo(np.float64).eps)
-    else:
-        return pair
-    squares = lax.stop_gradient(pair[0] ** 2 + pair[1] ** 2)
-    is_noise = squares < eps**2 * squares.mean(-1, keepdims=True)
-    return tuple(x - lax.stop_gradient(jnp.where(is_noise, x, 0)) for x in pair)
+    squares: Any = lax.stop_gradient(sum(x**2 for x in pair if x is not None))
+    mean = squares.mean(range(squares.ndim)[-rank:], keepdims=True)
+    is_noise = squares < (4 * float(jnp.finfo(var.dtype).eps)) ** 2 * mean
+    a, b = (x if x is None else x - lax.stop_gradient(jnp.where(is_noise, x, 0)) for x in pair)
+    return a, b
+
+
+def _filtered_axes(gains: Var, signal: Var) -> int:
+    """On how many axes their product is a filter."""
+    is_product = signal.live and not gains.live and gains.size > 1
+    return memoised(signal, _transformed_axes, _operands) if is_product else 0
 
 
 def _operands(var: Var) -> list[Var]:
     return [own for own in var.producer.ins if own.live] if var.producer else []
 
 
-def _is_spectrum(var: Var) -> bool:
-    op = var.producer
-    return op is not None and (
-        op.name == "hartley" or any(own.facts[_is_spectrum] for own in _operands(var))
-    )
-
-
-def _copied(var: Var) -> list[Var]:
-    op = var.producer
-    return op.ins[:1] if op and op.name in (*COPIES, "conj", "convert_element_type") else []
-
-
-def _is_transformed(var: Var) -> bool:
-    op = var.producer
-    return op is not None and (
-        op.name == "fft" or any(own.facts[_is_transformed] for own in _copied(var))
-    )
+def _transformed_axes(var: Var) -> int:
+    """On how many axes it is a spectrum. The transform of a spectrum is none."""
+    before = max((own.facts[_transformed_axes] for own in _operands(var)), default=0)
+    if (op := var.producer) and op.name == "hartley":
+        return 0 if before else len(op.params["fft_lengths"])
+    return before
