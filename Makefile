@@ -51,7 +51,7 @@ test-all: $(VENV)/.has-test $(if $(TORCH),test-torch)
 
 # The PyTorch models need transformers 5, and so an environment of their own.
 test-torch: $(TORCH)/.has-torch
-	$(TORCH)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/torch $(ARGS)
+	$(TORCH)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/pytorch $(ARGS)
 
 # torch comes first, or the other packages would choose its version.
 $(TORCH)/.has-torch: setup.cfg

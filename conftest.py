@@ -28,14 +28,14 @@ jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 collect_ignore = ["jaxharvest/_interop", "jaxharvest/_frameworks/nnx.py", "jaxharvest/_torch"]
 # `make test-torch` has an environment of its own. It names the folder, and so fails without torch.
 if not importlib.util.find_spec("torchax"):
-    collect_ignore.append("tests/torch")
+    collect_ignore.append("tests/pytorch")
 
 
 def pytest_itemcollected(item):
     if item.path.name == "interop.py":
         item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning"))
     if item.name == "jaxharvest.interop.from_torch":
-        item.add_marker(pytest.mark.skip("tests/torch/test_manual.py runs it, with PyTorch."))
+        item.add_marker(pytest.mark.skip("tests/pytorch/test_manual.py runs it, with PyTorch."))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` picks the tests.
