@@ -68,11 +68,15 @@ class Span:
     def columns(self) -> Mask:
         return self.unknown[self.x]
 
+    @property
+    def is_elementwise(self) -> bool:
+        return all(isinstance(rule_of(op), Elementwise | Identity) for op in self.ops)
+
     @functools.cached_property
     def is_aligned(self) -> bool:
         """Whether it is elementwise, and moves no element."""
         return (
-            all(isinstance(rule_of(op), Elementwise | Identity) for op in self.ops)
+            self.is_elementwise
             and all(var.shape == self.x.shape for var in self.unknown)
             and all(mask.same(self.rows) for mask in self.unknown.values())
         )

@@ -47,6 +47,9 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         assumed = "monotone" in root.setting.assume
         if not _may_be_spline(span) or (assumed and (span.is_aligned or _is_long(span))):
             continue
+        # With traced flags, `piecewise.py` gets a second try. It also takes flat and folded pieces.
+        if root.setting.by_case and root.setting.predicates and span.is_elementwise:
+            continue
         if span.rounds or not (pairing := Pairing.of(span)):
             continue
         try:
