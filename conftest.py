@@ -7,6 +7,7 @@ import zlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxharvest as jh
@@ -63,6 +64,14 @@ def pytest_collection_modifyitems(items):
 def _optimisations(request):
     off = bool(request.node.get_closest_marker("unoptimised"))
     jax.config.update("jax_disable_most_optimizations", off)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_arrays(request):
+    """JAX remembers the type that it first gave a NumPy array, and some tests use 64 bits."""
+    names = vars(request.module) if isinstance(request.node, pytest.Function) else {}
+    wide = (name for name, x in names.items() if type(x) is np.ndarray and x.itemsize >= 8)
+    names.update({name: names[name].copy() for name in wide})
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -201,8 +201,9 @@ def test_refusals_say_which_part_fails():
     with refused("operand of `gt`", "may have a pole", "domain="):
         jh.inverse(lambda x: jnp.where(1 / x > 1, x, 2 * x))(1.0)
     with refused("more than 64 pieces", 'assume="monotone"'):
-        jax.jit(jh.inverse(hinges))(1.0, t=jnp.ones(7))
-    same(jax.jit(jh.inverse(hinges, assume="monotone"))(9.0, t=jnp.ones(7)), 2)
+        jax.jit(jh.inverse(lambda x, t: hinges(x, t) + jnp.sin(x) / 2))(1.0, t=jnp.ones(7))
+    for assume in (), "monotone":  # Straight pieces make a spline, which may have any number.
+        same(jax.jit(jh.inverse(hinges, assume=assume))(9.0, t=jnp.ones(7)), 2)
 
 
 def test_pieces_need_no_loop():
