@@ -199,8 +199,9 @@ def solution(f: Any, x: Any, ys: Sequence[Any], options: Mapping[str, Any]) -> t
         return backwards(problem, mode_of(problem, parsed, False)._replace(marks=False), ys)
 
     with usual_promotion():
-        xs, _, ok = _executed(trace(f, (x,), {}), parsed, solve, list(ys))
-    return xs, ok
+        traced = trace(f, (x,), {})
+        xs, _, ok = _executed(traced, parsed, solve, _real_outputs(traced, ys))
+        return list(map(from_pairs, xs, jax.tree.leaves(x))), ok
 
 
 def is_monotone(f: Any, low: Any, high: Any, options: Mapping[str, Any]) -> Any:

@@ -26,7 +26,7 @@ from .._inverse import all_equations, belatedly, coarsest, muted, solution
 from .._jax import Jaxpr, Params
 from .._program import read_row, scan_operands
 from .._runtime import REVERSED
-from .drift import agrees
+from .drift import agrees, mean_size
 
 Arrays = Sequence[Any]
 
@@ -59,10 +59,14 @@ class Saved(NamedTuple):
 
 
 class _State(NamedTuple):
-    """The backward pass, after it has undone the steps from `step` on."""
+    """The backward pass, after it has undone the steps from `step` on.
+
+    `least` has the least mean size of each leaf since the last kept carry.
+    """
 
     step: Any
     rebuilt: Arrays
+    least: Arrays
     carry_cts: Arrays
     const_cts: Arrays
     ok: Any
@@ -186,7 +190,7 @@ class Loop:
             def from_kept() -> Any:
                 before = [read_row(rows, count // self._span) for rows in saved.kept]
                 after, found = pulled_back(before := before or chosen(self.rebuilds, init))
-                ok = self._agree(state.rebuilt, after, saved.last)
+                ok = self._agree(state.rebuilt, after, saved.last, state.least)
                 return before, found, _jax.vary(ok, axes)
 
             if any(self.rebuilds) and self._span > 1:
@@ -194,9 +198,12 @@ class Loop:
             else:
                 before, found, ok = from_kept()
             const_cts = list(map(jnp.add, state.const_cts, chosen(moving_consts, found[0])))
-            return _State(count, before, chosen(floats, found[1]), const_cts, state.ok & ok), found[
-                2
+            least = [
+                jnp.minimum(mean_size(x), jnp.where(count % self._span == 0, np.inf, old))
+                for x, old in zip(before, state.least, strict=True)
             ]
+            carry_cts = chosen(floats, found[1])
+            return _State(count, before, least, carry_cts, const_cts, state.ok & ok), found[2]
 
         carry_cts = [
             jnp.zeros_like(x) if ct is None else ct for x, ct in zip(init, cts, strict=False)
@@ -204,6 +211,7 @@ class Loop:
         start = _State(
             np.int32(self.params["length"]),
             saved.last,
+            list(map(mean_size, saved.last)),
             chosen(floats, carry_cts),
             list(map(jnp.zeros_like, chosen(moving_consts, consts))),
             _jax.vary(jnp.array(True), axes),
@@ -223,8 +231,8 @@ class Loop:
         )
         return jax.tree.map(lambda ct: ct * jnp.where(ok, 1, jnp.nan), found)
 
-    def _agree(self, rebuilt: Arrays, true: Arrays, last: Arrays) -> Any:
+    def _agree(self, rebuilt: Arrays, true: Arrays, last: Arrays, least: Arrays) -> Any:
         ok, eqns = jnp.array(True), _jax.parts(self.silent)[0].eqns
-        for leaves in zip(*lax.stop_gradient((rebuilt, true, last)), strict=True):
+        for leaves in zip(*lax.stop_gradient((rebuilt, true, last, least)), strict=True):
             ok &= agrees(*leaves, coarsest(eqns, leaves[0].dtype), self._span)
         return ok

@@ -207,6 +207,31 @@ def test_a_lost_element_gives_nan_beside_a_huge_one(scales):
     assert np.isnan(jax.grad(loss)(jnp.array([1e5, 3.0]))).all()
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("size", "shifts"), [(1, [0, -1.2999, 1000]), (1, [1e4, -1e4, 2e7]), (10**6, [0, 0, 2e7])]
+)
+def test_an_error_that_is_small_only_at_the_start_or_on_average_gives_nan(size, shifts):
+    def loss(x):
+        step = lambda x, w: (x.at[0].add(w), jnp.log(x[0]))  # noqa: E731
+        return jh.reversible_scan(step, x, jnp.array(shifts, float))[1][2]
+
+    assert np.isnan(jax.jit(jax.grad(loss))(jnp.full(size, 1.3))).all()
+
+
+@pytest.mark.slow
+def test_a_long_oscillation_from_rest_and_a_complex_carry():
+    def swing(state, _):
+        speed = state[1] - jnp.sin(state[0]) / 100
+        return (state[0] + speed / 100, speed), None
+
+    def loss(scan, x):
+        turned = scan(lambda z, w: (z * jnp.exp(1j * w) + w, None), x + 1j * BIAS, WS[:, 0, 0])[0]
+        return scan(swing, (x, 0.0), length=1000)[0][0] + (turned**2).real.sum()
+
+    same(*(jax.grad(loss, 1)(scan, 1.0) for scan in (jh.reversible_scan, lax.scan)), 1e-4)
+
+
 def test_effects_run_once():
     seen = []
 
