@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -42,3 +43,22 @@ def _typical(x: Any) -> Any:
     counts = jnp.isfinite(x) & (x != 0)
     logs = jnp.log(jnp.where(counts, abs(x), 1))
     return jnp.where(counts.any(), jnp.exp(logs.sum() / jnp.maximum(counts.sum(), 1)), 0)
+
+
+@jax.custom_jvp
+def marked(ok: Any, gradients: Any) -> Any:
+    """The gradients, or NaN. A loop writes that in place, where a product may need a copy."""
+
+    def spoil(state: Any) -> Any:
+        return jnp.ones_like(ok), _times_nan_unless(state[0], state[1])
+
+    return lax.while_loop(lambda state: ~state[0], spoil, (ok, gradients))[1]
+
+
+@marked.defjvp
+def _marked_jvp(primals: Any, tangents: Any) -> Any:
+    return marked(*primals), _times_nan_unless(primals[0], tangents[1])
+
+
+def _times_nan_unless(ok: Any, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x * jnp.where(ok, 1, jnp.nan), arrays)

@@ -26,7 +26,7 @@ from .._inverse import all_equations, belatedly, coarsest, muted, solution
 from .._jax import Jaxpr, Params
 from .._program import read_row, scan_operands
 from .._runtime import REVERSED
-from .drift import agrees, mean_size
+from .drift import agrees, marked, mean_size
 
 Arrays = Sequence[Any]
 
@@ -229,7 +229,7 @@ class Loop:
             "`reversible_scan` could not rebuild a carry to within rounding. Pass `every=k`, or a "
             "smaller k, to keep each k-th one.",
         )
-        return jax.tree.map(lambda ct: ct * jnp.where(ok, 1, jnp.nan), found)
+        return marked(ok, found)
 
     def _agree(self, rebuilt: Arrays, true: Arrays, last: Arrays, least: Arrays) -> Any:
         ok, eqns = jnp.array(True), _jax.parts(self.silent)[0].eqns
