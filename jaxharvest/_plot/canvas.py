@@ -62,7 +62,8 @@ def add_bar(colours: Any, values: Floats, ax: Any, cax: Any = None, length: floa
             title=" ",  # Clears the bar's lowest label.
             title_fontsize=4,
         )
-        mpl.artist.setp([*legend.get_texts(), legend.get_title()], **LITERAL)
+        for text in [*legend.get_texts(), legend.get_title()]:
+            text.set(**LITERAL)
     return bar
 
 

@@ -61,7 +61,7 @@ def draw(graph: Graph, ax: Any) -> Any:
 
     for node, ((x, y), (width, height)) in layout.boxes.items():
         corner, style = (x - width / 2, y - height / 2), "round,pad=0,rounding_size=3"
-        look = dict(facecolor="0.96", edgecolor="0.35", linewidth=0.6 * zoom, zorder=2)
+        look: Any = dict(facecolor="0.96", edgecolor="0.35", linewidth=0.6 * zoom, zorder=2)
         ax.add_patch(FancyBboxPatch(corner, width, height, style, **look))
         font = dict(fontsize=max(_FONT * zoom, 1), color="black", **LITERAL)
         ax.text(x, y, labels[node], ha="center", va="center_baseline", **font)

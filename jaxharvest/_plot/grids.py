@@ -166,7 +166,8 @@ class _Cells(AxesImage):
         pixels = np.abs(corners[1] - corners[0])[::-1] * magnification  # Of one cell.
         if unsampled or pixels.min() >= 1:
             return super().make_image(renderer, magnification, unsampled)
-        values = np.ma.filled(self.get_array(), 0)
+        masked: Any = self.get_array()
+        values = np.ma.filled(masked, 0)
         for axis, size in enumerate(values.shape):
             if pixels[axis] < 1:
                 # Two pixels, since the frame covers one at each end. The last block takes the rest.

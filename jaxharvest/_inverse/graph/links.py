@@ -215,7 +215,7 @@ class AxisCopies(Copies):
         if wanted.key is not None:
             return super().pull(wanted)
         kept = {axis for _, theirs in self.groups for axis in theirs}
-        table = ranked(wanted.table, len(self.target) + 1)
+        table: Any = ranked(wanted.table, len(self.target) + 1)
         table = table.any(tuple(set(range(len(self.target))) - kept), keepdims=True)
         back = [(theirs, ours) for ours, theirs in self.groups]
         return Mask.of(AxisCopies(self.target, self.source, self.find, True, back).move(table, 0))
