@@ -4,6 +4,7 @@ Values are compared as integer *keys*, which order them alike. A NaN has the hig
 is never dropped, and an element that does not count has the lowest.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._base import checked_size, pytree
 from .._runtime import Misfit
 from .statistic import Axes, BuiltIn, Dtype, Shape, Statistic, check_real, is_float
 
-_FEW = 64  # Up to this k, inserting the new leaders one by one is quicker than sorting.
+_FEW = 64  # Up to this k, finding the new leaders one by one is quicker than sorting.
 
 
 def minimum(name: str, *, axes: Axes, where: str | None = None) -> Statistic:
@@ -138,23 +139,17 @@ class _TopK(BuiltIn):
             # The axes are [before, pooled, after], which for most sites moves no data.
             first = min(axes, default=0)
             order = (*range(first), *axes, *(a for a in range(first, x.ndim) if a not in axes))
-            pooled = [x.shape[axis] for axis in axes]
-            shape = (math.prod(x.shape[:first]), math.prod(pooled), -1)
-            x, where = (
-                jnp.broadcast_to(a, x.shape).transpose(order).reshape(shape) for a in (x, where)
-            )
-            keys = jnp.where(where, _keys(x), np.iinfo(state.keys.dtype).min)
+            sizes, pooled = [x.shape[a] for a in order], [x.shape[axis] for axis in axes]
+            groups = [slice(first), slice(first, end := first + len(axes)), slice(end, None)]
+            x, where = (_grouped(a.transpose(order), sizes, groups) for a in (x, where))
 
             def labels(rows: jax.Array) -> list[Any]:
                 places = jnp.unravel_index(rows, pooled) if axes else ()
                 return [i.astype(np.int32) for i in (jnp.full_like(rows, state.seen), *places)]
 
             k = state.keys.shape[-1]
-            old = [c.reshape(shape[0], -1, k).swapaxes(1, 2) for c in columns]
-            if k <= _FEW and is_float(x.dtype):
-                new = _inserted(old, keys, labels)
-            else:
-                new = _sorted(old, keys, labels, where)
+            old = [c.reshape(len(x), -1, k).swapaxes(1, 2) for c in columns]
+            new = (_merged if k <= _FEW and is_float(x.dtype) else _sorted)(old, x, where, labels)
             columns = [c.swapaxes(1, 2).reshape(state.keys.shape) for c in new]
         return _Leaders(columns[0], columns[1], columns[2:], state.seen + 1, state.dtype)
 
@@ -164,49 +159,92 @@ class _TopK(BuiltIn):
         return _marked(values, state.batches >= 0, "somewhere fewer than `k` count"), positions
 
 
-def _sorted(columns: list[Any], keys: jax.Array, labels: Any, where: jax.Array) -> list[Any]:
-    """The leaders `[before, k, after]` among the old ones and the new `keys`."""
-    rows = lax.broadcasted_iota(np.int32, keys.shape, 1)
-    both = [jnp.concatenate(pair, 1) for pair in zip(columns, [keys, *labels(rows)], strict=True)]
+def _grouped(x: jax.Array, sizes: list[int], groups: list[slice]) -> jax.Array:
+    """Merges each group of axes. One along which all of `x` is broadcast stays of size 1."""
+    parts = [x.shape[g] if math.prod(x.shape[g]) == 1 else tuple(sizes[g]) for g in groups]
+    return jnp.broadcast_to(x, sum(parts, ())).reshape([math.prod(part) for part in parts])
+
+
+def _masked_keys(x: jax.Array, where: jax.Array) -> jax.Array:
+    return jnp.where(where, _keys(x), np.iinfo(_key_type(x.dtype)).min)
+
+
+def _sorted(columns: list[Any], x: jax.Array, where: jax.Array, labels: Any) -> list[Any]:
+    """The leaders `[before, k, after]` among the old ones and the elements of `x`."""
+    rows, where = lax.broadcasted_iota(np.int32, x.shape, 1), jnp.broadcast_to(where, x.shape)
+    new = [_masked_keys(x, where), *labels(rows)]
+    both = [jnp.concatenate(pair, 1) for pair in zip(columns, new, strict=True)]
     is_none = jnp.concatenate([columns[1] < 0, ~where], 1)  # An integer may have the lowest key.
     _, reversed_keys, *others = lax.sort([is_none, ~both[0], *both[1:]], 1, num_keys=2)
     return [column[:, : columns[0].shape[1]] for column in (~reversed_keys, *others)]
 
 
-def _inserted(columns: list[Any], keys: jax.Array, labels: Any) -> list[Any]:
-    """The same for floats. After the first batches few are new leaders, so this takes only those.
+def _merged(columns: list[Any], x: jax.Array, where: jax.Array, labels: Any) -> list[Any]:
+    """The same for floats. After the first batches few are new leaders, so it takes only those."""
+    old, k = columns[0], columns[0].shape[1]
+    keys, rows = _challengers(old, x, where)
+    places = jnp.arange(k, dtype=np.int32)[:, None]
+    moved = places + (keys[:, :, None] > old[:, None]).sum(1, np.int32)  # Where each old one goes.
+    ahead = (moved[:, :, None] < places).sum(1, np.int32)  # How many old ones precede each place.
+    is_old = _taken(moved, ahead) == places
+    new = [_taken(keys, places - ahead), *labels(_taken(rows, places - ahead))]
+    return [jnp.where(is_old, _taken(a, ahead), b) for a, b in zip(columns, new, strict=True)]
+
+
+def _challengers(old: jax.Array, x: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys and rows of the best of `x` in order, for as long as any displaces one of `old`.
 
     It splits the rows into groups, and keeps the best key that is left in each. A round then reads
-    one group and not the whole batch.
+    one group, and the keys of the whole batch are never stored.
     """
-    before, count, after = keys.shape
-    lowest, size = np.iinfo(keys.dtype).min, 1 << (math.isqrt(count).bit_length() - 1)
-    padded = jnp.pad(keys, [(0, 0), (0, -count % size), (0, 0)], constant_values=lowest)
-    groups = padded.reshape(before, -1, size, after)
+    (before, count, after), k = x.shape, old.shape[1]
+    lowest, size = np.iinfo(old.dtype).min, 1 << (math.isqrt(count).bit_length() - 1)
+    padding = [(0, 0), (0, -count % size), (0, 0)]
+    keys = jnp.pad(_masked_keys(x, where), padding, constant_values=lowest)
 
     def first(is_wanted: jax.Array) -> jax.Array:
         places = lax.broadcasted_iota(np.int32, is_wanted.shape, 1)
         return jnp.where(is_wanted, places, is_wanted.shape[1] - 1).min(1, keepdims=True)
 
-    def insert_best(carry: Any) -> Any:
-        columns, tops, last_key, last_row = carry
+    def to_beat(i: jax.Array) -> jax.Array:
+        return lax.dynamic_index_in_dim(old, k - 1 - i, 1)
+
+    def displaces(carry: Any) -> jax.Array:
+        i, tops, *_ = carry
+        return (i < k) & (tops.max(1, keepdims=True) > to_beat(i)).any()
+
+    def take_best(carry: Any) -> Any:
+        i, tops, last_key, last_row, found = carry
         best = tops.max(1, keepdims=True)
-        group = first(tops == best)
-        members = jnp.take_along_axis(groups, group[:, :, None], 1, mode="promise_in_bounds")[:, 0]
-        rows = group * size + jnp.arange(size, dtype=np.int32)[:, None]
+        # Where nothing is displaced any more, all read the first group, which stays in the cache.
+        group = jnp.where(best > to_beat(i), first(tops == best), 0)
+        start = jnp.minimum(group * size, count - size)  # The last group may be short.
+        rows = start + jnp.arange(size, dtype=np.int32)[:, None]
+        counts = _windows(where, start, size) & (rows >= group * size)
+        members = _masked_keys(_windows(x, start, size), counts)
         # Elements are taken by falling key and then by rising row.
-        row = group * size + first((members == best) & ((best < last_key) | (rows > last_row)))
+        row = start + first((members == best) & ((best != last_key) | (rows > last_row)))
         is_left = (members < best) | ((members == best) & (rows > row))
         top = jnp.where(is_left, members, lowest).max(1, keepdims=True)
         tops = jnp.where(jnp.arange(tops.shape[1])[:, None] == group, top, tops)
-        stays = columns[0] >= best
-        is_next = jnp.concatenate([jnp.ones_like(stays[:, :1]), stays[:, :-1]], 1)
-        columns = [
-            jnp.where(stays, old, jnp.where(is_next, new, jnp.roll(old, 1, 1)))
-            for old, new in zip(columns, [best, *labels(row)], strict=True)
-        ]
-        return columns, tops, best, row
+        pairs = zip(found, (best, row), strict=True)
+        found = tuple(lax.dynamic_update_index_in_dim(a, b, i, 1) for a, b in pairs)
+        return i + 1, tops, best, row, found
 
-    none = jnp.full((before, 1, after), -1, np.int32)
-    start = columns, groups.max(2), jnp.full(none.shape, np.iinfo(keys.dtype).max, keys.dtype), none
-    return lax.while_loop(lambda c: (c[1] > c[0][0][:, -1:]).any(), insert_best, start)[0]
+    tops = keys.reshape(before, -1, size, after).max(2)
+    found = jnp.full_like(old, lowest), jnp.zeros(old.shape, np.int32)
+    return lax.while_loop(displaces, take_best, (0, tops, *(a[:, :1] for a in found), found))[-1]
+
+
+def _windows(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    """`size` rows from each `start`. On a CPU that is much quicker than to gather them singly."""
+    if x.shape[1] == 1:
+        return x
+    x = jnp.broadcast_to(x, (len(start), x.shape[1], start.shape[2]))
+    window = functools.partial(lax.dynamic_slice, slice_sizes=[size], allow_negative_indices=False)
+    # Fused with a gather, what reads it would not be vectorised.
+    return lax.optimization_barrier(jax.vmap(jax.vmap(window, 1, 1))(x, start))
+
+
+def _taken(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, rows, 1, mode="promise_in_bounds", wrap_negative_indices=False)
