@@ -233,7 +233,8 @@ def _challengers(old: jax.Array, x: jax.Array, where: jax.Array) -> tuple[jax.Ar
 
     tops = keys.reshape(before, -1, size, after).max(2)
     found = jnp.full_like(old, lowest), jnp.zeros(old.shape, np.int32)
-    return lax.while_loop(displaces, take_best, (0, tops, *(a[:, :1] for a in found), found))[-1]
+    last_key, last_row = (a[:, :1] for a in found)
+    return lax.while_loop(displaces, take_best, (0, tops, last_key, last_row, found))[-1]
 
 
 def _windows(x: jax.Array, start: jax.Array, size: int) -> jax.Array:
