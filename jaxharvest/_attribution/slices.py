@@ -96,6 +96,10 @@ class Slices:
         """The elements of slice `i`, which may be traced. None are in a negative one."""
         return [(compact(labels) == i) & (i >= 0) for labels in self.labels]
 
+    def spread(self, slices: Any) -> list[Any]:
+        """From an entry for each slice, a mask for each leaf. It is zero outside all slices."""
+        return [jnp.pad(slices, (0, 1))[compact(labels)] for labels in self.labels]
+
     def any_in_each(self, flags: list[Any]) -> Any:
         """For each slice, whether it has one of these elements."""
         found = jnp.zeros(self.count + 1, bool)

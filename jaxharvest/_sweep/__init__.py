@@ -2,5 +2,5 @@
 
 from .api import sweep
 from .experiment import Experiment, MetricCall, SweptSite, tracing_metric
-from .guards import check_continuous, check_differentiable
+from .guards import check_continuous, check_differentiable, unmasks
 from .runs import Compiler

@@ -4,29 +4,23 @@ A gradient holds no trace of a jump, and only a run can tell on which side of it
 the choices that jump are sown, and an exact sweep compares them with those of the unpatched run.
 """
 
-import dataclasses
-import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .. import _jax
-from .._harvest import Buffer, reap
 from .._interpreter import gathered, stage
-from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
-from .._runtime import Name, Sown, sow_p
+from .._program import variables
 from .continuity import jumps_among
 from .experiment import INDEX, Experiment
 from .patch import MASKED
 from .paths import SitePaths
 from .runs import Compiler, for_each_index
 from .schedule import Request
+from .watching import equation_at, watching
 
-_TAG = "the jumps of a sweep"
 _NONE = np.int32(-1)  # The index of no slice.
 
 
@@ -37,12 +31,10 @@ def crossings(
     jaxpr, jumps = _jumps(experiment)
     if not jumps:
         return None
-    edits, repeats = zip(*(_sow_at(jaxpr, at, str(i)) for i, at in enumerate(jumps)), strict=True)
-    run = functools.partial(_jax.evaluate, insert(jaxpr, edits))
+    run = watching(jaxpr, jumps, lambda eqn: [*eqn.outvars, *variables(eqn.invars)])
 
     def choices(index: Any) -> list[Any]:
-        reaps = reap(run, tag=_TAG, capacity=max(1, *repeats))(index).values()
-        return lax.stop_gradient([x.values if isinstance(x, Buffer) else x for x in reaps])
+        return run(index)[1]
 
     before = compiler.evaluate(lambda: [(x, list(map(_noise, x[1:]))) for x in choices(_NONE)])
 
@@ -56,39 +48,12 @@ def crossings(
 def first_jump(experiment: Experiment) -> Any:
     """The equation of a choice that a patch reaches and that jumps, or None."""
     jaxpr, jumps = _jumps(experiment)
-    return next((_equation(jaxpr, at)[0] for at in jumps), None)
+    return next((equation_at(jaxpr, at)[0] for at in jumps), None)
 
 
 def _jumps(experiment: Experiment) -> tuple[Any, Any]:
     jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
     return jaxpr, jumps_among(jaxpr, SitePaths(jaxpr).thresholds)
-
-
-def _equation(jaxpr: Any, at: EquationAddress) -> tuple[Any, int]:
-    """The equation at an address, and how often it runs at most."""
-    repeats = []
-    for address in at.path:
-        eqn = _jax.parts(jaxpr)[0].eqns[address.eqn]
-        jaxpr = bodies_of(eqn)[address.body].jaxpr
-        repeats.append(eqn.params.get("length", 1))
-    return _jax.parts(jaxpr)[0].eqns[at.eqn], math.prod(repeats)
-
-
-def _sow_at(jaxpr: Any, at: EquationAddress, name: str) -> tuple[Insertion, int]:
-    """A sow of a choice and its operands, and how often it runs at most."""
-    eqn, repeats = _equation(jaxpr, at)
-    gap = Gap.over(at.eqn + 1, [[var] for var in (*eqn.outvars, *variables(eqn.invars))])
-    return Insertion(at.path, gap, _MakeSow(name)), repeats
-
-
-@dataclasses.dataclass(frozen=True)
-class _MakeSow:
-    name: str
-
-    def __call__(self, beside: Any, atoms: list[Any]) -> Any:
-        tree = jax.tree.structure([0] * len(atoms))
-        sown = Sown(Name((), self.name), _TAG, "append", tree, "`sweep`", absolute=True)
-        return _jax.new_eqn(beside, sow_p, atoms, [], sown=sown)
 
 
 def _noise(x: Any) -> Any:

@@ -25,15 +25,16 @@ def estimate(
     """Each slice's first-order effect, laid out as the exact sweep is."""
     guards: list[Guards] = []
 
-    def run(probes: Any, shares: Any) -> Any:
-        return experiment.run(experiment.masks(shares), experiment.masks(probes))
+    def run(probes: list[Any], shares: Any) -> Any:
+        return experiment.run(*map(experiment.masks, (shares, *probes)))
 
     def first_order() -> tuple[Any, Any]:
         shares = jnp.zeros(experiment.shape, float)
-        program = stage(run, (), *[jax.typeof(shares)] * 2)
+        program = stage(run, (), [jax.typeof(shares)] * 2, jax.typeof(shares))
         jaxpr = traced_in_shares(experiment) if experiment.function else program.program.jaxpr
         guards.append(Guards.of(experiment, jaxpr))
-        out, (counts, effects) = jacobian(program, (shares, shares), request.batch_size)
+        out, ((huge, faint), effects) = jacobian(program, ([shares] * 2, shares), request.batch_size)
+        counts = faint if guards[0].any_size else huge
         return laid_out(experiment, out, effects, change), counts > 0
 
     result, suspects = compiler.evaluate(first_order)

@@ -368,6 +368,7 @@ class Experiment:
         self,
         masks: list[Any],
         probes: Sequence[Any] = (),
+        faint_probes: Sequence[Any] = (),
         index: Any = None,
         ways: Sequence[Any] = (),
     ) -> Any:
@@ -377,6 +378,7 @@ class Experiment:
         patch = Patch(
             masks=masks,
             probes=list(probes),
+            faint_probes=list(faint_probes),
             values=values,
             function=self.function,
             index=index,

@@ -6,6 +6,7 @@ that shows in the program, the sweep is refused. Where it depends on the data, t
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,14 +20,19 @@ from .. import _jax
 from .._base import UsageError, caller
 from .._harvest import where
 from .._interpreter import Staged, gathered, is_inexact, stage
+from .._program import variables
 from .._runtime import Misfit, blame, sow_effect
 from .crossings import crossings, first_jump
-from .experiment import INDEX, Experiment, SweptSite
+from .experiment import Experiment, SweptSite
+from .pooling import culprits
 from .paths import SitePaths
 from .runs import Compiler
 from .schedule import Request
+from .watching import watching
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
+# An exponential's operand leaps if it moves this much. Beyond `_FAR` it stays masked, and is coarse.
+_LEAP, _FAR = 8, 1024
 
 
 def check_differentiable(site: SweptSite) -> None:
@@ -104,7 +110,7 @@ class Guards(NamedTuple):
         with blame(experiment.site.execution.sown):
             paths = checked_paths(jaxpr)
         return cls(
-            experiment, paths.may_underflow, bool(paths.thresholds), sow_effect in jaxpr.effects
+            experiment, bool(paths.exponentials), bool(paths.thresholds), sow_effect in jaxpr.effects
         )
 
     def apply(
@@ -122,12 +128,10 @@ class Guards(NamedTuple):
         experiment = self.experiment
 
         def unmasked() -> Any:
-            each = functools.partial(_unmasks, experiment, self.any_size)
+            each = functools.partial(unmasks, experiment, self.any_size, experiment.masks, experiment.shape)
             return lax.map(each, jnp.arange(len(suspects)))
 
-        if self.any_size:
-            result = _without(result, compiler.evaluate(unmasked), compiler)
-        elif isinstance(suspects, jax.core.Tracer):
+        if isinstance(suspects, jax.core.Tracer):
             # An outer harvest would take the runs of a check for executions of its sites.
             blind = suspects if self.has_sites else if_any(suspects, unmasked)
             result = _without(result, blind, compiler)
@@ -193,50 +197,57 @@ def checked_paths(jaxpr: Any) -> SitePaths:
     return paths
 
 
-def _unmasks(experiment: Experiment, any_size: bool, i: Any) -> Any:
-    """For each slice, whether its elements with no slope change the metric's `i`th number.
+def unmasks(
+    experiment: Experiment,
+    any_size: bool,
+    masks_of: Callable[[Any], list[Any]],
+    shape: tuple[int, ...],
+    i: Any = 0,
+) -> Any:
+    """For each slice, whether its patch unmasks a score that changes the metric's `i`th number.
 
-    A masked score has no slope, and its patch may still matter. To find out, all such elements are
-    patched in one run. Only if that has an effect is each slice tried alone. Unless a score of
-    `any_size` may be masked, one that is not huge is on a kink, as a ReLU that is off is.
+    A masked score has no slope, so each run here patches only the elements that have none. If that
+    changes the metric, they were masked if one is huge, or if an exponential's operand leaps. Any
+    others are on a kink, as a ReLU that is off is. `masks_of` is as `Experiment.masks`.
     """
 
-    def number(masks: list[Any], probes: Any = ()) -> Any:
-        return raveled(experiment.run(masks, probes))[0][i]
+    def number(*masks: list[Any]) -> Any:
+        return raveled(experiment.run(*masks))[0][i]
 
-    shares = [jnp.zeros(shape, float) for shape in experiment.element_shapes()]
-    metric, (effects, counts) = lax.stop_gradient(
-        jax.value_and_grad(number, (0, 1))(shares, shares)
-    )
-    eps = min(float(jnp.finfo(dtype).eps) for dtype in (metric.dtype, np.float32))
-    are_flat = [
-        (count > 0) | (any_size & (abs(effect) <= eps**2 * abs(metric).astype(effect.dtype)))
-        for effect, count in zip(effects, counts, strict=True)
-    ]
-    differ = functools.partial(_differ, tolerance=_ULPS * eps)
-    nothing, everything, size = -2, -1, math.prod(experiment.shape)
+    def slices_with(counts: list[Any]) -> Any:
+        def total(slices: Any) -> Any:
+            return sum(gathered(x * n).sum() for x, n in zip(masks_of(slices), counts, strict=True))
 
-    def patched(index: Any) -> Any:
-        masks = experiment.masks((experiment.indices() == index) | (index == everything))
-        return number(list(map(jnp.logical_and, masks, are_flat)))
+        return jax.grad(total)(jnp.zeros(shape, float)).ravel() > 0
 
-    run = held_still(patched, INDEX)
+    zeros = [jnp.zeros(sizes, float) for sizes in experiment.element_shapes()]
+    huge, faint = lax.stop_gradient(jax.grad(number, (1, 2))(zeros, zeros, zeros))
+    flat = faint if any_size else huge
+    has_huge = slices_with(huge)
 
-    def goes_on(carry: Any) -> Any:
-        index, results = carry
-        return (index < 0) | ((index < size) & differ(results[everything], results[nothing]))
+    def patched(picked: Any) -> list[Any]:
+        masks = masks_of(picked.reshape(shape))
+        return [number([mask & (n > 0) for mask, n in zip(masks, flat, strict=True)])]
 
-    # The run without a patch is a step too, so that all runs are compiled, and round, alike.
-    end, results = lax.while_loop(
-        goes_on,
-        lambda carry: (carry[0] + 1, carry[1].at[carry[0]].set(run(carry[0]))),
-        (np.int32(nothing), jnp.full(size - nothing, metric)),
-    )
-    return ((end > 0) & differ(results[:size], results[nothing])).reshape(experiment.shape)
+    staged = held_still(patched, jax.typeof(has_huge))
+    jaxpr = staged.program.jaxpr
+    exponentials = SitePaths(jaxpr).exponentials if any_size else ()
+    run = watching(jaxpr, exponentials, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)])
+
+    def matters(picked: Any, before: Any, after: Any) -> Any:
+        ([old], olds), ([new], news) = before, after
+        eps = min(float(jnp.finfo(dtype).eps) for dtype in (old.dtype, np.float32))
+        leaps = map(_leaps, jax.tree.leaves(olds), jax.tree.leaves(news))
+        is_masked = functools.reduce(operator.or_, leaps, (picked & has_huge).any())
+        return is_masked & ~jnp.isclose(new, old, _ULPS * eps, 0, equal_nan=True)
+
+    trial = held_still(functools.partial(run, *staged.consts), jax.typeof(has_huge))
+    return culprits(trial, matters, slices_with(flat)).reshape(shape)
 
 
-def _differ(a: Any, b: Any, tolerance: float) -> Any:
-    return ~jnp.isclose(a, b, tolerance, 0, equal_nan=True)
+def _leaps(old: Any, new: Any) -> Any:
+    old, new = (jnp.clip(gathered(x).real.astype(np.float32), -_FAR, _FAR) for x in (old, new))
+    return (abs(new - old) >= _LEAP).any()
 
 
 def changes_integers(experiment: Experiment) -> Any:

@@ -18,6 +18,7 @@ from .selection import Selection
 
 MASKED = 2.0**13  # The size from which a score counts as masked. The smallest mask in use is -1e4.
 _FLAT = 2.0**-46  # A smaller slope counts as none. It is the square of float32's precision.
+_FAINT = 2.0**-32  # The same for an element of any size, which may be masked less deeply.
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +33,7 @@ class Patch(Prefitted):
     Attributes:
         probes: For masks of floats, more zeros like them. Their gradient counts the elements that
             may be masked scores: they have no slope, and a mask's size before or after the patch.
+        faint_probes: The same for elements of any size.
         function: A fitted function plant that gives the values, if there are no `values`.
         index: That of this run, for a mask of integers.
         selections: If there are any, masks of integers are laid out as the selected part is.
@@ -44,6 +46,7 @@ class Patch(Prefitted):
 
     masks: list[Any]
     probes: list[Any]
+    faint_probes: list[Any]
     values: list[Any]
     function: Any
     index: Any
@@ -94,7 +97,8 @@ class Patch(Prefitted):
                 return jnp.where(_spread(mask & is_row, aval), value, x)
             if not is_inexact(x):
                 return x
-            start = _towards(x, value, floats(self.masks, i), floats(self.probes or self.masks, i))
+            probes = [floats(p, i) if p else None for p in (self.probes, self.faint_probes)]
+            start = _towards(x, value, floats(self.masks, i), probes)
             return _moved(start, x, value, floats(self.ways, i)) if self.ways else start
 
         def given(i: int, x: Any) -> Any:
@@ -146,13 +150,13 @@ def _moved(start: Any, x: Any, value: Any, way: Any) -> Any:
 
 
 @jax.custom_vjp
-def _towards(x: Any, value: Any, share: Any, probe: Any) -> Any:
+def _towards(x: Any, value: Any, share: Any, probes: list[Any]) -> Any:
     """Only ever differentiated at a `share` of zero, where its rule spares an infinite `x`."""
     return x + share.astype(x.dtype) * (value - x)
 
 
 def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any, Any]:
-    x, value, share = residuals
+    x, value, share, probes = residuals
     with widened(is_wide([x])):  # The metric may have set 64 bits for a block alone.
         x, value, slope = _widened(share, x, value, cotangent)
         # An element that is not finite has no slope, so there is no estimate for a change of it.
@@ -161,8 +165,11 @@ def _backward(residuals: Any, cotangent: Any) -> tuple[Any, None, Any, Any]:
         effect = (jnp.where(is_idle, 0, value - x) * slope).real
         effect = jnp.where(jnp.isfinite(x) | is_same, effect, jnp.nan)
         is_huge = jnp.maximum(abs(x), abs(value)) >= MASKED
-        is_suspect = is_huge & (abs(slope) <= _FLAT) & jnp.isfinite(x) & ~is_same
-        return cotangent, None, effect.astype(share.dtype), is_suspect.astype(share.dtype)
+        is_changed = jnp.isfinite(x) & ~is_same
+        flags = is_changed & is_huge & (abs(slope) <= _FLAT), is_changed & (abs(slope) <= _FAINT)
+        pairs = zip(probes, flags, strict=True)
+        counts = [None if probe is None else flag.astype(probe.dtype) for probe, flag in pairs]
+        return cotangent, None, effect.astype(share.dtype), counts
 
 
-_towards.defvjp(lambda x, value, share, _: (x, (x, value, share)), _backward)
+_towards.defvjp(lambda x, *others: (x, (x, *others)), _backward)

@@ -30,7 +30,7 @@ from .._program import (
 _ROUNDING = ("floor", "ceil", "round", "sign")
 _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-_KINKS = ("max", "min", "clamp")
+_RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_element_type")
 _EXPONENTIALS = ("exp", "exp2", "logistic", "pow")  # Of their last operand.
 _THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
 
@@ -40,14 +40,18 @@ class Dependence(NamedTuple):
 
     Attributes:
         is_reached: Whether it does at all.
-        is_direct: Whether it has a derivative on a path with no matrix product and no kink.
+        is_raw: Whether it does on a path with no normalisation, so that it can be as large.
+        may_mask: The same, or on a path with no matrix product after its first normalisation.
+        root: `"sqrt"` or `"rsqrt"`, if it is one of those, times constants. It may be a norm.
         ancestors: The values in which it has a derivative.
         origins: The nearest of those. Elementwise operations and reshapes make no new value.
         choices: The choices that it depends on.
     """
 
     is_reached: bool = False
-    is_direct: bool = False
+    is_raw: bool = False
+    may_mask: bool = False
+    root: frozenset[str] = frozenset()
     ancestors: int = 0
     origins: int = 0
     choices: int = 0
@@ -58,25 +62,49 @@ def _join(*parts: Dependence) -> Dependence:
     return Dependence(*(functools.reduce(operator.or_, field) for field in fields))
 
 
+def _normalises(name: str, ins: Sequence[Dependence]) -> bool:
+    """Whether this is `x * rsqrt(y)` or `x / sqrt(y)`, where `y` is a reduction of `x`."""
+    pairs = {"mul": [ins, ins[::-1]], "div": [ins]}.get(name, [])
+    return any(
+        norm.root == {"rsqrt" if name == "mul" else "sqrt"}
+        and x.origins & norm.ancestors
+        and norm.origins & ~x.ancestors
+        for x, norm in pairs
+    )
+
+
+def _with_sizes(name: str, ins: Sequence[Dependence], joined: Dependence) -> Dependence:
+    """Follows whether the result of an operation could carry a mask that the site holds."""
+    if name in ("sqrt", "rsqrt"):
+        return joined._replace(root=frozenset([name]))
+    if _normalises(name, ins):
+        joined = joined._replace(is_raw=False)
+    if name in _PRODUCTS:
+        joined = joined._replace(may_mask=joined.is_raw)
+    keeps_root = name in _RESCALING and sum(x.is_reached for x in ins) == 1
+    return joined if keeps_root else joined._replace(root=frozenset())
+
+
 class SitePaths:
     """The paths from a jaxpr's last input to its results. It is a share of a patch, or an index.
 
     Attributes:
-        may_underflow: Whether an exponential takes the site directly, as a softmax takes scores.
+        exponentials: Those to which the site could carry a mask, as scores do to a softmax.
         thresholds: The comparisons and roundings of the site on which some result depends.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.may_underflow = False
+        self.exponentials: dict[EquationAddress, None] = {}
         self._thresholds: dict[int, EquationAddress] = {}
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
         self._unexplained: dict[int, tuple[int, Any]] = {}  # What a choice tested, and where.
         self._explained = 0
         others = [Dependence()] * (len(jaxpr.invars) - 1)
-        outs = self._follow(jaxpr, [*others, Dependence(True, True, 1, 1)], ())
+        site = Dependence(is_reached=True, is_raw=True, may_mask=True, ancestors=1, origins=1)
+        outs = self._follow(jaxpr, [*others, site], ())
         self.has_no_slope = any(out.is_reached and not out.ancestors for out in outs)
         choices = _join(*outs).choices
         used = choices | self._in_rules
@@ -110,10 +138,13 @@ class SitePaths:
         if name == "stop_gradient":
             return [Dependence(is_reached=True)]
         if has_custom_rule(eqn.primitive):  # Its rule answers for the slopes inside.
+            count = len(self.exponentials)
             outs = self._follow(called_jaxpr(eqn), ins, inside(0))
+            if len(self.exponentials) > count and not bodies_of(eqn):  # As `softplus`, it is one.
+                self.exponentials = dict.fromkeys([*list(self.exponentials)[:count], at])
             if not _jax.is_jax_code(called_jaxpr(eqn)):
                 self._in_rules |= _join(*outs).choices & ~joined.choices
-            return [joined._replace(is_direct=out.is_direct) for out in outs]
+            return [joined._replace(is_raw=x.is_raw, may_mask=x.may_mask, root=x.root) for x in outs]
         if name != "custom_linear_solve" and (bodies := bodies_of(eqn)):  # That one is smooth.
             each = [self._body(body, ins, inside(i)) for i, body in enumerate(bodies)]
             if bodies[0].kind == "test":
@@ -126,9 +157,10 @@ class SitePaths:
 
         if name not in _SUMS:
             self._explain(ins)
-        self.may_underflow |= name in _EXPONENTIALS and ins[-1].is_direct
-        if name in (*_PRODUCTS, *_KINKS) or any(x.choices and not x.ancestors for x in ins):
-            joined = joined._replace(is_direct=False)
+        is_sealed = called_jaxpr(eqn) is not None  # It may hold an exponential.
+        if (name in _EXPONENTIALS and ins[-1].may_mask) or (is_sealed and joined.may_mask):
+            self.exponentials[at] = None
+        joined = _with_sizes(name, ins, joined)
         return [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
 
     def _result(

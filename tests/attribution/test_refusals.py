@@ -69,11 +69,12 @@ def test_metrics(f, phrases):
         jh.edge_effects(f, {"h": 0}, {"b": 0})(X)
 
 
-@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
-def test_an_estimate_never_says_that_unmasking_a_score_has_no_effect(mask):
+@pytest.mark.parametrize("mask", [-1e3, -1e4, -1e9, -np.inf])
+@pytest.mark.parametrize("way", [lambda x: x, lambda x: jnp.eye(2) @ jnp.clip(x, -200, 200)])
+def test_an_estimate_never_says_that_unmasking_a_score_has_no_effect(way, mask):
     def attend(x):
         scores = jh.sow(x + jnp.array([0, mask]), "scores")
-        return jh.sow(jax.nn.softmax(scores), "weights")[0]
+        return jh.sow(jax.nn.softmax(way(scores)), "weights")[0]
 
     found = jh.edge_effects(attend, {"scores": 0}, {"weights": ()})(X)["scores", "weights"]
     same(found, [0, np.nan])

@@ -45,6 +45,79 @@ def test_only_a_patch_that_unmasks_has_no_estimate(name, wrap):
     same(run(kept), first_order(f, MASKED, kept), 1e-5)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", SOFTMAXES)
+def test_a_small_mask_behind_a_product_or_a_kink(name, wrap):
+    f, x, kept = SOFTMAXES[name], X.at[1].set(-1000), jnp.array([0.5, -900, 1.0])
+    run = wrap(lambda value: swept(f, value)(x))
+    same(run(jnp.full(3, 5.0)), first_order(f, x, 5.0, [1]), 1e-5)
+    same(run(kept), first_order(f, x, kept), 1e-5)
+
+
+GATED = {
+    "product": lambda m: attend(X + (1 - m) @ (-1e3 * jnp.eye(3))),
+    "clip": lambda m: attend(X + (1 - jnp.clip(m, 0, 1)) * -1e9),
+    "sigmoid": lambda m: jax.nn.sigmoid(jnp.eye(3) @ (200 * m - 199)).sum(),
+    "softplus": lambda m: jax.nn.softplus(jnp.eye(3) @ (200 * m - 199)).sum(),
+    "looped": lambda m: loop(lambda h: jax.nn.softmax(h + jnp.eye(3) @ (m - 1) * 1e3), X, 2) @ X,
+    "beside a norm": lambda m: attend(m / jnp.linalg.norm(m) + jnp.eye(3) @ (m - 1) * 1e3),
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_a_mask_of_zeros_and_ones(name):
+    f, m = GATED[name], jnp.array([1.0, 0.0, 1.0])
+    same(swept(f, 1.0)(m), first_order(f, m, 1.0, [1]), 1e-5)
+
+
+def test_a_relu_that_is_off_before_a_softmax_is_no_mask():
+    f = lambda h: attend(jnp.eye(3) @ jax.nn.relu(h))  # noqa: E731
+    same(swept(f, 2.0)(X - 2.5), first_order(f, X - 2.5, 2.0), 1e-5)
+
+
+NORMS = {
+    "layer": lambda h: (h - h.mean()) / jnp.sqrt(h.var() + 1e-5),
+    "deviation": lambda h: (h - h.mean()) / (h.std() + 1e-5),
+    "standard": jax.nn.standardize,
+    "scaled": lambda h: h * (lax.rsqrt((h**2).mean(keepdims=True) + 1e-5) * X),
+    "length": lambda h: h / jnp.linalg.norm(h),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_residual_stream_is_not_checked_for_small_masks(name):
+    calls = []
+
+    def read(h):
+        jax.debug.callback(lambda: calls.append(None))
+        h = loop(lambda h: h + jax.nn.silu(jnp.eye(3) @ NORMS[name](h)), h[:3], 2)
+        return attend(jnp.eye(3) @ NORMS[name](h))
+
+    swept(read, 0.0)(jnp.arange(1.0, 5.0))  # The last element has no slope.
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("unread", [0, 30])
+@pytest.mark.parametrize("mask", [-1e3, -1e9])
+@pytest.mark.parametrize("value", [1.0, 200.0])
+def test_unmaskings_whose_effects_cancel(value, mask, unread):
+    def f(h):
+        return jax.vmap(attend)(h[:12].reshape(4, 3)) @ jnp.array([1.0, -1.0, -1.0, 1.0])
+
+    x = jnp.concatenate([jnp.tile(X.at[0].set(mask), 4), jnp.full(unread, mask)])
+    new = jnp.where(x == mask, value, x)
+    same(f(new), f(x))
+    same(swept(f, new)(x), first_order(f, x, new, [0, 3, 6, 9]), 1e-5)
+
+
+def test_selections_that_cancel_and_a_mask_that_moves():
+    f, x = lambda h: h[:2].max() - h[2:].max(), jnp.array([-1e9, 1.0, -1e9, 1.0])
+    same(swept(f, jnp.array([5.0, 1.0, 5.0, 1.0]))(x), [np.nan, 0, np.nan, 0])
+    f, x = lambda h: attend(X.at[0].add(h.sum())), jnp.zeros(20).at[0].set(-1e3)
+    same(np.isnan(swept(f, (x[::-1] - 1).at[0].set(0))(x)), np.arange(20) == 0)
+
+
 @jitted_or_not
 def test_a_huge_element_that_is_never_read_has_an_estimate(wrap):
     same(wrap(swept(lambda h: jax.nn.relu(h[::2]).sum(), 0.0))(abs(MASKED)), [3, 4, 1])
