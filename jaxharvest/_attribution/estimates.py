@@ -38,7 +38,7 @@ def estimated_effects(circuit: Circuit, compiler: Compiler, along: str | None, s
     may_be_scores = []
     for patch in circuit.replacements:
         with blame(patch.site.execution.sown):
-            may_be_scores.append(bool(check_continuous(patch).exponentials))
+            may_be_scores.append(bool(check_continuous(patch).leaps))
     factors = stage(functools.partial(_factors, circuit, may_be_scores, along, steps), ())
     sides = (_Numbering.of(side) for side in (circuit.senders, circuit.receivers))
     return compiler.cached(_jit, factors, *sides)(factors.consts)

@@ -2,8 +2,8 @@
 
 A key is a primitive or a name, but one JAX function may bind several primitives. `lax.psum` binds
 `psum_invariant` in a `shard_map`, where only the types differ. Such a *variant* goes to the handler
-of `psum`. `x ** 2` binds `integer_pow`, whose operands the handler of `pow` could not take. If only
-such a *substitute* is met, so that the handler never runs, the call is refused.
+of `psum`. `x ** 2` binds `integer_pow`, whose operands the handler of `pow` could not take. If such
+a *substitute* is met and has no handler of its own, the call is refused.
 """
 
 import contextlib
@@ -108,7 +108,7 @@ class UserHandlers:
         return wrapper, params
 
     def watching(self, f: Callable[[], Any]) -> Any:
-        """Calls `f`, and refuses a handler that never ran because `f` bound a substitute."""
+        """Calls `f`, and refuses it if it binds a substitute that has no handler."""
         wanted = {n: _SUBSTITUTES[n] for n in map(_name, self._rules) if n in _SUBSTITUTES}
         if not wanted:
             return f()
@@ -118,13 +118,14 @@ class UserHandlers:
             met.update(equation.survey)
             return contextlib.nullcontext()
 
-        out = interpret(Frame(Context(_Watch(frozenset(wanted).union(*wanted.values())))), f, note)
+        out = interpret(Frame(Context(_Watch(frozenset().union(*wanted.values())))), f, note)
         unhandled = met.difference(map(_name, self._rules))
-        for name in wanted.keys() - met:
+        for name in wanted:
             for other in unhandled.intersection(wanted[name]):
                 raise HandlerError(
-                    f"The handler of `{name}` never runs, since here JAX binds `{other}` in its "
-                    f"place, with other operands or parameters. Give {other!r} a handler too. "
+                    f"The handler of `{name}` never runs where JAX binds `{other}` in its place, "
+                    f"with other operands or parameters, as it does here. Give {other!r} a handler "
+                    "too. To leave it as it is, have that handler bind it again. "
                     f"(Called at {caller()}.)"
                 )
         return out

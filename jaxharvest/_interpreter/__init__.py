@@ -40,6 +40,7 @@ from .rewriting import RewrittenBody, in_avals, rewrite, trace_trees
 from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened
+from .showing import loses_nan
 from .staging import Staged, computes_alike, differentiable, fingerprint_of, stage, staged_in
 from .stopping.outermost import Finished, handle_abridged, handle_last
 from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr

@@ -21,6 +21,7 @@ from .custom import (
 )
 from .effects import (
     allow_everywhere,
+    call_rule,
     check_rule,
     check_under_checkify,
     define_by,

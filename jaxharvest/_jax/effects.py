@@ -10,7 +10,7 @@ from jax._src import checkify, core, effects
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from .jaxprs import Jaxpr, jaxprs_in, parts, trace
+from .jaxprs import Jaxpr, evaluate, jaxprs_in, parts, trace
 
 
 def allow_everywhere(effect: type) -> None:
@@ -111,6 +111,12 @@ def define_checkify(primitive: Primitive, rule: Callable[..., Any]) -> None:
         return run(error_tree, *errors, *leaves)[0], outs
 
     checkify.error_checks[primitive] = checked
+
+
+def call_rule(enabled: Any, *args: Any, jaxpr: Jaxpr, **_: Any) -> Any:
+    """The `checkify` rule of a primitive that computes what its `jaxpr` does."""
+    error, outs = checkify.checkify(functools.partial(evaluate, jaxpr), enabled)(*args)
+    return outs, checkify.check_error, error
 
 
 def check_under_checkify(ok: Any, message: str) -> None:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._interpreter import nan_unless
+
 _MOST, _STRICTEST = 0.01, 1 / 64
 
 
@@ -61,4 +63,4 @@ def _marked_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def _times_nan_unless(ok: Any, arrays: Any) -> Any:
-    return jax.tree.map(lambda x: x * jnp.where(ok, 1, jnp.nan), arrays)
+    return jax.tree.map(lambda x: nan_unless(ok, [x])[0], arrays)

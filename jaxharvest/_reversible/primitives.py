@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
@@ -44,15 +43,10 @@ def _run(*args: Any, jaxpr: Jaxpr, **_: Any) -> list[Any]:
     return reusing_loops(None, lambda args: _jax.evaluate(jaxpr, *args), list(args))
 
 
-def _checkify(enabled: Any, *args: Any, jaxpr: Jaxpr, **_: Any) -> Any:
-    error, outs = checkify.checkify(functools.partial(_jax.evaluate, jaxpr), enabled)(*args)
-    return outs, checkify.check_error, error
-
-
 def _call_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     _jax.define_by(primitive, _run)
-    _jax.define_checkify(primitive, _checkify)
+    _jax.define_checkify(primitive, _jax.call_rule)
     primitive.def_effectful_abstract_eval(
         lambda *_, jaxpr, **__: (jaxpr.out_avals, _jax.effects_of(jaxpr))
     )

@@ -4,23 +4,30 @@ A gradient holds no trace of a jump, and only a run can tell on which side of it
 the choices that jump are sown, and an exact sweep compares them with those of the unpatched run.
 """
 
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .. import _jax
+from .._harvest import Buffer, call_and_reap
 from .._interpreter import gathered, stage
-from .._program import variables
+from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
+from .._runtime import Name, Sown, sow_p
 from .continuity import jumps_among
 from .experiment import INDEX, Experiment
 from .patch import MASKED
 from .paths import SitePaths
 from .runs import Compiler, for_each_index
 from .schedule import Request
-from .watching import equation_at, watching
 
+_TAG = "the checks of a sweep"
 _NONE = np.int32(-1)  # The index of no slice.
 
 
@@ -48,12 +55,54 @@ def crossings(
 def first_jump(experiment: Experiment) -> Any:
     """The equation of a choice that a patch reaches and that jumps, or None."""
     jaxpr, jumps = _jumps(experiment)
-    return next((equation_at(jaxpr, at)[0] for at in jumps), None)
+    return next((_equation(jaxpr, at)[0] for at in jumps), None)
 
 
 def _jumps(experiment: Experiment) -> tuple[Any, Any]:
     jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
     return jaxpr, jumps_among(jaxpr, SitePaths(jaxpr).thresholds)
+
+
+def watching(
+    jaxpr: Any, addresses: Iterable[EquationAddress], picked: Callable[[Any], list[Any]]
+) -> Callable[..., tuple[Any, list[Any]]]:
+    """Runs a jaxpr, and also returns the variables that are `picked` from each of the equations."""
+    edits, capacity = [], {}
+    for i, at in enumerate(addresses):
+        eqn, repeats = _equation(jaxpr, at)
+        gap = Gap.over(at.eqn + 1, [[var] for var in picked(eqn)])
+        edits.append(Insertion(at.path, gap, _MakeSow(str(i))))
+        capacity[str(i)] = max(repeats, 1)
+    if not edits:
+        return lambda *args: (_jax.evaluate(jaxpr, *args), [])
+    sowing = functools.partial(_jax.evaluate, insert(jaxpr, edits))
+
+    def run(*args: Any) -> tuple[Any, list[Any]]:
+        outs, reaps = call_and_reap(sowing, tag=_TAG, capacity=capacity)(*args)
+        values = [x.values if isinstance(x, Buffer) else x for x in map(reaps.get, capacity)]
+        return outs, lax.stop_gradient(values)
+
+    return run
+
+
+def _equation(jaxpr: Any, at: EquationAddress) -> tuple[Any, int]:
+    """The equation at an address, and how often it runs at most."""
+    repeats = []
+    for address in at.path:
+        eqn = _jax.parts(jaxpr)[0].eqns[address.eqn]
+        jaxpr = bodies_of(eqn)[address.body].jaxpr
+        repeats.append(eqn.params.get("length", 1))
+    return _jax.parts(jaxpr)[0].eqns[at.eqn], math.prod(repeats)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MakeSow:
+    name: str
+
+    def __call__(self, beside: Any, atoms: list[Any]) -> Any:
+        tree = jax.tree.structure([0] * len(atoms))
+        sown = Sown(Name((), self.name), _TAG, "append", tree, "`sweep`", absolute=True)
+        return _jax.new_eqn(beside, sow_p, atoms, [], sown=sown)
 
 
 def _noise(x: Any) -> Any:

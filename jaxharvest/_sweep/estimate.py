@@ -33,7 +33,9 @@ def estimate(
         program = stage(run, (), [jax.typeof(shares)] * 2, jax.typeof(shares))
         jaxpr = traced_in_shares(experiment) if experiment.function else program.program.jaxpr
         guards.append(Guards.of(experiment, jaxpr))
-        out, ((huge, faint), effects) = jacobian(program, ([shares] * 2, shares), request.batch_size)
+        out, ((huge, faint), effects) = jacobian(
+            program, ([shares] * 2, shares), request.batch_size
+        )
         counts = faint if guards[0].any_size else huge
         return laid_out(experiment, out, effects, change), counts > 0
 

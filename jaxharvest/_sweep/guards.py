@@ -22,17 +22,15 @@ from .._harvest import where
 from .._interpreter import Staged, gathered, is_inexact, stage
 from .._program import variables
 from .._runtime import Misfit, blame, sow_effect
-from .crossings import crossings, first_jump
+from .crossings import crossings, first_jump, watching
 from .experiment import Experiment, SweptSite
-from .pooling import culprits
 from .paths import SitePaths
+from .pooling import culprits
 from .runs import Compiler
 from .schedule import Request
-from .watching import watching
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
-# An exponential's operand leaps if it moves this much. Beyond `_FAR` it stays masked, and is coarse.
-_LEAP, _FAR = 8, 1024
+_FAR = 1024  # A score that stays beyond this stays masked, however far it moves.
 
 
 def check_differentiable(site: SweptSite) -> None:
@@ -110,7 +108,10 @@ class Guards(NamedTuple):
         with blame(experiment.site.execution.sown):
             paths = checked_paths(jaxpr)
         return cls(
-            experiment, bool(paths.exponentials), bool(paths.thresholds), sow_effect in jaxpr.effects
+            experiment,
+            bool(paths.leaps),
+            bool(paths.thresholds),
+            sow_effect in jaxpr.effects,
         )
 
     def apply(
@@ -128,7 +129,9 @@ class Guards(NamedTuple):
         experiment = self.experiment
 
         def unmasked() -> Any:
-            each = functools.partial(unmasks, experiment, self.any_size, experiment.masks, experiment.shape)
+            each = functools.partial(
+                unmasks, experiment, self.any_size, experiment.masks, experiment.shape
+            )
             return lax.map(each, jnp.arange(len(suspects)))
 
         if isinstance(suspects, jax.core.Tracer):
@@ -207,8 +210,8 @@ def unmasks(
     """For each slice, whether its patch unmasks a score that changes the metric's `i`th number.
 
     A masked score has no slope, so each run here patches only the elements that have none. If that
-    changes the metric, they were masked if one is huge, or if an exponential's operand leaps. Any
-    others are on a kink, as a ReLU that is off is. `masks_of` is as `Experiment.masks`.
+    changes the metric, they were masked if one is huge, or if the operand of an exponential or a
+    ranking leaps. Others are on a kink, as a ReLU that is off is. `masks_of` is as in `Experiment`.
     """
 
     def number(*masks: list[Any]) -> Any:
@@ -231,23 +234,28 @@ def unmasks(
 
     staged = held_still(patched, jax.typeof(has_huge))
     jaxpr = staged.program.jaxpr
-    exponentials = SitePaths(jaxpr).exponentials if any_size else ()
-    run = watching(jaxpr, exponentials, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)])
+    leaps = SitePaths(jaxpr).leaps if any_size else {}
+    run = watching(
+        jaxpr, leaps, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)]
+    )
 
     def matters(picked: Any, before: Any, after: Any) -> Any:
         ([old], olds), ([new], news) = before, after
         eps = min(float(jnp.finfo(dtype).eps) for dtype in (old.dtype, np.float32))
-        leaps = map(_leaps, jax.tree.leaves(olds), jax.tree.leaves(news))
-        is_masked = functools.reduce(operator.or_, leaps, (picked & has_huge).any())
+        have_leapt = map(_has_leapt, leaps.values(), olds, news)
+        is_masked = functools.reduce(operator.or_, have_leapt, (picked & has_huge).any())
         return is_masked & ~jnp.isclose(new, old, _ULPS * eps, 0, equal_nan=True)
 
     trial = held_still(functools.partial(run, *staged.consts), jax.typeof(has_huge))
     return culprits(trial, matters, slices_with(flat)).reshape(shape)
 
 
-def _leaps(old: Any, new: Any) -> Any:
-    old, new = (jnp.clip(gathered(x).real.astype(np.float32), -_FAR, _FAR) for x in (old, new))
-    return (abs(new - old) >= _LEAP).any()
+def _has_leapt(leap: int, olds: list[Any], news: list[Any]) -> Any:
+    def near(x: Any) -> Any:
+        return jnp.clip(gathered(x).real.astype(np.float32), -_FAR, _FAR)
+
+    pairs = zip(olds, news, strict=True)
+    return jnp.array([(abs(near(new) - near(old)) >= leap).any() for old, new in pairs], bool).any()
 
 
 def changes_integers(experiment: Experiment) -> Any:

@@ -32,6 +32,10 @@ _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_element_type")
 _EXPONENTIALS = ("exp", "exp2", "logistic", "pow")  # Of their last operand.
+_RANKINGS = ("reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sort", "top_k")
+_CONTESTS = ("max", "min", "gt", "ge", "lt", "le")  # Rankings, if the site reaches both operands.
+# A score is unmasked if it leaps by this much. In a ranking, ordinary losers have no slope either.
+_EXPONENT_LEAP, _RANK_LEAP = 8, 256
 _THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
 
 
@@ -42,7 +46,7 @@ class Dependence(NamedTuple):
         is_reached: Whether it does at all.
         is_raw: Whether it does on a path with no normalisation, so that it can be as large.
         may_mask: The same, or on a path with no matrix product after its first normalisation.
-        root: `"sqrt"` or `"rsqrt"`, if it is one of those, times constants. It may be a norm.
+        root: If it is a `sqrt` or `rsqrt` but for constants, that name and its size.
         ancestors: The values in which it has a derivative.
         origins: The nearest of those. Elementwise operations and reshapes make no new value.
         choices: The choices that it depends on.
@@ -51,7 +55,7 @@ class Dependence(NamedTuple):
     is_reached: bool = False
     is_raw: bool = False
     may_mask: bool = False
-    root: frozenset[str] = frozenset()
+    root: frozenset[tuple[str, Any]] = frozenset()
     ancestors: int = 0
     origins: int = 0
     choices: int = 0
@@ -62,22 +66,22 @@ def _join(*parts: Dependence) -> Dependence:
     return Dependence(*(functools.reduce(operator.or_, field) for field in fields))
 
 
-def _normalises(name: str, ins: Sequence[Dependence]) -> bool:
+def _normalises(eqn: Any, ins: Sequence[Dependence]) -> bool:
     """Whether this is `x * rsqrt(y)` or `x / sqrt(y)`, where `y` is a reduction of `x`."""
-    pairs = {"mul": [ins, ins[::-1]], "div": [ins]}.get(name, [])
+    ways = {"mul": [("rsqrt", *ins), ("rsqrt", *ins[::-1])], "div": [("sqrt", *ins)]}
     return any(
-        norm.root == {"rsqrt" if name == "mul" else "sqrt"}
-        and x.origins & norm.ancestors
-        and norm.origins & ~x.ancestors
-        for x, norm in pairs
+        name == wanted and size != eqn.outvars[0].aval.size and x.origins & norm.ancestors
+        for wanted, x, norm in ways.get(eqn.primitive.name, ())
+        for name, size in norm.root
     )
 
 
-def _with_sizes(name: str, ins: Sequence[Dependence], joined: Dependence) -> Dependence:
+def _with_sizes(eqn: Any, ins: Sequence[Dependence], joined: Dependence) -> Dependence:
     """Follows whether the result of an operation could carry a mask that the site holds."""
+    name = eqn.primitive.name
     if name in ("sqrt", "rsqrt"):
-        return joined._replace(root=frozenset([name]))
-    if _normalises(name, ins):
+        return joined._replace(root=frozenset([(name, eqn.outvars[0].aval.size)]))
+    if _normalises(eqn, ins):
         joined = joined._replace(is_raw=False)
     if name in _PRODUCTS:
         joined = joined._replace(may_mask=joined.is_raw)
@@ -89,14 +93,15 @@ class SitePaths:
     """The paths from a jaxpr's last input to its results. It is a share of a patch, or an index.
 
     Attributes:
-        exponentials: Those to which the site could carry a mask, as scores do to a softmax.
+        leaps: The exponentials and rankings to which the site could carry a mask, each with how
+            far an operand moves if it is unmasked.
         thresholds: The comparisons and roundings of the site on which some result depends.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.exponentials: dict[EquationAddress, None] = {}
+        self.leaps: dict[EquationAddress, int] = {}
         self._thresholds: dict[int, EquationAddress] = {}
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
@@ -138,13 +143,17 @@ class SitePaths:
         if name == "stop_gradient":
             return [Dependence(is_reached=True)]
         if has_custom_rule(eqn.primitive):  # Its rule answers for the slopes inside.
-            count = len(self.exponentials)
+            count = len(self.leaps)
             outs = self._follow(called_jaxpr(eqn), ins, inside(0))
-            if len(self.exponentials) > count and not bodies_of(eqn):  # As `softplus`, it is one.
-                self.exponentials = dict.fromkeys([*list(self.exponentials)[:count], at])
+            if len(self.leaps) > count and not bodies_of(eqn):  # As `softplus`, it is one step.
+                self.leaps[at] = min(
+                    self.leaps.popitem()[1] for _ in range(len(self.leaps) - count)
+                )
             if not _jax.is_jax_code(called_jaxpr(eqn)):
                 self._in_rules |= _join(*outs).choices & ~joined.choices
-            return [joined._replace(is_raw=x.is_raw, may_mask=x.may_mask, root=x.root) for x in outs]
+            return [
+                joined._replace(is_raw=x.is_raw, may_mask=x.may_mask, root=x.root) for x in outs
+            ]
         if name != "custom_linear_solve" and (bodies := bodies_of(eqn)):  # That one is smooth.
             each = [self._body(body, ins, inside(i)) for i, body in enumerate(bodies)]
             if bodies[0].kind == "test":
@@ -159,8 +168,10 @@ class SitePaths:
             self._explain(ins)
         is_sealed = called_jaxpr(eqn) is not None  # It may hold an exponential.
         if (name in _EXPONENTIALS and ins[-1].may_mask) or (is_sealed and joined.may_mask):
-            self.exponentials[at] = None
-        joined = _with_sizes(name, ins, joined)
+            self.leaps[at] = _EXPONENT_LEAP
+        elif sum(x.may_mask for x in ins) > (name in _CONTESTS) and name in _RANKINGS + _CONTESTS:
+            self.leaps[at] = _RANK_LEAP
+        joined = _with_sizes(eqn, ins, joined)
         return [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
 
     def _result(

@@ -9,7 +9,6 @@ from .. import _jax
 from .._base import caller, like, transformation
 from .._frameworks import folders, refuse_torch, watched
 from .._host import active_follower, note_p
-from .._interpreter import has_nan
 from .._program import with_equations
 from .._runtime import (
     DEFAULT_TAG,
@@ -138,5 +137,5 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
             jaxpr, [e for e in jaxpr.eqns if e.primitive is not note_p], jaxpr.jaxpr.outvars
         )
     if request.views:
-        return viewing(request.views, has_nan(jaxpr.out_avals), lambda: traced.run(jaxpr))
+        return viewing(request.views, jaxpr, lambda: traced.run(jaxpr))
     return traced.run(jaxpr)

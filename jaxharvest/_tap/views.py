@@ -36,8 +36,10 @@ from .._interpreter import (
     Policy,
     Staged,
     explicit_mesh,
+    has_nan,
     interpret,
     is_inexact,
+    loses_nan,
     on_mesh,
     require,
     stage,
@@ -121,11 +123,12 @@ class ViewTag:
     tag: Hashable
 
 
-def viewing(views: Mapping[str, View], has_nan: bool, run: Callable[[], Any]) -> Any:
-    """Calls `run`, whose sows with a `ViewTag` become the sites of these views.
+def viewing(views: Mapping[str, View], jaxpr: Any, run: Callable[[], Any]) -> Any:
+    """Calls `run`, which runs `jaxpr`. Its sows with a `ViewTag` become these views' sites."""
 
-    `has_nan` says whether the results of `run` could show that a plant has no preimage.
-    """
+    def view_of(eqn: Any) -> Any:
+        tag = eqn.params["sown"].tag if eqn.primitive is sow_p else None
+        return tag.name if type(tag) is ViewTag else None
 
     @contextlib.contextmanager
     def prepare(frame: Frame, equation: Outermost) -> Iterator[None]:
@@ -138,7 +141,8 @@ def viewing(views: Mapping[str, View], has_nan: bool, run: Callable[[], Any]) ->
                         traced[key] = _trace(views[sown.tag.name], use.info, use.lanes)
         yield
 
-    return interpret(Frame(Context(_Viewer(has_nan))), run, prepare)
+    shows_nan = has_nan(jaxpr.out_avals) and not loses_nan(jaxpr, view_of)
+    return interpret(Frame(Context(_Viewer(shows_nan))), run, prepare)
 
 
 class _Type(NamedTuple):
@@ -228,7 +232,7 @@ _SURPLUS = (
 class _Viewer(Handler):
     """Replaces each sow that has a `ViewTag`. Its constant holds the view, traced for each type."""
 
-    has_nan: bool
+    shows_nan: bool  # Whether the results would show that a plant has no preimage.
 
     policy = Policy(
         stateless=False,
@@ -293,7 +297,7 @@ class _Viewer(Handler):
             f"{sown}: its view gives the planted value for no input, or for several. Plant finite "
             "values in the range of the view's function, and check that a basis is not singular.",
         )
-        if undecided([check]) and not self.has_nan:
+        if undecided([check]) and not self.shows_nan:
             require(check)
 
 

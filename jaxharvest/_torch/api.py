@@ -104,7 +104,7 @@ class TorchFunction:
             call = functools.partial(self._call, modules, lowering, args, kwargs)
             before = attributes_of(modules)
             out, steps = call()
-            after = attributes_of(modules)
+            out, after = lowering.checked(out), attributes_of(modules)
             updated = updated_weights(tensors, before, after)
             state = [n for n, x in updated.items() if not (x is tensors[n] and x.cell.is_scratch)]
             if state and not self._updates:

@@ -16,8 +16,10 @@ from jax import lax
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import _jax
 from .._base import NEEDS_VALUES, HarvestError, caller
 from .._frameworks import OperationScope, folders
+from .._interpreter import checked
 from . import rules, views
 from .arrays import X64, RefusedError, jax_dtype, loses_digits, to_jax, to_numpy
 from .numbers import with_tensors
@@ -97,6 +99,9 @@ class Lowering(TorchDispatchMode):
         super().__init__()
         self._key, self._draws = key, 0
         self._rewriting: list[Any] = []
+        # The traced indices that give NaN if they miss, and those whose NaN may since be lost.
+        self._lookups: list[Any] = []
+        self._hidden: list[Any] = []
         self.steps: list[Any] = []
         self.stand_ins: dict[int, Tensor] = {}
 
@@ -118,6 +123,11 @@ class Lowering(TorchDispatchMode):
             self._active(),
         ):
             yield
+
+    def checked(self, out: Any) -> Any:
+        """The call's result, which shows an index that missed even if an `argmax` came between."""
+        alive = (check for index, check in self._hidden if not _is_dead(index))
+        return checked(out, [check() for check in alive])
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -231,8 +241,10 @@ class Lowering(TorchDispatchMode):
         if (rule := rules.rule_of(op)) is None:
             raise _missing(op)
         results = layouts(rules.LAYOUTS.get(op, op), args, kwargs)
-        rules.check_indices(op, args)
         flat = leaves(results, Layout)
+        if self._lookups and _may_lose_nan(args, flat):
+            self._hidden, self._lookups = self._hidden + self._lookups, []
+        self._lookups += rules.check_indices(op, args)
         if any(loses_digits(layout.dtype) for layout in flat):
             raise RefusedError(f"`{op.name()}` computes in {flat[0].dtype}. {X64}.")
         constants = _constants(op, args, kwargs, flat) or [None] * len(flat)
@@ -260,6 +272,18 @@ class Lowering(TorchDispatchMode):
         """Runs an operation whose result is a Python number, or has a shape that values decide."""
         args, kwargs = mapped(for_python, (args, kwargs))
         return mapped(lambda x: wrap(to_jax(x), x.dtype, x), op(*args, **kwargs))
+
+
+def _may_lose_nan(args: Any, results: list[Layout]) -> bool:
+    def holds_nan(x: Any) -> bool:
+        return x.dtype.is_floating_point or x.dtype.is_complex
+
+    return not all(map(holds_nan, results)) and any(map(holds_nan, leaves(args)))
+
+
+def _is_dead(x: Any) -> bool:
+    """Whether it was traced inside a custom derivative."""
+    return isinstance(x, jax.core.Tracer) and not _jax.is_alive(x)
 
 
 def _missing(op: Any, why: str = "") -> RefusedError:

@@ -80,6 +80,14 @@ def test_an_estimate_never_says_that_unmasking_a_score_has_no_effect(way, mask):
     same(found, [0, np.nan])
 
 
+def test_nor_that_unmasking_the_winner_of_a_maximum_has_none():
+    def best(x):
+        return jh.sow(jh.sow(x * jnp.array([-1, -1e4]), "scores").max(), "best")
+
+    found = jh.edge_effects(best, {"scores": 0}, {"best": ()})(jnp.ones(2))["scores", "best"]
+    same(found, [1, np.nan])
+
+
 def test_a_batch_of_results_is_not_drawn_as_one():
     edges = jax.vmap(jh.edge_effects(metric, {"a": 0}, {"b": ()}))(jnp.stack([X, 2 * X]))
     with refused("had 1 axes", "(2, 2)", "`vmap`"):

@@ -106,9 +106,15 @@ def test_a_handler_that_only_a_substitute_would_reach(name, f, other, wrap):
 
 
 def test_a_substitute_beside_the_primitive_or_with_its_own_handler():
-    same(
-        jh.handle(lambda x: x**2 + x**0.5, {"pow": counting(lax.pow_p)})(0, jnp.array(4.0)), (18, 1)
-    )
+    f, x = lambda x: x**2 + x**0.5, jnp.array(4.0)
+    with refused("`pow` never runs", "binds `integer_pow`", "test_handler_keys.py"):
+        jh.handle(f, {"pow": counting(lax.pow_p)})(0, x)
+    each = {"pow": counting(lax.pow_p), "integer_pow": counting(lax.integer_pow_p)}
+    same(jh.handle(f, each)(0, x), (18, 2))
+    with refused("`scatter` never runs", "binds `scatter-add`"):
+        jh.handle(lambda x: x.at[0].set(1).at[1].add(1), {"scatter": counting(lax.scatter_p)})(
+            0, jnp.ones(2)
+        )
     both = {"pow": doubling, "integer_pow": doubling}
     same(jh.handle(lambda x: x**2, both)(0, jnp.array(4.0)), (8, 1))
 

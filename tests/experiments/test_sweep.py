@@ -23,6 +23,7 @@ from helpers import (
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from sweep_models import OTHER, WS, X, scanned, unrolled, with_scopes
 
 import jaxharvest as jh
 from jaxharvest._base import progress
@@ -30,24 +31,6 @@ from jaxharvest._sweep import runs
 
 pytestmark = pytest.mark.sample(1)
 methods = pytest.mark.parametrize("method", ["exact", "gradient"])
-WS, X, OTHER = normal(3, 4, 4) / 2, normal(2, 4, seed=1), normal(3, 2, 4, seed=2)
-
-
-def scanned(ws, x):
-    return jnp.sin(lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]).sum()
-
-
-def unrolled(ws, x):
-    for w in ws:
-        x = append(jnp.tanh(x @ w))
-    return jnp.sin(x).sum()
-
-
-def with_scopes(ws, x):
-    for i, w in enumerate(ws):
-        with jax.named_scope(f"layer{i}"):
-            x = jnp.tanh(x @ w)
-    return jnp.sin(x).sum()
 
 
 def by_hand(axes, value, method, shape=(3, 2, 4)):
@@ -234,7 +217,7 @@ def test_masked_scores_in_a_loop_and_for_each_result(wrap):
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("masked", [-1e9, -1e4])
+@pytest.mark.parametrize("masked", [-1e9, -1e4, -1e3])
 @pytest.mark.parametrize(
     "best",
     [

@@ -60,7 +60,9 @@ GATED = {
     "sigmoid": lambda m: jax.nn.sigmoid(jnp.eye(3) @ (200 * m - 199)).sum(),
     "softplus": lambda m: jax.nn.softplus(jnp.eye(3) @ (200 * m - 199)).sum(),
     "looped": lambda m: loop(lambda h: jax.nn.softmax(h + jnp.eye(3) @ (m - 1) * 1e3), X, 2) @ X,
-    "beside a norm": lambda m: attend(m / jnp.linalg.norm(m) + jnp.eye(3) @ (m - 1) * 1e3),
+    "empty loop": lambda m: attend(loop(jnp.exp, jnp.eye(3) @ (m - 1) * 1e3 + X, 0)),
+    "branch": lambda m: lax.cond(X[0] > 0, attend, jnp.sum, jnp.eye(3) @ (m - 1) * 1e3 + X),
+    "beside a norm": lambda m: attend(X * m / jnp.linalg.norm(m) + jnp.eye(3) @ (m - 1) * 1e3),
 }
 
 

@@ -8,29 +8,12 @@ from helpers import append, clobber, import_nnx, jitted_or_not, loop, normal, re
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from sweep_models import OTHER, WS, X, scanned, unrolled, with_scopes
 
 import jaxharvest as jh
 
 pytestmark = pytest.mark.sample(1)
 methods = pytest.mark.parametrize("method", ["exact", "gradient", "integrated"])
-WS, X, OTHER = normal(3, 4, 4) / 2, normal(2, 4, seed=1), normal(3, 2, 4, seed=2)
-
-
-def scanned(ws, x):
-    return jnp.sin(lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]).sum()
-
-
-def unrolled(ws, x):
-    for w in ws:
-        x = append(jnp.tanh(x @ w))
-    return jnp.sin(x).sum()
-
-
-def with_scopes(ws, x):
-    for i, w in enumerate(ws):
-        with jax.named_scope(f"layer{i}"):
-            x = jnp.tanh(x @ w)
-    return jnp.sin(x).sum()
 
 
 def by_hand(method, axes, index=..., value=OTHER, change=True, x=X):

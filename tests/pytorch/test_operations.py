@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from helpers import fails_at_run_time
 from torch.nn import functional as fn
 from torch_models import as_jax, close, floats, tensors
 
@@ -159,5 +160,10 @@ def test_an_index_that_is_out_of_range_raises_or_gives_nan(f, wrong):
     with pytest.raises(jh.HarvestError, match=f"out of range for a size of 3: {wrong}"):
         as_jax(f)(x, index)
     assert np.isnan(jax.jit(as_jax(f))(x, index)).any()
-    with pytest.raises(Exception, match="out of range for a size of 3"):  # JAX's own wraps ours.
+    with fails_at_run_time("out of range for a size of 3"):
         jax.block_until_ready(jax.jit(as_jax(f))(x.astype(int), index))
+    with fails_at_run_time("out of range for a size of 3"):
+        jax.block_until_ready(jax.jit(as_jax(lambda x, i: f(x, i).argmax()))(x, index))
+    share = jax.jit(as_jax(lambda x, i: (f(x, i) > 0).float().mean()))
+    assert np.isnan(share(x, index))
+    assert np.isfinite(share(x, 0 * index))

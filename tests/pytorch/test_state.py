@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from helpers import fails_at_run_time
 from torch import nn
 from torch_models import DECODER, IDS, SIZES, Calling, as_jax, close, floats, tensors
 
@@ -134,5 +135,5 @@ def test_distributions_check_their_arguments():
     close(jax.jit(as_jax(f))(abs(X)), f(tensors(abs(X))))
     with pytest.raises(ValueError, match="Expected parameter scale"):
         as_jax(f)(-abs(X))
-    with pytest.raises(Exception, match=r"A check of PyTorch's failed, at .*test_state\.py"):
+    with fails_at_run_time("A check of PyTorch's failed, at ", "test_state.py"):
         jax.block_until_ready(jax.jit(as_jax(f))(-abs(X)))

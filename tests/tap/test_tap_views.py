@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import fails_at_run_time
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -435,8 +436,34 @@ def test_a_plant_with_no_preimage_is_never_finite(fn, plant):
         jh.plant(viewed(_scoped, fn))({"v": plant}, X)
     assert np.isnan(jax.jit(lambda x: jh.plant(viewed(_scoped, fn))({"v": plant}, x))(X)).all()
     best = viewed(lambda x: _scoped(x).argmax(), fn)
-    with pytest.raises(Exception, match="for no input"):  # XLA wraps it.
+    with fails_at_run_time("for no input"):
         jax.jit(lambda x: jh.plant(best)({"v": plant}, x))(X).block_until_ready()
+
+
+SWALLOWING = {
+    "accuracy": lambda h: (h.argmax(-1) == 0).mean(),
+    "lookup": lambda h: X.ravel()[h.argmax()],
+    "where": lambda h: jnp.where(h > 0, h, 0),
+    "branch": lambda h: lax.cond(h.sum() > 0, lambda: h, lambda: jnp.zeros_like(h)),
+    "loop": lambda h: lax.scan(lambda c, x: (c + (x > 0), None), 0.0, h.ravel())[0],
+    "beside another float": lambda h: (h.argmax(), X.sum()),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", SWALLOWING)
+def test_a_plant_with_no_preimage_raises_if_its_nan_would_be_lost(name):
+    f = viewed(lambda x: SWALLOWING[name](_scoped(x)), jnp.exp)
+    run = jax.jit(lambda value: jh.plant(f)({"v": value}, X))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(run(2.0)))
+    with fails_at_run_time("'v'", "for no input"):
+        jax.block_until_ready(run(-1.0))
+
+
+def test_a_nan_that_passes_a_choice_needs_no_callback():
+    f = viewed(lambda x: jnp.where(X > 0, jax.nn.leaky_relu(_scoped(x)), 0).sum(), jnp.exp)
+    run = jax.jit(lambda value: jh.plant(f)({"v": value}, X))
+    assert np.isnan(jax.export.export(run)(-1.0).call(-1.0))
 
 
 @pytest.mark.slow

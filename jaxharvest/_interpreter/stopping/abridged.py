@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
@@ -117,11 +116,6 @@ def _dce(used: list[bool], *rest: Any) -> Any:
     return rule(used, *live, call)
 
 
-def _checkify(enabled: Any, *args: Any, jaxpr: Jaxpr, short: Jaxpr) -> Any:
-    error, outs = checkify.checkify(functools.partial(_jax.evaluate, jaxpr), enabled)(*args)
-    return outs, checkify.check_error, error
-
-
 def _sparsify(*args: Any, jaxpr: Jaxpr, short: Jaxpr) -> Any:
     from jax.experimental import sparse
 
@@ -138,7 +132,7 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
 
 abridged_call_p = _AbridgedCall("abridged_call")
 _jax.define_by(abridged_call_p, _run)
-_jax.define_checkify(abridged_call_p, _checkify)
+_jax.define_checkify(abridged_call_p, _jax.call_rule)
 abridged_call_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, short: (jaxpr.out_avals, _jax.effects_of(jaxpr))
 )

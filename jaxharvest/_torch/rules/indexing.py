@@ -7,7 +7,7 @@ integers raises when the program runs.
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,15 +36,24 @@ def _ranges(op: Any, args: Any) -> Iterator[tuple[Tensor, int, int]]:
         yield from ((index, -size, size) for index, size in pairs if index is not None)
 
 
-def check_indices(op: Any, args: Any) -> None:
+def check_indices(op: Any, args: Any) -> Iterator[tuple[Any, Callable[[], Check]]]:
+    """Raises for an index that misses. If it gives NaN instead, yields it with its check."""
     for index, low, size in _ranges(op, args):
         message = f"`{op._schema.name}` has an index that is out of range for a size of {size}"
         if (values := known(index)) is not None:
             if (wrong := values[(values < low) | (values >= size)]).numel():
                 raise RefusedError(f"{message}: {wrong[0].item()}. Check the input.")
-        elif not (has_nan([args[0].jax()]) or index.cell.root.limit <= size):
-            is_right = (low <= index.jax()) & (index.jax() < size)
-            require(Check(is_right, f"{message}, at {caller(folders())}. Check the input."))
+        elif index.cell.root.limit > size:
+            message = f"{message}, at {caller(folders())}. Check the input."
+            check = functools.partial(_in_range, array := index.jax(), low, size, message)
+            if has_nan([args[0].jax()]):
+                yield array, check
+            else:
+                require(check())
+
+
+def _in_range(index: Any, low: int, size: int, message: str) -> Check:
+    return Check((low <= index) & (index < size), message)
 
 
 @rewrite(aten._is_all_true)
