@@ -18,7 +18,7 @@ from jax import lax
 from .._harvest import reap_grads
 from .._interpreter import Staged, is_inexact, stage
 from .._runtime import Misfit, blame
-from .._sweep import Compiler, check_continuous, check_differentiable, unmasks
+from .._sweep import Compiler, SitePaths, check_continuous, check_differentiable, unmasks
 from .batches import Labelled
 from .circuit import Circuit, Leaves, leaves_of, paths
 from .labels import Labels, compact
@@ -35,11 +35,11 @@ def estimated_effects(circuit: Circuit, compiler: Compiler, along: str | None, s
             check_differentiable(one.site)
             if not all(map(is_inexact, one.site.execution.avals)):
                 raise Misfit('it holds integers or masks. Sow the floats apart, or use "exact".')
-    may_be_scores = []
+    found = []
     for patch in circuit.replacements:
         with blame(patch.site.execution.sown):
-            may_be_scores.append(bool(check_continuous(patch).leaps))
-    factors = stage(functools.partial(_factors, circuit, may_be_scores, along, steps), ())
+            found.append(check_continuous(patch))
+    factors = stage(functools.partial(_factors, circuit, found, along, steps), ())
     sides = (_Numbering.of(side) for side in (circuit.senders, circuit.receivers))
     return compiler.cached(_jit, factors, *sides)(factors.consts)
 
@@ -78,18 +78,18 @@ def _jit(program: Any, senders: _Numbering, receivers: _Numbering) -> Any:
     return jax.jit(edge_effects)
 
 
-def _factors(circuit: Circuit, may_be_scores: list[bool], along: str | None, steps: int) -> Any:
+def _factors(circuit: Circuit, found: list[SitePaths], along: str | None, steps: int) -> Any:
     """J, d and g, and for each sender's slice whether it unmasks something, which has no slope."""
     _, clean, received = circuit.unpatched()
     changes, is_blind = [], []
-    for one, xs, patch, may_be_score in zip(
-        circuit.senders, clean, circuit.replacements, may_be_scores, strict=True
+    for one, xs, patch, ways in zip(
+        circuit.senders, clean, circuit.replacements, found, strict=True
     ):
         changes.append([jnp.where(x == v, 0, v - x) for x, v in zip(xs, patch.values, strict=True)])
         flags = [(x.real <= -_MASKED) & (d != 0) for x, d in zip(xs, changes[-1], strict=True)]
         is_blind.append(one.any_in_each(flags))
-        if may_be_score:
-            is_blind[-1] |= unmasks(patch, True, one.spread, (one.count,))
+        if ways.exponentials or ways.may_rank:
+            is_blind[-1] |= unmasks(patch, bool(ways.exponentials), one.spread, (one.count,))
 
     def tangents(changes: list[Leaves]) -> list[Leaves]:
         return jax.linearize(circuit.received, clean)[1](changes)

@@ -8,6 +8,7 @@ variable's path, so making a variable changes no other draw.
 
 import hashlib
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .._base import StateError, UsageError
 from .._interpreter import Extent
 
 DEFAULT_STREAM = "default"
+_JACFWD = jax.jacfwd(abs).__code__
 
 
 class Streams:
@@ -49,6 +51,22 @@ class Streams:
     def root(self, stream: str, source: str, *purpose: str) -> Any:
         digest = hashlib.sha256(ascii((stream, *purpose)).encode()).digest()
         return folded(self.given(stream, source), np.frombuffer(digest[:8], "<u4"))
+
+
+def check_not_in_jacfwd(source: str, outermost: Any) -> None:
+    """Refuses a draw for each lane of `jacfwd`, whose columns would then be of unlike functions.
+
+    Its `vmap` looks like any other, so this searches the stack, up to the function `outermost`.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not outermost.__code__:
+        if frame.f_code is _JACFWD:
+            raise StateError(
+                f"`next_key` (at {source}) is under `jax.jacfwd` or `jax.hessian`, whose `vmap` would "
+                "give each column of the result another key. Draw with `broadcast=True`, draw "
+                "before the derivative, or use `jax.jacrev`."
+            )
+        frame = frame.f_back
 
 
 def folded(key: Any, numbers: Sequence[Any] | np.ndarray) -> Any:

@@ -66,7 +66,7 @@ from .._runtime import (
     placed,
     strong,
 )
-from .keys import Streams, counter, most_draws
+from .keys import Streams, check_not_in_jacfwd, counter, most_draws
 from .operations import Init, StateOp
 from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
 
@@ -306,6 +306,8 @@ class PureRun:
 
     def _open_stream(self, frame: Frame, stream: Stream, tally: Tally) -> None:
         for use in tally.uses:
+            if use.info.kind == "key" and use.lanes:  # With a cached trace, `next_key` did not run.
+                check_not_in_jacfwd(use.info.source, self.call)
             if use.info.replayed:
                 raise _replayed(use.info)
         if stream not in frame.cells:

@@ -108,6 +108,7 @@ class SitePlan:
         in_range: Whether the plant's traced parts fit, if it has any. Otherwise the site is NaN.
         planted: Whether the site has a plant, and `replaced` whether that is a value.
         probed: Whether its gradient is wanted.
+        only_passes: Whether it is only for an outer harvest, and `in_range` is about other sites.
         copies: Whether the program gets a copy of the plant. Outside `jit` it may donate the
             array, which deletes it for whoever else holds it.
     """
@@ -120,6 +121,7 @@ class SitePlan:
     replaced: bool = jax.tree.static(default=False)
     probed: bool = jax.tree.static(default=False)
     copies: bool = jax.tree.static(default=False)
+    only_passes: bool = jax.tree.static(default=False)
 
 
 class Cell(NamedTuple):
@@ -171,7 +173,10 @@ class Harvester(Handler):
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         plan = frame.consts.get(claim.key)
-        if plan is None:
+        if plan is not None and plan.only_passes:
+            count = len(claim.info.avals)
+            args = [*(_spoiled(plan.in_range, x) for x in args[:count]), *args[count:]]
+        if plan is None or plan.only_passes:
             run = primitive.bind if self.passes and claim.key else UNHARVESTED[primitive]
             return run(*args, **params)
         passes = self.passes and not plan.replaced
@@ -195,6 +200,11 @@ class Harvester(Handler):
                 return ()
             addresses.append(const.store.address)
         return row_ranges(addresses) if addresses else None
+
+
+def _spoiled(ok: Any, x: Any) -> Any:
+    """What is not traced cannot have come from a traced plant."""
+    return nan_unless(ok, [x])[0] if isinstance(x, jax.core.Tracer) else x
 
 
 def _execute(

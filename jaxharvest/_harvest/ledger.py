@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ from .._interpreter import (
     handle_last,
     has_nan,
     interpret,
+    lacks_nan,
     looking_ahead,
     on_mesh,
     require,
@@ -56,7 +58,7 @@ from .._runtime import (
     unharvested,
 )
 from .direct import DirectSite, plain_avals
-from .handler import Echoes, Harvester
+from .handler import Echoes, Harvester, SitePlan
 from .indices.ends import may_look_ahead
 from .matching import PLAIN, UNPLANTED, Matcher, SiteOptions
 from .options import Options
@@ -88,6 +90,8 @@ class Ledger:
         self._place = place.get()._replace(in_plant=True)
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
+        self._passes, self._passes_integers = passes, False
+        self._fits: dict[Any, Any] = {}  # For each site, whether its plant's traced parts fit.
         self.token: Any = None
         self._mesh: Any = None
         self._wide = False
@@ -137,6 +141,8 @@ class Ledger:
             for record in self.records.values():
                 with blame(record.site.sown):
                     self._checks += record.finish(self.frame)
+            for check in self._checks if self._passes_integers else ():
+                require(check)
         self._matcher.check_missing(self._reaps)
         return out
 
@@ -214,6 +220,7 @@ class Ledger:
     def forget_values(self) -> None:
         """Drops the tracers that it holds, which JAX would report as leaked."""
         self.frame, self.token, self._checks = Frame(self.frame.context), None, []
+        self._fits = {}
         for record in self.records.values():
             record.token = None
             if record.reaper is not None:
@@ -277,7 +284,19 @@ class Ledger:
                             if self._rest and record.must_look_ahead(tally):
                                 record.site.final = self._rest[key].extent
                             record.prepare(frame, tally, equation.direct)
+                            if record.planter and record.planter.fits is not None:
+                                self._fits[key] = record.planter.fits
+                if self._fits and self._passes:
+                    self._spoil_others(frame, equation.survey)
             yield
+
+    def _spoil_others(self, frame: Frame, survey: Survey) -> None:
+        """Shows a plant's miss at the sites of an outer harvest, where an `argmax` may hide it."""
+        ok = functools.reduce(operator.and_, self._fits.values())
+        for key, tally in survey.items():
+            if isinstance(key, Name) and key not in self.records:
+                frame.consts[key] = SitePlan(in_range=ok, only_passes=True)
+                self._passes_integers |= any(lacks_nan(use.info.avals) for use in tally.uses)
 
     def _prepare_echoes(self, frame: Frame, sown: Sown, tally: Tally) -> None:
         plants = self._matcher.plants_for(sown.name)

@@ -27,13 +27,15 @@ class Planter:
     Attributes:
         replaced: Whether the plant is a value.
         steps: For a `jh.at` edit, its fitted steps.
-        in_range: Whether its traced indices and integers fit, or None if it has none.
+        fits: Whether its traced indices and integers fit, or None if it has none.
+        in_range: The same, but None if its edit writes the NaN of a miss by itself.
     """
 
     def __init__(self, site: Executions, plant: Any) -> None:
         self._site, self.plant = site, plant
         self.replaced = plants.replaces(plant, site.sown.tree)
         self.steps: dict[Signature, Steps] = {}
+        self.fits: Any = None
         self.in_range: Any = None
         self._is_pure_data = plants.holds_no_function(plant, site.sown.tree)
         self._fitted: dict[Signature, tuple[Use, Fitted]] = {}
@@ -178,6 +180,7 @@ class Planter:
         if not (checks := [*self._casts, *ranges]):
             return
         ok = all_of(checks)
+        self.fits = every([ok, self.fits is None or self.fits])
         if not steps or self.plant.steps[0].drops or not steps.spoils_own_part(ok):
             self.in_range = every([ok, self.in_range is None or self.in_range])
 

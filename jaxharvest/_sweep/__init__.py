@@ -3,4 +3,5 @@
 from .api import sweep
 from .experiment import Experiment, MetricCall, SweptSite, tracing_metric
 from .guards import check_continuous, check_differentiable, unmasks
+from .paths import SitePaths
 from .runs import Compiler

@@ -30,6 +30,7 @@ from .runs import Compiler
 from .schedule import Request
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
+_LEAP = 8  # An exponential's operand moves by more than this when it is unmasked.
 _FAR = 1024  # A score that stays beyond this stays masked, however far it moves.
 
 
@@ -109,7 +110,7 @@ class Guards(NamedTuple):
             paths = checked_paths(jaxpr)
         return cls(
             experiment,
-            bool(paths.leaps),
+            bool(paths.exponentials),
             bool(paths.thresholds),
             sow_effect in jaxpr.effects,
         )
@@ -210,8 +211,8 @@ def unmasks(
     """For each slice, whether its patch unmasks a score that changes the metric's `i`th number.
 
     A masked score has no slope, so each run here patches only the elements that have none. If that
-    changes the metric, they were masked if one is huge, or if the operand of an exponential or a
-    ranking leaps. Others are on a kink, as a ReLU that is off is. `masks_of` is as in `Experiment`.
+    changes the metric, they were masked if one is huge, or if an exponential's operand leaps. Any
+    others are on a kink, as a ReLU that is off is. `masks_of` is as `Experiment.masks`.
     """
 
     def number(*masks: list[Any]) -> Any:
@@ -234,28 +235,25 @@ def unmasks(
 
     staged = held_still(patched, jax.typeof(has_huge))
     jaxpr = staged.program.jaxpr
-    leaps = SitePaths(jaxpr).leaps if any_size else {}
+    exponentials = SitePaths(jaxpr).exponentials if any_size else ()
     run = watching(
-        jaxpr, leaps, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)]
+        jaxpr, exponentials, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)]
     )
 
     def matters(picked: Any, before: Any, after: Any) -> Any:
         ([old], olds), ([new], news) = before, after
         eps = min(float(jnp.finfo(dtype).eps) for dtype in (old.dtype, np.float32))
-        have_leapt = map(_has_leapt, leaps.values(), olds, news)
-        is_masked = functools.reduce(operator.or_, have_leapt, (picked & has_huge).any())
+        leaps = map(_leaps, jax.tree.leaves(olds), jax.tree.leaves(news))
+        is_masked = functools.reduce(operator.or_, leaps, (picked & has_huge).any())
         return is_masked & ~jnp.isclose(new, old, _ULPS * eps, 0, equal_nan=True)
 
     trial = held_still(functools.partial(run, *staged.consts), jax.typeof(has_huge))
     return culprits(trial, matters, slices_with(flat)).reshape(shape)
 
 
-def _has_leapt(leap: int, olds: list[Any], news: list[Any]) -> Any:
-    def near(x: Any) -> Any:
-        return jnp.clip(gathered(x).real.astype(np.float32), -_FAR, _FAR)
-
-    pairs = zip(olds, news, strict=True)
-    return jnp.array([(abs(near(new) - near(old)) >= leap).any() for old, new in pairs], bool).any()
+def _leaps(old: Any, new: Any) -> Any:
+    old, new = (jnp.clip(gathered(x).real.astype(np.float32), -_FAR, _FAR) for x in (old, new))
+    return (abs(new - old) >= _LEAP).any()
 
 
 def changes_integers(experiment: Experiment) -> Any:

@@ -34,8 +34,6 @@ _RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_eleme
 _EXPONENTIALS = ("exp", "exp2", "logistic", "pow")  # Of their last operand.
 _RANKINGS = ("reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sort", "top_k")
 _CONTESTS = ("max", "min", "gt", "ge", "lt", "le")  # Rankings, if the site reaches both operands.
-# A score is unmasked if it leaps by this much. In a ranking, ordinary losers have no slope either.
-_EXPONENT_LEAP, _RANK_LEAP = 8, 256
 _THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
 
 
@@ -68,10 +66,11 @@ def _join(*parts: Dependence) -> Dependence:
 
 def _normalises(eqn: Any, ins: Sequence[Dependence]) -> bool:
     """Whether this is `x * rsqrt(y)` or `x / sqrt(y)`, where `y` is a reduction of `x`."""
-    ways = {"mul": [("rsqrt", *ins), ("rsqrt", *ins[::-1])], "div": [("sqrt", *ins)]}
+    if (wanted := {"mul": "rsqrt", "div": "sqrt"}.get(eqn.primitive.name)) is None:
+        return False
     return any(
         name == wanted and size != eqn.outvars[0].aval.size and x.origins & norm.ancestors
-        for wanted, x, norm in ways.get(eqn.primitive.name, ())
+        for x, norm in ([ins, ins[::-1]] if wanted == "rsqrt" else [ins])
         for name, size in norm.root
     )
 
@@ -93,15 +92,16 @@ class SitePaths:
     """The paths from a jaxpr's last input to its results. It is a share of a patch, or an index.
 
     Attributes:
-        leaps: The exponentials and rankings to which the site could carry a mask, each with how
-            far an operand moves if it is unmasked.
+        exponentials: Those to which the site could carry a mask, as scores do to a softmax.
+        may_rank: Whether it could carry one to a maximum, a sort or the like.
         thresholds: The comparisons and roundings of the site on which some result depends.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.leaps: dict[EquationAddress, int] = {}
+        self.exponentials: dict[EquationAddress, None] = {}
+        self.may_rank = False
         self._thresholds: dict[int, EquationAddress] = {}
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
@@ -143,12 +143,10 @@ class SitePaths:
         if name == "stop_gradient":
             return [Dependence(is_reached=True)]
         if has_custom_rule(eqn.primitive):  # Its rule answers for the slopes inside.
-            count = len(self.leaps)
+            count = len(self.exponentials)
             outs = self._follow(called_jaxpr(eqn), ins, inside(0))
-            if len(self.leaps) > count and not bodies_of(eqn):  # As `softplus`, it is one step.
-                self.leaps[at] = min(
-                    self.leaps.popitem()[1] for _ in range(len(self.leaps) - count)
-                )
+            if len(self.exponentials) > count and not bodies_of(eqn):  # `softplus` is one step.
+                self.exponentials = dict.fromkeys([*list(self.exponentials)[:count], at])
             if not _jax.is_jax_code(called_jaxpr(eqn)):
                 self._in_rules |= _join(*outs).choices & ~joined.choices
             return [
@@ -168,9 +166,9 @@ class SitePaths:
             self._explain(ins)
         is_sealed = called_jaxpr(eqn) is not None  # It may hold an exponential.
         if (name in _EXPONENTIALS and ins[-1].may_mask) or (is_sealed and joined.may_mask):
-            self.leaps[at] = _EXPONENT_LEAP
-        elif sum(x.may_mask for x in ins) > (name in _CONTESTS) and name in _RANKINGS + _CONTESTS:
-            self.leaps[at] = _RANK_LEAP
+            self.exponentials[at] = None
+        masked = sum(x.may_mask for x in ins)
+        self.may_rank |= (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)
         joined = _with_sizes(eqn, ins, joined)
         return [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
 

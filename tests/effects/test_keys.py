@@ -164,6 +164,24 @@ def test_recomputation_reuses_its_keys(how, wrap):
     same(wrap(lambda x: gradient(jax.checkpoint, x))(jnp.ones((2, 2))), want, 1e-5)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.hessian, lambda f: jax.jit(jax.jacfwd(f))])
+def test_the_columns_of_a_jacobian_never_have_unlike_keys(outer):
+    def noisy(x, broadcast=False):
+        return (x**2).sum() * jax.random.normal(state.next_key(broadcast=broadcast))
+
+    x, cached = jnp.arange(3.0), jax.jit(lambda x: noisy(x))
+    with refused("test_keys.py", "`jax.jacfwd`", "broadcast=True"):
+        state.pure(outer(noisy))({}, 0, x)
+    state.pure(cached)({}, 0, x)
+    with refused("test_keys.py", "`jax.jacfwd`"):
+        state.pure(jax.jacfwd(cached))({}, 0, x)
+    shared = lambda x: noisy(x, True)  # noqa: E731
+    same(
+        state.pure(outer(shared))({}, 0, x)[0], outer(lambda x: state.pure(shared)({}, 0, x)[0])(x)
+    )
+
+
 def test_refusals():
     with refused("test_keys.py", "the stream 'default'", "given none"):
         state.pure(draw)({}, None)

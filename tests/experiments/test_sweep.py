@@ -217,7 +217,7 @@ def test_masked_scores_in_a_loop_and_for_each_result(wrap):
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("masked", [-1e9, -1e4, -1e3])
+@pytest.mark.parametrize("masked", [-1e9, -1e4])
 @pytest.mark.parametrize(
     "best",
     [

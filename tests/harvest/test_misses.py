@@ -460,3 +460,21 @@ def test_a_python_tangent_passes_a_traced_index():
     run = jax.jit(lambda i: jax.jvp(lambda v: planted(v, i), (1.0,), (1.0,)))
     assert run(1) == (8, 2)
     assert np.isnan(run(3)).all()
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint])
+def test_an_outer_reap_sees_a_miss_that_an_argmax_hides(inner):
+    def best(cast, i):
+        def f(x):
+            h = jh.sow(x, "h")
+            inner(lambda h: jh.sow(cast(h.argmax()), "best"))(h)
+            return h
+
+        planted = lambda: jh.plant(f)({"h": jh.at[i].set(9.0)}, jnp.arange(3.0))  # noqa: E731
+        return jh.reap(planted, allowlist=["best"])()["best"]
+
+    as_float, as_int = (jax.jit(lambda i, c=c: best(c, i)) for c in (jnp.float32, jnp.int32))
+    same((as_float(1), as_int(1), as_float(7)), (1, 1, np.nan))
+    with fails_at_run_time("'h'", "out of range"):
+        jax.block_until_ready((as_int(7), jax.effects_barrier()))
