@@ -62,8 +62,8 @@ def check_not_in_jacfwd(source: str, outermost: Any) -> None:
     while frame is not None and frame.f_code is not outermost.__code__:
         if frame.f_code is _JACFWD:
             raise StateError(
-                f"`next_key` (at {source}) is under `jax.jacfwd` or `jax.hessian`, whose `vmap` would "
-                "give each column of the result another key. Draw with `broadcast=True`, draw "
+                f"`next_key` (at {source}) is under `jax.jacfwd` or `jax.hessian`, whose `vmap` "
+                "would give each column another key. Draw with `broadcast=True`, draw "
                 "before the derivative, or use `jax.jacrev`."
             )
         frame = frame.f_back
