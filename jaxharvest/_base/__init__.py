@@ -20,11 +20,11 @@ from .errors import (
     is_installed,
 )
 from .extras import require
+from .lazy import check_not_lazy, nested_code
 from .progress import checked_progress, progress_bar
 from .trees import is_jax_array, is_numpy_array, one_level, pairs_of_containers, partition, pytree
 from .wrapping import (
     call_or_explain,
-    check_not_lazy,
     check_options,
     checked_callable,
     checked_function,

@@ -1,29 +1,22 @@
 """Checks the functions and options that users pass, and names the wrappers that we return."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
-import io
 import operator
 from collections.abc import (
-    AsyncIterator,
     Callable,
     Collection,
-    Coroutine,
-    Iterator,
     Mapping,
     Sequence,
 )
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import valid_jaxtype
 
-from .errors import SignatureError, UnsupportedError, UsageError, caller, closest
-from .trees import partition
+from .errors import SignatureError, UsageError, closest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -116,44 +109,6 @@ def checked_loss(out: Any, has_aux: bool, taker: str) -> tuple[Any, Any]:
             "Sum it, or pass `has_aux=True` and return `(loss, aux)`."
         )
     return loss, aux
-
-
-def check_not_lazy(result: Any, given: Any, taker: str) -> None:
-    """Refuses a generator or the like that a function made, whose code runs after the call."""
-    if not (found := _lazy_in(result, set())):
-        return
-    passed_through = set(map(id, _lazy_in(given, set())))
-    for lazy in (x for x in found if id(x) not in passed_through):
-        if inspect.iscoroutine(lazy):
-            lazy.close()  # Or Python would warn that nothing awaited it.
-        raise UnsupportedError(
-            f"The function returns a lazy `{type(lazy).__name__}`, whose code would run after the "
-            f"{taker} has ended, and so be left out of it. Run it inside, as in "
-            f"`lambda x: list(f(x))`. (Called at {caller()}.)"
-        )
-
-
-def _lazy_in(tree: Any, seen: set[int]) -> list[Any]:
-    """The generators and the like in a pytree, and in the dataclasses and namespaces in it."""
-
-    def is_record(x: Any) -> bool:
-        is_plain = type(x) is SimpleNamespace or dataclasses.is_dataclass(type(x))
-        return is_plain and hasattr(x, "__dict__") and jax.tree_util.all_leaves([x])
-
-    found = []
-    for x in partition(tree, lambda x: _is_lazy(x) or is_record(x))[0]:
-        if id(x) not in seen:
-            seen.add(id(x))
-            found += [x] if _is_lazy(x) else _lazy_in(vars(x), seen)
-    return found
-
-
-def _is_lazy(x: Any) -> bool:
-    """Whether iterating may run code. That of a file or of a sized iterator is not the user's."""
-    kind = type(x)
-    return issubclass(kind, (Iterator, AsyncIterator, Coroutine)) and not (
-        issubclass(kind, io.IOBase) or hasattr(kind, "__length_hint__")
-    )
 
 
 def like(f: Any, wrapper: Any) -> Any:

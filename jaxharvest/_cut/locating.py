@@ -181,7 +181,7 @@ def _check_plantable(sown: Sown, hidden_in: str, is_echoed: bool) -> None:
             "it was traced before this cut was known, and its result has been used as it was. "
             "Trace it inside the `cut`, or under `jh.sowing` with JAX arrays as the value."
         )
-    if sown.rounding is Rounding.LOST:
+    if sown.rounding >= Rounding.KEPT_BESIDE:
         raise rounds("a cut")
 
 

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive, valid_jaxtype
 from .. import _jax
 from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy
 from .._frameworks import Loan, reachable
+from .._host import shadowing
 from .._interpreter import Claim, Frame, Handler, transform
 from .._jax import Aval, Jaxpr, Params
 from .._runtime import (
@@ -58,7 +59,7 @@ def trace_call(
         inner = outer.opened(EVERY_TAG, Level.EDIT)
     inner = inner.opened_ahead(tag).union(thawing(tag, may_plant))
     try:
-        with gate(inner), planting(tag, may_plant):
+        with gate(inner), planting(tag, may_plant), shadowing():
             traced = _jax.trace(call, [])
     except NEEDS_VALUES as error:
         raise _refusal(

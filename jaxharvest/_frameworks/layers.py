@@ -31,13 +31,14 @@ class LayerCall:
         parameters: The names of its arguments and positions, if `tap` wants any argument.
         arguments: Those that `tap` wants.
         in_order: Whether its results are numbered as it returns them, and the first is its value.
+        has_lead: Whether it returns a tuple or a list that starts with an array.
         tied: The positions and keywords of the arguments, and "in", that share memory with another
             tensor in a way that a plant would have to undo.
         tied_results: The same for the numbers of its results.
     """
 
     name = "layer"
-    has_input = has_results = is_idle = in_order = False
+    has_input = has_results = is_idle = in_order = has_lead = False
     results: Sequence[Any] = ()
     parameters: Sequence[str] | None = None
     arguments: Mapping[str, Argument] = {}
@@ -112,6 +113,7 @@ def call_layer(
         result = next((x for x in results if x is first), results[0])
         results, call.is_idle = [passed_on(result)], True
         out = _with(out, result, results[0])
+    call.has_lead = len(results) > 1 and isinstance(out, tuple | list) and out[0] is results[0]
     call.note_results(results)
     return out
 

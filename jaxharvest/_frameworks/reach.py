@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base import is_installed, one_level
-from .._host import nested_code
+from .._base import is_installed, nested_code, one_level
 
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.

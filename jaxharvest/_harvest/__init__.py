@@ -26,5 +26,5 @@ from .planting.plants import (
     replaces,
     resolve_all,
 )
-from .planting.rounding import rounds
+from .planting.rounding import check_changes, rounds
 from .record import Record

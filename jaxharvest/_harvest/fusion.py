@@ -57,7 +57,7 @@ class Fusion:
 
     def run(self, call: Callable[[], Any]) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
         """Returns the result of a call of the `jit`, and each reaped site's value and mode."""
-        trace, opened = _setting(self)
+        trace, opened = _setting(self, _jax.count_writes())
         with guarding(), gate(opened), set_current_trace(trace):
             results = call()
         if type(results) is _Results:
@@ -78,7 +78,7 @@ def _is_no_container(x: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _setting(fusion: Fusion) -> tuple[Any, Gate]:
+def _setting(fusion: Fusion, writes: int) -> tuple[Any, Gate]:
     """JAX caches an executable by its trace, so each set of options gets a trace of its own."""
     tag = fusion.options.tag
     handler = Harvester(tag, exclusive=False, passes=False)

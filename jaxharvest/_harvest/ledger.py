@@ -12,6 +12,7 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 from .. import _jax
 from .._base import NEEDS_VALUES, UnsupportedError, caller, check_not_lazy, is_jax_array, partition
 from .._frameworks import frameworks, guarding, reachable
+from .._host import shadowing
 from .._interpreter import (
     Check,
     Context,
@@ -130,6 +131,8 @@ class Ledger:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))
+            if level > Level.READ:
+                stack.enter_context(shadowing(list(plants.values()) if plants else None))
             stack.enter_context(gate(inner.opened(tag, level)))
             outermost = self._stopping(unwanted_call)
             try:

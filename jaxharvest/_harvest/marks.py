@@ -11,7 +11,7 @@ import numpy as np
 
 from .._base import UsageError, caller, closest
 from .._frameworks import mask_of, with_mask
-from .._host import is_rounded, needs_64_bits
+from .._host import hiding_digits, host_value, is_rounded, like_host, needs_64_bits, shadow_of
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
@@ -100,16 +100,18 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
     is_converted = any(kept) or mode == "cond_clobber"
-    editable, rounding = level >= Level.EDIT, Rounding.NONE
-    if editable and any(kept) and any(map(is_rounded, leaves)):
-        rounding = Rounding.LOST if any(map(needs_64_bits, leaves)) else Rounding.HARMLESS
+    editable, rounding, hiding = level >= Level.EDIT, Rounding.NONE, b""
+    is_hosts = editable and (any(kept) or any(map(shadow_of, leaves)))
+    if is_hosts and any(map(is_rounded, values := list(map(host_value, leaves)))):
+        hiding = b"".join(hiding_digits(x) for x, k in zip(values, kept, strict=True) if not k)
+        rounding = Rounding.KEPT_BESIDE if hiding else Rounding.HARMLESS
+        rounding = Rounding.LOST if any(map(needs_64_bits, leaves)) else rounding
     if level == Level.PROBE and rounding is not Rounding.LOST:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     frozen = editable and any(kept) and freezes(tag, name)
     flags: Any = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
-    sown = Sown(
-        Name((), name), tag, mode, tree, caller(), editable=editable, rounding=rounding, **flags
-    )
+    flags.update(editable=editable, rounding=rounding, hiding=hiding)
+    sown = Sown(Name((), name), tag, mode, tree, caller(), **flags)
     operands, preds = leaves, []
     if is_converted:
         with blame(sown):
@@ -119,6 +121,9 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     if not editable or all(out is operand for out, operand in zip(outs, operands, strict=True)):
         return value
     outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
+    if is_hosts:
+        triples = zip(outs, operands, leaves, strict=False)
+        outs = [old if x is operand else like_host(x, old) for x, operand, old in triples]
     outs = [
         x if x is old else with_mask(x, mask_of(old)) for x, old in zip(outs, leaves, strict=True)
     ]

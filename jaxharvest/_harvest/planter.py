@@ -18,7 +18,6 @@ from .indices.resolve import counts_back
 from .planting import plants
 from .planting.chains import Steps
 from .planting.plants import Fitted, FunctionPlant, OnGrad, Replacement, Target
-from .planting.rounding import check_rounding
 
 
 class Planter:
@@ -136,7 +135,7 @@ class Planter:
                     "not Python or NumPy values, as the value."
                 )
             if sown.rounding and not sown.frozen:
-                check_rounding(self.plant, sown)
+                plants.check_digits(self.plant, sown)
             self._echoed |= sown.ticketed
             layout = self._site.layout(use)
             signature = Signature.of(use.info, use.lanes, len(layout.append))

@@ -9,11 +9,10 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from .. import _jax
-from .._base import OUR_FOLDER
+from .._base import OUR_FOLDER, nested_code
 
 # For each running function of the user's, outermost first, its code and its current instruction.
 Position = list[tuple[CodeType, int]]
@@ -91,11 +90,3 @@ def _keeps_a_type(code: CodeType) -> bool:
             if not next(steps, step).opname.startswith(_PRINTING):
                 return True
     return False
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """A function's code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .proxies import plain
@@ -48,3 +49,30 @@ def _loses_much(exact: Any) -> bool:
     if loses_units and 2 * np.sum(slips > _MATERIAL * gaps) > gaps.size:  # Times come in bursts.
         return True
     return bool(slips.sum() > _MATERIAL * gaps.sum())
+
+
+def keeps_digits(exact: Any) -> Any:
+    """The opposite of `needs_64_bits`, for a float64 JAX array that may be traced."""
+    exact = jnp.where(jnp.isfinite(exact), exact, 0).ravel()
+    # XLA may drop a cast to fewer bits and back.
+    errors = jax.lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=23) - exact
+    error, size, from_one = (abs(x).max(initial=0) for x in (errors, exact, abs(exact) - 1))
+    loses = (error > _MATERIAL * size) | ((from_one > _NOISE) & (from_one < error / _MATERIAL))
+    loses_units = (error >= 1) & (size < 2.0**53)
+    if exact.size == 1:
+        return ~(loses | loses_units)
+    gaps, slips = abs(jnp.diff(exact)), abs(jnp.diff(errors))
+    gaps, slips = (jnp.where(gaps > _NOISE * size, x, 0) for x in (gaps, slips))
+    loses |= loses_units & (2 * jnp.sum(slips > _MATERIAL * gaps) > jnp.sum(gaps > 0))
+    return ~(loses | (slips.sum() > _MATERIAL * gaps.sum()))
+
+
+def hiding_digits(x: Any) -> bytes:
+    """The float32 values, as bytes, that stand for other numbers in a value that needs 64 bits."""
+    if not needs_64_bits(x):
+        return b""
+    exact = np.ravel(plain(x))
+    exact = np.concatenate([exact.real, exact.imag])
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(np.float32)
+    return bytes(np.unique(rounded[rounded != exact]).tobytes())

@@ -238,6 +238,8 @@ class Follower:
     def _remember(self, link: _Followed, step: HostStep | None) -> None:
         if step and step.wide:
             link.whole, link.computed_in = step.wide.result, _jax.staging_trace()
+        elif step and step.whole is not None:
+            link.whole, link.computed_in = step.whole, None
         else:
             link.whole, link.computed_in = _whole(link.value) if self._opaque else None, None
 
@@ -334,7 +336,9 @@ class Follower:
         ]
         is_traced = in_jax and (changing or self._names)
         jaxpr = _traced(in_jax, {x: x.known for x in links}, exact) if is_traced else None
-        step = HostStep(_last_primitive(jaxpr), exact)
+        whole = _whole(value) if self._opaque and self.may_change() else None
+        self.has_wide_steps |= whole is not None
+        step = HostStep(_last_primitive(jaxpr), exact, whole)
         if jaxpr is not None and changing:
             wide = self._widened(in_jax, links, value) if self._opaque else None
             operands = [x.known for x in links]

@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import _jax
 
-_BINARY = (
+BINARY = (
     *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
@@ -208,10 +208,10 @@ def _class_of(base: type, opaque: bool) -> type:
     for name in _PROPERTIES:
         get = operator.attrgetter(name)
         methods[name] = property(_method(HostOp(get, get)))
-    for name in (*_BINARY, *_OTHERS):
+    for name in (*BINARY, *_OTHERS):
         f = getattr(operator, f"__{name}__")
         methods[f"__{name}__"] = _operator(f, f)
-        if name in _BINARY:
+        if name in BINARY:
             methods[f"__r{name}__"] = _operator(_swapped(f), _swapped(f))
             methods[f"__i{name}__"] = _operator(getattr(operator, f"__i{name}__"), f, True)
     methods.update({f"__{n}__": _forward(f"__{n}__", n in _READS) for n in (*_READS, *_LOOKS)})

@@ -65,6 +65,11 @@ def _bits(x: Any) -> Any:
     return np.array(x, np.float64, order="C")[..., None].view(np.uint32)
 
 
+def as_bits(x: Any) -> Any:
+    """The `_bits` of a host value, or None if it is no float64."""
+    return _bits(x) if x is not None and np.result_type(x) == np.float64 else None
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HostStep:
     """One result of an operation on the host.
@@ -72,6 +77,7 @@ class HostStep:
     Attributes:
         name: The primitive that JAX would have used.
         exact: What the host computed, rounded to JAX's dtype.
+        whole: A copy of it, if that rounds it and a plant may reach it.
         in_jax: The operation in JAX, on the leading operands. None if no plant can reach them.
         operands: What those operands were when the host computed.
         wide: The operation in 64 bits, if the host had those and JAX does not.
@@ -81,6 +87,7 @@ class HostStep:
 
     name: str
     exact: Any
+    whole: Any = None
     in_jax: Jaxpr = None
     operands: Sequence[Any] = ()
     fate: Fate = dataclasses.field(default_factory=Fate)
@@ -183,6 +190,73 @@ _jax.define_by(host_p, _run)
 host_p.def_abstract_eval(lambda *_, step: step.avals)
 ad.primitive_jvps[host_p] = _jvp
 batching.primitive_batchers[host_p] = _batch
+
+
+# wide: (*operands, *bits of some) -> (result, its bits if it has 64)
+#
+# The same for the arrays of `shadows.py`, of which the host has computed nothing.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class WideStep:
+    """An operation in the host's dtypes. It also gets the bits of the operands in `takes_bits`."""
+
+    jaxpr: Jaxpr
+    takes_bits: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return str(self.jaxpr.eqns[-1].primitive) if self.jaxpr.eqns else "copy"
+
+    @property
+    def avals(self) -> list[Aval]:
+        (aval,) = self.jaxpr.out_avals
+        with jax.enable_x64(False):
+            twin = aval.update(dtype=jax.dtypes.canonicalize_dtype(aval.dtype))
+        bits = jax.core.ShapedArray((*aval.shape, 2), np.uint32)
+        return [twin, bits] if aval.dtype in (np.float64, np.int64) else [twin]
+
+    def computed_in_jax(self, *xs: Any) -> list[Any]:
+        avals, (twin, *has_bits) = self.jaxpr.in_avals, self.avals
+        bits, operands = dict(zip(self.takes_bits, xs[len(avals) :], strict=True)), []
+        with jax.enable_x64(True):
+            for i, aval in enumerate(avals):
+                whole = lax.bitcast_convert_type(bits[i], aval.dtype) if i in bits else None
+                operands.append(_with_digits(xs[i], whole, aval))
+            (out,) = _jax.evaluate(self.jaxpr, *operands)
+            out = jnp.asarray(out)
+            whole = [lax.bitcast_convert_type(lax.stop_gradient(out), np.uint32) for _ in has_bits]
+            return [_jax.convert(out, twin.dtype, twin.weak_type), *whole]
+
+
+def _wide_jvp(xs: Sequence[Any], dots: Sequence[Any], step: WideStep) -> tuple[Any, list[Any]]:
+    outs = wide_p.bind(*xs, step=step)
+    zeros = [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+    moving = tuple(
+        i for i, dot in enumerate(dots) if type(dot) is not ad.Zero and dot.dtype != jax.float0
+    )
+    if not moving or not jnp.issubdtype(outs[0].dtype, jnp.inexact):
+        return outs, zeros
+    (dot,) = _tangent_p.bind(*xs, *(dots[i] for i in moving), step=step, moving=moving)
+    return outs, [dot, *zeros[1:]]
+
+
+def _wide_batch(xs: Sequence[Any], dims: Sequence[Any], step: WideStep) -> tuple[Any, list[int]]:
+    """It stays one equation, or a derivative around the `vmap` would lose the 64-bit types."""
+    size = next(x.shape[dim] for x, dim in zip(xs, dims, strict=True) if dim is not None)
+    xs = [batching.bdim_at_front(x, dim, size) for x, dim in zip(xs, dims, strict=True)]
+    with jax.enable_x64(True):
+        own = zip(xs, step.jaxpr.in_avals, strict=False)
+        avals = [jax.typeof(x).update(dtype=a.dtype, weak_type=a.weak_type) for x, a in own]
+        jaxpr = _jax.trace(jax.vmap(functools.partial(_jax.evaluate, step.jaxpr)), avals)
+    outs = wide_p.bind(*xs, step=WideStep(jaxpr, step.takes_bits))
+    return outs, [0] * len(outs)
+
+
+wide_p = Primitive("wide")
+_jax.define_by(wide_p, lambda *xs, step: step.computed_in_jax(*xs))
+wide_p.def_abstract_eval(lambda *_, step: step.avals)
+ad.primitive_jvps[wide_p] = _wide_jvp
+batching.primitive_batchers[wide_p] = _wide_batch
 
 
 # host_tangent: (*operands, *tangents of those that are `moving`) -> the result's tangent

@@ -4,7 +4,7 @@
 """
 
 from . import versions
-from .conversions import CONVERSIONS, origin_of
+from .conversions import CONVERSIONS, count_writes, origin_of
 from .custom import (
     custom_vmap_p,
     expand_hi_primitive,
@@ -41,6 +41,8 @@ from .host import (
     as_constant,
     dtype_wanted_by,
     only_checks_range,
+    patch_array_methods,
+    patch_asarray,
     patch_constants,
     register_stand_in,
     wants_integers,

@@ -2,7 +2,8 @@
 
 JAX reuses such a copy for as long as any jaxpr holds it, even if the array has been written to. We
 trace code that would otherwise run eagerly, so it would miss the write. Plain JAX code would too,
-if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own.
+if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own. JAX caches those of a
+`jit` or a loop's body, so we watch their arrays, and have them traced again after a write.
 """
 
 import os
@@ -27,6 +28,37 @@ _PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code
 _copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By the `id` of a copy that a `jit` holds, what gives the array that it was made from.
 _origins: dict[int, Callable[[], Any]] = {}
+
+
+class _Writes:
+    """Watches the arrays of which a cached body holds our copy."""
+
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[Any, Any]] = {}
+        self._count = 0
+
+    def watch(self, copy: Any, array: Any) -> None:
+        self._watched[id(copy)] = weakref.ref(copy), weakref.ref(array)
+
+    def count(self) -> int:
+        """A number that changes when one of them has been written to, for a cache key."""
+        for key, refs in list(self._watched.items()) if self._watched else ():
+            copy, array = (ref() for ref in refs)
+            is_gone = copy is None or array is None
+            if is_gone or not _rounds_to(array, np.asarray(copy)):
+                self._watched.pop(key, None)
+                self._count += not is_gone
+        return self._count
+
+
+def _rounds_to(array: Any, copy: Any) -> bool:
+    with np.errstate(over="ignore"):
+        now = array.astype(copy.dtype)
+    return bool(np.array_equal(now, copy) or now.tobytes() == copy.tobytes())  # NaNs are not equal.
+
+
+_writes = _Writes()
+count_writes = _writes.count
 
 
 def remember_origin(copy: Any, origin: Callable[[], Any]) -> None:
@@ -54,6 +86,7 @@ def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         _copies[id(x)] = new
         if is_in_body:
             remember_origin(new, weakref.ref(x))
+            _writes.watch(new, x)
         return new
 
     return canonicalize_value

@@ -1,6 +1,6 @@
-"""How NumPy arrays, and the proxies of `_host`, enter JAX. Only `tap` and `first_nan` need this."""
+"""How NumPy arrays, and the proxies of `_host`, enter JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -85,6 +85,17 @@ STAND_INS = Hook(
     _check_stand_ins,
     NeededBy.EVERYTHING,
 )
+
+
+def patch_array_methods(wraps: Mapping[str, Callable[[Any], Any]]) -> list[Monkeypatch]:
+    """Wraps these attributes of concrete arrays and of tracers."""
+    kinds = private("array", "ArrayImpl"), jax.core.Tracer
+    return [Monkeypatch(kind, name, wrap) for kind in kinds for name, wrap in wraps.items()]
+
+
+def patch_asarray(f: Callable[..., Any]) -> Monkeypatch:
+    """Has `jnp.asarray` call `f(jnp.array, ...)` in the place of `jnp.array(...)`."""
+    return Monkeypatch.around(private("numpy.array_constructors"), "array", f)
 
 
 def only_checks_range(frame: Any) -> bool:

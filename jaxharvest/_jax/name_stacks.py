@@ -27,8 +27,10 @@ keeping_scopes: Any = jax.make_user_context(False)
 scopes_only: Any = jax.make_user_context(False)
 # The names of the layers' arguments that `tap` wants. All three are in JAX's cache keys.
 wanted_arguments: Any = jax.make_user_context(frozenset())
-# A trace whose equations will run one by one. Its calls of `jit` stay whole.
-run_eagerly: contextvars.ContextVar[Any] = contextvars.ContextVar("run_eagerly", default=None)
+# A trace whose equations will run one by one. Its calls of `jit` stay whole. The flag says
+# whether they will be differentiated, which makes several operations of one.
+run_eagerly: contextvars.ContextVar[tuple[Any, bool]]
+run_eagerly = contextvars.ContextVar("run_eagerly", default=(None, False))
 # `with marked(name)` adds an entry that is no scope. Equations keep it when JAX rewrites them.
 marked = source_info_util.transform_name_stack
 # The mark of a `cond` that we made or rewrote. JAX's own batching may fail on its operands' types.
@@ -130,9 +132,8 @@ def patch_whole_calls() -> Monkeypatch:
     usual = jax.Inline.AUTO if hasattr(jax, "Inline") else False
 
     def keep_whole(stage: Any, trace: Any, source: Any, *args: Any, **params: Any) -> Any:
-        # Under a derivative, a call also returns residuals, and would be read unlike its pieces.
-        is_plain = trace is run_eagerly.get() and all(map(is_scope, source.name_stack.stack))
-        if is_plain and not _is_one_operation(params["jaxpr"]):
+        eager, is_differentiated = run_eagerly.get()
+        if trace is eager and (is_differentiated or not _is_one_operation(params["jaxpr"])):
             params["inline"] = usual
         return stage(trace, source, *args, **params)
 

@@ -45,9 +45,10 @@ class Rounding(enum.IntEnum):
     """What 32 bits do to a site's value, if Python or NumPy would go on with it in 64."""
 
     NONE = 0
-    HARMLESS = 1
-    KEPT_BESIDE = 2  # It needs its digits. `tap` keeps those of the elements that are not edited.
-    LOST = 3
+    UNUSED = 1  # The host computed it, and only JAX goes on with it.
+    HARMLESS = 2
+    KEPT_BESIDE = 3  # It needs its digits. Those of the elements that are not edited are kept.
+    LOST = 4
 
 
 @dataclasses.dataclass(unsafe_hash=True, slots=True)  # Never changed, but `frozen` is slow to make.
@@ -67,6 +68,7 @@ class Sown:
         parted: If a cut left its rows of unequal lengths, the reason and the cure.
         flagged: Whether its tree is a pair of the site's value and a boolean, which a harvest sets
             at each execution that it edits or probes. A view needs its inverse only there.
+        hiding: The `hiding_digits` of its value, if the host's digits go on beside the site.
         no_gradient: If it can be planted but has no gradient, the reason and the cure.
     """
 
@@ -87,6 +89,7 @@ class Sown:
     parted: str = ""
     flagged: bool = False
     rounding: Rounding = Rounding.NONE
+    hiding: bytes = b""
     no_gradient: str = ""
 
     def __str__(self) -> str:

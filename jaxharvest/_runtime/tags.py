@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .. import _jax
 from .._base import Setting
 from .site import Name
 
@@ -40,6 +41,7 @@ class Gate(NamedTuple):
         in_rule: Not empty while a custom JVP rule is traced.
         by_lane: The tags and names of sites whose results each `vmap` must batch. See `_cut.lanes`.
         ahead: The tags of code that is traced before its plants are known.
+        writes: It changes when a NumPy array that such a trace has copied is written to.
     """
 
     read: frozenset[Hashable] = frozenset()
@@ -51,6 +53,7 @@ class Gate(NamedTuple):
     in_rule: frozenset[bool] = frozenset()
     by_lane: frozenset[tuple[Hashable, str]] = frozenset()
     ahead: frozenset[Hashable] = frozenset()
+    writes: frozenset[int] = frozenset()
 
     @property
     def is_open(self) -> bool:
@@ -67,7 +70,8 @@ class Gate(NamedTuple):
     def opened(self, tag: Hashable, level: Level) -> "Gate":
         read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(Level)[1:])
         prng = frozenset([jax.default_prng_impl.value])
-        return self.union(Gate(read, edit, probe, prng=prng))
+        writes = self.writes or frozenset([_jax.count_writes()])
+        return self.union(Gate(read, edit, probe, prng=prng, writes=writes))
 
     def opened_ahead(self, tag: Hashable) -> "Gate":
         """Open to edits by harvests that are not known yet."""

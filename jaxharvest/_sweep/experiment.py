@@ -25,6 +25,7 @@ from .._harvest import (
     Record,
     Target,
     as_leaves,
+    check_changes,
     check_same_executions,
     check_value,
     fit,
@@ -36,7 +37,7 @@ from .._harvest import (
 )
 from .._host import needs_64_bits
 from .._interpreter import Check, explicit_mesh, gathered, on_mesh, undecided, widened
-from .._runtime import Execution, Layout, Misfit, Rounding, Table, blame
+from .._runtime import Execution, Layout, Level, Misfit, Rounding, Table, blame, gate
 from .constants import check_agreement, checksums
 from .patch import Patch
 from .runs import Compiler
@@ -138,7 +139,9 @@ class MetricCall(NamedTuple):
         found: list[SweptSite] = []
 
         def look() -> list[Any]:
-            ledger = self.reap(name)
+            # Only a sow that may be edited says what 32 bits do to its value.
+            with gate(gate.value.opened(self.options.tag, Level.EDIT)):
+                ledger = self.reap(name)
             found.extend(map(SweptSite.of, ledger.records.values()))
             ledger.forget()
             return []
@@ -277,6 +280,7 @@ class Experiment:
         self._is_rounded = any(map(needs_64_bits, jax.tree.leaves(value)))
         arrays = as_leaves(value, sown.tree, avals, what, self._demand)
         check_value(arrays, avals, layout, what)
+        check_changes(sown, arrays, self._demand)
         self.values = list(map(with_rank, arrays, (len(layout.shape) + a.ndim for a in avals)))
 
     def _demand(self, ok: Any, problem: str) -> None:

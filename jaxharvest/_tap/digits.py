@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend.core import Var
 
 from .. import _jax
-from .._host import host_p, needs_64_bits
+from .._host import hiding_digits, host_p, needs_64_bits
 from .._jax import Jaxpr
 from .._program import bodies_of, higher_order, key_of, with_equations
 from .._runtime import Rounding, sow_p
@@ -26,17 +26,20 @@ def with_digits(jaxpr: Jaxpr, is_outermost: bool) -> Jaxpr:
     eqns = list(inner.eqns)
     makers: dict[Any, int] = {}  # The step behind a variable, through any sows.
     sows: dict[Any, list[int]] = {}  # Those sows.
+    wholes = {e.outvars[0]: e.params["step"].whole for e in eqns if e.primitive is host_p}
     for i, eqn in enumerate(inner.eqns):
         if eqn.primitive is sow_p:
             for old, new in zip(map(key_of, eqn.invars), eqn.outvars, strict=False):
                 sows[new] = [*sows.get(old, ()), i]
                 makers.update({new: makers[old]} if old in makers else {})
+                if (whole := wholes.get(old)) is not None:
+                    wholes[new], eqns[i] = whole, _marked(eqns[i], whole, Rounding.UNUSED)
         elif eqn.primitive is host_p and (wide := eqn.params["step"].wide):
             for place, (atom, value) in enumerate(zip(eqn.invars, wide.operands, strict=False)):
                 if value is None:
                     continue
                 for j in sows.get(key_of(atom), ()):
-                    eqns[j] = _marked(eqns[j], value)
+                    eqns[j] = _marked(eqns[j], value, Rounding.HARMLESS)
                 if is_outermost and (j := makers.get(key_of(atom), -1)) >= 0:
                     eqns[j] = _giving_bits(eqns[j])
                     eqns[i] = _taking_bits(eqns[i], place, eqns[j].outvars[1])
@@ -56,10 +59,12 @@ def _in_bodies(eqn: Any, is_outermost: bool) -> Any:
     return eqn if is_same or how is None else how.with_bodies(eqn, edited)
 
 
-def _marked(eqn: Any, value: Any) -> Any:
+def _marked(eqn: Any, value: Any, least: Rounding) -> Any:
     sown = eqn.params["sown"]
-    rounding = Rounding.KEPT_BESIDE if needs_64_bits(value) else Rounding.HARMLESS
-    return eqn.replace(params=dict(sown=sown.but(rounding=max(rounding, sown.rounding))))
+    rounding = Rounding.KEPT_BESIDE if needs_64_bits(value) else least
+    hiding = b"" if least is Rounding.UNUSED else hiding_digits(value)
+    sown = sown.but(rounding=max(rounding, sown.rounding), hiding=sown.hiding + hiding)
+    return eqn.replace(params=dict(sown=sown))
 
 
 def _giving_bits(eqn: Any) -> Any:

@@ -19,6 +19,7 @@ from jax import lax
 from .. import _jax
 from .._frameworks import EVERY_POSITION, LayerCall, OperationScope
 from .._host import host_p, note_p
+from .._interpreter import is_inexact
 from .._jax import Jaxpr
 from .._program import (
     CONSTANT,
@@ -328,6 +329,14 @@ class _JaxprSearch:
         sites = [
             (f"{name}{COLON}out{i}", value) for i, value in enumerate(leaving) if search.suffixes
         ]
+        doubt = None
+        if (
+            own
+            and run.layer
+            and run.layer.has_lead
+            and (lead := self.flow.value(results[0])) in own
+        ):
+            output, doubt = self._main_result(name, lead, output)
         if own or not (run.layer and run.layer.has_results):
             sites.append((name, output))
         else:
@@ -338,9 +347,19 @@ class _JaxprSearch:
                 live = [var for var in atoms if self.flow.is_used_from(var, run.end)]
                 stale = flaws.OVERWRITTEN if value in self.flow.overwritten else None
                 gap = Gap.over(run.end, [live or atoms[-1:]])
-                self._add(site, gap, value.eqn, worse(flaw, stale))
+                self._add(
+                    site, gap, value.eqn, worse(worse(flaw, stale), doubt if site == name else None)
+                )
                 if run.layer and run.layer.is_idle:
                     search.found[-1] = search.found[-1]._replace(is_idle=True)
+
+    def _main_result(self, name: str, first: Any, last: ValueId) -> tuple[ValueId, Flaw | None]:
+        """Chooses between the first array that a layer returns, and the last to leave it."""
+        one, other = (self.flow.holders[value][0][1].aval for value in (first, last))
+        is_aside = other.ndim < min(one.ndim, 2) or not is_inexact(other)
+        if first == last or (is_inexact(one) and is_aside):  # A loss, a statistic or a mask.
+            return first, None
+        return last, flaws.two_results(shown(name), self.search.query.matching(name) != ["**"])
 
     def _returned(self, run: ScopeRun) -> Sequence[Any]:
         if "results" in run.notes:

@@ -33,7 +33,7 @@ from .._frameworks import (
     variables,
     with_mask,
 )
-from .._interpreter import as_jax_array
+from .._interpreter import as_jax_array, is_concrete
 from .._jax import Jaxpr
 from .hooks import install_tap_hooks
 from .patterns import Patterns
@@ -85,7 +85,9 @@ class TracedCall:
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
         suffixes = bool(patterns.suffixes) or (is_nested and not _jax.scopes_only.value)
         arguments = _jax.wanted_arguments(patterns.arguments | _jax.wanted_arguments.value)
-        is_eager = _jax.staging_trace() in (None, _jax.run_eagerly.get())
+        outer, is_differentiated = _jax.run_eagerly.get()
+        is_eager = _jax.staging_trace() in (None, outer)
+        is_differentiated |= not is_concrete()
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -99,7 +101,7 @@ class TracedCall:
             self.follower = follower = _host.Follower(may_change, opaque=True, names=suffixes)
             with take_current_trace() as trace:
                 own = Setting(unrewritten, None if is_nested else trace)
-                eager = Setting(_jax.run_eagerly, trace if is_eager else None)
+                eager = Setting(_jax.run_eagerly, (trace if is_eager else None, is_differentiated))
             with follower.following(), own, eager:
                 leaves = (
                     x if type(x) in unfollowed else _stand_in(follower, x, known, tracer)

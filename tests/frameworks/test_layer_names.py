@@ -12,7 +12,7 @@ import keras
 import ninjax as nj
 import numpy as np
 import pytest
-from helpers import loop, normal, same
+from helpers import loop, normal, refused, same
 
 import jaxharvest as jh
 
@@ -232,3 +232,27 @@ def test_a_tapped_model_keeps_its_scopes_through_cloudpickle():
     copy = cloudpickle.loads(cloudpickle.dumps(f))
     assert list(jh.reap(copy)(H[0])) == ["layers/0", "layers/1"]
     same(jh.reap(copy)(H[0]), jh.reap(f)(H[0]))
+
+
+def returning(second):
+    class Block(nn.Module):
+        def __call__(self, h):
+            return (h := jnp.tanh(h)), second(h)
+
+    return lambda h: sum(x.sum() for x in Block().apply({}, h))
+
+
+@pytest.mark.parametrize("second", [jnp.sum, lambda h: h.var(0), lambda h: h > 0])
+def test_a_loss_or_a_mask_that_a_layer_also_returns_is_not_its_output(second):
+    f = jh.tap(returning(second), "Block")
+    same(jh.reap(f)(H), {"Block": jnp.tanh(H)})
+    same(jh.plant(f)({"Block": 0.0}, H), second(jnp.tanh(H)).sum())
+
+
+def test_two_results_that_could_each_be_the_output():
+    f = returning(jnp.exp)
+    for call in (jh.reap(jh.tap(f, "Block")), lambda h: jh.plant(jh.tap(f))({"Block": 0.0}, h)):
+        with refused("'Block'", "returns several arrays", ":out0"):
+            call(H)
+    same(jh.reap(jh.tap(f, "Block:out0"))(H), {"Block:out0": jnp.tanh(H)})
+    same(jh.reap(jh.tap(f))(H), {"Block": jnp.exp(jnp.tanh(H))})

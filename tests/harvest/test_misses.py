@@ -255,9 +255,50 @@ async def coroutine(x):
     return append(x)
 
 
+class Steps:
+    def __init__(self, x, layers=(append,)):
+        self.x, self.layers, self.step = x, layers, jax.jit(append)
+
+    def __iter__(self):
+        yield jh.sow(self.x, "late")
+
+
+class ByMethod(Steps):
+    def __iter__(self):
+        return (self.advance() for _ in range(2))
+
+    def advance(self):
+        return self.step(self.x)
+
+
+class ByLayers(Steps):
+    def __iter__(self):
+        for layer in self.layers:
+            yield layer(self.x)
+
+
+class Stored(Steps):
+    def __iter__(self):
+        return self.x
+
+
+class Parts(Steps):
+    def __iter__(self):
+        yield from (self.x, self.step, *iter(self.layers))
+
+
+def test_an_iterable_that_runs_no_site_is_fine():
+    for kind in (Parts, Stored, lambda x: ByLayers(x, [jnp.sin, jh.reap(append)])):
+        same(jh.reap(lambda x: kind(append(x)))(1), {"h": [1]})  # noqa: B023
+
+
 @pytest.mark.parametrize(
     "lazy",
-    [generator, coroutine, lambda x: map(append, [x]), lambda x: [SimpleNamespace(a=generator(x))]],
+    [
+        *(generator, coroutine, lambda x: map(append, [x])),
+        *(Steps, ByMethod, ByLayers, lambda x: Stored(generator(x))),
+        lambda x: [SimpleNamespace(a=generator(x))],
+    ],
 )
 def test_code_that_would_run_after_the_harvest_is_refused(lazy):
     f = lambda x: lazy(append(x))  # noqa: E731

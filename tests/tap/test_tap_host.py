@@ -243,6 +243,16 @@ def test_what_is_left_behind_is_a_plain_value():
     same(box.rate, 3)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("layer", [lambda x: jnp.mean(x, 1), lambda x: x.T @ x, jax.nn.gelu])
+@pytest.mark.parametrize("derive", [jax.value_and_grad, lambda f: lambda x: jax.jvp(f, (x,), (x,))])
+def test_derivatives_round_as_they_do_untapped(derive, layer):
+    f, first = lambda x: (scoped("s", layer)(x) ** 2).sum(), scoped("first", jnp.copy)
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(7, 33)), jnp.float32)
+    for tapped in (derive(jh.tap(f)), jh.tap(lambda x: derive(f)(first(x)), "first")):
+        jax.tree.map(np.testing.assert_array_equal, jh.call_and_reap(tapped)(x)[0], derive(f)(x))
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_inlined_functions_round_as_they_do_untapped(dtype):

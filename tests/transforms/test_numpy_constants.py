@@ -115,6 +115,21 @@ def test_it_is_seen_though_a_jaxpr_of_the_users_holds_the_old_values(way):
     del held
 
 
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("before", ["f", "h", "fh", "hf"])
+@pytest.mark.parametrize("is_tapped", [True, False])
+@pytest.mark.parametrize("around", [jax.jit, *BODIES.values()], ids=["jit", *BODIES])
+def test_a_harvest_agrees_with_a_cached_body_after_a_write(around, is_tapped, before):
+    weights, x = np.ones(2), jnp.array(X)
+    f = around(jax.named_call(lambda h: jh.sow(h, "h", mode="clobber") * weights, name="layer"))
+    harvested = jh.call_and_reap(jh.tap(f, "**/layer") if is_tapped else f, allowlist="h")
+    for call in before:
+        (f if call == "f" else harvested)(x)
+    weights *= 10
+    expected = X if "f" in before else 10 * X  # JAX keeps what it traced for `f`.
+    same((harvested(x)[0], f(x)), (expected, expected))
+
+
 def test_first_nan_sees_it():
     weights = np.ones(2)
     f = lambda x: jnp.log(x * weights)  # noqa: E731
@@ -145,8 +160,8 @@ def test_a_sweep_agrees_with_its_metric_or_is_refused(dtype, is_tapped, is_calle
     weights *= 10
     scale = 1 if is_called_first else 10  # JAX keeps what it compiled.
     same(metric(x), 3 * scale)
-    # Our program follows the array only if its jaxpr holds no copy.
-    if (dtype is np.float32 and not is_tapped) == is_called_first:
+    # Our program follows a 32-bit array only if its jaxpr holds no copy.
+    if dtype is np.float32 and is_tapped != is_called_first:
         for _ in range(2):
             with refused("closes over a NumPy array", "jax.clear_caches()", __file__):
                 sweep(x)

@@ -18,6 +18,7 @@ from ..._interpreter import any_sharding, as_index, nan_unless, spec_of, take_ro
 from ..._runtime import conform
 from ..indices.address import Address, Block, clip, every, is_known, merge_axes
 from .arrays import where, with_rank
+from .rounding import checked_step
 
 
 @pytree
@@ -26,12 +27,14 @@ class Combine:
 
     Attributes:
         in_range: If it is given and false, the addressed part of every execution becomes NaN.
+        rounded_site: The site, if the host would go on with the result in 64 bits.
     """
 
     addresses: list[Address]
     values: list[Any]
     op: str = jax.tree.static()
     in_range: Any = None
+    rounded_site: str = jax.tree.static(default="")
 
     def reads(self, axis: int) -> bool:
         """Whether it matters where an execution is on a leading axis."""
@@ -41,6 +44,14 @@ class Combine:
         )
 
     def __call__(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
+        outs = self._apply(leaves, position)
+        if not self.rounded_site:
+            return outs
+        operands = self._apply([jnp.full_like(x, self.op == "multiply") for x in leaves], position)
+        check = functools.partial(checked_step, self.rounded_site, _OPS[self.op])
+        return list(map(check, leaves, operands, outs))
+
+    def _apply(self, leaves: Sequence[Any], position: Sequence[Any]) -> list[Any]:
         combine = functools.partial(_combine, self.op)
         return [
             any_sharding(combine, functools.partial(spec_of, x), x, *own, position, self.in_range)

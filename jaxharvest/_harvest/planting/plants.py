@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import _jax
 from ..._base import call_or_explain, pytree, signature_mismatch
+from ..._host import needs_64_bits
 from ..._interpreter import (
     Check,
     Extent,
@@ -26,7 +27,17 @@ from ..._interpreter import (
     under,
 )
 from ..._jax import Aval
-from ..._runtime import Execution, Layout, Misfit, conform, describe, index_aval, scoped
+from ..._runtime import (
+    Execution,
+    Layout,
+    Misfit,
+    Rounding,
+    Sown,
+    conform,
+    describe,
+    index_aval,
+    scoped,
+)
 from ..indices.address import Address
 from ..indices.at import At, Edit, EditStep, Index, as_pytree
 from ..indices.kinds import addressed_kinds
@@ -34,6 +45,7 @@ from ..indices.resolve import resolve
 from .arrays import Demand, as_leaves, broadcasts, shared_varying, with_rank
 from .chains import Steps
 from .edits import Combine, Map, Unfit
+from .rounding import call_widened, check_changes, check_rounding
 
 
 @pytree
@@ -117,6 +129,14 @@ def replaces(plant: Any, tree: Any) -> bool:
     if isinstance(plant, Edit | Indexed | OnGrad | Index | At | Prefitted):
         return False
     return not callable(plant) or (tree.num_nodes > 1 and jax.tree.structure(plant) == tree)
+
+
+def check_digits(plant: Any, sown: Sown) -> None:
+    """Checks the plant of a site whose value the host would go on with in 64 bits."""
+    is_value, steps = replaces(plant, sown.tree), plant.steps if isinstance(plant, Edit) else ()
+    values = jax.tree.leaves(plant if is_value else [s.operand for s in steps if s.op != "map"])
+    lost = plant.lost_digits if isinstance(plant, Prefitted) else any(map(needs_64_bits, values))
+    check_rounding(sown, is_value, any(step.op != "set" for step in steps), lost)
 
 
 def fit(plant: Any, target: Target) -> Fitted:
@@ -226,6 +246,7 @@ def _fit_value(plant: Any, target: Target) -> Replacement:
     (sown, avals, *_), leading = target.execution, len(target.layout.shape)
     arrays = as_leaves(plant, sown.tree, avals, "its plant", target.demand)
     check_value(arrays, avals, target.layout)
+    check_changes(sown, arrays, target.demand)
     pairs = list(zip(arrays, avals, strict=True))
     if any(n != 1 for a, aval in pairs for n in a.shape[: max(a.ndim - aval.ndim, 0)]):
         return Replacement(
@@ -341,7 +362,10 @@ def _fit_step(step: EditStep, target: Target) -> Combine | Map:
         return Map(addresses, _leaf_function(step.operand, parts, target))
     values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}", target.demand)
     _check_operands(step, addresses, values, layout)
-    return Combine(addresses, [jnp.asarray(v) if v.ndim else v for v in values], step.op)
+    check_changes(sown, values, target.demand)
+    values = [jnp.asarray(v) if v.ndim else v for v in values]
+    site = str(sown) if sown.rounding >= Rounding.HARMLESS and step.op != "set" else ""
+    return Combine(addresses, values, step.op, rounded_site=site)
 
 
 def _check_operands(
@@ -389,6 +413,9 @@ def _leaf_function(
     fn = scoped(fn, sown.name.scope, sown.absolute)
     advice = "A function plant gets only the value. For its step too, wrap it in `jh.indexed`."
     call = under(target.execution.settings, lambda *args: call_or_explain(fn, args, {}, advice))
+
+    if sown.rounding in (Rounding.UNUSED, Rounding.HARMLESS) and not gradient:
+        call = functools.partial(call_widened, call, sown)
 
     def demand(ok: Any, problem: str) -> None:
         require(Check(ok, f"{sown}: {problem}"))  # It may be deep in a loop, far from any result.

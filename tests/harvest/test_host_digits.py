@@ -1,0 +1,152 @@
+"""After a plant, the arithmetic on a sown Python or NumPy value is still that of the host."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import jitted_or_not, loop, refused, same
+
+import jaxharvest as jh
+
+ONE = jnp.ones(())
+TIMES = 1.7e9 + np.array([0.0, 60.0, 180.0])
+T0, T1, _ = TIMES
+BETA = 1 - 1e-8
+ROUNDS = ("'delay'", __file__, "loses too much in JAX's 32 bits", "jax_enable_x64")
+
+
+def unpacked(d):
+    first, second, _ = TIMES + d * np.arange(3)
+    return second - first
+
+
+GAPS = {
+    "sum": lambda d: T1 + d - T0,
+    "floats": lambda d: (1.7e9 + d) - 1.7e9,
+    "through a site": lambda d: jh.sow(T1 + d, "end") - T0,
+    "index": lambda d: (TIMES + d)[2] - T0,
+    "unpacked": unpacked,
+    "std": lambda d: (TIMES + d * np.arange(3)).reshape(1, 3).T.std(),
+    "near one": lambda d: 1e-8 / (1 - (1 - 1e-10 * d)),
+    "comparison": lambda d: d * (TIMES + d > T1 + 3).sum(),
+    "in a loop": lambda d: loop(lambda h: h * (T1 + d - T0), ONE, 1),
+    "rounded by hand": lambda d: T1 + jnp.asarray(d) - T0,
+}
+
+
+def delayed(gap, delay=2.0):
+    return lambda x: x * gap(jh.sow(delay, "delay"))
+
+
+@pytest.mark.sample(8)
+@jitted_or_not
+@pytest.mark.parametrize("gap", GAPS.values(), ids=GAPS)
+def test_a_plant_gives_what_python_gives_with_that_value(gap, wrap):
+    planted = wrap(lambda v: jh.plant(delayed(gap))({"delay": v}, ONE))
+    for value in (2.0, 5.0, 100.0):
+        same(planted(value), gap(value))
+
+
+@jitted_or_not
+@pytest.mark.parametrize("delay", [2, np.int32(2), np.float32(2), np.float64(2), np.array(2.0)])
+def test_of_any_type(delay, wrap):
+    f = wrap(delayed(GAPS["sum"], delay))
+    for plant in (5, lambda d: d + 3, jh.at[...].add(3)):
+        same(jh.plant(f)({"delay": plant}, ONE), 65)
+
+
+def test_large_integers():
+    f = delayed(lambda d: (np.int64(2**40) + d) // 2**39, 2)
+    same(jax.jit(jh.plant(f))({"delay": 5}, ONE), 2)
+
+
+def test_a_concrete_plant_is_a_host_value_with_its_digits():
+    for delay in (2.0, np.float64(2), np.array([2.0])):
+        out = jh.plant(lambda: jh.sow(delay, "delay"))({"delay": 0.1})  # noqa: B023
+        assert (type(out), out) == (type(delay), 0.1)
+    f = delayed(lambda d: math.fsum([1.7e9, np.clip(d, 0, 9)]) - 1.7e9)
+    same(jh.plant(f)({"delay": 5.0}, ONE), 5)
+    same(jax.jit(jh.plant(delayed(lambda d: d == 0.1)))({"delay": 0.1}, ONE), 1)
+
+
+@pytest.mark.parametrize("name", ["sum", "through a site"])
+def test_gradients_sweeps_and_cuts(name):
+    f = delayed(lambda d: GAPS[name](d) ** 2)
+    loss, _, grads = jh.reap_grads(f)(ONE)
+    same((loss, grads["delay"]), (62**2, 124))
+    same(jh.sweep(f, "delay", axes=(), value=5.0)(ONE), 65**2)
+    same(jh.cut(f, "delay")(ONE)[1](5.0), 65**2)
+    planted = lambda v: jh.plant(f)({"delay": v}, ONE)  # noqa: E731
+    same(jax.jit(jax.grad(lambda v: jax.vmap(planted)(v).sum()))(jnp.array([2.0, 5.0])), [124, 130])
+
+
+def test_jax_is_left_as_it_was():
+    before = jax.core.Tracer.__add__, type(ONE).__add__
+    with jax.checking_leaks():
+        jax.jit(jh.plant(delayed(GAPS["sum"])))({"delay": 5.0}, ONE)
+    assert before == (jax.core.Tracer.__add__, type(ONE).__add__)
+
+
+def tapped(use, value):
+    site = jax.named_call(lambda d: d * 1, name="delay")
+    return lambda x: jh.tap(lambda x, d: x * use(site(d)))(x, value)
+
+
+@jitted_or_not
+@pytest.mark.parametrize("marked", [delayed, tapped])
+def test_a_function_plant_computes_in_64_bits(marked, wrap):
+    f = wrap(marked(lambda d: d + 1, 2.0))
+    for plant in (lambda d: T1 + d - T0, jh.at[...].map(lambda d: T1 + d - T0)):
+        same(jh.plant(f)({"delay": plant}, ONE), 63)
+
+
+@pytest.mark.parametrize("marked", [delayed, tapped])
+def test_so_does_that_of_a_sweep(marked):
+    same(jh.sweep(marked(lambda d: d + 1, 2.0), "delay", axes=(), value=GAPS["sum"])(ONE), 63)
+    with refused(*ROUNDS):
+        jh.sweep(marked(lambda t: t - T0, T1), "delay", axes=(), value=lambda t: t + 5)(ONE)
+
+
+def test_also_where_the_value_goes_straight_to_jax_or_to_numpy():
+    same(jh.plant(tapped(lambda d: d, 2.0))({"delay": GAPS["sum"]}, ONE), 62)
+    with refused(*ROUNDS):
+        jh.plant(tapped(lambda t: t, T1))({"delay": lambda t: t - T0}, ONE)
+    plant = lambda d: np.diff(TIMES + d * np.arange(3))[0]  # noqa: E731
+    same(jh.plant(delayed(lambda d: d))({"delay": plant}, ONE), 62)
+    same(jh.reap_grads(delayed(lambda d: int(T1 + d) - T0))(ONE)[0], 62)
+
+
+@pytest.mark.parametrize("marked", [delayed, tapped])
+@pytest.mark.parametrize(
+    "plant",
+    [lambda d: d + T0, lambda d: 1 - 1e-9 * d, lambda d: T1, jh.at[...].add(T0)],
+    ids=["time", "near one", "constant", "add"],
+)
+def test_a_plant_whose_result_needs_64_bits(plant, marked):
+    f = marked(lambda d: d - T0, 2.0)
+    with refused(*ROUNDS):
+        jh.plant(f)({"delay": plant}, ONE)
+    try:
+        assert np.isnan(jh.plant(jax.jit(f))({"delay": plant}, ONE))
+    except jh.HarvestError as error:
+        assert ROUNDS[2] in str(error)  # noqa: PT017
+
+
+def test_planting_the_rounding_of_a_value_that_needs_64_bits():
+    use = lambda beta: 1e8 * (1 - beta)  # noqa: E731
+    for wrap in (lambda f: f, jax.jit):
+        same(wrap(jh.plant(delayed(use, BETA)))({"delay": 1.0}, ONE), 0)
+    f = tapped(use, BETA)
+    for call in (
+        lambda x: jh.plant(f)({"delay": 1.0}, x),
+        lambda x: jh.plant(f)({"delay": jh.at[...].set(1.0)}, x),
+        jh.sweep(f, "delay", axes=(), value=1.0),
+        jh.cut(f, "delay"),
+    ):
+        with refused(*ROUNDS):
+            call(ONE)
+    planted = jax.jit(jh.plant(f))
+    assert np.isnan(planted({"delay": 1.0}, ONE))
+    same(planted({"delay": 0.5}, ONE), 5e7)
