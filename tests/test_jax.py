@@ -52,6 +52,7 @@ def test_the_private_modules_that_we_use():
         *("pjit", "traceback_util", "lax.control_flow.loops"),  # For hooks that may fail.
         *("literals", "dtypes"),  # For `tap`, and a hook that may fail.
         *("array", "callback", "dispatch"),  # For `first_nan`.
+        "numpy.array_constructors",  # For a traced plant of a Python or NumPy value.
         "distributed",  # For stores.
     }
 

@@ -18,7 +18,7 @@ from .trees import partition
 
 _MAKE_SITES = ("sow", "sow_cond", "tap.<locals>.wrapper")
 _PLAIN = ("iter", "len", "range", "zip", "enumerate", "reversed", "tuple", "list", "getattr")
-_LIBRARIES = ("builtins", "collections", "jax", "jaxlib", "numpy")
+_LIBRARIES = ("builtins", "collections", "jax", "jaxharvest", "jaxlib", "numpy")
 
 
 def check_not_lazy(result: Any, given: Any, taker: str) -> None:
@@ -112,7 +112,8 @@ def _named_by(f: FunctionType, owner: Any) -> list[Any]:
     codes = list(nested_code(f.__code__))
     names = {name for code in codes for name in code.co_names}
     is_searched = str(f.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
-    found = [f.__globals__[name] for name in names if is_searched and name in f.__globals__]
+    steps = (step for code in codes if is_searched for step in dis.get_instructions(code))
+    found = [f.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
     for cell in f.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is still empty.
             found.append(cell.cell_contents)

@@ -12,6 +12,7 @@ import numpy as np
 from .._base import UsageError, caller, closest
 from .._frameworks import mask_of, with_mask
 from .._host import hiding_digits, host_value, is_rounded, like_host, needs_64_bits, shadow_of
+from .._interpreter import is_handled_at_once
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
@@ -100,15 +101,18 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
     is_converted = any(kept) or mode == "cond_clobber"
-    editable, rounding, hiding = level >= Level.EDIT, Rounding.NONE, b""
+    editable = level >= Level.EDIT
     is_hosts = editable and (any(kept) or any(map(shadow_of, leaves)))
-    if is_hosts and any(map(is_rounded, values := list(map(host_value, leaves)))):
-        hiding = b"".join(hiding_digits(x) for x, k in zip(values, kept, strict=True) if not k)
-        rounding = Rounding.KEPT_BESIDE if hiding else Rounding.HARMLESS
-        rounding = Rounding.LOST if any(map(needs_64_bits, leaves)) else rounding
+    rounding = _rounding(leaves) if is_hosts else Rounding.NONE
     if level == Level.PROBE and rounding is not Rounding.LOST:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     frozen = editable and any(kept) and freezes(tag, name)
+    # Only a plant of a value gets past such a site. If it acts at once, we see whether it has.
+    is_replaced = rounding is Rounding.LOST and is_handled_at_once()
+    hiding = b""
+    if rounding >= Rounding.KEPT_BESIDE and not (frozen and all(kept)):
+        beside = (x for x, k in zip(leaves, kept, strict=True) if not (k and is_replaced))
+        hiding = b"".join(hiding_digits(host_value(x)) for x in beside)
     flags: Any = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
     flags.update(editable=editable, rounding=rounding, hiding=hiding)
     sown = Sown(Name((), name), tag, mode, tree, caller(), **flags)
@@ -123,11 +127,20 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     outs = [leaf if frozen and k else out for leaf, k, out in zip(leaves, kept, outs, strict=True)]
     if is_hosts:
         triples = zip(outs, operands, leaves, strict=False)
-        outs = [old if x is operand else like_host(x, old) for x, operand, old in triples]
+        outs = [old if x is given else like_host(x, old, is_replaced) for x, given, old in triples]
     outs = [
         x if x is old else with_mask(x, mask_of(old)) for x, old in zip(outs, leaves, strict=True)
     ]
     return _ordered_like(value, jax.tree.unflatten(tree, outs))
+
+
+def _rounding(leaves: list[Any]) -> Rounding:
+    if not any(map(is_rounded, values := list(map(host_value, leaves)))):
+        return Rounding.NONE
+    pairs = zip(leaves, values, strict=True)
+    needy = (leaf is x for leaf, x in pairs if needs_64_bits(x))
+    kinds = (Rounding.LOST if is_own else Rounding.KEPT_BESIDE for is_own in needy)
+    return max(kinds, default=Rounding.HARMLESS)
 
 
 def _ordered_like(old: Any, new: Any) -> Any:

@@ -1,10 +1,10 @@
 """Keeps the host's 64 bits in the arithmetic that follows a sown Python or NumPy value.
 
 A plant gives such a site a 32-bit JAX array, and JAX would then round the times in
-`end + sow(delay) - start`. So an array that is concrete becomes a host value again. A tracer cannot,
-and gets a *shadow*, which holds its 64 bits. While there are shadows, the operators and methods of
-JAX's arrays are patched: one that the host would have run computes in 64 bits, and its result has a
-shadow too. To all other code, these are ordinary arrays.
+`end + sow(delay) - start`. So an array that is concrete becomes a host value again. A tracer
+cannot, and gets a *shadow*, which holds its 64 bits. While there are shadows, the operators and
+methods of JAX's arrays are patched: one that the host would have run computes in 64 bits, and its
+result has a shadow too. To all other code, these are ordinary arrays.
 """
 
 import contextlib
@@ -94,16 +94,18 @@ def host_value(x: Any) -> Any:
     return shadow.unplanted if (shadow := shadow_of(x)) else x
 
 
-def like_host(new: Any, old: Any) -> Any:
-    """`new`, which a harvest has put in the place of `old`, made to compute as that would."""
+def like_host(new: Any, old: Any, is_replaced: bool) -> Any:
+    """`new`, which a harvest has put in the place of `old`, made to compute as that would.
+
+    Elements that round alike get their digits back, unless the whole value `is_replaced`.
+    """
     if jax.enable_x64.value or not isinstance(new, jax.Array):
         return new
     if isinstance(old, jax.Array):
         shadow = shadow_of(old)
         return _with_shadow(jnp.copy(new), shadow) if shadow and new is not old else new
     old = plain(old)
-    # A value that needs its digits is only ever replaced whole, maybe by its own rounding.
-    digits = np.array(old) if is_rounded(old) and not needs_64_bits(old) else None
+    digits = np.array(old) if is_rounded(old) and not is_replaced else None
     if not isinstance(new, jax.core.Tracer):
         return _on_host(new, old, digits)
     with jax.enable_x64(True):

@@ -224,8 +224,8 @@ class WideStep:
                 operands.append(_with_digits(xs[i], whole, aval))
             (out,) = _jax.evaluate(self.jaxpr, *operands)
             out = jnp.asarray(out)
-            whole = [lax.bitcast_convert_type(lax.stop_gradient(out), np.uint32) for _ in has_bits]
-            return [_jax.convert(out, twin.dtype, twin.weak_type), *whole]
+            own = [lax.bitcast_convert_type(lax.stop_gradient(out), np.uint32) for _ in has_bits]
+            return [_jax.convert(out, twin.dtype, twin.weak_type), *own]
 
 
 def _wide_jvp(xs: Sequence[Any], dots: Sequence[Any], step: WideStep) -> tuple[Any, list[Any]]:

@@ -55,6 +55,7 @@ from .trace import (
     handled,
     interpret,
     is_concrete,
+    is_handled_at_once,
     silenced,
     silently,
     transform,

@@ -161,6 +161,12 @@ def beneath_handlers(trace: Any) -> Any:
     return trace
 
 
+def is_handled_at_once() -> bool:
+    """Whether an equation that is bound now goes to a handler, and through nothing else first."""
+    with take_current_trace() as trace:
+        return isinstance(trace, HandlerTrace) and trace.postpones is None
+
+
 def is_concrete() -> bool:
     """Whether equations that are bound now are evaluated, and never staged or differentiated."""
     with take_current_trace() as trace:

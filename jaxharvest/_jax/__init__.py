@@ -94,6 +94,7 @@ from .maps import (
 )
 from .name_stacks import (
     OUR_COND,
+    as_called,
     current_name_stack,
     current_scopes,
     innermost_scope,

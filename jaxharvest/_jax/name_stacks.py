@@ -6,6 +6,7 @@ apart, so the patches here keep that true while it traces.
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -134,10 +135,20 @@ def patch_whole_calls() -> Monkeypatch:
     def keep_whole(stage: Any, trace: Any, source: Any, *args: Any, **params: Any) -> Any:
         eager, is_differentiated = run_eagerly.get()
         if trace is eager and (is_differentiated or not _is_one_operation(params["jaxpr"])):
-            params["inline"] = usual
+            _inlining[params["jaxpr"]], params["inline"] = params["inline"], usual
         return stage(trace, source, *args, **params)
 
     return Monkeypatch.around(pe.custom_staging_rules, jit_p, keep_whole)
+
+
+def as_called(eqn: Any) -> Any:
+    """A call that was kept whole, with its own `inline`, which decides how a transpose is run."""
+    if eqn.primitive is not jit_p or (inline := _inlining.get(eqn.params["jaxpr"])) is None:
+        return eqn
+    return eqn.replace(params=dict(eqn.params, inline=inline))
+
+
+_inlining: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _is_one_operation(jaxpr: Jaxpr) -> bool:

@@ -35,6 +35,7 @@ from .._frameworks import (
 )
 from .._interpreter import as_jax_array, is_concrete
 from .._jax import Jaxpr
+from .._program import with_equations
 from .hooks import install_tap_hooks
 from .patterns import Patterns
 
@@ -88,6 +89,7 @@ class TracedCall:
         outer, is_differentiated = _jax.run_eagerly.get()
         is_eager = _jax.staging_trace() in (None, outer)
         is_differentiated |= not is_concrete()
+        self._is_transformed = is_eager and is_differentiated
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -130,6 +132,8 @@ class TracedCall:
 
     def run(self, jaxpr: Jaxpr) -> Any:
         """Evaluates a jaxpr of the same type, and gives models their updates."""
+        if self._is_transformed:
+            jaxpr = with_equations(jaxpr, [*map(_jax.as_called, jaxpr.eqns)], jaxpr.jaxpr.outvars)
         with self._loan.pending():
             outs = iter(_with_room(_jax.evaluate, jaxpr, *self._operands))
         masks = self._rebuild_masks(map(as_jax_array, outs))

@@ -9,6 +9,7 @@ import pytest
 from helpers import jitted_or_not, loop, refused, same
 
 import jaxharvest as jh
+from jaxharvest._host import shadows
 
 ONE = jnp.ones(())
 TIMES = 1.7e9 + np.array([0.0, 60.0, 180.0])
@@ -89,6 +90,12 @@ def test_jax_is_left_as_it_was():
     assert before == (jax.core.Tracer.__add__, type(ONE).__add__)
 
 
+def test_the_hook_passes_its_check():
+    with shadows._OPERATORS.applied():
+        assert shadows._check()
+    assert not shadows._check()
+
+
 def tapped(use, value):
     site = jax.named_call(lambda d: d * 1, name="delay")
     return lambda x: jh.tap(lambda x, d: x * use(site(d)))(x, value)
@@ -132,6 +139,12 @@ def test_a_plant_whose_result_needs_64_bits(plant, marked):
         assert np.isnan(jh.plant(jax.jit(f))({"delay": plant}, ONE))
     except jh.HarvestError as error:
         assert ROUNDS[2] in str(error)  # noqa: PT017
+
+
+@jitted_or_not
+def test_a_site_that_a_plant_only_seems_to_match_keeps_its_digits(wrap):
+    f = wrap(lambda x: jh.sow(x, "x") * (jh.sow(T1, "end") - T0))
+    same(jh.plant(f, blocklist="end")({"*": lambda x: 2 * x}, ONE), 120)
 
 
 def test_planting_the_rounding_of_a_value_that_needs_64_bits():
