@@ -192,6 +192,13 @@ def test_under_an_inner_grad_plants_and_gradients_are_refused():
     same(jh.plant(jh.tap(step))({"step": 0.0}, X), np.zeros(3))
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("last", [jnp.sin, jax.nn.silu, jnp.square])
+def test_the_loss_that_an_inner_grad_drops_is_told_from_the_residuals_of_its_call(last):
+    f = scoped("inner", lambda x: last(x.sum()))
+    same(jh.reap(jh.tap(jax.grad(f)))(X), {"inner": f(X)})
+
+
 def linearised(x):
     _, linear = jax.linearize(lambda x: inner(x).sum(), x)
     return jax.linear_transpose(linear, x)(1.0), linear(x)
@@ -205,7 +212,7 @@ def linearised(x):
         jax.jacfwd(inner),
         jax.hessian(inner),
         linearised,
-        jax.grad(scoped("inner", lambda x: jnp.tanh(x.sum()))),
+        jax.grad(scoped("inner", lambda x: lax.tanh(x.sum()))),
     ],
 )
 def test_a_value_that_may_be_a_tangent_or_a_residual_is_refused(f):
