@@ -20,8 +20,8 @@ from .. import _jax
 from .._base import UsageError, caller
 from .._harvest import where
 from .._interpreter import Staged, gathered, is_inexact, stage
-from .._program import variables
-from .._runtime import Misfit, blame, sow_effect
+from .._program import inner_jaxprs, variables
+from .._runtime import Misfit, blame, sow_effect, sow_p
 from .crossings import crossings, first_jump, watching
 from .experiment import Experiment, SweptSite
 from .paths import SitePaths
@@ -95,7 +95,7 @@ class Guards(NamedTuple):
     Attributes:
         any_size: Whether a score of any size may be masked, and not only a huge one.
         may_jump: Whether the metric compares or rounds what it computes from the site.
-        has_sites: Whether the metric has sites or variables of an outer call.
+        has_sites: Whether the metric has sites of an outer harvest.
     """
 
     experiment: Experiment
@@ -112,7 +112,7 @@ class Guards(NamedTuple):
             experiment,
             bool(paths.exponentials),
             bool(paths.thresholds),
-            sow_effect in jaxpr.effects,
+            _has_sites(jaxpr),
         )
 
     def apply(
@@ -135,14 +135,21 @@ class Guards(NamedTuple):
             )
             return lax.map(each, jnp.arange(len(suspects)))
 
-        if isinstance(suspects, jax.core.Tracer):
-            # An outer harvest would take the runs of a check for executions of its sites.
-            blind = suspects if self.has_sites else if_any(suspects, unmasked)
-            result = _without(result, blind, compiler)
+        if self.has_sites:  # An outer harvest would take the runs of a check for executions.
+            result = _without(result, suspects, compiler)
+        elif isinstance(suspects, jax.core.Tracer):
+            result = _without(result, if_any(suspects, unmasked), compiler)
         elif jax.device_get(suspects).any():
             result = _without(result, compiler.evaluate(unmasked), compiler)
         crossed = crossings(experiment, compiler, request, progress) if self.may_jump else None
         return result if crossed is None else _without(result, crossed[None], compiler)
+
+
+def _has_sites(jaxpr: Any) -> bool:
+    """Reads of variables have a sow's effect too, but any number of runs may repeat them."""
+    return sow_effect in jaxpr.effects and any(
+        eqn.primitive is sow_p or any(map(_has_sites, inner_jaxprs(eqn))) for eqn in jaxpr.eqns
+    )
 
 
 def _without(result: Any, blind: Any, compiler: Compiler) -> Any:

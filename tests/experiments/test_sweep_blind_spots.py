@@ -77,6 +77,15 @@ def test_a_relu_that_is_off_before_a_softmax_is_no_mask():
     same(swept(f, 2.0)(X - 2.5), first_order(f, X - 2.5, 2.0), 1e-5)
 
 
+@pytest.mark.slow
+@jitted_or_not
+def test_the_check_in_a_metric_that_reads_a_variable(wrap):
+    f = lambda h, w: attend(w @ jax.nn.relu(h[:3]) + h[3:])  # noqa: E731
+    x, w = jnp.array([-1.0, 1.0, 2.0, 0.0, -1e3, 0.0]), jnp.eye(3)
+    run = jh.state.pure(swept(lambda h: f(h, jh.state.variable("w", lambda: w)), 2.0))
+    same(wrap(run)({"w": w}, None, x)[0], first_order(lambda h: f(h, w), x, 2.0, [4]), 1e-5)
+
+
 NORMS = {
     "layer": lambda h: (h - h.mean()) / jnp.sqrt(h.var() + 1e-5),
     "deviation": lambda h: (h - h.mean()) / (h.std() + 1e-5),
@@ -132,8 +141,9 @@ def test_the_check_under_transformations():
     same(got, np.stack([first_order(f, X, 5.0), first_order(f, MASKED, 5.0, [1])]), 1e-5)
     slopes = jax.jit(jax.grad(lambda x: swept(f, 5.0)(x)[0]))(MASKED)
     same(slopes, jax.grad(lambda x: first_order(f, x, 5.0)[0])(MASKED), 1e-5)
-    outer = jax.jit(jh.plant(swept(lambda h: f(h) * jh.sow(1.0, "gain"), 5.0)))
-    same(outer({"gain": 2.0}, MASKED), 2 * first_order(f, MASKED, 5.0, [1]), 1e-5)
+    outer = jh.plant(swept(lambda h: f(h) * jh.sow(1.0, "gain"), 5.0))
+    for run in (outer, jax.jit(outer)):
+        same(run({"gain": 2.0}, MASKED), 2 * first_order(f, MASKED, 5.0, [1]), 1e-5)
 
 
 @jax.custom_jvp
