@@ -219,8 +219,9 @@ def _resnet(rng, n):
     return lambda x, p: x + last @ jnp.sin(first @ x + p[:n]) / 3
 
 
-ASSUMED = {"spline": _spline, "resnet": _resnet}
+ASSUMED = {"resnet": _resnet}
 PROVED = ELEMENTWISE | MOVEMENT | LINEAR | COUPLED | PIECEWISE | MONOTONE | AUTOREGRESSIVE
+PROVED["spline"] = _spline
 
 LOSSY = {
     "square": lambda x, p: x.at[1].set(x[1] ** 2),

@@ -147,6 +147,11 @@ INJECTIVE = {
     "sorted already": (lambda x: jnp.sort(jnp.cumsum(jnp.exp(x))), X),
     "positive": (lambda x: (x + jnp.sqrt(1 + x**2)) ** 2, X),
     "through floats": (lambda n: n.astype(float).astype(np.int8), np.int8([5])),
+    "no bits set": (lambda n: n | 0, np.int32([5])),
+    "all bits kept": (lambda n: n & -1, np.int32([5])),
+    "no shift": (lambda n: n >> 0, np.int32([5])),
+    "negation": (lambda b: jnp.equal(b, False), np.array([True])),
+    "full precision": (lambda x: jax.lax.reduce_precision(x, 8, 23), np.float32([5])),
 }
 
 

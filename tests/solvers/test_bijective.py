@@ -207,6 +207,38 @@ def test_a_false_rule_around_a_loop_gives_no_number():
     assert np.isnan(jax.jit(jh.call_and_ldj(f, **ASSUME))(X)[1])
 
 
+@pytest.mark.slow
+def test_a_rule_that_is_slightly_false_gives_no_number():
+    units = np.float32([1, 1, 1e-3])
+
+    @jax.custom_jvp
+    def f(x, error):
+        return lax.while_loop(lambda s: s[0] < 1, lambda s: (1, units * convex(s[1])), (0, x))[1]
+
+    f.defjvps(lambda t, _, x, error: units * (1 + error) * jax.jvp(convex, (x,), (t,))[1], None)
+    measure = jax.jit(jh.call_and_ldj(lambda x, error: f(x, error), **ASSUME))
+    same(measure(X, error=np.zeros(3))[1], log_det(convex, X) + np.log(1e-3), 1e-5)
+    for error in ([0.005] * 3, [0, 0, 0.02]):
+        assert np.isnan(measure(X, error=np.array(error))[1])
+
+
+@pytest.mark.slow
+def test_an_adaptive_solver_keeps_its_steps_fixed():
+    diffrax = pytest.importorskip("diffrax")
+
+    def flow(x):
+        term = diffrax.ODETerm(lambda t, x, _: jnp.tanh(W @ x))
+        options = dict(stepsize_controller=diffrax.PIDController(1e-5, 1e-5), max_steps=64)
+        options |= dict(adjoint=diffrax.ForwardMode())
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, None, x, **options).ys[0]
+
+    def both(x):
+        return jh.call_and_ldj(flow, **ASSUME)(x)[1], jnp.linalg.slogdet(jax.jacfwd(flow)(x))[1]
+
+    with jax.enable_x64():  # In single precision, rounding picks other steps in each program.
+        same(*jax.jit(jax.vmap(both))(points(64, 3) * np.geomspace(1e-6, 1, 64)[:, None]), 1e-8)
+
+
 def test_a_batch_costs_in_proportion():
     def flops(rows):
         measure = jh.call_and_ldj(jax.vmap(divisive), **ASSUME)

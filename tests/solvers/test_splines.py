@@ -234,6 +234,78 @@ def test_a_lone_point_and_a_pole_are_seen():
         assert np.isnan(jax.jit(jh.inverse(f))(0.0, p=P))
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
+@pytest.mark.parametrize("ends", [(-5.0, 7.0), (2.25, 2.25)])
+def test_a_table_with_ends_of_its_own(ends):
+    ys = np.float32([-1.75, 2.375, *ends, -3, 3])
+    x, ildj = each(lambda x: jnp.interp(x, XS, YS, *ends), ys)
+    same((x[:2], ildj[:2]), (np.float32([-2, 3.25]), np.log(np.float32([4, 6]))))
+    assert np.isnan([x[2:], ildj[2:]]).all()
+
+
+@pytest.mark.unoptimised
+def test_a_periodic_table_says_so():
+    with refused("could not prove", "periodic", "Leave out the period"):
+        jh.inverse(lambda x: jnp.interp(x, XS, YS, period=8.0))(0.0)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_knots_out_of_order_at_an_end():
+    inverse = jax.jit(jh.inverse(lambda x, xs: jnp.interp(x, xs, YS)))
+    assert np.isnan(inverse(1.5, xs=XS[[1, 0, 2, 3, 4]]))
+
+
+def circular(x, p, scale=1.0):
+    return (scale * usual(x, p) + 3 * p[0]) % (2 * EDGE)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_circular_spline():
+    def both(x, p, scale):
+        options, y = dict(domain=(-EDGE, EDGE), event_ndims=0), circular(x, p, scale)
+        found, ildj = jh.inverse_and_ildj(circular, **options)(y, p=p, scale=scale)
+        ldj = jh.call_and_ldj(circular, **options)(x, p=p, scale=scale)[1]
+        return found, -ildj, ldj
+
+    x, run = np.float32(np.linspace(-EDGE, EDGE, 32, endpoint=False) + 0.01), jax.jit(both)
+    slopes = jax.jit(jax.vmap(jax.grad(circular), (0, None, None)))
+    for scale in (1.0, -1.0, 0.5):
+        expected = np.log(abs(slopes(x, P, scale)))
+        same(run(x, P, scale), (x, expected, expected), 1e-4)
+    assert np.isnan(run(x, P, 1.01)).all()
+    with refused("more than one period"):
+        jh.inverse(functools.partial(circular, p=P, scale=1.01), domain=(-EDGE, EDGE))(1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_derivatives_of_a_circular_spline():
+    def loss(p):
+        x, ildj = jh.inverse_and_ildj(circular, domain=(-EDGE, EDGE))(circular(at, p), p=p)
+        return x + ildj + jnp.log(jax.grad(circular)(at, p))
+
+    at = jnp.float32(0.3)
+    same(jax.jit(jax.grad(loss))(P), np.zeros(8), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_lanes_of_vectors(axes):
+    def f(x, p):
+        return jax.vmap(usual)(x, p)
+
+    def both(x, y, p):
+        return jh.inverse_and_ildj(f)(y, p=p), (x, -log_det(f, x, p=p))
+
+    x, p = np.float32(points(2, 3)), np.float32(points(2, 3, 8))
+    x, p = (own if axis == 0 else own[0] for own, axis in zip((x, p), axes, strict=True))
+    same(*jax.jit(jax.vmap(lambda x, p: both(x, f(x, p), p), axes))(x, p), 1e-4)
+
+
 def test_a_cubic_spline_is_refused():
     with refused("could not prove", 'assume="monotone"'):
         jh.inverse(lambda x: x**3 + jnp.asarray(XS)[jnp.searchsorted(XS, x)] * x)(1.0)

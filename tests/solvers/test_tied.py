@@ -164,3 +164,19 @@ def test_generated_near_misses_give_no_number(case):
     except jh.NonInvertibleError:
         return
     assert np.isnan(x).all()
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_traced_scale_must_be_positive():
+    def ball(x, c, k):
+        return x / (c + k * jnp.linalg.norm(x))
+
+    def both(c, k):
+        x, ildj = jh.inverse_and_ildj(ball)(ball(X, c, k), c=c, k=k)
+        return x, -ildj, jh.call_and_ldj(ball)(X, c=c, k=k)[1]
+
+    run, expected = jax.jit(both), jnp.linalg.slogdet(jax.jacfwd(ball)(X, 2.0, 0.5))[1]
+    same(run(2.0, 0.5), (X, expected, expected), 1e-5)
+    for c, k in ((-0.5, 1.0), (0.0, 1.0), (9.0, -1.0)):
+        assert all(np.isnan(own).all() for own in run(c, k))

@@ -22,6 +22,7 @@ from ..facts.constants import cases, fixed
 from ..graph.graph import Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, Shape, compress, ranked
 from ..graph.rule import rule_of
+from .entries import SHORT
 from .pieces import rearrangement
 from .ratios import NotRationalError, Ratio, chosen, combined, horner, padded, plus, roots, times
 from .run import conform
@@ -31,8 +32,6 @@ _EQUALITIES = ("eq", "ne", "eq_to")
 DECISIONS = {*_ORDERS, *_EQUALITIES, "abs", "sign", "max", "min", "clamp", "floor", "ceil"}
 # Rounding may move the point where an outcome changes by this many times eps, relative to its size.
 _BLUR = 4
-_SHORT = 16
-
 
 _REDUCTIONS = {"reduce_sum": jnp.add, "reduce_or": jnp.bitwise_or, "reduce_and": jnp.bitwise_and}
 
@@ -40,10 +39,12 @@ _REDUCTIONS = {"reduce_sum": jnp.add, "reduce_or": jnp.bitwise_or, "reduce_and":
 def _reduced(f: Any, array: Any, axes: Sequence[int]) -> Any:
     """Short axes are written out, which XLA fuses. Its reductions over them are far slower."""
     for axis in sorted(axes, reverse=True):
-        if 0 < array.shape[axis] <= _SHORT and not jax.typeof(array).sharding.mesh.explicit_axes:
-            array = functools.reduce(
-                f, (lax.index_in_dim(array, i, axis, False) for i in range(array.shape[axis]))
-            )
+        if (
+            0 < (n := array.shape[axis]) <= SHORT
+            and not jax.typeof(array).sharding.mesh.explicit_axes
+        ):
+            array = functools.reduce(f, (lax.index_in_dim(array, i, axis, False) for i in range(n)))
+            array = lax.optimization_barrier(array) if n > 1 else array  # Or each use repeats it.
         else:
             array = f.reduce(array, axis).astype(array.dtype)
     return array

@@ -7,6 +7,7 @@ both, and if nothing else carries the difference to the outputs. `x + floor(x)` 
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from ... import _jax
@@ -34,7 +35,7 @@ _BENDING = {*_RELATING, "select_n", "abs", "sign", "or", "and"}
 
 def loses_information(op: Op, graph: Graph) -> bool:
     """Whether the function does, given that the operation or the region that it ends does."""
-    if any(map(traced_bounds, graph.inputs)):
+    if any(map(traced_bounds, graph.inputs)) or _may_keep_all(op):
         return False
     needs, inner = dict[Var, Mask](), {op}
     pending, chain = Agenda(-1), list[Op]()
@@ -68,6 +69,22 @@ def loses_information(op: Op, graph: Graph) -> bool:
     if not is_free and not _goes_by_bounds(op):
         return False
     return all(_passes_all(own, is_free) for own in chain)
+
+
+def _may_keep_all(op: Op) -> bool:
+    """Whether a known operand or a parameter may make it one-to-one, as in `x | 0`."""
+    if op.name == "reduce_precision":
+        info = jnp.finfo(op.out.dtype)
+        return op.params["mantissa_bits"] >= info.nmant and op.params["exponent_bits"] >= info.nexp
+    known = [fixed(var) for var in op.ins if not var.live]
+    if len(op.ins) != 2 or len(known) != 1:
+        return False
+    if op.name not in ("and", "or") and not op.name.startswith("shift"):
+        return all(var.dtype == bool for var in op.ins)
+    if known[0] is None:
+        return True
+    bits = np.asarray(known[0]).astype(op.out.dtype)
+    return not (~bits if op.name == "and" else bits).any()
 
 
 def _needs(op: Op, wanted: list[Mask]) -> list[Mask]:

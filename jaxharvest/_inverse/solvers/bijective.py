@@ -134,11 +134,18 @@ def _needs_its_rule(primitive: Primitive, params: Params) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _TrueSlopes(Handler):
-    """Drops `stop_gradient` and the user's custom derivatives, but for those that are needed."""
+    """Drops `stop_gradient` and the user's custom derivatives, but for those that are needed.
+
+    Attributes:
+        steering: A `stop_gradient` of up to so many numbers stays. Such as an adaptive step size,
+            they steer a loop, and their slopes are mostly those of its rounding errors.
+    """
+
+    steering: int
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         is_rule = has_custom_rule(primitive) and not _jax.is_jax_code(params["call_jaxpr"])
-        if is_rule or primitive.name == "stop_gradient":
+        if is_rule or (primitive.name == "stop_gradient" and avals[0].size > self.steering):
             return Claim(None, primitive.name, may_hide=True)
         return None
 
@@ -152,13 +159,13 @@ class _TrueSlopes(Handler):
         return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
 
 
-def _rewritten(op: Op, strips: bool) -> Op:
-    """The operation without the effects in its bodies, and if it `strips`, with true slopes."""
+def _rewritten(op: Op, slopes: _TrueSlopes | None) -> Op:
+    """The operation without the effects in its bodies, and with these true `slopes`."""
     if op.name == "sow" or not (op.origin.eqn and op.params and inner_jaxprs(op.origin.eqn)):
         return op
     with op.retracing():
         jaxpr = muted(_jax.trace(lambda *args: op.evaluate(args), [var.aval for var in op.ins]))
-        jaxpr = transform(jaxpr, _TrueSlopes()) if strips else jaxpr
+        jaxpr = transform(jaxpr, slopes) if slopes else jaxpr
     return dataclasses.replace(op, apply=lambda *args, **_: _jax.evaluate(jaxpr, *args))
 
 
@@ -188,6 +195,7 @@ class _System:
         self._dtype = jnp.result_type(np.float32, *(d for d in self._dtypes if d.itemsize > 2))
         self._excess = self._blocks.too_large(max(var.size for var in self._unknown))
         self._is_forward, self._is_doubted, self._runs = True, False, dict[Op, Op]()
+        self._steering = 0
 
     def step(self) -> Step | Obstacle:
         region, last = self._region, self._region.last
@@ -211,8 +219,12 @@ class _System:
         """Finds a way to differentiate the region, or says why there is none."""
         x = jax.core.ShapedArray(self._group.columns.shape, self._dtype)
         avals, reason = [x, *(var.aval for var in self._reads)], ""
+        loops = [eqn for eqn in self._equations if inner_jaxprs(eqn)]
+        trusts = any(map(_trusts_a_rule, all_equations(loops)))
+        self._steering = max(x.size // 2, 1) if trusts else 0
         for strips, self._is_forward in ((True, True), (True, False), (False, True)):
-            self._runs = {op: _rewritten(op, strips) for op in self._ops}
+            slopes = _TrueSlopes(self._steering) if strips else None
+            self._runs = {op: _rewritten(op, slopes) for op in self._ops}
             try:
                 with self._region.last.retracing():
                     jaxpr = _jax.trace(lambda x, *values: self._linear(x, values), avals)
@@ -220,8 +232,7 @@ class _System:
                 reason = reason or str(error).partition("\n")[0].rstrip(".")
                 continue
             if implicit.can_run(jaxpr):
-                loops = [eqn for eqn in self._equations if inner_jaxprs(eqn)]
-                self._is_doubted = not strips or any(map(_trusts_a_rule, all_equations(loops)))
+                self._is_doubted = trusts or not strips
                 return None
         return f"a search needs its derivative, which JAX cannot take ({reason})"
 
@@ -245,6 +256,8 @@ class _System:
                 elif need is not ALL and (filler := rule_of(op).filler) and is_float(var):
                     args[i] = _where(need, args[i], filler)
             outs = steadily(op, args) or applied(self._runs[op], args, widens)
+            if op.name == "stop_gradient" and op.out.size <= self._steering:
+                outs = lax.stop_gradient(outs)
             for var, value in zip(op.outs, outs, strict=False):
                 results[var] = value
                 if var in self._unknown:
@@ -384,30 +397,27 @@ class _System:
             measured = implicit.log_det_in_reverse(measured, lambda x, given: self._f(x, given[1:]))
         log_dets, near = measured(x, [found, *values])
         if self._is_doubted:
-            agrees = self._has_true_slopes(*lax.stop_gradient((x, *near, values)))
-            failure = f"The derivative of a loop before {last} is not that of its results."
+            at, y, jacobians, still = lax.stop_gradient((x, *near, values))
+            f = functools.partial(self._f, values=still)
+            agrees = newton.has_slopes(f, at, y, jacobians, self._slope_tolerance())
+            failure = (
+                f"The derivative of a loop before {last} is not that of its results. Correct its "
+                "custom rule, or tighten the tolerances of its solver."
+            )
             run.require(agrees | ~found, failure)
         if run.mode.log_det:
             run.add(last, log_dets)
         return run.real(log_dets)[:, None]
 
-    def _has_true_slopes(self, x: Any, y: Any, jacobians: Any, values: Sequence[Any]) -> Any:
-        """Whether a difference agrees with the Jacobian. Some steps meet kinks, and some noise."""
-        shares = np.random.default_rng(0).uniform(0.5, 1, x.shape[1]).astype(x.dtype)
-        stride = shares * jnp.maximum(abs(x), abs(x).mean(-1, keepdims=True) / 8 + 1e-2)
-        slope = (jacobians * stride[:, None]).sum(-1)
-        lengths = jnp.asarray(np.outer(8.0 ** -np.array([3, 2, 4, 1, 5]), [1, -1]).ravel(), x.dtype)
+    def _slope_tolerance(self) -> Any:
+        """About half the digits, which is all that differences resolve.
 
-        def attempt(state: Any) -> Any:
-            length = lengths[state[0]]
-            error = (self._f(x + length * stride, values) - y) / length - slope
-            return state[0] + 1, state[1] | (abs(error).max(-1) <= abs(slope).max(-1) / 32)
-
-        no = jnp.zeros_like(y[:, 0], bool)
-        _, agrees = lax.while_loop(
-            lambda state: (state[0] < len(lengths)) & ~state[1].all(), attempt, (no.sum(), no)
-        )
-        return agrees[:, None]
+        The slopes of an adaptive solver hold its steps fixed, and so are off by about its error.
+        """
+        stops = (e for e in all_equations(self._equations) if e.primitive.name == "stop_gradient")
+        adapts = any(eqn.outvars[0].aval.size <= self._steering for eqn in stops)
+        resolved = 2 * jnp.sqrt(2 * coarsest(self._equations, self._dtype))
+        return jnp.clip(resolved, 4e-3 if adapts else 1e-4, 1 / 32)
 
 
 def _trusts_a_rule(eqn: Any) -> bool:

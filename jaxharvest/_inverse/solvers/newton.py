@@ -24,6 +24,8 @@ Rows = Callable[[Any], Any]
 MAX_ATTEMPTS, MAX_STEPS = 48, 600
 # The most steps in one attempt, points in one line search, and products in one linear solve.
 _STEPS, _TRIALS, _PRODUCTS = 100, 32, 200
+# The directions in which differences must bear out a Jacobian, and the most lengths for each.
+_PROBES, _HALVINGS = 3, 24
 # The sizes of successive starting points.
 _SCALES = (1, 1, 2, 1 / 8, 4, 1 / 128, 32, 1, 1e3, 1e-4, 3)
 
@@ -184,6 +186,38 @@ def search(
     first = _Search(x, zero, zero, zero, hopeless, zero > 0, nothing)
     state = _like((_counter(y), first), y)
     return lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[1].done.all(), step, state)[1].root
+
+
+def has_slopes(f: Rows, x: Any, y: Any, jacobians: Any, tolerance: Any) -> Any:
+    """Whether finite differences bear out the Jacobians at `x`, where `f` gives `y`.
+
+    Long steps meet curvature and kinks, and short ones noise, so ever shorter ones are tried. Two
+    in a row must agree, since one may by chance. Changes are compared once the Jacobian has undone
+    them, as the log-determinant depends on relative errors, however small an output is.
+    """
+    # One direction may miss an error, by lying across the row that has it.
+    shares = np.random.default_rng(0).uniform(0.1, 1, (min(x.shape[1], _PROBES), x.shape[1]))
+    scale = jnp.maximum(abs(x), abs(x).mean(-1, keepdims=True) / 8 + 0.5)
+    undo, sides = dense(y, jacobians).undo, np.array([1, -1], x.dtype)
+
+    def holds(probe: Any) -> Any:
+        def error(length: Any) -> Any:
+            return undo(f(x + length * probe * scale) - y) / (length * scale) - probe
+
+        def step(state: Any) -> Any:
+            count, length, before, run = state
+            errors = lax.map(error, length * sides)
+            # Extrapolations to a length of zero: from each side alone, and from both.
+            central, change = errors.mean(0), errors - before
+            estimates = [*(errors + change), central, central + change.mean(0) / 3]
+            agrees = functools.reduce(jnp.minimum, map(_largest, estimates)) <= tolerance
+            return count + 1, length / 2, errors, jnp.where(agrees | (run > 1), run + 1, 0)
+
+        unknown, none = jnp.stack([x, x]) * np.nan, jnp.zeros_like(x[:, :1], np.int32)
+        first = _like((_counter(x), jnp.asarray(1 / 4, x.dtype), unknown, none), y)
+        return lax.while_loop(lambda s: (s[0] < _HALVINGS) & (s[3] < 2).any(), step, first)[3] > 1
+
+    return lax.map(holds, (shares / shares.max(1, keepdims=True)).astype(x.dtype)).all(0)
 
 
 def _along(x: Any, stride: Any, low: Any, high: Any, length: Any) -> Any:

@@ -6,8 +6,10 @@ order do not. On the way it notes the piece that takes the value `y`. The loop h
 only that one piece is differentiated.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,20 +20,22 @@ from jax import lax
 
 from ... import _jax
 from ..._program import unrolled
+from ..execution.entries import repeated
+from ..execution.matrices import precise
 from ..execution.ratios import NotRationalError, Ratio, horner, padded, signs, times
 from ..execution.rounding import as_solution, exact, is_tracking, snapped
 from ..execution.run import Binding, Run, conform, place
 from ..execution.stretches import DECISIONS, Layout, Stretch, between, stretch
 from ..facts.constants import constant, evaluating
 from ..graph.graph import Op, Var, is_float
-from ..graph.rule import Obstacle, State, Step
+from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..planner.dependence import follow, numbered, owners
 from ..rules.elementwise import is_lossy
 from ..rules.scalars import UNARY, log_abs
 from .cases import ASSUME
 from .monotone import may_be_flat
-from .pointwise import Pairing, Pointwise
-from .span import Span, graph_of, inputs_of, shortest_spans
+from .pointwise import Pairing, Pointwise, steadily
+from .span import Override, Span, graph_of, inputs_of, shortest_spans, spans
 
 # The walk gives up after so many pieces. With `assume="monotone"`, a longer table is searched.
 _MAX_PIECES, _LONG = 2**16, 64
@@ -39,7 +43,11 @@ _MAX_PIECES, _LONG = 2**16, 64
 _MAX_HALVINGS = 32
 # Pieces meet if they miss by less than this share of their values, as after `width + 1e-6`.
 _MEETS = 1e-3
+# A shift and a scale or two may come between a spline and its remainder.
+_MAX_SPANS = 8
 _UP, _DOWN, _BOTH = 1, 2, 3
+_COPIES = ("broadcast_in_dim", "convert_element_type", "identity", "reshape", "squeeze")
+_READS = ("slice", "dynamic_slice", "gather")
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
@@ -61,9 +69,36 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         if spline.may_be_monotone():
             yield spline.step()
         elif not (assumed or span.is_aligned):  # For that, `piecewise.py` has said why not.
-            reason = "it ends a function whose pieces do not join up into a monotone one"
-            remedy = f"Put its knots in order, or pass a `domain` that they span. {ASSUME}"
-            yield Obstacle(span.last, False, reason, remedy)
+            yield _not_monotone(span)
+    for root in stuck:
+        if root.name == "remainder" and "bijective" not in root.setting.assume:
+            yield from _circular(root, state)
+
+
+def _circular(root: Op, state: State) -> Iterator[Step]:
+    tried = itertools.islice(spans(root, state), _MAX_SPANS)
+    span = next((own for own in tried if _is_bounded(own) and _may_be_spline(own)), None)
+    if not span or span.rounds or root.ins[1] in span.unknown:
+        return
+    if (pairing := Pairing.of(span)) and pairing.owner is None:
+        with contextlib.suppress(NotRationalError):
+            if (spline := _Circular(pairing)).may_be_monotone():
+                yield spline.step()
+
+
+def _not_monotone(span: Span) -> Obstacle:
+    if span.x.producer and span.x.producer.name == "remainder":
+        reason = "it ends a periodic function, which is not monotone over its period"
+        remedy = "Leave out the period, and pass a `domain` on which it is monotone" + OR_CUSTOM
+    else:
+        reason = "it ends a function whose pieces do not join up into a finite, monotone one"
+        remedy = f"Put its knots in order, or pass a `domain` that they span. {ASSUME}"
+    return Obstacle(span.last, False, reason, remedy)
+
+
+def _is_bounded(span: Span) -> bool:
+    columns = span.columns.possibly.bits(span.x.shape)
+    return all((np.isfinite(end) | ~columns).all() for end in span.limits())
 
 
 def _is_bisection(op: Op) -> bool:
@@ -89,8 +124,20 @@ def _may_be_spline(span: Span) -> bool:
 def _may_end_flat(span: Span) -> bool:
     """Whether it clips within its bins, and has neither tails nor bounds that keep it inside."""
     clips = any(op.name in ("max", "min", "clamp") and is_float(op.out) for op in span.ops)
-    is_bounded = all(np.isfinite(end).all() for end in span.limits())
-    return clips and span.last.name != "select_n" and not is_bounded
+    return clips and span.last.name != "select_n" and not _is_bounded(span)
+
+
+def _has_own_ends(span: Span) -> bool:
+    """Whether its last `where`s give a value that is not from a table, as `interp(left=)` does."""
+    op: Op | None = span.last
+    while op and op.name == "select_n":
+        for var in (own for own in op.ins[1:] if own not in span.unknown):
+            while var.producer and var.producer.name in _COPIES:
+                var = var.producer.ins[0]
+            if not (var.producer and var.producer.name in _READS):
+                return True
+        op = next((var.producer for var in op.ins[1:] if var in span.unknown), None)
+    return False
 
 
 def _is_long(span: Span) -> bool:
@@ -111,6 +158,7 @@ class _Walk(NamedTuple):
         size: The largest value at a join.
         flaw: How far `y` lies inside a jump, or how badly two pieces have failed to meet.
         level: The value of the flat piece that is nearest to `y`, if it may have one.
+        jumps: Which ways it jumps from a flat end or to one, if it may.
         low, high: The ends of the sloped piece that is sought.
     """
 
@@ -121,6 +169,7 @@ class _Walk(NamedTuple):
     size: Any
     flaw: Any
     level: Any
+    jumps: Any
     low: Any
     high: Any
 
@@ -154,6 +203,7 @@ class _Spline(Pointwise):
             return []
 
         self._layout, self._may_be_flat = layout, may_be_flat(span) or _may_end_flat(span)
+        self._may_jump = self._may_be_flat and not assumed and _has_own_ends(span)
         with span.last.retracing():
             _jax.trace(trial, [var.aval for var in inputs])
         self._eps = float(jnp.finfo(x.dtype).eps)
@@ -166,7 +216,17 @@ class _Spline(Pointwise):
     def step(self) -> Step:
         if self._may_be_flat:
             self.span.last.setting.flats[self.span.last] = None
-        return dataclasses.replace(super().step(), keeps_order=lambda runs: True)
+        return dataclasses.replace(super().step(), keeps_order=self._keeps_order)
+
+    def _keeps_order(self, runs: Sequence[Run]) -> Any:
+        """Only the jump at a flat end may go against the pieces of a valid spline."""
+        if not self._may_jump:
+            return True
+        x, values = lax.stop_gradient(
+            (precise(runs[0].read(self.span.x)), self.span.values(runs[0]))
+        )
+        w = self._walk(place(x, self.span.x), values)
+        return runs[0].where(self.span.columns, w.seen | w.jumps != _BOTH, True).all()
 
     def may_be_monotone(self) -> bool:
         """False if all coefficients are constants, and fail the check."""
@@ -178,7 +238,7 @@ class _Spline(Pointwise):
         with evaluating():
             y = jnp.full(span.x.shape, -np.inf, self._graph.inputs[0].dtype)
             walk = self._walk(y, values)
-            ok = self._is_monotone(walk) & (walk.low < walk.high)
+            ok = self._is_monotone(walk) & (walk.low < walk.high) & self._fits(walk, values)
             return bool(np.all(span.within(span.columns, values, ok, True)))
 
     def _stretch(
@@ -197,22 +257,23 @@ class _Spline(Pointwise):
             return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), axes)
 
         def typed(w: _Walk) -> _Walk:
-            return jax.tree.map(full, w._replace(seen=None))._replace(seen=full(w.seen, np.int32))
+            ways = jax.tree.map(lambda x: full(x, np.int32), dict(seen=w.seen, jumps=w.jumps))
+            return jax.tree.map(full, w._replace(seen=None, jumps=None))._replace(**ways)
 
         low, high = map(full, span.limits())
 
-        def step(state: tuple[Any, _Walk]) -> tuple[Any, _Walk]:
-            return state[0] + 1, typed(self._advance(state[1], high, y, values, x))
+        def step(w: _Walk, sought: Any) -> tuple[_Walk, Any]:
+            w = typed(self._advance(w, high, values, *sought))
+            return w, w.start < high
 
         start = span.within(span.columns, values, low, high)
         level = np.inf if self._assumed or self._may_be_flat else None
-        first = typed(_Walk(start, np.inf, 0, 0, 0, 0, level, np.inf, np.inf))
-        count = first.seen.sum()  # A bare 0 has no mesh, which `vmap` may need.
-        goes_on = lambda s: (s[0] < _MAX_PIECES) & (s[1].start < high).any()  # noqa: E731
-        walk = lax.while_loop(goes_on, step, (count, first))[1]
+        jumps = 0 if self._may_jump else None
+        first = typed(_Walk(start, np.inf, 0, 0, 0, 0, level, jumps, np.inf, np.inf))
+        walk = repeated(step, first, (y, x), _MAX_PIECES)
         return walk._replace(seen=jnp.where(walk.start < high, _BOTH, walk.seen))
 
-    def _advance(self, w: _Walk, limit: Any, y: Any, values: Sequence[Any], x: Any) -> _Walk:
+    def _advance(self, w: _Walk, limit: Any, values: Sequence[Any], y: Any, x: Any) -> _Walk:
         centre = jnp.where(w.start > -np.inf, w.start, jnp.minimum(limit, 0))
         own = self._stretch(values, w.start, centre)
         f, end = _shared(own.formula, jnp.minimum(own.end, limit))
@@ -234,8 +295,16 @@ class _Spline(Pointwise):
         flaw = jnp.minimum(y - jnp.minimum(first, w.last), jnp.maximum(first, w.last) - y)
         (slack,) = _shared(8 * self._eps * abs(centre * _slope(f, 0)))
         flaw -= slack + w.slack
+        gap, size, jumps = abs(first - w.last), abs(last), w.jumps
+        if jumps is not None:
+            # A flat end has no value but its `level`, so it need not meet the rest.
+            is_outer = (w.seen == 0) | (is_flat & (end >= limit))
+            size = jnp.where(is_flat, 0, jnp.maximum(size, abs(first)))
+            blur = max(self._rounding, _MEETS) * jnp.maximum(w.size, size) + slack + w.slack
+            leaps = counts & is_outer & (w.last < np.inf) & (gap > blur)
+            jumps |= jnp.where(leaps, jnp.where(first > w.last, _UP, _DOWN), 0)
+            flaw, gap = (jnp.where(is_outer, 0, own) for own in (flaw, gap))
         if not self._assumed:
-            gap = abs(first - w.last)
             if own.has_lone_points:
                 at = self.f(centre, values)
                 gap = jnp.fmax(gap, jnp.minimum(abs(at - first), abs(at - w.last)))
@@ -248,9 +317,10 @@ class _Spline(Pointwise):
             jnp.where(counts, last, w.last),
             jnp.where(counts, slack, w.slack),
             w.seen | jnp.where(fails, _BOTH, jnp.where(counts, seen, 0)),
-            jnp.where(counts, jnp.maximum(w.size, abs(last)), w.size),
+            jnp.where(counts, jnp.maximum(w.size, size), w.size),
             jnp.where(counts & (w.last < np.inf), jnp.maximum(w.flaw, flaw), w.flaw),
             level,
+            jumps,
             jnp.where(takes, w.start, w.low),
             jnp.where(takes, end, w.high),
         )
@@ -268,6 +338,10 @@ class _Spline(Pointwise):
 
     def _is_monotone(self, w: _Walk) -> Any:
         return (w.seen != _BOTH) & (w.flaw <= self._rounding * w.size)
+
+    def _fits(self, w: _Walk, values: Sequence[Any]) -> Any:
+        """Whether what follows the pieces keeps their values apart."""
+        return True
 
     def _walked(self, run: Run, y: Any, values: Sequence[Any], x: Any = None) -> tuple[_Walk, Any]:
         """Walks, and requires that no two inputs give `y`."""
@@ -344,6 +418,58 @@ class _Spline(Pointwise):
         self.require(run, is_sloped, f"Several inputs give the same result at {self.span.last}.")
         f = self._stretch(values, x, x, piece.outcomes).formula
         return _log_slope(run, f, 0, run.where(self.span.columns, ok & is_sloped, False))
+
+
+class _Circular(_Spline):
+    """`spline(x) % period`, which is one-to-one if the spline's values span one period at most."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        super().__init__(pairing, assumed=False)
+        self._may_be_flat = False  # The value of a flat end may come round again.
+
+    def step(self) -> Step:
+        return dataclasses.replace(super().step(), keeps_order=None)
+
+    def f(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
+        """The function without its remainder."""
+
+        def unwrapped(op: Op, args: list[Any]) -> Sequence[Any] | None:
+            return args[:1] if op is self.span.last else (override or steadily)(op, args)
+
+        return super().f(x, values, unwrapped)
+
+    def _window(self, like: Any, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """The spline's first value, one from further on, and the period."""
+        span, zeros = self.span, jnp.zeros_like(like)
+        low, high = (
+            zeros + np.where(np.isfinite(end), end, 0).astype(like.dtype) for end in span.limits()
+        )
+        period = values[list(span.reads).index(span.last.ins[1])]
+        first = self._stretch(values, low, low).formula(0)
+        return zeros + first, self.f(low / 2 + high / 2, values), jnp.asarray(period, like.dtype)
+
+    def _fits(self, w: _Walk, values: Sequence[Any]) -> Any:
+        first, _, period = self._window(w.last, lax.stop_gradient(values))
+        return abs(w.last - first) <= abs(period) + self._rounding * w.size
+
+    def _walked(self, run: Run, y: Any, values: Sequence[Any], x: Any = None) -> tuple[_Walk, Any]:
+        w, ok = super()._walked(run, y, values, x)
+        fits = self._fits(w, values)
+        self.require(
+            run, fits, f"The operand of {self.span.last} ranges over more than one period."
+        )
+        return w, ok & fits
+
+    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
+        y = place(y, self.span.x)
+        first, later, period = self._window(y, values)
+        stride, share = jnp.where(later < first, -1, 1) * abs(period), y / period
+        # Of the two ends of a whole period, the first is taken.
+        blur = 2 * self._eps * (abs(first / period) + 1)
+        turns = lax.stop_gradient(jnp.ceil((first - y) / stride - blur))
+        is_rest = abs(share - 0.5) <= 0.5 + self._rounding
+        self.require(run, is_rest, f"The value is outside the range of {self.span.last}.")
+        return super().solve(run, y + stride * exact(jnp.where(is_rest, turns, 0)), values)
 
 
 def _offset(f: Ratio, y: Any, found: Any, reach: Any) -> Any:

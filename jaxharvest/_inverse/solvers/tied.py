@@ -215,17 +215,21 @@ class _Unshifted(SpanSolver):
 
 
 class _Tie(NamedTuple):
-    """A span, with the operations that lead from its `total` to its `shared` number."""
+    """A span, with the operations that lead from its `total` to its `shared` number.
+
+    If it `checks_sign`, that number is taken to be positive, and a guard makes sure that it is.
+    """
 
     span: Span
     total: Var
     shared: Var
     ops: list[Op]
     outer: Plan
+    checks_sign: bool = False
 
     @property
     def is_positive(self) -> bool:
-        return bool(hull(self.shared).low >= 0)
+        return self.checks_sign or bool(hull(self.shared).low >= 0)
 
     def undone(self, mode: Mode, h: Any, y: Any, values: Sequence[Any]) -> tuple[Any, Run]:
         h = conform(h.reshape(self.shared.shape), self.outer.graph.inputs[-1])
@@ -326,21 +330,28 @@ def _form_of(
 
 
 def _steps(tie: _Tie) -> Iterator[Step | Obstacle]:
-    span = tie.span
+    span, assume = tie.span, tie.span.last.setting.assume
     y = Var(precise_type(span.y.aval), spread=span.y.spread)
     form = _form_of(tie, tie.total_at, y, is_positive=tie.is_positive)
     if form is None:
+        is_traced = any(fixed(v) is None for op in tie.ops for v in op.ins if v in span.reads)
+        if is_traced and not tie.is_positive and hull(tie.total).low >= 0:
+            yield from _steps(tie._replace(checks_sign=True))
         return
     b = _form_of(tie, functools.partial(tie.raised, form))
     is_affine = b is not None and b[:2] == (1, False)
-    if all(_is_affine(span, op) for op in span.ops if op not in tie.ops):
+    if tie.checks_sign:  # With an odd power, `b` has the sign of `h`.
+        if is_affine and form.power % 2 and not (form.of_exp or "bijective" in assume):
+            span.last.setting.fragile.add(span.last)
+            yield _Scaled(tie, form).step()
+    elif all(_is_affine(span, op) for op in span.ops if op not in tie.ops):
         yield from [] if is_affine else _shifting(tie)
     elif b and is_affine and form.is_pure and b.is_pure:
         reason = "it normalises, so that a whole line of values gives one result"
         remedy = "Fix one element, as `softmax(append(x, 0.0))[:-1]` does" + OR_CUSTOM
         yield Obstacle(span.last, True, reason, remedy)
     # A matrix in `outer` may be singular although the span is one-to-one.
-    elif is_affine and not (tie.outer.mixes and "bijective" in span.last.setting.assume):
+    elif is_affine and not (tie.outer.mixes and "bijective" in assume):
         span.last.setting.fragile.add(span.last)
         yield _Scaled(tie, form).step()
 
@@ -367,6 +378,9 @@ class _Scaled(SpanSolver):
         k0, k1 = jax.jvp(lambda s: tie.raised(self._form, s, values), (zero,), (zero + 1,))
         rounding = 64 * float(jnp.finfo(y.dtype).eps) * (abs(k0) + abs(k1 * c0))
         run.require(abs(k0 + k1 * c0) > rounding, f"The ratio at {self.span.last} is singular.")
+        if tie.checks_sign:
+            failure = f"The scale before {self.span.last} is not positive for every input."
+            run.require((k0 > 0) & (k1 >= 0), failure)
         return c0, c1, k1, k0 + k1 * c0
 
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
