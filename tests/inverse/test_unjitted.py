@@ -36,6 +36,7 @@ LOOPS = {
     "scan": (layers, ()),
     "cond": (lambda x, w: lax.cond(w[0] > 0, jnp.exp, jnp.sinh, x * w), ()),
     "custom": (searched, ()),
+    "spline": (lambda x, w: jnp.interp(x, 3.0 * jnp.arange(-1, 2), jnp.cumsum(w)), ()),
     "monotone": (lambda x, w: x + w * jnp.tanh(x), "monotone"),
     "contraction": (lambda x, w: x + jnp.tanh(x[::-1] * w + x.sum()) / 9, "contractive"),
 }

@@ -5,6 +5,7 @@ bodies. So each loop is looked up by its equations instead. The function is stil
 for every call, and what a loop closes over is passed as data, so nothing can go stale.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params, take_current_trace
 
 from ... import _jax
+from ..._base import Setting
 from ..._interpreter import (
     Claim,
     Context,
@@ -47,6 +49,12 @@ Flat = Callable[..., Sequence[Any]]
 _COMPILED = {"scan", "while", "cond", "shard_map", "custom_linear_solve"}
 # Shapes and Python numbers may be a part of a loop's equations, so there is no end of programs.
 _PROGRAMS = 64
+_REUSING = contextvars.ContextVar("reusing", default=False)
+
+
+def is_reusing() -> bool:
+    """Whether the loops that are being traced will be looked up, which a `custom_vmap` prevents."""
+    return _REUSING.get()
 
 
 def reusing_loops(
@@ -59,7 +67,8 @@ def reusing_loops(
     order = _derivatives_around(are_primal)
     if order is None or (plan is not None and _is_straight(plan)):
         return f(args)
-    jaxpr, consts, tree = Closure.of(f, args)
+    with Setting(_REUSING, True):
+        jaxpr, consts, tree = Closure.of(f, args)
     return tree.unflatten(walk(Frame(Context(_Reuse(order))), jaxpr, [*consts, *args]))
 
 

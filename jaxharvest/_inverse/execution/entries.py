@@ -19,6 +19,7 @@ from jax.extend.core import Literal
 
 from ..._program import bind
 from ..graph.jaxprs import Closure
+from .eager import is_reusing
 from .rounding import is_tracking
 
 # Beyond this many entries, a gather is faster than a selection.
@@ -50,7 +51,8 @@ def repeated(step: Callable[[Any, Any], Any], first: Any, sought: Any, limit: in
         with jax.disable_jit():
             body = Closure.of(entries, start, sought)
     groups = body.consts, jax.tree.leaves(start), jax.tree.leaves(sought)
-    if like.size < 2 or not mesh.empty or is_tracking() or not _is_flat(body.jaxpr, like.size):
+    is_plain = like.size < 2 or not mesh.empty or is_tracking() or is_reusing()
+    if is_plain or not _is_flat(body.jaxpr, like.size):
         return body.out_tree.unflatten(_loop(body.evaluate, limit, *groups))[0]
     flat = jax.tree.map(lambda x: jnp.reshape(x, () if jnp.size(x) == 1 else -1), groups)
     last = _flat_loop(functools.partial(_evaluate_flat, body.jaxpr), limit)(*flat)
