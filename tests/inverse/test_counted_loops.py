@@ -115,3 +115,21 @@ def test_a_mask_that_a_body_computes_stays_inside_it(kind):
 
     n = jnp.array(2)
     same(jax.jit(jh.inverse(f))(f(X, n), n=n), X, 1e-5)
+
+
+@pytest.mark.unoptimised
+def test_a_fill_with_a_traced_count_is_told_to_mask_its_writes():
+    def counted(x, n, g=jnp.abs):
+        return lax.fori_loop(1, n, lambda t, x: x.at[t].set(g(x[t - 1]) + 2 * x[t]), x)
+
+    def masked(x, n):
+        def step(t, x):
+            return x.at[t].set(jnp.where(t < n, abs(x[t - 1]) + 2 * x[t], x[t]))
+
+        return lax.fori_loop(1, len(x), step, x)
+
+    y = jnp.float32([1, 5, 11, 4])
+    with refused("could not prove", "jnp.where(t < n, new, x[t])"):
+        jax.jit(jh.inverse(counted))(y, n=3)
+    for f in (masked, functools.partial(counted, g=lambda x: x)):
+        same(jax.jit(jh.inverse_and_ildj(f))(y, n=3), (np.float32([1, 2, 3, 4]), -np.log(4)))

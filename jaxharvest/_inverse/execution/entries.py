@@ -52,7 +52,7 @@ def repeated(step: Callable[[Any, Any], Any], first: Any, sought: Any, limit: in
             body = Closure.of(entries, start, sought)
     groups = body.consts, jax.tree.leaves(start), jax.tree.leaves(sought)
     is_plain = like.size < 2 or not mesh.empty or is_tracking() or is_reusing()
-    if is_plain or not _is_flat(body.jaxpr, like.size):
+    if is_plain or not _can_flatten(body.jaxpr, like.size):
         return body.out_tree.unflatten(_loop(body.evaluate, limit, *groups))[0]
     flat = jax.tree.map(lambda x: jnp.reshape(x, () if jnp.size(x) == 1 else -1), groups)
     last = _flat_loop(functools.partial(_evaluate_flat, body.jaxpr), limit)(*flat)
@@ -71,15 +71,15 @@ def _loop(body: Callable[..., Any], limit: int, tables: Any, state: Any, sought:
 # Flat arrays
 
 
-def _is_flat(jaxpr: Any, size: int) -> bool:
+def _can_flatten(jaxpr: Any, size: int) -> bool:
     """Whether it is elementwise on arrays of this size, and on single numbers."""
     variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     return all(var.aval.size in (1, size) for var in variables) and all(
-        eqn.primitive.name in _ELEMENTWISE or _keeps_order(eqn) for eqn in jaxpr.eqns
+        eqn.primitive.name in _ELEMENTWISE or _is_reshape(eqn) for eqn in jaxpr.eqns
     )
 
 
-def _keeps_order(eqn: Any) -> bool:
+def _is_reshape(eqn: Any) -> bool:
     """Whether it only changes a shape, or repeats elements."""
     if eqn.primitive.name == "reshape":
         return eqn.params["dimensions"] is None
@@ -97,7 +97,7 @@ def _evaluate_flat(jaxpr: Any, *args: Any) -> list[Any]:
         if eqn.primitive.name in ("select_n", "clamp"):
             shape = max(map(jnp.shape, xs))
             xs = [x if jnp.shape(x) == shape else lax.broadcast(x, shape) for x in xs]
-        outs = xs if _keeps_order(eqn) else bind(eqn.primitive, eqn.params, xs)
+        outs = xs if _is_reshape(eqn) else bind(eqn.primitive, eqn.params, xs)
         made.update(zip(eqn.outvars, outs, strict=True))
     shape = max(map(jnp.shape, args))
     return [jnp.broadcast_to(read(var), shape) for var in jaxpr.outvars]
@@ -213,7 +213,7 @@ def _recipe(eqn: Any, out: Any, place: Place) -> _Recipe | None:
         dims = params["broadcast_dimensions"]
         at = {i: at[axis] for i, axis in enumerate(dims) if axis in at}
         return _Recipe(lambda x: lax.broadcast_in_dim(x, shape, dims), [_part(x, at)])
-    if _keeps_order(eqn):
+    if _is_reshape(eqn):
         before, after = ([i for i, n in enumerate(v.aval.shape) if n != 1] for v in (x, out))
         if [sizes[i] for i in before] == [out.aval.shape[i] for i in after]:
             at = {before[after.index(i)]: k for i, k in place}
@@ -238,7 +238,8 @@ def _lookup(eqn: Any, at: dict[int, int], shape: list[int]) -> _Recipe | None:
         return None
 
     def select(index: Any, *entries: Any) -> Any:
-        index = jnp.reshape(index, shape)
+        # Without the barriers, XLA would compute the index and the choice again for each use.
+        index = lax.optimization_barrier(jnp.reshape(index, shape))
         row = [n if i in rows.values() else 1 for i, n in enumerate(shape)]
         found, *later = (jnp.broadcast_to(jnp.reshape(x, row), shape) for x in entries)
         for k, entry in enumerate(later):
@@ -246,7 +247,7 @@ def _lookup(eqn: Any, at: dict[int, int], shape: list[int]) -> _Recipe | None:
         if params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
             fill = jnp.full_like(found, params["fill_value"])
             found = lax.select((index >= 0) & (index < len(entries)), found, fill)
-        return lax.optimization_barrier(found)  # Or else XLA would select again for each use.
+        return lax.optimization_barrier(found)
 
     first = {i: 0 for i in range(len(sizes)) if i not in rows}
     first |= {i: at[j] for i, j in rows.items() if j in at}

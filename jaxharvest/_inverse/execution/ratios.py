@@ -65,10 +65,13 @@ def signs(p: Polynomial, slack: Polynomial, low: Any, high: Any) -> tuple[Any, A
     """
     (_, b, a), points = padded(p), [low, high]
     if not _is(a, 0):
-        points.append(jnp.fmin(jnp.fmax(-b / (2 * a), low), high))
+        vertex = -b / (2 * a)  # It may be NaN, and `fmax` costs several selections.
+        points.append(jnp.where(vertex > low, jnp.where(vertex < high, vertex, high), low))
 
     def passes(sign: int, u: Any) -> Any:
-        errors = (times(s, jnp.sign(u)) if i == 1 else s for i, s in enumerate(slack))
+        errors = (
+            jnp.where(u < 0, -s, s) if i == 1 and not _is(s, 0) else s for i, s in enumerate(slack)
+        )
         return ~(jnp.asarray(horner(_sum(_product((sign,), p), tuple(errors)), u)) >= 0)
 
     up, down = ([passes(sign, u) for u in points] for sign in (-1, 1))

@@ -35,6 +35,11 @@ from .bodies import (
     sure_masks,
 )
 
+_FILL = (
+    "To fill `n` elements, where `n` is traced, loop over all of them and write "
+    "`x.at[t].set(jnp.where(t < n, new, x[t]))`" + OR_CUSTOM
+)
+
 
 class _WhileLoop:
     def __init__(self, op: Op) -> None:
@@ -188,7 +193,9 @@ class _WhileRule(InverseRule):
         elif isinstance(found := loop.backwards(state, free), Step):
             yield found
         else:
-            yield failure(op, [found], "its last carry does not determine its first")
+            obstacle = failure(op, [found], "its last carry does not determine its first")
+            writes = obstacle.op.name.startswith(("scatter", "dynamic_update_slice"))
+            yield obstacle._replace(remedy=_FILL) if writes and not obstacle.lossy else obstacle
 
 
 register(_WhileRule(), "while")
