@@ -9,10 +9,18 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._interpreter import fingerprint_of, holds_wide, is_concrete, transform, widened
+from .._interpreter import (
+    caught,
+    checked,
+    fingerprint_of,
+    holds_wide,
+    is_concrete,
+    transform,
+    widened,
+)
 from .._jax import Jaxpr
 from .._program import Program, inner_jaxprs, split
-from .._runtime import Remove, Sown, install_hooks
+from .._runtime import Remove, Sown, gate, install_hooks
 from .layout import Parted
 from .locating import Request, locate
 from .results import Same
@@ -121,19 +129,21 @@ class Compiled:
             found = locate(jaxpr, request)
             self.site = found[0]
             self.halves = split(jaxpr, [one.address for one in found], parted.is_ragged)
-        before, consts = _jitted(self.halves.before, parted, "before_cut")
+        before, consts = _jitted(self.halves.before, parted, request.tag, is_after=False)
         self.before = functools.partial(before, *consts)
-        self.after, self.consts = _jitted(self.halves.after, parted, "after_cut")
+        self.after, self.consts = _jitted(self.halves.after, parted, request.tag, is_after=True)
 
 
-def _jitted(closed: Jaxpr, parted: Parted, name: str) -> tuple[Any, list[Any]]:
+def _jitted(closed: Jaxpr, parted: Parted, tag: Hashable, is_after: bool) -> tuple[Any, list[Any]]:
     jaxpr, consts = _jax.closure_convert(closed)
 
     def run(*args: Any) -> list[Any]:
         # `jit` traces this again for each gate.
-        return _jax.evaluate(as_harvested(jaxpr, parted), *args)
+        outs, checks = caught(as_harvested(jaxpr, parted), args, tag, bool(gate.value.level(tag)))
+        # Before the cut, only a plant from outside can make a view fail, and it gets the check too.
+        return checked(outs, checks) if is_after else outs
 
-    run.__name__ = name
+    run.__name__ = "after_cut" if is_after else "before_cut"
     return jax.jit(run), consts
 
 

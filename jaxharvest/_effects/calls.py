@@ -14,7 +14,7 @@ from .._base import StateError, UsageError, call_or_explain, caller, is_jax_arra
 from .._frameworks import trace_state
 from .._interpreter import survey_jaxpr
 from .._runtime import Gate, Name, check_name, gate, number_fits, place, strong
-from .keys import DEFAULT_STREAM, check_not_in_jacfwd
+from .keys import DEFAULT_STREAM, INITIALISER, check_not_in_jacfwd
 from .operations import Init, Kind, StateOp
 from .run import Known, PureRun, as_leaves, current, matcher
 from .threader import Stream, Threader, with_own_keys
@@ -243,7 +243,7 @@ def next_key(stream: str = DEFAULT_STREAM, *, broadcast: bool = False) -> jax.Ar
     axes.difference_update(*(init.axes for init in inits))
     aval = _jax.type_inside(jax.typeof(run.streams.given(stream, caller())), over=axes)
     kind: Kind = "shared key" if broadcast else "key"
-    source = "an initialiser" if inits else caller()  # Equal initialisers must compare equal.
-    if not (broadcast or inits):
-        check_not_in_jacfwd(source, run.call)
+    source = INITIALISER if inits else caller()  # Equal initialisers must compare equal.
+    if not broadcast:
+        check_not_in_jacfwd(source)
     return StateOp(kind, Name((), stream), source, avals=(aval,), absolute=True)()[0]

@@ -9,7 +9,7 @@ variable's path, so making a variable changes no other draw.
 import hashlib
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from .._base import StateError, UsageError
 from .._interpreter import Extent
 
 DEFAULT_STREAM = "default"
+INITIALISER = "an initialiser"  # The source of its draws, which are the same in every lane.
 _JACFWD = jax.jacfwd(abs).__code__
 
 
@@ -53,13 +54,18 @@ class Streams:
         return folded(self.given(stream, source), np.frombuffer(digest[:8], "<u4"))
 
 
-def check_not_in_jacfwd(source: str, outermost: Any) -> None:
+def with_keys(f: Callable[..., Any], *args: Any) -> Any:
+    """Calls `f`, and marks on the stack where its streams begin."""
+    return f(*args)
+
+
+def check_not_in_jacfwd(source: str) -> None:
     """Refuses a draw for each lane of `jacfwd`, whose columns would then be of unlike functions.
 
-    Its `vmap` looks like any other, so this searches the stack, up to the function `outermost`.
+    Its `vmap` looks like any other, so this searches the stack, up to `with_keys`.
     """
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not outermost.__code__:
+    while source != INITIALISER and frame is not None and frame.f_code is not with_keys.__code__:
         if frame.f_code is _JACFWD:
             raise StateError(
                 f"`next_key` (at {source}) is under `jax.jacfwd` or `jax.hessian`, whose `vmap` "

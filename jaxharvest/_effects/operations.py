@@ -18,6 +18,7 @@ from .._base import StateError
 from .._interpreter import computes_alike, defer, may_defer
 from .._jax import Aval, Jaxpr
 from .._runtime import SCOPED, Name, sow_effect
+from .keys import check_not_in_jacfwd
 
 Kind = Literal[
     "read",
@@ -127,6 +128,8 @@ def _transpose(*_: Any, operation: StateOp) -> Any:
 
 
 def _batch(axis_data: Any, args: Any, dims: Any, operation: StateOp) -> Any:
+    if operation.kind == "key":  # With a cached trace, `next_key` did not run.
+        check_not_in_jacfwd(operation.source)
     if may_defer():
         return defer(operation, axis_data, args, dims)
     # Only to learn which results have lanes. The handler runs the real `vmap`.

@@ -45,6 +45,7 @@ from .._interpreter import (
     Tally,
     Use,
     as_jax_array,
+    catching,
     checked,
     explicit_mesh,
     interpret,
@@ -66,7 +67,7 @@ from .._runtime import (
     placed,
     strong,
 )
-from .keys import Streams, check_not_in_jacfwd, counter, most_draws
+from .keys import Streams, check_not_in_jacfwd, counter, most_draws, with_keys
 from .operations import Init, StateOp
 from .threader import Reached, Stream, Threader, Variable, with_own_keys, within_devices
 
@@ -153,7 +154,8 @@ class PureRun:
         self._sources: dict[str, str] = {}
         self._draws: dict[Stream, float] = collections.defaultdict(int)  # At most, so far.
         self._axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-        self._frame = Frame(Context(Threader()))
+        self._frame = Frame(Context(Threader(catches=True)))
+        self._checks: list[Check] = []  # Those of the plants inside.
         self._trees: dict[str, Any] = {}  # Of those that have a cell.
         self._initial: dict[str, list[Any]] = {}
         self._written: set[str] = set()
@@ -172,7 +174,7 @@ class PureRun:
         self._outer = gate.value, place.get()
         try:
             with Setting(_running, self), guarding(), gate(opened), placed(Place((), self._learn)):
-                return interpret(self._frame, f, self._prepare)
+                return with_keys(interpret, self._frame, f, self._prepare)
         finally:
             if (
                 self.listed and self._made_in_a_trace
@@ -186,7 +188,8 @@ class PureRun:
             leaves = self._initial.get(path, cell.initial) if initial else cell.leaves
             made = self.has_value(path) or self._is_made(path)
             found.update(self.if_made(path, tree.unflatten(leaves), made))
-        return found
+        written = {path: x for path, x in found.items() if path in self._written}
+        return {**found, **checked(written, self._checks)} if written else found
 
     def _is_made(self, path: str) -> Any:
         """Whether the program has made or set a variable by now. It may be traced."""
@@ -279,7 +282,8 @@ class PureRun:
                         self._made_in_a_trace |= key not in self._trees and not outermost.direct
                         self._open_variable(key, tally, outermost.direct)
                 self._check_loops(outermost.survey)
-            yield
+            with catching(frame, outermost.survey, self._checks):
+                yield
         for key in outermost.survey:
             if isinstance(key, str | Reached):
                 self._settle(key if isinstance(key, str) else key.path)
@@ -307,7 +311,7 @@ class PureRun:
     def _open_stream(self, frame: Frame, stream: Stream, tally: Tally) -> None:
         for use in tally.uses:
             if use.info.kind == "key" and use.lanes:  # With a cached trace, `next_key` did not run.
-                check_not_in_jacfwd(use.info.source, self.call)
+                check_not_in_jacfwd(use.info.source)
             if use.info.replayed:
                 raise _replayed(use.info)
         if stream not in frame.cells:

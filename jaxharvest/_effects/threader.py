@@ -15,6 +15,7 @@ from .._base import StateError
 from .._interpreter import (
     Claim,
     Context,
+    Failure,
     Frame,
     Handler,
     Key,
@@ -24,13 +25,15 @@ from .._interpreter import (
     SharedCells,
     Tally,
     as_jax_array,
+    catch,
+    claim_failure,
     is_inexact,
     survey_equation,
     survey_jaxpr,
     walk,
 )
 from .._jax import Aval, Jaxpr, Params
-from .._runtime import OURS, Replay, conform, gate, sow_effect
+from .._runtime import OURS, VARIABLES, Replay, conform, gate, sow_effect
 from .keys import counter, folded, following, most_draws, nth
 from .operations import StateOp, state_p
 
@@ -96,10 +99,12 @@ class Threader(Handler):
     Attributes:
         only: The kind to handle, for code that threads it apart from `pure`. None means all.
         scope: What the `nest`s around that code will put in front of its names.
+        catches: Whether it gathers the failures of plants, which `pure` shows in its variables.
     """
 
     only: Literal["variables", "keys", None] = None
     scope: tuple[str, ...] = ()
+    catches: bool = False
 
     policy = Policy(
         stateless=False,
@@ -117,7 +122,7 @@ class Threader(Handler):
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not state_p:
-            return None
+            return claim_failure(VARIABLES, primitive, params, avals) if self.catches else None
         operation = params["operation"]
         key: Key
         if operation.is_key:
@@ -137,6 +142,8 @@ class Threader(Handler):
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         key, operation = claim.key, claim.info
+        if type(key) is Failure:
+            return catch(frame, key, params, args[0])
         if operation.assumed is not None:
             return [conform(frame.consts[key], aval) for aval in operation.avals]
         if operation.is_key:

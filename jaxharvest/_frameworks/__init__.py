@@ -8,5 +8,5 @@ from .layers import LayerCall, input_of, running_layer, unrewritten
 from .loans import Loan, guarding, install_adapters, sharing_updates, trace_state, watched
 from .reach import attributes, callees, is_users, reachable, variables
 from .registry import folders, frameworks, refuse_torch
-from .scoping import Member, OperationScope, Path, add_scopes, call_member
+from .scoping import Member, OperationScope, Path, add_scopes, call_member, unscoped_members
 from .values import mask_of, with_mask

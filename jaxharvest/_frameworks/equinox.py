@@ -1,5 +1,6 @@
 """Equinox. Its modules are immutable pytrees, so they need only scopes with their paths."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax
 from .._jax import Monkeypatch
 from .layers import as_layer
 from .registry import Framework, Wrapper
-from .scoping import Member, original_class, scoped_class
+from .scoping import Member, methods_of, original_class, scoped_class
 
 
 class _Equinox(Framework):
@@ -40,6 +41,13 @@ class _Equinox(Framework):
 
         holds_layers = any(map(_is_layer, jax.tree.leaves([model], _is_layer)))
         return visit(model, ()) if holds_layers else model
+
+    def members(self, model: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+        for keys, x in jax.tree.leaves_with_path(model, lambda x: x is not model and _is_layer(x)):
+            if keys and _is_layer(x):
+                if methods_of(original_class(x), eqx.Module):
+                    yield jax.tree_util.keystr((*path, *keys), simple=True, separator="/"), x
+                yield from self.members(x, (*path, *keys))
 
 
 def _is_layer(node: Any) -> bool:

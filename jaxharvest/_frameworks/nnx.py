@@ -13,7 +13,7 @@ from flax import nnx
 from .._base import is_jax_array, partition
 from .loans import refusal
 from .registry import Framework, Terms, Update
-from .scoping import Member, original_class, scoped_class
+from .scoping import Member, methods_of, original_class, scoped_class
 
 _STATE = "_pytree__state"
 _lending = threading.Lock()
@@ -89,16 +89,26 @@ class _NNX(Framework):
             if isinstance(node, dict | nnx.Pytree):  # A clone's keys are sorted.
                 old, new = (x if isinstance(x, dict) else vars(x) for x in (original, node))
                 new.update((key, new.pop(key)) for key in list(old) if key in new)
-            if _is_module(node) and not isinstance(node, nnx.List | nnx.Dict):
+            if _is_layer(node):
                 member = Member(original_class(model), "/".join(map(str, path)))
                 pytree = node._pytree__is_pytree  # A subclass does not inherit it.
                 kind = scoped_class(original_class(node), member, nnx.Module, None, pytree=pytree)
                 object.__setattr__(node, "__class__", kind)
         return copy
 
+    def members(self, model: Any) -> Iterator[tuple[str, Any]]:
+        if any(map(_is_module, jax.tree.leaves([model], _is_module))):
+            for path, node in nnx.iter_graph(model, graph=True):
+                if _is_layer(node) and methods_of(original_class(node), nnx.Module):
+                    yield "/".join(map(str, path)), node
+
 
 def _is_module(node: Any) -> bool:
     return isinstance(node, nnx.Module)
+
+
+def _is_layer(node: Any) -> bool:
+    return _is_module(node) and not isinstance(node, nnx.List | nnx.Dict)
 
 
 def _is_variable(node: Any) -> bool:

@@ -104,6 +104,10 @@ class Framework:
     def add_scopes(self, model: Any) -> Any:
         return model
 
+    def members(self, model: Any) -> Iterable[tuple[str, Any]]:
+        """The modules to which `add_scopes` gives scopes, with their paths."""
+        return ()
+
 
 def frameworks() -> list[Framework]:
     return [_adapter(theirs) for theirs in _ADAPTERS if sys.modules.get(theirs)]

@@ -3,18 +3,21 @@
 import copy
 import functools
 import inspect
+import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from .. import _jax
 from .layers import call_layer
+from .reach import reachable
 from .registry import frameworks, refuse_torch
 
 T = TypeVar("T")
+_NUMBER = re.compile(r"\d+")
 
 
 def add_scopes(model: T) -> T:
@@ -111,6 +114,19 @@ def original_class(module: Any) -> type:
     return _RECIPES[type(module)][0][0] if type(module) in _RECIPES else type(module)
 
 
+@functools.lru_cache(maxsize=4096)
+def methods_of(kind: type, base: type) -> dict[str, Any]:
+    """Those that get a scope: `__call__`, and the public ones that `base` lacks."""
+    names = (name for name in dir(kind) if name == "__call__" or not name.startswith("_"))
+    found = {name: inspect.getattr_static(kind, name, None) for name in names}
+    return {
+        name: x
+        for name, x in found.items()
+        if callable(x) and hasattr(type(x), "__get__")
+        if not isinstance(x, staticmethod) and name not in dir(base)
+    }
+
+
 # One class for each place, so that two scoped copies of a model have one pytree structure.
 @functools.cache
 def scoped_class(
@@ -121,17 +137,12 @@ def scoped_class(
     **options: Any,
 ) -> type:
     """A subclass whose methods, but for those of the framework's `base`, run under a path."""
-    names = [name for name in dir(kind) if name == "__call__" or not name.startswith("_")]
-    methods = {name: inspect.getattr_static(kind, name, None) for name in names}
     namespace = {}
-    for name, method in methods.items():
-        binds = callable(method) and hasattr(type(method), "__get__")
-        if not binds or isinstance(method, staticmethod) or name in dir(base):
-            continue
+    for name, method in methods_of(kind, base).items():
         inner = unwrap(method) if unwrap else method
         if member.path:
             # A further method gives another kind of value, so it needs a name of its own.
-            further = name != "__call__" and "__call__" in methods
+            further = name != "__call__" and "__call__" in dir(kind)
             namespace[name] = _scoped(inner, member._replace(method=name * further))
         elif inner is not method:
             namespace[name] = inner
@@ -185,3 +196,32 @@ def call_member(
     scope.member = member
     with jax.named_scope(scope):
         return call_layer(scope, f, args, kwargs, method)
+
+
+def unscoped_members(root: Any) -> Iterator[tuple[list[str], list[str]]]:
+    """Finds the models in reach of `root` that have gained submodules since `add_scopes`.
+
+    For each, it yields the scopes that the model has, and the paths that have none.
+    """
+    kinds = {recipe[0][1].root for recipe in list(_RECIPES.values())}
+    holders = tuple(kind for framework in frameworks() for kind in framework.holders)
+    for model in reachable(root, holders, functions=True) if kinds else ():
+        if (kind := original_class(model)) not in kinds or _member_of(model).path:
+            continue
+        try:
+            members = [pair for framework in frameworks() for pair in framework.members(model)]
+        except Exception:  # It may be a stray list or dict, which cannot be flattened.
+            continue
+        owned = [(path, _member_of(module)) for path, module in members if path]
+        # A new item moves those after it in a list, so numbers do not count.
+        scopes = [
+            own.path
+            for path, own in owned
+            if own.root is kind and _NUMBER.sub("", own.path) == _NUMBER.sub("", path)
+        ]
+        if scopes and (new := [path for path, own in owned if not own.path]):
+            yield scopes, new
+
+
+def _member_of(module: Any) -> Member:
+    return _RECIPES[type(module)][0][1] if type(module) in _RECIPES else Member(object, "")

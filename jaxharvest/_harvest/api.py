@@ -114,7 +114,7 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
         if fusion and plants is None and fusion.applies():
             out, values, _ = fusion.run(lambda: f(*args, **kwargs))
             return out, nested(values)
-        ledger = Ledger(parsed, plants, reaps, direct=True)
+        ledger = Ledger(parsed, plants, reaps, direct=True, catches=True)
         out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs), may_stop and ends_in_jit(f))
         return ledger.checked(out, nested(ledger.reaped()))
 

@@ -16,6 +16,7 @@ from .. import _jax
 from .._base import UnsupportedError, pytree
 from .._interpreter import (
     Claim,
+    Failure,
     Frame,
     Handler,
     Lane,
@@ -24,6 +25,8 @@ from .._interpreter import (
     Settings,
     as_index,
     as_jax_array,
+    catch,
+    claim_failure,
     explicit_mesh,
     nan_unless,
     on_mesh,
@@ -134,11 +137,15 @@ class Cell(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Harvester(Handler):
-    """Handles the sites of a tag, then `passes` them on to an outer harvest or consumes them."""
+    """Handles the sites of a tag, then `passes` them on to an outer harvest or consumes them.
+
+    If it `catches`, the failures of the tag's views become checks of the harvest.
+    """
 
     tag: Hashable
     exclusive: bool
     passes: bool
+    catches: bool = False
 
     @functools.cached_property
     def policy(self) -> Policy:  # type: ignore[override]
@@ -155,7 +162,7 @@ class Harvester(Handler):
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
         if primitive is not sow_p and primitive is not echo_p:
-            return None
+            return claim_failure(self.tag, primitive, params, avals) if self.catches else None
         sown = params["sown"]
         if sown.tag != self.tag:
             return Claim(None, sown) if self.exclusive else None
@@ -172,6 +179,8 @@ class Harvester(Handler):
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
+        if type(claim.key) is Failure:
+            return catch(frame, claim.key, params, args[0], self.passes)
         plan = frame.consts.get(claim.key)
         if plan is not None and plan.only_passes:
             count = len(claim.info.avals)
@@ -227,7 +236,7 @@ def _execute(
         is_computed = sown.rounding is Rounding.KEPT_BESIDE and type(action.plant) is FunctionPlant
         if is_computed and any(map(operator.is_not, new, leaves)):
             raise rounds("a plant that computes with it")
-        new = new if plan.in_range is None else nan_unless(plan.in_range, new)
+        new = new if plan.in_range is None else nan_unless(plan.in_range, new, only_scales=True)
         new = [conform(x, aval) for x, aval in zip(new, execution.avals, strict=True)]
         pairs = zip(new, leaves, strict=True)
         leaves = [copied(x) if plan.copies and x is not old else x for x, old in pairs]

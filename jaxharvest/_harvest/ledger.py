@@ -16,11 +16,13 @@ from .._host import shadowing
 from .._interpreter import (
     Check,
     Context,
+    Failure,
     Finished,
     Frame,
     Outermost,
     Survey,
     Tally,
+    catching,
     checked,
     current,
     explicit_mesh,
@@ -41,6 +43,7 @@ from .._runtime import (
     INVERTED,
     REVERSED,
     TRANSPOSED,
+    VARIABLES,
     Gate,
     Level,
     Misfit,
@@ -83,14 +86,18 @@ class Ledger:
         reaps: bool = True,
         lenient: bool = False,
         direct: bool = False,
+        catches: bool = False,
     ) -> None:
-        """With `direct`, plain sites get no record: see `direct.py`."""
+        """With `direct`, plain sites get no record: see `direct.py`.
+
+        With `catches`, a view that fails does not raise, so the results must go through `checked`.
+        """
         self.options, self._reaps, self._lenient = options, reaps, lenient
         self._matcher = Matcher(options, plants)
         self._outer: Gate = gate.value
         self._place = place.get()._replace(in_plant=True)
         passes = not reaps and bool(self._outer.level(options.tag))
-        self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes)))
+        self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes, catches)))
         self._passes, self._passes_integers = passes, False
         self._fits: dict[Any, Any] = {}  # For each site, whether its plant's traced parts fit.
         self.token: Any = None
@@ -163,6 +170,8 @@ class Ledger:
             return out, reaps
         inputs = [x for r in self.records.values() if r.planter for x in r.planter.moving_parts()]
         with self.like_sites():
+            for check in self._checks if self._outer.state and self._matcher.plants else ():
+                require(check, VARIABLES)  # The caller may drop the results and keep those.
             arrays = partition(out, is_jax_array, _is_model)[0]
             if out is not None and not has_nan(arrays) and has_nan(jax.tree.leaves(reaps)):
                 for check in self._checks:  # The NaN of the reaps does not speak for `out`.
@@ -278,7 +287,8 @@ class Ledger:
         with gate(self._outer), placed(self._place), on_mesh(mesh), widened(self._wide):
             with on_mesh(frame.mesh):
                 # Echoes come last, since they need to know how their sites ran.
-                for key in sorted(filter(None, equation.survey), key=lambda k: type(k) is Echoes):
+                keys = (key for key in equation.survey if key and type(key) is not Failure)
+                for key in sorted(keys, key=lambda key: type(key) is Echoes):
                     tally = equation.survey[key]
                     with blame(sown := tally.uses[0].info.sown):
                         if type(key) is Echoes:
@@ -291,7 +301,8 @@ class Ledger:
                                 self._fits[key] = record.planter.fits
                 if self._fits and self._passes:
                     self._spoil_others(frame, equation.survey)
-            yield
+            with catching(frame, equation.survey, self._checks):
+                yield
 
     def _spoil_others(self, frame: Frame, survey: Survey) -> None:
         """Shows a plant's miss at the sites of an outer harvest, where an `argmax` may hide it."""

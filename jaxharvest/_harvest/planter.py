@@ -7,7 +7,19 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._interpreter import Check, Frame, Tally, Use, all_of, differentiable, is_inexact, staged_in
+from .._interpreter import (
+    PRINTING,
+    Check,
+    Frame,
+    Staged,
+    Tally,
+    Use,
+    all_of,
+    differentiable,
+    is_inexact,
+    staged_in,
+)
+from .._program import Program
 from .._runtime import TICKET_SIZE, Layout, Misfit, describe, unlike
 from .executions import Executions
 from .handler import Action, Echoes, Signature, SitePlan
@@ -168,6 +180,9 @@ class Planter:
             self._spoil_site(steps, target.layout)
         new = steps.whole if steps else other
         self._fitted[signature] = use, new
+        if use.info.sown.differentiated and not isinstance(self.plant, OnGrad):
+            for function in staged_in(new):
+                _check_prints(function)
         if self._echoed:
             pairs = zip(staged_in(known), staged_in(new), strict=False)
             self._unsteady |= not all(a.computes_as(b) for a, b in pairs)
@@ -210,6 +225,29 @@ class Planter:
                 f"it has {len(reads)} leading axes, and a plant can address {TICKET_SIZE}."
             )
         return reads if any(reads) else ()
+
+
+def _check_prints(function: Staged) -> None:
+    """A plant's derivative prints nothing, so a print that only its rules hold would be lost."""
+
+    def prints(jaxpr: Any) -> set[str]:
+        eqns = (eqn for _, _, eqn in Program(jaxpr).equations())
+        return {_jax.describe_print(eqn) for eqn in eqns if eqn.primitive.name in PRINTING}
+
+    if not function.has_rules:
+        return
+    jaxpr, count = _jax.close(function.program.jaxpr), len(function.consts)
+    moving = [i >= count and is_inexact(aval) for i, aval in enumerate(jaxpr.in_avals)]
+    try:
+        derivative, _ = _jax.jvp_jaxpr(jaxpr, moving, False)
+    except Exception:  # If that is needed, the echo will say so.
+        return
+    for what in sorted(prints(derivative) - prints(jaxpr))[:1]:
+        raise Misfit(
+            f"its plant has {what} in a JVP or forward rule, which a derivative inside the `plant` "
+            "runs several times or never. Print in the function itself or in a backward rule, or "
+            "differentiate outside the `plant`."
+        )
 
 
 def ran_again(consequence: str) -> str:

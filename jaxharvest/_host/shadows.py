@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._base import OUR_FOLDER, Setting, usual_promotion
+from .._base import OUR_FOLDER, Setting, UnsupportedError, caller, usual_promotion
 from .._jax import Aval, Hook, NeededBy
 from .digits import is_rounded, needs_64_bits
 from .follower import may_change, twin_of
@@ -30,10 +30,13 @@ from .proxies import BINARY, link_of, plain, substituted
 from .steps import WideStep, as_bits, wide_p
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_PROPERTIES = ("T", "mT", "real", "imag")
+# All that NumPy's arrays share with JAX's, and that give an array.
 _METHODS = (
     *("sum", "mean", "std", "var", "min", "max", "ptp", "prod", "cumsum", "cumprod", "dot", "clip"),
     *("round", "argmin", "argmax", "argsort", "searchsorted", "astype", "copy", "reshape", "ravel"),
-    *("flatten", "squeeze", "transpose", "swapaxes", "repeat", "take", "diagonal", "trace"),
+    *("flatten", "squeeze", "transpose", "swapaxes", "repeat", "take", "diagonal", "trace", "view"),
+    *("all", "any", "argpartition", "choose", "compress", "conj", "conjugate"),
 )
 
 
@@ -55,6 +58,7 @@ class Shadow(NamedTuple):
 class _Table:
     shadows: dict[int, tuple[Any, Shadow]] = dataclasses.field(default_factory=dict)
     patches: contextlib.ExitStack | None = None
+    is_closed: bool = False  # A copy of the context, such as an asyncio task's, may outlive it.
 
 
 _open: contextvars.ContextVar[tuple[_Table, tuple[Any, ...]] | None]
@@ -64,11 +68,12 @@ _open = contextvars.ContextVar("shadows", default=None)
 @contextlib.contextmanager
 def shadowing(plants: Any = None) -> Iterator[None]:
     """A block in which arrays may have shadows. `plants` has the digits of what is planted."""
-    table, outer = _open.get() or (_Table(), ())
+    table, outer = opened if (opened := _open.get()) and not opened[0].is_closed else (_Table(), ())
     try:
         with Setting(_open, (table, (*outer, plants))):
             yield
     finally:
+        table.is_closed |= not outer
         if not outer and table.patches:
             table.patches.close()
             table.shadows.clear()
@@ -80,7 +85,7 @@ def shadow_of(x: Any) -> Shadow | None:
 
 
 def _with_shadow(array: Any, shadow: Shadow) -> Any:
-    if opened := _open.get():
+    if (opened := _open.get()) and not opened[0].is_closed:
         table, key = opened[0], id(array)
         if table.patches is None:
             table.patches = contextlib.ExitStack()
@@ -117,10 +122,10 @@ def like_host(new: Any, old: Any, is_replaced: bool) -> Any:
 
 def widened(x: Any) -> Any:
     """A float of a site, made to compute in 64 bits beside numbers and NumPy arrays."""
-    if jax.typeof(x).dtype != np.float32:
+    if (dtype := jax.typeof(x).dtype) not in (np.float32, np.complex64):
         return x
     with jax.enable_x64(True):
-        aval = jax.typeof(x).update(dtype=np.dtype(np.float64))
+        aval = jax.typeof(x).update(dtype=np.promote_types(dtype, np.float64))
     return _with_shadow(jnp.copy(x), Shadow(aval))
 
 
@@ -208,15 +213,17 @@ def _patched(f: Callable[..., Any], compares: bool = False) -> Callable[[Any], A
             if compares and not isinstance(shadow.bits, jax.Array) and _is_ordinary(args[0]):
                 return _with_shadow(out := original(x, *args), Shadow(jax.typeof(out)))
             out = in_64_bits(f, x, *args, **kwargs)
-            if out is None:
-                return original(x, *args, **kwargs)
-            # NumPy reads a concrete array unseen, so one that needs its digits must be NumPy's.
-            whole = None if isinstance(out, jax.core.Tracer) else _whole(out)
-            return whole if needs_64_bits(whole) else out
+            return original(x, *args, **kwargs) if out is None else _kept(out)
 
         return method
 
     return wrap
+
+
+def _kept(out: Any) -> Any:
+    """NumPy reads a concrete array unseen, so one that needs its digits must be NumPy's."""
+    whole = None if isinstance(out, jax.core.Tracer) else _whole(out)
+    return whole if needs_64_bits(whole) else out
 
 
 def _whole(x: Any) -> Any:
@@ -251,8 +258,34 @@ def _rows(original: Any) -> Any:
     return rows
 
 
-def _transposed(original: property) -> property:
-    return property(_patched(operator.attrgetter("T"))(original.fget))
+def _property(name: str, original: property) -> property:
+    return property(_patched(operator.attrgetter(name))(original.fget))
+
+
+def _divmod(is_reflected: bool, original: Any) -> Any:
+    def divided(x: Any, y: Any) -> Any:
+        if shadow_of(x) is None or not _is_users(sys._getframe(1)):
+            return original(x, y)
+        pair = (y, x) if is_reflected else (x, y)
+        outs = tuple(in_64_bits(f, *pair) for f in (operator.floordiv, operator.mod))
+        return original(x, y) if any(out is None for out in outs) else tuple(map(_kept, outs))
+
+    return divided
+
+
+def _sort(original: Any) -> Any:
+    def sort(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if (shadow := shadow_of(x)) is None or not _is_users(sys._getframe(1)):
+            return original(x, *args, **kwargs)
+        if isinstance(shadow.unplanted, np.ndarray):
+            raise UnsupportedError(
+                f"`.sort()` (at {caller()}) sorts a sown NumPy array in place, but a traced plant "
+                "has made that a JAX array, which cannot change. Write `x = x[x.argsort()]`."
+            )
+        out = in_64_bits(jnp.sort, x, *args, **kwargs)
+        return original(x, *args, **kwargs) if out is None else _kept(out)
+
+    return sort
 
 
 def _converted(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -266,12 +299,15 @@ def _patches() -> list[_jax.Monkeypatch]:
         return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
 
     wraps: dict[str, Any] = {name: _patched(named(name)) for name in _METHODS}
-    for name in (*BINARY, *_COMPARISONS, "neg", "pos", "abs", "getitem"):
+    for name in (*BINARY, *_COMPARISONS, "neg", "pos", "abs", "invert", "getitem"):
         f = getattr(operator, f"__{name}__")
         wraps[f"__{name}__"] = _patched(f, name in _COMPARISONS)
         if name in BINARY:
             wraps[f"__r{name}__"] = _patched(lambda x, y, f=f: f(y, x))
-    wraps.update(__round__=_patched(round), __iter__=_rows, __int__=_integer, T=_transposed)
+    wraps.update(__round__=_patched(round), __iter__=_rows, __int__=_integer, sort=_sort)
+    wraps.update({name: functools.partial(_property, name) for name in _PROPERTIES})
+    wraps["__divmod__"] = functools.partial(_divmod, False)
+    wraps["__rdivmod__"] = functools.partial(_divmod, True)
     return [*_jax.patch_array_methods(wraps), _jax.patch_asarray(_converted)]
 
 

@@ -57,17 +57,35 @@ class Wide(NamedTuple):
 
     @property
     def has_bits(self) -> bool:
-        return self.result is not None and self.result.dtype == np.float64
+        return self.result is not None and self.result.dtype in (np.float64, np.complex128)
 
 
 def _bits(x: Any) -> Any:
-    """A float64 array as pairs of integers, which any jaxpr can hold."""
-    return np.array(x, np.float64, order="C")[..., None].view(np.uint32)
+    """A float64 or complex128 array as integers on a last axis, which any jaxpr can hold."""
+    dtype = np.complex128 if np.iscomplexobj(x) else np.float64
+    return np.array(x, dtype, order="C")[..., None].view(np.uint32)
+
+
+def _bits_aval(shape: Sequence[int], dtype: Any) -> Aval:
+    return jax.core.ShapedArray((*shape, 4 if dtype.kind == "c" else 2), np.uint32)
+
+
+def _to_bits(x: Any) -> Any:
+    if x.dtype.kind == "c":
+        return jnp.concatenate([_to_bits(x.real), _to_bits(x.imag)], -1)
+    return lax.bitcast_convert_type(lax.stop_gradient(x), np.uint32)
+
+
+def _from_bits(bits: Any, dtype: Any) -> Any:
+    if bits.shape[-1] == 4:
+        return lax.complex(*(_from_bits(part, np.float64) for part in jnp.split(bits, 2, -1)))
+    return lax.bitcast_convert_type(bits, dtype)
 
 
 def as_bits(x: Any) -> Any:
-    """The `_bits` of a host value, or None if it is no float64."""
-    return _bits(x) if x is not None and np.result_type(x) == np.float64 else None
+    """The `_bits` of a host value, or None if it is no float of 64 bits."""
+    is_wide = x is not None and np.result_type(x) in (np.float64, np.complex128)
+    return _bits(x) if is_wide else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -100,7 +118,7 @@ class HostStep:
 
     @property
     def avals(self) -> list[Aval]:
-        bits = jax.core.ShapedArray((*self.exact.shape, 2), np.uint32)
+        bits = _bits_aval(self.exact.shape, self.exact.dtype)
         return [jax.typeof(self.exact), *[bits] * self.gives_bits]
 
     def bits_among(self, xs: Sequence[Any]) -> dict[int, Any]:
@@ -116,13 +134,12 @@ class HostStep:
         with jax.enable_x64(True):
             for i, aval in enumerate(self.wide.jaxpr.in_avals):
                 whole = self.wide.operands[i]
-                whole = lax.bitcast_convert_type(bits[i], np.float64) if i in bits else whole
+                whole = _from_bits(bits[i], np.float64) if i in bits else whole
                 operands.append(_with_digits(xs[i], whole, aval))
             (out,) = _jax.evaluate(self.wide.jaxpr, *operands)
             if not self.gives_bits:
                 return [self._as_twin(out)]
-            whole = lax.stop_gradient(_jax.convert(out, np.dtype(np.float64), False))
-            return [self._as_twin(out), lax.bitcast_convert_type(whole, np.uint32)]
+            return [self._as_twin(out), _to_bits(_jax.convert(out, self.wide.result.dtype, False))]
 
     def _as_twin(self, x: Any) -> Any:
         aval = jax.typeof(self.exact)
@@ -212,19 +229,18 @@ class WideStep:
         (aval,) = self.jaxpr.out_avals
         with jax.enable_x64(False):
             twin = aval.update(dtype=jax.dtypes.canonicalize_dtype(aval.dtype))
-        bits = jax.core.ShapedArray((*aval.shape, 2), np.uint32)
-        return [twin, bits] if aval.dtype in (np.float64, np.int64) else [twin]
+        return [twin] if twin.dtype == aval.dtype else [twin, _bits_aval(aval.shape, aval.dtype)]
 
     def computed_in_jax(self, *xs: Any) -> list[Any]:
         avals, (twin, *has_bits) = self.jaxpr.in_avals, self.avals
         bits, operands = dict(zip(self.takes_bits, xs[len(avals) :], strict=True)), []
         with jax.enable_x64(True):
             for i, aval in enumerate(avals):
-                whole = lax.bitcast_convert_type(bits[i], aval.dtype) if i in bits else None
+                whole = _from_bits(bits[i], aval.dtype) if i in bits else None
                 operands.append(_with_digits(xs[i], whole, aval))
             (out,) = _jax.evaluate(self.jaxpr, *operands)
             out = jnp.asarray(out)
-            own = [lax.bitcast_convert_type(lax.stop_gradient(out), np.uint32) for _ in has_bits]
+            own = [_to_bits(out) for _ in has_bits]
             return [_jax.convert(out, twin.dtype, twin.weak_type), *own]
 
 

@@ -1,6 +1,7 @@
 """One interpreter for every handler. It knows nothing of `sow`. See docs/architecture.md."""
 
 from .branches import every_branch, needs_own_rule
+from .catchers import Failure, catch, catching, caught, claim_failure
 from .channels import Cursor, Feed, as_index, as_jax_array, join, take_row
 from .claims import Claim, Key, Lane, Need, Operands, RowRange, Survey, Tally, Use
 from .deferred import batch, batch_now, defer, deferred_vmap_p, may_defer, trace_lane, vmap
@@ -40,11 +41,11 @@ from .rewriting import RewrittenBody, in_avals, rewrite, trace_trees
 from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened
-from .showing import loses_nan
 from .staging import Staged, computes_alike, differentiable, fingerprint_of, stage, staged_in
 from .stopping.outermost import Finished, handle_abridged, handle_last
 from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr
 from .trace import (
+    PRINTING,
     HandlerTrace,
     Outermost,
     beneath_handlers,

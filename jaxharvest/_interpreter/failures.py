@@ -7,7 +7,7 @@ say why.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -119,26 +119,31 @@ def all_of(checks: Sequence[Check]) -> Any:
     return functools.reduce(operator.and_, (ok.all() if ok.ndim else ok for ok, _ in checks))
 
 
-def nan_unless(ok: Any, arrays: Sequence[Any]) -> list[Any]:
-    """`ok` is over the first axes. It scales and does not select, so derivatives are NaN too."""
+def nan_unless(ok: Any, arrays: Sequence[Any], only_scales: bool = False) -> list[Any]:
+    """`ok` is over the first axes. It scales and does not select, so derivatives are NaN too.
 
-    def scaled(x: Any) -> Any:
-        if jnp.issubdtype(x.dtype, np.complexfloating):  # Or an infinite part would turn NaN.
-            return lax.complex(scaled(x.real), scaled(x.imag))
-        one, nan = (np.full(ok.shape, value, x.dtype) for value in (1, np.nan))
-        factor = lax.select(ok, one, nan)
+    XLA turns a product with a cast mask into a select, which keeps its zeros. So NaN is added too.
+    """
+
+    def or_nan(value: float, x: Any) -> Any:
+        out = lax.select(ok, *(np.full(ok.shape, one, x.dtype) for one in (value, np.nan)))
         if 0 < ok.ndim < x.ndim:
-            factor = lax.expand_dims(factor, range(ok.ndim, x.ndim))
-        weak = jax.typeof(x).weak_type
-        return lax.mul(x, _jax.convert(factor, x.dtype, True) if weak else factor)
+            out = lax.expand_dims(out, range(ok.ndim, x.ndim))
+        return _jax.convert(out, x.dtype, True) if jax.typeof(x).weak_type else out
 
-    return [scaled(x) if is_inexact(x) else x for x in arrays]
+    def marked(x: Any) -> Any:
+        if jnp.issubdtype(x.dtype, np.complexfloating):  # Or an infinite part would turn NaN.
+            return lax.complex(marked(x.real), marked(x.imag))
+        scaled = lax.mul(x, or_nan(1, x))
+        return scaled if only_scales else lax.add(scaled, or_nan(-0.0, x))
+
+    return [marked(x) if is_inexact(x) else x for x in arrays]
 
 
-def require(check: Check) -> None:
-    """Raises if the check fails: now, or else when the program runs."""
+def require(check: Check, *catchers: Hashable) -> None:
+    """Raises if the check fails: now, or else when the program runs. See also `catchers.py`."""
     for ok, message in undecided([check]):
-        _require_p.bind(ok, message=message)
+        require_p.bind(ok, message=message, catchers=catchers)
 
 
 def _raise_unless(ok: Any, *, message: str) -> None:
@@ -146,7 +151,7 @@ def _raise_unless(ok: Any, *, message: str) -> None:
         raise SiteError(message)
 
 
-def _call_back(ok: Any, *, message: str) -> list[Any]:
+def _call_back(ok: Any, *, message: str, **_: Any) -> list[Any]:
     complain = functools.partial(_raise_unless, message=message)
     if isinstance(ok, jax.core.Tracer):
         lax.cond(ok.all(), lambda: None, lambda: jax.debug.callback(complain, ok))
@@ -161,11 +166,11 @@ def callback_effects() -> Any:
     return _jax.trace(lambda: [jax.debug.callback(print)][:0], []).effects
 
 
-_require_p = Primitive("require")
-_jax.define_by(_require_p, _call_back)
-_jax.define_checkify(_require_p, _jax.check_rule)
-_require_p.def_effectful_abstract_eval(lambda ok, message: ([], callback_effects()))
-batching.primitive_batchers[_require_p] = lambda args, _, **kw: (_require_p.bind(*args, **kw), [])
+require_p = Primitive("require")
+_jax.define_by(require_p, _call_back)
+_jax.define_checkify(require_p, _jax.check_rule)
+require_p.def_effectful_abstract_eval(lambda ok, **_: ([], callback_effects()))
+batching.primitive_batchers[require_p] = lambda args, _, **kw: (require_p.bind(*args, **kw), [])
 
 
 # guard_p: (flag, *integers, *one operand for each message) -> (flag, *integers)

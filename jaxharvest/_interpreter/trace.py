@@ -397,14 +397,15 @@ def _transform(jaxpr: Jaxpr, handler: Handler, args: list[Any]) -> list[Any]:
 
 # Code that runs a second time
 
+PRINTING = ("debug_callback", "debug_print")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Unprint(Handler):
     policy: Policy = Handler.policy
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        printing = primitive.name in ("debug_callback", "debug_print")
-        return Claim(None, "A debug callback") if printing else None
+        return Claim(None, "A debug callback") if primitive.name in PRINTING else None
 
     def apply(
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]

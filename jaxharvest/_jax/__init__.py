@@ -144,6 +144,7 @@ from .sources import (
     JAX_FOLDER,
     call_name,
     closed_over,
+    describe_print,
     is_callback_or_policy,
     is_jax_code,
     is_jax_function,

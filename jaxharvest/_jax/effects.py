@@ -124,7 +124,7 @@ def check_under_checkify(ok: Any, message: str) -> None:
     _check_p.bind(ok, message=message)
 
 
-def check_rule(enabled: Any, ok: Any, *, message: str) -> Any:
+def check_rule(enabled: Any, ok: Any, *, message: str, **_: Any) -> Any:
     """The `checkify` rule of a primitive with no results, which asserts its operand."""
     text = message.replace("{", "{{").replace("}", "}}")
     return [], lambda ok: checkify.debug_check(ok, text), ok.all()

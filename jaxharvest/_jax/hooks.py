@@ -165,9 +165,10 @@ def install(*hooks: Hook) -> None:
 def _hide_our_frames() -> None:
     """Patches are on the stack of plain JAX code too, and must not pass for the user's line."""
     folder = os.path.dirname(__file__)
-    source_info_util.register_exclusion(folder)
-    with contextlib.suppress(UnsupportedError):
-        versions.private("traceback_util", "register_exclusion")(folder)
+    for path in (folder, os.path.join(os.path.dirname(folder), "_host", "shadows.py")):
+        source_info_util.register_exclusion(path)
+        with contextlib.suppress(UnsupportedError):
+            versions.private("traceback_util", "register_exclusion")(path)
 
 
 def _passes(check: Callable[[], bool]) -> bool:

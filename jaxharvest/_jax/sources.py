@@ -1,5 +1,7 @@
 """Tells the user's code from JAX's and ours, in Python frames and in the sources of equations."""
 
+import functools
+import inspect
 import os
 import sys
 import types
@@ -56,6 +58,19 @@ def closed_over(f: Any) -> tuple[Any, ...]:
         frozenset(x) if type(x) is set else tuple(x.items()) if type(x) is dict else x
         for x in cells
     )
+
+
+def describe_print(eqn: Any) -> str:
+    """Tells apart prints and debug callbacks, whose equations may have lost their source lines."""
+    if "fmt" in eqn.params:
+        return f"a print of {eqn.params['fmt']!r}"
+    f = eqn.params["callback"]
+    f = inspect.getclosurevars(f).nonlocals.get("callback", f) if is_callback_or_policy(f) else f
+    while isinstance(f, functools.partial):
+        f = f.func
+    code = getattr(f, "__code__", None)
+    name = f"{code.co_filename}:{code.co_firstlineno}" if code else getattr(f, "__qualname__", "")
+    return f"a debug callback ({name or type(f).__name__})"
 
 
 def is_transforming(frame: Any) -> bool:

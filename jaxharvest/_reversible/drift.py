@@ -63,4 +63,4 @@ def _marked_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def _times_nan_unless(ok: Any, arrays: Any) -> Any:
-    return jax.tree.map(lambda x: nan_unless(ok, [x])[0], arrays)
+    return jax.tree.map(lambda x: nan_unless(ok, [x], only_scales=True)[0], arrays)

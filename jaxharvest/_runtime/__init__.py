@@ -42,4 +42,16 @@ from .site import (
     describe,
     unlike,
 )
-from .tags import EVERY_TAG, Gate, Level, Place, freezes, gate, place, placed, planting, thawing
+from .tags import (
+    EVERY_TAG,
+    VARIABLES,
+    Gate,
+    Level,
+    Place,
+    freezes,
+    gate,
+    place,
+    placed,
+    planting,
+    thawing,
+)

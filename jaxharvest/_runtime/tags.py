@@ -29,6 +29,9 @@ class Level(enum.IntEnum):
 # Opens all tags to edits, for code that is traced before its harvests are known.
 EVERY_TAG = object()
 
+# The catcher of a check whose failure spoils the variables of the `state.pure` around it.
+VARIABLES = object()
+
 
 class Gate(NamedTuple):
     """The tags that are open, and whatever else decides what `sow` binds.

@@ -160,8 +160,8 @@ class MetricCall(NamedTuple):
 
     def plant(self, site: SweptSite, patch: Patch) -> Any:
         name = site.execution.sown.name
-        ledger = Ledger(self.options, {name.path: patch}, reaps=False)
-        out, _ = self.loan.call(lambda: ledger.run(self.f))
+        ledger = Ledger(self.options, {name.path: patch}, reaps=False, catches=True)
+        out, _ = self.loan.call(lambda: ledger.checked(ledger.run(self.f), None)[0])
         if name not in ledger.records:
             raise _left_out(name.path)
         ledger.forget()

@@ -25,7 +25,7 @@ from .._runtime import (
 )
 from .digits import with_digits
 from .naming import Request
-from .patterns import why_unmatched
+from .patterns import why_incomplete, why_unmatched
 from .sows import with_sows
 from .surroundings import Surroundings
 from .tracing import TracedCall, why_unfollowed
@@ -114,6 +114,8 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
                 "unmatched", why_unmatched(pattern, search.names, why_unfollowed((args, kwargs)))
             )
             sow_p.bind(sown=template.but(name=Name((), f"({pattern})"), flaw=flaw))
+        if why := why_incomplete(request.patterns.all, search.names, (f, args, kwargs)):
+            sow_p.bind(sown=template.but(name=Name((), "(scopes)"), flaw=Flaw("unmatched", why)))
 
     template = template.but(editable=editable, saved=level == Level.PROBE)
     sows: list[list[Sown]] = [[] for _ in search.found]
@@ -123,8 +125,9 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
         sown = template.but(name=Name((), name), mode=mode, source=source)
         if view := request.view_name(name):
             # Its inverse is planned only if a harvest may edit it.
-            may_edit = is_planted(name) or level == Level.PROBE or gate.value.is_ahead(tag)
-            sown = sown.but(tag=ViewTag(view, tag), editable=editable and may_edit)
+            may_be_planted = is_planted(name) or gate.value.is_ahead(tag)
+            may_edit = editable and (may_be_planted or level == Level.PROBE)
+            sown = sown.but(tag=ViewTag(view, tag, may_be_planted), editable=may_edit)
         sows[i].append(sown)
     jaxpr = with_sows(traced.jaxpr, request.patterns, search, sows)
     if traced.follower.has_wide_steps:
@@ -137,5 +140,5 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
             jaxpr, [e for e in jaxpr.eqns if e.primitive is not note_p], jaxpr.jaxpr.outvars
         )
     if request.views:
-        return viewing(request.views, jaxpr, lambda: traced.run(jaxpr))
+        return viewing(request.views, lambda: traced.run(jaxpr))
     return traced.run(jaxpr)

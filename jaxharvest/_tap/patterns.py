@@ -3,9 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .._base import closest
-from .._frameworks import EVERY_POSITION
+from .._frameworks import EVERY_POSITION, unscoped_members
 from .._runtime import Globs, folded_hint
 from .counting import Numbering
 from .found import ARGUMENT, COLON, HASH, OPERATION, shown
@@ -119,6 +120,27 @@ def why_unmatched(pattern: str, names: Mapping[str, str | None], unfollowed: str
     return _with_closest(
         pattern, [name for name, why in names.items() if not why], hint, unfollowed
     )
+
+
+def why_incomplete(patterns: Iterable[str], names: Iterable[str], root: Any) -> str | None:
+    """The message if a wildcard would miss a submodule that has no scope, in reach of `root`."""
+    starts = {}  # A pattern may match inside the submodule.
+    for pattern in (pattern for pattern in patterns if "*" in pattern):
+        segments = re.sub(r"#[^/:]*|(?<!:):[^/:]*$", "", pattern).split("/")
+        starts.update(dict.fromkeys(itertools.accumulate(segments, "{}/{}".format), pattern))
+    for scopes, paths in unscoped_members(root) if starts else ():
+        own, globs = set(scopes), Globs(starts)
+        cuts = ((name, match.end()) for name in names for match in re.finditer("^|/", name))
+        outers = {name[:cut] for name, cut in cuts if name[cut:] in own}
+        for path, outer in itertools.product(paths, sorted(outers)):
+            for start in (outer + path, *globs.matching(outer + path)):
+                if start in starts:
+                    return (
+                        f"{starts[start]!r} in the `scopes` of `tap` would miss the submodule "
+                        f"{path!r}, which has no scope since it joined its model after "
+                        "`jh.add_scopes`. Call `jh.add_scopes` on the model again."
+                    )
+    return None
 
 
 def _hint(pattern: str) -> str:

@@ -15,7 +15,7 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +36,11 @@ from .._interpreter import (
     Policy,
     Staged,
     explicit_mesh,
-    has_nan,
     interpret,
     is_inexact,
-    loses_nan,
     on_mesh,
     require,
     stage,
-    undecided,
     under,
 )
 from .._inverse import parse, preimage
@@ -121,14 +118,11 @@ class ViewTag:
 
     name: str
     tag: Hashable
+    may_be_planted: bool
 
 
-def viewing(views: Mapping[str, View], jaxpr: Any, run: Callable[[], Any]) -> Any:
-    """Calls `run`, which runs `jaxpr`. Its sows with a `ViewTag` become these views' sites."""
-
-    def view_of(eqn: Any) -> Any:
-        tag = eqn.params["sown"].tag if eqn.primitive is sow_p else None
-        return tag.name if type(tag) is ViewTag else None
+def viewing(views: Mapping[str, View], run: Callable[[], Any]) -> Any:
+    """Calls `run`, whose sows with a `ViewTag` become these views' sites."""
 
     @contextlib.contextmanager
     def prepare(frame: Frame, equation: Outermost) -> Iterator[None]:
@@ -141,8 +135,7 @@ def viewing(views: Mapping[str, View], jaxpr: Any, run: Callable[[], Any]) -> An
                         traced[key] = _trace(views[sown.tag.name], use.info, use.lanes)
         yield
 
-    shows_nan = has_nan(jaxpr.out_avals) and not loses_nan(jaxpr, view_of)
-    return interpret(Frame(Context(_Viewer(shows_nan))), run, prepare)
+    return interpret(Frame(Context(_Viewer())), run, prepare)
 
 
 class _Type(NamedTuple):
@@ -221,6 +214,11 @@ _UNLIKE = Flaw(
     "does not apply. Differentiate outside the harvest, or leave the site out.",
 )
 
+_NO_PREIMAGE = (
+    "its view gives the planted value for no input, or for several. Plant finite values in the "
+    "range of the view's function, and check that a basis is not singular."
+)
+
 _SURPLUS = (
     "its view has more numbers than the value that it is of, so most changes of it have no "
     "preimage, and it has no gradient. Take the gradient of a view that keeps the size, or use an "
@@ -231,8 +229,6 @@ _SURPLUS = (
 @dataclasses.dataclass(frozen=True)
 class _Viewer(Handler):
     """Replaces each sow that has a `ViewTag`. Its constant holds the view, traced for each type."""
-
-    shows_nan: bool  # Whether the results would show that a plant has no preimage.
 
     policy = Policy(
         stateless=False,
@@ -264,13 +260,13 @@ class _Viewer(Handler):
             if traced.back is None:
                 _read(sown, y, Flaw("read", traced.refusal) if traced.refusal else sown.flaw)
                 return unchanged
-            return self._edited(sown, traced, claim.info.avals, args, y)
+            return self._edited(sown, traced, claim.info, args, y)
 
     def _edited(
-        self, sown: Sown, traced: Any, avals: Sequence[Aval], xs: list[Any], y: Any
+        self, sown: Sown, traced: Any, execution: Execution, xs: list[Any], y: Any
     ) -> list[Any]:
         def typed(leaves: Sequence[Any]) -> list[Any]:
-            return list(map(conform, leaves, avals))
+            return list(map(conform, leaves, execution.avals))
 
         ys, tree = jax.tree.flatten(y)
         if traced.only_moves:
@@ -279,26 +275,20 @@ class _Viewer(Handler):
         flagged = sown.but(tree=jax.tree.structure((y, 0)), flagged=True)
         *edited, is_touched = sow_p.bind(*ys, no, sown=flagged)
 
-        def restored() -> list[Any]:
+        def restored() -> tuple[list[Any], Any]:
             found, is_same = typed(traced.back(*edited)), _all(map(_same_bits, ys, edited))
             found = [_keeping(is_same, *pair) for pair in zip(typed(xs), found, strict=True)]
-            self._check(sown, edited, found)
-            return found
+            # The inverse marks a failure with NaN.
+            return found, conform(_lack_nan(found) | ~_lack_nan(edited), jax.typeof(no))
 
-        if not isinstance(is_touched, jax.core.Tracer):
-            return restored() if is_touched else xs
-        with _jax.marked(_jax.OUR_COND):
-            return lax.cond(is_touched, restored, lambda: typed(xs))
-
-    def _check(self, sown: Sown, edited: list[Any], found: list[Any]) -> None:
-        """The inverse marks a failure with NaN. This raises, unless that is all that can show."""
-        check = Check(
-            _lack_nan(found) | ~_lack_nan(edited),
-            f"{sown}: its view gives the planted value for no input, or for several. Plant finite "
-            "values in the range of the view's function, and check that a basis is not singular.",
-        )
-        if undecided([check]) and not self.shows_nan:
-            require(check)
+        if isinstance(is_touched, jax.core.Tracer):
+            with _jax.marked(_jax.OUR_COND):
+                found, ok = lax.cond(is_touched, restored, lambda: (typed(xs), ~no))
+        else:
+            found, ok = restored() if is_touched else (xs, True)
+        if cast(ViewTag, execution.sown.tag).may_be_planted:
+            require(Check(ok, f"{sown}: {_NO_PREIMAGE}"), sown.tag)
+        return found
 
 
 def _read(sown: Sown, y: Any, flaw: Flaw | None) -> None:

@@ -110,7 +110,8 @@ class TorchFunction:
             if state and not self._updates:
                 raise _lost_update(state[0], any(module.training for module in modules.values()))
             if self._updates:
-                out = out, {**weights, **{name: x.jax() for name, x in updated.items()}}
+                new = {name: x.jax() for name, x in updated.items()}
+                out = out, {**weights, **(new and lowering.checked(new))}
             # A weight that is replaced by a tensor is among those updates, or was never read.
             replaced = {name for name in tensors if isinstance(after.get(name), Tensor)}
             if names := [n for n in changed_attributes(before, after) if n not in replaced]:

@@ -135,7 +135,7 @@ def _backward(
     for key, x in vars(context).items():
         setattr(own, key, mapped(restored, x, _Value) if leaves(x, _Value) else x)
     try:
-        with Lowering(None).running(), custom_functions(), _inside_function():
+        with (lowering := Lowering(None)).running(), custom_functions(), _inside_function():
             given = {j: wrap(g.conj(), outs[j].dtype) for j, g in zip(floats, grads, strict=True)}
             zeros = (_zeros(x) if isinstance(x, Tensor) else None for x in outs)
             method = kind.vjp if kind.backward is _SingleLevelFunction.backward else kind.backward
@@ -143,7 +143,8 @@ def _backward(
             found = found if isinstance(found, tuple) else (found,)
             if len(found) < len(args):
                 raise RefusedError(f"it returns {len(found)} gradients for {len(args)} arguments.")
-            return {i: _cotangent(found[i], x) for i, x in enumerate(args) if _has_gradient(x)}
+            wanted = [i for i, x in enumerate(args) if _has_gradient(x)]
+            return lowering.checked({i: _cotangent(found[i], args[i]) for i in wanted})
     except RefusedError as refusal:
         raise UnsupportedError(
             f"Cannot run `{kind.__name__}.backward` in JAX, at {refusal.line}: {refusal}"

@@ -16,7 +16,6 @@ from jax import lax
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import _jax
 from .._base import NEEDS_VALUES, HarvestError, caller
 from .._frameworks import OperationScope, folders
 from .._interpreter import checked
@@ -99,7 +98,7 @@ class Lowering(TorchDispatchMode):
         super().__init__()
         self._key, self._draws = key, 0
         self._rewriting: list[Any] = []
-        # The traced indices that give NaN if they miss, and those whose NaN may since be lost.
+        # The checks of traced indices that give NaN if they miss, and those whose NaN may be lost.
         self._lookups: list[Any] = []
         self._hidden: list[Any] = []
         self.steps: list[Any] = []
@@ -126,8 +125,7 @@ class Lowering(TorchDispatchMode):
 
     def checked(self, out: Any) -> Any:
         """The call's result, which shows an index that missed even if an `argmax` came between."""
-        alive = (check for index, check in self._hidden if not _is_dead(index))
-        return checked(out, [check() for check in alive])
+        return checked(out, [check() for check in self._hidden])
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -279,11 +277,6 @@ def _may_lose_nan(args: Any, results: list[Layout]) -> bool:
         return x.dtype.is_floating_point or x.dtype.is_complex
 
     return not all(map(holds_nan, results)) and any(map(holds_nan, leaves(args)))
-
-
-def _is_dead(x: Any) -> bool:
-    """Whether it was traced inside a custom derivative."""
-    return isinstance(x, jax.core.Tracer) and not _jax.is_alive(x)
 
 
 def _missing(op: Any, why: str = "") -> RefusedError:

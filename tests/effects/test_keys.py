@@ -175,7 +175,7 @@ def test_the_columns_of_a_jacobian_never_have_unlike_keys(outer):
         state.pure(outer(noisy))({}, 0, x)
     state.pure(cached)({}, 0, x)
     with refused("test_keys.py", "`jax.jacfwd`"):
-        state.pure(jax.jacfwd(cached))({}, 0, x)
+        state.pure(outer(cached))({}, 0, x)
     shared = lambda x: noisy(x, True)  # noqa: E731
     same(
         state.pure(outer(shared))({}, 0, x)[0], outer(lambda x: state.pure(shared)({}, 0, x)[0])(x)
@@ -190,3 +190,12 @@ def test_refusals():
     for keys in (0.5, jax.random.split(jax.random.key(0)), np.ones(3), "0"):
         with refused("one key, an integer seed", "The order is"):
             state.pure(draw)({}, keys)
+
+
+def test_a_cached_draw_is_refused_under_a_jitted_jacobian():
+    x, cached = jnp.arange(3.0), jax.jit(lambda x: x * jax.random.normal(state.next_key()))
+    state.pure(cached)({}, 0, x)
+    with refused("test_keys.py", "`jax.jacfwd`"):
+        state.pure(jax.jit(jax.jacfwd(cached)))({}, 0, x)
+    inside = jax.jacfwd(lambda x: state.pure(jax.vmap(cached))({}, 0, x)[0])(x)
+    same(inside, jnp.diag(state.pure(jax.vmap(cached))({}, 0, jnp.ones(3))[0]))

@@ -151,3 +151,18 @@ def test_a_diffrax_vector_field(tapped):
     same(jh.plant(f)({"decay": 2.0}, 1.0), 3)
     slope, again = jax.jit(jh.call_and_reap(jax.grad(f), capacity=30))(1.0)
     same((slope, again["decay"].values[:8]), (starts[4], -stages))
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_layer_that_joins_after_add_scopes_is_never_missed(place):
+    layers = [eqx.nn.Linear(2, 2, key=jax.random.key(i)) for i in range(3)]
+    old, x = jh.add_scopes(eqx.nn.Sequential(layers[:2])), jnp.ones(2)
+    grown = (*old.layers[:place], layers[2], *old.layers[place:])
+    model = eqx.tree_at(lambda m: m.layers, old, grown)
+    for f, pattern in [(model, "layers/*"), (jax.named_call(model, name="m"), "m/layers/*:in")]:
+        with pytest.raises(jh.HarvestError, match=f"'layers/{place}'.*add_scopes.*again"):
+            jh.reap(jh.tap(f, {"h": pattern}))(x)
+    assert list(jh.reap(jh.tap(model, "layers/1"))(x)) == ["layers/1"]
+    assert len(jh.reap(jh.tap(jh.add_scopes(model), {"h": "layers/*"}))(x)["h"]) == 3
+    partly = eqx.nn.Sequential([old, layers[2]])  # Only a part was ever meant to have scopes.
+    assert len(jh.reap(jh.tap(partly, {"h": "**/layers/*"}))(x)["h"]) == 2

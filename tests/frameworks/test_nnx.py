@@ -367,3 +367,14 @@ def test_a_plant_that_uses_a_variable_with_a_pending_update_is_refused(use):
     same(arrays(model), arrays(Noisy()))
     _, reaps = jh.harvest(jh.tap(model))({"norm": lambda _: model.linear(X)}, X)
     same(reaps["norm"], reaps["linear"])
+
+
+def test_a_layer_that_joins_after_add_scopes_is_never_missed():
+    layers = [nnx.Linear(2, 2, rngs=nnx.Rngs(i)) for i in range(4)]
+    model, x = jh.add_scopes(nnx.Sequential(*layers[:2])), jnp.ones(2)
+    model.probe = layers[3]
+    assert len(jh.reap(jh.tap(model, {"h": "layers/*"}))(x)["h"]) == 2
+    model.layers.append(layers[2])
+    with pytest.raises(jh.HarvestError, match=r"'layers/2'.*add_scopes.*again"):
+        jh.reap(jh.tap(lambda x: model(x), {"h": "layers/*"}))(x)
+    assert len(jh.reap(jh.tap(jh.add_scopes(model), {"h": "layers/*"}))(x)["h"]) == 3

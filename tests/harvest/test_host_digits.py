@@ -1,6 +1,8 @@
 """After a plant, the arithmetic on a sown Python or NumPy value is still that of the host."""
 
+import contextvars
 import math
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -163,3 +165,60 @@ def test_planting_the_rounding_of_a_value_that_needs_64_bits():
     planted = jax.jit(jh.plant(f))
     assert np.isnan(planted({"delay": 1.0}, ONE))
     same(planted({"delay": 0.5}, ONE), 5e7)
+
+
+RARER = {
+    "complex": lambda d: ((T1 + d * (1 + 1j)) - T0).real,
+    "conjugate": lambda d: T0 + (1j * (TIMES + d)).conj().imag[1],
+    "matrix": lambda d: (TIMES + d).reshape(1, 3).mT.real[1, 0] - T0,
+    "divmod": lambda d: divmod(T1 + d, 7)[1],
+    "any": lambda d: d * (1e-60 * (TIMES + d)).any(),
+}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("gap", RARER.values(), ids=RARER)
+def test_complex_numbers_and_rarer_methods_keep_their_digits(gap):
+    same(jax.jit(lambda v: jh.plant(delayed(gap))({"delay": v}, ONE))(5.0), gap(5.0))
+
+
+def test_a_tapped_complex_number_keeps_its_digits():
+    f = tapped(lambda d: ((T1 + d * (1 + 1j)) - T0).real, 2.0)
+    same(jax.jit(lambda v: jh.plant(f)({"delay": v}, ONE))(5.0), 65)
+    same(jax.grad(lambda v: jh.plant(delayed(RARER["complex"]))({"delay": v}, ONE))(5.0), 1)
+
+
+def test_a_traced_plant_cannot_be_sorted_in_place():
+    f = delayed(lambda d: (d.sort(), d[0])[1], np.array([2.0, 1.0]))
+    with refused("`.sort()`", __file__, "in place", "argsort"):
+        jax.jit(lambda v: jh.plant(f)({"delay": v}, ONE))(jnp.array([4.0, 3.0]))
+
+
+def test_plain_code_never_notices_the_patched_operators():
+    def operators():
+        return [getattr(patch.owner, patch.key) for patch in shadows._patches()]
+
+    def elsewhere():
+        (eqn,) = jax.make_jaxpr(lambda x: -x)(ONE).eqns
+        frames = jax.extend.source_info_util.summarize(eqn.source_info)
+        found.append(__file__ in frames and float(T1 + ONE - T0) == 0)
+
+    def interrupted(d):
+        contexts.append(contextvars.copy_context())
+        (thread := threading.Thread(target=elsewhere)).start()
+        thread.join()
+        raise KeyboardInterrupt
+
+    def planted(gap):
+        return jax.jit(lambda v: jh.plant(delayed(gap))({"delay": v}, ONE))(5.0)
+
+    planted(GAPS["sum"])
+    before, contexts, found = operators(), [], []
+    with pytest.raises(KeyboardInterrupt):
+        planted(interrupted)
+    assert found == [True]
+    assert operators() == before
+    # A copy of the context, as an asyncio task has, outlives a harvest that has no shadows.
+    jh.plant(lambda: contexts.append(jh.sow(ONE, "h") and contextvars.copy_context()))({"h": 1.0})
+    same(contexts[-1].run(planted, GAPS["sum"]), 65)
+    assert operators() == before

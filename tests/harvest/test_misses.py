@@ -519,3 +519,34 @@ def test_an_outer_reap_sees_a_miss_that_an_argmax_hides(inner):
     same((as_float(1), as_int(1), as_float(7)), (1, 1, np.nan))
     with fails_at_run_time("'h'", "out of range"):
         jax.block_until_ready((as_int(7), jax.effects_barrier()))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "inner", [lambda f: f, jax.jit, lambda f: lambda x: jax.lax.map(f, x[None])]
+)
+def test_a_miss_reaches_variables_though_an_argmax_hides_it(inner):
+    def kept(cast, i):
+        def f(x):
+            h = jh.sow(x, "h")
+            jh.state.assign("best", cast(h.argmax()))
+            return h
+
+        planted = inner(lambda x: jh.plant(f)({"h": jh.at[i].set(9.0)}, x))
+        return jh.state.pure(planted)({"best": cast(0), "other": 5.0}, None, jnp.arange(3.0))[1]
+
+    as_float, as_int = (jax.jit(lambda i, c=c: kept(c, i)) for c in (jnp.float32, jnp.int32))
+    same((as_float(1), as_int(1)), ({"best": 1, "other": 5},) * 2)
+    same(jax.export.export(as_float)(7).call(7), {"best": np.nan, "other": 5})
+    with fails_at_run_time("'h'", "out of range"):
+        jax.block_until_ready((as_int(7), jax.effects_barrier()))
+
+
+def test_a_miss_shows_in_a_mask_that_is_cast_to_floats():
+    def f(x):
+        return (jh.sow(x, "h") > 1).astype(float), -0.0 * x
+
+    run = jax.jit(lambda i: jh.plant(f)({"h": jh.at[i].set(0.0)}, jnp.arange(4.0)))
+    same(run(3)[0], [0, 0, 1, 0])
+    assert np.signbit(run(3)[1]).all()
+    assert np.isnan(run(9)).all()

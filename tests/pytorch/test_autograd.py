@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -134,3 +135,22 @@ def test_requires_grad_and_retain_grad():
     apply, weights = from_torch(module)
     (expected,) = torch.autograd.grad(module(x := tensors(X).requires_grad_()), x)
     close(jax.grad(apply, 1)(weights, X), expected)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_bad_index_in_a_custom_function_survives_an_argmax(in_backward):
+    class Best(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, index):
+            ctx.save_for_backward(x, index)
+            return x.sum() if in_backward else x[index].argmax().float()
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, index = ctx.saved_tensors
+            return grad * x[index].argmax() * torch.ones_like(x), None
+
+    f = as_jax(Best.apply)
+    run, x = jax.jit(jax.grad(f) if in_backward else f), jnp.arange(3.0)
+    np.testing.assert_array_equal(run(x, jnp.array([0, 2])), 1)
+    assert np.isnan(run(x, jnp.array([0, 7]))).all()

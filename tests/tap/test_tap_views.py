@@ -446,18 +446,73 @@ SWALLOWING = {
     "where": lambda h: jnp.where(h > 0, h, 0),
     "branch": lambda h: lax.cond(h.sum() > 0, lambda: h, lambda: jnp.zeros_like(h)),
     "loop": lambda h: lax.scan(lambda c, x: (c + (x > 0), None), 0.0, h.ravel())[0],
+    "slice": lambda h: jnp.append(h, 1.0)[-1],
     "beside another float": lambda h: (h.argmax(), X.sum()),
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("is_inside", [True, False])
 @pytest.mark.parametrize("name", SWALLOWING)
-def test_a_plant_with_no_preimage_raises_if_its_nan_would_be_lost(name):
-    f = viewed(lambda x: SWALLOWING[name](_scoped(x)), jnp.exp)
-    run = jax.jit(lambda value: jh.plant(f)({"v": value}, X))
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(run(2.0)))
+def test_a_plant_with_no_preimage_shows_though_its_nan_is_lost(name, is_inside):
+    lose = SWALLOWING[name]
+    inner = viewed(lambda x: lose(_scoped(x)) if is_inside else _scoped(x), jnp.exp)
+    f = inner if is_inside else lambda x: lose(inner(x))
+    run = jax.jit(lambda value: jax.tree.leaves(jh.plant(f)({"v": value}, X))[-1])
+    assert np.isfinite(run(2.0)).all()
+    assert np.isnan(jax.export.export(run)(-1.0).call(-1.0)).all()  # So it has no callback.
+
+
+AROUND = {
+    "call": lambda g: g,
+    "jit": jax.jit,
+    "scan": lambda g: lambda x: lax.map(g, x[None])[0],
+    "while": lambda g: (
+        lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, g(x)), (0, x))[1]
+    ),
+    "vmap": lambda g: lambda x: jax.vmap(g)(x[None])[0],
+    "gradient": lambda g: jax.grad(jax.checkpoint(lambda x: (g(x) * x).sum())),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
+def test_a_views_failure_leaves_any_code_around_the_tapped_function(around):
+    f = around(viewed(_scoped, jnp.exp))
+    best = jax.jit(lambda value: jh.plant(lambda x: f(x).argmax())({"v": value}, X))
+    assert best(2.0) == 0
     with fails_at_run_time("'v'", "for no input"):
-        jax.block_until_ready(run(-1.0))
+        jax.block_until_ready(best(-1.0))
+    share = jax.vmap(lambda value: jh.plant(lambda x: (f(x) > 0).mean())({"v": value}, X))
+    np.testing.assert_array_equal(jax.jit(share)(jnp.array([2.0, -1.0])), [1, np.nan])
+
+
+def test_a_views_failure_in_a_deferred_map_raises():
+    g = viewed(_scoped, jnp.exp)
+    f = jax.vmap(lambda x: lax.cond(x.sum() > -99, g, jnp.sin, x) > 0)
+    share = jax.jit(lambda value: jh.plant(lambda x: f(x).mean())({"v": value}, X[None]))
+    assert share(2.0) == 1
+    with fails_at_run_time("'v'", "for no input"):
+        jax.block_until_ready((share(-1.0), jax.effects_barrier()))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("how", ["cut", "sweep", "outer reap"])
+def test_a_views_failure_reaches_other_experiments(how):
+    def f(x):
+        return jh.sow((viewed(_scoped, jnp.exp)(x) > 0).mean(), "share")
+
+    def resumed(value):
+        old, resume = jh.cut(f, "v", step=0)(X)
+        return resume(jnp.full_like(old, value))
+
+    run = {
+        "cut": resumed,
+        "sweep": lambda value: jh.sweep(f, "v", axes=(), value=value)(X),
+        "outer reap": lambda v: jh.reap(lambda: jh.plant(f)({"v": v}, X))()["share"],
+    }[how]
+    run = jax.export.export(jax.jit(run))(2.0).call
+    np.testing.assert_array_equal([run(2.0), run(-1.0)], [1, np.nan])
 
 
 def test_a_nan_that_passes_a_choice_needs_no_callback():

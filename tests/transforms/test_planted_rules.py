@@ -125,3 +125,33 @@ def test_a_sow_that_only_a_plants_forward_rule_holds_is_not_lost(wrap, kind):
     with pytest.raises(jh.HarvestError, match=r"'rule'.*JVP or forward rule of a function plant"):
         jh.reap(jh.plant(jax.grad(f)))({"h": spy}, 3.0)
     assert jh.plant(jax.grad(f))({"h": spy}, 3.0) == 6
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_print_that_only_a_plants_forward_rule_holds_is_not_lost(kind):
+    seen = []
+
+    def doubled(x):
+        jax.debug.callback(lambda: seen.append("function"))
+        return 2 * x
+
+    def plant_with(in_rule):
+        if kind == "jvp":
+            g = jax.custom_jvp(doubled)
+            g.defjvp(lambda xs, dots: (in_rule(), (g(*xs), 3 * dots[0]))[1])
+        else:
+            g = jax.custom_vjp(doubled)
+            g.defvjp(lambda x: (g(x), in_rule()), lambda _, ct: (3 * ct,))
+        return {"h": g}
+
+    def f(x):
+        return jh.sow(x, "h")
+
+    assert jh.plant(jax.grad(f))(plant_with(lambda: None), jnp.ones(())) == 3
+    printing = plant_with(lambda: jax.debug.callback(lambda: seen.append("rule")))
+    for derivative in (jax.grad(f), lambda x: jax.vjp(jax.jit(f), x)[0]):
+        with pytest.raises(jh.HarvestError, match=r"'h'.*rules\.py.*forward rule.*outside"):
+            jh.plant(derivative)(printing, jnp.ones(()))
+    assert jax.grad(lambda x: jh.plant(f)(printing, x))(jnp.ones(())) == 3
+    jax.effects_barrier()
+    assert sorted(seen) == ["function", "function", "rule"]

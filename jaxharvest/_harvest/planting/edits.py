@@ -83,7 +83,7 @@ def _combine(
     old = address.read(x, part)
     new = where(hit, value, old) if op == "set" else _OPS[op](old, _or_neutral(op, hit, value))
     if in_range is not None:
-        part, (new,) = address.clipped(part), nan_unless(in_range, [new])
+        part, (new,) = address.clipped(part), nan_unless(in_range, [new], only_scales=True)
     return address.write(x, part, new)
 
 

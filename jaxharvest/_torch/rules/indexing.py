@@ -36,8 +36,8 @@ def _ranges(op: Any, args: Any) -> Iterator[tuple[Tensor, int, int]]:
         yield from ((index, -size, size) for index, size in pairs if index is not None)
 
 
-def check_indices(op: Any, args: Any) -> Iterator[tuple[Any, Callable[[], Check]]]:
-    """Raises for an index that misses. If it gives NaN instead, yields it with its check."""
+def check_indices(op: Any, args: Any) -> Iterator[Callable[[], Check]]:
+    """Raises for an index that misses. If it gives NaN instead, yields its check."""
     for index, low, size in _ranges(op, args):
         message = f"`{op._schema.name}` has an index that is out of range for a size of {size}"
         if (values := known(index)) is not None:
@@ -45,9 +45,9 @@ def check_indices(op: Any, args: Any) -> Iterator[tuple[Any, Callable[[], Check]
                 raise RefusedError(f"{message}: {wrong[0].item()}. Check the input.")
         elif index.cell.root.limit > size:
             message = f"{message}, at {caller(folders())}. Check the input."
-            check = functools.partial(_in_range, array := index.jax(), low, size, message)
+            check = functools.partial(_in_range, index.jax(), low, size, message)
             if has_nan([args[0].jax()]):
-                yield array, check
+                yield check
             else:
                 require(check())
 
