@@ -75,7 +75,7 @@ survey: $(VENV)/.has-flows
 
 # Runs them all, and then fails if any missed a limit.
 BENCHMARKS ?= harvest scale experts flows loops tapping sweeps experiments threaded stopping summaries \
-  edges monitoring reversible autoregressive splines
+  edges monitoring reversible autoregressive splines densities
 bench: $(VENV)/.has-benchmarks
 	status=0; for name in $(BENCHMARKS); do \
 	  PYTHONPATH=examples $(BIN)/python benchmarks/$$name.py || status=1; echo; \

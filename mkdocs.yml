@@ -25,11 +25,12 @@ nav:
   - State and handlers:
       - docs/state.md
       - docs/handlers.md
-  - Inverses:
+  - Inverses and densities:
       - docs/inversion.md
       - docs/solvers.md
       - docs/reversible.md
       - docs/libraries.md
+      - docs/densities.md
   - Reference:
       - docs/api.md
       - docs/sharp-edges.md

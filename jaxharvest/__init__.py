@@ -4,6 +4,7 @@ from . import _jax, interop, plot, state, stats  # First, so that an old JAX get
 from ._attribution import edge_effects
 from ._base import HarvestError, NonInvertibleError
 from ._cut import cut
+from ._density import log_prob
 from ._effects import handle
 from ._frameworks import add_scopes
 from ._harvest import (
@@ -55,6 +56,7 @@ __all__ = [
     "inverse",
     "inverse_and_ildj",
     "load",
+    "log_prob",
     "nest",
     "on_grad",
     "plant",

@@ -287,6 +287,10 @@ def test_notebooks_run_and_plot(path):
         pairs = np.array(re.findall(r"-> .* ([+-]\S+) +([+-]\S+)", text), float)
         assert pairs.shape == (8, 2)
         assert (abs(np.log(pairs[:, 0] / pairs[:, 1])) < 1).all()
+    if path.stem == "schools":
+        ours, theirs = np.array(re.findall(r"mu (\S+) tau (\S+)", text)[:2], float)
+        same(ours, [4.4, 3.6], 0.1)  # The known posterior means.
+        same(ours, theirs, 0.1)
     if path.stem == "patching":
         rankings = re.findall(r"strongest: (.*)  most negative: (.*)", text)
         assert [{"8.6", "9.9"} < set(strongest.split()) for strongest, _ in rankings] == [True] * 2

@@ -9,6 +9,7 @@ from generated import (
     cases,
     curves,
     cuts,
+    densities,
     effects,
     faults,
     nans,
@@ -207,3 +208,15 @@ def test_the_oracle_notices_what_an_interrupt_leaves_set(monkeypatch):
     monkeypatch.setattr(Setting, "__exit__", lambda *_: None)
     with pytest.raises(AssertionError, match="left something set"):
         contextvars.Context().run(faults.check, 1)
+
+
+@pytest.mark.parametrize("first", range(0, 48, 3))
+def test_densities_integrate_to_one_and_match_their_histograms(first):
+    assert "right" in [densities.check(seed) for seed in range(first, first + 3)]
+
+
+@pytest.mark.slow
+def test_the_histogram_notices_a_missing_jacobian(monkeypatch):
+    monkeypatch.setattr("jaxharvest._density.solving.steps._log_abs", lambda *_: 0.0)
+    with pytest.raises(AssertionError, match="mass"):
+        [densities.check(seed) for seed in range(12)]

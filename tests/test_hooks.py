@@ -14,6 +14,7 @@ from jax.experimental import checkify, io_callback
 
 import jaxharvest as jh
 from jaxharvest import _jax, state
+from jaxharvest._density.samplers import SAMPLERS
 from jaxharvest._effects.mirror import DERIVATIVES
 from jaxharvest._host import proxies
 from jaxharvest._jax.host import STAND_INS
@@ -370,3 +371,10 @@ jh.first_nan(jnp.log)(-1.0), jh.state.pure(jnp.sin)({}, 0, 1.0)
 jax.clear_caches()
 assert list(outcomes()) == before
 """)
+
+
+@pytest.mark.parametrize("damage", [missing, bypassed])
+def test_without_the_hook_into_samplers_every_density_is_refused(damage):
+    with on_a_new_jax(SAMPLERS, damage), refused("9.9.9", "hook into the samplers"):
+        jh.log_prob(jax.random.normal)(0.0)
+    same(jh.log_prob(jax.random.exponential)(2.0), -2)

@@ -10,15 +10,18 @@ from .api import (
     preimage,
     solution,
 )
-from .arguments import is_numbers, per_leaf
+from .arguments import is_numbers, over_events, per_leaf
 from .execution.eager import reusing_loops
 from .facts.propagation import coarsest
 from .graph.graph import is_float
 from .graph.jaxprs import all_equations
 from .graph.masks import Shape
 from .lowering.custom import custom_inverse, inverting
-from .lowering.effects import belatedly, muted
+from .lowering.effects import belatedly, muted, site_names
+from .lowering.rewrites import raises_for_equinox
 from .options import InverseKeywords, parse
+from .partly import determined_by, partial_inverse
 from .planner.refusals import name_of
 from .problem import domain_of
+from .rules.scalars import UNARY, ScalarInverse
 from .solvers.order import inwards

@@ -19,7 +19,7 @@ from .._interpreter import Check, require
 from .._jax import Jaxpr
 from .._program import ShardMap, higher_order, inner_jaxprs
 from .execution.rounding import as_edited, exact, explains, growth, second_opinion, tracked
-from .execution.run import Binding, Mode, Run, blank, conform
+from .execution.run import Binding, Mode, NoPreimage, Run, blank, conform
 from .execution.schedule import PlanAction, evaluate
 from .facts.propagation import has_products
 from .graph.graph import Op, is_float
@@ -28,6 +28,8 @@ from .lowering.effects import merging, quietly
 from .options import InverseOptions
 from .planner.refusals import check_log_det, name_of
 from .problem import Problem, source
+
+_CONTRADICTION = NoPreimage("The outputs contradict one another, so no input gives them.")
 
 
 class Outcome(NamedTuple):
@@ -201,13 +203,13 @@ def _forwards(problem: Problem, mode: Mode, xs: Sequence[Any]) -> Outcome:
 def _finite(run: Run, x: Any, failure: str) -> Any:
     if not is_float(x):
         return x
-    run.require(finite := jnp.isfinite(x), failure)
+    run.require(finite := jnp.isfinite(x), NoPreimage(failure))
     return jnp.where(finite, x, 0.5) if run.mode.mends else x
 
 
 def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any]) -> None:
     """Outputs that the inverse did not use must be what the function gives."""
-    graph, failure = problem.graph, "The outputs contradict one another, so no input gives them."
+    graph, failure = problem.graph, _CONTRADICTION
     if problem.plan.surplus:
         made, masks = _again(problem, run.mode, xs), [ALL] * len(ys)
     else:
@@ -270,7 +272,7 @@ def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any
     # Only products of matrices round so coarsely that the slack may be too little.
     coarse = has_products(_jax.parts(problem.traced.jaxpr)[0].eqns)
     fits = _fit(problem, run, ys, agreed, problem.domain.nearest) if coarse else _all(agreed)
-    run.require(inside | (fits & same), "The inverse is outside the `domain`.")
+    run.require(inside | (fits & same), NoPreimage("The inverse is outside the `domain`."))
     return nearest
 
 

@@ -138,7 +138,12 @@ def _on_parts(bound: Any, aval: Aval) -> Any:
     return xp.stack([bound.real, bound.imag if is_complex(bound) else bound], -1)
 
 
-def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
+def planned(
+    traced: TracedFunction,
+    options: InverseOptions,
+    suffices: Callable[[Problem], bool] = lambda _: False,
+) -> Problem:
+    """A problem whose plan is complete, or else `suffices`."""
     domain = domain_of(options, traced.args)
     # Arrays passed as keywords are parameters. If the plan can do without their values, a zero or
     # a singular matrix among them has the same outcome with and without `jit`.
@@ -151,7 +156,7 @@ def planned(traced: TracedFunction, options: InverseOptions) -> Problem:
         for unseen in dict.fromkeys([hidden, frozenset[int]()])
     ]
     problem = _first_complete(traced, domain, settings)
-    if problem and problem.plan.complete:
+    if problem and (problem.plan.complete or suffices(problem)):
         return problem
     # Proofs go first, even those that take unrolling.
     searching, assumed = [bijective.enabled(settings[0])], "bijective" in options.assume

@@ -140,6 +140,7 @@ from .replays import (
     watching_callbacks,
     watching_reads,
 )
+from .samplers import patch_calls
 from .sources import (
     JAX_FOLDER,
     call_name,

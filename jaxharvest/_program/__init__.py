@@ -5,7 +5,7 @@ from .evaluation import Environment, bind, source_of, zeros_of
 from .flow import CONSTANT, INPUT, DataFlow, ValueId, is_array
 from .inlining import inline
 from .inserting import Gap, Insertion, Substitution, insert, with_equations
-from .narrowing import Starts, narrow
+from .narrowing import Starts, alignment_of, narrow
 from .registry import (
     FLAGS,
     Body,
@@ -33,7 +33,7 @@ from .registry import (
     register,
     registering_hint,
 )
-from .scanning import ScanSteps, bind_scan, read_row, scan_operands, unrolled
+from .scanning import ScanSteps, bind_scan, read_row, scan_at_once, scan_operands, unrolled
 from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref, replicated
 from .view import Program

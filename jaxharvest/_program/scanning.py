@@ -4,6 +4,7 @@ Steps are numbered in the order that they run, so in a reversed scan the first r
 of `xs`. Rows are read from the whole arrays: XLA would copy a slice, and `xs` may be weights.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,3 +119,36 @@ def unrolled(params: Params, *operands: Any) -> list[Any]:
     for i, row in enumerate(rows_in_order(params)):
         carry, stacks[row] = steps.parted(_jax.evaluate(params["jaxpr"], *steps.inputs(carry, i)))
     return [*carry, *map(jnp.stack, zip(*(stacks[row] for row in sorted(stacks)), strict=True))]
+
+
+def scan_at_once(
+    step: Callable[..., Any], init: Any, xs: Any, reverse: bool = False, unroll: Any = 1
+) -> tuple[Any, Any]:
+    """`lax.scan`. If the carry follows from each row alone, all steps run side by side."""
+    first, rows, tree = jax.tree.leaves(init), jax.tree.leaves(xs), jax.tree.structure((init, xs))
+    length, count, trees = len(rows[0]), len(first), []
+
+    def flat(*args: Any) -> list[Any]:
+        carry, ys = step(*jax.tree.unflatten(tree, args))
+        trees.append(jax.tree.structure((carry, ys)))
+        return jax.tree.leaves((carry, ys))
+
+    avals = [*map(jax.typeof, first), *(mapped_aval(length, 0, jax.typeof(x)) for x in rows)]
+    body, consts = _jax.closure_convert(_jax.trace(flat, avals))
+    handed_on = _jax.prune(body, [i < count for i in range(len(body.out_avals))])
+    inner, run = handed_on.jaxpr, functools.partial(_jax.evaluate, body, *consts)
+    read = {id(v) for v in (*inner.outvars, *(v for eqn in inner.eqns for v in eqn.invars))}
+    is_sequential = any(id(v) in read for v in inner.invars[len(consts) : len(consts) + count])
+    if is_sequential or body.effects or not length:
+
+        def traced(carry: Any, row: Any) -> Any:
+            outs = run(*carry, *row)
+            return outs[:count], outs[count:]
+
+        last, ys = lax.scan(traced, first, rows, reverse=reverse, unroll=unroll)
+    else:
+        after = jax.vmap(functools.partial(_jax.evaluate, handed_on, *consts, *first))(*rows)
+        pairs = zip((jnp.expand_dims(x, 0) for x in first), after, strict=True)
+        before = [jnp.concatenate([b[1:], a] if reverse else [a, b[:-1]]) for a, b in pairs]
+        last, ys = [x[0 if reverse else -1] for x in after], jax.vmap(run)(*before, *rows)[count:]
+    return jax.tree.unflatten(trees[0], [*last, *ys])

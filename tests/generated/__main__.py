@@ -21,6 +21,7 @@ GENERATORS = [
     "nans",
     "bijections",
     "curves",
+    "densities",
 ]
 
 

@@ -31,6 +31,7 @@ class Mode(NamedTuple):
         explains: Whether each guard tells `checkify` why it failed.
         tracks: Whether it repeats a run with the errors tracked, for the guards that need them.
         marks: Whether invalid results are replaced. If not, the caller must heed `Outcome.ok`.
+        doubts: Whether a failed guard makes the log-determinant NaN, unless it is `NoPreimage`.
     """
 
     dtype: Any
@@ -40,6 +41,15 @@ class Mode(NamedTuple):
     explains: bool = True
     tracks: bool = False
     marks: bool = True
+    doubts: bool = False
+
+
+class NoPreimage(str):
+    """The message of a guard whose failure shows that no input gives the value."""
+
+
+def outside_range(op: Op) -> NoPreimage:
+    return NoPreimage(f"The value is outside the range of {op}.")
 
 
 class Binding(NamedTuple):
@@ -185,6 +195,8 @@ class Run:
         ok = jnp.all(ok)
         if self.mode.explains and not self.mode.mends:
             _jax.check_under_checkify(ok, failure)
+        if self.mode.doubts and not isinstance(failure, NoPreimage):
+            self._log_dets.append(self.real(jnp.where(ok, 0, jnp.nan)))
         self._guards.append(ok)
 
     def ledger(self) -> RunLedger:

@@ -85,7 +85,7 @@ class GraphSetting:
         expanded: The `scan` and `cond` equations to unroll or to turn into selects, by identity.
         fragile: Collects the operations whose derivative may be infinite or NaN on a value that
             only a later step finds invalid.
-        flats: Collects the operations that end a function with a flat piece.
+        flats: Collects the operations that end a function with a flat piece, and if that is sure.
         imported: Collects the products in a body whose matrix is computed outside of it.
         in_parts: Whether complex arithmetic is rewritten as real arithmetic.
         by_case: Whether masks may depend on a traced predicate. If not, it is a mere coefficient.
@@ -103,7 +103,7 @@ class GraphSetting:
     checks_vma: bool = False
     expanded: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     fragile: set["Op"] = dataclasses.field(default_factory=set)
-    flats: dict["Op", None] = dataclasses.field(default_factory=dict)
+    flats: dict["Op", bool | None] = dataclasses.field(default_factory=dict)
     imported: dict["Op", None] = dataclasses.field(default_factory=dict)
     in_parts: bool = False
     by_case: bool = True

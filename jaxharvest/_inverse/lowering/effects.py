@@ -84,6 +84,10 @@ def effect_names(eqn: Any) -> list[Any]:
     return [key for key in survey if key is not None]
 
 
+def site_names(eqn: Any) -> list[str]:
+    return [name[1].path for name in effect_names(eqn) if name not in _PRINTS]
+
+
 def must_wait(graph: Graph) -> set[Op]:
     """The operations whose effects must run in program order: those that share a site's name,
     and loops that keep only their last write, or that have no rows to write in reverse.

@@ -103,7 +103,7 @@ def _only_branch(eqn: Any, ins: list[Var], setting: GraphSetting) -> int | None:
     """The branch that a `cond` can be replaced by."""
     if platforms := eqn.params.get("branches_platforms"):
         return branch_taken(platforms)
-    if any(map(_raises_for_equinox, eqn.params["branches"][-1].eqns)):
+    if any(map(raises_for_equinox, eqn.params["branches"][-1].eqns)):
         return 0
     index = constant(ins[0]) if id(eqn) in setting.expanded else None
     return None if index is None else int(index)
@@ -115,7 +115,7 @@ def _selected(params: Any, index: Any, *args: Any) -> list[Any]:
     return [lax.select_n(index, *choices) for choices in zip(*results, strict=True)]
 
 
-def _raises_for_equinox(eqn: Any) -> bool:
+def raises_for_equinox(eqn: Any) -> bool:
     """`equinox.error_if` returns its operand, or else raises from a callback."""
     callback = getattr(eqn.params.get("callback"), "callback_func", None)
     return getattr(callback, "__module__", None) == "equinox._errors"

@@ -58,10 +58,12 @@ def unsolved(
         cause += f". The function maps {inputs} numbers to {outputs}"
         remedy += " Pass what is known as a keyword." * (len(graph.inputs) > 1 and bool(obstacle))
     more = f" and {len(unknown) - _LISTED} more" if len(unknown) > _LISTED else ""
-    return NonInvertibleError(
+    error = NonInvertibleError(
         f"Cannot invert {name_of(f)}: {cause}. That leaves {', '.join(listed)}{more} "
         f"unresolved. {remedy}"
     )
+    vars(error).update(cause=cause, is_searchable=searchable)  # A density words its own refusal.
+    return error
 
 
 def _may_be_float_mask(op: Op) -> bool:

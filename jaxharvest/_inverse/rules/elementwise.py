@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import log_sigmoid
 
-from ..execution.run import Binding, Run
+from ..execution.run import Binding, Run, outside_range
 from ..facts.bounds import nonzero, zeros
 from ..graph.graph import Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
@@ -160,11 +160,11 @@ class _ScalarStep:
         y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
         if f.usable and is_float(op.out) and (axes := _copied_along(op.ins[self._i])):
             y, *known = self._filled(run, self._best_copy(run, axes, y, *known), 1)
-        ok = self._check(run, f.image, y, known, f"The value is outside the range of {op}.")
+        ok = self._check(run, f.image, y, known, outside_range(op))
         if run.mode.mends and f.point:
             y, *known = _swapped(ok, [y, *known], f.point[1:])
             finite = jnp.isfinite(f.inverse(*lax.stop_gradient([y, *known])))
-            run.require(finite, "")
+            run.require(finite, outside_range(op))
             y, *known = _swapped(finite, [y, *known], f.point[1:])
         x = f.inverse(y, *known)
         terms = self._record(run, x, y, known, op.out)

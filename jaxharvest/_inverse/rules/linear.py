@@ -17,7 +17,7 @@ from ..execution import matrices
 from ..execution.matrices import Factor, Factors, precise
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
-from ..execution.run import Binding, Run, conform
+from ..execution.run import Binding, Run, conform, outside_range
 from ..facts.bounds import zeros
 from ..facts.constants import constant, evaluating
 from ..graph.graph import Op, Var, is_complex, is_float
@@ -412,7 +412,7 @@ def _solve_total(op: Op, total: _RunningTotal, mask: Mask, run: Run) -> None:
     before = _before(op, y, total.start)
     if total.valid:
         y, before = run.where(mask, y, 2.0), run.where(mask, before, 1.0)
-        run.require(ok := total.valid(y, before), f"The value is outside the range of {op}.")
+        run.require(ok := total.valid(y, before), outside_range(op))
         if run.mode.mends:
             y, before = jnp.where(ok, y, 2.0), jnp.where(ok, before, 1.0)
     element = total.element(y, before)

@@ -23,7 +23,7 @@ from ..._interpreter import chosen, filled, trace_trees
 from ..._program import CustomCall, HiCall, higher_order, inner_jaxprs
 from ..execution import matrices
 from ..execution.blocks import Blocks, Components, flatten, unflatten
-from ..execution.run import Binding, Run, conform
+from ..execution.run import Binding, NoPreimage, Run, conform
 from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
@@ -190,7 +190,9 @@ class _MarkedCall:
             ys = [run.where(self._mask, ys[0], self._safe_results(run)[0])]
         if self._has_inverse and run.mode.mends:
             trial: Any = self._rule.backward(*lax.stop_gradient((self._known(run), ys)))[0]
-            run.require(ok := jnp.all(jnp.isfinite(flatten(chosen(self._solved, trial)))), "")
+            run.require(
+                ok := jnp.all(jnp.isfinite(flatten(chosen(self._solved, trial)))), NoPreimage()
+            )
             ys = list(map(functools.partial(jnp.where, ok), ys, self._safe_results(run)))
         xs, terms = self._apply_rule(run, ys)
         if xs is None:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..execution.matrices import precise
-from ..execution.run import Binding, Run, conform
+from ..execution.run import Binding, Run, conform, outside_range
 from ..facts.bounds import bounds, holds
 from ..facts.constants import fixed
 from ..graph.graph import Op, Var, is_float
@@ -177,7 +177,7 @@ class _Unwrapping:
         op = self._op
         unwrap = self._floats if is_float(op.out) else self._integers
         x, ok = unwrap(jnp.asarray(run.read(op.out)), *self._checked(run))
-        self._require(run, ok, f"The value is outside the range of {op}.")
+        self._require(run, ok, outside_range(op))
         run.write(op.ins[0], Binding(x, run.terms(op.out)), self._mask)
 
     def _integers(self, y: Any, period: Any, low: Any, high: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ..execution.rounding import explains
-from ..execution.run import Binding, Mode, Run, conform
+from ..execution.run import Binding, Mode, Run, conform, outside_range
 from ..execution.schedule import Plan
 from ..facts.propagation import has_products
 from ..graph.graph import Op
@@ -107,7 +107,7 @@ class _Branches(SpanSolver):
 
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
         index, found = self._locate(run, y, values)
-        run.require(found, f"The value is outside the range of {self.span.last}.")
+        run.require(found, outside_range(self.span.last))
         return Binding(self._switch(run, self._backwards, index, y, values))
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:

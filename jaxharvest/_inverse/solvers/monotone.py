@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ..execution import implicit
-from ..execution.run import Run
+from ..execution.run import Run, outside_range
 from ..facts.constants import constant, evaluating, fixed
 from ..graph.graph import Op, Var
 from ..graph.rule import Obstacle, State, Step, rule_of
@@ -145,7 +145,7 @@ class _Monotone(Pointwise):
         active = self.span.columns.array(run.read)
         start, limits = self._start(target, still), (self._low, self._high)
         x, found = roots.search(lambda x: self.f(x, still), target, *limits, active, start)
-        self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        self.require(run, found, outside_range(self.span.last))
         if run.mode.tracks and self._may_be_flat:
             f = functools.partial(self.f, values=still)
             self.require(run, roots.is_sloped(f, x, target, *limits), "", on_errors=True)

@@ -18,7 +18,7 @@ from jax import lax
 from ..execution import implicit
 from ..execution.matrices import precise
 from ..execution.rounding import exact, snapped
-from ..execution.run import Run
+from ..execution.run import Run, outside_range
 from ..facts.bounds import may_be_singular
 from ..facts.constants import evaluating
 from ..graph.graph import Op, is_float
@@ -92,14 +92,14 @@ class _Piecewise(Pointwise):
             op.name in _LONE and is_float(op.ins[0]) for op in self.span.ops
         )
         if self._flat or self._has_lone_points:
-            function.span.last.setting.flats[function.span.last] = None
+            function.span.last.setting.flats[function.span.last] = bool(self._flat)
 
     def step(self) -> Step:
         return dataclasses.replace(super().step(), keeps_order=self._keeps_order)
 
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         x, found, alone = self._each(self._locate, *lax.stop_gradient((y, values)))
-        self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        self.require(run, found, outside_range(self.span.last))
         self._require_alone(run, alone)
         if run.mode.tracks:
             self.require(run, self._each(self._is_clear, y, values), "", on_errors=True)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..execution.run import Run
+from ..execution.run import Run, outside_range
 from ..graph.graph import Op
 from ..graph.masks import NONE
 from ..graph.rule import Obstacle, State, Step, rule_of
@@ -43,7 +43,7 @@ class _Ratio(Pointwise):
 
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         a, b, c, d = self._coefficients(run, y, values)
-        self.require(run, ok := a != c * y, f"The value is outside the range of {self.span.last}.")
+        self.require(run, ok := a != c * y, outside_range(self.span.last))
         return (d * y - b) / jnp.where(ok, a - c * y, 1)
 
     def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:

@@ -24,7 +24,7 @@ from ..execution.entries import repeated
 from ..execution.matrices import precise
 from ..execution.ratios import NotRationalError, Ratio, horner, padded, signs, times
 from ..execution.rounding import as_solution, exact, is_tracking, snapped
-from ..execution.run import Binding, Run, conform, place
+from ..execution.run import Binding, Run, conform, outside_range, place
 from ..execution.stretches import DECISIONS, Layout, Stretch, between, stretch
 from ..facts.constants import constant, evaluating
 from ..graph.graph import Op, Var, is_float
@@ -404,7 +404,7 @@ class _Spline(Pointwise):
             abs(f(x - centre) - target) <= rounding + 8 * self._eps * abs(x * _slope(f, x - centre))
         )
         found = ok & jnp.isfinite(x) & arrives & (jnp.maximum(*excess) <= rounding)
-        self.require(run, found, f"The value is outside the range of {self.span.last}.")
+        self.require(run, found, outside_range(self.span.last))
         x = exact(jnp.where(found, x, between(low, high)))
         reach = jnp.minimum(16 * self._eps * abs(centre), jnp.minimum(x - low, high - x))
         x, found, reach = _shared(x, run.where(self.span.columns, found, False), reach)

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.run import Binding, Mode, Run, conform
+from ..execution.run import Binding, Mode, Run, conform, outside_range
 from ..execution.schedule import Plan
 from ..facts.bounds import hull
 from ..facts.constants import fixed
@@ -389,7 +389,7 @@ class _Scaled(SpanSolver):
         h = self._tie.raised(None, c0 + c1 * b, values)
         has_sign = not (self._form.of_exp or self._tie.is_positive) and self._form.power % 2 == 1
         in_range = jnp.isfinite(h) & jnp.isfinite(b) & ((b > 0) | has_sign)
-        run.require(in_range, f"The value is outside the range of {self.span.last}.")
+        run.require(in_range, outside_range(self.span.last))
         if run.mode.log_det:
             run.add(self.span.last, log_abs(slope))
         x, inner = self._tie.undone(run.mode, h, y, values)

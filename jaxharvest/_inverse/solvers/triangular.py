@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..execution import implicit
-from ..execution.run import Binding, Run, place
+from ..execution.run import Binding, Run, outside_range, place
 from ..facts.constants import evaluating
 from ..facts.zeros import Zeros
 from ..graph.graph import Op
@@ -87,7 +87,7 @@ class _Triangle(SpanSolver):
 
         start = jnp.zeros_like(target) + span.start(y.dtype)
         x, ok = lax.fori_loop(0, self._count, search, (start, jnp.zeros_like(target, bool)))
-        run.require(ok, f"The value is outside the range of {span.last}.")
+        run.require(ok, outside_range(span.last))
         # Scaled by the diagonal, the Jacobian is the identity plus a nilpotent part.
         x = implicit.fixed_point(
             lambda x, given: x + (given[1] - span(x, given[2:], steadily)) / given[0],

@@ -7,7 +7,7 @@ as one that is summed over, is needed whole. For `ij,jk->ik` that is `[(0, None)
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend.core import primitives
@@ -19,15 +19,27 @@ from .parts import Need, flattened, join, renumbered, shape_of, size_of, whole
 Follows = Sequence[Sequence[int | None]]
 
 
-def along(
-    eqn: Any, needs: Sequence[Need], follows: Follows, free: Iterable[int] = (), work: int = 1
-) -> Plan:
-    """Runs the same primitive on parts of its operands.
+class Alignment(NamedTuple):
+    """How the axes of an equation's operands correspond to those of its results.
 
-    Args:
+    Attributes:
         free: Further axes of the results that can be narrowed, by the parameter `shape`.
         work: The arithmetic for each element of the result.
     """
+
+    follows: Follows
+    free: Iterable[int] = ()
+    work: int = 1
+
+
+def alignment_of(eqn: Any) -> Alignment | None:
+    return _ALIGNMENTS[eqn.primitive](eqn) if eqn.primitive in _ALIGNMENTS else None
+
+
+def along(
+    eqn: Any, needs: Sequence[Need], follows: Follows, free: Iterable[int] = (), work: int = 1
+) -> Plan:
+    """Runs the same primitive on parts of its operands."""
     aval = eqn.outvars[0].aval
     if whole(aval) in needs:
         return unchanged(eqn, work * aval.size)
@@ -70,18 +82,18 @@ def _others(ndim: int, *axes: int) -> list[int]:
     return [axis for axis in range(ndim) if axis not in axes]
 
 
-def _mixing(axes: Callable[..., Iterable[int]]) -> Callable[..., Plan]:
+def _mixing(axes: Callable[..., Iterable[int]]) -> Callable[[Any], Alignment]:
     """The rule of a primitive that is elementwise but along `axes(**params)`."""
-    return lambda eqn, needs, _: along(eqn, needs, _same(eqn, axes(**eqn.params)))
+    return lambda eqn: Alignment(_same(eqn, axes(**eqn.params)))
 
 
-def _reduce(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _reduce(eqn: Any) -> Alignment:
     x, axes = eqn.invars[0].aval, eqn.params["axes"]
     follows = _numbered(x.ndim, _others(x.ndim, *axes))
-    return along(eqn, needs, [follows], work=math.prod(x.shape[axis] for axis in axes))
+    return Alignment([follows], work=math.prod(x.shape[axis] for axis in axes))
 
 
-def _dot_general(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _dot_general(eqn: Any) -> Alignment:
     (x_summed, y_summed), (x_batch, y_batch) = eqn.params["dimension_numbers"]
     x, y = (v.aval for v in eqn.invars)
     x_free, y_free = _others(x.ndim, *x_summed, *x_batch), _others(y.ndim, *y_summed, *y_batch)
@@ -89,10 +101,10 @@ def _dot_general(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
         _numbered(x.ndim, [*x_batch, *x_free]),
         _numbered(y.ndim, [*y_batch, *[-1] * len(x_free), *y_free]),
     ]
-    return along(eqn, needs, follows, work=2 * math.prod(x.shape[axis] for axis in x_summed))
+    return Alignment(follows, work=2 * math.prod(x.shape[axis] for axis in x_summed))
 
 
-def _convolution(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _convolution(eqn: Any) -> Alignment:
     x_spec, kernel_spec, out_spec = eqn.params["dimension_numbers"]
     x, kernel = (v.aval for v in eqn.invars)
     follows: list[list[int | None]] = [[None] * x.ndim, [None] * kernel.ndim]
@@ -100,26 +112,26 @@ def _convolution(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
         follows[0][x_spec[0]] = out_spec[0]
         if eqn.params["feature_group_count"] == 1:
             follows[1][kernel_spec[0]] = out_spec[1]
-    return along(eqn, needs, follows, work=2 * kernel.size // kernel.shape[kernel_spec[0]])
+    return Alignment(follows, work=2 * kernel.size // kernel.shape[kernel_spec[0]])
 
 
-def _transpose(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _transpose(eqn: Any) -> Alignment:
     order = eqn.params["permutation"]
-    return along(eqn, needs, [_numbered(len(order), order)], work=0)
+    return Alignment([_numbered(len(order), order)], work=0)
 
 
-def _broadcast(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _broadcast(eqn: Any) -> Alignment:
     shape, axes = eqn.params["shape"], eqn.params["broadcast_dimensions"]
     sizes = eqn.invars[0].aval.shape
     follows = [axis if n == shape[axis] else None for n, axis in zip(sizes, axes, strict=True)]
-    return along(eqn, needs, [follows], free=range(len(shape)), work=0)
+    return Alignment([follows], free=range(len(shape)), work=0)
 
 
-def _iota(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
-    return along(eqn, needs, [], _others(len(eqn.params["shape"]), eqn.params["dimension"]), 0)
+def _iota(eqn: Any) -> Alignment:
+    return Alignment([], _others(len(eqn.params["shape"]), eqn.params["dimension"]), 0)
 
 
-def _scatter(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _scatter(eqn: Any) -> Alignment:
     """An axis is independent if each update spans it, or if it is a batch of scatters."""
     (x, indices, updates), numbers = (v.aval for v in eqn.invars), eqn.params["dimension_numbers"]
     spanned = _others(x.ndim, *numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -138,15 +150,15 @@ def _scatter(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
         [of_indices.get(axis) for axis in range(indices.ndim)],
         [of_updates.get(axis) for axis in range(updates.ndim)],
     ]
-    return along(eqn, needs, follows)
+    return Alignment(follows)
 
 
-def _update_slice(eqn: Any, needs: Sequence[Need], _: Any) -> Plan:
+def _update_slice(eqn: Any) -> Alignment:
     x, update = (v.aval.shape for v in eqn.invars[:2])
-    return along(eqn, needs, _same(eqn, [a for a, n in enumerate(x) if update[a] != n]))
+    return Alignment(_same(eqn, [a for a, n in enumerate(x) if update[a] != n]))
 
 
-def _each(names: str, rule: Callable[..., Plan]) -> dict[Any, Callable[..., Plan]]:
+def _each(names: str, rule: Callable[[Any], Alignment]) -> dict[Any, Callable[[Any], Alignment]]:
     """One rule for those of these primitives that this JAX has."""
     return {p: rule for name in names.split() if (p := getattr(lax, f"{name}_p", None))}
 
@@ -166,7 +178,7 @@ _REDUCTIONS = """
     argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
 """
 
-RULES: dict[Any, Callable[..., Plan]] = {
+_ALIGNMENTS: dict[Any, Callable[[Any], Alignment]] = {
     **_each(_ELEMENTWISE, _elementwise),
     **_each(_REDUCTIONS, _reduce),
     **_each("cumlogsumexp cummax cummin cumprod cumsum top_k", _mixing(lambda axis, **_: [axis])),
@@ -183,3 +195,6 @@ RULES: dict[Any, Callable[..., Plan]] = {
     lax.tile_p: _mixing(lambda reps: [a for a, n in enumerate(reps) if n != 1]),
     lax.transpose_p: _transpose,
 }
+RULES: dict[Any, Callable[..., Plan]] = dict.fromkeys(
+    _ALIGNMENTS, lambda eqn, needs, _: along(eqn, needs, *_ALIGNMENTS[eqn.primitive](eqn))
+)

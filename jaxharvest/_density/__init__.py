@@ -1,0 +1,3 @@
+"""`log_prob`: the density of a program that calls `jax.random`."""
+
+from .api import log_prob

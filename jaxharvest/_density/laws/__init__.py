@@ -1,0 +1,1 @@
+"""The distribution of each sampler of `jax.random`."""

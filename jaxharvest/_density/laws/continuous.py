@@ -1,0 +1,222 @@
+"""The laws that have a density."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import stats
+from jax.scipy.special import betaln, gammaln, xlogy
+
+from .law import Law, Measure, positive
+
+_FAR = 1e15  # Squares overflow not far beyond.
+_LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
+
+
+def _log1p_square(x: Any) -> Any:
+    """JAX's own densities of Student and Cauchy overflow in this, far out in their tails."""
+    is_far = jnp.abs(x) > _FAR
+    return jnp.log1p(x * jnp.where(is_far, jnp.sign(x), x)) * (1 + is_far)
+
+
+def _student(x: Any, df: Any) -> Any:
+    """For a large `df` the two terms of the constant would cancel, so a series takes over."""
+    small, large = jnp.where(df < 40, df, 1) / 2, 1 / jnp.where(df < 40, 40, df)
+    exact = gammaln(small + 0.5) - gammaln(small) - jnp.log(small) / 2
+    series = large * (-1 / 4 + large**2 * (1 / 24 + large**2 * (-1 / 20 + large**2 * 17 / 112)))
+    constant = jnp.where(df < 40, exact, series) - (_LOG_2 + _LOG_PI) / 2
+    return constant - (df + 1) / 2 * _log1p_square(x * lax.rsqrt(df))
+
+
+def _at_zero(least: float) -> Callable[..., Any]:
+    """The density vanishes at 0 if the first parameter is above this."""
+    return lambda x, a, *_: (x == 0) & (a > least)
+
+
+def _is_zero(x: Any, *_: Any) -> Any:
+    return x == 0
+
+
+def _on_half_line(logpdf: Any, names: str = "", vanishes: Any = _is_zero) -> Law:
+    parameters = tuple(names.split())
+    return Law(logpdf, parameters, (0, None), vanishes, usable=positive if names else None)
+
+
+def _truncated_normal(x: Any, lower: Any, upper: Any) -> Any:
+    # An infinite end would make the gradient NaN. This far beyond the other, it holds no mass.
+    low = jnp.maximum(lower, jnp.minimum(upper, 0) - 40)
+    high = jnp.minimum(upper, jnp.maximum(lower, 0) + 40)
+    near = jnp.clip(lax.stop_gradient(x), lax.stop_gradient(low), lax.stop_gradient(high))
+    return stats.truncnorm.logpdf(near, low, high) - (x - near) * (x + near) / 2
+
+
+def _triangular(x: Any, left: Any, mode: Any, right: Any) -> Any:
+    rises = (x < mode) | (mode == right)
+    height = jnp.where(rises, x - left, right - x) / jnp.where(rises, mode - left, right - mode)
+    return jnp.log(2 * height / (right - left))
+
+
+def _f(x: Any, m: Any, n: Any) -> Any:
+    scale = m / 2 * jnp.log(m / n) - betaln(m / 2, n / 2)
+    return scale + xlogy(m / 2 - 1, x) - (m + n) / 2 * jnp.log1p(m / n * x)
+
+
+def _maxwell(x: Any) -> Any:
+    return (_LOG_2 - _LOG_PI) / 2 + 2 * jnp.log(jnp.abs(x)) - x**2 / 2
+
+
+def _weibull(x: Any, scale: Any, k: Any) -> Any:
+    return jnp.log(k / scale) + xlogy(k - 1, x / scale) - (x / scale) ** k
+
+
+def _wald(x: Any, mean: Any) -> Any:
+    return -(_LOG_2 + _LOG_PI + 3 * jnp.log(x) + (x / mean - 1) * (1 / mean - 1 / x)) / 2
+
+
+def _generalized_normal(x: Any, p: Any) -> Any:
+    """At 0 a power below 1 has no finite slope, which must not reach the gradient in `p`."""
+    return stats.gennorm.logpdf(jnp.where(x == 0, 1, x), p) + (x == 0)
+
+
+def _ball(x: Any, p: Any) -> Any:
+    d = x.shape[-1]
+    return gammaln(1 + d / p) - d * (_LOG_2 + gammaln(1 + 1 / p)) + 0 * x.sum(-1)
+
+
+def _dirichlet(x: Any, alpha: Any) -> Any:
+    """JAX's own takes no batch of parameters, and rejects sums that are off by rounding."""
+    return (xlogy(alpha - 1, x) - gammaln(alpha)).sum(-1) + gammaln(alpha.sum(-1))
+
+
+def _off_simplex(x: Any, alpha: Any) -> Any:
+    rounding = 4 * math.sqrt(x.shape[-1]) * jnp.finfo(x.dtype).eps
+    return (jnp.abs(x.sum(-1) - 1) > rounding) | ((x == 0) & (alpha > 1)).any(-1)
+
+
+def _some_of_dirichlet(kept: np.ndarray, x: Any, alpha: Any) -> Any:
+    """The other coordinates act as one."""
+    others = np.setdiff1d(np.arange(alpha.shape[-1]), kept)
+    alpha = jnp.concatenate([alpha[..., kept], alpha[..., others].sum(-1, keepdims=True)], -1)
+    return _OPEN_DIRICHLET, x, [alpha]
+
+
+def _completed(x: Any) -> Any:
+    return jnp.concatenate([x, jnp.maximum(1 - x.sum(-1, keepdims=True), 0)], -1)
+
+
+def _some_of_normal(kept: np.ndarray, x: Any, mean: Any, cov: Any) -> Any:
+    return LAWS["multivariate_normal"], x, [mean[..., kept], cov[..., kept, :][..., kept]]
+
+
+def _multivariate_normal(x: Any, mean: Any, cov: Any) -> Any:
+    return stats.multivariate_normal.logpdf(x, mean.astype(x.dtype), cov.astype(x.dtype))
+
+
+def _middle(x: Any, low: Any, *others: Any) -> Any:
+    return low / 2 + others[-1] / 2
+
+
+DIRICHLET = Law(
+    _dirichlet,
+    ("alpha",),
+    (0, 1),
+    _off_simplex,
+    lambda x, alpha: 1 / alpha.shape[-1],
+    lambda alpha: (alpha > 0).all(-1),
+    Measure.SIMPLEX,
+    event_ndims=1,
+    parameter_ndims=(1,),
+    marginal=_some_of_dirichlet,
+)
+_OPEN_DIRICHLET = dataclasses.replace(
+    DIRICHLET,
+    log_prob=lambda x, alpha: _dirichlet(_completed(x), alpha),
+    vanishes=lambda x, alpha: _off_simplex(_completed(x), alpha),
+    measure=Measure.VOLUME,
+)
+COMPLEX_NORMAL = Law(lambda z: -_LOG_PI - z.real**2 - z.imag**2)
+
+LAWS: dict[str, Law] = {
+    "normal": Law(stats.norm.logpdf, is_even=True),
+    "laplace": Law(stats.laplace.logpdf, is_even=True),
+    "logistic": Law(stats.logistic.logpdf, is_even=True),
+    "gumbel": Law(stats.gumbel_r.logpdf),
+    "cauchy": Law(lambda x: -_LOG_PI - _log1p_square(x), is_even=True),
+    "t": Law(_student, ("df",), usable=positive, is_even=True),
+    "generalized_normal": Law(_generalized_normal, ("p",), usable=positive),
+    "loggamma": Law(lambda x, a: a * x - jnp.exp(x) - gammaln(a), ("a",), usable=positive),
+    "double_sided_maxwell": Law(
+        lambda x, loc, scale: _maxwell((x - loc) / scale) - jnp.log(2 * jnp.abs(scale)),
+        ("loc", "scale"),
+        vanishes=lambda x, loc, scale: x == loc,
+        point=lambda x, loc, scale: loc + scale,
+        usable=lambda loc, scale: scale != 0,
+    ),
+    "exponential": _on_half_line(stats.expon.logpdf, vanishes=None),
+    "gamma": _on_half_line(stats.gamma.logpdf, "a", _at_zero(1)),
+    "chisquare": _on_half_line(stats.chi2.logpdf, "df", _at_zero(2)),
+    "f": _on_half_line(_f, "dfnum dfden", _at_zero(2)),
+    "maxwell": _on_half_line(_maxwell),
+    "rayleigh": _on_half_line(lambda x, s: jnp.log(x) - 2 * jnp.log(s) - (x / s) ** 2 / 2, "scale"),
+    "wald": _on_half_line(_wald, "mean"),
+    "weibull_min": _on_half_line(
+        _weibull, "scale concentration", lambda x, _, k: (x == 0) & (k > 1)
+    ),
+    "lognormal": dataclasses.replace(
+        _on_half_line(lambda x, s: stats.norm.logpdf(jnp.log(x), 0, abs(s)) - jnp.log(x), "sigma"),
+        usable=lambda sigma: sigma != 0,
+    ),
+    "pareto": Law(stats.pareto.logpdf, ("b",), (1, None), usable=positive),
+    "beta": Law(
+        stats.beta.logpdf,
+        ("a", "b"),
+        (0, 1),
+        lambda x, a, b: ((x == 0) & (a > 1)) | ((x == 1) & (b > 1)),
+        lambda *_: 0.5,
+        positive,
+    ),
+    "uniform": Law(
+        # JAX's own adds the width back to the lower end, and may then miss the upper one.
+        lambda x, low, high: 0 * x - jnp.log(high - low),
+        ("minval", "maxval"),
+        ("minval", "maxval"),
+        point=_middle,
+        usable=jnp.less,
+    ),
+    "truncated_normal": Law(
+        _truncated_normal,
+        ("lower", "upper"),
+        ("lower", "upper"),
+        point=lambda x, lower, upper: jnp.clip(0.0, lower, upper),
+        usable=jnp.less,
+    ),
+    "triangular": Law(
+        _triangular,
+        ("left", "mode", "right"),
+        ("left", "right"),
+        lambda x, left, mode, right: ((x == left) | (x == right)) & (x != mode),
+        _middle,
+        lambda left, mode, right: (left <= mode) & (mode <= right) & (left < right),
+    ),
+    "ball": Law(
+        _ball,
+        ("p",),
+        (-1, 1),
+        lambda x, p: (jnp.abs(x) ** p[..., None]).sum(-1) > 1 + 4 * jnp.finfo(x.dtype).eps,
+        lambda *_: 0,
+        positive,
+        event_ndims=1,
+    ),
+    "dirichlet": DIRICHLET,
+    "multivariate_normal": Law(
+        _multivariate_normal,
+        ("mean", "cov"),
+        event_ndims=1,
+        parameter_ndims=(1, 2),
+        marginal=_some_of_normal,
+    ),
+}

@@ -1,0 +1,177 @@
+"""The laws that have a mass function."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import stats
+from jax.scipy.special import gammaln
+
+from .law import Law, Measure, real
+
+_NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
+
+_counting = functools.partial(Law, measure=Measure.COUNT, whole=True)
+
+
+def _times_log(k: Any, p: Any) -> Any:
+    """`xlogy`, whose own gradient is NaN where both are 0."""
+    return k * jnp.log(jnp.where(k == 0, 1, p))
+
+
+def _bernoulli(x: Any, p: Any) -> Any:
+    """JAX's own has no gradient where `p` is 0 or 1."""
+    p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))
+    return jnp.log(jnp.where(x, p, 1)) + jnp.log1p(-jnp.where(x, 0, p))
+
+
+def _poisson(k: Any, rate: Any) -> Any:
+    return jnp.where(rate == 0, -rate, stats.poisson.logpmf(real(k), jnp.where(rate == 0, 1, rate)))
+
+
+def _geometric(k: Any, p: Any) -> Any:
+    return jnp.where(k == 1, jnp.log(p), stats.geom.logpmf(real(k), jnp.where(k == 1, 0.5, p)))
+
+
+def _binomial(k: Any, n: Any, p: Any) -> Any:
+    n, is_sure = jnp.floor(n), (p == 0) | (p == 1)
+    mass = stats.binom.logpmf(k, n, jnp.where(is_sure, 0.5, p))
+    return jnp.where(is_sure, -n * jnp.where(p == 0, p, 1 - p), mass)
+
+
+def _multinomial(k: Any, n: Any, p: Any) -> Any:
+    """JAX's own takes no batch, and no counts in floats."""
+    k, p = real(k), p / p.sum(-1, keepdims=True)
+    return gammaln(n + 1) + (_times_log(k, p) - gammaln(k + 1)).sum(-1)
+
+
+def _picked(k: Any, table: Any) -> Any:
+    return jnp.take_along_axis(table, k[..., None], -1, mode="clip")[..., 0]
+
+
+def _not_a_category(k: Any, table: Any) -> Any:
+    return k >= table.shape[-1]
+
+
+def _integers(k: Any, first: Any, last: Any) -> Any:
+    span = lax.bitcast_convert_type(last - first, f"u{k.itemsize}")
+    return jnp.broadcast_to(-jnp.log1p(span.astype(float)), k.shape)
+
+
+def _look_up(rows: Any, table: Any) -> tuple[Any, Any]:
+    """For each row, the first of the table's that equals it, and how many do."""
+    if table.shape[1] > 1:
+        equal = (rows[:, None] == table).all(-1)
+        return equal.argmax(1), equal.sum(1)
+    order = jnp.argsort(table[:, 0], stable=True)
+    first, end = (jnp.searchsorted(table[order, 0], rows[:, 0], side) for side in ("left", "right"))
+    return order[jnp.minimum(first, len(table) - 1)], end - first
+
+
+def _one_by_one(rows: Any, table: Any, logits: Any) -> Any:
+    """The mass of drawing these rows in turn from the table, each in proportion to its weight."""
+    (ids, copies), (kinds, alike) = _look_up(rows, table), _look_up(table, table)
+    order = jnp.argsort(ids, stable=True)
+    earlier = jnp.arange(len(ids)) - jnp.searchsorted(ids[order], ids[order])
+    left = copies - jnp.zeros_like(earlier).at[order].set(earlier)
+    share = 1 - jnp.bincount(ids, length=len(table))[kinds] / alike
+    weights = jnp.maximum(logits, _NEGLIGIBLE)
+    unused = jnp.where(share > 0, weights + jnp.log(jnp.where(share > 0, share, 1)), _NEGLIGIBLE)
+    totals = lax.cumlogsumexp(jnp.append(weights[ids], jax.nn.logsumexp(unused)), reverse=True)
+    terms = jnp.log(jnp.maximum(left, 1)) + weights[ids] - totals[:-1]
+    mass = jnp.where(((left > 0) & (logits[ids] != -jnp.inf)).all(), terms.sum(), -jnp.inf)
+    # Of equal rows with unequal weights, it is unknown which is left.
+    return jnp.where((logits == logits[kinds]).all(), mass, jnp.nan)
+
+
+_in_turn = jnp.vectorize(_one_by_one, signature="(m,d),(n,d),(n)->()")
+
+
+def _first_rows(kept: np.ndarray, rows: Any, *parameters: Any) -> Any:
+    return (WEIGHTED_ROWS, rows, parameters) if kept[-1] == len(kept) - 1 else None
+
+
+SHUFFLED_ROWS: Law = Law(
+    lambda rows, table: _in_turn(rows, table, jnp.zeros(table.shape[-2])),
+    ("table",),
+    measure=Measure.COUNT,
+    event_ndims=2,
+    parameter_ndims=(2,),
+    marginal=lambda kept, rows, table: (SHUFFLED_ROWS, rows, [table]),
+)
+WEIGHTED_ROWS = dataclasses.replace(
+    SHUFFLED_ROWS,
+    log_prob=_in_turn,
+    parameters=("table", "logits"),
+    parameter_ndims=(2, 1),
+    marginal=_first_rows,
+)
+LOGISTIC_BERNOULLI = _counting(lambda x, a: jax.nn.log_sigmoid(jnp.where(x, a, -a)), ("logits",))
+CATEGORICAL = _counting(
+    lambda k, logits: _picked(k, jax.nn.log_softmax(real(logits))),
+    ("logits",),
+    (0, None),
+    _not_a_category,
+    lambda *_: 0,
+    parameter_ndims=(1,),
+)
+PROPORTIONAL = dataclasses.replace(
+    CATEGORICAL,
+    log_prob=lambda k, p: jnp.log(_picked(k, p) / p.sum(-1)),
+    parameters=("p",),
+    vanishes=lambda k, p: _not_a_category(k, p) | (_picked(k, p) == 0),
+    point=lambda k, p: p.argmax(-1),
+    usable=lambda p: (p >= 0).all(-1),
+)
+INTEGERS = _counting(
+    _integers, ("first", "last"), ("first", "last"), point=lambda k, first, last: first
+)
+
+LAWS: dict[str, Law] = {
+    "bernoulli": _counting(
+        _bernoulli,
+        ("p",),
+        vanishes=lambda x, p: jnp.where(x, p <= 0, p >= 1),
+        point=lambda x, p: p > 0.5,
+    ),
+    "rademacher": _counting(
+        lambda x: 0 * real(x) - np.log(2), support=(-1, 1), vanishes=lambda x: x == 0
+    ),
+    "poisson": _counting(
+        _poisson,
+        ("lam",),
+        (0, None),
+        lambda k, rate: (rate == 0) & (k > 0),
+        lambda *_: 0,
+        lambda rate: rate >= 0,
+    ),
+    "geometric": _counting(
+        _geometric,
+        ("p",),
+        (1, None),
+        lambda k, p: (p == 1) & (k > 1),
+        usable=lambda p: (p > 0) & (p <= 1),
+    ),
+    "binomial": _counting(
+        _binomial,
+        ("n", "p"),
+        (0, "n"),
+        lambda k, n, p: ((p == 0) & (k > 0)) | ((p == 1) & (k < jnp.floor(n))),
+        lambda k, n, p: jnp.where(p == 1, jnp.floor(n), 0),
+        lambda n, p: (n >= 0) & (p >= 0) & (p <= 1),
+    ),
+    "multinomial": _counting(
+        _multinomial,
+        ("n", "p"),
+        (0, None),
+        lambda k, n, p: (k.sum(-1) != n) | ((k > 0) & (p == 0)).any(-1),
+        lambda k, n, p: n[..., None] * jax.nn.one_hot(p.argmax(-1), p.shape[-1]),
+        lambda n, p: (n >= 0) & (n % 1 == 0) & (p >= 0).all(-1),
+        event_ndims=1,
+        parameter_ndims=(0, 1),
+    ),
+}

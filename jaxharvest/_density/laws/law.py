@@ -1,0 +1,124 @@
+"""What a distribution is, and how a value is scored under one."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Measure(enum.Enum):
+    """What a density is relative to. Densities of different kinds cannot be added."""
+
+    VOLUME = enum.auto()
+    SIMPLEX = enum.auto()  # The volume of all coordinates but one.
+    COUNT = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Law:
+    """A family of distributions. Each formula broadcasts, and takes the parameters last.
+
+    Attributes:
+        log_prob: Of each event of a value that is in the support.
+        parameters: The sampler's names for them.
+        support: The inclusive ends of each element's range. Each is None, a number, or the name of
+            a parameter.
+        vanishes: Whether the density is zero at an event within those ends.
+        point: A value in the support. It replaces others, so that no NaN enters a gradient.
+        usable: Whether the parameters are valid.
+        event_ndims: How many of the last axes are drawn jointly.
+        parameter_ndims: How many of each parameter's last axes belong to one event.
+        whole: Whether its values are whole numbers, even if their type is a float.
+        is_even: Whether `x` and `-x` have the same density.
+        marginal: From some indices on the first axis of an event, those elements and the
+            parameters, gives the law, the value and the parameters to score. None if it cannot.
+    """
+
+    log_prob: Callable[..., Any]
+    parameters: tuple[str, ...] = ()
+    support: tuple[Any, Any] = (None, None)
+    vanishes: Callable[..., Any] | None = None
+    point: Callable[..., Any] = lambda x, *_: 1
+    usable: Callable[..., Any] | None = None
+    measure: Measure = Measure.VOLUME
+    event_ndims: int = 0
+    parameter_ndims: tuple[int, ...] | None = None
+    whole: bool = False
+    is_even: bool = False
+    marginal: Callable[..., Any] | None = None
+
+    @property
+    def own_ndims(self) -> tuple[int, ...]:
+        return self.parameter_ndims or (0,) * len(self.parameters)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `score` may replace a value."""
+        return self.support != (None, None) or self.vanishes is not None
+
+    def ends(self, parameters: Sequence[Any]) -> list[Any]:
+        named = dict(zip(self.parameters, parameters, strict=True))
+        return [named[end] if isinstance(end, str) else end for end in self.support]
+
+
+def precise(x: Any) -> Any:
+    """Floats in at least single precision."""
+    dtype = jnp.result_type(x)
+    return x.astype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else x
+
+
+def real(x: Any) -> Any:
+    return precise(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+
+
+def positive(*parameters: Any) -> Any:
+    return functools.reduce(jnp.logical_and, (x > 0 for x in parameters))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def score(
+    law: Law, x: Any, parameters: Sequence[Any], valid: Any, jacobian: Any, slack: Any, mask: Any
+) -> tuple[Any, Any]:
+    """The total log-density of `x`, and `x` with its invalid events replaced.
+
+    The last four are those of an `Observation`, and may be None.
+    """
+    parameters, axes = list(map(precise, parameters)), tuple(range(-law.event_ndims, 0))
+    x, outside = _snapped(law, precise(x), law.ends(parameters), slack)
+    outside = jnp.broadcast_to(outside if valid is None else outside | ~valid, x.shape).any(axes)
+    if law.vanishes:
+        outside |= law.vanishes(x, *parameters)
+    counts, is_nan = True if mask is None else mask.all(axes), jnp.isnan(x).any(axes)
+    if law.is_bounded:
+        point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
+        x = jnp.where(jnp.expand_dims(outside | ~jnp.asarray(counts), axes), point, x)
+    terms = law.log_prob(x, *parameters)
+    if jacobian is not None and law.measure is not Measure.COUNT:
+        terms += jnp.broadcast_to(jacobian, x.shape).sum(axes)
+    terms = jnp.where(outside, -jnp.inf, terms)
+    if law.is_bounded:  # JAX's own densities take a NaN to be outside the support.
+        terms = jnp.where(is_nan, jnp.nan, terms)
+    if law.usable:
+        terms = jnp.where(law.usable(*parameters), terms, jnp.nan)
+    return terms.sum() if mask is None else jnp.where(counts, terms, 0).sum(), x
+
+
+def _snapped(law: Law, x: Any, ends: Sequence[Any], slack: Any) -> tuple[Any, Any]:
+    """Moves `x` into the support if only rounding took it out, and says where that is not so."""
+    outside: Any = np.False_
+    if law.whole and jnp.issubdtype(x.dtype, jnp.floating):
+        x, off = jnp.round(x), jnp.abs(x - jnp.round(x))
+        outside, slack = off > (0 if slack is None else slack), None
+    for end, sign, passes in zip(ends, (-1, 1), (jnp.less, jnp.greater), strict=True):
+        if end is not None and slack is None:
+            outside |= passes(x, end)
+        elif end is not None:
+            outside |= passes(x, end + sign * slack)
+            x += lax.stop_gradient(jnp.where(passes(x, end), end - x, 0))
+    return x, outside

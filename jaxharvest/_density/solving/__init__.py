@@ -1,0 +1,1 @@
+"""Works back from the observed outputs of a model to its draws, and adds up their densities."""

@@ -1,0 +1,101 @@
+"""A value that a variable is seen to have, on its way back from an output to a draw."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..laws.law import Measure
+from ..refusals import DensityError
+
+
+@dataclasses.dataclass(eq=False)
+class OneMeasure:
+    """Demands that all the elements which carry it end on one kind of measure."""
+
+    refusal: Callable[[], str]
+    measure: Measure | None = None
+
+    def meet(self, measure: Measure) -> None:
+        if self.measure not in (None, measure):
+            raise DensityError(self.refusal())
+        self.measure = measure
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observation:
+    """Each field but the value may be None, and its arrays broadcast to the value's shape.
+
+    Attributes:
+        valid: Whether each element has a preimage so far. If not, its value is a stand-in.
+        jacobian: log|d value / d output| for each element. It counts only for one that ends on a
+            continuous draw, which is not known until it gets there.
+        slack: Computes how far rounding may have moved the value. Few laws need that.
+        mask: The elements that are observed, if not all are. No other reaches an output.
+        is_case: Whether it is one case of a sum, and so in the support.
+    """
+
+    value: Any
+    valid: Any = None
+    jacobian: Any = None
+    slack: Callable[[], Any] | None = None
+    mask: np.ndarray | None = None
+    demands: tuple[OneMeasure, ...] = ()
+    is_case: bool = False
+
+    def but(self, **changes: Any) -> "Observation":
+        return dataclasses.replace(self, **changes)
+
+    def requiring(self, valid: Any) -> "Observation":
+        return self.but(valid=valid if self.valid is None else self.valid & valid)
+
+    def ends_on(self, measure: Measure) -> None:
+        for demand in self.demands:
+            demand.meet(measure)
+
+    def arrays(self) -> list[Any]:
+        """Its traced parts at their full shape, to pass into a loop or a map."""
+        parts = self.value, self.valid, self.jacobian, self.slack and self.slack()
+        return [x if x is None else jnp.broadcast_to(x, self.value.shape) for x in parts]
+
+    def with_arrays(self, arrays: Sequence[Any], mask: np.ndarray | None = None) -> "Observation":
+        value, valid, jacobian, slack = arrays
+        later = None if slack is None else lambda: slack
+        return Observation(value, valid, jacobian, later, partial_mask(mask), self.demands)
+
+    def moved(self, move: Callable[[Any, Any], Any]) -> "Observation":
+        """With its elements rearranged by `move(array, NumPy or jax.numpy)`."""
+
+        def moved(x: Any) -> Any:
+            return x if x is None else move(jnp.broadcast_to(x, self.value.shape), jnp)
+
+        return self.but(
+            value=move(self.value, jnp),
+            valid=moved(self.valid),
+            jacobian=moved(self.jacobian),
+            slack=self.slack and (lambda: moved(self.slack and self.slack())),
+            mask=partial_mask(None if self.mask is None else move(self.mask, np)),
+        )
+
+    def penalty(self, agrees: Any = None) -> Any:
+        """0 if each observed element is valid and `agrees`, and else minus infinity."""
+        checks = [x for x in (self.valid, agrees) if x is not None]
+        ok = functools.reduce(operator.and_, checks, True)
+        terms = jnp.where(jnp.isnan(self.value), jnp.nan, jnp.where(ok, 0.0, -jnp.inf))
+        return (terms if self.mask is None else jnp.where(self.mask, terms, 0)).sum()
+
+
+def partial_mask(mask: np.ndarray | None) -> np.ndarray | None:
+    return None if mask is None or mask.all() else mask
+
+
+def total(terms: Any) -> Any:
+    """The sum of an array of log-densities, which is minus infinity if any is.
+
+    It then has zero gradients. A NaN beside it came from the value that was outside the support.
+    """
+    return jnp.where((terms == -jnp.inf).any(), -jnp.inf, terms.sum())

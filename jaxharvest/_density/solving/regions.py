@@ -1,0 +1,267 @@
+"""Moves observations back through any operations that the inverse's planner can undo.
+
+A *region* reaches from observed variables back to *barriers*: draws, loops and branches that hold
+draws, casts from integers, and perhaps even functions. It is inverted as one function.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._base import NonInvertibleError
+from ..._inverse import determined_by, is_float, partial_inverse
+from ..draws import draw_of, draws_in
+from ..laws.law import Measure, precise
+from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
+from .choosers import choosers_of
+from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of
+from .observations import Observation, OneMeasure, partial_mask
+from .scoring import follows_from_others, observe
+from .steps import half_of
+
+_MOVES = set(
+    """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev
+    scatter slice split squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
+)
+_CLIPS = ("`max`", "`min`", "`clamp`", "flat piece")
+
+
+def solve_moves(known: Knowledge, group: Group) -> bool:
+    """Solves a region that only rearranges elements, and ends at any other operation."""
+    others = {eqn for eqn in group.eqns if not _is_move(known, eqn)}
+    wholes = [set(region.observed) for region in _regions(known, group, ())]
+    return first_that_works(
+        # Elements that it leaves out may reach other outputs by arithmetic.
+        functools.partial(_Region(known, region, ()).solve, set(region.observed) in wholes)
+        for region in _regions(known, group, others)
+    )
+
+
+def solve_region(known: Knowledge, group: Group) -> bool:
+    """Solves any region. An even function whose operand has no other use first ends one."""
+    folds = {eqn for eqn in group.eqns if half_of(known, eqn)}
+    lone = {eqn for eqn in folds if len(known.consumers[eqn.invars[0]]) == 1}
+    is_due = any(known.producers[var] in lone for var in group.observed)  # For a sum over signs.
+    return first_that_works(
+        _Region(known, region, barriers).solve
+        for barriers in dict.fromkeys(map(frozenset, [lone] if is_due else [lone, (), folds]))
+        for region in _regions(known, group, barriers)
+    )
+
+
+def _regions(known: Knowledge, group: Group, more: Collection[Any]) -> list[Group]:
+    def is_barrier(eqn: Any) -> bool:
+        is_cast = eqn.primitive.name == "convert_element_type" and is_inexact(eqn.outvars[0])
+        return bool(draws_in(eqn) or eqn in more or (is_cast and not is_inexact(eqn.invars[0])))
+
+    regions: list[Group] = []
+    for var in group.observed:
+        if not (is_barrier(known.producers[var]) or any(var in own.observed for own in regions)):
+            regions.append(known.group_of(var, is_barrier))
+    return regions
+
+
+def _is_move(known: Knowledge, eqn: Any) -> bool:
+    unknown = {var for var in eqn.invars if not known.knows(var)}
+    return eqn.primitive.name in _MOVES and not choosers_of(known, eqn, unknown)
+
+
+class _Region:
+    def __init__(self, known: Knowledge, group: Group, folds: Collection[Any]) -> None:
+        self.known, self.group, self.folds = known, group, folds
+        self.seen = [known.pending[var] for var in group.observed]
+        self.inputs = [var for var in operands_of(group.eqns) if not known.knows(var)]
+        self.avals = [var.aval.update(weak_type=False) for var in self.inputs]
+        read = dict.fromkeys(v for eqn in group.eqns for v in eqn.invars if known.knows(v))
+        # The planner needs to see which parameters are constants, masked or positive.
+        self.derivation = known.derivation_of(read)
+        made = {var for eqn in self.derivation for var in eqn.outvars}
+        leaves = [var for var in (*operands_of(self.derivation), *read) if var not in made]
+        self.values = {var: known.read(var) for var in leaves}
+
+    def evaluate(self, xs: Sequence[Any], values: dict[Var, Any]) -> dict[Var, Any]:
+        """Every variable that it computes. An operand that was observed is read as it was."""
+        made, env = dict[Var, Any](), values | dict(zip(self.inputs, xs, strict=True))
+        for eqn in (*self.derivation, *self.group.eqns):
+            made.update(zip(eqn.outvars, evaluated(eqn, *map(env.get, eqn.invars)), strict=True))
+            env.update((var, made[var]) for var in eqn.outvars if var not in values)
+        return made
+
+    def outputs(self, *xs: Any, values: Sequence[Any]) -> list[Any]:
+        made = self.evaluate(xs, dict(zip(self.values, values, strict=True)))
+        return list(map(_observed_part, self.seen, map(made.get, self.group.observed)))
+
+    def solve(self, may_leave_out: bool = True) -> bool:
+        known, observed = self.known, self.group.observed
+        ys = [_observed_part(seen, seen.value) for seen in self.seen]
+        bounds, parameters = (
+            list(map(self._bounds, self.inputs)),
+            {"values": [*self.values.values()]},
+        )
+        try:
+            found = partial_inverse(
+                self.outputs, self.avals, bounds, ys, known.derivation.assume, parameters
+            )
+        except NonInvertibleError as error:
+            if not may_leave_out:
+                return False
+            raise self._refusal(error) from error
+        if not (may_leave_out or all(bits.all() for bits in found.solved)):
+            return False
+        self._check_constants(found.varying)
+        earlier = self._earlier(found)
+        for var in observed:
+            del known.pending[var]
+        known.terms += [seen.penalty() for seen in self.seen]
+        known.terms.append(
+            jnp.where(jnp.isnan(found.ildj), jnp.nan, jnp.where(found.exists, 0, -jnp.inf))
+        )
+        for var, seen in zip(self.inputs, earlier, strict=True):
+            observe(known, var, seen)
+        if known.knows(*self.inputs):
+            self._mend(found.exists)
+        else:
+            self._learn_from_parts(found)
+        return True
+
+    def _bounds(self, var: Var) -> tuple[Any, Any]:
+        eqn = self.known.producers[var]
+        low, high = (
+            draw.bounds if (draw := draw_of(eqn)) else (0 if eqn in self.folds else None, None)
+        )
+        is_empty = low is not None and high is not None and not low < high
+        return (low, high) if is_float(var.aval) and not is_empty else (None, None)
+
+    def _check_constants(self, varying: Sequence[np.ndarray]) -> None:
+        """Elements that no draw of this region reaches must not be copies of other outputs."""
+        floats = [i for i, var in enumerate(self.group.observed) if is_inexact(var)]
+        if all(varying[i].all() for i in floats):
+            return
+        moving = [var for var in self.values if self.known.levels[var] is Level.CONTINUOUS]
+
+        def outputs(*xs: Any) -> list[Any]:
+            values = self.values | dict(zip(moving, xs[len(self.inputs) :], strict=True))
+            return self.outputs(*xs[: len(self.inputs)], values=[*values.values()])
+
+        avals = [*self.avals, *(var.aval for var in moving)]
+        fixed = determined_by(outputs, avals, [np.zeros((), bool)] * len(avals)) if moving else None
+        for i in (i for i in floats if not varying[i].all()):
+            if fixed and not (fixed[i] | varying[i]).all():
+                raise follows_from_others(self.known, self.group.observed[i])
+            self.seen[i].ends_on(Measure.COUNT)
+
+    def _earlier(self, found: Any) -> list[Observation]:
+        """The observations of the inputs. They share the log-determinant equally."""
+        demands = tuple(dict.fromkeys(demand for seen in self.seen for demand in seen.demands))
+        pairs = list(zip(map(precise, found.xs), map(partial_mask, found.solved), strict=True))
+        is_exact = all(_is_move(self.known, eqn) for eqn in self.group.eqns)
+        is_exact &= all(seen.jacobian is None for seen in self.seen)
+        if is_exact or not any(map(is_inexact, self.inputs)):
+            return [Observation(x, mask=mask, demands=demands) for x, mask in pairs]
+        total = jnp.where(found.exists, found.ildj, 0)
+        for seen, varying in zip(self.seen, found.varying, strict=True):
+            if seen.jacobian is not None:
+                terms = _observed_part(seen, jnp.broadcast_to(seen.jacobian, seen.value.shape))
+                total += jnp.where(varying, terms, 0).sum()
+        share = total / max(1, sum(int(bits.sum()) for bits in found.solved))
+        demands += (OneMeasure(self._mixes_measures),)
+
+        def slack(x: Any, aval: Any) -> Callable[[], Any] | None:
+            if not is_float(aval):
+                return None
+            return lambda: (
+                16 * float(jnp.finfo(aval.dtype).eps) * jnp.abs(lax.stop_gradient(x)).max()
+            )
+
+        return [
+            Observation(x, None, share, slack(x, aval), mask, demands)
+            for (x, mask), aval in zip(pairs, self.avals, strict=True)
+        ]
+
+    def _mend(self, exists: Any) -> None:
+        known = self.known
+
+        def mended(var: Var, *xs: Any) -> Any:
+            same = (jnp.all(x == known.given[v]) for v, x in zip(self.inputs, xs, strict=True))
+            again = self.evaluate(xs, self.values)
+            is_kept = functools.reduce(jnp.logical_and, same, exists)
+            return jnp.where(is_kept, known.given[var], lax.stop_gradient(again[var]))
+
+        for var in self.group.observed:
+            known.mend(var, self.inputs, functools.partial(mended, var))
+
+    def _learn_from_parts(self, found: Any) -> None:
+        """Finds the variables that are read elsewhere, and need only elements that are solved."""
+        known, eqns = self.known, set(self.group.eqns)
+        starts = [var for var, bits in zip(self.inputs, found.solved, strict=True) if bits.any()]
+        later, stack = set(), list(starts)
+        while stack:
+            for eqn in known.consumers.get(stack.pop(), ()):
+                if eqn not in later and not draws_in(eqn):
+                    later.add(eqn)
+                    stack += [var for var in eqn.outvars if not known.knows(var)]
+        have, able = set(starts), []
+        for eqn in sorted(later, key=known.positions.__getitem__):
+            if all(var in have or known.knows(var) for var in eqn.invars):
+                able.append(eqn)
+                have.update(eqn.outvars)
+        targets = [v for eqn in able for v in eqn.outvars if not known.knows(v)]
+        if not any(known.is_read_beyond(var, eqns) for var in targets):
+            return
+        values = {v: known.read(v) for eqn in able for v in eqn.invars if known.knows(v)}
+
+        def forwards(*xs: Any) -> list[Any]:
+            env = dict(zip(starts, xs, strict=True)) | values
+            for eqn in able:
+                results = zip(eqn.outvars, evaluated(eqn, *map(env.get, eqn.invars)), strict=True)
+                env.update((var, x) for var, x in results if var not in values)
+            return [env[var] for var in targets]
+
+        solved = [bits for bits in found.solved if bits.any()]
+        for var, bits in zip(
+            targets, determined_by(forwards, [v.aval for v in starts], solved), strict=True
+        ):
+            if bits.all() and var not in known.spent:
+                known.learn(var)
+
+    def _draws(self) -> str:
+        eqns = self.known.ancestors(self.inputs, lambda var: not self.known.knows(var))
+        ends = eqns or map(self.known.producers.get, self.inputs)
+        return listed(own for eqn in ends for own in draws_in(eqn))
+
+    def _mixes_measures(self) -> str:
+        return (
+            f"arithmetic mixes {self._draws()}, of which some are discrete and some are not. "
+            "Return them in separate arrays."
+        )
+
+    def _refusal(self, error: NonInvertibleError) -> DeadEndError:
+        cause = getattr(error, "cause", str(error).rstrip("."))
+        inputs = sum(var.aval.size for var in self.inputs)
+        outputs = sum(_observed_part(seen, seen.value).size for seen in self.seen)
+        counts = f"{inputs} number{'s' * (inputs > 1)} that {'are' if inputs > 1 else 'is'} drawn"
+        cure = "Return the value from before that operation, or give it a `jh.custom_inverse`."
+        if outputs > inputs:
+            return DeadEndError(
+                f"{outputs} outputs come from {counts}, by {self._draws()}, so they fill no "
+                "volume. Draw as many numbers as you return, each with a key or an element of its "
+                "own."
+            )
+        if outputs < inputs:
+            cause, cure = f"{counts} make only {outputs}", RETURN_IT
+        elif any(clip in cause for clip in _CLIPS):
+            cure = (
+                "That makes a point mass. Return the value from before it, or draw from "
+                "`truncated_normal`."
+            )
+        elif getattr(error, "is_searchable", False):
+            cure = 'If it does, `assume="bijective"` finds the draws numerically.'
+        return DeadEndError(f"the result does not determine {self._draws()}: {cause}. {cure}")
+
+
+def _observed_part(seen: Observation, x: Any) -> Any:
+    return x if seen.mask is None else x[seen.mask]

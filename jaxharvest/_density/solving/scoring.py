@@ -1,0 +1,135 @@
+"""Where an observation ends: on a draw, which gives it a density, or on a value that is known."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ... import _jax
+from ..draws import draw_of, draws_in
+from ..keys import CURE
+from ..laws.discrete import LAWS, LOGISTIC_BERNOULLI
+from ..laws.law import Law, Measure, precise, score
+from ..refusals import DensityError, described, listed
+from .knowledge import Knowledge, Level, Var, is_inexact
+from .observations import Observation
+
+
+def observe(known: Knowledge, var: Var, seen: Observation) -> None:
+    if not seen.value.size or (seen.mask is not None and not seen.mask.any()):
+        return
+    if var in known.spent:
+        raise partly_observed(known, var)
+    if known.knows(var):
+        compare(known, var, seen, known.read(var), known.levels[var])
+    else:
+        known.expect(var, seen)
+
+
+def compare(known: Knowledge, var: Var, seen: Observation, value: Any, level: Level) -> None:
+    """Requires that an observed value equals the one that is computed for it."""
+    agrees = seen.value == value
+    if is_inexact(var):
+        if level is Level.CONTINUOUS:
+            raise follows_from_others(known, var)
+        slack = 2 * float(jnp.finfo(var.aval.dtype).eps) * jnp.abs(precise(jnp.asarray(value)))
+        agrees |= jnp.abs(seen.value - value) <= slack + (seen.slack() if seen.slack else 0)
+    seen.ends_on(Measure.COUNT)
+    known.terms.append(seen.penalty(agrees))
+
+
+def follows_from_others(known: Knowledge, var: Var) -> DensityError:
+    eqn, draws = known.producers.get(var), _draws_behind(known, var)
+    what = f"what {described(eqn)} gives" if eqn else "a value that a loop carries"
+    source = f", which already determine {listed(draws)}" if draws else ""
+    return DensityError(
+        f"{what} follows from the other outputs{source}, so together they fill no volume. Return "
+        "each draw once. To leave out a site that is computed from others, put it on the "
+        "`blocklist` of `jh.reap`."
+    )
+
+
+def partly_observed(known: Knowledge, var: Var) -> DensityError:
+    return DensityError(
+        f"the result holds only some elements of {listed(_draws_behind(known, var))}, but also "
+        "depends on the others. Return all of that draw."
+    )
+
+
+def _draws_behind(known: Knowledge, var: Var) -> list[Any]:
+    return [own for eqn in known.ancestors([var], lambda _: True)[::-1] for own in draws_in(eqn)]
+
+
+def score_draw(known: Knowledge, eqn: Any) -> None:
+    """Adds the density of a draw whose result is observed, and whose parameters are known."""
+    draw, var = draw_of(eqn), eqn.outvars[0]
+    seen = known.pending.pop(var)
+    for rival in known.derivation.rivals.get(draw.number, ()):
+        if rival in known.counted:
+            raise DensityError(
+                f"one key is used for two draws: {listed([known.counted[rival], eqn])}. {CURE}"
+            )
+    known.counted[draw.number] = eqn
+    law, parameters = _law_of(known, eqn)
+    if seen.mask is not None and law.event_ndims:
+        law, seen, parameters = _marginal(eqn, law, seen, parameters)
+    _check_measure(eqn, law, seen)
+    seen.ends_on(law.measure)
+    slack = seen.slack() if seen.slack and (law.is_bounded or law.whole) else None
+    term, inside = score(law, seen.value, parameters, seen.valid, seen.jacobian, slack, seen.mask)
+    _jax.check_under_checkify(
+        ~jnp.isnan(term), f"A parameter or the value is invalid for {described(eqn)}."
+    )
+    known.terms.append(term)
+    if law.is_bounded and not seen.is_case and var not in known.spent:
+        known.mend(var, [], lambda: inside.astype(var.aval.dtype))
+
+
+def _law_of(known: Knowledge, eqn: Any) -> tuple[Law, list[Any]]:
+    """A probability near 1 has lost its digits, so one that is a sigmoid is read as its logit."""
+    law = draw_of(eqn).law
+    if law is LAWS["bernoulli"]:
+        var = eqn.invars[0]
+        while (own := known.computing(var)) and own.primitive.name == "broadcast_in_dim":
+            if (var := own.invars[0]).aval.size != own.outvars[0].aval.size:
+                return law, [known.read(eqn.invars[0])]
+        if own and own.primitive.name == "logistic":
+            return LOGISTIC_BERNOULLI, [
+                jnp.reshape(known.read(own.invars[0]), eqn.invars[0].aval.shape)
+            ]
+    return law, list(map(known.read, eqn.invars))
+
+
+def _marginal(eqn: Any, law: Law, seen: Observation, parameters: list[Any]) -> Any:
+    """For events that are observed in part, the law of that part."""
+    assert seen.mask is not None
+    axis = seen.mask.ndim - law.event_ndims
+    events = seen.mask.reshape(
+        -1, seen.mask.shape[axis], np.prod(seen.mask.shape[axis + 1 :], dtype=int)
+    )
+    events = events[events.any((1, 2))]
+    if events.all():
+        return law, seen, parameters
+    kept = np.flatnonzero(events[0, :, 0])
+    part = seen.moved(lambda x, xp: xp.take(x, kept, axis))
+    is_regular = (events == events[:1, :, :1]).all()
+    if not (law.marginal and is_regular and (found := law.marginal(kept, part.value, *parameters))):
+        raise DensityError(
+            f"the result holds only some elements of {described(eqn)}, which are not independent. "
+            "Return all of them."
+        )
+    return found[0], part, found[2]
+
+
+def _check_measure(eqn: Any, law: Law, seen: Observation) -> None:
+    if law.measure is Measure.SIMPLEX and seen.jacobian is not None:
+        raise DensityError(
+            f"{described(eqn)} fills no volume, since its elements sum to 1, so a function of it "
+            "has no one density. Return it as it is, or drop its last element first."
+        )
+    is_table = law.measure is Measure.COUNT and not law.whole
+    if is_table and seen.slack and is_inexact(eqn.outvars[0]):
+        raise DensityError(
+            f"arithmetic on {described(eqn)} rounds its values, so they cannot be looked up. Apply "
+            "it to the array that is drawn from."
+        )

@@ -1,0 +1,288 @@
+"""Moves an observation back through one operation, whose other operands are known.
+
+These are the common steps, such as a location and a scale. Unlike the inverse's planner, they keep
+a validity and a Jacobian for each element, which costs no reduction. `regions.py` does the rest.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._inverse import UNARY, ScalarInverse
+from ..draws import draw_of, draws_in
+from ..laws.law import precise
+from .choosers import constant_of, draw_behind, is_bit
+from .knowledge import Knowledge, Var, evaluated, is_inexact
+from .observations import Observation
+from .scoring import compare, observe, score_draw
+
+Undo = Callable[[Knowledge, Any, int, Observation], Observation | None]
+
+
+def step_back(known: Knowledge, var: Var) -> bool:
+    """Takes one step from a pending variable, if there is one."""
+    eqn = known.producers[var]
+    name, unknown = eqn.primitive.name, [i for i, v in enumerate(eqn.invars) if not known.knows(v)]
+    if draws_in(eqn):
+        if is_ready := bool(draw_of(eqn)) and not unknown:
+            score_draw(known, eqn)
+        return is_ready
+    if not unknown:
+        value = evaluated(eqn, *map(known.read, eqn.invars))[eqn.outvars.index(var)]
+        compare(known, var, known.pending.pop(var), value, known.level_of(eqn))
+        known.mend(var, [], lambda: value)
+        return True
+    if name in ("concatenate", "stack"):
+        return _take_apart(known, eqn)
+    source = eqn.invars[unknown[0]]
+    is_fold = eqn in known.signs or (_is_symmetric(known, source) and half_of(known, eqn))
+    if (len(unknown) > 1 and not is_fold) or source.aval.size != var.aval.size:
+        return False
+    undo = _unfolded if is_fold else _RULES.get(name)
+    if not undo or jnp.issubdtype(var.aval.dtype, jnp.complexfloating):
+        return False
+    if (earlier := undo(known, eqn, unknown[0], known.pending[var])) is None:
+        return False
+    seen = known.pending.pop(var)
+    observe(known, source, earlier)
+    if seen.mask is None:
+        own = None if earlier.valid is seen.valid or name in _MOVES else earlier.valid
+        known.mend(var, eqn.invars, functools.partial(_mended, known, eqn, unknown[0], own))
+    return True
+
+
+def _mended(known: Knowledge, eqn: Any, i: int, valid: Any, *operands: Any) -> Any:
+    """The observed value, or where that is invalid, what the operation makes of a valid operand."""
+    before, after = known.given[eqn.invars[i]], known.given[eqn.outvars[0]]
+    if operands[i] is before and valid is None:
+        return after
+    if eqn.primitive.name in _MOVES:
+        return evaluated(eqn, *operands)[0]
+    is_kept = (operands[i] == before) & (True if valid is None else valid)
+    return jnp.where(is_kept, after, evaluated(eqn, *lax.stop_gradient(operands))[0])
+
+
+def _take_apart(known: Knowledge, eqn: Any) -> bool:
+    var, is_stack = eqn.outvars[0], eqn.primitive.name == "stack"
+    axis, seen = eqn.params["axis" if is_stack else "dimension"], known.pending.pop(var)
+    sizes = [1 if is_stack else v.aval.shape[axis] for v in eqn.invars]
+    for source, end, size in zip(eqn.invars, itertools.accumulate(sizes), sizes, strict=True):
+        index = (slice(None),) * axis + (end - 1 if is_stack else slice(end - size, end),)
+        observe(known, source, seen.moved(functools.partial(_indexed, index)))
+
+    def joined(*pieces: Any) -> Any:
+        is_same = all(x is known.given.get(v, x) for v, x in zip(eqn.invars, pieces, strict=True))
+        return known.given[var] if is_same else evaluated(eqn, *pieces)[0]
+
+    if seen.mask is None and known.knows(*eqn.invars):
+        known.mend(var, eqn.invars, joined)
+    return True
+
+
+# Operations that move elements
+
+
+def _indexed(index: Any, x: Any, _: Any) -> Any:
+    return x[index]
+
+
+def _same(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    return seen if i == 0 else None
+
+
+def _reshaped(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    axes = eqn.params.get("broadcast_dimensions", ())
+    if (eqn.primitive.name == "reshape" and eqn.params["dimensions"]) or sorted(axes) != [*axes]:
+        return None
+    return seen.moved(lambda x, _: x.reshape(eqn.invars[0].aval.shape))
+
+
+def _transposed(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
+    return seen.moved(lambda x, _: x.transpose(np.argsort(eqn.params["permutation"]).tolist()))
+
+
+def _reversed(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
+    return seen.moved(lambda x, xp: xp.flip(x, eqn.params["dimensions"]))
+
+
+# Arithmetic
+
+
+def _through(
+    seen: Observation, x: Any, log_slope: Any, eps: float, size: Any = None
+) -> Observation:
+    """The observation of x, given that of y. A sum also rounds by the `size` of a term."""
+
+    def slack() -> Any:
+        y, own = lax.stop_gradient((seen.value, x))
+        errors = 2 * eps * (jnp.abs(y) + (0 if size is None else jnp.abs(lax.stop_gradient(size))))
+        errors += seen.slack() if seen.slack else 0
+        gain = 1 if log_slope is None else jnp.exp(-lax.stop_gradient(log_slope))
+        return jnp.nan_to_num(errors * gain + 2 * eps * jnp.abs(own), posinf=0)
+
+    jacobian = 0.0 if seen.jacobian is None else seen.jacobian
+    if log_slope is not None:
+        jacobian = -log_slope if seen.jacobian is None else jacobian - log_slope
+    return seen.but(value=x, jacobian=jacobian, slack=slack)
+
+
+def _eps(eqn: Any) -> float:
+    return float(jnp.finfo(eqn.outvars[0].aval.dtype).eps)
+
+
+def _within(seen: Observation, image: Callable[[Any], Any], point: Any) -> Observation:
+    """With `point` in the place of each element that is outside the image. A NaN stays."""
+    valid = image(seen.value) | (seen.value != seen.value)
+    return seen.requiring(valid).but(value=jnp.where(valid, seen.value, point))
+
+
+def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observation) -> Any:
+    if not is_inexact(eqn.outvars[0]):
+        return seen.but(value=f.inverse(seen.value))
+    if f.image and f.point:
+        seen = _within(seen, f.image, f.point[1])
+    x = f.inverse(seen.value)
+    return _through(seen, x, f.log_slope and f.log_slope(x, seen.value), _eps(eqn))
+
+
+def _other(known: Knowledge, eqn: Any, i: int) -> Any:
+    return precise(jnp.asarray(known.read(eqn.invars[1 - i])))
+
+
+def _log_abs(known: Knowledge, var: Var) -> Any:
+    """For a scale `exp(s)` that is just `s`."""
+    if (eqn := known.computing(var)) and eqn.primitive.name == "exp":
+        return precise(jnp.asarray(known.read(eqn.invars[0])))
+    return jnp.log(jnp.abs(precise(jnp.asarray(known.read(var)))))
+
+
+def _sum(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
+    y, k = seen.value, _other(known, eqn, i)
+    x = y - k if eqn.primitive.name != "sub" else k - y if i else y + k
+    return (
+        _through(seen, x, None, _eps(eqn), k) if is_inexact(eqn.outvars[0]) else seen.but(value=x)
+    )
+
+
+def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """It declines if the factor may well be zero, which hides the draw."""
+    factor, y = eqn.invars[1 - i], seen.value
+    constant = None if known.levels[factor] else known.given.get(factor, constant_of(known, factor))
+    if constant is None or isinstance(constant, jax.core.Tracer):
+        draw = draw_behind(known, eqn.invars[i])
+        if is_bit(known, factor) or (draw and draw.cases):
+            return None
+    elif not np.all(np.asarray(constant)):
+        return None
+    k = _other(known, eqn, i)
+    if not is_inexact(eqn.outvars[0]):
+        known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
+        return seen.requiring(y % k == 0).but(value=y // k)
+    return _through(seen, y / k, _log_abs(known, factor), _eps(eqn))
+
+
+def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    if not is_inexact(eqn.outvars[0]):
+        return None
+    k = _other(known, eqn, i)
+    if i == 0:
+        return _through(seen, seen.value * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
+    seen = _within(seen, lambda y: y != 0, 1)
+    log_slope = 2 * jnp.log(jnp.abs(seen.value)) - jnp.log(jnp.abs(k))
+    return _through(seen, k / seen.value, log_slope, _eps(eqn))
+
+
+def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """A cast between floats only rounds, as any operation does."""
+    old, new, y = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype, seen.value
+    if old == new or (is_inexact(eqn.invars[0]) and is_inexact(eqn.outvars[0])):
+        return seen
+    if is_inexact(eqn.invars[0]):  # It rounds, unless the floats hold counts.
+        draw = draw_behind(known, eqn.invars[0])
+        holds_counts = draw and draw.law.whole and new.itemsize >= 4
+        return seen.but(value=precise(y.astype(old))) if holds_counts else None
+    if not is_inexact(eqn.outvars[0]):
+        is_wide = old == np.bool_ or (new != np.bool_ and new.itemsize >= min(old.itemsize, 4))
+        return (
+            seen.requiring(y.astype(old).astype(new) == y).but(value=y.astype(old))
+            if is_wide
+            else None
+        )
+    x = jnp.round(y).astype(old)
+    is_whole = jnp.abs(y - x.astype(y.dtype)) <= (seen.slack() if seen.slack else 0)
+    known.terms.append(seen.but(valid=None).penalty())  # An integer cannot hand a NaN on.
+    return seen.requiring(is_whole | jnp.isnan(y)).but(value=x, jacobian=None, slack=None)
+
+
+# Even functions
+
+
+def half_of(known: Knowledge, eqn: Any) -> ScalarInverse | None:
+    """If an operation is an even function of one real operand, its inverse on the right half."""
+    name, ins = eqn.primitive.name, eqn.invars
+    if not ins or jnp.issubdtype(ins[0].aval.dtype, jnp.complexfloating):
+        return None
+    is_square = name == "square" or (name == "mul" and ins[0] is ins[1])
+    power = 2 if is_square else eqn.params["y"] if name == "integer_pow" else None
+    if name == "pow" and not known.knows(ins[0]):
+        power = constant_of(known, ins[1])
+    if name == "abs":
+        return ScalarInverse(lambda y: y, None, lambda y: y >= 0, point=(1, 1))
+    if not is_inexact(ins[0]):
+        return None
+    if name == "cosh":
+        return ScalarInverse(
+            inverse=jnp.arccosh,
+            log_slope=lambda x, y: (jnp.log(y - 1) + jnp.log(y + 1)) / 2,
+            image=lambda y: y >= 1,
+            point=(0, 2.0),
+        )
+    if not power or power % 2:
+        return None
+    return ScalarInverse(
+        jnp.sqrt if power == 2 else lambda y: y ** (1 / power),
+        lambda x, y: np.log(abs(float(power))) + (power - 1) * jnp.log(x),
+        lambda y: y >= 0 if power > 0 else y > 0,
+        point=(1, 1),
+    )
+
+
+def _is_symmetric(known: Knowledge, var: Var) -> bool:
+    """Whether it is a draw whose sign changes neither its density nor anything else."""
+    draw = draw_of(known.producers[var])
+    return bool(draw and draw.law.is_even and known.is_read_once(var))
+
+
+def _unfolded(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
+    half = half_of(known, eqn)
+    assert half is not None
+    if not is_inexact(eqn.outvars[0]):
+        seen = seen.requiring(seen.value >= 0)
+    earlier = _unary(half, known, eqn, i, seen)
+    if eqn not in known.signs:
+        return earlier.but(jacobian=earlier.jacobian + math.log(2))
+    return earlier.but(value=earlier.value * known.signs[eqn].astype(earlier.value.dtype))
+
+
+_COPIES = "copy device_put name reshard sharding_constraint stage stop_gradient"
+_MOVES: dict[str, Undo] = {
+    **dict.fromkeys(_COPIES.split(), _same),
+    **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim"], _reshaped),
+    "transpose": _transposed,
+    "rev": _reversed,
+}
+_RULES: dict[str, Undo] = {
+    **_MOVES,
+    **{name: functools.partial(_unary, f) for name, f in UNARY.items()},
+    **dict.fromkeys(["add", "add_any", "sub"], _sum),
+    "mul": _product,
+    "div": _quotient,
+    "convert_element_type": _converted,
+}
