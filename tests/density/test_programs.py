@@ -320,6 +320,14 @@ def with_its_choice(k):
     return z, jnp.where(z, exponential(b, (30,)), normal(c, (30,)))
 
 
+@case(lambda x: lse([np.log(p if x[0] else 1 - p) + N(x[1], 5 * p, 1 + x[0]) for p in W], b=1 / 3))
+def a_returned_choice_under_a_hidden_one(k):
+    a, b, c, d = split(k, 4)
+    p = pick(W, randint(a, (), 0, 3))
+    z = bernoulli(b, p)
+    return z, 5 * p + jnp.where(z, 2 * normal(c), normal(d))
+
+
 @case(lambda x: np.where(x[0], np.log(0.3) + N(x[1], 0, 2), np.log(0.7)).sum())
 def spike_and_slab_with_its_choice(k):
     a, b = split(k)
@@ -396,11 +404,16 @@ def noise_drawn_beforehand(k):
 
 
 @case(ar)
-def filling_an_array(k):
+def filling_an_array(k, length=6):
     def step(i, x):
         return x.at[i].set(0.9 * jnp.where(i > 0, x[i - 1], 0) + 0.5 * normal(fold_in(k, i)))
 
-    return lax.fori_loop(0, 6, step, jnp.zeros(6))
+    return lax.fori_loop(0, length, step, jnp.zeros(length))
+
+
+@case(ar)
+def filling_a_long_array(k):
+    return filling_an_array(k, 400)
 
 
 @case(lambda x: N(x, 0, np.sqrt(list(garch_variances(x)))).sum())

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 from jax.random import (
     bernoulli,
+    bits,
     categorical,
     exponential,
     fold_in,
@@ -84,7 +85,7 @@ REFUSED = {
         lambda k: ((z := normal(fold_in(k, 0), (2,)))[0], poisson(fold_in(k, 1), z[1] ** 2)),
         ("only some elements",),
     ),
-    "the end of a walk": (lambda k: steps(lambda x, k: (x + normal(k), ()), k)[0], ("each step",)),
+    "the end of a walk": (lambda k: steps(lambda x, k: (x + normal(k), ()), k)[0], HIDDEN),
     "a hidden state": (
         lambda k: steps(lambda x, k: (x + normal(fold_in(k, 0)), x + normal(fold_in(k, 1))), k)[1],
         ("carries", "Return the carry"),
@@ -125,6 +126,8 @@ REFUSED = {
         ("point mass",),
     ),
     "rounding": (lambda k: jnp.floor(normal(k)), ("`floor`",)),
+    "a product that wraps": (lambda k: 2 * bits(k).astype(int), ("does not determine",)),
+    "a cast that wraps": (lambda k: poisson(k, 300.0).astype(np.uint8), ("does not determine",)),
     "a threshold": (lambda k: normal(k) > 0, ("does not determine",)),
     "an order": (lambda k: jnp.sort(normal(k, (2,))), ("`sort`",)),
     "a sine": (lambda k: jnp.sin(normal(k)), ("`sin`",)),
@@ -206,6 +209,7 @@ def test_a_parameter_that_makes_a_step_lossy_gives_nan():
     bent = jax.jit(jh.log_prob(lambda k, a: jnp.where((x := normal(k)) > 0, x, a * x)))
     same(bent(1.0, 2.0), stats.norm.logpdf(1))
     assert np.isnan(bent(1.0, -2.0))
+    assert np.isnan(jh.log_prob(lambda k: bits(k).astype(float))(2.0**30))
     assert np.isnan(jax.jit(jh.log_prob(lambda k, s: s * normal(k)))(0.0, 0.0))
     assert np.isnan(
         jax.jit(jh.log_prob(lambda k, m: m @ normal(k, (2,))))(jnp.ones(2), jnp.ones((2, 2)))

@@ -247,7 +247,9 @@ def choose(known: Knowledge, group: Group, singly: bool = False) -> bool:
     found = [
         (n, *spread_from(known, var)) for eqn, var in uses if (n := count_of_choices(eqn, var))
     ]
-    found = [own for own in found if own[0] > 1 and not _is_constant(known, own[1])]
+    # One that is observed must first get its own density.
+    found = [own for own in found if own[0] > 1 and own[1] not in group.observed]
+    found = [own for own in found if not _is_constant(known, own[1])]
     if not found:
         return False
     var = min((var for _, var, _ in found), key=lambda var: var.aval.size)

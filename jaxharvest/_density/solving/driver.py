@@ -26,6 +26,7 @@ _WAYS = (
     cases.choose,
     cases.sum_over_signs,
     loops.unroll_loop,
+    loops.hoist_draws,
 )
 
 

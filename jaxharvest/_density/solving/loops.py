@@ -1,5 +1,6 @@
 """The density of a `scan` that draws: the sum of its steps', given what each step carries in."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,16 @@ from jax import lax
 from ... import _jax
 from ..._interpreter import filled
 from ..._inverse import muted
-from ..._program import ScanSteps, bodies_of, scan_at_once, scan_operands, unrolled
-from ..draws import draws_in
+from ..._program import (
+    Environment,
+    ScanSteps,
+    bodies_of,
+    scan_at_once,
+    scan_operands,
+    source_of,
+    unrolled,
+)
+from ..draws import draw_of, draw_p, draws_in
 from ..extraction import Source, inputs_of, sources_in
 from ..refusals import RETURN_IT, DeadEndError, DensityError, first_that_works, line_of, listed
 from .knowledge import Group, Knowledge, Level
@@ -185,3 +194,43 @@ def unroll_loop(known: Knowledge, group: Group) -> bool:
             known.replace(eqn, functools.partial(unrolled, eqn.params))
             return True
     return False
+
+
+def hoist_draws(known: Knowledge, group: Group) -> bool:
+    """Draws beforehand for all steps of a loop, which the inverse's planner can then undo."""
+    for eqn in _loops(group):
+        (body,) = bodies_of(eqn)
+        moves = (Source.DRAW if i >= body.carry.start else Source.NONE for i in body.operands)
+        sources = sources_in(body.jaxpr, tuple(moves))
+        draws = [own for own in _jax.parts(body.jaxpr)[0].eqns if draw_of(own)]
+        is_steady = not any(any(sources.of(draw.invars)) for draw in draws)
+        ends_on_carry = not any(var in known.pending for var in _ys(eqn))
+        if draws == draws_in(eqn) and is_steady and ends_on_carry and not eqn.effects:
+            known.replace(eqn, functools.partial(_hoisted, eqn.params, draws))
+            return True
+    return False
+
+
+def _hoisted(params: Any, draws: list[Any], *operands: Any) -> Sequence[Any]:
+    loop, body = ScanSteps(params, operands), _jax.parts(params["jaxpr"])[0]
+    env, length = Environment.of(params["jaxpr"], loop.inputs(loop.init, 0)), params["length"]
+    env.run(body.eqns)  # For the parameters. Nothing else of this is ever read.
+
+    def for_all_steps(eqn: Any) -> Any:
+        draw, aval = draw_of(eqn), eqn.outvars[0].aval
+        with source_of(eqn):
+            return draw_p.bind(
+                *(jnp.expand_dims(x, 0) for x in env.read(eqn.invars)),
+                draw=dataclasses.replace(draw, lanes=draw.lanes + 1),
+                aval=aval.update(shape=(length, *aval.shape)),
+            )[0]
+
+    def step(carry: Any, rows: Any) -> Any:
+        own = Environment.of(params["jaxpr"], [*loop.consts, *carry, *rows[0]])
+        own.write([eqn.outvars[0] for eqn in draws], rows[1])
+        own.run([eqn for eqn in body.eqns if eqn not in draws])
+        return loop.parted(own.read(body.outvars))
+
+    rows = loop.xs, list(map(for_all_steps, draws))
+    carry, ys = lax.scan(step, list(loop.init), rows, length, params["reverse"])
+    return [*carry, *ys]

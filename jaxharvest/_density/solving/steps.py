@@ -17,6 +17,7 @@ from jax import lax
 
 from ..._inverse import UNARY, ScalarInverse
 from ..draws import draw_of, draws_in
+from ..laws.discrete import INTEGERS
 from ..laws.law import precise
 from .choosers import constant_of, draw_behind, is_bit
 from .knowledge import Knowledge, Var, evaluated, is_inexact
@@ -183,9 +184,21 @@ def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observati
         return None
     k = _other(known, eqn, i)
     if not is_inexact(eqn.outvars[0]):
+        if _may_wrap(known, eqn.invars[i], y.dtype):
+            return None
         known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
         return seen.requiring(y % k == 0).but(value=y // k)
     return _through(seen, y / k, _log_abs(known, factor), _eps(eqn))
+
+
+def _may_wrap(known: Knowledge, var: Var, dtype: Any) -> bool:
+    """Whether integers may pass the range of a type. Counts stay far below that of an int32."""
+    if dtype.kind != "i" or dtype.itemsize < 4:
+        return True
+    eqns = known.ancestors([var], lambda var: not known.knows(var))
+    draws = (draw_of(own) for eqn in eqns for own in draws_in(eqn))
+    ends = (end for draw in draws if draw.law is INTEGERS for end in draw.bounds)
+    return any(end is not None and abs(end) > 2**24 for end in ends)
 
 
 def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
@@ -196,6 +209,7 @@ def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
         return _through(seen, seen.value * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
     seen = _within(seen, lambda y: y != 0, 1)
     log_slope = 2 * jnp.log(jnp.abs(seen.value)) - jnp.log(jnp.abs(k))
+    known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
     return _through(seen, k / seen.value, log_slope, _eps(eqn))
 
 
@@ -209,15 +223,15 @@ def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observa
         holds_counts = draw and draw.law.whole and new.itemsize >= 4
         return seen.but(value=precise(y.astype(old))) if holds_counts else None
     if not is_inexact(eqn.outvars[0]):
-        is_wide = old == np.bool_ or (new != np.bool_ and new.itemsize >= min(old.itemsize, 4))
-        return (
-            seen.requiring(y.astype(old).astype(new) == y).but(value=y.astype(old))
-            if is_wide
-            else None
-        )
+        is_narrower = new == np.bool_ or new.itemsize < old.itemsize
+        if is_narrower and _may_wrap(known, eqn.invars[0], new):
+            return None
+        return seen.requiring(y.astype(old).astype(new) == y).but(value=y.astype(old))
     x = jnp.round(y).astype(old)
     is_whole = jnp.abs(y - x.astype(y.dtype)) <= (seen.slack() if seen.slack else 0)
-    known.terms.append(seen.but(valid=None).penalty())  # An integer cannot hand a NaN on.
+    # An integer cannot hand a NaN on. And past some size, several integers round to one float.
+    is_unclear = is_whole & (jnp.abs(y) >= 2 / _eps(eqn))
+    known.terms.append(Observation(jnp.where(is_unclear, jnp.nan, y), mask=seen.mask).penalty())
     return seen.requiring(is_whole | jnp.isnan(y)).but(value=x, jacobian=None, slack=None)
 
 
