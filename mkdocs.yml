@@ -10,17 +10,17 @@ nav:
   - Reading and replacing values:
       - docs/harvesting.md
       - docs/tapping.md
-      - docs/views.md
       - docs/frameworks.md
       - docs/pytorch.md
+      - docs/views.md
       - docs/transformations.md
   - Experiments:
       - docs/sweeps.md
       - docs/edges.md
-      - docs/cut.md
-      - docs/statistics.md
       - docs/pictures.md
+      - docs/cut.md
       - docs/stores.md
+      - docs/statistics.md
       - docs/nans.md
   - State and handlers:
       - docs/state.md
@@ -28,9 +28,9 @@ nav:
   - Inverses and densities:
       - docs/inversion.md
       - docs/solvers.md
-      - docs/reversible.md
       - docs/libraries.md
       - docs/densities.md
+      - docs/reversible.md
   - Reference:
       - docs/api.md
       - docs/sharp-edges.md
