@@ -166,11 +166,9 @@ def _fitted(value: Any, result: Any, sampler: Any) -> list[Observation]:
 
 
 def _observation(x: Any, dtype: Any) -> Observation:
-    """No draw is infinite, and a discrete one takes only the values that its type holds."""
+    """A discrete output takes only the values that its type holds."""
     if jnp.issubdtype(dtype, jnp.inexact):
-        x = jnp.asarray(x, precise(np.zeros((), dtype)).dtype)
-        valid = ~jnp.isinf(x)
-        return Observation(jnp.where(valid, x, 1), valid)
+        return Observation(jnp.asarray(x, precise(np.zeros((), dtype)).dtype))
     if x.dtype == dtype:
         return Observation(jnp.asarray(x))
     with np.errstate(invalid="ignore"):

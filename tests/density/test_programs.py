@@ -335,6 +335,25 @@ def spike_and_slab_with_its_choice(k):
     return z, z * normal(b, (30,)) * 2
 
 
+@case(lambda x: mix(x, W, MU, 1))
+def by_three_intervals(k):
+    u = uniform(fold_in(k, 0), (40,))
+    return jnp.where(u < 0.2, -2, jnp.where(u >= 0.7, 3, 0.5)) + normal(k, (40,))
+
+
+@case(lambda x: mix(x, [0.3, 0.7], [0, 2], 1))
+def by_arithmetic(k):
+    a, b, c = split(k, 3)
+    z = bernoulli(a, 0.3, (40,)) * 1.0
+    return z * normal(b, (40,)) + (1 - z) * (2 + normal(c, (40,)))
+
+
+@case(lambda x: np.log(0.3 * (x == 0) + 0.7 * stats.poisson(2).pmf(x)).sum())
+def zero_inflated_by_products(k):
+    z, counts = bernoulli(fold_in(k, 0), 0.3, (3, 9)), poisson(fold_in(k, 1), 2.0, (3, 9))
+    return jnp.array([1, 0])[z.astype(int)] * counts
+
+
 @case(lambda x: mix(x, [0.25, 0.75], [3, 0], 1))
 def by_a_uniform_threshold(k):
     a, b = split(k)

@@ -43,6 +43,7 @@ NUMPYRO = {
     "Poisson": npd.Poisson,
     "Bernoulli": lambda a: npd.Bernoulli(logits=a),
     "Categorical": lambda a: npd.Categorical(logits=a),
+    "CategoricalProbs": lambda a: npd.Categorical(a / a.sum()),
     "DiscreteUniform": lambda a: npd.DiscreteUniform(1, 6),
     "Mixture": lambda a: npd.MixtureSameFamily(npd.Categorical(logits=a), npd.Normal(a, a)),
     "Sigmoid": lambda a: npd.TransformedDistribution(
@@ -68,6 +69,9 @@ DISTRAX = {
     "OneHot": lambda a: distrax.OneHotCategorical(logits=a),
     "Mixture": lambda a: distrax.MixtureSameFamily(distrax.Categorical(a), distrax.Normal(a, a)),
     "Tanh": lambda a: distrax.Transformed(distrax.Normal(a / 9, 0.5), distrax.Tanh()),
+    "Spline": lambda a: distrax.Transformed(
+        distrax.Normal(0.0, 1.0), distrax.RationalQuadraticSpline(jnp.sin(jnp.resize(a, 10)), -2, 2)
+    ),
     "Coupling": lambda a: distrax.Transformed(
         distrax.MultivariateNormalDiag(a, a),
         distrax.MaskedCoupling(

@@ -11,9 +11,11 @@ from jax import lax
 from jax.scipy import stats
 from jax.scipy.special import betaln, gammaln, xlogy
 
+from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, positive
 
 _FAR = 1e15  # Squares overflow not far beyond.
+_TINY = -60.0  # A logarithm below which a value may underflow.
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
 
@@ -41,9 +43,51 @@ def _is_zero(x: Any, *_: Any) -> Any:
     return x == 0
 
 
-def _on_half_line(logpdf: Any, names: str = "", vanishes: Any = _is_zero) -> Law:
-    parameters = tuple(names.split())
-    return Law(logpdf, parameters, (0, None), vanishes, usable=positive if names else None)
+def _on_half_line(logpdf: Any, names: str = "", vanishes: Any = _is_zero, power: Any = None) -> Law:
+    return Law(
+        logpdf,
+        tuple(names.split()),
+        (0, None),
+        vanishes,
+        usable=positive if names else None,
+        of_log=power and _power_law(logpdf, power),
+    )
+
+
+def _gamma(x: Any, a: Any) -> Any:
+    is_flat = (x == 0) & (a == 1)  # JAX's own has no gradient there.
+    large = lambda x, a: poisson_term(a, x) + jnp.log(a) - jnp.log(x)  # noqa: E731
+    return jnp.where(is_flat, -x, beyond(a, stats.gamma.logpdf, large, x + is_flat, a))
+
+
+def _beta(x: Any, a: Any, b: Any) -> Any:
+    def large(x: Any, a: Any, b: Any) -> Any:
+        return binomial_term(a, b, x) + jnp.log(a / (a + b) * b) - jnp.log(x) - jnp.log1p(-x)
+
+    at_zero, at_one = (x == 0) & (a == 1), (x == 1) & (b == 1)
+    usual = beyond(a + b, stats.beta.logpdf, large, jnp.where(at_zero | at_one, 0.5, x), a, b)
+    edge = jnp.where(at_zero, jnp.log(b) - (b - 1) * x, jnp.log(a) - (a - 1) * (1 - x))
+    return jnp.where(at_zero | at_one, edge, usual)
+
+
+def _power_law(logpdf: Callable[..., Any], power: Callable[..., Any]) -> Callable[..., Any]:
+    """From the logarithm of x, a density that near 0 is proportional to `x ** power`."""
+
+    def of_log(log_x: Any, *parameters: Any) -> Any:
+        near = jnp.where(log_x < _TINY, _TINY, log_x)
+        return logpdf(jnp.exp(near), *parameters) + power(*parameters) * (log_x - near)
+
+    return of_log
+
+
+def _loggamma(x: Any, a: Any) -> Any:
+    usual = lambda x, a: a * x - jnp.exp(x) - gammaln(a)  # noqa: E731
+    large = lambda x, a: poisson_term(a, jnp.exp(x)) + jnp.log(a)  # noqa: E731
+    return beyond(jnp.where(jnp.abs(x) < -_TINY, a, 0), usual, large, x, a)
+
+
+def _chisquare(x: Any, df: Any) -> Any:
+    return _gamma(x / 2, df / 2) - _LOG_2
 
 
 def _truncated_normal(x: Any, lower: Any, upper: Any) -> Any:
@@ -73,6 +117,11 @@ def _weibull(x: Any, scale: Any, k: Any) -> Any:
     return jnp.log(k / scale) + xlogy(k - 1, x / scale) - (x / scale) ** k
 
 
+def _weibull_of_log(log_x: Any, scale: Any, k: Any) -> Any:
+    t = log_x - jnp.log(scale)
+    return jnp.log(k / scale) + (k - 1) * t - jnp.exp(k * t)
+
+
 def _wald(x: Any, mean: Any) -> Any:
     return -(_LOG_2 + _LOG_PI + 3 * jnp.log(x) + (x / mean - 1) * (1 / mean - 1 / x)) / 2
 
@@ -89,7 +138,12 @@ def _ball(x: Any, p: Any) -> Any:
 
 def _dirichlet(x: Any, alpha: Any) -> Any:
     """JAX's own takes no batch of parameters, and rejects sums that are off by rounding."""
-    return (xlogy(alpha - 1, x) - gammaln(alpha)).sum(-1) + gammaln(alpha.sum(-1))
+    x, is_large = x + ((x == 0) & (alpha == 1)), alpha.sum(-1) > LARGE
+    usual = (xlogy(alpha - 1, x) - gammaln(alpha)).sum(-1) + gammaln(alpha.sum(-1))
+    is_large &= ((x > 0) & (x < 1)).all(-1)
+    x = jnp.where(is_large[..., None], x, 0.5)
+    large = multinomial_term(alpha, x) + (jnp.log(alpha) - jnp.log(x)).sum(-1)
+    return jnp.where(is_large, large - jnp.log(alpha.sum(-1)), usual)
 
 
 def _off_simplex(x: Any, alpha: Any) -> Any:
@@ -148,7 +202,7 @@ LAWS: dict[str, Law] = {
     "cauchy": Law(lambda x: -_LOG_PI - _log1p_square(x), is_even=True),
     "t": Law(_student, ("df",), usable=positive, is_even=True),
     "generalized_normal": Law(_generalized_normal, ("p",), usable=positive),
-    "loggamma": Law(lambda x, a: a * x - jnp.exp(x) - gammaln(a), ("a",), usable=positive),
+    "loggamma": Law(_loggamma, ("a",), usable=positive),
     "double_sided_maxwell": Law(
         lambda x, loc, scale: _maxwell((x - loc) / scale) - jnp.log(2 * jnp.abs(scale)),
         ("loc", "scale"),
@@ -157,27 +211,32 @@ LAWS: dict[str, Law] = {
         usable=lambda loc, scale: scale != 0,
     ),
     "exponential": _on_half_line(stats.expon.logpdf, vanishes=None),
-    "gamma": _on_half_line(stats.gamma.logpdf, "a", _at_zero(1)),
-    "chisquare": _on_half_line(stats.chi2.logpdf, "df", _at_zero(2)),
-    "f": _on_half_line(_f, "dfnum dfden", _at_zero(2)),
-    "maxwell": _on_half_line(_maxwell),
-    "rayleigh": _on_half_line(lambda x, s: jnp.log(x) - 2 * jnp.log(s) - (x / s) ** 2 / 2, "scale"),
+    "gamma": _on_half_line(_gamma, "a", _at_zero(1), lambda a: a - 1),
+    "chisquare": _on_half_line(_chisquare, "df", _at_zero(2), lambda df: df / 2 - 1),
+    "f": _on_half_line(_f, "dfnum dfden", _at_zero(2), lambda m, n: m / 2 - 1),
+    "maxwell": _on_half_line(_maxwell, power=lambda: 2),
+    "rayleigh": _on_half_line(
+        lambda x, s: jnp.log(x) - 2 * jnp.log(s) - (x / s) ** 2 / 2, "scale", power=lambda s: 1
+    ),
     "wald": _on_half_line(_wald, "mean"),
-    "weibull_min": _on_half_line(
-        _weibull, "scale concentration", lambda x, _, k: (x == 0) & (k > 1)
+    "weibull_min": dataclasses.replace(
+        _on_half_line(_weibull, "scale concentration", lambda x, _, k: (x == 0) & (k > 1)),
+        of_log=_weibull_of_log,
     ),
     "lognormal": dataclasses.replace(
         _on_half_line(lambda x, s: stats.norm.logpdf(jnp.log(x), 0, abs(s)) - jnp.log(x), "sigma"),
         usable=lambda sigma: sigma != 0,
+        of_log=lambda log_x, s: stats.norm.logpdf(log_x, 0, abs(s)) - log_x,
     ),
     "pareto": Law(stats.pareto.logpdf, ("b",), (1, None), usable=positive),
     "beta": Law(
-        stats.beta.logpdf,
+        _beta,
         ("a", "b"),
         (0, 1),
         lambda x, a, b: ((x == 0) & (a > 1)) | ((x == 1) & (b > 1)),
         lambda *_: 0.5,
         positive,
+        of_log=_power_law(_beta, lambda a, b: a - 1),
     ),
     "uniform": Law(
         # JAX's own adds the width back to the lower end, and may then miss the upper one.
@@ -220,3 +279,5 @@ LAWS: dict[str, Law] = {
         marginal=_some_of_normal,
     ),
 }
+# In a sum, so that the ends of neighbouring intervals count once.
+HALF_OPEN_UNIFORM = dataclasses.replace(LAWS["uniform"], vanishes=lambda x, low, high: x == high)

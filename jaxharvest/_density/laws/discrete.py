@@ -9,18 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import stats
-from jax.scipy.special import gammaln
 
+from .large import beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, real
 
 _NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
 
 _counting = functools.partial(Law, measure=Measure.COUNT, whole=True)
-
-
-def _times_log(k: Any, p: Any) -> Any:
-    """`xlogy`, whose own gradient is NaN where both are 0."""
-    return k * jnp.log(jnp.where(k == 0, 1, p))
 
 
 def _bernoulli(x: Any, p: Any) -> Any:
@@ -30,7 +25,8 @@ def _bernoulli(x: Any, p: Any) -> Any:
 
 
 def _poisson(k: Any, rate: Any) -> Any:
-    return jnp.where(rate == 0, -rate, stats.poisson.logpmf(real(k), jnp.where(rate == 0, 1, rate)))
+    mass = beyond(k, stats.poisson.logpmf, poisson_term, real(k), rate + (rate == 0))
+    return jnp.where(rate == 0, -rate, mass)
 
 
 def _geometric(k: Any, p: Any) -> Any:
@@ -39,14 +35,14 @@ def _geometric(k: Any, p: Any) -> Any:
 
 def _binomial(k: Any, n: Any, p: Any) -> Any:
     n, is_sure = jnp.floor(n), (p == 0) | (p == 1)
-    mass = stats.binom.logpmf(k, n, jnp.where(is_sure, 0.5, p))
+    large = lambda k, n, p: binomial_term(k, n - k, p)  # noqa: E731
+    mass = beyond(n, stats.binom.logpmf, large, real(k), n, jnp.where(is_sure, 0.5, p))
     return jnp.where(is_sure, -n * jnp.where(p == 0, p, 1 - p), mass)
 
 
 def _multinomial(k: Any, n: Any, p: Any) -> Any:
     """JAX's own takes no batch, and no counts in floats."""
-    k, p = real(k), p / p.sum(-1, keepdims=True)
-    return gammaln(n + 1) + (_times_log(k, p) - gammaln(k + 1)).sum(-1)
+    return multinomial_term(real(k), p / p.sum(-1, keepdims=True))
 
 
 def _picked(k: Any, table: Any) -> Any:

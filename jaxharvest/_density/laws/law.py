@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class Law:
         is_even: Whether `x` and `-x` have the same density.
         marginal: From some indices on the first axis of an event, those elements and the
             parameters, gives the law, the value and the parameters to score. None if it cannot.
+        of_log: `log_prob`, from the logarithm of a value that may have underflowed.
     """
 
     log_prob: Callable[..., Any]
@@ -52,6 +53,7 @@ class Law:
     whole: bool = False
     is_even: bool = False
     marginal: Callable[..., Any] | None = None
+    of_log: Callable[..., Any] | None = None
 
     @property
     def own_ndims(self) -> tuple[int, ...]:
@@ -59,7 +61,7 @@ class Law:
 
     @property
     def is_bounded(self) -> bool:
-        """Whether `score` may replace a value."""
+        """Whether some finite values are outside its support."""
         return self.support != (None, None) or self.vanishes is not None
 
     def ends(self, parameters: Sequence[Any]) -> list[Any]:
@@ -81,32 +83,50 @@ def positive(*parameters: Any) -> Any:
     return functools.reduce(jnp.logical_and, (x > 0 for x in parameters))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def score(
-    law: Law, x: Any, parameters: Sequence[Any], valid: Any, jacobian: Any, slack: Any, mask: Any
-) -> tuple[Any, Any]:
-    """The total log-density of `x`, and `x` with its invalid events replaced.
+class Evidence(NamedTuple):
+    """The fields of an `Observation` that bear on its score. All but the value may be None."""
 
-    The last four are those of an `Observation`, and may be None.
-    """
+    value: Any
+    valid: Any
+    jacobian: Any
+    slack: Any
+    log: Any
+    mask: Any
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any]:
+    """The total log-density of a value, and that value with its invalid events replaced."""
     parameters, axes = list(map(precise, parameters)), tuple(range(-law.event_ndims, 0))
-    x, outside = _snapped(law, precise(x), law.ends(parameters), slack)
-    outside = jnp.broadcast_to(outside if valid is None else outside | ~valid, x.shape).any(axes)
+    x, outside = _snapped(law, precise(seen.value), law.ends(parameters), seen.slack)
+    is_table = law.measure is Measure.COUNT and not law.whole
+    if jnp.issubdtype(x.dtype, jnp.inexact) and not is_table:
+        outside |= jnp.isinf(x)
+    if seen.valid is not None:
+        outside |= ~seen.valid
+    outside = jnp.broadcast_to(outside, x.shape).any(axes)
     if law.vanishes:
-        outside |= law.vanishes(x, *parameters)
-    counts, is_nan = True if mask is None else mask.all(axes), jnp.isnan(x).any(axes)
-    if law.is_bounded:
-        point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
-        x = jnp.where(jnp.expand_dims(outside | ~jnp.asarray(counts), axes), point, x)
-    terms = law.log_prob(x, *parameters)
-    if jacobian is not None and law.measure is not Measure.COUNT:
-        terms += jnp.broadcast_to(jacobian, x.shape).sum(axes)
+        outside |= law.vanishes(x, *parameters) & (seen.log is None or x != 0)
+    counts, is_nan = True if seen.mask is None else seen.mask.all(axes), jnp.isnan(x).any(axes)
+    is_replaced = jnp.expand_dims(outside | ~jnp.asarray(counts), axes)
+    point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
+    x = x if is_table else jnp.where(is_replaced, point, x)
+    if law.of_log and seen.log is not None:
+        terms = law.of_log(jnp.where(is_replaced, jnp.log(point), seen.log), *parameters)
+    else:
+        terms = law.log_prob(x, *parameters)
+    if law.is_bounded and seen.slack is not None:  # Rounding may have taken it onto a pole.
+        is_nan |= (terms == jnp.inf) & jnp.broadcast_to(seen.slack > 0, x.shape).any(axes)
+    if seen.jacobian is not None and law.measure is not Measure.COUNT:
+        terms += jnp.broadcast_to(seen.jacobian, x.shape).sum(axes)
+    if law.whole and seen.slack is not None:  # Several whole numbers round to this value.
+        is_nan |= ~outside & jnp.broadcast_to(seen.slack >= 0.5, x.shape).any(axes)
     terms = jnp.where(outside, -jnp.inf, terms)
     if law.is_bounded:  # JAX's own densities take a NaN to be outside the support.
         terms = jnp.where(is_nan, jnp.nan, terms)
     if law.usable:
         terms = jnp.where(law.usable(*parameters), terms, jnp.nan)
-    return terms.sum() if mask is None else jnp.where(counts, terms, 0).sum(), x
+    return terms.sum() if seen.mask is None else jnp.where(counts, terms, 0).sum(), x
 
 
 def _snapped(law: Law, x: Any, ends: Sequence[Any], slack: Any) -> tuple[Any, Any]:

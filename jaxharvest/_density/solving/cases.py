@@ -17,13 +17,14 @@ from jax import lax
 
 from ... import _jax
 from ..draws import draw_of, draws_in
-from ..laws.law import Measure
+from ..laws import discrete
+from ..laws.law import Measure, precise
 from ..refusals import RETURN_IT, DeadEndError, DensityError, described, listed
-from .choosers import choosers_of, count_of_choices, spread_from
+from .choosers import chooser_behind, choosers_of, count_of_choices
 from .knowledge import Group, Knowledge, Level, Var, operands_of
 from .lanes import LaneAxes, MixedLanesError, narrowed
 from .observations import Observation, OneMeasure
-from .scoring import observe
+from .scoring import law_of, note_counted, observe
 from .steps import half_of
 
 # The most cases of the sums around one draw, and the most of those that are traced one by one.
@@ -130,23 +131,46 @@ def sum_out_draw(known: Knowledge, group: Group) -> bool:
     if any(_by_lanes(known, group, own.outvars[0]) for own in dict.fromkeys([first, eqn])):
         return True
     var, is_static = eqn.outvars[0], chooses[eqn]
+    level, weights = Level.ARGUMENTS if is_static else Level.DISCRETE, _weights(known, eqn)
 
     def reveal(part: Knowledge, case: Any) -> None:
-        level = Level.ARGUMENTS if is_static else Level.DISCRETE
-        part.expect(var, Observation(case.astype(var.aval.dtype), is_case=True), level)
+        if weights is None:
+            part.expect(var, Observation(case.astype(var.aval.dtype), is_case=True), level)
+        else:
+            note_counted(part, eqn)
+            part.give(var, case.astype(var.aval.dtype), level)
 
-    _sum(known, group, eqn, draw_of(eqn).cases, reveal, is_static)
+    _sum(known, group, eqn, draw_of(eqn).cases, reveal, is_static, weights)
     return True
+
+
+def _weights(known: Knowledge, eqn: Any) -> Any:
+    """The probability of each case, if the draw has those. A logarithm has no slope at 0."""
+    if eqn.outvars[0].aval.size > 1 or not known.knows(*eqn.invars):
+        return None
+    law, parameters = law_of(known, eqn)
+    p: Any = parameters[0] if parameters else None
+    if law is discrete.PROPORTIONAL:
+        return jnp.where((p >= 0).all(), p.ravel() / p.sum(), jnp.nan)
+    if law is discrete.LAWS["bernoulli"]:
+        p = precise(jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))).reshape(())
+        return jnp.stack([1 - p, p])
+    return None
 
 
 def _chooses_unknowns(known: Knowledge, group: Group, var: Var) -> bool:
     """Whether a variable's value decides which draws reach the outputs, or how."""
-    fixed = {var}
+    fixed, sure = {var}, {var}  # The second depend on no traced value.
+    is_few = not draw_of(known.producers[var]).cases[_FEW_PROGRAMS:]
     for eqn in group.eqns:
         if not draws_in(eqn) and all(v in fixed or known.knows(v) for v in eqn.invars):
             fixed.update(eqn.outvars)
+            if all(v in sure or (v not in fixed and _is_constant(known, v)) for v in eqn.invars):
+                sure.update(eqn.outvars)
         elif choosers_of(known, eqn, fixed):
             return True
+        elif is_few and eqn.primitive.name == "mul" and sure.intersection(eqn.invars):
+            return True  # A constant of zero would hide the other factor.
     return False
 
 
@@ -169,7 +193,13 @@ def sum_over_signs(known: Knowledge, group: Group) -> bool:
 
 
 def _sum(
-    known: Knowledge, group: Group, eqn: Any, values: Any, reveal: Any, is_static: bool
+    known: Knowledge,
+    group: Group,
+    eqn: Any,
+    values: Any,
+    reveal: Any,
+    is_static: bool,
+    weights: Any = None,
 ) -> None:
     """`reveal(part, case)` fixes the result of `eqn`, and may return a test that voids the case."""
     _check_silent(known, group)
@@ -185,7 +215,8 @@ def _sum(
         ]
         raise DeadEndError(
             f"the result does not determine {listed(draws)}, and there are too many cases to sum "
-            f"over: more than {most}, which the outputs tie together. {RETURN_IT}"
+            f"over: the outputs tie together over {MOST_PROGRAMS if is_static else MOST_CASES}. "
+            + RETURN_IT
         )
     limits = dict(
         cases=around.cases * len(cases), programs=around.programs * len(cases) ** is_static
@@ -210,7 +241,7 @@ def _sum(
     else:
         terms, stand_ins = jax.vmap(solve)(cases)
         stand_ins = {i: x[0] for i, x in stand_ins.items()}
-    log_prob = _log_sum(terms)
+    log_prob = _log_sum(terms, weights)
     mended = {
         i: jnp.where(log_prob == -jnp.inf, x, known.given[shown[i]]) for i, x in stand_ins.items()
     }
@@ -218,12 +249,17 @@ def _sum(
 
 
 @jax.jit
-def _log_sum(terms: Any) -> Any:
+def _log_sum(terms: Any, weights: Any) -> Any:
     """`logsumexp`, whose gradient would be NaN where every term is minus infinity."""
-    largest = lax.stop_gradient(terms.max())
+    counted = terms if weights is None else jnp.where(weights == 0, -jnp.inf, terms)
+    largest = lax.stop_gradient(counted.max())
     is_finite = jnp.isfinite(largest)
     shifted = jnp.where(is_finite, terms - jnp.where(is_finite, largest, 0), 0)
-    return jnp.where(is_finite, jnp.log(jnp.exp(shifted).sum()) + largest, largest)
+    if weights is None:
+        return jnp.where(is_finite, jnp.log(jnp.exp(shifted).sum()) + largest, largest)
+    # A case of weight 0 may be far more likely than the others, or have invalid parameters.
+    shifted = jnp.where(shifted < 80, shifted, jnp.where(jnp.isnan(shifted), -jnp.inf, 80))
+    return jnp.where(is_finite, jnp.log((weights * jnp.exp(shifted)).sum()) + largest, largest)
 
 
 def _point_mass(eqn: Any) -> str:
@@ -245,7 +281,7 @@ def choose(known: Knowledge, group: Group, singly: bool = False) -> bool:
     """Solves for each value of a known predicate or index, and takes the one that it has."""
     uses = [(eqn, var) for eqn in group.eqns for var in choosers_of(known, eqn, known.levels)]
     found = [
-        (n, *spread_from(known, var)) for eqn, var in uses if (n := count_of_choices(eqn, var))
+        (n, *chooser_behind(known, var)) for eqn, var in uses if (n := count_of_choices(eqn, var))
     ]
     # One that is observed must first get its own density.
     found = [own for own in found if own[0] > 1 and own[1] not in group.observed]

@@ -10,6 +10,7 @@ from ..draws import draw_of
 from .knowledge import Knowledge, Level, Var, evaluated
 
 _SPREADING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "copy", "stage"}
+_OF_BITS = {"mul", "add", "sub", "select_n"}
 _INDEXING = {"select_n", "cond", "gather", "dynamic_slice", "dynamic_update_slice", "scatter"}
 
 
@@ -22,6 +23,25 @@ def spread_from(known: Knowledge, var: Var) -> tuple[Var, list[Any]]:
             break
         var, eqns = source, [eqn, *eqns]
     return var, eqns
+
+
+def chooser_behind(known: Knowledge, var: Var) -> tuple[Var, list[Any]]:
+    """As `spread_from`, but also through arithmetic on one boolean, such as `1.0 - z`."""
+    first = source, eqns = spread_from(known, var)
+    while source.aval.dtype != np.bool_:
+        if (eqn := known.computing(source)) is None or eqn.primitive.name not in _OF_BITS:
+            return first
+        varying = [v for v in eqn.invars if not _is_number(known, spread_from(known, v)[0])]
+        if len(varying) != 1:
+            return first
+        source, earlier = spread_from(known, varying[0])
+        eqns = [*earlier, eqn, *eqns]
+    return source, eqns
+
+
+def _is_number(known: Knowledge, var: Var) -> bool:
+    is_given = var in known.given and known.levels.get(var) is Level.ARGUMENTS
+    return is_given and not var.aval.shape and var.aval.dtype != np.bool_
 
 
 def constant_of(known: Knowledge, var: Var) -> Any:
@@ -45,7 +65,7 @@ def constant_of(known: Knowledge, var: Var) -> Any:
 
 
 def is_bit(known: Knowledge, var: Var) -> bool:
-    return bool(spread_from(known, var)[0].aval.dtype == bool)
+    return bool(chooser_behind(known, var)[0].aval.dtype == np.bool_)
 
 
 def draw_behind(known: Knowledge, var: Var) -> Any:

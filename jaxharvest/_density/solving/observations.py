@@ -35,6 +35,7 @@ class Observation:
         jacobian: log|d value / d output| for each element. It counts only for one that ends on a
             continuous draw, which is not known until it gets there.
         slack: Computes how far rounding may have moved the value. Few laws need that.
+        log: The value's logarithm, if an earlier step had that. The value may have underflowed.
         mask: The elements that are observed, if not all are. No other reaches an output.
         is_case: Whether it is one case of a sum, and so in the support.
     """
@@ -46,6 +47,7 @@ class Observation:
     mask: np.ndarray | None = None
     demands: tuple[OneMeasure, ...] = ()
     is_case: bool = False
+    log: Any = None
 
     def but(self, **changes: Any) -> "Observation":
         return dataclasses.replace(self, **changes)
@@ -77,6 +79,7 @@ class Observation:
             value=move(self.value, jnp),
             valid=moved(self.valid),
             jacobian=moved(self.jacobian),
+            log=moved(self.log),
             slack=self.slack and (lambda: moved(self.slack and self.slack())),
             mask=partial_mask(None if self.mask is None else move(self.mask, np)),
         )
@@ -85,7 +88,8 @@ class Observation:
         """0 if each observed element is valid and `agrees`, and else minus infinity."""
         checks = [x for x in (self.valid, agrees) if x is not None]
         ok = functools.reduce(operator.and_, checks, True)
-        terms = jnp.where(jnp.isnan(self.value), jnp.nan, jnp.where(ok, 0.0, -jnp.inf))
+        is_nan = jnp.isnan(self.value) & (agrees is None or ~agrees)
+        terms = jnp.where(is_nan, jnp.nan, jnp.where(ok, 0.0, -jnp.inf))
         return (terms if self.mask is None else jnp.where(self.mask, terms, 0)).sum()
 
 

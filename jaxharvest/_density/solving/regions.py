@@ -56,13 +56,22 @@ def solve_region(known: Knowledge, group: Group) -> bool:
 def _regions(known: Knowledge, group: Group, more: Collection[Any]) -> list[Group]:
     def is_barrier(eqn: Any) -> bool:
         is_cast = eqn.primitive.name == "convert_element_type" and is_inexact(eqn.outvars[0])
-        return bool(draws_in(eqn) or eqn in more or (is_cast and not is_inexact(eqn.invars[0])))
+        return bool(
+            draws_in(eqn) or eqn in more or (is_cast and _holds_counts(known, eqn.invars[0]))
+        )
 
     regions: list[Group] = []
     for var in group.observed:
         if not (is_barrier(known.producers[var]) or any(var in own.observed for own in regions)):
             regions.append(known.group_of(var, is_barrier))
     return regions
+
+
+def _holds_counts(known: Knowledge, var: Var) -> bool:
+    """Whether it holds integers that come from discrete draws, and not from comparing floats."""
+    eqns = known.ancestors([var], lambda v: not (known.knows(v) or is_inexact(v)))
+    operands = (v for eqn in eqns if not draws_in(eqn) for v in eqn.invars if not known.knows(v))
+    return not any(map(is_inexact, (var, *operands)))
 
 
 def _is_move(known: Knowledge, eqn: Any) -> bool:
@@ -117,9 +126,11 @@ class _Region:
         for var in observed:
             del known.pending[var]
         known.terms += [seen.penalty() for seen in self.seen]
-        known.terms.append(
-            jnp.where(jnp.isnan(found.ildj), jnp.nan, jnp.where(found.exists, 0, -jnp.inf))
-        )
+        # The planner takes no infinity, which a constant may be.
+        pairs = zip(ys, found.varying, strict=True)
+        infinite = [(jnp.isinf(y) & ~own).any() for y, own in pairs if not own.all()]
+        is_unclear = functools.reduce(jnp.logical_or, infinite, jnp.isnan(found.ildj))
+        known.terms.append(jnp.where(is_unclear, jnp.nan, jnp.where(found.exists, 0, -jnp.inf)))
         for var, seen in zip(self.inputs, earlier, strict=True):
             observe(known, var, seen)
         if known.knows(*self.inputs):

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..._program import source_of
 from ..draws import draw_of, draw_p
 from ..laws import continuous, discrete
 from .choosers import constant_of
@@ -23,7 +22,7 @@ def simplify(known: Knowledge, group: Group) -> bool:
     found = [
         (eqn, rewrite)
         for eqn in group.eqns
-        for rule in (_constant_branch, _harmless_clip, _coin)
+        for rule in (_constant_branch, _times_zero, _harmless_clip, _intervals)
         if (rewrite := rule(known, eqn))
     ]
     for eqn, (f, operands) in found:
@@ -41,26 +40,69 @@ def _constant_branch(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | 
     return functools.partial(_jax.evaluate, branch), eqn.invars[1:]
 
 
-def _coin(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """`uniform(key) < p` is a Bernoulli draw, if nothing else reads the uniform one."""
-    if eqn.primitive.name not in ("lt", "le", "gt", "ge") or sum(map(known.knows, eqn.invars)) != 1:
+def _times_zero(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
+    if eqn.primitive.name != "mul" or all(constant_of(known, v) != 0 for v in eqn.invars):
         return None
-    var, limit = sorted(eqn.invars, key=known.knows)
-    source, out = known.producers[var], eqn.outvars[0].aval
-    draw = draw_of(source)
-    is_alone = known.is_read_once(var) and var.aval.shape == out.shape
-    if not (draw and draw.law is continuous.LAWS["uniform"] and is_alone):
+    aval = eqn.outvars[0].aval
+    return lambda: [jnp.zeros(aval.shape, aval.dtype)], []
+
+
+def _intervals(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
+    """A uniform draw that is only compared with known limits chooses a gap between them."""
+    draw, var = draw_of(eqn), eqn.outvars[0]
+    if not (draw and draw.law is continuous.LAWS["uniform"]) or known.knows(var):
         return None
-    is_below = (eqn.primitive.name[0] == "l") == (var is eqn.invars[0])
-    law = discrete.LAWS["bernoulli"]
-    coin = dataclasses.replace(draw, law=law, bounds=(None, None), cases=range(2))
+    if not (tests := _comparisons(known, var)):
+        return None
+    count = 1 + sum(test.outvars[0].aval.size // var.aval.size for test, _ in tests)
+    choice = dataclasses.replace(
+        draw, law=discrete.PROPORTIONAL, bounds=(0, None), cases=range(count)
+    )
 
-    def toss(limit: Any, low: Any, high: Any) -> Sequence[Any]:
-        p = (limit - low if is_below else high - limit) / (high - low)
-        with source_of(source):
-            return draw_p.bind(lax.broadcast_to_rank(p, out.ndim), draw=coin, aval=out)
+    def choose(low: Any, high: Any, *limits: Any) -> list[Any]:
+        rows = map(functools.partial(_by_element, var.aval.shape), tests, limits)
+        low, high = (jnp.broadcast_to(x, var.aval.shape)[..., None] for x in (low, high))
+        inner = jnp.concatenate(list(rows), -1).astype(low.dtype)
+        inner = jnp.where(inner < low, low, jnp.where(inner > high, high, inner))
+        ends = jnp.concatenate([low, jnp.sort(inner), high], -1)
+        (index,) = draw_p.bind(
+            jnp.diff(ends), draw=choice, aval=var.aval.update(dtype=np.dtype("i"))
+        )
+        middles = lax.stop_gradient(ends[..., 1:] + ends[..., :-1]) / 2
+        # An empty gap at an end has no mass, but its slope is that of a value just beyond.
+        beyond = np.array([-1, *[0] * (count - 2), 1]) * lax.stop_gradient(high - low) * 1e-6
+        middles += jnp.where(jnp.diff(ends) == 0, beyond, 0)
+        return [jnp.take_along_axis(middles, index[..., None], -1)[..., 0].astype(var.aval.dtype)]
 
-    return toss, [limit, *source.invars]
+    return choose, [*eqn.invars, *(test.invars[1 - i] for test, i in tests)]
+
+
+def _comparisons(known: Knowledge, var: Var) -> list[tuple[Any, int]] | None:
+    """Those that read a variable, each with its operand's index, or None if anything else does."""
+    tests, stack = [], [var]
+    while stack:
+        if (own := stack.pop()) in known.wanted or own in known.given:
+            return None
+        for eqn in known.consumers.get(own, ()):
+            name, i = eqn.primitive.name, eqn.invars.index(own)
+            if name in ("lt", "le", "gt", "ge") and known.knows(eqn.invars[1 - i]):
+                tests.append((eqn, i))
+            elif (
+                name in ("broadcast_in_dim", "squeeze")
+                and eqn.outvars[0].aval.size == own.aval.size
+            ):
+                stack.append(eqn.outvars[0])
+            else:
+                return None
+    return tests
+
+
+def _by_element(shape: Sequence[int], test: tuple[Any, int], limit: Any) -> Any:
+    """For each element of a draw, the limits that a comparison holds it against, on a last axis."""
+    whole, own = test[0].outvars[0].aval.shape, test[0].invars[test[1]].aval.shape
+    spread = [axis for axis, size in enumerate(whole) if not own or own[axis] < size]
+    limit = jnp.moveaxis(jnp.broadcast_to(limit, whole), spread, range(-len(spread), 0))
+    return limit.reshape(*shape, -1)
 
 
 def _harmless_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:

@@ -4,15 +4,20 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ... import _jax
 from ..draws import draw_of, draws_in
 from ..keys import CURE
+from ..laws import continuous
 from ..laws.discrete import LAWS, LOGISTIC_BERNOULLI
-from ..laws.law import Law, Measure, precise, score
+from ..laws.law import Evidence, Law, Measure, precise, score
 from ..refusals import DensityError, described, listed
-from .knowledge import Knowledge, Level, Var, is_inexact
+from .knowledge import Knowledge, Level, Var, evaluated, is_inexact
 from .observations import Observation
+
+_DEPTH = 4
+_SUMMING = ("add", "sub", "mul", "reduce_sum", "cumsum", "dot_general", "reshape", "squeeze")
 
 
 def observe(known: Knowledge, var: Var, seen: Observation) -> None:
@@ -32,10 +37,23 @@ def compare(known: Knowledge, var: Var, seen: Observation, value: Any, level: Le
     if is_inexact(var):
         if level is Level.CONTINUOUS:
             raise follows_from_others(known, var)
-        slack = 2 * float(jnp.finfo(var.aval.dtype).eps) * jnp.abs(precise(jnp.asarray(value)))
-        agrees |= jnp.abs(seen.value - value) <= slack + (seen.slack() if seen.slack else 0)
+        size = lax.stop_gradient(_size_of_terms(known, var, value, _DEPTH))
+        eps = float(jnp.finfo(precise(size).dtype).eps)
+        slack = 2 * eps * precise(size) + (seen.slack() if seen.slack else 0)
+        agrees |= (jnp.abs(seen.value - value) <= slack) & jnp.isfinite(slack)
+        agrees |= jnp.isnan(seen.value) & jnp.isnan(value)
     seen.ends_on(Measure.COUNT)
     known.terms.append(seen.penalty(agrees))
+
+
+def _size_of_terms(known: Knowledge, var: Var, value: Any, depth: int) -> Any:
+    """A value's size before its terms cancel. Another order of summing them rounds otherwise."""
+    eqn: Any = known.producers.get(var)
+    name = eqn.primitive.name if eqn and known.knows(*eqn.invars) else None
+    if not (depth and name in _SUMMING and all(map(is_inexact, eqn.invars))):
+        return jnp.abs(value)
+    sizes = [_size_of_terms(known, v, known.read(v), depth - 1) for v in eqn.invars]
+    return lax.add(*sizes) if name == "sub" else evaluated(eqn, *sizes)[0]
 
 
 def follows_from_others(known: Knowledge, var: Var) -> DensityError:
@@ -60,34 +78,44 @@ def _draws_behind(known: Knowledge, var: Var) -> list[Any]:
     return [own for eqn in known.ancestors([var], lambda _: True)[::-1] for own in draws_in(eqn)]
 
 
+def note_counted(known: Knowledge, eqn: Any) -> None:
+    """Notes that the density includes a draw, unless it includes another with the same key."""
+    number = draw_of(eqn).number
+    for rival in known.derivation.rivals.get(number, set()) & known.counted.keys():
+        raise DensityError(
+            f"one key is used for two draws: {listed([known.counted[rival], eqn])}. {CURE}"
+        )
+    known.counted[number] = eqn
+
+
 def score_draw(known: Knowledge, eqn: Any) -> None:
     """Adds the density of a draw whose result is observed, and whose parameters are known."""
-    draw, var = draw_of(eqn), eqn.outvars[0]
+    var = eqn.outvars[0]
     seen = known.pending.pop(var)
-    for rival in known.derivation.rivals.get(draw.number, ()):
-        if rival in known.counted:
-            raise DensityError(
-                f"one key is used for two draws: {listed([known.counted[rival], eqn])}. {CURE}"
-            )
-    known.counted[draw.number] = eqn
-    law, parameters = _law_of(known, eqn)
+    note_counted(known, eqn)
+    law, parameters = law_of(known, eqn)
     if seen.mask is not None and law.event_ndims:
         law, seen, parameters = _marginal(eqn, law, seen, parameters)
     _check_measure(eqn, law, seen)
     seen.ends_on(law.measure)
-    slack = seen.slack() if seen.slack and (law.is_bounded or law.whole) else None
-    term, inside = score(law, seen.value, parameters, seen.valid, seen.jacobian, slack, seen.mask)
+    is_exact = not (law.is_bounded or law.whole) or law is continuous.HALF_OPEN_UNIFORM
+    slack = None if is_exact or not seen.slack else seen.slack()
+    evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, seen.log, seen.mask)
+    term, inside = score(law, evidence, parameters)
     _jax.check_under_checkify(
         ~jnp.isnan(term), f"A parameter or the value is invalid for {described(eqn)}."
     )
     known.terms.append(term)
-    if law.is_bounded and not seen.is_case and var not in known.spent:
+    may_change = law.is_bounded or seen.jacobian is None  # A step has replaced an infinity.
+    if may_change and not seen.is_case and var not in known.spent:
         known.mend(var, [], lambda: inside.astype(var.aval.dtype))
 
 
-def _law_of(known: Knowledge, eqn: Any) -> tuple[Law, list[Any]]:
+def law_of(known: Knowledge, eqn: Any) -> tuple[Law, list[Any]]:
     """A probability near 1 has lost its digits, so one that is a sigmoid is read as its logit."""
     law = draw_of(eqn).law
+    if law is continuous.LAWS["uniform"] and known.derivation.cases > 1:
+        law = continuous.HALF_OPEN_UNIFORM
     if law is LAWS["bernoulli"]:
         var = eqn.invars[0]
         while (own := known.computing(var)) and own.primitive.name == "broadcast_in_dim":

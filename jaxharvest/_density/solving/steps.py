@@ -18,11 +18,13 @@ from jax import lax
 from ..._inverse import UNARY, ScalarInverse
 from ..draws import draw_of, draws_in
 from ..laws.discrete import INTEGERS
-from ..laws.law import precise
+from ..laws.law import Measure, precise
 from .choosers import constant_of, draw_behind, is_bit
 from .knowledge import Knowledge, Var, evaluated, is_inexact
 from .observations import Observation
 from .scoring import compare, observe, score_draw
+
+_LONGEST_CHAIN, _MOST_TRIED = 32, 1024
 
 Undo = Callable[[Knowledge, Any, int, Observation], Observation | None]
 
@@ -49,19 +51,38 @@ def step_back(known: Knowledge, var: Var) -> bool:
     undo = _unfolded if is_fold else _RULES.get(name)
     if not undo or jnp.issubdtype(var.aval.dtype, jnp.complexfloating):
         return False
-    if (earlier := undo(known, eqn, unknown[0], known.pending[var])) is None:
+    raw = (seen := known.pending[var]).value
+    if is_inexact(var) and name not in (*_MOVES, "convert_element_type"):
+        draw = _draw_at_end(known, source)
+        if draw and draw.cases and len(draw.cases[: _MOST_TRIED + 1]) <= _MOST_TRIED:
+            return False  # Trying each is exact, even where two give one value.
+        if draw and draw.law.measure is not Measure.COUNT and seen.jacobian is None:
+            seen = _within(seen, lambda y: ~jnp.isinf(y), 1)
+    if (earlier := undo(known, eqn, unknown[0], seen)) is None:
         return False
-    seen = known.pending.pop(var)
+    del known.pending[var]
     observe(known, source, earlier)
     if seen.mask is None:
         own = None if earlier.valid is seen.valid or name in _MOVES else earlier.valid
-        known.mend(var, eqn.invars, functools.partial(_mended, known, eqn, unknown[0], own))
+        after = known.given[var] if seen.value is raw else seen.value.astype(var.aval.dtype)
+        known.mend(var, eqn.invars, functools.partial(_mended, known, eqn, unknown[0], own, after))
     return True
 
 
-def _mended(known: Knowledge, eqn: Any, i: int, valid: Any, *operands: Any) -> Any:
+def _draw_at_end(known: Knowledge, var: Var) -> Any:
+    """The `Draw` that a variable is an elementwise function of, if there is one."""
+    for _ in range(_LONGEST_CHAIN):
+        eqn = known.producers[var]
+        unknown = {v for v in eqn.invars if not known.knows(v)}
+        if len(unknown) != 1 or not (eqn.primitive.name in _RULES or half_of(known, eqn)):
+            return draw_of(eqn)
+        (var,) = unknown
+    return draw_of(eqn)
+
+
+def _mended(known: Knowledge, eqn: Any, i: int, valid: Any, after: Any, *operands: Any) -> Any:
     """The observed value, or where that is invalid, what the operation makes of a valid operand."""
-    before, after = known.given[eqn.invars[i]], known.given[eqn.outvars[0]]
+    before = known.given[eqn.invars[i]]
     if operands[i] is before and valid is None:
         return after
     if eqn.primitive.name in _MOVES:
@@ -126,12 +147,13 @@ def _through(
         errors = 2 * eps * (jnp.abs(y) + (0 if size is None else jnp.abs(lax.stop_gradient(size))))
         errors += seen.slack() if seen.slack else 0
         gain = 1 if log_slope is None else jnp.exp(-lax.stop_gradient(log_slope))
-        return jnp.nan_to_num(errors * gain + 2 * eps * jnp.abs(own), posinf=0)
+        least = jnp.where(y == 0, 0, jnp.finfo(own.dtype).tiny)
+        return jnp.nan_to_num(errors * gain + 2 * eps * jnp.abs(own), posinf=0) + least
 
     jacobian = 0.0 if seen.jacobian is None else seen.jacobian
     if log_slope is not None:
         jacobian = -log_slope if seen.jacobian is None else jacobian - log_slope
-    return seen.but(value=x, jacobian=jacobian, slack=slack)
+    return seen.but(value=x, jacobian=jacobian, slack=slack, log=None)
 
 
 def _eps(eqn: Any) -> float:
@@ -147,10 +169,26 @@ def _within(seen: Observation, image: Callable[[Any], Any], point: Any) -> Obser
 def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observation) -> Any:
     if not is_inexact(eqn.outvars[0]):
         return seen.but(value=f.inverse(seen.value))
+    name, y = eqn.primitive.name, seen.value
+    if name == "exp" and seen.log is not None:
+        return _through(seen, seen.log, seen.log, _eps(eqn))
     if f.image and f.point:
+        if (draw := _draw_at_end(known, eqn.invars[0])) and draw.law.whole and name in UNARY:
+            # A function that saturates gives its limit for many counts.
+            is_limit = f.image(
+                jnp.nextafter(lax.stop_gradient(y), jnp.asarray(f.point[1], y.dtype))
+            ) & ~f.image(y)
+            seen = seen.but(value=jnp.where(is_limit & (y != 0), jnp.nan, y))
         seen = _within(seen, f.image, f.point[1])
     x = f.inverse(seen.value)
-    return _through(seen, x, f.log_slope and f.log_slope(x, seen.value), _eps(eqn))
+    earlier = _through(seen, x, f.log_slope and f.log_slope(x, seen.value), _eps(eqn))
+    return earlier.but(log=seen.value) if name == "log" else earlier
+
+
+def _scaled(seen: Observation, x: Any, log_slope: Any, eps: float) -> Observation:
+    return _through(seen, x, log_slope, eps).but(
+        log=None if seen.log is None else seen.log - log_slope
+    )
 
 
 def _other(known: Knowledge, eqn: Any, i: int) -> Any:
@@ -184,21 +222,26 @@ def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observati
         return None
     k = _other(known, eqn, i)
     if not is_inexact(eqn.outvars[0]):
-        if _may_wrap(known, eqn.invars[i], y.dtype):
+        size = (
+            1
+            if constant is None or isinstance(constant, jax.core.Tracer)
+            else np.abs(constant).max()
+        )
+        if _may_wrap(known, eqn.invars[i], y.dtype, size):
             return None
         known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
         return seen.requiring(y % k == 0).but(value=y // k)
-    return _through(seen, y / k, _log_abs(known, factor), _eps(eqn))
+    return _scaled(seen, y / k, _log_abs(known, factor), _eps(eqn))
 
 
-def _may_wrap(known: Knowledge, var: Var, dtype: Any) -> bool:
+def _may_wrap(known: Knowledge, var: Var, dtype: Any, factor: Any = 1) -> bool:
     """Whether integers may pass the range of a type. Counts stay far below that of an int32."""
     if dtype.kind != "i" or dtype.itemsize < 4:
         return True
     eqns = known.ancestors([var], lambda var: not known.knows(var))
     draws = (draw_of(own) for eqn in eqns for own in draws_in(eqn))
     ends = (end for draw in draws if draw.law is INTEGERS for end in draw.bounds)
-    return any(end is not None and abs(end) > 2**24 for end in ends)
+    return any(end is not None and abs(end) * max(int(factor), 128) >= 2**31 for end in ends)
 
 
 def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
@@ -206,7 +249,7 @@ def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
         return None
     k = _other(known, eqn, i)
     if i == 0:
-        return _through(seen, seen.value * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
+        return _scaled(seen, seen.value * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
     seen = _within(seen, lambda y: y != 0, 1)
     log_slope = 2 * jnp.log(jnp.abs(seen.value)) - jnp.log(jnp.abs(k))
     known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
@@ -217,7 +260,10 @@ def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observa
     """A cast between floats only rounds, as any operation does."""
     old, new, y = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype, seen.value
     if old == new or (is_inexact(eqn.invars[0]) and is_inexact(eqn.outvars[0])):
-        return seen
+        draw = _draw_at_end(known, eqn.invars[0]) if new.itemsize < old.itemsize else None
+        if not (draw and draw.law.whole):
+            return seen
+        return None if draw.cases else _through(seen, y, None, _eps(eqn) / 4)
     if is_inexact(eqn.invars[0]):  # It rounds, unless the floats hold counts.
         draw = draw_behind(known, eqn.invars[0])
         holds_counts = draw and draw.law.whole and new.itemsize >= 4
@@ -227,12 +273,15 @@ def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observa
         if is_narrower and _may_wrap(known, eqn.invars[0], new):
             return None
         return seen.requiring(y.astype(old).astype(new) == y).but(value=y.astype(old))
-    x = jnp.round(y).astype(old)
-    is_whole = jnp.abs(y - x.astype(y.dtype)) <= (seen.slack() if seen.slack else 0)
+    draw = _draw_at_end(known, eqn.invars[0])
+    if draw and draw.cases and 2 / _eps(eqn) < draw.cases[-1] < 2**16:
+        return None
+    x, slack = jnp.round(y).astype(old), seen.slack() if seen.slack else 0
+    is_whole = jnp.abs(y - x.astype(y.dtype)) <= slack
     # An integer cannot hand a NaN on. And past some size, several integers round to one float.
-    is_unclear = is_whole & (jnp.abs(y) >= 2 / _eps(eqn))
+    is_unclear = is_whole & ((jnp.abs(y) >= 2 / _eps(eqn)) | (slack >= 0.5))
     known.terms.append(Observation(jnp.where(is_unclear, jnp.nan, y), mask=seen.mask).penalty())
-    return seen.requiring(is_whole | jnp.isnan(y)).but(value=x, jacobian=None, slack=None)
+    return seen.requiring(is_whole | jnp.isnan(y)).but(value=x, jacobian=None, slack=None, log=None)
 
 
 # Even functions

@@ -22,6 +22,8 @@ _FUNCTIONS: list[tuple[str, Callable[..., Any], int, tuple[Any, ...]]] = [
     ("logaddexp", jnp.logaddexp, 2, _FLOATS),
     ("logaddexp2", jnp.logaddexp2, 2, _FLOATS),
     ("logit", special.logit, 1, _FLOATS),
+    ("logit", lambda p: jnp.log(p) - jnp.log1p(-p), 1, _FLOATS),
+    ("logit", lambda p: jnp.log(p) - jnp.log(1 - p), 1, _FLOATS),
     ("ndtr", special.ndtr, 1, _FLOATS),
     ("ndtri", special.ndtri, 1, _FLOATS),
     ("remainder", jnp.remainder, 2, _FLOATS + _INTEGERS),
