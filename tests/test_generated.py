@@ -211,6 +211,7 @@ def test_the_oracle_notices_what_an_interrupt_leaves_set(monkeypatch):
 
 
 @pytest.mark.parametrize("first", range(0, 48, 3))
+@pytest.mark.slow
 def test_densities_integrate_to_one_and_match_their_histograms(first):
     assert "right" in [densities.check(seed) for seed in range(first, first + 3)]
 
