@@ -149,6 +149,7 @@ from .sources import (
     is_callback_or_policy,
     is_jax_code,
     is_jax_function,
+    is_jax_rule,
     is_pruning_for_a_library,
     is_transforming,
     may_be_made_in,

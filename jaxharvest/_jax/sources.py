@@ -45,6 +45,13 @@ def is_jax_function(fun: Jaxpr, rule: Any) -> bool:
     return is_jax_code(fun) and (rule.debug_info.func_filename or "").startswith(JAX_FOLDER)
 
 
+def is_jax_rule(rule: Any) -> bool:
+    """Whether a numerical function of JAX's has this rule. One from `defjvps` may be anyone's."""
+    file = rule.debug_info.func_filename or ""
+    is_in_lax = os.path.dirname(file) == os.path.join(JAX_FOLDER, "_src", "lax")
+    return is_in_lax or file.startswith(_NUMERICS)
+
+
 def is_callback_or_policy(f: Any) -> bool:
     """Whether it is a closure that JAX made for `jax.debug.callback` or a checkpoint policy."""
     is_jax = type(f) is types.FunctionType and f.__code__.co_filename.startswith(JAX_FOLDER)

@@ -60,6 +60,19 @@ def verlet(state):
     return dict(q=q, p=state["p"] + 0.15 * (force(state["q"]) + force(q)))
 
 
+def ball(x, unit=1.0):
+    return jnp.tanh(jnp.linalg.norm(x) / unit) * x / jnp.linalg.norm(x)
+
+
+def to_polar(x):
+    return jnp.stack([jnp.hypot(*x), jnp.arctan2(x[1], x[0])])
+
+
+def rays(width, lengths):
+    xs = np.random.default_rng(0).normal(size=(len(lengths), width))
+    return np.float32(xs / np.linalg.norm(xs, axis=1, keepdims=True) * np.array(lengths)[:, None])
+
+
 def hidden_slope(x):
     return lax.scan(lambda x, _: (x + lax.stop_gradient(jnp.sin(x[::-1])) / 3, x), x, length=2)[1][
         1
@@ -119,6 +132,13 @@ HARD = {
         nn.softmax(3 * points(64, 4))[:, :3],
         None,
     ),
+    "across a pole": (
+        lambda x: (x + x[::-1] / 5 + 30) / (1 + x @ np.float32([1e-3, 2e-3])),
+        rays(2, np.geomspace(100, 1e4, 64)),
+        None,
+    ),
+    "near a pole": (lambda x: x / (x @ x), rays(3, np.geomspace(1e-8, 1e8, 9)), None),
+    "hypot": (to_polar, rays(2, np.geomspace(1e-8, 1e8, 64)), None),
     "angles": (spherical, points(64, 3, low=0.1, high=3) * [9, 1, 2], (0, [np.inf, np.pi, 6.28])),
 }
 
@@ -165,6 +185,74 @@ def test_an_asymptote_is_invalid_and_checkify_says_why():
     error, x = jax.jit(checkify.checkify(inverse))(1.0)
     assert np.isnan(x)
     assert "The search found no input" in error.get()
+
+
+SATURATED = {
+    "ball": (ball, 3, [1, 5], np.geomspace(9, 100, 64)),
+    "small ball": (lambda x: ball(x, 1e-3), 3, [1e-3, 5e-3], np.geomspace(0.009, 0.1, 64)),
+    "small divisive": (lambda x: divisive(1e5 * x), 3, [1e-5, 1e-4], np.geomspace(1, 10, 64)),
+    "no Jacobian": (ball, 1100, [1, 5], [12, 50]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(**table(SATURATED))
+def test_a_saturated_value_is_invalid_in_any_units(case):
+    f, width, near, far = case
+    xs = rays(width, [*near, *far])
+    found = jax.jit(jh.inverse(f, event_ndims=1, **ASSUME))(jax.vmap(f)(xs))
+    assert (abs(found - xs)[:2] < 1e-2 * abs(xs[:2]).max(1, keepdims=True)).all()
+    assert np.isnan(found[2:]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("domain", [None, (0, None)])
+def test_a_kink_or_a_bound_beside_the_root_is_no_asymptote(domain):
+    def f(x):
+        return nn.leaky_relu(x) + (1 + jnp.sin(x[::-1]) / 1000)
+
+    xs = abs(rays(2, [0, *np.geomspace(1e-9, 1, 32)]))
+    found = jax.jit(jh.inverse(f, event_ndims=1, domain=domain, **ASSUME))(jax.vmap(f)(xs))
+    assert (abs(found - xs) < 5e-5).all()
+
+
+SCALED = {
+    "hypot": (to_polar, lambda x: -np.log(np.hypot(*x))),
+    "determinant": (lambda x: x * (x @ x), lambda x: np.log(3 * (x @ x) ** 2)),
+    "kinks": (lambda x: x * abs(x).sum(), lambda x: np.log(2 * abs(x).sum() ** 2)),
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(**table(SCALED))
+def test_log_dets_at_any_scale(case):
+    f, expected = case
+    xs = rays(2, np.geomspace(1e-14, 1e12, 27))
+    found = jax.jit(jh.call_and_ldj(f, event_ndims=1, **ASSUME))(xs)[1]
+    np.testing.assert_allclose(found, [expected(x) for x in np.float64(xs)], atol=1e-3)
+
+
+def test_a_false_rule_for_a_function_of_jax_is_not_trusted():
+    def twice(step, x):
+        return lax.scan(lambda x, _: (step(x), ()), x, length=2)[0]
+
+    def f(x, step):
+        return twice(step, x) + jnp.sin(x[::-1]) / 3
+
+    sinh = jax.custom_jvp(jnp.sinh)
+    sinh.defjvps(lambda tangent, *_: tangent)
+    found = jax.jit(jh.call_and_ldj(lambda x: f(x, sinh), **ASSUME))(X)[1]
+    same(found, log_det(lambda x: f(x, jnp.sinh), X), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kink", [nn.relu, lambda x: jnp.maximum(x, 0)])
+def test_a_kink_in_a_loop_has_the_slope_of_one_side(kink):
+    def f(x):
+        return lax.scan(lambda x, _: (x + kink(x.sum()), ()), x, length=2)[0]
+
+    found = jax.jit(jh.call_and_ldj(f, **ASSUME))(np.zeros(3))[1]
+    assert min(abs(found), abs(found - np.log(16))) < 1e-5
 
 
 @pytest.mark.slow

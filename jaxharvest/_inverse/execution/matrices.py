@@ -82,6 +82,15 @@ def factor(a: Any, sizes: Any = None, errors: Any = None) -> Factors:
     return Factors(ok[..., 0, 0], log_det, lambda y: by_column.mT * solve(by_row * y))
 
 
+def log_abs_det(a: Any) -> Any:
+    """As `slogdet`, whose formula for two rows overflows unless they are scaled first."""
+    if a.shape[-1] != 2:
+        return jnp.linalg.slogdet(a)[1]
+    tiny = float(jnp.finfo(a.dtype).tiny)
+    sizes = jnp.clip(lax.stop_gradient(abs(a)).max(-1), tiny, 1 / tiny)
+    return jnp.linalg.slogdet(a * (1 / sizes)[..., None])[1] + jnp.log(sizes).sum(-1)
+
+
 def _scale(sizes: Any, axis: int) -> Any:
     largest = sizes.max(axis, keepdims=True)
     return 1 / jnp.where(largest > 0, largest, 1)

@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ... import _jax
-from ..._interpreter import Claim, Frame, Handler, transform
+from ..._interpreter import Claim, Frame, Handler, Policy, transform
 from ..._jax import Aval, Params
 from ..._program import bind, has_custom_rule, inner_jaxprs
 from ..execution import implicit, matrices
@@ -132,6 +132,11 @@ def _needs_its_rule(primitive: Primitive, params: Params) -> bool:
     return has_custom_rule(primitive) and searches.iterates(params["call_jaxpr"])
 
 
+def _has_jax_rule(primitive: Primitive, params: Params) -> bool:
+    """Whether JAX surely wrote its custom derivative, which is then true."""
+    return has_custom_rule(primitive) and _jax.is_jax_rule(_jax.lazy_rule(params))
+
+
 @dataclasses.dataclass(frozen=True)
 class _TrueSlopes(Handler):
     """Drops `stop_gradient` and the user's custom derivatives, but for those that are needed.
@@ -142,9 +147,10 @@ class _TrueSlopes(Handler):
     """
 
     steering: int
+    policy = Policy(enters_jax_functions=True)
 
     def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        is_rule = has_custom_rule(primitive) and not _jax.is_jax_code(params["call_jaxpr"])
+        is_rule = has_custom_rule(primitive) and not _has_jax_rule(primitive, params)
         if is_rule or (primitive.name == "stop_gradient" and avals[0].size > self.steering):
             return Claim(None, primitive.name, may_hide=True)
         return None
@@ -255,7 +261,8 @@ class _System:
                     args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
                 elif need is not ALL and (filler := rule_of(op).filler) and is_float(var):
                     args[i] = _where(need, args[i], filler)
-            outs = steadily(op, args) or applied(self._runs[op], args, widens)
+            outs = None if widens else self._by_jax_rule(op, known, made)
+            outs = outs or steadily(op, args) or applied(self._runs[op], args, widens)
             if op.name == "stop_gradient" and op.out.size <= self._steering:
                 outs = lax.stop_gradient(outs)
             for var, value in zip(op.outs, outs, strict=False):
@@ -263,6 +270,22 @@ class _System:
                 if var in self._unknown:
                     put(var, value)
         return self._gathered([results[var] for var in region.rows], self._group.rows)
+
+    def _by_jax_rule(self, op: Op, known: dict[Var, Any], made: dict[Var, Any]) -> Any:
+        """Evaluates the function of JAX's that ends here. Its body's own slopes may overflow."""
+        copies = [own.out for own in op.outs[0].consumers if own.name == "identity"]
+        call = copies[0].shortcut if len(op.outs) == len(copies) == 1 else None
+        if call is None or not _has_jax_rule(call.origin.eqn.primitive, call.params):
+            return None
+        is_whole = all(
+            self._unknown[var] is ALL if var in made else self._reads.get(var) is ALL
+            for var in call.ins
+        )
+        starts_inside = any(var.producer in call.covers for var in self._region.columns)
+        if starts_inside or not is_whole:
+            return None
+        outs = call.evaluate([made.get(var, known.get(var)) for var in call.ins])
+        return [outs[call.outs.index(copies[0])]]
 
     def _gathered(self, arrays: Sequence[Any], places: np.ndarray) -> Any:
         return pick(flatten([jnp.asarray(x, self._dtype) for x in arrays]), places)
@@ -276,7 +299,7 @@ class _System:
             probes = jnp.eye(like.shape[1], dtype=like.dtype)
             return jax.vmap(lambda e: slopes(jnp.zeros_like(like) + e), out_axes=axes)(probes)
 
-        beside = off_kinks(self._ops, x)
+        beside = off_kinks(self._ops, x, all_equations(self._equations))
         if self._is_forward:
             y, jacobians = probed(lambda probe: jax.jvp(f, (beside,), (probe,)), x, (None, 2))
         else:
@@ -387,10 +410,10 @@ class _System:
             y, jacobians = self._linear(x, given[1:])
             jacobians = _or_identity(given[0], jacobians)
             if not run.mode.mends:
-                return jnp.linalg.slogdet(jacobians)[1], (y, jacobians)
-            still = jnp.linalg.slogdet(lax.stop_gradient(jacobians))[1]
+                return matrices.log_abs_det(jacobians), (y, jacobians)
+            still = matrices.log_abs_det(lax.stop_gradient(jacobians))
             regular = _or_identity(jnp.isfinite(still)[:, None], jacobians)
-            log_dets = jnp.where(jnp.isfinite(still), jnp.linalg.slogdet(regular)[1], still)
+            log_dets = jnp.where(jnp.isfinite(still), matrices.log_abs_det(regular), still)
             return log_dets, (y, regular)
 
         if not (self._is_forward or run.mode.per_element):

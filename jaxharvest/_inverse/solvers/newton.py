@@ -23,11 +23,23 @@ Rows = Callable[[Any], Any]
 
 MAX_ATTEMPTS, MAX_STEPS = 48, 600
 # The most steps in one attempt, points in one line search, and products in one linear solve.
-_STEPS, _TRIALS, _PRODUCTS = 100, 32, 200
+_STEPS, _TRIALS, _PRODUCTS = 100, 33, 200
 # The directions in which differences must bear out a Jacobian, and the most lengths for each.
 _PROBES, _HALVINGS = 3, 24
-# The sizes of successive starting points.
+# The sizes of successive starting points. That of `y` and its reciprocal follow them.
 _SCALES = (1, 1, 2, 1 / 8, 4, 1 / 128, 32, 1, 1e3, 1e-4, 3)
+# How much flatter than at a root the function may be beside it, as past a kink.
+_FLATTER = 256
+
+
+class Drift(NamedTuple):
+    """A `move` of the unknowns that rounding could hide.
+
+    Its change in the results has a dot product of 1 with `gauge`, if the function is linear.
+    """
+
+    move: Any
+    gauge: Any
 
 
 class Linearised(NamedTuple):
@@ -37,6 +49,7 @@ class Linearised(NamedTuple):
         terms: From sizes of the unknowns, the size of the terms that each result sums.
         undo: From a change in the results, that in the unknowns.
         doubt: From errors in the results, a bound on those in the unknowns.
+        drift: From errors in the results and sizes of the unknowns, the worst `Drift`.
         is_cheap: Whether a line search can afford to `undo` at each point.
     """
 
@@ -44,6 +57,7 @@ class Linearised(NamedTuple):
     terms: Rows
     undo: Rows
     doubt: Rows
+    drift: Callable[[Any, Any], Drift]
     is_cheap: bool
 
 
@@ -54,7 +68,14 @@ def dense(value: Any, jacobians: Any) -> Linearised:
     terms, undo, doubt = (
         functools.partial(_times, a) for a in (abs(jacobians), inverse, abs(inverse))
     )
-    return Linearised(value, terms, undo, doubt, True)
+
+    def drift(errors: Any, sizes: Any) -> Drift:
+        doubts = doubt(errors)
+        worst = (doubts / sizes).argmax(-1, keepdims=True) == np.arange(sizes.shape[1])
+        row = jnp.where(worst[..., None], inverse, 0).sum(1)
+        return Drift(undo(jnp.sign(row) * errors), row / _dot(abs(row), errors))
+
+    return Linearised(value, terms, undo, doubt, drift, True)
 
 
 def _times(a: Any, v: Any) -> Any:
@@ -89,7 +110,14 @@ def matrix_free(f: Rows, x: Any) -> Linearised:
         typical = abs(slopes(signs * sizes))
         return typical + typical.mean(-1, keepdims=True)
 
-    return Linearised(value, terms, undo, lambda errors: jnp.zeros_like(x), False)
+    def drift(errors: Any, sizes: Any) -> Drift:
+        """Without an inverse, it takes the direction in which most asymptotes lie: outwards."""
+        change = slopes(x)
+        direction = change / _largest(change)
+        gauge = direction / _dot(abs(direction), errors)
+        return Drift(x / _dot(gauge, change), gauge)
+
+    return Linearised(value, terms, undo, lambda errors: jnp.zeros_like(x), drift, False)
 
 
 class Root(NamedTuple):
@@ -99,12 +127,14 @@ class Root(NamedTuple):
         x: The best point that rounding does not leave undetermined, as it does on an asymptote.
         miss: Its largest residual, relative to the terms that this sums. Infinite if it has none.
         span: The length of Newton's step from it.
+        drift: The move from it that rounding hides best.
         safe: A point where the function and its slopes are finite, if any was met.
     """
 
     x: Any
     miss: Any
     span: Any
+    drift: Drift
     safe: Any
 
 
@@ -146,9 +176,12 @@ def search(
         )
         target, is_slight = jnp.clip(s.x + stride, low, high), span <= 64 * eps * _largest(s.x)
         safe = jnp.where(is_regular & ~s.has_safe, s.x, s.root.safe)
-        best = Root(jnp.where(is_slight, target, s.x), miss, span, safe)
+        drift = near.drift(4 * eps * terms, reach)
+        best = Root(jnp.where(is_slight, target, s.x), miss, span, drift, safe)
         root = _chosen(is_best, best, s.root._replace(safe=safe))
-        done = (is_best & is_slight & (miss <= 4 * eps)) | (was_close & ~(2 * span < s.root.span))
+        # A step across a kink may overshoot, and the next one still improve on a close root.
+        rests = was_close & ~(2 * span < s.root.span) & (is_close | (s.root.miss <= 4 * eps))
+        done = (is_best & is_slight & (miss <= 4 * eps)) | rests
 
         def error(value: Any) -> Any:
             """Results that are down to their rounding must not hide the progress of the others."""
@@ -182,10 +215,39 @@ def search(
     zero = jnp.zeros_like(magnitude, np.int32)
     x = _start(zero, y, low, high)
     hopeless = ~_all(jnp.isfinite(y))
-    nothing = Root(x, magnitude + np.inf, magnitude + np.inf, x)
+    nothing = Root(x, magnitude + np.inf, magnitude + np.inf, Drift(jnp.zeros_like(x), y), x)
     first = _Search(x, zero, zero, zero, hopeless, zero > 0, nothing)
     state = _like((_counter(y), first), y)
-    return lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[1].done.all(), step, state)[1].root
+    root = lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[1].done.all(), step, state)[1].root
+    return root._replace(miss=jnp.where(_levels_off(f, y, root, low, high), np.inf, root.miss))
+
+
+def _levels_off(f: Rows, y: Any, root: Root, low: Any, high: Any) -> Any:
+    """Whether `f` stays within rounding of `y` on one side of the root, as along an asymptote.
+
+    The slopes at the root cannot show that: a search stops where they are still large enough. So
+    `f` is evaluated further and further out, but only if the drift is over half the root's digits.
+    """
+    eps = float(jnp.finfo(y.dtype).eps)
+    x, (move, gauge) = root.x, root.drift
+    is_loose = (abs(move) > eps**0.5 * jnp.maximum(abs(x), eps**2)).any(-1, keepdims=True)
+
+    def is_flat(length: Any) -> Any:
+        free = x + length * move
+        point = jnp.clip(free, low, high)
+        progress = jnp.sign(length) * _dot(gauge, f(point) - y)
+        is_blocked = ~_all(point == free) | jnp.isnan(progress)
+        is_beside = _all(abs(point - x) <= jnp.maximum(abs(x), 1) / 64)
+        # Far away, a change no longer shows that the root is determined.
+        counts = is_beside | (abs(length) <= 4)
+        return ~((counts & (progress >= 1)) | (is_blocked & is_beside))
+
+    def step(state: Any) -> Any:
+        length, flat = state
+        return 4 * length, flat & lax.map(is_flat, length * np.array([1, -1], x.dtype))
+
+    first = _like((4 + _counter(y).astype(x.dtype), jnp.stack([is_loose, is_loose])), y)
+    return lax.while_loop(lambda s: (s[0] <= _FLATTER) & s[1].any(), step, first)[1].any(0)
 
 
 def has_slopes(f: Rows, x: Any, y: Any, jacobians: Any, tolerance: Any) -> Any:
@@ -232,26 +294,34 @@ def _line_search(error: Rows, initial: Any, active: Any) -> tuple[Any, Any]:
 
     In the tails Newton's step may be wrong by many orders of magnitude, either way. So the length
     is squared until it brackets the best one, which is then bisected on a logarithmic scale.
+
+    The second trial is apart from that. It is the root of the ratio of linear functions that fits
+    the first, which may lie backwards, across a pole.
     """
     info, unit = jnp.finfo(initial.dtype), _largest(initial)
     initial = initial / unit
     square = _dot(initial, initial)
 
     def step(state: Any) -> Any:
-        count, active, t, short, long, best, least = state
-        own = error(t) / unit
-        ratio = jnp.sqrt(_dot(own, own) / square)
-        falls_short = (ratio <= least + 1e-3) & (_dot(own, initial) > 0)
+        count, active, t, short, long, leap, best, least = state
+        leaps = count == 1
+        own = error(jnp.where(leaps, leap, t)) / unit
+        ratio, left = jnp.sqrt(_dot(own, own) / square), _dot(own, initial) / square
+        lands = active & (ratio <= 0.25)
+        leapt = active & ~lands, t, short, long, leap, *_chosen(lands, (leap, ratio), (best, least))
+        falls_short = (ratio <= least + 1e-3) & (left > 0)
         short, long = jnp.where(falls_short, t, short), jnp.where(falls_short, long, t)
         best, least = _chosen(active & (ratio < least), (t, ratio), (best, least))
         t = jnp.where(short == 0, t * jnp.minimum(t, 0.5), jnp.sqrt(short) * jnp.sqrt(long))
         t = jnp.where(long == np.inf, short * jnp.maximum(short, 2), t)
         width = jnp.where(least < 0.9, 2, jnp.where(least < 0.999, 1.1, 1.002))
         active &= (least > 0.25) & (long > width * short) & (long > info.tiny) & (short < info.max)
-        return count + 1, active, jnp.clip(t, info.tiny, info.max), short, long, best, least
+        leap = jnp.nan_to_num((1 - left) / (1 - 2 * left), nan=0, posinf=0, neginf=0)
+        tried = active, jnp.clip(t, info.tiny, info.max), short, long, leap, best, least
+        return count + 1, *_chosen(leaps, leapt, tried)
 
     one = jnp.ones_like(unit)
-    first = _like((_counter(one), active, one, 0 * one, np.inf * one, one, one), initial)
+    first = _like((_counter(one), active, one, 0 * one, np.inf * one, one, one, one), initial)
     return lax.while_loop(lambda s: (s[0] < _TRIALS) & s[1].any(), step, first)[-2:]
 
 
@@ -261,7 +331,9 @@ def _start(attempt: Any, y: Any, low: Any, high: Any) -> Any:
     a, b, c, d = rates.astype(y.dtype)
     share, coin = 0.05 + 0.9 * (k * (a + k * b) % 1), k * (c + k * d) % 1  # As good as random.
     is_negative = jnp.where(attempt % 2 == 0, coin < 0.5, attempt % 8 == 7)
-    scale = _dot(attempt % len(_SCALES) == np.arange(len(_SCALES)), np.array(_SCALES, y.dtype))
+    turn, size = attempt % (len(_SCALES) + 2) - len(_SCALES), _largest(y)
+    scale = _dot(turn == np.arange(-len(_SCALES), 0), np.array(_SCALES, y.dtype))
+    scale = jnp.where(turn < 0, scale, jnp.where(turn == 0, size, 1 / size))
     point = jnp.where(is_negative, -scale, scale) * share
     edge = jnp.where(abs(low) <= abs(high), low, high)
     inwards = jnp.minimum(abs(point) * jnp.maximum(abs(edge), 1), share * (high - low))

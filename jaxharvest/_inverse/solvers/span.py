@@ -239,13 +239,16 @@ def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
     return [as_computed(precise(x), var) if is_float(var) else x for x, var in outs]
 
 
-def off_kinks(ops: Sequence[Op], x: Any) -> Any:
+def off_kinks(ops: Sequence[Op], x: Any, nested: Iterable[Any] = ()) -> Any:
     """A point next to `x`. On a kink, JAX's slopes may be those of no side, as for `sign`."""
-    if not any(op.name in _KINKED for op in ops):
+    names = {op.name for op in ops} | {eqn.primitive.name for eqn in nested}
+    if names.isdisjoint(_KINKED):
         return x
     eps = float(jnp.finfo(x.dtype).eps)
     shares = np.random.default_rng(0).uniform(4, 8, x.shape[-1:]).astype(x.dtype)
-    return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), eps))
+    # A tiny number keeps its size, as long as the square of the move does not underflow.
+    least = jnp.where(x == 0, eps, float(jnp.finfo(x.dtype).tiny) ** 0.5 / eps).astype(x.dtype)
+    return x + eps * shares * lax.stop_gradient(jnp.maximum(jnp.abs(x), least))
 
 
 def _by_rules(op: Op, args: Sequence[Any], values: dict[Var, Any]) -> Sequence[Any] | None:
