@@ -247,7 +247,13 @@ def _levels_off(f: Rows, y: Any, root: Root, low: Any, high: Any) -> Any:
         return 4 * length, flat & lax.map(is_flat, length * np.array([1, -1], x.dtype))
 
     first = _like((4 + _counter(y).astype(x.dtype), jnp.stack([is_loose, is_loose])), y)
-    return lax.while_loop(lambda s: (s[0] <= _FLATTER) & s[1].any(), step, first)[1].any(0)
+    flat = lax.while_loop(lambda s: (s[0] <= _FLATTER) & s[1].any(), step, first)[1]
+    # Far out, the slopes are noise and so is the drift. The ray through the root needs neither.
+    size = _largest(x)
+    other = x / size * jnp.where(size > 2, size / 2, jnp.maximum(2 * size, 1))
+    is_other = _all((low <= other) & (other <= high)) & ~_all(other == 0)
+    here, there = lax.map(f, jnp.stack([x, other]))
+    return flat.any(0) | (is_other & _all(abs(there - here) <= 8 * eps * abs(y)))
 
 
 def has_slopes(f: Rows, x: Any, y: Any, jacobians: Any, tolerance: Any) -> Any:
