@@ -52,7 +52,7 @@ def inverse_and_ildj(
             - `assume=()`: `"monotone"` vouches that each elementwise part of `f` is strictly
               monotone, `"contractive"` that in each `x + g(x)`, `g` is a contraction, and
               `"bijective"` that `f` is one-to-one on its `domain`. A tuple may hold several.
-              See [Inverses without a formula](solvers.md).
+              See [Inverses that take a solver](solvers.md).
             - `on_invalid="nan"`: what a `y` with no preimage gives. With `"-inf"`, that is a
               finite `x`, a log-determinant of minus infinity and zero gradients.
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..draws import draw_of
-from .knowledge import Knowledge, Level, Var, evaluated
+from .knowledge import Knowledge, Level, Var, evaluated, operands_of
 
 _SPREADING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "copy", "stage"}
 _OF_BITS = {"mul", "add", "sub", "select_n"}
@@ -99,3 +99,10 @@ def count_of_choices(eqn: Any, var: Var) -> int | None:
     else:
         return None
     return shape[axis] - eqn.params["slice_sizes"][axis] + 1
+
+
+def is_constant(known: Knowledge, var: Var) -> bool:
+    if known.levels[var] is not Level.ARGUMENTS:
+        return False
+    leaves = [var, *operands_of(known.derivation_of([var]))]
+    return not any(isinstance(known.given.get(v), jax.core.Tracer) for v in leaves)

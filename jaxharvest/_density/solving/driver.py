@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ..._inverse import belatedly, site_names
 from ..draws import draws_in
 from ..refusals import RETURN_IT, DensityError, described, first_that_works, listed
-from . import cases, loops, regions, rewrites
+from . import choices, loops, regions, rewrites, sums
 from .knowledge import Group, Knowledge, evaluated
 from .observations import total
 from .scoring import partly_observed
@@ -20,11 +20,11 @@ _WAYS = (
     loops.solve_loop,
     loops.rewrite_loop,
     regions.solve_moves,
-    cases.choose_singly,
-    cases.sum_out_draw,
+    choices.choose_singly,
+    sums.sum_out_draw,
     regions.solve_region,
-    cases.choose,
-    cases.sum_over_signs,
+    choices.choose,
+    sums.sum_over_signs,
     loops.unroll_loop,
     loops.hoist_draws,
 )

@@ -24,7 +24,8 @@ from .knowledge import Knowledge, Var, evaluated, is_inexact
 from .observations import Observation
 from .scoring import compare, observe, score_draw
 
-_LONGEST_CHAIN, _MOST_TRIED = 32, 1024
+_LONGEST_CHAIN = 32  # How far a step looks for its draw.
+_MOST_TRIED = 1024  # A draw with no more values than this has each tried, and nothing undone.
 
 Undo = Callable[[Knowledge, Any, int, Observation], Observation | None]
 
@@ -175,9 +176,8 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
     if f.image and f.point:
         if (draw := _draw_at_end(known, eqn.invars[0])) and draw.law.whole and name in UNARY:
             # A function that saturates gives its limit for many counts.
-            is_limit = f.image(
-                jnp.nextafter(lax.stop_gradient(y), jnp.asarray(f.point[1], y.dtype))
-            ) & ~f.image(y)
+            inward = jnp.nextafter(lax.stop_gradient(y), jnp.asarray(f.point[1], y.dtype))
+            is_limit = f.image(inward) & ~f.image(y)
             seen = seen.but(value=jnp.where(is_limit & (y != 0), jnp.nan, y))
         seen = _within(seen, f.image, f.point[1])
     x = f.inverse(seen.value)
@@ -186,9 +186,8 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
 
 
 def _scaled(seen: Observation, x: Any, log_slope: Any, eps: float) -> Observation:
-    return _through(seen, x, log_slope, eps).but(
-        log=None if seen.log is None else seen.log - log_slope
-    )
+    log = None if seen.log is None else seen.log - log_slope
+    return _through(seen, x, log_slope, eps).but(log=log)
 
 
 def _other(known: Knowledge, eqn: Any, i: int) -> Any:
@@ -205,16 +204,19 @@ def _log_abs(known: Knowledge, var: Var) -> Any:
 def _sum(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
     y, k = seen.value, _other(known, eqn, i)
     x = y - k if eqn.primitive.name != "sub" else k - y if i else y + k
-    return (
-        _through(seen, x, None, _eps(eqn), k) if is_inexact(eqn.outvars[0]) else seen.but(value=x)
-    )
+    if is_inexact(eqn.outvars[0]):
+        return _through(seen, x, None, _eps(eqn), k)
+    return seen.but(value=x)
 
 
 def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
     """It declines if the factor may well be zero, which hides the draw."""
     factor, y = eqn.invars[1 - i], seen.value
-    constant = None if known.levels[factor] else known.given.get(factor, constant_of(known, factor))
-    if constant is None or isinstance(constant, jax.core.Tracer):
+    constant: Any = (
+        None if known.levels[factor] else known.given.get(factor, constant_of(known, factor))
+    )
+    is_constant = not (constant is None or isinstance(constant, jax.core.Tracer))
+    if not is_constant:
         draw = draw_behind(known, eqn.invars[i])
         if is_bit(known, factor) or (draw and draw.cases):
             return None
@@ -222,11 +224,7 @@ def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observati
         return None
     k = _other(known, eqn, i)
     if not is_inexact(eqn.outvars[0]):
-        size = (
-            1
-            if constant is None or isinstance(constant, jax.core.Tracer)
-            else np.abs(constant).max()
-        )
+        size = np.abs(constant).max() if is_constant else 1
         if _may_wrap(known, eqn.invars[i], y.dtype, size):
             return None
         known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
