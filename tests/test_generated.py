@@ -180,7 +180,7 @@ def test_state_and_handlers_agree_with_plain_python(first):
 
 @pytest.mark.slow
 def test_the_oracle_notices_a_repeated_key(monkeypatch):
-    monkeypatch.setattr(jh.state, "next_key", lambda: jax.random.key(1))
+    monkeypatch.setattr(jh.state, "next_key", lambda broadcast: jax.random.key(1))
     with pytest.raises(AssertionError, match="drawn twice"):
         [effects.Case(seed).check() for seed in range(12)]
 

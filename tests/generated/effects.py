@@ -62,8 +62,14 @@ class Case:
         self.program = programs.draw(rng, rng.choice([2, 3]), not self.handled, around)
         self.infos = layouts.analyse(self.program)
         self.lanes = {info.sow.name: info.lanes for info in self.infos.values()}
+        # Under `jacfwd`, all lanes must share a key, so only the keys outside it are distinct.
+        nodes = programs.walk(self.program)
+        jacobians = [node for node in nodes if getattr(node, "op", "") in ("jacfwd", "hessian")]
+        self.shared = {n.name for n in programs.walk(jacobians) if isinstance(n, programs.Sow)}
         self.keyed = [
-            p for p, info in self.infos.items() if info.valid and info.sow.mode == "append"
+            path
+            for path, info in self.infos.items()
+            if info.valid and info.sow.mode == "append" and info.sow.name not in self.shared
         ]
 
     def _with_state(self, node, x, n):
@@ -71,9 +77,8 @@ class Case:
         out, kept = visit(kept, x, n)
         if not self.lanes[node.name]:
             state.assign(node.name, kept)
-        jh.sow(
-            jax.random.key_data(state.next_key()), node.name, mode=node.mode.removeprefix("cond_")
-        )
+        key = state.next_key(broadcast=node.name in self.shared)
+        jh.sow(jax.random.key_data(key), node.name, mode=node.mode.removeprefix("cond_"))
         return out
 
     def run(self, x, n):
