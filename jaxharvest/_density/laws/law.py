@@ -100,7 +100,9 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     parameters, axes = list(map(precise, parameters)), tuple(range(-law.event_ndims, 0))
     x, outside = _snapped(law, precise(seen.value), law.ends(parameters), seen.slack)
     is_table = law.measure is Measure.COUNT and not law.whole
-    if jnp.issubdtype(x.dtype, jnp.inexact) and not is_table:
+    # A step has replaced any infinity, and a density without bounds takes what overflows after it.
+    is_finite = not (law.is_bounded or seen.valid is None or seen.jacobian is None)
+    if jnp.issubdtype(x.dtype, jnp.inexact) and not (is_table or is_finite):
         outside |= jnp.isinf(x)
     if seen.valid is not None:
         outside |= ~seen.valid
@@ -110,7 +112,7 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     counts, is_nan = True if seen.mask is None else seen.mask.all(axes), jnp.isnan(x).any(axes)
     is_replaced = jnp.expand_dims(outside | ~jnp.asarray(counts), axes)
     point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
-    x = x if is_table else jnp.where(is_replaced, point, x)
+    x = x if is_table or (is_finite and seen.mask is None) else jnp.where(is_replaced, point, x)
     if law.of_log and seen.log is not None:
         terms = law.of_log(jnp.where(is_replaced, jnp.log(point), seen.log), *parameters)
     else:

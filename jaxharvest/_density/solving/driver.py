@@ -45,7 +45,9 @@ def solve(known: Knowledge) -> Any:
                 "harvest inside, as in `jh.log_prob(jh.reap(sampler))`, or give the site another "
                 "tag."
             )
-    return total(jnp.stack(known.terms or [0.0]))
+    # A sum around a single term gives it no gradient anyway, if it is minus infinity.
+    is_single = len(known.terms) == 1 and known.derivation.cases > 1
+    return known.terms[0] if is_single else total(known.terms or [jnp.zeros(())])
 
 
 def _advance(known: Knowledge, group: Group) -> None:

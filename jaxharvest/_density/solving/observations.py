@@ -97,9 +97,10 @@ def partial_mask(mask: np.ndarray | None) -> np.ndarray | None:
     return None if mask is None or mask.all() else mask
 
 
-def total(terms: Any) -> Any:
-    """The sum of an array of log-densities, which is minus infinity if any is.
+def total(terms: Sequence[Any]) -> Any:
+    """The sum of log-densities, which is minus infinity if any is.
 
     It then has zero gradients. A NaN beside it came from the value that was outside the support.
     """
-    return jnp.where((terms == -jnp.inf).any(), -jnp.inf, terms.sum())
+    is_outside = functools.reduce(operator.or_, (term == -jnp.inf for term in terms))
+    return jnp.where(is_outside, -jnp.inf, functools.reduce(operator.add, terms))

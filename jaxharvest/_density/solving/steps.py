@@ -58,7 +58,7 @@ def step_back(known: Knowledge, var: Var) -> bool:
         if draw and draw.cases and len(draw.cases[: _MOST_TRIED + 1]) <= _MOST_TRIED:
             return False  # Trying each is exact, even where two give one value.
         if draw and draw.law.measure is not Measure.COUNT and seen.jacobian is None:
-            seen = _within(seen, lambda y: ~jnp.isinf(y), 1)
+            seen = seen.requiring(~jnp.isinf(raw)).but(value=jnp.where(jnp.isinf(raw), 1, raw))
     if (earlier := undo(known, eqn, unknown[0], seen)) is None:
         return False
     del known.pending[var]

@@ -10,7 +10,7 @@ from jax import lax
 
 from ..draws import draw_of, draws_in
 from ..laws import discrete
-from ..laws.law import Measure, precise
+from ..laws.law import Measure, real
 from ..refusals import RETURN_IT, DeadEndError, described, listed
 from .cases import (
     FEW_PROGRAMS,
@@ -46,30 +46,35 @@ def sum_out_draw(known: Knowledge, group: Group) -> bool:
     if any(by_lanes(known, group, own.outvars[0]) for own in dict.fromkeys([first, eqn])):
         return True
     var, is_static = eqn.outvars[0], chooses[eqn]
-    level, weights = Level.ARGUMENTS if is_static else Level.DISCRETE, _weights(known, eqn)
+    level, weigh = Level.ARGUMENTS if is_static else Level.DISCRETE, _weighing(known, eqn)
 
     def reveal(part: Knowledge, case: Any) -> None:
-        if weights is None:
+        if weigh is None:
             part.expect(var, Observation(case.astype(var.aval.dtype), is_case=True), level)
         else:
             note_counted(part, eqn)
             part.give(var, case.astype(var.aval.dtype), level)
 
-    _sum(known, group, eqn, draw_of(eqn).cases, reveal, is_static, weights)
+    _sum(known, group, eqn, draw_of(eqn).cases, reveal, is_static, weigh)
     return True
 
 
-def _weights(known: Knowledge, eqn: Any) -> Any:
-    """The probability of each case, if the draw has those. A logarithm has no slope at 0."""
-    if eqn.outvars[0].aval.size > 1 or not known.knows(*eqn.invars):
+def _weighing(known: Knowledge, eqn: Any) -> Callable[[Any], Any] | None:
+    """From the log-density of each case given the draw, their total, if the weights are at hand.
+
+    Probabilities stay as they are, since a logarithm has no slope at 0.
+    """
+    if eqn.outvars[0].aval.size > 1 or not (eqn.invars and known.knows(*eqn.invars)):
         return None
-    law, parameters = law_of(known, eqn)
-    p: Any = parameters[0] if parameters else None
+    law, (p, *_) = law_of(known, eqn)
+    p = real(jnp.ravel(p))
+    if law is discrete.CATEGORICAL:
+        return lambda terms: _log_sum(terms + jax.nn.log_softmax(p))
     if law is discrete.PROPORTIONAL:
-        return jnp.where((p >= 0).all(), p.ravel() / p.sum(), jnp.nan)
+        return functools.partial(_log_sum, weights=jnp.where((p >= 0).all(), p / p.sum(), jnp.nan))
     if law is discrete.LAWS["bernoulli"]:
-        p = precise(jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))).reshape(())
-        return jnp.stack([1 - p, p])
+        p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))
+        return functools.partial(_log_sum, weights=jnp.concatenate([1 - p, p]))
     return None
 
 
@@ -114,7 +119,7 @@ def _sum(
     values: Any,
     reveal: Any,
     is_static: bool,
-    weights: Any = None,
+    weigh: Callable[[Any], Any] | None = None,
 ) -> None:
     """`reveal(part, case)` fixes the result of `eqn`, and may return a test that voids the case."""
     check_silent(known, group)
@@ -156,7 +161,7 @@ def _sum(
     else:
         terms, stand_ins = jax.vmap(solve)(cases)
         stand_ins = {i: x[0] for i, x in stand_ins.items()}
-    log_prob = _log_sum(terms, weights)
+    log_prob = (weigh or _log_sum)(terms)
     mended = {
         i: jnp.where(log_prob == -jnp.inf, x, known.given[shown[i]]) for i, x in stand_ins.items()
     }
@@ -164,17 +169,19 @@ def _sum(
 
 
 @jax.jit
-def _log_sum(terms: Any, weights: Any) -> Any:
+def _log_sum(terms: Any, weights: Any = None) -> Any:
     """`logsumexp`, whose gradient would be NaN where every term is minus infinity."""
+    terms = lax.optimization_barrier(terms)  # XLA would repeat them inside `exp`, unvectorised.
     counted = terms if weights is None else jnp.where(weights == 0, -jnp.inf, terms)
     largest = lax.stop_gradient(counted.max())
     is_finite = jnp.isfinite(largest)
-    shifted = jnp.where(is_finite, terms - jnp.where(is_finite, largest, 0), 0)
+    shifted = terms - jnp.where(is_finite, largest, 0)
     if weights is None:
-        return jnp.where(is_finite, jnp.log(jnp.exp(shifted).sum()) + largest, largest)
-    # A case of weight 0 may be far more likely than the others, or have invalid parameters.
-    shifted = jnp.where(shifted < 80, shifted, jnp.where(jnp.isnan(shifted), -jnp.inf, 80))
-    return jnp.where(is_finite, jnp.log((weights * jnp.exp(shifted)).sum()) + largest, largest)
+        mass = jnp.exp(shifted).sum()
+    else:  # A case of weight 0 may be far more likely than the others, or have invalid parameters.
+        shifted = jnp.where(shifted < 80, shifted, jnp.where(jnp.isnan(shifted), -jnp.inf, 80))
+        mass = (weights * jnp.exp(shifted)).sum()
+    return jnp.log(jnp.where(is_finite, mass, 1)) + largest
 
 
 def _point_mass(eqn: Any) -> str:
