@@ -116,10 +116,15 @@ class Worker:
 
 
 def check_agreement(results):
-    """Raises unless the tools differ by far less than the elements of one result do."""
+    """Raises unless the tools differ by far less than the elements of one result do.
+
+    An element beyond that spread is judged by its own size. Some of SmolLM2's are 270 times the
+    spread, and PyTorch itself moves one of them by 0.5 with the size of the batch.
+    """
     ours = results[_OURS]
+    allowed = 2e-3 * np.maximum(ours.std(), abs(ours))
     for tool, theirs in results.items():
-        if theirs.shape != ours.shape or not abs(theirs - ours).max() < 2e-3 * ours.std():
+        if theirs.shape != ours.shape or not (abs(theirs - ours) < allowed).all():
             raise RuntimeError(f"{tool} gives\n{theirs}\nbut ours gives\n{ours}")
 
 
