@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import stats
-from jax.scipy.special import betaln, gammaln, xlogy
+from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
 from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, positive
@@ -94,8 +94,17 @@ def _truncated_normal(x: Any, lower: Any, upper: Any) -> Any:
     # An infinite end would make the gradient NaN. This far beyond the other, it holds no mass.
     low = jnp.maximum(lower, jnp.minimum(upper, 0) - 40)
     high = jnp.minimum(upper, jnp.maximum(lower, 0) + 40)
-    near = jnp.clip(lax.stop_gradient(x), lax.stop_gradient(low), lax.stop_gradient(high))
-    return stats.truncnorm.logpdf(near, low, high) - (x - near) * (x + near) / 2
+    # JAX 0.10's own has no gradient far in a tail. The left tail keeps its digits.
+    low, high = jnp.where(low > 0, -high, low), jnp.where(low > 0, -low, high)
+    is_tail = high < -1
+    outer, inner = (
+        log_ndtr(jnp.where(is_tail, end, safe)) for end, safe in ((low, -2), (high, -1))
+    )
+    central = (erf(high / math.sqrt(2)) - erf(low / math.sqrt(2))) / 2
+    log_mass = jnp.where(is_tail, inner, 0) + jnp.log(
+        jnp.where(is_tail, -jnp.expm1(outer - inner), central)
+    )
+    return stats.norm.logpdf(x) - log_mass
 
 
 def _triangular(x: Any, left: Any, mode: Any, right: Any) -> Any:
