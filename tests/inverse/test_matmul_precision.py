@@ -59,7 +59,7 @@ SQUARE = {
     "mixed precision": (in_half_precision, "contractive"),
     "oscillating": (lambda x: x + 0.95 * jnp.dot(ROTATION, 9 * jnp.sin(x / 9)), "contractive"),
     "neural": (neural, "monotone"),
-    "branches": (lambda x: x + nn.leaky_relu(jnp.dot(V[0, :1], x)[0], 0.2) * V[0, 0], ()),
+    "branches": (lambda x: x + nn.leaky_relu(jnp.dot(V[0, :2], x)[0], 0.2) * V[0, 0], ()),
     "region": (lambda x: x + jnp.dot(V[0], x), ()),
 }
 
