@@ -96,4 +96,6 @@ def _ignores_the_rest(problem: Problem) -> bool:
 
 
 def _bits(mask: Mask, aval: Aval) -> np.ndarray:
-    return mask.bits((*aval.shape, 2)).any(-1) if is_complex(aval) else mask.bits(aval.shape)
+    if is_complex(aval):
+        return np.asarray(mask.bits((*aval.shape, 2)).any(-1))
+    return mask.bits(aval.shape)
