@@ -169,7 +169,7 @@ def test_the_oracle_notices_a_wrong_tap(monkeypatch):
 
 @pytest.mark.slow
 def test_first_nan_agrees_with_sets_of_origins():
-    assert {nans.check(seed) for seed in range(16)} == {"found", "healthy"}
+    assert {nans.check(seed) for seed in range(18)} == {"found", "healthy"}
 
 
 @pytest.mark.parametrize("first", [0, 6])

@@ -42,6 +42,8 @@ def retype(x: Any) -> Any:
     """Types a value on the current mesh, whose axes may be of other kinds than its own."""
     if not isinstance(x, jax.Array) or jax.typeof(x).sharding.mesh.empty:
         return x
+    if jax.sharding.get_abstract_mesh().empty:  # Automatic axes can be used with no mesh set.
+        return x
     return jax.reshard(x, _partition(spec_of(x)))
 
 
