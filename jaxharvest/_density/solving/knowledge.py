@@ -13,11 +13,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Literal
 from jax.extend.core import Var as JaxprVar
 
-from ... import _jax
+from ... import _interpreter, _jax
 from ..._inverse import muted
 from ..._jax import Jaxpr
 from ..._program import Call, PlainCall, bind, called_jaxpr, higher_order, source_of, with_equations
@@ -42,7 +41,7 @@ class Level(enum.IntEnum):
 
 
 def is_inexact(var: Any) -> bool:
-    return bool(jnp.issubdtype(var.aval.dtype, jnp.inexact))
+    return _interpreter.is_inexact(var.aval)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from ..._program import bind
+from ..._program import Environment, bind
 from ..graph.jaxprs import Closure
 from .eager import is_reusing
 from .rounding import is_tracking
@@ -87,20 +87,16 @@ def _is_reshape(eqn: Any) -> bool:
 
 
 def _evaluate_flat(jaxpr: Any, *args: Any) -> list[Any]:
-    made = dict(zip(jaxpr.invars, args, strict=True))
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else made[var]
-
+    env = Environment.of(jaxpr, args)
     for eqn in jaxpr.eqns:
-        xs = list(map(read, eqn.invars))
+        xs = env.read(eqn.invars)
         if eqn.primitive.name in ("select_n", "clamp"):
             shape = max(map(jnp.shape, xs))
             xs = [x if jnp.shape(x) == shape else lax.broadcast(x, shape) for x in xs]
         outs = xs if _is_reshape(eqn) else bind(eqn.primitive, eqn.params, xs)
-        made.update(zip(eqn.outvars, outs, strict=True))
+        env.write(eqn.outvars, outs)
     shape = max(map(jnp.shape, args))
-    return [jnp.broadcast_to(read(var), shape) for var in jaxpr.outvars]
+    return [jnp.broadcast_to(x, shape) for x in env.read(jaxpr.outvars)]
 
 
 def _flat_loop(body: Callable[..., Any], limit: int) -> Any:
