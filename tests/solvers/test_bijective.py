@@ -180,6 +180,20 @@ def test_events_fail_apart_and_spoil_no_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_slope_that_is_only_rounding_determines_no_root():
+    """Far out the softmax is on a face of its range, and its Jacobian's terms cancel."""
+    random = np.random.default_rng(0)
+    w = np.float32(random.normal(size=(6, 3)))
+    f = jax.grad(lambda x: nn.logsumexp(w @ x))
+    xs = np.float32(random.normal(size=(3, 1000, 3)) * np.array([1, 3, 10])[:, None, None])
+    found = jax.jit(jh.inverse(f, event_ndims=1, **ASSUME))(jax.vmap(jax.vmap(f))(xs))
+    errors = (abs(found - xs) / np.maximum(abs(xs), 1)).max(-1)
+    assert (errors[0] < 1e-2).all()
+    assert np.nanmax(errors) < 0.25
+    assert np.isnan(errors[1]).mean() < 0.2
+
+
 def test_an_asymptote_is_invalid_and_checkify_says_why():
     inverse = jh.inverse(lambda x: x / jnp.sqrt(1 + x**2), **ASSUME)
     error, x = jax.jit(checkify.checkify(inverse))(1.0)

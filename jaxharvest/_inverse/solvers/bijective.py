@@ -23,7 +23,7 @@ from ..._jax import Aval, Params
 from ..._program import bind, has_custom_rule, inner_jaxprs
 from ..execution import implicit, matrices
 from ..execution.blocks import flatten, pick, unflatten
-from ..execution.rounding import as_solution, exact, explains, is_tracking, second_opinion
+from ..execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
 from ..execution.run import Binding, Run, conform, place
 from ..facts.bounds import bounds, may_be_singular
 from ..facts.constants import fixed
@@ -339,12 +339,19 @@ class _System:
         else:
             size = jnp.maximum(abs(y).max(-1, keepdims=True), 1)
 
+            is_close, (move, gauge) = root.miss <= 64 * eps, root.drift
+
             def explained() -> Any:
                 fits = explains(lambda: f(exact(root.x)) - y, size).all(-1, keepdims=True)
-                return fits & jnp.isfinite(root.miss)
+                # Where its terms cancel, the least slope may be nothing but their rounding. In
+                # units of `gauge` it is 1, and it must be over half of its estimated error.
+                _, errors = tracked(lambda: jax.jvp(f, (exact(root.x),), (move,))[1], False)
+                noise = jnp.linalg.norm(gauge * errors, axis=-1, keepdims=True)
+                is_flat = root.is_loose & (noise >= 2)
+                return (is_close | fits) & ~is_flat & jnp.isfinite(root.miss)
 
             hopeless = ~jnp.isfinite(root.miss).all()
-            found = second_opinion(root.miss <= 64 * eps, hopeless, explained)
+            found = second_opinion(is_close & ~root.is_loose, hopeless, explained)
         return jnp.where(found, root.x, root.safe), found
 
     def _undo(self, x: Any, given: Sequence[Any], change: Any) -> Any:

@@ -137,6 +137,14 @@ class Root(NamedTuple):
     drift: Drift
     safe: Any
 
+    @property
+    def is_loose(self) -> Any:
+        """Whether the drift is over half the digits of some element."""
+        eps = float(jnp.finfo(self.x.dtype).eps)
+        return (abs(self.drift.move) > eps**0.5 * jnp.maximum(abs(self.x), eps**2)).any(
+            -1, keepdims=True
+        )
+
 
 class _Search(NamedTuple):
     """Each system's state. An attempt has taken `age` steps, of which `slow` ones gained little."""
@@ -226,11 +234,10 @@ def _levels_off(f: Rows, y: Any, root: Root, low: Any, high: Any) -> Any:
     """Whether `f` stays within rounding of `y` on one side of the root, as along an asymptote.
 
     The slopes at the root cannot show that: a search stops where they are still large enough. So
-    `f` is evaluated further and further out, but only if the drift is over half the root's digits.
+    `f` is evaluated further and further out, but only if the root is loose.
     """
     eps = float(jnp.finfo(y.dtype).eps)
     x, (move, gauge) = root.x, root.drift
-    is_loose = (abs(move) > eps**0.5 * jnp.maximum(abs(x), eps**2)).any(-1, keepdims=True)
 
     def is_flat(length: Any) -> Any:
         free = x + length * move
@@ -246,7 +253,7 @@ def _levels_off(f: Rows, y: Any, root: Root, low: Any, high: Any) -> Any:
         length, flat = state
         return 4 * length, flat & lax.map(is_flat, length * np.array([1, -1], x.dtype))
 
-    first = _like((4 + _counter(y).astype(x.dtype), jnp.stack([is_loose, is_loose])), y)
+    first = _like((4 + _counter(y).astype(x.dtype), jnp.stack([root.is_loose] * 2)), y)
     flat = lax.while_loop(lambda s: (s[0] <= _FLATTER) & s[1].any(), step, first)[1]
     # Far out, the slopes are noise and so is the drift. The ray through the root needs neither.
     size = _largest(x)
