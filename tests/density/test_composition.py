@@ -192,3 +192,13 @@ def test_the_program_does_not_grow_with_a_loop_and_needs_none_if_the_carry_is_se
 
     assert program(10) == program(10_000)
     assert "scan" not in program(10)
+
+
+@pytest.mark.slow
+def test_a_wrapped_spline_has_no_density_outside_its_period():
+    def sampler(key):
+        knots = jnp.array([[0.0, 0.5, 1.0], [0.0, 0.2, 1.0]])
+        return (jnp.interp(random.uniform(key), *knots) + 0.3) % 1.0
+
+    found = jax.vmap(jh.log_prob(sampler))(jnp.array([0.4, 0.1, 1.5, -0.5]))
+    same(found, [np.log(0.5 / 0.2), np.log(0.5 / 0.8), -np.inf, -np.inf], 1e-5)

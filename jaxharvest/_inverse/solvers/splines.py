@@ -6,10 +6,8 @@ order do not. On the way it notes the piece that takes the value `y`. The loop h
 only that one piece is differentiated.
 """
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -34,8 +32,8 @@ from ..rules.elementwise import is_lossy
 from ..rules.scalars import UNARY, log_abs
 from .cases import ASSUME
 from .monotone import may_be_flat
-from .pointwise import Pairing, Pointwise, steadily
-from .span import Override, Span, graph_of, inputs_of, shortest_spans, spans
+from .pointwise import Pairing, Pointwise
+from .span import Span, graph_of, inputs_of, shortest_spans
 
 # The walk gives up after so many pieces. With `assume="monotone"`, a longer table is searched.
 _MAX_PIECES, _LONG = 2**16, 64
@@ -43,8 +41,6 @@ _MAX_PIECES, _LONG = 2**16, 64
 _MAX_HALVINGS = 32
 # Pieces meet if they miss by less than this share of their values, as after `width + 1e-6`.
 _MEETS = 1e-3
-# A shift and a scale or two may come between a spline and its remainder.
-_MAX_SPANS = 8
 _UP, _DOWN, _BOTH = 1, 2, 3
 _COPIES = ("broadcast_in_dim", "convert_element_type", "identity", "reshape", "squeeze")
 _READS = ("slice", "dynamic_slice", "gather")
@@ -53,7 +49,7 @@ _READS = ("slice", "dynamic_slice", "gather")
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root, span in shortest_spans((op for op in stuck if not is_lossy(op)), state):
         assumed = "monotone" in root.setting.assume
-        if not _may_be_spline(span) or (assumed and (span.is_aligned or _is_long(span))):
+        if not may_be_spline(span) or (assumed and (span.is_aligned or _is_long(span))):
             continue
         # With traced flags, `piecewise.py` gets a second try. It also takes flat and folded pieces.
         if root.setting.by_case and root.setting.predicates and span.is_elementwise:
@@ -61,7 +57,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
         if span.rounds or not (pairing := Pairing.of(span)):
             continue
         try:
-            spline = _Spline(pairing, assumed)
+            spline = Spline(pairing, assumed)
         except NotRationalError:
             continue
         if assumed and spline.may_fail:
@@ -70,20 +66,6 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
             yield spline.step()
         elif not (assumed or span.is_aligned):  # For that, `piecewise.py` has said why not.
             yield _not_monotone(span)
-    for root in stuck:
-        if root.name == "remainder" and "bijective" not in root.setting.assume:
-            yield from _circular(root, state)
-
-
-def _circular(root: Op, state: State) -> Iterator[Step]:
-    tried = itertools.islice(spans(root, state), _MAX_SPANS)
-    span = next((own for own in tried if _is_bounded(own) and _may_be_spline(own)), None)
-    if not span or span.rounds or root.ins[1] in span.unknown:
-        return
-    if (pairing := Pairing.of(span)) and pairing.owner is None:
-        with contextlib.suppress(NotRationalError):
-            if (spline := _Circular(pairing)).may_be_monotone():
-                yield spline.step()
 
 
 def _not_monotone(span: Span) -> Obstacle:
@@ -96,7 +78,7 @@ def _not_monotone(span: Span) -> Obstacle:
     return Obstacle(span.last, False, reason, remedy)
 
 
-def _is_bounded(span: Span) -> bool:
+def is_bounded(span: Span) -> bool:
     columns = span.columns.possibly.bits(span.x.shape)
     return all((np.isfinite(end) | ~columns).all() for end in span.limits())
 
@@ -106,7 +88,7 @@ def _is_bisection(op: Op) -> bool:
     return short and not any(map(is_float, op.outs))
 
 
-def _may_be_spline(span: Span) -> bool:
+def may_be_spline(span: Span) -> bool:
     """A quick test, which spares most spans a second trace."""
     moving = {span.x}
     for op in span.ops:
@@ -124,7 +106,7 @@ def _may_be_spline(span: Span) -> bool:
 def _may_end_flat(span: Span) -> bool:
     """Whether it clips within its bins, and has neither tails nor bounds that keep it inside."""
     clips = any(op.name in ("max", "min", "clamp") and is_float(op.out) for op in span.ops)
-    return clips and span.last.name != "select_n" and not _is_bounded(span)
+    return clips and span.last.name != "select_n" and not is_bounded(span)
 
 
 def _has_own_ends(span: Span) -> bool:
@@ -149,7 +131,7 @@ def _is_long(span: Span) -> bool:
     )
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     """What the pieces before `start` have shown, for each element.
 
     Attributes:
@@ -174,7 +156,7 @@ class _Walk(NamedTuple):
     high: Any
 
 
-class _Spline(Pointwise):
+class Spline(Pointwise):
     """If it is `assumed` to be monotone, its pieces need not meet."""
 
     def __init__(self, pairing: Pairing, assumed: bool) -> None:
@@ -249,31 +231,31 @@ class _Spline(Pointwise):
 
     # The walk
 
-    def _walk(self, y: Any, values: Sequence[Any], x: Any = None) -> _Walk:
+    def _walk(self, y: Any, values: Sequence[Any], x: Any = None) -> Walk:
         """Seeks the piece that holds `x` if that is given, and else the one that takes `y`."""
         span, axes = self.span, frozenset().union(*map(_jax.varying, (y, *values)))
 
         def full(value: Any, dtype: Any = y.dtype) -> Any:
             return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), axes)
 
-        def typed(w: _Walk) -> _Walk:
+        def typed(w: Walk) -> Walk:
             ways = jax.tree.map(lambda x: full(x, np.int32), dict(seen=w.seen, jumps=w.jumps))
             return jax.tree.map(full, w._replace(seen=None, jumps=None))._replace(**ways)
 
         low, high = map(full, span.limits())
 
-        def step(w: _Walk, sought: Any) -> tuple[_Walk, Any]:
+        def step(w: Walk, sought: Any) -> tuple[Walk, Any]:
             w = typed(self._advance(w, high, values, *sought))
             return w, w.start < high
 
         start = span.within(span.columns, values, low, high)
         level = np.inf if self._assumed or self._may_be_flat else None
         jumps = 0 if self._may_jump else None
-        first = typed(_Walk(start, np.inf, 0, 0, 0, 0, level, jumps, np.inf, np.inf))
+        first = typed(Walk(start, np.inf, 0, 0, 0, 0, level, jumps, np.inf, np.inf))
         walk = repeated(step, first, (y, x), _MAX_PIECES)
         return walk._replace(seen=jnp.where(walk.start < high, _BOTH, walk.seen))
 
-    def _advance(self, w: _Walk, limit: Any, values: Sequence[Any], y: Any, x: Any) -> _Walk:
+    def _advance(self, w: Walk, limit: Any, values: Sequence[Any], y: Any, x: Any) -> Walk:
         centre = jnp.where(w.start > -np.inf, w.start, jnp.minimum(limit, 0))
         own = self._stretch(values, w.start, centre)
         f, end = _shared(own.formula, jnp.minimum(own.end, limit))
@@ -312,7 +294,7 @@ class _Spline(Pointwise):
         level = w.level
         if level is not None:
             level = jnp.where(is_flat & (abs(y - first) < abs(y - level)), first, level)
-        return _Walk(
+        return Walk(
             jnp.where(end > w.start, end, np.inf),
             jnp.where(counts, last, w.last),
             jnp.where(counts, slack, w.slack),
@@ -336,14 +318,14 @@ class _Spline(Pointwise):
             return seen
         return jnp.where(jnp.logical_and(*signs(f.bottom, (), *ends)), _BOTH, seen)
 
-    def _is_monotone(self, w: _Walk) -> Any:
+    def _is_monotone(self, w: Walk) -> Any:
         return (w.seen != _BOTH) & (w.flaw <= self._rounding * w.size)
 
-    def _fits(self, w: _Walk, values: Sequence[Any]) -> Any:
+    def _fits(self, w: Walk, values: Sequence[Any]) -> Any:
         """Whether what follows the pieces keeps their values apart."""
         return True
 
-    def _walked(self, run: Run, y: Any, values: Sequence[Any], x: Any = None) -> tuple[_Walk, Any]:
+    def _walked(self, run: Run, y: Any, values: Sequence[Any], x: Any = None) -> tuple[Walk, Any]:
         """Walks, and requires that no two inputs give `y`."""
         w, last = self._walk(*lax.stop_gradient((y, values, x))), self.span.last
         failure = (
@@ -362,7 +344,7 @@ class _Spline(Pointwise):
 
     # The piece
 
-    def _piece(self, w: _Walk, ok: Any, values: Sequence[Any]) -> tuple[Stretch, Any, Any, Any]:
+    def _piece(self, w: Walk, ok: Any, values: Sequence[Any]) -> tuple[Stretch, Any, Any, Any]:
         """The piece that the walk has found, its centre, and its ends."""
         start = self.span.start(w.low.dtype)
         low, high = (exact(jnp.where(ok, end, start)) for end in (w.low, w.high))
@@ -418,58 +400,6 @@ class _Spline(Pointwise):
         self.require(run, is_sloped, f"Several inputs give the same result at {self.span.last}.")
         f = self._stretch(values, x, x, piece.outcomes).formula
         return _log_slope(run, f, 0, run.where(self.span.columns, ok & is_sloped, False))
-
-
-class _Circular(_Spline):
-    """`spline(x) % period`, which is one-to-one if the spline's values span one period at most."""
-
-    def __init__(self, pairing: Pairing) -> None:
-        super().__init__(pairing, assumed=False)
-        self._may_be_flat = False  # The value of a flat end may come round again.
-
-    def step(self) -> Step:
-        return dataclasses.replace(super().step(), keeps_order=None)
-
-    def f(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
-        """The function without its remainder."""
-
-        def unwrapped(op: Op, args: list[Any]) -> Sequence[Any] | None:
-            return args[:1] if op is self.span.last else (override or steadily)(op, args)
-
-        return super().f(x, values, unwrapped)
-
-    def _window(self, like: Any, values: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """The spline's first value, one from further on, and the period."""
-        span, zeros = self.span, jnp.zeros_like(like)
-        low, high = (
-            zeros + np.where(np.isfinite(end), end, 0).astype(like.dtype) for end in span.limits()
-        )
-        period = values[list(span.reads).index(span.last.ins[1])]
-        first = self._stretch(values, low, low).formula(0)
-        return zeros + first, self.f(low / 2 + high / 2, values), jnp.asarray(period, like.dtype)
-
-    def _fits(self, w: _Walk, values: Sequence[Any]) -> Any:
-        first, _, period = self._window(w.last, lax.stop_gradient(values))
-        return abs(w.last - first) <= abs(period) + self._rounding * w.size
-
-    def _walked(self, run: Run, y: Any, values: Sequence[Any], x: Any = None) -> tuple[_Walk, Any]:
-        w, ok = super()._walked(run, y, values, x)
-        fits = self._fits(w, values)
-        self.require(
-            run, fits, f"The operand of {self.span.last} ranges over more than one period."
-        )
-        return w, ok & fits
-
-    def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
-        y = place(y, self.span.x)
-        first, later, period = self._window(y, values)
-        stride, share = jnp.where(later < first, -1, 1) * abs(period), y / period
-        # Of the two ends of a whole period, the first is taken.
-        blur = 2 * self._eps * (abs(first / period) + 1)
-        turns = lax.stop_gradient(jnp.ceil((first - y) / stride - blur))
-        is_rest = abs(share - 0.5) <= 0.5 + self._rounding
-        self.require(run, is_rest, f"The value is outside the range of {self.span.last}.")
-        return super().solve(run, y + stride * exact(jnp.where(is_rest, turns, 0)), values)
 
 
 def _offset(f: Ratio, y: Any, found: Any, reach: Any) -> Any:

@@ -4,6 +4,7 @@ from ..rules import wraps
 from . import (
     bijective,
     branches,
+    circular,
     contraction,
     loops,
     monotone,
@@ -15,11 +16,12 @@ from . import (
     triangular,
 )
 
-_MODULES = (ratio, piecewise, splines, monotone, tied, sweeps, branches, triangular, contraction)
+_MODULES = (ratio, piecewise, splines, circular, monotone, tied, sweeps, branches, triangular)
 SOLVERS = (
     wraps.retried,
     loops.solver,
     *(module.solver for module in _MODULES),
+    contraction.solver,
     sweeps.with_solved_masks,
     bijective.solver,
 )
