@@ -3,6 +3,7 @@
 import collections
 import importlib.util
 import os
+import re
 import zlib
 
 import jax
@@ -58,6 +59,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.unoptimised)
             if i > len(others) // 3:
                 item.add_marker(pytest.mark.extra)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a machine with one GPU, skips a test for which JAX cannot make a mesh or a `pmap`."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if jax.device_count() < 4 and re.search("Number of devices|axis to squeeze", str(error)):
+            pytest.skip("It needs more devices.")
+        raise
 
 
 @pytest.fixture(autouse=True)

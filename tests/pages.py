@@ -6,6 +6,7 @@ import io
 import pathlib
 import re
 
+import jax
 import numpy as np
 import pytest
 from helpers import import_nnx
@@ -34,6 +35,8 @@ def check_examples(page):
     for code, want in examples:
         if "import nnx" in code and not imports_nnx():
             continue
+        if "jax.devices()[:4]" in code and jax.device_count() < 4:
+            pytest.skip("It needs more devices.")
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, page.name, "exec"), names)
         got = printed.getvalue()

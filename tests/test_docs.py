@@ -15,13 +15,15 @@ import jaxharvest as jh
 REFERENCE = ROOT / "docs" / "api.md"
 MODULES = [name for name in jh.__all__ if inspect.ismodule(getattr(jh, name))]
 PUBLIC = jh.__all__ + [f"{m}.{n}" for m in MODULES for n in getattr(jh, m).__all__]
-SLOW_PAGES = {"solvers.md", "cut.md", "extending.md", "state.md", "sweeps.md"}
+SLOW_PAGES = "cut densities extending inversion reversible solvers state statistics sweeps views"
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES.split())
+        )
         for page in PAGES
         if page not in TORCH_PAGES
     ],

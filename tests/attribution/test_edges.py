@@ -33,6 +33,7 @@ def check_graph(graph, metric, senders, receivers, method):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("method", ["gradient", "exact"])
 @pytest.mark.parametrize("form", ["scanned", "unrolled"])
@@ -59,6 +60,7 @@ def test_generated_graphs(seed):
     check_graph(graph, metric, senders, receivers, "exact" if seed % 4 == 3 else "gradient")
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("along", ["embed", "heads"])
 @pytest.mark.parametrize("kind", ["residual", "post-norm"])
@@ -90,6 +92,7 @@ def test_integrated_edges_from_the_input_sum_to_its_exact_effect():
     assert edges[1, 1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("method", ["gradient", "exact"])
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
@@ -98,6 +101,7 @@ def test_structure_does_not_matter(wrap, method):
     check_graph(graph, wrap(lambda x: graph.scanned(x, wrap)), *USUAL, method)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("method", ["gradient", "exact"])
 @pytest.mark.parametrize("scanned", [False, True])

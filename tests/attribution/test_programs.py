@@ -127,6 +127,7 @@ def test_new_arguments_are_never_answered_with_old_effects(method):
         same(f(x, k)["a", "out"], -(1 + k) * x)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @methods
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

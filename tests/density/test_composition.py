@@ -50,6 +50,7 @@ def mixture(key, raw):
     return jnp.array([0, 1.0])[z] + jax.nn.softplus(raw[z]) * random.exponential(b, (20,))
 
 
+@pytest.mark.slow
 def test_a_case_outside_its_support_spoils_no_gradient():
     def oracle(x, raw):
         scales, far = jax.nn.softplus(raw), x[:, None] - jnp.array([0, 1.0])
@@ -61,6 +62,7 @@ def test_a_case_outside_its_support_spoils_no_gradient():
     same(both(x - 1, raw), (-np.inf, (0 * x, 0 * raw)))
 
 
+@pytest.mark.slow
 def test_an_invalid_step_of_a_loop_spoils_no_gradient():
     def series(key, a):
         step = lambda x, key: (jnp.sqrt(x) * random.gamma(key, a),) * 2  # noqa: E731
@@ -142,6 +144,7 @@ def test_a_traced_mask_or_flag_chooses():
     same(either(2.0, False), -2)
 
 
+@pytest.mark.slow
 def test_an_assumption_reaches_the_inverse():
     sampler = lambda key: (x := random.normal(key, (2,))) + jnp.tanh(x[::-1] @ x) / 9  # noqa: E731
     with refused('`assume="bijective"`'):
@@ -168,6 +171,7 @@ def test_a_sharded_value():
     same(density(x, jnp.zeros(2)), density(np.asarray(x), jnp.zeros(2)), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_jitted_sampler_still_samples_and_nothing_compiles_twice():
     sampler = jax.jit(lambda key: random.gamma(key, 2.0, (3,)))
     before = sampler(random.key(0))

@@ -190,6 +190,7 @@ def test_multivariate_normal(method):
     same(jh.log_prob(lambda key: sampler(key)[..., 1:])(x[..., 1:]), want, 1e-5)
 
 
+@pytest.mark.slow
 def test_dirichlet_and_its_parts():
     sampler, x = lambda key: random.dirichlet(key, A), np.array([0.2, 0.3, 0.5])
     want = stats.dirichlet(A).logpdf(x)

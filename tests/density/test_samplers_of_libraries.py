@@ -107,6 +107,7 @@ def test_a_refusal_names_the_users_line_and_not_the_librarys():
         jh.log_prob(lambda key: npd.StudentT(3.0).sample(key))(0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("name", densities.MODELS)
 def test_whole_models_agree_with_numpyros_log_density(name):

@@ -40,8 +40,12 @@ def custom(kind, f):
 
 
 def on_devices(f, check_vma=True):
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
-    return jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=check_vma)
+    def mapped(x):
+        mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+        specs = dict(in_specs=P("d"), out_specs=P("d"))
+        return jax.shard_map(f, mesh=mesh, check_vma=check_vma, **specs)(x)
+
+    return mapped
 
 
 @pytest.mark.sample(6)

@@ -39,9 +39,12 @@ def doubling(n, x, **_):
 
 
 def on_devices(f, check_vma=True, out=P()):  # noqa: B008
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
-    mapped = jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=out, check_vma=check_vma)
-    return lambda x: mapped(jax.device_put(x, jax.NamedSharding(mesh, P("d"))))
+    def mapped(x):
+        mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
+        x = jax.device_put(x, jax.NamedSharding(mesh, P("d")))
+        return jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=out, check_vma=check_vma)(x)
+
+    return mapped
 
 
 def total(x):

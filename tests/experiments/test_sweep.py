@@ -190,6 +190,7 @@ def first_order(f, x, value):
     return f(x) + (jax.grad(f)(x) * (value - x)).reshape(len(x), -1).sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("masked", "scale"),
     [(-1e9, 1), (-1e4, 1), (-1e3, 1), (-100, 1), (-50, 1), (-10, 20), (1e9, -1), (-3e38, 1)],

@@ -36,6 +36,7 @@ SOFTMAXES = {
 }
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("name", SOFTMAXES)
 def test_only_a_patch_that_unmasks_has_no_estimate(name, wrap):

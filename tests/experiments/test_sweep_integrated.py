@@ -67,6 +67,7 @@ def test_an_effect_that_is_not_finite_warns():
         assert np.isfinite(shares(lambda h: jnp.log(h).sum(), steps=256)(X)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.vmap, jax.jacrev])
 def test_a_miss_warns(wrap):
     def f(xs):
@@ -101,6 +102,7 @@ def test_rounding_is_no_miss(f, dtype):
         assert np.isfinite(shares(f, value=x * (1 + size))(x)).all()
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("masked", [-1e9, -np.inf])
 def test_a_patch_that_unmasks_a_score_has_no_share(masked, wrap):
@@ -110,6 +112,7 @@ def test_a_patch_that_unmasks_a_score_has_no_share(masked, wrap):
     same(got.sum(), f(x.at[::2].set(0)) - f(x), 1e-5)
 
 
+@pytest.mark.slow
 def test_nor_has_one_that_crosses_a_jump_or_ends_at_infinity():
     same(shares(lambda h: (h * (h > 1.5)).sum(), value=2.5)(X), [np.nan, 0.5, -0.5], 1e-5)
     same(shares(jnp.sum, value=[0, -np.inf, 0])(X), [-1, np.nan, -3], 1e-5)

@@ -69,6 +69,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_a_selection_is_laid_out_as_in_numpy(name, method):
@@ -92,6 +93,7 @@ def test_traced_indices(method):
     same(got, by_hand(method, (1,), np.s_[[2], :, 1]), 2e-5)
 
 
+@pytest.mark.slow
 @methods
 @jitted_or_not
 @pytest.mark.parametrize(
@@ -139,6 +141,7 @@ def test_a_function_that_fails_only_where_it_is_not_selected(method):
     same(jh.sweep(f, "h", axes=0, **options)(jnp.array([4.0, 1.0])), [-2, 0], 1e-5)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("kind", ["vmap", "auto", "explicit", "explicit vmap"])
 def test_lanes(kind, method):
@@ -195,6 +198,7 @@ def test_a_function_of_integers():
         jh.sweep(f, "h", axes=0, value=value, method="gradient")(x, n)
 
 
+@pytest.mark.slow
 @methods
 def test_nested_loops(method):
     gains = jnp.arange(1.0, 7.0).reshape(2, 3)
@@ -361,6 +365,7 @@ def test_refusals(changes, phrases):
         jh.sweep(scanned, **{"name": "h", "axes": 0, **changes})(WS, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gradient", "integrated"])
 def test_a_function_is_rounded_as_its_site_is(method):
     f = lambda x: (jh.sow(x, "h").astype(np.float32) ** 2).sum()  # noqa: E731

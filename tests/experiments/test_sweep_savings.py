@@ -399,6 +399,7 @@ def test_each_run_has_its_effects_in_order(place, wrap):
     same(np.array(swept), np.array(seen), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [scanned, unrolled])
 def test_derivatives_keep_to_the_rules_of_the_metric(model):
     def metric(ws, x, n):
@@ -532,6 +533,7 @@ def rows(monkeypatch, short_sweeps_too):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_positions_that_a_patch_cannot_change_are_multiplied_once(product, rows):

@@ -96,6 +96,7 @@ def test_narrower_integers_are_refused():
         jh.inverse(lambda x: lax.mul(x, -1, out_dtype=jnp.int8), jnp.int32(0))(jnp.int8(1))
 
 
+@pytest.mark.slow
 def test_a_wider_result_and_a_return_to_the_input_invert():
     x, a = HALF(X), HALF(A)
     same(jh.inverse(lambda x: dot(x, jnp.float32, a), x)(dot(x, jnp.float32, a)), x)

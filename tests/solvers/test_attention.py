@@ -92,6 +92,7 @@ SHOWING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "scanned"), [("added", False), ("selected", True)])
 def test_weights_that_do_not_underflow_give_no_number(name, scanned):
     attend, bias = SHOWING[name]

@@ -246,6 +246,7 @@ def test_log_dets_at_any_scale(case):
     np.testing.assert_allclose(found, [expected(x) for x in np.float64(xs)], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_false_rule_for_a_function_of_jax_is_not_trusted():
     def twice(step, x):
         return lax.scan(lambda x, _: (step(x), ()), x, length=2)[0]
@@ -349,6 +350,7 @@ def test_a_batch_costs_in_proportion():
     assert flops(1000) < 11 * flops(100)
 
 
+@pytest.mark.slow
 def test_only_what_needs_a_search_gets_one():
     def loops(f, how):
         return str(jax.make_jaxpr(how(f, **ASSUME))(X)).count("while[")

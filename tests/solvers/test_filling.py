@@ -83,6 +83,7 @@ def program(f, *args, **kwargs):
     return jax.jit(jh.inverse_and_ildj(f)).lower(*args, **kwargs).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", FLOWS)
 def test_the_density_of_a_sampler_takes_one_pass(flow):
     check(flow, Z, kwargs=dict(w=W))

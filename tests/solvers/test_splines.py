@@ -244,6 +244,7 @@ def test_a_table_with_ends_of_its_own(ends):
     assert np.isnan([x[2:], ildj[2:]]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.unoptimised
 def test_a_periodic_table_says_so():
     with refused("could not prove", "periodic", "Leave out the period"):

@@ -140,6 +140,7 @@ def test_a_sharded_batch():
         same(jax.jit(jax.shard_map(inverse, in_specs=rows, out_specs=rows))(y), x, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_cost_is_linear():
     def flops(n):
         x = jnp.ones(n)

@@ -64,7 +64,7 @@ def test_one_program_for_each_shape_and_no_batch_is_kept():
     def batches():
         for i in range(6):
             assert not any(ref() is not None for ref in seen)
-            yield jax.device_put(np.full((11 + i % 2, 5), i, np.float32), jax.devices()[1])
+            yield jax.device_put(np.full((11 + i % 2, 5), i, np.float32), jax.devices()[-1])
 
     @jax.jit
     def model(x):

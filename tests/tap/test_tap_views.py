@@ -127,6 +127,7 @@ PLANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("model", [scanned, unrolled])
 @pytest.mark.parametrize("name", PLANTS)
@@ -183,6 +184,7 @@ def _in_basis(basis, x):
     return by_hand(x, lambda z, i: _first(z @ basis) @ jnp.linalg.inv(basis))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", STEPS)
 def test_a_traced_basis_reaches_every_construct(name):
@@ -221,6 +223,7 @@ def test_custom_rules_have_the_view_too(step):
     close(value, layer(X, WS[0], lambda z: unrotate(_first(rotate(z)))).sum())
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("model", [scanned, unrolled])
 @pytest.mark.parametrize("name", ["basis", "reshape", "elementwise"])
@@ -275,6 +278,7 @@ def test_a_reshape_costs_a_sweep_what_a_sown_one_does():
     assert costs[0] == costs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("model", [scanned, unrolled])
@@ -561,6 +565,7 @@ def test_mistakes(mistake, message):
         mistake()
 
 
+@pytest.mark.slow
 def test_a_hook_on_an_earlier_pullback_acts_or_is_refused():
     def planted(name):
         with jh.sowing():

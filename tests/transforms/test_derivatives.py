@@ -104,6 +104,7 @@ def test_a_plant_under_jaxs_own_vmap(d):
     same(jh.plant(d(deep))({"h": plant}, X), d(lambda x: deep(x, by_hand))(X), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_harvests_each_address_their_own_rows_under_an_inner_grad():
     def twice(x):
         inner = jh.plant(jax.grad(deep))
@@ -118,6 +119,7 @@ def test_two_harvests_each_address_their_own_rows_under_an_inner_grad():
     same(jh.plant(twice)({"h": jh.at[1, 2].multiply(3.0)}, X), by_hand(X), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sow_in_a_function_plant_is_reaped_once_under_an_inner_grad():
     def spliced(f):
         return lambda x: jh.plant(f)({"h": lambda h: append(2 * h, "features") / 2}, x)
@@ -281,6 +283,7 @@ def test_the_effects_of_a_plant_are_not_repeated_for_a_derivative(derivative):
         jh.plant(DERIVATIVES[derivative](lambda x: append(x).sum() ** 2))({"h": writes}, X)
 
 
+@pytest.mark.slow
 def test_a_transposed_site_has_no_value_and_takes_no_plant():
     def f(x):
         return jax.linear_transpose(lambda y: jh.sow(2 * y, "a"), x)(jh.sow(x, "b"))

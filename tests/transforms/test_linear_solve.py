@@ -94,6 +94,7 @@ def test_a_derivative_outside_is_still_that_of_the_solution(f, want, derivative)
     close(got, derivative(solve)(b, a))
 
 
+@pytest.mark.slow
 @sites
 @pytest.mark.parametrize("inside", [True, False])
 def test_each_lane_has_its_own_steps(f, want, inside):
@@ -116,6 +117,7 @@ def halving(b):
     )
 
 
+@pytest.mark.slow
 def test_only_the_solver_runs():
     same(jh.reap(halving)(B), {"x": B / 2})
     same(jh.reap(jax.grad(lambda b: halving(b).sum()))(B), {"x": B / 2})

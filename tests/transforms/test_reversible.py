@@ -108,12 +108,14 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(5)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_it_transforms_as_a_scan_does(name):
     agree(TRANSFORMS[name], tolerance=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "name", ["jit", "grad of vmap", "reap of grad", "plant in a branch", "reap_grads of one"]
@@ -143,6 +145,7 @@ def test_a_sharded_batch(kind):
         agree(sharded, *args, every=2)
 
 
+@pytest.mark.slow
 def test_keys_counters_and_leaves_that_stay():
     def loss(scan, x, mask):
         def step(carry, _):
@@ -188,6 +191,7 @@ def shrinking(scan, a, x=X):
     return scan(lambda x, _: (a * x + 1, None), x, length=60)[0].sum()
 
 
+@pytest.mark.slow
 def test_drift_gives_nan_and_kept_carries_cure_it():
     error, gradient = checkify.checkify(jax.grad(functools.partial(shrinking, jh.reversible_scan)))(
         0.5
@@ -244,6 +248,7 @@ def test_effects_run_once():
     assert (gradient, seen) == (6, [2, 3])
 
 
+@pytest.mark.slow
 def test_without_jit_it_compiles_once():
     f, other = grad(functools.partial(model, jh.reversible_scan)), 2 * BIAS
     f(WS, X, BIAS)
