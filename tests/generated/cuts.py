@@ -2,12 +2,14 @@
 
 import collections
 import functools
+import math
 import random
 
 import jax
 import jax.numpy as jnp
 
 import jaxharvest as jh
+from jaxharvest import _jax
 
 from . import duals, layouts, programs
 from .cases import N, X, _jax_refuses, as_leaves, assert_close, outer_tangent
@@ -86,6 +88,12 @@ class Case:
         self.is_repeated = len(self.chosen) < sum(r.steps == self.steps for r in runs[self.path])
         sizes = zip(self.steps, self.info.append, strict=True)
         self.step = tuple(i - (size or 0) * rng.randrange(2) for i, size in sizes)
+
+    @property
+    def lacks_integers(self):
+        """Whether some lane misses the execution, and the value has no NaN to show that."""
+        is_float = self.info.sow.kind in ("x", "const")
+        return not is_float and len(self.chosen) < math.prod(self.info.lanes)
 
     def _sow_and_log(self, node, x, n):
         x, n = programs.sow(node, x, n)
@@ -170,7 +178,10 @@ def check(seed, transforms=None):
         return "no site runs"
     try:
         case.check()
-    except (ValueError, TypeError, NotImplementedError) as error:
+    except (ValueError, TypeError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        _jax.forget_failed_effects()
+        if "no NaN for some lanes only" in str(error) and case.lacks_integers:
+            return "refused: integers that some lanes never reach"
         text = str(error) if isinstance(error, jh.HarvestError) else ""
         for phrase, needs in REFUSALS.items():
             if phrase in text and case.enclosing & needs:
