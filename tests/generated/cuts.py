@@ -39,6 +39,14 @@ def around(nodes, name, ops=frozenset()):
     return found
 
 
+def steps_in(nodes):
+    """How many steps a program has once its loops are unrolled."""
+    repeats = lambda node: node.size if node.op in ("python", "fori", "scan", "reverse") else 1  # noqa: E731
+    bodies = ((repeats(node), body) for node in nodes for body in getattr(node, "bodies", ()))
+    own = sum(isinstance(node, programs.Step) for node in nodes)
+    return own + sum(count * steps_in(body) for count, body in bodies)
+
+
 def changed(kind, leaves):
     """What the program is resumed with, as leaves of NumPy, dual or JAX arrays."""
     if kind in ("x", "const"):
@@ -176,6 +184,9 @@ def check(seed, transforms=None):
     case = Case(seed, seed % 2 == 1 if transforms is None else transforms)
     if case.path is None:
         return "no site runs"
+    # XLA fuses such a chain, in plain JAX too, and its time then doubles with each step.
+    if steps_in(case.program) > 40:
+        return "too long to unroll"
     try:
         case.check()
     except (ValueError, TypeError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
