@@ -5,6 +5,7 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend.core import Primitive
 
 import jaxharvest as jh
@@ -112,6 +113,10 @@ class Case:
             if known := next((text for text in REFUSALS if text in str(error)), None):
                 return known
             raise
+        except TypeError:
+            with pytest.raises(TypeError):
+                jax.eval_shape(programs.as_function(self.program), x, n)
+            return "JAX refuses the plain program"
         self._compare(*results, slope)
         return "right"
 

@@ -13,6 +13,7 @@ from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
 from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, positive
+from .offsets import quiet_exp
 
 _FAR = 1e15  # Squares overflow not far beyond.
 _TINY = -60.0  # A logarithm below which a value may underflow.
@@ -75,13 +76,18 @@ def _power_law(logpdf: Callable[..., Any], power: Callable[..., Any]) -> Callabl
 
     def of_log(log_x: Any, *parameters: Any) -> Any:
         near = jnp.where(log_x < _TINY, _TINY, log_x)
-        return logpdf(jnp.exp(near), *parameters) + power(*parameters) * (log_x - near)
+        return logpdf(quiet_exp(near), *parameters) + _times(power(*parameters), log_x - near)
 
     return of_log
 
 
+def _times(power: Any, log: Any) -> Any:
+    """The logarithm of a power, also of 0 to the power of 0."""
+    return power * jnp.where((power == 0) & jnp.isinf(log), 0, log)
+
+
 def _loggamma(x: Any, a: Any) -> Any:
-    usual = lambda x, a: a * x - jnp.exp(x) - gammaln(a)  # noqa: E731
+    usual = lambda x, a: a * x - quiet_exp(x) - gammaln(a)  # noqa: E731
     large = lambda x, a: poisson_term(a, jnp.exp(x)) + jnp.log(a)  # noqa: E731
     return beyond(jnp.where(jnp.abs(x) < -_TINY, a, 0), usual, large, x, a)
 
@@ -123,12 +129,14 @@ def _maxwell(x: Any) -> Any:
 
 
 def _weibull(x: Any, scale: Any, k: Any) -> Any:
-    return jnp.log(k / scale) + xlogy(k - 1, x / scale) - (x / scale) ** k
+    log_x = jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+    return _weibull_of_log(log_x, scale, k) - jnp.where((x == 0) & (k == 1), x / scale, 0)
 
 
 def _weibull_of_log(log_x: Any, scale: Any, k: Any) -> Any:
-    t = log_x - jnp.log(scale)
-    return jnp.log(k / scale) + (k - 1) * t - jnp.exp(k * t)
+    t, is_zero = log_x - jnp.log(scale), log_x == -jnp.inf
+    hazard = jnp.where(is_zero, 0, quiet_exp(k * jnp.where(is_zero, 0, t)))
+    return jnp.log(k / scale) + _times(k - 1, t) - hazard
 
 
 def _wald(x: Any, mean: Any) -> Any:
@@ -171,6 +179,12 @@ def _completed(x: Any) -> Any:
     return jnp.concatenate([x, jnp.maximum(1 - x.sum(-1, keepdims=True), 0)], -1)
 
 
+def _open_dirichlet_of_log(log_x: Any, alpha: Any) -> Any:
+    near = jnp.where(log_x < _TINY, _TINY, log_x)
+    rest = _times(alpha[..., :-1] - 1, log_x - near).sum(-1)
+    return _dirichlet(_completed(jnp.exp(near)), alpha) + rest
+
+
 def _some_of_normal(kept: np.ndarray, x: Any, mean: Any, cov: Any) -> Any:
     return LAWS["multivariate_normal"], x, [mean[..., kept], cov[..., kept, :][..., kept]]
 
@@ -200,6 +214,7 @@ _OPEN_DIRICHLET = dataclasses.replace(
     log_prob=lambda x, alpha: _dirichlet(_completed(x), alpha),
     vanishes=lambda x, alpha: _off_simplex(_completed(x), alpha),
     measure=Measure.VOLUME,
+    of_log=_open_dirichlet_of_log,
 )
 COMPLEX_NORMAL = Law(lambda z: -_LOG_PI - z.real**2 - z.imag**2)
 
@@ -207,7 +222,7 @@ LAWS: dict[str, Law] = {
     "normal": Law(stats.norm.logpdf, is_even=True),
     "laplace": Law(stats.laplace.logpdf, is_even=True),
     "logistic": Law(stats.logistic.logpdf, is_even=True),
-    "gumbel": Law(stats.gumbel_r.logpdf),
+    "gumbel": Law(lambda x: -x - quiet_exp(-x)),
     "cauchy": Law(lambda x: -_LOG_PI - _log1p_square(x), is_even=True),
     "t": Law(_student, ("df",), usable=positive, is_even=True),
     "generalized_normal": Law(_generalized_normal, ("p",), usable=positive),
@@ -246,6 +261,7 @@ LAWS: dict[str, Law] = {
         lambda *_: 0.5,
         positive,
         of_log=_power_law(_beta, lambda a, b: a - 1),
+        mirror=lambda a, b: (b, a),
     ),
     "uniform": Law(
         # JAX's own adds the width back to the lower end, and may then miss the upper one.

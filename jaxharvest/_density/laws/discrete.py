@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import stats
+from jax.scipy.special import gammaln
 
 from .large import beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, real
+from .offsets import quiet_exp
 
 _NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
 
@@ -27,6 +30,14 @@ def _bernoulli(x: Any, p: Any) -> Any:
 def _poisson(k: Any, rate: Any) -> Any:
     mass = beyond(k, stats.poisson.logpmf, poisson_term, real(k), rate + (rate == 0))
     return jnp.where(rate == 0, -rate, mass)
+
+
+def _poisson_of_log(k: Any, log_rate: Any) -> Any:
+    def usual(k: Any, log_rate: Any) -> Any:
+        return k * jnp.where(k == 0, 0, log_rate) - quiet_exp(log_rate) - gammaln(k + 1)
+
+    size = jnp.where(jnp.abs(log_rate) < 60, k, 0)
+    return beyond(size, usual, lambda k, log: poisson_term(k, jnp.exp(log)), real(k), log_rate)
 
 
 def _geometric(k: Any, p: Any) -> Any:
@@ -106,7 +117,6 @@ WEIGHTED_ROWS = dataclasses.replace(
     parameter_ndims=(2, 1),
     marginal=_first_rows,
 )
-LOGISTIC_BERNOULLI = _counting(lambda x, a: jax.nn.log_sigmoid(jnp.where(x, a, -a)), ("logits",))
 CATEGORICAL = _counting(
     lambda k, logits: _picked(k, jax.nn.log_softmax(real(logits))),
     ("logits",),
@@ -170,4 +180,46 @@ LAWS: dict[str, Law] = {
         event_ndims=1,
         parameter_ndims=(0, 1),
     ),
+}
+
+# For a law whose parameter is the result of this function, the same law in terms of the operand.
+OF_LINK: dict[Law, tuple[str, Law]] = {
+    LAWS["bernoulli"]: (
+        "logistic",
+        _counting(lambda x, a: jax.nn.log_sigmoid(jnp.where(x, a, -a)), ("logits",)),
+    ),
+    LAWS["poisson"]: (
+        "exp",
+        _counting(_poisson_of_log, ("log_rate",), (0, None), point=lambda *_: 0),
+    ),
+}
+
+
+def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
+    """With two more parameters, which are added to `log(p)` and to `log(1 - p)`.
+
+    `outcomes` gives the numbers of successes and failures.
+    """
+
+    def log_prob(k: Any, *parameters: Any) -> Any:
+        *own, of_success, of_failure = parameters
+        successes, failures = outcomes(real(k), *own)
+        extra = (
+            n * jnp.where(n == 0, 0, lack)  # Either may be infinite.
+            for n, lack in ((successes, of_success), (failures, of_failure))
+        )
+        return law.log_prob(k, *own) + sum(extra)
+
+    def as_before(f: Any) -> Any:
+        return f and (lambda *args: f(*args[:-2]))
+
+    others = {name: as_before(getattr(law, name)) for name in ("vanishes", "point", "usable")}
+    names = (*law.parameters, "of_success", "of_failure")
+    return dataclasses.replace(law, log_prob=log_prob, parameters=names, **others)
+
+
+CORRECTED: dict[Law, Law] = {
+    LAWS["bernoulli"]: _corrected(LAWS["bernoulli"], lambda k, p: (k, 1 - k)),
+    LAWS["binomial"]: _corrected(LAWS["binomial"], lambda k, n, p: (k, jnp.floor(n) - k)),
+    LAWS["geometric"]: _corrected(LAWS["geometric"], lambda k, p: (1, k - 1)),
 }

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .offsets import Offset
+
 
 class Measure(enum.Enum):
     """What a density is relative to. Densities of different kinds cannot be added."""
@@ -39,6 +41,7 @@ class Law:
         marginal: From some indices on the first axis of an event, those elements and the
             parameters, gives the law, the value and the parameters to score. None if it cannot.
         of_log: `log_prob`, from the logarithm of a value that may have underflowed.
+        mirror: From the parameters, those under which `1 - x` has this law.
     """
 
     log_prob: Callable[..., Any]
@@ -54,6 +57,7 @@ class Law:
     is_even: bool = False
     marginal: Callable[..., Any] | None = None
     of_log: Callable[..., Any] | None = None
+    mirror: Callable[..., Any] | None = None
 
     @property
     def own_ndims(self) -> tuple[int, ...]:
@@ -90,7 +94,7 @@ class Evidence(NamedTuple):
     valid: Any
     jacobian: Any
     slack: Any
-    log: Any
+    offset: Any
     mask: Any
 
 
@@ -99,6 +103,9 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     """The total log-density of a value, and that value with its invalid events replaced."""
     parameters, axes = list(map(precise, parameters)), tuple(range(-law.event_ndims, 0))
     x, outside = _snapped(law, precise(seen.value), law.ends(parameters), seen.slack)
+    value, log = x, None
+    if seen.offset is not None:
+        x, log, parameters = _by_logarithm(law, x, seen.offset, parameters)
     is_table = law.measure is Measure.COUNT and not law.whole
     # A step has replaced any infinity, and a density without bounds takes what overflows after it.
     is_finite = not (law.is_bounded or seen.valid is None or seen.jacobian is None)
@@ -108,13 +115,14 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
         outside |= ~seen.valid
     outside = jnp.broadcast_to(outside, x.shape).any(axes)
     if law.vanishes:
-        outside |= law.vanishes(x, *parameters) & (seen.log is None or x != 0)
+        outside |= law.vanishes(x, *parameters)
     counts, is_nan = True if seen.mask is None else seen.mask.all(axes), jnp.isnan(x).any(axes)
     is_replaced = jnp.expand_dims(outside | ~jnp.asarray(counts), axes)
     point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
     x = x if is_table or (is_finite and seen.mask is None) else jnp.where(is_replaced, point, x)
-    if law.of_log and seen.log is not None:
-        terms = law.of_log(jnp.where(is_replaced, jnp.log(point), seen.log), *parameters)
+    if law.of_log and log is not None:
+        terms = law.of_log(jnp.where(is_replaced, jnp.log(point), log), *parameters)
+        x = jnp.where(is_replaced, point, value)
     else:
         terms = law.log_prob(x, *parameters)
     if law.is_bounded and seen.slack is not None:  # Rounding may have taken it onto a pole.
@@ -131,6 +139,22 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     return terms.sum() if seen.mask is None else jnp.where(counts, terms, 0).sum(), x
 
 
+def _by_logarithm(law: Law, x: Any, offset: Offset, parameters: list[Any]) -> tuple[Any, Any, Any]:
+    """A value that is kept off the ends that it has only rounded to, its logarithm, and parameters.
+
+    Near 1, they are those of the distance from 1.
+    """
+    if law.mirror:
+        is_near = offset.is_at(1) & (offset.log < -1) & (offset.sign < 0)
+        offset, x = offset.negated().plus(1).where(is_near, offset), jnp.where(is_near, 1 - x, x)
+        pairs = zip(law.mirror(*parameters), parameters, strict=True)
+        parameters = [jnp.where(is_near, *pair) for pair in pairs]
+    _, sign, log = offset.from_zero(x)
+    info = jnp.finfo(x.dtype)
+    x = jnp.where(sign > 0, jnp.clip(x, info.tiny, info.max), x)
+    return x, jnp.where(sign > 0, log, jnp.log(lax.stop_gradient(x))), parameters
+
+
 def _snapped(law: Law, x: Any, ends: Sequence[Any], slack: Any) -> tuple[Any, Any]:
     """Moves `x` into the support if only rounding took it out, and says where that is not so."""
     outside: Any = np.False_
@@ -142,5 +166,5 @@ def _snapped(law: Law, x: Any, ends: Sequence[Any], slack: Any) -> tuple[Any, An
             outside |= passes(x, end)
         elif end is not None:
             outside |= passes(x, end + sign * slack)
-            x += lax.stop_gradient(jnp.where(passes(x, end), end - x, 0))
+            x += lax.stop_gradient(jnp.where(passes(x, end) & ~outside, end - x, 0))
     return x, outside

@@ -49,19 +49,19 @@ def constant_of(known: Knowledge, var: Var) -> Any:
     if known.levels.get(var) is not Level.ARGUMENTS:
         return None
     source, _ = spread_from(known, var)
-    if source.aval.size != 1:
-        return None
-    values, eqns = {}, known.derivation_of([source])
-    for leaf in (v for v in (source, *(v for eqn in eqns for v in eqn.invars)) if v in known.given):
-        if isinstance(known.given[leaf], jax.core.Tracer):
-            return None
-        values[leaf] = known.given[leaf]
+    is_one = source.aval.size == 1 and is_constant(known, source)
+    return value_of_constant(known, source).item() if is_one else None
+
+
+def value_of_constant(known: Knowledge, var: Var) -> np.ndarray:
+    eqns = known.derivation_of([var])
+    values = {v: known.given[v] for v in (var, *operands_of(eqns)) if v in known.given}
     with jax.core.eval_context():
         for eqn in eqns:
             values.update(
                 zip(eqn.outvars, evaluated(eqn, *map(values.get, eqn.invars)), strict=True)
             )
-        return np.asarray(values[source]).item()
+        return np.asarray(values[var])
 
 
 def is_bit(known: Knowledge, var: Var) -> bool:

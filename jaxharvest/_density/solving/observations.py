@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..laws.law import Measure
+from ..laws.offsets import Offset
 from ..refusals import DensityError
 
 
@@ -35,7 +36,8 @@ class Observation:
         jacobian: log|d value / d output| for each element. It counts only for one that ends on a
             continuous draw, which is not known until it gets there.
         slack: Computes how far rounding may have moved the value. Few laws need that.
-        log: The value's logarithm, if an earlier step had that. The value may have underflowed.
+        offset: Computes the value as an `Offset`, which keeps what rounding has taken from it.
+        saturates: Whether a step on the way rounds values onto a limit, so that a law needs that.
         mask: The elements that are observed, if not all are. No other reaches an output.
         is_case: Whether it is one case of a sum, and so in the support.
     """
@@ -47,13 +49,18 @@ class Observation:
     mask: np.ndarray | None = None
     demands: tuple[OneMeasure, ...] = ()
     is_case: bool = False
-    log: Any = None
+    offset: Callable[[], Offset] | None = None
+    saturates: bool = False
 
     def but(self, **changes: Any) -> "Observation":
         return dataclasses.replace(self, **changes)
 
     def requiring(self, valid: Any) -> "Observation":
         return self.but(valid=valid if self.valid is None else self.valid & valid)
+
+    def mapped_offset(self, f: Callable[[Offset], Offset]) -> Callable[[], Offset] | None:
+        offset = self.offset
+        return None if offset is None else lambda: f(offset())
 
     def ends_on(self, measure: Measure) -> None:
         for demand in self.demands:
@@ -79,7 +86,7 @@ class Observation:
             value=move(self.value, jnp),
             valid=moved(self.valid),
             jacobian=moved(self.jacobian),
-            log=moved(self.log),
+            offset=self.mapped_offset(lambda offset: Offset(*map(moved, offset))),
             slack=self.slack and (lambda: moved(self.slack and self.slack())),
             mask=partial_mask(None if self.mask is None else move(self.mask, np)),
         )

@@ -16,6 +16,7 @@ from ..._base import NonInvertibleError
 from ..._inverse import determined_by, is_float, partial_inverse
 from ..draws import draw_of, draws_in
 from ..laws.law import Measure, precise
+from ..laws.offsets import Offset
 from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
 from .choosers import choosers_of
 from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of
@@ -104,17 +105,16 @@ class _Region:
         made = self.evaluate(xs, dict(zip(self.values, values, strict=True)))
         return list(map(_observed_part, self.seen, map(made.get, self.group.observed)))
 
+    def _inverse(self, ys: Sequence[Any]) -> Any:
+        bounds, assume = list(map(self._bounds, self.inputs)), self.known.derivation.assume
+        parameters = {"values": [*self.values.values()]}
+        return partial_inverse(self.outputs, self.avals, bounds, ys, assume, parameters)
+
     def solve(self, may_leave_out: bool = True) -> bool:
         known, observed = self.known, self.group.observed
         ys = [_observed_part(seen, seen.value) for seen in self.seen]
-        bounds, parameters = (
-            list(map(self._bounds, self.inputs)),
-            {"values": [*self.values.values()]},
-        )
         try:
-            found = partial_inverse(
-                self.outputs, self.avals, bounds, ys, known.derivation.assume, parameters
-            )
+            found = self._inverse(ys)
         except NonInvertibleError as error:
             if not may_leave_out:
                 return False
@@ -130,6 +130,10 @@ class _Region:
         pairs = zip(ys, found.varying, strict=True)
         infinite = [(jnp.isinf(y) & ~own).any() for y, own in pairs if not own.all()]
         is_unclear = functools.reduce(jnp.logical_or, infinite, jnp.isnan(found.ildj))
+        for seen in self.seen:
+            if seen.offset:  # Rounding may have put a value that has a preimage onto a limit.
+                is_rounded = _observed_part(seen, seen.offset().is_at(seen.value)).any()
+                is_unclear |= is_rounded & ~found.exists
         known.terms.append(jnp.where(is_unclear, jnp.nan, jnp.where(found.exists, 0, -jnp.inf)))
         for var, seen in zip(self.inputs, earlier, strict=True):
             observe(known, var, seen)
@@ -169,8 +173,8 @@ class _Region:
         """The observations of the inputs. They share the log-determinant equally."""
         demands = tuple(dict.fromkeys(demand for seen in self.seen for demand in seen.demands))
         pairs = list(zip(map(precise, found.xs), map(partial_mask, found.solved), strict=True))
-        is_exact = all(_is_move(self.known, eqn) for eqn in self.group.eqns)
-        is_exact &= all(seen.jacobian is None for seen in self.seen)
+        only_moves = all(_is_move(self.known, eqn) for eqn in self.group.eqns)
+        is_exact = only_moves and all(seen.jacobian is None for seen in self.seen)
         if is_exact or not any(map(is_inexact, self.inputs)):
             return [Observation(x, mask=mask, demands=demands) for x, mask in pairs]
         total = jnp.where(found.exists, found.ildj, 0)
@@ -188,10 +192,26 @@ class _Region:
                 16 * float(jnp.finfo(aval.dtype).eps) * jnp.abs(lax.stop_gradient(x)).max()
             )
 
-        return [
+        earlier = [
             Observation(x, None, share, slack(x, aval), mask, demands)
             for (x, mask), aval in zip(pairs, self.avals, strict=True)
         ]
+        if not (only_moves and all(seen.saturates for seen in self.seen)):
+            return earlier
+        offsets = (functools.partial(self._moved_offset, i) for i in range(len(earlier)))
+        return [own.but(offset=f, saturates=True) for own, f in zip(earlier, offsets, strict=True)]
+
+    def _moved_offset(self, i: int) -> Offset:
+        """That of an input, where the region only moves elements."""
+        offsets = [seen.offset() for seen in self.seen if seen.offset]
+
+        def moved(*fields: Any) -> Any:
+            whole = (
+                jnp.broadcast_to(x, s.value.shape) for x, s in zip(fields, self.seen, strict=True)
+            )
+            return precise(self._inverse(list(map(_observed_part, self.seen, whole))).xs[i])
+
+        return Offset(*map(moved, *offsets))
 
     def _mend(self, exists: Any) -> None:
         known = self.known

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,16 +14,16 @@ from ... import _jax
 from ..draws import draw_of, draw_p
 from ..laws import continuous, discrete
 from .choosers import constant_of
-from .knowledge import Group, Knowledge, Var, is_inexact
-
-Rewrite = Callable[..., Sequence[Any]]
+from .guards import Rewrite, idle_clip, idle_test
+from .knowledge import Group, Knowledge, Var
+from .links import tamed
 
 
 def simplify(known: Knowledge, group: Group) -> bool:
     found = [
         (eqn, rewrite)
         for eqn in group.eqns
-        for rule in (_constant_branch, _times_zero, _harmless_clip, _intervals)
+        for rule in (idle_test, _constant_branch, _times_zero, idle_clip, _intervals)
         if (rewrite := rule(known, eqn))
     ]
     for eqn, (f, operands) in found:
@@ -55,6 +56,17 @@ def _intervals(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
     if not (tests := _comparisons(known, var)):
         return None
     count = 1 + sum(test.outvars[0].aval.size // var.aval.size for test, _ in tests)
+    limits = [test.invars[1 - i] for test, i in tests]
+    if count == 2 and draw.bounds == (0, 1) and (tame := tamed(known, limits[0])):
+        law = discrete.CORRECTED[discrete.LAWS["bernoulli"]]
+        coin = dataclasses.replace(draw, law=law, cases=range(2))
+
+        def toss(*parameters: Any) -> list[Any]:
+            own = (_by_element(var.aval.shape, tests[0], x)[..., 0] for x in parameters)
+            (is_below,) = draw_p.bind(*own, draw=coin, aval=var.aval.update(dtype=np.dtype(bool)))
+            return [(2 - 3 * is_below).astype(var.aval.dtype)]  # Past any limit that can be met.
+
+        return toss, [known.new(jax.typeof(x), x, known.levels[limits[0]]) for x in tame]
     choice = dataclasses.replace(
         draw, law=discrete.PROPORTIONAL, bounds=(0, None), cases=range(count)
     )
@@ -74,7 +86,7 @@ def _intervals(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
         middles += jnp.where(jnp.diff(ends) == 0, beyond, 0)
         return [jnp.take_along_axis(middles, index[..., None], -1)[..., 0].astype(var.aval.dtype)]
 
-    return choose, [*eqn.invars, *(test.invars[1 - i] for test, i in tests)]
+    return choose, [*eqn.invars, *limits]
 
 
 def _comparisons(known: Knowledge, var: Var) -> list[tuple[Any, int]] | None:
@@ -103,37 +115,3 @@ def _by_element(shape: Sequence[int], test: tuple[Any, int], limit: Any) -> Any:
     spread = [axis for axis, size in enumerate(whole) if not own or own[axis] < size]
     limit = jnp.moveaxis(jnp.broadcast_to(limit, whole), spread, range(-len(spread), 0))
     return limit.reshape(*shape, -1)
-
-
-def _harmless_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """Libraries clip a probability to `[tiny, 1 - eps]`, which does no more than rounding."""
-    return None if (i := _clipped(known, eqn)) is None else (lambda x: [x], [eqn.invars[i]])
-
-
-def _clipped(known: Knowledge, eqn: Any) -> int | None:
-    """The index of the operand that a `max` or a `min` all but returns."""
-    if eqn.primitive.name not in ("max", "min") or not is_inexact(out := eqn.outvars[0]):
-        return None
-    for i, (var, other) in enumerate([eqn.invars, eqn.invars[::-1]]):
-        if var.aval.shape == out.aval.shape and (limit := constant_of(known, other)) is not None:
-            (low, high), info = _bounds(known, var), jnp.finfo(out.aval.dtype)
-            is_max = eqn.primitive.name == "max"
-            if (
-                (low == 0 and limit <= info.tiny)
-                if is_max
-                else (high == 1 and limit >= 1 - info.eps)
-            ):
-                return i
-    return None
-
-
-def _bounds(known: Knowledge, var: Var) -> tuple[Any, Any]:
-    if known.knows(var):
-        return None, None
-    if draw := draw_of(eqn := known.producers[var]):
-        return draw.bounds
-    if eqn.primitive.name in ("copy", "convert_element_type"):
-        return _bounds(known, eqn.invars[0])
-    if (i := _clipped(known, eqn)) is not None:
-        return _bounds(known, eqn.invars[i])
-    return {"logistic": (0, 1), "exp": (0, None)}.get(eqn.primitive.name, (None, None))

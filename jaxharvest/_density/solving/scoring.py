@@ -10,10 +10,10 @@ from ... import _jax
 from ..draws import draw_of, draws_in
 from ..keys import CURE
 from ..laws import continuous
-from ..laws.discrete import LAWS, LOGISTIC_BERNOULLI
 from ..laws.law import Evidence, Law, Measure, precise, score
 from ..refusals import DensityError, described, listed
 from .knowledge import Knowledge, Level, Var, evaluated, is_inexact
+from .links import linked
 from .observations import Observation
 
 _DEPTH = 4
@@ -100,7 +100,8 @@ def score_draw(known: Knowledge, eqn: Any) -> None:
     seen.ends_on(law.measure)
     is_exact = not (law.is_bounded or law.whole) or law is continuous.HALF_OPEN_UNIFORM
     slack = None if is_exact or not seen.slack else seen.slack()
-    evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, seen.log, seen.mask)
+    offset = seen.offset() if seen.offset and seen.saturates and law.of_log else None
+    evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, offset, seen.mask)
     term, inside = score(law, evidence, parameters)
     _jax.check_under_checkify(
         ~jnp.isnan(term), f"A parameter or the value is invalid for {described(eqn)}."
@@ -112,20 +113,10 @@ def score_draw(known: Knowledge, eqn: Any) -> None:
 
 
 def law_of(known: Knowledge, eqn: Any) -> tuple[Law, list[Any]]:
-    """A probability near 1 has lost its digits, so one that is a sigmoid is read as its logit."""
     law = draw_of(eqn).law
     if law is continuous.LAWS["uniform"] and known.derivation.cases > 1:
         law = continuous.HALF_OPEN_UNIFORM
-    if law is LAWS["bernoulli"]:
-        var = eqn.invars[0]
-        while (own := known.computing(var)) and own.primitive.name == "broadcast_in_dim":
-            if (var := own.invars[0]).aval.size != own.outvars[0].aval.size:
-                return law, [known.read(eqn.invars[0])]
-        if own and own.primitive.name == "logistic":
-            return LOGISTIC_BERNOULLI, [
-                jnp.reshape(known.read(own.invars[0]), eqn.invars[0].aval.shape)
-            ]
-    return law, list(map(known.read, eqn.invars))
+    return linked(known, law, eqn.invars)
 
 
 def _marginal(eqn: Any, law: Law, seen: Observation, parameters: list[Any]) -> Any:

@@ -19,8 +19,11 @@ from ..._inverse import UNARY, ScalarInverse
 from ..draws import draw_of, draws_in
 from ..laws.discrete import INTEGERS
 from ..laws.law import Measure, precise
+from ..laws.offsets import Offset, quiet_exp
+from . import tails
 from .choosers import constant_of, draw_behind, is_bit
 from .knowledge import Knowledge, Var, evaluated, is_inexact
+from .named import last_step
 from .observations import Observation
 from .scoring import compare, observe, score_draw
 
@@ -32,7 +35,7 @@ Undo = Callable[[Knowledge, Any, int, Observation], Observation | None]
 
 def step_back(known: Knowledge, var: Var) -> bool:
     """Takes one step from a pending variable, if there is one."""
-    eqn = known.producers[var]
+    eqn = last_step(known, var)
     name, unknown = eqn.primitive.name, [i for i, v in enumerate(eqn.invars) if not known.knows(v)]
     if draws_in(eqn):
         if is_ready := bool(draw_of(eqn)) and not unknown:
@@ -73,7 +76,7 @@ def step_back(known: Knowledge, var: Var) -> bool:
 def _draw_at_end(known: Knowledge, var: Var) -> Any:
     """The `Draw` that a variable is an elementwise function of, if there is one."""
     for _ in range(_LONGEST_CHAIN):
-        eqn = known.producers[var]
+        eqn = last_step(known, var)
         unknown = {v for v in eqn.invars if not known.knows(v)}
         if len(unknown) != 1 or not (eqn.primitive.name in _RULES or half_of(known, eqn)):
             return draw_of(eqn)
@@ -154,7 +157,7 @@ def _through(
     jacobian = 0.0 if seen.jacobian is None else seen.jacobian
     if log_slope is not None:
         jacobian = -log_slope if seen.jacobian is None else jacobian - log_slope
-    return seen.but(value=x, jacobian=jacobian, slack=slack, log=None)
+    return seen.but(value=x, jacobian=jacobian, slack=slack, offset=None, saturates=False)
 
 
 def _eps(eqn: Any) -> float:
@@ -171,23 +174,58 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
     if not is_inexact(eqn.outvars[0]):
         return seen.but(value=f.inverse(seen.value))
     name, y = eqn.primitive.name, seen.value
-    if name == "exp" and seen.log is not None:
-        return _through(seen, seen.log, seen.log, _eps(eqn))
+    if name == "neg":
+        earlier = _through(seen, -y, None, _eps(eqn))
+        return _with_offset(earlier, seen, seen.mapped_offset(Offset.negated))
+    near = tails.taken(name, y, seen.offset()) if seen.offset and name in tails.MAKES else None
     if f.image and f.point:
         if (draw := _draw_at_end(known, eqn.invars[0])) and draw.law.whole and name in UNARY:
             # A function that saturates gives its limit for many counts.
             inward = jnp.nextafter(lax.stop_gradient(y), jnp.asarray(f.point[1], y.dtype))
             is_limit = f.image(inward) & ~f.image(y)
             seen = seen.but(value=jnp.where(is_limit & (y != 0), jnp.nan, y))
+            near = None
+        seen = seen.but(value=jnp.where(near[0], f.point[1], y)) if near else seen
         seen = _within(seen, f.image, f.point[1])
-    x = f.inverse(seen.value)
+    x = quiet_exp(y) if name == "log" else f.inverse(seen.value)
+    x = jnp.where(*near, x) if near else x
     earlier = _through(seen, x, f.log_slope and f.log_slope(x, seen.value), _eps(eqn))
-    return earlier.but(log=seen.value) if name == "log" else earlier
+    if name not in tails.INVERSES:
+        return earlier
+    return earlier.but(offset=lambda: tails.MAKES[tails.INVERSES[name]](y), saturates=True)
 
 
-def _scaled(seen: Observation, x: Any, log_slope: Any, eps: float) -> Observation:
-    log = None if seen.log is None else seen.log - log_slope
-    return _through(seen, x, log_slope, eps).but(log=log)
+def _with_offset(earlier: Observation, seen: Observation, offset: Any) -> Observation:
+    return earlier.but(offset=offset, saturates=seen.saturates)
+
+
+def _scaled(seen: Observation, x: Any, factor: Any, log_slope: Any, eps: float) -> Observation:
+    """`factor` computes x over y, which few observations need."""
+    offset = seen.mapped_offset(lambda offset: offset.times(factor(), -log_slope))
+    return _with_offset(_through(seen, x, log_slope, eps), seen, offset)
+
+
+def _root(seen: Observation, power: Any, eps: float) -> Observation:
+    """The observation of a positive x, given that of `x ** power`. x may underflow."""
+    y = seen.value
+    sign, log = (seen.offset().from_zero(y) if seen.offset else Offset.of(y))[1:]
+    log_x, is_zero = log / power, (sign == 0) & (y == 0) & (power > 0)
+    x = jnp.where(sign > 0, quiet_exp(log_x), jnp.where(is_zero, 0, jnp.where(y == y, 1, y)))
+    at_zero = jnp.where(power == 1, 0, (1 - lax.stop_gradient(power)) * jnp.inf)
+    log_slope = jnp.log(jnp.abs(power)) + jnp.where(is_zero, at_zero, log - log_x)
+    earlier = _through(seen.requiring((sign > 0) | is_zero | (y != y)), x, log_slope, eps)
+    return earlier.but(offset=lambda: Offset(0.0, sign * (sign > 0), log_x), saturates=True)
+
+
+def _power(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """That of a draw which is never negative. The planner takes any other."""
+    draw = draw_of(known.producers[eqn.invars[0]])
+    low = draw.bounds[0] if draw and draw.law.measure is Measure.VOLUME else None
+    if i or low is None or low < 0:
+        return None
+    power = _other(known, eqn, 0).astype(seen.value.dtype)
+    known.terms.append(jnp.where((power == 0).any(), jnp.nan, 0))
+    return _root(seen, power, _eps(eqn))
 
 
 def _other(known: Knowledge, eqn: Any, i: int) -> Any:
@@ -204,9 +242,15 @@ def _log_abs(known: Knowledge, var: Var) -> Any:
 def _sum(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
     y, k = seen.value, _other(known, eqn, i)
     x = y - k if eqn.primitive.name != "sub" else k - y if i else y + k
-    if is_inexact(eqn.outvars[0]):
-        return _through(seen, x, None, _eps(eqn), k)
-    return seen.but(value=x)
+    if not is_inexact(eqn.outvars[0]):
+        return seen.but(value=x)
+
+    def offset() -> Offset:
+        own = seen.offset() if seen.offset else Offset.of(jnp.where(k == 0, 0, y))
+        is_sum = eqn.primitive.name != "sub"
+        return own.plus(-k) if is_sum else own.negated().plus(k) if i else own.plus(k)
+
+    return _with_offset(_through(seen, x, None, _eps(eqn), k), seen, offset)
 
 
 def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
@@ -229,7 +273,7 @@ def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observati
             return None
         known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
         return seen.requiring(y % k == 0).but(value=y // k)
-    return _scaled(seen, y / k, _log_abs(known, factor), _eps(eqn))
+    return _scaled(seen, y / k, lambda: 1 / k, _log_abs(known, factor), _eps(eqn))
 
 
 def _may_wrap(known: Knowledge, var: Var, dtype: Any, factor: Any = 1) -> bool:
@@ -247,11 +291,15 @@ def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
         return None
     k = _other(known, eqn, i)
     if i == 0:
-        return _scaled(seen, seen.value * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
-    seen = _within(seen, lambda y: y != 0, 1)
-    log_slope = 2 * jnp.log(jnp.abs(seen.value)) - jnp.log(jnp.abs(k))
+        return _scaled(seen, seen.value * k, lambda: k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
     known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
-    return _through(seen, k / seen.value, log_slope, _eps(eqn))
+    y, offset = seen.value, seen.mapped_offset(lambda own: tails.of_quotient(k, seen.value, own))
+    _, sign, log = seen.offset().from_zero(y) if seen.offset else Offset.of(y)
+    is_lost = (y == 0) | jnp.isinf(y)
+    x = jnp.where(is_lost, k * sign * quiet_exp(-log), k / jnp.where(is_lost, 1, y))
+    within = seen.requiring((sign != 0) | (y != y))
+    earlier = _through(within, jnp.where(within.valid, x, 1), 2 * log - jnp.log(abs(k)), _eps(eqn))
+    return _with_offset(earlier, seen, offset)
 
 
 def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
@@ -279,7 +327,9 @@ def _converted(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observa
     # An integer cannot hand a NaN on. And past some size, several integers round to one float.
     is_unclear = is_whole & ((jnp.abs(y) >= 2 / _eps(eqn)) | (slack >= 0.5))
     known.terms.append(Observation(jnp.where(is_unclear, jnp.nan, y), mask=seen.mask).penalty())
-    return seen.requiring(is_whole | jnp.isnan(y)).but(value=x, jacobian=None, slack=None, log=None)
+    return seen.requiring(is_whole | jnp.isnan(y)).but(
+        value=x, jacobian=None, slack=None, offset=None
+    )
 
 
 # Even functions
@@ -290,10 +340,6 @@ def half_of(known: Knowledge, eqn: Any) -> ScalarInverse | None:
     name, ins = eqn.primitive.name, eqn.invars
     if not ins or jnp.issubdtype(ins[0].aval.dtype, jnp.complexfloating):
         return None
-    is_square = name == "square" or (name == "mul" and ins[0] is ins[1])
-    power = 2 if is_square else eqn.params["y"] if name == "integer_pow" else None
-    if name == "pow" and not known.knows(ins[0]):
-        power = constant_of(known, ins[1])
     if name == "abs":
         return ScalarInverse(lambda y: y, None, lambda y: y >= 0, point=(1, 1))
     if not is_inexact(ins[0]):
@@ -305,7 +351,7 @@ def half_of(known: Knowledge, eqn: Any) -> ScalarInverse | None:
             image=lambda y: y >= 1,
             point=(0, 2.0),
         )
-    if not power or power % 2:
+    if not (power := _even_power(known, eqn)):
         return None
     return ScalarInverse(
         jnp.sqrt if power == 2 else lambda y: y ** (1 / power),
@@ -313,6 +359,15 @@ def half_of(known: Knowledge, eqn: Any) -> ScalarInverse | None:
         lambda y: y >= 0 if power > 0 else y > 0,
         point=(1, 1),
     )
+
+
+def _even_power(known: Knowledge, eqn: Any) -> Any:
+    name, ins = eqn.primitive.name, eqn.invars
+    is_square = name == "square" or (name == "mul" and ins[0] is ins[1])
+    power = 2 if is_square else eqn.params["y"] if name == "integer_pow" else None
+    if name == "pow" and not known.knows(ins[0]):
+        power = constant_of(known, ins[1])
+    return None if not power or power % 2 else power
 
 
 def _is_symmetric(known: Knowledge, var: Var) -> bool:
@@ -326,7 +381,10 @@ def _unfolded(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
     assert half is not None
     if not is_inexact(eqn.outvars[0]):
         seen = seen.requiring(seen.value >= 0)
-    earlier = _unary(half, known, eqn, i, seen)
+    if seen.saturates and (power := _even_power(known, eqn)):
+        earlier = _root(seen, power, _eps(eqn)).but(offset=None, saturates=False)
+    else:
+        earlier = _unary(half, known, eqn, i, seen)
     if eqn not in known.signs:
         return earlier.but(jacobian=earlier.jacobian + math.log(2))
     return earlier.but(value=earlier.value * known.signs[eqn].astype(earlier.value.dtype))
@@ -345,5 +403,6 @@ _RULES: dict[str, Undo] = {
     **dict.fromkeys(["add", "add_any", "sub"], _sum),
     "mul": _product,
     "div": _quotient,
+    "pow": _power,
     "convert_element_type": _converted,
 }

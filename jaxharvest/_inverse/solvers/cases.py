@@ -355,6 +355,12 @@ def solved(plan: Plan, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     return x, run.ledger().ok & jnp.isfinite(x)
 
 
+def measured_back(plan: Plan, y: Any, values: Sequence[Any]) -> Any:
+    """The log-slope of a scalar plan, at the input that gives `y`."""
+    mode = QUIET._replace(dtype=y.dtype, log_det=True)
+    return run_backwards(plan, mode, y, values)[1].ledger().log_det
+
+
 def measured(plan: Plan, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
     """The log-slope of a scalar plan, and whether it is valid."""
     return run_forwards(plan, QUIET._replace(dtype=x.dtype, log_det=True), x, values).ledger()

@@ -25,7 +25,16 @@ from ..graph.graph import Op, is_float
 from ..graph.masks import ALL
 from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ..rules.elementwise import is_lossy
-from .cases import DECIDING, NoPiecesError, Piece, ScalarFunction, inside, measured, solved
+from .cases import (
+    DECIDING,
+    NoPiecesError,
+    Piece,
+    ScalarFunction,
+    inside,
+    measured,
+    measured_back,
+    solved,
+)
 from .order import keeps_order
 from .pointwise import Pairing, Pointwise
 from .span import aligned_span
@@ -137,6 +146,20 @@ class _Piecewise(Pointwise):
 
         return self._each(functools.partial(self._owned, log_slope), x, values)
 
+    def log_slope_back(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> Any:
+        def log_slope(pair: tuple[Any, Any], values: Sequence[Any]) -> Any:
+            (x, y), result = pair, jnp.ones_like(pair[0])
+            for piece, taken, spare in self._owners(x, values):
+                assert piece.plan is not None
+                # Rounding may have put a `y` on a join just outside the range of its piece.
+                fits = taken & solved(piece.plan, *lax.stop_gradient((y, values)))[1]
+                again = self._function.on(piece, jnp.where(taken & ~fits, x, spare), values)
+                own = measured_back(piece.plan, jnp.where(fits, y, again), values)
+                result = jnp.where(taken, own, result)
+            return result
+
+        return self._each(log_slope, (x, y), values)
+
     def _keeps_order(self, runs: Sequence[Run]) -> Any:
         a, b = (precise(run.read(self.span.x)) for run in runs)
         lost = jnp.isnan(a) | jnp.isnan(b)
@@ -192,6 +215,13 @@ class _Piecewise(Pointwise):
 
     def _owned(self, f: Callable[..., Any], x: Any, values: Sequence[Any]) -> Any:
         """`f` of the piece that `x` is on. The others get a point of their own, to make no NaN."""
+        result = jnp.ones_like(x)
+        for piece, taken, spare in self._owners(x, values):
+            result = jnp.where(taken, f(piece, jnp.where(taken, x, spare), values), result)
+        return result
+
+    def _owners(self, x: Any, values: Sequence[Any]) -> Iterator[tuple[Piece, Any, Any]]:
+        """Each sloped piece, whether `x` is on it, and a point that is."""
         function, (at, still) = self._function, lax.stop_gradient((x, values))
         ends = [function.ends(piece, still) for piece in self._sloped]
         # A point on a cut goes to the piece that the comparisons pick, or else to a neighbour.
@@ -199,11 +229,9 @@ class _Piecewise(Pointwise):
             ((at >= low) & (at <= high) & (low < high)) + 2 * function.owns(piece, at, still)
             for piece, (low, high) in zip(self._sloped, ends, strict=True)
         ]
-        best, result = functools.reduce(jnp.maximum, claims), jnp.ones_like(x)
+        best = functools.reduce(jnp.maximum, claims)
         for piece, claim, own in zip(self._sloped, claims, ends, strict=True):
-            taken = (claim == best) & (claim > 0)
-            result = jnp.where(taken, f(piece, jnp.where(taken, x, inside(*own)), values), result)
-        return result
+            yield piece, (claim == best) & (claim > 0), inside(*own)
 
     def _locate(self, y: Any, values: Sequence[Any], snap: Any = None) -> tuple[Any, Any, Any]:
         """A preimage, whether there is one, and whether there is no other."""

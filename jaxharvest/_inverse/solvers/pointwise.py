@@ -81,6 +81,10 @@ class Pointwise(SpanSolver):
     def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
         raise NotImplementedError
 
+    def log_slope_back(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> Any:
+        """The same where `y` is given, which keeps the digits that `x` loses near a pole."""
+        return self.log_slope(run, x, values)
+
     def f(self, x: Any, values: Sequence[Any], override: Override | None = None) -> Any:
         return self.pairing.to_x(self.span(x, values, override or steadily))
 
@@ -91,9 +95,9 @@ class Pointwise(SpanSolver):
         run.require(run.where(self.span.columns, ok, True), failure, on_errors)
 
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
-        x = self.invert(run, place(self.pairing.to_x(y), self.span.x), values)
+        x = self.invert(run, y := place(self.pairing.to_x(y), self.span.x), values)
         terms = self.pairing.to_x(run.terms(self.span.y)) if run.mode.per_element else None
-        return Binding(x, self.record(run, lambda: self.log_slope(run, x, values), terms))
+        return Binding(x, self.record(run, lambda: self.log_slope_back(run, x, y, values), terms))
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         self.check(run, *lax.stop_gradient((x, self.f(x, values), values)))

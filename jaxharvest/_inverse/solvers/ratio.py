@@ -49,6 +49,10 @@ class _Ratio(Pointwise):
     def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
         self.require(run, jnp.isfinite(y), f"The value is outside the domain of {self.span.last}.")
 
+    def log_slope_back(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> Any:
+        a, b, c, d = self._coefficients(run, y, values)
+        return 2 * log_abs(jnp.where(a != c * y, a - c * y, 1)) - log_abs(a * d - b * c)
+
     def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
         a, b, c, d = self._coefficients(run, x, values)
         return log_abs(a * d - b * c) - 2 * log_abs(c * x + d)

@@ -334,6 +334,8 @@ class Spline(Pointwise):
         )
         self.require(run, ok := self._is_monotone(w), failure)
         if w.level is not None:
+            if run.mode.doubts:
+                self.require(run, w.level == np.inf, f"A flat piece at {last} makes a point mass.")
             alone = abs(y - w.level) > 2 * self._eps * abs(y)
             self.require(run, alone, f"Several inputs give the same result at {last}.")
         if run.mode.tracks and self._may_be_flat:

@@ -390,6 +390,8 @@ class _Scaled(SpanSolver):
         has_sign = not (self._form.of_exp or self._tie.is_positive) and self._form.power % 2 == 1
         in_range = jnp.isfinite(h) & jnp.isfinite(b) & ((b > 0) | has_sign)
         run.require(in_range, outside_range(self.span.last))
+        if run.mode.doubts:  # A NaN would fail later guards, and cast doubt on this one's verdict.
+            h, slope = (jnp.where(in_range, x, 1) for x in (h, slope))
         if run.mode.log_det:
             run.add(self.span.last, log_abs(slope))
         x, inner = self._tie.undone(run.mode, h, y, values)

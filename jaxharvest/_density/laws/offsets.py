@@ -1,0 +1,63 @@
+"""Keeps the digits of a number that is very near another, as `sigmoid(30)` is to 1.
+
+In floats that number is 1, and its distance from 1 is lost. But the distance is what a density
+needs at the end of a support. So it travels beside the number, as a logarithm.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+_STEEPEST = 40  # The logarithm of the largest slope whose square is still finite.
+
+
+class Offset(NamedTuple):
+    """The number `base + sign * exp(log)`. Where `sign` is 0 it says nothing, and is finite."""
+
+    base: Any
+    sign: Any
+    log: Any
+
+    @classmethod
+    def of(cls, x: Any, base: Any = 0.0) -> "Offset":
+        """`base + x`, without the rounding of that sum."""
+        says = jnp.isfinite(x) & (x != 0)
+        sign = jnp.where(says, jnp.sign(lax.stop_gradient(x)), 0)
+        return cls(base, sign, jnp.log(jnp.abs(jnp.where(says, x, 1))))
+
+    def is_at(self, base: Any) -> Any:
+        return (self.base == base) & (self.sign != 0)
+
+    def log_from(self, end: Any) -> Any:
+        """`log`, with the derivative of a base that parameters have put at `end`."""
+        shift = self.sign * jnp.where(self.base == end, self.base - end, 0)
+        return self.log + jnp.log1p(shift * jnp.exp(jnp.minimum(-self.log, _STEEPEST)))
+
+    def plus(self, k: Any) -> "Offset":
+        return self._replace(base=self.base + k)
+
+    def times(self, k: Any, log_size: Any) -> "Offset":
+        """`log_size` is `log|k|`."""
+        return Offset(self.base * k, self.sign * jnp.sign(k), self.log + log_size)
+
+    def negated(self) -> "Offset":
+        return Offset(-self.base, -self.sign, self.log)
+
+    def where(self, condition: Any, other: "Offset") -> "Offset":
+        return Offset(*(jnp.where(condition, a, b) for a, b in zip(self, other, strict=True)))
+
+    def from_zero(self, value: Any) -> "Offset":
+        """The same number with a base of 0, given its `value` in floats."""
+        own = self.is_at(0) | (jnp.isinf(value) & (self.sign != 0))  # An overflow swamps any base.
+        rebased = Offset(0.0, self.sign, self.log_from(0))
+        return rebased.where(own, Offset.of(jnp.where(own, 1, value)))
+
+
+NOTHING = Offset(0.0, 0.0, 0.0)
+
+
+def quiet_exp(x: Any) -> Any:
+    """`exp`, with a slope of 0 where it overflows. An infinite one would spread NaN."""
+    is_far = x > jnp.log(jnp.finfo(x.dtype).max)
+    return jnp.where(is_far, jnp.inf, jnp.exp(jnp.where(is_far, 0, x)))

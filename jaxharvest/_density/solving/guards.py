@@ -1,0 +1,101 @@
+"""Finds the tests and clips with which libraries guard a sampler against rounding.
+
+The exact distribution never meets them, so they are dropped, and make no point mass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ... import _jax
+from ..draws import draw_of
+from ..refusals import described
+from .choosers import constant_of
+from .knowledge import Knowledge, Var, evaluated, is_inexact
+
+Rewrite = Callable[..., Sequence[Any]]
+
+_COPIES = ("copy", "convert_element_type")
+_LINEAR = {*_COPIES, "add", "sub", "neg", "mul", "div"}
+_MONOTONE = {"exp", "expm1", "log", "log1p", "logistic", "sqrt", "pow", "max", "min"}
+
+
+def idle_test(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
+    """A test for a draw outside its range, as in `where(u < 0, nan, ...)`."""
+    name, out = eqn.primitive.name, eqn.outvars[0].aval
+    if name not in ("lt", "gt") or (limit := constant_of(known, eqn.invars[1])) is None:
+        return None
+    end = _bounds(known, eqn.invars[0])[name == "gt"]
+    if end is None or (limit < end if name == "gt" else limit > end):
+        return None
+    return lambda: [jnp.zeros(out.shape, bool)], []
+
+
+def idle_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
+    """A clip of a probability to `[tiny, 1 - eps]`, which does no more than rounding."""
+    if (i := _clipped(known, eqn)) is None:
+        if (i := _clipped(known, eqn, on_trust=True)) is None or not (ends := _ends(known, eqn, i)):
+            return None
+        low, high = jnp.minimum(*ends), jnp.maximum(*ends)
+        holds = (low >= 0 if eqn.primitive.name == "max" else high <= 1).all()
+        _jax.check_under_checkify(holds, f"{described(eqn)} makes a point mass.")
+        known.terms.append(jnp.where(holds, 0, jnp.nan))
+    return lambda x: [x], [eqn.invars[i]]
+
+
+def _clipped(known: Knowledge, eqn: Any, on_trust: bool = False) -> int | None:
+    """The index of the operand that a `max` or a `min` all but returns, if that is a probability.
+
+    With `on_trust`, a limit that is just inside 0 or 1 is taken to show that it is one.
+    """
+    if eqn.primitive.name not in ("max", "min") or not is_inexact(out := eqn.outvars[0]):
+        return None
+    is_min, info = eqn.primitive.name == "min", jnp.finfo(out.aval.dtype)
+    for i, (var, other) in enumerate([eqn.invars, eqn.invars[::-1]]):
+        if var.aval.shape == out.aval.shape and (limit := constant_of(known, other)) is not None:
+            depth, most = (1 - limit, info.eps) if is_min else (limit, info.tiny)
+            if depth <= most and (depth > 0 if on_trust else _bounds(known, var)[is_min] == is_min):
+                return i
+    return None
+
+
+def _bounds(known: Knowledge, var: Var) -> tuple[Any, Any]:
+    if known.knows(var):
+        return None, None
+    if draw := draw_of(eqn := known.producers[var]):
+        return draw.bounds
+    if eqn.primitive.name in _COPIES:
+        return _bounds(known, eqn.invars[0])
+    if (i := _clipped(known, eqn)) is not None:
+        return _bounds(known, eqn.invars[i])
+    return {"logistic": (0, 1), "exp": (0, None)}.get(eqn.primitive.name, (None, None))
+
+
+def _ends(known: Knowledge, clip: Any, i: int) -> list[Any] | None:
+    """An operand's values at both ends of a draw, if it is a monotone function of that alone."""
+    first, *eqns = known.ancestors([clip.invars[i]], lambda var: not known.knows(var)) or [None]
+    if not (first and (draw := draw_of(first))) or None in draw.bounds:
+        return None
+    affine, values = (
+        {x := first.outvars[0]},
+        {x: [jnp.full(x.aval.shape, end, x.aval.dtype) for end in draw.bounds]},
+    )
+    for eqn in eqns:
+        name, moving = eqn.primitive.name, [var for var in eqn.invars if var in values]
+        if name in ("add", "sub") and affine.issuperset(moving):
+            affine.update(eqn.outvars)
+        elif len(moving) != 1 or (name in ("div", "pow") and moving[0] is not eqn.invars[0]):
+            return None
+        elif name in _LINEAR and is_inexact(eqn.outvars[0]):
+            affine.update(eqn.outvars if moving[0] in affine else ())
+        elif name not in _MONOTONE or (name == "pow" and (moving != [x] or draw.bounds[0] < 0)):
+            return None
+        if not all(var in values or known.knows(var) for var in eqn.invars):
+            return None
+        operands = [
+            values.get(var) or [lax.stop_gradient(known.read(var))] * 2 for var in eqn.invars
+        ]
+        values[eqn.outvars[0]] = [evaluated(eqn, *own)[0] for own in zip(*operands, strict=True)]
+    return values[clip.invars[i]]

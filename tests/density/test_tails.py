@@ -1,0 +1,290 @@
+"""Densities where a function on the way has saturated, against formulas in double precision."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import refused, same
+from jacobians import table
+from jax import lax, nn, random
+from jax.experimental import checkify
+from jax.random import bernoulli, beta, binomial, fold_in, geometric, normal, poisson, uniform
+from jax.scipy.special import logit, ndtr, ndtri
+from scipy import special, stats
+
+import jaxharvest as jh
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    import distrax
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+N, log, log_expit = stats.norm.logpdf, np.log, special.log_expit
+
+
+def slope(f, x, order=1):
+    step = 1e-5 * abs(x) + 1e-7 * (x == 0) if order == 1 else 1e-3
+    ahead, behind = f(x + step), f(x - step)
+    return (ahead - behind) / (2 * step) if order == 1 else (ahead + behind - 2 * f(x)) / step**2
+
+
+def of_logit(a, b):
+    return lambda y: a * log_expit(y) + b * log_expit(-y) - special.betaln(a, b)
+
+
+def laplace_by_sign(k):
+    u = uniform(k) - 0.5
+    return -jnp.sign(u) * jnp.log1p(-2 * abs(u))
+
+
+def laplace_by_cases(k):
+    u = uniform(k)
+    return jnp.where(u < 0.5, jnp.log(2 * u), -jnp.log(2 - 2 * u))
+
+
+def logistic(k):
+    return jnp.log((u := uniform(k)) / (1 - u))
+
+
+FAR = [-200.0, -30.0, -0.2, 3.0, 17.0, 200.0]
+# A sampler, its log-density, and values.
+VALUES = {
+    "logit of beta": (lambda k: logit(beta(k, 2.0, 0.1)), of_logit(2, 0.1), FAR),
+    "by logarithms": (
+        lambda k: jnp.log(p := beta(k, 1.3, 2.0)) - jnp.log1p(-p),
+        of_logit(1.3, 2),
+        FAR,
+    ),
+    "arctanh of beta": (
+        lambda k: jnp.arctanh(2 * beta(k, 0.5, 3.0) - 1),
+        lambda y: of_logit(0.5, 3)(2 * y) + log(2),
+        FAR,
+    ),
+    "probit of beta": (
+        lambda k: ndtri(beta(k, 0.5, 0.2)),
+        lambda y: (
+            N(y) - special.log_ndtr(y) / 2 - 0.8 * special.log_ndtr(-y) - special.betaln(0.5, 0.2)
+        ),
+        [-20.0, -0.5, 2.0, 7.0, 20.0],
+    ),
+    "logistic": (logistic, stats.logistic.logpdf, FAR),
+    "Laplace by sign": (laplace_by_sign, stats.laplace.logpdf, [-60.0, -0.2, 16.0, 60.0]),
+    "Laplace by cases": (laplace_by_cases, stats.laplace.logpdf, [-60.0, -0.2, 16.0, 60.0]),
+    "a reciprocal": (lambda k: jnp.log(1 / uniform(k)), np.negative, [0.1, 3.0, 100.0]),
+    "a copula": (lambda k: -jnp.log1p(-ndtr(normal(k))), np.negative, [0.1, 3.0, 20.0, 150.0]),
+    "there and back": (lambda k: logit(nn.sigmoid(50 * normal(k))), lambda y: N(y, 0, 50), FAR),
+    "tanh": (lambda k: jnp.arctanh(jnp.tanh(50 * normal(k))), lambda y: N(y, 0, 50), FAR),
+    "softplus by hand": (
+        lambda k: jnp.log(1 + jnp.exp(50 * normal(k))),
+        lambda y: N(y + log(-np.expm1(-y)), 0, 50) - log(-np.expm1(-y)),
+        [1e-12, 0.3, 2.0, 95.0],
+    ),
+    "erf": (
+        lambda k: (1 + lax.erf(normal(k))) / 2,
+        lambda y: N(x := special.ndtri(y) / 2**0.5) + x**2 + log(np.pi) / 2,
+        [1e-12, 0.01, 0.6],
+    ),
+    "a root": (
+        lambda k: random.exponential(k) ** (1 / 30),
+        lambda y: log(30) + 29 * log(y) - y**30,
+        [0.01, 0.9],
+    ),
+    "a square": (
+        lambda k: jnp.log(normal(k) ** 2),
+        lambda y: y / 2 + N(np.exp(y / 2)),
+        [-200.0, -95.0, 0.1, 2.0],
+    ),
+    "an overflow": (
+        lambda k: jnp.log(random.lognormal(k, 50.0)),
+        lambda y: N(y, 0, 50),
+        FAR,
+    ),
+    "NumPyro's truncated normal": (
+        dist.TruncatedNormal(0.0, 1.0, low=0.0).sample,
+        stats.halfnorm.logpdf,
+        [0.5, 5.5, 10.0],
+    ),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(**table(VALUES))
+def test_a_value_far_in_a_tail(case):
+    sampler, oracle, ys = case
+    found, slopes = jax.jit(jax.vmap(jax.value_and_grad(jh.log_prob(sampler))))(jnp.array(ys))
+    same(found, [oracle(y) for y in ys], 2e-5)
+    same(slopes, [slope(oracle, y) for y in ys], 1e-3)
+
+
+def binomial_of(log_p):
+    return lambda a: log(10) + 9 * log_p(a) + log_p(-a)
+
+
+def cloglog(k, a):
+    return bernoulli(k, 1 - jnp.exp(-jnp.exp(a)))
+
+
+LOGITS = [-120.0, -20.0, -0.5, 2.0, 6.0, 20.0, 120.0]
+# A sampler with a parameter, a value, its log-mass, and parameters.
+LINKS = {
+    "indexed": (
+        lambda k, a: bernoulli(k, nn.sigmoid(a * jnp.ones((1, 2)))[:, 0]),
+        [False],
+        lambda a: log_expit(-a),
+        LOGITS,
+    ),
+    "distrax": (
+        lambda k, a: distrax.Bernoulli(logits=a).sample(seed=k),
+        0,
+        lambda a: log_expit(-a),
+        LOGITS,
+    ),
+    "a comparison": (
+        lambda k, a: uniform(k, (3,)) > nn.sigmoid(a),
+        [True, False, True],
+        lambda a: 2 * log_expit(-a) + log_expit(a),
+        LOGITS,
+    ),
+    "by hand": (
+        lambda k, a: bernoulli(k, 1 / (1 + jnp.exp(-a)), (2,)),
+        [False, True],
+        lambda a: log_expit(-a) + log_expit(a),
+        LOGITS[1:],
+    ),
+    "in a jit": (
+        lambda k, a: bernoulli(k, jax.jit(lambda a: (1 + jnp.tanh(a / 2)) / 2)(a), (2,)),
+        [False, True],
+        lambda a: log_expit(-a) + log_expit(a),
+        LOGITS,
+    ),
+    "probit": (
+        lambda k, a: bernoulli(k, ndtr(a), (2,)),
+        [False, True],
+        lambda a: special.log_ndtr(-a) + special.log_ndtr(a),
+        [-20.0, -6.0, 0.3, 3.0, 6.0, 20.0],
+    ),
+    "a failure of cloglog": (cloglog, False, lambda a: -np.exp(a), [-20.0, 0.1, 3.0, 6.0]),
+    "a success": (cloglog, True, lambda a: log(-np.expm1(-np.exp(a))), [-120.0, -20.0, 0.1, 2.0]),
+    "binomial": (lambda k, a: binomial(k, 10, nn.sigmoid(a)), 9, binomial_of(log_expit), LOGITS),
+    "geometric": (
+        lambda k, a: geometric(k, nn.sigmoid(a)),
+        3,
+        lambda a: log_expit(a) + 2 * log_expit(-a),
+        LOGITS,
+    ),
+    "poisson": (
+        lambda k, a: poisson(k, jnp.exp(a), (3,)),
+        [0, 2, 500],
+        lambda a: 502 * a - 3 * np.exp(a) - special.gammaln([3, 501]).sum(),
+        [-120.0, 0.1, 6.0],
+    ),
+    "a rate of lapses that starts at 0": (
+        lambda k, a: bernoulli(k, a + (1 - 2 * a) * nn.sigmoid(jnp.array([-6.0, 6.0]))),
+        [True, False],
+        lambda a: 2 * log(a + (1 - 2 * a) * special.expit(-6)),
+        [0.0, 0.01],
+    ),
+    "a shift that starts at 0": (
+        lambda k, a: jnp.log(a + random.gamma(k, 0.5)),
+        -6.0,
+        lambda a: stats.gamma.logpdf(np.exp(-6) - a, 0.5) - 6,
+        [0.0, 0.001],
+    ),
+    "NumPyro's truncated normal": (
+        lambda k, a: dist.TruncatedNormal(a, 1.0, low=-1.0, high=2.0).sample(k),
+        0.5,
+        lambda a: stats.truncnorm.logpdf(0.5, -1 - a, 2 - a, a),
+        [-3.0, 0.1, 3.0],
+    ),
+    "NumPyro's Kumaraswamy": (
+        lambda k, a: dist.Kumaraswamy(a, 3.0).sample(k),
+        0.4,
+        lambda a: log(3 * a) + (a - 1) * log(0.4) + 2 * np.log1p(-(0.4**a)),
+        [0.5, 2.0],
+    ),
+    "a component that underflows": (
+        lambda k, a: jnp.where(
+            bernoulli(k), random.gumbel(fold_in(k, 1)) / 20 + a, normal(fold_in(k, 2))
+        ),
+        0.0,
+        lambda a: N(0) - log(2),
+        [5.0],
+    ),
+    "Weibull at 0": (lambda k, a: random.weibull_min(k, a, 1.0), 0.0, lambda a: -log(a), [1.3]),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(**table(LINKS))
+def test_a_parameter_that_saturates(case):
+    sampler, value, oracle, parameters = case
+    density = jax.value_and_grad(lambda a: jh.log_prob(sampler)(value, a))
+    found, slopes = jax.jit(jax.vmap(density))(jnp.array(parameters))
+    same(found, [oracle(a) for a in parameters], 2e-5)
+    same(slopes, [slope(oracle, a) for a in parameters], 1e-3)
+
+
+@pytest.mark.slow
+def test_second_derivatives_in_a_scale():
+    density = jh.log_prob(lambda k, scale: jnp.log(scale * random.gamma(k, 3.0)))
+    for y in (-200.0, -50.0, 0.1, 2.0):
+        oracle = lambda scale, y=y: stats.loggamma.logpdf(y - log(scale), 3)  # noqa: E731
+        same(jax.hessian(density, 1)(y, 2.0), slope(oracle, 2.0, order=2), 1e-3)
+
+
+@pytest.mark.slow
+def test_logarithms_of_a_sparse_dirichlet():
+    y, alpha = np.array([-120.0, -1.0]), np.full(3, 0.05, np.float32)
+    logs = np.append(y, np.log1p(-np.exp(y).sum()))
+    norm = special.gammaln(0.15) - 3 * special.gammaln(0.05)
+    found = jh.log_prob(lambda k: jnp.log(random.dirichlet(k, alpha)[:-1]))(y)
+    same(found, norm - 0.95 * logs.sum() + y.sum(), 1e-5)
+
+
+def test_a_function_with_a_rule_is_not_taken_for_the_logit():
+    @jax.custom_jvp
+    def logit(p):
+        return jnp.log((1 - p) / p)
+
+    logit.defjvps(lambda dot, _, p: -dot / p / (1 - p))
+    same(jh.log_prob(lambda k: logit(beta(k, 2.0, 0.5)))(1.0), of_logit(0.5, 2)(1.0), 1e-5)
+
+
+OUTSIDE = {
+    "a ball": (lambda k: (z := normal(k, (2,))) / jnp.sqrt(1 + z @ z), [0.9, 0.8]),
+    "an overflow": (lambda k: -jnp.log(uniform(k)) / 100, -1.0),
+    "just below": (lambda k: jnp.log(1 + jnp.exp(normal(k))), -1e-9),
+    "a root": (lambda k: uniform(k) ** 0.3, -0.5),
+    "a shifted gamma": (lambda k: jnp.log(1 + random.gamma(k, 0.5)), -1e-3),
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(**table(OUTSIDE))
+def test_outside_the_support(case):
+    sampler, value = case
+    found, gradient = jax.value_and_grad(jh.log_prob(sampler))(jnp.array(value))
+    assert found == -np.inf
+    assert not gradient.any()
+
+
+@pytest.mark.slow
+def test_what_rounding_hides_from_the_planner_is_not_called_impossible():
+    assert np.isnan(jh.log_prob(lambda k: nn.elu(10 * normal(k)) + 1)(1e-8))
+
+
+@pytest.mark.slow
+def test_a_point_mass_that_shows_only_when_the_program_runs():
+    knots = jnp.array([0.0, 1.0])
+    assert np.isnan(jh.log_prob(lambda k: jnp.interp(normal(k), knots, 2 * knots))(0.5))
+    density = jh.log_prob(lambda k, scale: jnp.minimum(scale * uniform(k), 1 - 2**-23))
+    same(density(0.25, 0.5), log(2))
+    error, found = jax.jit(checkify.checkify(density))(0.25, 2.0)
+    assert np.isnan(found)
+    assert "makes a point mass" in error.get()
+    with refused("point mass"):
+        jh.log_prob(lambda k: jnp.minimum(2 * uniform(k), 1.0))(0.25)
