@@ -59,7 +59,7 @@ def trace_call(
         inner = outer.opened(EVERY_TAG, Level.EDIT)
     inner = inner.opened_ahead(tag).union(thawing(tag, may_plant))
     try:
-        with gate(inner), planting(tag, may_plant), shadowing():
+        with gate(inner), planting(tag, may_plant), shadowing(), _jax.snapshots():
             traced = _jax.trace(call, [])
     except NEEDS_VALUES as error:
         raise _refusal(

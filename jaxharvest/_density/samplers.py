@@ -235,5 +235,5 @@ SAMPLERS = _jax.Hook(
 
 
 def trace_with_marks(f: Callable[..., Sequence[Any]], key: Aval) -> Jaxpr:
-    with SAMPLERS.applied(), _marking(True):
+    with SAMPLERS.applied(), _marking(True), _jax.snapshots():
         return _jax.trace(f, [key])

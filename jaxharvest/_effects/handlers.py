@@ -48,7 +48,8 @@ from .results import Equation, checked_results, checked_state, misfit, varies
 
 _STATE = "state"
 # These hold a jaxpr that only says how to combine two numbers, so its equations are not handled.
-_COMBINERS = ("scatter", "reduce", "select_and_")
+# In a plain `scatter`, `reduce` or `reduce_window`, that is a function of the user's.
+_COMBINERS = ("scatter-", "scatter_", "select_and_")
 
 
 @transformation("jh.handle(f, handlers)(state, x)")

@@ -76,7 +76,7 @@ def trace(f: Any, args: Any, kwargs: Mapping[str, Any], has_aux: bool = False) -
         return [*map(as_pairs, jax.tree.leaves(result)), *arrays]
 
     _jax.install(_jax.CONVERSIONS)
-    with inverting(True):
+    with inverting(True), _jax.snapshots():
         jaxpr = _jax.trace(flat, list(map(as_pairs, avals)))
     return TracedFunction(f, jaxpr, args, kwargs, *found)
 

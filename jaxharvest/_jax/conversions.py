@@ -6,6 +6,7 @@ if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own. JAX c
 `jit` or a loop's body, so we watch their arrays, and have them traced again after a write.
 """
 
+import contextvars
 import os
 import sys
 import weakref
@@ -16,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base import OUR_FOLDER
+from .._base import OUR_FOLDER, Setting
 from .hooks import Hook, Monkeypatch, NeededBy
 from .jaxprs import trace
 from .traces import traced_for
@@ -28,6 +29,9 @@ _PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code
 _copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By the `id` of a copy that a `jit` holds, what gives the array that it was made from.
 _origins: dict[int, Callable[[], Any]] = {}
+# By the `id` of an array that needs no rounding, its latest copy. None outside `snapshots`.
+_snapshots = contextvars.ContextVar[dict[int, Any] | None]("snapshots", default=None)
+_LARGEST_SNAPSHOT = 2**22
 
 
 class _Writes:
@@ -73,8 +77,27 @@ def origin_of(constant: Any) -> Any:
     return constant if origin is None else origin_of(origin)
 
 
+def snapshots() -> Setting:
+    """A context for tracing a user's function, which may write to an array after it has used it.
+
+    A jaxpr holds a NumPy array by reference, so each use then gets a copy. Weights are too large.
+    """
+    return Setting(_snapshots, {})
+
+
+def _snapshot(x: Any, taken: dict[int, Any]) -> Any:
+    if x.nbytes > _LARGEST_SNAPSHOT or not x.flags.writeable or traced_for() != "jaxharvest":
+        return x
+    old = taken.get(id(x))
+    if old is None or (old.dtype, old.shape, old.tobytes()) != (x.dtype, x.shape, x.tobytes()):
+        taken[id(x)] = x.copy()
+    return taken[id(x)]
+
+
 def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def canonicalize_value(x: Any) -> Any:
+        if type(x) is np.ndarray and (taken := _snapshots.get()) is not None:
+            x = x if _is_narrowed(x) else _snapshot(x, taken)
         if type(x) is not np.ndarray or not _is_narrowed(x) or not _is_called_by_us():
             return convert(x)
         new = convert(x.view())  # JAX knows an array by its identity.

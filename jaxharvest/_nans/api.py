@@ -12,6 +12,7 @@ from .._base import (
     UnsupportedError,
     UsageError,
     caller,
+    check_not_lazy,
     is_jax_array,
     like,
     partition,
@@ -118,6 +119,7 @@ class _Hunt:
             except Exception as other:  # Such as the same failure to compile.
                 error.add_note(f"`first_nan` could not look for a NaN behind this error: {other}")
             raise
+        check_not_lazy(out, (args, kwargs), "search")
         with usual_promotion():
             return self._behind_outputs(out)
 

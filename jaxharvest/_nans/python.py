@@ -1,5 +1,6 @@
 """Inspects the Python objects that a function takes and returns, and the errors that it raises."""
 
+import collections
 import dis
 import re
 from collections.abc import Iterator
@@ -21,6 +22,9 @@ def leaves(tree: Any, name: str, seen: set[int] | None = None) -> Iterator[tuple
     for keys, leaf in jax.tree.leaves_with_path(tree):
         path = name + jax.tree_util.keystr(keys)
         yield path, leaf
+        if isinstance(leaf, collections.deque) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            yield from leaves(list(leaf), path, seen)
         if id(leaf) not in seen and not is_proxy(leaf) and (own := attributes(leaf)):
             seen.add(id(leaf))
             for attribute, value in own.items():

@@ -50,7 +50,8 @@ INDEX = jax.core.ShapedArray((), np.int32)
 @contextlib.contextmanager
 def tracing_metric(taker: str) -> Iterator[None]:
     try:
-        yield
+        with _jax.snapshots():
+            yield
     except NEEDS_VALUES as error:
         raise UnsupportedError(
             f"`{taker}` has to trace its metric, as `jit` does, but this one needs the value of "

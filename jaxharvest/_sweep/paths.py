@@ -31,7 +31,7 @@ _ROUNDING = ("floor", "ceil", "round", "sign")
 _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_element_type")
-_EXPONENTIALS = ("exp", "exp2", "logistic", "pow")  # Of their last operand.
+_EXPONENTIALS = ("exp", "exp2", "logistic", "pow", "cumlogsumexp")  # Of their last operand.
 _RANKINGS = ("reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sort", "top_k")
 _CONTESTS = ("max", "min", "gt", "ge", "lt", "le")  # Rankings, if the site reaches both operands.
 _THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
@@ -170,7 +170,13 @@ class SitePaths:
         masked = sum(x.may_mask for x in ins)
         self.may_rank |= (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)
         joined = _with_sizes(eqn, ins, joined)
-        return [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
+        outs = [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
+        if name == "sort":  # It only moves an operand that is no key, by a choice from the keys.
+            keys = _join(*ins[: (count := eqn.params["num_keys"])])
+            for i, var in [*enumerate(eqn.outvars)][count:] if keys.ancestors else ():
+                self._explain(parts := [ins[i], self._choice(eqn, var, keys, at)])
+                outs[i] = _join(*parts)
+        return outs
 
     def _result(
         self, eqn: Any, var: Any, ins: list[Dependence], joined: Dependence, at: EquationAddress
@@ -182,10 +188,14 @@ class SitePaths:
         is_choice = name in _ROUNDING or (not is_inexact(aval) and any(map(is_inexact, sources)))
         if not is_choice and name not in _PRODUCTS and aval.size >= max(x.size for x in sources):
             return joined
+        if is_choice:
+            return self._choice(eqn, var, joined, at)
         bit = self._bits.setdefault((at, var), 1 << len(self._bits))
-        if not is_choice:
-            return joined._replace(ancestors=joined.ancestors | bit, origins=bit)
-        if name in _THRESHOLDS:
+        return joined._replace(ancestors=joined.ancestors | bit, origins=bit)
+
+    def _choice(self, eqn: Any, var: Any, joined: Dependence, at: EquationAddress) -> Dependence:
+        bit = self._bits.setdefault((at, var), 1 << len(self._bits))
+        if eqn.primitive.name in _THRESHOLDS:
             self._thresholds[bit] = at
         if not bit & self._explained:
             self._unexplained[bit] = joined.origins, eqn

@@ -144,8 +144,8 @@ def two_results(scope: str, is_named: bool) -> Flaw:
     """A listing of every scope can still read it."""
     return Flaw(
         "nothing" if is_named else "read",
-        f"{scope!r} returns several arrays, and the first is not the last that it computes, so it "
-        "is unclear which is its output. Name one as `:out0`, `:out1` and so on: "
+        f"{scope!r} returns several arrays, and it is unclear which is its output. Name one that "
+        "it computes as `:out0`, `:out1` and so on: "
         f"`jh.sites(jh.tap(f, {scope + ':out*'!r}))` lists them.",
     )
 

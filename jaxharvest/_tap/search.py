@@ -330,13 +330,8 @@ class _JaxprSearch:
             (f"{name}{COLON}out{i}", value) for i, value in enumerate(leaving) if search.suffixes
         ]
         doubt = None
-        if (
-            own
-            and run.layer
-            and run.layer.has_lead
-            and (lead := self.flow.value(results[0])) in own
-        ):
-            output, doubt = self._main_result(name, lead, output)
+        if own and run.layer and len(results) > 1:
+            output, doubt = self._main_result(name, results, own, output, run.layer.has_lead)
         if own or not (run.layer and run.layer.has_results):
             sites.append((name, output))
         else:
@@ -353,12 +348,22 @@ class _JaxprSearch:
                 if run.layer and run.layer.is_idle:
                     search.found[-1] = search.found[-1]._replace(is_idle=True)
 
-    def _main_result(self, name: str, first: Any, last: ValueId) -> tuple[ValueId, Flaw | None]:
-        """Chooses between the first array that a layer returns, and the last to leave it."""
-        one, other = (self.flow.holders[value][0][1].aval for value in (first, last))
-        is_aside = other.ndim < min(one.ndim, 2) or not is_inexact(other)
-        if first == last or (is_inexact(one) and is_aside):  # A loss, a statistic or a mask.
+    def _main_result(
+        self, name: str, results: Sequence[Any], own: list[ValueId], last: ValueId, has_lead: bool
+    ) -> tuple[ValueId, Flaw | None]:
+        """Chooses among the arrays that a layer returns, of which it has computed its `own`."""
+        aval = self.flow.holders[last][0][1].aval
+        # Beside each of these, the last to leave is a loss, a statistic or a mask.
+        larger = [
+            self.flow.value(x)
+            for x in results
+            if is_inexact(x.aval) and (aval.ndim < min(x.aval.ndim, 2) or not is_inexact(aval))
+        ]
+        first = self.flow.value(results[0])
+        if first and first in own and (first == last or first in larger):
             return first, None
+        if not (larger or (has_lead and first in own)):
+            return last, None
         return last, flaws.two_results(shown(name), self.search.query.matching(name) != ["**"])
 
     def _returned(self, run: ScopeRun) -> Sequence[Any]:

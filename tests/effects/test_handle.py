@@ -220,3 +220,15 @@ def test_other_refusals():
     with refused("not been batched yet", "inside `handle`"):
         jh.reap(jh.handle(branchy, {"sin": sines}))(0, jnp.ones(2))
     same(jh.handle(jh.reap(branchy), {"sin": sines})(0, jnp.ones(2))[1], 2)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.at[0].apply(jnp.exp),
+        lambda x: lax.reduce(x, 0.0, lambda a, b: jnp.log(jnp.exp(a) + jnp.exp(b)), (0,)),
+    ],
+)
+def test_a_combiner_of_the_users_own_is_refused(f):
+    with refused("`exp` is inside", "handler of its own"):
+        jh.handle(f, {"exp": lambda n, x, **_: (x, n + 1)})(0, jnp.ones(2))

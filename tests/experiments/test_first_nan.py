@@ -1,5 +1,6 @@
 """Each program makes its NaN on a line that ends in a marker, at a step that is known by hand."""
 
+import collections
 import functools
 import linecache
 import math
@@ -517,3 +518,9 @@ def test_refusals(monkeypatch):
         monkeypatch.setattr(module, "LAST_TIME", 127)
     with refused("counts at most 127 operations"):
         jh.first_nan(lambda x: loop(countdown, x, 999))(500.0)
+
+
+def test_a_result_in_a_deque_or_a_generator():
+    assert jh.first_nan(lambda x: collections.deque([jnp.sqrt(x)]))(-1.0).primitive == "sqrt"
+    with refused("lazy `generator`"):
+        jh.first_nan(lambda x: (jnp.sqrt(x) for _ in range(2)))(-1.0)

@@ -205,3 +205,16 @@ KINKS = {
 def test_a_patch_that_crosses_a_kink_has_an_estimate(name):
     f = lambda h: KINKS[name](h).sum()  # noqa: E731
     same(swept(f, -0.5)(X), first_order(f, X, -0.5), 1e-4)
+
+
+def test_the_keys_of_a_sort_only_choose():
+    with pytest.raises(jh.HarvestError, match="only through steps without a gradient"):
+        swept(lambda h: X @ lax.sort_key_val(h, X)[1], 0.0)(X)
+    moved = lambda h: X @ lax.sort_key_val(-h, h**2)[1]  # noqa: E731
+    same(swept(moved, 0.0)(X), first_order(moved, X, 0.0))
+
+
+@pytest.mark.slow
+def test_a_running_softmax_may_hide_a_mask():
+    f, x = lambda h: lax.cumlogsumexp(h)[-1], X.at[1].set(-1e3)
+    same(swept(f, 0.0)(x), first_order(f, x, 0.0, [1]), 1e-5)

@@ -256,3 +256,29 @@ def test_two_results_that_could_each_be_the_output():
             call(H)
     same(jh.reap(jh.tap(f, "Block:out0"))(H), {"Block:out0": jnp.tanh(H)})
     same(jh.reap(jh.tap(f))(H), {"Block": jnp.exp(jnp.tanh(H))})
+
+
+def applied(layer):
+    class Block(nn.Module):
+        def __call__(self, h):
+            return layer(h)
+
+    return lambda h: sum(x.sum() for x in jax.tree.leaves(Block().apply({}, h)))
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lambda h, loss: {"out": h, "loss": loss}, lambda *both: [both]],
+)
+def test_a_loss_is_not_the_output_in_any_container(pack):
+    f = jh.tap(applied(lambda h: pack(h := jnp.tanh(h), h.sum())), "Block")
+    same(jh.reap(f)(H), {"Block": jnp.tanh(H)})
+    same(jh.plant(f)({"Block": 0.0}, H), jnp.tanh(H).sum())
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda h: (h, h.sum()), lambda h: dict(mask=h > 0, out=3 * h, loss=h.sum())]
+)
+def test_a_loss_beside_no_clear_output_is_not_planted(layer):
+    with refused("'Block'", "unclear which is its output"):
+        jh.plant(jh.tap(applied(layer)))({"Block": 0.0}, H)

@@ -258,3 +258,23 @@ def test_a_steep_plant_that_keeps_the_size_of_a_value_widens_the_margin(wrap):
     found = jax.jit(jax.vmap(round_trip))(x)
     assert np.isnan(found[:64]).all()
     np.testing.assert_allclose(found[64:], x[64:], atol=1e-3)
+
+
+REPLACING = {
+    "nan_to_num": lambda x: jnp.nan_to_num(jnp.log(x), nan=-3.0, neginf=-2.0),
+    "isfinite": lambda x: jnp.where(jnp.isfinite(jnp.log(x)), jnp.log(x), 0),
+    "isnan, and a step that rounds": lambda x: jnp.where(jnp.isnan(y := jnp.sqrt(x)), 1, y) / 3 + 1,
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", REPLACING)
+def test_what_replaces_an_undefined_value_is_a_flat_piece(name):
+    f, xs = REPLACING[name], jnp.array([-1.0, 0.5, 2.0])
+    found = jax.jit(jh.inverse(f, event_ndims=0))(f(xs))
+    same(found, [np.nan, 0.5, 2], 1e-5)
+    same(jnp.isnan(jh.call_and_ldj(f, event_ndims=0)(xs)[1]), [True, False, False])
+
+
+def test_a_test_for_nan_that_never_holds_makes_no_flat_piece():
+    same(jh.inverse(lambda x: jnp.nan_to_num(2 * x))(0.0), 0.0)

@@ -167,3 +167,29 @@ def test_a_sweep_agrees_with_its_metric_or_is_refused(dtype, is_tapped, is_calle
                 sweep(x)
     else:
         same(sweep(x), [2 * scale, scale])
+
+
+def flipping(x):
+    """Two couplings, with one mask that is flipped in place between them."""
+    mask = np.array([True, False])
+    for _ in range(2):
+        scale = jnp.exp(jnp.tanh(jnp.where(mask, x, 0).sum()))
+        x = jh.sow(jnp.where(mask, x, x * scale + 1), "h", mode="append")
+        mask ^= True
+    return x
+
+
+def test_a_write_between_two_uses_of_an_array():
+    def clean(x):
+        x = x.at[1].set(x[1] * jnp.exp(jnp.tanh(x[0])) + 1)
+        return x.at[0].set(x[0] * jnp.exp(jnp.tanh(x[1])) + 1)
+
+    y = clean(x := jnp.array([0.5, 2.0]))
+    same(jh.inverse(flipping)(y), x, 1e-5)
+    value, resume = jh.cut(flipping, "h", step=0)(x)
+    same(resume(value), y)
+    same(jh.sweep(flipping, "h", axes=0, value=lambda z: z)(x), jnp.stack([y, y]))
+    found, expected = (
+        jh.log_prob(lambda key, f=f: f(jax.random.normal(key, (2,))))(y) for f in (flipping, clean)
+    )
+    same(found, expected, 1e-5)

@@ -16,7 +16,7 @@ from .law import Law, Measure, positive
 from .offsets import quiet_exp
 
 _FAR = 1e15  # Squares overflow not far beyond.
-_TINY = -60.0  # A logarithm below which a value may underflow.
+_TINY = -40.0  # The logarithm of a value whose square, which a second derivative has, underflows.
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
 

@@ -111,7 +111,7 @@ def _is_same_constant(model: Knowledge, own: Var, known: Knowledge, var: Var) ->
     pairs = (model, own), (known, var)
     ours, theirs = (np.asarray(value_of_constant(*pair), own.aval.dtype) for pair in pairs)
     is_alike = ours.shape == theirs.shape or not ours.ndim
-    return is_alike and np.array_equal(*np.broadcast_arrays(ours, theirs), equal_nan=True)
+    return is_alike and np.array_equal(np.broadcast_to(ours, theirs.shape), theirs, equal_nan=True)
 
 
 def _is_same_operation(ours: Any, own: Var, theirs: Any, var: Var) -> bool:

@@ -1,5 +1,7 @@
 """The base of the solvers for a span in which each result depends on an unknown of its own."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,10 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..execution.matrices import precise
 from ..execution.pieces import rearrangement
+from ..execution.rounding import exact, snapped
 from ..execution.run import Binding, Run, place
-from ..graph.graph import Op
+from ..facts.bounds import may_be_singular
+from ..facts.constants import fixed
+from ..graph.graph import Op, Var, is_float, memoised
 from ..graph.links import ids
+from ..graph.rule import Step
 from ..planner.dependence import follow, numbered, owners
 from .span import Override, Span, SpanSolver
 
@@ -71,6 +78,25 @@ class Pointwise(SpanSolver):
     def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.span = pairing, pairing.span
 
+    def step(self) -> Step:
+        """A span that replaces NaN or an infinity is flat where what it reads is undefined."""
+        span, step = self.span, super().step()
+        if not any(map(_tests_for_undefined, span.ops)):
+            return step
+        span.last.setting.flats.setdefault(span.last, None)
+
+        def guarded(way: Callable[[Run], None], run: Run) -> None:
+            way(run)
+            y, values = self.pairing.to_x(precise(run.read(span.y))), span.values(run)
+            for x in (np.nan, np.inf, -np.inf):
+                level = self.f(jnp.full_like(y, x), lax.stop_gradient(values))
+                gap = snapped(y - exact(jnp.where(jnp.isfinite(level), level, 0)))
+                failure = f"Several inputs give the same result at {span.last}."
+                self.require(run, (gap != 0) | ~jnp.isfinite(level), failure, on_errors=True)
+
+        solve, measure = (functools.partial(guarded, way) for way in (step.solve, step.measure))
+        return dataclasses.replace(step, solve=solve, measure=measure)
+
     def invert(self, run: Run, y: Any, values: Sequence[Any]) -> Any:
         """Returns `x`, and requires that it is the only one."""
         raise NotImplementedError
@@ -113,6 +139,36 @@ class Pointwise(SpanSolver):
         if terms is None:
             return run.add(span.last, own, span.x.shape, span.columns)
         return terms + run.where(span.columns, own, 0)
+
+
+def _tests_for_undefined(op: Op) -> bool:
+    """Whether it picks a float by a test for NaN or an infinity that may well hold."""
+    tests = op.ins[:1] if op.name == "select_n" and is_float(op.out) else []
+    while tests:
+        if (own := tests.pop().producer) is None or not own.out.live:
+            continue
+        if not is_float(own.ins[0]):
+            tests += [var for var in own.ins if var.dtype == np.bool_]
+        elif _asks_if_finite(own) and memoised(own.ins[0], _may_be_undefined, _operands):
+            return True
+    return False
+
+
+def _asks_if_finite(op: Op) -> bool:
+    if op.name not in ("eq", "ne"):
+        return op.name == "is_finite"
+    other = fixed(op.ins[1])
+    return op.ins[0] is op.ins[1] or (other is not None and bool(np.isinf(other).all()))
+
+
+def _operands(var: Var) -> list[Var]:
+    earlier = var.producer.ins if var.producer else [var.outer] if var.outer else []
+    return [own for own in earlier if own.live]
+
+
+def _may_be_undefined(var: Var) -> bool:
+    is_singular = var.producer is not None and may_be_singular(var.producer)
+    return is_singular or any(own.facts[_may_be_undefined] for own in _operands(var))
 
 
 def _with_slope(f: Any, slope: Any) -> Any:
