@@ -93,6 +93,11 @@ VALUES = {
         lambda y: log(30) + 29 * log(y) - y**30,
         [0.01, 0.9],
     ),
+    "an exponent": (
+        lambda k: 2.0 ** normal(k),
+        lambda y: N(np.log2(y)) - log(y * log(2)),
+        [1e-9, 3.0],
+    ),
     "a square": (
         lambda k: jnp.log(normal(k) ** 2),
         lambda y: y / 2 + N(np.exp(y / 2)),
@@ -169,6 +174,27 @@ LINKS = {
     ),
     "a failure of cloglog": (cloglog, False, lambda a: -np.exp(a), [-20.0, 0.1, 3.0, 6.0]),
     "a success": (cloglog, True, lambda a: log(-np.expm1(-np.exp(a))), [-120.0, -20.0, 0.1, 2.0]),
+    "a product of two": (
+        lambda k, a: bernoulli(k, nn.sigmoid(a) * nn.sigmoid(a + 1), (2,)),
+        [False, True],
+        lambda a: (both := log_expit(a) + log_expit(a + 1)) + log(-np.expm1(both)),
+        LOGITS,
+    ),
+    "a mean of two": (
+        lambda k, a: bernoulli(k, nn.sigmoid(a) / 4 + 3 * nn.sigmoid(a + 1) / 4, (2,)),
+        [False, True],
+        lambda a: sum(
+            np.logaddexp(log_expit(s * a), log(3) + log_expit(s * (a + 1))) - log(4)
+            for s in (1, -1)
+        ),
+        LOGITS,
+    ),
+    "a quotient of two": (
+        lambda k, a: bernoulli(k, nn.sigmoid(a) / nn.sigmoid(a + 1)),
+        False,
+        lambda a: log(-np.expm1(log_expit(a) - log_expit(a + 1))),
+        LOGITS[1:],
+    ),
     "binomial": (lambda k, a: binomial(k, 10, nn.sigmoid(a)), 9, binomial_of(log_expit), LOGITS),
     "geometric": (
         lambda k, a: geometric(k, nn.sigmoid(a)),
@@ -259,6 +285,8 @@ OUTSIDE = {
     "an overflow": (lambda k: -jnp.log(uniform(k)) / 100, -1.0),
     "just below": (lambda k: jnp.log(1 + jnp.exp(normal(k))), -1e-9),
     "a root": (lambda k: uniform(k) ** 0.3, -0.5),
+    "near a limit": (lambda k: logit(nn.sigmoid(10 * random.truncated_normal(k, -1, 1))), 20.0),
+    "near 0": (lambda k: jnp.log(nn.sigmoid(50 * random.truncated_normal(k, -1, 1))), -60.0),
     "a shifted gamma": (lambda k: jnp.log(1 + random.gamma(k, 0.5)), -1e-3),
 }
 

@@ -66,7 +66,7 @@ def _bounds(known: Knowledge, var: Var) -> tuple[Any, Any]:
         return None, None
     if draw := draw_of(eqn := known.producers[var]):
         return draw.bounds
-    if eqn.primitive.name in _COPIES:
+    if eqn.primitive.name in _COPIES and is_inexact(var):
         return _bounds(known, eqn.invars[0])
     if (i := _clipped(known, eqn)) is not None:
         return _bounds(known, eqn.invars[i])

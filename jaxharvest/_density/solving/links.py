@@ -93,10 +93,12 @@ def _result(eqn: Any, values: list[Any], offsets: list[Any]) -> Offset | None:
     if name == "select_n":
         return tails.picked(values[0], offsets[1:])
     if name in _MOVES:
-        whole = (jnp.broadcast_to(x, values[0].shape) for x in first)
-        return Offset(*(evaluated(eqn, x, *values[1:])[0] for x in whole))
+        fields = (jnp.broadcast_to(x, values[0].shape) for x in first)
+        return Offset(*(evaluated(eqn, x, *values[1:])[0] for x in fields))
     if len(values) == 1:
         return first.negated() if name == "neg" else first
+    if all(offsets):
+        return _of_both(name, values, offsets)
     i = 0 if first else 1
     own, other = offsets[i], values[1 - i]
     if name == "mul":
@@ -106,3 +108,19 @@ def _result(eqn: Any, values: list[Any], offsets: list[Any]) -> Offset | None:
     if name == "sub":
         return own.negated().plus(other) if i else own.plus(-other)
     return own.plus(other)
+
+
+def _of_both(name: str, values: list[Any], offsets: list[Offset]) -> Offset:
+    """Each operand may have lost digits, as in `sigmoid(a) * sigmoid(b)`."""
+    (x, y), (a, b) = values, offsets
+    if name == "div":
+        y, b = 1 / y, tails.of_quotient(jnp.ones((), y.dtype), y, b)
+    a, b = tails.whole(a, x), tails.whole(b, y)
+    if name in ("add", "sub"):
+        return tails.added(a, b.negated() if name == "sub" else b)
+    # With x = p + d and y = q + e, the product is p q + d y + p e.
+    size = b.from_zero(y)
+    product = tails.added(
+        Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base)
+    )
+    return product._replace(base=a.base * b.base)

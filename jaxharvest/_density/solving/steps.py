@@ -173,7 +173,7 @@ def _within(seen: Observation, image: Callable[[Any], Any], point: Any) -> Obser
 def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observation) -> Any:
     if not is_inexact(eqn.outvars[0]):
         return seen.but(value=f.inverse(seen.value))
-    name, y = eqn.primitive.name, seen.value
+    name, y, usual = eqn.primitive.name, seen.value, seen
     if name == "neg":
         earlier = _through(seen, -y, None, _eps(eqn))
         return _with_offset(earlier, seen, seen.mapped_offset(Offset.negated))
@@ -189,10 +189,21 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
         seen = _within(seen, f.image, f.point[1])
     x = quiet_exp(y) if name == "log" else f.inverse(seen.value)
     x = jnp.where(*near, x) if near else x
-    earlier = _through(seen, x, f.log_slope and f.log_slope(x, seen.value), _eps(eqn))
+    log_slope = f.log_slope and f.log_slope(x, seen.value)
+    earlier = _through(seen, x, log_slope, _eps(eqn))
+    if near:
+        earlier = earlier.but(
+            slack=functools.partial(_slack_near, usual, x, log_slope, _eps(eqn), near[0])
+        )
     if name not in tails.INVERSES:
         return earlier
     return earlier.but(offset=lambda: tails.MAKES[tails.INVERSES[name]](y), saturates=True)
+
+
+def _slack_near(seen: Observation, x: Any, log_slope: Any, eps: float, is_near: Any) -> Any:
+    """Once the value has lost all its digits, the sampler's rounding would excuse any x."""
+    slack: Any = _through(seen, x, log_slope, eps).slack
+    return jnp.where(is_near & ((own := slack()) > 0.25), 8 * eps * abs(lax.stop_gradient(x)), own)
 
 
 def _with_offset(earlier: Observation, seen: Observation, offset: Any) -> Observation:
@@ -219,9 +230,9 @@ def _root(seen: Observation, power: Any, eps: float) -> Observation:
 
 def _power(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
     """That of a draw which is never negative. The planner takes any other."""
-    draw = draw_of(known.producers[eqn.invars[0]])
+    draw = None if i else draw_of(known.producers[eqn.invars[0]])
     low = draw.bounds[0] if draw and draw.law.measure is Measure.VOLUME else None
-    if i or low is None or low < 0:
+    if low is None or low < 0:
         return None
     power = _other(known, eqn, 0).astype(seen.value.dtype)
     known.terms.append(jnp.where((power == 0).any(), jnp.nan, 0))

@@ -80,15 +80,28 @@ def of_quotient(k: Any, value: Any, divisor: Offset) -> Offset:
     """That of `k / value`."""
     is_near = (divisor.sign != 0) & (jnp.abs(value - divisor.base) < jnp.abs(divisor.base) / 2)
     base, near = (jnp.where(is_near, x, 1) for x in (divisor.base, value))
-    whole = divisor.from_zero(value)
+    far = divisor.from_zero(value)
     # 1 / (b + d) is 1 / b - d / (b (b + d)).
     beside = Offset(1 / base, -divisor.sign, divisor.log - jnp.log(base * near))
-    return scaled(beside.where(is_near, whole._replace(log=-whole.log)), k)
+    return scaled(beside.where(is_near, far._replace(log=-far.log)), k)
 
 
 def scaled(offset: Offset, k: Any) -> Offset:
     factor = Offset.of(k)
     return offset.times(jnp.where(factor.sign == 0, 0, k), factor.log)
+
+
+def added(a: Offset, b: Offset) -> Offset:
+    """The sum. Where either says nothing, its base must be its value."""
+    logs = [jnp.where(own.sign == 0, -jnp.inf, own.log) for own in (a, b)]
+    largest = lax.stop_gradient(jnp.nan_to_num(jnp.maximum(*logs), neginf=0))
+    total = Offset.of(a.sign * jnp.exp(logs[0] - largest) + b.sign * jnp.exp(logs[1] - largest))
+    return Offset(a.base + b.base, total.sign, total.log + largest)
+
+
+def whole(offset: Offset, value: Any) -> Offset:
+    """With the value as its base, where it says nothing."""
+    return offset._replace(base=jnp.where(offset.sign == 0, value, offset.base))
 
 
 class _Limit(NamedTuple):
