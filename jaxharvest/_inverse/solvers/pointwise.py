@@ -14,7 +14,7 @@ from ..execution.matrices import precise
 from ..execution.pieces import rearrangement
 from ..execution.rounding import exact, snapped
 from ..execution.run import Binding, Run, place
-from ..facts.bounds import may_be_singular
+from ..facts.bounds import hull, may_be_singular
 from ..facts.constants import fixed
 from ..graph.graph import Op, Var, is_float, memoised
 from ..graph.links import ids
@@ -88,7 +88,7 @@ class Pointwise(SpanSolver):
         def guarded(way: Callable[[Run], None], run: Run) -> None:
             way(run)
             y, values = self.pairing.to_x(precise(run.read(span.y))), span.values(run)
-            for x in (np.nan, np.inf, -np.inf):
+            for x in (np.nan, *(end for end in hull(span.x) if np.isinf(end))):
                 level = self.f(jnp.full_like(y, x), lax.stop_gradient(values))
                 gap = snapped(y - exact(jnp.where(jnp.isfinite(level), level, 0)))
                 failure = f"Several inputs give the same result at {span.last}."
@@ -167,7 +167,9 @@ def _operands(var: Var) -> list[Var]:
 
 
 def _may_be_undefined(var: Var) -> bool:
-    is_singular = var.producer is not None and may_be_singular(var.producer)
+    """On a whole stretch, as a logarithm is. A quotient fails only at single points."""
+    op = var.producer
+    is_singular = op is not None and op.name != "div" and may_be_singular(op)
     return is_singular or any(own.facts[_may_be_undefined] for own in _operands(var))
 
 
