@@ -98,6 +98,12 @@ VALUES = {
         lambda y: N(np.log2(y)) - log(y * log(2)),
         [1e-9, 3.0],
     ),
+    "log1p of exp": (lambda k: jnp.log1p(jnp.exp(50 * normal(k))), lambda y: N(y, 0, 50), [95.0]),
+    "Weibull by its CDF": (
+        lambda k: jnp.log(1 / uniform(k)) ** 0.75,
+        lambda y: stats.weibull_min.logpdf(y, 4 / 3),
+        [1e-30, 0.3, 50.0],
+    ),
     "a square": (
         lambda k: jnp.log(normal(k) ** 2),
         lambda y: y / 2 + N(np.exp(y / 2)),

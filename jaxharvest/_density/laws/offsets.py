@@ -4,6 +4,7 @@ In floats that number is 1, and its distance from 1 is lost. But the distance is
 needs at the end of a support. So it travels beside the number, as a logarithm.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ class Offset(NamedTuple):
 NOTHING = Offset(0.0, 0.0, 0.0)
 
 
-def quiet_exp(x: Any) -> Any:
-    """`exp`, with a slope of 0 where it overflows. An infinite one would spread NaN."""
+def quiet_exp(x: Any, exp: Callable[[Any], Any] = jnp.exp) -> Any:
+    """`exp` or `expm1`, with a slope of 0 where it overflows. An infinite one would spread NaN."""
     is_far = x > jnp.log(jnp.finfo(x.dtype).max)
-    return jnp.where(is_far, jnp.inf, jnp.exp(jnp.where(is_far, 0, x)))
+    return jnp.where(is_far, jnp.inf, exp(jnp.where(is_far, 0, x)))

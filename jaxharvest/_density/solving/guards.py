@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ... import _jax
@@ -20,6 +21,11 @@ Rewrite = Callable[..., Sequence[Any]]
 _COPIES = ("copy", "convert_element_type")
 _LINEAR = {*_COPIES, "add", "sub", "neg", "mul", "div"}
 _MONOTONE = {"exp", "expm1", "log", "log1p", "logistic", "sqrt", "pow", "max", "min"}
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_COPIES, np.positive),
+    **dict(add=np.add, sub=np.subtract, neg=np.negative, mul=np.multiply, div=np.divide),
+    **dict(exp=np.exp, log=np.log, log1p=np.log1p, logistic=lambda x: 1 / (1 + np.exp(-x))),
+}
 
 
 def idle_test(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
@@ -27,8 +33,8 @@ def idle_test(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
     name, out = eqn.primitive.name, eqn.outvars[0].aval
     if name not in ("lt", "gt") or (limit := constant_of(known, eqn.invars[1])) is None:
         return None
-    end = _bounds(known, eqn.invars[0])[name == "gt"]
-    if end is None or (limit < end if name == "gt" else limit > end):
+    end = bounds_of(known, eqn.invars[0])[name == "gt"]
+    if np.isinf(end) or (limit < end if name == "gt" else limit > end):
         return None
     return lambda: [jnp.zeros(out.shape, bool)], []
 
@@ -56,21 +62,36 @@ def _clipped(known: Knowledge, eqn: Any, on_trust: bool = False) -> int | None:
     for i, (var, other) in enumerate([eqn.invars, eqn.invars[::-1]]):
         if var.aval.shape == out.aval.shape and (limit := constant_of(known, other)) is not None:
             depth, most = (1 - limit, info.eps) if is_min else (limit, info.tiny)
-            if depth <= most and (depth > 0 if on_trust else _bounds(known, var)[is_min] == is_min):
+            if depth <= most and (depth > 0 if on_trust else _is_inside(known, var, is_min)):
                 return i
     return None
 
 
-def _bounds(known: Knowledge, var: Var) -> tuple[Any, Any]:
-    if known.knows(var):
-        return None, None
+def _is_inside(known: Knowledge, var: Var, is_upper: bool) -> bool:
+    low, high = bounds_of(known, var)
+    return high <= 1 if is_upper else low >= 0
+
+
+def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]:
+    """Constant bounds on an unknown variable, from its draw and the steps since."""
+    if known.knows(var) or not depth:
+        return -np.inf, np.inf
     if draw := draw_of(eqn := known.producers[var]):
-        return draw.bounds
-    if eqn.primitive.name in _COPIES and is_inexact(var):
-        return _bounds(known, eqn.invars[0])
+        low, high = draw.bounds
+        return -np.inf if low is None else low, np.inf if high is None else high
     if (i := _clipped(known, eqn)) is not None:
-        return _bounds(known, eqn.invars[i])
-    return {"logistic": (0, 1), "exp": (0, None)}.get(eqn.primitive.name, (None, None))
+        return bounds_of(known, eqn.invars[i], depth - 1)
+    f, constants = _ON_NUMBERS.get(eqn.primitive.name), [constant_of(known, v) for v in eqn.invars]
+    is_real = jnp.issubdtype(var.aval.dtype, jnp.floating)
+    if not (f and is_real and constants.count(None) == 1):
+        return -np.inf, np.inf
+    ends = np.array(bounds_of(known, eqn.invars[i := constants.index(None)], depth - 1), float)
+    with np.errstate(all="ignore"):
+        results = f(*constants[:i], ends, *constants[i + 1 :])
+    has_pole = f is np.divide and i == 1 and ends[0] < 0 <= ends[1]
+    return (
+        (-np.inf, np.inf) if has_pole or np.isnan(results).any() else (min(results), max(results))
+    )
 
 
 def _ends(known: Knowledge, clip: Any, i: int) -> list[Any] | None:

@@ -22,6 +22,7 @@ from ..laws.law import Measure, precise
 from ..laws.offsets import Offset, quiet_exp
 from . import tails
 from .choosers import constant_of, draw_behind, is_bit
+from .guards import bounds_of
 from .knowledge import Knowledge, Var, evaluated, is_inexact
 from .named import last_step
 from .observations import Observation
@@ -187,7 +188,7 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
             near = None
         seen = seen.but(value=jnp.where(near[0], f.point[1], y)) if near else seen
         seen = _within(seen, f.image, f.point[1])
-    x = quiet_exp(y) if name == "log" else f.inverse(seen.value)
+    x = quiet_exp(y, f.inverse) if name in ("log", "log1p") else f.inverse(seen.value)
     x = jnp.where(*near, x) if near else x
     log_slope = f.log_slope and f.log_slope(x, seen.value)
     earlier = _through(seen, x, log_slope, _eps(eqn))
@@ -229,10 +230,11 @@ def _root(seen: Observation, power: Any, eps: float) -> Observation:
 
 
 def _power(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
-    """That of a draw which is never negative. The planner takes any other."""
-    draw = None if i else draw_of(known.producers[eqn.invars[0]])
-    low = draw.bounds[0] if draw and draw.law.measure is Measure.VOLUME else None
-    if low is None or low < 0:
+    """That of a continuous value which is never negative. The planner takes any other."""
+    draw = None if i else _draw_at_end(known, eqn.invars[0])
+    if not (
+        draw and draw.law.measure is Measure.VOLUME and bounds_of(known, eqn.invars[0])[0] >= 0
+    ):
         return None
     power = _other(known, eqn, 0).astype(seen.value.dtype)
     known.terms.append(jnp.where((power == 0).any(), jnp.nan, 0))
