@@ -322,3 +322,9 @@ def test_a_point_mass_that_shows_only_when_the_program_runs():
     assert "makes a point mass" in error.get()
     with refused("point mass"):
         jh.log_prob(lambda k: jnp.minimum(2 * uniform(k), 1.0))(0.25)
+
+
+@pytest.mark.slow
+def test_a_divisor_that_ends_at_minus_zero_hides_no_point_mass():
+    with refused("point mass"):
+        jh.log_prob(lambda k: jnp.minimum(1 / -jnp.log(uniform(k)), 1.0))(0.5)

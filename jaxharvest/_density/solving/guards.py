@@ -86,6 +86,7 @@ def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]
     if not (f and is_real and constants.count(None) == 1):
         return -np.inf, np.inf
     ends = np.array(bounds_of(known, eqn.invars[i := constants.index(None)], depth - 1), float)
+    ends += 0.0  # A lower end of -0.0 would give a quotient the wrong sign.
     with np.errstate(all="ignore"):
         results = f(*constants[:i], ends, *constants[i + 1 :])
     has_pole = f is np.divide and i == 1 and ends[0] < 0 <= ends[1]
