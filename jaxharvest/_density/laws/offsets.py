@@ -21,11 +21,11 @@ class Offset(NamedTuple):
     log: Any
 
     @classmethod
-    def of(cls, x: Any, base: Any = 0.0) -> "Offset":
-        """`base + x`, without the rounding of that sum."""
+    def of(cls, x: Any) -> "Offset":
+        """A plain number, with a base of 0."""
         says = jnp.isfinite(x) & (x != 0)
         sign = jnp.where(says, jnp.sign(lax.stop_gradient(x)), 0)
-        return cls(base, sign, jnp.log(jnp.abs(jnp.where(says, x, 1))))
+        return cls(0.0, sign, jnp.log(jnp.abs(jnp.where(says, x, 1))))
 
     def is_at(self, base: Any) -> Any:
         return (self.base == base) & (self.sign != 0)

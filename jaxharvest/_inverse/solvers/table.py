@@ -16,12 +16,22 @@ from . import (
     triangular,
 )
 
-_MODULES = (ratio, piecewise, splines, circular, monotone, tied, sweeps, branches, triangular)
+_MODULES = (
+    ratio,
+    piecewise,
+    splines,
+    circular,
+    monotone,
+    tied,
+    sweeps,
+    branches,
+    triangular,
+    contraction,
+)
 SOLVERS = (
     wraps.retried,
     loops.solver,
     *(module.solver for module in _MODULES),
-    contraction.solver,
     sweeps.with_solved_masks,
     bijective.solver,
 )
