@@ -58,11 +58,9 @@ def indexed_scans(count=2_000, grad=False):
         ("select elements", lambda rows: (rows, rows % 8)),
         ("edit rows", lambda rows: rows, True),
     ):
-        # Sorting and searching add a log. For a gradient, XLA copies the elements at each step.
-        limit = None if grad and case == "select elements" else 15
         large, small = (long_scan(n, *how, grad=grad) for n in (10 * count, count))
         case = f"{'gradient' if grad else 'run'}: {case} of a scan, {10 * count:,} over {count:,}"
-        yield compare(case, large, small, rounds=5, limit=limit)
+        yield compare(case, large, small, rounds=5, limit=15)  # Sorting and searching add a log.
 
 
 def nested_whiles(depth, x):

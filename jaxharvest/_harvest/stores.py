@@ -12,7 +12,7 @@ from jax import lax
 
 from .. import _jax
 from .._base import pytree
-from .._interpreter import Lane, any_sharding, as_index, is_inexact, reshard, spec_of
+from .._interpreter import Lane, any_sharding, as_index, is_inexact, reshard, spec_of, staged_in
 from .._jax import Aval
 from .._runtime import Layout, strong
 from .indices.address import Address, Block, clip, every, is_known
@@ -124,7 +124,8 @@ class WindowStore:
         flat = dataclasses.replace(view, addresses=[a.flattened() for a in view.addresses])
         window = WindowStore(self.address.flattened(), self.origin)
         operands = window, flat, leaves, pred, [as_index(step) for step in steps]
-        return self.address.lookup.visit(position, _write_some, operands, list(cell))
+        is_pure = all(_jax.is_pure(f.program.jaxpr) for f in staged_in(view))
+        return self.address.lookup.visit(position, _write_some, operands, list(cell), is_pure)
 
     def _write(
         self,
@@ -164,8 +165,23 @@ class WindowStore:
             nowhere = np.iinfo(np.int32).max - np.arange(entries.size, dtype=np.int32)
             at = (*place, jnp.where(hit, entries, nowhere.reshape(entries.shape)))
             pairs = zip(cell, new, strict=True)
-            return [old.at[at].set(x, mode="drop", unique_indices=True) for old, x in pairs]
+            return [_fill(old, at, x) for old, x in pairs]
         return [put(old, place, x, hit) for old, x in zip(cell, new, strict=True)]
+
+
+@jax.custom_jvp
+def _fill(cell: Any, at: Any, new: Any) -> Any:
+    """Writes to places that have not been written to."""
+    return cell.at[at].set(new, mode="drop", unique_indices=True)
+
+
+@_fill.defjvp
+def _fill_jvp(primals: Any, tangents: Any) -> Any:
+    """Adds to tangents that are zero. To transpose a `set`, XLA copies the whole cell."""
+    (cell, at, new), (old, _, tangent) = primals, tangents
+    if is_inexact(cell):
+        old = old.at[at].add(tangent, mode="drop", unique_indices=True)
+    return _fill(cell, at, new), old
 
 
 def _write_some(operands: Any, cell: Any, entries: Any) -> Any:

@@ -76,6 +76,18 @@ def test_derivatives_through_a_long_index_array(traced, crowd):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("crowd", [0, 250])
+def test_second_derivatives_of_many_traced_elements(crowd):
+    index, xs = (np.where(np.arange(300) < crowd, N - 1, ROWS % N), COLUMNS), normal(N, 3)
+
+    def twice(pick):
+        return jax.jvp(jax.grad(lambda xs: jnp.sin(pick(xs)).sum()), (xs,), (xs,))
+
+    got = jax.jit(lambda at: twice(lambda xs: jh.reap(scanned, select=at)(xs)["h"]))(jh.at[index])
+    same(got, twice(lambda xs: xs[index]), 1e-4)
+
+
+@pytest.mark.slow
 def test_the_gradient_of_many_traced_rows():
     loss = lambda at, xs: jh.reap(scanned, select=at)(xs)["h"].sum()  # noqa: E731
     same(jax.jit(jax.grad(loss, 1))(jh.at[ROWS], jnp.ones(N)), np.bincount(ROWS % N, minlength=N))

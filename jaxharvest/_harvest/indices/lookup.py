@@ -48,10 +48,13 @@ class Lookup:
         padded = xp.concatenate([order, np.full(width, len(rows), np.int32)])
         return cls(rows[order], padded, axis, width, most and -(-most // width))
 
-    def visit(self, position: Any, visitor: Visitor, operands: Any, carry: Any) -> Any:
+    def visit(
+        self, position: Any, visitor: Visitor, operands: Any, carry: Any, only_fills: bool = False
+    ) -> Any:
+        """A visitor that `only_fills` has no effect, and its derivative does not read the carry."""
         row = as_index(position[self.axis])
         if self.groups is None:
-            return _visit_own(visitor, self, row, operands, carry)
+            return _visit_own(visitor, only_fills, self, row, operands, carry)
         return self._visit(self._search(row, "left"), self.groups, visitor, operands, carry)
 
     def _search(self, row: Any, side: str) -> Any:
@@ -77,13 +80,15 @@ def most_alike(rows: Any) -> int | None:
     return None if isinstance(rows, jax.Array) else int(np.unique_counts(rows).counts.max())
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _visit_own(visitor: Visitor, lookup: Lookup, row: Any, operands: Any, carry: Any) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _visit_own(
+    visitor: Visitor, only_fills: bool, lookup: Lookup, row: Any, operands: Any, carry: Any
+) -> Any:
     return lookup._visit(*lookup._groups_of(row), visitor, operands, carry)
 
 
 @_visit_own.defjvp
-def _visit_enough(visitor: Visitor, primals: Any, tangents: Any) -> Any:
+def _visit_enough(visitor: Visitor, only_fills: bool, primals: Any, tangents: Any) -> Any:
     """JAX has no reverse derivative of a loop of unknown length, so this picks among fixed ones."""
     lookup, row = primals[:2]
     start, groups = lookup._groups_of(row)
@@ -94,4 +99,6 @@ def _visit_enough(visitor: Visitor, primals: Any, tangents: Any) -> Any:
     loops = [jax.checkpoint(visit, prevent_cse=False) for visit in visits]
     pick = functools.partial(lax.switch, (groups > np.array(lengths)).sum(), loops)
     with _jax.marked(_jax.OUR_COND):
-        return jax.jvp(jax.checkpoint(pick, prevent_cse=False), primals[2:], tangents[2:])
+        out, slopes = jax.jvp(jax.checkpoint(pick, prevent_cse=False), primals[2:], tangents[2:])
+    # Inside a `switch`, XLA copies the carry at each step.
+    return (_visit_own(visitor, only_fills, *primals) if only_fills else out), slopes
