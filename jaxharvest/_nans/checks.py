@@ -175,6 +175,28 @@ def _sources(function: Any, name: str) -> Iterator[tuple[Any, Any]]:
                 yield node, node.test
 
 
+def _key(node: Any) -> str | None:
+    """The key of `name["key"]`."""
+    is_item = isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)
+    key = node.slice.value if is_item and isinstance(node.slice, ast.Constant) else None
+    return key if isinstance(key, str) else None
+
+
+def _for_key(statement: Any, source: Any, key: str | None) -> Any:
+    """The part of a dict's source that gives the item with this key, or None if none does."""
+    if key is None:
+        return source
+    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+    if len(targets) == 1 and (written := _key(targets[0])) is not None:
+        return source if written == key else None
+    if isinstance(source, ast.Dict) and all(isinstance(k, ast.Constant) for k in source.keys):
+        pairs = zip(source.keys, source.values, strict=True)
+        return {getattr(k, "value", None): part for k, part in pairs}.get(key)
+    if isinstance(source, ast.Call) and getattr(source.func, "id", "") == "dict":
+        return next((k.value for k in source.keywords if k.arg == key), source)
+    return source
+
+
 def _accumulates(statement: Any) -> bool:
     """Whether earlier runs of it count too, as those of `if b: a.append(i)` do."""
     if isinstance(statement, ast.If):
@@ -209,7 +231,7 @@ class _RaisingFrame:
         self.code = entry.tb_frame.f_code
         self.parameters: set[str] = set()
         self.is_guarded: bool = bool(callee and callee.is_guarded)
-        self._followed: set[str] = set()
+        self._followed: set[tuple[str, str | None]] = set()
         self._events = []  # Each with the offset of the instruction that caused it, and its depth.
         for event in tape.events:
             codes, offsets = event.stack
@@ -268,12 +290,14 @@ class _RaisingFrame:
         floats = (self._tape.behind(x) for x in leaves if isinstance(x, float))
         if arrays := [*arrays, *filter(None, floats)]:
             self._check.add([var for var in arrays if var and var not in seen])
-        elif name and name not in self._followed:
-            self._followed.add(name)
+        elif name and (name, key := _key(reference)) not in self._followed:
+            self._followed.add((name, key))
             if name in self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]:
                 self.parameters.add(name)
             for statement, source in _sources(self._function, name):
-                self.follow(source, _start(statement), _accumulates(statement))
+                if (part := _for_key(statement, source, key)) is not None:
+                    start = _start(statement if part is source else part)
+                    self.follow(part, start, _accumulates(statement))
 
     def _value(self, node: Any) -> Any:
         """The value of a reference, or the array that it is part of, without running user code."""

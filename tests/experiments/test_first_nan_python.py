@@ -281,3 +281,28 @@ def test_a_numpy_argument_with_a_nan_keeps_its_digits():
 def test_it_survives_cloudpickle():
     hunt = cloudpickle.loads(cloudpickle.dumps(jh.first_nan(lambda x: root(x))))
     assert hunt(BAD).primitive == "sqrt"
+
+
+def written_out(x, key):
+    logs = {"aux": float(jnp.log(x).sum()), "n": int(x.size + x.sum())}
+    if key == "n" and logs["n"] < 9:
+        raise RuntimeError("too few")
+    if not logs["aux"] < 9:
+        raise RuntimeError("too large")
+
+
+def filled_in(x, key):
+    logs = {}
+    logs["aux"] = float(jnp.log(x).sum())
+    logs["n"] = int(x.size + x.sum())
+    if key == "n" and logs["n"] < 9:
+        raise RuntimeError("too few")
+    if not logs["aux"] < 9:
+        raise RuntimeError("too large")
+
+
+@pytest.mark.parametrize("f", [written_out, filled_in])
+def test_a_check_of_one_item_of_a_dict_blames_no_other(f):
+    assert jh.first_nan(f)(BAD, "aux").primitive == "log"
+    with pytest.raises(RuntimeError, match="too few"):
+        jh.first_nan(f)(BAD, "n")
