@@ -148,7 +148,7 @@ def _undone(part: Any, y: Any) -> tuple[Any, Any, Any]:
     """The inverse, the log-determinant if it comes for free, and which events are invalid."""
     if isinstance(part, NumPyroTransform):
         x, log_det, ok = part.bijection.solve(y)
-        return x, -log_det, ~jnp.asarray(ok)
+        return x, -log_det, ~(ok | jnp.isnan(log_det))
     if isinstance(part.inv, NumPyroTransform):
         x, log_det = part.inv.bijection.measure(y)
         return x, None, log_det == -jnp.inf

@@ -14,7 +14,7 @@ import numpy as np
 from .._base import UsageError, checked_function, like, transformation, usual_promotion
 from .._interpreter import explicit_mesh, holds_wide, on_mesh, widened
 from .arguments import DtypeError, LayoutError, as_pairs, bare, from_pairs, over_events, with_arrays
-from .execute import Outcome, backwards, forwards, mode_of, unguarded
+from .execute import Outcome, backwards, forwards, mode_of, unguarded, with_nan_parameters
 from .execution.eager import reusing_loops
 from .execution.run import conform
 from .graph.graph import is_complex, is_float
@@ -110,7 +110,8 @@ def call_and_ldj(
             traced = trace(f, jax.tree.map(jax.typeof, args), kwargs, has_aux)
 
             def measure(problem: Problem, xs: Sequence[Any]) -> Outcome:
-                return forwards(problem, mode_of(problem, parsed, True), xs)
+                mode = mode_of(problem, parsed, True)
+                return with_nan_parameters(problem, mode, forwards(problem, mode, xs))
 
             xs = list(map(as_pairs, jax.tree.leaves(args)))
             outs, ldj, _ = _executed(traced, parsed, measure, xs)
@@ -311,7 +312,8 @@ def _fits(y: Any, aval: Any) -> bool:
 
 
 def _solved(problem: Problem, options: InverseOptions, log_det: bool, ys: Sequence[Any]) -> Outcome:
-    return backwards(problem, mode_of(problem, options, log_det), ys)
+    mode = mode_of(problem, options, log_det)
+    return with_nan_parameters(problem, mode, backwards(problem, mode, ys))
 
 
 def _invertibly(

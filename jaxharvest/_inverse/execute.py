@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from .. import _jax
 from .._base import NonInvertibleError
@@ -92,6 +94,30 @@ def _guarded(way: Any, problem: Problem, mode: Mode, values: Sequence[Any], safe
     smooth = functools.reduce(jnp.logical_and, finite, trial.ok)
     outcome = way(problem, mode, _chosen(smooth, values, lax.stop_gradient(safe())))
     return jax.tree.map(functools.partial(jnp.where, smooth), outcome, trial)
+
+
+def with_nan_parameters(problem: Problem, mode: Mode, outcome: Outcome) -> Outcome:
+    """Where a parameter is NaN, a failed guard does not show that the density is zero."""
+    if not (mode.mends and mode.log_det) or outcome.ok is True:
+        return outcome
+    with jax.ensure_compile_time_eval():  # Or XLA would fold the weights, slowly.
+        unsure = ~_all([~jnp.isnan(x) for x in _parameters(problem.traced.jaxpr) if is_float(x)])
+    if not isinstance(unsure, jax.core.Tracer) and not unsure:
+        return outcome
+    spoil = functools.partial(jnp.where, unsure & ~outcome.ok, jnp.nan)
+    return outcome._replace(log_det=jax.tree.map(spoil, outcome.log_det))
+
+
+def _parameters(jaxpr: Jaxpr) -> list[Any]:
+    """The arrays that it closes over, and any NaN among the numbers that it computes with."""
+    jaxpr, found = _jax.parts(jaxpr)
+    found = list(found)
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("add", "sub", "mul", "div"):
+            numbers = (np.asarray(x.val) for x in eqn.invars if type(x) is Literal)
+            found += [x for x in numbers if (x != x).any()]
+        found += [x for body in inner_jaxprs(eqn) for x in _parameters(body)]
+    return found
 
 
 def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:

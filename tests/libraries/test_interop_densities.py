@@ -38,6 +38,22 @@ Y = np.float32([-1, 2])
 
 # Invalid values
 
+
+@jitted_or_not
+@pytest.mark.parametrize("scale", [float("nan"), np.float32("nan"), jnp.array(np.nan)])
+def test_a_parameter_that_is_nan_gives_nan_and_not_a_density_of_zero(scale, wrap):
+    def densities(scale):
+        f = lambda x: scale * jnp.exp(x)  # noqa: E731
+        return [
+            dist.TransformedDistribution(dist.Normal(), numpyro_transform(f, 0.0)).log_prob(Y),
+            distrax.Transformed(distrax.Normal(0.0, 1.0), distrax_bijector(f, 0.0)).log_prob(Y),
+            jh.inverse_and_ildj(f, on_invalid="-inf", event_ndims=0)(Y)[1],
+        ]
+
+    assert np.isnan(wrap(densities)(scale)).all()
+    assert [float(x[0]) for x in wrap(densities)(2.0)] == [-np.inf] * 3
+
+
 INVERSES = {
     "numpyro": lambda f: numpyro_transform(f, 0.0).inv,
     "distrax": lambda f: distrax_bijector(f, 0.0).inverse,
