@@ -8,7 +8,7 @@ import jax
 
 from .._base import BatchError, UsageError, caller, partition
 from .._harvest import Fusion, Index, Ledger, Options, ends_in_jit
-from .._runtime import Name
+from .._runtime import Name, Rounding
 
 END = object()
 
@@ -60,12 +60,25 @@ class BatchReaper:
         ledger = Ledger(self.options)
         may_stop = not self._needs_result and ends_in_jit(self._f)
         out = ledger.run(lambda: self._f(batch), batch, may_stop)
+        _check_digits(ledger)
         settings = {
             name: (record.site.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()
             if record.reaper is not None
         }
         return out, ledger.reaped(), settings
+
+
+def _check_digits(ledger: Ledger) -> None:
+    reaped = (record for record in ledger.records.values() if record.reaper is not None)
+    for sown in (use.info.sown for record in reaped for use in record.site.uses):
+        if sown.rounding >= Rounding.KEPT_BESIDE:
+            raise BatchError(
+                f"{sown}: its value is a float of Python or NumPy that loses too much in JAX's 32 "
+                "bits, so other numbers would be kept. Set `jax_enable_x64`, sow a value that 32 "
+                "bits can hold, such as a difference, or leave the site out. To round it anyway, "
+                "make it a JAX array."
+            )
 
 
 def wait_for(out: Any) -> None:

@@ -103,14 +103,14 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     is_converted = any(kept) or mode == "cond_clobber"
     editable = level >= Level.EDIT
     is_hosts = editable and (any(kept) or any(map(shadow_of, leaves)))
-    rounding = _rounding(leaves) if is_hosts else Rounding.NONE
+    rounding = _rounding(leaves) if is_hosts or any(kept) else Rounding.NONE
     if level == Level.PROBE and rounding is not Rounding.LOST:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     frozen = editable and any(kept) and freezes(tag, name)
     # Only a plant of a value gets past such a site. If it acts at once, we see whether it has.
     is_replaced = rounding is Rounding.LOST and is_handled_at_once()
     hiding = b""
-    if rounding >= Rounding.KEPT_BESIDE and not (frozen and all(kept)):
+    if editable and rounding >= Rounding.KEPT_BESIDE and not (frozen and all(kept)):
         beside = (x for x, k in zip(leaves, kept, strict=True) if not (k and is_replaced))
         hiding = b"".join(hiding_digits(host_value(x)) for x in beside)
     flags: Any = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))

@@ -79,3 +79,14 @@ def test_a_home_folder_that_does_not_exist(tmp_path, monkeypatch):
     with refused("'~activations/run'", "`~/`"):
         jh.collect(unrolled, BATCHES, "~activations/run")
     assert not list(tmp_path.iterdir())
+
+
+def test_timestamps_are_not_stored_rounded(tmp_path):
+    f = lambda t: jh.sow(t, "t")  # noqa: E731
+    times = np.array([1.7e9 + 1, 1.7e9 + 2])
+    with refused("'t'", "loses too much in JAX's 32 bits"):
+        jh.collect(f, [times - 1.7e9, times], tmp_path)
+    with refused("'t'", "loses too much in JAX's 32 bits"):
+        jh.accumulate(f, [times], {"last": jh.stats.maximum("t", axes=0)})
+    with pytest.warns(UserWarning, match="finish"):
+        same([batch["t"] for batch in jh.load(tmp_path)], [np.float32([1, 2])])
