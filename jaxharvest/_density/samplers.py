@@ -165,7 +165,7 @@ def _choice(call: SamplerCall) -> Any:
         return result
     if not call["replace"]:
         flat = result.reshape(*table.shape[:axis], -1, *table.shape[axis + 1 :])
-        logits = [] if p is None else [jnp.where(p == 0, -np.inf, jnp.log(p + (p == 0)))]
+        logits = [] if p is None else [discrete.log_weight(p)]
         return _rows(call, flat, table, axis, *logits).reshape(result.shape)
     index = call.result(a=count, axis=0)
     if p is None:

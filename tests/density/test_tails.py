@@ -12,7 +12,7 @@ from jacobians import table
 from jax import lax, nn, random
 from jax.experimental import checkify
 from jax.random import bernoulli, beta, binomial, fold_in, geometric, normal, poisson, uniform
-from jax.scipy.special import logit, ndtr, ndtri
+from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
 from scipy import special, stats
 
 import jaxharvest as jh
@@ -48,6 +48,26 @@ def laplace_by_cases(k):
 
 def logistic(k):
     return jnp.log((u := uniform(k)) / (1 - u))
+
+
+def odds(p):
+    return p / (1 - p)
+
+
+def of_log_gamma(y):
+    return stats.loggamma.logpdf(y, 1.3)
+
+
+def gamma(k):
+    return random.gamma(k, 1.3)
+
+
+def log_half_cauchy(y):
+    return log(2 / np.pi) - np.logaddexp(y, -y)
+
+
+def either(k, first, second, shape=()):
+    return jnp.where(bernoulli(k, 0.5, shape), first(fold_in(k, 1)), second(fold_in(k, 2)))
 
 
 FAR = [-200.0, -30.0, -0.2, 3.0, 17.0, 200.0]
@@ -87,6 +107,71 @@ VALUES = {
         lambda k: (1 + lax.erf(normal(k))) / 2,
         lambda y: N(x := special.ndtri(y) / 2**0.5) + x**2 + log(np.pi) / 2,
         [1e-12, 0.01, 0.6],
+    ),
+    "odds": (
+        lambda k: odds(uniform(k)) ** 0.5,
+        lambda y: log(2 * y) - 2 * np.logaddexp(0, 2 * log(y)),
+        [1e-30, 0.3, 2.0, 1e30],
+    ),
+    "Kumaraswamy": (
+        lambda k: (1 - (1 - uniform(k)) ** (1 / 3)) ** 0.5,
+        lambda y: log(6 * y) + 2 * np.log1p(-(y**2)),
+        [1e-30, 1e-4, 0.5],
+    ),
+    "half Cauchy": (lambda k: jnp.log(abs(2 * random.cauchy(k)) / 2), log_half_cauchy, FAR),
+    "by its tangent": (lambda k: jnp.log(jnp.tan(np.pi / 2 * uniform(k))), log_half_cauchy, FAR),
+    "arcsinh": (
+        lambda k: jnp.arcsinh(random.cauchy(k)),
+        log_half_cauchy,
+        FAR,
+    ),
+    "Pareto": (lambda k: jnp.log(random.pareto(k, 2.0)), lambda y: log(2) - 2 * y, [0.1, 200.0]),
+    "F": (
+        lambda k: jnp.log(random.f(k, 3.0, 3.0)),
+        of_logit(1.5, 1.5),
+        FAR,
+    ),
+    "a triangle": (
+        lambda k: logit(random.triangular(k, 0.0, 0.5, 1.0)),
+        lambda y: log(4) + log_expit(y) + log_expit(-y) + log_expit(-abs(y)),
+        FAR,
+    ),
+    "a cube": (lambda k: jnp.log(gamma(k) ** 3), lambda y: of_log_gamma(y / 3) - log(3), FAR[:-1]),
+    "Nakagami": (
+        lambda k: jnp.sqrt(gamma(k)),
+        lambda y: of_log_gamma(2 * log(y)) + log(2 / y),
+        [1e-30, 0.3, 5.0],
+    ),
+    "the inverse of softplus": (
+        lambda k: jnp.log(jnp.expm1(gamma(k))),
+        lambda y: of_log_gamma(x := log(np.logaddexp(0, y))) - x + log_expit(y),
+        FAR,
+    ),
+    "softplus": (
+        lambda k: jnp.log(nn.softplus(50 * normal(k))),
+        lambda y: N(x := log(np.expm1(np.exp(y))), 0, 50) + y - log_expit(x),
+        FAR[:-2],
+    ),
+    "elu": (
+        lambda k: nn.elu(10 * normal(k)) + 1,
+        lambda y: N(log(y), 0, 10) - log(y) if y < 1 else N(y - 1, 0, 10),
+        [1e-30, 1e-8, 0.5, 3.0],
+    ),
+    "log_ndtr": (lambda k: log_ndtr(normal(k)), lambda y: y, [-200.0, -3.0, -0.01]),
+    "in a loop": (
+        lambda k: logit(lax.map(lambda k: beta(k, 1.3, 2.0), random.split(k, 1)))[0],
+        of_logit(1.3, 2),
+        FAR,
+    ),
+    "in a mixture of each element": (
+        lambda k: logit(either(k, *[lambda k: beta(k, 1.3, 2.0, (2,))] * 2, (2,)))[0],
+        of_logit(1.3, 2),
+        FAR,
+    ),
+    "a mixture of inverse CDFs": (
+        lambda k: either(k, lambda k: -jnp.log1p(-uniform(k)), lambda k: -jnp.log(uniform(k)) / 2),
+        lambda y: np.logaddexp(-y, log(2) - 2 * y) - log(2),
+        [0.1, 30.0, 200.0],
     ),
     "a root": (
         lambda k: random.exponential(k) ** (1 / 30),
@@ -137,6 +222,23 @@ def binomial_of(log_p):
 
 def cloglog(k, a):
     return bernoulli(k, 1 - jnp.exp(-jnp.exp(a)))
+
+
+def middle(a):
+    return nn.softmax(a * jnp.array([1.0, 0.0, 1.0]))
+
+
+def of_middle(a):
+    return -np.logaddexp(0, a + log(2))
+
+
+def of_ordinal(a):
+    return log_expit(a) + log_expit(-a - 1) + log(np.e - 1)
+
+
+def with_its_logit(use):
+    """A beta draw that only its logit shows, and another draw that depends on it."""
+    return lambda k: (logit(u := beta(fold_in(k, 0), 1.3, 2.0)), use(fold_in(k, 1), u))
 
 
 LOGITS = [-120.0, -20.0, -0.5, 2.0, 6.0, 20.0, 120.0]
@@ -201,6 +303,90 @@ LINKS = {
         lambda a: log(-np.expm1(log_expit(a) - log_expit(a + 1))),
         LOGITS[1:],
     ),
+    "a power": (
+        lambda k, a: bernoulli(k, 1 - (1 - nn.sigmoid(a)) ** 3, (2,)),
+        [False, True],
+        lambda a: 3 * log_expit(-a) + log(-np.expm1(3 * log_expit(-a))),
+        LOGITS,
+    ),
+    "the logarithm of a softmax": (
+        lambda k, a: random.categorical(k, jnp.log(middle(a))),
+        1,
+        of_middle,
+        LOGITS,
+    ),
+    "choice": (lambda k, a: random.choice(k, 3, p=middle(a)), 1, of_middle, LOGITS),
+    "without replacement": (
+        lambda k, a: random.choice(k, 3, (1,), False, middle(a)),
+        [1],
+        of_middle,
+        LOGITS,
+    ),
+    "multinomial": (lambda k, a: random.multinomial(k, 1, middle(a)), [0, 1, 0], of_middle, LOGITS),
+    "a failure of a softmax": (
+        lambda k, a: bernoulli(k, middle(-a)[1]),
+        False,
+        lambda a: log_expit(log(2) - a),
+        LOGITS,
+    ),
+    "a cumulative sum": (
+        lambda k, a: (uniform(k) < jnp.cumsum(middle(a))).argmax(),
+        1,
+        of_middle,
+        LOGITS,
+    ),
+    "NumPyro's categorical": (
+        lambda k, a: dist.Categorical(middle(a)).sample(k, (3,)),
+        [1, 1, 1],
+        lambda a: 3 * of_middle(a),
+        LOGITS,
+    ),
+    "ordinal": (
+        lambda k, a: (uniform(k) < nn.sigmoid(a + jnp.array([1.0, 0.0]))).sum(),
+        1,
+        of_ordinal,
+        LOGITS,
+    ),
+    "NumPyro's ordinal": (
+        lambda k, a: dist.OrderedLogistic(-a, jnp.array([0.0, 1.0])).sample(k),
+        1,
+        of_ordinal,
+        LOGITS,
+    ),
+    "zeros for each example": (
+        lambda k, a: jnp.where(
+            bernoulli(k, nn.sigmoid(a * jnp.ones(3))), 0, poisson(fold_in(k, 1), 2.0, (3,))
+        ),
+        [1, 1, 1],
+        lambda a: 3 * (log_expit(-a) + log(2) - 2),
+        LOGITS,
+    ),
+    "a row of a loop": (
+        lambda k, a: lax.map(
+            lambda x: bernoulli(*x), (random.split(k, 3), nn.sigmoid(a * jnp.ones(3)))
+        ),
+        [False] * 3,
+        lambda a: 3 * log_expit(-a),
+        LOGITS,
+    ),
+    "a softplus": (
+        lambda k, a: poisson(k, 3 * nn.softplus(a)),
+        2,
+        lambda a: 2 * log(rate := 3 * np.logaddexp(0, a)) - rate - log(2),
+        LOGITS,
+    ),
+    "a scale beside a sign": (
+        lambda k, a: -a * jnp.sign(u := uniform(k) - 0.5) * jnp.log1p(-2 * abs(u)),
+        60.0,
+        lambda a: stats.laplace.logpdf(60, 0, a),
+        [0.5, 20.0],
+    ),
+    "NumPyro's truncated Cauchy": (
+        lambda k, a: dist.TruncatedCauchy(a, 1.0, low=0.0).sample(k, (3,)),
+        [0.1, 5.0, 1e12],
+        lambda a: (stats.cauchy.logpdf([0.1, 5, 1e12], a) - stats.cauchy.logsf(0, a)).sum(),
+        [-3.0, 0.1, 3.0],
+    ),
     "binomial": (lambda k, a: binomial(k, 10, nn.sigmoid(a)), 9, binomial_of(log_expit), LOGITS),
     "geometric": (
         lambda k, a: geometric(k, nn.sigmoid(a)),
@@ -260,6 +446,54 @@ def test_a_parameter_that_saturates(case):
     same(slopes, [slope(oracle, a) for a in parameters], 1e-3)
 
 
+# The draw that depends on `u`, its value, and its log-density given the logit of `u`.
+READERS = {
+    "a count": (lambda k, u: binomial(k, 10, u), 9.0, binomial_of(log_expit)),
+    "a shape": (
+        lambda k, u: beta(k, u, 1 - u),
+        0.3,
+        lambda y: stats.beta.logpdf(0.3, special.expit(y), special.expit(-y)),
+    ),
+    "a location": (lambda k, u: normal(k) + jnp.log(1 - u), -9.0, lambda y: N(-9, log_expit(-y))),
+    "a loop": (
+        lambda k, u: lax.map(lambda k: bernoulli(k, u), random.split(k, 2)),
+        [False, True],
+        lambda y: log_expit(y) + log_expit(-y),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(**table(READERS))
+def test_a_later_draw_reads_the_digits_of_an_earlier_one(case):
+    use, value, given = case
+    density = jax.value_and_grad(lambda y: jh.log_prob(with_its_logit(use))((y, value)))
+    found, slopes = jax.jit(jax.vmap(density))(jnp.array(ys := [-30.0, -0.2, 3.0, 17.0, 30.0]))
+    oracle = lambda y: of_logit(1.3, 2)(y) + given(y)  # noqa: E731
+    same(found, [oracle(y) for y in ys], 2e-5)
+    same(slopes, [slope(oracle, y) for y in ys], 1e-3)
+
+
+@pytest.mark.slow
+def test_a_tangent_across_a_pole():
+    def sampler(k, width):
+        return jnp.tan(width * uniform(k))
+
+    same(jax.jit(jh.log_prob(sampler))(1.0, 1.5), -log(3))
+    error, found = jax.jit(checkify.checkify(jh.log_prob(sampler)))(1.0, 4.0)
+    assert np.isnan(found)
+    assert "passes a pole" in error.get()
+    with refused("`tan`", "pole"):
+        jh.log_prob(sampler)(1.0, 4.0)
+
+
+@pytest.mark.slow
+def test_limits_that_only_look_like_a_cumulative_sum():
+    p = jnp.array([0.1, 0.2, 0.3])
+    density = jh.log_prob(lambda k: (uniform(k) > jnp.cumsum(p) * jnp.array([5, 1, 1])).sum())
+    same(jnp.exp(jax.vmap(density)(jnp.arange(4))), [0.3, 0.2, 0.1, 0.4], 1e-5)
+
+
 @pytest.mark.slow
 def test_second_derivatives_in_a_scale():
     density = jh.log_prob(lambda k, scale: jnp.log(scale * random.gamma(k, 3.0)))
@@ -308,7 +542,7 @@ def test_outside_the_support(case):
 
 @pytest.mark.slow
 def test_what_rounding_hides_from_the_planner_is_not_called_impossible():
-    assert np.isnan(jh.log_prob(lambda k: nn.elu(10 * normal(k)) + 1)(1e-8))
+    assert np.isnan(jh.log_prob(lambda k: nn.celu(10 * normal(k)) + 1)(1e-8))
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
 from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, positive
-from .offsets import quiet_exp
+from .offsets import Offset, quiet_exp
 
 _FAR = 1e15  # Squares overflow not far beyond.
 _TINY = -40.0  # The logarithm of a value whose square, which a second derivative has, underflows.
@@ -75,8 +75,10 @@ def _power_law(logpdf: Callable[..., Any], power: Callable[..., Any]) -> Callabl
     """From the logarithm of x, a density that near 0 is proportional to `x ** power`."""
 
     def of_log(log_x: Any, *parameters: Any) -> Any:
-        near = jnp.where(log_x < _TINY, _TINY, log_x)
-        return logpdf(quiet_exp(near), *parameters) + _times(power(*parameters), log_x - near)
+        is_far = jnp.isinf(quiet_exp(log_x))
+        near = jnp.where((log_x < _TINY) | is_far, _TINY, log_x)
+        terms = logpdf(jnp.exp(near), *parameters) + _times(power(*parameters), log_x - near)
+        return jnp.where(is_far, -jnp.inf, terms)
 
     return of_log
 
@@ -117,6 +119,17 @@ def _triangular(x: Any, left: Any, mode: Any, right: Any) -> Any:
     rises = (x < mode) | (mode == right)
     height = jnp.where(rises, x - left, right - x) / jnp.where(rises, mode - left, right - mode)
     return jnp.log(2 * height / (right - left))
+
+
+def _up_the_slope(x: Any, offset: Offset, left: Any, mode: Any, right: Any) -> tuple[Any, Any]:
+    """Near an end of a triangle, the density is in proportion to the distance."""
+    excess = jnp.zeros_like(x)
+    for end, side in ((left, 1), (right, -1)):
+        is_near = offset.is_at(end) & (offset.sign == side) & (abs(x - end) < abs(mode - end) / 4)
+        half = jnp.where(is_near, abs(mode - end) / 2, 1)
+        excess += jnp.where(is_near, jnp.log(half) - offset.log_from(end), 0)
+        x = jnp.where(is_near, end + side * half, x)
+    return x, excess
 
 
 def _f(x: Any, m: Any, n: Any) -> Any:
@@ -223,8 +236,8 @@ LAWS: dict[str, Law] = {
     "laplace": Law(stats.laplace.logpdf, is_even=True),
     "logistic": Law(stats.logistic.logpdf, is_even=True),
     "gumbel": Law(lambda x: -x - quiet_exp(-x)),
-    "cauchy": Law(lambda x: -_LOG_PI - _log1p_square(x), is_even=True),
-    "t": Law(_student, ("df",), usable=positive, is_even=True),
+    "cauchy": Law(lambda x: -_LOG_PI - _log1p_square(x), is_even=True, decay=lambda: 2),
+    "t": Law(_student, ("df",), usable=positive, is_even=True, decay=lambda df: df + 1),
     "generalized_normal": Law(_generalized_normal, ("p",), usable=positive),
     "loggamma": Law(_loggamma, ("a",), usable=positive),
     "double_sided_maxwell": Law(
@@ -237,7 +250,10 @@ LAWS: dict[str, Law] = {
     "exponential": _on_half_line(stats.expon.logpdf, vanishes=None),
     "gamma": _on_half_line(_gamma, "a", _at_zero(1), lambda a: a - 1),
     "chisquare": _on_half_line(_chisquare, "df", _at_zero(2), lambda df: df / 2 - 1),
-    "f": _on_half_line(_f, "dfnum dfden", _at_zero(2), lambda m, n: m / 2 - 1),
+    "f": dataclasses.replace(
+        _on_half_line(_f, "dfnum dfden", _at_zero(2), lambda m, n: m / 2 - 1),
+        decay=lambda m, n: n / 2 + 1,
+    ),
     "maxwell": _on_half_line(_maxwell, power=lambda: 2),
     "rayleigh": _on_half_line(
         lambda x, s: jnp.log(x) - 2 * jnp.log(s) - (x / s) ** 2 / 2, "scale", power=lambda s: 1
@@ -252,7 +268,7 @@ LAWS: dict[str, Law] = {
         usable=lambda sigma: sigma != 0,
         of_log=lambda log_x, s: stats.norm.logpdf(log_x, 0, abs(s)) - log_x,
     ),
-    "pareto": Law(stats.pareto.logpdf, ("b",), (1, None), usable=positive),
+    "pareto": Law(stats.pareto.logpdf, ("b",), (1, None), usable=positive, decay=lambda b: b + 1),
     "beta": Law(
         _beta,
         ("a", "b"),
@@ -285,6 +301,7 @@ LAWS: dict[str, Law] = {
         lambda x, left, mode, right: ((x == left) | (x == right)) & (x != mode),
         _middle,
         lambda left, mode, right: (left <= mode) & (mode <= right) & (left < right),
+        inwards=_up_the_slope,
     ),
     "ball": Law(
         _ball,

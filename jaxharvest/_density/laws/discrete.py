@@ -21,6 +21,15 @@ _NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
 _counting = functools.partial(Law, measure=Measure.COUNT, whole=True)
 
 
+@jax.custom_jvp
+def log_weight(p: Any) -> Any:
+    """`log`, with no slope at 0."""
+    return jnp.log(p)
+
+
+log_weight.defjvps(lambda dot, _, p: dot * ((p != 0) / (p + (p == 0))))
+
+
 def _bernoulli(x: Any, p: Any) -> Any:
     """JAX's own has no gradient where `p` is 0 or 1."""
     p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))
@@ -208,18 +217,23 @@ def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
             n * jnp.where(n == 0, 0, lack)  # Either may be infinite.
             for n, lack in ((successes, of_success), (failures, of_failure))
         )
-        return law.log_prob(k, *own) + sum(extra)
+        return law.log_prob(k, *own) + jnp.sum(sum(extra), range(-law.event_ndims, 0))
 
     def as_before(f: Any) -> Any:
         return f and (lambda *args: f(*args[:-2]))
 
     others = {name: as_before(getattr(law, name)) for name in ("vanishes", "point", "usable")}
     names = (*law.parameters, "of_success", "of_failure")
-    return dataclasses.replace(law, log_prob=log_prob, parameters=names, **others)
+    ndims = (*law.own_ndims, *law.own_ndims[-1:] * 2)
+    return dataclasses.replace(
+        law, log_prob=log_prob, parameters=names, parameter_ndims=ndims, **others
+    )
 
 
+OF_TINY_RATE = _corrected(LAWS["poisson"], lambda k, rate: (k, 0))
 CORRECTED: dict[Law, Law] = {
     LAWS["bernoulli"]: _corrected(LAWS["bernoulli"], lambda k, p: (k, 1 - k)),
     LAWS["binomial"]: _corrected(LAWS["binomial"], lambda k, n, p: (k, jnp.floor(n) - k)),
     LAWS["geometric"]: _corrected(LAWS["geometric"], lambda k, p: (1, k - 1)),
+    LAWS["multinomial"]: _corrected(LAWS["multinomial"], lambda k, n, p: (k, 0)),
 }

@@ -41,6 +41,9 @@ class Law:
         marginal: From some indices on the first axis of an event, those elements and the
             parameters, gives the law, the value and the parameters to score. None if it cannot.
         of_log: `log_prob`, from the logarithm of a value that may have underflowed.
+        decay: From the parameters, the power of `1 / x` at which the density falls far out.
+        inwards: From a value, its offset and the parameters, gives a value further from the ends,
+            and by how much its log-density is higher.
         mirror: From the parameters, those under which `1 - x` has this law.
     """
 
@@ -57,6 +60,8 @@ class Law:
     is_even: bool = False
     marginal: Callable[..., Any] | None = None
     of_log: Callable[..., Any] | None = None
+    decay: Callable[..., Any] | None = None
+    inwards: Callable[..., Any] | None = None
     mirror: Callable[..., Any] | None = None
 
     @property
@@ -103,9 +108,14 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     """The total log-density of a value, and that value with its invalid events replaced."""
     parameters, axes = list(map(precise, parameters)), tuple(range(-law.event_ndims, 0))
     x, outside = _snapped(law, precise(seen.value), law.ends(parameters), seen.slack)
-    value, log = x, None
-    if seen.offset is not None:
-        x, log, parameters = _by_logarithm(law, x, seen.offset, parameters)
+    value, log, offset, excess = x, None, seen.offset, None
+    if offset is not None and law.decay:
+        x, offset, log_ratio = _brought_in(x, offset)
+        excess = law.decay(*parameters) * log_ratio
+    if offset is not None and law.inwards:
+        x, excess = law.inwards(x, offset, *parameters)
+    if offset is not None and law.of_log:
+        x, log, parameters = _by_logarithm(law, x, offset, parameters)
     is_table = law.measure is Measure.COUNT and not law.whole
     # A step has replaced any infinity, and a density without bounds takes what overflows after it.
     is_finite = not (law.is_bounded or seen.valid is None or seen.jacobian is None)
@@ -122,9 +132,12 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     x = x if is_table or (is_finite and seen.mask is None) else jnp.where(is_replaced, point, x)
     if law.of_log and log is not None:
         terms = law.of_log(jnp.where(is_replaced, jnp.log(point), log), *parameters)
-        x = jnp.where(is_replaced, point, value)
     else:
         terms = law.log_prob(x, *parameters)
+    if excess is not None:
+        terms -= excess
+    if offset is not None:
+        x = jnp.where(is_replaced, point, value)
     if law.is_bounded and seen.slack is not None:  # Rounding may have taken it onto a pole.
         is_nan |= (terms == jnp.inf) & jnp.broadcast_to(seen.slack > 0, x.shape).any(axes)
     if seen.jacobian is not None and law.measure is not Measure.COUNT:
@@ -132,11 +145,23 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     if law.whole and seen.slack is not None:  # Several whole numbers round to this value.
         is_nan |= ~outside & jnp.broadcast_to(seen.slack >= 0.5, x.shape).any(axes)
     terms = jnp.where(outside, -jnp.inf, terms)
+    if law.decay and seen.jacobian is not None:  # A step has overflowed, but the density has not.
+        is_lost = jnp.isinf(value) & (True if seen.valid is None else seen.valid)
+        is_lost &= excess is None or excess == 0
+        terms = jnp.where(is_lost & ((value > 0) | law.is_even), jnp.nan, terms)
     if law.is_bounded:  # JAX's own densities take a NaN to be outside the support.
         terms = jnp.where(is_nan, jnp.nan, terms)
     if law.usable:
         terms = jnp.where(law.usable(*parameters), terms, jnp.nan)
     return terms.sum() if seen.mask is None else jnp.where(counts, terms, 0).sum(), x
+
+
+def _brought_in(x: Any, offset: Offset) -> tuple[Any, Offset, Any]:
+    """Puts a huge value in the place of an overflow. Also returns the logarithm of their ratio."""
+    huge, is_far = jnp.finfo(x.dtype).max ** 0.45, jnp.isinf(x) & (offset.sign != 0)
+    near = Offset(0.0, offset.sign, jnp.log(huge))
+    excess = jnp.where(is_far, offset.log - near.log, 0)
+    return jnp.where(is_far, offset.sign * huge, x), near.where(is_far, offset), excess
 
 
 def _by_logarithm(law: Law, x: Any, offset: Offset, parameters: list[Any]) -> tuple[Any, Any, Any]:

@@ -59,6 +59,6 @@ NOTHING = Offset(0.0, 0.0, 0.0)
 
 
 def quiet_exp(x: Any, exp: Callable[[Any], Any] = jnp.exp) -> Any:
-    """`exp` or `expm1`, with a slope of 0 where it overflows. An infinite one would spread NaN."""
-    is_far = x > jnp.log(jnp.finfo(x.dtype).max)
-    return jnp.where(is_far, jnp.inf, exp(jnp.where(is_far, 0, x)))
+    """`exp` or the like, with a slope of 0 where it overflows. An infinite one would spread NaN."""
+    is_far = (jnp.abs(x) if exp is jnp.sinh else x) > jnp.log(jnp.finfo(x.dtype).max)
+    return jnp.where(is_far, jnp.copysign(jnp.inf, x), exp(jnp.where(is_far, 0, x)))

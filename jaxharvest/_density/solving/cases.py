@@ -15,6 +15,7 @@ from ..draws import draw_of
 from ..refusals import DensityError, described
 from .knowledge import Group, Knowledge, Level, Var, operands_of
 from .lanes import LaneAxes, MixedLanesError, narrowed
+from .links import with_offset
 from .observations import Observation
 from .scoring import observe
 
@@ -159,19 +160,17 @@ def _map_over(known: Knowledge, group: Group, lanes: LaneAxes, kept: np.ndarray 
     lend = known.lender([var for var, axis in inputs if axis is None])
     sliced = [(var, axis) for var, axis in inputs if axis is not None]
     rows = (
-        [known.read(var) for var, _ in sliced],
+        [with_offset(known, var) for var, _ in sliced],
         [known.pending[v].arrays() for v in group.observed],
     )
     axes = [axis for _, axis in sliced], [lanes.axes[var] for var in group.observed]
 
     def solve(operands: Sequence[Any], arrays: Sequence[Any]) -> CaseResult:
         lend(part := known.part())
-        own: dict[Any, Var] = {
-            (var, axis): part.new(
-                narrowed(var.aval, axis), jnp.expand_dims(x, axis), known.levels[var]
-            )
-            for (var, axis), x in zip(sliced, operands, strict=True)
-        }
+        own: dict[Any, Var] = {}
+        for (var, axis), row in zip(sliced, operands, strict=True):
+            x, offset = jax.tree.map(functools.partial(jnp.expand_dims, axis=axis), row)
+            own[var, axis] = part.new(narrowed(var.aval, axis), x, known.levels[var], offset)
         outs = part.load(jaxpr, [own.get(use, use[0]) for use in inputs])
         for var, out, row in zip(group.observed, outs, arrays, strict=False):
             row = jax.tree.map(functools.partial(jnp.expand_dims, axis=lanes.axes[var]), row)

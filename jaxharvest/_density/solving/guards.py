@@ -6,6 +6,7 @@ The exact distribution never meets them, so they are dropped, and make no point 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,8 +14,9 @@ from jax import lax
 from ... import _jax
 from ..draws import draw_of
 from ..refusals import described
-from .choosers import constant_of
+from .choosers import constant_of, is_constant, value_of_constant
 from .knowledge import Knowledge, Var, evaluated, is_inexact
+from .named import last_step
 
 Rewrite = Callable[..., Sequence[Any]]
 
@@ -25,6 +27,8 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COPIES, np.positive),
     **dict(add=np.add, sub=np.subtract, neg=np.negative, mul=np.multiply, div=np.divide),
     **dict(exp=np.exp, log=np.log, log1p=np.log1p, logistic=lambda x: 1 / (1 + np.exp(-x))),
+    # These are NaN for an operand that takes them beyond where they are monotone.
+    **dict(pow=lambda x, k: np.exp(k * np.log(x)), odds=lambda p: np.exp(np.log(p / (1 - p)))),
 }
 
 
@@ -42,7 +46,8 @@ def idle_test(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
 def idle_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
     """A clip of a probability to `[tiny, 1 - eps]`, which does no more than rounding."""
     if (i := _clipped(known, eqn)) is None:
-        if (i := _clipped(known, eqn, on_trust=True)) is None or not (ends := _ends(known, eqn, i)):
+        i = _clipped(known, eqn, on_trust=True)
+        if i is None or not (ends := _ends(known, eqn.invars[i])):
             return None
         low, high = jnp.minimum(*ends), jnp.maximum(*ends)
         holds = (low >= 0 if eqn.primitive.name == "max" else high <= 1).all()
@@ -76,7 +81,7 @@ def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]
     """Constant bounds on an unknown variable, from its draw and the steps since."""
     if known.knows(var) or not depth:
         return -np.inf, np.inf
-    if draw := draw_of(eqn := known.producers[var]):
+    if draw := draw_of(eqn := last_step(known, var)):
         low, high = draw.bounds
         return -np.inf if low is None else low, np.inf if high is None else high
     if (i := _clipped(known, eqn)) is not None:
@@ -95,15 +100,29 @@ def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]
     )
 
 
-def _ends(known: Knowledge, clip: Any, i: int) -> list[Any] | None:
-    """An operand's values at both ends of a draw, if it is a monotone function of that alone."""
-    first, *eqns = known.ancestors([clip.invars[i]], lambda var: not known.knows(var)) or [None]
+def stays_within(known: Knowledge, var: Var, low: float, high: float, failure: str) -> bool:
+    """Whether an unknown variable does. If that depends on traced values, it is checked then."""
+    least, most = bounds_of(known, var)
+    if low <= least and most <= high:
+        return True
+    if (ends := _ends(known, var)) is None:
+        return False
+    with jax.ensure_compile_time_eval():
+        holds = ((low <= jnp.minimum(*ends)) & (jnp.maximum(*ends) <= high)).all()
+    if not isinstance(holds, jax.core.Tracer):
+        return bool(holds)
+    _jax.check_under_checkify(holds, failure)
+    known.terms.append(jnp.where(holds, 0, jnp.nan))
+    return True
+
+
+def _ends(known: Knowledge, result: Var) -> list[Any] | None:
+    """A variable's values at both ends of a draw, if it is a monotone function of that alone."""
+    first, *eqns = known.ancestors([result], lambda var: not known.knows(var)) or [None]
     if not (first and (draw := draw_of(first))) or None in draw.bounds:
         return None
-    affine, values = (
-        {x := first.outvars[0]},
-        {x: [jnp.full(x.aval.shape, end, x.aval.dtype) for end in draw.bounds]},
-    )
+    affine = {x := first.outvars[0]}
+    values: dict[Var, Any] = {x: [np.full(x.aval.shape, end, x.aval.dtype) for end in draw.bounds]}
     for eqn in eqns:
         name, moving = eqn.primitive.name, [var for var in eqn.invars if var in values]
         if name in ("add", "sub") and affine.issuperset(moving):
@@ -112,12 +131,17 @@ def _ends(known: Knowledge, clip: Any, i: int) -> list[Any] | None:
             return None
         elif name in _LINEAR and is_inexact(eqn.outvars[0]):
             affine.update(eqn.outvars if moving[0] in affine else ())
-        elif name not in _MONOTONE or (name == "pow" and (moving != [x] or draw.bounds[0] < 0)):
+        elif name not in _MONOTONE or (name == "pow" and bounds_of(known, moving[0])[0] < 0):
             return None
         if not all(var in values or known.knows(var) for var in eqn.invars):
             return None
-        operands = [
-            values.get(var) or [lax.stop_gradient(known.read(var))] * 2 for var in eqn.invars
-        ]
-        values[eqn.outvars[0]] = [evaluated(eqn, *own)[0] for own in zip(*operands, strict=True)]
-    return values[clip.invars[i]]
+        operands = [values.get(var) or [_still(known, var)] * 2 for var in eqn.invars]
+        with jax.ensure_compile_time_eval():
+            ends = [evaluated(eqn, *own)[0] for own in zip(*operands, strict=True)]
+        values[eqn.outvars[0]] = ends
+    return values[result]
+
+
+def _still(known: Knowledge, var: Var) -> Any:
+    is_fixed = is_constant(known, var)
+    return value_of_constant(known, var) if is_fixed else lax.stop_gradient(known.read(var))

@@ -21,6 +21,7 @@ from ..._inverse import muted
 from ..._jax import Jaxpr
 from ..._program import Call, PlainCall, bind, called_jaxpr, higher_order, source_of, with_equations
 from ..draws import draws_in
+from ..laws.offsets import Offset
 from .observations import Observation
 
 Var = Any
@@ -80,6 +81,7 @@ class Knowledge:
         wanted: Variables that the caller will read, if they become known.
         effects: The equations with sites or prints, which run at the end.
         signs: For an even function, the side of zero that this case of a sum takes.
+        offsets: Each given value that may have rounded to a limit, and what computes its offset.
     """
 
     def __init__(self, derivation: Derivation, counted: Mapping[int, Any] = {}) -> None:
@@ -90,6 +92,7 @@ class Knowledge:
         self.wanted: set[Var] = set()
         self.effects: list[Any] = []
         self.signs: dict[Any, Any] = {}
+        self.offsets: dict[Var, tuple[Any, Callable[[], Offset]]] = {}
         self.producers: dict[Var, Any] = {}
         self.consumers: dict[Var, list[Any]] = {}
         self.positions: dict[Any, Position] = {}
@@ -168,8 +171,12 @@ class Knowledge:
 
     # Values
 
-    def new(self, aval: Any, value: Any, level: Level = Level.ARGUMENTS) -> Var:
+    def new(
+        self, aval: Any, value: Any, level: Level = Level.ARGUMENTS, offset: Offset | None = None
+    ) -> Var:
         self.give(var := JaxprVar(aval), value, level)
+        if offset is not None:
+            self.offsets[var] = value, lambda: offset
         return var
 
     def give(self, var: Var, value: Any, level: Level) -> None:
@@ -256,6 +263,8 @@ class Knowledge:
         heapq.heappush(self._agenda, entry)
         value = value if value.dtype == var.aval.dtype else value.astype(var.aval.dtype)
         if seen.mask is None:
+            if seen.offset and seen.saturates:
+                self.offsets[var] = value, seen.offset
             self.give(var, value, level)
         else:
             self.given[var] = self._values[var] = value
@@ -306,6 +315,7 @@ class Knowledge:
             for eqn in eqns:
                 part.add(eqn, (-1, *self.positions[eqn]))
             part._values = values | part._values
+            part.offsets.update((var, self.offsets[var]) for var in values if var in self.offsets)
 
         return lend
 

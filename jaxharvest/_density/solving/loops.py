@@ -25,6 +25,7 @@ from ..draws import draw_of, draw_p, draws_in
 from ..extraction import Source, inputs_of, sources_in
 from ..refusals import RETURN_IT, DeadEndError, DensityError, first_that_works, line_of, listed
 from .knowledge import Group, Knowledge, Level
+from .links import with_offset
 from .scoring import compare, observe
 
 # A loop that cannot be solved a step at a time is written out, if it has no more draws than this.
@@ -68,7 +69,10 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
 
     def step(carry: Sequence[Any], row: Any) -> Any:
         lend(part := known.part())
-        inputs = map(part.new, [*avals[1], *avals[2]], [*carry, *row[0]], levels)
+        given = zip(
+            [*avals[1], *avals[2]], [*((x, None) for x in carry), *row[0]], levels, strict=True
+        )
+        inputs = [part.new(aval, x, level, offset) for aval, (x, offset), level in given]
         outs = part.load(body.jaxpr, [*consts, *inputs])
         last, rows = outs[:carried], outs[carried:]
         for i, seen in observed.items():
@@ -83,7 +87,10 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
         values = {i: part.read(rows[i]) for i in shown if part.knows(rows[i])}
         return list(map(part.read, last)), (log_prob, values)
 
-    rows = list(map(known.read, xs)), {i: seen.arrays() for i, seen in observed.items()}
+    rows = (
+        [with_offset(known, var) for var in xs],
+        {i: seen.arrays() for i, seen in observed.items()},
+    )
     start = [jnp.asarray(known.read(var)) for var in first]
     try:
         last, (terms, values) = scan_at_once(step, start, rows, eqn.params["reverse"])

@@ -1,7 +1,7 @@
-"""Finds `ndtr`, `ndtri` and `logit` among a model's equations, so that each is one step back.
+"""Finds `ndtr`, `logit` and the like among a model's equations, so that each is one step back.
 
-The inverse's planner knows them too, but takes no `Offset`. As there, the equations are compared
-with those that the running JAX traces the function to.
+The inverse's planner undoes most of them too, but takes no `Offset`. As there, the equations are
+compared with those that the running JAX traces the function to.
 """
 
 import functools
@@ -17,6 +17,7 @@ from jax.scipy import special
 from ... import _jax
 from ..._jax import Jaxpr
 from ..._program import called_jaxpr, has_custom_rule
+from ..laws.discrete import log_weight
 from .choosers import is_constant, value_of_constant
 from .knowledge import Derivation, Knowledge, Var
 
@@ -36,6 +37,11 @@ _DTYPES = np.float32, np.float64
 _FUNCTIONS = (
     _Function("ndtr", special.ndtr),
     _Function("ndtri", special.ndtri),
+    _Function("log", log_weight),
+    _Function("log_ndtr", special.log_ndtr),
+    _Function("softplus", jax.nn.softplus),
+    _Function("elu", jax.nn.elu),
+    _Function("odds", lambda p: p / (1 - p)),
     _Function("logit", special.logit),
     _Function("logit", lambda p: jnp.log(p / (1 - p))),
     _Function("logit", lambda p: jnp.log(p) - jnp.log1p(-p)),
@@ -71,13 +77,14 @@ def name_of(eqn: Any) -> str:
 def _reference(function: _Function, dtype: Any) -> tuple[Knowledge, Var, Var]:
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = _jax.trace(lambda x: [function.f(x)], [jax.core.ShapedArray((), dtype)])
-    return _loaded(jaxpr)
+    model, (x,), y = _loaded(jaxpr)
+    return model, x, y
 
 
-def _loaded(jaxpr: Jaxpr) -> tuple[Knowledge, Var, Var]:
-    """A function of one unknown as a model, that unknown, and the result."""
-    model, (x,) = Knowledge(Derivation(id, frozenset(), {})), _jax.parts(jaxpr)[0].invars
-    return model, x, model.load(jaxpr, [x])[0]
+def _loaded(jaxpr: Jaxpr) -> tuple[Knowledge, list[Var], Var]:
+    """A function of unknowns as a model, those unknowns, and the result."""
+    model, xs = Knowledge(Derivation(id, frozenset(), {})), _jax.parts(jaxpr)[0].invars
+    return model, xs, model.load(jaxpr, xs)[0]
 
 
 def _stripped(known: Knowledge, var: Var) -> Var:
@@ -124,8 +131,8 @@ def _is_same_operation(ours: Any, own: Var, theirs: Any, var: Var) -> bool:
 
 @_jax.weak_cache(trace_context_in_key=False)
 def _is_same_body(theirs: Jaxpr, ours: Jaxpr) -> bool:
-    (model, _, own), (known, _, var) = _loaded(ours), _loaded(theirs)
-    return _matches(model, own, known, var, {})
+    (model, xs, own), (known, ys, var) = _loaded(ours), _loaded(theirs)
+    return _matches(model, own, known, var, dict(zip(xs, ys, strict=True)))
 
 
 def _signature(eqn: Any, result: Var) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -68,13 +69,15 @@ class Observation:
 
     def arrays(self) -> list[Any]:
         """Its traced parts at their full shape, to pass into a loop or a map."""
-        parts = self.value, self.valid, self.jacobian, self.slack and self.slack()
-        return [x if x is None else jnp.broadcast_to(x, self.value.shape) for x in parts]
+        offset = self.offset() if self.offset and self.saturates else None
+        parts = [self.value, self.valid, self.jacobian, self.slack and self.slack(), offset]
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, self.value.shape), parts)
 
     def with_arrays(self, arrays: Sequence[Any], mask: np.ndarray | None = None) -> "Observation":
-        value, valid, jacobian, slack = arrays
+        value, valid, jacobian, slack, offset = arrays
         later = None if slack is None else lambda: slack
-        return Observation(value, valid, jacobian, later, partial_mask(mask), self.demands)
+        seen = Observation(value, valid, jacobian, later, partial_mask(mask), self.demands)
+        return seen if offset is None else seen.but(offset=lambda: offset, saturates=True)
 
     def moved(self, move: Callable[[Any, Any], Any]) -> "Observation":
         """With its elements rearranged by `move(array, NumPy or jax.numpy)`."""

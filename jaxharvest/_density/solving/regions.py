@@ -20,6 +20,7 @@ from ..laws.offsets import Offset
 from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
 from .choosers import choosers_of
 from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of
+from .links import read_closely
 from .observations import Observation, OneMeasure, partial_mask
 from .scoring import follows_from_others, observe
 from .steps import half_of
@@ -91,7 +92,7 @@ class _Region:
         self.derivation = known.derivation_of(read)
         made = {var for eqn in self.derivation for var in eqn.outvars}
         leaves = [var for var in (*operands_of(self.derivation), *read) if var not in made]
-        self.values = {var: known.read(var) for var in leaves}
+        self.values = {var: read_closely(known, var) for var in leaves}
 
     def evaluate(self, xs: Sequence[Any], values: dict[Var, Any]) -> dict[Var, Any]:
         """Every variable that it computes. An operand that was observed is read as it was."""

@@ -94,13 +94,16 @@ def score_draw(known: Knowledge, eqn: Any) -> None:
     seen = known.pending.pop(var)
     note_counted(known, eqn)
     law, parameters = law_of(known, eqn)
+    if law is continuous.HALF_OPEN_UNIFORM and seen.saturates:  # It has only rounded to the end.
+        law = continuous.LAWS["uniform"]
     if seen.mask is not None and law.event_ndims:
         law, seen, parameters = _marginal(eqn, law, seen, parameters)
     _check_measure(eqn, law, seen)
     seen.ends_on(law.measure)
     is_exact = not (law.is_bounded or law.whole) or law is continuous.HALF_OPEN_UNIFORM
     slack = None if is_exact or not seen.slack else seen.slack()
-    offset = seen.offset() if seen.offset and seen.saturates and law.of_log else None
+    takes_offset = seen.saturates and (law.of_log or law.decay or law.inwards)
+    offset = seen.offset() if seen.offset and takes_offset else None
     evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, offset, seen.mask)
     term, inside = score(law, evidence, parameters)
     _jax.check_under_checkify(

@@ -20,16 +20,19 @@ from ..draws import draw_of, draws_in
 from ..laws.discrete import INTEGERS
 from ..laws.law import Measure, precise
 from ..laws.offsets import Offset, quiet_exp
+from ..refusals import described
 from . import tails
 from .choosers import constant_of, draw_behind, is_bit
-from .guards import bounds_of
+from .guards import bounds_of, stays_within
 from .knowledge import Knowledge, Var, evaluated, is_inexact
+from .links import read_closely
 from .named import last_step
 from .observations import Observation
 from .scoring import compare, observe, score_draw
 
 _LONGEST_CHAIN = 32  # How far a step looks for its draw.
 _MOST_TRIED = 1024  # A draw with no more values than this has each tried, and nothing undone.
+_ROOTS = {"sqrt": 1 / 2, "rsqrt": -1 / 2, "cbrt": 1 / 3}
 
 Undo = Callable[[Knowledge, Any, int, Observation], Observation | None]
 
@@ -171,10 +174,12 @@ def _within(seen: Observation, image: Callable[[Any], Any], point: Any) -> Obser
     return seen.requiring(valid).but(value=jnp.where(valid, seen.value, point))
 
 
-def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observation) -> Any:
+def _unary(
+    f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observation, name: str = ""
+) -> Any:
     if not is_inexact(eqn.outvars[0]):
         return seen.but(value=f.inverse(seen.value))
-    name, y, usual = eqn.primitive.name, seen.value, seen
+    name, y, usual = name or eqn.primitive.name, seen.value, seen
     if name == "neg":
         earlier = _through(seen, -y, None, _eps(eqn))
         return _with_offset(earlier, seen, seen.mapped_offset(Offset.negated))
@@ -188,7 +193,7 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
             near = None
         seen = seen.but(value=jnp.where(near[0], f.point[1], y)) if near else seen
         seen = _within(seen, f.image, f.point[1])
-    x = quiet_exp(y, f.inverse) if name in ("log", "log1p") else f.inverse(seen.value)
+    x = quiet_exp(y, f.inverse) if name in ("log", "log1p", "asinh") else f.inverse(seen.value)
     x = jnp.where(*near, x) if near else x
     log_slope = f.log_slope and f.log_slope(x, seen.value)
     earlier = _through(seen, x, log_slope, _eps(eqn))
@@ -196,9 +201,45 @@ def _unary(f: ScalarInverse, known: Knowledge, eqn: Any, i: int, seen: Observati
         earlier = earlier.but(
             slack=functools.partial(_slack_near, usual, x, log_slope, _eps(eqn), near[0])
         )
-    if name not in tails.INVERSES:
-        return earlier
-    return earlier.but(offset=lambda: tails.MAKES[tails.INVERSES[name]](y), saturates=True)
+    offset = tails.of_operand(name, y, usual.offset if usual.saturates else None)
+    return earlier.but(offset=offset, saturates=offset is not None)
+
+
+def _composed(outer: str, inner: str, known: Knowledge, eqn: Any, i: int, seen: Observation) -> Any:
+    """For `outer(inner(x))`, which JAX computes in another way."""
+    for name in (outer, inner):
+        seen = _unary(UNARY[name], known, eqn, i, seen, name)
+    return seen
+
+
+def _softplus(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """The planner's is quicker, if no digits have been lost."""
+    return _composed("log1p", "exp", known, eqn, i, seen) if seen.saturates else None
+
+
+def _odds(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    low, high = bounds_of(known, eqn.invars[0])
+    return _composed("exp", "logit", known, eqn, i, seen) if low >= 0 and high <= 1 else None
+
+
+_ELU = ScalarInverse(
+    lambda y: jnp.where(y > 0, y, jnp.log1p(jnp.where(y > 0, 0, y))),
+    lambda x, y: jnp.where(x > 0, 0, x),
+    lambda y: y > -1,
+)
+
+
+def _tangent(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """That of an angle between the two poles next to 0. Traced parameters are checked for that."""
+    pole = math.pi / 2 * (1 + 4 * _eps(eqn))
+    if not stays_within(known, eqn.invars[0], -pole, pole, f"{described(eqn)} passes a pole."):
+        return None
+    y, is_far = seen.value, jnp.abs(seen.value) > 1
+    _, sign, log = seen.offset().from_zero(y) if seen.offset else Offset.of(y)
+    small = jnp.where(is_far, sign * jnp.exp(-jnp.where(is_far, log, 0)), y)
+    x = jnp.where(is_far, sign * math.pi / 2 - jnp.arctan(small), jnp.arctan(small))
+    earlier = _through(seen, x, jnp.log1p(small**2) + jnp.where(is_far, 2 * log, 0), _eps(eqn))
+    return earlier.but(offset=lambda: Offset.of(x), saturates=True)
 
 
 def _slack_near(seen: Observation, x: Any, log_slope: Any, eps: float, is_near: Any) -> Any:
@@ -211,45 +252,63 @@ def _with_offset(earlier: Observation, seen: Observation, offset: Any) -> Observ
     return earlier.but(offset=offset, saturates=seen.saturates)
 
 
-def _scaled(seen: Observation, x: Any, factor: Any, log_slope: Any, eps: float) -> Observation:
-    """`factor` computes x over y, which few observations need."""
-    offset = seen.mapped_offset(lambda offset: offset.times(factor(), -log_slope))
+def _scaled(seen: Observation, undo: Any, log_slope: Any, eps: float) -> Observation:
+    """`undo` takes y to x."""
+    y = seen.value
+    offset = seen.mapped_offset(lambda offset: offset.times(undo(1), -log_slope))
+    if offset and seen.saturates:  # An overflow may come back, and must not reach a gradient.
+        (_, sign, log), is_lost = offset(), jnp.isinf(y)
+        x = jnp.where(is_lost, sign * quiet_exp(log), undo(jnp.where(is_lost, 1, y)))
+    else:
+        x = undo(y)
     return _with_offset(_through(seen, x, log_slope, eps), seen, offset)
 
 
 def _root(seen: Observation, power: Any, eps: float) -> Observation:
     """The observation of a positive x, given that of `x ** power`. x may underflow."""
     y = seen.value
-    sign, log = (seen.offset().from_zero(y) if seen.offset else Offset.of(y))[1:]
-    log_x, is_zero = log / power, (sign == 0) & (y == 0) & (power > 0)
+    _, sign, log = (own := seen.offset() if seen.offset else Offset.of(y)).from_zero(y)
+    log_x, offset = tails.of_power(y, own, jnp.asarray(1 / power, y.dtype))
+    is_zero = (sign == 0) & (y == 0) & (power > 0)
     x = jnp.where(sign > 0, quiet_exp(log_x), jnp.where(is_zero, 0, jnp.where(y == y, 1, y)))
     at_zero = jnp.where(power == 1, 0, (1 - lax.stop_gradient(power)) * jnp.inf)
     log_slope = jnp.log(jnp.abs(power)) + jnp.where(is_zero, at_zero, log - log_x)
     earlier = _through(seen.requiring((sign > 0) | is_zero | (y != y)), x, log_slope, eps)
-    return earlier.but(offset=lambda: Offset(0.0, sign * (sign > 0), log_x), saturates=True)
+    return earlier.but(offset=lambda: offset, saturates=True)
 
 
 def _power(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
     """That of a continuous value which is never negative. The planner takes any other."""
     draw = None if i else _draw_at_end(known, eqn.invars[0])
-    if not (
-        draw and draw.law.measure is Measure.VOLUME and bounds_of(known, eqn.invars[0])[0] >= 0
-    ):
+    if not (draw and draw.law.measure is Measure.VOLUME):
+        return None
+    failure = f"The base of {described(eqn)} may be negative."
+    if not stays_within(known, eqn.invars[0], 0, math.inf, failure):
         return None
     power = _other(known, eqn, 0).astype(seen.value.dtype)
     known.terms.append(jnp.where((power == 0).any(), jnp.nan, 0))
     return _root(seen, power, _eps(eqn))
 
 
+def _fixed_power(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
+    """By logarithms if it can be, where a law needs an operand that may not fit a float."""
+    name, draw = eqn.primitive.name, _draw_at_end(known, eqn.invars[0])
+    power = _ROOTS.get(name) or eqn.params["y"]
+    is_positive = name in ("sqrt", "rsqrt") or bounds_of(known, eqn.invars[0])[0] >= 0
+    if draw and (draw.law.of_log or draw.law.decay) and is_positive and power:
+        return _root(seen, power, _eps(eqn))
+    return _unary(UNARY[name], known, eqn, i, seen) if name in UNARY else None
+
+
 def _other(known: Knowledge, eqn: Any, i: int) -> Any:
-    return precise(jnp.asarray(known.read(eqn.invars[1 - i])))
+    return precise(jnp.asarray(read_closely(known, eqn.invars[1 - i])))
 
 
 def _log_abs(known: Knowledge, var: Var) -> Any:
     """For a scale `exp(s)` that is just `s`."""
     if (eqn := known.computing(var)) and eqn.primitive.name == "exp":
-        return precise(jnp.asarray(known.read(eqn.invars[0])))
-    return jnp.log(jnp.abs(precise(jnp.asarray(known.read(var)))))
+        return precise(jnp.asarray(read_closely(known, eqn.invars[0])))
+    return jnp.log(jnp.abs(precise(jnp.asarray(read_closely(known, var)))))
 
 
 def _sum(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:
@@ -286,7 +345,7 @@ def _product(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observati
             return None
         known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
         return seen.requiring(y % k == 0).but(value=y // k)
-    return _scaled(seen, y / k, lambda: 1 / k, _log_abs(known, factor), _eps(eqn))
+    return _scaled(seen, lambda y: y / k, _log_abs(known, factor), _eps(eqn))
 
 
 def _may_wrap(known: Knowledge, var: Var, dtype: Any, factor: Any = 1) -> bool:
@@ -304,7 +363,7 @@ def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
         return None
     k = _other(known, eqn, i)
     if i == 0:
-        return _scaled(seen, seen.value * k, lambda: k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
+        return _scaled(seen, lambda y: y * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
     known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
     y, offset = seen.value, seen.mapped_offset(lambda own: tails.of_quotient(k, seen.value, own))
     _, sign, log = seen.offset().from_zero(y) if seen.offset else Offset.of(y)
@@ -395,12 +454,16 @@ def _unfolded(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
     if not is_inexact(eqn.outvars[0]):
         seen = seen.requiring(seen.value >= 0)
     if seen.saturates and (power := _even_power(known, eqn)):
-        earlier = _root(seen, power, _eps(eqn)).but(offset=None, saturates=False)
+        earlier = _root(seen, power, _eps(eqn))
     else:
         earlier = _unary(half, known, eqn, i, seen)
+    if seen.saturates and eqn.primitive.name == "abs":
+        earlier = _with_offset(earlier, seen, seen.offset)
     if eqn not in known.signs:
         return earlier.but(jacobian=earlier.jacobian + math.log(2))
-    return earlier.but(value=earlier.value * known.signs[eqn].astype(earlier.value.dtype))
+    signs = known.signs[eqn].astype(earlier.value.dtype)
+    offset = earlier.mapped_offset(lambda offset: offset.times(signs, 0))
+    return earlier.but(value=earlier.value * signs, offset=offset)
 
 
 _COPIES = "copy device_put name reshard sharding_constraint stage stop_gradient"
@@ -413,6 +476,12 @@ _MOVES: dict[str, Undo] = {
 _RULES: dict[str, Undo] = {
     **_MOVES,
     **{name: functools.partial(_unary, f) for name, f in UNARY.items()},
+    **dict.fromkeys([*_ROOTS, "integer_pow"], _fixed_power),
+    "elu": functools.partial(_unary, _ELU),
+    "log_ndtr": functools.partial(_composed, "log", "ndtr"),
+    "odds": _odds,
+    "softplus": _softplus,
+    "tan": _tangent,
     **dict.fromkeys(["add", "add_any", "sub"], _sum),
     "mul": _product,
     "div": _quotient,

@@ -5,6 +5,7 @@ limit. Its inverse *takes* one. Both are needed on the way back from an output, 
 on the way forwards to a probability.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -44,6 +45,10 @@ def _of_exp(x: Any) -> Offset:
     return _of_expm1(x).plus(1.0)
 
 
+def _of_sinh(x: Any) -> Offset:
+    return Offset(0.0, _side(x) * (jnp.abs(x) > 20), jnp.abs(x) - _LOG_2)
+
+
 def _log_erfc_of_minus(x: Any) -> Any:
     return _LOG_2 + special.log_ndtr(_ROOT_2 * x)
 
@@ -53,6 +58,8 @@ MAKES: dict[str, Callable[[Any], Offset]] = {
     "exp": _of_exp,
     "exp2": lambda x: _of_exp(_LOG_2 * x),
     "expm1": _of_expm1,
+    "elu": lambda x: _of_expm1(jnp.minimum(x, 0)).where(x < 0, NOTHING),
+    "sinh": _of_sinh,
     "logistic": _sigmoidal(0.0, 1.0, jax.nn.log_sigmoid),
     "tanh": _sigmoidal(-1.0, 1.0, lambda x: _LOG_2 + jax.nn.log_sigmoid(2 * x)),
     "ndtr": _sigmoidal(0.0, 1.0, special.log_ndtr),
@@ -64,6 +71,7 @@ INVERSES = {
     "log2": "exp2",
     "log1p": "expm1",
     "logit": "logistic",
+    "asinh": "sinh",
     "atanh": "tanh",
     "ndtri": "ndtr",
     "erf_inv": "erf",
@@ -74,6 +82,39 @@ def of_exp(x: Any, operand: Offset) -> Offset:
     """That of `exp(x)`, where `x` may itself have underflowed."""
     is_tiny = operand.is_at(0) & (operand.log < -40)
     return operand.plus(1.0).where(is_tiny, _of_exp(x))
+
+
+# Near 0, these differ from x, or `exp` from `1 + x`, by less than any float shows.
+_SHIFTS = {"exp": -1.0, "log": 1.0} | dict.fromkeys(
+    ["asin", "asinh", "atan", "atanh", "elu", "expm1", "log1p", "sinh", "tanh"], 0.0
+)
+
+
+def of_operand(
+    name: str, y: Any, offset: Callable[[], Offset] | None
+) -> Callable[[], Offset] | None:
+    """What computes that of a function's operand, from its result and the result's own."""
+    made = MAKES.get(INVERSES.get(name, ""))
+    if offset is None or name not in _SHIFTS:
+        return None if made is None else functools.partial(made, y)
+
+    def carried() -> Offset:
+        own = offset()
+        is_tiny = own.is_at(1 if name == "exp" else 0) & (own.log < -40)
+        return own.plus(_SHIFTS[name]).where(is_tiny, made(y) if made else NOTHING)
+
+    return carried
+
+
+def of_power(value: Any, base: Offset, power: Any) -> tuple[Any, Offset]:
+    """The logarithm of `value ** power` and its offset, which says nothing unless `value > 0`."""
+    is_near = base.is_at(1) & (base.log < -2)
+    _, sign, log = base.from_zero(value)
+    distance = jnp.where(is_near, base.log_from(1), -2)
+    log = jnp.where(is_near, jnp.log1p(base.sign * jnp.exp(distance)), log) * power
+    tiny = scaled(Offset(0.0, base.sign * (distance < -40), distance), power)
+    offset = of_exp(log, tiny)
+    return log, offset._replace(sign=offset.sign * (sign > 0))
 
 
 def of_quotient(k: Any, value: Any, divisor: Offset) -> Offset:
@@ -93,10 +134,16 @@ def scaled(offset: Offset, k: Any) -> Offset:
 
 def added(a: Offset, b: Offset) -> Offset:
     """The sum. Where either says nothing, its base must be its value."""
-    logs = [jnp.where(own.sign == 0, -jnp.inf, own.log) for own in (a, b)]
-    largest = lax.stop_gradient(jnp.nan_to_num(jnp.maximum(*logs), neginf=0))
-    total = Offset.of(a.sign * jnp.exp(logs[0] - largest) + b.sign * jnp.exp(logs[1] - largest))
-    return Offset(a.base + b.base, total.sign, total.log + largest)
+    fields = jnp.broadcast_arrays(*a, *b)
+    return summed(Offset(*map(jnp.stack, zip(fields[:3], fields[3:], strict=True))), 0)
+
+
+def summed(terms: Offset, axes: Any) -> Offset:
+    """As `added`, along some axes."""
+    logs = jnp.where(terms.sign == 0, -jnp.inf, terms.log)
+    largest = lax.stop_gradient(jnp.nan_to_num(logs.max(axes, keepdims=True), neginf=0))
+    total = Offset.of((terms.sign * jnp.exp(logs - largest)).sum(axes))
+    return Offset(terms.base.sum(axes), total.sign, total.log + largest.squeeze(axes))
 
 
 def whole(offset: Offset, value: Any) -> Offset:
@@ -133,9 +180,15 @@ def _probit(log: Any) -> Any:
 
 
 _LIMITS: dict[str, list[_Limit]] = {
-    "exp": [_Limit(0.0, 1, lambda log: log)],
+    "exp": [
+        _Limit(0.0, 1, lambda log: log),
+        _Limit(1.0, 1, lambda log: jnp.log1p(jnp.exp(log))),
+        _Limit(1.0, -1, lambda log: jnp.log1p(-jnp.exp(log))),
+    ],
     "exp2": [_Limit(0.0, 1, lambda log: log / _LOG_2)],
     "expm1": [_Limit(-1.0, 1, lambda log: log)],
+    "elu": [_Limit(-1.0, 1, lambda log: log)],
+    "sinh": [],
     "logistic": _both(0.0, 1.0, _logit),
     "tanh": _both(-1.0, 1.0, lambda log: _logit(log - _LOG_2) / 2),
     "ndtr": _both(0.0, 1.0, _probit),
@@ -149,7 +202,7 @@ def taken(name: str, value: Any, offset: Offset) -> tuple[Any, Any]:
     is_near, x = jnp.zeros(value.shape, bool), jnp.zeros_like(value)
     for end, side, operand in _LIMITS[name]:
         own = offset.is_at(end) & (offset.log < -2)
-        if name.startswith("exp"):
+        if name.startswith("exp") and end < 1:
             own |= value == jnp.inf
         own &= offset.sign == side
         log = jnp.where(own, offset.log_from(end), -2)
