@@ -291,6 +291,16 @@ CONTRACTIVE = {
     "nearly not": (lambda x: x + 0.99 * ROTATION @ jnp.sin(x), X[:2] / 100),
     "elementwise": (lambda x: x + x / (2 * jnp.sqrt(1 + x**2)), X),
     "coupled": (lambda x: x.at[2:].set(block(x[2:], V[:, 2:, 2:] * jnp.sin(x[0]))), X),
+    "two arrays": (lambda a, b: (b + jnp.sin(a - b) @ V[0] / 2, a + jnp.sin(a * b / 9) / 2), X, -X),
+    "a loop": (
+        lambda x: (
+            x
+            + lax.while_loop(
+                lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.sin(c[1] @ V[0])), (0, x)
+            )[1]
+        ),
+        X,
+    ),
 }
 
 
@@ -312,6 +322,20 @@ def test_contractions(case):
 def test_a_contraction_at_a_kink_that_cancels(g, slope):
     expected = np.linalg.slogdet(np.eye(N) + slope * V[0])[1]
     check(lambda x: x + V[0] @ g(x), np.zeros(N), expected=expected, assume="contractive")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, mask: jnp.where(mask, block(x, V), x),
+        lambda x, mask: jnp.where(mask, block(jnp.where(mask, x, 1), V), 2 * x),
+        lambda x, mask: jnp.where(mask[0], block(x, V), 2 * x),
+        lambda x, mask: jnp.where(mask[1], block(x, V), 2 * x),
+    ],
+)
+def test_a_contraction_under_a_traced_mask(f):
+    check(f, X, kwargs=dict(mask=np.arange(N) % 3 != 1), assume="contractive")
 
 
 @pytest.mark.slow

@@ -59,10 +59,11 @@ def growing(
     state: State,
     crosses: Callable[[Op, Sequence[Mask]], bool],
     by_case: bool = True,
+    splits_blocks: bool = False,
 ) -> Iterator[Region]:
     """Grows a region backwards through the operations that it `crosses`, and yields it whenever it
     has as many credited elements as unknown ones. Unless `by_case`, a traced predicate is a mere
-    coefficient.
+    coefficient. With `splits_blocks`, it may switch some elements of a block and not others.
     """
     pending = Agenda(-1)
     pending.push(roots)
@@ -86,11 +87,13 @@ def growing(
             if mask:
                 unknown[var] = unknown.get(var, NONE) | mask
                 pending.push([var.producer] if var.producer else [])
-        if found := _determined(region, unknown, components):
+        if found := _determined(region, unknown, components, splits_blocks):
             yield found
 
 
-def _determined(region: Region, unknown: dict[Var, Mask], components: Components) -> Region | None:
+def _determined(
+    region: Region, unknown: dict[Var, Mask], components: Components, splits_blocks: bool
+) -> Region | None:
     """The part of a region whose components have enough rows for their unknowns."""
     if not all(is_float(var) for var in region.rows):
         return None
@@ -101,7 +104,8 @@ def _determined(region: Region, unknown: dict[Var, Mask], components: Components
     solvable[columns[~np.concatenate(real)]] = False
     if not solvable.any():
         return None
-    _check_cases(np.concatenate([rows, columns]), [*region.rows.items(), *unknown.items()])
+    if not splits_blocks:
+        _check_cases(np.concatenate([rows, columns]), [*region.rows.items(), *unknown.items()])
     rows, columns = (np.where(solvable[labels], labels, -1) for labels in (rows, columns))
     return _labelled(region, unknown, rows, columns)
 

@@ -99,9 +99,7 @@ class Span:
         """Whether it has the form `x + g(x)`."""
         carrying = {self.x}
         for op in self.ops:
-            terms = {"add": op.ins, "add_any": op.ins, "sub": op.ins[:1]}.get(op.name, ())
-            pairs = zip(op.ins, op.outs, strict=False) if isinstance(rule_of(op), Identity) else ()
-            carrying.update(y for x, y in (*pairs, *((x, op.out) for x in terms)) if x in carrying)
+            carrying.update(y for x, y in passed_on(op) if x in carrying)
         return self.y in carrying and len(self.ops) > 1 and self.rows.same(self.columns)
 
     def components(self) -> Components:
@@ -215,6 +213,14 @@ class SpanSolver:
         return Step(span.ops, spends, solves, solve, measure, reads, mixes=self.mixes)
 
 
+def passed_on(op: Op) -> list[tuple[Var, Var]]:
+    """Each operand that is a term of a result as it is, with that result."""
+    if isinstance(rule_of(op), Identity):
+        return list(zip(op.ins, op.outs, strict=False))
+    terms = {"add": op.ins, "add_any": op.ins, "sub": op.ins[:1]}.get(op.name, ())
+    return [(x, op.out) for x in terms]
+
+
 def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
     """Evaluates one operation. `stop_gradient` and sows do nothing, and half types may widen."""
     rule, casts = rule_of(op), op.name == "convert_element_type"
@@ -284,7 +290,7 @@ def spans(root: Op, state: State, whole: bool = False) -> Iterator[Span]:
                     unknown[var] = unknown.get(var, NONE) | mask
                     frontier.add(var)
                     pending.push([var.producer] if var.producer else [])
-                for read, part in _reads(var, need, state):
+                for read, part in reads_of(var, need, state.known(var)):
                     reads[read] = reads.get(read, NONE) | part
         except TangledError:
             yield from [] if whole else spans(root, state, whole=True)
@@ -321,8 +327,8 @@ def _needs(op: Op, wanted: list[Mask], state: State, whole: bool) -> list[Mask]:
     return [need if var.live else ALL for var, need in zip(op.ins, needs, strict=True)]
 
 
-def _reads(var: Var, need: Mask, state: State) -> list[Part]:
-    known = state.known(var)
+def reads_of(var: Var, need: Mask, known: Mask) -> list[Part]:
+    """What must be known to use these elements of an operand, traced predicates included."""
     keys = [(mask.key, ALL) for mask in (need, known) if mask.key]
     return [(var, mask) for mask in [known if known is ALL else need & known] if mask] + keys
 

@@ -2,16 +2,15 @@
 
 from ..rules import wraps
 from . import (
-    bijective,
     branches,
     circular,
-    contraction,
     loops,
     monotone,
     piecewise,
     ratio,
     splines,
     sweeps,
+    systems,
     tied,
     triangular,
 )
@@ -26,12 +25,12 @@ _MODULES = (
     sweeps,
     branches,
     triangular,
-    contraction,
 )
 SOLVERS = (
     wraps.retried,
     loops.solver,
     *(module.solver for module in _MODULES),
+    systems.contractions,
     sweeps.with_solved_masks,
-    bijective.solver,
+    systems.bijections,
 )

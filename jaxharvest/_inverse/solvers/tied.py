@@ -33,7 +33,6 @@ from ..planner.plan import plan
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Identity
 from ..rules.scalars import log_abs
-from .bijective import is_free
 from .span import (
     Span,
     SpanSolver,
@@ -44,6 +43,7 @@ from .span import (
     run_forwards,
     spans,
 )
+from .systems import is_free
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _TOTALS = ("reduce_sum", "dot_general", "sqrt")

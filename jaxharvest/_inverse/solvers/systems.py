@@ -1,8 +1,9 @@
 """Solves what no proof covers, if the user vouches that the function is one-to-one.
 
 It takes the smallest region that has as many credited elements as unknown ones, and searches for a
-root of each independent block (`newton.py`). Any root is then the only one, so it is enough to
-check the answer. Derivatives and the log-determinant come from the region's Jacobian.
+root of each independent block: by iteration in a contraction (`iteration.py`), and else by Newton's
+method (`newton.py`). Any root is then the only one, so it is enough to check the answer.
+Derivatives and the log-determinant come from the region's Jacobian.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from ..._interpreter import Claim, Frame, Handler, Policy, transform
 from ..._jax import Aval, Params
 from ..._program import bind, has_custom_rule, inner_jaxprs
 from ..execution import implicit, matrices
-from ..execution.blocks import flatten, pick, unflatten
+from ..execution.blocks import Blocks, flatten, pick, unflatten
 from ..execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
 from ..execution.run import Binding, Run, conform, place
 from ..facts.bounds import bounds, may_be_singular
@@ -39,9 +40,9 @@ from ..planner.affine import Region
 from ..planner.regions import first_group, growing
 from ..rules import refinement, searches
 from ..rules.elementwise import Elementwise, is_lossy
-from . import newton
+from . import iteration, newton
 from .pointwise import steadily
-from .span import applied, off_kinks
+from .span import applied, interior, off_kinks, passed_on, reads_of, shortest_spans
 
 # A search takes the dense Jacobian of blocks up to this width, and otherwise only products with it.
 _DENSE = 1024
@@ -53,11 +54,53 @@ def enabled(setting: GraphSetting) -> GraphSetting:
     return dataclasses.replace(setting, assume=assume, searches=True, seals=_needs_its_rule)
 
 
-def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+def bijections(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     roots = [op for op in stuck if op.setting.searches and _may_end(op, state)]
     with contextlib.suppress(TangledError):
         if region := _smallest(roots, state):
             yield _System(region, state).step()
+
+
+def contractions(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
+    """For a region of the form `x + g(x)`, where `x` may be several arrays."""
+    if not (stuck and "contractive" in stuck[0].setting.assume):
+        for root, span in shortest_spans(stuck, state):
+            if span.is_residual and not span.is_aligned:
+                reason = "it has the form `x + g(x)`, and `g` mixes elements"
+                remedy = 'If `g` is a contraction, pass `assume="contractive"`' + OR_CUSTOM
+                yield Obstacle(root, False, reason, remedy)
+        return
+    sums = [
+        op for op in stuck if passed_on(op) and op.name != "custom_inverse" and not is_lossy(op)
+    ]
+    for roots in [sums, *([op] for op in sums if len(sums) > 1)]:
+        with contextlib.suppress(TangledError):
+            region = next(growing(roots, state, _is_local, splits_blocks=True), None)
+            if region and (region := _in_pairs(first_group(region))):
+                yield _Contraction(region, state).step()
+
+
+def _in_pairs(region: Region) -> Region | None:
+    """If each result is an unknown array plus something, the region with both in one order."""
+    terms = {var: {var} for var in region.columns}
+    for op, _, _ in region.ops:
+        for operand, result in passed_on(op):
+            terms[result] = terms.get(result, set()) | terms.get(operand, set())
+    columns = {}
+    for var, rows in region.rows.items():
+        own = [
+            x for x in terms.get(var, ()) if x.shape == var.shape and region.columns[x].same(rows)
+        ]
+        if len(own) != 1:
+            return None
+        columns[own[0]] = rows
+    labels = dict(
+        zip(region.columns, unflatten(region.blocks.columns, [*region.columns]), strict=True)
+    )
+    if columns.keys() != labels.keys() or len(columns) < len(region.rows):
+        return None
+    places = np.concatenate([labels[var].ravel() for var in columns])
+    return region._replace(columns=columns, blocks=Blocks(region.blocks.rows, places))
 
 
 def _may_end(op: Op, state: State) -> bool:
@@ -178,6 +221,11 @@ def _rewritten(op: Op, slopes: _TrueSlopes | None) -> Op:
 class _System:
     """A region whose blocks have one shape, as a function of `[block, column]` arrays."""
 
+    _by_case = False  # Whether a traced predicate may say which elements are unknown.
+    _failure = (
+        "The search found no input that gives the value at {}. Is it within the function's range?"
+    )
+
     def __init__(self, region: Region, state: State) -> None:
         self._region, self._blocks = region, region.blocks
         (self._group,) = region.blocks.groups
@@ -186,15 +234,16 @@ class _System:
         for op, _, _ in reversed(region.ops):
             wanted = [region.rows.get(v, NONE) | self._unknown.get(v, NONE) for v in op.outs]
             needs = rule_of(op).needs(op, wanted, state.known)
-            self._needs[op] = [
-                need.possibly if var.live else ALL for var, need in zip(op.ins, needs, strict=True)
-            ]
+            needs = needs if self._by_case and op.setting.by_case else [n.possibly for n in needs]
+            pairs = zip(op.ins, needs, strict=True)
+            self._needs[op] = [need if var.live else ALL for var, need in pairs]
             for var, need in zip(op.ins, self._needs[op], strict=True):
-                known = state.known(var).surely
+                known = state.known(var) if self._by_case else state.known(var).surely
                 if mask := need - known:
                     self._unknown[var] = self._unknown.get(var, NONE) | mask
-                if mask := ALL if known is ALL else need & known:
-                    self._reads[var] = self._reads.get(var, NONE) | mask
+                for read, mask in reads_of(var, need, known):
+                    self._reads[read] = self._reads.get(read, NONE) | mask
+        self._reads.update((mask.key, ALL) for mask in region.rows.values() if mask.key)
         self._ops = list(self._needs)[::-1]
         self._equations = [op.origin.eqn for op in self._ops if op.origin.eqn]
         self._dtypes = [var.dtype for var in (*region.rows, *region.columns)]
@@ -247,7 +296,7 @@ class _System:
 
         def put(var: Var, value: Any) -> None:
             mask = self._unknown[var]
-            made[var] = value if mask is ALL else _where(mask, value, known.get(var, value))
+            made[var] = _where(mask, known, value, known.get(var, value))
 
         widens = any(dtype.itemsize <= 2 for dtype in self._dtypes)
         columns = unflatten(self._blocks.by_column([x]), list(region.columns))
@@ -260,7 +309,7 @@ class _System:
                 if args[i] is None:
                     args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
                 elif need is not ALL and (filler := rule_of(op).filler) and is_float(var):
-                    args[i] = _where(need, args[i], filler)
+                    args[i] = _where(need, known, args[i], filler)
             outs = None if widens else self._by_jax_rule(op, known, made)
             outs = outs or steadily(op, args) or applied(self._runs[op], args, widens)
             if op.name == "stop_gradient" and op.out.size <= self._steering:
@@ -269,7 +318,15 @@ class _System:
                 results[var] = value
                 if var in self._unknown:
                     put(var, value)
-        return self._gathered([results[var] for var in region.rows], self._group.rows)
+        return self._rows(results, columns, known)
+
+    def _rows(self, results: dict[Var, Any], others: Sequence[Any], known: dict[Var, Any]) -> Any:
+        """Where a traced predicate leaves a row out, its own column's `others` stand in."""
+        arrays = [
+            _where(mask, known, results[var], others[i]) if mask.key else results[var]
+            for i, (var, mask) in enumerate(self._region.rows.items())
+        ]
+        return self._gathered(arrays, self._group.rows)
 
     def _by_jax_rule(self, op: Op, known: dict[Var, Any], made: dict[Var, Any]) -> Any:
         """Evaluates the function of JAX's that ends here. Its body's own slopes may overflow."""
@@ -370,11 +427,11 @@ class _System:
 
     def solve(self, run: Run) -> None:
         region, values = self._region, [run.read(var) for var in self._reads]
-        y = self._gathered([run.read(var) for var in region.rows], self._group.rows)
+        results = {var: run.read(var) for var in region.rows}
+        y = self._rows(results, [0.5] * len(results), dict(zip(self._reads, values, strict=True)))
         y = _jax.vary(y, frozenset().union(*map(_jax.varying, values)))
         x, found = self._search(*lax.stop_gradient((y, values)))
-        failure = f"The search found no input that gives the value at {region.last}."
-        run.require(found, f"{failure} Is it within the function's range?")
+        run.require(found, self._failure.format(region.last))
 
         def residual(x: Any, given: Sequence[Any]) -> Any:
             return given[1] - self._f(x, given[2:])
@@ -450,12 +507,45 @@ class _System:
         return jnp.clip(resolved, 4e-3 if adapts else 1e-4, 1 / 32)
 
 
+class _Contraction(_System):
+    """A system `x + g(x)`. It and its derivatives are solved by iteration, with no Jacobian."""
+
+    _by_case = True
+    _failure = "The iteration for {} did not converge. Is it a contraction?"
+
+    @property
+    def _is_wide(self) -> bool:
+        return self._is_forward and not self._is_doubted
+
+    def _iterate(self, f: newton.Rows, y: Any) -> tuple[Any, Any]:
+        roundoff = coarsest(self._equations, self._dtype)
+        return iteration.fixed_point(lambda x: x + (y - f(x)), y, roundoff, not self._is_doubted)
+
+    def _search(self, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        x, found = self._iterate(functools.partial(self._f, values=values), y)
+        low, high = self._limits()
+        return jnp.where(found, x, interior(low, high, jnp, y.dtype)), found
+
+    def _undo(self, x: Any, given: Sequence[Any], change: Any) -> Any:
+        if not self._is_wide:
+            return super()._undo(x, given, change)
+        found, _, *values = given
+        _, slopes = jax.linearize(functools.partial(self._f, values=values), x)
+
+        def solve(matvec: newton.Rows, b: Any) -> Any:
+            return jnp.where(*self._iterate(matvec, b)[::-1], jnp.nan)
+
+        return lax.custom_linear_solve(
+            lambda v: jnp.where(found, slopes(v), v), change, solve, solve
+        )
+
+
 def _trusts_a_rule(eqn: Any) -> bool:
     return eqn.primitive.name == "while" or _needs_its_rule(eqn.primitive, eqn.params)
 
 
-def _where(mask: Mask, inside: Any, outside: Any) -> Any:
-    return jnp.where(mask.table[..., 0], inside, outside)
+def _where(mask: Mask, known: dict[Var, Any], inside: Any, outside: Any) -> Any:
+    return inside if mask is ALL else jnp.where(mask.array(known.__getitem__), inside, outside)
 
 
 def _or_identity(found: Any, jacobians: Any) -> Any:
