@@ -53,6 +53,11 @@ class SamplerCall:
 
     def marked(self, law: Law | str, result: Any, *parameters: Any, **facts: Any) -> Any:
         facts.setdefault("splits", self.name not in KEEP_THEIR_KEY)
+        if (
+            law is continuous.LAWS["uniform"]
+            and 0 < (_constant(parameters[0], np.max) or 0) <= jnp.finfo(result.dtype).tiny
+        ):
+            parameters = np.zeros_like(parameters[0]), parameters[1]  # It only guards a logarithm.
         if isinstance(law, Law):
             ends = law.ends(parameters)
             facts["bounds"] = tuple(map(_constant, ends, (np.min, np.max)))

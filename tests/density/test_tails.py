@@ -347,6 +347,56 @@ LINKS = {
         of_ordinal,
         LOGITS,
     ),
+    "a chain of tests": (
+        lambda k, a: jnp.where(
+            (u := uniform(k)) < nn.sigmoid(a), 0, jnp.where(u < nn.sigmoid(a + 1), 1, 2)
+        ),
+        1,
+        of_ordinal,
+        LOGITS,
+    ),
+    "falling sums on the first axis": (
+        lambda k, a: (uniform(k, (2,)) < 1 - jnp.cumsum(jnp.stack([middle(a)] * 2, 1), 0)).sum(0),
+        [1, 1],
+        lambda a: 2 * of_middle(a),
+        LOGITS,
+    ),
+    "a row of sums for each state": (
+        lambda k, a: lax.scan(
+            lambda s, k: [(uniform(k) > jnp.cumsum(jnp.stack([middle(a)] * 3), 1)[s]).sum()] * 2,
+            0,
+            random.split(k, 2),
+        )[1],
+        [1, 1],
+        lambda a: 2 * of_middle(a),
+        LOGITS,
+    ),
+    "a carry": (
+        lambda k, a: lax.scan(
+            lambda p, k: (nn.sigmoid(a + 1), bernoulli(k, p)), nn.sigmoid(a), random.split(k, 2)
+        )[1],
+        [False, False],
+        lambda a: log_expit(-a) + log_expit(-a - 1),
+        LOGITS,
+    ),
+    "noisy or": (
+        lambda k, a: bernoulli(k, 1 - jnp.prod(1 - nn.sigmoid(a + jnp.arange(2)))),
+        False,
+        lambda a: log_expit(-a) + log_expit(-a - 1),
+        LOGITS,
+    ),
+    "a weighted mean, clipped": (
+        lambda k, a: bernoulli(k, jnp.clip(jnp.full(2, 0.5) @ nn.sigmoid(a + jnp.arange(2)), 0, 1)),
+        False,
+        lambda a: np.logaddexp(log_expit(-a), log_expit(-a - 1)) - log(2),
+        LOGITS,
+    ),
+    "two exponentials": (
+        lambda k, a: bernoulli(k, jnp.exp(a) / (1 + jnp.exp(a))),
+        False,
+        lambda a: log_expit(-a),
+        LOGITS[1:-1],
+    ),
     "NumPyro's ordinal": (
         lambda k, a: dist.OrderedLogistic(-a, jnp.array([0.0, 1.0])).sample(k),
         1,
@@ -480,11 +530,40 @@ def test_a_tangent_across_a_pole():
         return jnp.tan(width * uniform(k))
 
     same(jax.jit(jh.log_prob(sampler))(1.0, 1.5), -log(3))
-    error, found = jax.jit(checkify.checkify(jh.log_prob(sampler)))(1.0, 4.0)
-    assert np.isnan(found)
-    assert "passes a pole" in error.get()
+    same(jax.jit(jh.log_prob(sampler))(-2.0, 3.0), -log(15))
+    assert jax.jit(jh.log_prob(sampler))(-0.1, 3.0) == -np.inf
+    for value in (1.0, -1.0):
+        error, found = jax.jit(checkify.checkify(jh.log_prob(sampler)))(value, 4.0)
+        assert np.isnan(found)
+        assert "spans more than a period" in error.get()
     with refused("`tan`", "pole"):
         jh.log_prob(sampler)(1.0, 4.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [-4.0, 1.0, 2.0, 3.0])
+def test_a_tangent_on_any_branch(start):
+    y = np.tan(start + 0.3)
+    for sampler in (
+        lambda k, start: jnp.tan(start + uniform(k)),
+        lambda k, start: jnp.tan(uniform(k, minval=start, maxval=start + 1)),
+    ):
+        density = jax.jit(jh.log_prob(sampler))
+        same(density(y, start), -np.log1p(y**2), 1e-5)
+        assert density(np.tan(start - 0.3), start) == -np.inf
+
+
+@pytest.mark.slow
+def test_a_failed_premise_is_not_taken_for_a_density_of_zero():
+    density = jax.jit(jh.log_prob(lambda k, a: (uniform(k) - a) ** jnp.float32(3 + 0 * a)))
+    assert np.isnan(density(-0.001, 0.5))
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_multinomial_with_a_rare_outcome():
+    logits, counts = np.float32([0, -2, 2, -1]), np.float32([1, 1, 1, 2])
+    density = jh.log_prob(lambda k, logits: random.multinomial(k, 5, nn.softmax(logits)))
+    same(jax.grad(density, 1)(counts, logits), counts - 5 * special.softmax(logits), 1e-5)
 
 
 @pytest.mark.slow
@@ -527,6 +606,11 @@ OUTSIDE = {
     "a root": (lambda k: uniform(k) ** 0.3, -0.5),
     "near a limit": (lambda k: logit(nn.sigmoid(10 * random.truncated_normal(k, -1, 1))), 20.0),
     "near 0": (lambda k: jnp.log(nn.sigmoid(50 * random.truncated_normal(k, -1, 1))), -60.0),
+    "past a far truncation": (dist.TruncatedNormal(-8.0, 1.0, low=1.0, high=3.0).sample, 3.5),
+    "past an end that rounds to 1": (
+        dist.TruncatedNormal(0.0, 1.0, low=-1.0, high=9.0).sample,
+        10.0,
+    ),
     "a shifted gamma": (lambda k: jnp.log(1 + random.gamma(k, 0.5)), -1e-3),
 }
 

@@ -11,9 +11,9 @@ from jax import lax
 from jax.scipy import stats
 from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
+from ..digits.offsets import Offset, quiet_exp
 from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, positive
-from .offsets import Offset, quiet_exp
 
 _FAR = 1e15  # Squares overflow not far beyond.
 _TINY = -40.0  # The logarithm of a value whose square, which a second derivative has, underflows.

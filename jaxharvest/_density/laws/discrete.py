@@ -12,9 +12,9 @@ from jax import lax
 from jax.scipy import stats
 from jax.scipy.special import gammaln
 
+from ..digits.offsets import quiet_exp
 from .large import beyond, binomial_term, multinomial_term, poisson_term
 from .law import Law, Measure, real
-from .offsets import quiet_exp
 
 _NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
 
@@ -230,10 +230,12 @@ def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
     )
 
 
-OF_TINY_RATE = _corrected(LAWS["poisson"], lambda k, rate: (k, 0))
+# These need no more than `log(p)`, and only where `p` is too small to count in any other way.
+RAISED: dict[Law, Law] = {
+    law: _corrected(law, lambda k, *_: (k, 0)) for law in (LAWS["poisson"], LAWS["multinomial"])
+}
 CORRECTED: dict[Law, Law] = {
     LAWS["bernoulli"]: _corrected(LAWS["bernoulli"], lambda k, p: (k, 1 - k)),
     LAWS["binomial"]: _corrected(LAWS["binomial"], lambda k, n, p: (k, jnp.floor(n) - k)),
     LAWS["geometric"]: _corrected(LAWS["geometric"], lambda k, p: (1, k - 1)),
-    LAWS["multinomial"]: _corrected(LAWS["multinomial"], lambda k, n, p: (k, 0)),
 }

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .offsets import Offset
+from ..digits.offsets import Offset
 
 
 class Measure(enum.Enum):

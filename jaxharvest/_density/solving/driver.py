@@ -47,7 +47,8 @@ def solve(known: Knowledge) -> Any:
             )
     # A sum around a single term gives it no gradient anyway, if it is minus infinity.
     is_single = len(known.terms) == 1 and known.derivation.cases > 1
-    return known.terms[0] if is_single else total(known.terms or [jnp.zeros(())])
+    result = known.terms[0] if is_single else total(known.terms or [jnp.zeros(())])
+    return functools.reduce(lambda x, doubt: jnp.where(doubt, jnp.nan, x), known.doubts, result)
 
 
 def _advance(known: Knowledge, group: Group) -> None:

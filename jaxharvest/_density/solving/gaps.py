@@ -1,176 +1,219 @@
-"""Replaces a uniform draw that is only compared with known limits by a draw of one of the gaps."""
+"""Replaces a uniform draw that is only compared with known limits by a draw of one of the gaps.
+
+The tests then compare the gap's number with each limit's rank, since a gap may be too narrow to
+hold any float.
+"""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logit
 
 from ... import _jax
-from ..._program import called_jaxpr
+from ..._program import bind, called_jaxpr, source_of
+from ..digits.arithmetic import PICKS
 from ..draws import draw_of, draw_p
 from ..laws import continuous, discrete
-from . import tails
-from .guards import Rewrite
-from .knowledge import Knowledge, Var
+from .knowledge import Knowledge, Var, evaluated
 from .links import offset_of, tamed
 
-_ORDERS = ("lt", "le", "gt", "ge")
-_BETWEEN = {"broadcast_in_dim", "div", "dynamic_slice", "mul", "reshape", "slice"}
+_AFFINE = {"add", "sub", "neg", "mul", "div", "convert_element_type"}
+_DEPTH = 16  # How many operations may lie between a `cumsum` and its test.
 
 
-def gaps(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """A uniform draw that is only compared with known limits chooses a gap between them."""
+class _Test(NamedTuple):
+    """A comparison, whose operand at `place` holds the draw."""
+
+    eqn: Any
+    place: int
+
+    @property
+    def limit(self) -> Var:
+        return self.eqn.invars[1 - self.place]
+
+    @property
+    def _axes(self) -> tuple[list[int], range]:
+        """Those along which one element of the draw meets several limits, and their last places."""
+        whole, own = self.eqn.outvars[0].aval.shape, self.eqn.invars[self.place].aval.shape
+        spread = [axis for axis, size in enumerate(whole) if not own or own[axis] < size]
+        return spread, range(-len(spread), 0)
+
+    def by_element(self, x: Any, shape: Sequence[int]) -> Any:
+        """From the layout of the limits to the draw's, with a last axis over each one's limits."""
+        x = jnp.broadcast_to(x, self.eqn.outvars[0].aval.shape)
+        return jnp.moveaxis(x, *self._axes).reshape(*shape, -1)
+
+    def by_limit(self, x: Any) -> Any:
+        like = np.moveaxis(np.broadcast_to(0, self.eqn.outvars[0].aval.shape), *self._axes)
+        return jnp.moveaxis(x.reshape(like.shape), *self._axes[::-1])
+
+
+def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
     draw, var = draw_of(eqn), eqn.outvars[0]
     if not (draw and draw.law is continuous.LAWS["uniform"]) or known.knows(var):
-        return None
-    if not (tests := _comparisons(known, var)) or _finer(known, eqn, tests):
-        return None
-    count = 1 + sum(test.outvars[0].aval.size // var.aval.size for test, _ in tests)
-    limits = [test.invars[1 - i] for test, i in tests]
-    if count == 2 and draw.bounds == (0, 1) and (tame := tamed(known, limits[0])):
-        law = discrete.CORRECTED[discrete.LAWS["bernoulli"]]
-        coin = dataclasses.replace(draw, law=law, cases=range(2))
+        return False
+    if not (tests := _comparisons(known, var)):
+        return False
+    sizes = [test.eqn.outvars[0].aval.size // var.aval.size for test in tests]
+    if sizes == [1] and draw.bounds == (0, 1) and (tame := tamed(known, tests[0].limit)):
+        _toss_a_coin(known, eqn, tests[0], tame)
+        return True
+    sums = [own for test in tests if (own := _sums_behind(known, test.limit, _DEPTH))]
+    sums = sums if len(sums) == len(tests) else []
+    ties = [] if sums else [_tie_breaker(known, test.limit) for test in tests]
+    read = [*eqn.invars, *(test.limit for test in tests), *filter(None, ties)]
+    read = list(dict.fromkeys([*read, *(v for own in sums for v in own.operands)]))
 
-        def toss(*parameters: Any) -> list[Any]:
-            own = (_by_element(var.aval.shape, tests[0], x)[..., 0] for x in parameters)
-            (is_below,) = draw_p.bind(*own, draw=coin, aval=var.aval.update(dtype=np.dtype(bool)))
-            return [(2 - 3 * is_below).astype(var.aval.dtype)]  # Past any limit that can be met.
+    def joined(arrays: Any) -> Any:
+        rows = map(_Test.by_element, tests, arrays, itertools.repeat(var.aval.shape))
+        return jnp.concatenate(list(rows), -1).astype(var.aval.dtype)
 
-        return toss, [known.new(jax.typeof(x), x, known.levels[limits[0]]) for x in tame]
+    def layout(*args: Any) -> list[Any]:
+        values = dict(zip(read, args, strict=True))
+        low, high = (jnp.broadcast_to(values[v], var.aval.shape)[..., None] for v in eqn.invars)
+        limits = joined(values[test.limit] for test in tests)
+        order = jnp.lexsort(
+            (joined(values.get(v, 0.0) for v in ties or [None] * len(tests)), limits)
+        )
+        masses = _widths(low, limits, high, order)
+        if sums:
+            steps = map(joined, zip(*(own.steps(values) for own in sums), strict=True))
+            masses, order = _by_summands(low, limits, high, masses, order, *steps)
+        ranks = jnp.split(jnp.argsort(order).astype(var.aval.dtype), np.cumsum(sizes)[:-1], -1)
+        return [masses, *map(_Test.by_limit, tests, ranks)]
+
+    with source_of(eqn):
+        jaxpr = _jax.trace(layout, [v.aval for v in read])
+    last = max(known.positions[test.eqn] for test in tests)  # All the limits come before it.
+    masses, *ranks = known.load(jaxpr, read, (*last, 0))
     choice = dataclasses.replace(
-        draw, law=discrete.PROPORTIONAL, bounds=(0, None), cases=range(count)
+        draw, law=discrete.PROPORTIONAL, bounds=(0, None), cases=range(1 + sum(sizes))
     )
 
-    def choose(low: Any, high: Any, *limits: Any) -> list[Any]:
-        rows = map(functools.partial(_by_element, var.aval.shape), tests, limits)
-        low, high = (jnp.broadcast_to(x, var.aval.shape)[..., None] for x in (low, high))
-        inner = jnp.concatenate(list(rows), -1).astype(low.dtype)
-        inner = jnp.where(inner < low, low, jnp.where(inner > high, high, inner))
-        ends = jnp.concatenate([low, jnp.sort(inner), high], -1)
-        (index,) = draw_p.bind(
-            jnp.diff(ends), draw=choice, aval=var.aval.update(dtype=np.dtype("i"))
-        )
-        middles = lax.stop_gradient(ends[..., 1:] + ends[..., :-1]) / 2
-        # An empty gap at an end has no mass, but its slope is that of a value just beyond.
-        beyond = np.array([-1, *[0] * (count - 2), 1]) * lax.stop_gradient(high - low) * 1e-6
-        middles += jnp.where(jnp.diff(ends) == 0, beyond, 0)
-        return [jnp.take_along_axis(middles, index[..., None], -1)[..., 0].astype(var.aval.dtype)]
+    def choose(masses: Any) -> list[Any]:
+        (index,) = draw_p.bind(masses, draw=choice, aval=var.aval.update(dtype=np.dtype("i")))
+        return [index.astype(var.aval.dtype) - 0.5]
 
-    return choose, [*eqn.invars, *limits]
+    known.replace(eqn, choose, [masses])
+    for (own, place), rank in zip(tests, ranks, strict=True):
+        operands = [own.invars[0], rank] if place == 0 else [rank, own.invars[1]]
+        known.replace(own, lambda *args, own=own: bind(own.primitive, own.params, args), operands)
+    return True
 
 
-def shares(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """The one test of a uniform draw against a row of limits, whose gaps floats may not hold.
+def _toss_a_coin(known: Knowledge, eqn: Any, test: _Test, parameters: Sequence[Any]) -> None:
+    law, aval = discrete.CORRECTED[discrete.LAWS["bernoulli"]], eqn.outvars[0].aval
+    coin = dataclasses.replace(draw_of(eqn), law=law, cases=range(2))
 
-    No value of the draw need lie in such a gap, so the test is replaced as a whole.
-    """
-    unknown = [v for v in eqn.invars if not known.knows(v)] if eqn.primitive.name in _ORDERS else []
-    first, *_ = known.ancestors(unknown, lambda var: not known.knows(var)) or [None]
-    if not (first and (draw := draw_of(first)) and draw.law is continuous.LAWS["uniform"]):
-        return None
-    tests = _comparisons(known, first.outvars[0])
-    if not (tests and tests[0][0] is eqn and (found := _finer(known, first, tests))):
-        return None
-    (finer, source), i = found, tests[0][1]
-    aval, whole = first.outvars[0].aval, eqn.outvars[0].aval.shape
-    choice = dataclasses.replace(
-        draw, law=discrete.PROPORTIONAL, bounds=(0, None), cases=range(whole[-1] + 1)
-    )
+    def toss(*parameters: Any) -> list[Any]:
+        own = (test.by_element(x, aval.shape)[..., 0] for x in parameters)
+        (is_below,) = draw_p.bind(*own, draw=coin, aval=aval.update(dtype=np.dtype(bool)))
+        return [(2 - 3 * is_below).astype(aval.dtype)]  # Past any limit that can be met.
 
-    def test(limits: Any, source: Any) -> list[Any]:
-        masses, ranks = finer(jnp.broadcast_to(limits, whole), source)
-        (index,) = draw_p.bind(
-            masses.reshape(*aval.shape, -1), draw=choice, aval=aval.update(dtype=np.dtype("i"))
-        )
-        is_beyond = ranks < index.reshape(*whole[:-1], 1)
-        return [is_beyond if (eqn.primitive.name in ("gt", "ge")) == (i == 0) else ~is_beyond]
-
-    return test, [eqn.invars[1 - i], source()]
+    level = known.levels[test.limit]
+    known.replace(eqn, toss, [known.new(jax.typeof(x), x, level) for x in parameters])
 
 
-def _finer(known: Knowledge, draw: Any, tests: Sequence[tuple[Any, int]]) -> Any:
-    """A function that gives the gaps and each limit's rank, and one for its second operand."""
-    (test, i), *others = tests
-    whole, own, limits = test.outvars[0].aval, test.invars[i].aval, test.invars[1 - i]
-    is_row = own.shape[-1:] in ((), (1,)) and whole.size == own.size * math.prod(whole.shape[-1:])
-    if others or draw_of(draw).bounds != (0, 1) or not is_row or whole.size == own.size:
-        return None
-    if summands := _summands(known, limits, whole.shape):
-        return _of_summands, lambda: summands
-    if (offset := offset_of(known, limits)) is None:
-        return None
-
-    def logits() -> Var:
-        is_near, log_p, log_rest = tails.log_of_ends(offset)
-        x = jnp.where(is_near, log_p - log_rest, logit(jnp.clip(known.read(limits), 0, 1)))
-        return known.new(jax.typeof(x), lax.stop_gradient(x), known.levels[limits])
-
-    return _in_order_of, logits
-
-
-def _in_order_of(limits: Any, keys: Any) -> tuple[Any, Any]:
-    order = jnp.argsort(jnp.broadcast_to(keys, limits.shape))
-    limits = jnp.where(limits < 0, 0, jnp.where(limits > 1, 1, limits))
-    limits = jnp.take_along_axis(limits, order, -1, mode="clip")
-    return jnp.diff(limits, prepend=0.0, append=1.0), jnp.argsort(order)
-
-
-def _of_summands(limits: Any, p: Any) -> tuple[Any, Any]:
-    """The shares of `p`, if the limits turn out to be their sums."""
-    (rough, ranks), places = _in_order_of(limits, limits), np.arange(limits.shape[-1] + 1)
-    fine = p / p.sum(-1, keepdims=True)
-    if p.shape[-1] < len(places):  # No draw lies beyond the total.
-        fine = jnp.concatenate([fine, jnp.zeros_like(fine[..., :1])], -1)
-    slack = 4 * np.log2(len(places)) * jnp.finfo(rough.dtype).eps
-    is_sum = (jnp.abs(jnp.cumsum(fine, -1)[..., :-1] - limits) <= slack).all(-1, keepdims=True)
-    return jnp.where(is_sum, fine, rough), jnp.where(is_sum, places[:-1], ranks)
-
-
-def _summands(known: Knowledge, limits: Var, shape: Sequence[int]) -> Var | None:
-    """What a `cumsum` may have added up along the last axis, to give the limits."""
-    eqn = known.computing(limits)
-    while eqn and eqn.primitive.name in _BETWEEN:
-        eqn = known.computing(eqn.invars[0])
-    body = eqn and called_jaxpr(eqn)
-    steps = _jax.parts(body)[0].eqns if body else [eqn] if eqn else []
-    if [step.primitive.name for step in steps] != ["cumsum"] or len(eqn.invars) != 1:
-        return None
-    *batch, count = eqn.invars[0].aval.shape
-    pairs = zip(batch[::-1], shape[-2::-1], strict=False)
-    fits = len(batch) < len(shape) and all(n in (1, m) for n, m in pairs)
-    return eqn.invars[0] if fits and count - shape[-1] in (0, 1) else None
-
-
-def _comparisons(known: Knowledge, var: Var) -> list[tuple[Any, int]] | None:
-    """Those that read a variable, each with its operand's index, or None if anything else does."""
+def _comparisons(known: Knowledge, var: Var) -> list[_Test] | None:
+    """Those that read a variable, or None if anything else does."""
     tests, stack = [], [var]
     while stack:
         if (own := stack.pop()) in known.wanted or own in known.given:
             return None
         for eqn in known.consumers.get(own, ()):
             name, i = eqn.primitive.name, eqn.invars.index(own)
-            if name in _ORDERS and known.knows(eqn.invars[1 - i]):
-                tests.append((eqn, i))
-            elif (
-                name in ("broadcast_in_dim", "squeeze")
-                and eqn.outvars[0].aval.size == own.aval.size
-            ):
+            keeps_size = eqn.outvars[0].aval.size == own.aval.size
+            if name in ("lt", "le", "gt", "ge") and known.knows(eqn.invars[1 - i]):
+                tests.append(_Test(eqn, i))
+            elif name in ("broadcast_in_dim", "squeeze") and keeps_size:
                 stack.append(eqn.outvars[0])
             else:
                 return None
     return tests
 
 
-def _by_element(shape: Sequence[int], test: tuple[Any, int], limit: Any) -> Any:
-    """For each element of a draw, the limits that a comparison holds it against, on a last axis."""
-    whole, own = test[0].outvars[0].aval.shape, test[0].invars[test[1]].aval.shape
-    spread = [axis for axis, size in enumerate(whole) if not own or own[axis] < size]
-    limit = jnp.moveaxis(jnp.broadcast_to(limit, whole), spread, range(-len(spread), 0))
-    return limit.reshape(*shape, -1)
+def _tie_breaker(known: Knowledge, limit: Var) -> Var | None:
+    """What puts limits in order if they have rounded to one value."""
+    if (offset := offset_of(known, limit)) is None:
+        return None
+    key = lax.stop_gradient(offset.sign / jnp.maximum(-offset.log, 1))
+    return known.new(jax.typeof(key), key, known.levels[limit])
+
+
+def _widths(low: Any, limits: Any, high: Any, order: Any) -> Any:
+    limits = jnp.where(limits < low, low, jnp.where(limits > high, high, limits))
+    return jnp.diff(jnp.concatenate([low, _sorted(limits, order), high], -1))
+
+
+def _sorted(x: Any, order: Any) -> Any:
+    return x if x.shape[-1] == 1 else jnp.take_along_axis(x, order, -1, mode="clip")
+
+
+# Limits from a `cumsum`, whose differences would lose the digits of small terms
+
+
+class _Sums(NamedTuple):
+    """How limits follow from a `cumsum`.
+
+    Attributes:
+        steps: From the values of the `operands`, gives for each limit what its own term has added
+            to it, what all later terms would add, and its term's number. Each is times its slope.
+    """
+
+    operands: list[Var]
+    steps: Callable[[dict[Var, Any]], list[Any]]
+
+
+def _sums_behind(known: Knowledge, var: Var, depth: int) -> _Sums | None:
+    if not depth or (eqn := known.computing(var)) is None or len(eqn.outvars) > 1:
+        return None
+    body = called_jaxpr(eqn)
+    inner = _jax.parts(body)[0].eqns if body else [eqn]
+    if [own.primitive.name for own in inner] == ["cumsum"] and len(eqn.invars) == 1:
+        return _Sums(eqn.invars, functools.partial(_first_steps, eqn.invars[0], inner[0].params))
+    name = eqn.primitive.name
+    places = range(len(eqn.invars) if name in ("add", "sub", "mul") else 1)
+    for i in places if name in PICKS or name in _AFFINE else ():
+        if earlier := _sums_behind(known, eqn.invars[i], depth - 1):
+            steps = functools.partial(_later_steps, eqn, i, earlier.steps)
+            return _Sums([*earlier.operands, *eqn.invars], steps)
+    return None
+
+
+def _first_steps(terms: Var, params: Any, values: dict[Var, Any]) -> list[Any]:
+    p, axis, is_reversed = values[terms], params["axis"], params["reverse"]
+    ends = [(0, 0, 0)] * p.ndim
+    ends[axis] = (1, -1, 0) if is_reversed else (-1, 1, 0)
+    later = lax.pad(lax.cumsum(p, axis, not is_reversed), jnp.zeros((), p.dtype), ends)
+    return [p, later, lax.cumsum(jnp.ones_like(p), axis, is_reversed)]
+
+
+def _later_steps(eqn: Any, i: int, earlier: Any, values: dict[Var, Any]) -> list[Any]:
+    operands = [values[var] for var in eqn.invars]
+    if eqn.primitive.name in ("add", "sub"):
+        operands = list(map(jnp.zeros_like, operands))
+    return [evaluated(eqn, *operands[:i], x, *operands[i + 1 :])[0] for x in earlier(values)]
+
+
+def _by_summands(
+    low: Any, limits: Any, high: Any, masses: Any, order: Any, own: Any, later: Any, places: Any
+) -> tuple[Any, Any]:
+    """The masses and the order from the terms, wherever the limits bear those out."""
+    rough = _widths(low, limits, high, by_place := jnp.argsort(places))
+    slack = 4 * np.log2(rough.shape[-1]) * jnp.finfo(rough.dtype).eps * (high - low)
+    own, later = (_sorted(x, by_place) for x in (own, later))
+    rising, falling = jnp.append(own, later[..., -1:], -1), -jnp.append(later[..., :1], own, -1)
+    rises = places[..., :1] > 0
+    fine = jnp.where(rises, rising, falling)
+    # The last gap is what the terms leave over, and has that derivative if it is not too small.
+    is_last = np.arange(count := rough.shape[-1]) == jnp.where(rises, count - 1, 0)
+    fits = (jnp.abs(fine - rough) <= slack) & (fine >= 0) & ~(is_last & (rough > 64 * slack))
+    is_ordered = (fits | (rough >= 0)).all(-1, keepdims=True)
+    fine = jnp.where(fits, fine, rough)
+    return jnp.where(is_ordered, fine, masses), jnp.where(is_ordered, by_place, order)

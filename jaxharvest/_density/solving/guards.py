@@ -16,6 +16,7 @@ from ..draws import draw_of
 from ..refusals import described
 from .choosers import constant_of, is_constant, value_of_constant
 from .knowledge import Knowledge, Var, evaluated, is_inexact
+from .links import result_at
 from .named import last_step
 
 Rewrite = Callable[..., Sequence[Any]]
@@ -47,12 +48,12 @@ def idle_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
     """A clip of a probability to `[tiny, 1 - eps]`, which does no more than rounding."""
     if (i := _clipped(known, eqn)) is None:
         i = _clipped(known, eqn, on_trust=True)
-        if i is None or not (ends := _ends(known, eqn.invars[i])):
+        if i is None or not (ends := ends_of(known, eqn.invars[i])):
             return None
         low, high = jnp.minimum(*ends), jnp.maximum(*ends)
         holds = (low >= 0 if eqn.primitive.name == "max" else high <= 1).all()
-        _jax.check_under_checkify(holds, f"{described(eqn)} makes a point mass.")
-        known.terms.append(jnp.where(holds, 0, jnp.nan))
+        if not presume(known, holds, f"{described(eqn)} makes a point mass."):
+            return None
     return lambda x: [x], [eqn.invars[i]]
 
 
@@ -101,28 +102,57 @@ def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]
 
 
 def stays_within(known: Knowledge, var: Var, low: float, high: float, failure: str) -> bool:
-    """Whether an unknown variable does. If that depends on traced values, it is checked then."""
+    """Whether an unknown variable does."""
     least, most = bounds_of(known, var)
     if low <= least and most <= high:
         return True
-    if (ends := _ends(known, var)) is None:
+    if (ends := ends_of(known, var)) is None:
         return False
     with jax.ensure_compile_time_eval():
-        holds = ((low <= jnp.minimum(*ends)) & (jnp.maximum(*ends) <= high)).all()
+        holds = (low <= jnp.minimum(*ends)) & (jnp.maximum(*ends) <= high)
+    return presume(known, holds, failure)
+
+
+def presume(known: Knowledge, holds: Any, failure: str) -> bool:
+    """Whether a condition may be relied on. If it is traced, the density is NaN where it fails."""
     if not isinstance(holds, jax.core.Tracer):
-        return bool(holds)
-    _jax.check_under_checkify(holds, failure)
-    known.terms.append(jnp.where(holds, 0, jnp.nan))
+        return bool(np.asarray(holds).all())
+    _jax.check_under_checkify(holds.all(), failure)
+    known.doubts.append(~holds.all())
     return True
 
 
-def _ends(known: Knowledge, result: Var) -> list[Any] | None:
+def may_reach(known: Knowledge, step: Any, y: Any) -> Any:
+    """Whether a monotone step's result lies between those at a draw's ends. None if unknown.
+
+    Far in a tail, a value may be well beyond them although its draw is within rounding of an end.
+    """
+    chain = known.ancestors(step.invars, lambda var: not known.knows(var))
+    if len(chain) < 3 or ends_of(known, step.invars[0]) is None:
+        return None
+    a, b = (lax.stop_gradient(result_at(known, step, chain, x)) for x in _support(known, chain[0]))
+    slack = 64 * jnp.finfo(step.outvars[0].aval.dtype).eps * (1 + abs(y))
+    return ~((y < jnp.minimum(a, b) - slack) | (y > jnp.maximum(a, b) + slack))
+
+
+def _support(known: Knowledge, eqn: Any) -> list[Any]:
+    """The two ends of a draw's elements, or none unless both are known."""
+    if not (draw := draw_of(eqn)) or None in draw.law.support:
+        return []
+    aval, ends = eqn.outvars[0].aval, draw.law.ends(eqn.invars)
+    if not known.knows(*eqn.invars):
+        ends = draw.bounds if None not in draw.bounds else []
+    ends = [_still(known, end) if end in eqn.invars else end for end in ends]
+    with jax.ensure_compile_time_eval():
+        return [jnp.broadcast_to(end, aval.shape).astype(aval.dtype) for end in ends]
+
+
+def ends_of(known: Knowledge, result: Var) -> list[Any] | None:
     """A variable's values at both ends of a draw, if it is a monotone function of that alone."""
     first, *eqns = known.ancestors([result], lambda var: not known.knows(var)) or [None]
-    if not (first and (draw := draw_of(first))) or None in draw.bounds:
+    if not (first and (support := _support(known, first))):
         return None
-    affine = {x := first.outvars[0]}
-    values: dict[Var, Any] = {x: [np.full(x.aval.shape, end, x.aval.dtype) for end in draw.bounds]}
+    affine, values = {first.outvars[0]}, {first.outvars[0]: support}
     for eqn in eqns:
         name, moving = eqn.primitive.name, [var for var in eqn.invars if var in values]
         if name in ("add", "sub") and affine.issuperset(moving):

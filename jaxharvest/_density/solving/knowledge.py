@@ -20,8 +20,8 @@ from ... import _interpreter, _jax
 from ..._inverse import muted
 from ..._jax import Jaxpr
 from ..._program import Call, PlainCall, bind, called_jaxpr, higher_order, source_of, with_equations
+from ..digits.offsets import Offset
 from ..draws import draws_in
-from ..laws.offsets import Offset
 from .observations import Observation
 
 Var = Any
@@ -82,6 +82,8 @@ class Knowledge:
         effects: The equations with sites or prints, which run at the end.
         signs: For an even function, the side of zero that this case of a sum takes.
         offsets: Each given value that may have rounded to a limit, and what computes its offset.
+        rounds: Whether one of those was observed.
+        doubts: Flags that say that a step's premise has failed, so that no term can be trusted.
     """
 
     def __init__(self, derivation: Derivation, counted: Mapping[int, Any] = {}) -> None:
@@ -93,6 +95,8 @@ class Knowledge:
         self.effects: list[Any] = []
         self.signs: dict[Any, Any] = {}
         self.offsets: dict[Var, tuple[Any, Callable[[], Offset]]] = {}
+        self.rounds = False
+        self.doubts: list[Any] = []
         self.producers: dict[Var, Any] = {}
         self.consumers: dict[Var, list[Any]] = {}
         self.positions: dict[Any, Position] = {}
@@ -174,12 +178,12 @@ class Knowledge:
     def new(
         self, aval: Any, value: Any, level: Level = Level.ARGUMENTS, offset: Offset | None = None
     ) -> Var:
-        self.give(var := JaxprVar(aval), value, level)
-        if offset is not None:
-            self.offsets[var] = value, lambda: offset
+        self.give(var := JaxprVar(aval), value, level, offset)
         return var
 
-    def give(self, var: Var, value: Any, level: Level) -> None:
+    def give(self, var: Var, value: Any, level: Level, offset: Offset | None = None) -> None:
+        if offset is not None:
+            self.offsets[var] = value, lambda: offset
         self.given[var] = self._values[var] = value
         self.levels[var] = Level.at_most(var, level)
         self._propagate(self.consumers.get(var, ()))
@@ -264,7 +268,7 @@ class Knowledge:
         value = value if value.dtype == var.aval.dtype else value.astype(var.aval.dtype)
         if seen.mask is None:
             if seen.offset and seen.saturates:
-                self.offsets[var] = value, seen.offset
+                self.offsets[var], self.rounds = (value, seen.offset), True
             self.give(var, value, level)
         else:
             self.given[var] = self._values[var] = value
@@ -297,7 +301,7 @@ class Knowledge:
     def part(self, **changes: Any) -> "Knowledge":
         """An empty problem inside this one."""
         part = Knowledge(dataclasses.replace(self.derivation, **changes), self.counted)
-        part.signs = dict(self.signs)
+        part.signs, part.rounds = dict(self.signs), self.rounds
         return part
 
     def lender(self, variables: Collection[Var]) -> Callable[["Knowledge"], None]:

@@ -3,7 +3,6 @@
 `sigmoid(20.0)` is 1 in floats, so the mass of a failure would be 0. Its `Offset` is still known.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +11,14 @@ from jax import lax
 
 from ... import _jax
 from ..._program import PlainCall, called_jaxpr, has_custom_rule, higher_order
-from ..laws import discrete
+from ..digits import tails
+from ..digits.arithmetic import ELEMENTWISE, PICKS, RULES, Operation
+from ..digits.offsets import NOTHING, Offset, quiet_exp
+from ..laws import continuous, discrete
 from ..laws.law import Law, precise
-from ..laws.offsets import NOTHING, Offset
-from . import tails
-from .knowledge import Knowledge, Level, Var, evaluated
+from .knowledge import Knowledge, Level, Var, evaluated, operands_of
 from .named import name_of
 
-_MOVES = {"broadcast_in_dim", "copy", "gather", "reshape", "rev", "slice", "squeeze", "transpose"}
-_POWERS = {"pow": None, "integer_pow": None, "square": 2, "sqrt": 0.5}
-_ARITHMETIC = {"add", "sub", "neg", "mul", "div", "select_n", "convert_element_type", *_POWERS}
-_ARITHMETIC |= {"concatenate", "log1p", "reduce_sum", "stack"}
 _TINY = -40.0  # The logarithm of a rate that counts only as a power.
 _DEPTH = 32  # How many operations may lie between a link and its draw.
 
@@ -33,14 +29,12 @@ def linked(known: Knowledge, law: Law, operands: Sequence[Var]) -> tuple[Law, li
     if link and (x := _before(known, operands[-1], link)) is not None:
         return of_operand, [x]
     parameters = [read_closely(known, var, "logits" in law.parameters) for var in operands]
-    if law is discrete.LAWS["poisson"] and (offset := offset_of(known, operands[0])):
-        is_tiny, rate = offset.is_at(0) & (offset.sign > 0) & (offset.log < _TINY), parameters[0]
-        lack = jnp.where(is_tiny, offset.log_from(0) - _TINY, 0)
-        return discrete.OF_TINY_RATE, [
-            jnp.where(is_tiny, math.exp(_TINY), precise(rate)),
-            lack,
-            lack,
-        ]
+    if law in discrete.RAISED and (offset := offset_of(known, operands[-1])):
+        is_small = offset.is_at(0) & (offset.sign > 0) & (offset.log < -4)
+        log = jnp.where(is_small, offset.log_from(0), 0)
+        lack = jnp.where(log < _TINY, log - _TINY, 0)
+        p = jnp.where(is_small, jnp.exp(log - lack), precise(parameters[-1]))
+        return discrete.RAISED[law], [*parameters[:-1], p, lack, lack]
     if law in discrete.CORRECTED and (tame := tamed(known, operands[-1])):
         return discrete.CORRECTED[law], [*parameters[:-1], *tame]
     if law is discrete.PROPORTIONAL and (offset := offset_of(known, operands[0])):
@@ -48,6 +42,12 @@ def linked(known: Knowledge, law: Law, operands: Sequence[Var]) -> tuple[Law, li
         logits = jnp.where(sign > 0, log, jnp.log(lax.stop_gradient(p)))
         return discrete.CATEGORICAL, [logits]
     return law, parameters
+
+
+def takes_offset(law: Law) -> bool:
+    """Whether it has a probability or a rate. A uniform draw may be compared with one."""
+    others = discrete.PROPORTIONAL, continuous.LAWS["uniform"]
+    return law in discrete.CORRECTED or law in discrete.RAISED or law in others
 
 
 def read_closely(known: Knowledge, var: Var, takes_logs: bool = False) -> Any:
@@ -73,7 +73,7 @@ def read_closely(known: Knowledge, var: Var, takes_logs: bool = False) -> Any:
                 values[var] = evaluated(eqn, *operands)[eqn.outvars.index(var)]
         return values[var]
 
-    found = closer(var, _DEPTH) if takes_logs or known.offsets else None
+    found = closer(var, _DEPTH) if takes_logs or known.rounds else None
     return known.read(var) if found is None else found
 
 
@@ -81,19 +81,26 @@ def _undone(known: Knowledge, eqn: Any, seen: dict[Var, Any]) -> Any:
     """The result of a function that takes an offset, if its operand has one. Else None."""
     name, var = name_of(eqn), eqn.outvars[0]
     if name in tails.INVERSES and (offset := _offset_of(known, eqn.invars[0], _DEPTH, seen)):
-        y = known.read(eqn.invars[0])
-        is_near, x = tails.taken(tails.INVERSES[name], precise(y), offset)
-        (usual,) = evaluated(eqn, jnp.where(is_near, 0.5, y))
-    elif (
-        name in ("add", "sub")
-        and known.offsets
-        and (offset := _offset_of(known, var, _DEPTH, seen))
-    ):
-        is_near, usual = offset.is_at(0) & (offset.log < -4), known.read(var)
-        x = offset.sign * jnp.exp(jnp.where(is_near, offset.log_from(0), 0))
+        is_near, x = tails.taken(tails.INVERSES[name], precise(known.read(eqn.invars[0])), offset)
+    elif name in ELEMENTWISE and known.rounds and (offset := _offset_of(known, var, _DEPTH, seen)):
+        is_near = offset.is_at(0) & (abs(offset.log) > 4)
+        x = offset.sign * quiet_exp(jnp.where(is_near, offset.log_from(0), 0))
     else:
         return None
+    (usual,) = evaluated(eqn, *(jnp.where(is_near, 0.5, known.read(own)) for own in eqn.invars))
     return jnp.where(is_near, x.astype(usual.dtype), usual)
+
+
+def result_at(known: Knowledge, step: Any, chain: Sequence[Any], value: Any) -> Any:
+    """That of a step, if the draw that starts the `chain` to its operand has this value."""
+    part, (draw, *eqns) = known.part(), chain
+    part.give(draw.outvars[0], jnp.asarray(value), Level.ARGUMENTS)
+    for var in (var for var in operands_of(eqns) if not part.knows(var)):
+        part.give(var, known.read(var), Level.ARGUMENTS, offset_of(known, var))
+    for eqn in eqns:
+        part.add(eqn, known.positions[eqn])
+    found = _undone(part, step, {})
+    return evaluated(step, part.read(step.invars[0]))[0] if found is None else found
 
 
 def tamed(known: Knowledge, var: Var) -> list[Any] | None:
@@ -127,7 +134,7 @@ def _before(known: Knowledge, var: Var, name: str) -> Any:
 
 def _is_move(eqn: Any) -> bool:
     """A gather may also fill with a value of its own."""
-    return eqn.primitive.name in _MOVES and eqn.params.get("fill_value") is None
+    return eqn.primitive.name in PICKS and eqn.params.get("fill_value") is None
 
 
 def offset_of(known: Knowledge, var: Var) -> Offset | None:
@@ -145,11 +152,10 @@ def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> 
     if eqn is None or eqn.effects or not known.knows(*eqn.invars):
         return None
     name, is_call = name_of(eqn), isinstance(higher_order(eqn.primitive), PlainCall)
-    if has_custom_rule(eqn.primitive):  # JAX's rules, as of `softmax`, are true derivatives.
+    if has_custom_rule(eqn.primitive) and name not in tails.MAKES:  # JAX's own rules are true.
         is_call = _jax.is_jax_code(called_jaxpr(eqn))
-    if not (is_call or name in tails.MAKES or name in _ARITHMETIC or _is_move(eqn)):
-        return None
-    offsets = [_offset_of(known, own, depth - 1, seen) for own in eqn.invars]
+    has_rule = name in RULES and eqn.params.get("fill_value") is None
+    offsets = [_offset_of(known, v, depth - 1, seen) for v in eqn.invars if is_call or has_rule]
     seen[var] = None
     if is_call:
         inner = known.part()
@@ -157,61 +163,13 @@ def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> 
         seen.update(zip(operands, offsets, strict=True))
         result = inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
         seen[var] = _offset_of(inner, result, depth, seen)
-    elif name in tails.MAKES or any(offsets):
-        seen[var] = _result(eqn, [precise(jnp.asarray(known.read(v))) for v in eqn.invars], offsets)
+    elif any(offsets):
+        values, i = (
+            [precise(jnp.asarray(known.read(v))) for v in eqn.invars],
+            eqn.outvars.index(var),
+        )
+        apply = lambda *args: evaluated(eqn, *args)[i]  # noqa: E731
+        seen[var] = RULES[name](Operation(name, eqn.params, values, offsets, apply))
+    elif name in tails.MAKES:
+        seen[var] = tails.MAKES[name](precise(jnp.asarray(known.read(eqn.invars[0]))))
     return seen[var]
-
-
-def _result(eqn: Any, values: list[Any], offsets: list[Any]) -> Offset | None:
-    name, first = name_of(eqn), offsets[0]
-    if name == "exp" and first:
-        return tails.of_exp(values[0], first)
-    if name in tails.MAKES:
-        return tails.MAKES[name](values[0])
-    if name in _POWERS:
-        power = values[1] if name == "pow" else eqn.params.get("y", _POWERS[name])
-        is_fixed = first and not any(offsets[1:])
-        return tails.of_power(values[0], first, jnp.asarray(power, float))[1] if is_fixed else None
-    if name == "log1p":
-        return first.where(first.is_at(0) & (first.log < -40), NOTHING)
-    if name in ("concatenate", "reduce_sum", "stack"):
-        pairs = zip(offsets, values, strict=True)
-        wholes = [jnp.broadcast_arrays(x, *tails.whole(own or NOTHING, x))[1:] for own, x in pairs]
-        if name == "reduce_sum":
-            return tails.summed(Offset(*wholes[0]), eqn.params["axes"])
-        pieces = ([x.astype(values[0].dtype) for x in own] for own in zip(*wholes, strict=True))
-        return Offset(*(evaluated(eqn, *own)[0] for own in pieces))
-    if name == "select_n":
-        return tails.picked(values[0], offsets[1:])
-    if name in _MOVES:
-        fields = (jnp.broadcast_to(x, values[0].shape) for x in first)
-        return Offset(*(evaluated(eqn, x, *values[1:])[0] for x in fields))
-    if len(values) == 1:
-        return first.negated() if name == "neg" else first
-    if all(offsets):
-        return _of_both(name, values, offsets)
-    i = 0 if first else 1
-    own, other = offsets[i], values[1 - i]
-    if name == "mul":
-        return tails.scaled(own, other)
-    if name == "div":
-        return tails.of_quotient(other, values[1], own) if i else tails.scaled(own, 1 / other)
-    if name == "sub":
-        return own.negated().plus(other) if i else own.plus(-other)
-    return own.plus(other)
-
-
-def _of_both(name: str, values: list[Any], offsets: list[Offset]) -> Offset:
-    """Each operand may have lost digits, as in `sigmoid(a) * sigmoid(b)`."""
-    (x, y), (a, b) = values, offsets
-    if name == "div":
-        y, b = 1 / y, tails.of_quotient(jnp.ones((), y.dtype), y, b)
-    a, b = tails.whole(a, x), tails.whole(b, y)
-    if name in ("add", "sub"):
-        return tails.added(a, b.negated() if name == "sub" else b)
-    # With x = p + d and y = q + e, the product is p q + d y + p e.
-    size = b.from_zero(y)
-    product = tails.added(
-        Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base)
-    )
-    return product._replace(base=a.base * b.base)

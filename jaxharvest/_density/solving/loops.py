@@ -21,11 +21,13 @@ from ..._program import (
     source_of,
     unrolled,
 )
+from ..digits.offsets import NOTHING, Offset
 from ..draws import draw_of, draw_p, draws_in
 from ..extraction import Source, inputs_of, sources_in
+from ..laws.law import precise
 from ..refusals import RETURN_IT, DeadEndError, DensityError, first_that_works, line_of, listed
-from .knowledge import Group, Knowledge, Level
-from .links import with_offset
+from .knowledge import Group, Knowledge, Level, Var
+from .links import offset_of, takes_offset, with_offset
 from .scoring import compare, observe
 
 # A loop that cannot be solved a step at a time is written out, if it has no more draws than this.
@@ -67,11 +69,20 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
     made, counted = sources_in(body.jaxpr, sources).outputs, {}
     lend = known.lender(consts)
 
+    takes_offsets = any(takes_offset(draw_of(own).law) for own in draws_in(eqn))
+
+    def handed_on(source: Knowledge, var: Var) -> tuple[Any, Offset | None]:
+        """A carry has one type at every step, so it has an offset even if that says nothing."""
+        value = jnp.asarray(source.read(var))
+        if not (takes_offsets and jnp.issubdtype(value.dtype, jnp.floating)):
+            return value, None
+        zeros = jnp.zeros_like(precise(value))
+        fields = (jnp.asarray(x + zeros, zeros.dtype) for x in offset_of(source, var) or NOTHING)
+        return value, Offset(*fields)
+
     def step(carry: Sequence[Any], row: Any) -> Any:
         lend(part := known.part())
-        given = zip(
-            [*avals[1], *avals[2]], [*((x, None) for x in carry), *row[0]], levels, strict=True
-        )
+        given = zip([*avals[1], *avals[2]], [*carry, *row[0]], levels, strict=True)
         inputs = [part.new(aval, x, level, offset) for aval, (x, offset), level in given]
         outs = part.load(body.jaxpr, [*consts, *inputs])
         last, rows = outs[:carried], outs[carried:]
@@ -85,13 +96,13 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
             raise _undetermined(eqn, hidden, part.knows(*last))
         counted.update(part.counted)
         values = {i: part.read(rows[i]) for i in shown if part.knows(rows[i])}
-        return list(map(part.read, last)), (log_prob, values)
+        return [handed_on(part, var) for var in last], (log_prob, values)
 
     rows = (
         [with_offset(known, var) for var in xs],
         {i: seen.arrays() for i, seen in observed.items()},
     )
-    start = [jnp.asarray(known.read(var)) for var in first]
+    start = [handed_on(known, var) for var in first]
     try:
         last, (terms, values) = scan_at_once(step, start, rows, eqn.params["reverse"])
     except DensityError as error:
@@ -99,7 +110,7 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
     known.terms.append(terms.sum())
     known.counted.update(counted)
     known.effects = [own for own in known.effects if own is not eqn]
-    results = [*last, *map(values.get, range(len(ys)))]
+    results = [*(x for x, _ in last), *map(values.get, range(len(ys)))]
     for i, (var, value, source) in enumerate(zip(eqn.outvars, results, made, strict=True)):
         level = Level.at_most(var, Level.CONTINUOUS if source else Level.DISCRETE)
         seen = known.pending.pop(var, None)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..digits.offsets import Offset
 from ..laws.law import Measure
-from ..laws.offsets import Offset
 from ..refusals import DensityError
 
 

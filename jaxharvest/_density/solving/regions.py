@@ -14,9 +14,9 @@ from jax import lax
 
 from ..._base import NonInvertibleError
 from ..._inverse import determined_by, is_float, partial_inverse
+from ..digits.offsets import Offset
 from ..draws import draw_of, draws_in
 from ..laws.law import Measure, precise
-from ..laws.offsets import Offset
 from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
 from .choosers import choosers_of
 from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of

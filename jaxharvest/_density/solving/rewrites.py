@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import _jax
 from .choosers import constant_of
-from .gaps import gaps, shares
+from .gaps import draw_a_gap
 from .guards import Rewrite, idle_clip, idle_test
 from .knowledge import Group, Knowledge, Var
 
@@ -17,12 +17,12 @@ def simplify(known: Knowledge, group: Group) -> bool:
     found = [
         (eqn, rewrite)
         for eqn in group.eqns
-        for rule in (idle_test, _constant_branch, _times_zero, _scale_last, idle_clip, gaps, shares)
+        for rule in (idle_test, _constant_branch, _times_zero, _scale_last, idle_clip)
         if (rewrite := rule(known, eqn))
     ]
     for eqn, (f, operands) in found:
         known.replace(eqn, f, operands)
-    return bool(found)
+    return bool(found) or any([draw_a_gap(known, eqn) for eqn in group.eqns])  # noqa: C419
 
 
 def _constant_branch(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:

@@ -102,8 +102,8 @@ def score_draw(known: Knowledge, eqn: Any) -> None:
     seen.ends_on(law.measure)
     is_exact = not (law.is_bounded or law.whole) or law is continuous.HALF_OPEN_UNIFORM
     slack = None if is_exact or not seen.slack else seen.slack()
-    takes_offset = seen.saturates and (law.of_log or law.decay or law.inwards)
-    offset = seen.offset() if seen.offset and takes_offset else None
+    needs_offset = seen.saturates and (law.of_log or law.decay or law.inwards)
+    offset = seen.offset() if seen.offset and needs_offset else None
     evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, offset, seen.mask)
     term, inside = score(law, evidence, parameters)
     _jax.check_under_checkify(

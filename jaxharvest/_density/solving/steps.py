@@ -16,16 +16,16 @@ import numpy as np
 from jax import lax
 
 from ..._inverse import UNARY, ScalarInverse
+from ..digits import tails
+from ..digits.offsets import NOTHING, Offset, quiet_exp
 from ..draws import draw_of, draws_in
 from ..laws.discrete import INTEGERS
 from ..laws.law import Measure, precise
-from ..laws.offsets import Offset, quiet_exp
 from ..refusals import described
-from . import tails
 from .choosers import constant_of, draw_behind, is_bit
-from .guards import bounds_of, stays_within
+from .guards import bounds_of, ends_of, may_reach, presume, stays_within
 from .knowledge import Knowledge, Var, evaluated, is_inexact
-from .links import read_closely
+from .links import offset_of, read_closely
 from .named import last_step
 from .observations import Observation
 from .scoring import compare, observe, score_draw
@@ -201,6 +201,9 @@ def _unary(
         earlier = earlier.but(
             slack=functools.partial(_slack_near, usual, x, log_slope, _eps(eqn), near[0])
         )
+    is_whole_step = name in tails.INVERSES and name == eqn.primitive.name
+    if is_whole_step and (is_reached := may_reach(known, eqn, y)) is not None:
+        earlier = earlier.requiring(is_reached)
     offset = tails.of_operand(name, y, usual.offset if usual.saturates else None)
     return earlier.but(offset=offset, saturates=offset is not None)
 
@@ -230,16 +233,30 @@ _ELU = ScalarInverse(
 
 
 def _tangent(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation | None:
-    """That of an angle between the two poles next to 0. Traced parameters are checked for that."""
-    pole = math.pi / 2 * (1 + 4 * _eps(eqn))
-    if not stays_within(known, eqn.invars[0], -pole, pole, f"{described(eqn)} passes a pole."):
+    """That of an angle whose range is at most one period."""
+    if (ends := ends_of(known, eqn.invars[0])) is None:
+        return None
+    with jax.ensure_compile_time_eval():
+        (low, high), eps = (f(*ends) / math.pi for f in (jnp.minimum, jnp.maximum)), _eps(eqn)
+        middle, slack = (low + high) / 2, 4 * eps * jnp.maximum(abs(low), abs(high))
+        branch, fits = jnp.round(middle), high - low <= 1 + slack
+        has_pole = jnp.maximum(branch - low, high - branch) > 0.5 + slack
+    if not presume(known, fits, f"The operand of {described(eqn)} spans more than a period."):
         return None
     y, is_far = seen.value, jnp.abs(seen.value) > 1
     _, sign, log = seen.offset().from_zero(y) if seen.offset else Offset.of(y)
-    small = jnp.where(is_far, sign * jnp.exp(-jnp.where(is_far, log, 0)), y)
-    x = jnp.where(is_far, sign * math.pi / 2 - jnp.arctan(small), jnp.arctan(small))
-    earlier = _through(seen, x, jnp.log1p(small**2) + jnp.where(is_far, 2 * log, 0), _eps(eqn))
-    return earlier.but(offset=lambda: Offset.of(x), saturates=True)
+    log = jnp.where(is_far, log, 0)
+    small, pole = jnp.where(is_far, sign * jnp.exp(-log), y), sign * math.pi / 2
+    x = jnp.where(is_far, pole - jnp.arctan(small), jnp.arctan(small))
+    shift = math.pi * jnp.where(has_pole, jnp.round(middle - x / math.pi), branch)
+
+    def offset() -> Offset:
+        near = Offset(pole + shift, -sign, -log - small**2 / 3)
+        own = tails.of_operand("tan", y, seen.offset)
+        return near.where(log > 4, own().plus(shift) if own else NOTHING)
+
+    earlier = _through(seen, x + shift, jnp.log1p(small**2) + 2 * log, eps)
+    return earlier.but(offset=offset, saturates=True)
 
 
 def _slack_near(seen: Observation, x: Any, log_slope: Any, eps: float, is_near: Any) -> Any:
@@ -255,7 +272,9 @@ def _with_offset(earlier: Observation, seen: Observation, offset: Any) -> Observ
 def _scaled(seen: Observation, undo: Any, log_slope: Any, eps: float) -> Observation:
     """`undo` takes y to x."""
     y = seen.value
-    offset = seen.mapped_offset(lambda offset: offset.times(undo(1), -log_slope))
+    offset = seen.mapped_offset(
+        lambda own: own.times(undo(1), -log_slope)._replace(base=undo(own.base))
+    )
     if offset and seen.saturates:  # An overflow may come back, and must not reach a gradient.
         (_, sign, log), is_lost = offset(), jnp.isinf(y)
         x = jnp.where(is_lost, sign * quiet_exp(log), undo(jnp.where(is_lost, 1, y)))
@@ -308,7 +327,11 @@ def _log_abs(known: Knowledge, var: Var) -> Any:
     """For a scale `exp(s)` that is just `s`."""
     if (eqn := known.computing(var)) and eqn.primitive.name == "exp":
         return precise(jnp.asarray(read_closely(known, eqn.invars[0])))
-    return jnp.log(jnp.abs(precise(jnp.asarray(read_closely(known, var)))))
+    x = precise(jnp.asarray(read_closely(known, var)))
+    if known.rounds and (offset := offset_of(known, var)):
+        _, sign, log = offset.from_zero(x)
+        return jnp.where(sign == 0, jnp.log(jnp.abs(lax.stop_gradient(x))), log)
+    return jnp.log(jnp.abs(x))
 
 
 def _sum(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observation:

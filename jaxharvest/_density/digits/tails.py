@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special, stats
 
-from ..laws.offsets import NOTHING, Offset
+from .offsets import NOTHING, Offset
 
 _LOG_2, _ROOT_2 = math.log(2), math.sqrt(2)
 
@@ -86,7 +86,7 @@ def of_exp(x: Any, operand: Offset) -> Offset:
 
 # Near 0, these differ from x, or `exp` from `1 + x`, by less than any float shows.
 _SHIFTS = {"exp": -1.0, "log": 1.0} | dict.fromkeys(
-    ["asin", "asinh", "atan", "atanh", "elu", "expm1", "log1p", "sinh", "tanh"], 0.0
+    ["asin", "asinh", "atan", "atanh", "elu", "expm1", "log1p", "sinh", "tan", "tanh"], 0.0
 )
 
 
@@ -130,25 +130,6 @@ def of_quotient(k: Any, value: Any, divisor: Offset) -> Offset:
 def scaled(offset: Offset, k: Any) -> Offset:
     factor = Offset.of(k)
     return offset.times(jnp.where(factor.sign == 0, 0, k), factor.log)
-
-
-def added(a: Offset, b: Offset) -> Offset:
-    """The sum. Where either says nothing, its base must be its value."""
-    fields = jnp.broadcast_arrays(*a, *b)
-    return summed(Offset(*map(jnp.stack, zip(fields[:3], fields[3:], strict=True))), 0)
-
-
-def summed(terms: Offset, axes: Any) -> Offset:
-    """As `added`, along some axes."""
-    logs = jnp.where(terms.sign == 0, -jnp.inf, terms.log)
-    largest = lax.stop_gradient(jnp.nan_to_num(logs.max(axes, keepdims=True), neginf=0))
-    total = Offset.of((terms.sign * jnp.exp(logs - largest)).sum(axes))
-    return Offset(terms.base.sum(axes), total.sign, total.log + largest.squeeze(axes))
-
-
-def whole(offset: Offset, value: Any) -> Offset:
-    """With the value as its base, where it says nothing."""
-    return offset._replace(base=jnp.where(offset.sign == 0, value, offset.base))
 
 
 class _Limit(NamedTuple):
@@ -217,11 +198,3 @@ def log_of_ends(offset: Offset) -> tuple[Any, Any, Any]:
     small = jnp.where(is_near, offset.log_from(jnp.where(low, 0, 1)), -4)
     large = jnp.log1p(-jnp.exp(small))
     return is_near, jnp.where(low, small, large), jnp.where(low, large, small)
-
-
-def picked(index: Any, offsets: list[Offset | None]) -> Offset:
-    """That of a `select_n`."""
-    first, *others = (offset or NOTHING for offset in offsets)
-    for i, other in enumerate(others, 1):
-        first = other.where(index == i, first)
-    return first

@@ -1,0 +1,1 @@
+"""Keeps the digits of numbers that floats round to a limit."""

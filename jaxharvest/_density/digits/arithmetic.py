@@ -1,0 +1,176 @@
+"""The `Offset` of an operation's result, from those of its operands."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from . import tails
+from .offsets import NOTHING, Offset
+
+
+class Operation(NamedTuple):
+    """An equation with its operands' values, and their offsets where they have any.
+
+    Attributes:
+        apply: Evaluates it on other operands.
+    """
+
+    name: str
+    params: Mapping[str, Any]
+    values: Sequence[Any]
+    offsets: Sequence[Any]
+    apply: Callable[..., Any]
+
+    def whole(self, i: int) -> Offset:
+        """That of an operand, at its shape, with the value as its base where it says nothing."""
+        x, own = self.values[i], self.offsets[i] or NOTHING
+        base = jnp.where((own.sign == 0) & jnp.isfinite(x), x, own.base)
+        return Offset(*(jnp.broadcast_to(a, x.shape).astype(x.dtype) for a in (base, *own[1:])))
+
+
+def _moved(op: Operation) -> Offset:
+    is_data = [jnp.issubdtype(x.dtype, jnp.floating) for x in op.values]
+    operands = [op.whole(i) if is_data[i] else [x] * 3 for i, x in enumerate(op.values)]
+    return Offset(*map(op.apply, *operands))
+
+
+def _extreme(op: Operation) -> Offset:
+    (x, y), a, b = op.values, op.whole(0), op.whole(1)
+    is_less = (x < y) | ((x == y) & (a.sign < b.sign))
+    return a.where(is_less == (op.name == "min"), b)
+
+
+def _power(op: Operation) -> Offset | None:
+    if any(op.offsets[1:]):
+        return None
+    power = op.values[1] if op.name == "pow" else op.params.get("y", _POWERS[op.name])
+    return tails.of_power(op.values[0], op.offsets[0], jnp.asarray(power, op.values[0].dtype))[1]
+
+
+def _log1p(op: Operation) -> Offset:
+    (own,) = op.offsets
+    return own.where(own.is_at(0) & (own.log < -40), NOTHING)
+
+
+def _shares(terms: Offset, axes: Any) -> tuple[Any, Any]:
+    """The distances from the bases over the largest along these axes, and the logarithm of that."""
+    logs = jnp.where(terms.sign == 0, -jnp.inf, terms.log)
+    largest = lax.stop_gradient(jnp.nan_to_num(logs.max(axes, keepdims=True), neginf=0))
+    return terms.sign * jnp.exp(logs - largest), largest
+
+
+def _summed(terms: Offset, axes: Any) -> Offset:
+    shares, largest = _shares(terms, axes)
+    total = Offset.of(shares.sum(axes))
+    return Offset(terms.base.sum(axes), total.sign, total.log + largest.squeeze(axes))
+
+
+def _added(a: Offset, b: Offset) -> Offset:
+    fields = jnp.broadcast_arrays(*a, *b)
+    return _summed(Offset(*map(jnp.stack, zip(fields[:3], fields[3:], strict=True))), 0)
+
+
+def _sum(op: Operation) -> Offset:
+    (x, y), (a, b), is_difference = op.values, op.offsets, op.name == "sub"
+    if a and b:
+        return _added(op.whole(0), op.whole(1).negated() if is_difference else op.whole(1))
+    return (
+        a.plus(-y if is_difference else y) if a else (b.negated() if is_difference else b).plus(x)
+    )
+
+
+def _product(op: Operation) -> Offset:
+    (x, y), (a, b) = op.values, op.offsets
+    if not (a and b):
+        return tails.scaled(a or b, y if a else x)
+    # With x = p + d and y = q + e, the product is p q + d y + p e.
+    a, b = op.whole(0), op.whole(1)
+    size = b.from_zero(y)
+    rest = _added(Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base))
+    return rest._replace(base=a.base * b.base)
+
+
+def _quotient(op: Operation) -> Offset:
+    (x, y), (a, b) = op.values, op.offsets
+    if not b:
+        divisor = Offset.of(y)
+        base = a.base / jnp.where(divisor.sign == 0, 1, y)
+        return Offset(base, a.sign * divisor.sign, a.log - divisor.log)
+    if not a:
+        return tails.of_quotient(x, y, b)
+    inverse = tails.of_quotient(jnp.ones((), y.dtype), y, b)
+    usual = _product(op._replace(values=[x, 1 / y], offsets=[a, inverse]))
+    # Near 1 it is 1 + (x - y) / y, where large terms of x and y may cancel exactly.
+    gap, size = _added(op.whole(0), op.whole(1).negated()), b.from_zero(y)
+    gap = gap.from_zero(gap.base + gap.sign * jnp.exp(jnp.minimum(gap.log, 80)))
+    near = Offset(1.0, gap.sign * size.sign, gap.log - size.log)
+    return near.where((near.sign != 0) & (near.log < -2), usual)
+
+
+def _contracted(op: Operation) -> Offset:
+    """As `_product`, for a product of matrices."""
+    (axes, _), a, b = op.params["dimension_numbers"], op.whole(0), op.whole(1)
+
+    def part(i: int, own: Offset, other: Any) -> Offset:
+        def times(x: Any, y: Any) -> Any:
+            return op.apply(y, x) if i else op.apply(x, y)
+
+        shares, largest = _shares(own, tuple(axes[i]))
+        largest = jnp.broadcast_to(largest, shares.shape)
+        count = math.prod(shares.shape[axis] for axis in axes[i])
+        total = Offset.of(times(shares, other))
+        return total._replace(log=total.log + times(largest, jnp.ones_like(other)) / count)
+
+    parts = [part(0, a, op.values[1]), part(1, b, a.base)]
+    rest = functools.reduce(_added, (x for x, own in zip(parts, op.offsets, strict=True) if own))
+    return rest._replace(base=op.apply(a.base, b.base))
+
+
+def _running_sum(op: Operation) -> Offset:
+    """It says something only while the sum is tiny, and no term is negative."""
+    (x,), along = op.values, (op.params["axis"], op.params["reverse"])
+    _, sign, log = op.whole(0).from_zero(x)
+    total = lax.cumlogsumexp(jnp.where(sign > 0, log, -1e30), *along)
+    says = (lax.cummin(sign, *along) >= 0) & (lax.cummax(sign, *along) > 0) & (total < -10)
+    return Offset(0.0, says * 1.0, jnp.where(says, total, 0))
+
+
+def _of_factors(op: Operation) -> Offset:
+    def total(x: Any) -> Any:
+        if op.name == "reduce_prod":
+            return x.sum(op.params["axes"])
+        return lax.cumsum(x, op.params["axis"], op.params["reverse"])
+
+    logs, factors = tails.of_power(op.values[0], op.whole(0), jnp.ones((), op.values[0].dtype))
+    is_positive = (op.values[0] > 0) | (factors.sign != 0)
+    return tails.MAKES["exp"](total(logs)).where(total(1 - is_positive) == 0, NOTHING)
+
+
+_POWERS = {"pow": None, "integer_pow": None, "square": 2, "sqrt": 0.5, "rsqrt": -0.5}
+# Each element of the result of these is one of the first operand's.
+PICKS = {"broadcast_in_dim", "copy", "dynamic_slice", "gather", "reshape", "rev", "slice"}
+PICKS |= {"squeeze", "transpose"}
+_JOINS = "concatenate dynamic_update_slice pad scatter select_n split stack unstack".split()  # noqa: SIM905
+ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
+    **dict.fromkeys(_POWERS, _power),
+    **dict.fromkeys(["add", "sub"], _sum),
+    "mul": _product,
+    "div": _quotient,
+}
+RULES: dict[str, Callable[[Operation], Offset | None]] = {
+    **ELEMENTWISE,
+    **dict.fromkeys([*PICKS, *_JOINS], _moved),
+    **dict.fromkeys(["max", "min"], _extreme),
+    **dict.fromkeys(["cumprod", "reduce_prod"], _of_factors),
+    "convert_element_type": lambda op: op.offsets[0],
+    "cumsum": _running_sum,
+    "dot_general": _contracted,
+    "exp": lambda op: tails.of_exp(op.values[0], op.offsets[0]),
+    "log1p": _log1p,
+    "neg": lambda op: op.offsets[0].negated(),
+    "reduce_sum": lambda op: _summed(op.whole(0), op.params["axes"]),
+}
