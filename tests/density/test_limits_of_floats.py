@@ -88,7 +88,8 @@ CASES = {
         {-200.0: N(200 + log(2))},
     ),
     "a logit by hand": (logistic, {18.0: -18, 50.0: -50, -50.0: -50}),
-    "rounded onto a pole": (lambda k: 1 - beta(k, 2.0, 0.5), {1e-8: nan}),
+    "next to a pole": (lambda k: 1 - beta(k, 2.0, 0.5), {1e-8: stats.beta(0.5, 2).logpdf(1e-8)}),
+    "rounded onto a pole": (lambda k: 1 + gamma(k, 0.5), {1.0: nan}),
     "a true pole": (lambda k: 2 * gamma(k, 0.5), {0.0: inf}),
     "rare events": (lambda k: binomial(k, 1e7, 1e-6), {12: stats.binom(10**7, 1e-6).logpmf(12)}),
     "many events": (

@@ -118,6 +118,11 @@ VALUES = {
         lambda y: log(6 * y) + 2 * np.log1p(-(y**2)),
         [1e-30, 1e-4, 0.5],
     ),
+    "beta prime": (
+        lambda k: 1 / beta(k, 1.3, 2.0) - 1,
+        lambda y: stats.betaprime.logpdf(y, 2, 1.3),
+        [1e-20, 1e-6, 0.3, 1e20],
+    ),
     "half Cauchy": (lambda k: jnp.log(abs(2 * random.cauchy(k)) / 2), log_half_cauchy, FAR),
     "by its tangent": (lambda k: jnp.log(jnp.tan(np.pi / 2 * uniform(k))), log_half_cauchy, FAR),
     "arcsinh": (
@@ -391,6 +396,12 @@ LINKS = {
         lambda a: np.logaddexp(log_expit(-a), log_expit(-a - 1)) - log(2),
         LOGITS,
     ),
+    "a mean of three": (
+        lambda k, a: bernoulli(k, nn.sigmoid(a + jnp.arange(3)).mean()),
+        False,
+        lambda a: special.logsumexp(log_expit(-a - np.arange(3))) - log(3),
+        LOGITS,
+    ),
     "two exponentials": (
         lambda k, a: bernoulli(k, jnp.exp(a) / (1 + jnp.exp(a))),
         False,
@@ -564,6 +575,24 @@ def test_the_gradient_of_a_multinomial_with_a_rare_outcome():
     logits, counts = np.float32([0, -2, 2, -1]), np.float32([1, 1, 1, 2])
     density = jh.log_prob(lambda k, logits: random.multinomial(k, 5, nn.softmax(logits)))
     same(jax.grad(density, 1)(counts, logits), counts - 5 * special.softmax(logits), 1e-5)
+
+
+@pytest.mark.slow
+def test_weights_that_sum_to_one_within_rounding_hide_how_rare_a_failure_is():
+    weights = lambda a: nn.softmax(jnp.array([0.0, 1.0, -1.0]) + 0 * a)  # noqa: E731
+    density = jh.log_prob(lambda k, a: bernoulli(k, (weights(a) * nn.sigmoid(a)).sum()))
+    same(jax.jit(density)(True, 40.0), 0.0)
+    assert np.isnan(jax.jit(density)(False, 40.0))
+
+
+@pytest.mark.slow
+def test_a_rate_that_underflows_keeps_the_support():
+    def sampler(k):
+        return jnp.log(rate := gamma(fold_in(k, 0))), random.exponential(fold_in(k, 1)) / rate
+
+    density = jax.jit(jh.log_prob(sampler))
+    same(density((-95.0, 2.0)), of_log_gamma(-95) - 95, 1e-5)
+    assert density((-95.0, -2.0)) == -np.inf
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ needs at the end of a support. So it travels beside the number, as a logarithm.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -32,7 +33,7 @@ class Offset(NamedTuple):
 
     def log_from(self, end: Any) -> Any:
         """`log`, with the derivative of a base that parameters have put at `end`."""
-        shift = self.sign * jnp.where(self.base == end, self.base - end, 0)
+        shift = self.sign * _only_slope(jnp.where(self.base == end, self.base - end, 0.0))
         return self.log + jnp.log1p(shift * jnp.exp(jnp.minimum(-self.log, _STEEPEST)))
 
     def plus(self, k: Any) -> "Offset":
@@ -54,6 +55,14 @@ class Offset(NamedTuple):
         rebased = Offset(0.0, self.sign, self.log_from(0))
         return rebased.where(own, Offset.of(jnp.where(own, 1, value)))
 
+
+@jax.custom_jvp
+def _only_slope(x: Any) -> Any:
+    """Zero. A fused multiply-add may leave a difference between numbers that compare equal."""
+    return jnp.zeros_like(x)
+
+
+_only_slope.defjvps(lambda dot, _, x: dot)
 
 NOTHING = Offset(0.0, 0.0, 0.0)
 

@@ -70,6 +70,9 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
     read = [*eqn.invars, *(test.limit for test in tests), *filter(None, ties)]
     read = list(dict.fromkeys([*read, *(v for own in sums for v in own.operands)]))
 
+    floats = (v.aval.dtype for v in read if jnp.issubdtype(v.aval.dtype, jnp.floating))
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in floats)
+
     def joined(arrays: Any) -> Any:
         rows = map(_Test.by_element, tests, arrays, itertools.repeat(var.aval.shape))
         return jnp.concatenate(list(rows), -1).astype(var.aval.dtype)
@@ -84,7 +87,7 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
         masses = _widths(low, limits, high, order)
         if sums:
             steps = map(joined, zip(*(own.steps(values) for own in sums), strict=True))
-            masses, order = _by_summands(low, limits, high, masses, order, *steps)
+            masses, order = _by_summands(eps, low, limits, high, masses, order, *steps)
         ranks = jnp.split(jnp.argsort(order).astype(var.aval.dtype), np.cumsum(sizes)[:-1], -1)
         return [masses, *map(_Test.by_limit, tests, ranks)]
 
@@ -202,11 +205,12 @@ def _later_steps(eqn: Any, i: int, earlier: Any, values: dict[Var, Any]) -> list
 
 
 def _by_summands(
-    low: Any, limits: Any, high: Any, masses: Any, order: Any, own: Any, later: Any, places: Any
+    eps: float, low: Any, limits: Any, high: Any, masses: Any, order: Any, *steps: Any
 ) -> tuple[Any, Any]:
     """The masses and the order from the terms, wherever the limits bear those out."""
+    own, later, places = steps
     rough = _widths(low, limits, high, by_place := jnp.argsort(places))
-    slack = 4 * np.log2(rough.shape[-1]) * jnp.finfo(rough.dtype).eps * (high - low)
+    slack = 4 * np.log2(rough.shape[-1]) * eps * (high - low)
     own, later = (_sorted(x, by_place) for x in (own, later))
     rising, falling = jnp.append(own, later[..., -1:], -1), -jnp.append(later[..., :1], own, -1)
     rises = places[..., :1] > 0

@@ -112,7 +112,11 @@ def tamed(known: Knowledge, var: Var) -> list[Any] | None:
     info = jnp.finfo(p.dtype)
     still = jnp.clip(lax.stop_gradient(p), info.tiny**0.5, 1 - info.eps)
     lacks = log_p - jnp.log(still), log_rest - jnp.log1p(-still)
-    return [jnp.where(is_near, still, p), *(jnp.where(is_near, x, 0) for x in lacks)]
+    # Terms that add up to 1 only within rounding leave open how likely a failure is.
+    is_unclear = ~is_near & (offset.sign != 0) & (abs(p - 1) <= 4 * info.eps)
+    of_success, of_failure = (jnp.where(is_near, x, 0) for x in lacks)
+    p = jnp.where(is_near | is_unclear, still, p)
+    return [p, of_success, jnp.where(is_unclear, jnp.nan, of_failure)]
 
 
 def with_offset(known: Knowledge, var: Var) -> tuple[Any, Offset | None]:

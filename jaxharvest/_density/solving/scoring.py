@@ -102,7 +102,8 @@ def score_draw(known: Knowledge, eqn: Any) -> None:
     seen.ends_on(law.measure)
     is_exact = not (law.is_bounded or law.whole) or law is continuous.HALF_OPEN_UNIFORM
     slack = None if is_exact or not seen.slack else seen.slack()
-    needs_offset = seen.saturates and (law.of_log or law.decay or law.inwards)
+    # Even a shift loses the digits next to 1, as in `1 - x`.
+    needs_offset = law.mirror or (seen.saturates and (law.of_log or law.decay or law.inwards))
     offset = seen.offset() if seen.offset and needs_offset else None
     evidence = Evidence(seen.value, seen.valid, seen.jacobian, slack, offset, seen.mask)
     term, inside = score(law, evidence, parameters)

@@ -386,6 +386,11 @@ def _quotient(known: Knowledge, eqn: Any, i: int, seen: Observation) -> Observat
         return None
     k = _other(known, eqn, i)
     if i == 0:
+        if known.rounds:  # A divisor that has underflowed must not take the value's sign away.
+            least = (
+                4 * jnp.finfo(k.dtype).tiny / jnp.clip(abs(lax.stop_gradient(seen.value)), 1e-9, 1)
+            )
+            k = jnp.where(abs(k) < least, jnp.copysign(least, k), k)
         return _scaled(seen, lambda y: y * k, -_log_abs(known, eqn.invars[1]), _eps(eqn))
     known.terms.append(jnp.where((k == 0).any(), jnp.nan, 0))
     y, offset = seen.value, seen.mapped_offset(lambda own: tails.of_quotient(k, seen.value, own))
