@@ -32,6 +32,7 @@ def test_control_flow_agrees_with_the_oracle(first):
     assert outcomes.count("right") >= 9, outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 80, 10))
 def test_transformations_agree_with_the_oracle(first):
     outcomes = [cases.check(seed, transforms=True) for seed in range(first, first + 10)]
@@ -54,6 +55,7 @@ def test_the_oracle_notices_a_wrong_reap(monkeypatch):
         case.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 24, 4))
 def test_a_cut_agrees_with_a_plant_and_the_oracle(first):
     assert "right" in [cuts.check(seed) for seed in range(first, first + 4)]
@@ -152,6 +154,7 @@ def test_the_oracle_notices_a_wrong_log_det(monkeypatch):
         case.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 24, 8))
 def test_tapped_scopes_agree_with_plain_python(first):
     outcomes = [scopes.check(seed) for seed in range(first, first + 8)]

@@ -212,6 +212,7 @@ SHOWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("usetex", [False, True])
 def test_tokens_and_names_stay_text(usetex):
     with mpl.rc_context({"text.usetex": usetex}):
@@ -295,6 +296,7 @@ def test_the_strongest_edges_are_drawn_by_their_effects():
     assert len(arrows_of(circuit(Ranked(edges, a=1), ax=bare()))) == 4
 
 
+@pytest.mark.slow
 def test_a_transformer_is_legible_and_in_order():
     edges = transformer(12, 12)
     edges["heads", "queries"][7, 3, 9, 9] = edges["heads", "final"][9, 9] = 9

@@ -45,6 +45,7 @@ def test_heads_and_queries(kind, form, method):
     np.testing.assert_array_equal(found != 0, np.broadcast_to(has_path, found.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(18))
 def test_generated_graphs(seed):

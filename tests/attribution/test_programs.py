@@ -62,6 +62,7 @@ TRIPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(4)
 @methods
 @pytest.mark.parametrize("middle", TRIPLES)
@@ -70,6 +71,7 @@ def test_whatever_lies_between(middle, method):
     same(dict(found), {("a", "out"): [[-4, 0], [0, -8]], ("b", "out"): [-10, -20]}, 1e-5)
 
 
+@pytest.mark.slow
 @methods
 def test_a_receiver_that_is_a_sender_is_read_before_it_is_held(method):
     metric = lambda x: loop(lambda h: append(2 * h), x, 3).sum()  # noqa: E731
@@ -173,6 +175,7 @@ def test_many_slices_take_memory_in_proportion(many):
     assert f.memory_analysis().temp_size_in_bytes < 20 * x.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("form", ["scan", "loop", "jit", "checkpoint", "tap"])
 def test_a_residual_stream_costs_a_few_passes(form):
@@ -207,6 +210,7 @@ def test_a_derivative_of_edges_keeps_the_rules_of_the_metric():
     same(jax.grad(lambda k: f(X, k)["h", "out"])(2.0), -3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("along", ["e", "u"])
 def test_integrated_effects_have_their_own_derivative(along):
     def metric(x):

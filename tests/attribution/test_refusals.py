@@ -69,6 +69,7 @@ def test_metrics(f, phrases):
         jh.edge_effects(f, {"h": 0}, {"b": 0})(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [-1e3, -1e4, -1e9, -np.inf])
 @pytest.mark.parametrize("way", [lambda x: x, lambda x: jnp.eye(2) @ jnp.clip(x, -200, 200)])
 def test_an_estimate_never_says_that_unmasking_a_score_has_no_effect(way, mask):

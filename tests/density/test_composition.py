@@ -30,12 +30,14 @@ joint = jh.log_prob(jh.reap(model))
 VALUE = {"variance": jnp.array(2.0), "x": jnp.array([0.5, -1.0, 2.0])}
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_the_joint_density_of_sites_and_its_derivatives(wrap):
     for transform in (lambda f: f, lambda f: jax.grad(f, (0, 1)), lambda f: jax.hessian(f, (0, 1))):
         same(wrap(transform(joint))(VALUE, 0.3), transform(by_hand)(VALUE, 0.3), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variance", [-1.0, 0.0, np.inf])
 def test_outside_the_support_it_is_minus_infinity_with_zero_gradients(variance):
     values = {"variance": jnp.array([2, variance]), "x": jnp.stack([VALUE["x"]] * 2)}
@@ -80,6 +82,7 @@ def test_far_tails():
     same(far(-500.0), N(500.0) - np.log(2), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_plant_inside_intervenes_and_one_outside_is_refused():
     forced = jh.reap(lambda key: jh.plant(model)({"variance": 4.0}, key, 0.3), allowlist=["x"])
     same(jh.log_prob(forced)({"x": VALUE["x"]}), N(VALUE["x"], 0, 2).sum(), 1e-5)
@@ -94,6 +97,7 @@ def test_a_plant_inside_intervenes_and_one_outside_is_refused():
         jh.plant(jh.log_prob(both))({"mean": 0.0}, (1.0, 0.5))
 
 
+@pytest.mark.slow
 def test_sites_in_loops_inside_and_outside():
     def series(key):
         def step(x, key):
@@ -184,6 +188,7 @@ def test_a_jitted_sampler_still_samples_and_nothing_compiles_twice():
     same(sampler(random.key(0)), before)
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_a_loop_and_needs_none_if_the_carry_is_seen():
     def program(length):
         def series(key):

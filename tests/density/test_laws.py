@@ -109,6 +109,7 @@ def test_the_density_and_its_gradient_are_scipys(name):
             same(grad.sum(), np.diff(ends)[0] / 2e-5, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("name", SCALARS)
 def test_the_draws_follow_that_density(name):
@@ -122,6 +123,7 @@ def test_the_draws_follow_that_density(name):
     assert np.abs((x[:, None] <= points).mean(0) - law.cdf(points)).max() < 0.035
 
 
+@pytest.mark.slow
 @pytest.mark.sample(4)
 @pytest.mark.parametrize("name", SCALARS)
 def test_tails_edges_and_beyond(name):
@@ -179,6 +181,7 @@ def test_an_invalid_parameter_gives_nan_and_checkify_says_where():
     assert np.isnan(density(np.nan, 1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("method", ["cholesky", "svd", "eigh"])
 def test_multivariate_normal(method):
@@ -202,6 +205,7 @@ def test_dirichlet_and_its_parts():
         jh.log_prob(lambda key: 2 * sampler(key))(2 * x)
 
 
+@pytest.mark.slow
 def test_ball_complex_normal_signs_and_bits():
     ball = jh.log_prob(lambda key, p: random.ball(key, 3, p, (2,)))
     x = np.full((2, 3), 0.4)
@@ -216,6 +220,7 @@ def test_ball_complex_normal_signs_and_bits():
     same((small(127), small(128)), (-np.log(256), -np.inf))
 
 
+@pytest.mark.slow
 def test_multinomial_and_categorical():
     counts = jh.log_prob(lambda key: random.multinomial(key, np.array([5, 2]), P / P.sum() + 0 * B))
     x = np.array([[1, 0, 4], [0, 1, 1]])
@@ -231,6 +236,7 @@ TABLE = np.array([[1.5, 0], [1.5, 0], [2, 0], [2, 1]], np.float32)
 WEIGHTS = np.array([1.0, 1, 0, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "sampler",

@@ -110,6 +110,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(8)
 @pytest.mark.parametrize("name", CASES)
 def test_the_density(name):
@@ -135,6 +136,7 @@ def test_the_gradient_at_an_edge_where_the_density_is_finite(sampler, x, slope):
     same(jax.grad(jh.log_prob(sampler))(x), slope)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("p", [0.0, 0.4, 1.0])
 @pytest.mark.parametrize(

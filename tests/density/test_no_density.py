@@ -190,6 +190,7 @@ def test_randomness_that_is_no_known_draw():
         jh.log_prob(lambda mean, k: normal(k))(0.0, key(0))
 
 
+@pytest.mark.slow
 def test_keys_that_depend_on_traced_arguments_are_checked_when_it_runs():
     def sampler(k, ids):
         return jax.vmap(lambda i: normal(fold_in(k, i)))(ids)
@@ -205,6 +206,7 @@ def test_keys_that_depend_on_traced_arguments_are_checked_when_it_runs():
         jh.log_prob(sampler)(x, np.array([4, 0, 4]))
 
 
+@pytest.mark.slow
 def test_a_parameter_that_makes_a_step_lossy_gives_nan():
     bent = jax.jit(jh.log_prob(lambda k, a: jnp.where((x := normal(k)) > 0, x, a * x)))
     same(bent(1.0, 2.0), stats.norm.logpdf(1))

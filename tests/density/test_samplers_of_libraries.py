@@ -90,12 +90,14 @@ def agree(make, sampler):
     same(ours(x, A), theirs(x, A), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("name", NUMPYRO)
 def test_numpyro(name):
     agree(make := NUMPYRO[name], lambda key, a: make(a).sample(key, (20,)))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("name", DISTRAX)
 def test_distrax(name):

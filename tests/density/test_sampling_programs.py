@@ -517,6 +517,7 @@ def inside_calls(k):
     return jax.jit(jax.checkpoint(lambda k: shifted(2 * normal(k, (2,)))))(k)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(6)
 @pytest.mark.parametrize("name", CASES)
 def test_the_density_of_its_own_draws(name):

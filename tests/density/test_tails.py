@@ -619,6 +619,7 @@ def test_logarithms_of_a_sparse_dirichlet():
     same(found, norm - 0.95 * logs.sum() + y.sum(), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_function_with_a_rule_is_not_taken_for_the_logit():
     @jax.custom_jvp
     def logit(p):
@@ -644,6 +645,7 @@ OUTSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(OUTSIDE))
 def test_outside_the_support(case):

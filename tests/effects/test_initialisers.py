@@ -133,6 +133,7 @@ def test_branches_in_a_loop_and_unzip(order):
     same(state.unzip(f)[0](None), {"v": first})
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @jitted_or_not
 def test_random_initialisers_and_their_gradient(wrap):

@@ -124,6 +124,7 @@ def test_a_statistic_that_is_only_kept_spoils_no_gradient(wrap):
     same(wrap(state.pure(jax.grad(f)))({}, None, 0.0), (4, {"v": 1}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
 def test_functions_with_a_custom_derivative(kind, inner):

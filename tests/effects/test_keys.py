@@ -102,6 +102,7 @@ def test_a_scan_draws_what_a_python_loop_does():
     same(state.pure(lambda: lax.map(lambda _: draw(), jnp.ones(3)))({}, 7), looped, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_what_successive_keys_draw_is_independent(impl):
     def samples(_):
@@ -164,6 +165,7 @@ def test_recomputation_reuses_its_keys(how, wrap):
     same(wrap(lambda x: gradient(jax.checkpoint, x))(jnp.ones((2, 2))), want, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.hessian, lambda f: jax.jit(jax.jacfwd(f))])
 def test_the_columns_of_a_jacobian_never_have_unlike_keys(outer):
@@ -192,6 +194,7 @@ def test_refusals():
             state.pure(draw)({}, keys)
 
 
+@pytest.mark.slow
 def test_a_cached_draw_is_refused_under_a_jitted_jacobian():
     x, cached = jnp.arange(3.0), jax.jit(lambda x: x * jax.random.normal(state.next_key()))
     state.pure(cached)({}, 0, x)

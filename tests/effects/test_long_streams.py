@@ -40,6 +40,7 @@ def test_no_key_repeats_past_a_boundary(impl, monkeypatch):
     assert len(np.unique(drawn, axis=0)) == len(drawn) == 4 * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key", [jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")]
 )

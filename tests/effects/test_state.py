@@ -334,6 +334,7 @@ def test_weights_that_a_loop_only_reads_cost_what_they_do_by_hand():
         assert temporaries(f, w, x) <= 1.05 * temporaries(jax.grad(by_hand), w, x)
 
 
+@pytest.mark.slow
 def test_unzip_does_only_the_work_that_initial_values_need(capsys):
     def f(x):
         jax.debug.print("running")

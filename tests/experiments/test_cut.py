@@ -162,6 +162,7 @@ def both_halves(f, edit):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [
@@ -192,6 +193,7 @@ def test_a_site_that_the_lanes_of_two_maps_share():
     same(jax.grad(lambda v: resume(v).sum())(value), xs)
 
 
+@pytest.mark.slow
 def test_a_site_that_all_lanes_must_share_takes_one_value():
     f = jax.vmap(lambda x, w: (x * (h := jh.sow(w + 1, "h")), h), (0, None), (0, None))
     value, resume = jh.cut(f, "h")(X, jnp.array(2.0))
@@ -308,6 +310,7 @@ def test_wide_types_inside_the_function():
     np.testing.assert_allclose(resume(value), 1e-12, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_equinox_model():
     model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
     cut, x = jh.cut(jh.tap(jh.add_scopes(model)), "layers/0"), jnp.array(X)

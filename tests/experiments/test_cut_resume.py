@@ -240,6 +240,7 @@ def test_a_value_is_cast_and_checked_as_a_plant_is():
     assert np.isnan(jax.jit(resume)(300))
 
 
+@pytest.mark.slow
 def test_vmap_over_values_and_over_cuts():
     _, resume = cut(PARAMS, TOKENS)
     same(jax.vmap(resume)(jnp.stack([V, -V]))[1], planted(PARAMS, -V))
@@ -264,6 +265,7 @@ def test_derivatives_flow_through_both_halves():
     same(jax.jacfwd(resume)(V), jax.jacfwd(planted, 1)(PARAMS, V), 1e-5)
 
 
+@pytest.mark.slow
 @jitted_or_not
 def test_it_has_the_sites_that_follow_the_cut(wrap):
     value, resume = wrap(cut)(PARAMS, TOKENS)
@@ -306,6 +308,7 @@ def tokens_and_layers(x):
     return loop(lambda h: append(layers(h), "token"), x, 3)
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_loop_that_was_cut():
     whole = jh.reap(joined(tokens_and_layers, "token", 1))(0.0)
     same(whole, jh.reap(tokens_and_layers)(0.0))
@@ -340,6 +343,7 @@ def test_unrolling_for_a_harvest_changes_no_result_or_derivative():
     same(run(joined(f, "h", (1, 1))), run(f), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_while_that_was_cut():
     def f(x):
         return lax.while_loop(lambda x: x < 9, lambda x: append(layers(x), "token"), x)
@@ -388,6 +392,7 @@ def test_export_with_a_symbolic_batch():
     same(exported.call(PARAMS, TOKENS), model(PARAMS, TOKENS))
 
 
+@pytest.mark.slow
 def test_copies_and_pickles():
     _, resume = cloudpickle.loads(cloudpickle.dumps(cut))(PARAMS, TOKENS)
     want = jax.grad(lambda v: planted(PARAMS, v).sum())(V)

@@ -214,6 +214,7 @@ def test_the_line_is_of_this_call_of_a_warm_function():
         blames(jh.first_nan(g)(x), "sub")
 
 
+@pytest.mark.slow
 def test_a_flax_layer_is_named_by_its_scope_and_the_users_line():
     nn = pytest.importorskip("flax.linen")
 

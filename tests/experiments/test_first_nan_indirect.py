@@ -57,6 +57,7 @@ def filtered(x):
         raise RuntimeError("Failed.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [history, raised_anew, collected, counted, filtered])
 def test_the_nan_behind_the_check_is_blamed(f):
     report = jh.first_nan(f)(BAD)

@@ -258,6 +258,7 @@ def branchy(x):
     return jax.vmap(layers)(x), count_to(3, lambda i: append(i, "loop"))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("f", [branchy, jax.jit(branchy)], ids=["eager", "jit"])
 def test_batches_are_freed_without_the_garbage_collector(f, tmp_path):
@@ -363,6 +364,7 @@ def numbered(tmp_path_factory):
     return sown(batches, tmp_path_factory.mktemp("numbered")), 10 * sum(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("where", [None, "real"])
 @pytest.mark.parametrize("seed", [None, 0])

@@ -217,6 +217,7 @@ def test_masked_scores_in_a_loop_and_for_each_result(wrap):
     same(np.isnan(got), np.eye(2, dtype=bool)[:, None] & np.array([[True], [True], [False]]))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("masked", [-1e9, -1e4])
 @pytest.mark.parametrize(
@@ -246,6 +247,7 @@ def test_a_selection_that_is_masked_in_an_early_step(sow):
     same(np.isnan(jh.sweep(f, "h", axes=-1, method="gradient")(xs)), [True, False])
 
 
+@pytest.mark.slow
 def test_scores_before_their_mask_have_an_estimate():
     x = 30 * normal(3, 3) * (1 - np.tri(3)) + normal(3, 3, seed=1)
     f = lambda x: attention(jh.sow(x, "h"), -1e3, site=lambda scores: scores)  # noqa: E731
@@ -410,6 +412,7 @@ def test_the_rows_of_a_buffer():
     same(got, [[709, 907], [708, 807], [707, 707]])
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_buffer_in_nested_loops_and_lanes():
     def f(xs):
         return jax.vmap(lambda x: lax.map(halvings, jnp.stack([x, 1])).sum())(xs).sum()

@@ -67,6 +67,7 @@ GATED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GATED)
 def test_a_mask_of_zeros_and_ones(name):
     f, m = GATED[name], jnp.array([1.0, 0.0, 1.0])
@@ -96,6 +97,7 @@ NORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NORMS)
 def test_a_residual_stream_is_not_checked_for_small_masks(name):
     calls = []
@@ -110,6 +112,7 @@ def test_a_residual_stream_is_not_checked_for_small_masks(name):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unread", [0, 30])
 @pytest.mark.parametrize("mask", [-1e3, -1e9])
 @pytest.mark.parametrize("value", [1.0, 200.0])
@@ -123,6 +126,7 @@ def test_unmaskings_whose_effects_cancel(value, mask, unread):
     same(swept(f, new)(x), first_order(f, x, new, [0, 3, 6, 9]), 1e-5)
 
 
+@pytest.mark.slow
 def test_selections_that_cancel_and_a_mask_that_moves():
     f, x = lambda h: h[:2].max() - h[2:].max(), jnp.array([-1e9, 1.0, -1e9, 1.0])
     same(swept(f, jnp.array([5.0, 1.0, 5.0, 1.0]))(x), [np.nan, 0, np.nan, 0])
@@ -166,6 +170,7 @@ JUMPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JUMPS)
 def test_only_a_patch_that_crosses_a_jump_has_no_estimate(name):
     f = lambda h: JUMPS[name](h).sum()  # noqa: E731

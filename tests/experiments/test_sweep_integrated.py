@@ -32,6 +32,7 @@ def scanned(ws, x):
     return jnp.sin(lax.scan(lambda h, w: (append(jnp.tanh(h @ w)), None), x, ws)[0]).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "batch_size"), [(2, None), (7, 3), (601, 64)])
 def test_a_product_is_shared_equally(steps, batch_size):
     same(shares(jnp.prod, steps=steps, batch_size=batch_size)(X), [-2, -2, -2], 1e-5)
@@ -42,6 +43,7 @@ def test_the_lanes_of_an_execution_move_together():
     same(jh.sweep(f, "h", axes=0, method="integrated")(X), [4, 4, 4], 1e-5)
 
 
+@pytest.mark.slow
 def test_so_do_the_executions_of_a_clobbered_site():
     f = lambda x: loop(lambda h: jnp.sin(clobber(h)) + h[::-1], x, 3).prod()  # noqa: E731
     got = jh.sweep(f, "h", axes=0, value=jnp.cos, method="integrated", change=True, steps=64)(X)
@@ -57,11 +59,13 @@ def normalised(h):
     return ((h - h.mean()) / jnp.sqrt(h.var() + 1e-5)) @ jnp.array([1.0, -2.0, 4.0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0.01, 0.1, 1.0])
 def test_a_norm_near_a_zero_value(size):
     same(shares(normalised)(size * X).sum(), -normalised(size * X), 5e-3)
 
 
+@pytest.mark.slow
 def test_an_effect_that_is_not_finite_warns():
     with pytest.warns(UserWarning, match="changes the metric by -inf"):
         assert np.isfinite(shares(lambda h: jnp.log(h).sum(), steps=256)(X)).all()
@@ -86,6 +90,7 @@ def test_a_miss_warns(wrap):
     run(256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "dtype"),
     [
@@ -127,6 +132,7 @@ def test_a_metric_that_a_gradient_misses_is_refused():
         shares(jnp.argmax)(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
 def test_strict_flags(dtype):
     sweep = shares(lambda h: h.real.astype(np.float32).sum(), select=jh.at[[1, 1]], axes=(1,))
@@ -134,6 +140,7 @@ def test_strict_flags(dtype):
         same(sweep(np.arange(4).reshape(2, 2).astype(dtype)), [-2, -3], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_call_compiles_nothing():
     sweep = lambda gain: jh.sweep(  # noqa: E731
         scanned, "h", axes=(0, 1), value=lambda z: gain * z, method="integrated"
@@ -145,6 +152,7 @@ def test_a_second_call_compiles_nothing():
     assert not events
 
 
+@pytest.mark.slow
 def test_it_can_be_exported():
     exported = jax.export.export(jax.jit(shares(jnp.prod)))(X)
     same(exported.call(X), [-2, -2, -2], 1e-5)
@@ -155,6 +163,7 @@ def test_an_outer_plant():
     same(jax.jit(jh.plant(sweep))({"gain": 2.0}, X), [-4, -4, -4], 1e-5)
 
 
+@pytest.mark.slow
 def test_only_the_selected_executions_run():
     runs = []
 

@@ -244,6 +244,7 @@ def test_a_buffer_of_branches(method):
     same(jh.sweep(f, "h", axes=0, select=jh.at[1], **options)(xs), [5, 6], 1e-5)
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("f", [scanned, unrolled])
 @pytest.mark.parametrize("batch_size", [None, 1, 5])

@@ -97,6 +97,7 @@ class Counter:
         return jax.pure_callback(count, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @jitted_or_not
 @pytest.mark.parametrize("model", MODELS)
@@ -117,6 +118,7 @@ def test_what_lies_before_a_patch_runs_once(model, wrap):
     same(got, planted(metric, axes, WS, X, value=1.0), 1e-5)
 
 
+@pytest.mark.slow
 def test_tapped_layers_and_a_reference_that_follows_them_run_once():
     layers, reference = Counter(), Counter()
 
@@ -133,6 +135,7 @@ def test_tapped_layers_and_a_reference_that_follows_them_run_once():
     same(got, planted(tapped, (0,), WS, X, value=1.0), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [scanned, unrolled])
 def test_nothing_is_recorded_that_no_run_starts_from(model):
     layers, embedding = Counter(), Counter()
@@ -145,6 +148,7 @@ def test_nothing_is_recorded_that_no_run_starts_from(model):
     same(got, planted(metric, (1,), WS, X, value=1.0), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_whose_patch_reaches_no_result_skips_every_layer():
     counter = Counter()
 
@@ -175,6 +179,7 @@ def test_a_loop_stops_after_the_last_step_that_the_metric_reads(read, wrap):
     same(got, [metric(WS, X.at[i].set(1)).item() for i in range(len(X))], 1e-5)
 
 
+@pytest.mark.slow
 def test_layers_of_two_kinds_before_a_patch_run_once():
     counter = Counter()
 
@@ -188,6 +193,7 @@ def test_layers_of_two_kinds_before_a_patch_run_once():
     same(got, planted(metric, (0,), WS, X, value=1.0), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("memory", [1, 2**20])
 def test_the_ys_of_skipped_steps_are_those_of_the_unpatched_run(reverse, memory):
@@ -206,6 +212,7 @@ def plain(ws, x, model=scanned, after=lambda h: h):
     return jnp.sin(after(model(lambda h, w: append(jnp.tanh(h @ w)), ws, x))).sum()
 
 
+@pytest.mark.slow
 def test_the_programs_do_not_grow_with_the_depth_of_a_scan():
     def programs(depth):
         sweep, ws = jh.sweep(plain, "h", axes=(0, 2), batch_size=2), normal(depth, 4, 4)
@@ -354,6 +361,7 @@ def draw(h, impl):
     return h + jax.random.normal(jax.random.key((9 * h[0, 0]).astype(int), impl=impl), h.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("after", "is_batched"),
@@ -422,6 +430,7 @@ def test_a_jitted_sweep_of_a_custom_rule_that_closes_over_an_array():
     same(jax.jit(jh.sweep(metric, "h", axes=0), static_argnums=1)(X, 2), 2 * X.sum(1)[::-1], 1e-5)
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_examples_and_results(kind, wrap):
@@ -456,6 +465,7 @@ def test_a_wrong_budget(memory):
         jh.sweep(plain, "h", axes=0, memory=memory)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("model", ["scanned", "unrolled", "wrapped"])

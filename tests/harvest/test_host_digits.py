@@ -52,6 +52,7 @@ def test_a_plant_gives_what_python_gives_with_that_value(gap, wrap):
         same(planted(value), gap(value))
 
 
+@pytest.mark.slow
 @jitted_or_not
 @pytest.mark.parametrize("delay", [2, np.int32(2), np.float32(2), np.float64(2), np.array(2.0)])
 def test_of_any_type(delay, wrap):
@@ -74,6 +75,7 @@ def test_a_concrete_plant_is_a_host_value_with_its_digits():
     same(jax.jit(jh.plant(delayed(lambda d: d == 0.1)))({"delay": 0.1}, ONE), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sum", "through a site"])
 def test_gradients_sweeps_and_cuts(name):
     f = delayed(lambda d: GAPS[name](d) ** 2)
@@ -182,6 +184,7 @@ def test_complex_numbers_and_rarer_methods_keep_their_digits(gap):
     same(jax.jit(lambda v: jh.plant(delayed(gap))({"delay": v}, ONE))(5.0), gap(5.0))
 
 
+@pytest.mark.slow
 def test_a_tapped_complex_number_keeps_its_digits():
     f = tapped(lambda d: ((T1 + d * (1 + 1j)) - T0).real, 2.0)
     same(jax.jit(lambda v: jh.plant(f)({"delay": v}, ONE))(5.0), 65)

@@ -344,6 +344,7 @@ def test_every_transformation_can_be_pickled(wrap):
     same(wrap(sweep)(0.0), [2, 1, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_window_has_nan_for_the_steps_that_a_lane_never_ran(wrap, dtype):
@@ -375,6 +376,7 @@ def in_pairs(limit):
     return count_to(limit, lambda i: append(jnp.stack([i, -i]))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("f", "hit", "want", "miss"),
@@ -521,6 +523,7 @@ def test_an_outer_reap_sees_a_miss_that_an_argmax_hides(inner):
         jax.block_until_ready((as_int(7), jax.effects_barrier()))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "inner", [lambda f: f, jax.jit, lambda f: lambda x: jax.lax.map(f, x[None])]

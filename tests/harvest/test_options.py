@@ -226,6 +226,7 @@ def test_capacity_covers_every_append_name_and_no_other():
     same(jh.reap(f, capacity=2)(0), {**buffer([1, 2], 3, [[0], [1]]), "last": 3})
 
 
+@pytest.mark.slow
 def test_rows_reach_down_to_the_last_axis_that_depends_on_data():
     def tokens_of_layers(n):
         return lax.while_loop(lambda x: x < n, layers, 0)

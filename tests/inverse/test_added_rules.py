@@ -91,6 +91,7 @@ def test_an_added_rule_matches_the_jacobian(f, rule):
     check(coupling(define(f, rule)), x, expected=expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "message"),
     [

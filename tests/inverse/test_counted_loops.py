@@ -55,6 +55,7 @@ def nested(x, n):
 LOOPS = [leapfrog, indexed, timed, downwards, counted_by_a_part, nested]
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("f", LOOPS)
 def test_against_the_jacobian(f):

@@ -209,6 +209,7 @@ def test_a_look_up_has_them_too():
     same(jax.jit(jax.jacrev(jh.inverse(f)))(X), jax.jacrev(root)(X), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["alone", "jit and remat", "scan", "cond"])
 def test_a_derived_log_det_ignores_rules_for_derivatives(place):
     straight_through = jax.custom_jvp(lambda x: x**3)

@@ -264,6 +264,7 @@ def test_rounding_does_not_hide_a_singular_region(size, dtype):
         same(jax.jit(jh.ildj(lambda x: x - x.mean() / 2))(y), np.log(2), 2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [

@@ -113,6 +113,7 @@ def test_integers_invert_exactly():
     assert (got.dtype, got.tolist(), ildj) == (x.dtype, x.tolist(), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_keeps_its_type_and_sums_in_float32(dtype):
     y = jnp.full(4096, 3.0, dtype)

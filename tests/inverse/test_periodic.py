@@ -48,6 +48,7 @@ ON_A_CIRCLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(**table(ON_A_CIRCLE))
 def test_a_turn_inverts_on_one_period(case):
@@ -113,6 +114,7 @@ def test_integers(dtype):
     assert not ildj.any()
 
 
+@pytest.mark.slow
 def test_integers_that_have_no_preimage_raise():
     def f(x, s):
         return (x + s) % 200

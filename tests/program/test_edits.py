@@ -193,6 +193,7 @@ def assert_close(got, want):
         np.testing.assert_allclose(one, other, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @cases
 def test_split_is_a_plant_at_one_execution_and_repeats_no_effect(program, steps):

@@ -194,6 +194,7 @@ def test_a_slope_that_is_only_rounding_determines_no_root():
     assert np.isnan(errors[1]).mean() < 0.2
 
 
+@pytest.mark.slow
 def test_an_asymptote_is_invalid_and_checkify_says_why():
     inverse = jh.inverse(lambda x: x / jnp.sqrt(1 + x**2), **ASSUME)
     error, x = jax.jit(checkify.checkify(inverse))(1.0)
@@ -342,6 +343,7 @@ def test_an_adaptive_solver_keeps_its_steps_fixed():
         same(*jax.jit(jax.vmap(both))(points(64, 3) * np.geomspace(1e-6, 1, 64)[:, None]), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_batch_costs_in_proportion():
     def flops(rows):
         measure = jh.call_and_ldj(jax.vmap(divisive), **ASSUME)
@@ -359,6 +361,7 @@ def test_only_what_needs_a_search_gets_one():
     assert not loops(convex, jh.call_and_ldj)
 
 
+@pytest.mark.slow
 def test_refusals_suggest_it_only_where_it_would_help():
     with refused("could not prove", 'assume="bijective"'):
         jh.inverse(convex)(X)

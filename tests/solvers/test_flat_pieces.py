@@ -242,6 +242,7 @@ def test_a_plant_that_amplifies_rounding_widens_the_margin():
     same(found[64:], x[64:], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
 def test_a_steep_plant_that_keeps_the_size_of_a_value_widens_the_margin(wrap):

@@ -124,6 +124,7 @@ def test_any_spelling(case):
         same(*both(X, P), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_table_inverts_inside_its_range():
     x, ildj = each(lambda x: jnp.interp(x, XS, YS), np.float32([-1.75, 1, 2.25, -2, 2.5, 3]))
     same(x[:3], np.float32([-2, 0.5, 2.5]))

@@ -65,12 +65,14 @@ SCALED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(**table(SHIFTED))
 def test_planar_flows(case):
     check(*case, kwargs=dict(w=W, u=U))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(**table(SCALED))
 def test_normalisations(case):

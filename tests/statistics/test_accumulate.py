@@ -57,6 +57,7 @@ def test_only_the_filled_rows_of_a_buffer_count():
         jh.accumulate(counting, batches, wanted, capacity=2)
 
 
+@pytest.mark.slow
 def test_one_program_for_each_shape_and_no_batch_is_kept():
     wanted = {"variance": stats.variance("h", axes=0), "best": stats.top_k("h", 2, axes=0)}
     seen = []
@@ -137,6 +138,7 @@ def masked(x):
     jh.sow(x[:, :1] > -1, "real"), jh.sow(x, "h")
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("is_set", [False, True])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

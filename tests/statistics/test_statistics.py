@@ -56,6 +56,7 @@ def drawn(seed):
     return batches, axes
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(16))
 def test_generated_batches(seed):
@@ -116,6 +117,7 @@ def test_a_variance_far_from_zero(centre, count, size):
     same(run(stats.variance("h", axes=0), x), x.astype(float).var((0, 1)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("count", [1, 500])
 def test_a_mean_of_ten_million_bfloat16_rows(count):

@@ -45,6 +45,7 @@ def delayed(gap):
     return jh.tap(lambda x, delay, t: x * gap(scoped("delay", lambda: 2 * delay)(), t))
 
 
+@pytest.mark.slow
 @pytest.mark.sample(4)
 @jitted_or_not
 @pytest.mark.parametrize("gap", GAPS.values(), ids=GAPS)
@@ -55,6 +56,7 @@ def test_arithmetic_after_a_plant_has_64_bits(gap, wrap):
         assert out.dtype == np.float32
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @jitted_or_not
 @pytest.mark.parametrize("name", ["sum", "through a site", "diff", "std", "cumsum", "sort"])
@@ -76,6 +78,7 @@ def test_forward_and_second_derivatives():
     same((jax.hessian(planted)(5.0), jax.grad(jax.grad(planted))(5.0)), (2, 2))
 
 
+@pytest.mark.slow
 def test_under_vmap_sweep_and_cut():
     f = delayed(GAPS["through a site"])
     planted = lambda v: jh.plant(f)({"delay": v}, ONE, 1.0, TIMES)  # noqa: E731

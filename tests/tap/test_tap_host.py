@@ -149,6 +149,7 @@ def test_a_scope_of_the_host_is_a_site_with_the_exact_value():
     same(effects, [99, 75, 24])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [math.exp, lambda y: 2.0 if y > 0 else 3.0, np.asarray, lambda y: float(y + 1), np.float32],
@@ -243,6 +244,7 @@ def test_what_is_left_behind_is_a_plain_value():
     same(box.rate, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("layer", [lambda x: jnp.mean(x, 1), lambda x: x.T @ x, jax.nn.gelu])
 @pytest.mark.parametrize("derive", [jax.value_and_grad, lambda f: lambda x: jax.jvp(f, (x,), (x,))])

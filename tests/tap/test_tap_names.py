@@ -261,6 +261,7 @@ def unrolled(x):
     return x
 
 
+@pytest.mark.slow
 def test_a_name_appends_all_its_matches():
     f = jh.tap(unrolled, {"resid": "**/h/*", "first": "h/0", "ends": ["h/2", "h/0:in"]})
     same(jh.reap(f)(0.0), {"resid": [1, 3, 7], "first": [1], "ends": [0, 7]})
@@ -415,6 +416,7 @@ def test_an_object_in_reach_need_not_flatten():
     same(jh.call_and_reap(jh.tap(lambda x, k: double(x) * k * stray.size))(B, 0.5)[0], 2 * B)
 
 
+@pytest.mark.slow
 def test_arguments_that_cannot_be_traced_are_passed_as_they_are():
     def f(x, rate, steps, index, config, *, train):
         assert list(config) == ["z", 1]

@@ -182,6 +182,7 @@ def test_a_sown_tangent_exists_only_in_forward_mode():
         jh.plant(jax.grad(f))({"tangent": 0.0}, 1.0)
 
 
+@pytest.mark.slow
 @inside
 def test_the_options_of_custom_functions(inner):
     f = jax.custom_vjp(lambda power, x, n: clobber(x**power) * n, nondiff_argnums=(0,))

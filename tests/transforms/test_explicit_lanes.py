@@ -71,6 +71,7 @@ def on_the_mesh(run, context=True):
         return run(jax.device_put(X, NamedSharding(mesh, P("d"))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("use", [plants, gradients, sweeps])
 def test_a_reap_goes_back_in(name, use):

@@ -86,6 +86,7 @@ def test_a_derivative_inside_runs_the_sites_once(f, want, derivative, plants):
     close(out, derivative(solve)(b, a))
 
 
+@pytest.mark.slow
 @sites
 @pytest.mark.parametrize("derivative", DERIVATIVES.values(), ids=DERIVATIVES)
 def test_a_derivative_outside_is_still_that_of_the_solution(f, want, derivative):

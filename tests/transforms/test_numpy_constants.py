@@ -179,6 +179,7 @@ def flipping(x):
     return x
 
 
+@pytest.mark.slow
 def test_a_write_between_two_uses_of_an_array():
     def clean(x):
         x = x.at[1].set(x[1] * jnp.exp(jnp.tanh(x[0])) + 1)

@@ -112,6 +112,7 @@ def test_a_backward_rule_has_its_effects_once(wrap, orders):
     assert (out, seen, reaps["g"].tolist()) == (3 * orders, [3], [3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 def test_a_sow_that_only_a_plants_forward_rule_holds_is_not_lost(wrap, kind):

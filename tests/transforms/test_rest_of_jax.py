@@ -252,6 +252,7 @@ def test_checkify_inside_would_repeat_a_condition_and_is_refused():
         )()
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("options", "plants"),
@@ -318,6 +319,7 @@ def test_scopes_metadata_and_source_lines_survive():
     assert "test_rest_of_jax.py" in text
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("use_tracer", [False, True])
 def test_a_value_that_is_sparse_under_sparsify(use_tracer):

@@ -47,6 +47,7 @@ def temporaries(f, *args):
     return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("every", [None, 1, 2, 4, 5, 9])
@@ -131,6 +132,7 @@ def test_memory_does_not_grow_with_the_length(name):
     assert used(lax.scan, 64) > 5 * short
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["shard_map", "explicit"])
 def test_a_sharded_batch(kind):
@@ -161,6 +163,7 @@ def test_keys_counters_and_leaves_that_stay():
     same(*(jax.grad(loss, (1, 2))(scan, *args) for scan in (jh.reversible_scan, lax.scan)), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["mask", "domain", "assume", "from rest", "empty", "bfloat16"])
 def test_other_layers(kind):
