@@ -159,7 +159,9 @@ def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> 
     if has_custom_rule(eqn.primitive) and name not in tails.MAKES:  # JAX's own rules are true.
         is_call = _jax.is_jax_code(called_jaxpr(eqn))
     has_rule = name in RULES and eqn.params.get("fill_value") is None
-    offsets = [_offset_of(known, v, depth - 1, seen) for v in eqn.invars if is_call or has_rule]
+    # Further back lie the layers of a network, which would cost much and add no digits.
+    rest, met = (min(depth - 1, 6), {}) if name in ("exp", "dot_general") else (depth - 1, seen)
+    offsets = [_offset_of(known, v, rest, met) for v in eqn.invars if is_call or has_rule]
     seen[var] = None
     if is_call:
         inner = known.part()
@@ -168,11 +170,8 @@ def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> 
         result = inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
         seen[var] = _offset_of(inner, result, depth, seen)
     elif any(offsets):
-        values, i = (
-            [precise(jnp.asarray(known.read(v))) for v in eqn.invars],
-            eqn.outvars.index(var),
-        )
-        apply = lambda *args: evaluated(eqn, *args)[i]  # noqa: E731
+        values = [precise(jnp.asarray(known.read(v))) for v in eqn.invars]
+        apply = lambda *args: evaluated(eqn, *args)[eqn.outvars.index(var)]  # noqa: E731
         seen[var] = RULES[name](Operation(name, eqn.params, values, offsets, apply))
     elif name in tails.MAKES:
         seen[var] = tails.MAKES[name](precise(jnp.asarray(known.read(eqn.invars[0]))))
