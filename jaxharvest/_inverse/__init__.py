@@ -24,4 +24,4 @@ from .partly import determined_by, partial_inverse
 from .planner.refusals import name_of
 from .problem import domain_of
 from .rules.scalars import UNARY, ScalarInverse
-from .solvers.order import inwards
+from .solvers.scalar.order import inwards

@@ -24,7 +24,7 @@ from .lowering.platforms import on_each_platform
 from .options import InverseKeywords, InverseOptions, parse
 from .planner.refusals import name_of
 from .problem import Problem, TracedFunction, input_types, planned, trace
-from .solvers.order import keeps_order
+from .solvers.scalar.order import keeps_order
 
 
 def inverse_and_ildj(

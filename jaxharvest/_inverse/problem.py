@@ -24,7 +24,7 @@ from .lowering.normalise import normalise
 from .options import InverseOptions
 from .planner.plan import computable, plan
 from .planner.refusals import name_of, unsolved
-from .solvers import systems
+from .solvers.systems import numerical
 from .solvers.table import SOLVERS
 
 # How deep loops inside loops are unrolled.
@@ -159,7 +159,7 @@ def planned(
     if problem and (problem.plan.complete or suffices(problem)):
         return problem
     # Proofs go first, even those that take unrolling.
-    searching, assumed = [systems.enabled(settings[0])], "bijective" in options.assume
+    searching, assumed = [numerical.enabled(settings[0])], "bijective" in options.assume
     if assumed:
         problem = _first_complete(traced, domain, searching) or problem
         if problem and problem.plan.complete:

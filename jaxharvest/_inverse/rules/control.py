@@ -287,7 +287,8 @@ class _ScanRule(InverseRule):
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         found = stepwise(op, state)
-        # Each step would be undone as a map of the whole array. `solvers/loops.py` does better.
+        # If the loop fills an array, each step would be undone as a map of the whole array. The
+        # solver in `solvers/autoregressive/loops.py` does better.
         if isinstance(found, Obstacle) or op.setting.affine_only or not self._fills(op):
             yield found
 

@@ -1,36 +1,24 @@
 """The nonlinear solvers, in the order that the planner tries them: the more exact ones first."""
 
 from ..rules import wraps
-from . import (
-    branches,
-    circular,
-    loops,
-    monotone,
-    piecewise,
-    ratio,
-    splines,
-    sweeps,
-    systems,
-    tied,
-    triangular,
-)
+from .autoregressive import loops, sweeps, triangular
+from .scalar import monotone, piecewise, ratio
+from .splines import circular, walk
+from .systems import branches, numerical, tied
 
-_MODULES = (
-    ratio,
-    piecewise,
-    splines,
-    circular,
-    monotone,
-    tied,
-    sweeps,
-    branches,
-    triangular,
-)
 SOLVERS = (
     wraps.retried,
     loops.solver,
-    *(module.solver for module in _MODULES),
-    systems.contractions,
+    ratio.solver,
+    piecewise.solver,
+    walk.solver,
+    circular.solver,
+    monotone.solver,
+    tied.solver,
+    sweeps.solver,
+    branches.solver,
+    triangular.solver,
+    numerical.contractions,
     sweeps.with_solved_masks,
-    systems.bijections,
+    numerical.bijections,
 )

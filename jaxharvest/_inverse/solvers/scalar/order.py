@@ -12,16 +12,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base import UnsupportedError
-from ..execution.run import Run
-from ..execution.schedule import Plan
-from ..facts.bounds import bounds
-from ..graph.graph import Op, Var
-from ..graph.masks import ALL, NONE
-from ..graph.rule import rule_of
-from ..rules.elementwise import ScalarRule
+from ...._base import UnsupportedError
+from ...execution.run import Run
+from ...execution.schedule import Plan
+from ...facts.bounds import bounds
+from ...graph.graph import Op, Var
+from ...graph.masks import ALL, NONE
+from ...graph.rule import rule_of
+from ...rules.elementwise import ScalarRule
+from ..span import run_forwards
 from .cases import QUIET
-from .span import run_forwards
 
 
 def keeps_order(plan: Plan, low: Any, high: Any, values: Sequence[Any] = ()) -> Any:

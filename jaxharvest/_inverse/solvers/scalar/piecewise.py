@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution import implicit
-from ..execution.matrices import precise
-from ..execution.rounding import exact, snapped
-from ..execution.run import Run, outside_range
-from ..facts.bounds import may_be_singular
-from ..facts.constants import evaluating
-from ..graph.graph import Op, is_float
-from ..graph.masks import ALL
-from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
-from ..rules.elementwise import is_lossy
+from ...execution import implicit
+from ...execution.matrices import precise
+from ...execution.rounding import exact, snapped
+from ...execution.run import Run, outside_range
+from ...facts.bounds import may_be_singular
+from ...facts.constants import evaluating
+from ...graph.graph import Op, is_float
+from ...graph.masks import ALL
+from ...graph.rule import OR_CUSTOM, Obstacle, State, Step
+from ...rules.elementwise import is_lossy
+from ..span import aligned_span
 from .cases import (
     DECIDING,
     NoPiecesError,
@@ -37,7 +38,6 @@ from .cases import (
 )
 from .order import keeps_order
 from .pointwise import Pairing, Pointwise
-from .span import aligned_span
 
 # They give one point a value of its own, which is a flat piece of no width.
 _LONE = ("eq", "ne")

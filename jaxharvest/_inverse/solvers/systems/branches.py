@@ -13,16 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.rounding import explains
-from ..execution.run import Binding, Mode, Run, conform, outside_range
-from ..execution.schedule import Plan
-from ..facts.propagation import has_products
-from ..graph.graph import Op
-from ..graph.masks import ALL, NONE
-from ..graph.rule import Obstacle, State, Step
-from ..planner.plan import plan
-from ..rules.bodies import failure
-from .span import Span, SpanSolver, graph_of, inputs_of, run_backwards, run_forwards, shortest_spans
+from ...execution.rounding import explains
+from ...execution.run import Binding, Mode, Run, conform, outside_range
+from ...execution.schedule import Plan
+from ...facts.propagation import has_products
+from ...graph.graph import Op
+from ...graph.masks import ALL, NONE
+from ...graph.rule import Obstacle, State, Step
+from ...planner.plan import plan
+from ...rules.bodies import failure
+from ..span import (
+    Span,
+    SpanSolver,
+    graph_of,
+    inputs_of,
+    run_backwards,
+    run_forwards,
+    shortest_spans,
+)
 
 MAX_COMPARISONS = 3
 

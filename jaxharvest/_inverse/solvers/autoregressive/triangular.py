@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution import implicit
-from ..execution.run import Binding, Run, outside_range, place
-from ..facts.constants import evaluating
-from ..facts.zeros import Zeros
-from ..graph.graph import Op
-from ..graph.masks import ALL
-from ..graph.rule import Obstacle, State, Step
-from ..planner.dependence import count_levels, follow
-from ..rules.scalars import log_abs
-from . import roots
-from .pointwise import steadily
-from .span import Span, SpanSolver, off_kinks, shortest_spans
+from ...execution import implicit
+from ...execution.run import Binding, Run, outside_range, place
+from ...facts.constants import evaluating
+from ...facts.zeros import Zeros
+from ...graph.graph import Op
+from ...graph.masks import ALL
+from ...graph.rule import Obstacle, State, Step
+from ...planner.dependence import count_levels, follow
+from ...rules.scalars import log_abs
+from ..scalar import roots
+from ..scalar.pointwise import steadily
+from ..span import Span, SpanSolver, off_kinks, shortest_spans
 
 # Finding the structure takes a pass for each element.
 MAX_ELEMENTS = 1024

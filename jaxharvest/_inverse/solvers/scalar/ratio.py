@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..execution.run import Run, outside_range
-from ..graph.graph import Op
-from ..graph.masks import NONE
-from ..graph.rule import Obstacle, State, Step, rule_of
-from ..rules.scalars import log_abs
+from ...execution.run import Run, outside_range
+from ...graph.graph import Op
+from ...graph.masks import NONE
+from ...graph.rule import Obstacle, State, Step, rule_of
+from ...rules.scalars import log_abs
+from ..span import shortest_spans
 from .pointwise import Pairing, Pointwise
-from .span import shortest_spans
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:

@@ -16,21 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
-from ..execution import claims, implicit
-from ..execution.run import Binding, Run, conform
-from ..execution.schedule import Plan
-from ..facts.zeros import Reach, Zeros
-from ..graph.evaluation import computed
-from ..graph.graph import Op, Var
-from ..graph.masks import ALL, NONE, Mask
-from ..graph.rule import Obstacle, State, Step, rule_of
-from ..planner.dependence import Levels, follow, numbered, only, owners
-from ..planner.plan import plan
-from ..rules.bodies import failure, store_results
-from ..rules.elementwise import Elementwise
-from .pointwise import Pairing
-from .span import (
+from .... import _jax
+from ...execution import claims, implicit
+from ...execution.run import Binding, Run, conform
+from ...execution.schedule import Plan
+from ...facts.zeros import Reach, Zeros
+from ...graph.evaluation import computed
+from ...graph.graph import Op, Var
+from ...graph.masks import ALL, NONE, Mask
+from ...graph.rule import Obstacle, State, Step, rule_of
+from ...planner.dependence import Levels, follow, numbered, only, owners
+from ...planner.plan import plan
+from ...rules.bodies import failure, store_results
+from ...rules.elementwise import Elementwise
+from ..scalar.pointwise import Pairing
+from ..span import (
     Override,
     Span,
     SpanSolver,

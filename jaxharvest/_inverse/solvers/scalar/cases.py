@@ -17,16 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..execution.run import Mode
-from ..execution.schedule import Plan
-from ..facts.bounds import bounds, declare, hull, may_be_singular
-from ..facts.constants import evaluating, fixed
-from ..graph.graph import Graph, Op, Var, is_float
-from ..graph.masks import ALL, NONE, TangledError
-from ..graph.rule import OR_CUSTOM, Obstacle, rule_of
-from ..planner.plan import computable, plan
-from ..rules.movement import Identity
-from .span import Span, graph_of, interior, precise_type, run_backwards, run_forwards
+from ...execution.run import Mode
+from ...execution.schedule import Plan
+from ...facts.bounds import bounds, declare, hull, may_be_singular
+from ...facts.constants import evaluating, fixed
+from ...graph.graph import Graph, Op, Var, is_float
+from ...graph.masks import ALL, NONE, TangledError
+from ...graph.rule import OR_CUSTOM, Obstacle, rule_of
+from ...planner.plan import computable, plan
+from ...rules.movement import Identity
+from ..span import Span, graph_of, interior, precise_type, run_backwards, run_forwards
 
 # Each piece is compiled. With `assume="monotone"`, a search is cheaper for more than a few.
 MAX_PIECES, _FEW = 64, 8

@@ -17,15 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..facts.bounds import hull
-from ..facts.constants import cases, fixed
-from ..graph.graph import Graph, Op, Var, is_float
-from ..graph.masks import ALL, NONE, Shape, compress, ranked
-from ..graph.rule import rule_of
+from ...execution.pieces import rearrangement
+from ...execution.run import conform
+from ...facts.bounds import hull
+from ...facts.constants import cases, fixed
+from ...graph.graph import Graph, Op, Var, is_float
+from ...graph.masks import ALL, NONE, Shape, compress, ranked
+from ...graph.rule import rule_of
 from .entries import SHORT
-from .pieces import rearrangement
 from .ratios import NotRationalError, Ratio, chosen, combined, horner, padded, plus, roots, times
-from .run import conform
 
 _ORDERS = {"lt": 1, "le": 1, "lt_to": 1, "le_to": 1, "gt": -1, "ge": -1}
 _EQUALITIES = ("eq", "ne", "eq_to")

@@ -1,6 +1,6 @@
 """Inverts a function of one number whose pieces are ratios of quadratics, by their closed form.
 
-A loop walks along the line from piece to piece (`execution/stretches.py`). It checks that all of
+A loop walks along the line from piece to piece (`stretches.py`). It checks that all of
 them rise, or all fall, and that each starts where the last one ended, which knots that are out of
 order do not. On the way it notes the piece that takes the value `y`. The loop has no derivative:
 only that one piece is differentiated.
@@ -16,24 +16,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
-from ..._program import unrolled
-from ..execution.entries import repeated
-from ..execution.matrices import precise
-from ..execution.ratios import NotRationalError, Ratio, horner, padded, signs, times
-from ..execution.rounding import as_solution, exact, is_tracking, snapped
-from ..execution.run import Binding, Run, conform, outside_range, place
-from ..execution.stretches import DECISIONS, Layout, Stretch, between, stretch
-from ..facts.constants import constant, evaluating
-from ..graph.graph import Op, Var, is_float
-from ..graph.rule import OR_CUSTOM, Obstacle, State, Step
-from ..planner.dependence import follow, numbered, owners
-from ..rules.elementwise import is_lossy
-from ..rules.scalars import UNARY, log_abs
-from .cases import ASSUME
-from .monotone import may_be_flat
-from .pointwise import Pairing, Pointwise
-from .span import Span, graph_of, inputs_of, shortest_spans
+from .... import _jax
+from ...._program import unrolled
+from ...execution.matrices import precise
+from ...execution.rounding import as_solution, exact, is_tracking, snapped
+from ...execution.run import Binding, Run, conform, outside_range, place
+from ...facts.constants import constant, evaluating
+from ...graph.graph import Op, Var, is_float
+from ...graph.rule import OR_CUSTOM, Obstacle, State, Step
+from ...planner.dependence import follow, numbered, owners
+from ...rules.elementwise import is_lossy
+from ...rules.scalars import UNARY, log_abs
+from ..scalar.cases import ASSUME
+from ..scalar.monotone import may_be_flat
+from ..scalar.pointwise import Pairing, Pointwise
+from ..span import Span, graph_of, inputs_of, shortest_spans
+from .entries import repeated
+from .ratios import NotRationalError, Ratio, horner, padded, signs, times
+from .stretches import DECISIONS, Layout, Stretch, between, stretch
 
 # The walk gives up after so many pieces. With `assume="monotone"`, a longer table is searched.
 _MAX_PIECES, _LONG = 2**16, 64

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.matrices import precise
-from ..execution.pieces import rearrangement
-from ..execution.rounding import exact, snapped
-from ..execution.run import Binding, Run, place
-from ..facts.bounds import hull, may_be_singular
-from ..facts.constants import fixed
-from ..graph.graph import Op, Var, is_float, memoised
-from ..graph.links import ids
-from ..graph.rule import Step
-from ..planner.dependence import follow, numbered, owners
-from .span import Override, Span, SpanSolver
+from ...execution.matrices import precise
+from ...execution.pieces import rearrangement
+from ...execution.rounding import exact, snapped
+from ...execution.run import Binding, Run, place
+from ...facts.bounds import hull, may_be_singular
+from ...facts.constants import fixed
+from ...graph.graph import Op, Var, is_float, memoised
+from ...graph.links import ids
+from ...graph.rule import Step
+from ...planner.dependence import follow, numbered, owners
+from ..span import Override, Span, SpanSolver
 
 
 class Pairing(NamedTuple):

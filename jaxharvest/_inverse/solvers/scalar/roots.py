@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
-from ..execution.rounding import exact, explains, second_opinion, snapped
+from .... import _jax
+from ...execution.rounding import exact, explains, second_opinion, snapped
 
 # For this many steps, the bracket is halved by value, as suits a root of ordinary size.
 _HOPEFUL = 12

@@ -19,25 +19,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
-from ..execution import claims
-from ..execution.run import Run, conform
-from ..execution.schedule import Plan
-from ..facts.constants import evaluating
-from ..facts.intervals import array_module
-from ..facts.zeros import Reach, Zeros
-from ..graph.evaluation import computed
-from ..graph.graph import Graph, Op, Var, is_float
-from ..graph.masks import ALL, Mask
-from ..graph.rule import Obstacle, Part, State, Step
-from ..lowering.normalise import normalise
-from ..lowering.repeats import repeats
-from ..planner.dependence import Levels, follow
-from ..planner.plan import plan
-from ..rules.bodies import bindings, failure, is_settled, parts, store, sure_masks
-from ..rules.control import is_short, stepwise
-from ..rules.filling import Filled, Loop
-from ..rules.movement import passing
+from .... import _jax
+from ...execution import claims
+from ...execution.run import Run, conform
+from ...execution.schedule import Plan
+from ...facts.constants import evaluating
+from ...facts.intervals import array_module
+from ...facts.zeros import Reach, Zeros
+from ...graph.evaluation import computed
+from ...graph.graph import Graph, Op, Var, is_float
+from ...graph.masks import ALL, Mask
+from ...graph.rule import Obstacle, Part, State, Step
+from ...lowering.normalise import normalise
+from ...lowering.repeats import repeats
+from ...planner.dependence import Levels, follow
+from ...planner.plan import plan
+from ...rules.bodies import bindings, failure, is_settled, parts, store, sure_masks
+from ...rules.control import is_short, stepwise
+from ...rules.filling import Filled, Loop
+from ...rules.movement import passing
 
 # Whether an added mask holds depends on the scores that it hides. Those change as the loop runs,
 # so a check of the result would say nothing about the steps.

@@ -18,31 +18,31 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from ... import _jax
-from ..._interpreter import Claim, Frame, Handler, Policy, transform
-from ..._jax import Aval, Params
-from ..._program import bind, has_custom_rule, inner_jaxprs
-from ..execution import implicit, matrices
-from ..execution.blocks import Blocks, flatten, pick, unflatten
-from ..execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
-from ..execution.run import Binding, Run, conform, place
-from ..facts.bounds import bounds, may_be_singular
-from ..facts.constants import fixed
-from ..facts.domain import traced_bounds
-from ..facts.precision import hidden_cast
-from ..facts.propagation import coarsest
-from ..graph.graph import GraphSetting, Op, Var, is_float, memoised
-from ..graph.jaxprs import all_equations
-from ..graph.masks import ALL, NONE, Mask, TangledError
-from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
-from ..lowering.effects import muted
-from ..planner.affine import Region
-from ..planner.regions import first_group, growing
-from ..rules import refinement, searches
-from ..rules.elementwise import Elementwise, is_lossy
+from .... import _jax
+from ...._interpreter import Claim, Frame, Handler, Policy, transform
+from ...._jax import Aval, Params
+from ...._program import bind, has_custom_rule, inner_jaxprs
+from ...execution import implicit, matrices
+from ...execution.blocks import Blocks, flatten, pick, unflatten
+from ...execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
+from ...execution.run import Binding, Run, conform, place
+from ...facts.bounds import bounds, may_be_singular
+from ...facts.constants import fixed
+from ...facts.domain import traced_bounds
+from ...facts.precision import hidden_cast
+from ...facts.propagation import coarsest
+from ...graph.graph import GraphSetting, Op, Var, is_float, memoised
+from ...graph.jaxprs import all_equations
+from ...graph.masks import ALL, NONE, Mask, TangledError
+from ...graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
+from ...lowering.effects import muted
+from ...planner.affine import Region
+from ...planner.regions import first_group, growing
+from ...rules import refinement, searches
+from ...rules.elementwise import Elementwise, is_lossy
+from ..scalar.pointwise import steadily
+from ..span import applied, interior, off_kinks, passed_on, reads_of, shortest_spans
 from . import iteration, newton
-from .pointwise import steadily
-from .span import applied, interior, off_kinks, passed_on, reads_of, shortest_spans
 
 # A search takes the dense Jacobian of blocks up to this width, and otherwise only products with it.
 _DENSE = 1024

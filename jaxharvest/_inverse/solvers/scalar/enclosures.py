@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..execution.matrices import precise
-from ..facts.bounds import hull, may_be_singular
-from ..facts.constants import fixed
-from ..facts.intervals import CURVES, Curve, Interval, array_module, power
-from ..graph.graph import Op, Var
-from ..graph.masks import NONE
-from ..graph.rule import rule_of
-from ..rules.movement import Identity
-from .span import Span
+from ...execution.matrices import precise
+from ...facts.bounds import hull, may_be_singular
+from ...facts.constants import fixed
+from ...facts.intervals import CURVES, Curve, Interval, array_module, power
+from ...graph.graph import Op, Var
+from ...graph.masks import NONE
+from ...graph.rule import rule_of
+from ...rules.movement import Identity
+from ..span import Span
 
 
 class Enclosure(NamedTuple):

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution import implicit
-from ..execution.run import Run, outside_range
-from ..facts.constants import constant, evaluating, fixed
-from ..graph.graph import Op, Var
-from ..graph.rule import Obstacle, State, Step, rule_of
-from ..rules.elementwise import ScalarRule, is_lossy
-from ..rules.scalars import log_abs
+from ...execution import implicit
+from ...execution.run import Run, outside_range
+from ...facts.constants import constant, evaluating, fixed
+from ...graph.graph import Op, Var
+from ...graph.rule import Obstacle, State, Step, rule_of
+from ...rules.elementwise import ScalarRule, is_lossy
+from ...rules.scalars import log_abs
+from ..span import Span, interior, spans
 from . import enclosures, roots
 from .cases import ASSUME, DECIDING
 from .pointwise import Pairing, Pointwise, steadily
-from .span import Span, interior, spans
 
 # So many spans are tried, since `sin`, say, may be monotone together with what comes before it.
 _TRIES = 3

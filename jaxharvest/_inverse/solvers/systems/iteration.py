@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.rounding import exact, second_opinion, tracked
+from ...execution.rounding import exact, second_opinion, tracked
 from .newton import Rows
 
 # That reaches double precision with a Lipschitz constant of 0.998.

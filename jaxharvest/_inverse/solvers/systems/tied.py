@@ -22,18 +22,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.run import Binding, Mode, Run, conform, outside_range
-from ..execution.schedule import Plan
-from ..facts.bounds import hull
-from ..facts.constants import fixed
-from ..graph.graph import Op, Var, is_float
-from ..graph.masks import ALL, NONE
-from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
-from ..planner.plan import plan
-from ..rules.elementwise import Elementwise
-from ..rules.movement import Identity
-from ..rules.scalars import log_abs
-from .span import (
+from ...execution.run import Binding, Mode, Run, conform, outside_range
+from ...execution.schedule import Plan
+from ...facts.bounds import hull
+from ...facts.constants import fixed
+from ...graph.graph import Op, Var, is_float
+from ...graph.masks import ALL, NONE
+from ...graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
+from ...planner.plan import plan
+from ...rules.elementwise import Elementwise
+from ...rules.movement import Identity
+from ...rules.scalars import log_abs
+from ..span import (
     Span,
     SpanSolver,
     graph_of,
@@ -43,7 +43,7 @@ from .span import (
     run_forwards,
     spans,
 )
-from .systems import is_free
+from .numerical import is_free
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _TOTALS = ("reduce_sum", "dot_general", "sqrt")

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
-from ..execution import matrices
-from .span import interior
+from .... import _jax
+from ...execution import matrices
+from ..span import interior
 
 Rows = Callable[[Any], Any]
 

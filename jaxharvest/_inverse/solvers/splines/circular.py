@@ -1,6 +1,6 @@
 """Inverts a spline that is wrapped round a circle: `spline(x) % period`.
 
-Whole periods are added to the value until it lies in the spline's range, which `splines.py` solves.
+Whole periods are added to the value until it lies in the spline's range, which `walk.py` solves.
 """
 
 import contextlib
@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..execution.ratios import NotRationalError
-from ..execution.rounding import exact
-from ..execution.run import Binding, Run, outside_range, place
-from ..graph.graph import Op
-from ..graph.rule import State, Step
-from .pointwise import Pairing, steadily
-from .span import Override, spans
-from .splines import Spline, Walk, is_bounded, may_be_spline
+from ...execution.rounding import exact
+from ...execution.run import Binding, Run, outside_range, place
+from ...graph.graph import Op
+from ...graph.rule import State, Step
+from ..scalar.pointwise import Pairing, steadily
+from ..span import Override, spans
+from .ratios import NotRationalError
+from .walk import Spline, Walk, is_bounded, may_be_spline
 
 # A shift and a scale or two may come between a spline and its remainder.
 _MAX_SPANS = 8

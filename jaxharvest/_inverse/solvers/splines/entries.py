@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from ..._program import Environment, bind
-from ..graph.jaxprs import Closure
-from .eager import is_reusing
-from .rounding import is_tracking
+from ...._program import Environment, bind
+from ...execution.eager import is_reusing
+from ...execution.rounding import is_tracking
+from ...graph.jaxprs import Closure
 
 # Beyond this many entries, a gather is faster than a selection.
 SHORT = 18

@@ -1,0 +1,1 @@
+"""Solvers for arrays in which each element depends only on earlier ones, in some order."""
