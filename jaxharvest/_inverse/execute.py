@@ -21,10 +21,12 @@ from .._interpreter import Check, require
 from .._jax import Jaxpr
 from .._program import ShardMap, higher_order, inner_jaxprs
 from .execution.rounding import as_edited, exact, explains, growth, second_opinion, tracked
-from .execution.run import Binding, Mode, NoPreimage, Run, blank, conform
+from .execution.run import QUIET, Binding, Mode, NoPreimage, Run, blank, conform
 from .execution.schedule import PlanAction, evaluate
+from .facts.precision import epsilon
 from .facts.propagation import has_products
 from .graph.graph import Op, is_float
+from .graph.jaxprs import equations_in
 from .graph.masks import ALL
 from .lowering.effects import merging, quietly
 from .options import InverseOptions
@@ -56,11 +58,7 @@ def mode_of(problem: Problem, options: InverseOptions, log_det: bool) -> Mode:
 
 def _maps_devices(jaxpr: Jaxpr) -> bool:
     """Whether it holds a `shard_map`. `checkify` fails if there are checks on both sides of one."""
-    return any(
-        isinstance(higher_order(eqn.primitive), ShardMap)
-        or any(map(_maps_devices, inner_jaxprs(eqn)))
-        for eqn in _jax.parts(jaxpr)[0].eqns
-    )
+    return any(isinstance(higher_order(eqn.primitive), ShardMap) for eqn in equations_in(jaxpr))
 
 
 def backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
@@ -124,7 +122,7 @@ def _backwards(problem: Problem, mode: Mode, ys: Sequence[Any]) -> Outcome:
     graph, domain, checks = problem.graph, problem.domain, Run(mode)
     ys = [_finite(checks, y, "The value to invert is not finite.") for y in ys]
     run, xs = _solved(problem, mode, ys)
-    run.absorb(checks.ledger(), checks.is_guarded)
+    run.absorb_run(checks)
     _check_errors(problem, run, problem.flats, lambda: _replayed(problem, run, ys))
     _check_other_outputs(problem, run, xs, ys)
     if domain:
@@ -173,9 +171,7 @@ def _replayed(problem: Problem, first: Run, ys: Sequence[Any]) -> Run:
 
 def _bare(mode: Mode) -> Mode:
     """The mode of a run that is only asked for its rounding errors."""
-    return Mode(
-        mode.dtype, log_det=False, per_element=False, mends=False, explains=False, tracks=True
-    )
+    return QUIET._replace(dtype=mode.dtype, tracks=True)
 
 
 def _check_errors(
@@ -248,7 +244,7 @@ def _check_other_outputs(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequ
             continue
         agrees = y == own
         if is_float(y):
-            eps, largest = float(jnp.finfo(y.dtype).eps), _largest(ys).astype(y.dtype)
+            eps, largest = epsilon(y.dtype), _largest(ys).astype(y.dtype)
             agrees |= jnp.abs(y - own) <= eps ** (2 / 3) * jnp.abs(y) + 4 * eps * largest
         if is_float(y) and problem.plan.surplus:
             agreed[i] = agrees
@@ -291,7 +287,7 @@ def _into_domain(problem: Problem, run: Run, xs: Sequence[Any], ys: Sequence[Any
     at_edge, outside = _again(problem, run.mode, nearest), _again(problem, run.mode, xs)
     for i, (y, near, own) in enumerate(zip(ys, at_edge, outside, strict=True)):
         if is_float(y):
-            slack = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) + jnp.nan_to_num(abs(own - y))
+            slack = 4 * epsilon(y.dtype) * jnp.abs(y) + jnp.nan_to_num(abs(own - y))
             agreed[i] = (jnp.abs(near - y) <= slack) | inside
         else:
             same &= jnp.all(near == y)

@@ -15,10 +15,10 @@ from . import rules  # noqa: F401
 from .arguments import as_pairs, from_pairs, leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
-from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float
-from .graph.jaxprs import all_equations
-from .graph.masks import ALL, NONE, Mask, TangledError
-from .graph.rule import rule_of
+from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float, varying_axes
+from .graph.jaxprs import equations_in
+from .graph.masks import NONE, Mask, TangledError
+from .graph.rule import only_moves
 from .lowering.custom import inverting
 from .lowering.normalise import normalise
 from .options import InverseOptions
@@ -115,11 +115,7 @@ class Problem(NamedTuple):
         """Whether each output element is a copy of an input element of its own."""
         if self.domain or self.plan.surplus or any(self.constant):
             return False
-        return all(
-            rule_of(op).is_movement(op, [ALL if var.live else NONE for var in op.ins])
-            for op in self.graph.ops
-            if any(var.live for var in op.ins)
-        )
+        return all(only_moves(op) for op in self.graph.ops if any(var.live for var in op.ins))
 
 
 def domain_of(options: InverseOptions, args: Any) -> Domain:
@@ -218,11 +214,11 @@ def _expanding(traced: TracedFunction, domain: Domain, setting: GraphSetting) ->
 
 
 def _may_filter(jaxpr: Jaxpr) -> bool:
-    return sum(eqn.primitive.name == "fft" for eqn in all_equations(_jax.parts(jaxpr)[0].eqns)) > 1
+    return sum(eqn.primitive.name == "fft" for eqn in equations_in(jaxpr)) > 1
 
 
 def _holds_complex(jaxpr: Jaxpr) -> bool:
-    avals = (v.aval for eqn in all_equations(_jax.parts(jaxpr)[0].eqns) for v in eqn.outvars)
+    avals = (v.aval for eqn in equations_in(jaxpr) for v in eqn.outvars)
     return any(isinstance(aval, jax.core.ShapedArray) and is_complex(aval) for aval in avals)
 
 
@@ -247,7 +243,7 @@ def source(output: Var) -> Var:
 
 def input_types(examples: Any, ys: Sequence[Any]) -> Any:
     """Inside a `shard_map`, the inputs may differ between devices wherever the outputs do."""
-    axes = frozenset().union(*map(_jax.varying, ys))
+    axes = varying_axes(ys)
 
     def typed(x: Any) -> Aval:
         if isinstance(x, jax.ShapeDtypeStruct):

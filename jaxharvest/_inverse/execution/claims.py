@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ... import _jax
+from ..._program import scan_operands
 from ..facts.zeros import Claim, Zeros
 from ..graph.evaluation import computed
 from ..graph.graph import Op, Var
@@ -98,13 +98,13 @@ def _forced(args: Sequence[Any], claims: Sequence[Claim]) -> list[Any]:
 
 def _scan(op: Op, inputs: list[Var], args: Sequence[Any], step: Callable[..., Any]) -> Any:
     """A `scan` with another body, which returns its results and one more thing to stack."""
-    consts, carried = _jax.scan_counts(op.params)
+    consts, first, xs = scan_operands(op.params, args)
+    carried = len(first)
 
     def body(carry: Any, rows: Any) -> Any:
-        outs, more = step(dict(zip(inputs, [*args[:consts], *carry, *rows], strict=True)).get)
+        outs, more = step(dict(zip(inputs, [*consts, *carry, *rows], strict=True)).get)
         return list(map(conform, outs[:carried], op.outs)), (outs[carried:], more)
 
-    first = list(map(conform, args[consts:][:carried], op.outs))
     options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-    carry, (rows, more) = lax.scan(body, first, args[consts + carried :], **options)
+    carry, (rows, more) = lax.scan(body, list(map(conform, first, op.outs)), xs, **options)
     return [*carry, *rows], more

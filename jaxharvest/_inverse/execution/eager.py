@@ -37,9 +37,10 @@ from ..._interpreter import (
 from ..._jax import Aval, Jaxpr, Params
 from ..._program import bind, has_custom_rule
 from ..graph.graph import Op
-from ..graph.jaxprs import Closure, all_equations
+from ..graph.jaxprs import Closure, equations_in
 from ..graph.rule import rule_of
 from ..lowering.custom import marker_p
+from .implicit import can_run
 from .schedule import Plan
 
 T = TypeVar("T")
@@ -104,11 +105,6 @@ def _derivatives_around(is_primal: bool = False) -> int | None:
     return order
 
 
-def _names(*jaxprs: Jaxpr) -> set[str]:
-    """The primitives in these jaxprs, at any depth."""
-    return {eqn.primitive.name for own in jaxprs for eqn in all_equations(_jax.parts(own)[0].eqns)}
-
-
 @dataclasses.dataclass(frozen=True)
 class _Reuse(Handler):
     """Runs the outermost equations that hold a loop, or whose derivative may, from the cache."""
@@ -123,7 +119,7 @@ class _Reuse(Handler):
         self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
     ) -> Sequence[Any]:
         bodies = [] if primitive.name == "jit" else list(jaxprs_in_params(params))
-        names = {primitive.name, *_names(*bodies)}
+        names = {primitive.name, *(eqn.primitive.name for b in bodies for eqn in equations_in(b))}
         may_loop = names & _COMPILED or (self.order and primitive.name == "custom_jvp_call")
         # A high-level primitive may have no forward rule, and a site must see its derivative taken.
         special = _jax.hi_primitive_p.name in names or any(body.effects for body in bodies)
@@ -154,7 +150,7 @@ def _cached(f: Flat, args: Sequence[Any], order: int) -> Sequence[Any]:
         moving = [type(dot) is not SymbolicZero and is_inexact(dot) for dot in dots]
         dots = filled(moving, tangents := chosen(moving, dots), [None] * len(dots))
         jvp = Closure.of(functools.partial(partial_jvp, f), xs, dots)
-        if "custom_lin" in _names(jvp.jaxpr):  # From a `custom_vjp`: it can only be transposed.
+        if not can_run(jvp.jaxpr):  # From a `custom_vjp`: it can only be transposed.
             return partial_jvp(_in_reverse(f, moving, order), xs, dots)
         # In forward mode the tangents are values, and JAX would not linearize either. That matters:
         # its older releases drop some custom rules when they linearize a `scan`.

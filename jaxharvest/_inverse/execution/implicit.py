@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ... import _jax
 from ..._base import usual_promotion
 from ..._jax import Jaxpr
-from ..graph.jaxprs import Closure, all_equations
+from ..graph.jaxprs import Closure, equations_in
 from .rounding import as_solution, is_tracking
 
 # From the solution and the equation's other values.
@@ -148,8 +147,7 @@ def log_det_in_reverse(measured: Equation, f: Equation) -> Any:
 
 def can_run(jaxpr: Jaxpr) -> bool:
     """Not if it differentiates a `custom_vjp` in forward mode, which JAX traces all the same."""
-    eqns = all_equations(_jax.parts(jaxpr)[0].eqns)
-    return not any(eqn.primitive.name == "custom_lin" for eqn in eqns)
+    return not any(eqn.primitive.name == "custom_lin" for eqn in equations_in(jaxpr))
 
 
 def _moves(tangent: Any) -> bool:

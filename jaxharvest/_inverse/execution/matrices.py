@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..facts.precision import epsilon
 from .rounding import exact, is_tracking, snapped
 from .run import Run
 
@@ -59,7 +60,7 @@ def factor(a: Any, sizes: Any = None, errors: Any = None) -> Factors:
     """
     rows, columns = a.shape[-2:]
     sizes = lax.stop_gradient(jnp.abs(a) if sizes is None else jnp.maximum(jnp.abs(a), sizes))
-    rounding = ROUNDINGS * float(jnp.finfo(a.dtype).eps)
+    rounding = ROUNDINGS * epsilon(a.dtype)
     # An entry that has cancelled must not be scaled up as if its digits meant something.
     units = sizes if errors is None else jnp.maximum(sizes, errors / rounding)
     if rows == 1:

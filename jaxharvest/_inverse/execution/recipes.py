@@ -11,19 +11,18 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 
 from ..._interpreter import is_inexact
-from ..facts.precision import COPIES, FACTORISATIONS
 from ..graph.graph import Agenda, Op, Var, is_float
 from ..graph.jaxprs import all_equations
 from ..graph.masks import ALL
+from ..graph.primitives import COPIES, FACTORISATIONS, SUMS
 from ..graph.rule import Known
 from .rounding import as_computed, exact, tracked
 
 _FREE = COPIES | {"convert_element_type"}
-_SUMS = ("add", "add_any", "sub")
 # Terms cancel in the arithmetic that ends the making of a matrix. An error before that, as in a
 # network, only makes it another matrix of the same kind.
 _ARITHMETIC = "neg mul div square integer_pow sqrt rsqrt reduce_sum cumsum dot_general"
-_FOLLOWED = {*_FREE, *_SUMS, *_ARITHMETIC.split()}
+_FOLLOWED = {*_FREE, *SUMS, *_ARITHMETIC.split()}
 # Linear algebra has errors of many roundings, which matter once its results are subtracted, as in
 # `S - eigvalsh(S).min() * I`.
 _SOLVES = {"triangular_solve", "custom_linear_solve"}
@@ -56,7 +55,7 @@ class Recipe(NamedTuple):
         while len(ops) < _MAX_OPS and (op := pending.pop()):
             if op.effects or any(known(v) is not ALL for v in op.ins):
                 continue
-            cancels = any(later.name in _SUMS for later in ops)
+            cancels = any(later.name in SUMS for later in ops)
             if op.name in _FOLLOWED or (cancels and _leads_to_linear_algebra(op)):
                 ops.insert(0, op)
                 for own in op.ins:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ... import _jax
 from ..._interpreter import reshard, spec_of
-from ..graph.graph import Op, Var
+from ..graph.graph import Op, Var, varying_axes
 from ..graph.masks import ALL, Box, Mask
 from .pieces import ArrayPiece, assemble
 from .rounding import as_computed
@@ -44,12 +45,24 @@ class Mode(NamedTuple):
     doubts: bool = False
 
 
+# The mode of a trial, which computes only values and guards, and tells `checkify` nothing.
+QUIET = Mode(np.float32, log_det=False, per_element=False, mends=False, explains=False)
+
+
 class NoPreimage(str):
     """The message of a guard whose failure shows that no input gives the value."""
 
 
 def outside_range(op: Op) -> NoPreimage:
     return NoPreimage(f"The value is outside the range of {op}.")
+
+
+def outside_domain(op: Op) -> str:
+    return f"The value is outside the domain of {op}."
+
+
+def several_preimages(op: Op) -> str:
+    return f"Several inputs give the same result at {op}."
 
 
 class Binding(NamedTuple):
@@ -205,7 +218,7 @@ class Run:
 
     def typed_ledger(self, op: Op) -> RunLedger:
         """The ledger, typed as varying over the devices that any value of `op` does."""
-        axes = frozenset().union(*(_jax.varying(var.aval) for var in (*op.ins, *op.outs)))
+        axes = varying_axes(var.aval for var in (*op.ins, *op.outs))
         return RunLedger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
 
     @property
@@ -222,3 +235,7 @@ class Run:
         self._log_dets.append(jnp.sum(ledger.log_det))
         if guarded:
             self._guards.append(jnp.all(ledger.ok))
+
+    def absorb_run(self, inner: "Run") -> None:
+        """Adds the log-determinant and the guards of a run in the same trace as this one."""
+        self.absorb(inner.ledger(), inner.is_guarded)

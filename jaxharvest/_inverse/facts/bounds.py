@@ -15,8 +15,9 @@ import numpy as np
 from ..graph.graph import Op, Var, is_float, memoised
 from ..graph.links import Copies, ids
 from ..graph.masks import LARGE, NONE, Mask, compress, ranked, shared
+from ..graph.primitives import RETYPING
 from ..graph.rule import Known, rule_of
-from .constants import RETYPING, cases, fixed
+from .constants import cases, fixed
 from .intervals import CURVES, Curve, Interval, power
 
 
@@ -263,11 +264,11 @@ def _integer_pow(op: Op, a: Bounds) -> Bounds:
 
 
 def _max(op: Op, a: Bounds, b: Bounds) -> Bounds:
-    return Bounds.of([*map(np.maximum, a.interval, b.interval)], a.positive | b.positive)
+    return Bounds.of(a.interval.maximum(b.interval), a.positive | b.positive)
 
 
 def _min(op: Op, a: Bounds, b: Bounds) -> Bounds:
-    return Bounds.of([*map(np.minimum, a.interval, b.interval)], a.nonzero & b.nonzero)
+    return Bounds.of(a.interval.minimum(b.interval), a.nonzero & b.nonzero)
 
 
 def _select(op: Op, which: Bounds, *choices: Bounds) -> Bounds:

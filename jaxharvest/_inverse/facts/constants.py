@@ -15,12 +15,11 @@ import numpy as np
 from ..graph.graph import Op, Var, memoised
 from ..graph.links import Copies, ids
 from ..graph.masks import Cases, TangledError, compress
+from ..graph.primitives import RETYPING
 from ..graph.rule import rule_of
 
 # Primitives whose results are not decided by their operands alone.
 _UNFOLDABLE = {"axis_index", "platform_index", "dim_as_value", "pure_callback", "empty", "empty2"}
-# Primitives that change a value's type, and not its elements.
-RETYPING = {"pvary", "reshard", "sharding_constraint", "device_put", "layout_constraint"}
 
 
 @contextlib.contextmanager
@@ -42,6 +41,15 @@ def fixed(var: Var) -> np.ndarray | None:
         value = None if jnp.issubdtype(var.dtype, jax.dtypes.extended) else constant(var)
         var.facts[fixed] = None if value is None else compress(np.asarray(value))
     return var.facts[fixed]
+
+
+def exponent_of(op: Op) -> float | None:
+    """The constant power that an operation raises its first operand to, if that is what it does."""
+    if op.name == "pow":
+        return None if (k := fixed(op.ins[1])) is None or k.size != 1 else float(k.item())
+    if op.name == "integer_pow":
+        return op.params["y"]
+    return {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}.get(op.name)
 
 
 def _sources(var: Var) -> Sequence[Var]:

@@ -84,6 +84,12 @@ class Interval(NamedTuple):
     def logaddexp(self, other: "Interval") -> "Interval":
         return Interval.of(*map(array_module(*self, *other).logaddexp, self, other))
 
+    def maximum(self, other: "Interval") -> "Interval":
+        return Interval.of(*map(array_module(*self, *other).maximum, self, other))
+
+    def minimum(self, other: "Interval") -> "Interval":
+        return Interval.of(*map(array_module(*self, *other).minimum, self, other))
+
     def sine(self, phase: float) -> "Interval":
         """The values of `sin(x + phase)`."""
         xp, low, high = array_module(*self), self.low + phase, self.high + phase

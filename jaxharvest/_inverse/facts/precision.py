@@ -16,6 +16,7 @@ from jax import lax
 from ..._jax import Params
 from ..graph.graph import Op
 from ..graph.masks import ALL
+from ..graph.primitives import COPIES
 from ..graph.rule import Known, Obstacle
 
 # The significant bits of the operand types that the names of `lax.DotAlgorithmPreset` start with.
@@ -28,15 +29,6 @@ _ON_ACCELERATORS = {
 }
 
 
-_COPIES = (
-    "identity copy name stop_gradient optimization_barrier sow select_n reshape slice squeeze "
-    "broadcast_in_dim transpose rev concatenate stack split unstack pad tile gather scatter "
-    "dynamic_slice dynamic_update_slice pvary reshard sharding_constraint ppermute all_to_all "
-    "all_gather"
-)
-# Primitives that only copy elements of their operands.
-COPIES = frozenset(_COPIES.split())
-PRODUCTS = ("dot_general", "conv_general_dilated")
 _EXACT = COPIES | {"neg", "abs", "max", "min", "clamp", "real", "imag", "conj", "complex"}
 _ROUNDED_ONCE = {"add", "add_any", "sub", "mul", "square", "sqrt", "reduce_sum", "cumsum"}
 # XLA's approximations of the other functions are off by up to this many roundings.
@@ -44,14 +36,14 @@ _APPROXIMATE = dict.fromkeys(["tanh", "erf", "erfc", "erf_inv", "ndtr", "ndtri"]
 _APPROXIMATE |= {"eigh": 8, "svd": 8, "qr": 8, "eig": 32}
 
 
-# The rounding errors of these factorisations are relative to the largest entry of each result, so a
-# small eigenvalue may have no correct digit.
-FACTORISATIONS = frozenset({"eigh", "eig", "svd", "qr"})
+def epsilon(dtype: Any) -> float:
+    """The gap between 1 and the next number of this type."""
+    return float(jnp.finfo(dtype).eps)
 
 
 def roundoff(dtype: Any) -> float:
     """The largest relative error of rounding a number to this type."""
-    return float(jnp.finfo(dtype).eps) / 2
+    return epsilon(dtype) / 2
 
 
 def own_roundoff(name: str, params: Params, dtype: Any, operand: Any) -> float:

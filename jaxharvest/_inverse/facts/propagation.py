@@ -31,9 +31,11 @@ from ..._program import (
     has_custom_rule,
     higher_order,
     inner_jaxprs,
+    scan_operands,
 )
 from ..graph.jaxprs import all_equations
-from .precision import COPIES, FACTORISATIONS, PRODUCTS, operand_roundoff, own_roundoff, roundoff
+from ..graph.primitives import COPIES, FACTORISATIONS, PRODUCTS
+from .precision import operand_roundoff, own_roundoff, roundoff
 
 # A value, and its error: an array of the same shape, or None if the value is exact.
 Pair = tuple[Any, Any]
@@ -304,7 +306,10 @@ def _bilinear(eqn: Any, out: Any, a: Pair, b: Pair, products: bool) -> Pair:
 
 
 def _factorised(eqn: Any, outs: Sequence[Any], args: list[Pair]) -> list[Pair]:
-    """Adds an error that is relative to the largest entry of each matrix or spectrum."""
+    """Adds an error that is relative to the largest entry of each matrix or spectrum.
+
+    That is how factorisations round, so a small eigenvalue may have no correct digit.
+    """
     batch, unit = eqn.invars[0].aval.ndim - 2, _unit(eqn)
 
     def own(x: Any) -> Any:
@@ -348,14 +353,13 @@ def _filled(pairs: Sequence[Pair]) -> list[Pair]:
 
 
 def _scan(eqn: Any, args: list[Pair], run: Any) -> list[Pair]:
-    consts, carried = _jax.scan_counts(eqn.params)
+    consts, first, xs = scan_operands(eqn.params, args)
 
     def step(carry: list[Pair], rows: list[Pair]) -> Any:
-        outs = _filled(run(eqn.params["jaxpr"], [*args[:consts], *carry, *rows]))
-        return outs[:carried], outs[carried:]
+        outs = _filled(run(eqn.params["jaxpr"], [*consts, *carry, *rows]))
+        return outs[: len(carry)], outs[len(carry) :]
 
-    start, rows = _filled(args[consts : consts + carried]), args[consts + carried :]
-    carry, ys = lax.scan(step, start, rows, eqn.params["length"], eqn.params["reverse"])
+    carry, ys = lax.scan(step, _filled(first), xs, eqn.params["length"], eqn.params["reverse"])
     return [*carry, *ys]
 
 

@@ -8,9 +8,10 @@ noted as a *claim*, which `execution/claims.py` checks when the program runs.
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from ..graph.graph import Graph, Op, Var, is_float
@@ -81,6 +82,11 @@ class Zeros:
     def claimed(self) -> list[Op]:
         """The operations that have claims, or whose bodies do."""
         return [*self.claims, *(op for op, (_, inner) in self.bodies.items() if inner.claimed)]
+
+    def with_masks(self, values: Sequence[Any]) -> "Zeros":
+        """The same search again, with these values of the traced `masks` in place of a guess."""
+        masks = dict(zip(self.masks, map(jnp.asarray, values), strict=True))
+        return Zeros(masks, self.known, self.reach)
 
     def factor(self, op: Op, i: int) -> Any:
         """Where an operand of a product may be nonzero."""

@@ -7,9 +7,9 @@ from typing import Any
 from .graph import Op, Var
 
 
-def original(var: Var) -> Var:
+def original(var: Var, past_calls: bool = True) -> Var:
     """Goes back past the no-ops that come and go with calls, `shard_map` and weak types."""
-    while op := var.producer:
+    while (op := var.producer) and (past_calls or var.shortcut is None):
         same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == var.dtype
         if not (same_dtype or op.name in ("identity", "pvary")):
             break

@@ -9,7 +9,7 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from ... import _jax
 from ..._base import caller
 from ..._jax import Aval, Params
 from .masks import Shape
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,6 +71,16 @@ def is_float(x: Any) -> bool:
 
 def is_complex(x: Any) -> bool:
     return x.dtype is not None and jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def live_operands(var: Var) -> list[Var]:
+    """The live variables that this one is directly computed from."""
+    return [own for own in var.producer.ins if own.live] if var.producer else []
+
+
+def varying_axes(values: Iterable[Any]) -> frozenset[Hashable]:
+    """The manual mesh axes that any of these values, or types, varies over."""
+    return frozenset().union(*map(_jax.varying, values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +192,18 @@ class Op:
     def out(self) -> Var:
         return self.outs[0]
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a function of the values on one device, unlike a collective."""
+        in_map = self.setting.devices and self.origin.eqn
+        return not (in_map and _jax.named_axes(self.origin.eqn)) or self.name == "pvary"
+
+    def cached(self, make: Callable[["Op"], T]) -> T:
+        """`make(self)`, which is called only once for each operation."""
+        if make not in self.memo:
+            self.memo[make] = make(self)
+        return self.memo[make]
+
     def evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
         if jax.sharding.get_abstract_mesh().manual_axes:
             # Inside the caller's `shard_map`, what is solved for may vary more than it was typed.
@@ -238,6 +262,10 @@ class Agenda:
             if (key := self._sign * self._ranks.get(op, op.index)) not in self._ops:
                 self._ops[key] = op
                 heapq.heappush(self._heap, key)
+
+    def push_producer(self, var: Var) -> None:
+        if var.producer:
+            self.push([var.producer])
 
     def pop(self) -> Op | None:
         return self._ops.pop(heapq.heappop(self._heap)) if self._heap else None

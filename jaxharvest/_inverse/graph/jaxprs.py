@@ -16,7 +16,12 @@ def all_equations(eqns: Iterable[Any]) -> Iterator[Any]:
     for eqn in eqns:
         yield eqn
         for body in inner_jaxprs(eqn):
-            yield from all_equations(_jax.parts(body)[0].eqns)
+            yield from equations_in(body)
+
+
+def equations_in(jaxpr: Jaxpr) -> Iterator[Any]:
+    """The equations of a jaxpr, open or closed, at any depth."""
+    return all_equations(_jax.parts(jaxpr)[0].eqns)
 
 
 class Closure(NamedTuple):

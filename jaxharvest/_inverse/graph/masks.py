@@ -12,7 +12,7 @@ import functools
 import hashlib
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -169,3 +169,7 @@ class Mask(Cases):
 
 
 ALL, NONE = Mask(np.ones(1, bool)), Mask(np.zeros(1, bool))
+
+
+def all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
+    return all(x.same(y) for x, y in zip(a, b, strict=True))

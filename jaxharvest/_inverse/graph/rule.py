@@ -63,8 +63,11 @@ class Step:
     is_silent: bool = False
 
 
+# Remedies that several refusals suggest.
 CUSTOM = "Give that part of the function its inverse with `jh.custom_inverse`."
 OR_CUSTOM = ", or give that part of the function its inverse with `jh.custom_inverse`."
+BATCH_AXES = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
+ONE_BRANCH = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
 
 
 class Obstacle(NamedTuple):
@@ -153,6 +156,16 @@ _OPAQUE.refusal += (f"{CUSTOM} If the primitive is your own, see docs/extending.
 
 def rule_of(op: Op) -> InverseRule:
     return RULES.get(op.name, _OPAQUE)
+
+
+def live_masks(variables: Sequence[Var]) -> list[Mask]:
+    """The elements of each variable that are unknown before anything has been solved for."""
+    return [ALL if var.live else NONE for var in variables]
+
+
+def only_moves(op: Op) -> bool:
+    """Whether an operation only copies the elements of its live operands."""
+    return rule_of(op).is_movement(op, live_masks(op.ins))
 
 
 def forward(op: Op, known: Known) -> list[Mask]:

@@ -18,8 +18,9 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ..._program import bind
-from ..facts.precision import COPIES
-from ..graph.graph import Var, is_complex, memoised
+from ..facts.precision import epsilon
+from ..graph.graph import Var, is_complex, live_operands, memoised
+from ..graph.primitives import ADDITIVE, BILINEAR, COPIES
 
 # The real and the imaginary part. None stands for zeros.
 Pair = tuple[Any, Any]
@@ -28,10 +29,8 @@ Pair = tuple[Any, Any]
 hartley_p = Primitive("hartley")
 hartley_p.def_abstract_eval(lambda x, fft_lengths: x)
 
-_ON_EACH_PART = COPIES - {"sow", "name", "stop_gradient", "optimization_barrier"} | {
-    *"add add_any sub neg reduce_sum cumsum reduce_window_sum".split()  # noqa: SIM905
-}
-_BILINEAR = ("mul", "dot_general", "conv_general_dilated")
+_MOVING = COPIES - {"sow", "name", "stop_gradient", "optimization_barrier"}
+_ON_EACH_PART = {*_MOVING, *ADDITIVE, "reduce_sum", "cumsum", "reduce_window_sum"}
 _OTHERS = ("real", "imag", "conj", "convert_element_type", "div", "fft")
 
 
@@ -43,7 +42,7 @@ def hartley(x: Any, fft_lengths: Sequence[int]) -> Any:
 def in_parts(eqn: Any, ins: list[Var]) -> tuple[Callable[..., list[Any]], list[Var]] | None:
     """An equation in real arithmetic, as a function and its operands, if it has such a form."""
     name, outs = eqn.primitive.name, [v.aval for v in eqn.outvars]
-    if name not in (*_ON_EACH_PART, *_BILINEAR, *_OTHERS) or eqn.params.get("update_jaxpr"):
+    if name not in (*_ON_EACH_PART, *BILINEAR, *_OTHERS) or eqn.params.get("update_jaxpr"):
         return None
     if not any(map(is_complex, (*ins, *outs))):
         return _real_filter(name, ins)
@@ -218,7 +217,7 @@ def _without_noise(pair: Pair, var: Var, signal: Var) -> Pair:
         return pair
     squares: Any = lax.stop_gradient(sum(x**2 for x in pair if x is not None))
     mean = squares.mean(range(squares.ndim)[-rank:], keepdims=True)
-    is_noise = squares < (4 * float(jnp.finfo(var.dtype).eps)) ** 2 * mean
+    is_noise = squares < (4 * epsilon(var.dtype)) ** 2 * mean
     a, b = (x if x is None else x - lax.stop_gradient(jnp.where(is_noise, x, 0)) for x in pair)
     return a, b
 
@@ -226,16 +225,12 @@ def _without_noise(pair: Pair, var: Var, signal: Var) -> Pair:
 def _filtered_axes(gains: Var, signal: Var) -> int:
     """On how many axes their product is a filter."""
     is_product = signal.live and not gains.live and gains.size > 1
-    return memoised(signal, _transformed_axes, _operands) if is_product else 0
-
-
-def _operands(var: Var) -> list[Var]:
-    return [own for own in var.producer.ins if own.live] if var.producer else []
+    return memoised(signal, _transformed_axes, live_operands) if is_product else 0
 
 
 def _transformed_axes(var: Var) -> int:
     """On how many axes it is a spectrum. The transform of a spectrum is none."""
-    before = max((own.facts[_transformed_axes] for own in _operands(var)), default=0)
+    before = max((own.facts[_transformed_axes] for own in live_operands(var)), default=0)
     if (op := var.producer) and op.name == "hartley":
         return 0 if before else len(op.params["fft_lengths"])
     return before

@@ -51,15 +51,17 @@ def inputs_like(jaxpr: Jaxpr, outers: Sequence[Var]) -> list[Var]:
 
 def body_of_scan(op: Op) -> Graph:
     """A scan's body without its effects, in which all that changes from step to step is live."""
-    if body_of_scan not in op.memo:
-        (loop,) = bodies_of(op.origin.eqn)
-        jaxpr = muted(loop.jaxpr) if op.effects else loop.jaxpr
-        inputs = inputs_like(jaxpr, op.ins)
-        for i, var in list(enumerate(inputs))[loop.carry.start :]:
-            var.live, var.is_copy = True, False
-            var.outer = None if i in loop.carry else var.outer
-        op.memo[body_of_scan] = normalise(jaxpr, inputs, op.setting, op)
-    return op.memo[body_of_scan]
+    return op.cached(_body_of_scan)
+
+
+def _body_of_scan(op: Op) -> Graph:
+    (loop,) = bodies_of(op.origin.eqn)
+    jaxpr = muted(loop.jaxpr) if op.effects else loop.jaxpr
+    inputs = inputs_like(jaxpr, op.ins)
+    for i, var in list(enumerate(inputs))[loop.carry.start :]:
+        var.live, var.is_copy = True, False
+        var.outer = None if i in loop.carry else var.outer
+    return normalise(jaxpr, inputs, op.setting, op)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.scipy import special
 
 from ..facts.constants import fixed
+from ..graph.evaluation import original
 from ..graph.graph import Op, Var
 
 _FLOATS, _INTEGERS = (jnp.floating,), (jnp.integer,)
@@ -60,24 +61,15 @@ def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[
     return None
 
 
-def _stripped(var: Var, past_calls: bool = True) -> Var:
-    """Goes back past the no-ops that come and go with `vmap`, `shard_map` and weak types."""
-    while (op := var.producer) and (past_calls or var.shortcut is None):
-        same_dtype = op.name == "convert_element_type" and op.ins[0].dtype == var.dtype
-        if not (same_dtype or op.name in ("identity", "pvary")):
-            break
-        var = op.ins[0]
-    return var
-
-
 def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
     """Whether `var` is computed as `model` is. `bound` collects the pairs of variables met."""
-    model = _stripped(model)
+    model = original(model)
     if not model.live:
         return _same_constant(model, var)
     if model.producer is None:  # An argument.
-        return _stripped(bound.setdefault(model, var), False) is _stripped(var, False)
-    var = _stripped(var)
+        first = bound.setdefault(model, var)
+        return original(first, past_calls=False) is original(var, past_calls=False)
+    var = original(var)
     if model in bound:
         return bound[model] is var
     ours, theirs = model.producer, var.producer

@@ -19,12 +19,13 @@ from ..execution.blocks import flatten, pick, unflatten
 from ..execution.matrices import Factors
 from ..execution.recipes import Recipe
 from ..execution.rounding import as_solution
-from ..execution.run import Binding, Mode, Run, conform, place
+from ..execution.run import QUIET, Binding, Run, conform, place
 from ..facts.constants import constant, evaluating
-from ..facts.precision import PRODUCTS
+from ..facts.precision import epsilon
 from ..graph.graph import Op, Var, is_float
 from ..graph.masks import ALL, Mask
-from ..graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
+from ..graph.primitives import ADDITIVE, BILINEAR, SUMS
+from ..graph.rule import BATCH_AXES, Obstacle, State, Step, rule_of
 
 Apply = Callable[[Op, list[Any]], Sequence[Any]]
 
@@ -84,8 +85,8 @@ class Region(NamedTuple):
         )
         dtypes = [v.dtype for op, _, _ in self.ops for v in op.outs if is_float(v)]
         # Half precision has too few digits to allow for more than one rounding.
-        coarsest = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        excess = max(1, coarsest / float(jnp.finfo(slopes[0].dtype).eps) / matrices.ROUNDINGS)
+        coarsest = max(epsilon(dtype) for dtype in dtypes)
+        excess = max(1, coarsest / epsilon(slopes[0].dtype) / matrices.ROUNDINGS)
         return [(a, excess * abs(size)) for a, size in zip(slopes, sizes, strict=True)]
 
     def origin(self) -> Any:
@@ -106,9 +107,9 @@ def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
     """Evaluates an operation without cancellation, with factors as large as `errors` imply."""
 
     def size(x: Any, var: Var) -> Any:
-        if var not in errors or op.name not in _PRODUCTS:
+        if var not in errors or op.name not in BILINEAR:
             return jnp.abs(x)
-        explains = errors[var] / (matrices.ROUNDINGS * float(jnp.finfo(var.dtype).eps))
+        explains = errors[var] / (matrices.ROUNDINGS * epsilon(var.dtype))
         return jnp.maximum(jnp.abs(x), explains.astype(var.dtype))
 
     if op.name in _SIGNED and is_float(op.out):
@@ -118,8 +119,7 @@ def _positive(errors: dict[Var, Any], op: Op, args: list[Any]) -> Sequence[Any]:
     return rule_of(op).linear(op, args)
 
 
-_PRODUCTS = ("mul", *PRODUCTS)
-_SIGNED = ("add", "add_any", "sub", "neg", "div", *_PRODUCTS)
+_SIGNED = (*ADDITIVE, "div", *BILINEAR)
 
 
 def affine_step(region: Region, state: State) -> Step | Obstacle:
@@ -131,7 +131,7 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
         for var, need, unknown in zip(op.ins, needs, operands, strict=True)
     ]
     reads += [(mask.key, ALL) for mask in region.inner.values() if mask.key]
-    factors = (var for op in ops if op.name in _PRODUCTS for var in op.ins)
+    factors = (var for op in ops if op.name in BILINEAR for var in op.ins)
     recipes = (Recipe.of(v, state.known) for v in dict.fromkeys(factors) if state.known(v) is ALL)
     region = region._replace(recipes=[own for own in recipes if own.ops and is_float(own.var)])
     reads += [(var, ALL) for own in region.recipes for var in own.leaves]
@@ -140,8 +140,7 @@ def affine_step(region: Region, state: State) -> Step | Obstacle:
     if moves and blocks.is_square:
         solver = _Permutation(region)
     elif excess := blocks.too_large(max(v.size for op in ops for v in op.ins + op.outs)):
-        remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
-        return Obstacle(region.last, False, f"it is linear, but {excess}", remedy)
+        return Obstacle(region.last, False, f"it is linear, but {excess}", BATCH_AXES)
     else:
         solver = _Dense(region)
         if solver.is_singular():
@@ -273,11 +272,11 @@ def _solve(how: Any, factors: Factors, y: Any) -> Any:
 
 def _constant_factors(region: Region) -> list[Factors] | None:
     """If every coefficient is a constant, the matrix is factored once and for all."""
-    run = Run(Mode(np.float32, False, False, False))
+    run = Run(QUIET)
     for op, needs, operands in region.ops:
         if any(mask.key for mask in needs) or not all(v.aval.sharding.mesh.empty for v in op.outs):
             return None
-        additive = op.name in ("add", "add_any", "sub") or rule_of(op).is_movement(op, operands)
+        additive = op.name in SUMS or rule_of(op).is_movement(op, operands)
         if not additive and sum(map(bool, operands)) > 1:
             return None
         for var, unknown in zip(op.ins, operands, strict=True):

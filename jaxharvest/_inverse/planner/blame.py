@@ -15,16 +15,14 @@ from ..facts.bounds import hull
 from ..facts.constants import fixed
 from ..facts.domain import traced_bounds
 from ..facts.intervals import CURVES
-from ..facts.precision import COPIES
 from ..graph.graph import Agenda, Graph, Op, Var, is_complex, is_float
 from ..graph.masks import ALL, NONE, Mask, TangledError
-from ..graph.rule import rule_of
+from ..graph.primitives import ADDITIVE, COPIES
+from ..graph.rule import only_moves, rule_of
 from ..lowering.normalise import normalise
 from .plan import plan
 
-# With one live operand, these reach all of the interval that their bounds give.
-_SHIFTS = {"add", "add_any", "sub", "neg"}
-_TIGHT = {*_SHIFTS, *CURVES, "mul", "div", "integer_pow", "logaddexp", "logit"}
+_TIGHT = {*ADDITIVE, *CURVES, "mul", "div", "integer_pow", "logaddexp", "logit"}
 # These reach every value, if their operand does.
 _ONTO = {"dot_general", "cumsum", "triangular_solve", "fft", "conj"}
 _PARTS = {"complex", "real", "imag"}
@@ -44,7 +42,7 @@ def loses_information(op: Op, graph: Graph) -> bool:
         for var, need in zip(own.ins, _needs(own, wanted), strict=True):
             if var.live and need:
                 needs[var] = needs.get(var, NONE) | need
-                pending.push([var.producer] if var.producer else [])
+                pending.push_producer(var)
 
     enter(op, [ALL] * len(op.outs))
     in_region = len(needs) > 1 or op.name == "select_n"
@@ -125,7 +123,7 @@ def _is_onto(loop: Op) -> bool:
     except TangledError:
         return False
     names = {op.name for step in found.steps for op in step.ops}
-    return found.complete and not found.surplus and names <= {*COPIES, *_SHIFTS, *_ONTO, "mul"}
+    return found.complete and not found.surplus and names <= {*COPIES, *ADDITIVE, *_ONTO, "mul"}
 
 
 def _passes_all(op: Op, is_free: bool) -> bool:
@@ -134,17 +132,14 @@ def _passes_all(op: Op, is_free: bool) -> bool:
         return is_free and _is_onto(op)
     if op.name == "convert_element_type":
         return op.ins[0].dtype == op.out.dtype
-    if (
-        rule_of(op).is_movement(op, [ALL if var.live else NONE for var in op.ins])
-        or op.name in _PARTS
-    ):
-        return op.name in _PARTS or sum(var.size for var in op.outs) <= sum(
-            var.size for var in live
-        )
+    if op.name in _PARTS:
+        return True
+    if only_moves(op):
+        return sum(var.size for var in op.outs) <= sum(var.size for var in live)
     if len(live) > 1 or op.out.size > live[0].size:
         return False
     if not (is_float(op.out) or is_complex(op.out)):
-        return op.name in _SHIFTS
+        return op.name in ADDITIVE
     if is_free:
         return op.name in _TIGHT | _ONTO
     return op.name in _TIGHT and all(fixed(var) is not None for var in op.ins if not var.live)

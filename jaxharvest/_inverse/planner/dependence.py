@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._program import scan_operands
 from ..facts.constants import evaluating, fixed
 from ..facts.intervals import array_module
 from ..facts.zeros import VANISHING, Reach, Zeros
@@ -141,8 +142,7 @@ class Levels(NamedTuple):
         """For these values of the masks: the levels, whether there is no cycle, and the zeros."""
         if self.fixed is not None:
             return self.fixed, True, self.zeros
-        values = dict(zip(self.zeros.masks, map(jnp.asarray, masks), strict=True))
-        zeros, size = Zeros(values, self.zeros.known, self.zeros.reach), math.prod(shape)
+        zeros, size = self.zeros.with_masks(masks), math.prod(shape)
 
         def waiting(unsolved: Any) -> Any:
             return jnp.broadcast_to(self.waiting(unsolved.reshape(shape), zeros), shape).ravel()
@@ -275,21 +275,21 @@ def _gather(op: Op, marks: list[Any], zeros: Zeros | None) -> list[Any] | None:
 
 def _scan(op: Op, marks: list[Any], zeros: Zeros | None) -> list[Any] | None:
     """The carries' marks grow until they hold for every step."""
-    body, (consts, carried) = body_of_scan(op), _jax.scan_counts(op.params)
+    body, (consts, initial, xs) = body_of_scan(op), scan_operands(op.params, marks)
     inner = zeros and zeros.inside(op, body)
     xp, dtype = array_module(*marks), next(mark.dtype for mark in marks if mark is not None)
-    rows = [None if mark is None else mark.max(0) for mark in marks[consts + carried :]]
+    rows = [None if mark is None else mark.max(0) for mark in xs]
 
     def step(carry: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        pairs = zip(body.inputs, [*marks[:consts], *carry, *rows], strict=True)
+        pairs = zip(body.inputs, [*consts, *carry, *rows], strict=True)
         given = {var: xp.asarray(mark) for var, mark in pairs if mark is not None}
         outs = list(map(follow(body.ops, given, {}, inner).get, body.outputs))
-        return list(map(_largest, zip(carry, outs, strict=False))), outs[carried:]
+        return list(map(_largest, zip(carry, outs, strict=False))), outs[len(carry) :]
 
     def grows(pair: Any) -> Any:
         return xp.asarray([(old != new).any() for old, new in zip(*pair, strict=True)]).any()
 
-    first = [xp.zeros((), dtype) if mark is None else mark for mark in marks[consts:][:carried]]
+    first = [xp.zeros((), dtype) if mark is None else mark for mark in initial]
     if xp is jnp:
         first = [jnp.broadcast_to(m, var.shape) for m, var in zip(first, op.outs, strict=False)]
     pair = (first, step(first)[0])

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from ..execution.schedule import Plan, Schedule
 from ..facts.precision import hidden_cast
 from ..graph.graph import Agenda, Graph, Op, Var
-from ..graph.masks import ALL, NONE, Mask, TangledError
+from ..graph.masks import ALL, NONE, Mask, TangledError, all_same
 from ..graph.rule import OR_CUSTOM, Known, Obstacle, Part, Step, forward, rule_of
 from . import routes
 from .regions import solvers_for
@@ -63,7 +63,7 @@ def plan(
 
 
 def _solves_the_same(a: Plan, b: Plan) -> bool:
-    return a.surplus == b.surplus and all(map(Mask.same, a.solved, b.solved))
+    return a.surplus == b.surplus and all_same(a.solved, b.solved)
 
 
 class Planner:
@@ -204,7 +204,7 @@ class Planner:
             if mask:
                 self._known[var] = self.known(var) | mask
                 self._credit[var] = self.credit(var) | mask
-                self._agenda.push([var.producer] if var.producer else [])
+                self._agenda.push_producer(var)
         self._propagate(op for var, _ in parts for op in var.consumers)
 
     def _propagate(self, ops: Iterable[Op]) -> None:

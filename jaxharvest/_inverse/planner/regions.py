@@ -86,7 +86,7 @@ def growing(
         for var, mask in zip(op.ins, operands, strict=True):
             if mask:
                 unknown[var] = unknown.get(var, NONE) | mask
-                pending.push([var.producer] if var.producer else [])
+                pending.push_producer(var)
         if found := _determined(region, unknown, components, splits_blocks):
             yield found
 

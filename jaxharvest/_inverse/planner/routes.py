@@ -7,9 +7,9 @@ may be singular or amplify rounding, so it should only be checked.
 import contextlib
 
 from ..execution.schedule import Plan
-from ..facts.precision import COPIES, PRODUCTS
 from ..graph.graph import Graph, Op, Var
 from ..graph.masks import ALL, TangledError
+from ..graph.primitives import COPIES, PRODUCTS
 from ..graph.rule import State, Step
 from .affine import affine_step
 from .regions import regions_of

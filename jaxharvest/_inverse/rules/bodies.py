@@ -3,17 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._jax import Jaxpr
-from ..execution.run import Binding, Run
+from ..execution.run import Binding, Mode, Run
 from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
-from ..graph.masks import ALL, Mask
+from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import Known, Obstacle, Part, Step
-from ..lowering.normalise import normalise
-
-
-def body_of(op: Op, jaxpr: Jaxpr, inputs: list[Var], setting: Any = None) -> Graph:
-    return normalise(jaxpr, inputs, setting or op.setting, op)
+from ..planner.plan import plan
 
 
 def sure_masks(variables: Sequence[Var], mask_of: Known) -> list[Mask]:
@@ -61,6 +56,19 @@ def store_results(run: Run, op: Op, values: Sequence[Binding]) -> None:
     """Keeps the results of a forward run, unless an earlier step has run the operation."""
     if op.out not in run.pieces:
         store(run, op.outs, [ALL] * len(op.outs), values)
+
+
+def running_ahead(
+    body: Graph, known: Sequence[Mask], free: Sequence[Mask], mode: Mode
+) -> Callable[[Sequence[Binding | None]], list[Binding | None]]:
+    """One step of a loop, for the `free` elements of its carry alone, and without its effects.
+
+    Those elements follow from the `known` ones of the body's inputs, so they need no solving.
+    """
+    carry = body.outputs[: len(free)]
+    wanted = [var for var, _ in parts(carry, free)]
+    ahead = plan(body, known, [NONE] * len(body.outputs), wanted, silent=True)
+    return lambda ins: bindings(ahead.solve(mode, ins, [None] * len(body.outputs)), carry, free)
 
 
 # The known and the solved elements of each operand, and the credited ones of each result.

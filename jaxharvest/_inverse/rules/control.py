@@ -17,18 +17,18 @@ from ..facts.constants import constant
 from ..graph.evaluation import original
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes
-from ..graph.masks import ALL, NONE, Mask
+from ..graph.masks import ALL, NONE, Mask, all_same
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
-from ..lowering.normalise import inputs_like
+from ..lowering.normalise import inputs_like, normalise
 from ..planner.plan import plan, surely_computable
 from .bodies import (
     bindings,
-    body_of,
     body_step,
     call_step,
     failure,
     is_settled,
     parts,
+    running_ahead,
     store,
     store_results,
     sure_masks,
@@ -39,22 +39,17 @@ from .filling import WRITES, Fill, Loop
 MAX_UNROLLED = 4096
 
 
-def _all_same(a: Sequence[Mask], b: Sequence[Mask]) -> bool:
-    return all(x.same(y) for x, y in zip(a, b, strict=True))
+def _branches(op: Op) -> list[Graph]:
+    jaxprs = [body.jaxpr for body in bodies_of(op.origin.eqn)]
+    return [normalise(jaxpr, inputs_like(jaxpr, op.ins[1:]), op.setting, op) for jaxpr in jaxprs]
 
 
 class _CondRule(InverseRule):
-    def _branches(self, op: Op) -> list[Graph]:
-        if "bodies" not in op.memo:
-            jaxprs = [body.jaxpr for body in bodies_of(op.origin.eqn)]
-            op.memo["bodies"] = [body_of(op, j, inputs_like(j, op.ins[1:])) for j in jaxprs]
-        return op.memo["bodies"]
-
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if known(op.ins[0]) is not ALL:
             return [NONE] * len(op.outs)
         given = sure_masks(op.ins[1:], known)
-        each = [surely_computable(graph, given) for graph in self._branches(op)]
+        each = [surely_computable(graph, given) for graph in op.cached(_branches)]
         return [functools.reduce(Mask.__and__, masks) for masks in zip(*each, strict=True)]
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
@@ -64,9 +59,9 @@ class _CondRule(InverseRule):
             yield Obstacle(op, False, reason, expandable=op.origin.eqn)
             return
         known, credit = sure_masks(operands, state.known), sure_masks(op.outs, state.credit)
-        plans = [plan(graph, known, credit) for graph in self._branches(op)]
+        plans = [plan(graph, known, credit) for graph in op.cached(_branches)]
         solved = plans[0].solved
-        if not all(is_settled(p) and _all_same(p.solved, solved) for p in plans):
+        if not all(is_settled(p) and all_same(p.solved, solved) for p in plans):
             expandable = op.origin.eqn if constant(index) is not None else None
             yield failure(op, plans, "its branches determine different elements", expandable)
             return
@@ -109,7 +104,7 @@ class _ScanLoop:
             var.live, var.outer = True, None
         for var in (*carry, *rows):
             var.is_copy = False
-        self.body = body_of(op, jaxpr, inputs)
+        self.body = normalise(jaxpr, inputs, op.setting, op)
 
     def split(self, flat: Sequence[Any], results: bool = False) -> _ScanArgs:
         consts, carry, flat = 0 if results else self._carry.start, len(self._carry), list(flat)
@@ -125,7 +120,7 @@ class _ScanLoop:
         while True:
             outs = self.split(surely_computable(self.body, known.flat()), results=True)
             carry = list(map(Mask.__and__, known.carry, outs.carry))
-            if _all_same(carry, known.carry):
+            if all_same(carry, known.carry):
                 return outs._replace(carry=carry)
             known = known._replace(carry=carry)
 
@@ -188,7 +183,7 @@ class _ScanLoop:
 
         step = self._step(found, known, credit, solved, solve)
         step.gives = parts(self.outs.carry, new)
-        step.mixes |= not _all_same(self.computable(known).carry, known.carry)
+        step.mixes |= not all_same(self.computable(known).carry, known.carry)
         return step
 
     def backwards(self, known: _ScanArgs, credit: _ScanArgs) -> Step | Plan:
@@ -199,7 +194,7 @@ class _ScanLoop:
         credit = credit._replace(carry=list(map(Mask.__sub__, credit.carry, free)))
         found = plan(self.body, given.flat(), credit.flat())
         solved = self.split(found.solved)
-        if not is_settled(found) or any(solved.consts) or not _all_same(solved.carry, credit.carry):
+        if not is_settled(found) or any(solved.consts) or not all_same(solved.carry, credit.carry):
             return found
         inputs = self.split(self.body.inputs)
         new = solved._replace(carry=list(map(Mask.__sub__, solved.carry, known.carry)))
@@ -217,20 +212,13 @@ class _ScanLoop:
             store(run, [*self.ins.carry, *self.ins.rows], [*new.carry, *new.rows], [*carry, *xs])
 
         step = self._step(found, given, credit, new, solve)
-        step.wastes |= not _all_same(new.carry, solved.carry)
+        step.wastes |= not all_same(new.carry, solved.carry)
         return step
 
     def _run_ahead(self, run: Run, known: _ScanArgs, consts: Any, first: Any, xs: Any) -> Any:
         """Each step's value of the carries that need no solving."""
-        outputs = self.split(self.body.outputs, results=True).carry
-        wanted = [var for var, _ in parts(outputs, known.carry)]
-        ahead = plan(self.body, known.flat(), [NONE] * len(self.body.outputs), wanted, silent=True)
-
-        def step(carry: Any, xs: Any) -> Any:
-            inner = ahead.solve(run.mode, [*consts, *carry, *xs], [None] * len(self.body.outputs))
-            return bindings(inner, outputs, known.carry), carry
-
-        return self.scan(step, first, xs)[1]
+        advance = running_ahead(self.body, known.flat(), known.carry, run.mode)
+        return self.scan(lambda carry, xs: (advance([*consts, *carry, *xs]), carry), first, xs)[1]
 
     def _step(
         self, found: Plan, known: _ScanArgs, credit: _ScanArgs, solved: _ScanArgs, solve: Any
@@ -239,20 +227,14 @@ class _ScanLoop:
         return body_step(self.op, [found], masks, solve, functools.partial(self.measure, found))
 
 
-def _loop_of(op: Op) -> _ScanLoop:
-    if "loop" not in op.memo:
-        op.memo["loop"] = _ScanLoop(op)
-    return op.memo["loop"]
-
-
 def is_short(op: Op) -> bool:
     """Whether a scan may be unrolled."""
-    return op.params["length"] * len(_loop_of(op).body.ops) <= MAX_UNROLLED
+    return op.params["length"] * len(op.cached(_ScanLoop).body.ops) <= MAX_UNROLLED
 
 
 def stepwise(op: Op, state: State) -> Step | Obstacle:
     """Undoes a scan by a scan."""
-    loop, plans = _loop_of(op), []
+    loop, plans = op.cached(_ScanLoop), []
     known, credit = loop.per_step(loop.ins, state.known), loop.per_step(loop.outs, state.credit)
     starts = known.carry and all(mask is ALL for mask in known.carry)
     if op.params["length"]:
@@ -273,13 +255,13 @@ def stepwise(op: Op, state: State) -> Step | Obstacle:
 
 class _ScanRule(InverseRule):
     def _fills(self, op: Op) -> dict[int, Fill]:
-        ends = (original(var).producer for var in _loop_of(op).body.outputs)
-        return Loop.of(op).fills if any(end and end.name in WRITES for end in ends) else {}
+        ends = (original(var).producer for var in op.cached(_ScanLoop).body.outputs)
+        return op.cached(Loop).fills if any(end and end.name in WRITES for end in ends) else {}
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if not any(map(known, op.ins)):
             return [NONE] * len(op.outs)
-        loop = _loop_of(op)
+        loop = op.cached(_ScanLoop)
         results = loop.computable(loop.per_step(loop.ins, known)).flat()
         for i, fill in self._fills(op).items():
             results[i] |= known(loop.ins.carry[i]).surely - Mask.where(fill.written)
@@ -316,7 +298,7 @@ class _LinearSolve(InverseRule):
         for var in inputs[len(consts) :]:
             var.outer, var.is_copy = None, False
         known = [ALL] * len(consts) + [NONE] * len(ys)
-        found = plan(body_of(op, matvec, inputs), known, [ALL] * len(ys))
+        found = plan(normalise(matvec, inputs, op.setting, op), known, [ALL] * len(ys))
         if not found.complete:
             yield failure(op, [found], "its linear map is singular")
             return

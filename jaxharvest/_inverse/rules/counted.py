@@ -18,18 +18,17 @@ from ..execution.run import Binding, Run, RunLedger
 from ..execution.schedule import Plan
 from ..facts.constants import fixed
 from ..graph.graph import Op, Var
-from ..graph.masks import ALL, NONE, Mask
+from ..graph.masks import ALL, NONE, Mask, all_same
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
 from ..lowering.effects import muted
-from ..lowering.normalise import inputs_like
+from ..lowering.normalise import inputs_like, normalise
 from ..planner.plan import plan, surely_computable
 from .bodies import (
     bindings,
-    body_of,
     body_step,
     failure,
     is_settled,
-    parts,
+    running_ahead,
     store,
     store_results,
     sure_masks,
@@ -52,7 +51,7 @@ class _WhileLoop:
             inputs = inputs_like(jaxpr, [*consts, *op.outs])
             for var in inputs[-count:]:
                 var.live, var.outer, var.is_copy = True, None, False
-            return body_of(op, jaxpr, inputs)
+            return normalise(jaxpr, inputs, op.setting, op)
 
         self.test, self.body = graph(test.jaxpr, self._tested), graph(step.jaxpr, self.consts)
         self._carry = self.body.inputs[-count:]
@@ -62,7 +61,7 @@ class _WhileLoop:
         consts, free = sure_masks(self.consts, known), sure_masks(self.first, known)
         while True:
             fewer = list(map(Mask.__and__, free, surely_computable(self.body, [*consts, *free])))
-            if all(map(Mask.same, fewer, free)):
+            if all_same(fewer, free):
                 break
             free = fewer
         (verdict,) = surely_computable(self.test, [*sure_masks(self._tested, known), *free])
@@ -103,11 +102,7 @@ class _WhileLoop:
         credit = list(map(Mask.__sub__, sure_masks(self.op.outs, state.credit), free))
         found, fixed_count = plan(self.body, given, credit), len(self.consts)
         solved = found.solved[fixed_count:]
-        if (
-            not is_settled(found)
-            or any(found.solved[:fixed_count])
-            or not all(map(Mask.same, solved, credit))
-        ):
+        if not is_settled(found) or any(found.solved[:fixed_count]) or not all_same(solved, credit):
             return found
         new = list(map(Mask.__sub__, solved, sure_masks(self.first, state.known)))
 
@@ -125,18 +120,19 @@ class _WhileLoop:
         tested = sure_masks(self._tested, state.known)
         masks = [*tested, *given], [*[NONE] * (len(tested) + fixed_count), *new], credit
         step = body_step(self.op, [found], masks, solve, functools.partial(self.measure, found))
-        step.wastes |= not all(map(Mask.same, new, solved))
+        step.wastes |= not all_same(new, solved)
         return step
 
     def _run_ahead(self, run: Run, given: list[Mask], consts: Any) -> tuple[Any, Any]:
         """The number of steps, and a function from a step to the free carries before it."""
-        free, outputs = given[len(consts) :], self.body.outputs
-        first, wanted = bindings(run, self.first, free), [var for var, _ in parts(outputs, free)]
-        ahead = plan(self.body, given, [NONE] * len(outputs), wanted, silent=True)
+        free = given[len(consts) :]
+        first, ahead = (
+            bindings(run, self.first, free),
+            running_ahead(self.body, given, free, run.mode),
+        )
 
         def advance(carry: Any) -> Any:
-            inner = ahead.solve(run.mode, [*consts, *carry], [None] * len(outputs))
-            return bindings(inner, outputs, free)
+            return ahead([*consts, *carry])
 
         count, _ = lax.while_loop(
             lambda state: self._goes_on(run, state[1]),
@@ -173,17 +169,12 @@ class _WhileLoop:
 
 
 class _WhileRule(InverseRule):
-    def _loop(self, op: Op) -> _WhileLoop:
-        if "loop" not in op.memo:
-            op.memo["loop"] = _WhileLoop(op)
-        return op.memo["loop"]
-
     def forward(self, op: Op, known: Known) -> list[Mask]:
-        free = self._loop(op).free(known) if op.outs and any(map(known, op.ins)) else None
+        free = op.cached(_WhileLoop).free(known) if op.outs and any(map(known, op.ins)) else None
         return free or [NONE] * len(op.outs)
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        loop = self._loop(op)
+        loop = op.cached(_WhileLoop)
         if (free := loop.free(state.known)) is None:
             reason = "its number of steps depends on the value that is being solved for"
             yield Obstacle(op, False, reason, "Count the steps with what is known" + OR_CUSTOM)

@@ -14,11 +14,11 @@ from ..execution.run import Run
 from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var
 from ..graph.links import Axes, Link
-from ..graph.masks import ALL, Mask, ranked
+from ..graph.masks import ALL, Mask, all_same, ranked
 from ..graph.rule import OR_CUSTOM, InverseRule, Known, Obstacle, State, Step, register
-from ..lowering.normalise import inputs_like
+from ..lowering.normalise import inputs_like, normalise
 from ..planner.plan import plan, surely_computable
-from .bodies import body_of, call_step, failure, is_settled
+from .bodies import call_step, failure, is_settled
 from .movement import rearranging
 
 
@@ -45,31 +45,30 @@ def _tiled(mask: Mask, whole: Var) -> Mask:
     return Mask.where(np.tile(bits, repeats))
 
 
-class _ShardMapRule(InverseRule):
-    def _body(self, op: Op) -> Graph:
-        if "body" not in op.memo:
-            params, mesh = op.params, op.params["mesh"]
-            devices = {name: mesh.shape[name] for name in params["newly_manual_axes"]}
-            setting = dataclasses.replace(
-                op.setting,
-                devices={**op.setting.devices, **devices},
-                checks_vma=params["check_vma"],
-            )
-            inputs = inputs_like(params["jaxpr"], op.ins)
-            for var, outer, spec in zip(inputs, op.ins, params["in_specs"], strict=True):
-                var.spread |= _axes_in(spec) & frozenset(devices)
-                var.is_copy = var.shape == outer.shape
-            op.memo["body"] = body_of(op, params["jaxpr"], inputs, setting)
-        return op.memo["body"]
+def _body(op: Op) -> Graph:
+    params, mesh = op.params, op.params["mesh"]
+    devices = {name: mesh.shape[name] for name in params["newly_manual_axes"]}
+    setting = dataclasses.replace(
+        op.setting, devices={**op.setting.devices, **devices}, checks_vma=params["check_vma"]
+    )
+    inputs = inputs_like(params["jaxpr"], op.ins)
+    for var, outer, spec in zip(inputs, op.ins, params["in_specs"], strict=True):
+        var.spread |= _axes_in(spec) & frozenset(devices)
+        var.is_copy = var.shape == outer.shape
+    return normalise(params["jaxpr"], inputs, setting, op)
 
+
+class _ShardMapRule(InverseRule):
     def _known(self, op: Op, known: Known) -> list[Mask]:
-        return list(map(_on_every_device, map(known, op.ins), op.ins, self._body(op).inputs))
+        return list(map(_on_every_device, map(known, op.ins), op.ins, op.cached(_body).inputs))
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
-        return list(map(_tiled, surely_computable(self._body(op), self._known(op, known)), op.outs))
+        return list(
+            map(_tiled, surely_computable(op.cached(_body), self._known(op, known)), op.outs)
+        )
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
-        body, params = self._body(op), op.params
+        body, params = op.cached(_body), op.params
         known = self._known(op, state.known)
         credit = list(map(_on_every_device, map(state.credit, op.outs), op.outs, body.outputs))
         devices = frozenset({*op.setting.devices, *params["newly_manual_axes"]})
@@ -87,7 +86,7 @@ class _ShardMapRule(InverseRule):
         new = list(map(Mask.__sub__, solves, map(state.known, op.ins)))
         masks = reads, new, list(map(_tiled, credit, op.outs))
         step = call_step(op, [found], masks, functools.partial(_mapped, op, found))
-        step.wastes |= not all(map(Mask.same, new, solves))
+        step.wastes |= not all_same(new, solves)
         yield step
 
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import log_sigmoid
 
-from ..execution.run import Binding, Run, outside_range
+from ..execution.run import Binding, Run, outside_domain, outside_range
 from ..facts.bounds import nonzero, zeros
 from ..graph.graph import Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE, Mask
+from ..graph.primitives import ADDITIVE
 from ..graph.rule import InverseRule, Known, Obstacle, Part, State, Step, register, rule_of
 from .scalars import CHOOSERS, LN2, UNARY, Chooser, ScalarInverse, log_abs, not_onto, of_complex
 
@@ -46,9 +47,6 @@ def is_lossy(op: Op) -> bool:
     return isinstance(rule_of(op), Lossy)
 
 
-_ANY_FIELD = ("add", "add_any", "sub", "neg")
-
-
 class ScalarRule(Elementwise):
     """Undoes an elementwise primitive by formulas. A plain `ScalarInverse` is for operand 0."""
 
@@ -63,8 +61,8 @@ class ScalarRule(Elementwise):
 
     def formulas(self, op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
         """How to solve for these elements of operand `i`."""
-        if is_complex(op.ins[i]) and op.name not in _ANY_FIELD:
-            return of_complex(op, i, mask)
+        if is_complex(op.ins[i]) and op.name not in ADDITIVE:
+            return of_complex(op, i)
         if callable(self._inverse):
             return self._inverse(op, i, mask)
         if i:
@@ -188,7 +186,7 @@ class _ScalarStep:
         op, f, i = self._op, self._f, self._i
         args = [run.read(var) for var in (op.ins[i], *self._known)]
         x, *known = self._filled(run, args, 0)
-        ok = self._check(run, f.source, x, known, f"The value is outside the domain of {op}.")
+        ok = self._check(run, f.source, x, known, outside_domain(op))
         if run.mode.mends and f.point and ok is not True:
             point = (f.point[0], *f.point[2:])
             args, (x, *known) = _swapped(ok, args, point), _swapped(ok, [x, *known], point)

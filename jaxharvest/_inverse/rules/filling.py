@@ -19,10 +19,11 @@ from jax import lax
 from ... import _jax
 from ..execution.pieces import rearrangement
 from ..execution.run import conform
-from ..facts.constants import RETYPING, evaluating, fixed, unsharded
+from ..facts.constants import evaluating, fixed, unsharded
 from ..graph.evaluation import computed, original
 from ..graph.graph import Op, Var
 from ..graph.links import ids
+from ..graph.primitives import RETYPING
 from ..lowering.normalise import body_of_scan
 
 # How each kind of write combines an element with its update.
@@ -92,12 +93,6 @@ class Loop:
         self.is_scheduled = self.derived(self.counted, lambda var: fixed(var) is not None)
         found = {i: self._fill(i) for i in range(self.carried) if len(self.times)}
         self.fills = {i: fill for i, fill in found.items() if fill}
-
-    @staticmethod
-    def of(op: Op) -> "Loop":
-        if Loop not in op.memo:
-            op.memo[Loop] = Loop(op)
-        return op.memo[Loop]
 
     def derived(self, sources: Any, is_given: Callable[[Var], bool]) -> Callable[[Var], bool]:
         """Tells whether a variable follows from these sources, and from what is given."""

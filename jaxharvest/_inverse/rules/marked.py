@@ -28,12 +28,13 @@ from ..execution.schedule import Plan
 from ..graph.graph import Graph, Op, Var, is_complex, is_float
 from ..graph.links import Axes, Link
 from ..graph.masks import ALL, NONE
-from ..graph.rule import InverseRule, Obstacle, State, Step, register, rule_of
+from ..graph.rule import InverseRule, Obstacle, State, Step, live_masks, register, rule_of
 from ..lowering.custom import CustomRule, call_pruned
 from ..lowering.effects import muted, quietly
+from ..lowering.normalise import normalise
 from ..planner.plan import plan
 from . import searches
-from .bodies import body_of, distinct, failure
+from .bodies import distinct, failure
 
 # A Jacobian with blocks of this many unknowns is cheap.
 _FEW_UNKNOWNS = 64
@@ -165,7 +166,7 @@ class _MarkedCall:
                 jaxpr = muted(_jax.trace(self._rule.forward, [v.aval for v in inputs]))
             affine_only = self._has_inverse and not solvers
             setting = dataclasses.replace(self._op.setting, affine_only=affine_only)
-            memo[solvers] = body_of(self._op, jaxpr, inputs, setting)
+            memo[solvers] = normalise(jaxpr, inputs, setting, self._op)
         return memo[solvers]
 
     def _planned(self, body: Graph) -> Plan:
@@ -200,7 +201,7 @@ class _MarkedCall:
             mode = run.mode._replace(log_det=False, per_element=False)
             known = [None if x is None else Binding(x) for x in self._known(run)]
             inner = self._plan.solve(mode, known, list(map(Binding, ys)))
-            run.absorb(inner.ledger(), inner.is_guarded)
+            run.absorb_run(inner)
             xs = [inner.read(var) for var in self._plan.graph.inputs]
         xs = chosen(self._solved, xs)
         xs = self._with_true_slopes(run, xs, ys) if self._xs_search else xs
@@ -262,8 +263,7 @@ class _MarkedCall:
     def _blocks(self) -> Blocks:
         body, components = self._body(), Components()
         for op in body.ops:
-            masks = ([ALL if v.live else NONE for v in own] for own in (op.ins, op.outs))
-            components.join(op, *masks)
+            components.join(op, live_masks(op.ins), live_masks(op.outs))
         sides = (
             chosen(_floats(own), own) for own in (body.outputs, chosen(self._solved, body.inputs))
         )
@@ -367,7 +367,7 @@ class _MarkedCall:
     def _derived(self, run: Run, xs: Sequence[Any]) -> list[Any]:
         if self._plan is not None and not self._plan.surplus:
             inner = self._plan.measure(run.mode, [Binding(x) for x in self._with(run, xs)])
-            run.absorb(inner.ledger(), inner.is_guarded)
+            run.absorb_run(inner)
             return [inner.terms(self._plan.graph.outputs[0])] if run.mode.per_element else []
         if cause := self._why_no_log_det(run, xs):
             raise NonInvertibleError(

@@ -16,10 +16,12 @@ from jax import lax
 from ..._interpreter import gathered
 from ..execution.pieces import bounding_box, crop, rearrangement, sliced
 from ..execution.run import Run, conform
-from ..facts.constants import RETYPING, applied, branch_index, broadcast, cases, constant
+from ..facts.constants import applied, branch_index, broadcast, cases, constant
+from ..facts.precision import is_narrower
 from ..graph.graph import Op, Var, is_complex
 from ..graph.links import Axes, AxisCopies, BoxCopies, Copies, Link, ids
 from ..graph.masks import ALL, LARGE, NONE, Box, Mask
+from ..graph.primitives import RETYPING
 from ..graph.rule import (
     CUSTOM,
     OR_CUSTOM,
@@ -111,10 +113,9 @@ class _Cast(Identity):
         (x,), y = op.ins, op.out
         floats = [jnp.issubdtype(var.dtype, jnp.inexact) for var in (x, y)]
         if all(floats):
-            before, after = jnp.finfo(x.dtype), jnp.finfo(y.dtype)
-            keeps = after.nmant >= before.nmant and after.nexp >= before.nexp
             # JAX computes many half-precision functions in float32, and casts back.
-            if keeps or x.aval.weak_type or after.dtype in op.setting.widest:
+            returns = jnp.finfo(y.dtype).dtype in op.setting.widest
+            if not is_narrower(y.dtype, x.dtype) or x.aval.weak_type or returns:
                 return None
         elif not floats[0] and (
             floats[1] or y.dtype.itemsize > x.dtype.itemsize or x.dtype == bool

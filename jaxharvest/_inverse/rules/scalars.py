@@ -17,9 +17,10 @@ from jax.scipy.special import ndtri
 
 from ..facts.bounds import bounds, holds, nonzero
 from ..facts.constants import fixed
+from ..facts.precision import epsilon
 from ..graph.graph import Op, is_float
 from ..graph.masks import Mask
-from ..graph.rule import OR_CUSTOM, Obstacle
+from ..graph.rule import ONE_BRANCH, OR_CUSTOM, Obstacle
 
 Formula = Callable[..., Any]
 
@@ -237,8 +238,7 @@ def _atan2(op: Op, i: int, mask: Mask) -> ScalarInverse:
 
 
 def _folds(op: Op, where: str) -> Obstacle:
-    remedy = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
-    return Obstacle(op, True, f"its operand may lie on both sides of {where}", remedy)
+    return Obstacle(op, True, f"its operand may lie on both sides of {where}", ONE_BRANCH)
 
 
 def _sign(op: Op, mask: Mask) -> np.ndarray | None:
@@ -339,7 +339,7 @@ def _periodic(phase: float, branch: Callable[[np.ndarray], ScalarInverse]) -> Ch
         with np.errstate(invalid="ignore"):
             n = np.nan_to_num(np.floor((low + high) / 2), posinf=0, neginf=0)
         # Bounds such as pi / 2 are themselves rounded.
-        slack = 2 * float(jnp.finfo(op.out.dtype).eps) * (np.abs(n) + 1)
+        slack = 2 * epsilon(op.out.dtype) * (np.abs(n) + 1)
         if not holds((low >= n - slack) & (high <= n + 1 + slack), mask):
             return _folds(op, "a pole" if op.name == "tan" else "a turning point")
         return branch(n)
@@ -403,7 +403,7 @@ def _rotation(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
     return ScalarInverse(inverse, point=None)
 
 
-def of_complex(op: Op, i: int, mask: Mask) -> ScalarInverse | Obstacle:
+def of_complex(op: Op, i: int) -> ScalarInverse | Obstacle:
     """A complex slope counts twice. Each `log_slope` here is given absolute values."""
     nonzero = lambda z, *_: z != 0  # noqa: E731
     ones = (1.0, 1.0, 1.0)

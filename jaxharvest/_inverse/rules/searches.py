@@ -24,8 +24,10 @@ from ..execution import matrices
 from ..execution.blocks import Blocks, pick
 from ..execution.implicit import implicit
 from ..execution.rounding import as_solution, is_tracking
-from ..facts.precision import operand_roundoff, roundoff
+from ..facts.precision import epsilon, operand_roundoff, roundoff
 from ..graph.graph import Graph, is_float
+from ..graph.jaxprs import Closure
+from ..graph.primitives import BILINEAR
 from . import refinement
 
 # From one vector to another.
@@ -46,7 +48,6 @@ _LINEAR = {
     *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"),
     *("select_n", "stack", "unstack", "tile", "reshard", "sharding_constraint", "pvary"),
 }
-_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 # How many nonlinear operations on each element a formula may take beyond those of its function.
 SPARE_WORK = 5
 
@@ -63,7 +64,7 @@ def work(jaxpr: Jaxpr, inputs: Sequence[bool], enters_rules: bool = False) -> in
         if not any(operands):
             continue
         reached.update(map(id, eqn.outvars))
-        is_scaled = (name in _PRODUCTS and not all(operands)) or (name == "div" and not operands[1])
+        is_scaled = (name in BILINEAR and not all(operands)) or (name == "div" and not operands[1])
         if (bodies := bodies_of(eqn)) and (enters_rules or not _has_own_derivative(eqn)):
             for body in bodies:
                 own = [operands[j] or i in body.carry for i, j in enumerate(body.operands)]
@@ -139,7 +140,7 @@ def as_wide_root(f: Flat, written: Flat, x: Any, y: Any, graph: Graph, name: str
 
     The derivative of the `written` inverse is the first guess of an iteration.
     """
-    back, consts = _closure_of(written, y)
+    back, consts, _ = Closure.of(written, y)
     failure = (
         f"The derivative of {name} does not undo that of the function, whose Jacobian is too "
         "ill-conditioned to iterate on. Give it a derivative with `jax.custom_jvp`."
@@ -160,7 +161,8 @@ def as_wide_root(f: Flat, written: Flat, x: Any, y: Any, graph: Graph, name: str
 
 def _as_root(f: Flat, x: Any, y: Any, solve: Callable[..., Any], *given: Any) -> Any:
     """`solve(slopes, x, drift, *given)` finds the tangent that `slopes` takes to `drift`."""
-    forth, own = _closure_of(f, x)
+    # A JVP rule is traced late, so what `f` closes over must be passed to it as arguments.
+    forth, own, _ = Closure.of(f, x)
 
     def residual(x: Any, values: Sequence[Any]) -> Any:
         return values[0] - _jax.evaluate(forth, *values[1 : 1 + len(own)], x)[0]
@@ -175,11 +177,6 @@ def _as_root(f: Flat, x: Any, y: Any, solve: Callable[..., Any], *given: Any) ->
     return implicit(residual, newton, x, values)
 
 
-def _closure_of(f: Flat, x: Any) -> tuple[Jaxpr, list[Any]]:
-    """A JVP rule is traced late, so what `f` closes over must be passed to it as arguments."""
-    return _jax.hoist_consts(_jax.trace(lambda x: [f(x)], [jax.typeof(x)]))
-
-
 def _tolerance(graph: Graph) -> Any:
     """The relative error that rounding may leave in a product with its Jacobian."""
     made = [(op, var.dtype) for op in graph.ops for var in op.outs if var.live and is_float(var)]
@@ -187,7 +184,7 @@ def _tolerance(graph: Graph) -> Any:
     errors = [operand_roundoff({"precision": precision}, dtype) for precision, dtype in products]
     errors += {roundoff(dtype) for _, dtype in made}
     widest = jnp.result_type(np.float32, *(var.dtype for var in graph.outputs))
-    least = float(jnp.finfo(widest).eps) ** (2 / 3)
+    least = epsilon(widest) ** (2 / 3)
     return functools.reduce(jnp.maximum, (4 * error for error in errors), least)
 
 

@@ -18,9 +18,11 @@ from ..execution.matrices import precise
 from ..execution.run import Binding, Run, conform, outside_range
 from ..facts.bounds import bounds, holds
 from ..facts.constants import fixed
+from ..facts.precision import epsilon
 from ..graph.graph import Op, Var, is_float
 from ..graph.links import Copies
 from ..graph.masks import ALL, NONE, Mask, compress, ranked
+from ..graph.primitives import ADDITIVE, SUMS
 from ..graph.rule import OR_CUSTOM, Obstacle, Part, State, Step, register, rule_of
 from .elementwise import Lossy
 from .movement import Identity
@@ -48,7 +50,7 @@ class _Window:
         self.reads: list[Part] = [(var, self._known)] if self._known else []
         self._operands: list[_Window] = []
         low, high, _ = self._bounds
-        eps = float(jnp.finfo(var.dtype).eps) if is_float(var) else 0
+        eps = epsilon(var.dtype) if is_float(var) else 0
         with np.errstate(invalid="ignore"):
             width = np.where(
                 high - low < np.inf, high - low - eps * (abs(low) + abs(high)) / 2, np.inf
@@ -94,11 +96,11 @@ def _is_followed(op: Op, state: State) -> bool:
     if op.name == "convert_element_type" and not is_float(op.ins[0]):
         return False
     moves = rule_of(op).is_movement(op, unknown) and op.name != "scatter-add"
-    return moves or op.name in ("add", "add_any", "sub", "neg")
+    return moves or op.name in ADDITIVE
 
 
 def _width(op: Op, result: int, widths: Sequence[np.ndarray]) -> np.ndarray:
-    if op.name in ("add", "add_any", "sub"):
+    if op.name in SUMS:
         return np.where(np.minimum(*widths) == 0, np.maximum(*widths), np.inf)
     if op.name in ("mul", "div"):
         i = int(fixed(op.ins[1]) is not None)
@@ -146,7 +148,7 @@ def _fits(x: Var, width: Any, period: Any) -> Any:
     """For floats a whole period fits, whose two ends count as one point."""
     if not is_float(x):
         return width < abs(period)
-    return (width <= abs(period) * (1 + float(jnp.finfo(x.dtype).eps))) & (period != 0)
+    return (width <= abs(period) * (1 + epsilon(x.dtype))) & (period != 0)
 
 
 class _Unwrapping:
@@ -189,7 +191,7 @@ class _Unwrapping:
         return x, (offset <= high - low) & (again == y)
 
     def _floats(self, *arrays: Any) -> tuple[Any, Any]:
-        name, eps = self._op.name, float(jnp.finfo(self._op.out.dtype).eps)
+        name, eps = self._op.name, epsilon(self._op.out.dtype)
         y, period, low, high = map(precise, arrays)
         size = abs(period)
         # Of the two ends of a whole period, the lower one is taken.

@@ -24,10 +24,11 @@ from ..execution.rounding import as_computed
 from ..execution.run import Binding, Mode, Run, conform, place
 from ..execution.schedule import Plan
 from ..facts.bounds import bounds, may_be_singular
-from ..facts.precision import hidden_cast
+from ..facts.precision import epsilon, hidden_cast
 from ..facts.propagation import coarsest
-from ..graph.graph import Agenda, Graph, Op, Var, is_float
+from ..graph.graph import Agenda, Graph, Op, Var, is_float, varying_axes
 from ..graph.masks import ALL, NONE, Mask, TangledError
+from ..graph.primitives import PRODUCTS
 from ..graph.rule import Part, State, Step, rule_of
 from ..lowering.normalise import normalise
 from ..rules.elementwise import Elementwise
@@ -36,7 +37,8 @@ from ..rules.movement import Copying, Identity
 # Growing a span costs a visit to each operation, and most spans that are this long lead nowhere.
 MAX_OPS = 2048
 _KINKED = ("abs", "sign", "max", "min", "clamp", "sqrt", "select_n")
-_SUMS = ("dot_general", "conv_general_dilated", "reduce_", "cum")
+# The starts of the names of primitives that combine many elements into one.
+_REDUCING = (*PRODUCTS, "reduce_", "cum")
 
 # Gives other results for an operation and its operands, or None to evaluate it as usual.
 Override = Callable[[Op, list[Any]], Sequence[Any] | None]
@@ -227,13 +229,13 @@ def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
     if isinstance(rule, Identity) and not casts:
         return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
     if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
-        axes = frozenset().union(*map(_jax.varying, args))
+        axes = varying_axes(args)
         args = [_jax.vary(x, axes) for x in args]
     if not widens:
         return op.evaluate(args)
     if casts and is_float(op.out) and op.out.dtype.itemsize <= 2:
         return [as_computed(jnp.asarray(args[0], jnp.float32), op.out)]
-    adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_SUMS)
+    adapts = isinstance(rule, Elementwise | Copying) or op.name.startswith(_REDUCING)
     adapts &= not any(jaxprs_in_params(op.params))
     if adapts and op.params.get("preferred_element_type") and is_float(op.out):
         op = dataclasses.replace(op, params={**op.params, "preferred_element_type": None})
@@ -250,7 +252,7 @@ def off_kinks(ops: Sequence[Op], x: Any, nested: Iterable[Any] = ()) -> Any:
     names = {op.name for op in ops} | {eqn.primitive.name for eqn in nested}
     if names.isdisjoint(_KINKED):
         return x
-    eps = float(jnp.finfo(x.dtype).eps)
+    eps = epsilon(x.dtype)
     shares = np.random.default_rng(0).uniform(4, 8, x.shape[-1:]).astype(x.dtype)
     # A tiny number keeps its size, as long as the square of the move does not underflow.
     least = jnp.where(x == 0, eps, float(jnp.finfo(x.dtype).tiny) ** 0.5 / eps).astype(x.dtype)
@@ -289,7 +291,7 @@ def spans(root: Op, state: State, whole: bool = False) -> Iterator[Span]:
                 if mask := need - state.known(var):
                     unknown[var] = unknown.get(var, NONE) | mask
                     frontier.add(var)
-                    pending.push([var.producer] if var.producer else [])
+                    pending.push_producer(var)
                 for read, part in reads_of(var, need, state.known(var)):
                     reads[read] = reads.get(read, NONE) | part
         except TangledError:
@@ -337,9 +339,7 @@ def _may_cross(op: Op) -> bool:
     """A span must be differentiable, and a pure function of values on one device."""
     how = op.origin.eqn and op.params and higher_order(op.origin.eqn.primitive)
     is_barrier = isinstance(how, While | ShardMap) or op.name == "pure_callback"
-    if is_barrier or (op.effects and op.name != "sow"):
-        return False
-    return not (op.setting.devices and _jax.named_axes(op.origin.eqn) and op.name != "pvary")
+    return op.is_local and not (is_barrier or (op.effects and op.name != "sow"))
 
 
 def precise_type(aval: Aval) -> Aval:

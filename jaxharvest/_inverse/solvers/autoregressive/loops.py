@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -28,7 +27,7 @@ from ...facts.intervals import array_module
 from ...facts.zeros import Reach, Zeros
 from ...graph.evaluation import computed
 from ...graph.graph import Graph, Op, Var, is_float
-from ...graph.masks import ALL, Mask
+from ...graph.masks import ALL, Mask, all_same
 from ...graph.rule import Obstacle, Part, State, Step
 from ...lowering.normalise import normalise
 from ...lowering.repeats import repeats
@@ -51,7 +50,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for op in stuck:
         if op.name == "scan":
             yield from _sweeping(op, state)
-            yield from _filling(op, state) if Loop.of(op).fills else ()
+            yield from _filling(op, state) if op.cached(Loop).fills else ()
         elif len(op.outs) == 1 and is_float(op.out):
             yield from _unrolled(op, state)
 
@@ -156,7 +155,7 @@ def _checked(
 
 
 def _filling(op: Op, state: State) -> Iterator[Step | Obstacle]:
-    loop = Loop.of(op)
+    loop = op.cached(Loop)
     late = {
         i: Mask.where(fill.written) | state.credit(op.outs[i]).surely
         for i, fill in loop.fills.items()
@@ -181,7 +180,7 @@ def _filling(op: Op, state: State) -> Iterator[Step | Obstacle]:
 
         if (zeros := _reads_final_elements(filled)) and serves(True):
             plans, holds = [planned(True)], _in_time(filled, equation, zeros)
-            if zeros.masks and serves(False) and _solve_alike(planned(True), planned(False)):
+            if zeros.masks and serves(False) and all_same(plans[0].solved, planned(False).solved):
                 plans.append(planned(False))
             if not zeros.masks or len(plans) > 1 or not is_short(op):
                 yield equation.step(plans, state, holds)
@@ -210,10 +209,6 @@ def _unwritten(loop: Loop, state: State) -> list[tuple[Var, Var, Mask]]:
         ):
             return [(first, last, mask)]
     return []
-
-
-def _solve_alike(a: Plan, b: Plan) -> bool:
-    return all(map(Mask.same, a.solved, b.solved))
 
 
 def _are_final(filled: Filled, zeros: Zeros) -> Any:
@@ -250,8 +245,7 @@ def _in_time(filled: Filled, equation: _Equation, zeros: Zeros) -> Condition | N
         return filled.given([own[var] for var in equation.op.ins], values[len(own) :])
 
     def find(masks: Sequence[Any]) -> tuple[Any, Zeros]:
-        values = dict(zip(zeros.masks, map(jnp.asarray, masks), strict=True))
-        return _are_final(filled, found := Zeros(values, reach=zeros.reach)), found
+        return _are_final(filled, found := zeros.with_masks(masks)), found
 
     return _checked(zeros, equation.op, given, find)
 
@@ -260,7 +254,7 @@ def _in_time(filled: Filled, equation: _Equation, zeros: Zeros) -> Condition | N
 
 
 def _sweeping(op: Op, state: State) -> Iterator[Step]:
-    loop = Loop.of(op)
+    loop = op.cached(Loop)
     credited = [i for i, var in enumerate(op.outs) if state.credit(var)]
     if len(credited) != 1 or (i := credited[0]) >= loop.carried or not is_float(op.outs[i]):
         return

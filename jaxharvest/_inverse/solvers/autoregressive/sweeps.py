@@ -230,7 +230,7 @@ class _Sweeps(SpanSolver):
         )
         x, last = sweep(x, given, run.mode, functools.partial(claims.checking, verdicts=verdicts))
         claims.require(run, verdicts, span.last)
-        run.absorb(last.ledger(), last.is_guarded)
+        run.absorb_run(last)
         return Binding(x)
 
     def _loop(self, op: Op, run: Run) -> None:
@@ -250,7 +250,7 @@ class _Sweeps(SpanSolver):
         values = [run.read(var) for var in (span.x, *self._split.transformer.reads)]
         x, *operands = map(conform, values, self._plan.graph.inputs)
         inner = run_forwards(self._plan, run.mode, x, operands)
-        run.absorb(inner.ledger(), inner.is_guarded)
+        run.absorb_run(inner)
 
 
 def _recalled(run: Run, variables: list[Var]) -> list[Any]:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...execution.run import Mode
+from ...execution.run import QUIET
 from ...execution.schedule import Plan
 from ...facts.bounds import bounds, declare, hull, may_be_singular
 from ...facts.constants import evaluating, fixed
@@ -167,9 +167,6 @@ class Piece:
     high: float
     cuts: tuple[Breakpoint, ...] = ()
     plan: Plan | None = None
-
-
-QUIET = Mode(np.float32, False, False, False, False)
 
 
 class ScalarFunction:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...execution.matrices import precise
 from ...facts.bounds import hull, may_be_singular
-from ...facts.constants import fixed
+from ...facts.constants import exponent_of
 from ...facts.intervals import CURVES, Curve, Interval, array_module, power
 from ...graph.graph import Op, Var
 from ...graph.masks import NONE
@@ -235,10 +235,8 @@ def _elementwise(op: Op, a: Enclosure, b: Any = None, *_: Any) -> Enclosure:
             return a * b
         case "div":
             return a * b.reciprocal()
-        case "integer_pow":
-            return a.raised(op.params["y"])
-        case "pow" if (k := fixed(op.ins[1])) is not None and k.size == 1:
-            return a.raised(float(k.item()))
+        case "integer_pow" | "pow" if (exponent := exponent_of(op)) is not None:
+            return a.raised(exponent)
         case "pow" if hull(op.ins[0]).low >= 0:
             return (b * a.through(CURVES["log"])).through(CURVES["exp"])
         case "logaddexp":

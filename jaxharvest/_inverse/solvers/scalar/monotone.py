@@ -14,6 +14,7 @@ from jax import lax
 from ...execution import implicit
 from ...execution.run import Run, outside_range
 from ...facts.constants import constant, evaluating, fixed
+from ...facts.precision import epsilon
 from ...graph.graph import Op, Var
 from ...graph.rule import Obstacle, State, Step, rule_of
 from ...rules.elementwise import ScalarRule, is_lossy
@@ -174,7 +175,7 @@ class _Monotone(Pointwise):
         if self._has_kinks:
             at, still = lax.stop_gradient((x, values))
             smooth = jnp.abs(self.slope(at, still, self._poisoning_ties)) > 0
-            nudge = 8 * float(jnp.finfo(x.dtype).eps) * jnp.maximum(jnp.abs(at), 1)
+            nudge = 8 * epsilon(x.dtype) * jnp.maximum(jnp.abs(at), 1)
             inside = at + nudge <= np.asarray(self._high, x.dtype)
             x = x + jnp.where(smooth, 0, jnp.where(inside, nudge, -nudge))
         return self.slope(x, values)

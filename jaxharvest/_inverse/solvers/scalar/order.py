@@ -13,15 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...._base import UnsupportedError
-from ...execution.run import Run
+from ...execution.run import QUIET, Run
 from ...execution.schedule import Plan
 from ...facts.bounds import bounds
 from ...graph.graph import Op, Var
-from ...graph.masks import ALL, NONE
-from ...graph.rule import rule_of
+from ...graph.rule import live_masks, rule_of
 from ...rules.elementwise import ScalarRule
 from ..span import run_forwards
-from .cases import QUIET
 
 
 def keeps_order(plan: Plan, low: Any, high: Any, values: Sequence[Any] = ()) -> Any:
@@ -50,7 +48,7 @@ def _is_continuous(op: Op, runs: Sequence[Run]) -> Any:
         return jnp.all((jnp.signbit(a) == jnp.signbit(b)) & ~jnp.isnan(a) & ~jnp.isnan(b))
     # A step goes through `tan` only if bounds keep it on one branch.
     smooth = isinstance(rule_of(op), ScalarRule) and (runs or op.name != "tan")
-    affine = rule_of(op).is_affine(op, [ALL if var.live else NONE for var in op.ins])
+    affine = rule_of(op).is_affine(op, live_masks(op.ins))
     is_marker = op.name == "custom_inverse"
     if (pole or not (smooth or affine or is_marker)) and "monotone" not in op.setting.assume:
         raise UnsupportedError(

@@ -18,12 +18,13 @@ from jax import lax
 from ...execution import implicit
 from ...execution.matrices import precise
 from ...execution.rounding import exact, snapped
-from ...execution.run import Run, outside_range
+from ...execution.run import Run, outside_range, several_preimages
 from ...facts.bounds import may_be_singular
 from ...facts.constants import evaluating
+from ...facts.precision import epsilon
 from ...graph.graph import Op, is_float
 from ...graph.masks import ALL
-from ...graph.rule import OR_CUSTOM, Obstacle, State, Step
+from ...graph.rule import ONE_BRANCH, Obstacle, State, Step
 from ...rules.elementwise import is_lossy
 from ..span import aligned_span
 from .cases import (
@@ -64,10 +65,9 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
 def _never_unique(function: ScalarFunction, pieces: list[Piece]) -> Obstacle | None:
     """Refuses at once if constants show that every value is taken more than once."""
     sloped, last = [piece for piece in pieces if piece.plan], function.span.last
-    remedy = "Pass a constant `domain=(low, high)` on which it is monotone" + OR_CUSTOM
     if not sloped:
         reason = "it ends a function that is flat wherever it is continuous"
-        return Obstacle(last, True, reason, remedy)
+        return Obstacle(last, True, reason, ONE_BRANCH)
     if function.coefficients or len(sloped) == 1:
         return None
     if any(may_be_singular(op) for piece in pieces if piece.plan for op in piece.plan.graph.ops):
@@ -79,7 +79,7 @@ def _never_unique(function: ScalarFunction, pieces: list[Piece]) -> Obstacle | N
     covers = (images[:, :1] <= marks[:-1]) & (images[:, 1:] >= marks[1:])
     if np.isnan(images).any() or not covers.size or (covers.sum(0) == 1).any():
         return None
-    return Obstacle(last, True, "it ends a function whose pieces fold onto one another", remedy)
+    return Obstacle(last, True, "it ends a function whose pieces fold onto one another", ONE_BRANCH)
 
 
 class _Candidate(NamedTuple):
@@ -95,7 +95,7 @@ class _Piecewise(Pointwise):
         super().__init__(Pairing(function.span))
         self._function, self._pieces = function, pieces
         self._sloped = [piece for piece in pieces if piece.plan]
-        self._eps = float(jnp.finfo(function.dtype).eps)
+        self._eps = epsilon(function.dtype)
         self._flat = [piece for piece in pieces if not piece.plan]
         self._has_lone_points = any(
             op.name in _LONE and is_float(op.ins[0]) for op in self.span.ops
@@ -137,7 +137,7 @@ class _Piecewise(Pointwise):
         return clear
 
     def _require_alone(self, run: Run, alone: Any) -> None:
-        self.require(run, alone, f"Several inputs give the same result at {self.span.last}.")
+        self.require(run, alone, several_preimages(self.span.last))
 
     def log_slope(self, run: Run, x: Any, values: Sequence[Any]) -> Any:
         def log_slope(piece: Piece, x: Any, values: Sequence[Any]) -> Any:

@@ -13,10 +13,10 @@ from jax import lax
 from ...execution.matrices import precise
 from ...execution.pieces import rearrangement
 from ...execution.rounding import exact, snapped
-from ...execution.run import Binding, Run, place
+from ...execution.run import Binding, Run, place, several_preimages
 from ...facts.bounds import hull, may_be_singular
 from ...facts.constants import fixed
-from ...graph.graph import Op, Var, is_float, memoised
+from ...graph.graph import Op, Var, is_float, live_operands, memoised
 from ...graph.links import ids
 from ...graph.rule import Step
 from ...planner.dependence import follow, numbered, owners
@@ -91,7 +91,7 @@ class Pointwise(SpanSolver):
             for x in (np.nan, *(end for end in hull(span.x) if np.isinf(end))):
                 level = self.f(jnp.full_like(y, x), lax.stop_gradient(values))
                 gap = snapped(y - exact(jnp.where(jnp.isfinite(level), level, 0)))
-                failure = f"Several inputs give the same result at {span.last}."
+                failure = several_preimages(span.last)
                 self.require(run, (gap != 0) | ~jnp.isfinite(level), failure, on_errors=True)
 
         solve, measure = (functools.partial(guarded, way) for way in (step.solve, step.measure))
@@ -149,7 +149,7 @@ def _tests_for_undefined(op: Op) -> bool:
             continue
         if not is_float(own.ins[0]):
             tests += [var for var in own.ins if var.dtype == np.bool_]
-        elif _asks_if_finite(own) and memoised(own.ins[0], _may_be_undefined, _operands):
+        elif _asks_if_finite(own) and memoised(own.ins[0], _may_be_undefined, _computed_from):
             return True
     return False
 
@@ -161,16 +161,16 @@ def _asks_if_finite(op: Op) -> bool:
     return op.ins[0] is op.ins[1] or (other is not None and bool(np.isinf(other).all()))
 
 
-def _operands(var: Var) -> list[Var]:
-    earlier = var.producer.ins if var.producer else [var.outer] if var.outer else []
-    return [own for own in earlier if own.live]
+def _computed_from(var: Var) -> list[Var]:
+    """`live_operands`, or for an input of a body the live operand that feeds it."""
+    return [var.outer] if var.outer and var.outer.live else live_operands(var)
 
 
 def _may_be_undefined(var: Var) -> bool:
     """On a whole stretch, as a logarithm is. A quotient fails only at single points."""
     op = var.producer
     is_singular = op is not None and op.name != "div" and may_be_singular(op)
-    return is_singular or any(own.facts[_may_be_undefined] for own in _operands(var))
+    return is_singular or any(own.facts[_may_be_undefined] for own in _computed_from(var))
 
 
 def _with_slope(f: Any, slope: Any) -> Any:

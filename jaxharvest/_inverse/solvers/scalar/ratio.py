@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...execution.run import Run, outside_range
+from ...execution.run import Run, outside_domain, outside_range
+from ...facts.precision import epsilon
 from ...graph.graph import Op
 from ...graph.masks import NONE
 from ...graph.rule import Obstacle, State, Step, rule_of
@@ -33,7 +34,7 @@ class _Ratio(Pointwise):
             return [made[var] for var in span.last.ins]
 
         (b, d), (a, c) = jax.jvp(parts, (jnp.zeros_like(like),), (jnp.ones_like(like),))
-        rounding = 4 * float(jnp.finfo(like.dtype).eps) * (jnp.abs(a * d) + jnp.abs(b * c))
+        rounding = 4 * epsilon(like.dtype) * (jnp.abs(a * d) + jnp.abs(b * c))
         ok = jnp.abs(a * d - b * c) > rounding
         self.require(run, ok, f"The ratio at {span.last} is constant.")
         ok = run.where(span.columns, ok, False)
@@ -47,7 +48,7 @@ class _Ratio(Pointwise):
         return (d * y - b) / jnp.where(ok, a - c * y, 1)
 
     def check(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> None:
-        self.require(run, jnp.isfinite(y), f"The value is outside the domain of {self.span.last}.")
+        self.require(run, jnp.isfinite(y), outside_domain(self.span.last))
 
     def log_slope_back(self, run: Run, x: Any, y: Any, values: Sequence[Any]) -> Any:
         a, b, c, d = self._coefficients(run, y, values)

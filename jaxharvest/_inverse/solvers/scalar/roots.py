@@ -16,6 +16,7 @@ from jax import lax
 
 from .... import _jax
 from ...execution.rounding import exact, explains, second_opinion, snapped
+from ...facts.precision import epsilon
 
 # For this many steps, the bracket is halved by value, as suits a root of ordinary size.
 _HOPEFUL = 12
@@ -105,7 +106,7 @@ def _survey(f: Any, x: Any, y: Any, sign: Any, low: Any, high: Any) -> tuple[Any
     A stretch of a spline may be so gentle that only rounding makes it look level. Unlike an
     asymptote it ends, and unlike a plateau it has a slope.
     """
-    noise = 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y)
+    noise = 4 * epsilon(y.dtype) * jnp.abs(y)
 
     def look(state: Any, distance: Any) -> Any:
         at = jnp.clip(x + distance * jnp.maximum(jnp.abs(x), 1), low, high)
@@ -143,7 +144,7 @@ def follow_signs(sign: Callable[[Any], Any], low: Any, high: Any, start: Any) ->
 
 def _judge(s: _Bracket, error: Any, slope: Any, y: Any) -> _Bracket:
     """Narrows the bracket by the function's value at `s.x`, and says if that is the root."""
-    eps, size = float(jnp.finfo(y.dtype).eps), jnp.abs(error)
+    eps, size = epsilon(y.dtype), jnp.abs(error)
     chord = jnp.where(jnp.isfinite(s.error), jnp.sign(error - s.error) * jnp.sign(s.x - s.best), 0)
     shown = jnp.where(jnp.isnan(error), 0, jnp.where(jnp.abs(slope) > 0, jnp.sign(slope), chord))
     sign = jnp.where(s.sign == 0, shown, s.sign)
@@ -175,7 +176,7 @@ def _judge(s: _Bracket, error: Any, slope: Any, y: Any) -> _Bracket:
 
 def _noise(y: Any, slope: Any, x: Any, least: float) -> Any:
     """The most that rounding may put a value off by, if `x` meets terms of the size `least`."""
-    rounding = 64 * float(jnp.finfo(y.dtype).eps)
+    rounding = 64 * epsilon(y.dtype)
     moved = jnp.abs(slope) * (rounding * jnp.maximum(jnp.abs(x), least))
     return rounding * jnp.abs(y) + jnp.where(jnp.isfinite(moved), moved, 0)
 

@@ -20,7 +20,8 @@ from jax import lax
 from ...execution.pieces import rearrangement
 from ...execution.run import conform
 from ...facts.bounds import hull
-from ...facts.constants import cases, fixed
+from ...facts.constants import cases, exponent_of, fixed
+from ...facts.precision import epsilon
 from ...graph.graph import Graph, Op, Var, is_float
 from ...graph.masks import ALL, NONE, Shape, compress, ranked
 from ...graph.rule import rule_of
@@ -126,7 +127,7 @@ class _Evaluator:
     def __init__(self, layout: Any, start: Any, centre: Any, outcomes: Any) -> None:
         self._layout, self._start, self._centre = layout, start, centre
         self._outcomes = dict(outcomes or {})
-        self._eps = float(jnp.finfo(centre.dtype).eps)
+        self._eps = epsilon(centre.dtype)
         self._made: dict[Var, Any] = {}
         # For each variable, arrays that are laid out like `x`, by identity.
         self._ends: dict[Var, dict[int, Any]] = {}
@@ -299,7 +300,7 @@ class _Evaluator:
                 return a * b
             case "div":
                 return a / b
-            case "square" | "integer_pow" | "pow" if (n := _exponent(op)) in (-2, -1, 1, 2):
+            case "square" | "integer_pow" | "pow" if (n := exponent_of(op)) in (-2, -1, 1, 2):
                 power = a * a if abs(n) == 2 else a
                 return Ratio((1,)) / power if n < 0 else power
             case name if name in _ORDERS:
@@ -393,13 +394,6 @@ def _varying(a: Ratio) -> tuple[Ratio, Any]:
 def _is_mask(var: Var) -> bool:
     table = cases(var)
     return table is not None and table.key is not None and bool((table.table == 0).any())
-
-
-def _exponent(op: Op) -> Any:
-    if op.name != "pow":
-        return op.params.get("y", 2)
-    exponent = fixed(op.ins[1])
-    return exponent.item() if exponent is not None and exponent.size == 1 else None
 
 
 def _needed(graph: Graph) -> list[Op]:

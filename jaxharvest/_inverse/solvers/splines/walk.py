@@ -20,9 +20,10 @@ from .... import _jax
 from ...._program import unrolled
 from ...execution.matrices import precise
 from ...execution.rounding import as_solution, exact, is_tracking, snapped
-from ...execution.run import Binding, Run, conform, outside_range, place
+from ...execution.run import Binding, Run, conform, outside_range, place, several_preimages
 from ...facts.constants import constant, evaluating
-from ...graph.graph import Op, Var, is_float
+from ...facts.precision import epsilon
+from ...graph.graph import Op, Var, is_float, varying_axes
 from ...graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ...planner.dependence import follow, numbered, owners
 from ...rules.elementwise import is_lossy
@@ -188,11 +189,11 @@ class Spline(Pointwise):
         self._may_jump = self._may_be_flat and not assumed and _has_own_ends(span)
         with span.last.retracing():
             _jax.trace(trial, [var.aval for var in inputs])
-        self._eps = float(jnp.finfo(x.dtype).eps)
+        self._eps = epsilon(x.dtype)
         # The tables are as coarse as the least precise type that went into them.
         sources = [own for var in span.reads for own in (var, *_cast_from(var))]
         tables = (var for var in sources if is_float(var) and var.size > 1)
-        coarse = max(float(jnp.finfo(var.dtype).eps) for var in (span.x, *tables))
+        coarse = max(epsilon(var.dtype) for var in (span.x, *tables))
         self._rounding = max(32 * self._eps, min(32 * coarse, 4 * coarse + 4e-6))
 
     def step(self) -> Step:
@@ -233,7 +234,7 @@ class Spline(Pointwise):
 
     def _walk(self, y: Any, values: Sequence[Any], x: Any = None) -> Walk:
         """Seeks the piece that holds `x` if that is given, and else the one that takes `y`."""
-        span, axes = self.span, frozenset().union(*map(_jax.varying, (y, *values)))
+        span, axes = self.span, varying_axes((y, *values))
 
         def full(value: Any, dtype: Any = y.dtype) -> Any:
             return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), axes)
@@ -337,7 +338,7 @@ class Spline(Pointwise):
             if run.mode.doubts:
                 self.require(run, w.level == np.inf, f"A flat piece at {last} makes a point mass.")
             alone = abs(y - w.level) > 2 * self._eps * abs(y)
-            self.require(run, alone, f"Several inputs give the same result at {last}.")
+            self.require(run, alone, several_preimages(last))
         if run.mode.tracks and self._may_be_flat:
             is_flat = w.level < np.inf
             clear = snapped(y - exact(jnp.where(is_flat, w.level, 0))) != 0
@@ -399,7 +400,7 @@ class Spline(Pointwise):
         piece, _, low, high = self._piece(w, ok, values)
         blur = self._rounding * abs(x)
         is_sloped = (x >= low - blur) & (x <= high + blur)
-        self.require(run, is_sloped, f"Several inputs give the same result at {self.span.last}.")
+        self.require(run, is_sloped, several_preimages(self.span.last))
         f = self._stretch(values, x, x, piece.outcomes).formula
         return _log_slope(run, f, 0, run.where(self.span.columns, ok & is_sloped, False))
 

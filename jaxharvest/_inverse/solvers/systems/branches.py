@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 
 from ...execution.rounding import explains
-from ...execution.run import Binding, Mode, Run, conform, outside_range
+from ...execution.run import Binding, Mode, Run, conform, outside_range, several_preimages
 from ...execution.schedule import Plan
+from ...facts.precision import epsilon
 from ...facts.propagation import has_products
 from ...graph.graph import Op
 from ...graph.masks import ALL, NONE
@@ -81,7 +82,7 @@ class _Branches(SpanSolver):
         """The branch that has a preimage, and whether one has. It requires that no other does."""
         span, (y, values) = self.span, lax.stop_gradient((y, values))
         quiet = run.mode._replace(log_det=False, mends=False, explains=False, tracks=False)
-        eps, xs, ranks, alone = float(jnp.finfo(y.dtype).eps), [], [], jnp.array(True)
+        eps, xs, ranks, alone = epsilon(y.dtype), [], [], jnp.array(True)
         miss = lambda x: span(x, values) - y  # noqa: E731
         for i, own in enumerate(self._plans):
             x, (_, ok) = self._backwards(quiet, own, y, values)
@@ -104,7 +105,7 @@ class _Branches(SpanSolver):
         close = (2 * span.roundoff()) ** (2 / 3) if self._is_coarse else eps ** (2 / 3)
         for x, rank in zip(xs, ranks, strict=True):
             alone &= (rank == 0) | (jnp.abs(x - chosen).max() <= close * jnp.abs(x).max())
-        run.require(alone, f"Several inputs give the same result at {span.last}.")
+        run.require(alone, several_preimages(span.last))
         return best, jnp.stack(ranks).max() > 0
 
     def _switch(self, run: Run, way: Any, index: Any, *args: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from ...execution.rounding import exact, second_opinion, tracked
+from ...facts.precision import epsilon
 from .newton import Rows
 
 # That reaches double precision with a Lipschitz constant of 0.998.
@@ -37,7 +38,7 @@ def fixed_point(g: Rows, start: Any, roundoff: Any, tracks: bool) -> tuple[Any, 
 
     `roundoff` is the coarsest rounding in `g`. It `tracks` if errors can be followed through `g`.
     """
-    eps, size = float(jnp.finfo(start.dtype).eps), _norms(start)
+    eps, size = epsilon(start.dtype), _norms(start)
 
     def step(state: _Iteration) -> _Iteration:
         count, x, damps, least, idle, _, _ = state

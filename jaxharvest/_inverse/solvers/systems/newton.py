@@ -17,6 +17,7 @@ from jax import lax
 
 from .... import _jax
 from ...execution import matrices
+from ...facts.precision import epsilon
 from ..span import interior
 
 Rows = Callable[[Any], Any]
@@ -140,7 +141,7 @@ class Root(NamedTuple):
     @property
     def is_loose(self) -> Any:
         """Whether the drift is over half the digits of some element."""
-        eps = float(jnp.finfo(self.x.dtype).eps)
+        eps = epsilon(self.x.dtype)
         return (abs(self.drift.move) > eps**0.5 * jnp.maximum(abs(self.x), eps**2)).any(
             -1, keepdims=True
         )
@@ -162,7 +163,7 @@ def search(
     f: Rows, linearised: Callable[[Any], Linearised], y: Any, low: Any, high: Any, roundoff: Any
 ) -> Root:
     """Looks for an `x` between `low` and `high`. `roundoff` is the coarsest rounding in `f`."""
-    eps = float(jnp.finfo(y.dtype).eps)
+    eps = epsilon(y.dtype)
     magnitude = jnp.maximum(_largest(y), 1)
 
     def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
@@ -236,7 +237,7 @@ def _levels_off(f: Rows, y: Any, root: Root, low: Any, high: Any) -> Any:
     The slopes at the root cannot show that: a search stops where they are still large enough. So
     `f` is evaluated further and further out, but only if the root is loose.
     """
-    eps = float(jnp.finfo(y.dtype).eps)
+    eps = epsilon(y.dtype)
     x, (move, gauge) = root.x, root.drift
 
     def is_flat(length: Any) -> Any:

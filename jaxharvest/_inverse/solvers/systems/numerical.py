@@ -29,12 +29,12 @@ from ...execution.run import Binding, Run, conform, place
 from ...facts.bounds import bounds, may_be_singular
 from ...facts.constants import fixed
 from ...facts.domain import traced_bounds
-from ...facts.precision import hidden_cast
+from ...facts.precision import epsilon, hidden_cast
 from ...facts.propagation import coarsest
-from ...graph.graph import GraphSetting, Op, Var, is_float, memoised
+from ...graph.graph import GraphSetting, Op, Var, is_float, live_operands, memoised, varying_axes
 from ...graph.jaxprs import all_equations
 from ...graph.masks import ALL, NONE, Mask, TangledError
-from ...graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
+from ...graph.rule import BATCH_AXES, OR_CUSTOM, Obstacle, State, Step, only_moves, rule_of
 from ...lowering.effects import muted
 from ...planner.affine import Region
 from ...planner.regions import first_group, growing
@@ -112,10 +112,7 @@ def _may_end(op: Op, state: State) -> bool:
 
 
 def _is_local(op: Op, unknown: Sequence[Mask]) -> bool:
-    """Whether it is a function of values on one device."""
-    return not (op.setting.devices and op.origin.eqn and _jax.named_axes(op.origin.eqn)) or (
-        op.name == "pvary"
-    )
+    return op.is_local
 
 
 def _smallest(roots: list[Op], state: State) -> Region | None:
@@ -125,21 +122,19 @@ def _smallest(roots: list[Op], state: State) -> Region | None:
         region = first_group(found)
         if all(rule_of(op).is_affine(op, unknown) for op, _, unknown in region.ops):
             return None  # The exact solver has said why not.
-        sources = frozenset().union(*(memoised(v, _sources, _operands) for v in region.columns))
+        sources = frozenset().union(*(memoised(v, _sources, live_operands) for v in region.columns))
         freedoms = sum((~state.known(var)).count(var.shape) for var in sources)
         is_tied = region.blocks.groups[0].columns.size > freedoms
-        if not is_tied and all(memoised(var, _fills_bounds, _operands) for var in region.columns):
+        if not is_tied and all(
+            memoised(var, _fills_bounds, live_operands) for var in region.columns
+        ):
             break
     return region if region and not any(state.known(v).key for v in region.columns) else None
 
 
-def _operands(var: Var) -> list[Var]:
-    return [own for own in var.producer.ins if own.live] if var.producer else []
-
-
 def _sources(var: Var) -> frozenset[Var]:
     """The inputs that it may depend on."""
-    earlier = [own.facts[_sources] for own in _operands(var)]
+    earlier = [own.facts[_sources] for own in live_operands(var)]
     return frozenset().union(*earlier) if earlier else frozenset([var])
 
 
@@ -147,7 +142,7 @@ def is_free(var: Var) -> bool:
     """Whether it seems to take any value."""
     low, high, _ = bounds(var)
     is_unbounded = (((low == -np.inf) & (high == np.inf)) | (low == high)).all()
-    return is_unbounded and not traced_bounds(var) and memoised(var, _fills_bounds, _operands)
+    return is_unbounded and not traced_bounds(var) and memoised(var, _fills_bounds, live_operands)
 
 
 def _fills_bounds(var: Var) -> bool:
@@ -155,12 +150,10 @@ def _fills_bounds(var: Var) -> bool:
 
     What follows it is one-to-one only on those values, so a search elsewhere may find a false root.
     """
-    op, operands = var.producer, _operands(var)
+    op, operands = var.producer, live_operands(var)
     if op is None or any(is_free(own) for own in operands if is_float(own)):
         return True
-    rule = rule_of(op)
-    keeps_bounds = isinstance(rule, Elementwise) and len(operands) == 1
-    keeps_bounds |= rule.is_movement(op, [ALL if own.live else NONE for own in op.ins])
+    keeps_bounds = (isinstance(rule_of(op), Elementwise) and len(operands) == 1) or only_moves(op)
     return keeps_bounds and all(
         own.facts[_fills_bounds] and not traced_bounds(own) if own.live else fixed(own) is not None
         for own in op.ins
@@ -258,8 +251,7 @@ class _System:
             return Obstacle(last, False, reason)
         height, width = self._group.rows.shape[1], self._blocks.width
         if self._excess and not self._is_wide:
-            remedy = "If some axes are batch axes, say so with `event_ndims`" + OR_CUSTOM
-            return Obstacle(last, False, f"a search is needed, but {self._excess}", remedy)
+            return Obstacle(last, False, f"a search is needed, but {self._excess}", BATCH_AXES)
         last.setting.fragile.update(filter(may_be_singular, self._ops))
         is_read_early = any(op.index < last.index for var in region.rows for op in var.consumers)
         spends, solves, reads = (
@@ -350,7 +342,7 @@ class _System:
     def _linear(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The value, and the `[block, row, column]` derivatives. One probe serves all blocks."""
         f = functools.partial(self._f, values=values)
-        x = _jax.vary(x, frozenset().union(*(_jax.varying(v.aval) for v in self._region.rows)))
+        x = _jax.vary(x, varying_axes(v.aval for v in self._region.rows))
 
         def probed(slopes: Callable[[Any], Any], like: Any, axes: Any) -> Any:
             probes = jnp.eye(like.shape[1], dtype=like.dtype)
@@ -381,7 +373,7 @@ class _System:
 
     def _search(self, y: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """Each block's root if it is `found`, and else a point where the region is finite."""
-        f, eps = functools.partial(self._f, values=values), float(jnp.finfo(y.dtype).eps)
+        f, eps = functools.partial(self._f, values=values), epsilon(y.dtype)
 
         def linearised(x: Any) -> newton.Linearised:
             if self._is_wide:
@@ -429,7 +421,7 @@ class _System:
         region, values = self._region, [run.read(var) for var in self._reads]
         results = {var: run.read(var) for var in region.rows}
         y = self._rows(results, [0.5] * len(results), dict(zip(self._reads, values, strict=True)))
-        y = _jax.vary(y, frozenset().union(*map(_jax.varying, values)))
+        y = _jax.vary(y, varying_axes(values))
         x, found = self._search(*lax.stop_gradient((y, values)))
         run.require(found, self._failure.format(region.last))
 

@@ -22,12 +22,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...execution.run import Binding, Mode, Run, conform, outside_range
+from ...execution.run import QUIET, Binding, Mode, Run, conform, outside_range
 from ...execution.schedule import Plan
 from ...facts.bounds import hull
-from ...facts.constants import fixed
+from ...facts.constants import exponent_of, fixed
+from ...facts.precision import epsilon
 from ...graph.graph import Op, Var, is_float
 from ...graph.masks import ALL, NONE
+from ...graph.primitives import ADDITIVE
 from ...graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
 from ...planner.plan import plan
 from ...rules.elementwise import Elementwise
@@ -47,7 +49,6 @@ from .numerical import is_free
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _TOTALS = ("reduce_sum", "dot_general", "sqrt")
-_QUIET = Mode(np.float32, log_det=False, per_element=False, mends=False, explains=False)
 
 
 def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
@@ -111,7 +112,7 @@ def _form(op: Op, moving: dict[int, _Form], is_positive: bool) -> _Form | None:
         if rule.is_movement(op, unknown):
             slope = a.slope if len({form.slope for form in moving.values()}) == 1 else None
             return _Form(*a[:2], slope, offset, gaps or others)
-        if op.name in ("add", "add_any", "sub", "neg"):
+        if op.name in ADDITIVE:
             signs = {"sub": (1, -1), "neg": (-1,)}.get(op.name, (1, 1))
             slopes = [signs[i] * form.slope for i, form in moving.items() if form.slope]
             is_alone = len(moving) == 1
@@ -130,21 +131,12 @@ def _form(op: Op, moving: dict[int, _Form], is_positive: bool) -> _Form | None:
     if op.name in ("mul", "div", "dot_general") and len(moving) == 2 and a.of_exp == b.of_exp:
         power = a.power + (-b.power if op.name == "div" else b.power)
         return _Form(power, a.of_exp) if a.is_pure and b.is_pure else None
-    exponent = {"div": -place, "abs": 1}.get(op.name) or _exponent(op)
+    exponent = {"div": -place, "abs": 1}.get(op.name) or exponent_of(op)
     if len(moving) > 1 or not exponent or a.power * exponent % 1:
         return None
     if (op.name == "abs" or exponent % 1) and not (is_positive or a.of_exp):
         return None
     return _Form(a.power * exponent, a.of_exp, gaps=a.gaps)
-
-
-def _exponent(op: Op) -> float | None:
-    """The constant power that an operation raises its first operand to, if that is what it does."""
-    if op.name == "pow":
-        return None if (k := fixed(op.ins[1])) is None or k.size > 1 else float(k.item())
-    if op.name == "integer_pow":
-        return op.params["y"]
-    return {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}.get(op.name)
 
 
 def _one_for_each_block(span: Span, *variables: Var) -> bool:
@@ -163,10 +155,6 @@ def _given(span: Span, var: Var, **changes: Any) -> Plan:
     inputs = [*inputs_of(span), Var(precise_type(var.aval), spread=var.spread)]
     graph = graph_of(f, inputs, span.last, **changes)
     return plan(graph, [NONE] + [ALL] * (len(inputs) - 1), [span.rows])
-
-
-def _absorb(run: Run, inner: Run) -> None:
-    run.absorb(inner.ledger(), inner.is_guarded)
 
 
 # A maximum that is subtracted only to keep `exp` from overflowing
@@ -204,11 +192,11 @@ class _Unshifted(SpanSolver):
     def solve(self, run: Run, y: Any, values: Sequence[Any]) -> Binding:
         start = conform(self.span.start(y.dtype), self._plan.graph.inputs[0])
         x, inner = run_backwards(self._plan, run.mode, y, self._values(start, values))
-        _absorb(run, inner)
+        run.absorb_run(inner)
         return Binding(x)
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
-        _absorb(run, run_forwards(self._plan, run.mode, x, self._values(x, values)))
+        run.absorb_run(run_forwards(self._plan, run.mode, x, self._values(x, values)))
 
 
 # The equation
@@ -237,7 +225,7 @@ class _Tie(NamedTuple):
         return conform(x, self.outer.graph.inputs[0]), run
 
     def total_at(self, h: Any, y: Any, values: Sequence[Any]) -> Any:
-        return self.span.evaluate(self.undone(_QUIET, h, y, values)[0], values)[self.total]
+        return self.span.evaluate(self.undone(QUIET, h, y, values)[0], values)[self.total]
 
     def scalar(self) -> Var:
         """A new input with an element for each block."""
@@ -261,7 +249,7 @@ class _Tie(NamedTuple):
                 return _raised(s, n)
             if _only_copies(op):
                 return operand(power, op, op.outs.index(var), n)
-            if form and (exponent := _exponent(op)) and n * exponent % 1 == 0:
+            if form and (exponent := exponent_of(op)) and n * exponent % 1 == 0:
                 return operand(power, op, 0, int(n * exponent))
             if n != 1 and op.name in ("mul", "div"):
                 other = operand(power, op, 1, n if op.name == "mul" else -n)
@@ -376,7 +364,7 @@ class _Scaled(SpanSolver):
         c0 = total_at(zero + vanishing)
         c1 = jax.jvp(total_at, (zero + (not of_exp),), (zero + 1,))[1] / power
         k0, k1 = jax.jvp(lambda s: tie.raised(self._form, s, values), (zero,), (zero + 1,))
-        rounding = 64 * float(jnp.finfo(y.dtype).eps) * (abs(k0) + abs(k1 * c0))
+        rounding = 64 * epsilon(y.dtype) * (abs(k0) + abs(k1 * c0))
         run.require(abs(k0 + k1 * c0) > rounding, f"The ratio at {self.span.last} is singular.")
         if tie.checks_sign:
             failure = f"The scale before {self.span.last} is not positive for every input."
@@ -395,7 +383,7 @@ class _Scaled(SpanSolver):
         if run.mode.log_det:
             run.add(self.span.last, log_abs(slope))
         x, inner = self._tie.undone(run.mode, h, y, values)
-        _absorb(run, inner)
+        run.absorb_run(inner)
         return Binding(x)
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
@@ -404,7 +392,7 @@ class _Scaled(SpanSolver):
         *_, product = self._coefficients(run, made[self.span.y], values)
         b = tie.raised(self._form, made[tie.total], values)
         run.add(self.span.last, log_abs(product) - log_abs(b))
-        _absorb(run, run_forwards(tie.outer, run.mode, x, [*values, made[tie.shared]]))
+        run.absorb_run(run_forwards(tie.outer, run.mode, x, [*values, made[tie.shared]]))
 
 
 def _shifting(tie: _Tie) -> Iterator[Step | Obstacle]:
@@ -444,7 +432,7 @@ def _slope(tie: _Tie, values: Sequence[Any]) -> Any:
 def _slack(span: Span) -> float:
     """A factor for a `c1` that only rounding has carried past its limit, as a saturated softplus
     does to `w @ u` in a planar flow."""
-    own, solved = (float(jnp.finfo(a.dtype).eps) for a in (span.x, precise_type(span.x.aval)))
+    own, solved = (epsilon(a.dtype) for a in (span.x, precise_type(span.x.aval)))
     return 1 - max(128 * solved, 2 * own)
 
 
@@ -458,7 +446,7 @@ class _Shifted(SpanSolver):
         c1 = _slope(self._tie, values)
         if self._is_traced:
             still = lax.stop_gradient([c1, *values])
-            trial = run_forwards(self._equation, _QUIET, jnp.zeros_like(c1) + 0.5, still)
+            trial = run_forwards(self._equation, QUIET, jnp.zeros_like(c1) + 0.5, still)
             c1 = jnp.where(trial.ledger().ok, c1, c1 * _slack(self.span))
         return [c1, *values]
 
@@ -466,14 +454,14 @@ class _Shifted(SpanSolver):
         tie = self._tie
         c0 = tie.total_at(conform(0, tie.scalar()), y, values)
         s, inner = run_backwards(self._equation, run.mode, c0, self._operands(values))
-        _absorb(run, inner)
+        run.absorb_run(inner)
         x, inner = tie.undone(run.mode, tie.raised(None, s, values), y, values)
-        _absorb(run, inner)
+        run.absorb_run(inner)
         return Binding(x)
 
     def measure(self, run: Run, x: Any, values: Sequence[Any]) -> None:
         tie, made = self._tie, self.span.evaluate(x, values)
-        _absorb(
-            run, run_forwards(self._equation, run.mode, made[tie.total], self._operands(values))
+        run.absorb_run(
+            run_forwards(self._equation, run.mode, made[tie.total], self._operands(values))
         )
-        _absorb(run, run_forwards(tie.outer, run.mode, x, [*values, made[tie.shared]]))
+        run.absorb_run(run_forwards(tie.outer, run.mode, x, [*values, made[tie.shared]]))
