@@ -221,6 +221,6 @@ def test_densities_integrate_to_one_and_match_their_histograms(first):
 
 @pytest.mark.slow
 def test_the_histogram_notices_a_missing_jacobian(monkeypatch):
-    monkeypatch.setattr("jaxharvest._density.solving.steps._log_abs", lambda *_: 0.0)
+    monkeypatch.setattr("jaxharvest._density.solving.elementwise._log_abs", lambda *_: 0.0)
     with pytest.raises(AssertionError, match="mass"):
         [densities.check(seed) for seed in range(12)]

@@ -100,11 +100,10 @@ def _traced(sampler: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
     except HarvestError:
         raise
     except (TypeError, ValueError, IndexError):
-        legacy = jax.eval_shape(jax.random.key_data, typed)
+        words = jax.eval_shape(jax.random.key_data, typed)
+        legacy = jax.core.ShapedArray(words.shape, words.dtype)
         with contextlib.suppress(TypeError, ValueError, IndexError):
-            return trace_with_marks(
-                flat, jax.core.ShapedArray(legacy.shape, legacy.dtype)
-            ), results[-1]
+            return trace_with_marks(flat, legacy), results[-1]
         raise
 
 
@@ -140,7 +139,7 @@ def _leaves_of(value: Any, result: Any, sampler: Any) -> list[Any]:
 
 
 def _as_array(x: Any) -> Any:
-    """NumPy keeps an integer that is too large for JAX, so that it is not taken for another."""
+    """A leaf of the value, as a NumPy array if possible: JAX would wrap a large integer."""
     is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     array = jnp.asarray(x) if is_jax else np.asarray(x)
     if not (array.dtype == np.bool_ or jnp.issubdtype(array.dtype, jnp.number)):
@@ -149,10 +148,8 @@ def _as_array(x: Any) -> Any:
 
 
 def _fitted(value: Any, result: Any, sampler: Any) -> list[Observation]:
-    observations = []
-    for (path, aval), x in zip(
-        jax.tree.leaves_with_path(result), jax.tree.leaves(value), strict=True
-    ):
+    observations, avals = [], jax.tree.leaves_with_path(result)
+    for (path, aval), x in zip(avals, jax.tree.leaves(value), strict=True):
         name = f"The value{jax.tree_util.keystr(path)}"
         if x.shape != aval.shape:
             raise UsageError(
@@ -166,7 +163,7 @@ def _fitted(value: Any, result: Any, sampler: Any) -> list[Observation]:
 
 
 def _observation(x: Any, dtype: Any) -> Observation:
-    """A discrete output takes only the values that its type holds."""
+    """The observation of one output. A value that a discrete type cannot hold is invalid."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return Observation(jnp.asarray(x, precise(np.zeros((), dtype)).dtype))
     if x.dtype == dtype:

@@ -6,7 +6,7 @@ takes the key and the parameters. Once its key is known to derive from the funct
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,7 @@ class Draw:
         cases: Its values, if they are few enough to be summed over.
         splits: Whether it derives further keys from its own.
         lanes: How many of the first axes are those of a `vmap`, and have a key for each element.
-        number: Tells it from the program's other draws.
+        number: Identifies it among the program's draws.
     """
 
     sampler: str
@@ -56,7 +56,7 @@ def mark(draw: Draw, result: Any, key: Any, *parameters: Any) -> Any:
 
 
 def draw_of(eqn: Any) -> Any:
-    """Its `Draw`, or None if it is another equation."""
+    """The `Draw` of an equation, or None if it is no draw."""
     return eqn.params["draw"] if eqn.primitive is draw_p else None
 
 
@@ -67,13 +67,18 @@ def draws_in(eqn: Any) -> list[Any]:
     return [own for body in inner_jaxprs(eqn) for own in _draws_in_body(body)]
 
 
+def draws_among(eqns: Iterable[Any]) -> list[Any]:
+    """The draws among these equations and in their bodies, in order."""
+    return [draw for eqn in eqns for draw in draws_in(eqn)]
+
+
 @_jax.weak_cache(trace_context_in_key=False)
 def _draws_in_body(body: Any) -> list[Any]:
-    return [draw for eqn in _jax.parts(body)[0].eqns for draw in draws_in(eqn)]
+    return draws_among(_jax.parts(body)[0].eqns)
 
 
 def _batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, draw: Draw) -> Any:
-    """Lanes that share a key get a copy each, so that the check of keys sees it repeated."""
+    """The rule for `vmap`. It copies a key that lanes share, so that `keys.py` sees it repeated."""
     if all(dim is None for dim in dims):
         return mark_p.bind(*args, draw=draw), [None]
     fronted = [

@@ -24,8 +24,17 @@ from jax.extend.core import Literal
 from .. import _jax
 from .._interpreter import chosen, filled, fingerprint_of
 from .._jax import Jaxpr
-from .._program import Call, Cond, Environment, Scan, bodies_of, higher_order, scan_operands
-from .draws import draw_of, draws_in
+from .._program import (
+    Call,
+    Cond,
+    Environment,
+    Scan,
+    bodies_of,
+    higher_order,
+    scan_operands,
+    variables,
+)
+from .draws import draw_of, draws_among, draws_in
 from .extraction import Source, inputs_of, sources_in
 from .refusals import DensityError, described, listed
 
@@ -51,17 +60,22 @@ class KeyUse(NamedTuple):
 
 
 class _KeySlice(NamedTuple):
-    """The equations of a jaxpr that lead to keys, each with the slices of its bodies."""
+    """The part of a jaxpr that leads to keys.
+
+    Attributes:
+        eqns: Each equation, whether the world picks its branch, and the slices of its bodies.
+        inputs, outputs: Which of the jaxpr's are used.
+    """
 
     jaxpr: Jaxpr
-    eqns: list[tuple[Any, bool, list["_KeySlice"]]]  # The flag says whether worlds choose for it.
+    eqns: list[tuple[Any, bool, list["_KeySlice"]]]
     inputs: list[bool]
     outputs: Sequence[bool]
 
 
 def _sliced(jaxpr: Jaxpr, inputs: tuple[Source, ...], outputs: Sequence[bool]) -> _KeySlice:
     sources, inner, eqns = sources_in(jaxpr, inputs), _jax.parts(jaxpr)[0], []
-    needed = {v for v in chosen(outputs, inner.outvars) if type(v) is not Literal}
+    needed = set(variables(chosen(outputs, inner.outvars)))
     for eqn in reversed(inner.eqns):
         wanted, operands = [v in needed for v in eqn.outvars], sources.of(eqn.invars)
         if not (any(wanted) or draws_in(eqn)):
@@ -82,12 +96,13 @@ def _sliced(jaxpr: Jaxpr, inputs: tuple[Source, ...], outputs: Sequence[bool]) -
             reads = [*itertools.chain(*used), *[0] * (isinstance(how, Cond) and not guesses)]
         elif name not in _KEEPING and any(Source.KEY in own for own in operands):
             raise DensityError(f"{described(eqn)} makes a key by arithmetic. {CURE}")
-        needed.update(eqn.invars[i] for i in reads if type(eqn.invars[i]) is not Literal)
+        needed.update(variables(eqn.invars[i] for i in reads))
         eqns.append((eqn, guesses, slices))
     return _KeySlice(jaxpr, eqns[::-1], [v in needed for v in inner.invars], outputs)
 
 
 def _body_slice(body: Any, inputs: tuple[Source, ...], wanted: list[bool]) -> _KeySlice:
+    """The slice of a body. In a loop, the carry that one step needs is wanted of the one before."""
     while True:
         found = _sliced(body.jaxpr, inputs, wanted)
         carried = [found.inputs[i] or want for i, want in zip(body.carry, wanted, strict=False)]
@@ -98,7 +113,10 @@ def _body_slice(body: Any, inputs: tuple[Source, ...], wanted: list[bool]) -> _K
 
 
 class _World(NamedTuple):
-    """World `n` takes branch `n` throughout, while there is one. Later ones choose by `salt`."""
+    """One choice of branches. World `n` takes branch `n` everywhere, if there are that many.
+
+    The worlds after those choose at random, from `salt`.
+    """
 
     number: Any
     salt: Any
@@ -184,7 +202,7 @@ class KeyCheck(NamedTuple):
 def check_keys(jaxpr: Jaxpr, inputs: Sequence[Source], args: Sequence[Any]) -> KeyCheck:
     """Refuses a key that is used twice. The jaxpr takes `args`, and then the key."""
     inner = _jax.parts(jaxpr)[0]
-    draws = {draw_of(own).number: own for eqn in inner.eqns for own in draws_in(eqn)}
+    draws = {draw_of(eqn).number: eqn for eqn in draws_among(inner.eqns)}
     if len(draws) == 1 and any(draw_of(e) and e.invars[0] is inner.invars[-1] for e in inner.eqns):
         return KeyCheck({})
     code = _sliced(jaxpr, tuple(inputs), [False] * len(inner.outvars))
@@ -215,7 +233,7 @@ def _most_branches(code: _KeySlice) -> int:
 
 
 def _example(x: Any, seed: int) -> Any:
-    """Stands for a traced argument. Its elements differ from each other, and from small numbers."""
+    """A value to try in the place of a traced argument, with large and distinct elements."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         raise DensityError(f"a draw's key is mixed with a key among the arguments. {CURE}")
     return (2**20 * (seed + 1) + np.arange(x.size).reshape(x.shape)).astype(x.dtype)
@@ -253,12 +271,12 @@ def _analysed(f: Any, args: list[Any], worlds: Any, draws: dict[int, Any]) -> tu
 def _digest(x: Any) -> bytes:
     with jax.core.eval_context():
         is_key = jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
-        return hashlib.sha256(
-            np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
-        ).digest()
+        data = np.asarray(jax.random.key_data(x) if is_key else x)
+    return hashlib.sha256(data.tobytes()).digest()
 
 
 def _rivals(uses: list[tuple[int, KeyUse]], draws: dict[int, Any]) -> tuple[Rivals, int]:
+    """The rivals of each draw, and the repeats in the first world. Refuses any other reuse."""
     numbers = np.array([number for number, _ in uses])
     splits = np.array([n != _DERIVED and draw_of(draws[n]).splits for n, _ in uses])
     runs = np.concatenate([use.runs.reshape(len(use.runs), -1) for _, use in uses], 1)

@@ -30,7 +30,7 @@ _EXACT = {
     "method": ("exact", "cholesky", "svd", "eigh"),
     "num_streams": (None,),
 }
-# These only hash their key with a counter.
+# These samplers only hash their key with a counter, and derive no further keys from it.
 KEEP_THEIR_KEY = set(
     """bernoulli bits categorical cauchy exponential geometric gumbel laplace logistic lognormal
     maxwell multivariate_normal normal pareto rademacher rayleigh triangular truncated_normal
@@ -52,6 +52,7 @@ class SamplerCall:
             return self._original(**(self.arguments | changes))
 
     def marked(self, law: Law | str, result: Any, *parameters: Any, **facts: Any) -> Any:
+        """Marks the result as a draw from this law. A string says why it has no law."""
         facts.setdefault("splits", self.name not in KEEP_THEIR_KEY)
         if (
             law is continuous.LAWS["uniform"]
@@ -62,9 +63,8 @@ class SamplerCall:
             ends = law.ends(parameters)
             facts["bounds"] = tuple(map(_constant, ends, (np.min, np.max)))
         key = self["key"]
-        key = (
-            key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-        )
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
         return mark(Draw(self.name, law, **facts), result, key, *map(jnp.asarray, parameters))
 
 
@@ -74,7 +74,7 @@ def _constant(x: Any, extreme: Callable[[Any], Any]) -> Any:
 
 
 def _floats(x: Any, like: Any) -> Any:
-    """A parameter as floats. A constant stays one, since it may bound the draw."""
+    """A parameter as floats. A constant stays a constant, since it may bound the draw."""
     dtype = like.dtype if jnp.issubdtype(like.dtype, jnp.floating) else np.dtype(float)
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, np.float32))
     if isinstance(x, jax.Array) and x.dtype == dtype:
@@ -188,7 +188,7 @@ def _plain_rule(law: Law, **facts: Any) -> tuple[Callable[[SamplerCall], Any], s
     return functools.partial(_plain, law, **facts), " ".join(law.parameters)
 
 
-# For each sampler, its rule and the arguments that this reads.
+# For each sampler, its rule and the names of the arguments that the rule reads.
 RULES: dict[str, tuple[Callable[[SamplerCall], Any], str]] = {
     **{name: _plain_rule(law) for name, law in (continuous.LAWS | discrete.LAWS).items()},
     "bernoulli": _plain_rule(discrete.LAWS["bernoulli"], cases=range(2)),

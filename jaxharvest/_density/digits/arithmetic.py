@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from ..moves import MOVES
 from . import tails
 from .offsets import NOTHING, Offset
 
@@ -26,7 +27,7 @@ class Operation(NamedTuple):
     apply: Callable[..., Any]
 
     def whole(self, i: int) -> Offset:
-        """That of an operand, at its shape, with the value as its base where it says nothing."""
+        """An operand's offset at its full shape. Where that says nothing, the base is the value."""
         x, own = self.values[i], self.offsets[i] or NOTHING
         base = jnp.where((own.sign == 0) & jnp.isfinite(x), x, own.base)
         return Offset(*(jnp.broadcast_to(a, x.shape).astype(x.dtype) for a in (base, *own[1:])))
@@ -57,7 +58,7 @@ def _log1p(op: Operation) -> Offset:
 
 
 def _shares(terms: Offset, axes: Any) -> tuple[Any, Any]:
-    """The distances from the bases over the largest along these axes, and the logarithm of that."""
+    """The terms' distances from their bases, divided by the largest, and the largest's log."""
     logs = jnp.where(terms.sign == 0, -jnp.inf, terms.log)
     largest = lax.stop_gradient(jnp.nan_to_num(logs.max(axes, keepdims=True), neginf=0))
     return terms.sign * jnp.exp(logs - largest), largest
@@ -78,9 +79,9 @@ def _sum(op: Operation) -> Offset:
     (x, y), (a, b), is_difference = op.values, op.offsets, op.name == "sub"
     if a and b:
         return _added(op.whole(0), op.whole(1).negated() if is_difference else op.whole(1))
-    return (
-        a.plus(-y if is_difference else y) if a else (b.negated() if is_difference else b).plus(x)
-    )
+    if a:
+        return a.plus(-y if is_difference else y)
+    return (b.negated() if is_difference else b).plus(x)
 
 
 def _product(op: Operation) -> Offset:
@@ -131,7 +132,7 @@ def _contracted(op: Operation) -> Offset:
 
 
 def _running_sum(op: Operation) -> Offset:
-    """It says something only while the sum is tiny, and no term is negative."""
+    """The offset of a `cumsum`. It says something only while the sum is tiny and no term is < 0."""
     (x,), along = op.values, (op.params["axis"], op.params["reverse"])
     _, sign, log = op.whole(0).from_zero(x)
     total = lax.cumlogsumexp(jnp.where(sign > 0, log, -1e30), *along)
@@ -140,6 +141,8 @@ def _running_sum(op: Operation) -> Offset:
 
 
 def _of_factors(op: Operation) -> Offset:
+    """The offset of a `cumprod` or a `reduce_prod` of positive factors."""
+
     def total(x: Any) -> Any:
         if op.name == "reduce_prod":
             return x.sum(op.params["axes"])
@@ -151,10 +154,6 @@ def _of_factors(op: Operation) -> Offset:
 
 
 _POWERS = {"pow": None, "integer_pow": None, "square": 2, "sqrt": 0.5, "rsqrt": -0.5}
-# Each element of the result of these is one of the first operand's.
-PICKS = {"broadcast_in_dim", "copy", "dynamic_slice", "gather", "reshape", "rev", "slice"}
-PICKS |= {"squeeze", "transpose"}
-_JOINS = "concatenate dynamic_update_slice pad scatter select_n split stack unstack".split()  # noqa: SIM905
 ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
     **dict.fromkeys(_POWERS, _power),
     **dict.fromkeys(["add", "sub"], _sum),
@@ -163,7 +162,7 @@ ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
 }
 RULES: dict[str, Callable[[Operation], Offset | None]] = {
     **ELEMENTWISE,
-    **dict.fromkeys([*PICKS, *_JOINS], _moved),
+    **dict.fromkeys([*MOVES, "select_n"], _moved),
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["cumprod", "reduce_prod"], _of_factors),
     "convert_element_type": lambda op: op.offsets[0],

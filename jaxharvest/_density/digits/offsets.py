@@ -58,7 +58,11 @@ class Offset(NamedTuple):
 
 @jax.custom_jvp
 def _only_slope(x: Any) -> Any:
-    """Zero. A fused multiply-add may leave a difference between numbers that compare equal."""
+    """Zero, with the slope of `x`.
+
+    `x` is a difference of numbers that compare equal, but a fused multiply-add may leave it
+    nonzero.
+    """
     return jnp.zeros_like(x)
 
 

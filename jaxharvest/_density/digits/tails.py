@@ -79,7 +79,7 @@ INVERSES = {
 
 
 def of_exp(x: Any, operand: Offset) -> Offset:
-    """That of `exp(x)`, where `x` may itself have underflowed."""
+    """The offset of `exp(x)`, where `x` may itself have underflowed."""
     is_tiny = operand.is_at(0) & (operand.log < -40)
     return operand.plus(1.0).where(is_tiny, _of_exp(x))
 
@@ -93,7 +93,7 @@ _SHIFTS = {"exp": -1.0, "log": 1.0} | dict.fromkeys(
 def of_operand(
     name: str, y: Any, offset: Callable[[], Offset] | None
 ) -> Callable[[], Offset] | None:
-    """What computes that of a function's operand, from its result and the result's own."""
+    """A function that computes the offset of x, from `y = name(x)` and the offset of y."""
     made = MAKES.get(INVERSES.get(name, ""))
     if offset is None or name not in _SHIFTS:
         return None if made is None else functools.partial(made, y)
@@ -118,7 +118,7 @@ def of_power(value: Any, base: Offset, power: Any) -> tuple[Any, Offset]:
 
 
 def of_quotient(k: Any, value: Any, divisor: Offset) -> Offset:
-    """That of `k / value`."""
+    """The offset of `k / value`, from that of `value`."""
     is_near = (divisor.sign != 0) & (jnp.abs(value - divisor.base) < jnp.abs(divisor.base) / 2)
     base, near = (jnp.where(is_near, x, 1) for x in (divisor.base, value))
     far = divisor.from_zero(value)
@@ -179,7 +179,7 @@ _LIMITS: dict[str, list[_Limit]] = {
 
 
 def taken(name: str, value: Any, offset: Offset) -> tuple[Any, Any]:
-    """Where this function's result is just inside a limit, and its operand there."""
+    """Where the result of the function `name` is just inside a limit, and its operand there."""
     is_near, x = jnp.zeros(value.shape, bool), jnp.zeros_like(value)
     for end, side, operand in _LIMITS[name]:
         own = offset.is_at(end) & (offset.log < -2)

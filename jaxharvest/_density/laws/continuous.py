@@ -21,7 +21,7 @@ _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
 
 def _log1p_square(x: Any) -> Any:
-    """JAX's own densities of Student and Cauchy overflow in this, far out in their tails."""
+    """`log(1 + x**2)`. JAX's densities of Student and Cauchy overflow here, far in their tails."""
     is_far = jnp.abs(x) > _FAR
     return jnp.log1p(x * jnp.where(is_far, jnp.sign(x), x)) * (1 + is_far)
 
@@ -36,7 +36,7 @@ def _student(x: Any, df: Any) -> Any:
 
 
 def _at_zero(least: float) -> Callable[..., Any]:
-    """The density vanishes at 0 if the first parameter is above this."""
+    """The `vanishes` of a density that is zero at 0 if its first parameter is above `least`."""
     return lambda x, a, *_: (x == 0) & (a > least)
 
 
@@ -56,7 +56,7 @@ def _on_half_line(logpdf: Any, names: str = "", vanishes: Any = _is_zero, power:
 
 
 def _gamma(x: Any, a: Any) -> Any:
-    is_flat = (x == 0) & (a == 1)  # JAX's own has no gradient there.
+    is_flat = (x == 0) & (a == 1)  # JAX's density has no gradient there.
     large = lambda x, a: poisson_term(a, x) + jnp.log(a) - jnp.log(x)  # noqa: E731
     return jnp.where(is_flat, -x, beyond(a, stats.gamma.logpdf, large, x + is_flat, a))
 
@@ -167,7 +167,7 @@ def _ball(x: Any, p: Any) -> Any:
 
 
 def _dirichlet(x: Any, alpha: Any) -> Any:
-    """JAX's own takes no batch of parameters, and rejects sums that are off by rounding."""
+    """JAX's density takes no batch of parameters, and rejects sums that are off by rounding."""
     x, is_large = x + ((x == 0) & (alpha == 1)), alpha.sum(-1) > LARGE
     usual = (xlogy(alpha - 1, x) - gammaln(alpha)).sum(-1) + gammaln(alpha.sum(-1))
     is_large &= ((x > 0) & (x < 1)).all(-1)
@@ -181,11 +181,11 @@ def _off_simplex(x: Any, alpha: Any) -> Any:
     return (jnp.abs(x.sum(-1) - 1) > rounding) | ((x == 0) & (alpha > 1)).any(-1)
 
 
-def _some_of_dirichlet(kept: np.ndarray, x: Any, alpha: Any) -> Any:
-    """The other coordinates act as one."""
+def _some_of_dirichlet(kept: np.ndarray, alpha: Any) -> Any:
+    """The marginal of some coordinates. The others act as one, with the sum of their `alpha`."""
     others = np.setdiff1d(np.arange(alpha.shape[-1]), kept)
     alpha = jnp.concatenate([alpha[..., kept], alpha[..., others].sum(-1, keepdims=True)], -1)
-    return _OPEN_DIRICHLET, x, [alpha]
+    return _OPEN_DIRICHLET, [alpha]
 
 
 def _completed(x: Any) -> Any:
@@ -198,8 +198,8 @@ def _open_dirichlet_of_log(log_x: Any, alpha: Any) -> Any:
     return _dirichlet(_completed(jnp.exp(near)), alpha) + rest
 
 
-def _some_of_normal(kept: np.ndarray, x: Any, mean: Any, cov: Any) -> Any:
-    return LAWS["multivariate_normal"], x, [mean[..., kept], cov[..., kept, :][..., kept]]
+def _some_of_normal(kept: np.ndarray, mean: Any, cov: Any) -> Any:
+    return LAWS["multivariate_normal"], [mean[..., kept], cov[..., kept, :][..., kept]]
 
 
 def _multivariate_normal(x: Any, mean: Any, cov: Any) -> Any:
@@ -321,5 +321,5 @@ LAWS: dict[str, Law] = {
         marginal=_some_of_normal,
     ),
 }
-# In a sum, so that the ends of neighbouring intervals count once.
+# Takes the uniform law's place in a mixture, so that a point where two intervals meet counts once.
 HALF_OPEN_UNIFORM = dataclasses.replace(LAWS["uniform"], vanishes=lambda x, low, high: x == high)

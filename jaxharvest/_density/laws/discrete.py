@@ -31,7 +31,7 @@ log_weight.defjvps(lambda dot, _, p: dot * ((p != 0) / (p + (p == 0))))
 
 
 def _bernoulli(x: Any, p: Any) -> Any:
-    """JAX's own has no gradient where `p` is 0 or 1."""
+    """JAX's mass function has no gradient where `p` is 0 or 1."""
     p = jnp.where(p < 0, 0, jnp.where(p > 1, 1, p))
     return jnp.log(jnp.where(x, p, 1)) + jnp.log1p(-jnp.where(x, 0, p))
 
@@ -61,7 +61,7 @@ def _binomial(k: Any, n: Any, p: Any) -> Any:
 
 
 def _multinomial(k: Any, n: Any, p: Any) -> Any:
-    """JAX's own takes no batch, and no counts in floats."""
+    """JAX's mass function takes no batch, and no counts in floats."""
     return multinomial_term(real(k), p / p.sum(-1, keepdims=True))
 
 
@@ -107,8 +107,8 @@ def _one_by_one(rows: Any, table: Any, logits: Any) -> Any:
 _in_turn = jnp.vectorize(_one_by_one, signature="(m,d),(n,d),(n)->()")
 
 
-def _first_rows(kept: np.ndarray, rows: Any, *parameters: Any) -> Any:
-    return (WEIGHTED_ROWS, rows, parameters) if kept[-1] == len(kept) - 1 else None
+def _first_rows(kept: np.ndarray, *parameters: Any) -> Any:
+    return (WEIGHTED_ROWS, parameters) if kept[-1] == len(kept) - 1 else None
 
 
 SHUFFLED_ROWS: Law = Law(
@@ -117,7 +117,7 @@ SHUFFLED_ROWS: Law = Law(
     measure=Measure.COUNT,
     event_ndims=2,
     parameter_ndims=(2,),
-    marginal=lambda kept, rows, table: (SHUFFLED_ROWS, rows, [table]),
+    marginal=lambda kept, table: (SHUFFLED_ROWS, [table]),
 )
 WEIGHTED_ROWS = dataclasses.replace(
     SHUFFLED_ROWS,
@@ -205,9 +205,10 @@ OF_LINK: dict[Law, tuple[str, Law]] = {
 
 
 def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
-    """With two more parameters, which are added to `log(p)` and to `log(1 - p)`.
+    """The law with two more parameters, which are added to `log(p)` and to `log(1 - p)`.
 
-    `outcomes` gives the numbers of successes and failures.
+    They restore the digits that `p` has lost next to 0 or 1. `outcomes` gives the numbers of
+    successes and failures.
     """
 
     def log_prob(k: Any, *parameters: Any) -> Any:
@@ -230,7 +231,8 @@ def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
     )
 
 
-# These need no more than `log(p)`, and only where `p` is too small to count in any other way.
+# In these laws a tiny `p` matters only through `log(p)`. So it is raised to a size that floats
+# hold, and the logarithm is corrected.
 RAISED: dict[Law, Law] = {
     law: _corrected(law, lambda k, *_: (k, 0)) for law in (LAWS["poisson"], LAWS["multinomial"])
 }

@@ -27,8 +27,8 @@ class Law:
     """A family of distributions. Each formula broadcasts, and takes the parameters last.
 
     Attributes:
-        log_prob: Of each event of a value that is in the support.
-        parameters: The sampler's names for them.
+        log_prob: The log-density of each event of a value that is in the support.
+        parameters: The names of the sampler's parameters.
         support: The inclusive ends of each element's range. Each is None, a number, or the name of
             a parameter.
         vanishes: Whether the density is zero at an event within those ends.
@@ -38,13 +38,13 @@ class Law:
         parameter_ndims: How many of each parameter's last axes belong to one event.
         whole: Whether its values are whole numbers, even if their type is a float.
         is_even: Whether `x` and `-x` have the same density.
-        marginal: From some indices on the first axis of an event, those elements and the
-            parameters, gives the law, the value and the parameters to score. None if it cannot.
+        marginal: From some indices on the first axis of an event, and the parameters, gives the
+            law and the parameters of those elements alone. It returns None if it cannot.
         of_log: `log_prob`, from the logarithm of a value that may have underflowed.
         decay: From the parameters, the power of `1 / x` at which the density falls far out.
         inwards: From a value, its offset and the parameters, gives a value further from the ends,
             and by how much its log-density is higher.
-        mirror: From the parameters, those under which `1 - x` has this law.
+        mirror: From the parameters of `x`, gives those of `1 - x`, which has the same law.
     """
 
     log_prob: Callable[..., Any]
@@ -72,6 +72,11 @@ class Law:
     def is_bounded(self) -> bool:
         """Whether some finite values are outside its support."""
         return self.support != (None, None) or self.vanishes is not None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its values are entries of an array that it is given, as in `permutation`."""
+        return self.measure is Measure.COUNT and not self.whole
 
     def ends(self, parameters: Sequence[Any]) -> list[Any]:
         named = dict(zip(self.parameters, parameters, strict=True))
@@ -116,10 +121,9 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
         x, excess = law.inwards(x, offset, *parameters)
     if offset is not None and law.of_log:
         x, log, parameters = _by_logarithm(law, x, offset, parameters)
-    is_table = law.measure is Measure.COUNT and not law.whole
     # A step has replaced any infinity, and a density without bounds takes what overflows after it.
     is_finite = not (law.is_bounded or seen.valid is None or seen.jacobian is None)
-    if jnp.issubdtype(x.dtype, jnp.inexact) and not (is_table or is_finite):
+    if jnp.issubdtype(x.dtype, jnp.inexact) and not (law.is_table or is_finite):
         outside |= jnp.isinf(x)
     if seen.valid is not None:
         outside |= ~seen.valid
@@ -129,7 +133,7 @@ def score(law: Law, seen: Evidence, parameters: Sequence[Any]) -> tuple[Any, Any
     counts, is_nan = True if seen.mask is None else seen.mask.all(axes), jnp.isnan(x).any(axes)
     is_replaced = jnp.expand_dims(outside | ~jnp.asarray(counts), axes)
     point = lax.stop_gradient(jnp.asarray(law.point(x, *parameters), x.dtype))
-    x = x if is_table or (is_finite and seen.mask is None) else jnp.where(is_replaced, point, x)
+    x = x if law.is_table or (is_finite and seen.mask is None) else jnp.where(is_replaced, point, x)
     if law.of_log and log is not None:
         terms = law.of_log(jnp.where(is_replaced, jnp.log(point), log), *parameters)
     else:
@@ -165,9 +169,9 @@ def _brought_in(x: Any, offset: Offset) -> tuple[Any, Offset, Any]:
 
 
 def _by_logarithm(law: Law, x: Any, offset: Offset, parameters: list[Any]) -> tuple[Any, Any, Any]:
-    """A value that is kept off the ends that it has only rounded to, its logarithm, and parameters.
+    """Returns `x` moved off an end that it has only rounded to, `log(x)`, and the parameters.
 
-    Near 1, they are those of the distance from 1.
+    Near 1, a law with a `mirror` is scored at `1 - x`, so all three are then for that value.
     """
     if law.mirror:
         is_near = offset.is_at(1) & (offset.log < -1) & (offset.sign < 0)

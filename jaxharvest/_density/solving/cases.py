@@ -41,6 +41,7 @@ def shown_outside(known: Knowledge, group: Group) -> list[Var]:
 def solved(
     known: Knowledge, part: Knowledge, shown: Sequence[Var], counted: dict[int, Any]
 ) -> CaseResult:
+    """Solves a part, adds its draws to `counted`, and returns what it changed of `shown`."""
     part.wanted.update(shown)
     observed = set(part.pending)
     log_prob = known.derivation.solve(part)
@@ -54,6 +55,7 @@ def solved(
 def adopt(
     known: Knowledge, group: Group, shown: Sequence[Var], result: CaseResult, counted: Any
 ) -> None:
+    """Takes a group's result into the whole problem, which settles the group's observations."""
     known.terms.append(result.log_prob)
     known.counted.update(counted)
     for i, value in result.values.items():
@@ -67,7 +69,7 @@ def adopt(
 
 
 def parts_for(known: Knowledge, group: Group, **limits: int) -> Callable[..., Knowledge]:
-    """Makes the group a problem of its own, with some variables fixed and none observed."""
+    """A function that makes the group a problem of its own, with the variables that it fixes."""
     lend = known.lender(operands_of(group.eqns))
 
     def make(fixed: dict[Var, Any]) -> Knowledge:
@@ -86,16 +88,11 @@ def parts_for(known: Knowledge, group: Group, **limits: int) -> Callable[..., Kn
 
 def combinations(values: Sequence[Any], var: Var, most: int) -> np.ndarray | None:
     """Each array of the variable's shape that holds these values, unless there are too many."""
-    count = (
-        values.stop - values.start
-        if isinstance(values, range) and values.step == 1
-        else len(values)
-    )
+    count = len(values[: most + 1])  # A range of 64-bit integers may be too long for `len`.
     if var.aval.size * math.log2(count) > math.log2(most):
         return None
-    return np.array(list(itertools.product(values, repeat=var.aval.size))).reshape(
-        -1, *var.aval.shape
-    )
+    cases = np.array(list(itertools.product(values, repeat=var.aval.size)))
+    return cases.reshape(-1, *var.aval.shape)
 
 
 def check_silent(known: Knowledge, group: Group) -> None:
@@ -142,7 +139,7 @@ def _draws_apart(known: Knowledge, lanes: LaneAxes) -> bool:
 
 
 def _map_over(known: Knowledge, group: Group, lanes: LaneAxes, kept: np.ndarray | None) -> None:
-    """`kept` lists the lanes that are observed, if not all are."""
+    """Solves one lane under a `vmap`. `kept` lists the lanes that are observed, if not all are."""
     outside, counted = set(operands_of(group.eqns)), dict[int, Any]()
     uses = (zip(eqn.invars, lanes.operand_axes(eqn), strict=True) for eqn in group.eqns)
     inputs = [use for use in dict.fromkeys(itertools.chain(*uses)) if use[0] in outside]

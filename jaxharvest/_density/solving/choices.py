@@ -20,13 +20,14 @@ from .cases import (
     shown_outside,
     solved,
 )
-from .choosers import chooser_behind, choosers_of, count_of_choices, is_constant
+from .choosers import chooser_behind, choosers_of, count_of_choices
+from .constants import is_constant
 from .knowledge import Group, Knowledge
 from .scoring import observe
 
 
 def choose_singly(known: Knowledge, group: Group) -> bool:
-    """`choose`, for one element at a time. The planner would demand that a mask hides no draw."""
+    """`choose` for one element at a time. The planner would refuse a mask that hides a draw."""
     return choose(known, group, singly=True)
 
 
@@ -36,7 +37,7 @@ def choose(known: Knowledge, group: Group, singly: bool = False) -> bool:
     found = [
         (n, *chooser_behind(known, var)) for eqn, var in uses if (n := count_of_choices(eqn, var))
     ]
-    # One that is observed must first get its own density.
+    # A chooser that is observed must first get its own density.
     found = [own for own in found if own[0] > 1 and own[1] not in group.observed]
     found = [own for own in found if not is_constant(known, own[1])]
     if not found:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ..._inverse import belatedly, site_names
-from ..draws import draws_in
+from ..draws import draws_among, draws_in
 from ..refusals import RETURN_IT, DensityError, described, first_that_works, listed
 from . import choices, loops, regions, rewrites, sums
 from .knowledge import Group, Knowledge, evaluated
@@ -14,7 +14,8 @@ from .observations import total
 from .scoring import partly_observed
 from .steps import step_back
 
-# Each makes progress on a group and says so, declines, or raises the reason why it cannot.
+# Each way returns True if it has made progress on a group, and False if it does not apply. It
+# raises a `DeadEndError` if it applies and fails.
 _WAYS = (
     rewrites.simplify,
     loops.solve_loop,
@@ -61,15 +62,14 @@ def _advance(known: Knowledge, group: Group) -> None:
 
 
 def _hidden(known: Knowledge, group: Group) -> DensityError:
-    """No way applies, so what is observed comes straight from draws or loops that need more."""
+    """The refusal when no way applies: an observed draw or loop depends on a hidden draw."""
     ends = [known.producers[var] for var in group.observed]
-    hidden = [own for eqn in group.eqns if eqn not in ends for own in draws_in(eqn)]
-    if hidden:
+    if hidden := draws_among(eqn for eqn in group.eqns if eqn not in ends):
         return DensityError(
             f"the result does not determine {listed(hidden)}, but {listed(ends)} depends on it. "
             + RETURN_IT
         )
     return DensityError(
-        f"the result does not determine {listed(own for eqn in ends for own in draws_in(eqn))} at "
-        f"each step of {listed(ends)}. Return what each step draws."
+        f"the result does not determine {listed(draws_among(ends))} at each step of "
+        f"{listed(ends)}. Return what each step draws."
     )

@@ -17,9 +17,9 @@ from jax import lax
 
 from ... import _jax
 from ..._program import bind, called_jaxpr, source_of
-from ..digits.arithmetic import PICKS
 from ..draws import draw_of, draw_p
 from ..laws import continuous, discrete
+from ..moves import PICKS
 from .knowledge import Knowledge, Var, evaluated
 from .links import offset_of, tamed
 
@@ -39,7 +39,7 @@ class _Test(NamedTuple):
 
     @property
     def _axes(self) -> tuple[list[int], range]:
-        """Those along which one element of the draw meets several limits, and their last places."""
+        """The axes on which one element of the draw meets several limits, and as many last axes."""
         whole, own = self.eqn.outvars[0].aval.shape, self.eqn.invars[self.place].aval.shape
         spread = [axis for axis, size in enumerate(whole) if not own or own[axis] < size]
         return spread, range(-len(spread), 0)
@@ -66,7 +66,7 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
         return True
     sums = [own for test in tests if (own := _sums_behind(known, test.limit, _DEPTH))]
     sums = sums if len(sums) == len(tests) else []
-    ties = [] if sums else [_tie_breaker(known, test.limit) for test in tests]
+    ties = [None if sums else _tie_breaker(known, test.limit) for test in tests]
     read = [*eqn.invars, *(test.limit for test in tests), *filter(None, ties)]
     read = list(dict.fromkeys([*read, *(v for own in sums for v in own.operands)]))
 
@@ -81,9 +81,7 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
         values = dict(zip(read, args, strict=True))
         low, high = (jnp.broadcast_to(values[v], var.aval.shape)[..., None] for v in eqn.invars)
         limits = joined(values[test.limit] for test in tests)
-        order = jnp.lexsort(
-            (joined(values.get(v, 0.0) for v in ties or [None] * len(tests)), limits)
-        )
+        order = jnp.lexsort((joined(values.get(v, 0.0) for v in ties), limits))
         masses = _widths(low, limits, high, order)
         if sums:
             steps = map(joined, zip(*(own.steps(values) for own in sums), strict=True))
@@ -111,6 +109,7 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
 
 
 def _toss_a_coin(known: Knowledge, eqn: Any, test: _Test, parameters: Sequence[Any]) -> None:
+    """Replaces a standard uniform draw that has one test by a Bernoulli draw."""
     law, aval = discrete.CORRECTED[discrete.LAWS["bernoulli"]], eqn.outvars[0].aval
     coin = dataclasses.replace(draw_of(eqn), law=law, cases=range(2))
 
@@ -124,7 +123,7 @@ def _toss_a_coin(known: Knowledge, eqn: Any, test: _Test, parameters: Sequence[A
 
 
 def _comparisons(known: Knowledge, var: Var) -> list[_Test] | None:
-    """Those that read a variable, or None if anything else does."""
+    """The comparisons that read a variable, or None if anything else reads it."""
     tests, stack = [], [var]
     while stack:
         if (own := stack.pop()) in known.wanted or own in known.given:
@@ -142,7 +141,7 @@ def _comparisons(known: Knowledge, var: Var) -> list[_Test] | None:
 
 
 def _tie_breaker(known: Knowledge, limit: Var) -> Var | None:
-    """What puts limits in order if they have rounded to one value."""
+    """A key that sorts limits which have rounded to one value, or None if they have no offset."""
     if (offset := offset_of(known, limit)) is None:
         return None
     key = lax.stop_gradient(offset.sign / jnp.maximum(-offset.log, 1))
@@ -207,7 +206,7 @@ def _later_steps(eqn: Any, i: int, earlier: Any, values: dict[Var, Any]) -> list
 def _by_summands(
     eps: float, low: Any, limits: Any, high: Any, masses: Any, order: Any, *steps: Any
 ) -> tuple[Any, Any]:
-    """The masses and the order from the terms, wherever the limits bear those out."""
+    """The gaps' masses and order from the terms of the `cumsum`, wherever the limits agree."""
     own, later, places = steps
     rough = _widths(low, limits, high, by_place := jnp.argsort(places))
     slack = 4 * np.log2(rough.shape[-1]) * eps * (high - low)

@@ -53,7 +53,7 @@ class Derivation:
         solve: Settles all observations of a `Knowledge`, and returns their log-density.
         rivals: For each draw's number, those of the draws that share its key.
         cases: The product of the numbers of cases of the sums around.
-        programs: The same for the sums and choices whose cases are traced one by one.
+        programs: That product for only the sums and choices whose cases are traced one by one.
     """
 
     solve: Callable[["Knowledge"], Any]
@@ -76,13 +76,13 @@ class Knowledge:
     Attributes:
         pending: The observations that have no density yet.
         terms: The log-densities so far.
-        counted: The draws that those include, by number.
+        counted: The draws that the terms include, by number.
         spent: Variables of which only a part was observed. They can be neither read nor observed.
         wanted: Variables that the caller will read, if they become known.
         effects: The equations with sites or prints, which run at the end.
         signs: For an even function, the side of zero that this case of a sum takes.
         offsets: Each given value that may have rounded to a limit, and what computes its offset.
-        rounds: Whether one of those was observed.
+        rounds: Whether an observed value has such an offset.
         doubts: Flags that say that a step's premise has failed, so that no term can be trusted.
     """
 
@@ -135,16 +135,14 @@ class Knowledge:
         if _jax.outside_effects(eqn):
             self.effects.append(eqn)
             if not is_random:
-                run = functools.partial(evaluated, eqn)
-                return self._load_quiet(
-                    muted(_jax.trace(run, [v.aval for v in eqn.invars])), eqn, at
-                )
+                return self._load_muted(eqn, at)
         self.add(eqn, at)
         return eqn.outvars
 
-    def _load_quiet(self, jaxpr: Jaxpr, eqn: Any, at: Position) -> list[Var]:
-        count = len(self.effects)
-        inner = _jax.parts(jaxpr)[0]
+    def _load_muted(self, eqn: Any, at: Position) -> list[Var]:
+        """Adds what an equation computes, without its sites and prints. Those run at the end."""
+        jaxpr = muted(_jax.trace(functools.partial(evaluated, eqn), [v.aval for v in eqn.invars]))
+        count, inner = len(self.effects), _jax.parts(jaxpr)[0]
         pure = [own.replace(effects=frozenset()) for own in inner.eqns if own.outvars]
         outs = self.load(with_equations(jaxpr, pure, inner.outvars), eqn.invars, at, eqn)
         del self.effects[count:]
@@ -233,7 +231,10 @@ class Knowledge:
         return self._values[var]
 
     def mend(self, var: Var, sources: Sequence[Var], recipe: Callable[..., Any]) -> None:
-        """From now on, an observed variable reads as `recipe` of its sources' values."""
+        """From now on, an observed variable reads as `recipe` of its sources' values.
+
+        This is how a value outside the support is replaced by one inside, for all that reads it.
+        """
         self._values.pop(var, None)
         self._recipes[var] = sources, recipe
 
@@ -241,7 +242,10 @@ class Knowledge:
         return self.read(var) is not self.given[var]
 
     def ancestors(self, variables: Iterable[Var], enters: Callable[[Var], bool]) -> list[Any]:
-        """The equations that lead to these variables through ones that it `enters`, in order."""
+        """The equations that lead to these variables, in order.
+
+        The search goes back through a variable only if `enters(variable)`.
+        """
         stack, found = list(variables), set()
         while stack:
             var = stack.pop()
@@ -249,6 +253,10 @@ class Knowledge:
                 found.add(eqn)
                 stack += eqn.invars
         return sorted(found, key=self.positions.__getitem__)
+
+    def unknown_ancestors(self, variables: Iterable[Var]) -> list[Any]:
+        """The equations that lead to these variables through unknown ones, in order."""
+        return self.ancestors(variables, lambda var: not self.knows(var))
 
     def derivation_of(self, variables: Iterable[Var]) -> list[Any]:
         """The equations that compute those of these variables that depend only on arguments."""
@@ -280,7 +288,7 @@ class Knowledge:
         return self._agenda[0][-1] if self._agenda else None
 
     def group_of(self, var: Var, stops_at: Callable[[Any], bool] = lambda _: False) -> Group:
-        """The group of a pending variable, up to the equations that it `stops_at`."""
+        """The group of a pending variable. It ends before each equation for which `stops_at`."""
         observed, eqns, stack = [var], set(), [self.producers[var]]
         while stack:
             if (eqn := stack.pop()) in eqns or stops_at(eqn):
@@ -299,15 +307,15 @@ class Knowledge:
     # Parts of the problem
 
     def part(self, **changes: Any) -> "Knowledge":
-        """An empty problem inside this one."""
+        """An empty problem inside this one, for one case, lane or step of a loop."""
         part = Knowledge(dataclasses.replace(self.derivation, **changes), self.counted)
         part.signs, part.rounds = dict(self.signs), self.rounds
         return part
 
     def lender(self, variables: Collection[Var]) -> Callable[["Knowledge"], None]:
-        """A function that makes these variables known in a part, with equations that show how.
+        """A function that makes these variables known in a part, and adds their equations to it.
 
-        It computes them now, since the part may be in a trace that will end.
+        Their values are computed now, since the part may be solved in a trace that then ends.
         """
         eqns = self.derivation_of(variables)
         made = {var for eqn in eqns for var in eqn.outvars}

@@ -29,6 +29,7 @@ from ..._program import (
     higher_order,
     scan_operands,
     source_of,
+    variables,
 )
 from ..draws import draw_of
 from .knowledge import Var
@@ -81,7 +82,7 @@ def _matrix_axes(eqn: Any) -> range:
     return range((rank := eqn.invars[0].aval.ndim) - 2, rank)
 
 
-# These keep apart every axis whose size stays the same, but for some.
+# These primitives keep apart each axis whose size stays the same, except the axes listed here.
 _UNTOUCHED: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["slice", "dynamic_slice"], lambda eqn: ()),
     **dict.fromkeys(["cholesky", "triangular_solve", "eigh", "lu"], _matrix_axes),
@@ -93,21 +94,22 @@ _UNTOUCHED: dict[str, Callable[[Any], Any]] = {
 
 def _gather_layouts(eqn: Any) -> Iterator[Layout]:
     numbers, shape = eqn.params["dimension_numbers"], eqn.invars[0].aval.shape
-    paired = dict(
-        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    )
+    pairs = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    paired = dict(pairs)
     batch = (a for a in range(eqn.outvars[0].aval.ndim) if a not in numbers.offset_dims)
     yield from ((paired.get(i), i, a) for i, a in enumerate(batch))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    for i, a in zip(
-        (i for i in range(len(shape)) if i not in dropped), numbers.offset_dims, strict=True
-    ):
+    kept = (i for i in range(len(shape)) if i not in dropped)
+    for i, a in zip(kept, numbers.offset_dims, strict=True):
         if eqn.params["slice_sizes"][i] == shape[i] and i not in numbers.start_index_map:
             yield i, None, a
 
 
 def _bodies(eqn: Any) -> list[tuple[Any, list[tuple[Any, int, int]]]]:
-    """Each body, with its variables' places in the layout, and the axes that they lack."""
+    """Each body, with a triple for each of its inputs and results.
+
+    That has the variable, its place in the equation's layout, and how many leading axes it lacks.
+    """
     how, count = higher_order(eqn.primitive), len(eqn.invars)
     if isinstance(how, Cond):
         jaxprs, first = eqn.params["branches"], 1
@@ -128,9 +130,10 @@ def _bodies(eqn: Any) -> list[tuple[Any, list[tuple[Any, int, int]]]]:
 
 
 class LaneAxes:
-    """The axis of each variable of some equations that holds the lanes, from that of some `seeds`.
+    """Finds which axis of each variable holds the lanes, given that of the `seeds`.
 
-    An operand that no equation computes may have another axis at each use, unless it is `shared`.
+    An operand that none of the equations computes may have another axis at each use, unless it is
+    `shared`. It raises `MixedLanesError` if an equation mixes the lanes.
     """
 
     def __init__(
@@ -142,35 +145,31 @@ class LaneAxes:
         touching: dict[Var, list[Any]] = {var: [] for var in (*seeds, *shared)}
         for eqn in eqns:
             touching.update((var, []) for var in eqn.outvars if var not in touching)
-            for var in (v for v in (*eqn.invars, *eqn.outvars) if type(v) is not Literal):
+            for var in variables([*eqn.invars, *eqn.outvars]):
                 touching.get(var, []).append(eqn)
+
+        def tied(eqn: Any) -> dict[int, Var]:
+            """The variables that have one axis at every use, by their places in the layout."""
+            atoms = enumerate([*eqn.invars, *eqn.outvars])
+            return {i: v for i, v in atoms if type(v) is not Literal and v in touching}
+
         stack = list(seeds)
         while stack:
             for eqn in touching[stack.pop()]:
-                atoms = [*eqn.invars, *eqn.outvars]
-                tied = {
-                    i: v for i, v in enumerate(atoms) if type(v) is not Literal and v in touching
-                }
-                given = {i: a for i, v in tied.items() if (a := self.axes.get(v)) is not None}
-                if all(
-                    self.layouts.get(eqn, [None] * len(atoms))[i] == a for i, a in given.items()
-                ):
+                given = {i: self.axes[v] for i, v in tied(eqn).items() if v in self.axes}
+                if eqn in self.layouts and all(self.layouts[eqn][i] == a for i, a in given.items()):
                     continue
                 self.layouts[eqn] = layout = self._layout(eqn, given)
-                new = {v: a for i, v in tied.items() if (a := layout[i]) is not None}
+                new = {v: a for i, v in tied(eqn).items() if (a := layout[i]) is not None}
                 stack += (fresh := [var for var in new if var not in self.axes])
                 self.axes.update((var, new[var]) for var in fresh)
         for eqn, layout in self.layouts.items():
-            pairs = zip([*eqn.invars, *eqn.outvars], layout, strict=True)
-            if any(
-                type(v) is not Literal and v in touching and self.axes.get(v) != a for v, a in pairs
-            ):
+            if any(self.axes.get(v) != layout[i] for i, v in tied(eqn).items()):
                 raise MixedLanesError
         self.draws = [(eqn, self.axes.get(eqn.outvars[0])) for eqn in eqns if draw_of(eqn)]
         for eqn in eqns:
-            for inner in self.inner.get(eqn) or [
-                LaneAxes(_jax.parts(j)[0].eqns, {}) for j, _ in _bodies(eqn)
-            ]:
+            without_lanes = (LaneAxes(_jax.parts(jaxpr)[0].eqns, {}) for jaxpr, _ in _bodies(eqn))
+            for inner in self.inner.get(eqn) or without_lanes:
                 self.draws += inner.draws
 
     def _layout(self, eqn: Any, given: dict[int, int]) -> Layout:
@@ -186,17 +185,13 @@ class LaneAxes:
                 if any(axis < 0 for axis in seeds.values()):
                     raise MixedLanesError
                 body = _jax.parts(jaxpr)[0]
-                self.inner[eqn].append(
-                    inner := LaneAxes(body.eqns, seeds, [*body.constvars, *body.invars])
-                )
+                inner = LaneAxes(body.eqns, seeds, [*body.constvars, *body.invars])
+                self.inner[eqn].append(inner)
                 if any(var in inner.axes for var in body.constvars):
                     raise MixedLanesError
-                for var, i, lacks in ties:
-                    if (
-                        var in inner.axes
-                        and given.setdefault(i, inner.axes[var] + lacks) != inner.axes[var] + lacks
-                    ):
-                        raise MixedLanesError
+                outer = [(i, inner.axes[v] + lacks) for v, i, lacks in ties if v in inner.axes]
+                if any(given.setdefault(i, axis) != axis for i, axis in outer):
+                    raise MixedLanesError
             if given == before:
                 return tuple(map(given.get, range(len(eqn.invars) + len(eqn.outvars))))
 
@@ -253,9 +248,8 @@ def _with_rule(eqn: Any, layout: Layout, run: Callable[..., Any]) -> Callable[..
     moving, count = [is_inexact(v.aval) for v in eqn.invars], len(eqn.invars)
 
     def rule(xs: Sequence[Any], dots: Sequence[Any]) -> Any:
-        call = _jax.trace(
-            lambda *xs: bind(eqn.primitive, eqn.params, xs), [v.aval for v in eqn.invars]
-        )
+        avals = [v.aval for v in eqn.invars]
+        call = _jax.trace(lambda *xs: bind(eqn.primitive, eqn.params, xs), avals)
         jvp = _jax.parts(closed := _jax.jvp_jaxpr(call, moving, True)[0])[0]
         axes = [*layout[:count], *chosen(moving, layout[:count]), *layout[count:], *layout[count:]]
         pairs = zip([*jvp.invars, *jvp.outvars], axes, strict=True)

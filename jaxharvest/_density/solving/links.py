@@ -1,6 +1,7 @@
-"""Reads a draw's parameter, a location or a scale from before a function that saturates.
+"""Computes the `Offset` of a known variable, for a draw's parameter, a location or a scale.
 
-`sigmoid(20.0)` is 1 in floats, so the mass of a failure would be 0. Its `Offset` is still known.
+`sigmoid(20.0)` is 1 in floats, so a Bernoulli draw with that probability would give a failure no
+mass. But the distance from 1 can be computed from the 20. A *link* is such a saturating function.
 """
 
 from collections.abc import Sequence
@@ -12,10 +13,11 @@ from jax import lax
 from ... import _jax
 from ..._program import PlainCall, called_jaxpr, has_custom_rule, higher_order
 from ..digits import tails
-from ..digits.arithmetic import ELEMENTWISE, PICKS, RULES, Operation
+from ..digits.arithmetic import ELEMENTWISE, RULES, Operation
 from ..digits.offsets import NOTHING, Offset, quiet_exp
 from ..laws import continuous, discrete
 from ..laws.law import Law, precise
+from ..moves import PICKS
 from .knowledge import Knowledge, Level, Var, evaluated, operands_of
 from .named import name_of
 
@@ -45,21 +47,22 @@ def linked(known: Knowledge, law: Law, operands: Sequence[Var]) -> tuple[Law, li
 
 
 def takes_offset(law: Law) -> bool:
-    """Whether it has a probability or a rate. A uniform draw may be compared with one."""
+    """Whether a law has a probability or a rate. A uniform draw may be compared with one."""
     others = discrete.PROPORTIONAL, continuous.LAWS["uniform"]
     return law in discrete.CORRECTED or law in discrete.RAISED or law in others
 
 
 def read_closely(known: Knowledge, var: Var, takes_logs: bool = False) -> Any:
-    """A variable's value, where a logarithm or a difference needs digits that an observation lost.
+    """A variable's value, with the digits restored that rounding took from an observation.
 
-    With `takes_logs`, those that any saturating function has lost count too.
+    A logarithm or a difference needs them. With `takes_logs`, it also restores the digits that any
+    other saturating function has lost.
     """
     values: dict[Var, Any] = {}
     offsets: dict[Var, Any] = {}
 
     def closer(var: Var, depth: int) -> Any:
-        """None if it is as `known` reads it."""
+        """The more exact value, or None if `known.read` is as good."""
         is_moving = takes_logs or known.levels[var] is Level.CONTINUOUS
         eqn = known.computing(var) if depth and is_moving and var not in values else None
         if eqn is None or eqn.effects or not known.knows(*eqn.invars):
@@ -92,7 +95,7 @@ def _undone(known: Knowledge, eqn: Any, seen: dict[Var, Any]) -> Any:
 
 
 def result_at(known: Knowledge, step: Any, chain: Sequence[Any], value: Any) -> Any:
-    """That of a step, if the draw that starts the `chain` to its operand has this value."""
+    """The result of `step`, if the draw that starts the `chain` to its operand has this value."""
     part, (draw, *eqns) = known.part(), chain
     part.give(draw.outvars[0], jnp.asarray(value), Level.ARGUMENTS)
     for var in (var for var in operands_of(eqns) if not part.knows(var)):
@@ -104,7 +107,7 @@ def result_at(known: Knowledge, step: Any, chain: Sequence[Any], value: Any) -> 
 
 
 def tamed(known: Knowledge, var: Var) -> list[Any] | None:
-    """A probability that is kept off 0 and 1, and what its two logarithms then lack."""
+    """The parameters of a `CORRECTED` law: `p` kept off 0 and 1, and what its two logs lack."""
     if (offset := offset_of(known, var)) is None:
         return None
     p = precise(jnp.asarray(known.read(var)))
@@ -126,30 +129,27 @@ def with_offset(known: Knowledge, var: Var) -> tuple[Any, Offset | None]:
 
 
 def _before(known: Knowledge, var: Var, name: str) -> Any:
-    """The operand of this function, if the variable holds nothing but its results."""
+    """The operand of the function `name`, if the variable holds only results of that function."""
     if (eqn := known.computing(var)) is None:
         return None
     if eqn.primitive.name == name:
         return known.read(eqn.invars[0])
-    if not _is_move(eqn) or (x := _before(known, eqn.invars[0], name)) is None:
+    # A gather may also fill with a value of its own.
+    only_picks = eqn.primitive.name in PICKS and eqn.params.get("fill_value") is None
+    if not only_picks or (x := _before(known, eqn.invars[0], name)) is None:
         return None
     return evaluated(eqn, x, *map(known.read, eqn.invars[1:]))[0]
 
 
-def _is_move(eqn: Any) -> bool:
-    """A gather may also fill with a value of its own."""
-    return eqn.primitive.name in PICKS and eqn.params.get("fill_value") is None
-
-
 def offset_of(known: Knowledge, var: Var) -> Offset | None:
-    """That of a known variable, if a function that saturates leads to it."""
+    """The offset of a known variable, if a function that saturates leads to it."""
     return _offset_of(known, var, _DEPTH, {})
 
 
 def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> Offset | None:
     if var in seen:
         return seen[var]
-    if var in known.offsets:  # It says nothing of a value that has been replaced.
+    if var in known.offsets:  # The offset does not hold where the value has been replaced.
         value, compute = known.offsets[var]
         return compute().where(known.read(var) == value, NOTHING)
     eqn = known.computing(var) if depth and jnp.issubdtype(var.aval.dtype, jnp.floating) else None

@@ -22,7 +22,7 @@ from ..._program import (
     unrolled,
 )
 from ..digits.offsets import NOTHING, Offset
-from ..draws import draw_of, draw_p, draws_in
+from ..draws import draw_of, draw_p, draws_among, draws_in
 from ..extraction import Source, inputs_of, sources_in
 from ..laws.law import precise
 from ..refusals import RETURN_IT, DeadEndError, DensityError, first_that_works, line_of, listed
@@ -45,11 +45,11 @@ def _ys(eqn: Any) -> list[Any]:
 
 def solve_loop(known: Knowledge, group: Group) -> bool:
     """Solves a loop whose operands are known, and some of whose `ys` are observed."""
-    ready = (eqn for eqn in _loops(group) if known.knows(*eqn.invars) and _is_even(known, eqn))
+    ready = (e for e in _loops(group) if known.knows(*e.invars) and _is_observed_alike(known, e))
     return first_that_works(functools.partial(_by_steps, known, group, eqn) for eqn in ready)
 
 
-def _is_even(known: Knowledge, eqn: Any) -> bool:
+def _is_observed_alike(known: Knowledge, eqn: Any) -> bool:
     """Whether the same elements are observed at every step, and some are."""
     masks = [known.pending[var].mask for var in _ys(eqn) if var in known.pending]
     return bool(masks) and all(mask is None or (mask == mask[0]).all() for mask in masks)
@@ -72,7 +72,7 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
     takes_offsets = any(takes_offset(draw_of(own).law) for own in draws_in(eqn))
 
     def handed_on(source: Knowledge, var: Var) -> tuple[Any, Offset | None]:
-        """A carry has one type at every step, so it has an offset even if that says nothing."""
+        """A carry and its offset. It has one type at every step, so the offset may be `NOTHING`."""
         value = jnp.asarray(source.read(var))
         if not (takes_offsets and jnp.issubdtype(value.dtype, jnp.floating)):
             return value, None
@@ -92,7 +92,7 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
         part.wanted.update(last, (rows[i] for i in shown))
         log_prob = known.derivation.solve(part)
         needed = [*last, *(rows[i] for i, var in enumerate(ys) if var in read)]
-        if hidden := part.ancestors(needed, lambda var: not part.knows(var)):
+        if hidden := part.unknown_ancestors(needed):
             raise _undetermined(eqn, hidden, part.knows(*last))
         counted.update(part.counted)
         values = {i: part.read(rows[i]) for i in shown if part.knows(rows[i])}
@@ -126,7 +126,7 @@ def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
 
 
 def _undetermined(loop: Any, hidden: list[Any], knows_carry: bool) -> DensityError:
-    draws = listed(draw for eqn in hidden for draw in draws_in(eqn))
+    draws = listed(draws_among(hidden))
     if knows_carry:
         return DensityError(f"the result does not determine {draws}. {RETURN_IT}")
     return DensityError(
@@ -183,7 +183,7 @@ def _late_outputs(known: Knowledge, eqn: Any) -> list[bool]:
 
 
 def _rotated(params: Any, late: Sequence[bool], *operands: Any) -> list[Any]:
-    """The same results. Each step returns the `late` ones of the next, and the last runs apart."""
+    """Runs a scan so that each step returns the `late` results of the next. The last runs apart."""
     loop, body, length = ScanSteps(params, operands), params["jaxpr"], params["length"]
     ahead = functools.partial(_jax.evaluate, _jax.prune(muted(body), late), *loop.consts)
     now, then = (slice(1, None), slice(-1)) if params["reverse"] else (slice(-1), slice(1, None))
@@ -215,7 +215,7 @@ def unroll_loop(known: Knowledge, group: Group) -> bool:
 
 
 def hoist_draws(known: Knowledge, group: Group) -> bool:
-    """Draws beforehand for all steps of a loop, which the inverse's planner can then undo."""
+    """Makes the draws of all steps before the loop, so that the planner can undo the loop."""
     for eqn in _loops(group):
         (body,) = bodies_of(eqn)
         moves = (Source.DRAW if i >= body.carry.start else Source.NONE for i in body.operands)

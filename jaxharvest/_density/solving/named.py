@@ -18,7 +18,7 @@ from ... import _jax
 from ..._jax import Jaxpr
 from ..._program import called_jaxpr, has_custom_rule
 from ..laws.discrete import log_weight
-from .choosers import is_constant, value_of_constant
+from .constants import is_constant, value_of_constant
 from .knowledge import Derivation, Knowledge, Var
 
 
@@ -61,11 +61,10 @@ def last_step(known: Knowledge, var: Var) -> Any:
 
 
 def name_of(eqn: Any) -> str:
-    """That of its primitive, or of one of these functions if it is a call of that."""
+    """The name of the function in `_FUNCTIONS` that an equation calls, or else of its primitive."""
     y = eqn.outvars[0]
-    for function in (
-        _FUNCTIONS if has_custom_rule(eqn.primitive) and y.aval.dtype in _DTYPES else ()
-    ):
+    is_candidate = has_custom_rule(eqn.primitive) and y.aval.dtype in _DTYPES
+    for function in _FUNCTIONS if is_candidate else ():
         model, x, own = _reference(function, y.aval.dtype)
         call = model.producers[own]
         if call.invars == [x] and _is_same_operation(call, own, eqn, y):

@@ -17,7 +17,7 @@ from ..refusals import DensityError
 
 @dataclasses.dataclass(eq=False)
 class OneMeasure:
-    """Demands that all the elements which carry it end on one kind of measure."""
+    """Checks that the observations which hold it all end on draws with one kind of `Measure`."""
 
     refusal: Callable[[], str]
     measure: Measure | None = None
@@ -36,10 +36,11 @@ class Observation:
         valid: Whether each element has a preimage so far. If not, its value is a stand-in.
         jacobian: log|d value / d output| for each element. It counts only for one that ends on a
             continuous draw, which is not known until it gets there.
-        slack: Computes how far rounding may have moved the value. Few laws need that.
+        slack: Computes how far rounding may have moved the value. It is lazy, as few laws need it.
         offset: Computes the value as an `Offset`, which keeps what rounding has taken from it.
-        saturates: Whether a step on the way rounds values onto a limit, so that a law needs that.
+        saturates: Whether an earlier step may round onto a limit, so that the offset is needed.
         mask: The elements that are observed, if not all are. No other reaches an output.
+        demands: The checks on the kind of measure that it ends on.
         is_case: Whether it is one case of a sum, and so in the support.
     """
 
@@ -63,12 +64,16 @@ class Observation:
         offset = self.offset
         return None if offset is None else lambda: f(offset())
 
+    def from_zero(self) -> Offset:
+        """The value as a sign and a logarithm, which an offset keeps exact if it has rounded."""
+        return self.offset().from_zero(self.value) if self.offset else Offset.of(self.value)
+
     def ends_on(self, measure: Measure) -> None:
         for demand in self.demands:
             demand.meet(measure)
 
     def arrays(self) -> list[Any]:
-        """Its traced parts at their full shape, to pass into a loop or a map."""
+        """The fields that may be traced, at the value's shape, to pass into a loop or a map."""
         offset = self.offset() if self.offset and self.saturates else None
         parts = [self.value, self.valid, self.jacobian, self.slack and self.slack(), offset]
         return jax.tree.map(lambda x: jnp.broadcast_to(x, self.value.shape), parts)
@@ -80,7 +85,7 @@ class Observation:
         return seen if offset is None else seen.but(offset=lambda: offset, saturates=True)
 
     def moved(self, move: Callable[[Any, Any], Any]) -> "Observation":
-        """With its elements rearranged by `move(array, NumPy or jax.numpy)`."""
+        """The observation with its elements rearranged by `move(array, NumPy or jax.numpy)`."""
 
         def moved(x: Any) -> Any:
             return x if x is None else move(jnp.broadcast_to(x, self.value.shape), jnp)
@@ -108,9 +113,9 @@ def partial_mask(mask: np.ndarray | None) -> np.ndarray | None:
 
 
 def total(terms: Sequence[Any]) -> Any:
-    """The sum of log-densities, which is minus infinity if any is.
+    """The sum of log-densities. If any is minus infinity, so is the sum, with zero gradients.
 
-    It then has zero gradients. A NaN beside it came from the value that was outside the support.
+    A NaN among the other terms is then ignored, since the value outside the support caused it.
     """
     is_outside = functools.reduce(operator.or_, (term == -jnp.inf for term in terms))
     return jnp.where(is_outside, -jnp.inf, functools.reduce(operator.add, terms))

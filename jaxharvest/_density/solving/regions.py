@@ -1,7 +1,8 @@
 """Moves observations back through any operations that the inverse's planner can undo.
 
 A *region* reaches from observed variables back to *barriers*: draws, loops and branches that hold
-draws, casts from integers, and perhaps even functions. It is inverted as one function.
+draws, casts from integers, and sometimes *folds*, which are even functions such as `abs`. It is
+inverted as one function.
 """
 
 import functools
@@ -15,20 +16,18 @@ from jax import lax
 from ..._base import NonInvertibleError
 from ..._inverse import determined_by, is_float, partial_inverse
 from ..digits.offsets import Offset
-from ..draws import draw_of, draws_in
+from ..draws import draw_of, draws_among, draws_in
 from ..laws.law import Measure, precise
+from ..moves import MOVES
 from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
 from .choosers import choosers_of
+from .elementwise import half_of
 from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of
 from .links import read_closely
 from .observations import Observation, OneMeasure, partial_mask
 from .scoring import follows_from_others, observe
-from .steps import half_of
 
-_MOVES = set(
-    """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev
-    scatter slice split squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
-)
+_MOVES = {*MOVES, "stop_gradient"}
 _CLIPS = ("`max`", "`min`", "`clamp`", "flat piece")
 
 
@@ -44,7 +43,7 @@ def solve_moves(known: Knowledge, group: Group) -> bool:
 
 
 def solve_region(known: Knowledge, group: Group) -> bool:
-    """Solves any region. An even function whose operand has no other use first ends one."""
+    """Solves any region. It first tries those that end at a fold whose operand has no other use."""
     folds = {eqn for eqn in group.eqns if half_of(known, eqn)}
     lone = {eqn for eqn in folds if len(known.consumers[eqn.invars[0]]) == 1}
     is_due = any(known.producers[var] in lone for var in group.observed)  # For a sum over signs.
@@ -70,7 +69,7 @@ def _regions(known: Knowledge, group: Group, more: Collection[Any]) -> list[Grou
 
 
 def _holds_counts(known: Knowledge, var: Var) -> bool:
-    """Whether it holds integers that come from discrete draws, and not from comparing floats."""
+    """Whether a variable holds integers from discrete draws, and not from comparing floats."""
     eqns = known.ancestors([var], lambda v: not (known.knows(v) or is_inexact(v)))
     operands = (v for eqn in eqns if not draws_in(eqn) for v in eqn.invars if not known.knows(v))
     return not any(map(is_inexact, (var, *operands)))
@@ -95,12 +94,7 @@ class _Region:
         self.values = {var: read_closely(known, var) for var in leaves}
 
     def evaluate(self, xs: Sequence[Any], values: dict[Var, Any]) -> dict[Var, Any]:
-        """Every variable that it computes. An operand that was observed is read as it was."""
-        made, env = dict[Var, Any](), values | dict(zip(self.inputs, xs, strict=True))
-        for eqn in (*self.derivation, *self.group.eqns):
-            made.update(zip(eqn.outvars, evaluated(eqn, *map(env.get, eqn.invars)), strict=True))
-            env.update((var, made[var]) for var in eqn.outvars if var not in values)
-        return made
+        return _computed([*self.derivation, *self.group.eqns], self.inputs, xs, values)
 
     def outputs(self, *xs: Any, values: Sequence[Any]) -> list[Any]:
         made = self.evaluate(xs, dict(zip(self.values, values, strict=True)))
@@ -146,14 +140,13 @@ class _Region:
 
     def _bounds(self, var: Var) -> tuple[Any, Any]:
         eqn = self.known.producers[var]
-        low, high = (
-            draw.bounds if (draw := draw_of(eqn)) else (0 if eqn in self.folds else None, None)
-        )
+        draw = draw_of(eqn)
+        low, high = draw.bounds if draw else (0 if eqn in self.folds else None, None)
         is_empty = low is not None and high is not None and not low < high
         return (low, high) if is_float(var.aval) and not is_empty else (None, None)
 
     def _check_constants(self, varying: Sequence[np.ndarray]) -> None:
-        """Elements that no draw of this region reaches must not be copies of other outputs."""
+        """Refuses an output element that no draw here reaches, if it follows from other outputs."""
         floats = [i for i, var in enumerate(self.group.observed) if is_inexact(var)]
         if all(varying[i].all() for i in floats):
             return
@@ -203,7 +196,7 @@ class _Region:
         return [own.but(offset=f, saturates=True) for own, f in zip(earlier, offsets, strict=True)]
 
     def _moved_offset(self, i: int) -> Offset:
-        """That of an input, where the region only moves elements."""
+        """The offset of input `i`, in a region that only moves elements."""
         offsets = [seen.offset() for seen in self.seen if seen.offset]
 
         def moved(*fields: Any) -> Any:
@@ -247,23 +240,17 @@ class _Region:
         values = {v: known.read(v) for eqn in able for v in eqn.invars if known.knows(v)}
 
         def forwards(*xs: Any) -> list[Any]:
-            env = dict(zip(starts, xs, strict=True)) | values
-            for eqn in able:
-                results = zip(eqn.outvars, evaluated(eqn, *map(env.get, eqn.invars)), strict=True)
-                env.update((var, x) for var, x in results if var not in values)
-            return [env[var] for var in targets]
+            return list(map(_computed(able, starts, xs, values).get, targets))
 
         solved = [bits for bits in found.solved if bits.any()]
-        for var, bits in zip(
-            targets, determined_by(forwards, [v.aval for v in starts], solved), strict=True
-        ):
+        determined = determined_by(forwards, [v.aval for v in starts], solved)
+        for var, bits in zip(targets, determined, strict=True):
             if bits.all() and var not in known.spent:
                 known.learn(var)
 
     def _draws(self) -> str:
-        eqns = self.known.ancestors(self.inputs, lambda var: not self.known.knows(var))
-        ends = eqns or map(self.known.producers.get, self.inputs)
-        return listed(own for eqn in ends for own in draws_in(eqn))
+        eqns = self.known.unknown_ancestors(self.inputs)
+        return listed(draws_among(eqns or map(self.known.producers.get, self.inputs)))
 
     def _mixes_measures(self) -> str:
         return (
@@ -293,6 +280,17 @@ class _Region:
         elif getattr(error, "is_searchable", False):
             cure = 'If it does, `assume="bijective"` finds the draws numerically.'
         return DeadEndError(f"the result does not determine {self._draws()}: {cause}. {cure}")
+
+
+def _computed(
+    eqns: Sequence[Any], inputs: Sequence[Var], xs: Sequence[Any], values: dict[Var, Any]
+) -> dict[Var, Any]:
+    """The result of each equation. An operand in `values` is read from there, even if computed."""
+    made, env = dict[Var, Any](), dict(zip(inputs, xs, strict=True)) | values
+    for eqn in eqns:
+        made.update(zip(eqn.outvars, evaluated(eqn, *map(env.get, eqn.invars)), strict=True))
+        env.update((var, made[var]) for var in eqn.outvars if var not in values)
+    return made
 
 
 def _observed_part(seen: Observation, x: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..draws import draw_of, draws_in
+from ..draws import draw_of, draws_among
 from ..keys import CURE
 from ..laws import continuous
 from ..laws.law import Evidence, Law, Measure, precise, score
@@ -21,6 +21,7 @@ _SUMMING = ("add", "sub", "mul", "reduce_sum", "cumsum", "dot_general", "reshape
 
 
 def observe(known: Knowledge, var: Var, seen: Observation) -> None:
+    """Notes that a variable is seen to have a value. If it is known, the two are compared."""
     if not seen.value.size or (seen.mask is not None and not seen.mask.any()):
         return
     if var in known.spent:
@@ -47,7 +48,7 @@ def compare(known: Knowledge, var: Var, seen: Observation, value: Any, level: Le
 
 
 def _size_of_terms(known: Knowledge, var: Var, value: Any, depth: int) -> Any:
-    """A value's size before its terms cancel. Another order of summing them rounds otherwise."""
+    """A value's size before its terms cancel, which bounds how another sum of them rounds."""
     eqn: Any = known.producers.get(var)
     name = eqn.primitive.name if eqn and known.knows(*eqn.invars) else None
     if not (depth and name in _SUMMING and all(map(is_inexact, eqn.invars))):
@@ -75,7 +76,7 @@ def partly_observed(known: Knowledge, var: Var) -> DensityError:
 
 
 def _draws_behind(known: Knowledge, var: Var) -> list[Any]:
-    return [own for eqn in known.ancestors([var], lambda _: True)[::-1] for own in draws_in(eqn)]
+    return draws_among(known.ancestors([var], lambda _: True)[::-1])
 
 
 def note_counted(known: Knowledge, eqn: Any) -> None:
@@ -136,12 +137,12 @@ def _marginal(eqn: Any, law: Law, seen: Observation, parameters: list[Any]) -> A
     kept = np.flatnonzero(events[0, :, 0])
     part = seen.moved(lambda x, xp: xp.take(x, kept, axis))
     is_regular = (events == events[:1, :, :1]).all()
-    if not (law.marginal and is_regular and (found := law.marginal(kept, part.value, *parameters))):
+    if not (law.marginal and is_regular and (found := law.marginal(kept, *parameters))):
         raise DensityError(
             f"the result holds only some elements of {described(eqn)}, which are not independent. "
             "Return all of them."
         )
-    return found[0], part, found[2]
+    return found[0], part, found[1]
 
 
 def _check_measure(eqn: Any, law: Law, seen: Observation) -> None:
@@ -150,8 +151,7 @@ def _check_measure(eqn: Any, law: Law, seen: Observation) -> None:
             f"{described(eqn)} fills no volume, since its elements sum to 1, so a function of it "
             "has no one density. Return it as it is, or drop its last element first."
         )
-    is_table = law.measure is Measure.COUNT and not law.whole
-    if is_table and seen.slack and is_inexact(eqn.outvars[0]):
+    if law.is_table and seen.slack and is_inexact(eqn.outvars[0]):
         raise DensityError(
             f"arithmetic on {described(eqn)} rounds its values, so they cannot be looked up. Apply "
             "it to the array that is drawn from."

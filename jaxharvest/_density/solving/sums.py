@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..draws import draw_of, draws_in
+from ..draws import draw_of, draws_among, draws_in
 from ..laws import discrete
 from ..laws.law import Measure, real
 from ..refusals import RETURN_IT, DeadEndError, described, listed
@@ -25,11 +25,12 @@ from .cases import (
     shown_outside,
     solved,
 )
-from .choosers import choosers_of, is_constant
+from .choosers import choosers_of
+from .constants import is_constant
+from .elementwise import half_of
 from .knowledge import Group, Knowledge, Level, Var
 from .observations import Observation, OneMeasure
 from .scoring import law_of, note_counted, observe
-from .steps import half_of
 
 
 def sum_out_draw(known: Knowledge, group: Group) -> bool:
@@ -60,9 +61,10 @@ def sum_out_draw(known: Knowledge, group: Group) -> bool:
 
 
 def _weighing(known: Knowledge, eqn: Any) -> Callable[[Any], Any] | None:
-    """From the log-density of each case given the draw, their total, if the weights are at hand.
+    """A function that sums the cases' densities with the draw's probabilities as weights.
 
-    Probabilities stay as they are, since a logarithm has no slope at 0.
+    None unless the draw is one number with known parameters. The probabilities are not turned into
+    logarithms, which have no slope at 0.
     """
     if eqn.outvars[0].aval.size > 1 or not (eqn.invars and known.knows(*eqn.invars)):
         return None
@@ -80,7 +82,7 @@ def _weighing(known: Knowledge, eqn: Any) -> Callable[[Any], Any] | None:
 
 def _chooses_unknowns(known: Knowledge, group: Group, var: Var) -> bool:
     """Whether a variable's value decides which draws reach the outputs, or how."""
-    fixed, sure = {var}, {var}  # The second depend on no traced value.
+    fixed, sure = {var}, {var}  # What `var` decides, and of that, what needs no traced value.
     is_few = not draw_of(known.producers[var]).cases[FEW_PROGRAMS:]
     for eqn in group.eqns:
         if not draws_in(eqn) and all(v in fixed or known.knows(v) for v in eqn.invars):
@@ -121,18 +123,18 @@ def _sum(
     is_static: bool,
     weigh: Callable[[Any], Any] | None = None,
 ) -> None:
-    """`reveal(part, case)` fixes the result of `eqn`, and may return a test that voids the case."""
+    """Solves a group once for each value of the result of `eqn`, and adds the total density.
+
+    `reveal(part, case)` fixes that result, and may return a test that voids the case. Cases that
+    are `is_static` are traced one by one, and others share a `vmap`.
+    """
     check_silent(known, group)
     around, var = known.derivation, eqn.outvars[0]
     most = MOST_PROGRAMS // around.programs if is_static else MOST_CASES // around.cases
     if not is_static and var.aval.size == 1 and around.cases == 1:
         most = max(most, *(v.aval.size for v in (var, *eqn.invars)))
     if (cases := combinations(values, var, max(most, 1))) is None:
-        draws = [
-            own
-            for e in known.ancestors([var], lambda v: v is var or not known.knows(v))
-            for own in draws_in(e)
-        ]
+        draws = draws_among(known.ancestors([var], lambda v: v is var or not known.knows(v)))
         raise DeadEndError(
             f"the result does not determine {listed(draws)}, and there are too many cases to sum "
             f"over: the outputs tie together over {MOST_PROGRAMS if is_static else MOST_CASES}. "
@@ -170,7 +172,7 @@ def _sum(
 
 @jax.jit
 def _log_sum(terms: Any, weights: Any = None) -> Any:
-    """`logsumexp`, whose gradient would be NaN where every term is minus infinity."""
+    """`logsumexp`, but with no NaN in its gradient where every term is minus infinity."""
     terms = lax.optimization_barrier(terms)  # XLA would repeat them inside `exp`, unvectorised.
     counted = terms if weights is None else jnp.where(weights == 0, -jnp.inf, terms)
     largest = lax.stop_gradient(counted.max())

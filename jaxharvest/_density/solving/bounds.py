@@ -1,9 +1,10 @@
-"""Finds the tests and clips with which libraries guard a sampler against rounding.
+"""Finds the range of an unknown variable, from the support of the draw that it comes from.
 
-The exact distribution never meets them, so they are dropped, and make no point mass.
+`bounds_of` gives two Python numbers for the whole array, which may be infinite, and follows only
+constants. `ends_of` gives each element's own ends, which may be traced, but needs a bounded draw.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,14 +14,12 @@ from jax import lax
 
 from ... import _jax
 from ..draws import draw_of
-from ..refusals import described
-from .choosers import constant_of, is_constant, value_of_constant
+from .constants import constant_of, is_constant, value_of_constant
 from .knowledge import Knowledge, Var, evaluated, is_inexact
 from .links import result_at
 from .named import last_step
 
-Rewrite = Callable[..., Sequence[Any]]
-
+_UNBOUNDED = -np.inf, np.inf
 _COPIES = ("copy", "convert_element_type")
 _LINEAR = {*_COPIES, "add", "sub", "neg", "mul", "div"}
 _MONOTONE = {"exp", "expm1", "log", "log1p", "logistic", "sqrt", "pow", "max", "min"}
@@ -33,34 +32,10 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def idle_test(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """A test for a draw outside its range, as in `where(u < 0, nan, ...)`."""
-    name, out = eqn.primitive.name, eqn.outvars[0].aval
-    if name not in ("lt", "gt") or (limit := constant_of(known, eqn.invars[1])) is None:
-        return None
-    end = bounds_of(known, eqn.invars[0])[name == "gt"]
-    if np.isinf(end) or (limit < end if name == "gt" else limit > end):
-        return None
-    return lambda: [jnp.zeros(out.shape, bool)], []
+def clipped_operand(known: Knowledge, eqn: Any, on_trust: bool = False) -> int | None:
+    """If a `max` or a `min` only keeps a probability off 0 or 1, the index of that operand.
 
-
-def idle_clip(known: Knowledge, eqn: Any) -> tuple[Rewrite, list[Var]] | None:
-    """A clip of a probability to `[tiny, 1 - eps]`, which does no more than rounding."""
-    if (i := _clipped(known, eqn)) is None:
-        i = _clipped(known, eqn, on_trust=True)
-        if i is None or not (ends := ends_of(known, eqn.invars[i])):
-            return None
-        low, high = jnp.minimum(*ends), jnp.maximum(*ends)
-        holds = (low >= 0 if eqn.primitive.name == "max" else high <= 1).all()
-        if not presume(known, holds, f"{described(eqn)} makes a point mass."):
-            return None
-    return lambda x: [x], [eqn.invars[i]]
-
-
-def _clipped(known: Knowledge, eqn: Any, on_trust: bool = False) -> int | None:
-    """The index of the operand that a `max` or a `min` all but returns, if that is a probability.
-
-    With `on_trust`, a limit that is just inside 0 or 1 is taken to show that it is one.
+    With `on_trust`, a limit just inside 0 or 1 is taken to show that the operand is a probability.
     """
     if eqn.primitive.name not in ("max", "min") or not is_inexact(out := eqn.outvars[0]):
         return None
@@ -81,28 +56,26 @@ def _is_inside(known: Knowledge, var: Var, is_upper: bool) -> bool:
 def bounds_of(known: Knowledge, var: Var, depth: int = 8) -> tuple[float, float]:
     """Constant bounds on an unknown variable, from its draw and the steps since."""
     if known.knows(var) or not depth:
-        return -np.inf, np.inf
+        return _UNBOUNDED
     if draw := draw_of(eqn := last_step(known, var)):
         low, high = draw.bounds
         return -np.inf if low is None else low, np.inf if high is None else high
-    if (i := _clipped(known, eqn)) is not None:
+    if (i := clipped_operand(known, eqn)) is not None:
         return bounds_of(known, eqn.invars[i], depth - 1)
     f, constants = _ON_NUMBERS.get(eqn.primitive.name), [constant_of(known, v) for v in eqn.invars]
     is_real = jnp.issubdtype(var.aval.dtype, jnp.floating)
     if not (f and is_real and constants.count(None) == 1):
-        return -np.inf, np.inf
+        return _UNBOUNDED
     ends = np.array(bounds_of(known, eqn.invars[i := constants.index(None)], depth - 1), float)
     ends += 0.0  # A lower end of -0.0 would give a quotient the wrong sign.
     with np.errstate(all="ignore"):
         results = f(*constants[:i], ends, *constants[i + 1 :])
     has_pole = f is np.divide and i == 1 and ends[0] < 0 <= ends[1]
-    return (
-        (-np.inf, np.inf) if has_pole or np.isnan(results).any() else (min(results), max(results))
-    )
+    return _UNBOUNDED if has_pole or np.isnan(results).any() else (min(results), max(results))
 
 
 def stays_within(known: Knowledge, var: Var, low: float, high: float, failure: str) -> bool:
-    """Whether an unknown variable does."""
+    """Whether an unknown variable may be presumed to lie between `low` and `high`."""
     least, most = bounds_of(known, var)
     if low <= least and most <= high:
         return True
@@ -123,11 +96,12 @@ def presume(known: Knowledge, holds: Any, failure: str) -> bool:
 
 
 def may_reach(known: Knowledge, step: Any, y: Any) -> Any:
-    """Whether a monotone step's result lies between those at a draw's ends. None if unknown.
+    """Whether `y` is between a monotone step's results at the ends of its draw, or None.
 
-    Far in a tail, a value may be well beyond them although its draw is within rounding of an end.
+    Checking the draw would not do. Far in a tail, `y` may be well out of range although its draw is
+    within rounding of an end.
     """
-    chain = known.ancestors(step.invars, lambda var: not known.knows(var))
+    chain = known.unknown_ancestors(step.invars)
     if len(chain) < 3 or ends_of(known, step.invars[0]) is None:
         return None
     a, b = (lax.stop_gradient(result_at(known, step, chain, x)) for x in _support(known, chain[0]))
@@ -149,7 +123,7 @@ def _support(known: Knowledge, eqn: Any) -> list[Any]:
 
 def ends_of(known: Knowledge, result: Var) -> list[Any] | None:
     """A variable's values at both ends of a draw, if it is a monotone function of that alone."""
-    first, *eqns = known.ancestors([result], lambda var: not known.knows(var)) or [None]
+    first, *eqns = known.unknown_ancestors([result]) or [None]
     if not (first and (support := _support(known, first))):
         return None
     affine, values = {first.outvars[0]}, {first.outvars[0]: support}
@@ -173,5 +147,6 @@ def ends_of(known: Knowledge, result: Var) -> list[Any] | None:
 
 
 def _still(known: Knowledge, var: Var) -> Any:
+    """A known variable's value, with no derivative. A constant stays concrete."""
     is_fixed = is_constant(known, var)
     return value_of_constant(known, var) if is_fixed else lax.stop_gradient(known.read(var))
