@@ -38,7 +38,8 @@ SCALARS = {
     "gamma": (dict(a=A), stats.gamma),
     "loggamma": (dict(a=A), stats.loggamma),
     "chisquare": (dict(df=2 * A), stats.chi2),
-    "f": (dict(dfnum=2 * A, dfden=2 * B), stats.f),
+    # JAX 0.10 cannot draw this unless the parameters have the rank of the result.
+    "f": (dict(dfnum=2 * A[None, None], dfden=2 * B[None]), stats.f),
     "beta": (dict(a=A, b=B), stats.beta),
     "pareto": (dict(b=A), stats.pareto),
     "lognormal": (dict(sigma=A), stats.lognorm),
