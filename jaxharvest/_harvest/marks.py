@@ -12,7 +12,7 @@ import numpy as np
 from .._base import UsageError, caller, closest
 from .._frameworks import mask_of, with_mask
 from .._host import hiding_digits, host_value, is_rounded, like_host, needs_64_bits, shadow_of
-from .._interpreter import is_handled_at_once
+from .._interpreter import bind_quickly, is_handled_at_once
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
@@ -32,6 +32,8 @@ from .._runtime import (
 )
 
 T = TypeVar("T")
+
+_LEAF = jax.tree.structure(0)
 
 
 def sow(
@@ -97,6 +99,10 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
         )
     level = (opened := gate.value).level(checked_tag(tag))
     if not level:
+        return value
+    if level == Level.READ and isinstance(value, jax.Array) and mode != "cond_clobber":
+        sown = Sown(Name((), name), tag, mode, _LEAF, caller(), in_rule=bool(opened.in_rule))
+        bind_quickly(sow_p, value, sown=sown)  # The usual case, whose cost shows without `jit`.
         return value
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]

@@ -49,6 +49,7 @@ from .trace import (
     HandlerTrace,
     Outermost,
     beneath_handlers,
+    bind_quickly,
     call_whole,
     compiled_as,
     fusing,

@@ -167,6 +167,15 @@ def is_handled_at_once() -> bool:
         return isinstance(trace, HandlerTrace) and trace.postpones is None
 
 
+def bind_quickly(primitive: Primitive, x: jax.Array, **params: Any) -> None:
+    """Binds a primitive with no results. A concrete `x` reaches a `Shortcut` without JAX's help."""
+    with take_current_trace() as trace:
+        is_offered = type(trace) is HandlerTrace and not isinstance(x, jax.core.Tracer)
+        if is_offered and trace.by_shortcut(primitive, (x,), params) is not None:
+            return
+    primitive.bind(x, **params)
+
+
 def is_concrete() -> bool:
     """Whether equations that are bound now are evaluated, and never staged or differentiated."""
     with take_current_trace() as trace:
@@ -196,9 +205,9 @@ class HandlerTrace(jax.core.Trace):
         self.requires_low = False
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Params, /) -> Any:
+        if (outs := self.by_shortcut(primitive, args, params)) is not None:
+            return outs
         try:
-            if self.shortcut and (outs := self.shortcut(primitive, args, params)) is not None:
-                return outs
             frame, avals = self.frame, [jax.typeof(x) for x in args]
             survey = survey_equation(frame.handler, primitive, params, avals)
         except Exception as error:
@@ -213,6 +222,13 @@ class HandlerTrace(jax.core.Trace):
             lambda: self.outermost(frame, survey, primitive, params, avals, list(args)),
         )
         return outs if primitive.multiple_results else outs[0]
+
+    def by_shortcut(self, primitive: Primitive, args: Any, params: Params) -> Sequence[Any] | None:
+        try:
+            return self.shortcut(primitive, args, params) if self.shortcut else None
+        except Exception as error:
+            self.failure = self.failure or error
+            raise
 
     def process_jaxpr(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         survey = survey_jaxpr(jaxpr, self.frame.handler)
