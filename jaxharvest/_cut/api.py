@@ -12,8 +12,8 @@ from .._frameworks import folders, watched
 from .._harvest import Options, parse
 from .._runtime import DEFAULT_TAG, check_name
 from .lanes import Call, by_lane
-from .locating import Request, filtered
-from .plans import Plan
+from .locating import CutRequest, filtered
+from .plans import CutPlan
 from .resume import Resume, pause
 from .tracing import trace_call
 
@@ -69,14 +69,20 @@ def cut(
             raise UsageError(f"`cut` takes no `{option}`: {reason}.")
     parsed = parse(dict(options, tag=tag, exclusive=exclusive), "cut", ["step"])
     check_name(name, "The name to cut at")
-    request = Request(name, _checked_step(step), parsed.tag, parsed.exclusive)
+    request = CutRequest(name, _checked_step(step), parsed.tag, parsed.exclusive)
     return like(f, watched(lambda *args, **kwargs: _call(f, request, parsed, args, kwargs)))
 
 
-def _call(f: Any, request: Request, options: Options, args: Any, kwargs: Any) -> tuple[Any, Resume]:
+def _call(
+    f: Any, request: CutRequest, options: Options, args: Any, kwargs: Any
+) -> tuple[Any, Resume]:
     def trace() -> Call:
         jaxpr, operands, results = trace_call(f, request, args, kwargs)
-        return Plan(jaxpr, filtered(jaxpr, request, options), caller(folders())), operands, results
+        return (
+            CutPlan(jaxpr, filtered(jaxpr, request, options), caller(folders())),
+            operands,
+            results,
+        )
 
     return pause(*by_lane(trace))
 

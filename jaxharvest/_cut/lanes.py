@@ -17,10 +17,10 @@ from .._interpreter import is_inexact
 from .._jax import Jaxpr
 from .._program import Program, bodies_of
 from .._runtime import Gate, gate, sow_effect
-from .plans import Plan
+from .plans import CutPlan
 from .results import Results
 
-Call = tuple[Plan, list[Any], Results]
+Call = tuple[CutPlan, list[Any], Results]
 
 
 def by_lane(trace: Callable[[], Call]) -> Call:

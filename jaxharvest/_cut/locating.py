@@ -45,7 +45,7 @@ from .._runtime import (
 _Step = tuple[int, ...]
 
 
-class Request(NamedTuple):
+class CutRequest(NamedTuple):
     """The arguments of `cut`.
 
     Attributes:
@@ -63,7 +63,7 @@ class Request(NamedTuple):
         return Table({self.pattern: True}, "`cut`")
 
 
-class Found(NamedTuple):
+class LocatedSow(NamedTuple):
     """A sow, and the maps around it."""
 
     address: EquationAddress
@@ -92,7 +92,7 @@ class _Sites(Handler):
         return Claim(sown.name, execution, execution.kind, may_hide=True)
 
 
-def locate(jaxpr: Jaxpr, request: Request) -> list[Found]:
+def locate(jaxpr: Jaxpr, request: CutRequest) -> list[LocatedSow]:
     """The execution to cut at. There are several if it is in the branches of a `cond`."""
     survey = survey_jaxpr(jaxpr, handler := _Sites(request.tag))
     extent, uses = survey[name := _matching(survey, request)]
@@ -102,7 +102,7 @@ def locate(jaxpr: Jaxpr, request: Request) -> list[Found]:
             _check_plantable(use.info.sown, use.hidden_in, (name,) in survey)
         site.extent = extent
         site.add(uses)
-        search = _Search(handler, site.sown, request.step, site.layout(uses[0], True).append)
+        search = _SowSearch(handler, site.sown, request.step, site.layout(uses[0], True).append)
         found = search.indexed(jaxpr) if site.sown.mode == "append" else search.kept(jaxpr)
         if len(kinds := list(dict.fromkeys(map(str, found)))) > 1:
             raise Misfit(
@@ -112,7 +112,7 @@ def locate(jaxpr: Jaxpr, request: Request) -> list[Found]:
     return found
 
 
-def filtered(jaxpr: Jaxpr, request: Request, options: Options) -> Request:
+def filtered(jaxpr: Jaxpr, request: CutRequest, options: Options) -> CutRequest:
     """The request, with the sites that a harvest with these options would have."""
     if options.allowlist is None and options.blocklist is None and not options.ignore_missing:
         return request
@@ -126,7 +126,7 @@ def _sites(survey: Survey) -> dict[Name, Sown]:
     return {key: t.uses[0].info.sown for key, t in survey.items() if isinstance(key, Name)}
 
 
-def _matching(survey: Survey, request: Request) -> Name:
+def _matching(survey: Survey, request: CutRequest) -> Name:
     """The one site that the pattern matches. An exact path beats any other match."""
     sites, among = _sites(survey), request.among
     for sown in sites.values():
@@ -211,21 +211,21 @@ class _Inside(NamedTuple):
     has_others: bool = False
 
 
-class _Search:
+class _SowSearch:
     """Walks down to the sows that one execution of a site may be."""
 
     def __init__(self, handler: Handler, sown: Sown, step: _Step, axes: Sequence[Any]) -> None:
         self._handler, self._sown, self._name, self._step = handler, sown, sown.name, step
         self._axes = f"[{', '.join('?' if size is None else str(size) for size in axes)}]"
 
-    def indexed(self, jaxpr: Jaxpr) -> list[Found]:
+    def indexed(self, jaxpr: Jaxpr) -> list[LocatedSow]:
         """The execution of an append site that `step` indexes."""
         row = self._row(self._extent(jaxpr).rows, self._step)
         if not (found := list(self._in_row(jaxpr, row, self._step[1:], _Inside()))):
             raise self._misfit("is out of range in every branch")
         return found
 
-    def kept(self, jaxpr: Jaxpr) -> list[Found]:
+    def kept(self, jaxpr: Jaxpr) -> list[LocatedSow]:
         """The execution of any other site that a reap keeps."""
         if self._step:
             raise Misfit(
@@ -249,7 +249,9 @@ class _Search:
             raise self._misfit(f"is out of range on an axis of {rows} rows")
         return step[0] % rows
 
-    def _in_row(self, jaxpr: Jaxpr, row: int, deeper: _Step, inside: _Inside) -> Iterator[Found]:
+    def _in_row(
+        self, jaxpr: Jaxpr, row: int, deeper: _Step, inside: _Inside
+    ) -> Iterator[LocatedSow]:
         """One of the rows of a jaxpr. `deeper` indexes the axes within that row."""
         holders = self._holders(jaxpr)
         for i, eqn, extent in holders:
@@ -274,7 +276,7 @@ class _Search:
         if inside.has_others:
             raise self._undecided("a branch of a `cond`")
 
-    def _in_step(self, bodies: list[tuple[Any, _Inside]], step: _Step) -> Iterator[Found]:
+    def _in_step(self, bodies: list[tuple[Any, _Inside]], step: _Step) -> Iterator[LocatedSow]:
         """One step of a loop. In a `while`, the rows of its test come before those of its body."""
         extents = [self._extent(body.jaxpr) for body, _ in bodies]
         whole = extents[0] if len(extents) == 1 else extents[0].then(extents[1])
@@ -289,7 +291,7 @@ class _Search:
             return
         raise self._misfit(f"is out of range on an axis of at most {whole.rows} rows")
 
-    def _last(self, jaxpr: Jaxpr, inside: _Inside) -> Iterator[Found]:
+    def _last(self, jaxpr: Jaxpr, inside: _Inside) -> Iterator[LocatedSow]:
         """The last execution to run."""
         holders = [(i, eqn) for i, eqn, extent in self._holders(jaxpr) if extent.most]
         if not holders:
@@ -318,9 +320,9 @@ class _Search:
         )
         return [(i, e, s[self._name].extent) for i, (e, s) in enumerate(pairs) if self._name in s]
 
-    def _found(self, i: int, eqn: Any, inside: _Inside) -> Found:
+    def _found(self, i: int, eqn: Any, inside: _Inside) -> LocatedSow:
         avals = tuple(var.aval for var in eqn.outvars)
-        return Found(EquationAddress(inside.path, i), eqn.params["sown"], avals, inside.lanes)
+        return LocatedSow(EquationAddress(inside.path, i), eqn.params["sown"], avals, inside.lanes)
 
     def _entered(self, i: int, eqn: Any, inside: _Inside, step: int) -> list[tuple[Any, _Inside]]:
         """The bodies of an equation and the ways to them, at this step if it is a loop."""

@@ -22,19 +22,21 @@ from .._jax import Jaxpr
 from .._program import Program, inner_jaxprs, split
 from .._runtime import Remove, Sown, gate, install_hooks
 from .layout import Parted
-from .locating import Request, locate
+from .locating import CutRequest, locate
 from .results import Same
 from .tracing import as_harvested
 
 
-class Plan:
+class CutPlan:
     """A program and where to cut it. It holds no operands, and compares by its equations.
 
     Attributes:
         line: Where the function that `cut` returned was called.
     """
 
-    def __init__(self, jaxpr: Jaxpr, request: Request, line: str, with_rules: bool = True) -> None:
+    def __init__(
+        self, jaxpr: Jaxpr, request: CutRequest, line: str, with_rules: bool = True
+    ) -> None:
         self.jaxpr, self.request, self.line = jaxpr, request, line
         eqns = [eqn for _, _, eqn in Program(jaxpr).equations()]
         consts = (x for eqn in eqns for body in inner_jaxprs(eqn) for x in _jax.parts(body)[1])
@@ -48,7 +50,7 @@ class Plan:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (type(other) is Plan and self._key == other._key)
+        return self is other or (type(other) is CutPlan and self._key == other._key)
 
     def __repr__(self) -> str:
         return f"Cut({self.request.pattern!r}, step={self.request.step})"
@@ -56,7 +58,7 @@ class Plan:
     def __reduce__(self) -> Any:
         return _unpickled, (_jax.dumps((self.jaxpr, self.request, self.line)),)
 
-    def __deepcopy__(self, memo: Any) -> "Plan":
+    def __deepcopy__(self, memo: Any) -> "CutPlan":
         return self
 
     def compiled(self) -> "Compiled":
@@ -65,12 +67,12 @@ class Plan:
 
     @functools.cached_property
     def _for_derivatives(self) -> "Compiled":
-        return _cache(Plan, self._embedded)(self)
+        return _cache(CutPlan, self._embedded)(self)
 
     @functools.cached_property
     def _for_values(self) -> "Compiled":
         """A user's rule is a new closure in each trace, and so would always compile again."""
-        return Plan(self.jaxpr, self.request, self.line, with_rules=False)._for_derivatives
+        return CutPlan(self.jaxpr, self.request, self.line, with_rules=False)._for_derivatives
 
 
 def _param_key(line: str, param: Any) -> Hashable:
@@ -104,9 +106,9 @@ def _content_key(x: Any) -> Any:
     return x if is_policy or isinstance(x, by_value) else Same(x)
 
 
-def _unpickled(data: bytes) -> Plan:
+def _unpickled(data: bytes) -> CutPlan:
     install_hooks()
-    return Plan(*_jax.loads(data))
+    return CutPlan(*_jax.loads(data))
 
 
 class Compiled:
@@ -119,7 +121,7 @@ class Compiled:
         after: Takes `consts`, and then the inputs of the second half.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CutPlan) -> None:
         jaxpr, request = plan.jaxpr, plan.request
         parted = Parted()
         self.is_wide = holds_wide(jaxpr)
@@ -148,7 +150,7 @@ def _jitted(closed: Jaxpr, parted: Parted, tag: Hashable, is_after: bool) -> tup
 
 
 @_jax.weak_cache(maxsize=8, trace_context_in_key=False)
-def _cache(_: type, embedded: frozenset[int]) -> Callable[[Plan], Compiled]:
+def _cache(_: type, embedded: frozenset[int]) -> Callable[[CutPlan], Compiled]:
     """A cache for the plans that keep these arrays alive. They may be weights, so few are kept.
 
     The first argument never dies. A weak cache is used since `jax.clear_caches` empties those.

@@ -25,7 +25,7 @@ from .._interpreter import (
 )
 from .._program import replicated
 from .._runtime import Misfit, Sown, blame, conform, describe
-from .plans import Compiled, Plan
+from .plans import Compiled, CutPlan
 from .results import Results
 from .tracing import held
 
@@ -45,7 +45,7 @@ class Resume:
     reached: Any
     placed: Any
     given: list[Any] | None
-    plan: Plan = jax.tree.static()
+    plan: CutPlan = jax.tree.static()
     results: Results = jax.tree.static()
 
     def __call__(self, value: Any) -> Any:
@@ -90,7 +90,7 @@ def _on_mesh_of(arrays: Sequence[Any]) -> Any:
     return on_mesh(explicit_mesh(map(jax.typeof, arrays), (), arrays))
 
 
-def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, Resume]:
+def pause(plan: CutPlan, operands: Sequence[Any], results: Results) -> tuple[Any, Resume]:
     """Runs the first half."""
     compiled = plan.compiled()
     halves = compiled.halves
@@ -115,7 +115,7 @@ def pause(plan: Plan, operands: Sequence[Any], results: Results) -> tuple[Any, R
     return value, Resume(arrays, reached, placed, given, plan, results)
 
 
-def _reach_checks(compiled: Compiled, plan: Plan, reached: Any) -> list[Check]:
+def _reach_checks(compiled: Compiled, plan: CutPlan, reached: Any) -> list[Check]:
     if reached is None:
         return []
     step = plan.request.step

@@ -22,7 +22,7 @@ from .._runtime import (
     EVERY_TAG,
     UNHARVESTED,
     Gate,
-    Level,
+    GateLevel,
     Sown,
     gate,
     install_hooks,
@@ -30,13 +30,13 @@ from .._runtime import (
     thawing,
 )
 from .layout import Parted, stackable
-from .locating import Request
+from .locating import CutRequest
 from .results import Results
 from .updates import origins
 
 
 def trace_call(
-    f: Any, request: Request, args: Any, kwargs: Any
+    f: Any, request: CutRequest, args: Any, kwargs: Any
 ) -> tuple[Jaxpr, list[Any], Results]:
     """Returns a jaxpr with no constants, its operands, and how to make results from its outputs."""
     install_hooks()
@@ -56,7 +56,7 @@ def trace_call(
         inner = Gate(thawed=outer.thawed, state=outer.state, by_lane=outer.by_lane)
         inner = inner.opened(tag, outer.level(tag))
     else:
-        inner = outer.opened(EVERY_TAG, Level.EDIT)
+        inner = outer.opened(EVERY_TAG, GateLevel.EDIT)
     inner = inner.opened_ahead(tag).union(thawing(tag, may_plant))
     try:
         with gate(inner), planting(tag, may_plant), shadowing(), _jax.snapshots():
@@ -138,6 +138,6 @@ class _Gated(Handler):
     def _prepared(self, sown: Sown) -> Sown:
         # It is too late if a derivative has been taken, or if the sow's results were ignored.
         may_probe = sown.editable and not (sown.differentiated or sown.frozen)
-        if self.gate.level(sown.tag) == Level.PROBE and may_probe:
+        if self.gate.level(sown.tag) == GateLevel.PROBE and may_probe:
             sown = sown.but(saved=True)
         return self.parted.noted(sown)

@@ -12,7 +12,7 @@ import numpy as np
 from .._base import pytree
 from .._interpreter import Lane, as_index
 from .._jax import Aval
-from .stores import View, put, zeros
+from .stores import RowFilter, put, zeros
 
 
 @pytree
@@ -79,7 +79,7 @@ class BufferStore:
         )
 
     def write(
-        self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
+        self, cell: Any, view: RowFilter, leaves: list[Any], pred: Any, steps: Sequence[Any]
     ) -> Any:
         values, kept, executions, slot = cell
         here = jnp.stack([as_index(i) for i in steps[: self.flat]])
@@ -134,7 +134,7 @@ class GradientBufferStore:
     """Fills a second buffer, with the rows of a finished one. Its cell is (values, steps)."""
 
     def write(
-        self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
+        self, cell: Any, view: RowFilter, leaves: list[Any], pred: Any, steps: Sequence[Any]
     ) -> Any:
         values, kept = cell
         capacity, flat = kept.shape

@@ -16,7 +16,7 @@ from .. import _jax
 from .._frameworks import guarding
 from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
 from .._jax import Jaxpr
-from .._runtime import DISPATCH, Gate, Level, Name, gate, install_hooks
+from .._runtime import DISPATCH, Gate, GateLevel, Name, gate, install_hooks
 from .callees import only_calls_jit
 from .handler import Harvester
 from .ledger import Ledger
@@ -82,7 +82,7 @@ def _setting(fusion: Fusion, writes: int) -> tuple[Any, Gate]:
     """JAX caches an executable by its trace, so each set of options gets a trace of its own."""
     tag = fusion.options.tag
     handler = Harvester(tag, exclusive=False, passes=False)
-    return fusing(handler, fusion.fuse), Gate().opened(tag, Level.READ)
+    return fusing(handler, fusion.fuse), Gate().opened(tag, GateLevel.READ)
 
 
 def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results:

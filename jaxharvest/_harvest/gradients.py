@@ -29,7 +29,7 @@ from .._interpreter import (
     on_mesh,
 )
 from .._jax import Aval, Params
-from .._runtime import Layout, Level, Name, gate
+from .._runtime import GateLevel, Layout, Name, gate
 from .buffer import Buffer, GradientBufferStore
 from .indices.at import at
 from .indices.resolve import resolve
@@ -161,7 +161,7 @@ class _Passes:
     def __init__(self, options: Options) -> None:
         self._outer = gate.value
         # While any tag is open, the hooks keep a `vmap` around probes as the lanes see it.
-        self._gate = self._outer.opened(_GradientCollector, Level.READ)
+        self._gate = self._outer.opened(_GradientCollector, GateLevel.READ)
         with gate(self._gate):
             self._ledger = Ledger(options)
         self._frame = Frame(Context(_GradientCollector()))

@@ -62,7 +62,7 @@ from .planting.chains import touches
 from .planting.plants import Fitted, FunctionPlant, GradHook
 from .planting.rounding import rounds
 from .probe import probe
-from .stores import View, WindowStore
+from .stores import RowFilter, WindowStore
 
 
 class Echoes(NamedTuple):
@@ -97,7 +97,7 @@ class Action:
     """
 
     plant: Fitted | None = None
-    view: View | None = None
+    view: RowFilter | None = None
     reads: tuple[bool, ...] = jax.tree.static(default=())
 
 

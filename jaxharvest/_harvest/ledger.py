@@ -45,7 +45,7 @@ from .._runtime import (
     TRANSPOSED,
     VARIABLES,
     Gate,
-    Level,
+    GateLevel,
     Misfit,
     Name,
     Sown,
@@ -119,7 +119,7 @@ class Ledger:
         """
         install_hooks()
         tag, plants = self.options.tag, self._matcher.plants
-        level = Level.PROBE if self.token else Level.EDIT if plants else Level.READ
+        level = GateLevel.PROBE if self.token else GateLevel.EDIT if plants else GateLevel.READ
         inner = self._outer
         if self.options.exclusive:
             inner = Gate(thawed=inner.thawed, state=inner.state).opened(tag, inner.level(tag))
@@ -138,7 +138,7 @@ class Ledger:
             if plants:
                 inner = inner.union(thawing(tag, plants.may_match))
                 stack.enter_context(planting(tag, plants.may_match))
-            if level > Level.READ:
+            if level > GateLevel.READ:
                 stack.enter_context(shadowing(list(plants.values()) if plants else None))
             stack.enter_context(gate(inner.opened(tag, level)))
             outermost = self._stopping(unwanted_call)

@@ -16,7 +16,7 @@ from .._interpreter import bind_quickly, is_handled_at_once
 from .._runtime import (
     DEFAULT_TAG,
     MODES,
-    Level,
+    GateLevel,
     Misfit,
     Name,
     Rounding,
@@ -100,17 +100,17 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     level = (opened := gate.value).level(checked_tag(tag))
     if not level:
         return value
-    if level == Level.READ and isinstance(value, jax.Array) and mode != "cond_clobber":
+    if level == GateLevel.READ and isinstance(value, jax.Array) and mode != "cond_clobber":
         sown = Sown(Name((), name), tag, mode, _LEAF, caller(), in_rule=bool(opened.in_rule))
         bind_quickly(sow_p, value, sown=sown)  # The usual case, whose cost shows without `jit`.
         return value
     leaves, tree = jax.tree.flatten(value)
     kept = [not isinstance(leaf, jax.Array) for leaf in leaves]
     is_converted = any(kept) or mode == "cond_clobber"
-    editable = level >= Level.EDIT
+    editable = level >= GateLevel.EDIT
     is_hosts = editable and (any(kept) or any(map(shadow_of, leaves)))
     rounding = _rounding(leaves) if is_hosts or any(kept) else Rounding.NONE
-    if level == Level.PROBE and rounding is not Rounding.LOST:
+    if level == GateLevel.PROBE and rounding is not Rounding.LOST:
         kept = [k and not _is_float(leaf) for k, leaf in zip(kept, leaves, strict=True)]
     frozen = editable and any(kept) and freezes(tag, name)
     # Only a plant of a value gets past such a site. If it acts at once, we see whether it has.
@@ -119,7 +119,7 @@ def _sow(value: T, pred: Any, name: str, tag: Hashable, mode: str) -> T:
     if editable and rounding >= Rounding.KEPT_BESIDE and not (frozen and all(kept)):
         beside = (x for x, k in zip(leaves, kept, strict=True) if not (k and is_replaced))
         hiding = b"".join(hiding_digits(host_value(x)) for x in beside)
-    flags: Any = dict(frozen=frozen, saved=level == Level.PROBE, in_rule=bool(opened.in_rule))
+    flags: Any = dict(frozen=frozen, saved=level == GateLevel.PROBE, in_rule=bool(opened.in_rule))
     flags.update(editable=editable, rounding=rounding, hiding=hiding)
     sown = Sown(Name((), name), tag, mode, tree, caller(), **flags)
     operands, preds = leaves, []

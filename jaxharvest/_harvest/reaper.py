@@ -36,7 +36,7 @@ from .indices.resolve import counts_back
 from .misses import PADS, ran_before
 from .planting.arrays import any_varying, with_rank
 from .planting.plants import check_same_executions, read_parts, resolve_all, typed
-from .stores import View, WindowStore, assemble, zeros
+from .stores import RowFilter, WindowStore, assemble, zeros
 
 
 class _Selection(NamedTuple):
@@ -72,7 +72,7 @@ class Reaper:
         self.ran_checks: list[Check] = []
         self._addresses: dict[Signature, list[Address]] = {}
         self.views: dict[Signature, Any] = {}
-        self.view: View
+        self.view: RowFilter
         self.store: WindowStore | BufferStore | None = None
         self._first: tuple[Use, _Selection] | None = None
         self._varying: frozenset[Hashable] = frozenset()
@@ -105,7 +105,7 @@ class Reaper:
 
     def prepare(
         self, frame: Frame, site: Executions, uses: Sequence[Use], start: Any
-    ) -> tuple[dict[Use, View], Any]:
+    ) -> tuple[dict[Use, RowFilter], Any]:
         """Returns a view for each use, and their store. `start` rows have run already."""
         layout = site.layout(uses[0])
         by_type: dict[Signature, _Selection] = {}
@@ -119,7 +119,7 @@ class Reaper:
         assert self._first is not None
         avals = tuple(self._first[1].avals)
         views = {
-            use: View(k.addresses, k.reduce, avals, self._varying, site.copies)
+            use: RowFilter(k.addresses, k.reduce, avals, self._varying, site.copies)
             for use, k in kept.items()
         }
         self.view = views[uses[0]]

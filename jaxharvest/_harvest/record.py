@@ -31,7 +31,7 @@ from .planting.arrays import shared_varying
 from .planting.plants import OnGrad, Replacement
 from .planting.rounding import rounds
 from .reaper import Reaper
-from .stores import View
+from .stores import RowFilter
 
 
 class Record:
@@ -69,7 +69,7 @@ class Record:
         self.site.add(tally.uses)
         planter = self.planter
         fitted = planter.fit(tally, direct, start) if planter else {}
-        views: dict[Use, View] = {}
+        views: dict[Use, RowFilter] = {}
         store = None
         if self.reaper is not None:
             try:

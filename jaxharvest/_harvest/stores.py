@@ -20,7 +20,7 @@ from .planting.arrays import copied, where
 
 
 @pytree
-class View:
+class RowFilter:
     """Applies `select`, then `reduce`, to one execution.
 
     Attributes:
@@ -89,7 +89,7 @@ class WindowStore:
     pads_with_nan: bool = jax.tree.static(default=False)
     marks: bool = jax.tree.static(default=False)
 
-    def empty(self, layout: Layout, view: View, start: Any = 0) -> list[Any]:
+    def empty(self, layout: Layout, view: RowFilter, start: Any = 0) -> list[Any]:
         """A cell for the rows from `start` to the layout's end."""
         shape = []
         if address := self.address:
@@ -106,7 +106,7 @@ class WindowStore:
         with jax.debug_nans(False):  # Steps that run will overwrite it.
             return [x + x.dtype.type(np.nan) if is_inexact(x) else x for x in cell]
 
-    def continued(self, old: Any, layout: Layout, view: View, ran: Any) -> list[Any]:
+    def continued(self, old: Any, layout: Layout, view: RowFilter, ran: Any) -> list[Any]:
         """Pads a cell from before any row depended on data. `ran` is over its entries."""
         ranks = [*(aval.ndim for aval in view.avals), 0]
         triples = zip([*old, True], self.empty(layout, view), ranks, strict=False)
@@ -114,7 +114,7 @@ class WindowStore:
             return [jnp.where(jnp.expand_dims(ran, range(-n, 0)), x, y) for x, y, n in triples]
 
     def write(
-        self, cell: Any, view: View, leaves: list[Any], pred: Any, steps: Sequence[Any]
+        self, cell: Any, view: RowFilter, leaves: list[Any], pred: Any, steps: Sequence[Any]
     ) -> Any:
         if self.address is None or self.address.lookup is None:
             return self._write(cell, view, leaves, pred, steps)
@@ -130,7 +130,7 @@ class WindowStore:
     def _write(
         self,
         cell: Any,
-        view: View,
+        view: RowFilter,
         leaves: list[Any],
         pred: Any,
         steps: Sequence[Any],
@@ -240,7 +240,9 @@ def zeros(
     return _jax.vary(reshard(array, spec), varying - {lane.name for lane in lanes})
 
 
-def assemble(stored: Sequence[Any], view: View, layout: Layout, marks: bool = False) -> list[Any]:
+def assemble(
+    stored: Sequence[Any], view: RowFilter, layout: Layout, marks: bool = False
+) -> list[Any]:
     """From `[*lanes, *append slices, maybe entries, ...]` to `reaps[name][index]`.
 
     With `marks`, what is stored has one element for each execution.

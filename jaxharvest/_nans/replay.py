@@ -19,7 +19,7 @@ from .callbacks import CallbackRecord, Playback
 from .clock import Clock, Reading
 from .labels import INF, LAST_TIME, Marked, NanSearch, overall, time_of
 from .report import Origin, report
-from .shadow import Shadow
+from .shadow import Labeller
 from .tape import Tape
 
 Found = tuple[Origin, tuple[int, ...]]
@@ -36,7 +36,7 @@ class _CompiledShadow:
 
         def run(pairs: Any, reading: Reading, target: Any) -> Any:
             clock = Clock(self.origins, target, reading)
-            shadow = Shadow(search, clock, self._failures, self._playback)
+            shadow = Labeller(search, clock, self._failures, self._playback)
             ins = _marked(pairs, constants)
             with eqn.ctx.manager:
                 outs = shadow.equation(eqn, ins)

@@ -53,7 +53,7 @@ _REFS = ("new_ref", "empty_ref", "get", "swap", "addupdate", "freeze", "free_ref
 
 
 @dataclasses.dataclass(frozen=True)
-class Shadow:
+class Labeller:
     """Traces equations with labels, at one place in the program.
 
     Attributes:
@@ -173,7 +173,7 @@ class Shadow:
         """The label that a condition gives to all that is computed under it."""
         return touched(overall(decision.label)) if self.search.failure else None
 
-    def _inside(self, reading: Reading, *step: Any, control: Any = None) -> "Shadow":
+    def _inside(self, reading: Reading, *step: Any, control: Any = None) -> "Labeller":
         control = worst(brought_here(self.control), control)
         return dataclasses.replace(self, clock=self.clock.inside(reading, *step), control=control)
 

@@ -12,8 +12,8 @@ from matplotlib.patheffects import Normal, Stroke
 
 from . import canvas
 from .canvas import INCH, LITERAL
-from .graph import Graph
-from .layout import Layout, arrange
+from .graph import Drawing
+from .layout import Placement, arrange
 
 _FONT, _NOTE_FONT = 9.0, 8.0
 _THINNEST, _THICKEST = 1.0, 4.5
@@ -21,7 +21,7 @@ _MARGIN = 4.0
 _LARGEST = 50 * INCH  # Beyond this the picture shrinks, or thousands of edges would fill memory.
 
 
-def draw(graph: Graph, ax: Any) -> Any:
+def draw(graph: Drawing, ax: Any) -> Any:
     """Depth runs to the right or upwards, whichever fits the axes or a page better."""
     effects = np.array([edge.effect for edge in graph.edges])
     colours = ScalarMappable(canvas.scale_of(effects, is_signed=True), canvas.DIVERGING)
@@ -31,7 +31,7 @@ def draw(graph: Graph, ax: Any) -> Any:
     labels = dict(zip(nodes, canvas.legible(node.label for node in nodes), strict=True))
     sizes = {x: (canvas.width_of([label]) * _FONT + 10, _FONT + 7) for x, label in labels.items()}
 
-    layout = Layout({}, [], (2.5 * INCH, INCH))
+    layout = Placement({}, [], (2.5 * INCH, INCH))
     if nodes:
         turned = {node: (height, width) for node, (width, height) in sizes.items()}
         options = [
@@ -72,12 +72,12 @@ def draw(graph: Graph, ax: Any) -> Any:
     return ax
 
 
-def _transposed(layout: Layout) -> Layout:
+def _transposed(layout: Placement) -> Placement:
     """Turns depth to the right, with the first slot of each layer at the top."""
     height, width = layout.size
     boxes = {node: ((y, height - x), size[::-1]) for node, ((x, y), size) in layout.boxes.items()}
     curves = [[(y, height - x) for x, y in curve] for curve in layout.curves]
-    return Layout(boxes, curves, (width, height))
+    return Placement(boxes, curves, (width, height))
 
 
 def _arrow(curve: Any, width: float, colour: Any, zoom: float) -> FancyArrowPatch:

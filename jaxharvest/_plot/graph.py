@@ -40,12 +40,12 @@ class Edge(NamedTuple):
     effect: float
 
 
-class Graph(NamedTuple):
+class Drawing(NamedTuple):
     edges: list[Edge]  # Strongest first.
     notes: list[str]  # What the picture must say, since its edges do not show it.
 
 
-def strongest(edges: Any, top: int, ranks: Any) -> Graph:
+def strongest(edges: Any, top: int, ranks: Any) -> Drawing:
     """The `top` edges by absolute effect, between nodes whose depths come from all edges."""
     arrays = _checked_edges(edges)
     shapes = {pair: x.shape for pair, x in arrays.items()}
@@ -81,7 +81,7 @@ def strongest(edges: Any, top: int, ranks: Any) -> Graph:
         taken = {name: len(split[name, _SENDER]) for name in assumed}
         notes.append(f"The shapes do not tell which axes are a sender's. Assumed ranks={taken}.")
     chosen = np.argsort(-np.abs(effects), kind="stable")[:top]
-    return Graph([Edge(node(sources[i]), node(targets[i]), effects[i]) for i in chosen], notes)
+    return Drawing([Edge(node(sources[i]), node(targets[i]), effects[i]) for i in chosen], notes)
 
 
 def _checked_edges(edges: Any) -> dict[Pair, Floats]:

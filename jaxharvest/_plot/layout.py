@@ -21,7 +21,7 @@ _SPACE = 6.0  # Between two slots of a layer.
 _STUB = 8.0  # The straight end of an edge, which holds its arrowhead.
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     boxes: dict[Node, tuple[Point, Point]]  # Each node's centre and size.
     curves: list[list[Point]]  # For each edge, a start and then three points a cubic Bézier curve.
     size: Point
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 def arrange(
     edges: Sequence[Edge], widths: Sequence[float], sizes: dict[Node, Point], gap: float
-) -> Layout:
+) -> Placement:
     """Places nodes of at least these sizes, and edges of these widths. `gap` suits one arrow."""
     depths = sorted({node.depth for node in sizes})
     level: dict[Slot, int] = {node: depths.index(node.depth) for node in sorted(sizes)}
@@ -91,7 +91,7 @@ def arrange(
         for x in sorted(sizes)
         for n in [level[x]]
     }
-    return Layout(boxes, curves, (max(across[x] + breadth[x] / 2 for x in level), starts[-1]))
+    return Placement(boxes, curves, (max(across[x] + breadth[x] / 2 for x in level), starts[-1]))
 
 
 def _twins(nodes: list[Node]) -> list[Link]:

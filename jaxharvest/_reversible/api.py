@@ -14,7 +14,7 @@ from .._base import NonInvertibleError, UsageError, checked_function, checked_si
 from .._interpreter import trace_trees
 from .._inverse import InverseKeywords, parse, per_leaf
 from .._program import Environment, bind_scan, scan_operands
-from .loop import Loop, Reversal
+from .loop import Reversal, ReversibleLoop
 from .primitives import reversible_p, scans_in, with_scans
 
 
@@ -78,7 +78,7 @@ def reversible_scan(
     bounds = [[side[outs.index(id(var))] for side in sides] for var in eqn.outvars[: len(carry)]]
     reversal = Reversal(getattr(f, "__name__", "<lambda>"), every, parsed.assume, bounds)
     try:
-        guards = Loop.of(eqn.params, reversal).count_guards()
+        guards = ReversibleLoop.of(eqn.params, reversal).count_guards()
     except NonInvertibleError:
         guards = None
     if guards is None:  # The inverse may need the values of constants, such as a mask.
@@ -86,7 +86,7 @@ def reversible_scan(
         values = [x.val if type(x) is Literal else known.get(x) for x in consts]
         holding = functools.partial(_holding, values)
         jaxpr = _jax.trace(functools.partial(with_scans, jaxpr, holding), [])
-        guards = Loop.of(scans_in(jaxpr)[0].params, reversal).count_guards()
+        guards = ReversibleLoop.of(scans_in(jaxpr)[0].params, reversal).count_guards()
     jaxpr, operands = _jax.closure_convert(jaxpr)
     reversal = dataclasses.replace(reversal, guards=guards)
     return tree.unflatten(reversible_p.bind(*operands, jaxpr=jaxpr, reversal=reversal))

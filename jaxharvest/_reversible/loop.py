@@ -36,7 +36,7 @@ class Reversal:
 
     Attributes:
         bounds: A `(low, high)` for each of their leaves in the carry.
-        guards: What `Loop.count_guards` gave for the step as they wrote it.
+        guards: What `ReversibleLoop.count_guards` gave for the step as they wrote it.
     """
 
     name: str
@@ -72,7 +72,7 @@ class _State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class ReversibleLoop:
     """A scan. `silent` is its step without sows and prints, and `rebuilds` a mask of its carry."""
 
     params: Params
@@ -81,7 +81,7 @@ class Loop:
     rebuilds: list[bool]
 
     @classmethod
-    def of(cls, params: Params, reversal: Reversal) -> "Loop":
+    def of(cls, params: Params, reversal: Reversal) -> "ReversibleLoop":
         carry = scan_operands(params, params["jaxpr"].in_avals)[1]
         # What a harvest carries comes after the user's leaves.
         rebuilds = [i < len(reversal.bounds) and is_inexact(x) for i, x in enumerate(carry)]
@@ -117,7 +117,7 @@ class Loop:
         eqns = all_equations(_jax.parts(_jax.trace(invert, self.silent.in_avals))[0].eqns)
         return sum(eqn.primitive.name == "check_under_checkify" for eqn in eqns)
 
-    def as_edited(self) -> "Loop":
+    def as_edited(self) -> "ReversibleLoop":
         """Stores every carry if a plant may have taken the inverse away, as an ablation does."""
         with contextlib.suppress(NonInvertibleError):
             if self.count_guards() <= self.reversal.guards:

@@ -19,7 +19,7 @@ from .._interpreter import chosen, filled, is_inexact, partial_jvp
 from .._inverse import reusing_loops
 from .._jax import Jaxpr, Params
 from .._program import Environment, bind, source_of
-from .loop import Loop, Reversal
+from .loop import Reversal, ReversibleLoop
 
 
 def scans_in(jaxpr: Jaxpr) -> list[Any]:
@@ -71,7 +71,7 @@ def _reversible_jvp(xs: Any, dots: Any, *, jaxpr: Jaxpr, reversal: Reversal) -> 
 
 
 def _scan_jvp(params: Params, reversal: Reversal, operands: Any, dots: Any) -> Any:
-    loop = Loop.of(params, reversal).as_edited()
+    loop = ReversibleLoop.of(params, reversal).as_edited()
     outs, saved = reusing_loops(None, loop.forwards, list(operands), are_primal=True)
     moving = [type(dot) is not SymbolicZero and is_inexact(dot) for dot in dots]
     residuals, tree = jax.tree.flatten((list(operands), saved))

@@ -46,7 +46,7 @@ from .tags import (
     EVERY_TAG,
     VARIABLES,
     Gate,
-    Level,
+    GateLevel,
     Place,
     freezes,
     gate,

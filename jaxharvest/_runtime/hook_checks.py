@@ -19,7 +19,7 @@ from .._jax import Jaxpr
 from .filters import Replay
 from .primitives import sow_p
 from .site import Name, Sown
-from .tags import Gate, Level, gate
+from .tags import Gate, GateLevel, gate
 
 _TAG = "check"
 _LANES = np.ones(2, np.float32)
@@ -31,7 +31,7 @@ def _site(x: Any) -> Any:
 
 
 def _traced(f: Callable[..., Any], x: Any = 1.0) -> Jaxpr:
-    with gate(Gate().opened(_TAG, Level.READ)):
+    with gate(Gate().opened(_TAG, GateLevel.READ)):
         return jax.make_jaxpr(f)(x)
 
 

@@ -17,7 +17,7 @@ from .._base import Setting
 from .site import Name
 
 
-class Level(enum.IntEnum):
+class GateLevel(enum.IntEnum):
     """How much a sow must let a harvest do."""
 
     CLOSED = 0
@@ -63,22 +63,28 @@ class Gate(NamedTuple):
         """Whether equations with our effect may be bound."""
         return bool(self.read or self.state)
 
-    def level(self, tag: Hashable) -> Level:
+    def level(self, tag: Hashable) -> GateLevel:
         if EVERY_TAG in self.read:
-            return Level.PROBE if tag in self.probe else Level.EDIT
+            return GateLevel.PROBE if tag in self.probe else GateLevel.EDIT
         if tag not in self.read:
-            return Level.CLOSED
-        return Level.PROBE if tag in self.probe else Level.EDIT if tag in self.edit else Level.READ
+            return GateLevel.CLOSED
+        return (
+            GateLevel.PROBE
+            if tag in self.probe
+            else GateLevel.EDIT
+            if tag in self.edit
+            else GateLevel.READ
+        )
 
-    def opened(self, tag: Hashable, level: Level) -> "Gate":
-        read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(Level)[1:])
+    def opened(self, tag: Hashable, level: GateLevel) -> "Gate":
+        read, edit, probe = (frozenset([tag] * (level >= least)) for least in list(GateLevel)[1:])
         prng = frozenset([jax.default_prng_impl.value])
         writes = self.writes or frozenset([_jax.count_writes()])
         return self.union(Gate(read, edit, probe, prng=prng, writes=writes))
 
     def opened_ahead(self, tag: Hashable) -> "Gate":
         """Open to edits by harvests that are not known yet."""
-        return self.opened(tag, Level.EDIT).union(Gate(ahead=frozenset([tag])))
+        return self.opened(tag, GateLevel.EDIT).union(Gate(ahead=frozenset([tag])))
 
     def is_ahead(self, tag: Hashable) -> bool:
         return tag in self.ahead or EVERY_TAG in self.read

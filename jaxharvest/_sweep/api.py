@@ -28,7 +28,7 @@ from .experiment import INDEX, Experiment, MetricCall, tracing_metric
 from .guards import check_differentiable, check_function
 from .integral import integrate
 from .runs import Compiler, for_each_index
-from .schedule import Request
+from .schedule import SweepRequest
 
 P = ParamSpec("P")
 
@@ -137,7 +137,7 @@ def sweep(
 def _exact(
     experiment: Experiment,
     compiler: Compiler,
-    request: Request,
+    request: SweepRequest,
     progress: bool | None,
     change: bool,
 ) -> Any:

@@ -25,14 +25,14 @@ from .experiment import INDEX, Experiment
 from .patch import MASKED
 from .paths import SitePaths
 from .runs import Compiler, for_each_index
-from .schedule import Request
+from .schedule import SweepRequest
 
 _TAG = "the checks of a sweep"
 _NONE = np.int32(-1)  # The index of no slice.
 
 
 def crossings(
-    experiment: Experiment, compiler: Compiler, request: Request, progress: bool | None
+    experiment: Experiment, compiler: Compiler, request: SweepRequest, progress: bool | None
 ) -> Any:
     """For each slice, whether its patch crosses a jump. None if the metric has none."""
     jaxpr, jumps = _jumps(experiment)
@@ -71,7 +71,7 @@ def watching(
     for i, at in enumerate(addresses):
         eqn, repeats = _equation(jaxpr, at)
         gap = Gap.over(at.eqn + 1, [[var] for var in picked(eqn)])
-        edits.append(Insertion(at.path, gap, _MakeSow(str(i))))
+        edits.append(Insertion(at.path, gap, _OutcomeSow(str(i))))
         capacity[str(i)] = max(repeats, 1)
     if not edits:
         return lambda *args: (_jax.evaluate(jaxpr, *args), [])
@@ -96,7 +96,7 @@ def _equation(jaxpr: Any, at: EquationAddress) -> tuple[Any, int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _MakeSow:
+class _OutcomeSow:
     name: str
 
     def __call__(self, beside: Any, atoms: list[Any]) -> Any:

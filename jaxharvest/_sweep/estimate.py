@@ -12,13 +12,13 @@ from .._interpreter import is_inexact, reshard, spec_of, stage
 from .experiment import Experiment
 from .guards import Guards, changes_integers, raveled, traced_in_shares
 from .runs import Compiler
-from .schedule import Request
+from .schedule import SweepRequest
 
 
 def estimate(
     experiment: Experiment,
     compiler: Compiler,
-    request: Request,
+    request: SweepRequest,
     progress: bool | None,
     change: bool,
 ) -> Any:

@@ -37,11 +37,11 @@ from .._harvest import (
 )
 from .._host import needs_64_bits
 from .._interpreter import Check, explicit_mesh, gathered, on_mesh, undecided, widened
-from .._runtime import Execution, Layout, Level, Misfit, Rounding, Table, blame, gate
+from .._runtime import Execution, GateLevel, Layout, Misfit, Rounding, Table, blame, gate
 from .constants import check_agreement, checksums
 from .patch import Patch
 from .runs import Compiler
-from .schedule import Request
+from .schedule import SweepRequest
 from .selection import Selection
 
 INDEX = jax.core.ShapedArray((), np.int32)
@@ -141,7 +141,7 @@ class MetricCall(NamedTuple):
 
         def look() -> list[Any]:
             # Only a sow that may be edited says what 32 bits do to its value.
-            with gate(gate.value.opened(self.options.tag, Level.EDIT)):
+            with gate(gate.value.opened(self.options.tag, GateLevel.EDIT)):
                 ledger = self.reap(name)
             found.extend(map(SweptSite.of, ledger.records.values()))
             ledger.forget()
@@ -327,7 +327,7 @@ class Experiment:
         """The flat index of each slice."""
         return jnp.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
 
-    def request(self, batch_size: int | None, memory: int) -> Request:
+    def request(self, batch_size: int | None, memory: int) -> SweepRequest:
         """Describes the runs of an exact sweep."""
         lanes, append = len(self.site.layout.lanes), self.site.layout.append
         steps = range(lanes, lanes + len(append))
@@ -340,7 +340,7 @@ class Experiment:
         else:
             starts = math.prod(append[i - lanes] for i in steps if i in self.axes[0])
         is_deep = math.prod(append) > 1 and not any(map(self._tells_apart, steps))
-        return Request(self.shape, starts, is_deep, batch_size, memory)
+        return SweepRequest(self.shape, starts, is_deep, batch_size, memory)
 
     def masks(self, slices: Any) -> list[Any]:
         """From a boolean or share for each slice, a mask for each leaf with its reap's rank."""

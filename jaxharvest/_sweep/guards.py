@@ -27,7 +27,7 @@ from .experiment import Experiment, SweptSite
 from .paths import SitePaths
 from .pooling import culprits
 from .runs import Compiler
-from .schedule import Request
+from .schedule import SweepRequest
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
 _LEAP = 8  # An exponential's operand moves by more than this when it is unmasked.
@@ -120,7 +120,7 @@ class Guards(NamedTuple):
         result: Any,
         suspects: Any,
         compiler: Compiler,
-        request: Request,
+        request: SweepRequest,
         progress: bool | None,
     ) -> Any:
         """Puts NaN where the estimate is blind.

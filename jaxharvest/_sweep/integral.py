@@ -25,7 +25,7 @@ from .estimate import jacobian, laid_out
 from .experiment import INDEX, Experiment
 from .guards import Guards, held_still, if_any, raveled, traced_in_shares
 from .runs import Compiler, for_each_index
-from .schedule import Request, in_batches
+from .schedule import SweepRequest, in_batches
 from .shortfall import Balance, beyond_noise, coarsest_float, warn_of_miss
 
 _LONGEST_RULE = 256  # Finding a rule takes cubic time, so more points go on pieces of the line.
@@ -39,7 +39,7 @@ _legendre = functools.cache(np.polynomial.legendre.leggauss)
 def integrate(
     experiment: Experiment,
     compiler: Compiler,
-    request: Request,
+    request: SweepRequest,
     progress: bool | None,
     change: bool,
     steps: int,
@@ -50,7 +50,7 @@ def integrate(
     guards = Guards.of(experiment, jaxpr)._replace(any_size=False)
     executions = _Executions(experiment)
     each, coarsest = (
-        Request((executions.count,), 1, False, 1, request.memory),
+        SweepRequest((executions.count,), 1, False, 1, request.memory),
         coarsest_float(jaxpr),
     )
     program = _integrator(executions, request, steps)
@@ -152,7 +152,7 @@ class _Sums(NamedTuple):
     size: Any
 
 
-def _integrator(executions: _Executions, request: Request, steps: int) -> Staged:
+def _integrator(executions: _Executions, request: SweepRequest, steps: int) -> Staged:
     """From `i`, the integrals along the `i`th execution's line, and the metric at its two ends."""
     experiment, (points, weights) = executions.experiment, _quadrature(steps)
 
@@ -208,7 +208,7 @@ def _within(masks: list[Any], arrays: list[Any]) -> list[Any]:
     return [jnp.where(mask, x, 0) for mask, x in zip(masks, arrays, strict=True)]
 
 
-def _weighted_sum(f: Callable[[Any], Any], weights: Any, request: Request) -> Any:
+def _weighted_sum(f: Callable[[Any], Any], weights: Any, request: SweepRequest) -> Any:
     """The sum of `weights[i] * f(i)`, which holds one batch of the terms at a time."""
     program = stage(f, (), INDEX)
     jaxpr = program.program.jaxpr

@@ -16,7 +16,7 @@ from jax.extend.core import take_current_trace
 from .. import _jax
 from .._base import is_numpy_array, progress_bar
 from .._interpreter import Staged, partial_jvp, stage
-from .schedule import Request, Schedule, SharingSchedule, can_share
+from .schedule import Restarts, SharingSchedule, SweepRequest, can_share
 
 T = TypeVar("T")
 _SECONDS_PER_CALL = 0.5  # Between calls the bar moves, and an interrupt is heard.
@@ -73,7 +73,7 @@ def _jit(program: Any) -> Any:
 def for_each_index(
     compiler: Compiler,
     program: Staged,
-    request: Request,
+    request: SweepRequest,
     progress: bool | None,
     whole: bool = False,
 ) -> Any:
@@ -94,8 +94,8 @@ def for_each_index(
 class _Runs:
     """The jitted functions of an exact sweep. They close over the program, as `_jit` does."""
 
-    def __init__(self, program: Any, request: Request, shares: bool) -> None:
-        shape, plain = request.shape, Schedule(program.jaxpr, request)
+    def __init__(self, program: Any, request: SweepRequest, shares: bool) -> None:
+        shape, plain = request.shape, Restarts(program.jaxpr, request)
         schedule = SharingSchedule(program.jaxpr, request) if shares else plain
         run = _with_derivative(schedule.run, plain.run) if shares else plain.run
 

@@ -25,7 +25,7 @@ _COPIES = 2  # XLA needs up to this many times what a jaxpr has in use, for loop
 _RECORDING_SHARE, _FREE_BYTES = 1 / 32, 2**20
 
 
-class Request(NamedTuple):
+class SweepRequest(NamedTuple):
     """What is asked of an exact sweep.
 
     Attributes:
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     change: bool = False
 
 
-class Schedule:
+class Restarts:
     """Runs a program, whose last input is an index, from its start for each index in turn.
 
     A change is taken from a run without a patch, the *baseline*, that rounds as the patched run
@@ -53,7 +53,7 @@ class Schedule:
         size: How many runs make a batch.
     """
 
-    def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
+    def __init__(self, jaxpr: Jaxpr, request: SweepRequest) -> None:
         self._jaxpr, self._patched = jaxpr, math.prod(request.shape)
         self._change, self._starts = request.change and self._patched > 0, 1
         self.size = _even(self._patched, request.batch_size or 1)
@@ -118,10 +118,10 @@ class Schedule:
         return jnp.minimum(places, self.count - 1)
 
 
-class SharingSchedule(Schedule):
+class SharingSchedule(Restarts):
     """Starts each run at its patch, and batches runs that start together. It has no derivative."""
 
-    def __init__(self, jaxpr: Jaxpr, request: Request) -> None:
+    def __init__(self, jaxpr: Jaxpr, request: SweepRequest) -> None:
         super().__init__(jaxpr, request)
         # Pruning comes first, since that is what stops the loop of a `reap` with `select`.
         flat = narrow(inline(_jax.prune(jaxpr)))
@@ -166,15 +166,15 @@ class SharingSchedule(Schedule):
         return self.finish(shared, results)
 
 
-def in_batches(jaxpr: Jaxpr, request: Request) -> Schedule:
+def in_batches(jaxpr: Jaxpr, request: SweepRequest) -> Restarts:
     """A schedule of whole runs. Unless a size is requested, its batches fill half the memory."""
     if request.batch_size is None and can_share(jaxpr, request):
         flat, count = inline(_jax.prune(jaxpr)), math.prod(request.shape)
         request = request._replace(batch_size=_chosen_size(flat, count, 1, request.memory // 2))
-    return Schedule(jaxpr, request)
+    return Restarts(jaxpr, request)
 
 
-def can_share(jaxpr: Jaxpr, request: Request) -> bool:
+def can_share(jaxpr: Jaxpr, request: SweepRequest) -> bool:
     """Whether a program can be taken apart and traced again."""
     avals = [var.aval for var in jaxpr.invars]
     return (

@@ -82,7 +82,7 @@ class Stages:
         With a `stride` of 0, every run starts at the first.
         """
         self._jaxpr, self._copies = jaxpr, dict[Var, Any]()
-        self._stages: list[_Stretch] = [_Stretch([], index)]
+        self._stages: list[_Segment] = [_Segment([], index)]
         self._divide(eqns, index, stride)
         self._link()
         self._begins = np.cumsum([0, *(stage.count for stage in self._stages)]).tolist()
@@ -121,11 +121,11 @@ class Stages:
                     self._copies.update(dict.fromkeys(eqn.outvars, eqn))
                     continue
             elif isinstance(higher_order(eqn.primitive), Scan):
-                stages += [_Loop(eqn, index, stride), _Stretch([], index)]
+                stages += [_Loop(eqn, index, stride), _Segment([], index)]
                 continue
             else:
                 if patches % stride == 0 or not stages[-1].is_entry:
-                    stages.append(_Stretch([], index, is_entry=True))
+                    stages.append(_Segment([], index, is_entry=True))
                 patches += 1
             stages[-1].eqns.append(eqn)
         if not any(stage.is_entry for stage in stages):  # The results do not depend on the site.
@@ -147,7 +147,7 @@ class Stages:
         for var in variables(atoms):
             yield from self._sources(self._copies[var].invars) if var in self._copies else [var]
 
-    def _recorded(self) -> list[tuple["_Stretch", list[Var]]]:
+    def _recorded(self) -> list[tuple["_Segment", list[Var]]]:
         """The stages up to the last at which a run can start, with what is recorded of each."""
         *skipped, last = self._stages[: self._last + 1]
         loop = last.results if isinstance(last, _Loop) else []
@@ -182,7 +182,7 @@ class Stages:
             # A run that reaches the first stage at which any can start has started there.
             at = start - self._begins[i], i == self._first
 
-            def run(stage: _Stretch = stage, recorded: Any = recorded, at: Any = at) -> list[Any]:
+            def run(stage: _Segment = stage, recorded: Any = recorded, at: Any = at) -> list[Any]:
                 env = _StageValues(values, self._copies)
                 stage.resume(env, recorded, *at)
                 return env.read(stage.results)
@@ -215,7 +215,7 @@ class _StepStages(Stages):
         return self._results(values), record, starts
 
 
-class _Stretch:
+class _Segment:
     """Equations that a run executes all of, or none of.
 
     Attributes:
@@ -237,7 +237,7 @@ class _Stretch:
         env.run(self.eqns)
 
 
-class _Rest(_Stretch):
+class _Rest(_Segment):
     """The end of a program, which every run executes."""
 
     def __init__(self, eqns: list[Any], index: Set[Var]) -> None:
@@ -247,7 +247,7 @@ class _Rest(_Stretch):
         return None, starts  # No run starts later than the last stage.
 
 
-class _Loop(_Stretch):
+class _Loop(_Segment):
     """A `scan` with patches in it. A run may start in the middle of every `stride`th step."""
 
     def __init__(self, eqn: Any, index: Set[Var], stride: int) -> None:

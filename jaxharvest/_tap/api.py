@@ -13,7 +13,7 @@ from .._program import with_equations
 from .._runtime import (
     DEFAULT_TAG,
     Flaw,
-    Level,
+    GateLevel,
     Name,
     Sown,
     checked_tag,
@@ -24,7 +24,7 @@ from .._runtime import (
     sow_p,
 )
 from .digits import with_digits
-from .naming import Request
+from .naming import TapRequest
 from .patterns import why_incomplete, why_unmatched
 from .sows import with_sows
 from .surroundings import Surroundings
@@ -80,7 +80,7 @@ def tap(
     """
     refuse_torch(f)
     checked_tag(tag)
-    request = Request(scopes, split)
+    request = TapRequest(scopes, split)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return _call(f, request, tag, args, kwargs)
@@ -89,12 +89,12 @@ def tap(
 
 
 # At the top level, since cloudpickle would copy a closure, and with it the global `gate`.
-def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwargs: Any) -> Any:
+def _call(f: Callable[..., Any], request: TapRequest, tag: Hashable, args: Any, kwargs: Any) -> Any:
     level = gate.value.level(tag)
     if not level:
         return f(*args, **kwargs)
     install_hooks()
-    editable = level >= Level.EDIT
+    editable = level >= GateLevel.EDIT
     traced = TracedCall(f, args, kwargs, editable, request.patterns)
     search = request.patterns.search().run(traced.jaxpr, Surroundings(traced.ages))
     template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
@@ -103,7 +103,7 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
         return editable and not freezes(tag, name)
 
     sites = request.sites(traced.jaxpr, search.found, is_planted)
-    if level == Level.EDIT and traced.follower.has_left_any:  # Asking may cost a trace.
+    if level == GateLevel.EDIT and traced.follower.has_left_any:  # Asking may cost a trace.
         traced.follower.is_planted = any(is_planted(site.name) for site in sites)
 
     # A pattern that matches nothing becomes a flawed site, since only the harvest knows whether
@@ -117,7 +117,7 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
         if why := why_incomplete(request.patterns.all, search.names, (f, args, kwargs)):
             sow_p.bind(sown=template.but(name=Name((), "(scopes)"), flaw=Flaw("unmatched", why)))
 
-    template = template.but(editable=editable, saved=level == Level.PROBE)
+    template = template.but(editable=editable, saved=level == GateLevel.PROBE)
     sows: list[list[Sown]] = [[] for _ in search.found]
     libraries = folders()
     for i, name, mode in sites:
@@ -126,7 +126,7 @@ def _call(f: Callable[..., Any], request: Request, tag: Hashable, args: Any, kwa
         if view := request.view_name(name):
             # Its inverse is planned only if a harvest may edit it.
             may_be_planted = is_planted(name) or gate.value.is_ahead(tag)
-            may_edit = editable and (may_be_planted or level == Level.PROBE)
+            may_edit = editable and (may_be_planted or level == GateLevel.PROBE)
             sown = sown.but(tag=ViewTag(view, tag, may_be_planted), editable=may_edit)
         sows[i].append(sown)
     jaxpr = with_sows(traced.jaxpr, request.patterns, search, sows)

@@ -84,7 +84,7 @@ class Refusal(NamedTuple):
     holds: Holds
 
 
-class Tally:
+class ScopeTally:
     """What has run so far in one run of a scope.
 
     Attributes:
@@ -93,14 +93,17 @@ class Tally:
     """
 
     def __init__(
-        self, numbering: Numbering, spellings: Sequence[str] = ("",), outer: "Tally | None" = None
+        self,
+        numbering: Numbering,
+        spellings: Sequence[str] = ("",),
+        outer: "ScopeTally | None" = None,
     ) -> None:
         self._numbering, self.spellings, self._outer = numbering, tuple(spellings), outer
         self._counts: dict[str, int] = {}
         self._doubts = collections.defaultdict[str, list[tuple[int, float, Flaw]]](list)
 
-    def _chain(self) -> Iterator["Tally"]:
-        tally: Tally | None = self
+    def _chain(self) -> Iterator["ScopeTally"]:
+        tally: ScopeTally | None = self
         while tally:
             yield tally
             tally = tally._outer
@@ -121,15 +124,15 @@ class Tally:
                 own._doubts[name].append((number, math.inf, doubt))
         return spellings + [f"{spelling}{HASH}{number}" for spelling in counted]
 
-    def inner(self, name: str, doubt: Flaw | None) -> "Tally":
-        return Tally(self._numbering, self.count(name, doubt), self)
+    def inner(self, name: str, doubt: Flaw | None) -> "ScopeTally":
+        return ScopeTally(self._numbering, self.count(name, doubt), self)
 
     def saved(self) -> tuple[Any, ...]:
         """The counts of this run and those around it, in a form that can be hashed."""
         return tuple((tally.spellings, tuple(tally._counts.items())) for tally in self._chain())
 
     @classmethod
-    def restored(cls, numbering: Numbering, saved: Sequence[Any]) -> "Tally":
+    def restored(cls, numbering: Numbering, saved: Sequence[Any]) -> "ScopeTally":
         tally = None
         for spellings, counts in reversed(saved):
             tally = cls(numbering, spellings, tally)

@@ -26,7 +26,7 @@ class Named(NamedTuple):
     mode: str
 
 
-class Request:
+class TapRequest:
     """The `scopes` and `split` of a `tap`.
 
     Attributes:

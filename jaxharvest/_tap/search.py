@@ -37,7 +37,7 @@ from .._program import (
 )
 from .._runtime import Flaw, echo_p, sow_p
 from . import flaws
-from .counting import Tally
+from .counting import ScopeTally
 from .flaws import worse
 from .flow import Demand, TapFlow, is_alias
 from .found import ARGUMENT, COLON, OPERATION, Found, Holds, numbered_runs, shown
@@ -67,7 +67,7 @@ class SiteSearch:
 
     def run(self, jaxpr: Jaxpr, around: Surroundings) -> "SiteSearch":
         (before, after), numbering = around.counts, self.query.numbering
-        tally = Tally.restored(numbering, before) if numbering else None
+        tally = ScopeTally.restored(numbering, before) if numbering else None
         level = OpenScope(around.scope, dict(around.loops), around.flaw, tally)
         search = self.enter(jaxpr, around.ages, level)
         if after is None and search.eqns:

@@ -8,7 +8,7 @@ from .._frameworks import Path
 from .._program import BodyPath
 from .._runtime import Flaw
 from . import flaws
-from .counting import Numbering, Tally
+from .counting import Numbering, ScopeTally
 from .runs import ScopeRun
 
 
@@ -36,7 +36,7 @@ class Surroundings(NamedTuple):
         ages: For each input, a key that sorts it after those that were computed before it.
         loops: How many loops of each kind have begun in this execution of the scope.
         flaw: The flaw that a derivative around it, inside the tapped function, gives its sites.
-        counts: The saved `Tally` before it, and the one that it must lead to, if it is a rule.
+        counts: The saved `ScopeTally` before it, and the one that it must lead to, if it is a rule.
     """
 
     ages: tuple[Any, ...]
@@ -61,7 +61,7 @@ class OpenScope(NamedTuple):
     scope: Path
     loops: dict[str, int]
     flaw: Flaw | None
-    tally: Tally | None
+    tally: ScopeTally | None
     run: ScopeRun | None = None
 
     @property

@@ -19,7 +19,7 @@ from .arrays import RefusedError
 from .dispatch import Lowering
 from .numbers import TracedNumber
 from .schemas import leaves, mapped
-from .tensors import Cell, Layout, Tensor, wrap
+from .tensors import Tensor, TensorLayout, TensorValues, wrap
 
 _Value = Tensor | TracedNumber
 _is_running = contextvars.ContextVar("is_running", default=False)
@@ -62,7 +62,7 @@ def _has_gradient(x: Any) -> bool:
 
 
 def _like(x: Tensor, array: Any) -> Tensor:
-    return Tensor(Cell(array), Layout.of(x))
+    return Tensor(TensorValues(array), TensorLayout.of(x))
 
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:

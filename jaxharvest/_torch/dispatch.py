@@ -25,7 +25,16 @@ from .numbers import with_tensors
 from .promotion import promoted
 from .rules import SAMPLERS
 from .schemas import functional, layouts, leaves, mapped, with_defaults
-from .tensors import NEEDS_VALUE, Cell, Layout, Tensor, for_python, known, without_derivative, wrap
+from .tensors import (
+    NEEDS_VALUE,
+    Tensor,
+    TensorLayout,
+    TensorValues,
+    for_python,
+    known,
+    without_derivative,
+    wrap,
+)
 
 aten, Tag = torch.ops.aten, torch.Tag
 # Larger constants are not also computed in PyTorch.
@@ -225,13 +234,13 @@ class Lowering(TorchDispatchMode):
             raise RefusedError("it draws from a `torch.Generator`. Leave that out, and pass `rng`.")
         layout = layouts(op, args, kwargs)
         if self._key is None:  # Some models draw in evaluation too, and ignore the result.
-            return Tensor(Cell(RefusedError(_NEEDS_KEY)), layout)
+            return Tensor(TensorValues(RefusedError(_NEEDS_KEY)), layout)
         self._draws += 1
         with jax.named_scope(OperationScope(op._schema.name)):
             key = jax.random.fold_in(self._key, self._draws)
             operands = mapped(Tensor.jax, args)
             array = SAMPLERS[op.overloadpacket](key, layout.shape, *operands)
-            return Tensor(Cell(array.astype(jax_dtype(layout.dtype))), layout)
+            return Tensor(TensorValues(array.astype(jax_dtype(layout.dtype))), layout)
 
     def _compute(self, op: Any, args: Any, kwargs: Any) -> Any:
         if rules.needs_values(op, args, kwargs):
@@ -239,7 +248,7 @@ class Lowering(TorchDispatchMode):
         if (rule := rules.rule_of(op)) is None:
             raise _missing(op)
         results = layouts(rules.LAYOUTS.get(op, op), args, kwargs)
-        flat = leaves(results, Layout)
+        flat = leaves(results, TensorLayout)
         if self._lookups and _may_lose_nan(args, flat):
             self._hidden, self._lookups = self._hidden + self._lookups, []
         self._lookups += rules.check_indices(op, args)
@@ -258,10 +267,10 @@ class Lowering(TorchDispatchMode):
                 return _run(op, rule, kinds, (parent, *rest), kwargs)[i]
 
             lenses = (views.lens(op, rest, functools.partial(get, i)) for i in range(len(flat)))
-            cells = map(Cell, arrays, constants, [args[0].cell] * len(flat), lenses)
+            cells = map(TensorValues, arrays, constants, [args[0].cell] * len(flat), lenses)
         else:
-            cells = map(Cell, arrays, constants)
-        out = mapped(lambda layout: Tensor(next(cells), layout), results, Layout)
+            cells = map(TensorValues, arrays, constants)
+        out = mapped(lambda layout: Tensor(next(cells), layout), results, TensorLayout)
         if op.overloadpacket in (aten.sort, aten.topk):  # So their use needs no check at run time.
             out[1].cell.limit = max(args[0].shape, default=1)
         return list(out) if str(op._schema.returns[0].type).startswith("List") else out
@@ -272,7 +281,7 @@ class Lowering(TorchDispatchMode):
         return mapped(lambda x: wrap(to_jax(x), x.dtype, x), op(*args, **kwargs))
 
 
-def _may_lose_nan(args: Any, results: list[Layout]) -> bool:
+def _may_lose_nan(args: Any, results: list[TensorLayout]) -> bool:
     def holds_nan(x: Any) -> bool:
         return x.dtype.is_floating_point or x.dtype.is_complex
 
@@ -285,7 +294,7 @@ def _missing(op: Any, why: str = "") -> RefusedError:
     )
 
 
-def _constants(op: Any, args: Any, kwargs: Any, results: list[Layout]) -> list[Any]:
+def _constants(op: Any, args: Any, kwargs: Any, results: list[TensorLayout]) -> list[Any]:
     """The results as ordinary tensors, if all operands are constants."""
     if any(x.cell.constant is None for x in leaves((args, kwargs))):
         return []
@@ -298,7 +307,7 @@ def _constants(op: Any, args: Any, kwargs: Any, results: list[Layout]) -> list[A
     return leaves(op(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs)))
 
 
-def _run(op: Any, rule: Any, results: list[Layout], args: Any, kwargs: Any) -> list[Any]:
+def _run(op: Any, rule: Any, results: list[TensorLayout], args: Any, kwargs: Any) -> list[Any]:
     """Calls a rule, and holds it to the shapes and dtypes that PyTorch gives."""
     try:
         arrays = jax.tree.leaves(rule(results[0], *args, **kwargs)) if results else []

@@ -7,7 +7,7 @@ import torch
 
 from .arrays import jax_dtype
 from .schemas import leaves, mapped
-from .tensors import Layout, Tensor
+from .tensors import Tensor, TensorLayout
 
 
 def _packets(names: str) -> set[Any]:
@@ -28,14 +28,14 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def promoted(
-    op: Any, args: Any, kwargs: Any, results: list[Layout], read: Callable[[Tensor], Any]
+    op: Any, args: Any, kwargs: Any, results: list[TensorLayout], read: Callable[[Tensor], Any]
 ) -> tuple[Any, Any]:
     """The arguments of an operation, with an array for each tensor."""
     packet = op.overloadpacket
     is_pointwise = torch.Tag.pointwise in op.tags or packet in _PROMOTING
     common = None
     if packet in _COMPARISONS:
-        common = torch.result_type(*mapped(lambda x: Layout.of(x).on_meta(), args))
+        common = torch.result_type(*mapped(lambda x: TensorLayout.of(x).on_meta(), args))
     elif is_pointwise and results[0].dtype != torch.bool and not _has_complex_part(args, results):
         common = results[0].dtype
     # A number, or a tensor without axes, is not rounded to the precision of the other operand.
@@ -55,6 +55,6 @@ def promoted(
     return mapped(convert, (args, kwargs))
 
 
-def _has_complex_part(args: Any, results: list[Layout]) -> bool:
+def _has_complex_part(args: Any, results: list[TensorLayout]) -> bool:
     """Whether it takes a real part of complex numbers, as `abs` does."""
     return not results[0].dtype.is_complex and any(x.is_complex() for x in leaves(args))

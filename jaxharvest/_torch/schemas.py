@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .tensors import Layout
+from .tensors import TensorLayout
 
 
 def mapped(f: Callable[[Any], Any], x: Any, kind: Any = torch.Tensor) -> Any:
@@ -26,7 +26,7 @@ def leaves(x: Any, kind: Any = torch.Tensor) -> list[Any]:
 
 def layouts(op: Any, args: Any, kwargs: Any) -> Any:
     """The layouts of the results. It raises what PyTorch would for arguments that do not fit."""
-    args, kwargs = mapped(Layout.of, (args, kwargs))
+    args, kwargs = mapped(TensorLayout.of, (args, kwargs))
     # 1 == 1.0 == True, but they give different dtypes.
     kinds = tuple(map(type, (*args, *kwargs.values())))
     return _layouts(op, args, tuple(kwargs.items()), kinds, torch.get_default_dtype())
@@ -34,11 +34,11 @@ def layouts(op: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.lru_cache(4096)
 def _layouts(op: Any, args: Any, keywords: Any, *_: Any) -> Any:
-    args, kwargs = mapped(Layout.on_meta, (args, dict(keywords)), Layout)
+    args, kwargs = mapped(TensorLayout.on_meta, (args, dict(keywords)), TensorLayout)
     arguments = op._schema.arguments if hasattr(op, "_schema") else ()
     if any(argument.name == "device" and argument.kwarg_only for argument in arguments):
         kwargs.update(device="meta", pin_memory=None)
-    return mapped(Layout.of, op(*args, **kwargs))
+    return mapped(TensorLayout.of, op(*args, **kwargs))
 
 
 def with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:

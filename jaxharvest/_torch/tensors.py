@@ -2,7 +2,7 @@
 
 It has the dtype and the strides that PyTorch's own tensor would have, so PyTorch makes the same
 choices between a view and a copy. JAX arrays never change, so a write puts a new array in the
-tensor's `Cell`, and in the cells of the tensors that it is a view of.
+tensor's `TensorValues`, and in the cells of the tensors that it is a view of.
 """
 
 import collections
@@ -30,7 +30,7 @@ NEEDS_VALUE = (
 )
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """All that PyTorch knows of a tensor but its values."""
 
     shape: tuple[int, ...]
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, x: torch.Tensor) -> "Layout":
+    def of(cls, x: torch.Tensor) -> "TensorLayout":
         return cls(tuple(x.shape), x.stride(), x.storage_offset(), x.dtype)
 
     def on_meta(self) -> torch.Tensor:
@@ -73,7 +73,7 @@ class Fork:
     written: set[bool] = dataclasses.field(default_factory=set)
 
 
-class Cell:
+class TensorValues:
     """The current values of a tensor.
 
     Args:
@@ -94,10 +94,16 @@ class Cell:
     """
 
     def __init__(
-        self, array: Any, constant: Any = None, parent: "Cell | None" = None, lens: Lens = SAME
+        self,
+        array: Any,
+        constant: Any = None,
+        parent: "TensorValues | None" = None,
+        lens: Lens = SAME,
     ) -> None:
         self._array, self._constant, self._parent, self._lens = array, constant, parent, lens
-        self._root: Cell | None = parent and parent.root  # None, since a cycle would hold memory.
+        self._root: TensorValues | None = (
+            parent and parent.root
+        )  # None, since a cycle would hold memory.
         self.writes: int = parent.root.writes if parent else 0
         self.was_read, self.limit = False, math.inf
         self.forks: list[Fork] = []
@@ -106,7 +112,7 @@ class Cell:
         self.varies = self.is_tracked = self.is_scratch = False
 
     @property
-    def root(self) -> "Cell":
+    def root(self) -> "TensorValues":
         return self._root or self
 
     @property
@@ -140,7 +146,7 @@ class Cell:
             cell._constant = cell.concrete = None
         self._constant = constant
 
-    def follow(self, operands: list["Cell"], is_differentiable: bool) -> None:
+    def follow(self, operands: list["TensorValues"], is_differentiable: bool) -> None:
         """Records that its values were computed from these."""
         self.root.varies |= any(x.root.varies for x in operands)
         if is_differentiable and torch.is_grad_enabled():
@@ -172,17 +178,17 @@ class Tensor(torch.Tensor):
         twins: It and its forks, if it has any. In PyTorch they would be one object.
     """
 
-    cell: Cell
+    cell: TensorValues
     twins: list["weakref.ref[Tensor]"] | None = None
 
     @staticmethod
-    def __new__(cls: Any, cell: Cell, layout: Layout) -> Any:
+    def __new__(cls: Any, cell: TensorValues, layout: TensorLayout) -> Any:
         shape, strides, offset, dtype = layout
         self = cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
         self.cell = cell
         return self
 
-    def __init__(self, cell: Cell, layout: Layout) -> None:
+    def __init__(self, cell: TensorValues, layout: TensorLayout) -> None:
         pass
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -264,8 +270,8 @@ def wrap(array: Any, dtype: torch.dtype | None = None, constant: Any = None) -> 
             "Give it fixed sizes. For any size of batch, `jax.vmap` a call on one example."
         )
     strides = torch._prims_common.make_contiguous_strides_for(array.shape)
-    layout = Layout(array.shape, strides, 0, dtype or torch_dtype(array.dtype))
-    return Tensor(Cell(array, constant), layout)
+    layout = TensorLayout(array.shape, strides, 0, dtype or torch_dtype(array.dtype))
+    return Tensor(TensorValues(array, constant), layout)
 
 
 def varying(tensor: Tensor) -> Tensor:
@@ -276,11 +282,11 @@ def varying(tensor: Tensor) -> Tensor:
 
 def forked(tensor: Tensor, array: Any, tie: Callable[[], None]) -> Tensor:
     """A view of all of `tensor`, whose reads go to `array`, which has the same values."""
-    cell = Cell(array, tensor.cell.constant, tensor.cell)
+    cell = TensorValues(array, tensor.cell.constant, tensor.cell)
     cell.root.forks.append(fork := Fork(tie))
     cell.behind, cell.concrete = cell.behind | {fork}, _concrete(tensor)
     cell.is_tracked = tensor.cell.is_tracked
-    view = Tensor(cell, Layout.of(tensor))
+    view = Tensor(cell, TensorLayout.of(tensor))
     tensor.twins = tensor.twins or [weakref.ref(tensor)]
     tensor.twins.append(weakref.ref(view))
     view.__dict__ = {**vars(tensor), "cell": cell}

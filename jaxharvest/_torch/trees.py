@@ -36,7 +36,7 @@ def register_known_classes() -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rest:
+class _WithoutArrays:
     """An object without the attributes that hold arrays, whose names are `fields`."""
 
     fields: tuple[str, ...]
@@ -65,9 +65,9 @@ def _register(kind: type) -> None:
             fields = tuple(sorted(k for k, x in state.items() if k in filled or _is_data(x)))
             others = {k: _copied(x) for k, x in state.items() if k not in fields}
         children = [(jax.tree_util.GetAttrKey(k), _as_leaf(state[k])) for k in fields]
-        return children, _Rest(fields, others)
+        return children, _WithoutArrays(fields, others)
 
-    def unflatten(rest: _Rest, children: Any) -> Any:
+    def unflatten(rest: _WithoutArrays, children: Any) -> Any:
         node: Any = kind.__new__(kind)  # type: ignore[call-overload]
         pairs = dict(zip(rest.fields, children, strict=True))
         if isinstance(node, Mapping):

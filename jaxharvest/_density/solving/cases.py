@@ -13,7 +13,7 @@ import numpy as np
 from ... import _jax
 from ..draws import draw_of
 from ..refusals import DensityError, described
-from .knowledge import Group, Knowledge, Level, Var, operands_of
+from .knowledge import Knowledge, Level, ObservationGroup, Var, operands_of
 from .lanes import LaneAxes, MixedLanesError, narrowed
 from .links import with_offset
 from .observations import Observation
@@ -31,7 +31,7 @@ class CaseResult(NamedTuple):
     values: dict[int, Any]
 
 
-def shown_outside(known: Knowledge, group: Group) -> list[Var]:
+def shown_outside(known: Knowledge, group: ObservationGroup) -> list[Var]:
     """The variables of a group that are read outside of it."""
     eqns = set(group.eqns)
     own = (v for eqn in group.eqns for v in eqn.outvars if v in known.pending or not known.knows(v))
@@ -53,7 +53,11 @@ def solved(
 
 
 def adopt(
-    known: Knowledge, group: Group, shown: Sequence[Var], result: CaseResult, counted: Any
+    known: Knowledge,
+    group: ObservationGroup,
+    shown: Sequence[Var],
+    result: CaseResult,
+    counted: Any,
 ) -> None:
     """Takes a group's result into the whole problem, which settles the group's observations."""
     known.terms.append(result.log_prob)
@@ -68,7 +72,7 @@ def adopt(
     known.spent.update(v for eqn in group.eqns for v in eqn.outvars if not known.knows(v))
 
 
-def parts_for(known: Knowledge, group: Group, **limits: int) -> Callable[..., Knowledge]:
+def parts_for(known: Knowledge, group: ObservationGroup, **limits: int) -> Callable[..., Knowledge]:
     """A function that makes the group a problem of its own, with the variables that it fixes."""
     lend = known.lender(operands_of(group.eqns))
 
@@ -95,7 +99,7 @@ def combinations(values: Sequence[Any], var: Var, most: int) -> np.ndarray | Non
     return cases.reshape(-1, *var.aval.shape)
 
 
-def check_silent(known: Knowledge, group: Group) -> None:
+def check_silent(known: Knowledge, group: ObservationGroup) -> None:
     for eqn in set(known.effects).intersection(group.eqns):
         raise DensityError(
             f"{described(eqn)} holds a site or a print, and would run once for each case of a sum. "
@@ -103,7 +107,7 @@ def check_silent(known: Knowledge, group: Group) -> None:
         )
 
 
-def by_lanes(known: Knowledge, group: Group, var: Var) -> bool:
+def by_lanes(known: Knowledge, group: ObservationGroup, var: Var) -> bool:
     """Solves the group for one element of an axis of `var`, and maps that over the axis."""
     for axis in (axis for axis, size in enumerate(var.aval.shape) if size > 1):
         try:
@@ -138,7 +142,9 @@ def _draws_apart(known: Knowledge, lanes: LaneAxes) -> bool:
     return True
 
 
-def _map_over(known: Knowledge, group: Group, lanes: LaneAxes, kept: np.ndarray | None) -> None:
+def _map_over(
+    known: Knowledge, group: ObservationGroup, lanes: LaneAxes, kept: np.ndarray | None
+) -> None:
     """Solves one lane under a `vmap`. `kept` lists the lanes that are observed, if not all are."""
     outside, counted = set(operands_of(group.eqns)), dict[int, Any]()
     uses = (zip(eqn.invars, lanes.operand_axes(eqn), strict=True) for eqn in group.eqns)

@@ -22,16 +22,16 @@ from .cases import (
 )
 from .choosers import chooser_behind, choosers_of, count_of_choices
 from .constants import is_constant
-from .knowledge import Group, Knowledge
+from .knowledge import Knowledge, ObservationGroup
 from .scoring import observe
 
 
-def choose_singly(known: Knowledge, group: Group) -> bool:
+def choose_singly(known: Knowledge, group: ObservationGroup) -> bool:
     """`choose` for one element at a time. The planner would refuse a mask that hides a draw."""
     return choose(known, group, singly=True)
 
 
-def choose(known: Knowledge, group: Group, singly: bool = False) -> bool:
+def choose(known: Knowledge, group: ObservationGroup, singly: bool = False) -> bool:
     """Solves for each value of a known predicate or index, and takes the one that it has."""
     uses = [(eqn, var) for eqn in group.eqns for var in choosers_of(known, eqn, known.levels)]
     found = [

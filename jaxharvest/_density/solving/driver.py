@@ -9,7 +9,7 @@ from ..._inverse import belatedly, site_names
 from ..draws import draws_among, draws_in
 from ..refusals import RETURN_IT, DensityError, described, first_that_works, listed
 from . import choices, loops, regions, rewrites, sums
-from .knowledge import Group, Knowledge, evaluated
+from .knowledge import Knowledge, ObservationGroup, evaluated
 from .observations import total
 from .scoring import partly_observed
 from .steps import step_back
@@ -52,7 +52,7 @@ def solve(known: Knowledge) -> Any:
     return functools.reduce(lambda x, doubt: jnp.where(doubt, jnp.nan, x), known.doubts, result)
 
 
-def _advance(known: Knowledge, group: Group) -> None:
+def _advance(known: Knowledge, group: ObservationGroup) -> None:
     if any(step_back(known, var) for var in group.observed):
         return
     for var in (v for eqn in group.eqns for v in eqn.invars if v in known.spent):
@@ -61,7 +61,7 @@ def _advance(known: Knowledge, group: Group) -> None:
         raise _hidden(known, group)
 
 
-def _hidden(known: Knowledge, group: Group) -> DensityError:
+def _hidden(known: Knowledge, group: ObservationGroup) -> DensityError:
     """The refusal when no way applies: an observed draw or loop depends on a hidden draw."""
     ends = [known.producers[var] for var in group.observed]
     if hidden := draws_among(eqn for eqn in group.eqns if eqn not in ends):

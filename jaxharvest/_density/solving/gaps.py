@@ -160,7 +160,7 @@ def _sorted(x: Any, order: Any) -> Any:
 # Limits from a `cumsum`, whose differences would lose the digits of small terms
 
 
-class _Sums(NamedTuple):
+class _CumulativeLimits(NamedTuple):
     """How limits follow from a `cumsum`.
 
     Attributes:
@@ -172,19 +172,21 @@ class _Sums(NamedTuple):
     steps: Callable[[dict[Var, Any]], list[Any]]
 
 
-def _sums_behind(known: Knowledge, var: Var, depth: int) -> _Sums | None:
+def _sums_behind(known: Knowledge, var: Var, depth: int) -> _CumulativeLimits | None:
     if not depth or (eqn := known.computing(var)) is None or len(eqn.outvars) > 1:
         return None
     body = called_jaxpr(eqn)
     inner = _jax.parts(body)[0].eqns if body else [eqn]
     if [own.primitive.name for own in inner] == ["cumsum"] and len(eqn.invars) == 1:
-        return _Sums(eqn.invars, functools.partial(_first_steps, eqn.invars[0], inner[0].params))
+        return _CumulativeLimits(
+            eqn.invars, functools.partial(_first_steps, eqn.invars[0], inner[0].params)
+        )
     name = eqn.primitive.name
     places = range(len(eqn.invars) if name in ("add", "sub", "mul") else 1)
     for i in places if name in PICKS or name in _AFFINE else ():
         if earlier := _sums_behind(known, eqn.invars[i], depth - 1):
             steps = functools.partial(_later_steps, eqn, i, earlier.steps)
-            return _Sums([*earlier.operands, *eqn.invars], steps)
+            return _CumulativeLimits([*earlier.operands, *eqn.invars], steps)
     return None
 
 

@@ -63,7 +63,7 @@ class Derivation:
     programs: int = 1
 
 
-class Group(NamedTuple):
+class ObservationGroup(NamedTuple):
     """Observations that unknown variables tie together, and the equations that lead to them."""
 
     observed: list[Var]
@@ -287,7 +287,9 @@ class Knowledge:
             heapq.heappop(self._agenda)
         return self._agenda[0][-1] if self._agenda else None
 
-    def group_of(self, var: Var, stops_at: Callable[[Any], bool] = lambda _: False) -> Group:
+    def group_of(
+        self, var: Var, stops_at: Callable[[Any], bool] = lambda _: False
+    ) -> ObservationGroup:
         """The group of a pending variable. It ends before each equation for which `stops_at`."""
         observed, eqns, stack = [var], set(), [self.producers[var]]
         while stack:
@@ -302,7 +304,7 @@ class Knowledge:
             observed, lambda v: v in seen or (not self.knows(v) and self.producers[v] in eqns)
         )
         observed.sort(key=lambda v: self.positions[self.producers[v]])
-        return Group(observed, live)
+        return ObservationGroup(observed, live)
 
     # Parts of the problem
 

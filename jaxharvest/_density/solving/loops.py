@@ -26,7 +26,7 @@ from ..draws import draw_of, draw_p, draws_among, draws_in
 from ..extraction import Source, inputs_of, sources_in
 from ..laws.law import precise
 from ..refusals import RETURN_IT, DeadEndError, DensityError, first_that_works, line_of, listed
-from .knowledge import Group, Knowledge, Level, Var
+from .knowledge import Knowledge, Level, ObservationGroup, Var
 from .links import offset_of, takes_offset, with_offset
 from .scoring import compare, observe
 
@@ -35,7 +35,7 @@ MOST_UNROLLED = 256
 _MOST_REWRITES = 8
 
 
-def _loops(group: Group) -> list[Any]:
+def _loops(group: ObservationGroup) -> list[Any]:
     return [eqn for eqn in group.eqns if eqn.primitive.name == "scan" and draws_in(eqn)]
 
 
@@ -43,7 +43,7 @@ def _ys(eqn: Any) -> list[Any]:
     return eqn.outvars[_jax.scan_counts(eqn.params)[1] :]
 
 
-def solve_loop(known: Knowledge, group: Group) -> bool:
+def solve_loop(known: Knowledge, group: ObservationGroup) -> bool:
     """Solves a loop whose operands are known, and some of whose `ys` are observed."""
     ready = (e for e in _loops(group) if known.knows(*e.invars) and _is_observed_alike(known, e))
     return first_that_works(functools.partial(_by_steps, known, group, eqn) for eqn in ready)
@@ -55,7 +55,7 @@ def _is_observed_alike(known: Knowledge, eqn: Any) -> bool:
     return bool(masks) and all(mask is None or (mask == mask[0]).all() for mask in masks)
 
 
-def _by_steps(known: Knowledge, group: Group, eqn: Any) -> bool:
+def _by_steps(known: Knowledge, group: ObservationGroup, eqn: Any) -> bool:
     (body,) = bodies_of(eqn)
     consts, first, xs = scan_operands(eqn.params, eqn.invars)
     avals = scan_operands(eqn.params, body.jaxpr.in_avals)
@@ -136,7 +136,7 @@ def _undetermined(loop: Any, hidden: list[Any], knows_carry: bool) -> DensityErr
     )
 
 
-def rewrite_loop(known: Knowledge, group: Group) -> bool:
+def rewrite_loop(known: Knowledge, group: ObservationGroup) -> bool:
     """Puts a loop in a form whose steps return what they draw."""
     for eqn in _loops(group):
         if len(known.positions[eqn]) > 4 * _MOST_REWRITES or eqn.params["length"] < 2:
@@ -206,7 +206,7 @@ def _rotated(params: Any, late: Sequence[bool], *operands: Any) -> list[Any]:
     ]
 
 
-def unroll_loop(known: Knowledge, group: Group) -> bool:
+def unroll_loop(known: Knowledge, group: ObservationGroup) -> bool:
     for eqn in _loops(group):
         if 0 < eqn.params["length"] * len(draws_in(eqn)) <= MOST_UNROLLED:
             known.replace(eqn, functools.partial(unrolled, eqn.params))
@@ -214,7 +214,7 @@ def unroll_loop(known: Knowledge, group: Group) -> bool:
     return False
 
 
-def hoist_draws(known: Knowledge, group: Group) -> bool:
+def hoist_draws(known: Knowledge, group: ObservationGroup) -> bool:
     """Makes the draws of all steps before the loop, so that the planner can undo the loop."""
     for eqn in _loops(group):
         (body,) = bodies_of(eqn)

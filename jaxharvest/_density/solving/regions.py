@@ -22,7 +22,7 @@ from ..moves import MOVES
 from ..refusals import RETURN_IT, DeadEndError, first_that_works, listed
 from .choosers import choosers_of
 from .elementwise import half_of
-from .knowledge import Group, Knowledge, Level, Var, evaluated, is_inexact, operands_of
+from .knowledge import Knowledge, Level, ObservationGroup, Var, evaluated, is_inexact, operands_of
 from .links import read_closely
 from .observations import Observation, OneMeasure, partial_mask
 from .scoring import follows_from_others, observe
@@ -31,7 +31,7 @@ _MOVES = {*MOVES, "stop_gradient"}
 _CLIPS = ("`max`", "`min`", "`clamp`", "flat piece")
 
 
-def solve_moves(known: Knowledge, group: Group) -> bool:
+def solve_moves(known: Knowledge, group: ObservationGroup) -> bool:
     """Solves a region that only rearranges elements, and ends at any other operation."""
     others = {eqn for eqn in group.eqns if not _is_move(known, eqn)}
     wholes = [set(region.observed) for region in _regions(known, group, ())]
@@ -42,7 +42,7 @@ def solve_moves(known: Knowledge, group: Group) -> bool:
     )
 
 
-def solve_region(known: Knowledge, group: Group) -> bool:
+def solve_region(known: Knowledge, group: ObservationGroup) -> bool:
     """Solves any region. It first tries those that end at a fold whose operand has no other use."""
     folds = {eqn for eqn in group.eqns if half_of(known, eqn)}
     lone = {eqn for eqn in folds if len(known.consumers[eqn.invars[0]]) == 1}
@@ -54,14 +54,16 @@ def solve_region(known: Knowledge, group: Group) -> bool:
     )
 
 
-def _regions(known: Knowledge, group: Group, more: Collection[Any]) -> list[Group]:
+def _regions(
+    known: Knowledge, group: ObservationGroup, more: Collection[Any]
+) -> list[ObservationGroup]:
     def is_barrier(eqn: Any) -> bool:
         is_cast = eqn.primitive.name == "convert_element_type" and is_inexact(eqn.outvars[0])
         return bool(
             draws_in(eqn) or eqn in more or (is_cast and _holds_counts(known, eqn.invars[0]))
         )
 
-    regions: list[Group] = []
+    regions: list[ObservationGroup] = []
     for var in group.observed:
         if not (is_barrier(known.producers[var]) or any(var in own.observed for own in regions)):
             regions.append(known.group_of(var, is_barrier))
@@ -81,7 +83,7 @@ def _is_move(known: Knowledge, eqn: Any) -> bool:
 
 
 class _Region:
-    def __init__(self, known: Knowledge, group: Group, folds: Collection[Any]) -> None:
+    def __init__(self, known: Knowledge, group: ObservationGroup, folds: Collection[Any]) -> None:
         self.known, self.group, self.folds = known, group, folds
         self.seen = [known.pending[var] for var in group.observed]
         self.inputs = [var for var in operands_of(group.eqns) if not known.knows(var)]

@@ -12,13 +12,13 @@ from ..refusals import described
 from .bounds import bounds_of, clipped_operand, ends_of, presume
 from .constants import constant_of
 from .gaps import draw_a_gap
-from .knowledge import Group, Knowledge, Var
+from .knowledge import Knowledge, ObservationGroup, Var
 
 # A function to put in the place of an equation, and its operands.
 Rewrite = tuple[Callable[..., Sequence[Any]], list[Var]]
 
 
-def simplify(known: Knowledge, group: Group) -> bool:
+def simplify(known: Knowledge, group: ObservationGroup) -> bool:
     found = [
         (eqn, rewrite)
         for eqn in group.eqns

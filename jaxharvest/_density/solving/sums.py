@@ -28,12 +28,12 @@ from .cases import (
 from .choosers import choosers_of
 from .constants import is_constant
 from .elementwise import half_of
-from .knowledge import Group, Knowledge, Level, Var
+from .knowledge import Knowledge, Level, ObservationGroup, Var
 from .observations import Observation, OneMeasure
 from .scoring import law_of, note_counted, observe
 
 
-def sum_out_draw(known: Knowledge, group: Group) -> bool:
+def sum_out_draw(known: Knowledge, group: ObservationGroup) -> bool:
     """Sums over a draw that has few values, and is not observed."""
     hidden = [eqn for eqn in group.eqns if draw_of(eqn) and draw_of(eqn).cases]
     hidden = [eqn for eqn in hidden if not (known.knows(v := eqn.outvars[0]) or v in known.spent)]
@@ -80,7 +80,7 @@ def _weighing(known: Knowledge, eqn: Any) -> Callable[[Any], Any] | None:
     return None
 
 
-def _chooses_unknowns(known: Knowledge, group: Group, var: Var) -> bool:
+def _chooses_unknowns(known: Knowledge, group: ObservationGroup, var: Var) -> bool:
     """Whether a variable's value decides which draws reach the outputs, or how."""
     fixed, sure = {var}, {var}  # What `var` decides, and of that, what needs no traced value.
     is_few = not draw_of(known.producers[var]).cases[FEW_PROGRAMS:]
@@ -96,7 +96,7 @@ def _chooses_unknowns(known: Knowledge, group: Group, var: Var) -> bool:
     return False
 
 
-def sum_over_signs(known: Knowledge, group: Group) -> bool:
+def sum_over_signs(known: Knowledge, group: ObservationGroup) -> bool:
     """Sums over the two preimages of each element of an even function's result."""
     var = next((var for var in group.observed if half_of(known, known.producers[var])), None)
     if var is None or by_lanes(known, group, var):
@@ -116,7 +116,7 @@ def sum_over_signs(known: Knowledge, group: Group) -> bool:
 
 def _sum(
     known: Knowledge,
-    group: Group,
+    group: ObservationGroup,
     eqn: Any,
     values: Any,
     reveal: Any,

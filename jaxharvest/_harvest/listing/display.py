@@ -53,15 +53,15 @@ def _aligned(rows: tuple[Row, ...]) -> list[list[str]]:
 
 
 @dataclasses.dataclass
-class _Scope:
+class _ScopeNode:
     """A node of the tree. `columns` are those of the site with this very path, if there is one."""
 
     path: str
     columns: str | None = None
     sites: int = 0
-    children: dict[str, "_Scope"] = dataclasses.field(default_factory=dict)
+    children: dict[str, "_ScopeNode"] = dataclasses.field(default_factory=dict)
 
-    def inside(self) -> Iterator["_Scope"]:
+    def inside(self) -> Iterator["_ScopeNode"]:
         """Its children, skipping scopes that only lead to one other."""
         for child in self.children.values():
             while child.columns is None and len(child.children) == 1:
@@ -72,11 +72,11 @@ class _Scope:
 def as_html(rows: Mapping[str, Row]) -> str:
     paths, counts, others = zip(("site", 0, _TITLES), *_shown(rows), strict=True)
     titles, *columns = ("\n".join(lines) for lines in _aligned(others))
-    root = _Scope("")
+    root = _ScopeNode("")
     for path, count, text in zip(paths[1:], counts[1:], columns, strict=True):
         scope, names = root, path.split("/", _DEEPEST)
         for depth, name in enumerate(names, 1):
-            scope = scope.children.setdefault(name, _Scope("/".join(names[:depth])))
+            scope = scope.children.setdefault(name, _ScopeNode("/".join(names[:depth])))
             scope.sites += count
         if scope.columns is not None:  # A user's braces made two paths look alike.
             text = f"{scope.columns}\n{text}"
@@ -94,7 +94,7 @@ def as_html(rows: Mapping[str, Row]) -> str:
             f'<span style="{box}">{html.escape(columns)}</span>'
         )
 
-    def tree(scope: _Scope, depth: int) -> str:
+    def tree(scope: _ScopeNode, depth: int) -> str:
         own = line(scope.path, scope.columns or f"({scope.sites:,} sites)", depth)
         if not scope.children:
             return f"<div>{own}</div>"

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..._program import scan_operands
-from ..facts.zeros import Claim, Zeros
+from ..facts.zeros import ZeroClaim, Zeros
 from ..graph.evaluation import computed
 from ..graph.graph import Op, Var
 from ..graph.masks import Mask
@@ -80,7 +80,7 @@ def require(run: Run, verdicts: Sequence[Any], op: Op) -> None:
         )
 
 
-def _claims(op: Op, zeros: Zeros, needs: Needs) -> list[Claim]:
+def _claims(op: Op, zeros: Zeros, needs: Needs) -> list[ZeroClaim]:
     return [
         claim._replace(
             elements=claim.elements & (needs[op][i].possibly.table[..., 0] if needs else np.True_)
@@ -89,7 +89,7 @@ def _claims(op: Op, zeros: Zeros, needs: Needs) -> list[Claim]:
     ]
 
 
-def _forced(args: Sequence[Any], claims: Sequence[Claim]) -> list[Any]:
+def _forced(args: Sequence[Any], claims: Sequence[ZeroClaim]) -> list[Any]:
     forced = list(args)
     for i, elements, value in claims:
         forced[i] = jnp.where(elements, value, args[i])

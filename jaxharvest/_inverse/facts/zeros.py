@@ -40,7 +40,7 @@ class Reach(enum.IntEnum):
     SCORES = 2
 
 
-class Claim(NamedTuple):
+class ZeroClaim(NamedTuple):
     """An operation gives the same result if these `elements` of an operand are set to `value`."""
 
     operand: int
@@ -71,7 +71,7 @@ class Zeros:
     ) -> None:
         self.masks, self.known, self.reach = dict(masks or {}), known, reach
         self._guess = None if masks else np.array(guess)
-        self.claims: dict[Op, dict[int, Claim]] = {}
+        self.claims: dict[Op, dict[int, ZeroClaim]] = {}
         self.bodies: dict[Op, tuple[Graph, Zeros]] = {}
         self._unproved = set[Var]()
         self._support = functools.cache(self._find_support)
@@ -92,7 +92,7 @@ class Zeros:
         """Where an operand of a product may be nonzero."""
         support = self._support(op.ins[i], _DEPTH)
         if op.ins[i] in self._unproved:
-            self.claims.setdefault(op, {}).setdefault(i, Claim(i, ~support, 0))
+            self.claims.setdefault(op, {}).setdefault(i, ZeroClaim(i, ~support, 0))
         return support
 
     def ignored(self, op: Op) -> Any:
@@ -102,7 +102,7 @@ class Zeros:
         if op.name == "reduce_max" and not self._is_guessing:
             buried = ranked(buried, len(op.ins[0].shape))
             buried = buried & ~buried.all(op.params["axes"], keepdims=True)
-        self.claims.setdefault(op, {0: Claim(0, buried, -np.inf)})
+        self.claims.setdefault(op, {0: ZeroClaim(0, buried, -np.inf)})
         return buried
 
     def inside(self, op: Op, body: Graph) -> "Zeros":

@@ -21,12 +21,12 @@ from .linear import whole_vectors
 from .movement import Identity, passing
 
 
-class _Linear(Elementwise):
+class _RealLinearMap(Elementwise):
     def is_affine(self, op: Op, unknown: Sequence[Mask]) -> bool:
         return True
 
 
-class _Conjugate(_Linear):
+class _Conjugate(_RealLinearMap):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         (x,), y = op.ins, op.out
         if not is_complex(x):
@@ -39,7 +39,7 @@ class _Conjugate(_Linear):
             yield step
 
 
-class _Joining(_Linear):
+class _Joining(_RealLinearMap):
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:
         z, (real, imag) = op.out, op.ins
         mask = state.credit(z) - state.known(real) - state.known(imag)
@@ -60,7 +60,7 @@ class _Joining(_Linear):
         yield Step([op], [(z, mask)], [(real, mask), (imag, mask)], solve, measure)
 
 
-class _Part(_Linear):
+class _Part(_RealLinearMap):
     """`real` and `imag` are undone together."""
 
     def backward(self, op: Op, state: State) -> Iterator[Step | Obstacle]:

@@ -33,7 +33,7 @@ from .bodies import (
     store_results,
     sure_masks,
 )
-from .filling import WRITES, Fill, Loop
+from .filling import WRITES, Fill, LoopIndices
 
 # A scan that cannot be undone as a loop is unrolled, if that takes no more operations than this.
 MAX_UNROLLED = 4096
@@ -256,7 +256,9 @@ def stepwise(op: Op, state: State) -> Step | Obstacle:
 class _ScanRule(InverseRule):
     def _fills(self, op: Op) -> dict[int, Fill]:
         ends = (original(var).producer for var in op.cached(_ScanLoop).body.outputs)
-        return op.cached(Loop).fills if any(end and end.name in WRITES for end in ends) else {}
+        return (
+            op.cached(LoopIndices).fills if any(end and end.name in WRITES for end in ends) else {}
+        )
 
     def forward(self, op: Op, known: Known) -> list[Mask]:
         if not any(map(known, op.ins)):

@@ -68,7 +68,7 @@ class Fill(NamedTuple):
         return np.where(self.written, self.when // len(self.writes) + 1, 0).astype(np.int32)
 
 
-class Loop:
+class LoopIndices:
     """What is known at trace time about the indices of a `scan`.
 
     Attributes:
@@ -124,12 +124,12 @@ class Loop:
             return None
         if not all(map(self.is_scheduled, op.ins[1:])) or not self._fits(op.out):
             return None
-        if Loop not in op.memo:
+        if LoopIndices not in op.memo:
             numbers, fill = ids(op.ins[0].shape), {"fill_value": -1} if op.name == "gather" else {}
-            op.memo[Loop] = self._rows(
+            op.memo[LoopIndices] = self._rows(
                 op.ins[1:], lambda *indices: unsharded(op, [numbers, *indices], **fill)[0]
             )
-        return op.memo[Loop] if op.memo[Loop].min() >= 0 else None
+        return op.memo[LoopIndices] if op.memo[LoopIndices].min() >= 0 else None
 
     def _fits(self, var: Var) -> bool:
         return len(self.times) * var.size <= _MAX_INDEXED
@@ -219,7 +219,7 @@ class Filled:
             every step. An index of -1 is not read.
     """
 
-    def __init__(self, loop: Loop, late: dict[int, np.ndarray]) -> None:
+    def __init__(self, loop: LoopIndices, late: dict[int, np.ndarray]) -> None:
         self.loop, self.late = loop, late
         self.fills = {i: loop.fills[i] for i in late}
         self.versions = {var: i for i, fill in self.fills.items() for var in fill.versions}

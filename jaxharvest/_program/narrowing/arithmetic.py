@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 from ..evaluation import bind
-from .emitter import Emitter, Piece, Plan, unchanged
+from .emitter import Emitter, EquationPlan, ValuePart, unchanged
 from .parts import Need, flattened, join, renumbered, shape_of, size_of, whole
 
 Follows = Sequence[Sequence[int | None]]
@@ -38,7 +38,7 @@ def alignment_of(eqn: Any) -> Alignment | None:
 
 def along(
     eqn: Any, needs: Sequence[Need], follows: Follows, free: Iterable[int] = (), work: int = 1
-) -> Plan:
+) -> EquationPlan:
     """Runs the same primitive on parts of its operands."""
     aval = eqn.outvars[0].aval
     if whole(aval) in needs:
@@ -56,11 +56,11 @@ def along(
         reads.append(renumbered(tuple(range(n) if a is None else part[a] for a, n in sized), axes))
     params = dict(eqn.params, shape=shape_of(part)) if "shape" in eqn.params else eqn.params
 
-    def emit(emitter: Emitter, *operands: Piece) -> list[Piece]:
+    def emit(emitter: Emitter, *operands: ValuePart) -> list[ValuePart]:
         outs = bind(eqn.primitive, params, list(map(emitter.take, operands, reads)))
-        return [Piece(out, part) for out in outs]
+        return [ValuePart(out, part) for out in outs]
 
-    return Plan(reads, emit, work * size_of(part))
+    return EquationPlan(reads, emit, work * size_of(part))
 
 
 def _same(eqn: Any, but: Iterable[int] = ()) -> Follows:
@@ -195,6 +195,6 @@ _ALIGNMENTS: dict[Any, Callable[[Any], Alignment]] = {
     lax.tile_p: _mixing(lambda reps: [a for a, n in enumerate(reps) if n != 1]),
     lax.transpose_p: _transpose,
 }
-RULES: dict[Any, Callable[..., Plan]] = dict.fromkeys(
+RULES: dict[Any, Callable[..., EquationPlan]] = dict.fromkeys(
     _ALIGNMENTS, lambda eqn, needs, _: along(eqn, needs, *_ALIGNMENTS[eqn.primitive](eqn))
 )

@@ -28,7 +28,7 @@ from .parts import (
 )
 
 
-class Piece(NamedTuple):
+class ValuePart(NamedTuple):
     """An array that holds one part of a value."""
 
     array: Any
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class EquationPlan:
     """How to compute what is needed of an equation's results.
 
     Attributes:
@@ -53,7 +53,7 @@ class Plan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class JaxprPlan:
     """How to compute what is needed of a jaxpr's results.
 
     Attributes:
@@ -63,22 +63,22 @@ class Schedule:
     """
 
     jaxpr: Jaxpr
-    plans: Sequence[tuple[Any, Plan]]
+    plans: Sequence[tuple[Any, EquationPlan]]
     reads: Sequence[Need]
     results: Sequence[Need]
     cost: int
 
 
-def unchanged(eqn: Any, cost: int = 0) -> Plan:
+def unchanged(eqn: Any, cost: int = 0) -> EquationPlan:
     """The plan that runs an equation as it is, on whole operands."""
     is_wide = any(is_locally_wide(v.aval) for v in (*eqn.invars, *eqn.outvars))
 
-    def emit(_: Emitter, *operands: Piece) -> list[Piece]:
+    def emit(_: Emitter, *operands: ValuePart) -> list[ValuePart]:
         with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
             outs = bind(eqn.primitive, eqn.params, [x.array for x in operands])
-        return [Piece(out, whole(v.aval)) for out, v in zip(outs, eqn.outvars, strict=True)]
+        return [ValuePart(out, whole(v.aval)) for out, v in zip(outs, eqn.outvars, strict=True)]
 
-    return Plan([whole(v.aval) for v in eqn.invars], emit, cost)
+    return EquationPlan([whole(v.aval) for v in eqn.invars], emit, cost)
 
 
 class Emitter:
@@ -89,11 +89,11 @@ class Emitter:
         self._pieces: dict[Any, Any] = {}
         self._indices: dict[Indices, Any] = {}
 
-    def run(self, schedule: Schedule, inputs: Sequence[Piece | None]) -> list[Any]:
+    def run(self, schedule: JaxprPlan, inputs: Sequence[ValuePart | None]) -> list[Any]:
         """Returns exactly the needed part of each result, as a piece, or else None."""
         jaxpr, consts = _jax.parts(schedule.jaxpr)
         for var, const in zip(jaxpr.constvars, consts, strict=True):
-            self._pieces[var] = Piece(const, whole(var.aval))
+            self._pieces[var] = ValuePart(const, whole(var.aval))
         self._pieces.update(zip(jaxpr.invars, inputs, strict=True))
         for eqn, plan in schedule.plans:
             with source_of(eqn), eqn.ctx.manager:
@@ -101,10 +101,10 @@ class Emitter:
             self._pieces.update(zip(eqn.outvars, outs, strict=True))
         return list(map(self.piece, map(self._read, jaxpr.outvars), schedule.results))
 
-    def piece(self, piece: Any, part: Need) -> Piece | None:
-        return None if part is None else Piece(self.take(piece, part), part)
+    def piece(self, piece: Any, part: Need) -> ValuePart | None:
+        return None if part is None else ValuePart(self.take(piece, part), part)
 
-    def take(self, piece: Piece, part: Part) -> Any:
+    def take(self, piece: ValuePart, part: Part) -> Any:
         """The array of a part, whose indices may be in any order, out of a piece that holds it."""
         x, held = piece
         axes = [axis for axis in range(len(part)) if part[axis] != held[axis]]
@@ -179,7 +179,7 @@ class Emitter:
 
     def _read(self, atom: Any) -> Any:
         if type(atom) is Literal:
-            return Piece(atom.val, whole(atom.aval))
+            return ValuePart(atom.val, whole(atom.aval))
         if atom not in self._pieces and self._outside:
             return self._outside._read(atom)
         return self._pieces.get(atom)

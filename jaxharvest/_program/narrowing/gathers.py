@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .emitter import Emitter, Piece, Plan, as_int32, positions
+from .emitter import Emitter, EquationPlan, ValuePart, as_int32, positions
 from .parts import MOST_LISTED, Indices, Part, PerRow, clipped, compact, is_static, whole
 from .starts import Starts
 
@@ -17,7 +17,7 @@ from .starts import Starts
 _MOST_FOR_A_ROW = 8
 
 
-def gather(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
+def gather(eqn: Any, needs: Sequence[Part], starts: Starts) -> EquationPlan | None:
     (operand, indices), numbers = eqn.invars, eqn.params["dimension_numbers"]
     shape, sizes, mode = operand.aval.shape, eqn.params["slice_sizes"], eqn.params["mode"]
     if mode == lax.GatherScatterMode.ONE_HOT:
@@ -36,7 +36,7 @@ def gather(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
         windows = (first + i for first in distinct for i in range(sizes[axis]))
         read[axis] = tuple(windows) if is_few else range(shape[axis])
 
-    def emit(emitter: Emitter, x: Piece, index_piece: Piece) -> list[Piece]:
+    def emit(emitter: Emitter, x: ValuePart, index_piece: ValuePart) -> list[ValuePart]:
         at, params = emitter.take(index_piece, index_part), dict(eqn.params, slice_sizes=new_sizes)
         if narrowed := [axis for axis in columns if len(x.part[axis]) < shape[axis]]:
             new: list[Any] = list(lax.split(as_int32(at), [1] * at.shape[-1], at.ndim - 1))
@@ -48,9 +48,9 @@ def gather(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
             at = lax.concatenate(new, at.ndim - 1)
             params.update(indices_are_sorted=False, unique_indices=False)
         array = emitter.take(x, tuple(x.part[a] if a in columns else r for a, r in enumerate(read)))
-        return [Piece(lax.gather_p.bind(array, at, **params), part)]
+        return [ValuePart(lax.gather_p.bind(array, at, **params), part)]
 
-    return Plan([tuple(read), index_part], emit)
+    return EquationPlan([tuple(read), index_part], emit)
 
 
 def _passed_through(eqn: Any, need: Part) -> tuple[Part, list[Indices], Part]:

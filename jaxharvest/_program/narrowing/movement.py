@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .emitter import Emitter, Piece, Plan
+from .emitter import Emitter, EquationPlan, ValuePart
 from .gathers import gather
 from .parts import (
     MOST_LISTED,
@@ -33,21 +33,21 @@ from .parts import (
 from .starts import Starts
 
 
-def _copies(eqn: Any, results: Sequence[Any], parts: Sequence[Need]) -> Plan:
+def _copies(eqn: Any, results: Sequence[Any], parts: Sequence[Need]) -> EquationPlan:
     """These parts of the results are copies of those parts of the first operand."""
 
-    def emit(emitter: Emitter, x: Piece, *_: Piece) -> list[Piece | None]:
+    def emit(emitter: Emitter, x: ValuePart, *_: ValuePart) -> list[ValuePart | None]:
         copies = [emitter.piece(x, part) for part in parts]
         return [
-            copy and Piece(lax.reshape(copy.array, shape_of(result)), result)
+            copy and ValuePart(lax.reshape(copy.array, shape_of(result)), result)
             for copy, result in zip(copies, results, strict=True)
         ]
 
     x, *indices = (whole(v.aval) for v in eqn.invars)
-    return Plan([join(parts, x), *indices], emit)
+    return EquationPlan([join(parts, x), *indices], emit)
 
 
-def _slice(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
+def _slice(eqn: Any, needs: Sequence[Part], _: Starts) -> EquationPlan:
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval
     part = flattened(needs[0], new, keep=lambda _, rows: old.shape[rows] == new.shape[rows])
     starts = map(int, eqn.params["start_indices"])
@@ -55,7 +55,7 @@ def _slice(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
     return _copies(eqn, [part], [tuple(map(affine, part, strides, starts))])
 
 
-def _dynamic_slice(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | None:
+def _dynamic_slice(eqn: Any, needs: Sequence[Part], starts: Starts) -> EquationPlan | None:
     x, part, read = eqn.invars[0].aval, list(needs[0]), []
     indices = list(map(starts, eqn.invars[1:]))
     if any(index is None for index in indices):
@@ -70,14 +70,14 @@ def _dynamic_slice(eqn: Any, needs: Sequence[Part], starts: Starts) -> Plan | No
     return _copies(eqn, [tuple(part)], [tuple(read)])
 
 
-def _rev(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
+def _rev(eqn: Any, needs: Sequence[Part], _: Starts) -> EquationPlan:
     part = list(needs[0])
     for axis in eqn.params["dimensions"]:
         part[axis] = affine(part[axis], -1, eqn.outvars[0].aval.shape[axis] - 1)
     return _copies(eqn, needs, [tuple(part)])
 
 
-def _split(eqn: Any, needs: Sequence[Need], _: Starts) -> Plan:
+def _split(eqn: Any, needs: Sequence[Need], _: Starts) -> EquationPlan:
     axis, starts = eqn.params["axis"], itertools.accumulate(eqn.params["sizes"], initial=0)
     parts = [
         need and with_axis(need, axis, affine(need[axis], 1, int(start)))
@@ -86,7 +86,7 @@ def _split(eqn: Any, needs: Sequence[Need], _: Starts) -> Plan:
     return _copies(eqn, needs, parts)
 
 
-def _unstack(eqn: Any, needs: Sequence[Need], _: Starts) -> Plan:
+def _unstack(eqn: Any, needs: Sequence[Need], _: Starts) -> EquationPlan:
     axis = eqn.params["axis"]
     parts = [
         None if need is None else (*need[:axis], range(i, i + 1), *need[axis:])
@@ -95,7 +95,7 @@ def _unstack(eqn: Any, needs: Sequence[Need], _: Starts) -> Plan:
     return _copies(eqn, needs, parts)
 
 
-def _concatenate(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
+def _concatenate(eqn: Any, needs: Sequence[Part], _: Starts) -> EquationPlan:
     """Also `stack`, whose operands lack the axis."""
     is_stack = eqn.primitive is lax.stack_p
     axis, [part] = eqn.params["axis" if is_stack else "dimension"], needs
@@ -110,14 +110,14 @@ def _concatenate(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan:
         reads.append(with_axis(part, axis, *axes) if own else None)
         start = stop
 
-    def emit(emitter: Emitter, *operands: Piece) -> list[Piece]:
+    def emit(emitter: Emitter, *operands: ValuePart) -> list[ValuePart]:
         read = [emitter.take(x, r) for x, r in zip(operands, reads, strict=True) if r is not None]
-        return [Piece(eqn.primitive.bind(*read, **eqn.params), part)]
+        return [ValuePart(eqn.primitive.bind(*read, **eqn.params), part)]
 
-    return Plan(reads, emit)
+    return EquationPlan(reads, emit)
 
 
-def _reshape(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan | None:
+def _reshape(eqn: Any, needs: Sequence[Part], _: Starts) -> EquationPlan | None:
     """Also `squeeze`. A run of axes has the same flat indices before and after."""
     if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
         return None
@@ -142,13 +142,13 @@ def _reshape(eqn: Any, needs: Sequence[Part], _: Starts) -> Plan | None:
         flat_read, flat_part = (*flat_read, held), (*flat_part, wanted)
     read = renumbered(read, [kept.get(axis) for axis in range(old.ndim)])
 
-    def emit(emitter: Emitter, operand: Piece) -> list[Piece]:
+    def emit(emitter: Emitter, operand: ValuePart) -> list[ValuePart]:
         x = emitter.take(operand, read)
         if flat_read != flat_part:
-            x = emitter.take(Piece(lax.reshape(x, shape_of(flat_read)), flat_read), flat_part)
-        return [Piece(lax.reshape(x, shape_of(part)), part)]
+            x = emitter.take(ValuePart(lax.reshape(x, shape_of(flat_read)), flat_read), flat_part)
+        return [ValuePart(lax.reshape(x, shape_of(part)), part)]
 
-    return Plan([read], emit)
+    return EquationPlan([read], emit)
 
 
 def _runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
@@ -189,14 +189,14 @@ def _unravel(flat: Indices, shape: Sequence[int]) -> Part | None:
     return tuple(compact(np.unique(some).tolist()) for some in np.unravel_index(flat, shape))
 
 
-def _for_all_rows(rule: Callable[..., Plan | None]) -> Callable[..., Plan | None]:
+def _for_all_rows(rule: Callable[..., EquationPlan | None]) -> Callable[..., EquationPlan | None]:
     """Spares a rule the indices that differ between rows."""
     return lambda eqn, needs, starts: rule(
         eqn, [flattened(need, v.aval) for need, v in zip(needs, eqn.outvars, strict=True)], starts
     )
 
 
-RULES: dict[Any, Callable[..., Plan | None]] = {
+RULES: dict[Any, Callable[..., EquationPlan | None]] = {
     lax.concatenate_p: _for_all_rows(_concatenate),
     lax.dynamic_slice_p: _for_all_rows(_dynamic_slice),
     lax.gather_p: _for_all_rows(gather),

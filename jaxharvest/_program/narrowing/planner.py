@@ -21,11 +21,11 @@ from ... import _jax
 from ..._jax import Jaxpr
 from ..addresses import variables
 from . import arithmetic, movement, scans
-from .emitter import Emitter, Piece, Plan, Schedule, unchanged
+from .emitter import Emitter, EquationPlan, JaxprPlan, ValuePart, unchanged
 from .parts import Need, flattened, is_plain, join, size_of, sources, whole
 from .starts import Starts
 
-_RULES: dict[Any, Callable[..., Plan | None]] = {**arithmetic.RULES, **movement.RULES}
+_RULES: dict[Any, Callable[..., EquationPlan | None]] = {**arithmetic.RULES, **movement.RULES}
 
 
 def narrow(jaxpr: Jaxpr) -> Jaxpr:
@@ -36,13 +36,13 @@ def narrow(jaxpr: Jaxpr) -> Jaxpr:
     """
     planners = functools.cache(_Planner)
 
-    def schedule(jaxpr: Jaxpr, results: Sequence[Need]) -> Schedule:
+    def schedule(jaxpr: Jaxpr, results: Sequence[Need]) -> JaxprPlan:
         return planners(jaxpr).schedule(tuple(results), schedule)
 
     planned = schedule(jaxpr, list(map(whole, jaxpr.out_avals)))
 
     def run(*args: Any) -> list[Any]:
-        inputs = list(map(Piece, args, map(whole, jaxpr.in_avals)))
+        inputs = list(map(ValuePart, args, map(whole, jaxpr.in_avals)))
         return [piece.array for piece in Emitter().run(planned, inputs)]
 
     return _jax.trace(run, jaxpr.in_avals, jaxpr)
@@ -54,7 +54,7 @@ class _Planner:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._closed, self._jaxpr = jaxpr, _jax.parts(jaxpr)[0]
         self._starts = Starts(jaxpr)
-        self._schedules: dict[tuple[Need, ...], Schedule] = {}
+        self._schedules: dict[tuple[Need, ...], JaxprPlan] = {}
         self._definitions = {v: i for i, eqn in enumerate(self._jaxpr.eqns) for v in eqn.outvars}
         # For each variable, the last equation that cannot move and that it must come after.
         self._ready = dict.fromkeys([*self._jaxpr.constvars, *self._jaxpr.invars], -1)
@@ -63,15 +63,15 @@ class _Planner:
             ready = max(operands, default=-1) if _can_move(eqn) else i
             self._ready.update(dict.fromkeys(eqn.outvars, ready))
 
-    def schedule(self, results: tuple[Need, ...], planner: Any) -> Schedule:
+    def schedule(self, results: tuple[Need, ...], planner: Any) -> JaxprPlan:
         if results not in self._schedules:
             self._schedules[results] = self._schedule(results, planner)
         return self._schedules[results]
 
-    def _schedule(self, results: Sequence[Need], planner: Any) -> Schedule:
+    def _schedule(self, results: Sequence[Need], planner: Any) -> JaxprPlan:
         reads: dict[Any, list[Need]] = collections.defaultdict(list)
         feeds_index: set[Any] = set()
-        plans: dict[int, Plan] = {}
+        plans: dict[int, EquationPlan] = {}
         indices: dict[int, list[Any]] = {}
 
         def read(atoms: Sequence[Any], parts: Sequence[Need]) -> None:
@@ -103,9 +103,11 @@ class _Planner:
             feeds_index.update(used, variables(eqn.invars) if moves else ())
         inputs = [flattened(need(var, -1), var.aval) for var in self._jaxpr.invars]
         ordered = [(self._jaxpr.eqns[i], plans[i]) for i in self._order(plans, indices)]
-        return Schedule(self._closed, ordered, inputs, results, sum(p.cost for p in plans.values()))
+        return JaxprPlan(
+            self._closed, ordered, inputs, results, sum(p.cost for p in plans.values())
+        )
 
-    def _plan(self, eqn: Any, needs: Sequence[Need], planner: Any) -> Plan:
+    def _plan(self, eqn: Any, needs: Sequence[Need], planner: Any) -> EquationPlan:
         plan, wholes = None, [whole(var.aval) for var in eqn.outvars]
         if eqn.primitive is lax.scan_p:
             plan = scans.scan(eqn, needs, planner)
@@ -120,7 +122,7 @@ class _Planner:
         found = (var for part in parts for some in part or () for var in sources(some))
         return [var for var in found if var in self._ready]
 
-    def _order(self, plans: dict[int, Plan], indices: dict[int, list[Any]]) -> list[int]:
+    def _order(self, plans: dict[int, EquationPlan], indices: dict[int, list[Any]]) -> list[int]:
         """The program's order, but with each equation after those that compute its indices."""
         order: dict[int, None] = {}
         stack, entered = list(plans), set()
@@ -138,11 +140,11 @@ class _Planner:
         return list(order)
 
 
-def _unless_whole(eqn: Any, plan: Plan) -> Plan:
+def _unless_whole(eqn: Any, plan: EquationPlan) -> EquationPlan:
     """Leaves an equation whose results are all needed as it is, if its operands arrive whole."""
     original = unchanged(eqn)
 
-    def emit(emitter: Emitter, *operands: Any) -> Sequence[Piece]:
+    def emit(emitter: Emitter, *operands: Any) -> Sequence[ValuePart]:
         is_whole = [x and x.part for x in operands] == original.reads
         return (original if is_whole else plan).emit(emitter, *operands)
 

@@ -16,7 +16,7 @@ from ... import _jax
 from ..._jax import Jaxpr
 from ..scanning import read_row, rows_in_order, scan_operands, scan_rows
 from ..steps import is_ref
-from .emitter import Emitter, Piece, Plan, Schedule
+from .emitter import Emitter, EquationPlan, JaxprPlan, ValuePart
 from .parts import Indices, Need, flattened, is_plain, is_static, join, whole
 
 # The last step leaves the loop if that saves these shares of one step, and of the whole loop.
@@ -25,15 +25,15 @@ _OF_A_STEP, _OF_THE_LOOP = 0.1, 0.002
 # of rounds, and on all axes after the second.
 _ROUNDS_FOR_AN_AXIS, _ROUNDS = 2, 8
 
-_Planner = Callable[[Jaxpr, Sequence[Need]], Schedule]
+_Planner = Callable[[Jaxpr, Sequence[Need]], JaxprPlan]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stretch:
+class _AlikeSteps:
     """Consecutive steps with one schedule, as the rows of `xs` in the order in which they run."""
 
     rows: range
-    step: Schedule
+    step: JaxprPlan
     is_loop: bool
 
     @property
@@ -45,7 +45,7 @@ class _Stretch:
         return not self.step.plans and all(result is None for result in self.step.results)
 
 
-def scan(eqn: Any, needs: Sequence[Need], planner: _Planner) -> Plan | None:
+def scan(eqn: Any, needs: Sequence[Need], planner: _Planner) -> EquationPlan | None:
     consts, carry, xs = scan_operands(eqn.params, eqn.invars)
     values = [*(v for v in consts if not is_ref(v)), *carry, *xs, *eqn.outvars]
     length = eqn.params["length"]
@@ -66,7 +66,7 @@ class _Scan:
         self._ys = list(map(flattened, needs, (v.aval for v in eqn.outvars)))[carried:]
         self._wholes = [whole(aval) for aval in self._body.in_avals]
 
-    def plan(self) -> Plan:
+    def plan(self) -> EquationPlan:
         stretches, length = self._stretches(), self._eqn.params["length"]
         steps = [stretch.step.reads for stretch in stretches]
         reads = list(map(join, zip(*steps, strict=True), self._wholes))
@@ -84,14 +84,14 @@ class _Scan:
                 stacks.append(ys)
             return [*carry, *map(_concatenate, zip(*stacks, strict=True))]
 
-        return Plan(reads, emit, sum(stretch.cost for stretch in stretches))
+        return EquationPlan(reads, emit, sum(stretch.cost for stretch in stretches))
 
-    def _stretches(self) -> list[_Stretch]:
+    def _stretches(self) -> list[_AlikeSteps]:
         rows = rows_in_order(self._eqn.params)
         if not self._eqn.effects and all(need is None for need in self._final):
             rows = rows[: 1 + max(_last(rows, y[0]) for y in self._ys if y is not None)]
         step = self._planner(self._body, [*self._final, *self._ys_in(rows[-1:])])
-        last = _Stretch(rows[-1:], step, is_loop=False)
+        last = _AlikeSteps(rows[-1:], step, is_loop=False)
         loop = self._settle(rows, self._final)
         worthwhile = loop.cost - max(_OF_A_STEP * loop.step.cost, _OF_THE_LOOP * loop.cost)
         peeled = [self._settle(rows[:-1], step.reads[self._carry])] if len(rows) > 1 else []
@@ -103,34 +103,34 @@ class _Scan:
         """What is needed of each `y` in a stretch of steps."""
         return [y[1:] if y is not None and _last(rows, y[0]) >= 0 else None for y in self._ys]
 
-    def _settle(self, rows: range, carry: Sequence[Need]) -> _Stretch:
+    def _settle(self, rows: range, carry: Sequence[Need]) -> _AlikeSteps:
         """A loop whose carry has at least these parts."""
         wholes, ys, carry = self._wholes[self._carry], self._ys_in(rows), list(carry)
         for done in range(_ROUNDS):
             step = self._planner(self._body, [*carry, *ys])
             grown = list(map(join, zip(carry, step.reads[self._carry], strict=True), wholes))
             if grown == carry:
-                return _Stretch(rows, step, is_loop=True)
+                return _AlikeSteps(rows, step, is_loop=True)
             carry = (
                 list(map(_widen, carry, grown, wholes)) if done >= _ROUNDS_FOR_AN_AXIS else grown
             )
-        return _Stretch(rows, self._planner(self._body, [*wholes, *ys]), is_loop=True)
+        return _AlikeSteps(rows, self._planner(self._body, [*wholes, *ys]), is_loop=True)
 
-    def _carried(self, stretch: _Stretch) -> list[Need]:
+    def _carried(self, stretch: _AlikeSteps) -> list[Need]:
         return list(stretch.step.results[: len(self._final)])
 
     def _step(
-        self, emitter: Emitter, stretch: _Stretch, consts: Any, carry: Any, xs: Any
+        self, emitter: Emitter, stretch: _AlikeSteps, consts: Any, carry: Any, xs: Any
     ) -> tuple[list[Any], list[Any]]:
         [row], count = stretch.rows, len(carry)
-        rows = [x and Piece(read_row(x.array, row), x.part[1:]) for x in xs]
+        rows = [x and ValuePart(read_row(x.array, row), x.part[1:]) for x in xs]
         outs = Emitter(emitter).run(stretch.step, [*consts, *carry, *rows])
         part = range(row, row + 1)
-        ys = [y and Piece(lax.expand_dims(y.array, [0]), (part, *y.part)) for y in outs[count:]]
+        ys = [y and ValuePart(lax.expand_dims(y.array, [0]), (part, *y.part)) for y in outs[count:]]
         return outs[:count], ys
 
     def _loop(
-        self, emitter: Emitter, stretch: _Stretch, consts: Any, carry: Any, xs: Any
+        self, emitter: Emitter, stretch: _AlikeSteps, consts: Any, carry: Any, xs: Any
     ) -> tuple[list[Any], list[Any]]:
         rows, count, initial = stretch.rows[:: stretch.rows.step], len(carry), _arrays(carry)
 
@@ -163,20 +163,20 @@ def _widen(old: Need, new: Need, everything: Any) -> Need:
     return tuple(a if a == b else axis for a, b, axis in zip(old, new, everything, strict=True))
 
 
-def _arrays(pieces: Sequence[Piece | None]) -> list[Any]:
+def _arrays(pieces: Sequence[ValuePart | None]) -> list[Any]:
     return [piece.array for piece in pieces if piece]
 
 
 def _pieces(arrays: Sequence[Any], parts: Sequence[Need]) -> list[Any]:
     """Undoes `_arrays`."""
     remaining = iter(arrays)
-    return [None if part is None else Piece(next(remaining), part) for part in parts]
+    return [None if part is None else ValuePart(next(remaining), part) for part in parts]
 
 
-def _concatenate(stacks: Sequence[Piece | None]) -> Piece | None:
+def _concatenate(stacks: Sequence[ValuePart | None]) -> ValuePart | None:
     """Joins the rows of one `y` from consecutive stretches."""
     held = sorted(filter(None, stacks), key=lambda stack: stack.part[0][0])
     if not held:
         return None
     rows = range(held[0].part[0][0], held[-1].part[0][-1] + 1)
-    return Piece(lax.concatenate(_arrays(held), 0), (rows, *held[0].part[1:]))
+    return ValuePart(lax.concatenate(_arrays(held), 0), (rows, *held[0].part[1:]))

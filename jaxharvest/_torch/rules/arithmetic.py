@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..tensors import Layout
+from ..tensors import TensorLayout
 from .table import RULES, aten, rewrite, rule
 
 
@@ -32,7 +32,7 @@ rule(aten.softplus)(
 )
 
 
-def _computed_once(f: Callable[[Any], Any], out: Layout, x: Any) -> Any:
+def _computed_once(f: Callable[[Any], Any], out: TensorLayout, x: Any) -> Any:
     """XLA would compute a rotary table again for each layer, head and example, but not a quotient.
 
     It cannot tell that the divisor is 1 wherever `f` is not NaN.
@@ -45,12 +45,12 @@ rule(aten.cos)(functools.partial(_computed_once, jnp.cos))
 
 
 @rule(aten.abs)
-def _abs(out: Layout, x: Any) -> Any:
+def _abs(out: TensorLayout, x: Any) -> Any:
     return jnp.where(x == 0, 0, abs(x)) if out.dtype.is_floating_point else abs(x)
 
 
 @rule(aten.clamp)
-def _clamp(out: Layout, x: Any, low: Any, high: Any) -> Any:
+def _clamp(out: TensorLayout, x: Any, low: Any, high: Any) -> Any:
     x = x if low is None else jnp.where((x < low) | (low != low), low, x)
     return x if high is None else jnp.where((x > high) | (high != high), high, x)
 
@@ -60,7 +60,7 @@ rule(aten.clamp_max)(lambda out, x, high: _clamp(out, x, None, high))
 
 
 @rule(aten.div)
-def _divide(out: Layout, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+def _divide(out: TensorLayout, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return x / y
     if rounding_mode == "floor":
@@ -74,7 +74,7 @@ rule(aten.floor_divide)(lambda out, x, y: _divide(out, x, y, "floor"))
 
 
 @rule(aten.pow)
-def _power(out: Layout, x: Any, y: Any) -> Any:
+def _power(out: TensorLayout, x: Any, y: Any) -> Any:
     return x ** (int(y) if isinstance(y, float) and y.is_integer() and abs(y) < 64 else y)
 
 
@@ -87,7 +87,7 @@ def _axes(x: Any, dim: Any) -> Any:
 
 
 def _reduction(f: Callable[..., Any]) -> Any:
-    def reduce(out: Layout, x: Any, dim: Any = None, *_: Any, **__: Any) -> Any:
+    def reduce(out: TensorLayout, x: Any, dim: Any = None, *_: Any, **__: Any) -> Any:
         return f(x, _axes(x, dim)).reshape(out.shape)
 
     return reduce
@@ -105,7 +105,9 @@ rule(aten.cumprod)(lambda out, x, dim, **_: jnp.cumprod(x, dim) if x.ndim else x
 
 
 @rule(aten.var.correction)
-def _variance(out: Layout, x: Any, dim: Any, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(
+    out: TensorLayout, x: Any, dim: Any, correction: Any = None, keepdim: bool = False
+) -> Any:
     ddof = 1 if correction is None else correction
     return jnp.var(x, _axes(x, dim), ddof=ddof).reshape(out.shape)
 
@@ -116,7 +118,7 @@ def _variance_and_mean(x: Any, dim: Any = None, **kwargs: Any) -> Any:
 
 
 @rule(aten.linalg_vector_norm)
-def _norm(out: Layout, x: Any, order: float, dim: Any, *_: Any, **__: Any) -> Any:
+def _norm(out: TensorLayout, x: Any, order: float, dim: Any, *_: Any, **__: Any) -> Any:
     axes = _axes(x, dim)
     if order == 0:
         return (x != 0).sum(axes).reshape(out.shape)
@@ -133,7 +135,7 @@ def _norm(out: Layout, x: Any, order: float, dim: Any, *_: Any, **__: Any) -> An
 def _picking(positions: Callable[..., Any]) -> Any:
     """The rule for values and their indices. `positions` gives those along the last axis."""
 
-    def pick(out: Layout, x: Any, dim: int, *args: Any) -> Any:
+    def pick(out: TensorLayout, x: Any, dim: int, *args: Any) -> Any:
         x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
         indices = positions(lax.stop_gradient(x), *args)
         pair = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds"), indices
@@ -155,7 +157,7 @@ rule(aten.sort)(lambda out, x, dim=-1, descending=False, **_: _sort(out, x, dim,
 
 @rule(aten.searchsorted)
 def _search(
-    out: Layout,
+    out: TensorLayout,
     xs: Any,
     x: Any,
     right: bool = False,
@@ -175,7 +177,7 @@ rule(aten.bucketize)(lambda out, x, edges, **options: _search(out, edges, x, **o
 
 
 @rule(aten.histc)
-def _histogram(out: Layout, x: Any, bins: int, low: Any, high: Any) -> Any:
+def _histogram(out: TensorLayout, x: Any, bins: int, low: Any, high: Any) -> Any:
     x = lax.stop_gradient(x).ravel()
     if low == high:
         low, high = x.min(), x.max()

@@ -18,7 +18,7 @@ from ..._base import caller
 from ..._frameworks import folders
 from ..._interpreter import Check, has_nan, require
 from ..arrays import RefusedError
-from ..tensors import Cell, Layout, Tensor, known
+from ..tensors import Tensor, TensorLayout, TensorValues, known
 from .table import aten, rewrite, rule
 
 _BY_TUPLE = (aten.index, aten.index_put)
@@ -81,7 +81,9 @@ def _write(x: Any, index: Any, values: Any, how: str, wraps: bool = False) -> An
 
 
 @rule(aten.embedding)
-def _embedding(out: Layout, table: Any, ids: Any, padding: int, by_frequency: bool, _: Any) -> Any:
+def _embedding(
+    out: TensorLayout, table: Any, ids: Any, padding: int, by_frequency: bool, _: Any
+) -> Any:
     if by_frequency:
         raise RefusedError("JAX has no gradient for `scale_grad_by_freq`. Turn that option off.")
     rows = _read(table, ids)
@@ -101,15 +103,15 @@ def _embedding_bag(table: Any, ids: Any, starts: Any, by_frequency: bool, *optio
         bags = torch.where(ids == padding % len(table), count, bags)
     how, index = ("sum", "mean", "amax")[mode], bags[:, None].expand_as(rows)
     empty = rows.new_zeros(count + 1, rows.shape[1])
-    unused = Cell(
+    unused = TensorValues(
         RefusedError("it reads a private result of `torch.embedding_bag`. Use the first.")
     )
     out = empty.scatter_reduce(0, index, rows, how, include_self=False)[:count]
-    return out, *(Tensor(unused, Layout.of(bags)) for _ in range(3))
+    return out, *(Tensor(unused, TensorLayout.of(bags)) for _ in range(3))
 
 
 @rule(aten.index_select)
-def _index_select(out: Layout, x: Any, dim: int, index: Any) -> Any:
+def _index_select(out: TensorLayout, x: Any, dim: int, index: Any) -> Any:
     x = jnp.atleast_1d(x)
     return _read(x, (*[slice(None)] * (dim % x.ndim), index)).reshape(out.shape)
 
@@ -149,7 +151,7 @@ rule(aten.index, aten._unsafe_index)(lambda out, x, indices: _read(x, _slices(in
 
 
 @rule(aten.index_put)
-def _index_put(out: Layout, x: Any, indices: Any, values: Any, accumulate: bool) -> Any:
+def _index_put(out: TensorLayout, x: Any, indices: Any, values: Any, accumulate: bool) -> Any:
     return _write(x, _slices(indices), values, "add" if accumulate else "set", True)
 
 
@@ -160,7 +162,7 @@ def _along(dim: int, index: Any) -> tuple[Any, ...]:
 
 
 @rule(aten.gather)
-def _gather(out: Layout, x: Any, dim: int, index: Any, **_: Any) -> Any:
+def _gather(out: TensorLayout, x: Any, dim: int, index: Any, **_: Any) -> Any:
     if not index.size:
         return jnp.zeros(out.shape)
     x, index = jnp.atleast_1d(x, index)
@@ -169,7 +171,9 @@ def _gather(out: Layout, x: Any, dim: int, index: Any, **_: Any) -> Any:
 
 
 @rule(aten.scatter)
-def _scatter(out: Layout, x: Any, dim: int, index: Any, source: Any, reduce: str = "set") -> Any:
+def _scatter(
+    out: TensorLayout, x: Any, dim: int, index: Any, source: Any, reduce: str = "set"
+) -> Any:
     if not index.size:
         return x
     x, index = jnp.atleast_1d(x, index)
@@ -182,7 +186,13 @@ rule(aten.scatter_add)(lambda out, *args: _scatter(out, *args, "add"))
 
 @rule(aten.scatter_reduce)
 def _scatter_reduce(
-    out: Layout, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True
+    out: TensorLayout,
+    x: Any,
+    dim: int,
+    index: Any,
+    source: Any,
+    how: str,
+    include_self: bool = True,
 ) -> Any:
     method = dict(sum="add", mean="add", prod="multiply", amax="max", amin="min")[how]
     if not include_self:  # Starts from a value that changes nothing.
@@ -197,7 +207,7 @@ def _scatter_reduce(
 
 
 @rule(aten.repeat_interleave.Tensor)
-def _repeat(out: Layout, counts: Any, output_size: int) -> Any:
+def _repeat(out: TensorLayout, counts: Any, output_size: int) -> Any:
     return jnp.repeat(jnp.arange(counts.size), counts, total_repeat_length=output_size)
 
 

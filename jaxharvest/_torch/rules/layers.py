@@ -11,7 +11,7 @@ import torch
 from jax import lax
 
 from ..arrays import RefusedError
-from ..tensors import Layout
+from ..tensors import TensorLayout
 from .table import LAYOUTS, aten, rewrite, rule
 
 # PyTorch would merge the batch axes of these, which hides them from sites and from shardings.
@@ -20,20 +20,20 @@ rule(aten.einsum)(lambda out, equation, operands, **_: jnp.einsum(equation, *ope
 
 
 @rule(aten.linear)
-def _linear(out: Layout, x: Any, weight: Any, bias: Any) -> Any:
+def _linear(out: TensorLayout, x: Any, weight: Any, bias: Any) -> Any:
     y = lax.dot_general(x, weight, (((x.ndim - 1,), (weight.ndim - 1,)), ((), ())))
     return y if bias is None else y + bias
 
 
 @rule(aten.addmm)
-def _addmm(out: Layout, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(out: TensorLayout, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     product = x @ y if alpha == 1 else alpha * (x @ y)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
 
 
 @rule(aten.scaled_dot_product_attention)
 def _attention(
-    out: Layout,
+    out: TensorLayout,
     q: Any,
     k: Any,
     v: Any,
@@ -70,7 +70,7 @@ rewrite(aten._nested_tensor_from_mask_left_aligned)(lambda x, mask: False)
 
 
 @rule(aten._grouped_mm)
-def _grouped_product(out: Layout, x: Any, weights: Any, ends: Any, bias: Any, _: Any) -> Any:
+def _grouped_product(out: TensorLayout, x: Any, weights: Any, ends: Any, bias: Any, _: Any) -> Any:
     """Multiplies each group of rows by its own matrix, as a mixture of experts does.
 
     The groups are cut into tiles of one size, so this costs at most about twice the ideal.
@@ -100,7 +100,7 @@ def _per_axis(rank: int, *options: Any) -> list[tuple[int, ...]]:
 
 
 @rule(aten.convolution)
-def _convolution(out: Layout, x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
+def _convolution(out: TensorLayout, x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
     stride, low, gaps, is_transposed, extra, groups = options
     rank = kernel.ndim - 2
     stride, low, gaps, extra = _per_axis(rank, stride, low, gaps, extra)
@@ -116,7 +116,7 @@ def _convolution(out: Layout, x: Any, kernel: Any, bias: Any, *options: Any) -> 
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
-def _pool(out: Layout, x: Any, start: Any, combine: Any, *options: Any) -> Any:
+def _pool(out: TensorLayout, x: Any, start: Any, combine: Any, *options: Any) -> Any:
     """Reduces as many windows as PyTorch has, which with `ceil_mode` may pass the padding."""
     window, stride, low, gaps = options
     ones = (1,) * (x.ndim - (rank := len(window)))
@@ -128,12 +128,14 @@ def _pool(out: Layout, x: Any, start: Any, combine: Any, *options: Any) -> Any:
     )
 
 
-def _max_pool(rank: int, out: Layout, x: Any, window: Any, stride: Any, *options: Any) -> Any:
+def _max_pool(rank: int, out: TensorLayout, x: Any, window: Any, stride: Any, *options: Any) -> Any:
     least = -jnp.inf if out.dtype.is_floating_point else x.dtype.type(jnp.iinfo(x.dtype).min)
     return _pool(out, x, least, lax.max, *_per_axis(rank, window, stride or window, *options[:2]))
 
 
-def _average_pool(rank: int, out: Layout, x: Any, window: Any, stride: Any, *options: Any) -> Any:
+def _average_pool(
+    rank: int, out: TensorLayout, x: Any, window: Any, stride: Any, *options: Any
+) -> Any:
     low, _, counts_padding, divisor = options
     window, stride, low, gaps = _per_axis(rank, window, stride or window, low, 1)
     total = _pool(out, x, x.dtype.type(0), lax.add, window, stride, low, gaps)
@@ -153,7 +155,7 @@ def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
 
 
 @rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
-def _adaptive_max_pool(out: Layout, x: Any, counts: Any) -> Any:
+def _adaptive_max_pool(out: TensorLayout, x: Any, counts: Any) -> Any:
     rank, places = len(counts), np.zeros((), int)
     for axis, (size, count) in enumerate(zip(x.shape[-rank:], counts, strict=True)):
         starts, ends = np.array(_adaptive_windows(size, count)).T[..., None]
@@ -168,7 +170,7 @@ def _adaptive_max_pool(out: Layout, x: Any, counts: Any) -> Any:
 
 
 @rule(aten._adaptive_avg_pool3d)
-def _adaptive_average_pool(out: Layout, x: Any, _: Any) -> Any:
+def _adaptive_average_pool(out: TensorLayout, x: Any, _: Any) -> Any:
     for axis in range(x.ndim - 3, x.ndim):
         windows = _adaptive_windows(x.shape[axis], out.shape[axis])
         x = jnp.stack([lax.slice_in_dim(x, *w, axis=axis).mean(axis) for w in windows], axis)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..tensors import Layout
+from ..tensors import TensorLayout
 from .table import aten, rule
 
 rule(aten.linalg_inv, aten.inverse)(lambda out, a: jnp.linalg.inv(a))
@@ -30,18 +30,18 @@ def _hermitian(a: Any, upper: bool) -> Any:
 
 
 @rule(aten.linalg_cholesky)
-def _cholesky(out: Layout, a: Any, upper: bool = False) -> Any:
+def _cholesky(out: TensorLayout, a: Any, upper: bool = False) -> Any:
     return jnp.linalg.cholesky(_hermitian(a, upper), upper=upper)
 
 
 @rule(aten.logdet)
-def _logdet(out: Layout, a: Any) -> Any:
+def _logdet(out: TensorLayout, a: Any) -> Any:
     sign, size = jnp.linalg.slogdet(a)
     return size + jnp.log(sign)
 
 
 @rule(aten.linalg_solve)
-def _solve(out: Layout, a: Any, b: Any, left: bool = True) -> Any:
+def _solve(out: TensorLayout, a: Any, b: Any, left: bool = True) -> Any:
     if not left:
         return jnp.linalg.solve(a.mT, b.mT).mT
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]

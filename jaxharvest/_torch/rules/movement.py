@@ -8,11 +8,11 @@ import torch
 from jax import lax
 
 from ..arrays import RefusedError, jax_dtype
-from ..tensors import Layout
+from ..tensors import TensorLayout
 from .table import aten, rewrite, rule
 
 
-def _full(out: Layout, value: Any) -> Any:
+def _full(out: TensorLayout, value: Any) -> Any:
     return jnp.full(out.shape, value, jax_dtype(out.dtype))
 
 
@@ -37,12 +37,12 @@ rule(aten.masked_fill)(lambda out, x, mask, value: jnp.where(mask, value, x))
 
 
 @rule(aten.view.dtype)
-def _bitcast(out: Layout, x: Any, dtype: torch.dtype) -> Any:
+def _bitcast(out: TensorLayout, x: Any, dtype: torch.dtype) -> Any:
     return x.view(jax_dtype(dtype))
 
 
 @rule(aten.arange)
-def _arange(out: Layout, *args: Any, **options: Any) -> Any:
+def _arange(out: TensorLayout, *args: Any, **options: Any) -> Any:
     start, _, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     if not all(isinstance(x, int) for x in args):  # PyTorch computes these in float64.
         return start + step * np.arange(out.shape[0])
@@ -52,13 +52,13 @@ def _arange(out: Layout, *args: Any, **options: Any) -> Any:
 
 
 @rule(aten.cat)
-def _cat(out: Layout, xs: Any, dim: int) -> Any:
+def _cat(out: TensorLayout, xs: Any, dim: int) -> Any:
     """A tensor of shape `[0]` fits any other."""
     return jnp.concatenate([x for x in xs if x.shape != (0,)] or xs, dim if out.shape[1:] else 0)
 
 
 @rule(aten.constant_pad_nd)
-def _pad(out: Layout, x: Any, widths: Any, value: Any) -> Any:
+def _pad(out: TensorLayout, x: Any, widths: Any, value: Any) -> Any:
     edges = [(low, high, 0) for low, high in zip(widths[::2], widths[1::2], strict=True)]
     edges += [(0, 0, 0)] * (x.ndim - len(edges))
     return lax.pad(x, np.asarray(value).astype(x.dtype), edges[::-1])
@@ -73,6 +73,6 @@ def _check_memory(x: Any, size: Any, strides: Any, offset: int | None = None) ->
 
 
 @rule(aten.as_strided)
-def _as_strided(out: Layout, x: Any, *_: Any) -> Any:
+def _as_strided(out: TensorLayout, x: Any, *_: Any) -> Any:
     steps = (lax.broadcasted_iota(int, out.shape, i) * n for i, n in enumerate(out.strides))
     return x.ravel()[sum(steps, out.offset)] if x.size else _full(out, 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from ..tensors import Layout
+from ..tensors import TensorLayout
 from .table import LAYOUTS, aten, rewrite, rule
 
 # A cell takes the input and the hidden state, each after its affine map, and the old state.
@@ -52,7 +52,7 @@ def _one_direction(cell: Any, xs: Any, state: Any, weights: Any, biased: bool, b
     return lax.scan(step, state, xs @ of_input.T + input_bias, reverse=back)
 
 
-def _layers(cell: Any, out: Layout, x: Any, state: Any, weights: Any, *options: Any) -> Any:
+def _layers(cell: Any, out: TensorLayout, x: Any, state: Any, weights: Any, *options: Any) -> Any:
     biased, depth, _, _, is_two_way, is_batch_first = options
     ways = 1 + is_two_way
     each = len(weights) // (depth * ways)

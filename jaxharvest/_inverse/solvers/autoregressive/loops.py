@@ -35,7 +35,7 @@ from ...planner.dependence import Levels, follow
 from ...planner.plan import plan
 from ...rules.bodies import bindings, failure, is_settled, parts, store, sure_masks
 from ...rules.control import is_short, stepwise
-from ...rules.filling import Filled, Loop
+from ...rules.filling import Filled, LoopIndices
 from ...rules.movement import passing
 
 # Whether an added mask holds depends on the scores that it hides. Those change as the loop runs,
@@ -50,7 +50,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for op in stuck:
         if op.name == "scan":
             yield from _sweeping(op, state)
-            yield from _filling(op, state) if op.cached(Loop).fills else ()
+            yield from _filling(op, state) if op.cached(LoopIndices).fills else ()
         elif len(op.outs) == 1 and is_float(op.out):
             yield from _unrolled(op, state)
 
@@ -155,7 +155,7 @@ def _checked(
 
 
 def _filling(op: Op, state: State) -> Iterator[Step | Obstacle]:
-    loop = op.cached(Loop)
+    loop = op.cached(LoopIndices)
     late = {
         i: Mask.where(fill.written) | state.credit(op.outs[i]).surely
         for i, fill in loop.fills.items()
@@ -198,7 +198,7 @@ def _filling(op: Op, state: State) -> Iterator[Step | Obstacle]:
         yield Obstacle(op, inner.lossy, where + inner.reason, inner.remedy, cond)
 
 
-def _unwritten(loop: Loop, state: State) -> list[tuple[Var, Var, Mask]]:
+def _unwritten(loop: LoopIndices, state: State) -> list[tuple[Var, Var, Mask]]:
     """The credited elements that pass through a loop, to a first value that is not known."""
     for i, fill in loop.fills.items():
         first, last = loop.op.ins[loop.consts + i], loop.op.outs[i]
@@ -254,7 +254,7 @@ def _in_time(filled: Filled, equation: _Equation, zeros: Zeros) -> Condition | N
 
 
 def _sweeping(op: Op, state: State) -> Iterator[Step]:
-    loop = op.cached(Loop)
+    loop = op.cached(LoopIndices)
     credited = [i for i, var in enumerate(op.outs) if state.credit(var)]
     if len(credited) != 1 or (i := credited[0]) >= loop.carried or not is_float(op.outs[i]):
         return

@@ -59,7 +59,7 @@ def _evaluated(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-class Layout:
+class Relayout:
     """Moves arrays between the layouts of `x` and of a variable whose elements depend on one each.
 
     `owner` has the flat index of that element of `x`, or -1.
@@ -88,7 +88,7 @@ class Layout:
         return least if self._owns.all() else jnp.where(self._owns, least, np.inf)
 
 
-class Stretch(NamedTuple):
+class LocalFormula(NamedTuple):
     """A function's formula, which holds up to `end`. That is NaN if it has no formula there.
 
     Attributes:
@@ -106,12 +106,12 @@ class Stretch(NamedTuple):
 
 def stretch(
     graph: Graph,
-    layout: Callable[[Var], Layout],
+    layout: Callable[[Var], Relayout],
     values: Sequence[Any],
     start: Any,
     centre: Any,
     outcomes: dict[Any, Any] | None = None,
-) -> Stretch:
+) -> LocalFormula:
     """The stretch right of `start`. With `outcomes`, it is theirs, and its `end` means nothing."""
     return _Evaluator(layout, start, centre, outcomes).run(graph, values)
 
@@ -135,7 +135,7 @@ class _Evaluator:
         self._masked: set[Var] = set()
         self._has_lone_points = self._may_fail = False
 
-    def run(self, graph: Graph, values: Sequence[Any]) -> Stretch:
+    def run(self, graph: Graph, values: Sequence[Any]) -> LocalFormula:
         self._made.update(zip(graph.inputs, [Ratio((self._centre, 1)), *values], strict=True))
         for op in _needed(graph):
             if var := _only_choice(op):
@@ -153,7 +153,9 @@ class _Evaluator:
         if not isinstance(self._made[y], Ratio):
             raise NotRationalError
         end = self._end(y)
-        return Stretch(self._made[y], end, self._outcomes, self._has_lone_points, self._may_fail)
+        return LocalFormula(
+            self._made[y], end, self._outcomes, self._has_lone_points, self._may_fail
+        )
 
     def _pass_on(self, op: Op, var: Var) -> None:
         """Takes the usual choice of a `where`. Where a NaN takes the other, there is no formula."""

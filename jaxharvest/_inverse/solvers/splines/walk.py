@@ -34,7 +34,7 @@ from ..scalar.pointwise import Pairing, Pointwise
 from ..span import Span, graph_of, inputs_of, shortest_spans
 from .entries import repeated
 from .ratios import NotRationalError, Ratio, horner, padded, signs, times
-from .stretches import DECISIONS, Layout, Stretch, between, stretch
+from .stretches import DECISIONS, LocalFormula, Relayout, between, stretch
 
 # The walk gives up after so many pieces. With `assume="monotone"`, a longer table is searched.
 _MAX_PIECES, _LONG = 2**16, 64
@@ -175,11 +175,11 @@ class Spline(Pointwise):
         marks = [follow(self._graph.ops, {x: own}) for own in numbered(x, span.columns)]
 
         @functools.cache
-        def layout(var: Var) -> Layout:
+        def layout(var: Var) -> Relayout:
             up, down = (own.get(var, np.zeros((), int)) for own in marks)
             if (owner := owners(up, down, x, var)) is None:
                 raise NotRationalError
-            return Layout(owner, var.shape, x)
+            return Relayout(owner, var.shape, x)
 
         def trial(x: Any, *values: Any) -> list[Any]:
             self.may_fail = self._stretch(values, x, x).may_fail
@@ -226,7 +226,7 @@ class Spline(Pointwise):
 
     def _stretch(
         self, values: Sequence[Any], start: Any, centre: Any, outcomes: Any = None
-    ) -> Stretch:
+    ) -> LocalFormula:
         values = [conform(x, var) for x, var in zip(values, self._graph.inputs[1:], strict=True)]
         return stretch(self._graph, self._layout, values, start, centre, outcomes)
 
@@ -347,7 +347,7 @@ class Spline(Pointwise):
 
     # The piece
 
-    def _piece(self, w: Walk, ok: Any, values: Sequence[Any]) -> tuple[Stretch, Any, Any, Any]:
+    def _piece(self, w: Walk, ok: Any, values: Sequence[Any]) -> tuple[LocalFormula, Any, Any, Any]:
         """The piece that the walk has found, its centre, and its ends."""
         start = self.span.start(w.low.dtype)
         low, high = (exact(jnp.where(ok, end, start)) for end in (w.low, w.high))
@@ -369,7 +369,9 @@ class Spline(Pointwise):
         terms = self.pairing.to_x(run.terms(self.span.y)) if run.mode.per_element else None
         return Binding(x + u, self.record(run, lambda: _log_slope(run, f, u, found), terms))
 
-    def _located(self, run: Run, y: Any, values: Sequence[Any]) -> tuple[Any, Stretch, Any, Any]:
+    def _located(
+        self, run: Run, y: Any, values: Sequence[Any]
+    ) -> tuple[Any, LocalFormula, Any, Any]:
         """The bare preimage, its piece, whether it exists, and how far rounding may move it."""
         w, ok = self._walked(run, y, values)
         piece, centre, low, high = self._piece(w, ok, values)

@@ -147,7 +147,7 @@ class Root(NamedTuple):
         )
 
 
-class _Search(NamedTuple):
+class _NewtonState(NamedTuple):
     """Each system's state. An attempt has taken `age` steps, of which `slow` ones gained little."""
 
     x: Any
@@ -166,7 +166,7 @@ def search(
     eps = epsilon(y.dtype)
     magnitude = jnp.maximum(_largest(y), 1)
 
-    def step(state: tuple[Any, _Search]) -> tuple[Any, _Search]:
+    def step(state: tuple[Any, _NewtonState]) -> tuple[Any, _NewtonState]:
         count, s = state
         near = linearised(s.x)
         residual, reach = near.value - y, jnp.maximum(abs(s.x), 1)
@@ -218,14 +218,14 @@ def search(
         x = jnp.where(ends, _start(attempt, y, low, high), path(length))
         age, slow = (jnp.where(ends, 0, n) for n in (s.age + 1, slow))
         done |= attempt >= MAX_ATTEMPTS
-        new = _Search(x, attempt, age, slow, done, s.has_safe | is_regular, root)
+        new = _NewtonState(x, attempt, age, slow, done, s.has_safe | is_regular, root)
         return count + 1, _chosen(s.done, s, new)
 
     zero = jnp.zeros_like(magnitude, np.int32)
     x = _start(zero, y, low, high)
     hopeless = ~_all(jnp.isfinite(y))
     nothing = Root(x, magnitude + np.inf, magnitude + np.inf, Drift(jnp.zeros_like(x), y), x)
-    first = _Search(x, zero, zero, zero, hopeless, zero > 0, nothing)
+    first = _NewtonState(x, zero, zero, zero, hopeless, zero > 0, nothing)
     state = _like((_counter(y), first), y)
     root = lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[1].done.all(), step, state)[1].root
     return root._replace(miss=jnp.where(_levels_off(f, y, root, low, high), np.inf, root.miss))
