@@ -51,7 +51,7 @@ def survey_equation(
         case _program.ShardMap():
             return in_map(survey_jaxpr(params[how.param], handler), device_lanes(params))
         case _program.Expansion():
-            return survey_jaxpr(how.jaxpr(params, avals), handler)
+            return survey_jaxpr(how.jaxpr(primitive, params, avals), handler)
     return _survey_hi(handler, primitive, params)
 
 

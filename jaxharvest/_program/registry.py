@@ -256,11 +256,11 @@ class Expansion(HigherOrder):
 
     f: Callable[..., Sequence[Any]]
 
-    def jaxpr(self, params: Params, avals: Sequence[Aval]) -> Jaxpr:
-        return _expanded(self.f, tuple(params.items()), tuple(avals))
+    def jaxpr(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Jaxpr:
+        return _expanded(self.f, primitive, tuple(params.items()), tuple(avals))
 
     def bodies(self, eqn: Any) -> list[Body]:
-        jaxpr = self.jaxpr(eqn.params, [v.aval for v in eqn.invars])
+        jaxpr = self.jaxpr(eqn.primitive, eqn.params, [v.aval for v in eqn.invars])
         return [Body(jaxpr, range(len(eqn.invars)))]
 
     def with_bodies(self, eqn: Any, jaxprs: Sequence[Jaxpr]) -> Any:
@@ -268,7 +268,9 @@ class Expansion(HigherOrder):
 
 
 @_jax.weak_cache(trace_context_in_key=False)
-def _expanded(f: Callable[..., Sequence[Any]], params: Any, avals: tuple[Aval, ...]) -> Jaxpr:
+def _expanded(
+    f: Callable[..., Sequence[Any]], primitive: Primitive, params: Any, avals: tuple[Aval, ...]
+) -> Jaxpr:
     def expand(*args: Any) -> Sequence[Any]:
         if not isinstance(results := f(*args, **dict(params)), list | tuple):
             raise UsageError(
@@ -286,7 +288,24 @@ def _expanded(f: Callable[..., Sequence[Any]], params: Any, avals: tuple[Aval, .
         _jax.keeping_scopes(True),
         _jax.scopes_only(False),
     ):
-        return _jax.trace(expand, avals)
+        jaxpr = _jax.trace(expand, avals)
+        try:
+            declared, _ = primitive.abstract_eval(*avals, **dict(params))
+        except NotImplementedError:  # It can still run outside a trace.
+            return jaxpr
+    if (want := _types(declared)) != (got := _types(jaxpr.out_avals)):
+        raise UsageError(
+            f"`{primitive.name}` has the results ({want}), but its `Expansion` returns ({got})."
+        )
+    return jaxpr
+
+
+def _types(avals: Sequence[Aval]) -> str:
+    """Shapes and dtypes, without the weak types and shardings that a primitive may leave out."""
+    return ", ".join(
+        f"{aval.dtype}{list(aval.shape)}" if isinstance(aval, jax.core.ShapedArray) else str(aval)
+        for aval in avals
+    )
 
 
 # The high-level primitives that no pass enters, and the flag that turns each on.

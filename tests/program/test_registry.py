@@ -174,6 +174,16 @@ MISFITS = {
         define("test_bare", run_once, Expansion(lambda x, body: run_once(x, body=body)[0])),
         (),
     ),
+    r"results \(float32\[2\]\), but its `Expansion` returns \(float32\[2\], float32\[2\]\)": (
+        define("test_more", run_once, Expansion(lambda x, body: [*run_once(x, body=body), x])),
+        (),
+    ),
+    r"`Expansion` returns \(float32\[1, 2\]\)": (
+        define(
+            "test_wider", run_once, Expansion(lambda x, body: [run_once(x, body=body)[0][None]])
+        ),
+        (),
+    ),
 }
 
 
@@ -189,6 +199,13 @@ def test_an_entry_that_does_not_fit_its_primitive(message, run):
     primitive, before = MISFITS[message]
     with pytest.raises(jh.HarvestError, match=message):
         run(lambda f: through(primitive, f, *before))
+
+
+def test_an_expansion_needs_no_result_types_outside_a_trace():
+    primitive = Primitive("test_untyped")
+    primitive.multiple_results = True
+    register(primitive, Expansion(run_once))
+    np.testing.assert_array_equal(jh.reap(through(primitive, lambda x: jh.sow(x, "x")))(X)["x"], X)
 
 
 def test_mistakes_in_registering():

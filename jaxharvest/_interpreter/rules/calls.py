@@ -22,7 +22,7 @@ def inline_rule(how: PlainCall, visit: Visit, args: list[Any]) -> Sequence[Any]:
 
 
 def expansion_rule(how: Expansion, visit: Visit, args: list[Any]) -> Sequence[Any]:
-    jaxpr = how.jaxpr(visit.params, [jax.typeof(x) for x in args])
+    jaxpr = how.jaxpr(visit.primitive, visit.params, [jax.typeof(x) for x in args])
     return visit.interpreter.walk(visit.frame, jaxpr, args)
 
 

@@ -92,7 +92,7 @@ def find_stop(
         case PlainCall() | Checkpoint() | Vmap() | ShardMap():
             return _in_body(handler, params[how.param], needed)
         case Expansion():
-            return _in_body(handler, how.jaxpr(params, avals), needed)
+            return _in_body(handler, how.jaxpr(primitive, params, avals), needed)
         case Scan() | While():
             return _in_loop(handler, how, params, needed)
     return None
