@@ -118,7 +118,11 @@ def test_a_slip_in_a_rule_is_named(rule, message):
 @pytest.mark.parametrize("chosen", [False, True])
 @pytest.mark.parametrize(
     ("field", "formula"),
-    [("inverse", lambda y, k: (k * y) ** 2), ("log_slope", lambda x, y, k: k * jnp.log(x))],
+    [
+        ("inverse", lambda y, k: (k * y) ** 2),
+        ("log_slope", lambda x, y, k: k * jnp.log(x)),
+        ("image", lambda y, k: k * y + 1 < 0),
+    ],
 )
 def test_a_wrong_formula_is_named(field, formula, chosen):
     rule = BOX_COX._replace(**{field: formula})

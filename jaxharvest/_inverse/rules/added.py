@@ -105,6 +105,12 @@ class _CheckedFormulas(ScalarRule):
                         f"have the right `{name}`, but at x = {x[at]:.3g} that gives "
                         f"{got[at]:.3g} in the place of {want[at]:.3g}"
                     )
+            wrong = counts & ~np.asarray(f.image(y, *known) if f.image else True)
+            if wrong.any() and (not is_chosen or (wrong == counts).all()):
+                at = wrong.argmax()
+                return (
+                    f"have the right `image`, but at x = {x[at]:.3g} that excludes y = {y[at]:.3g}"
+                )
         return ""
 
 
