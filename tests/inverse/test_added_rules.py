@@ -157,6 +157,23 @@ def test_terms_for_each_element_are_refused():
         jh.ildj(lambda x: layer(x, X), reduce_ildj=False)(X)
 
 
+@pytest.mark.parametrize("shifts", [[0.0, 0.0, 0.0], [5.0, 1.0, 0.0]])
+def test_a_copied_operand_is_solved_for_where_the_others_are_usable(shifts):
+    formulas = ScalarInverse(
+        inverse=lambda y, b, k: (y - b) / k,
+        log_slope=lambda x, y, b, k: jnp.log(jnp.abs(k)),
+        usable=lambda b, k: k != 0,
+        point=(0.0, 0.0, 0.0, 1.0),
+    )
+    affine = define(lambda x, b, k: k * x + b, formulas)
+
+    def f(x, k):
+        return affine(jnp.broadcast_to(x, (3,)), jnp.array(shifts), k)
+
+    k = jnp.array([0.0, 0.0, 2.0])
+    assert jax.jit(jh.inverse(f, 0.0))(f(1.5, k), k=k) == 1.5
+
+
 def test_mistakes_in_registering():
     with pytest.raises(jh.HarvestError, match="takes a primitive first"):
         register_inverse("name", BOX_COX)

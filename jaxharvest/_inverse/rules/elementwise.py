@@ -156,8 +156,8 @@ class _ScalarStep:
     def solve(self, run: Run) -> None:
         op, f = self._op, self._f
         y, *known = self._filled(run, [run.read(var) for var in (op.out, *self._known)], 1)
-        if f.usable and is_float(op.out) and (axes := _copied_along(op.ins[self._i])):
-            y, *known = self._filled(run, self._best_copy(run, axes, y, *known), 1)
+        if f.usable and known and is_float(op.out) and (axes := _copied_along(op.ins[self._i])):
+            y, *known = self._filled(run, self._best_copy(run, axes, y, known), 1)
         ok = self._check(run, f.image, y, known, outside_range(op))
         if run.mode.mends and f.point:
             y, *known = _swapped(ok, [y, *known], f.point[1:])
@@ -168,19 +168,19 @@ class _ScalarStep:
         terms = self._record(run, x, y, known, op.out)
         run.write(op.ins[self._i], Binding(x, terms), self._mask)
 
-    def _best_copy(self, run: Run, axes: tuple[int, ...], y: Any, k: Any) -> list[Any]:
+    def _best_copy(self, run: Run, axes: tuple[int, ...], y: Any, known: list[Any]) -> list[Any]:
         """Of the copies that a broadcast made along `axes`, takes the one with the largest factor.
 
         Another copy's factor may be zero. Those are surplus outputs, which are checked in the end.
         """
         assert self._f.usable is not None
-        merit = run.where(self._mask, jnp.where(self._f.usable(k), jnp.abs(k), 0), -1)
+        merit = run.where(self._mask, jnp.where(self._f.usable(*known), jnp.abs(known[0]), -1), -2)
         merit = merit + jnp.zeros_like(y)
         best, picked = merit == merit.max(axes, keepdims=True), []
-        for value in (k, y):
+        for value in (*known, y):
             picked.append(jnp.where(best, value, -jnp.inf).max(axes, keepdims=True))
             best &= value == picked[-1]
-        return [jnp.zeros_like(y) + value for value in picked[::-1]]
+        return [jnp.zeros_like(y) + value for value in (picked[-1], *picked[:-1])]
 
     def measure(self, run: Run) -> None:
         op, f, i = self._op, self._f, self._i
