@@ -169,10 +169,11 @@ def is_handled_at_once() -> bool:
 
 def bind_quickly(primitive: Primitive, x: jax.Array, **params: Any) -> None:
     """Binds a primitive with no results. A concrete `x` reaches a `Shortcut` without JAX's help."""
-    with take_current_trace() as trace:
-        is_offered = type(trace) is HandlerTrace and not isinstance(x, jax.core.Tracer)
-        if is_offered and trace.by_shortcut(primitive, (x,), params) is not None:
-            return
+    if not isinstance(x, jax.core.Tracer):
+        with take_current_trace() as trace:
+            is_ours = type(trace) is HandlerTrace
+            if is_ours and trace.by_shortcut(primitive, (x,), params) is not None:
+                return
     primitive.bind(x, **params)
 
 
