@@ -12,7 +12,7 @@ from jax.scipy import stats
 from jax.scipy.special import betaln, erf, gammaln, log_ndtr, xlogy
 
 from ..digits.offsets import Offset, quiet_exp
-from .large import LARGE, beyond, binomial_term, multinomial_term, poisson_term
+from .large import LARGE, beyond, binomial_term, large_poisson_term, multinomial_term
 from .law import Law, Measure, positive
 
 _FAR = 1e15  # Squares overflow not far beyond.
@@ -57,7 +57,7 @@ def _on_half_line(logpdf: Any, names: str = "", vanishes: Any = _is_zero, power:
 
 def _gamma(x: Any, a: Any) -> Any:
     is_flat = (x == 0) & (a == 1)  # JAX's density has no gradient there.
-    large = lambda x, a: poisson_term(a, x) + jnp.log(a) - jnp.log(x)  # noqa: E731
+    large = lambda x, a: large_poisson_term(a, x) + jnp.log(a) - jnp.log(x)  # noqa: E731
     return jnp.where(is_flat, -x, beyond(a, stats.gamma.logpdf, large, x + is_flat, a))
 
 
@@ -90,7 +90,7 @@ def _times(power: Any, log: Any) -> Any:
 
 def _loggamma(x: Any, a: Any) -> Any:
     usual = lambda x, a: a * x - quiet_exp(x) - gammaln(a)  # noqa: E731
-    large = lambda x, a: poisson_term(a, jnp.exp(x)) + jnp.log(a)  # noqa: E731
+    large = lambda x, a: large_poisson_term(a, jnp.exp(x)) + jnp.log(a)  # noqa: E731
     return beyond(jnp.where(jnp.abs(x) < -_TINY, a, 0), usual, large, x, a)
 
 

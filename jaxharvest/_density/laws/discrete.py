@@ -13,7 +13,7 @@ from jax.scipy import stats
 from jax.scipy.special import gammaln
 
 from ..digits.offsets import quiet_exp
-from .large import beyond, binomial_term, multinomial_term, poisson_term
+from .large import beyond, binomial_term, large_poisson_term, multinomial_term
 from .law import Law, Measure, real
 
 _NEGLIGIBLE = -1e30  # A logarithm of zero that keeps gradients finite.
@@ -37,7 +37,7 @@ def _bernoulli(x: Any, p: Any) -> Any:
 
 
 def _poisson(k: Any, rate: Any) -> Any:
-    mass = beyond(k, stats.poisson.logpmf, poisson_term, real(k), rate + (rate == 0))
+    mass = beyond(k, stats.poisson.logpmf, large_poisson_term, real(k), rate + (rate == 0))
     return jnp.where(rate == 0, -rate, mass)
 
 
@@ -46,7 +46,9 @@ def _poisson_of_log(k: Any, log_rate: Any) -> Any:
         return k * jnp.where(k == 0, 0, log_rate) - quiet_exp(log_rate) - gammaln(k + 1)
 
     size = jnp.where(jnp.abs(log_rate) < 60, k, 0)
-    return beyond(size, usual, lambda k, log: poisson_term(k, jnp.exp(log)), real(k), log_rate)
+    return beyond(
+        size, usual, lambda k, log: large_poisson_term(k, jnp.exp(log)), real(k), log_rate
+    )
 
 
 def _geometric(k: Any, p: Any) -> Any:

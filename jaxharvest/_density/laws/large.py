@@ -25,17 +25,31 @@ def poisson_term(k: Any, mean: Any, excess: Any = None) -> Any:
     """`k log(mean) - mean - log(k!)` for a real `k`. `excess` is an exact `k - mean`."""
     excess, is_zero = k - mean if excess is None else excess, k == 0
     k, positive = jnp.where(is_zero, 1, k), jnp.where(is_zero, 1, mean)
-    is_near = jnp.abs(excess) < positive / 2
-    near = jnp.log1p(jnp.where(is_near, excess, 0) / jnp.where(is_near, positive, 1))
-    log_ratio = jnp.where(is_near, near, jnp.log(k) - jnp.log(positive))
-    return jnp.where(is_zero, -mean, excess - k * log_ratio + _at_its_mean(k))
+    return jnp.where(is_zero, -mean, _off_its_mean(k, positive, excess) + _at_its_mean(k))
+
+
+def large_poisson_term(k: Any, mean: Any) -> Any:
+    """`poisson_term` for a `k` of 16 or more. It needs no `gammaln`, which is slow."""
+    return _off_its_mean(k, mean, k - mean) + _stirling(k)
+
+
+def _off_its_mean(k: Any, mean: Any, excess: Any) -> Any:
+    """By how much the log-mass of `k` is higher at this mean than at a mean of `k`."""
+    is_near = jnp.abs(excess) < mean / 2
+    near = jnp.log1p(jnp.where(is_near, excess, 0) / jnp.where(is_near, mean, 1))
+    return excess - k * jnp.where(is_near, near, jnp.log(k) - jnp.log(mean))
 
 
 def _at_its_mean(k: Any) -> Any:
-    few, r = jnp.where(k < 16, k, 1), 1 / jnp.where(k < 16, 16, k)
-    series = r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260 - r**2 / 1680)))
+    few = jnp.where(k < 16, k, 1)
     exact = few * jnp.log(few) - few - gammaln(few + 1)
-    return jnp.where(k < 16, exact, jnp.log(r / (2 * math.pi)) / 2 - series)
+    return jnp.where(k < 16, exact, _stirling(jnp.where(k < 16, 16, k)))
+
+
+def _stirling(k: Any) -> Any:
+    r = 1 / k
+    series = r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260 - r**2 / 1680)))
+    return jnp.log(r / (2 * math.pi)) / 2 - series
 
 
 def binomial_term(k: Any, rest: Any, p: Any) -> Any:
