@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from .. import _jax
 from .._jax import Jaxpr
@@ -45,8 +47,16 @@ def every_branch(index: Any, *args: Any, branches: Sequence[Jaxpr], **_: Any) ->
         protect = is_inexact(x) and _varies_as(x, index)
         return lax.select(index == i, typed(x), lax.stop_gradient(typed(x))) if protect else x
 
+    def chosen(*choices: Any) -> Any:
+        # A `cond` has its branches' types even if its index varies over more devices, and later
+        # equations rely on that for our counters and flags. Floats vary as in JAX's own rule,
+        # since their type decides whether a gradient is summed over devices.
+        is_plain = is_inexact(choices[0]) or _varies_as(choices[0], index)
+        own = index if is_plain else _retype_p.bind(index, axes=_jax.varying(choices[0]))
+        return lax.select_n(own, *map(typed, choices))
+
     outs = [_jax.evaluate(b, *(guarded(i, x) for x in args)) for i, b in enumerate(branches)]
-    return [lax.select_n(index, *map(typed, choices)) for choices in zip(*outs, strict=True)]
+    return list(map(chosen, *outs))
 
 
 def _varies_as(x: Any, index: Any) -> bool:
@@ -55,3 +65,13 @@ def _varies_as(x: Any, index: Any) -> bool:
 
 def _is_off_mesh(x: Any) -> bool:
     return jax.typeof(x).sharding.mesh.empty
+
+
+# Types an index as varying over just these manual mesh axes. Each device keeps its own value.
+_retype_p = Primitive("retype_index")
+_retype_p.def_impl(lambda index, axes: index)
+_retype_p.def_abstract_eval(
+    lambda index, axes: index.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
+)
+mlir.register_lowering(_retype_p, lambda ctx, index, axes: [index])
+batching.defvectorized(_retype_p)

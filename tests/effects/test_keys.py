@@ -74,6 +74,25 @@ def test_broadcast(kind):
     assert (distinct(keys), distinct(np.asarray(keys)[0]), distinct((keys, after))) == (2, 2, 3)
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_vmap_around_devices_that_draw_in_different_branches(wrap):
+    def branch():
+        return draw() + state.variable("zero", lambda: jnp.uint32(0))
+
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+    def f(n):
+        keys = [lax.cond(n[0] > i, branch, lambda: 0 * draw()) for i in (1, 2)]
+        return jh.sow(jnp.stack([*keys, draw()]), "keys")
+
+    def run(ns):
+        return jh.reap(state.pure(f))({}, 0, ns)["keys"]
+
+    ns = jnp.array([[0, 1, 2, 3], [3, 0, 3, 1]])
+    same(wrap(jax.vmap(run))(ns), np.stack([jax.jit(run)(row) for row in ns]), 0)
+
+
 def test_a_broadcast_key_on_a_path_that_only_some_devices_take():
     lane = lambda n: lax.cond(n > 1, lambda: draw(broadcast=True), lambda: jnp.zeros(2, "uint32"))  # noqa: E731
     with refused("is broadcast", "only some devices"):

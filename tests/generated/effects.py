@@ -110,6 +110,8 @@ class Case:
             else:
                 results = (jax.jit(self.run) if self.outer == "jit" else self.run)(x, n)
         except ValueError as error:
+            if self.shared and "only some devices take" in str(error):
+                return "a key under `jacfwd` is broadcast where devices part"
             if known := next((text for text in REFUSALS if text in str(error)), None):
                 return known
             raise
