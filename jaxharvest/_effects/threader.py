@@ -252,7 +252,7 @@ def within_devices(f: Callable[[], list[Any]], lanes: Sequence[Lane]) -> list[An
 
 
 def _draw(root: Any, count: Any, indices: Sequence[Any]) -> Any:
-    varying = frozenset().union(*map(_jax.varying, jax.tree.leaves((root, count, indices))))
+    varying = _jax.varying_axes(jax.tree.leaves((root, count, indices)))
     root, count, indices = jax.tree.map(lambda x: _jax.vary(x, varying), (root, count, indices))
     return folded(nth(root, count), indices)
 

@@ -15,7 +15,7 @@ from . import rules  # noqa: F401
 from .arguments import as_pairs, from_pairs, leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
-from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float, varying_axes
+from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float
 from .graph.jaxprs import equations_in
 from .graph.masks import NONE, Mask, TangledError
 from .graph.rule import only_moves
@@ -243,7 +243,7 @@ def source(output: Var) -> Var:
 
 def input_types(examples: Any, ys: Sequence[Any]) -> Any:
     """Inside a `shard_map`, the inputs may differ between devices wherever the outputs do."""
-    axes = varying_axes(ys)
+    axes = _jax.varying_axes(ys)
 
     def typed(x: Any) -> Aval:
         if isinstance(x, jax.ShapeDtypeStruct):

@@ -90,6 +90,7 @@ from .maps import (
     use_mesh,
     vary,
     varying,
+    varying_axes,
     vmap_axis,
 )
 from .name_stacks import (

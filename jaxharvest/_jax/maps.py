@@ -163,6 +163,11 @@ def is_partial(aval: Aval) -> bool:
     )
 
 
+def varying_axes(values: Iterable[Any]) -> frozenset[Hashable]:
+    """The manual mesh axes that any of these values, or types, varies over."""
+    return frozenset().union(*map(varying, values))
+
+
 def vary(x: Any, axes: frozenset[Hashable]) -> Any:
     """Types `x` as varying over these manual mesh axes, besides its own."""
     return core.pvary(x, tuple(axes - varying(x))) if axes else x

@@ -171,7 +171,7 @@ class ReversibleLoop:
         moving_consts, _, moving_xs = scan_operands(self.params, moving)
         used = [*floats, *(ct is not None for ct in cts[len(init) :])]
         layer = functools.partial(_jax.evaluate, _jax.prune(self.silent, used))
-        axes = frozenset().union(*map(_jax.varying, operands))
+        axes = _jax.varying_axes(operands)
 
         def step(state: _State, rows: Any) -> Any:
             (row, stored, y_cts), count = rows, state.step - 1

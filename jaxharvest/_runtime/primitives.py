@@ -68,7 +68,7 @@ def index_aval(
 
 
 def ticket_aval(leaves: Sequence[Aval]) -> Aval:
-    return index_aval((TICKET_SIZE,), leaves, frozenset().union(*map(_jax.varying, leaves)))
+    return index_aval((TICKET_SIZE,), leaves, _jax.varying_axes(leaves))
 
 
 def blank_ticket(leaves: Sequence[Any]) -> Any:

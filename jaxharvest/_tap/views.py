@@ -271,7 +271,7 @@ class _Viewer(Handler):
         ys, tree = jax.tree.flatten(y)
         if traced.only_moves:
             return typed(traced.back(*sow_p.bind(*ys, sown=sown.but(tree=tree))))
-        no = _jax.vary(np.False_, frozenset().union(*map(_jax.varying, ys)))
+        no = _jax.vary(np.False_, _jax.varying_axes(ys))
         flagged = sown.but(tree=jax.tree.structure((y, 0)), flagged=True)
         *edited, is_touched = sow_p.bind(*ys, no, sown=flagged)
 

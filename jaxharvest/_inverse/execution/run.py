@@ -15,7 +15,7 @@ import numpy as np
 
 from ... import _jax
 from ..._interpreter import reshard, spec_of
-from ..graph.graph import Op, Var, varying_axes
+from ..graph.graph import Op, Var
 from ..graph.masks import ALL, Box, Mask
 from .pieces import ArrayPiece, assemble
 from .rounding import as_computed
@@ -218,7 +218,7 @@ class Run:
 
     def typed_ledger(self, op: Op) -> RunLedger:
         """The ledger, typed as varying over the devices that any value of `op` does."""
-        axes = varying_axes(var.aval for var in (*op.ins, *op.outs))
+        axes = _jax.varying_axes(var.aval for var in (*op.ins, *op.outs))
         return RunLedger(*(_jax.vary(jnp.asarray(x), axes) for x in self.ledger()))
 
     @property

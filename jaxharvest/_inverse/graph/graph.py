@@ -78,11 +78,6 @@ def live_operands(var: Var) -> list[Var]:
     return [own for own in var.producer.ins if own.live] if var.producer else []
 
 
-def varying_axes(values: Iterable[Any]) -> frozenset[Hashable]:
-    """The manual mesh axes that any of these values, or types, varies over."""
-    return frozenset().union(*map(_jax.varying, values))
-
-
 @dataclasses.dataclass(frozen=True)
 class GraphSetting:
     """The options under which a graph and its bodies are planned, and what planning notes.

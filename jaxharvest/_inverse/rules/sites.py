@@ -19,7 +19,7 @@ from ..._interpreter import chosen, widened
 from ..._runtime import Edit, Misfit, Value, echo_p
 from ..execution.run import Binding, Mode, Run, blank
 from ..execution.schedule import Plan
-from ..graph.graph import GraphSetting, Op, Var, is_complex, is_float, varying_axes
+from ..graph.graph import GraphSetting, Op, Var, is_complex, is_float
 from ..graph.links import Link
 from ..graph.masks import ALL, NONE, Mask
 from ..graph.rule import Known, Obstacle, State, Step, register, rule_of
@@ -120,7 +120,7 @@ class _LogDet:
             run = found.measure(self.mode._replace(mends=False), list(map(Binding, operands)))
             edited = [run.read(var) for var in found.graph.outputs]
             ys, (total, ok) = chosen((False, *self.unknown), found.graph.outputs), run.ledger()
-            axes = varying_axes(operands)
+            axes = _jax.varying_axes(operands)
             terms = [run.terms(y) for y in ys] if self.mode.per_element else [total]
             terms = [_jax.vary(jnp.where(ok, own, jnp.nan), axes) for own in terms]
             if outer is None:

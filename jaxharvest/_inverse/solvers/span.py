@@ -26,7 +26,7 @@ from ..execution.schedule import Plan
 from ..facts.bounds import bounds, may_be_singular
 from ..facts.precision import epsilon, hidden_cast
 from ..facts.propagation import coarsest
-from ..graph.graph import Agenda, Graph, Op, Var, is_float, varying_axes
+from ..graph.graph import Agenda, Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, Mask, TangledError
 from ..graph.primitives import PRODUCTS
 from ..graph.rule import Part, State, Step, rule_of
@@ -229,7 +229,7 @@ def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
     if isinstance(rule, Identity) and not casts:
         return [_jax.vary(x, _jax.varying(v.aval)) for x, v in zip(args, op.outs, strict=False)]
     if isinstance(rule, Elementwise):  # A scalar stands for a whole array in `cases`.
-        axes = varying_axes(args)
+        axes = _jax.varying_axes(args)
         args = [_jax.vary(x, axes) for x in args]
     if not widens:
         return op.evaluate(args)

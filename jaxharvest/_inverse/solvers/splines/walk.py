@@ -23,7 +23,7 @@ from ...execution.rounding import as_solution, exact, is_tracking, snapped
 from ...execution.run import Binding, Run, conform, outside_range, place, several_preimages
 from ...facts.constants import constant, evaluating
 from ...facts.precision import epsilon
-from ...graph.graph import Op, Var, is_float, varying_axes
+from ...graph.graph import Op, Var, is_float
 from ...graph.rule import OR_CUSTOM, Obstacle, State, Step
 from ...planner.dependence import follow, numbered, owners
 from ...rules.elementwise import is_lossy
@@ -234,7 +234,7 @@ class Spline(Pointwise):
 
     def _walk(self, y: Any, values: Sequence[Any], x: Any = None) -> Walk:
         """Seeks the piece that holds `x` if that is given, and else the one that takes `y`."""
-        span, axes = self.span, varying_axes((y, *values))
+        span, axes = self.span, _jax.varying_axes((y, *values))
 
         def full(value: Any, dtype: Any = y.dtype) -> Any:
             return _jax.vary(jnp.zeros_like(y, dtype) + jnp.asarray(value, dtype), axes)

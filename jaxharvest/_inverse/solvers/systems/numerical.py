@@ -31,7 +31,7 @@ from ...facts.constants import fixed
 from ...facts.domain import traced_bounds
 from ...facts.precision import epsilon, hidden_cast
 from ...facts.propagation import coarsest
-from ...graph.graph import GraphSetting, Op, Var, is_float, live_operands, memoised, varying_axes
+from ...graph.graph import GraphSetting, Op, Var, is_float, live_operands, memoised
 from ...graph.jaxprs import all_equations
 from ...graph.masks import ALL, NONE, Mask, TangledError
 from ...graph.rule import BATCH_AXES, OR_CUSTOM, Obstacle, State, Step, only_moves, rule_of
@@ -342,7 +342,7 @@ class _System:
     def _linear(self, x: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """The value, and the `[block, row, column]` derivatives. One probe serves all blocks."""
         f = functools.partial(self._f, values=values)
-        x = _jax.vary(x, varying_axes(v.aval for v in self._region.rows))
+        x = _jax.vary(x, _jax.varying_axes(v.aval for v in self._region.rows))
 
         def probed(slopes: Callable[[Any], Any], like: Any, axes: Any) -> Any:
             probes = jnp.eye(like.shape[1], dtype=like.dtype)
@@ -421,7 +421,7 @@ class _System:
         region, values = self._region, [run.read(var) for var in self._reads]
         results = {var: run.read(var) for var in region.rows}
         y = self._rows(results, [0.5] * len(results), dict(zip(self._reads, values, strict=True)))
-        y = _jax.vary(y, varying_axes(values))
+        y = _jax.vary(y, _jax.varying_axes(values))
         x, found = self._search(*lax.stop_gradient((y, values)))
         run.require(found, self._failure.format(region.last))
 
