@@ -16,12 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 
 from .... import _jax
-from ...._interpreter import Claim, Frame, Handler, Policy, transform
-from ...._jax import Aval, Params
-from ...._program import bind, has_custom_rule, inner_jaxprs
+from ...._program import inner_jaxprs
 from ...execution import implicit, matrices
 from ...execution.blocks import Blocks, flatten, pick, unflatten
 from ...execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
@@ -35,14 +32,14 @@ from ...graph.graph import GraphSetting, Op, Var, is_float, live_operands, memoi
 from ...graph.jaxprs import all_equations
 from ...graph.masks import ALL, NONE, Mask, TangledError
 from ...graph.rule import BATCH_AXES, OR_CUSTOM, Obstacle, State, Step, only_moves, rule_of
-from ...lowering.effects import muted
 from ...planner.affine import Region
 from ...planner.regions import first_group, growing
-from ...rules import refinement, searches
+from ...rules import refinement
 from ...rules.elementwise import Elementwise, is_lossy
 from ..scalar.pointwise import steadily
 from ..span import applied, interior, off_kinks, passed_on, reads_of, shortest_spans
 from . import iteration, newton
+from .slopes import TrueSlopes, has_jax_rule, needs_its_rule, rewritten, trusts_a_rule
 
 # A search takes the dense Jacobian of blocks up to this width, and otherwise only products with it.
 _DENSE = 1024
@@ -51,7 +48,7 @@ _DENSE = 1024
 def enabled(setting: GraphSetting) -> GraphSetting:
     """The setting in which the planner has this solver as its last resort."""
     assume = setting.assume | {"bijective"}
-    return dataclasses.replace(setting, assume=assume, searches=True, seals=_needs_its_rule)
+    return dataclasses.replace(setting, assume=assume, searches=True, seals=needs_its_rule)
 
 
 def bijections(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
@@ -160,57 +157,6 @@ def _fills_bounds(var: Var) -> bool:
     )
 
 
-# True slopes
-
-
-def _needs_its_rule(primitive: Primitive, params: Params) -> bool:
-    """Whether it is a call with a custom derivative, around a loop that autodiff would misread."""
-    return has_custom_rule(primitive) and searches.iterates(params["call_jaxpr"])
-
-
-def _has_jax_rule(primitive: Primitive, params: Params) -> bool:
-    """Whether JAX surely wrote its custom derivative, which is then true."""
-    return has_custom_rule(primitive) and _jax.is_jax_rule(_jax.lazy_rule(params))
-
-
-@dataclasses.dataclass(frozen=True)
-class _TrueSlopes(Handler):
-    """Drops `stop_gradient` and the user's custom derivatives, but for those that are needed.
-
-    Attributes:
-        steering: A `stop_gradient` of up to so many numbers stays. Such as an adaptive step size,
-            they steer a loop, and their slopes are mostly those of its rounding errors.
-    """
-
-    steering: int
-    policy = Policy(enters_jax_functions=True)
-
-    def claim(self, primitive: Primitive, params: Params, avals: Sequence[Aval]) -> Claim | None:
-        is_rule = has_custom_rule(primitive) and not _has_jax_rule(primitive, params)
-        if is_rule or (primitive.name == "stop_gradient" and avals[0].size > self.steering):
-            return Claim(None, primitive.name, may_hide=True)
-        return None
-
-    def apply(
-        self, frame: Frame, claim: Claim, primitive: Primitive, params: Params, args: list[Any]
-    ) -> Sequence[Any]:
-        if not has_custom_rule(primitive):
-            return args
-        if _needs_its_rule(primitive, params):
-            return bind(primitive, params, args)
-        return _jax.evaluate(transform(_jax.close(params["call_jaxpr"]), self), *args)
-
-
-def _rewritten(op: Op, slopes: _TrueSlopes | None) -> Op:
-    """The operation without the effects in its bodies, and with these true `slopes`."""
-    if op.name == "sow" or not (op.origin.eqn and op.params and inner_jaxprs(op.origin.eqn)):
-        return op
-    with op.retracing():
-        jaxpr = muted(_jax.trace(lambda *args: op.evaluate(args), [var.aval for var in op.ins]))
-        jaxpr = transform(jaxpr, slopes) if slopes else jaxpr
-    return dataclasses.replace(op, apply=lambda *args, **_: _jax.evaluate(jaxpr, *args))
-
-
 class _System:
     """A region whose blocks have one shape, as a function of `[block, column]` arrays."""
 
@@ -267,11 +213,11 @@ class _System:
         x = jax.core.ShapedArray(self._group.columns.shape, self._dtype)
         avals, reason = [x, *(var.aval for var in self._reads)], ""
         loops = [eqn for eqn in self._equations if inner_jaxprs(eqn)]
-        trusts = any(map(_trusts_a_rule, all_equations(loops)))
+        trusts = any(map(trusts_a_rule, all_equations(loops)))
         self._steering = max(x.size // 2, 1) if trusts else 0
         for strips, self._is_forward in ((True, True), (True, False), (False, True)):
-            slopes = _TrueSlopes(self._steering) if strips else None
-            self._runs = {op: _rewritten(op, slopes) for op in self._ops}
+            slopes = TrueSlopes(self._steering) if strips else None
+            self._runs = {op: rewritten(op, slopes) for op in self._ops}
             try:
                 with self._region.last.retracing():
                     jaxpr = _jax.trace(lambda x, *values: self._linear(x, values), avals)
@@ -324,7 +270,7 @@ class _System:
         """Evaluates the function of JAX's that ends here. Its body's own slopes may overflow."""
         copies = [own.out for own in op.outs[0].consumers if own.name == "identity"]
         call = copies[0].shortcut if len(op.outs) == len(copies) == 1 else None
-        if call is None or not _has_jax_rule(call.origin.eqn.primitive, call.params):
+        if call is None or not has_jax_rule(call.origin.eqn.primitive, call.params):
             return None
         is_whole = all(
             self._unknown[var] is ALL if var in made else self._reads.get(var) is ALL
@@ -530,10 +476,6 @@ class _Contraction(_System):
         return lax.custom_linear_solve(
             lambda v: jnp.where(found, slopes(v), v), change, solve, solve
         )
-
-
-def _trusts_a_rule(eqn: Any) -> bool:
-    return eqn.primitive.name == "while" or _needs_its_rule(eqn.primitive, eqn.params)
 
 
 def _where(mask: Mask, known: dict[Var, Any], inside: Any, outside: Any) -> Any:
