@@ -18,6 +18,7 @@ from .._runtime import Misfit
 from .statistic import Axes, BuiltIn, Dtype, Shape, Statistic, check_real, is_float
 
 _FEW = 64  # Up to this k, finding the new leaders one by one is quicker than sorting.
+_TILE = 256  # How many lists of leaders a CPU works on at once.
 
 
 def minimum(name: str, *, axes: Axes, where: str | None = None) -> Statistic:
@@ -182,13 +183,38 @@ def _sorted(columns: list[Any], x: jax.Array, where: jax.Array, labels: Any) -> 
 def _merged(columns: list[Any], x: jax.Array, where: jax.Array, labels: Any) -> list[Any]:
     """The same for floats. After the first batches few are new leaders, so it takes only those."""
     old, k = columns[0], columns[0].shape[1]
-    keys, rows = _challengers(old, x, where)
+    is_sharded = jax.typeof(x).sharding.mesh.size > 1  # Each tile would gather all of it.
+    on_cpu = _challengers if is_sharded or old.size <= _TILE * k else _challengers_by_tile
+    keys, rows = lax.platform_dependent(old, x, where, cpu=on_cpu, default=_challengers)
     places = jnp.arange(k, dtype=np.int32)[:, None]
     moved = places + (keys[:, :, None] > old[:, None]).sum(1, np.int32)  # Where each old one goes.
     ahead = (moved[:, :, None] < places).sum(1, np.int32)  # How many old ones precede each place.
     is_old = _taken(moved, ahead) == places
     new = [_taken(keys, places - ahead), *labels(_taken(rows, places - ahead))]
     return [jnp.where(is_old, _taken(a, ahead), b) for a, b in zip(columns, new, strict=True)]
+
+
+def _challengers_by_tile(
+    old: jax.Array, x: jax.Array, where: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A tile stays in the cache, and takes only as many rounds as its own lists need."""
+    before, _, after = x.shape
+    width = min(after, _TILE)
+    height = min(before, _TILE // width)
+    across = -(-after // width)
+
+    def visit(i: jax.Array, found: Any) -> Any:
+        # JAX moves the last tiles inside the array. Where two overlap, they find the same.
+        corner = [i // across * height, jnp.zeros_like(i), i % across * width]
+        tiles = (
+            lax.dynamic_slice(a, corner, np.minimum(a.shape, (height, a.shape[1], width)).tolist())
+            for a in (old, x, where)
+        )
+        pairs = zip(found, _challengers(*tiles), strict=True)
+        return tuple(lax.dynamic_update_slice(whole, tile, corner) for whole, tile in pairs)
+
+    found = jnp.zeros_like(old), jnp.zeros(old.shape, np.int32)
+    return lax.fori_loop(0, -(-before // height) * across, visit, found)
 
 
 def _challengers(old: jax.Array, x: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:

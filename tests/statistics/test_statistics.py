@@ -92,6 +92,25 @@ def test_top_k_with_many_ties_and_every_kind_of_float(k, rising):
     jax.tree.map(np.testing.assert_array_equal, found, best(*pooled(batches, (1,)), k))
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("shape", "mask"),
+    [
+        ((3, 21, 300), (1, 21, 1)),
+        ((300, 21, 1), (300, 21, 1)),
+        ((7, 21, 100), (7, 1, 100)),
+        ((1, 21, 512), (1, 21, 512)),
+    ],
+)
+def test_top_k_of_more_lists_than_fit_in_a_tile(shape, mask):
+    random = np.random.default_rng(0)
+    x = random.integers(-20, 20, (3, *shape)).astype(np.float32)
+    batches = [(batch, random.random(mask) < 0.8) for batch in x]
+    found = run(stats.top_k("h", 4, axes=1, where="real"), batches)
+    expected = best(*pooled(batches, (1,)), 4)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("axes", [(0,), (1, 0), ()])
 @pytest.mark.parametrize("ddof", [0, 1])
