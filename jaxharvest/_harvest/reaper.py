@@ -35,7 +35,7 @@ from .indices.kinds import addressed_kinds
 from .indices.resolve import counts_back
 from .misses import PADS, ran_before
 from .planting.arrays import any_varying, with_rank
-from .planting.plants import check_same_executions, read_parts, resolve_all, typed
+from .planting.plants import check_same_executions, part_avals, resolve_all
 from .stores import RowFilter, WindowStore, assemble, zeros
 
 
@@ -131,7 +131,7 @@ class Reaper:
         tree, addresses, reduce = sown.tree, [], None
         if self.select is not None:
             addresses = self._resolve(self.select, use, layout)
-            avals = stage(read_parts, use.lanes, typed(addresses), avals).avals
+            avals = part_avals(addresses, use.lanes, avals)
         if self.reduce is not None:
             fn = under(use.info.settings, scoped(self.reduce, sown.name.scope, sown.absolute))
             reduce = stage(

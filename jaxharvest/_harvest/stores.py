@@ -284,13 +284,14 @@ def _assemble(how: _StoredAxes, x: Any, address: Address) -> Any:
     lanes = address.lanes
     sliced = [axis for axis, span in enumerate(address.spans) if span is not None]
     entry_axis = lanes + sum(axis >= lanes for axis in sliced)
-    x = jnp.moveaxis(x, entry_axis, 0) if how.has_entries else x[None]
-    if _append_arrays(address) and not how.paired and address.entries > 1:
-        x = x[_first_alike(address)]
-    x = _pick_lanes(x, address, how.layout)
-
     owned = [Block(i) for i, owned in enumerate(address.owned) if owned]
-    x = x.reshape(*address.owned_shape, *x.shape[1:])
+    if how.has_entries or lanes or owned:  # Outside `jit`, even a reshape copies the array.
+        x = jnp.moveaxis(x, entry_axis, 0) if how.has_entries else x[None]
+        if _append_arrays(address) and not how.paired and address.entries > 1:
+            x = x[_first_alike(address)]
+        x = _pick_lanes(x, address, how.layout)
+        x = x.reshape(*address.owned_shape, *x.shape[1:])
+
     have = [*owned, *sliced]
     want = [dim for dim in address.dims if address.is_leading(dim)]
     if not how.reduced:

@@ -287,9 +287,10 @@ class Address:
             }
             return [whole.get(dim) for dim in self.dims if not self.is_leading(dim)]
 
-        return x if self._takes_all() else any_sharding(self._read, spec, x, part)
+        return x if self.takes_all() else any_sharding(self._read, spec, x, part)
 
-    def _takes_all(self) -> bool:
+    def takes_all(self) -> bool:
+        """Whether each execution that it names is taken whole."""
         return all(s == Slice() for s in self.slices)
 
     def _corner(self, part: dict[int, Any]) -> list[Any] | None:
@@ -320,7 +321,7 @@ class Address:
         """The reverse of `read`."""
         return (
             new
-            if self._takes_all()
+            if self.takes_all()
             else any_sharding(self._write, lambda: spec_of(x), x, part, new)
         )
 

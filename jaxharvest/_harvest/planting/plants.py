@@ -358,7 +358,7 @@ def _fit_step(step: EditStep, target: Target) -> Combine | Map:
     addresses = [address.searchable(layout) for address in addresses]
     if step.op == "map":
         check_same_executions(step.index, addresses)
-        parts = stage(read_parts, target.lanes, typed(addresses), list(avals)).avals
+        parts = part_avals(addresses, target.lanes, avals)
         return Map(addresses, _leaf_function(step.operand, parts, target))
     values = as_leaves(step.operand, sown.tree, avals, f"the value of {step!r}", target.demand)
     _check_operands(step, addresses, values, layout)
@@ -385,12 +385,17 @@ def _check_operands(
             )
 
 
-def typed(tree: Any) -> Any:
-    return jax.tree.map(jax.typeof, tree)
+def part_avals(
+    addresses: Sequence[Address], lanes: Sequence[Lane], avals: Sequence[Aval]
+) -> list[Aval]:
+    """The types of what one entry addresses in each leaf."""
+    if all(address.takes_all() for address in addresses):
+        return list(avals)
+    return stage(_read_parts, lanes, jax.tree.map(jax.typeof, addresses), list(avals)).avals
 
 
-def read_parts(addresses: Sequence[Address], leaves: Sequence[Any]) -> list[Any]:
-    """What one entry addresses in each leaf. Any entry will do, to learn the types."""
+def _read_parts(addresses: Sequence[Address], leaves: Sequence[Any]) -> list[Any]:
+    """Any entry will do, to learn the types."""
     return [
         address.read(x, {axis: i.sum(0, np.int32) for axis, i in address.entry_parts().items()})
         for address, x in zip(addresses, leaves, strict=True)
