@@ -29,8 +29,12 @@ def activations(depth, seed):
 
 
 def collect(depth, count, folder):
-    """Of code that calls a `jit`, as most is. A `jit` itself is dispatched faster."""
     return jh.collect(lambda seed: activations(depth, seed), range(count), folder, progress=False)
+
+
+def collect_from_python(depth, count, folder):
+    """Python uses the result, so the `jit` returns 10 MB more, and is dispatched from Python."""
+    return jh.collect(lambda seed: [activations(depth, seed)], range(count), folder, progress=False)
 
 
 def collecting(rounds, count=40):
@@ -64,6 +68,8 @@ def collecting(rounds, count=40):
                 for slower, f in [("writing", afresh(write)), ("computing", afresh(compute, depth))]
             ]
             yield max(rows, key=lambda row: row.by_hand)._replace(limit=1.2)
+        pair = afresh(collect_from_python, 1, count), afresh(compute, 1)
+        yield compare("collect, 1 matmul, with Python around it", *pair, rounds=rounds, tidy=empty)
 
 
 def read(folder):

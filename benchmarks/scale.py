@@ -63,6 +63,14 @@ def indexed_scans(count=2_000, grad=False):
         yield compare(case, large, small, rounds=5, limit=15)  # Sorting and searching add a log.
 
 
+def without_gc(case, large, small, limit):
+    """Full collections begin only once a program is large, which would bend the line."""
+    gc.disable()
+    row = compare(case, large, small, rounds=3, limit=limit, tidy=gc.collect)
+    gc.enable()
+    return row
+
+
 def nested_whiles(depth, x):
     def lane(x):
         step = lambda c: (c[0] + 1, nested_whiles(depth - 1, c[1]))  # noqa: E731
@@ -80,7 +88,7 @@ def nesting(depth=6):
     for case, f in (("JAX alone", nested_whiles), ("reap", jh.reap(nested_whiles, capacity=2))):
         large, small = (functools.partial(trace, f, n) for n in (2 * depth, depth))
         case = f"trace: {2 * depth} nested vmap(while_loop) over {depth}, {case}"
-        yield compare(case, large, small, rounds=3, limit=None if f is nested_whiles else 6)
+        yield without_gc(case, large, small, limit=None if f is nested_whiles else 6)
 
 
 def many_names(count=1_000):
@@ -92,10 +100,7 @@ def many_names(count=1_000):
 
     with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
         large, small = reader(10 * count, a), reader(count, b)
-        gc.disable()
-        case = f"rows: {10 * count:,} names over {count:,}"
-        yield compare(case, large, small, rounds=3, limit=12, tidy=gc.collect)
-        gc.enable()
+        yield without_gc(f"rows: {10 * count:,} names over {count:,}", large, small, limit=12)
 
 
 def peak(f):
@@ -114,9 +119,7 @@ def growth(case, f, count):
 
     large, small = (functools.partial(trace, n) for n in (10 * count, count))
     case = f"{10 * count:,} {case} over {count:,}"
-    gc.disable()  # Full collections begin only once a program is large.
-    yield compare(f"trace: {case}", large, small, rounds=3, limit=12, tidy=gc.collect)
-    gc.enable()
+    yield without_gc(f"trace: {case}", large, small, limit=12)
     a, b = peak(large), peak(small)
     yield Row(f"memory: {case}", a, b, a / b, "MiB", 12)
 

@@ -19,7 +19,11 @@ BOTH = {"mean": jh.stats.mean("mlp", **TOKENS), "best": jh.stats.top_k("mlp", 20
 
 def rows(params, rounds, shape=(8, 64), count=16):
     batches = np.random.default_rng(0).integers(len(params["tokens"]), size=(count, *shape))
-    logits = functools.partial(jax.jit(gpt2.forward), params)
+    jitted = functools.partial(jax.jit(gpt2.forward), params)
+
+    def logits(batch):
+        """Python reads the result, so `accumulate` cannot skip it as it would for `jitted`."""
+        return jitted(batch).block_until_ready()
 
     def versus(case, f, batches, limit=None):
         def bare():
@@ -31,6 +35,7 @@ def rows(params, rounds, shape=(8, 64), count=16):
 
     yield versus(f"mean and top 20, {count} batches", logits, batches, 1.15)
     yield versus("the same, on the first batch alone", logits, batches[:1])
+    yield versus("all batches, of a jit whose logits are not computed", jitted, batches)
 
 
 if __name__ == "__main__":

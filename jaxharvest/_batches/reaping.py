@@ -8,7 +8,7 @@ import jax
 
 from .._base import BatchError, UsageError, caller, partition
 from .._harvest import Fusion, Index, Ledger, Options, ends_in_jit
-from .._runtime import Name, Rounding
+from .._runtime import Name, Sown
 
 END = object()
 
@@ -37,7 +37,7 @@ def no_batches(verb: str) -> BatchError:
 class BatchReaper:
     """Calls `f` under a reap. `given` are the keywords that `options` were parsed from.
 
-    Unless it `needs_result`, a loop in `f` may stop after the last step that is selected.
+    Unless it `needs_result`, a `jit` that `f` ends in stops after the last reaped execution.
     """
 
     def __init__(
@@ -48,19 +48,20 @@ class BatchReaper:
         needs_result: bool,
     ) -> None:
         self.options, self._f, self._needs_result = options, f, needs_result
-        self._fusion = Fusion.of(f, given, options)
+        self._fusion = Fusion.of(f, given, options, needs_result)
 
     def __call__(
         self, batch: Any
     ) -> tuple[Any, dict[Name, Any], dict[Name, tuple[str, Index | None]]]:
         """Returns the result of `f`, each reaped site's value, and its mode and `select`."""
-        if self._fusion and self._fusion.applies():
-            out, values, modes = self._fusion.run(lambda: self._f(batch))
+        if self._fusion and self._fusion.applies(self._f):
+            out, values, modes, rounded = self._fusion.run(lambda: self._f(batch))
+            _check_digits(rounded)
             return out, values, {name: (mode, None) for name, mode in modes.items()}
         ledger = Ledger(self.options)
         may_stop = not self._needs_result and ends_in_jit(self._f)
         out = ledger.run(lambda: self._f(batch), batch, may_stop)
-        _check_digits(ledger)
+        _check_digits(ledger.rounded())
         settings = {
             name: (record.site.sown.mode, record.reaper.select)
             for name, record in ledger.records.items()
@@ -69,16 +70,14 @@ class BatchReaper:
         return out, ledger.reaped(), settings
 
 
-def _check_digits(ledger: Ledger) -> None:
-    reaped = (record for record in ledger.records.values() if record.reaper is not None)
-    for sown in (use.info.sown for record in reaped for use in record.site.uses):
-        if sown.rounding >= Rounding.KEPT_BESIDE:
-            raise BatchError(
-                f"{sown}: its value is a float of Python or NumPy that loses too much in JAX's 32 "
-                "bits, so other numbers would be kept. Set `jax_enable_x64`, sow a value that 32 "
-                "bits can hold, such as a difference, or leave the site out. To round it anyway, "
-                "make it a JAX array."
-            )
+def _check_digits(rounded: Sown | None) -> None:
+    if rounded is not None:
+        raise BatchError(
+            f"{rounded}: its value is a float of Python or NumPy that loses too much in JAX's 32 "
+            "bits, so other numbers would be kept. Set `jax_enable_x64`, sow a value that 32 bits "
+            "can hold, such as a difference, or leave the site out. To round it anyway, make it a "
+            "JAX array."
+        )
 
 
 def wait_for(out: Any) -> None:

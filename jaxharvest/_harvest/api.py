@@ -107,13 +107,13 @@ def _harvester(f: Any, options: Mapping[str, Any], taker: str, reaps: bool = Tru
     if "plants" in options:
         raise UsageError("Plants go to the function that is returned: `jh.plant(f)(plants, x)`.")
     parsed = parse(options, taker)
-    fusion = Fusion.of(f, options, parsed) if reaps else None
-    may_stop = taker == "reap" and parsed.select is not None
+    may_stop = taker == "reap"
+    fusion = Fusion.of(f, options, parsed, needs_result=not may_stop) if reaps else None
 
     def run(plants: Any, args: Any, kwargs: Any) -> tuple[Any, Reaps]:
-        if fusion and plants is None and fusion.applies():
-            out, values, _ = fusion.run(lambda: f(*args, **kwargs))
-            return out, nested(values)
+        if fusion and plants is None and fusion.applies(f):
+            fused = fusion.run(lambda: f(*args, **kwargs))
+            return fused.out, nested(fused.values)
         ledger = Ledger(parsed, plants, reaps, direct=True, catches=True)
         out = ledger.run(lambda: f(*args, **kwargs), (args, kwargs), may_stop and ends_in_jit(f))
         return ledger.checked(out, nested(ledger.reaped()))

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import inspect
 import re
 import types
 from typing import Any
@@ -13,27 +12,25 @@ from .. import _jax
 _NAME = r"(LOAD_(FAST\w*|GLOBAL|DEREF|CONST|SMALL_INT)|BUILD_(TUPLE|LIST)) "
 _ONE_CALL = re.compile(
     rf"LOAD_(GLOBAL|DEREF) ({_NAME})*CALL(_KW)? "
-    r"(RETURN_VALUE|POP_TOP (LOAD_CONST RETURN_VALUE|RETURN_CONST))"
+    r"(RETURN_VALUE|(?P<drops>POP_TOP) (LOAD_CONST RETURN_VALUE|RETURN_CONST))"
 )
 _IDLE = ("COPY_FREE_VARS", "RESUME", "PUSH_NULL", "KW_NAMES", "PRECALL", "EXTENDED_ARG", "NOP")
 
 
-def only_calls_jit(f: Any) -> bool:
-    """Whether `f` is a `jit`, perhaps with some of its arguments bound."""
-    return _jax.is_jit(_unbound(f))
+def ends_in_jit(f: Any, must_return: bool = False) -> bool:
+    """Whether `f` is a `jit`, or binds arguments of one as `lambda x: jitted(weights, x)` does.
 
-
-def ends_in_jit(f: Any) -> bool:
-    """The same, but it may also bind them as `lambda x: jitted(weights, x)` does.
-
-    Ask at each call, since the name `jitted` may be given to something else.
+    Unless it `must_return` the result, it may also drop it. Ask at each call, since the name
+    `jitted` may be given to something else.
     """
     f = _unbound(f)
-    if type(f) is types.FunctionType and (name := _only_callee(f.__code__)):
-        if name not in f.__code__.co_freevars:
-            return only_calls_jit(f.__globals__.get(name))
-        f = inspect.getclosurevars(f).nonlocals.get(name)
-    return only_calls_jit(f)
+    if type(f) is types.FunctionType and (name := _only_callee(f.__code__, must_return)):
+        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        try:
+            f = cells[name].cell_contents if name in cells else f.__globals__.get(name)
+        except ValueError:  # It is not assigned yet.
+            return False
+    return _jax.is_jit(_unbound(f))
 
 
 def _unbound(f: Any) -> Any:
@@ -43,6 +40,7 @@ def _unbound(f: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _only_callee(code: types.CodeType) -> str | None:
+def _only_callee(code: types.CodeType, must_return: bool) -> str | None:
     steps = [step for step in dis.get_instructions(code) if step.opname not in _IDLE]
-    return steps[0].argval if _ONE_CALL.fullmatch(" ".join(s.opname for s in steps)) else None
+    call = _ONE_CALL.fullmatch(" ".join(step.opname for step in steps))
+    return steps[0].argval if call and not (must_return and call["drops"]) else None

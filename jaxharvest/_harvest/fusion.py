@@ -1,13 +1,14 @@
 """Moves an un-jitted reap of a `jit` inside that `jit`, so that it is dispatched from C++.
 
 The reaps become further results of the user's own `jit`, which keeps its shardings, its donations
-and its cache. Plants and functions may differ between calls, so they take the general path.
+and its cache. If its own results are unwanted they are left out, so that XLA drops what only they
+need. Plants and functions may differ between calls, so they take the general path.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import set_current_trace
@@ -15,12 +16,14 @@ from jax.extend.core import set_current_trace
 from .. import _jax
 from .._frameworks import guarding
 from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
-from .._jax import Jaxpr
-from .._runtime import DISPATCH, Gate, GateLevel, Name, gate, install_hooks
-from .callees import only_calls_jit
+from .._jax import Jaxpr, Params
+from .._runtime import DISPATCH, Gate, GateLevel, Name, Sown, gate, install_hooks
+from .callees import ends_in_jit
 from .handler import Harvester
 from .ledger import Ledger
 from .options import Options
+
+_NO_RESULT = jax.tree.structure(None)
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +33,16 @@ class _Results:
     values: list[Any]
     out_tree: Any = jax.tree.static()
     modes: tuple[tuple[Name, str], ...] = jax.tree.static()
+    rounded: Sown | None = jax.tree.static()
+
+
+class FusedRun(NamedTuple):
+    """The result of the `jit`, each reaped site's value and mode, and `Ledger.rounded`."""
+
+    out: Any
+    values: dict[Name, Any]
+    modes: dict[Name, str]
+    rounded: Sown | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,39 +50,48 @@ class Fusion:
     """Reaps with options that are plain data, and so can be compared."""
 
     key: Hashable
+    needs_result: bool
     options: Options = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, f: Any, given: Mapping[str, Any], options: Options) -> "Fusion | None":
-        if not only_calls_jit(f):
+    def of(
+        cls, f: Any, given: Mapping[str, Any], options: Options, needs_result: bool
+    ) -> "Fusion | None":
+        if not ends_in_jit(f, must_return=True):
             return None
         leaves, tree = jax.tree.flatten({**given, "tag": None}, _is_no_container)
         leaves = [frozenset(leaf) if type(leaf) is set else leaf for leaf in leaves]
         is_plain = all(type(leaf) in (str, int, bool, frozenset) for leaf in leaves)
-        return cls((options.tag, tree, *leaves), options) if is_plain else None
+        return cls((options.tag, tree, *leaves), needs_result, options) if is_plain else None
 
     @staticmethod
-    def applies() -> bool:
+    def applies(f: Any) -> bool:
         if gate.value.is_open or not _jax.dispatches_at_once():
+            return False
+        if not ends_in_jit(f, must_return=True):
             return False
         install_hooks()
         return bool(DISPATCH.works)
 
-    def run(self, call: Callable[[], Any]) -> tuple[Any, dict[Name, Any], dict[Name, str]]:
-        """Returns the result of a call of the `jit`, and each reaped site's value and mode."""
+    def run(self, call: Callable[[], Any]) -> FusedRun:
         trace, opened = _setting(self, _jax.count_writes())
         with guarding(), gate(opened), set_current_trace(trace):
             results = call()
         if type(results) is _Results:
             modes = dict(results.modes)
             values = dict(zip(modes, results.values, strict=True))
-            return results.out_tree.unflatten(results.outs), values, modes
+            return FusedRun(
+                results.out_tree.unflatten(results.outs), values, modes, results.rounded
+            )
         # It has no sites, which may be wrong.
-        return Ledger(self.options).run(lambda: results), {}, {}
+        return FusedRun(Ledger(self.options).run(lambda: results), {}, {}, None)
 
-    def fuse(self, jaxpr: Jaxpr, out_tree: Any) -> RewrittenBody:
+    def fuse(self, params: Params, out_tree: Any) -> RewrittenBody:
+        # The results may be what uses a donated array, or what names the devices.
+        if not (self.needs_result or any(params["donated_invars"]) or _jax.places_arrays(params)):
+            out_tree = _NO_RESULT
         with gate(Gate()):
-            return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
+            return rewrite(_reap, params["jaxpr"], (self, out_tree), in_avals(params["jaxpr"]))
 
 
 def _is_no_container(x: Any) -> bool:
@@ -91,5 +113,6 @@ def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results
     outs = ledger.run(lambda: call_whole(jaxpr, args))
     values = ledger.reaped()
     modes = tuple((name, ledger.records[name].site.sown.mode) for name in values)
+    rounded = ledger.rounded()
     ledger.forget()
-    return _Results(outs, list(values.values()), out_tree, modes)
+    return _Results(outs[: out_tree.num_leaves], list(values.values()), out_tree, modes, rounded)

@@ -48,6 +48,7 @@ from .._runtime import (
     GateLevel,
     Misfit,
     Name,
+    Rounding,
     Sown,
     Table,
     Unlayable,
@@ -157,8 +158,10 @@ class Ledger:
         return out
 
     def _stopping(self, unwanted_call: bool) -> Any:
-        """How to handle the outermost equations, if they may stop after what `select` picks."""
-        if self.options.select is None or not self._reaps or self.token:
+        """How to handle the outermost equations, if they may stop after the last that is reaped."""
+        if not self._reaps or self.token:
+            return None
+        if self.options.select is None and not _jax.is_untransformed():
             return None
         if _jax.is_staged():
             return handle_abridged
@@ -228,6 +231,12 @@ class Ledger:
                 with blame(record.site.sown), tolerated, self.like_sites():
                     values[name] = record.reaper.finish(self.frame, record.site)
         return values
+
+    def rounded(self) -> Sown | None:
+        """A reaped execution whose Python or NumPy float lost too much in 32 bits, if any did."""
+        reaped = (record for record in self.records.values() if record.reaper is not None)
+        sowns = (use.info.sown for record in reaped for use in record.site.uses)
+        return next((sown for sown in sowns if sown.rounding >= Rounding.KEPT_BESIDE), None)
 
     def forget_values(self) -> None:
         """Drops the tracers that it holds, which JAX would report as leaked."""

@@ -115,7 +115,7 @@ def _sieve_of(trace: Any) -> Handler | None:
 
 
 # From the jaxpr of a `jit` and the tree of its results, what to compile in their place.
-Fuse = Callable[[Jaxpr, Any], RewrittenBody]
+Fuse = Callable[[Params, Any], RewrittenBody]
 
 
 def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
@@ -130,14 +130,15 @@ def fusing(handler: Handler, fuse: Fuse) -> "HandlerTrace":
     return trace
 
 
-def compiled_as(trace: Any, jaxpr: Jaxpr, out_tree: Any) -> tuple[Jaxpr, Any] | None:
+def compiled_as(trace: Any, params: Params, out_tree: Any) -> tuple[Jaxpr, Any] | None:
     """What a `jit` under this trace may run without going through it, if anything."""
     if (sieve := _sieve_of(trace)) is None:
         return None
+    jaxpr = params["jaxpr"]
     if not jaxpr.effects and not survey_jaxpr(jaxpr, sieve):
         return jaxpr, out_tree
     if trace.fuse and survey_jaxpr(jaxpr, trace.frame.handler):
-        return trace.fuse(jaxpr, out_tree)
+        return trace.fuse(params, out_tree)
     return None
 
 

@@ -118,17 +118,20 @@ def scan_params(params: Params, jaxpr: Jaxpr, consts: int, carry: int) -> Params
 
 
 def jit_params(params: Params, jaxpr: Jaxpr) -> Params:
-    """The parameters of the same jit with a body that has further inputs and outputs."""
-    ins = len(jaxpr.in_avals) - len(params["in_shardings"])
-    outs = len(jaxpr.out_avals) - len(params["out_shardings"])
-    further = {
+    """The parameters of the same jit with a body that has further inputs and outputs.
+
+    Unless the jit `places_arrays`, the body may have any outputs.
+    """
+    ins, outs = len(jaxpr.in_avals), len(jaxpr.out_avals)
+    defaults = {
         "in_shardings": (sharding_impls.UNSPECIFIED,) * ins,
         "in_layouts": (None,) * ins,
         "donated_invars": (False,) * ins,
         "out_shardings": (sharding_impls.UNSPECIFIED,) * outs,
         "out_layouts": (None,) * outs,
     }
-    return dict(params, jaxpr=jaxpr, **{k: (*params[k], *more) for k, more in further.items()})
+    fitted = {k: (*params[k], *fill)[: len(fill)] for k, fill in defaults.items()}
+    return dict(params, jaxpr=jaxpr, **fitted)
 
 
 def places_arrays(params: Params) -> bool:

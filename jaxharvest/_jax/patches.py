@@ -106,21 +106,20 @@ def patch_trace_state(beneath: Callable[[Any], Any]) -> Monkeypatch:
 
 
 def patch_dispatch(
-    compiled_as: Callable[[Any, Jaxpr, Any], tuple[Jaxpr, Any] | None],
+    compiled_as: Callable[[Any, Params, Any], tuple[Jaxpr, Any] | None],
 ) -> Monkeypatch:
     """Lets a `jit` that is called under a trace of ours be dispatched as if under none.
 
-    `compiled_as(trace, jaxpr, out_tree)` returns None to decline, or the jaxpr to compile and the
-    tree of its results, which may go on after the `jit`'s own. JAX files the executable under the
-    trace, and the next such call never leaves C++. So the answer must be the same for as long as
-    the trace object lives.
+    `compiled_as(trace, params, out_tree)` returns None to decline, or the jaxpr to compile and the
+    tree of its results, which `jit_params` must fit. JAX files the executable under the trace, and
+    the next such call never leaves C++. So the answer must be the same for as long as the trace
+    object lives.
     """
 
     def dispatch(run: Any, p: Any, *args: Any) -> Any:
-        jaxpr = p.params["jaxpr"]
-        if (body := compiled_as(core.trace_ctx.trace, jaxpr, p.out_tree)) is None:
+        if (body := compiled_as(core.trace_ctx.trace, p.params, p.out_tree)) is None:
             return run(p, *args)
-        if body[0] is not jaxpr:
+        if body[0] is not p.params["jaxpr"]:
             p = p._replace(params=jit_params(p.params, body[0]), out_tree=body[1])
         with set_current_trace(core.eval_trace):
             return run(p, *args)

@@ -15,7 +15,7 @@ from jax.extend.core import get_opaque_trace_state, set_current_trace
 
 from .. import _jax
 from .._interpreter import fusing, handled
-from .._jax import Jaxpr
+from .._jax import Jaxpr, Params
 from .filters import Replay
 from .primitives import sow_p
 from .site import Name, Sown
@@ -124,7 +124,7 @@ def trace_state() -> bool:
 
 
 def dispatch() -> bool:
-    def fuse(_: Jaxpr, out_tree: Any) -> Any:
+    def fuse(_: Params, out_tree: Any) -> Any:
         return zero, out_tree
 
     zero = _traced(lambda x: np.float32(0))

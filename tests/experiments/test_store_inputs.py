@@ -81,6 +81,13 @@ def test_a_home_folder_that_does_not_exist(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_timestamps_that_a_jit_closes_over_are_not_stored_rounded(tmp_path):
+    jitted = jax.jit(lambda x: (x, jh.sow(np.array([1.7e9 + 1, 1.7e9 + 2]), "t")))
+    for i, f in enumerate([jitted, lambda x: jitted(x), lambda x: [jitted(x)]]):
+        with refused("'t'", "loses too much in JAX's 32 bits"):
+            jh.collect(f, [1.0], tmp_path / str(i))
+
+
 def test_timestamps_are_not_stored_rounded(tmp_path):
     f = lambda t: jh.sow(t, "t")  # noqa: E731
     times = np.array([1.7e9 + 1, 1.7e9 + 2])

@@ -36,6 +36,9 @@ def plain(x):
     return jh.sow(jnp.tanh(x) @ x + 1, "y") * 2
 
 
+JITTED = jax.jit(plain)
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -44,6 +47,7 @@ def plain(x):
         functools.partial(jh.plant(plain), {"y": jnp.sin}),
         functools.partial(jh.state.pure(plain), {}, 0),
         jh.reap(jax.jit(plain)),
+        jh.reap(lambda x: JITTED(x)),
         jh.reap(functools.partial(jax.jit(plain)), allowlist={"y"}),
         lambda x: jh.call_and_reap(jax.jit(layers), capacity={"h": 2})(x),
     ],
@@ -54,7 +58,7 @@ def test_what_stays_in_cpp(run):
 
 def test_a_jit_with_sites_in_other_code_is_seen_on_every_call():
     f = jax.jit(plain)
-    assert python_dispatches(lambda: jh.reap(lambda: f(X))()) == 1
+    assert python_dispatches(lambda: jh.reap(lambda: [f(X)])()) == 1
 
 
 def test_what_a_harvest_let_pass_is_still_seen_by_others():

@@ -576,3 +576,67 @@ def test_collect(tmp_path, outputs):
 
     want = ({"h": 4, "outputs": 11}, 20) if outputs else ({"h": 4}, 6)
     assert counted(collect) == want
+
+
+def two_halves(x):
+    early = jh.sow(seen(x + 1), "early")
+    return seen(jh.sow(ten(early, lambda x: append(seen(x + 1), "late")), "last"))
+
+
+HALVES = jax.jit(two_halves)
+
+
+def dropping_the_result(x):
+    HALVES(x)
+
+
+@pytest.mark.parametrize("f", [HALVES, lambda x: HALVES(x), dropping_the_result])
+@pytest.mark.parametrize("options", [{}, {"reduce": jnp.abs}], ids=["plain", "function"])
+@pytest.mark.parametrize(("name", "value", "steps"), [("early", 1, 1), ("last", 11, 11)])
+def test_without_select_a_jit_stops_after_the_last_reaped_site(f, options, name, value, steps):
+    for _ in range(2):
+        assert counted(jh.reap(f, allowlist=name, **options), X) == ({name: value}, steps)
+    most = {"most": jh.stats.maximum(name, axes=())}
+    assert counted(lambda: jh.accumulate(f, [X], most, **options)) == ({"most": value}, steps)
+
+
+def test_a_jit_whose_result_is_wanted_runs_whole_after_one_that_stopped(tmp_path):
+    for _ in range(2):
+        assert counted(jh.reap(HALVES, allowlist="early"), X) == ({"early": 1}, 1)
+        assert counted(jh.call_and_reap(HALVES, allowlist="early"), X) == ((11, {"early": 1}), 12)
+    store = jh.collect(HALVES, [X], tmp_path, allowlist="early", outputs=True)
+    assert store[0] == {"early": 1, "outputs": 11}
+
+
+@pytest.mark.parametrize("options", [{}, {"reduce": jnp.abs}], ids=["plain", "function"])
+def test_effects_after_the_last_site_of_a_jit_still_happen(options):
+    printed, total = [], jax.new_ref(0.0)
+
+    @jax.jit
+    def f(x):
+        y = 2 * jh.sow(x, "h")
+        jax.debug.callback(printed.append, y)
+        total[...] += y
+        return y
+
+    assert [jh.reap(f, **options)(x)["h"] for x in (1.0, 2.0)] == [1, 2]
+    jax.effects_barrier()
+    assert (printed, total[...]) == ([2, 4], 6)
+
+
+def test_a_reap_of_a_jit_that_donates_or_places_its_result():
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P("d"))
+    f = lambda x: (jh.sow(x.sum(), "h") * x, x + 1)  # noqa: E731
+    x = jnp.ones(4)
+    assert jh.reap(jax.jit(f, out_shardings=split))(x)["h"].devices() == set(jax.devices())
+    assert jh.reap(jax.jit(f, donate_argnums=0))(x) == {"h": 4}
+    assert x.is_deleted()
+
+
+def test_a_jit_that_is_named_after_the_reap_is_made():
+    reap = jh.reap(lambda x: later(x), allowlist="early")
+    later = HALVES
+    assert counted(reap, X) == ({"early": 1}, 1)
+    reap = jh.reap(lambda x: later(x), allowlist="early")
+    later = lambda x: HALVES(x) + 1  # noqa: E731
+    assert counted(reap, X) == ({"early": 1}, 12)

@@ -320,9 +320,7 @@ class Address:
     def write(self, x: Any, part: dict[int, Any], new: Any) -> Any:
         """The reverse of `read`."""
         return (
-            new
-            if self.takes_all()
-            else any_sharding(self._write, lambda: spec_of(x), x, part, new)
+            new if self.takes_all() else any_sharding(self._write, lambda: spec_of(x), x, part, new)
         )
 
     def _write(self, x: Any, part: dict[int, Any], new: Any) -> Any:
