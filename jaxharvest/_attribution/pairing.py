@@ -24,7 +24,7 @@ from jax.extend.core import Var
 
 from .. import _jax
 from .._interpreter import Staged
-from .._program import Environment, While, bind, higher_order, inner_jaxprs
+from .._program import Environment, While, all_equations, bind, higher_order
 from .batches import Labelled, Pairs, Stacked, Sum, added, apart, products
 from .labels import BACKWARDS, FORWARDS, present
 from .unrolling import flattened
@@ -121,11 +121,6 @@ def _before_sinks(
     return found
 
 
-def _holds(eqn: Any, is_wanted: Any) -> bool:
-    bodies = (_jax.parts(body)[0] for body in inner_jaxprs(eqn))
-    return is_wanted(eqn) or any(_holds(e, is_wanted) for body in bodies for e in body.eqns)
-
-
 def _directions(
     eqns: Sequence[Any],
     env: Environment,
@@ -144,8 +139,8 @@ def _directions(
     behind = []
     for eqn in reversed(eqns):
         reached = functools.reduce(operator.or_, (receivers[var] for var in eqn.outvars), 0)
-        must = not before_while.isdisjoint(eqn.outvars) or _holds(
-            eqn, lambda e: isinstance(higher_order(e.primitive), While)
+        must = not before_while.isdisjoint(eqn.outvars) or any(
+            isinstance(higher_order(e.primitive), While) for e in all_equations([eqn])
         )
         for var in _unknown(eqn, env):
             receivers[var] |= reached
@@ -158,7 +153,7 @@ def _directions(
         if is_forward:
             reached = functools.reduce(operator.or_, (senders[var] for var in _unknown(eqn, env)))
             is_forward = must or reached.bit_count() <= count
-            is_forward &= not _holds(eqn, lambda e: e.primitive.name in _REVERSE_ONLY)
+            is_forward &= not any(e.primitive.name in _REVERSE_ONLY for e in all_equations([eqn]))
         if is_forward:
             senders.update(dict.fromkeys(eqn.outvars, reached))
         forwards.append(is_forward)

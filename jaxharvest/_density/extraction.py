@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 
 from .. import _jax
 from .._base import caller
-from .._inverse import all_equations, raises_for_equinox
+from .._inverse import raises_for_equinox
 from .._jax import Jaxpr
 from .._program import (
     Body,
@@ -25,10 +25,12 @@ from .._program import (
     Cond,
     Scan,
     While,
+    all_equations,
     as_call,
     bodies_of,
     called_jaxpr,
     higher_order,
+    is_ref,
     with_equations,
 )
 from .draws import draw_of, draw_p, draws_in, mark_p
@@ -182,7 +184,7 @@ def _check_equation(eqn: Any) -> None:
     draw, how = draw_of(eqn), higher_order(eqn.primitive)
     if draw and isinstance(draw.law, str):
         raise DensityError(f"{described(eqn)} has none: {draw.law}.")
-    if any(isinstance(v.aval, jax.ref.AbstractRef) for v in eqn.invars):
+    if any(map(is_ref, eqn.invars)):
         raise DensityError(
             f"{described(eqn)} uses a `Ref`, and a density is computed out of order. Use arrays."
         )

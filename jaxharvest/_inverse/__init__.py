@@ -14,7 +14,6 @@ from .arguments import is_numbers, over_events, per_leaf
 from .execution.eager import reusing_loops
 from .facts.propagation import coarsest
 from .graph.graph import is_float
-from .graph.jaxprs import all_equations
 from .graph.masks import Shape
 from .lowering.custom import custom_inverse, inverting
 from .lowering.effects import belatedly, muted, site_names

@@ -19,14 +19,13 @@ from .. import _jax
 from .._base import NonInvertibleError
 from .._interpreter import Check, require
 from .._jax import Jaxpr
-from .._program import ShardMap, higher_order, inner_jaxprs
+from .._program import ShardMap, equations_in, higher_order, inner_jaxprs
 from .execution.rounding import as_edited, exact, explains, growth, second_opinion, tracked
 from .execution.run import QUIET, Binding, Mode, NoPreimage, Run, blank, conform
 from .execution.schedule import PlanAction, evaluate
 from .facts.precision import epsilon
 from .facts.propagation import has_products
 from .graph.graph import Op, is_float
-from .graph.jaxprs import equations_in
 from .graph.masks import ALL
 from .lowering.effects import merging, quietly
 from .options import InverseOptions

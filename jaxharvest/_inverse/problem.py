@@ -11,12 +11,12 @@ import numpy as np
 from .. import _jax
 from .._base import NonInvertibleError, UsageError, call_or_explain, is_jax_array, partition
 from .._jax import Aval, Jaxpr
+from .._program import equations_in
 from . import rules  # noqa: F401
 from .arguments import as_pairs, from_pairs, leaf_names, per_leaf
 from .execution.schedule import Plan
 from .facts.domain import Domain
 from .graph.graph import Graph, GraphSetting, Op, Var, is_complex, is_float
-from .graph.jaxprs import equations_in
 from .graph.masks import NONE, Mask, TangledError
 from .graph.rule import only_moves
 from .lowering.custom import inverting

@@ -36,4 +36,4 @@ from .registry import (
 from .scanning import ScanSteps, bind_scan, read_row, scan_at_once, scan_operands, unrolled
 from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref, replicated
-from .view import Program
+from .view import Program, all_equations, equations_in

@@ -1,14 +1,14 @@
 """A read-only view of a nested jaxpr."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import _jax
 from .._base import UsageError
 from .._jax import Jaxpr
 from .addresses import BodyAddress, BodyPath
-from .registry import Body, bodies_of
+from .registry import Body, bodies_of, inner_jaxprs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,19 @@ class Program:
             yield path, i, eqn
             for body in range(len(bodies_of(eqn))):
                 yield from self.equations((*path, BodyAddress(i, body)))
+
+
+def all_equations(eqns: Iterable[Any]) -> Iterator[Any]:
+    """These equations, and those in their bodies at any depth, even unregistered ones."""
+    for eqn in eqns:
+        yield eqn
+        for body in inner_jaxprs(eqn):
+            yield from equations_in(body)
+
+
+def equations_in(jaxpr: Jaxpr) -> Iterator[Any]:
+    """The equations of a jaxpr, open or closed, at any depth."""
+    return all_equations(_jax.parts(jaxpr)[0].eqns)
 
 
 def body_at(jaxpr: Jaxpr, at: BodyAddress) -> Body:

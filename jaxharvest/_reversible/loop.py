@@ -21,9 +21,9 @@ from jax import lax
 from .. import _jax
 from .._base import NonInvertibleError
 from .._interpreter import chosen, filled, is_inexact, partial_vjp
-from .._inverse import all_equations, belatedly, coarsest, muted, solution
+from .._inverse import belatedly, coarsest, muted, solution
 from .._jax import Jaxpr, Params
-from .._program import read_row, scan_operands
+from .._program import equations_in, read_row, scan_operands
 from .._runtime import REVERSED
 from .drift import agrees, marked, mean_size
 
@@ -114,7 +114,7 @@ class ReversibleLoop:
 
         if not any(self.rebuilds):
             return 0
-        eqns = all_equations(_jax.parts(_jax.trace(invert, self.silent.in_avals))[0].eqns)
+        eqns = equations_in(_jax.trace(invert, self.silent.in_avals))
         return sum(eqn.primitive.name == "check_under_checkify" for eqn in eqns)
 
     def as_edited(self) -> "ReversibleLoop":

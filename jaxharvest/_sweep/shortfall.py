@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 from .. import _jax
 from .._base import caller, pytree
 from .._interpreter import callback_effects, is_inexact
-from .._program import inner_jaxprs
+from .._program import equations_in
 from .experiment import Experiment, SweptSite
 from .guards import raveled
 
@@ -55,13 +55,9 @@ class Balance(NamedTuple):
 
 def coarsest_float(jaxpr: Any) -> Any:
     """Of the floats of 16 bits or more that a program computes, the one that rounds most."""
-    dtypes = [np.dtype(float)]
-    for eqn in _jax.parts(jaxpr)[0].eqns:
-        dtypes += map(coarsest_float, inner_jaxprs(eqn))
-        dtypes += [
-            v.aval.dtype for v in eqn.outvars if hasattr(v.aval, "dtype") and is_inexact(v.aval)
-        ]
-    return max((dtype for dtype in set(dtypes) if dtype.itemsize > 1), key=_rounding)
+    avals = (var.aval for eqn in equations_in(jaxpr) for var in eqn.outvars)
+    dtypes = {np.dtype(float), *(x.dtype for x in avals if hasattr(x, "dtype") and is_inexact(x))}
+    return max((dtype for dtype in dtypes if dtype.itemsize > 1), key=_rounding)
 
 
 def _rounding(dtype: Any) -> float:

@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import jaxharvest as jh
 from jaxharvest._density.samplers import KEEP_THEIR_KEY, RULES
-from jaxharvest._inverse import all_equations
+from jaxharvest._program import all_equations
 
 A, B, P = np.array([0.4, 1.0, 6.5]), np.array([[0.7], [3.0]]), np.array([0.05, 0.5, 0.9])
 

@@ -35,9 +35,9 @@ from ..._interpreter import (
     walk,
 )
 from ..._jax import Aval, Jaxpr, Params
-from ..._program import bind, has_custom_rule
+from ..._program import bind, equations_in, has_custom_rule
+from ..graph.closure import Closure
 from ..graph.graph import Op
-from ..graph.jaxprs import Closure, equations_in
 from ..graph.rule import rule_of
 from ..lowering.custom import marker_p
 from .implicit import can_run

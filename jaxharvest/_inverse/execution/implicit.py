@@ -11,7 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from ..._base import usual_promotion
 from ..._jax import Jaxpr
-from ..graph.jaxprs import Closure, equations_in
+from ..._program import equations_in
+from ..graph.closure import Closure
 from .rounding import as_solution, is_tracking
 
 # From the solution and the equation's other values.

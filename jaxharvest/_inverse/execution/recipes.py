@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 
 from ..._interpreter import is_inexact
+from ..._program import all_equations
 from ..graph.graph import Agenda, Op, Var, is_float
-from ..graph.jaxprs import all_equations
 from ..graph.masks import ALL
 from ..graph.primitives import COPIES, FACTORISATIONS, SUMS
 from ..graph.rule import Known

@@ -20,8 +20,8 @@ from ..._interpreter import trace_trees
 from ..facts import propagation
 from ..facts.precision import own_roundoff
 from ..facts.propagation import mark_p
+from ..graph.closure import Closure
 from ..graph.graph import Var, is_float
-from ..graph.jaxprs import Closure
 from ..lowering.effects import muted
 
 _TRACKING = contextvars.ContextVar("tracking", default=False)

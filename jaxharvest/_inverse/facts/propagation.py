@@ -26,6 +26,7 @@ from ..._program import (
     SealedCall,
     ShardMap,
     While,
+    all_equations,
     bind,
     called_jaxpr,
     has_custom_rule,
@@ -33,7 +34,6 @@ from ..._program import (
     inner_jaxprs,
     scan_operands,
 )
-from ..graph.jaxprs import all_equations
 from ..graph.primitives import COPIES, FACTORISATIONS, PRODUCTS
 from .precision import operand_roundoff, own_roundoff, roundoff
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching
 from ... import _jax
 from ..._base import NonInvertibleError, UsageError, caller, checked_callable, checked_function
 from ..._interpreter import chosen, filled
-from ..graph.jaxprs import Closure
+from ..graph.closure import Closure
 from .effects import belatedly
 
 # Whether a function is being traced to be inverted. It is part of JAX's cache keys.

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from ... import _jax
 from ..._base import NonInvertibleError, Setting
 from ..._jax import Jaxpr
-from ..graph.jaxprs import all_equations
+from ..._program import all_equations
 
 P = TypeVar("P")
 T = TypeVar("T")

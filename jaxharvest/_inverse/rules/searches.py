@@ -25,8 +25,8 @@ from ..execution.blocks import Blocks, pick
 from ..execution.implicit import implicit
 from ..execution.rounding import as_solution, is_tracking
 from ..facts.precision import epsilon, operand_roundoff, roundoff
+from ..graph.closure import Closure
 from ..graph.graph import Graph, is_float
-from ..graph.jaxprs import Closure
 from ..graph.primitives import BILINEAR
 from . import refinement
 

@@ -20,7 +20,7 @@ from jax.extend.core import Literal
 from ...._program import Environment, bind
 from ...execution.eager import is_reusing
 from ...execution.rounding import is_tracking
-from ...graph.jaxprs import Closure
+from ...graph.closure import Closure
 
 # Beyond this many entries, a gather is faster than a selection.
 SHORT = 18

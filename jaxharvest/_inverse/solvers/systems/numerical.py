@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from .... import _jax
-from ...._program import inner_jaxprs
+from ...._program import all_equations, inner_jaxprs
 from ...execution import implicit, matrices
 from ...execution.blocks import Blocks, flatten, pick, unflatten
 from ...execution.rounding import as_solution, exact, explains, is_tracking, second_opinion, tracked
@@ -29,7 +29,6 @@ from ...facts.domain import traced_bounds
 from ...facts.precision import epsilon, hidden_cast
 from ...facts.propagation import coarsest
 from ...graph.graph import GraphSetting, Op, Var, is_float, live_operands, memoised
-from ...graph.jaxprs import all_equations
 from ...graph.masks import ALL, NONE, Mask, TangledError
 from ...graph.rule import BATCH_AXES, OR_CUSTOM, Obstacle, State, Step, only_moves, rule_of
 from ...planner.affine import Region

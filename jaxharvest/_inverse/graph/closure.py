@@ -1,6 +1,6 @@
-"""Two things that every layer does with jaxprs: searching them, and making one of a closure."""
+"""A traced function, with what it closes over as data."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,20 +8,6 @@ import jax
 from ... import _jax
 from ..._interpreter import trace_trees
 from ..._jax import Jaxpr
-from ..._program import inner_jaxprs
-
-
-def all_equations(eqns: Iterable[Any]) -> Iterator[Any]:
-    """These equations, and those in their bodies at any depth."""
-    for eqn in eqns:
-        yield eqn
-        for body in inner_jaxprs(eqn):
-            yield from equations_in(body)
-
-
-def equations_in(jaxpr: Jaxpr) -> Iterator[Any]:
-    """The equations of a jaxpr, open or closed, at any depth."""
-    return all_equations(_jax.parts(jaxpr)[0].eqns)
 
 
 class Closure(NamedTuple):
