@@ -33,7 +33,16 @@ from .registry import (
     register,
     registering_hint,
 )
-from .scanning import ScanSteps, bind_scan, read_row, scan_at_once, scan_operands, unrolled
+from .scanning import (
+    ScanSteps,
+    bind_scan,
+    read_row,
+    rows_in_order,
+    scan_at_once,
+    scan_like,
+    scan_operands,
+    unrolled,
+)
 from .splitting import RAGGED, SPLIT, split
 from .steps import is_ref, replicated
 from .view import Program, all_equations, equations_in

@@ -44,6 +44,12 @@ def bind_scan(params: Params, body: Jaxpr, consts: Any, carry: Any, xs: Any) -> 
     return bind(lax.scan_p, params, [*closed_over, *consts, *carry, *xs])
 
 
+def scan_like(params: Params, step: Any, carry: Any, xs: Any, backwards: bool = False) -> Any:
+    """`lax.scan` of another step, with the length, direction and unrolling of these parameters."""
+    length = None if jax.tree.leaves(xs) else params["length"]
+    return lax.scan(step, carry, xs, length, params["reverse"] != backwards, params["unroll"])
+
+
 def scan_rows(
     params: Params, rows: range, step: Callable[..., Any], avals: list[Aval], carry: Any, xs: Any
 ) -> Sequence[Any]:
@@ -121,9 +127,7 @@ def unrolled(params: Params, *operands: Any) -> list[Any]:
     return [*carry, *map(jnp.stack, zip(*(stacks[row] for row in sorted(stacks)), strict=True))]
 
 
-def scan_at_once(
-    step: Callable[..., Any], init: Any, xs: Any, reverse: bool = False, unroll: Any = 1
-) -> tuple[Any, Any]:
+def scan_at_once(step: Callable[..., Any], init: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
     """`lax.scan`. If the carry follows from each row alone, all steps run side by side."""
     first, rows, tree = jax.tree.leaves(init), jax.tree.leaves(xs), jax.tree.structure((init, xs))
     length, count, trees = len(rows[0]), len(first), []
@@ -145,7 +149,7 @@ def scan_at_once(
             outs = run(*carry, *row)
             return outs[:count], outs[count:]
 
-        last, ys = lax.scan(traced, first, rows, reverse=reverse, unroll=unroll)
+        last, ys = lax.scan(traced, first, rows, reverse=reverse)
     else:
         after = jax.vmap(functools.partial(_jax.evaluate, handed_on, *consts, *first))(*rows)
         pairs = zip((jnp.expand_dims(x, 0) for x in first), after, strict=True)

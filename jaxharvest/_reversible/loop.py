@@ -23,7 +23,7 @@ from .._base import NonInvertibleError
 from .._interpreter import chosen, filled, is_inexact, partial_vjp
 from .._inverse import belatedly, coarsest, muted, solution
 from .._jax import Jaxpr, Params
-from .._program import equations_in, read_row, scan_operands
+from .._program import equations_in, read_row, scan_like, scan_operands
 from .._runtime import REVERSED
 from .drift import agrees, marked, mean_size
 
@@ -100,10 +100,6 @@ class ReversibleLoop:
     def _joined(self, rebuilt: Arrays, stored: Arrays) -> list[Any]:
         return filled(self.rebuilds, rebuilt, filled(self._stores, stored, self.rebuilds))
 
-    def _scan(self, step: Any, carry: Any, rows: Any, backwards: bool = False) -> Any:
-        length, reverse, unroll = (self.params[name] for name in ("length", "reverse", "unroll"))
-        return lax.scan(step, carry, rows, length, reverse != backwards, unroll)
-
     def count_guards(self) -> int:
         """In how many ways the step's inverse may fail at run time. Raises if there is none."""
 
@@ -160,7 +156,7 @@ class ReversibleLoop:
         first = chosen(self.rebuilds, init) * (slots > 1)
         kept = [jnp.broadcast_to(jnp.asarray(x)[None], (slots + 1, *jnp.shape(x))) for x in first]
         (_, last, kept), (ys, stored) = belatedly(
-            self._scan, step, (np.int32(0), list(init), kept), list(xs), lost=REVERSED
+            scan_like, self.params, step, (np.int32(0), list(init), kept), list(xs), lost=REVERSED
         )
         return [*last, *ys], Saved(chosen(self.rebuilds, last), kept, stored)
 
@@ -216,7 +212,7 @@ class ReversibleLoop:
             _jax.vary(jnp.array(True), axes),
         )
         rows = list(xs), saved.stored, [ct for ct in cts[len(init) :] if ct is not None]
-        end, xs_cts = self._scan(step, start, rows, backwards=True)
+        end, xs_cts = scan_like(self.params, step, start, rows, backwards=True)
         found = [
             *filled(moving_consts, end.const_cts, [None] * len(consts)),
             *filled(floats, end.carry_cts, [None] * len(init)),

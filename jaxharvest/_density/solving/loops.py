@@ -16,6 +16,7 @@ from ..._program import (
     Environment,
     ScanSteps,
     bodies_of,
+    rows_in_order,
     scan_at_once,
     scan_operands,
     source_of,
@@ -164,12 +165,9 @@ def _joined(params: Any, first: Any, rest: Any) -> Any:
 
 
 def _in_two(params: Any, steps: int, *operands: Any) -> list[Any]:
-    loop, rows = ScanSteps(params, operands), range(params["length"])
-    early, late = (
-        (rows[-steps:], rows[:-steps]) if params["reverse"] else (rows[:steps], rows[steps:])
-    )
-    carry, first = loop.scan(loop.init, early)
-    carry, rest = loop.scan(carry, late)
+    loop, rows = ScanSteps(params, operands), rows_in_order(params)
+    carry, first = loop.scan(loop.init, rows[:steps])
+    carry, rest = loop.scan(carry, rows[steps:])
     return [*carry, *map(functools.partial(_joined, params), first, rest)]
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._program import scan_operands
+from ..._program import scan_like, scan_operands
 from ..facts.zeros import ZeroClaim, Zeros
 from ..graph.evaluation import computed
 from ..graph.graph import Op, Var
@@ -105,6 +105,5 @@ def _scan(op: Op, inputs: list[Var], args: Sequence[Any], step: Callable[..., An
         outs, more = step(dict(zip(inputs, [*consts, *carry, *rows], strict=True)).get)
         return list(map(conform, outs[:carried], op.outs)), (outs[carried:], more)
 
-    options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-    carry, (rows, more) = lax.scan(body, list(map(conform, first, op.outs)), xs, **options)
+    carry, (rows, more) = scan_like(op.params, body, list(map(conform, first, op.outs)), xs)
     return [*carry, *rows], more

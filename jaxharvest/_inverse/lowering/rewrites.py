@@ -20,6 +20,7 @@ from ..._program import (
     called_jaxpr,
     has_custom_rule,
     higher_order,
+    scan_like,
     unrolled,
 )
 from ..facts.constants import constant, evaluating, fixed
@@ -154,8 +155,7 @@ def _remasked(params: Any, places: list[int], *args: Any) -> list[Any]:
         return tuple(outs[:carried]), outs[carried:]
 
     rows = (args[consts + carried :], {i: mask for i, mask in masks.items() if i >= consts})
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, args[consts : consts + carried], rows, **options)
+    carry, ys = scan_like(params, step, args[consts : consts + carried], rows)
     return [*carry, *ys]
 
 

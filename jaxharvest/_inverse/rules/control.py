@@ -7,10 +7,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
-from ..._program import bodies_of
+from ..._program import bodies_of, scan_like
 from ..execution.run import Binding, Run, RunLedger
 from ..execution.schedule import Plan
 from ..facts.constants import constant
@@ -124,11 +123,6 @@ class _ScanLoop:
                 return outs._replace(carry=carry)
             known = known._replace(carry=carry)
 
-    def scan(self, step: Any, carry: Any, rows: Any, backwards: bool = False) -> Any:
-        params = self.op.params
-        length = None if jax.tree.leaves(rows) else params["length"]
-        return lax.scan(step, carry, rows, length, params["reverse"] != backwards, params["unroll"])
-
     def run(self, run: Run, step: Any, carry: Any, rows: Any, backwards: bool = False) -> Any:
         """Scans `step(carry, rows) -> (run of the body, carry, rows)`, and keeps its ledgers."""
         guarded = []
@@ -138,7 +132,7 @@ class _ScanLoop:
             guarded.append(inner.is_guarded)
             return carry, (rows, inner.ledger())
 
-        carry, (rows, ledger) = self.scan(with_ledger, carry, rows, backwards)
+        carry, (rows, ledger) = scan_like(self.op.params, with_ledger, carry, rows, backwards)
         run.absorb(ledger, guarded[0])
         return carry, rows
 
@@ -218,7 +212,11 @@ class _ScanLoop:
     def _run_ahead(self, run: Run, known: _ScanArgs, consts: Any, first: Any, xs: Any) -> Any:
         """Each step's value of the carries that need no solving."""
         advance = running_ahead(self.body, known.flat(), known.carry, run.mode)
-        return self.scan(lambda carry, xs: (advance([*consts, *carry, *xs]), carry), first, xs)[1]
+
+        def step(carry: Any, xs: Any) -> Any:
+            return advance([*consts, *carry, *xs]), carry
+
+        return scan_like(self.op.params, step, first, xs)[1]
 
     def _step(
         self, found: Plan, known: _ScanArgs, credit: _ScanArgs, solved: _ScanArgs, solve: Any
