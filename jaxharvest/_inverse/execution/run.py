@@ -167,7 +167,7 @@ class Run:
 
     def where(self, mask: Mask, inside: Any, outside: Any) -> Any:
         """`jnp.where`, with a mask for the condition."""
-        return inside if mask is ALL else jnp.where(mask.array(self.read), inside, outside)
+        return mask.choose(self.read, inside, outside)
 
     def evaluate(self, op: Op, args: Sequence[Any] | None = None) -> None:
         """Computes an operation's results, unless that has been done."""

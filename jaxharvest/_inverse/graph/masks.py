@@ -167,6 +167,10 @@ class Mask(Cases):
             result = jnp.where(case == value, self.table[..., value], result)
         return result
 
+    def choose(self, read: Callable[[Any], Any], inside: Any, outside: Any) -> Any:
+        """`jnp.where`, with the set for the condition. `read` gives the key's value."""
+        return inside if self is ALL else jnp.where(self.array(read), inside, outside)
+
 
 ALL, NONE = Mask(np.ones(1, bool)), Mask(np.zeros(1, bool))
 

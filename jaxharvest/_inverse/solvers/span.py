@@ -29,8 +29,9 @@ from ..facts.propagation import coarsest
 from ..graph.graph import Agenda, Graph, Op, Var, is_float
 from ..graph.masks import ALL, NONE, Mask, TangledError
 from ..graph.primitives import PRODUCTS
-from ..graph.rule import Part, State, Step, rule_of
+from ..graph.rule import State, Step, rule_of
 from ..lowering.normalise import normalise
+from ..planner.plan import plan
 from ..rules.elementwise import Elementwise
 from ..rules.movement import Copying, Identity
 
@@ -104,6 +105,10 @@ class Span:
             carrying.update(y for x, y in passed_on(op) if x in carrying)
         return self.y in carrying and len(self.ops) > 1 and self.rows.same(self.columns)
 
+    def is_affine(self, op: Op) -> bool:
+        """Whether one of its operations is affine in the unknown elements."""
+        return rule_of(op).is_affine(op, [self.unknown.get(var, NONE) for var in op.ins])
+
     def components(self) -> Components:
         """Joins the elements that depend on each other."""
         components = Components()
@@ -116,11 +121,7 @@ class Span:
 
     def within(self, mask: Mask, values: Sequence[Any], inside: Any, outside: Any) -> Any:
         """`Run.where`, with the mask's traced predicate taken from `values`."""
-        if mask is ALL:
-            return inside
-        return jnp.where(
-            mask.array(lambda key: values[list(self.reads).index(key)]), inside, outside
-        )
+        return mask.choose(lambda key: values[list(self.reads).index(key)], inside, outside)
 
     def values(self, run: Run) -> list[Any]:
         return [run.read(var) for var in self.reads]
@@ -147,12 +148,7 @@ class Span:
 
         put(self.x, place(x, self.x))
         for op in self.ops if ops is None else ops:
-            args = [made.get(var, known.get(var)) for var in op.ins]
-            for i, (var, need) in enumerate(zip(op.ins, self.needs[op], strict=True)):
-                if args[i] is None:
-                    args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
-                elif (filler := rule_of(op).filler) and is_float(var):
-                    args[i] = self.within(need, values, args[i], filler)
+            args = safe_operands(op, self.needs[op], made, known)
             outs = override and override(op, args)
             outs = (
                 outs or (as_written and _by_rules(op, args, known | made)) or self.apply(op, args)
@@ -223,6 +219,19 @@ def passed_on(op: Op) -> list[tuple[Var, Var]]:
     return [(x, op.out) for x in terms]
 
 
+def safe_operands(
+    op: Op, needs: Sequence[Mask], made: dict[Var, Any], known: dict[Var, Any]
+) -> list[Any]:
+    """An operation's operands. Elements that it does not need get a value that makes no NaN."""
+    args = [made.get(var, known.get(var)) for var in op.ins]
+    for i, (var, need) in enumerate(zip(op.ins, needs, strict=True)):
+        if args[i] is None:
+            args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
+        elif (filler := rule_of(op).filler) and is_float(var):
+            args[i] = need.choose(known.__getitem__, args[i], filler)
+    return args
+
+
 def applied(op: Op, args: Sequence[Any], widens: bool) -> Sequence[Any]:
     """Evaluates one operation. `stop_gradient` and sows do nothing, and half types may widen."""
     rule, casts = rule_of(op), op.name == "convert_element_type"
@@ -288,12 +297,9 @@ def spans(root: Op, state: State, whole: bool = False) -> Iterator[Span]:
         try:
             needs[op] = _needs(op, wanted, state, whole)
             for var, need in zip(op.ins, needs[op], strict=True):
-                if mask := need - state.known(var):
-                    unknown[var] = unknown.get(var, NONE) | mask
+                if note_need(var, need, state.known(var), unknown, reads):
                     frontier.add(var)
                     pending.push_producer(var)
-                for read, part in reads_of(var, need, state.known(var)):
-                    reads[read] = reads.get(read, NONE) | part
         except TangledError:
             yield from [] if whole else spans(root, state, whole=True)
             return
@@ -329,10 +335,19 @@ def _needs(op: Op, wanted: list[Mask], state: State, whole: bool) -> list[Mask]:
     return [need if var.live else ALL for var, need in zip(op.ins, needs, strict=True)]
 
 
-def reads_of(var: Var, need: Mask, known: Mask) -> list[Part]:
-    """What must be known to use these elements of an operand, traced predicates included."""
-    keys = [(mask.key, ALL) for mask in (need, known) if mask.key]
-    return [(var, mask) for mask in [known if known is ALL else need & known] if mask] + keys
+def note_need(
+    var: Var, need: Mask, known: Mask, unknown: dict[Var, Mask], reads: dict[Var, Mask]
+) -> bool:
+    """Adds the needed elements of an operand to `unknown` or `reads`, and says if any is unknown.
+
+    Traced predicates are read too.
+    """
+    if missing := need - known:
+        unknown[var] = unknown.get(var, NONE) | missing
+    if read := known if known is ALL else need & known:
+        reads[var] = reads.get(var, NONE) | read
+    reads.update((mask.key, ALL) for mask in (need, known) if mask.key)
+    return bool(missing)
 
 
 def _may_cross(op: Op) -> bool:
@@ -363,6 +378,11 @@ def graph_of(f: Callable[..., Sequence[Any]], inputs: list[Var], op: Op, **chang
     # The user vouches for the whole function, and not for its pieces or branches on their own.
     setting = dataclasses.replace(op.setting, searches=False, **changes)
     return normalise(jaxpr, inputs, setting, op, borrowed=True)
+
+
+def plan_backwards(graph: Graph, rows: Mask = ALL) -> Plan:
+    """Plans such a graph, from these elements of its result and its other inputs to the first."""
+    return plan(graph, [NONE] + [ALL] * (len(graph.inputs) - 1), [rows])
 
 
 def run_backwards(plan: Plan, mode: Mode, y: Any, values: Sequence[Any]) -> tuple[Any, Run]:

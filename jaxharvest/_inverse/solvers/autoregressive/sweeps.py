@@ -23,10 +23,9 @@ from ...execution.schedule import Plan
 from ...facts.zeros import Reach, Zeros
 from ...graph.evaluation import computed
 from ...graph.graph import Op, Var
-from ...graph.masks import ALL, NONE, Mask
+from ...graph.masks import ALL, Mask
 from ...graph.rule import Obstacle, State, Step, rule_of
 from ...planner.dependence import Levels, follow, numbered, only, owners
-from ...planner.plan import plan
 from ...rules.bodies import failure, store_results
 from ...rules.elementwise import Elementwise
 from ..scalar.pointwise import Pairing
@@ -36,6 +35,7 @@ from ..span import (
     SpanSolver,
     graph_of,
     inputs_of,
+    plan_backwards,
     precise_type,
     run_backwards,
     run_forwards,
@@ -166,7 +166,7 @@ def _step(split: _Split, levels: Levels) -> Step | Obstacle:
         lifted = outer in split.coefficients and span.x.dtype.itemsize <= 2
         var.aval = precise_type(var.aval) if lifted else var.aval
     graph = graph_of(lambda x, *values: [transformer(x, values)], inputs, span.last)
-    found = plan(graph, [NONE] + [ALL] * len(transformer.reads), [span.rows])
+    found = plan_backwards(graph, span.rows)
     if found.surplus or not found.solved[0].same(span.columns):
         return failure(span.last, [found], "it is autoregressive, but a step cannot be inverted")
     return _Sweeps(split, levels, found).step()

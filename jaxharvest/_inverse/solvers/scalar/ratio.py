@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from ...execution.run import Run, outside_domain, outside_range
 from ...facts.precision import epsilon
 from ...graph.graph import Op
-from ...graph.masks import NONE
-from ...graph.rule import Obstacle, State, Step, rule_of
+from ...graph.rule import Obstacle, State, Step
 from ...rules.scalars import log_abs
 from ..span import shortest_spans
 from .pointwise import Pairing, Pointwise
@@ -20,8 +19,7 @@ def solver(stuck: list[Op], state: State) -> Iterator[Step | Obstacle]:
     for root, span in shortest_spans((op for op in stuck if op.name == "div"), state):
         if not span.is_aligned or span.rounds or not all(var in span.unknown for var in root.ins):
             continue
-        operands = {op: [span.unknown.get(var, NONE) for var in op.ins] for op in span.ops[:-1]}
-        if all(rule_of(op).is_affine(op, own) for op, own in operands.items()):
+        if all(map(span.is_affine, span.ops[:-1])):
             yield _Ratio(Pairing(span)).step()
 
 

@@ -19,15 +19,14 @@ from ...execution.schedule import Plan
 from ...facts.precision import epsilon
 from ...facts.propagation import has_products
 from ...graph.graph import Op
-from ...graph.masks import ALL, NONE
 from ...graph.rule import Obstacle, State, Step
-from ...planner.plan import plan
 from ...rules.bodies import failure
 from ..span import (
     Span,
     SpanSolver,
     graph_of,
     inputs_of,
+    plan_backwards,
     run_backwards,
     run_forwards,
     shortest_spans,
@@ -56,7 +55,7 @@ def _planned(span: Span, outcomes: dict[Op, bool]) -> Plan:
         return [np.full(op.out.shape, outcomes[op])] if op in outcomes else None
 
     graph = graph_of(lambda x, *values: [span(x, values, decided)], inputs_of(span), span.last)
-    return plan(graph, [NONE] + [ALL] * len(span.reads), [span.rows])
+    return plan_backwards(graph, span.rows)
 
 
 class _Branches(SpanSolver):

@@ -36,7 +36,7 @@ from ...planner.regions import first_group, growing
 from ...rules import refinement
 from ...rules.elementwise import Elementwise, is_lossy
 from ..scalar.pointwise import steadily
-from ..span import applied, interior, off_kinks, passed_on, reads_of, shortest_spans
+from ..span import applied, interior, note_need, off_kinks, passed_on, safe_operands, shortest_spans
 from . import iteration, newton
 from .slopes import TrueSlopes, has_jax_rule, needs_its_rule, rewritten, trusts_a_rule
 
@@ -177,10 +177,7 @@ class _System:
             self._needs[op] = [need if var.live else ALL for var, need in pairs]
             for var, need in zip(op.ins, self._needs[op], strict=True):
                 known = state.known(var) if self._by_case else state.known(var).surely
-                if mask := need - known:
-                    self._unknown[var] = self._unknown.get(var, NONE) | mask
-                for read, mask in reads_of(var, need, known):
-                    self._reads[read] = self._reads.get(read, NONE) | mask
+                note_need(var, need, known, self._unknown, self._reads)
         self._reads.update((mask.key, ALL) for mask in region.rows.values() if mask.key)
         self._ops = list(self._needs)[::-1]
         self._equations = [op.origin.eqn for op in self._ops if op.origin.eqn]
@@ -232,8 +229,7 @@ class _System:
         region, known, made = self._region, dict(zip(self._reads, values, strict=True)), {}
 
         def put(var: Var, value: Any) -> None:
-            mask = self._unknown[var]
-            made[var] = _where(mask, known, value, known.get(var, value))
+            made[var] = self._unknown[var].choose(known.__getitem__, value, known.get(var, value))
 
         widens = any(dtype.itemsize <= 2 for dtype in self._dtypes)
         columns = unflatten(self._blocks.by_column([x]), list(region.columns))
@@ -241,12 +237,7 @@ class _System:
             put(var, place(value if widens else value.astype(var.dtype), var))
         results = {}
         for op in self._ops:
-            args = [made.get(var, known.get(var)) for var in op.ins]
-            for i, (var, need) in enumerate(zip(op.ins, self._needs[op], strict=True)):
-                if args[i] is None:
-                    args[i] = place(jnp.full(var.shape, 0.5, var.dtype), var)
-                elif need is not ALL and (filler := rule_of(op).filler) and is_float(var):
-                    args[i] = _where(need, known, args[i], filler)
+            args = safe_operands(op, self._needs[op], made, known)
             outs = None if widens else self._by_jax_rule(op, known, made)
             outs = outs or steadily(op, args) or applied(self._runs[op], args, widens)
             if op.name == "stop_gradient" and op.out.size <= self._steering:
@@ -260,7 +251,7 @@ class _System:
     def _rows(self, results: dict[Var, Any], others: Sequence[Any], known: dict[Var, Any]) -> Any:
         """Where a traced predicate leaves a row out, its own column's `others` stand in."""
         arrays = [
-            _where(mask, known, results[var], others[i]) if mask.key else results[var]
+            mask.choose(known.__getitem__, results[var], others[i]) if mask.key else results[var]
             for i, (var, mask) in enumerate(self._region.rows.items())
         ]
         return self._gathered(arrays, self._group.rows)
@@ -475,10 +466,6 @@ class _Contraction(_System):
         return lax.custom_linear_solve(
             lambda v: jnp.where(found, slopes(v), v), change, solve, solve
         )
-
-
-def _where(mask: Mask, known: dict[Var, Any], inside: Any, outside: Any) -> Any:
-    return inside if mask is ALL else jnp.where(mask.array(known.__getitem__), inside, outside)
 
 
 def _or_identity(found: Any, jacobians: Any) -> Any:

@@ -31,7 +31,6 @@ from ...graph.graph import Op, Var, is_float
 from ...graph.masks import ALL, NONE
 from ...graph.primitives import ADDITIVE
 from ...graph.rule import OR_CUSTOM, Obstacle, State, Step, rule_of
-from ...planner.plan import plan
 from ...rules.elementwise import Elementwise
 from ...rules.movement import Identity
 from ...rules.scalars import log_abs
@@ -40,6 +39,7 @@ from ..span import (
     SpanSolver,
     graph_of,
     inputs_of,
+    plan_backwards,
     precise_type,
     run_backwards,
     run_forwards,
@@ -154,7 +154,7 @@ def _given(span: Span, var: Var, **changes: Any) -> Plan:
 
     inputs = [*inputs_of(span), Var(precise_type(var.aval), spread=var.spread)]
     graph = graph_of(f, inputs, span.last, **changes)
-    return plan(graph, [NONE] + [ALL] * (len(inputs) - 1), [span.rows])
+    return plan_backwards(graph, span.rows)
 
 
 # A maximum that is subtracted only to keep `exp` from overflowing
@@ -332,7 +332,7 @@ def _steps(tie: _Tie) -> Iterator[Step | Obstacle]:
         if is_affine and form.power % 2 and not (form.of_exp or "bijective" in assume):
             span.last.setting.fragile.add(span.last)
             yield _Scaled(tie, form).step()
-    elif all(_is_affine(span, op) for op in span.ops if op not in tie.ops):
+    elif all(span.is_affine(op) for op in span.ops if op not in tie.ops):
         yield from [] if is_affine else _shifting(tie)
     elif b and is_affine and form.is_pure and b.is_pure:
         reason = "it normalises, so that a whole line of values gives one result"
@@ -342,10 +342,6 @@ def _steps(tie: _Tie) -> Iterator[Step | Obstacle]:
     elif is_affine and not (tie.outer.mixes and "bijective" in assume):
         span.last.setting.fragile.add(span.last)
         yield _Scaled(tie, form).step()
-
-
-def _is_affine(span: Span, op: Op) -> bool:
-    return rule_of(op).is_affine(op, [span.unknown.get(var, NONE) for var in op.ins])
 
 
 class _Scaled(SpanSolver):
@@ -401,7 +397,7 @@ def _shifting(tie: _Tie) -> Iterator[Step | Obstacle]:
     if "bijective" in assume and (tie.outer.mixes or not is_free(span.x)):
         return  # The span may be one-to-one although the equation, on all numbers, is not.
     # For one activation the bounds on the slope are exact, so the proof rejects nothing true.
-    trusts = vouched and sum(not _is_affine(span, op) for op in tie.ops) > 1
+    trusts = vouched and sum(not span.is_affine(op) for op in tie.ops) > 1
     graph = graph_of(lambda *values: [_slope(tie, values)], inputs_of(span)[1:], span.last)
     # Constants that are typed on a mesh cannot be folded, so there the proof runs with the program.
     slope = fixed(graph.outputs[0]) if span.x.aval.sharding.mesh.empty else None
@@ -414,7 +410,7 @@ def _shifting(tie: _Tie) -> Iterator[Step | Obstacle]:
         inputs = [tie.scalar(), tie.scalar(), *inputs_of(span)[1:]]
         inputs[0].live = True
         graph = graph_of(equation, inputs, span.last, assume=frozenset(["monotone"] * trusts))
-        found = plan(graph, [NONE] + [ALL] * (len(inputs) - 1), [ALL])
+        found = plan_backwards(graph)
         if found.complete and not found.surplus:
             yield _Shifted(tie, found, is_traced=c1 is None).step()
             return
