@@ -1,4 +1,3 @@
 """Which part of a program feeds which: the effects of edges between sites."""
 
 from .api import edge_effects
-from .edges import Edges

@@ -12,6 +12,8 @@ from .api import (
 )
 from .arguments import is_numbers, over_events, per_leaf
 from .execution.eager import reusing_loops
+from .facts.constants import evaluating
+from .facts.precision import epsilon
 from .facts.propagation import coarsest
 from .graph.graph import is_float
 from .graph.masks import Shape

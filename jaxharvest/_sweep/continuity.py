@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .. import _jax
+from .._inverse import evaluating
 from .._program import BodyAddress, BodyPath, EquationAddress, bind, bodies_of
 
 _ELEMENTWISE = {
@@ -61,15 +62,7 @@ class _Formula:
 def jumps_among(jaxpr: Any, choices: Container[EquationAddress]) -> list[EquationAddress]:
     """Those choices, outside a `while_loop`, at which a value of the program may jump."""
     reader = _Reader(choices)
-    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with (
-        jax.core.eval_context(),
-        no_mesh,
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        np.errstate(all="ignore"),
-    ):
+    with evaluating(), jax.transfer_guard("allow"), np.errstate(all="ignore"):
         reader.judge(reader.read(jaxpr, (), ()))
     return list(reader.jumps)
 

@@ -18,6 +18,7 @@ from jax import lax
 from .. import _jax
 from .._harvest import Buffer, call_and_reap
 from .._interpreter import gathered, stage
+from .._inverse import epsilon
 from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
 from .._runtime import Name, Sown, sow_p
 from .continuity import jumps_among
@@ -107,7 +108,7 @@ class _OutcomeSow:
 
 def _noise(x: Any) -> Any:
     """By how much two programs that compute this array may differ from rounding alone."""
-    eps = max(float(jnp.finfo(x.dtype).eps), 16 * float(np.finfo(np.float32).eps))
+    eps = max(epsilon(x.dtype), 16 * epsilon(np.float32))
     sizes = abs(gathered(x))
     return eps * jnp.where(sizes < MASKED, sizes, 0).mean()
 

@@ -20,6 +20,7 @@ from .. import _jax
 from .._base import UsageError, caller
 from .._harvest import where
 from .._interpreter import Staged, gathered, is_inexact, stage
+from .._inverse import epsilon
 from .._program import inner_jaxprs, variables
 from .._runtime import Misfit, blame, sow_effect, sow_p
 from .crossings import crossings, first_jump, watching
@@ -249,7 +250,7 @@ def unmasks(
 
     def matters(picked: Any, before: Any, after: Any) -> Any:
         ([old], olds), ([new], news) = before, after
-        eps = min(float(jnp.finfo(dtype).eps) for dtype in (old.dtype, np.float32))
+        eps = min(epsilon(old.dtype), epsilon(np.float32))
         leaps = map(_leaps, jax.tree.leaves(olds), jax.tree.leaves(news))
         is_masked = functools.reduce(operator.or_, leaps, (picked & has_huge).any())
         return is_masked & ~jnp.isclose(new, old, _ULPS * eps, 0, equal_nan=True)

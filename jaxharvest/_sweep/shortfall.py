@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from .. import _jax
 from .._base import caller, pytree
 from .._interpreter import callback_effects, is_inexact
+from .._inverse import epsilon
 from .._program import equations_in
 from .experiment import Experiment, SweptSite
 from .guards import raveled
@@ -61,7 +62,7 @@ def coarsest_float(jaxpr: Any) -> Any:
 
 
 def _rounding(dtype: Any) -> float:
-    return (_HALF_ULPS if dtype.itemsize == 2 else _ULPS) * float(jnp.finfo(dtype).eps)
+    return (_HALF_ULPS if dtype.itemsize == 2 else _ULPS) * epsilon(dtype)
 
 
 def beyond_noise(experiment: Experiment, balance: Balance, coarsest: Any) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._inverse import UNARY, ScalarInverse
+from ..._inverse import UNARY, ScalarInverse, epsilon
 from ..digits import tails
 from ..digits.offsets import NOTHING, Offset, quiet_exp
 from ..draws import draw_of, draws_among
@@ -59,7 +59,7 @@ class BackStep:
 
     @property
     def eps(self) -> float:
-        return float(jnp.finfo(self.eqn.outvars[0].aval.dtype).eps)
+        return epsilon(self.eqn.outvars[0].aval.dtype)
 
     def other(self) -> Any:
         """The value of the known operand."""

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._inverse import epsilon
 from ..._program import bind, called_jaxpr, source_of
 from ..draws import draw_of, draw_p
 from ..laws import continuous, discrete
@@ -71,7 +72,7 @@ def draw_a_gap(known: Knowledge, eqn: Any) -> bool:
     read = list(dict.fromkeys([*read, *(v for own in sums for v in own.operands)]))
 
     floats = (v.aval.dtype for v in read if jnp.issubdtype(v.aval.dtype, jnp.floating))
-    eps = max(float(jnp.finfo(dtype).eps) for dtype in floats)
+    eps = max(map(epsilon, floats))
 
     def joined(arrays: Any) -> Any:
         rows = map(_Test.by_element, tests, arrays, itertools.repeat(var.aval.shape))

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.scipy import special
 
 from ... import _jax
+from ..._inverse import evaluating
 from ..._jax import Jaxpr
 from ..._program import called_jaxpr, has_custom_rule
 from ..laws.discrete import log_weight
@@ -74,7 +75,7 @@ def name_of(eqn: Any) -> str:
 
 @functools.cache
 def _reference(function: _Function, dtype: Any) -> tuple[Knowledge, Var, Var]:
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with evaluating():
         jaxpr = _jax.trace(lambda x: [function.f(x)], [jax.core.ShapedArray((), dtype)])
     model, (x,), y = _loaded(jaxpr)
     return model, x, y

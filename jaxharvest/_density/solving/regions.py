@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ..._base import NonInvertibleError
-from ..._inverse import determined_by, is_float, partial_inverse
+from ..._inverse import determined_by, epsilon, is_float, partial_inverse
 from ..digits.offsets import Offset
 from ..draws import draw_of, draws_among, draws_in
 from ..laws.law import Measure, precise
@@ -184,9 +184,7 @@ class _Region:
         def slack(x: Any, aval: Any) -> Callable[[], Any] | None:
             if not is_float(aval):
                 return None
-            return lambda: (
-                16 * float(jnp.finfo(aval.dtype).eps) * jnp.abs(lax.stop_gradient(x)).max()
-            )
+            return lambda: 16 * epsilon(aval.dtype) * jnp.abs(lax.stop_gradient(x)).max()
 
         earlier = [
             Observation(x, None, share, slack(x, aval), mask, demands)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._inverse import epsilon
 from ..draws import draw_of, draws_among
 from ..keys import CURE
 from ..laws import continuous
@@ -39,7 +40,7 @@ def compare(known: Knowledge, var: Var, seen: Observation, value: Any, level: Le
         if level is Level.CONTINUOUS:
             raise follows_from_others(known, var)
         size = lax.stop_gradient(_size_of_terms(known, var, value, _DEPTH))
-        eps = float(jnp.finfo(precise(size).dtype).eps)
+        eps = epsilon(precise(size).dtype)
         slack = 2 * eps * precise(size) + (seen.slack() if seen.slack else 0)
         agrees |= (jnp.abs(seen.value - value) <= slack) & jnp.isfinite(slack)
         agrees |= jnp.isnan(seen.value) & jnp.isnan(value)
