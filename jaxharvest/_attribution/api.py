@@ -7,6 +7,7 @@ from typing import Any, Literal, ParamSpec, Unpack
 
 import jax.numpy as jnp
 
+from .. import _jax
 from .._base import UsageError, checked_progress, checked_size, closest, like, transformation
 from .._frameworks import Loan
 from .._harvest import OptionsDict, parse
@@ -77,7 +78,8 @@ def edge_effects(
     steps, max_runs = checked_size(steps, "`steps`"), checked_size(max_runs, "`max_runs`")
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        f, compiler = functools.partial(metric, *args, **kwargs), Compiler.of(metric)
+        f = _jax.snapshots()(functools.partial(metric, *args, **kwargs))  # It runs in our loops.
+        compiler = Compiler.of(metric)
         call = MetricCall(Loan(metric, args, kwargs), f, parsed, "edge_effects")
         with tracing_metric("edge_effects"):
             circuit = Circuit(call, sending, receiving, given)

@@ -62,7 +62,7 @@ class Resume:
                 with _on_mesh_of([self.placed]):
                     leaves = [lax.select(self.placed, x, x) for x in leaves]
             outs = compiled.after(*self.arrays[:count], *leaves, *self.arrays[count:])
-            return self.results.rebuild(checked(outs, checks))
+            return self.results.rebuild(checked(outs, checks, inputs=leaves))
 
     def __repr__(self) -> str:
         arrays = describe(jax.tree.structure(self.arrays), self.arrays)
@@ -100,7 +100,7 @@ def pause(plan: CutPlan, operands: Sequence[Any], results: Results) -> tuple[Any
         reached = None if halves.is_sure else reached
         tree = compiled.site.sown.without_flag().tree
         leaves = leaves[: tree.num_leaves]
-        leaves = checked(leaves, checks := _reach_checks(compiled, plan, reached))
+        leaves = checked(leaves, checks := _reach_checks(compiled, plan, reached), inputs=operands)
         if reached is not None and reached.ndim:  # The rest ignores lanes that did not get here.
             if lacks_nan(leaves):
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))

@@ -61,7 +61,7 @@ def value_and_grad(
             rebuilds.append(rebuild)
             return [loss, *arrays]
 
-        with placed(place.get()._replace(gradients=place.get().gradients + 1)):
+        with placed(place.get()._replace(gradients=place.get().gradients + 1)), _jax.snapshots():
             jaxpr = _jax.trace(flat, [])
         (loss, *aux), grads = _differentiate(run, jaxpr, patterns)
         return ((loss, rebuilds[0](aux)) if has_aux else loss), grads

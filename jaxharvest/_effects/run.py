@@ -35,6 +35,7 @@ from .._base import (
     usual_promotion,
 )
 from .._frameworks import guarding
+from .._host import needs_64_bits
 from .._interpreter import (
     Check,
     Context,
@@ -108,6 +109,12 @@ def as_leaves(value: Any, what: str) -> tuple[list[Any], Any]:
             dtype = jax.dtypes.canonicalize_dtype(given)
             if dtype.kind in "iu" and not can_hold(dtype, leaf):
                 raise StateError(f"{what} holds integers that {dtype} cannot.")
+            if needs_64_bits(leaf):
+                raise StateError(
+                    f"{what} is a float of Python or NumPy that loses too much in JAX's 32 bits. "
+                    "Set `jax_enable_x64`, or keep a value that 32 bits can hold, such as a "
+                    "difference. To round it anyway, make it a JAX array."
+                )
         if not is_array or not jax.extend.core.valid_jaxtype(leaf):
             raise StateError(f"{what} must be a pytree of arrays, but holds {leaf!r:.60}.")
     return [as_jax_array(x.copy() if isinstance(x, np.ndarray) else x) for x in leaves], tree

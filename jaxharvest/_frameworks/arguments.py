@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import types
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,8 @@ import numpy as np
 
 from .. import _jax
 from .._base import one_level, partition
-from .._host import can_follow, note, twin_of
+from .._host import can_follow, compares_identities, note, twin_of
+from .reach import is_users
 from .values import followed, is_fixed, is_value, passed_on
 
 ALIAS = "alias"  # The last entry of an alias's name stack.
@@ -39,6 +41,7 @@ class Argument(NamedTuple):
         has_arrays: False if its leaves are Python numbers.
         is_fixed: Whether a plant could not reach the layer.
         place: Its position, or else its keyword.
+        is_compared: Whether it holds one of the `compared_arrays`, which get no alias.
     """
 
     tree: Any
@@ -46,6 +49,7 @@ class Argument(NamedTuple):
     has_arrays: bool
     is_fixed: bool
     place: int | str
+    is_compared: bool
 
 
 class _Signature(NamedTuple):
@@ -54,6 +58,18 @@ class _Signature(NamedTuple):
 
 
 _signatures = weakref.WeakKeyDictionary[Any, dict[int, _Signature]]()
+
+
+def compared_arrays(method: Any, args: Any, kwargs: Any) -> set[int]:
+    """The ids of the arrays that a layer gets twice, if its code may ask whether `q is k`."""
+    function = method
+    while isinstance(function := inspect.unwrap(function), functools.partial | types.MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    is_own = inspect.isfunction(function) and compares_identities(function.__code__)
+    if not (is_own and is_users(function)):
+        return set()
+    counts = collections.Counter(map(id, partition((args, kwargs), is_value)[0]))
+    return {key for key, count in counts.items() if count > 1}
 
 
 def signature_of(method: Any) -> _Signature:
@@ -96,6 +112,7 @@ class Arguments:
         numbered = {f"arg{i}": place for i, place in enumerate(positions)}
         places.update(numbered)
         self.args, self.kwargs, self.names = list(args), dict(kwargs), tuple(places)
+        self._compared = compared_arrays(method, args, kwargs)
         self.aliases: list[Any] = []
         self._leaves: list[Any] = []
         self._originals: dict[int, tuple[Any, Any]] = {}
@@ -131,9 +148,13 @@ class Arguments:
         is_reached = all(id(x) in self._originals and not is_fixed(x) for x in leaves)
         start = len(self._leaves)
         self._leaves += leaves
-        return Argument(tree, range(start, len(self._leaves)), has_arrays, not is_reached, place)
+        operands = range(start, len(self._leaves))
+        is_compared = any(id(x) in self._compared for x in leaves)
+        return Argument(tree, operands, has_arrays, not is_reached, place, is_compared)
 
     def _aliased(self, node: Any, place: int | str) -> Any:
+        if id(node) in self._compared:
+            return node
         if is_value(node):
             self.aliases.append(copy := alias_of(node))
         elif _may_be_copied(node):

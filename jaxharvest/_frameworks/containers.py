@@ -9,6 +9,7 @@ import contextvars
 import dataclasses
 import functools
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +49,7 @@ class Containers:
     def watch(self, node: Any, original: Any = None) -> None:
         """Watches `node` and all that it holds, or `node` alone if it is a copy of `original`."""
         for x in reachable(node, seen=self._seen) if original is None else [node]:
-            container = x if isinstance(x, dict | list) else attributes(x)
+            container = x if isinstance(x, dict | list | deque) else attributes(x)
             if container is not None and id(container) not in self._watched:
                 self._watched[id(container)] = container, _contents(container), original
 
@@ -99,7 +100,7 @@ def _contents(node: Any) -> Any:
 
 
 def _changes(node: Any, before: Any) -> list[tuple[Any, Any, Any]]:
-    if isinstance(node, list):
+    if isinstance(node, list | deque):
         same = list(map(id, node)) == list(map(id, before))
         return [] if same else [(slice(None), before, list(node))]
     now = _contents(node)
@@ -119,5 +120,8 @@ def _write(node: Any, key: Any, value: Any) -> None:
         delattr(node, key) if value is _ABSENT else setattr(node, key, value)
     elif value is _ABSENT:
         del node[key]
+    elif isinstance(node, deque):
+        node.clear()
+        node.extend(value)
     else:
         node[key] = value

@@ -11,7 +11,7 @@ from typing import Any
 from .. import _jax
 from .._base import is_jax_array, partition
 from .._host import active_follower, note, twin_of
-from .arguments import Argument, Arguments, signature_of
+from .arguments import Argument, Arguments, compared_arrays, signature_of
 from .registry import frameworks
 from .values import followed, is_array, is_fixed, is_value, passed_on
 
@@ -27,6 +27,7 @@ class LayerCall:
 
     Attributes:
         is_idle: Whether it computed none of its results, as dropout does in evaluation.
+        is_compared: Whether its input is another argument too, and has to stay the same object.
         results: The variables of its results, if it ran in the `unrewritten` trace.
         parameters: The names of its arguments and positions, if `tap` wants any argument.
         arguments: Those that `tap` wants.
@@ -38,7 +39,7 @@ class LayerCall:
     """
 
     name = "layer"
-    has_input = has_results = is_idle = in_order = has_lead = False
+    has_input = has_results = is_idle = is_compared = in_order = has_lead = False
     results: Sequence[Any] = ()
     parameters: Sequence[str] | None = None
     arguments: Mapping[str, Argument] = {}
@@ -92,7 +93,10 @@ def call_layer(
         if (follower := active_follower()) and follower.may_change():
             # A plant at the `q` of `attention(h, h)` must not reach the other argument.
             uses, rebuild = partition((args, kwargs), lambda x: x is visible, _is_object)
-            if len(uses) > 1:
+            call.is_compared = len(uses) > 1 and id(first) in compared_arrays(
+                method or f, args, kwargs
+            )
+            if len(uses) > 1 and not call.is_compared:
                 args, kwargs = rebuild(map(passed_on, uses))
                 first = input_of(method or f, args, kwargs)
         note("fixed input" if is_fixed(first) else "input", twin_of(first))

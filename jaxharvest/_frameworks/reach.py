@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from .._base import is_installed, nested_code, one_level
+from .._host import compares_identities
 
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.
@@ -69,6 +70,16 @@ def callees(root: Any, libraries: bool = False) -> Iterator[types.FunctionType]:
                 pending.append(type(node))
 
 
+def tests_identity(root: Any) -> bool:
+    """Whether code of the user's that `root` may call could ask if two arrays are one object."""
+    return any(compares_identities(f.__code__) for f in callees(root))
+
+
+def held_by(root: Any) -> Iterator[Any]:
+    """The objects that `root` holds, or that the user's code which it may call closes over."""
+    return reachable([root, *callees(root)], functions=True)
+
+
 def is_users(node: types.FunctionType | type | types.ModuleType) -> bool:
     file = getattr(sys.modules.get(module := _module_of(node)), "__file__", None) or ""
     return module.partition(".")[0] not in _LIBRARIES and not is_installed(file)
@@ -97,6 +108,8 @@ def _parts(node: Any, also: tuple[type, ...], functions: bool) -> Iterable[Any]:
         return list(node.values())
     if isinstance(node, list | tuple):
         return node
+    if isinstance(node, collections.deque):
+        return list(node)
     if isinstance(node, types.FunctionType | types.MethodType | functools.partial):
         return _parts_of_function(node, functions)
     if isinstance(node, types.BuiltinMethodType):  # Such as `log.append`.

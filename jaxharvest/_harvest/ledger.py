@@ -99,7 +99,7 @@ class Ledger:
         self._place = place.get()._replace(in_plant=True)
         passes = not reaps and bool(self._outer.level(options.tag))
         self.frame = Frame(Context(Harvester(options.tag, options.exclusive, passes, catches)))
-        self._passes, self._passes_integers = passes, False
+        self._passes, self._passes_integers, self._catches = passes, False, catches
         self._fits: dict[Any, Any] = {}  # For each site, whether its plant's traced parts fit.
         self.token: Any = None
         self._mesh: Any = None
@@ -247,6 +247,7 @@ class Ledger:
             if record.reaper is not None:
                 record.reaper.windows.clear()
                 record.reaper.in_range, record.reaper.ran_checks = [], []
+                record.reaper.sources = None
 
     def forget(self) -> None:
         """Also drops the records, whose plants and views may hold tracers too."""
@@ -306,12 +307,18 @@ class Ledger:
                             if self._rest and record.must_look_ahead(tally):
                                 record.site.final = self._rest[key].extent
                             record.prepare(frame, tally, equation.direct)
+                            self._note_sources(record.reaper, equation)
                             if record.planter and record.planter.fits is not None:
                                 self._fits[key] = record.planter.fits
                 if self._fits and self._passes:
                     self._spoil_others(frame, equation.survey)
             with catching(frame, equation.survey, self._checks):
                 yield
+
+    def _note_sources(self, reaper: Reaper | None, equation: Outermost) -> None:
+        """A `select` that misses reads nothing, so its derivatives in these would be zero."""
+        if reaper and reaper.select is not None and reaper.sources is None and self._catches:
+            reaper.sources = [x for x in equation.values if isinstance(x, jax.core.Tracer)]
 
     def _spoil_others(self, frame: Frame, survey: Survey) -> None:
         """Shows a plant's miss at the sites of an outer harvest, where an `argmax` may hide it."""

@@ -21,11 +21,12 @@ from .._interpreter import (
     report,
     require,
     stage,
+    tied,
     undecided,
     under,
 )
 from .._jax import Aval
-from .._runtime import Layout, Misfit, Unlayable, describe, scoped, unlike
+from .._runtime import Layout, Misfit, Rounding, Unlayable, describe, scoped, unlike
 from .buffer import Buffer, BufferStore, flattened_axes
 from .executions import Executions
 from .handler import Cell, Signature
@@ -36,6 +37,7 @@ from .indices.resolve import counts_back
 from .misses import PADS, ran_before
 from .planting.arrays import any_varying, with_rank
 from .planting.plants import check_same_executions, part_avals, resolve_all
+from .planting.rounding import rounds
 from .stores import RowFilter, WindowStore, assemble, zeros
 
 
@@ -62,6 +64,7 @@ class Reaper:
         view: Any of them, for what they have in common.
         in_range: Once it has finished, which elements of each leaf a traced `select` has found.
         ran_checks: That the steps which `select` names on an axis that depends on data have run.
+        sources: The operands of the first outermost equation that holds the site, once it is met.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Reaper:
         self.select, self.reduce, self.capacity = select, reduce, capacity
         self.in_range: list[Any] = []
         self.ran_checks: list[Check] = []
+        self.sources: list[Any] | None = None
         self._addresses: dict[Signature, list[Address]] = {}
         self.views: dict[Signature, Any] = {}
         self.view: RowFilter
@@ -133,6 +137,8 @@ class Reaper:
             addresses = self._resolve(self.select, use, layout)
             avals = part_avals(addresses, use.lanes, avals)
         if self.reduce is not None:
+            if sown.rounding >= Rounding.KEPT_BESIDE:
+                raise rounds("`reduce`", "would compute with other numbers")
             fn = under(use.info.settings, scoped(self.reduce, sown.name.scope, sown.absolute))
             reduce = stage(
                 lambda xs: _arrays(fn(jax.tree.unflatten(sown.tree, xs))), use.lanes, avals
@@ -263,6 +269,9 @@ class Reaper:
         checks = undecided([*self.ran_checks, *(check for some in own for check in some)])
         if not checks or not report(checks, leaves):
             return leaves
+        # An index array may be padded on purpose, and its other entries have derivatives.
+        if self.sources and not any(np.ndim(ok) for ok, _ in checks):
+            leaves = tied(every(ok for ok, _ in checks), leaves, self.sources)
         oks = [every(ok for ok, _ in some) for some in own]
         ran = every(ok for ok, _ in self.ran_checks)
         if self.is_buffered:

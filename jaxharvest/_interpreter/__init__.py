@@ -19,6 +19,7 @@ from .failures import (
     nan_unless,
     report,
     require,
+    tied,
     undecided,
 )
 from .handler import Context, Frame, Handler, Policy, SharedCells

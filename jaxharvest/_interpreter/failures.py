@@ -47,10 +47,15 @@ def checked(
     if not report(checks, arrays):
         return result
     ok, arrays = guarded(checks, arrays)
-    if inputs:
-        floats = [is_inexact(x) for x in arrays]
-        arrays = filled(floats, _tied(ok, chosen(floats, arrays), list(inputs)), arrays)
-    return rebuild(nan_unless(ok, arrays))
+    return rebuild(nan_unless(ok, tied(ok, arrays, inputs)))
+
+
+def tied(ok: Any, arrays: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """`arrays`. Unless `ok`, a NaN that is put in them next reaches the derivatives in `inputs`."""
+    if not (inputs := [x for x in inputs if isinstance(x, jax.core.Tracer) and is_inexact(x)]):
+        return list(arrays)
+    floats = [is_inexact(x) for x in arrays]
+    return filled(floats, _tied(ok, chosen(floats, arrays), inputs), arrays)
 
 
 @jax.custom_jvp

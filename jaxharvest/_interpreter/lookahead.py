@@ -61,7 +61,7 @@ def looking_ahead(
         return tracers
 
     try:
-        with set_current_trace(parent):
+        with set_current_trace(parent), _jax.snapshots():
             rest = _jax.trace(record, [])
         postponed = trace.parent_trace is not parent
     finally:

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 from jax.extend.core.primitives import closed_call_p
 
 from .. import _jax
-from .._base import NEEDS_VALUES
+from .._base import NEEDS_VALUES, Setting
 from .._jax import Aval, Jaxpr, Params
 from .._program import Environment, bind, higher_order, source_of
 from .channels import Inputs, extents_of
@@ -302,7 +302,8 @@ def _custom_call(
             with set_current_trace(trace):
                 return fun.call_wrapped(*args)
         try:
-            traced = _jax.trace(fun.call_wrapped, [jax.typeof(x) for x in args])
+            with Setting(_jax.has_late_rule, True):
+                traced = _jax.trace(fun.call_wrapped, [jax.typeof(x) for x in args])
         except NEEDS_VALUES:
             _refuse_claims_in(frame, fun, args)
             return primitive.bind(*args, subfuns=subfuns, **params)

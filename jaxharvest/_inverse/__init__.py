@@ -3,6 +3,7 @@
 from .api import (
     call_and_ldj,
     ildj,
+    in_domain,
     inverse,
     inverse_and_ildj,
     inverter,

@@ -5,7 +5,7 @@ Each call traces `f` on one event, plans its inverse (`problem.py`) and runs tha
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from .lowering.effects import quietly
 from .lowering.platforms import on_each_platform
 from .options import InverseKeywords, InverseOptions, parse
 from .planner.refusals import name_of
-from .problem import Problem, TracedFunction, input_types, planned, trace
+from .problem import Problem, TracedFunction, domain_of, input_types, planned, trace
 from .solvers.scalar.order import keeps_order
 
 
@@ -168,15 +168,24 @@ def _way_for(taker: str) -> Callable[..., Outcome]:
     return _invertibly if inverting.value and taker != "ildj" else _solved
 
 
-def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[Any], bool]:
-    """The leaves of the argument of type `x` at which `f` gives `y`, and whether `f` only moves.
+class Preimage(NamedTuple):
+    """An argument's leaves, and whether the function only moves elements, or mixes some."""
+
+    leaves: list[Any]
+    only_moves: bool
+    mixes: bool
+
+
+def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> Preimage:
+    """The argument of type `x` at which `f` gives `y`.
 
     A function that only moves elements has no guards here, so infinities and NaN move too.
     """
-    parsed, moves = parse(options, "inverse"), []
+    parsed, moves, mixes = parse(options, "inverse"), [], []
 
     def solve(problem: Problem, ys: Sequence[Any]) -> Outcome:
         moves.append(problem.only_moves)
+        mixes.append(bool(problem.plan.mixing))
         way = unguarded if problem.only_moves else backwards
         ys = list(map(conform, ys, problem.graph.outputs))
         return way(problem, mode_of(problem, parsed, False), ys)
@@ -186,7 +195,13 @@ def preimage(f: Any, x: Any, y: Any, options: Mapping[str, Any]) -> tuple[list[A
         found = _executed(traced, parsed, solve, _real_outputs(traced, jax.tree.leaves(ys)))
         return list(map(from_pairs, found.values, jax.tree.leaves(traced.args)))
 
-    return _mapped(event, (y,), parsed), all(moves)
+    return Preimage(_mapped(event, (y,), parsed), all(moves), any(mixes))
+
+
+def in_domain(x: Any, options: Mapping[str, Any]) -> Any:
+    """Whether a function's one argument is within the `domain` of these options."""
+    domain = domain_of(parse(options, "inverse"), (x,))
+    return domain.contains(list(map(as_pairs, jax.tree.leaves(x)))) if domain else np.True_
 
 
 def solution(f: Any, x: Any, ys: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -13,6 +13,8 @@ import numpy as np
 
 from .. import _jax
 from .._base import HarvestError, NonInvertibleError, UsageError
+from .._host import needs_64_bits
+from .._runtime import can_hold
 from .graph.graph import is_complex
 
 T = TypeVar("T")
@@ -44,6 +46,7 @@ def _is_loose_integer(x: Any) -> bool:
 def _array(x: Any, floats: bool) -> Any:
     if isinstance(x, jax.ShapeDtypeStruct):
         return x
+    _check_fits(x)
     try:
         if floats and _is_loose_integer(x):
             return jnp.asarray(x, float) if type(x) is list else jnp.asarray(x * 1.0)
@@ -53,6 +56,20 @@ def _array(x: Any, floats: bool) -> Any:
             f"Positional arguments must hold arrays, but one holds {x!r:.60}. Pass what is known "
             "as a keyword, or close over it."
         ) from error
+
+
+def _check_fits(x: Any) -> None:
+    """`f` would compute with such a value in 64 bits, so another one would give another result."""
+    if type(x) is list and all(isinstance(n, float) for n in jax.tree.leaves(x)):
+        with contextlib.suppress(ValueError):  # It is ragged, which the caller reports.
+            x = np.asarray(x)
+    is_integer = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"
+    if needs_64_bits(x) or (is_integer and not can_hold(jax.dtypes.canonicalize_dtype(x.dtype), x)):
+        raise UsageError(
+            f"An argument holds {x!r:.60}, which loses too much in JAX's 32 bits. Set "
+            "`jax_enable_x64`, or pass a value that 32 bits can hold, such as a difference. To "
+            "round it anyway, make it a JAX array."
+        )
 
 
 def with_arrays(use: Callable[[Any], T], values: Any) -> T:

@@ -4,7 +4,7 @@
 """
 
 from . import versions
-from .conversions import CONVERSIONS, count_writes, origin_of, snapshots
+from .conversions import CONVERSIONS, count_writes, has_late_rule, origin_of, snapshots
 from .custom import (
     custom_vmap_p,
     expand_hi_primitive,

@@ -6,21 +6,23 @@ if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own. JAX c
 `jit` or a loop's body, so we watch their arrays, and have them traced again after a write.
 """
 
+import contextlib
 import contextvars
 import os
 import sys
 import weakref
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._base import OUR_FOLDER, Setting
+from .._base import OUR_FOLDER, Setting, UnsupportedError, caller
 from .hooks import Hook, Monkeypatch, NeededBy
 from .jaxprs import trace
-from .traces import traced_for
+from .traces import staging_trace, traced_for
 from .versions import private
 
 _PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code too.
@@ -29,9 +31,10 @@ _PATCHES = os.path.dirname(__file__)  # These are on the stack of plain JAX code
 _copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By the `id` of a copy that a `jit` holds, what gives the array that it was made from.
 _origins: dict[int, Callable[[], Any]] = {}
-# By the `id` of an array that needs no rounding, its latest copy. None outside `snapshots`.
-_snapshots = contextvars.ContextVar[dict[int, Any] | None]("snapshots", default=None)
+_snapshots = contextvars.ContextVar["_Snapshots | None"]("snapshots", default=None)
 _LARGEST_SNAPSHOT = 2**22
+# Set while we trace a function with a custom derivative, whose rule is traced only when needed.
+has_late_rule = contextvars.ContextVar("has_late_rule", default=False)
 
 
 class _Writes:
@@ -77,27 +80,84 @@ def origin_of(constant: Any) -> Any:
     return constant if origin is None else origin_of(origin)
 
 
-def snapshots() -> Setting:
+class _Snapshots:
+    """The latest copy of each array, by its `id`, or a checksum where a copy would not do."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+        self._watched: dict[int, tuple[Any, int, str]] = {}
+        self.traces: list[Any] = []  # Those of our own loops, in which we call a user's function.
+
+    def of(self, x: Any) -> Any:
+        if not x.flags.writeable or (trace := staging_trace()) is None:
+            return x
+        purpose = traced_for(trace)
+        if has_late_rule.get() or purpose in ("custom_jvp fun", "custom_vjp fun"):
+            return self._watch(x, "the rule of the custom derivative that uses it is traced later")
+        # JAX caches the traces of other bodies. Their arrays are copied as they are passed in.
+        if purpose != "jaxharvest" and trace not in self.traces:
+            return x
+        if x.nbytes > _LARGEST_SNAPSHOT:
+            return self._watch(x, f"an array of over {_LARGEST_SNAPSHOT >> 20} MiB is not copied")
+        if (old := self._copies.get(id(x))) is None or _contents(old) != _contents(x):
+            old = x.copy() if type(x) is np.ndarray else type(x)(np.array(x), x.aval)
+            old.flags.writeable = False  # So that it is not copied in its turn.
+            self._copies[id(x)] = old
+        return old
+
+    def _watch(self, x: Any, reason: str) -> Any:
+        if id(x) in self._watched:
+            _check_unwritten(*self._watched[id(x)])
+        else:
+            self._watched[id(x)] = x, _checksum(x), reason
+        return x
+
+    def check(self) -> None:
+        for watched in self._watched.values():
+            _check_unwritten(*watched)
+
+
+@contextlib.contextmanager
+def snapshots() -> Iterator[None]:
     """A context for tracing a user's function, which may write to an array after it has used it.
 
-    A jaxpr holds a NumPy array by reference, so each use then gets a copy. Weights are too large.
+    A jaxpr holds a NumPy array by reference, so each use then gets a copy. Enter it again to call
+    the function in the body of a loop of ours.
     """
-    return Setting(_snapshots, {})
+    outer = _snapshots.get()
+    with Setting(_snapshots, taken := outer or _Snapshots()), contextlib.ExitStack() as stack:
+        if outer:
+            outer.traces.append(staging_trace())
+            stack.callback(outer.traces.pop)
+        yield
+    if not outer:
+        taken.check()
 
 
-def _snapshot(x: Any, taken: dict[int, Any]) -> Any:
-    if x.nbytes > _LARGEST_SNAPSHOT or not x.flags.writeable or traced_for() != "jaxharvest":
-        return x
-    old = taken.get(id(x))
-    if old is None or (old.dtype, old.shape, old.tobytes()) != (x.dtype, x.shape, x.tobytes()):
-        taken[id(x)] = x.copy()
-    return taken[id(x)]
+def _contents(x: Any) -> tuple[Any, ...]:
+    return getattr(x, "aval", None), x.dtype, x.shape, x.tobytes()
+
+
+def _checksum(x: Any) -> int:
+    return zlib.crc32(np.asarray(x).ravel("K").view(np.uint8).data)
+
+
+def _check_unwritten(x: Any, checksum: int, reason: str) -> None:
+    if _checksum(x) != checksum:
+        raise UnsupportedError(
+            f"The function writes to a NumPy array of {x.dtype}{list(x.shape)} after it has used "
+            f"it. It is traced, and {reason}, so that use would see the new values. Make a new "
+            f"array, as `w = w * 2` does and `w *= 2` does not. (Called at {caller()}.)"
+        )
 
 
 def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    typed = private("literals", "TypedNdArray")  # What a `cond` or a loop passes to its body.
+
     def canonicalize_value(x: Any) -> Any:
-        if type(x) is np.ndarray and (taken := _snapshots.get()) is not None:
-            x = x if _is_narrowed(x) else _snapshot(x, taken)
+        if (taken := _snapshots.get()) is not None:
+            is_held = type(x) is typed or (type(x) is np.ndarray and not _is_narrowed(x))
+            x = taken.of(x) if is_held else x
         if type(x) is not np.ndarray or not _is_narrowed(x) or not _is_called_by_us():
             return convert(x)
         new = convert(x.view())  # JAX knows an array by its identity.

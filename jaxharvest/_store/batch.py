@@ -48,6 +48,7 @@ class Batch:
     Attributes:
         is_sealed: Whether its files have checksums, which those of format version 1 do not.
         fingerprint: The digest of the data that it was computed from, if there is one.
+        weights: The same for the arrays that its function held.
     """
 
     def __init__(self, folder: pathlib.Path, manifest: Manifest, index: int) -> None:
@@ -58,6 +59,7 @@ class Batch:
             files = [first, *map(self._open, range(1, int(first.metadata["parts"])))]
             self.is_sealed = all(file.is_sealed for file in files)
             self.fingerprint = first.metadata.get("fingerprint")
+            self.weights = first.metadata.get("weights")
             if not self.is_sealed:
                 self._check_unsealed()
         except CorruptError as error:

@@ -21,7 +21,7 @@ from .._base import (
 )
 from .._batches import END, BatchReaper, Team, length_of, no_batches, wait_for
 from .._harvest import Index, OptionsDict, nested, parse
-from .fingerprint import Fingerprinter, combined
+from .fingerprint import Fingerprinter, combined, digest_of_weights, is_on_host
 from .folder import checked_folder
 from .resume import ResumeChecks, Shards, Verify, sites_changed
 from .schema import Node, Route, describe, difference, nodes, path_of
@@ -61,8 +61,8 @@ def collect(
         resume: Whether to add to the store at `path`, if there is one. The first `len(store)`
             batches are then skipped, and the sites must be as they were.
         verify: Whether resuming checks that the skipped batches are the stored ones, and that `f`
-            gives the last of them again. With `"data"` it checks only the batches, which is for a
-            function that is random.
+            gives the last of them again, or all if the arrays that it closes over have changed.
+            With `"data"` it checks only the batches, which is for a function that is random.
         progress: Whether to show a bar. By default only a long run does.
         **options: Those of `reap`.
 
@@ -85,7 +85,8 @@ def collect(
 
     team, reap = Team("collect", str(folder)), BatchReaper(f, options, parsed, outputs)
     with writing(folder, resume, team) as (writer, leftovers):
-        checks = ResumeChecks(folder, writer.manifest, verify, leftovers)
+        weights = combined(team.exchange(digest_of_weights(f)))
+        checks = ResumeChecks(folder, writer.manifest, verify, leftovers, weights)
         collector = _Collection(reap, outputs, folder, writer, team, checks)
         shown = progress if team.rank == 0 else False
         with progress_bar(shown, "collect", "batch", total, writer.added) as show:
@@ -127,10 +128,10 @@ class _Collection:
             self._check_capacity(shards, reaped.arrays)
             checks.check_leftover(writer.manifest, writer.added, fingerprint, shards)
             self.team.exchange(None)  # No process writes a batch that another has refused.
-            copied = writer.add(shards, fingerprint)
+            copied = writer.add(shards, fingerprint=fingerprint, weights=checks.weights)
             # The source may overwrite host memory for the next batch. Also, XLA reuses a buffer
             # only if it is free by then, and otherwise each batch costs fresh pages.
-            if any(map(_is_on_host, reaped.arrays.values())):
+            if any(map(is_on_host, reaped.arrays.values())):
                 copied.wait()
             del batch, reaped, shards
             show(writer.added)
@@ -250,7 +251,3 @@ def _setting(mode: str, select: Index | None) -> str:
     long = [np.asarray(x, "<i8") for x in select.arrays if np.size(x) > 8] if select else []
     digests = (f"#{zlib.crc32(x.tobytes()):08x}" for x in long)
     return " ".join([mode, *([repr(select)] if select else []), *digests])
-
-
-def _is_on_host(x: jax.Array | np.ndarray) -> bool:
-    return isinstance(x, np.ndarray) or any(device.platform == "cpu" for device in x.devices())

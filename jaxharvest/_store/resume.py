@@ -1,7 +1,9 @@
 """The checks that a resumed run has the data and the computation that were stored.
 
 Each stored batch has a fingerprint of its data. The computation has none, since a function may
-read anything, so the last stored batch is computed again and compared.
+read anything, so the last stored batch is computed again and compared. That batch may not use the
+row of a table that has changed. So each batch also has a digest of the arrays that the function
+held. Where that differs, which need not matter, the batch is computed again as well.
 """
 
 import contextlib
@@ -32,6 +34,7 @@ class ResumeChecks:
     manifest: Manifest
     verify: Verify
     leftovers: set[int]  # The batches that have files, but do not count.
+    weights: str | None
 
     def __post_init__(self) -> None:
         self._recomputed = self._revealing_batches() if self.verify is True else set()
@@ -80,7 +83,8 @@ class ResumeChecks:
                 'pickled, so `verify="data"` has nothing to compare',
                 "Pass `verify=False`.",
             )
-        return self.verify is True and (is_opaque or index in self._recomputed)
+        is_doubted = is_opaque or batch.weights not in (None, self.weights)
+        return self.verify is True and (is_doubted or index in self._recomputed)
 
     def check_values(self, index: int, shards: Shards) -> None:
         with self._opened(index) as batch:

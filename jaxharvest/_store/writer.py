@@ -61,7 +61,7 @@ class Writer:
         return dataclasses.replace(self.manifest, batches=count, finished=finished, reached=reached)
 
     def add(
-        self, arrays: Mapping[str, Sequence[tensors.Shard]], fingerprint: str | None
+        self, arrays: Mapping[str, Sequence[tensors.Shard]], **digests: str | None
     ) -> threading.Event:
         """Waits until there is room. Raises the error of an earlier batch, if that failed.
 
@@ -77,7 +77,7 @@ class Writer:
             "part": self._team.rank,
             "parts": self._team.size,
             "tree": self.manifest.tree_crc,
-            **({"fingerprint": fingerprint} if fingerprint else {}),
+            **{name: digest for name, digest in digests.items() if digest},
         }
         self.added, copied = self.added + 1, threading.Event()
         self._followed = threading.Event()

@@ -16,8 +16,9 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
+from .._effects import handle
 from .._harvest import Buffer, call_and_reap
-from .._interpreter import gathered, stage
+from .._interpreter import gathered, is_inexact, stage
 from .._inverse import epsilon
 from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
 from .._runtime import Name, Sown, sow_p
@@ -61,7 +62,16 @@ def first_jump(experiment: Experiment) -> Any:
 
 def _jumps(experiment: Experiment) -> tuple[Any, Any]:
     jaxpr = _jax.trace(lambda i: jax.tree.leaves(experiment.held().run_at(i)), [INDEX])
-    return jaxpr, jumps_among(jaxpr, SitePaths(jaxpr).thresholds)
+    if (paths := SitePaths(jaxpr)).has_remainder:
+        spelled_out = handle(functools.partial(_jax.evaluate, jaxpr), {lax.rem_p: _by_rounding})
+        jaxpr = _jax.trace(lambda i: spelled_out((), i)[0], [INDEX])
+        paths = SitePaths(jaxpr)
+    return jaxpr, jumps_among(jaxpr, paths.thresholds)
+
+
+def _by_rounding(state: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    """A remainder, with the rounding that makes it jump as an equation of its own."""
+    return (x - y * jnp.trunc(x / y) if is_inexact(x) else lax.rem(x, y)), state
 
 
 def watching(

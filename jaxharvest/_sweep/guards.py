@@ -74,7 +74,7 @@ def check_function(experiment: Experiment) -> None:
 def check_continuous(experiment: Experiment) -> SitePaths:
     """Refuses a metric that a gradient misses, or that has a jump which some patch might cross."""
     paths = checked_paths(traced_in_shares(experiment))
-    if paths.thresholds and (eqn := first_jump(experiment)):
+    if paths.may_jump and (eqn := first_jump(experiment)):
         raise Misfit(
             f"it reaches a jump, at the `{eqn.primitive.name}` of "
             f"{_jax.user_line(eqn) or caller()}, and an estimate would miss the effect of crossing "
@@ -112,7 +112,7 @@ class Guards(NamedTuple):
         return cls(
             experiment,
             bool(paths.exponentials),
-            bool(paths.thresholds),
+            paths.may_jump,
             _has_sites(jaxpr),
         )
 

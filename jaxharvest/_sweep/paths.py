@@ -95,13 +95,14 @@ class SitePaths:
         exponentials: Those to which the site could carry a mask, as scores do to a softmax.
         may_rank: Whether it could carry one to a maximum, a sort or the like.
         thresholds: The comparisons and roundings of the site on which some result depends.
+        has_remainder: Whether it reaches a remainder of floats, which holds a rounding.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
     """
 
     def __init__(self, jaxpr: Any) -> None:
         self.exponentials: dict[EquationAddress, None] = {}
-        self.may_rank = False
+        self.may_rank = self.has_remainder = False
         self._thresholds: dict[int, EquationAddress] = {}
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
@@ -117,6 +118,10 @@ class SitePaths:
         self.jump = next(
             (eqn for bit, (_, eqn) in self._unexplained.items() if bit & choices), None
         )
+
+    @property
+    def may_jump(self) -> bool:
+        return bool(self.thresholds) or self.has_remainder
 
     def _follow(self, jaxpr: Any, ins: Sequence[Dependence], path: BodyPath) -> list[Dependence]:
         jaxpr = _jax.parts(jaxpr)[0]
@@ -167,6 +172,7 @@ class SitePaths:
         is_sealed = called_jaxpr(eqn) is not None  # It may hold an exponential.
         if (name in _EXPONENTIALS and ins[-1].may_mask) or (is_sealed and joined.may_mask):
             self.exponentials[at] = None
+        self.has_remainder |= name == "rem" and bool(joined.ancestors)
         masked = sum(x.may_mask for x in ins)
         self.may_rank |= (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)
         joined = _with_sizes(eqn, ins, joined)

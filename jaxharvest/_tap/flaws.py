@@ -65,6 +65,12 @@ TIED = Flaw(
     "A plant would have to part them, so it can be reaped, but has no plant or gradient. Write "
     "that step out of place, as `h = h + y` or `inplace=False` do, or plant another value.",
 )
+COMPARED = Flaw(
+    "read",
+    "the layer gets this array twice, and its code tests identity, as `q is k` does. A plant would "
+    "have to part the two, so it can be reaped, but has no plant or gradient. Pass the layer a "
+    "`jnp.copy` of one, or plant the value where it is made.",
+)
 OVERWRITTEN = Flaw(
     "nothing",
     "its NumPy array was written to where `tap` could not see it, maybe before its scope ended. "

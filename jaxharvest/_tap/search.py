@@ -262,6 +262,7 @@ class _JaxprSearch:
         if value is None or "fixed input" in run.notes:
             flaw = worse(flaw, flaws.TAKEN)
         flaw = worse(flaw, flaws.TIED if "in" in run.layer.tied else None)
+        flaw = worse(flaw, flaws.COMPARED if run.layer.is_compared else None)
         # A number that the function closes over gets its variable inside the scope.
         start = run.start if value and value in outside else at
         self._add(name, Gap.over(start, [[atom]], until=run.end), run.start, flaw)
@@ -290,6 +291,7 @@ class _JaxprSearch:
                     continue
                 gap = Gap.over(at, [[self.eqns[at].invars[j]] for j in argument.operands])
                 fixed = flaws.FIXED if argument.is_fixed else None
+                fixed = flaws.COMPARED if argument.is_compared else fixed
                 fixed = flaws.TIED if layer and argument.place in layer.tied else fixed
                 self._add(name, gap, run.start, worse(flaw, fixed), argument.tree, holds)
 

@@ -4,6 +4,7 @@ Unless something is planted, the call returns what it would untraced, and makes 
 models. Floats and NumPy arrays would be rounded by tracing, so they are passed as proxies.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from .._frameworks import (
     is_users,
     mask_of,
     reachable,
+    tests_identity,
     trace_state,
     unrewritten,
     variables,
@@ -80,7 +82,10 @@ class TracedCall:
             for i, leaf in enumerate(leaves)
         )
         originals = [leaf for leaves, _ in parts for leaf in leaves]
-        unfollowed = _exact_types(f, values, originals)
+        unfollowed, stand_ins = (
+            _exact_types(f, values, originals),
+            _same_objects(f, values, originals),
+        )
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
@@ -90,6 +95,15 @@ class TracedCall:
         is_eager = _jax.staging_trace() in (None, outer)
         is_differentiated |= not is_concrete()
         self._is_transformed = is_eager and is_differentiated
+
+        def stand_in(x: Any, known: Any, tracer: Any) -> Any:
+            if type(x) in unfollowed:
+                return x
+            if (found := stand_ins.get(id(x))) is None:
+                found = _stand_in(self.follower, x, known, tracer)
+                if id(x) in stand_ins:
+                    stand_ins[id(x)] = found
+            return found
 
         def flat(*tracers: Any) -> list[Any]:
             outermost = trace_state()
@@ -105,10 +119,7 @@ class TracedCall:
                 own = Setting(unrewritten, None if is_nested else trace)
                 eager = Setting(_jax.run_eagerly, (trace if is_eager else None, is_differentiated))
             with follower.following(), own, eager:
-                leaves = (
-                    x if type(x) in unfollowed else _stand_in(follower, x, known, tracer)
-                    for x, known, tracer in zip(originals, self._operands, tracers, strict=True)
-                )
+                leaves = map(stand_in, originals, self._operands, tracers)
                 copies = [rebuild(leaves) for _, rebuild in parts]
                 keywords = dict(zip(kwargs, copies[len(args) :], strict=True))
                 pairs = itertools.chain(*map(pairs_of_containers, copies, values))
@@ -174,6 +185,20 @@ def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[ty
             held = named if isinstance(named, tuple | list | set | frozenset | dict) else [named]
             names.update([name], (x.__name__ for x in held if isinstance(x, type)))
     return {kind for kind in kinds if kind.__name__ in names}
+
+
+def _same_objects(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> dict[int, Any]:
+    """By id, the arrays whose identity `f` may test, and their stand-ins or None for one to come.
+
+    Otherwise each place gets its own, so that the names of sites do not depend on what is shared.
+    """
+    roots = [f, *filter(callable, values)]
+    arrays = collections.Counter(id(x) for x in leaves if is_jax_array(x) or np.ndim(x))
+    if not (arrays and tests_identity(roots)):
+        return {}
+    named = (variables(callee) for callee in callees(roots))
+    closed_over = {id(x): x for x in reachable([*named]) if id(x) in arrays and is_jax_array(x)}
+    return {key: None for key, count in arrays.items() if count > 1} | closed_over
 
 
 def _stand_in(follower: _host.Follower, x: Any, known: Any, tracer: Any) -> Any:

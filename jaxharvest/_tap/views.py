@@ -43,7 +43,7 @@ from .._interpreter import (
     stage,
     under,
 )
-from .._inverse import parse, preimage
+from .._inverse import in_domain, parse, preimage
 from .._jax import Aval, Params
 from .._runtime import OURS, Execution, Flaw, Misfit, Sown, blame, conform, describe, sow_p, strong
 
@@ -156,13 +156,17 @@ class _TracedView:
     """A view's function on one type of value, and its inverse if a harvest may need that.
 
     Attributes:
+        inside: Whether a value is within its `domain`, if it has one.
         only_moves: Whether it just rearranges elements, so that a round trip changes nothing.
+        mixes: Whether an element of the view depends on several of the value.
         refusal: Why there is no inverse.
     """
 
     there: Staged
     back: Staged | None = None
+    inside: Staged | None = None
     only_moves: bool = jax.tree.static(default=False)
+    mixes: bool = jax.tree.static(default=True)
     refusal: str = jax.tree.static(default="")
 
 
@@ -172,16 +176,16 @@ def _trace(view: View, execution: Execution, lanes: Sequence[Lane]) -> _TracedVi
     there = under(execution.settings, stage)(functools.partial(_call, view), lanes, x)
     if not editable:
         return _TracedView(there)
-    only_moves = []
+    kinds = []
 
     def back(y: Any) -> list[Any]:
-        found, moves = preimage(view.fn, x, y, view.options)
-        only_moves.append(moves)
-        return found
+        found = preimage(view.fn, x, y, view.options)
+        kinds.append((found.only_moves, found.mixes))
+        return found.leaves
 
-    y = jax.tree.unflatten(there.program.out_tree, there.avals)
+    y, inside = jax.tree.unflatten(there.program.out_tree, there.avals), None
     try:
-        return _TracedView(there, under(execution.settings, stage)(back, lanes, y), all(only_moves))
+        inverse = under(execution.settings, stage)(back, lanes, y)
     except NonInvertibleError as error:
         return _TracedView(
             there,
@@ -189,6 +193,9 @@ def _trace(view: View, execution: Execution, lanes: Sequence[Lane]) -> _TracedVi
             f"planted, swept, cut or differentiated. {error} To edit a part of a value, view all "
             "of it and choose the part with `jh.at`.",
         )
+    if view.options.get("domain") is not None:
+        inside = under(execution.settings, stage)(lambda x: in_domain(x, view.options), lanes, x)
+    return _TracedView(there, inverse, inside, *kinds[-1])
 
 
 def _call(view: View, x: Any) -> Any:
@@ -217,6 +224,11 @@ _UNLIKE = Flaw(
 _NO_PREIMAGE = (
     "its view gives the planted value for no input, or for several. Plant finite values in the "
     "range of the view's function, and check that a basis is not singular."
+)
+
+_OUTSIDE = (
+    "the value that its view is of lies outside the view's `domain`, so the inverse would lead "
+    "back to another value. Use a function that is one-to-one on all that the site can hold."
 )
 
 _SURPLUS = (
@@ -276,8 +288,12 @@ class _Viewer(Handler):
         *edited, is_touched = sow_p.bind(*ys, no, sown=flagged)
 
         def restored() -> tuple[list[Any], Any]:
-            found, is_same = typed(traced.back(*edited)), _all(map(_same_bits, ys, edited))
-            found = [_keeping(is_same, *pair) for pair in zip(typed(xs), found, strict=True)]
+            found = typed(traced.back(*edited))
+            same = [_all(map(_same_bits, ys, edited))] * len(xs)
+            if not traced.mixes:  # An element that the edit spared need not make the round trip.
+                unedited = zip(same, found, typed(traced.back(*lax.stop_gradient(ys))), strict=True)
+                same = [whole | (a == b) for whole, a, b in unedited]
+            found = [*map(_keeping, same, typed(xs), found)]
             # The inverse marks a failure with NaN.
             return found, conform(_lack_nan(found) | ~_lack_nan(edited), jax.typeof(no))
 
@@ -288,6 +304,9 @@ class _Viewer(Handler):
             found, ok = restored() if is_touched else (xs, True)
         if cast(ViewTag, execution.sown.tag).may_be_planted:
             require(Check(ok, f"{sown}: {_NO_PREIMAGE}"), sown.tag)
+        if traced.inside:
+            is_inside = traced.inside(*map(strong, xs)) | ~_lack_nan(xs)
+            require(Check(is_inside | jnp.logical_not(is_touched), f"{sown}: {_OUTSIDE}"), sown.tag)
         return found
 
 
@@ -305,6 +324,8 @@ def _lack_nan(arrays: list[Any]) -> Any:
 
 
 def _same_bits(a: Any, b: Any) -> Any:
+    if jnp.iscomplexobj(a):
+        return _same_bits(a.real, b.real) & _same_bits(a.imag, b.imag)
     if is_inexact(a):
         a, b = (lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in (a, b))
     return (a == b).all()
@@ -312,7 +333,7 @@ def _same_bits(a: Any, b: Any) -> Any:
 
 @jax.custom_jvp
 def _keeping(is_same: Any, old: Any, new: Any) -> Any:
-    """`new`, which only rounding tells from `old` if `is_same`. Its tangent may differ even so."""
+    """`new`, which only rounding tells from `old` where `is_same`. Its tangent may differ."""
     return lax.select(is_same, old, new)
 
 

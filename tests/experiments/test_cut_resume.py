@@ -413,3 +413,13 @@ def test_a_pickle_runs_in_another_process():
         [sys.executable, "-c", code], input=cloudpickle.dumps(resume), capture_output=True
     )
     assert done.stdout.split() == [b"12.0", b"0.5"], done.stderr
+
+
+def test_the_gradients_of_a_cut_that_is_never_reached():
+    def f(x):
+        return 3 * lax.cond(x > 5, lambda: jh.sow(2 * x, "h", mode="clobber"), lambda: x)
+
+    before = jax.jit(jax.grad(lambda x: jh.cut(f, "h")(x)[0]))
+    after = jax.jit(lambda x: jax.grad(jh.cut(f, "h")(x)[1])(x))
+    same((before(6.0), after(6.0)), (2, 3))
+    same((before(1.0), after(1.0)), (np.nan, np.nan))

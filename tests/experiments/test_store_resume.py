@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import pathlib
 import threading
@@ -291,3 +292,46 @@ def test_a_url_in_a_path(url, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     (local := tmp_path / url).mkdir(parents=True)
     assert len(jh.collect(f, BATCHES[:1], local)) == len(jh.load(local)) == 1
+
+
+class Embedding:
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, i):
+        return jh.sow(self.table[i], "h")
+
+
+HOLDERS = {
+    "closure": lambda table: lambda i: Embedding(table)(i),
+    "object": Embedding,
+    "numpy": lambda table: Embedding(np.array(table)),
+    "jit": lambda table: jax.jit(lambda i: Embedding(table)(i)),
+    "partial": lambda table: functools.partial(
+        jax.jit(lambda weights, i: Embedding(weights["table"])(i)), {"table": table}
+    ),
+}
+
+
+@pytest.mark.parametrize("holding", HOLDERS.values(), ids=HOLDERS)
+def test_a_row_of_the_weights_that_only_an_early_batch_uses(holding, tmp_path):
+    table = jnp.array([1.0, 2.0, 3.0, 4.0])
+    jh.collect(holding(table), [0, 1], tmp_path)
+    with refused("batch 0 was computed again", "such as 9.0 for 1.0"):
+        jh.collect(holding(table.at[0].set(9)), [0, 1, 2], tmp_path, resume=True)
+    # No stored batch has used this row, so the store is what the new table gives.
+    store = jh.collect(holding(table.at[2].set(9)), [0, 1, 2], tmp_path, resume=True)
+    assert [batch["h"] for batch in store] == [1, 2, 9]
+    with refused("batch 2 was computed again"):
+        jh.collect(holding(table), [0, 1, 2, 3], tmp_path, resume=True)
+
+
+def test_with_equal_weights_only_the_last_batch_is_computed_again(tmp_path):
+    calls = []
+
+    def logged(table):
+        return lambda i: calls.append(i) or Embedding(table)(i)
+
+    jh.collect(logged(jnp.arange(1.0, 5)), range(3), tmp_path)
+    jh.collect(logged(np.arange(1, 5, dtype=np.float32)), range(4), tmp_path, resume=True)
+    assert calls == [0, 1, 2, 2, 3]

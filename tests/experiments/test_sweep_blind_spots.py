@@ -164,6 +164,8 @@ JUMPS = {
     "custom": jump_relu,
     "encoded": lambda h: (lambda z: z * (z > 3))(h @ (2 * jnp.eye(3)[::-1])),
     "rounded": lambda h: h * jnp.floor(h / 3.5 + 0.5),
+    "remainder": lambda h: (h + 8.5) % 10,
+    "truncated remainder": jax.jit(lambda h: jnp.fmod(-8.5 - h, 10) * (jnp.arange(3) % 5 + 1)),
     "looped": lambda h: loop(lambda h: h * (h > 1.5), h, 2),
     "branch": lambda h: loop(lambda h: lax.cond(X[0] > 0, jump_relu, jnp.sin, h), h, 2),
     "mapped": jax.vmap(lambda h: jnp.where(h > 1.5, h, 0)),

@@ -225,3 +225,28 @@ def test_plain_code_never_notices_the_patched_operators():
     jh.plant(lambda: contexts.append(jh.sow(ONE, "h") and contextvars.copy_context()))({"h": 1.0})
     same(contexts[-1].run(planted, GAPS["sum"]), 65)
     assert operators() == before
+
+
+def test_reduce_does_not_compute_with_rounded_timestamps():
+    f, gap = lambda t: jh.sow(t, "delay"), lambda t: t[1] - t[0]
+    same(jh.reap(f, reduce=gap)(TIMES - T0), {"delay": 60})
+    with refused("'delay'", "loses too much", "`reduce` would compute with other numbers"):
+        jh.reap(f, reduce=gap)(TIMES)
+
+
+@pytest.mark.parametrize("value", [BETA, TIMES])
+def test_a_variable_does_not_hold_them_rounded(value):
+    for run in (
+        lambda: jh.state.pure(lambda: jh.state.variable("v", lambda: value))({}, 0),
+        lambda: jh.state.pure(lambda: jh.state.assign("v", value))({}, 0),
+        lambda: jh.state.pure(lambda: jh.state.variable("v", float))({"v": value}, 0),
+    ):
+        with refused("'v'", "loses too much in JAX's 32 bits", "jax_enable_x64"):
+            run()
+
+
+@pytest.mark.parametrize("value", [TIMES, list(TIMES), np.array([2**32 + 5])])
+@pytest.mark.parametrize("transform", [jh.inverse, jh.call_and_ldj])
+def test_an_inversion_does_not_take_them_rounded(transform, value):
+    with refused("An argument holds", "loses too much in JAX's 32 bits", "jax_enable_x64"):
+        transform(lambda t: t - 1)(value)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import append, count_to, fails_at_run_time, jitted_or_not, layers, refused, same
+from helpers import append, count_to, fails_at_run_time, jitted_or_not, layers, loop, refused, same
 from jax import lax
 from jax.experimental import checkify
 
@@ -553,3 +553,22 @@ def test_a_miss_shows_in_a_mask_that_is_cast_to_floats():
     same(run(3)[0], [0, 0, 1, 0])
     assert np.signbit(run(3)[1]).all()
     assert np.isnan(run(9)).all()
+
+
+def unrolled_sines(x):
+    for _ in range(3):
+        x = append(jnp.sin(x))
+    return x
+
+
+@pytest.mark.parametrize("f", [unrolled_sines, lambda x: loop(lambda h: append(jnp.sin(h)), x, 3)])
+def test_the_gradient_of_a_select_that_misses(f):
+    def read(x, *index):
+        return jnp.nansum(jh.reap(f, select=jh.at[index])(x)["h"])
+
+    slope, x = jax.jit(jax.grad(read)), jnp.array([0.5, 1.0])
+    same(slope(x, 0), np.cos(x))
+    same(slope(x, 0, 1), [0, np.cos(1)])
+    same(slope(x, 3), [NAN, NAN])
+    same(slope(x, 0, 2), [NAN, NAN])
+    same(slope(x, jnp.array([0, 3])), np.cos(x))  # Padding leaves the other entries alone.

@@ -587,3 +587,36 @@ def test_a_view_with_surplus_numbers_has_plants_but_no_gradient():
     for refused in (jh.reap_grads(f), hooked, jh.sweep(tall, "v", axes=0, method="gradient")):
         with pytest.raises(jh.HarvestError, match=r"'v'.*more numbers.*no gradient"):
             refused(X)
+
+
+def doubled(x):
+    with jax.named_scope("double"):
+        return 2 * x
+
+
+def test_a_value_outside_the_domain_of_its_view():
+    tapped = jh.tap(doubled, {"v": jh.view("double", jnp.square, domain=(0, None))})
+    edit, inside, outside = {"v": jh.at[0, 1].set(1.0)}, jnp.arange(1.0, 3), jnp.array([-1.0, 2])
+    grads = jh.reap_grads(lambda x: tapped(x).sum())
+    for run in (jh.plant(tapped), jax.jit(jh.plant(tapped))):
+        np.testing.assert_array_equal(run(edit, inside), [2, 1])
+    np.testing.assert_allclose(grads(inside)[2]["v"], [[0.25, 0.125]])
+    np.testing.assert_array_equal(jh.reap(tapped)(outside)["v"], [[4, 16]])
+    assert np.isnan(jax.jit(jh.plant(tapped))(edit, outside)).all()
+    for run in (functools.partial(jh.plant(tapped), edit), grads):
+        with pytest.raises(jh.HarvestError, match="outside the view's `domain`"):
+            run(outside)
+
+
+def test_an_execution_that_is_not_edited_may_be_outside_the_domain():
+    tapped = jh.tap(
+        lambda x: doubled(-doubled(x)), {"v": jh.view("double", jnp.square, domain=(0, None))}
+    )
+    assert jax.jit(jh.plant(tapped))({"v": jh.at[1].set(9.0)}, -1.0) == 3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_an_elementwise_view_does_not_round_the_elements_that_an_edit_spares(wrap):
+    tapped = jh.tap(doubled, {"v": jh.view("double", lambda h: jax.nn.sigmoid(h)[::-1])})
+    out = wrap(jh.plant(tapped))({"v": jh.at[0, 0].set(0.5)}, jnp.array([8.25, 0.1, 2.0]))
+    np.testing.assert_array_equal(out, np.float32([16.5, 0.2, 0]))

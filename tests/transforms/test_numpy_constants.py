@@ -194,3 +194,58 @@ def test_a_write_between_two_uses_of_an_array():
         jh.log_prob(lambda key, f=f: f(jax.random.normal(key, (2,))))(y) for f in (flipping, clean)
     )
     same(found, expected, 1e-5)
+
+
+def with_rule(layer):
+    custom = jax.custom_jvp(layer)
+    custom.defjvp(lambda primals, tangents: (layer(*primals), layer(*tangents)))
+    return custom
+
+
+def tripling(around, size=2):
+    """Multiplies by an array of ones, and then by the same array, which now holds threes."""
+
+    def f(x):
+        scale = np.ones(size, np.float32)
+        for _ in range(2):
+            x = append(jax.block_until_ready(around(lambda h: h * scale)(x)))  # noqa: B023
+            scale *= 3
+        return x
+
+    return f
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("around", [lambda f: f, *BODIES.values()], ids=["bare", *BODIES])
+def test_a_write_between_two_bodies_that_use_an_array(around):
+    f, x = tripling(around), jnp.array([1.0, 2.0])
+    total = lambda x: f(jh.sow(x, "x")).sum()  # noqa: E731
+    same(f(x), 3 * x)
+    same(jh.inverse(f)(3 * x), x)
+    value, resume = jh.cut(f, "h", step=0)(x)
+    same(resume(value), 3 * x)
+    same(jh.call_and_reap(f, select=jh.at[-1])(x), (3 * x, {"h": 3 * x}))
+    same(jh.sweep(total, "x", axes=0)(x), [6, 3])
+    edges = jh.edge_effects(total, {"x": 0}, {"h": 0}, method="exact")(x)
+    same(edges["x", "h"], [[-3, -3], [-6, -6]])
+    loss = state.value_and_grad(lambda: total(state.variable("w", lambda: x)), "w")
+    same(state.pure(loss)({}, 0)[0][0], 9)
+
+
+def test_a_write_to_an_array_that_a_custom_rule_reads():
+    f, x = tripling(with_rule), jnp.ones(2)
+    for run in (
+        lambda: jh.cut(f, "h", step=0)(x),
+        lambda: jh.sweep(f, "h", axes=0)(x),
+        lambda: state.pure(
+            state.value_and_grad(lambda: f(state.variable("w", lambda: x)).sum(), "w")
+        )({}, 0),
+    ):
+        with refused("writes to a NumPy array of float32[2]", "custom derivative", __file__):
+            run()
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+def test_a_write_to_an_array_that_is_too_large_to_copy(around):
+    with refused("writes to a NumPy array of float32[1100000]", "`w = w * 2`", __file__):
+        jh.cut(tripling(around, 1_100_000), "h", step=0)(jnp.ones(1_100_000))

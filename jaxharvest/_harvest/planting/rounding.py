@@ -73,8 +73,8 @@ def _result_rounds() -> str:
     )
 
 
-def rounds(what: str) -> Misfit:
+def rounds(what: str, effect: str = "would change the arithmetic that follows") -> Misfit:
     return Misfit(
-        f"its value is {_LOSS}, so {what} would change the arithmetic that follows. {_CURE} Or "
-        "leave the site out. To round it anyway, make it a JAX array."
+        f"its value is {_LOSS}, so {what} {effect}. {_CURE} Or leave the site out. To round it "
+        "anyway, make it a JAX array."
     )

@@ -1,0 +1,80 @@
+"""Code that asks whether two arrays are one object gets the same answer under `tap`."""
+
+import collections
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import refused, same
+
+import jaxharvest as jh
+
+X = jnp.array([1.0, 2.0])
+
+
+def kernel(a, b):
+    with jax.named_scope("outer"):
+        gram = jnp.outer(a, b)
+    return gram + jnp.eye(2) if a is b else gram
+
+
+def decay(weights):
+    with jax.named_scope("sum"):
+        return sum((w**2).sum() for w in {id(w): w for w in weights.values()}.values())
+
+
+def against_global(a):
+    return kernel(a, X)
+
+
+@pytest.mark.parametrize(
+    ("f", "args"),
+    [
+        (kernel, (X, X)),
+        (kernel, (X, X + 0)),
+        (kernel, (np.array(X),) * 2),
+        (decay, ({"embed": X, "head": X},)),
+        (decay, ({"embed": X, "head": X + 0},)),
+        (against_global, (X,)),
+        (against_global, (X + 0,)),
+    ],
+)
+def test_arguments_keep_their_identity(f, args):
+    same(jh.call_and_reap(jh.tap(f))(*args)[0], f(*args))
+
+
+def test_otherwise_an_array_that_is_passed_twice_is_two_inputs():
+    def f(a, b, mask=None):
+        with jax.named_scope("s"):
+            return a - b if mask is None else a
+
+    same(jh.plant(jh.tap(f, "s:in1"))({"s:in1": 0.0}, X, X), X)
+
+
+class Attention(eqx.Module):
+    def __call__(self, q, k):
+        return q * k + (100 if q is k else 0)
+
+
+@pytest.mark.parametrize("name", ["a:in", "a:arg0", "a:k"])
+def test_a_layer_that_compares_its_arguments(name):
+    layer = jh.add_scopes({"a": Attention()})["a"]
+    tapped = jh.tap(lambda h: layer(h, h), [name, "a"])
+    same(jh.call_and_reap(tapped)(X), (X * X + 100, {name: X, "a": X * X + 100}))
+    same(jh.plant(tapped)({"a": jnp.negative}, X), -X * X - 100)
+    with refused(name, "`q is k`", "`jnp.copy`"):
+        jh.plant(tapped)({name: 0.0}, X)
+    same(jh.plant(jh.tap(lambda h: layer(h, jnp.copy(h)), name))({name: 3.0}, X), 3 * X)
+
+
+def test_a_write_to_a_deque_is_kept():
+    def f(x, recent):
+        with jax.named_scope("s"):
+            recent.append(2 * x)
+        return recent[-1]
+
+    recent = collections.deque([0, 1], maxlen=2)
+    jh.reap(jh.tap(f))(X, recent)
+    same(tuple(recent), (1, 2 * X))
