@@ -15,7 +15,7 @@ from jax.extend.core import set_current_trace
 
 from .. import _jax
 from .._frameworks import guarding
-from .._interpreter import RewrittenBody, call_whole, fusing, in_avals, rewrite
+from .._interpreter import RewrittenBody, call_whole, can_drop_results, fusing, in_avals, rewrite
 from .._jax import Jaxpr, Params
 from .._runtime import DISPATCH, Gate, GateLevel, Name, Sown, gate, install_hooks
 from .callees import ends_in_jit
@@ -87,11 +87,11 @@ class Fusion:
         return FusedRun(Ledger(self.options).run(lambda: results), {}, {}, None)
 
     def fuse(self, params: Params, out_tree: Any) -> RewrittenBody:
-        # The results may be what uses a donated array, or what names the devices.
-        if not (self.needs_result or any(params["donated_invars"]) or _jax.places_arrays(params)):
+        jaxpr = params["jaxpr"]
+        if not self.needs_result and can_drop_results(params):
             out_tree = _NO_RESULT
         with gate(Gate()):
-            return rewrite(_reap, params["jaxpr"], (self, out_tree), in_avals(params["jaxpr"]))
+            return rewrite(_reap, jaxpr, (self, out_tree), in_avals(jaxpr))
 
 
 def _is_no_container(x: Any) -> bool:

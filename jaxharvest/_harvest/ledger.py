@@ -29,6 +29,7 @@ from .._interpreter import (
     handle,
     handle_abridged,
     handle_last,
+    handle_last_if_free,
     has_nan,
     interpret,
     lacks_nan,
@@ -161,8 +162,9 @@ class Ledger:
         """How to handle the outermost equations, if they may stop after the last that is reaped."""
         if not self._reaps or self.token:
             return None
-        if self.options.select is None and not _jax.is_untransformed():
-            return None
+        if self.options.select is None:
+            is_at_once = unwanted_call and _jax.dispatches_at_once()
+            return handle_last_if_free if is_at_once else None
         if _jax.is_staged():
             return handle_abridged
         return handle_last if unwanted_call and not _jax.is_jit_disabled() else None

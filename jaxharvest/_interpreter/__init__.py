@@ -43,7 +43,13 @@ from .rules.loops import where_lanes
 from .rules.maps import per_lane_message
 from .settings import Settings, current, holds_wide, is_wide, under, widened
 from .staging import Staged, computes_alike, differentiable, fingerprint_of, stage, staged_in
-from .stopping.outermost import Finished, handle_abridged, handle_last
+from .stopping.outermost import (
+    Finished,
+    can_drop_results,
+    handle_abridged,
+    handle_last,
+    handle_last_if_free,
+)
 from .survey import refuse_inside, survey_equation, survey_equations, survey_jaxpr
 from .trace import (
     PRINTING,

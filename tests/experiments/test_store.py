@@ -101,7 +101,7 @@ def test_files_of_every_length_are_what_safetensors_reads(tmp_path):
             "words": np.arange(6, dtype=">i4")[::-2],
             "flag": np.array(True),
         }
-        for n in [10**6, 0, *range(7616, 7680), 2 * 10**6]
+        for n in [10**6, 0, *range(7571, 7635), 2 * 10**6]
     ]
     stored(batches, tmp_path)
     paths = sorted(tmp_path.glob("batch-*"))

@@ -194,7 +194,7 @@ def test_an_accelerator_does_not_wait_for_a_batch_to_be_copied(tmp_path, monkeyp
         ahead.set()
         yield from map(jnp.array, BATCHES[2:])
 
-    monkeypatch.setattr(collect, "_is_on_host", lambda _: False)
+    monkeypatch.setattr(collect, "is_on_host", lambda _: False)
     monkeypatch.setattr(tensors, "serialize", slow)
     assert values(jh.collect(f, source(), tmp_path)) == list(range(6))
 

@@ -12,6 +12,8 @@ import pytest
 from helpers import append, compilations, jitted_or_not, loop, normal, operations, same, temporaries
 from jax import lax
 from jax.experimental import checkify, io_callback, sparse
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import jaxharvest as jh
@@ -578,9 +580,15 @@ def test_collect(tmp_path, outputs):
     assert counted(collect) == want
 
 
-def two_halves(x):
-    early = jh.sow(seen(x + 1), "early")
-    return seen(jh.sow(ten(early, lambda x: append(seen(x + 1), "late")), "last"))
+# Logs as `seen` does, with a callback that only the compiler can see.
+_logged_p = Primitive("logged")
+_logged_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_logged_p, mlir.lower_fun(seen, multiple_results=False))
+
+
+def two_halves(x, log=_logged_p.bind):
+    early = jh.sow(log(x + 1), "early")
+    return log(jh.sow(ten(early, lambda x: append(log(x + 1), "late")), "last"))
 
 
 HALVES = jax.jit(two_halves)
@@ -598,6 +606,12 @@ def test_without_select_a_jit_stops_after_the_last_reaped_site(f, options, name,
         assert counted(jh.reap(f, allowlist=name, **options), X) == ({name: value}, steps)
     most = {"most": jh.stats.maximum(name, axes=())}
     assert counted(lambda: jh.accumulate(f, [X], most, **options)) == ({"most": value}, steps)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduce": jnp.abs}], ids=["plain", "function"])
+def test_without_select_a_callback_that_may_be_a_check_still_runs(options):
+    f = jax.jit(functools.partial(two_halves, log=seen))
+    assert counted(jh.reap(f, allowlist="early", **options), X) == ({"early": 1}, 12)
 
 
 def test_a_jit_whose_result_is_wanted_runs_whole_after_one_that_stopped(tmp_path):
@@ -624,12 +638,15 @@ def test_effects_after_the_last_site_of_a_jit_still_happen(options):
     assert (printed, total[...]) == ([2, 4], 6)
 
 
-def test_a_reap_of_a_jit_that_donates_or_places_its_result():
+@pytest.mark.parametrize("options", [{}, {"reduce": jnp.abs}], ids=["plain", "function"])
+def test_a_reap_of_a_jit_that_donates_or_places_its_result(options):
     split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P("d"))
     f = lambda x: (jh.sow(x.sum(), "h") * x, x + 1)  # noqa: E731
     x = jnp.ones(4)
-    assert jh.reap(jax.jit(f, out_shardings=split))(x)["h"].devices() == set(jax.devices())
-    assert jh.reap(jax.jit(f, donate_argnums=0))(x) == {"h": 4}
+    assert jh.reap(jax.jit(f, out_shardings=split), **options)(x)["h"].devices() == set(
+        jax.devices()
+    )
+    assert jh.reap(jax.jit(f, donate_argnums=0), **options)(x) == {"h": 4}
     assert x.is_deleted()
 
 

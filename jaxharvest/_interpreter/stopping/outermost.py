@@ -1,4 +1,4 @@
-"""Two ways to handle the outermost equations of a program, which stop as early as they may."""
+"""Ways to handle the outermost equations of a program, which stop as early as they may."""
 
 import functools
 from collections import OrderedDict
@@ -9,8 +9,8 @@ import jax
 from jax.extend.core import Primitive
 
 from ... import _jax
-from ..._jax import Aval, Params
-from ..._program import Call, Checkpoint, Jit, higher_order
+from ..._jax import Aval, Jaxpr, Params
+from ..._program import Call, Checkpoint, Jit, equations_in, higher_order
 from ..channels import extents_of
 from ..claims import Survey
 from ..handler import Frame
@@ -69,6 +69,29 @@ def handle_last(
     else:
         _abridge(frame, equation, args, stop, has_results=False)
     raise Finished
+
+
+def handle_last_if_free(
+    frame: Frame, survey: Survey, primitive: Primitive, params: Params, *rest: Any
+) -> Sequence[Any]:
+    """Like `handle_last`, for a `jit` that `can_drop_results`. Any other runs whole."""
+    if isinstance(higher_order(primitive), Jit) and can_drop_results(params):
+        handle_last(frame, survey, primitive, params, *rest)
+    return handle(frame, survey, primitive, params, *rest)
+
+
+def can_drop_results(params: Params) -> bool:
+    """Whether a `jit` whose results nobody reads can leave them out, and change nothing else.
+
+    They may reuse a donated array, name the devices, or pass through a check that raises.
+    """
+    is_tied = any(params["donated_invars"]) or _jax.places_arrays(params)
+    return not (is_tied or _calls_back(params["jaxpr"]))
+
+
+@_jax.weak_cache(maxsize=None, trace_context_in_key=False)
+def _calls_back(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "pure_callback" for eqn in equations_in(jaxpr))
 
 
 def _has_loops(survey: Survey) -> bool:
