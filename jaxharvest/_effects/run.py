@@ -109,9 +109,9 @@ def as_leaves(value: Any, what: str) -> tuple[list[Any], Any]:
             dtype = jax.dtypes.canonicalize_dtype(given)
             if dtype.kind in "iu" and not can_hold(dtype, leaf):
                 raise StateError(f"{what} holds integers that {dtype} cannot.")
-            if needs_64_bits(leaf):
+            if np.size(leaf) > 1 and needs_64_bits(leaf):
                 raise StateError(
-                    f"{what} is a float of Python or NumPy that loses too much in JAX's 32 bits. "
+                    f"{what} is a NumPy array that loses too much in JAX's 32 bits. "
                     "Set `jax_enable_x64`, or keep a value that 32 bits can hold, such as a "
                     "difference. To round it anyway, make it a JAX array."
                 )

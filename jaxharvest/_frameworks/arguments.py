@@ -24,7 +24,8 @@ import numpy as np
 
 from .. import _jax
 from .._base import one_level, partition
-from .._host import can_follow, compares_identities, note, twin_of
+from .._host import can_follow, note, twin_of
+from .identity import compares_arrays
 from .reach import is_users
 from .values import followed, is_fixed, is_value, passed_on
 
@@ -65,8 +66,7 @@ def compared_arrays(method: Any, args: Any, kwargs: Any) -> set[int]:
     function = method
     while isinstance(function := inspect.unwrap(function), functools.partial | types.MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
-    is_own = inspect.isfunction(function) and compares_identities(function.__code__)
-    if not (is_own and is_users(function)):
+    if not (inspect.isfunction(function) and is_users(function) and compares_arrays(function)):
         return set()
     counts = collections.Counter(map(id, partition((args, kwargs), is_value)[0]))
     return {key for key, count in counts.items() if count > 1}

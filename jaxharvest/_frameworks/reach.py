@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from .._base import is_installed, nested_code, one_level
-from .._host import compares_identities
 
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType, np.ndarray, jax.Array)
 # Their globals and their objects' attributes are many, and hold no model of the user's.
@@ -68,16 +67,6 @@ def callees(root: Any, libraries: bool = False) -> Iterator[types.FunctionType]:
                 pending.append(node.fget if isinstance(node, property) else node.__func__)
             elif id(type(node)) not in seen:
                 pending.append(type(node))
-
-
-def tests_identity(root: Any) -> bool:
-    """Whether code of the user's that `root` may call could ask if two arrays are one object."""
-    return any(compares_identities(f.__code__) for f in callees(root))
-
-
-def held_by(root: Any) -> Iterator[Any]:
-    """The objects that `root` holds, or that the user's code which it may call closes over."""
-    return reachable([root, *callees(root)], functions=True)
 
 
 def is_users(node: types.FunctionType | type | types.ModuleType) -> bool:

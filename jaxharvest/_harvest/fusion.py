@@ -11,9 +11,11 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import set_current_trace
+from jax.extend.core import Primitive, set_current_trace
+from jax.interpreters import mlir
 
 from .. import _jax
+from .._base import is_jax_array
 from .._frameworks import guarding
 from .._interpreter import RewrittenBody, call_whole, can_drop_results, fusing, in_avals, rewrite
 from .._jax import Jaxpr, Params
@@ -115,4 +117,16 @@ def _reap(jaxpr: Jaxpr, static: tuple[Fusion, Any], args: list[Any]) -> _Results
     modes = tuple((name, ledger.records[name].site.sown.mode) for name in values)
     rounded = ledger.rounded()
     ledger.forget()
-    return _Results(outs[: out_tree.num_leaves], list(values.values()), out_tree, modes, rounded)
+    reaps, tree = jax.tree.flatten(list(values.values()))
+    if not out_tree.num_leaves and reaps:
+        reaps[0] = _beside_p.bind(reaps[0], *filter(is_jax_array, outs))
+    return _Results(
+        outs[: out_tree.num_leaves], jax.tree.unflatten(tree, reaps), out_tree, modes, rounded
+    )
+
+
+# Its first operand. JAX takes the others for used, and so finds the same devices among their inputs
+# as for the whole function. XLA sees that they are not, and drops them.
+_beside_p = Primitive("beside")
+_beside_p.def_abstract_eval(lambda first, *_: first)
+mlir.register_lowering(_beside_p, lambda _, first, *__: [first])

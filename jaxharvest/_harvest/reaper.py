@@ -269,9 +269,6 @@ class Reaper:
         checks = undecided([*self.ran_checks, *(check for some in own for check in some)])
         if not checks or not report(checks, leaves):
             return leaves
-        # An index array may be padded on purpose, and its other entries have derivatives.
-        if self.sources and not any(np.ndim(ok) for ok, _ in checks):
-            leaves = tied(every(ok for ok, _ in checks), leaves, self.sources)
         oks = [every(ok for ok, _ in some) for some in own]
         ran = every(ok for ok, _ in self.ran_checks)
         if self.is_buffered:
@@ -286,7 +283,7 @@ class Reaper:
             fine, leaves = guarded(checks, leaves)
             oks = [ok & (fine | ~ok.all()) for ok in oks]
         self.in_range = oks
-        return out_of_range_as_nan(oks, leaves)
+        return tied(oks, out_of_range_as_nan(oks, leaves), self.sources or ())
 
     def _from_log(self, frame: Frame, site: Executions, layout: Layout) -> list[Any]:
         if 0 in layout.append:

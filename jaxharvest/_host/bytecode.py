@@ -1,7 +1,7 @@
-"""Reads the user's bytecode, for the things that no proxy or tracer can notice.
+"""Reads the user's bytecode, for the two things that no proxy can notice.
 
 C code such as `math.exp` takes the value of a subclass of `float` without calling any method of it.
-And `type(x)` gives a proxy's own class, and `x is y` compares the stand-ins.
+And `type(x)` gives a proxy's own class.
 """
 
 import contextlib
@@ -79,17 +79,6 @@ def compared_with_types(outer: CodeType, loosely: bool) -> frozenset[str]:
         }
         names.update(s.argval for s, at in steps if s.opname in _NAMING and at.lineno in lines)
     return frozenset(names)
-
-
-@functools.lru_cache(maxsize=4096)
-def compares_identities(outer: CodeType) -> bool:
-    """Whether a function names `id`, or applies `is` to anything but a constant such as None."""
-    return any(
-        (step.opname == "IS_OP" and before.opname != "LOAD_CONST")
-        or (step.opname in _NAMING and step.argval in ("id", "is_", "is_not"))
-        for code in nested_code(outer)
-        for before, step in itertools.pairwise(dis.get_instructions(code))
-    )
 
 
 def _keeps_a_type(code: CodeType) -> bool:

@@ -47,37 +47,52 @@ def checked(
     if not report(checks, arrays):
         return result
     ok, arrays = guarded(checks, arrays)
-    return rebuild(nan_unless(ok, tied(ok, arrays, inputs)))
+    return rebuild(tied([ok] * len(arrays), nan_unless(ok, arrays), inputs))
 
 
-def tied(ok: Any, arrays: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """`arrays`. Unless `ok`, a NaN that is put in them next reaches the derivatives in `inputs`."""
+def tied(oks: Sequence[Any], arrays: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """`arrays`. A gradient that uses an element which is not ok is NaN in all the `inputs`.
+
+    Each of `oks` is over the first axes of its array.
+    """
     if not (inputs := [x for x in inputs if isinstance(x, jax.core.Tracer) and is_inexact(x)]):
         return list(arrays)
     floats = [is_inexact(x) for x in arrays]
-    return filled(floats, _tied(ok, chosen(floats, arrays), inputs), arrays)
+    return filled(floats, _tied(chosen(floats, oks), chosen(floats, arrays), inputs), arrays)
 
 
 @jax.custom_jvp
-def _tied(ok: Any, outs: list[Any], inputs: list[Any]) -> list[Any]:
-    """The identity on `outs`, whose tangents depend on those of `inputs` unless `ok`."""
+def _tied(oks: list[Any], outs: list[Any], inputs: list[Any]) -> list[Any]:
     return outs
 
 
 @functools.partial(_tied.defjvp, symbolic_zeros=True)
 def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (ok, outs, _), (_, dots, input_dots) = primals, tangents
+    (oks, outs, _), (_, dots, input_dots) = primals, tangents
     totals = [jnp.sum(jnp.real(dot)) for dot in input_dots if type(dot) is not SymbolicZero]
-    for total in (jnp.where(ok, 0, total) for total in totals):
-        dots = [
-            _plus(dot, x, total) if _jax.varying(total) <= _jax.varying(x) else dot
-            for x, dot in zip(outs, dots, strict=True)
-        ]
-    return outs, dots
+
+    def with_alarm(ok: Any, x: Any, dot: Any) -> Any:
+        if not (own := [total for total in totals if _jax.varying(total) <= _jax.varying(x)]):
+            return dot
+        zeros = jnp.zeros_like(x)
+        (alarm,) = _alarm_p.bind(zeros + sum(total.astype(x.dtype) for total in own))
+        alarm = jnp.where(jnp.expand_dims(ok, range(np.ndim(ok), x.ndim)), zeros, alarm)
+        return alarm if type(dot) is SymbolicZero else dot + alarm
+
+    return outs, list(map(with_alarm, oks, outs, dots))
 
 
-def _plus(dot: Any, x: Any, total: Any) -> Any:
-    return (jnp.zeros_like(x) if type(dot) is SymbolicZero else dot) + total.astype(x.dtype)
+# A tangent of zeros, whose transpose is NaN wherever the cotangent is not zero. A product with NaN
+# would also spoil the gradient of code that masks a miss, as `where` and `nansum` do.
+_alarm_p = Primitive("alarm")
+_jax.define_by(_alarm_p, lambda x: [jnp.zeros_like(x)])
+_alarm_p.def_abstract_eval(lambda x: [x])
+ad.deflinear2(_alarm_p, lambda cts, _: [_alarmed(ct) for ct in cts])
+batching.primitive_batchers[_alarm_p] = lambda args, dims: (_alarm_p.bind(*args), dims)
+
+
+def _alarmed(ct: Any) -> Any:
+    return ct if type(ct) is ad.Zero else lax.select(ct == 0, ct, jnp.full_like(ct, np.nan))
 
 
 def undecided(checks: Sequence[Check]) -> list[Check]:

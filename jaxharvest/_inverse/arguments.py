@@ -64,7 +64,9 @@ def _check_fits(x: Any) -> None:
         with contextlib.suppress(ValueError):  # It is ragged, which the caller reports.
             x = np.asarray(x)
     is_integer = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"
-    if needs_64_bits(x) or (is_integer and not can_hold(jax.dtypes.canonicalize_dtype(x.dtype), x)):
+    if (isinstance(x, np.ndarray) and x.size > 1 and needs_64_bits(x)) or (
+        is_integer and not can_hold(jax.dtypes.canonicalize_dtype(x.dtype), x)
+    ):
         raise UsageError(
             f"An argument holds {x!r:.60}, which loses too much in JAX's 32 bits. Set "
             "`jax_enable_x64`, or pass a value that 32 bits can hold, such as a difference. To "

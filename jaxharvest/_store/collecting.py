@@ -21,13 +21,14 @@ from .._base import (
 )
 from .._batches import END, BatchReaper, Team, length_of, no_batches, wait_for
 from .._harvest import Index, OptionsDict, nested, parse
-from .fingerprint import Fingerprinter, combined, digest_of_weights, is_on_host
+from .fingerprint import Fingerprinter, combined
 from .folder import checked_folder
 from .resume import ResumeChecks, Shards, Verify, sites_changed
 from .schema import Node, Route, describe, difference, nodes, path_of
 from .session import writing
 from .store import Store
 from .tensors import Shard
+from .weights import digest_of_weights, is_on_host
 from .writer import Writer
 
 

@@ -4,7 +4,6 @@ Stores hold these digests, so the digest of a given batch must stay as it is.
 """
 
 import hashlib
-import mmap
 import os
 import types
 import weakref
@@ -15,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._frameworks import held_by
 from .checksums import checksums
 
 _SCALARS = {type(None), bool, int, float, complex, str}
@@ -88,28 +86,6 @@ class Fingerprinter:
         saved = x.__reduce_ex__(4)
         parts = [saved] if isinstance(saved, str) else saved
         return self._digest([list(p) if isinstance(p, Iterator) else p for p in parts])
-
-
-def digest_of_weights(f: Any) -> str:
-    """A digest of the set of arrays that a function holds or names, as far as they are local.
-
-    Files that are mapped to memory are left out, since one may be a whole data set.
-    """
-    digest, digests = Fingerprinter(), set[str | None]()
-    for x in held_by(f):
-        if isinstance(x, jax.Array) and not (isinstance(x, jax.core.Tracer) or x.is_deleted()):
-            for part in [x] if x.is_fully_addressable else [s.data for s in x.addressable_shards]:
-                # JAX would keep the host's copy of an array for as long as the array lives.
-                digests.add(
-                    digest(part if is_on_host(part) else jax.device_put(part, may_alias=False))
-                )
-        elif type(x) is np.ndarray and not isinstance(x.base, mmap.mmap | np.memmap):
-            digests.add(digest(x))
-    return _hash("weights", sorted(one.encode() for one in digests if one)).hex()
-
-
-def is_on_host(x: jax.Array | np.ndarray) -> bool:
-    return isinstance(x, np.ndarray) or any(device.platform == "cpu" for device in x.devices())
 
 
 def combined(fingerprints: list[str | None]) -> str | None:

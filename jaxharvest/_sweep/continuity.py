@@ -138,11 +138,18 @@ def _jumps(formula: _Formula, choice: _Formula, flags: bool) -> bool:
     """
     parts = formula.parts()
     unknown = [x for x in choice.parts() if x.eqn is None and x.value is None]
-    verdicts = []
-    for moved in [x for x in unknown if x.dtype is np.float32][-_TRIES:]:
-        if crossings := list(_crossings(parts, choice, moved, flags)):
-            verdicts.append(any(crossings))
-    return bool(verdicts) and all(verdicts)
+    floats = [x for x in unknown if x.dtype is np.float32]
+    quotients = (x for x in parts if x.eqn is not None and x.eqn.primitive.name == "div")
+    divisors = {x for quotient in quotients for x in quotient.operands[1].parts()}
+    # Next to zero, where the tries are, the jumps of a remainder shrink with its divisor.
+    for candidates in (
+        [x for x in floats if x not in divisors],
+        [x for x in floats if x in divisors],
+    ):
+        found = (list(_crossings(parts, choice, moved, flags)) for moved in candidates[-_TRIES:])
+        if verdicts := [any(crossings) for crossings in found if crossings]:
+            return all(verdicts)
+    return False
 
 
 def _crossings(

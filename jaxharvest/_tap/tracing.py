@@ -26,10 +26,10 @@ from .._base import (
 from .._frameworks import (
     Loan,
     callees,
+    compares_arrays,
     is_users,
     mask_of,
     reachable,
-    tests_identity,
     trace_state,
     unrewritten,
     variables,
@@ -192,12 +192,11 @@ def _same_objects(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> dict[
 
     Otherwise each place gets its own, so that the names of sites do not depend on what is shared.
     """
-    roots = [f, *filter(callable, values)]
     arrays = collections.Counter(id(x) for x in leaves if is_jax_array(x) or np.ndim(x))
-    if not (arrays and tests_identity(roots)):
+    functions = list(callees([f, *filter(callable, values)])) if arrays else []
+    if not any(map(compares_arrays, functions)):
         return {}
-    named = (variables(callee) for callee in callees(roots))
-    closed_over = {id(x): x for x in reachable([*named]) if id(x) in arrays and is_jax_array(x)}
+    closed_over = {id(x): x for x in reachable([*map(variables, functions)]) if id(x) in arrays}
     return {key: None for key, count in arrays.items() if count > 1} | closed_over
 
 

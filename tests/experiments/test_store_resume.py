@@ -6,7 +6,10 @@ import functools
 import json
 import pathlib
 import threading
+import types
+import weakref
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -302,7 +305,37 @@ class Embedding:
         return jh.sow(self.table[i], "h")
 
 
+@dataclasses.dataclass(slots=True)
+class Slots:
+    table: object
+
+
+def through(wrap, get):
+    def holding(table):
+        holder = wrap(table)
+        return lambda i: Embedding(get(holder))(i)
+
+    return holding
+
+
+def as_module(table):
+    module = types.ModuleType("settings")
+    module.table = table
+    return module
+
+
+def bound(table):
+    layer = nn.Embed(4, 1).bind({"params": {"embedding": table[:, None]}})
+    return lambda i: jh.sow(layer(jnp.asarray(i))[0], "h")
+
+
 HOLDERS = {
+    "slots": through(Slots, lambda holder: holder.table),
+    "class": through(lambda table: type("Model", (), {"table": table})(), lambda x: x.table),
+    "module": through(as_module, lambda module: module.table),
+    "mapping": through(lambda table: collections.UserDict(w=table), lambda x: x["w"]),
+    "ref": through(jax.new_ref, lambda ref: ref[...]),
+    "linen": bound,
     "closure": lambda table: lambda i: Embedding(table)(i),
     "object": Embedding,
     "numpy": lambda table: Embedding(np.array(table)),
@@ -324,6 +357,22 @@ def test_a_row_of_the_weights_that_only_an_early_batch_uses(holding, tmp_path):
     assert [batch["h"] for batch in store] == [1, 2, 9]
     with refused("batch 2 was computed again"):
         jh.collect(holding(table), [0, 1, 2, 3], tmp_path, resume=True)
+
+
+def test_weights_that_have_changed_places(tmp_path):
+    a, b = jnp.array([1.0, 2.0]), jnp.array([3.0, 2.0])
+    holding = through(dict, lambda weights: weights["u"])
+    jh.collect(holding({"u": a, "v": b}), [0, 1], tmp_path)
+    with refused("batch 0 was computed again"):
+        jh.collect(holding({"v": a, "u": b}), [0, 1], tmp_path, resume=True)
+
+
+def test_a_function_may_hold_objects_that_cannot_be_looked_into(tmp_path):
+    deleted = jnp.ones(2) + 1
+    deleted.delete()
+    jax.freeze(frozen := jax.new_ref(jnp.ones(2)))
+    held = [jnp.ones(2), weakref.proxy(Embedding(None)), deleted, frozen, jax.random.key(0)]
+    assert len(jh.collect(lambda i: Embedding(held[0])(i), [0, 1], tmp_path)) == 2
 
 
 def test_with_equal_weights_only_the_last_batch_is_computed_again(tmp_path):

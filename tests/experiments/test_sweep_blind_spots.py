@@ -166,6 +166,7 @@ JUMPS = {
     "rounded": lambda h: h * jnp.floor(h / 3.5 + 0.5),
     "remainder": lambda h: (h + 8.5) % 10,
     "truncated remainder": jax.jit(lambda h: jnp.fmod(-8.5 - h, 10) * (jnp.arange(3) % 5 + 1)),
+    "learned period": lambda h: ((h + 13.5) % (10 * THRESHOLDS) - 0.5) ** 2,
     "looped": lambda h: loop(lambda h: h * (h > 1.5), h, 2),
     "branch": lambda h: loop(lambda h: lax.cond(X[0] > 0, jump_relu, jnp.sin, h), h, 2),
     "mapped": jax.vmap(lambda h: jnp.where(h > 1.5, h, 0)),

@@ -234,8 +234,13 @@ def test_reduce_does_not_compute_with_rounded_timestamps():
         jh.reap(f, reduce=gap)(TIMES)
 
 
-@pytest.mark.parametrize("value", [BETA, TIMES])
-def test_a_variable_does_not_hold_them_rounded(value):
+def test_a_lone_number_is_rounded_by_a_variable_and_an_inverse_as_by_jax():
+    same(jh.state.pure(lambda: jh.state.assign("v", 1 - 0.9**150))({}, 0)[1], {"v": 1})
+    same(jh.inverse(lambda x: 2 * x)(0.999999), 0.4999995)
+
+
+def test_a_variable_does_not_hold_them_rounded():
+    value = TIMES
     for run in (
         lambda: jh.state.pure(lambda: jh.state.variable("v", lambda: value))({}, 0),
         lambda: jh.state.pure(lambda: jh.state.assign("v", value))({}, 0),

@@ -1,5 +1,6 @@
 """Nothing that a harvest is asked for goes missing without a NaN or an error."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -563,12 +564,20 @@ def unrolled_sines(x):
 
 @pytest.mark.parametrize("f", [unrolled_sines, lambda x: loop(lambda h: append(jnp.sin(h)), x, 3)])
 def test_the_gradient_of_a_select_that_misses(f):
-    def read(x, *index):
-        return jnp.nansum(jh.reap(f, select=jh.at[index])(x)["h"])
+    def read(total, x, *index):
+        return total(jh.reap(f, select=jh.at[index])(x)["h"])
 
-    slope, x = jax.jit(jax.grad(read)), jnp.array([0.5, 1.0])
+    def slope(*args, total=jnp.sum):
+        return jax.jit(jax.grad(functools.partial(read, total)))(*args)
+
+    x, padded = jnp.array([0.5, 1.0]), jnp.array([0, 3])
     same(slope(x, 0), np.cos(x))
     same(slope(x, 0, 1), [0, np.cos(1)])
     same(slope(x, 3), [NAN, NAN])
     same(slope(x, 0, 2), [NAN, NAN])
-    same(slope(x, jnp.array([0, 3])), np.cos(x))  # Padding leaves the other entries alone.
+    same(slope(x, padded), [NAN, NAN])
+    same(slope(x, 3, total=lambda h: h[0] - h[1]), [NAN, NAN])
+    same(jax.vmap(slope, (None, 0))(x, padded), [np.cos(x), [NAN, NAN]])
+    # Code that masks the miss keeps its gradient.
+    same(slope(x, padded, total=jnp.nansum), np.cos(x))
+    same(slope(x, 3, total=jnp.nansum), [0, 0])

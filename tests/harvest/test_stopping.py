@@ -657,3 +657,18 @@ def test_a_jit_that_is_named_after_the_reap_is_made():
     reap = jh.reap(lambda x: later(x), allowlist="early")
     later = lambda x: HALVES(x) + 1  # noqa: E731
     assert counted(reap, X) == ({"early": 1}, 12)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reduce": jnp.abs}, {"select": jh.at[:]}], ids=["plain", "function", "select"]
+)
+def test_an_argument_that_only_the_result_reads_still_names_the_devices(options):
+    mesh, x = jax.sharding.Mesh(jax.devices(), "d"), jnp.arange(8.0)
+    double = jax.shard_map(
+        lambda x: 2 * x, mesh=mesh.abstract_mesh, in_specs=P("d"), out_specs=P("d")
+    )
+    weights = jax.device_put(x, jax.NamedSharding(mesh, P("d")))
+    f = jax.jit(lambda weights, x: jh.sow(double(x), "h") * weights)
+    same(jh.reap(f, **options)(weights, x), {"h": 2 * x})
+    f, device = jax.jit(lambda weights, x: jh.sow(2 * x, "h") * weights), jax.devices()[2]
+    assert jh.reap(f, **options)(jax.device_put(x, device), x)["h"].devices() == {device}

@@ -1,6 +1,7 @@
 """Code that asks whether two arrays are one object gets the same answer under `tap`."""
 
 import collections
+import enum
 
 import equinox as eqx
 import jax
@@ -12,6 +13,7 @@ from helpers import refused, same
 import jaxharvest as jh
 
 X = jnp.array([1.0, 2.0])
+ON_HOST = np.array(X)
 
 
 def kernel(a, b):
@@ -38,6 +40,7 @@ def against_global(a):
         (decay, ({"embed": X, "head": X},)),
         (decay, ({"embed": X, "head": X + 0},)),
         (against_global, (X,)),
+        (lambda a: kernel(a, ON_HOST), (ON_HOST,)),
         (against_global, (X + 0,)),
     ],
 )
@@ -45,8 +48,16 @@ def test_arguments_keep_their_identity(f, args):
     same(jh.call_and_reap(jh.tap(f))(*args)[0], f(*args))
 
 
+class Mode(enum.Enum):
+    FAST = 1
+
+
 def test_otherwise_an_array_that_is_passed_twice_is_two_inputs():
-    def f(a, b, mask=None):
+    def f(a, b, mask=None, mode=Mode.FAST):
+        assert mode is Mode.FAST
+        assert Mode.FAST is mode
+        assert type(mode) is not float
+        assert a.dtype is b.dtype
         with jax.named_scope("s"):
             return a - b if mask is None else a
 
@@ -67,6 +78,18 @@ def test_a_layer_that_compares_its_arguments(name):
     with refused(name, "`q is k`", "`jnp.copy`"):
         jh.plant(tapped)({name: 0.0}, X)
     same(jh.plant(jh.tap(lambda h: layer(h, jnp.copy(h)), name))({name: 3.0}, X), 3 * X)
+
+
+def test_a_layer_that_compares_other_things():
+    class Gated(eqx.Module):
+        activation: object = jax.nn.relu
+        id: int = 0
+
+        def __call__(self, q, k):
+            return q + 10 * k + self.id if self.activation is jax.nn.relu else q
+
+    layer = jh.add_scopes({"a": Gated()})["a"]
+    same(jh.plant(jh.tap(lambda h: layer(h, h), "a:in"))({"a:in": 0.0}, X), 10 * X)
 
 
 def test_a_write_to_a_deque_is_kept():

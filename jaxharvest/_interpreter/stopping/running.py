@@ -68,16 +68,25 @@ def _rule(stop: Stop, how: Any, visit: Visit, args: list[Any]) -> Sequence[Any]:
     rule = rule_for(how)
     assert rule is not None
     assert walk is not None
-    interpreter, params = visit.interpreter._replace(walk=walk), _without_results(visit.params)
+    interpreter, params = (
+        visit.interpreter._replace(walk=walk),
+        _without_results(visit.params, args),
+    )
     return rule(how, visit._replace(interpreter=interpreter, params=params), args)
 
 
-def _without_results(params: Params) -> Params:
+def _without_results(params: Params, args: Sequence[Any]) -> Params:
     """The parameters of a call or a map whose body returns nothing that could reuse an operand."""
     listed = params.keys() & {"out_shardings", "out_layouts", "out_axes", "out_specs"}
     params = {**params, **dict.fromkeys(listed, ())}
     if donated := params.get("donated_invars"):
         params["donated_invars"] = (False,) * len(donated)
+        # An operand that only the rest reads may be what says on which devices to run.
+        concrete = [
+            x for x in args if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        ]
+        if len({frozenset(x.devices()) for x in concrete if x.committed}) == 1:
+            params["keep_unused"] = True
     return params
 
 
