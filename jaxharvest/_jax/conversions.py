@@ -6,6 +6,7 @@ if a jaxpr of ours held JAX's copy. So our jaxprs get copies of their own. JAX c
 `jit` or a loop's body, so we watch their arrays, and have them traced again after a write.
 """
 
+import collections
 import contextlib
 import contextvars
 import os
@@ -85,7 +86,8 @@ class _Snapshots:
 
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}
-        self._watched: dict[int, tuple[Any, int, str]] = {}
+        self._watched: dict[Any, tuple[Any, int, str]] = {}
+        self._uses = collections.Counter[Any]()
         self.traces: list[Any] = []  # Those of our own loops, in which we call a user's function.
 
     def of(self, x: Any) -> Any:
@@ -106,10 +108,12 @@ class _Snapshots:
         return old
 
     def _watch(self, x: Any, reason: str) -> Any:
-        if id(x) in self._watched:
-            _check_unwritten(*self._watched[id(x)])
-        else:
-            self._watched[id(x)] = x, _checksum(x), reason
+        """Checks it at the end, and at the second use, the fourth and so on, to bound the cost."""
+        self._uses[key := (x.ctypes.data, x.dtype, x.shape, x.strides)] += 1  # JAX makes views.
+        if key not in self._watched:
+            self._watched[key] = x, _checksum(x), reason
+        elif self._uses[key].bit_count() == 1:
+            _check_unwritten(*self._watched[key])
         return x
 
     def check(self) -> None:

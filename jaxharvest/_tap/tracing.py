@@ -82,10 +82,8 @@ class TracedCall:
             for i, leaf in enumerate(leaves)
         )
         originals = [leaf for leaves, _ in parts for leaf in leaves]
-        unfollowed, stand_ins = (
-            _exact_types(f, values, originals),
-            _same_objects(f, values, originals),
-        )
+        unfollowed = _exact_types(f, values, originals)
+        stand_ins = _same_objects(f, values, originals)
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
