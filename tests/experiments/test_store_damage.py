@@ -219,7 +219,7 @@ def test_a_header_that_safetensors_could_not_read(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_limit_on_a_header_is_that_of_safetensors(tmp_path):
-    stored([{"x" * (10**8 - 300): 1.0}], tmp_path / "fits")
+    stored([{"x" * (10**8 - 345): 1.0}], tmp_path / "fits")
     assert len(safetensors.numpy.load_file(tmp_path / "fits" / FIRST)) == 1
     with refused("at most 100,000,000"):
         stored([{"x" * 10**8: 1.0}], tmp_path / "over")
