@@ -62,6 +62,11 @@ def test_a_cut_agrees_with_a_plant_and_the_oracle(first):
 
 
 @pytest.mark.slow
+def test_a_derivative_through_a_cut_that_lanes_share_and_may_not_reach():
+    assert cuts.check(61037) == "right"
+
+
+@pytest.mark.slow
 def test_the_oracle_notices_an_effect_that_a_cut_repeats(monkeypatch):
     cut = jh.cut
 

@@ -100,7 +100,9 @@ def pause(plan: CutPlan, operands: Sequence[Any], results: Results) -> tuple[Any
         reached = None if halves.is_sure else reached
         tree = compiled.site.sown.without_flag().tree
         leaves = leaves[: tree.num_leaves]
-        leaves = checked(leaves, checks := _reach_checks(compiled, plan, reached), inputs=operands)
+        checks = _reach_checks(compiled, plan, reached)
+        # `resume` refuses any tangent for each lane of a value that they share, even one of zeros.
+        leaves = checked(leaves, checks, inputs=() if any(halves.shared) else operands)
         if reached is not None and reached.ndim:  # The rest ignores lanes that did not get here.
             if lacks_nan(leaves):
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))
