@@ -89,7 +89,8 @@ def _factors(circuit: Circuit, found: list[SitePaths], along: str | None, steps:
         flags = [(x.real <= -_MASKED) & (d != 0) for x, d in zip(xs, changes[-1], strict=True)]
         is_blind.append(one.any_in_each(flags))
         if ways.exponentials or ways.may_rank:
-            is_blind[-1] |= unmasks(patch, bool(ways.exponentials), one.spread, (one.count,))
+            checks = bool(ways.exponentials), bool(ways.switches)
+            is_blind[-1] |= unmasks(patch, *checks, one.spread, (one.count,))
 
     def tangents(changes: list[Leaves]) -> list[Leaves]:
         return jax.linearize(circuit.received, clean)[1](changes)

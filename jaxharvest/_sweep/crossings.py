@@ -7,7 +7,7 @@ the choices that jump are sown, and an exact sweep compares them with those of t
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def crossings(
     jaxpr, jumps = _jumps(experiment)
     if not jumps:
         return None
-    run = watching(jaxpr, jumps, lambda eqn: [*eqn.outvars, *variables(eqn.invars)])
+    run = watching(jaxpr, dict.fromkeys(jumps, lambda eqn: [*eqn.outvars, *variables(eqn.invars)]))
 
     def choices(index: Any) -> list[Any]:
         return run(index)[1]
@@ -75,11 +75,11 @@ def _by_rounding(state: Any, x: Any, y: Any) -> tuple[Any, Any]:
 
 
 def watching(
-    jaxpr: Any, addresses: Iterable[EquationAddress], picked: Callable[[Any], list[Any]]
+    jaxpr: Any, watched: Mapping[EquationAddress, Callable[[Any], list[Any]]]
 ) -> Callable[..., tuple[Any, list[Any]]]:
-    """Runs a jaxpr, and also returns the variables that are `picked` from each of the equations."""
+    """Runs a jaxpr, and also returns the variables that each function picks from its equation."""
     edits, capacity = [], {}
-    for i, at in enumerate(addresses):
+    for i, (at, picked) in enumerate(watched.items()):
         eqn, repeats = _equation(jaxpr, at)
         gap = Gap.over(at.eqn + 1, [[var] for var in picked(eqn)])
         edits.append(Insertion(at.path, gap, _OutcomeSow(str(i))))

@@ -37,7 +37,7 @@ def estimate(
             program, ([shares] * 2, shares), request.batch_size
         )
         counts = faint if guards[0].any_size else huge
-        return laid_out(experiment, out, effects, change), counts > 0
+        return laid_out(experiment, out, effects, change), guards[0].suspects(counts, out, effects)
 
     result, suspects = compiler.evaluate(first_order)
     return guards[0].apply(result, suspects, compiler, request, progress)

@@ -32,6 +32,9 @@ from .schedule import SweepRequest
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
 _LEAP = 8  # An exponential's operand moves by more than this when it is unmasked.
+_SLIGHT = (
+    2.0**-16
+)  # An effect that is this share of the metric, or of the largest, may be rounding.
 _FAR = 1024  # A score that stays beyond this stays masked, however far it moves.
 
 
@@ -95,12 +98,14 @@ class Guards(NamedTuple):
 
     Attributes:
         any_size: Whether a score of any size may be masked, and not only a huge one.
+        may_switch: Whether the site reaches a switch, such as a router.
         may_jump: Whether the metric compares or rounds what it computes from the site.
         has_sites: Whether the metric has sites of an outer harvest.
     """
 
     experiment: Experiment
     any_size: bool
+    may_switch: bool
     may_jump: bool
     has_sites: bool
 
@@ -112,9 +117,17 @@ class Guards(NamedTuple):
         return cls(
             experiment,
             bool(paths.exponentials),
+            bool(paths.switches),
             paths.may_jump,
             _has_sites(jaxpr),
         )
+
+    def suspects(self, counts: Any, out: Any, effects: Any) -> Any:
+        """For each number of the metric and each slice, whether the estimate may be blind."""
+        if not self.may_switch:
+            return counts > 0
+        slight = jax.vmap(functools.partial(_is_slight, self.experiment))
+        return (counts > 0) | slight(raveled(out)[0], effects)
 
     def apply(
         self,
@@ -124,15 +137,12 @@ class Guards(NamedTuple):
         request: SweepRequest,
         progress: bool | None,
     ) -> Any:
-        """Puts NaN where the estimate is blind.
-
-        `suspects` says, for each number of the metric and each slice, if it may unmask a score.
-        """
-        experiment = self.experiment
+        """Puts NaN where the estimate is blind."""
+        experiment, checks = self.experiment, (self.any_size, self.may_switch)
 
         def unmasked() -> Any:
             each = functools.partial(
-                unmasks, experiment, self.any_size, experiment.masks, experiment.shape
+                unmasks, experiment, *checks, experiment.masks, experiment.shape
             )
             return lax.map(each, jnp.arange(len(suspects)))
 
@@ -212,6 +222,7 @@ def checked_paths(jaxpr: Any) -> SitePaths:
 def unmasks(
     experiment: Experiment,
     any_size: bool,
+    may_switch: bool,
     masks_of: Callable[[Any], list[Any]],
     shape: tuple[int, ...],
     i: Any = 0,
@@ -221,6 +232,9 @@ def unmasks(
     A masked score has no slope, so each run here patches only the elements that have none. If that
     changes the metric, they were masked if one is huge, or if an exponential's operand leaps. Any
     others are on a kink, as a ReLU that is off is. `masks_of` is as `Experiment.masks`.
+
+    A switch masks its losers too. So a slice whose estimate is no effect is patched whole, and it
+    unmasks one if a switch then picks others.
     """
 
     def number(*masks: list[Any]) -> Any:
@@ -235,28 +249,53 @@ def unmasks(
     zeros = [jnp.zeros(sizes, float) for sizes in experiment.element_shapes()]
     huge, faint = lax.stop_gradient(jax.grad(number, (1, 2))(zeros, zeros, zeros))
     flat = faint if any_size else huge
-    has_huge = slices_with(huge)
+    has_huge, suspects = slices_with(huge), slices_with(flat)
+    is_idle = jnp.zeros_like(suspects)
+    if may_switch:
+        estimate = jax.value_and_grad(lambda shares: number(masks_of(shares)))
+        is_idle = _is_slight(experiment, *estimate(jnp.zeros(shape, float))).ravel()
+    elements = zip(flat, masks_of(is_idle.reshape(shape)), strict=True)
+    tried = [(count > 0) | of_idle for count, of_idle in elements]
 
     def patched(picked: Any) -> list[Any]:
-        masks = masks_of(picked.reshape(shape))
-        return [number([mask & (n > 0) for mask, n in zip(masks, flat, strict=True)])]
+        return [number(list(map(operator.and_, masks_of(picked.reshape(shape)), tried)))]
 
     staged = held_still(patched, jax.typeof(has_huge))
     jaxpr = staged.program.jaxpr
-    exponentials = SitePaths(jaxpr).exponentials if any_size else ()
-    run = watching(
-        jaxpr, exponentials, lambda eqn: [v for v in variables(eqn.invars) if is_inexact(v.aval)]
-    )
+    paths = SitePaths(jaxpr) if any_size or may_switch else None
+    watched = dict.fromkeys(paths.exponentials if paths and any_size else (), _operands)
+    count = len(watched)
+    run = watching(jaxpr, watched | dict.fromkeys(paths.switches if paths else (), _winners))
 
     def matters(picked: Any, before: Any, after: Any) -> Any:
         ([old], olds), ([new], news) = before, after
         eps = min(epsilon(old.dtype), epsilon(np.float32))
-        leaps = map(_leaps, jax.tree.leaves(olds), jax.tree.leaves(news))
-        is_masked = functools.reduce(operator.or_, leaps, (picked & has_huge).any())
+        signs = [(picked & has_huge).any()]
+        signs += jax.tree.leaves(jax.tree.map(_leaps, olds[:count], news[:count]))
+        for differs in jax.tree.leaves(jax.tree.map(jnp.not_equal, olds[count:], news[count:])):
+            signs.append(gathered(differs).any() & (picked & is_idle).any())
+        is_masked = functools.reduce(operator.or_, signs)
         return is_masked & ~jnp.isclose(new, old, _ULPS * eps, 0, equal_nan=True)
 
     trial = held_still(functools.partial(run, *staged.consts), jax.typeof(has_huge))
-    return culprits(trial, matters, slices_with(flat)).reshape(shape)
+    return culprits(trial, matters, suspects | is_idle).reshape(shape)
+
+
+def _is_slight(experiment: Experiment, number: Any, effects: Any) -> Any:
+    """Whether each estimate is none but for rounding, as that of a weight divided by itself is."""
+    dtypes = [x.dtype for x in (number, *experiment.site.execution.avals) if is_inexact(x)]
+    sizes = abs(lax.stop_gradient(effects))
+    scale = jnp.maximum(jnp.nanmax(sizes, initial=0), abs(lax.stop_gradient(number)))
+    return sizes <= max(_SLIGHT, *map(epsilon, dtypes)) * scale
+
+
+def _operands(eqn: Any) -> list[Any]:
+    return [v for v in variables(eqn.invars) if is_inexact(v.aval)]
+
+
+def _winners(eqn: Any) -> list[Any]:
+    """The results of a ranking that are not the scores themselves."""
+    return eqn.outvars[eqn.params.get("num_keys", len(eqn.outvars) - 1) :]
 
 
 def _leaps(old: Any, new: Any) -> Any:

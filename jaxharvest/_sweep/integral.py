@@ -63,7 +63,11 @@ def integrate(
         shares = jnp.where(jnp.isinf(shares), jnp.nan, shares)
         totals = lax.stop_gradient(sum(x.sum(range(2, x.ndim)) for x in sums.shares))
         balance = Balance.of(totals, ends, sums.size, executions.numbers(), coarsest)
-        return laid_out(experiment, out, shares, change), counts > 0, lax.stop_gradient(balance)
+        return (
+            laid_out(experiment, out, shares, change),
+            guards.suspects(counts, out, shares),
+            lax.stop_gradient(balance),
+        )
 
     result, suspects, balance = compiler.evaluate(combined)
     result = checked(guards.apply(result, suspects, compiler, request, progress), experiment.checks)

@@ -5,6 +5,9 @@ A *choice* is a value without a derivative that is computed from one with it: a 
 computed from the value that it tested. The gradient follows the piece that was picked, as in a
 ReLU. Whether the pieces meet is for `continuity.py` to tell. Any other choice makes the metric jump
 by an amount of which no gradient holds a trace.
+
+A *switch* is a ranking whose winners pick something other than themselves, as a router's do. Its
+pieces need not meet, so a score that has no slope may yet decide the metric.
 """
 
 import functools
@@ -33,7 +36,17 @@ _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_element_type")
 _EXPONENTIALS = ("exp", "exp2", "logistic", "pow", "cumlogsumexp")  # Of their last operand.
 _RANKINGS = ("reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sort", "top_k")
-_CONTESTS = ("max", "min", "gt", "ge", "lt", "le")  # Rankings, if the site reaches both operands.
+_CONTESTS = (
+    "max",
+    "min",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+    "eq",
+)  # Rankings, if the site reaches both sides.
+_READS = ("gather", "dynamic_slice")
+_COPIES = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type")
 _THRESHOLDS = (*_ROUNDING, "gt", "ge", "lt", "le", "convert_element_type")
 
 
@@ -48,6 +61,7 @@ class Dependence(NamedTuple):
         ancestors: The values in which it has a derivative.
         origins: The nearest of those. Elementwise operations and reshapes make no new value.
         choices: The choices that it depends on.
+        arrays: The array that it is, or those that it may be after a branch or a loop.
     """
 
     is_reached: bool = False
@@ -57,6 +71,7 @@ class Dependence(NamedTuple):
     ancestors: int = 0
     origins: int = 0
     choices: int = 0
+    arrays: frozenset[Hashable] = frozenset()
 
 
 def _join(*parts: Dependence) -> Dependence:
@@ -94,6 +109,7 @@ class SitePaths:
     Attributes:
         exponentials: Those to which the site could carry a mask, as scores do to a softmax.
         may_rank: Whether it could carry one to a maximum, a sort or the like.
+        switches: Those rankings that are switches, and on which some result depends.
         thresholds: The comparisons and roundings of the site on which some result depends.
         has_remainder: Whether it reaches a remainder of floats, which holds a rounding.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
@@ -104,6 +120,8 @@ class SitePaths:
         self.exponentials: dict[EquationAddress, None] = {}
         self.may_rank = self.has_remainder = False
         self._thresholds: dict[int, EquationAddress] = {}
+        self._rankings: dict[int, tuple[EquationAddress, frozenset[Hashable]]] = {}  # And of what.
+        self._picking = 0  # The choices that pick from an array that they did not rank.
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
         self._unexplained: dict[int, tuple[int, Any]] = {}  # What a choice tested, and where.
@@ -115,6 +133,9 @@ class SitePaths:
         choices = _join(*outs).choices
         used = choices | self._in_rules
         self.thresholds = {at for bit, at in self._thresholds.items() if bit & used}
+        self.switches = [
+            at for bit, (at, _) in self._rankings.items() if bit & choices & self._picking
+        ]
         self.jump = next(
             (eqn for bit, (_, eqn) in self._unexplained.items() if bit & choices), None
         )
@@ -155,7 +176,8 @@ class SitePaths:
             if not _jax.is_jax_code(called_jaxpr(eqn)):
                 self._in_rules |= _join(*outs).choices & ~joined.choices
             return [
-                joined._replace(is_raw=x.is_raw, may_mask=x.may_mask, root=x.root) for x in outs
+                joined._replace(is_raw=x.is_raw, may_mask=x.may_mask, root=x.root, arrays=x.arrays)
+                for x in outs
             ]
         if name != "custom_linear_solve" and (bodies := bodies_of(eqn)):  # That one is smooth.
             each = [self._body(body, ins, inside(i)) for i, body in enumerate(bodies)]
@@ -165,6 +187,7 @@ class SitePaths:
                 steering = ins[:1] if bodies[0].kind == "branch" else []
             outs = list(map(_join, *each))
             self._explain([*steering, _join(*outs)])
+            self._picking |= _join(*steering).choices
             return [_join(out, *steering) for out in outs]
 
         if name not in _SUMS:
@@ -174,7 +197,9 @@ class SitePaths:
             self.exponentials[at] = None
         self.has_remainder |= name == "rem" and bool(joined.ancestors)
         masked = sum(x.may_mask for x in ins)
-        self.may_rank |= (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)
+        ranks = (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)
+        self.may_rank |= ranks
+        self._note_picks(eqn, ins)
         joined = _with_sizes(eqn, ins, joined)
         outs = [self._result(eqn, v, ins, joined, at) for v in eqn.outvars]
         if name == "sort":  # It only moves an operand that is no key, by a choice from the keys.
@@ -182,7 +207,26 @@ class SitePaths:
             for i, var in [*enumerate(eqn.outvars)][count:] if keys.ancestors else ():
                 self._explain(parts := [ins[i], self._choice(eqn, var, keys, at)])
                 outs[i] = _join(*parts)
-        return outs
+                self._picking |= parts[1].choices if is_inexact(var.aval) else 0
+        for var in eqn.outvars if ranks and name not in _THRESHOLDS else ():
+            if bit := self._bits.get((at, var)):
+                self._rankings[bit] = at, ins[0].arrays
+        return [
+            out._replace(arrays=ins[0].arrays if name in _COPIES else frozenset([(at, var)]))
+            for out, var in zip(outs, eqn.outvars, strict=True)
+        ]
+
+    def _note_picks(self, eqn: Any, ins: Sequence[Dependence]) -> None:
+        """Notes the choices that here turn from indices or masks into floats."""
+        if not any(is_inexact(v.aval) for v in eqn.outvars):
+            return
+        pairs = zip(eqn.invars, ins, strict=True)
+        choices = functools.reduce(
+            operator.or_, (x.choices for v, x in pairs if not is_inexact(v.aval)), 0
+        )
+        if choices and eqn.primitive.name in _READS and len(read := ins[0].arrays) == 1:
+            choices &= ~sum(bit for bit, (_, ranked) in self._rankings.items() if ranked == read)
+        self._picking |= choices
 
     def _result(
         self, eqn: Any, var: Any, ins: list[Dependence], joined: Dependence, at: EquationAddress

@@ -89,6 +89,15 @@ def test_nor_that_unmasking_the_winner_of_a_maximum_has_none():
     same(found, [1, np.nan])
 
 
+def test_nor_that_choosing_another_expert_has_none():
+    def gate(x):
+        weights, chosen = jax.lax.top_k(jh.sow(x, "scores"), 1)
+        return jh.sow(jax.nn.softmax(weights) @ jnp.array([10.0, 30.0])[chosen], "out")
+
+    found = jh.edge_effects(gate, {"scores": 0}, {"out": ()})(jnp.array([1.0, 2.0]))
+    same(found["scores", "out"], [0, np.nan])
+
+
 def test_a_batch_of_results_is_not_drawn_as_one():
     edges = jax.vmap(jh.edge_effects(metric, {"a": 0}, {"b": ()}))(jnp.stack([X, 2 * X]))
     with refused("had 1 axes", "(2, 2)", "`vmap`"):

@@ -226,3 +226,69 @@ def test_the_keys_of_a_sort_only_choose():
 def test_a_running_softmax_may_hide_a_mask():
     f, x = lambda h: lax.cumlogsumexp(h)[-1], X.at[1].set(-1e3)
     same(swept(f, 0.0)(x), first_order(f, x, 0.0, [1]), 1e-5)
+
+
+OUTPUTS = jnp.array([30.0, 20.0, 10.0])  # Of three experts.
+
+
+def routed(scores, k, weigh):
+    weights, chosen = lax.top_k(scores, k)
+    return weigh(weights) @ OUTPUTS[chosen]
+
+
+def shares(weights):
+    return weights / weights.sum()
+
+
+SWITCHES = {
+    "one, softmax after": lambda h: routed(h, 1, jax.nn.softmax),
+    "one, softmax before": lambda h: routed(jax.nn.softmax(h), 1, shares),
+    "two, softmax after": lambda h: routed(h, 2, jax.nn.softmax),
+    "two, softmax before": lambda h: routed(jax.nn.softmax(h), 2, shares),
+    "scaled": lambda h: (h * OUTPUTS)[h.argmax()],
+    "sorted": lambda h: (h * OUTPUTS)[jnp.argsort(h)[-1]],
+    "carried by a sort": lambda h: lax.sort_key_val(h, h * OUTPUTS)[1][-1],
+    "one-hot": lambda h: h.max() * (jax.nn.one_hot(h.argmax(), 3) @ OUTPUTS),
+    "equal": lambda h: jnp.where(h == h.max(), h, 0) @ OUTPUTS,
+    "branches": lambda h: lax.switch(h.argmax(), [jnp.sin, jnp.cos, jnp.tanh], h.max()),
+    "looped": lambda h: lax.map(lambda h: (h * OUTPUTS)[h.argmax()], jnp.stack([h, 2 * h])).sum(),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_loser_that_would_win_a_switch_has_no_estimate(name, wrap):
+    f, x, kept = SWITCHES[name], X * 0.7, jnp.array([0.1, 1.0, 4.0])
+    run = wrap(lambda value: swept(f, value)(x))
+    same(run(kept.at[0].set(5.0)), first_order(f, x, kept, [0]), 1e-5)
+    same(run(kept), first_order(f, x, kept), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gradient", "integrated"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["one, softmax after", "one, softmax before"])
+def test_a_gate_of_one_expert_has_no_slope_at_all(name, dtype, method):
+    def f(x):
+        return lax.map(lambda h: SWITCHES[name](append(h)), x).sum()
+
+    x, value = jnp.stack([X, X]).astype(dtype) * 0.7, jnp.array([[2, 1, 0], [0, 1, 2]], dtype)
+    same(jh.sweep(f, "h", axes=0, value=value)(x), [40, 20], 1e-2)
+    same(jh.sweep(f, "h", axes=0, value=value, method=method)(x), [np.nan, 20], 1e-2)
+
+
+def test_an_index_that_is_used_as_a_number():
+    same(swept(lambda h: h[0] * h.argmax(), 0.0)(X[:2]), [0, np.nan])
+
+
+@pytest.mark.slow
+def test_a_router_behind_a_norm_is_not_checked():
+    calls = []
+
+    def read(h):
+        jax.debug.callback(lambda: calls.append(None))
+        return h[0] + SWITCHES["two, softmax after"](jnp.eye(3) @ NORMS["layer"](h[:3]))
+
+    swept(read, 0.0)(jnp.arange(1.0, 5.0))
+    jax.effects_barrier()
+    assert len(calls) == 1
