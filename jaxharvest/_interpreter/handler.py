@@ -146,7 +146,7 @@ class Frame:
         pieces = self._logs.get(key)
         if not pieces:
             return ()
-        if single:
+        if single or (len(pieces) == 1 and pieces[0][1]):
             return pieces[0][0]
         if not any(stacked for _, stacked in pieces):
             return tuple(join(xs, jnp.stack) for xs in zip(*(xs for xs, _ in pieces), strict=True))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
-from jax.extend.core.primitives import closed_call_p
+from jax.extend.core.primitives import closed_call_p, jit_p
 
 from .. import _jax
 from .._base import NEEDS_VALUES, Setting
@@ -210,7 +210,9 @@ class HandlerTrace(jax.core.Trace):
         if (outs := self.by_shortcut(primitive, args, params)) is not None:
             return outs
         try:
-            frame, avals = self.frame, [jax.typeof(x) for x in args]
+            frame = self.frame
+            # A `jit` may take many weights, whose types are slow to look up.
+            avals = in_avals(params["jaxpr"]) if primitive is jit_p else list(map(jax.typeof, args))
             survey = survey_equation(frame.handler, primitive, params, avals)
         except Exception as error:
             self.failure = self.failure or error
