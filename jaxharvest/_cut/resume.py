@@ -101,8 +101,7 @@ def pause(plan: CutPlan, operands: Sequence[Any], results: Results) -> tuple[Any
         tree = compiled.site.sown.without_flag().tree
         leaves = leaves[: tree.num_leaves]
         checks = _reach_checks(compiled, plan, reached)
-        # `resume` refuses any tangent for each lane of a value that they share, even one of zeros.
-        leaves = checked(leaves, checks, inputs=() if any(halves.shared) else operands)
+        leaves = checked(leaves, checks, inputs=operands)
         if reached is not None and reached.ndim:  # The rest ignores lanes that did not get here.
             if lacks_nan(leaves):
                 require(Check(reached, f"{checks[0].message} It has no NaN for some lanes only."))

@@ -196,7 +196,7 @@ class PureRun:
             made = self.has_value(path) or self._is_made(path)
             found.update(self.if_made(path, tree.unflatten(leaves), made))
         written = {path: x for path, x in found.items() if path in self._written}
-        return {**found, **checked(written, self._checks)} if written else found
+        return {**found, **self._checked(written, self._checks)} if written else found
 
     def _is_made(self, path: str) -> Any:
         """Whether the program has made or set a variable by now. It may be traced."""
@@ -216,7 +216,12 @@ class PureRun:
             f"Variable {path!r} (at {self._sources.get(path, caller())}) has no value, since the "
             "code that makes it did not run. Make it outside the `cond` or the loop."
         )
-        return {path: checked(value, [Check(made, message)])}
+        return {path: self._checked(value, [Check(made, message)])}
+
+    def _checked(self, value: Any, checks: list[Check]) -> Any:
+        return checked(
+            value, checks, inputs=partition(self._arguments, is_jax_array)[0] if checks else ()
+        )
 
     def offer(self, path: str, init: Init | None, args: Any = ()) -> None:
         """Notes an initialiser and its arguments, or None if it needs values of the program."""

@@ -72,12 +72,12 @@ def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     totals = [jnp.sum(jnp.real(dot)) for dot in input_dots if type(dot) is not SymbolicZero]
 
     def with_alarm(ok: Any, x: Any, dot: Any) -> Any:
-        if not (own := [total for total in totals if _jax.varying(total) <= _jax.varying(x)]):
+        own = [total for total in totals if _jax.varying(total) <= _jax.varying(x)]
+        if not own or type(dot) is SymbolicZero:  # It has no derivative whether or not it is ok.
             return dot
         zeros = jnp.zeros_like(x)
         (alarm,) = _alarm_p.bind(zeros + sum(total.astype(x.dtype) for total in own))
-        alarm = jnp.where(jnp.expand_dims(ok, range(np.ndim(ok), x.ndim)), zeros, alarm)
-        return alarm if type(dot) is SymbolicZero else dot + alarm
+        return dot + jnp.where(jnp.expand_dims(ok, range(np.ndim(ok), x.ndim)), zeros, alarm)
 
     return outs, list(map(with_alarm, oks, outs, dots))
 

@@ -85,6 +85,12 @@ def test_checkify_says_why_and_integers_raise():
     )
 
 
+@pytest.mark.parametrize("kind", ["cond", "assign"])
+def test_a_variable_that_was_never_made_has_no_gradient(kind):
+    slope = jax.jit(jax.grad(lambda x, p: state.pure(NEVER[kind])({}, None, p, x)[1]["v"]))
+    same((slope(3.0, YES), slope(3.0, NO)), (2, np.nan))
+
+
 def test_a_variable_that_is_always_made_needs_no_check():
     def f(p, n):
         n = loop(lambda n: n + get(n), n, 2)

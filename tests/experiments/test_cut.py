@@ -267,6 +267,16 @@ def test_a_step_that_is_never_reached_is_an_error_or_nan():
         jh.cut(lambda x: lax.cond(x > 0, clobber, jnp.sin, x), "h")(jnp.array(-1.0))
 
 
+def test_a_shared_site_that_is_never_reached_has_no_gradient():
+    def lane(x, w, p):
+        h = lax.cond(p, lambda: clobber(2 * w), lambda: w)
+        return x * h, h
+
+    cut = jh.cut(jax.vmap(lane, (0, None, None), (0, None)), "h")
+    slope = jax.jit(jax.grad(lambda w, p: cut(X, w, p)[0].sum()))
+    same((slope(1.0, True), slope(1.0, False)), (4, np.nan))
+
+
 def test_lanes_that_stop_sooner_are_nan_and_ignore_the_new_value():
     cut = jh.cut(jax.vmap(until), "h", step=1)
     value, resume = cut(jnp.array([0.0, 2.0]))
