@@ -4,7 +4,7 @@ An adapter is imported only once the user has imported its library.
 """
 
 from .arguments import ALIAS, EVERY_POSITION, alias_of
-from .identity import compares_arrays
+from .identity import identity_tests
 from .layers import LayerCall, input_of, running_layer, unrewritten
 from .loans import Loan, guarding, install_adapters, sharing_updates, trace_state, watched
 from .reach import attributes, callees, is_users, reachable, variables

@@ -1,4 +1,4 @@
-"""Tells from a function's bytecode whether it may ask if two arrays are one object.
+"""Tells from a function's bytecode whether it may ask if two arrays or floats are one object.
 
 `tap` gives each argument a tracer of its own, which would change the answer of `q is k`.
 """
@@ -19,22 +19,29 @@ from .reach import variables
 
 # A dotted name that starts with a global or a variable of a closure, such as `jnp.float32`.
 _Dotted = tuple[str, ...]
+_FOLLOWED = (jax.Array, np.ndarray, np.inexact, float, complex)
 
 
 def compares_arrays(f: types.FunctionType) -> bool:
     """Whether it calls `id`, or applies `is` to two things that may both be arrays."""
+    return any(not any(map(np.isscalar, test)) for test in identity_tests(f))
+
+
+def identity_tests(f: types.FunctionType) -> list[list[Any]]:
+    """For each `id` or `is` that may be about arrays or floats, the operands that are known."""
     tests = _tests(f.__code__)
-    named = variables(f) if tests else {}
-    return any(all(_may_be_array(named, *name) for name in test) for test in tests)
+    named = {**vars(builtins), **variables(f)} if tests else {}
+
+    def looked_up(first: str, *attributes: str) -> Any:
+        return functools.reduce(_attribute, attributes, named[first])
+
+    # Any other name is a variable of an inner function.
+    known = ([looked_up(*name) for name in test if name[0] in named] for test in tests)
+    return [test for test in known if all(isinstance(x, _FOLLOWED) for x in test)]
 
 
-def _may_be_array(named: dict[str, Any], first: str, *attributes: str) -> bool:
-    if first not in named:  # A built-in, or a variable of an inner function.
-        return not hasattr(builtins, first)
-    value = named[first]
-    for attribute in attributes:
-        value = inspect.getattr_static(value, attribute, None)
-    return isinstance(value, jax.Array | np.ndarray)
+def _attribute(value: Any, name: str) -> Any:
+    return inspect.getattr_static(value, name, None)
 
 
 @functools.lru_cache(maxsize=4096)

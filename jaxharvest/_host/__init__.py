@@ -9,7 +9,7 @@ proxy's *twin*: the JAX array that stands for it wherever it is passed to JAX (`
 A sown value is not followed, but goes on computing in 64 bits after a plant (`shadows.py`).
 """
 
-from .bytecode import compared_with_types
+from .bytecode import compared_with_types, compares_unnamed_types
 from .digits import hiding_digits, is_rounded, keeps_digits, needs_64_bits
 from .follower import Follower, active_follower, can_follow, frozen, is_lost, may_change, twin_of
 from .notes import note, note_p, role_of

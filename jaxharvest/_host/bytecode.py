@@ -81,6 +81,29 @@ def compared_with_types(outer: CodeType, loosely: bool) -> frozenset[str]:
     return frozenset(names)
 
 
+@functools.lru_cache(maxsize=4096)
+def compares_unnamed_types(outer: CodeType) -> bool:
+    """Whether it compares a `type(x)` without naming a class, as `type(x) is type(y)` does."""
+    for code in filter(_keeps_a_type, nested_code(outer)):
+        steps = list(dis.get_instructions(code))
+        for test in (step for step in steps if step.opname in _COMPARING):
+            operands = [step for step in steps if _is_within(step, test)]
+            names = [step.argval for step in operands if step.opname in _NAMING]
+            is_of_self = any(step.argval == "self" for step in operands)  # As in an `__eq__`.
+            if (names == ["type"] or names.count("type") > 1) and not is_of_self:
+                return True
+    return False
+
+
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    """Whether one instruction's source text is part of another's."""
+    (start, end), (first, last) = (
+        ((at.lineno or 0, at.col_offset or 0), (at.end_lineno or 0, at.end_col_offset or 0))
+        for at in (step.positions or dis.Positions() for step in (inner, outer))
+    )
+    return first <= start and end <= last
+
+
 def _keeps_a_type(code: CodeType) -> bool:
     """Whether it does more with a `type(x)` than print it or take an attribute, as messages do."""
     steps = iter(dis.get_instructions(code) if "type" in code.co_names else ())

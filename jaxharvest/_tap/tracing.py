@@ -26,7 +26,7 @@ from .._base import (
 from .._frameworks import (
     Loan,
     callees,
-    compares_arrays,
+    identity_tests,
     is_users,
     mask_of,
     reachable,
@@ -178,6 +178,8 @@ def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[ty
     kinds = {type(x) for x in leaves if not is_jax_array(x)}
     names = set[str]()
     for callee in callees([f, *filter(callable, values)], libraries=True) if kinds else ():
+        if is_users(callee) and _host.compares_unnamed_types(callee.__code__):
+            return kinds
         for name in _host.compared_with_types(callee.__code__, is_users(callee)):
             named = variables(callee).get(name)  # It may be an alias, or a table of types.
             held = named if isinstance(named, tuple | list | set | frozenset | dict) else [named]
@@ -186,16 +188,21 @@ def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[ty
 
 
 def _same_objects(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> dict[int, Any]:
-    """By id, the arrays whose identity `f` may test, and their stand-ins or None for one to come.
+    """By id, the leaves whose identity `f` may test, and their stand-ins or None for one to come.
 
     Otherwise each place gets its own, so that the names of sites do not depend on what is shared.
+    Python makes one object of equal constants, so a number stands for itself and is no site.
     """
-    arrays = collections.Counter(id(x) for x in leaves if is_jax_array(x) or np.ndim(x))
-    functions = list(callees([f, *filter(callable, values)])) if arrays else []
-    if not any(map(compares_arrays, functions)):
+    functions = list(callees([f, *filter(callable, values)])) if leaves else []
+    if not (tests := [test for function in functions for test in identity_tests(function)]):
         return {}
-    closed_over = {id(x): x for x in reachable([*map(variables, functions)]) if id(x) in arrays}
-    return {key: None for key, count in arrays.items() if count > 1} | closed_over
+    counts = collections.Counter(map(id, leaves))
+    shared = {
+        id(x): None if is_jax_array(x) or np.ndim(x) else x for x in leaves if counts[id(x)] > 1
+    }
+    return shared | {
+        id(x): x for x in reachable([tests, *map(variables, functions)]) if id(x) in counts
+    }
 
 
 def _stand_in(follower: _host.Follower, x: Any, known: Any, tracer: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from .._frameworks import callees
-from .._host import compared_with_types
+from .._frameworks import callees, is_users
+from .._host import compared_with_types, compares_unnamed_types
 from .arrays import RefusedError, jax_dtype
 from .schemas import leaves, mapped
 from .tensors import varying, wrap
@@ -168,8 +168,12 @@ def check_exact_types(numbers: list[TracedNumber], modules: Iterable[torch.nn.Mo
     held = (x for module in modules for x in (type(module).forward, *vars(module).values()))
     functions = [x for x in held if inspect.isfunction(x)] if numbers else []
     for f in {*functions, *callees(functions)}:
-        names = compared_with_types(inspect.unwrap(f).__code__, False)
-        for number in (x for x in numbers if x.kind.__name__ in names):
+        code = inspect.unwrap(f).__code__
+        names, is_any = (
+            compared_with_types(code, False),
+            is_users(f) and compares_unnamed_types(code),
+        )
+        for number in (x for x in numbers if is_any or x.kind.__name__ in names):
             raise number.parameter.refusal(number.kind, f"`{f.__qualname__}` may test its `type`")
 
 

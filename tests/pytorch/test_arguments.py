@@ -52,6 +52,7 @@ def test_a_number_has_a_gradient_and_is_no_layers_input():
         lambda x, n: x if n else -x,
         lambda x, n: x if n == 2 else -x,
         lambda x, n: x if type(n) is int else -x,
+        lambda x, n: x if type(n) is type(x.ndim) else -x,
         lambda x, n: x[-n:],
         lambda x, n: x.view(n, -1),
         lambda x, n: x.topk(n).values,

@@ -137,6 +137,8 @@ class Checking:
         (scoped("s", lambda x, rate: x * (2 if is_a_float(rate / 2) else 3)), 0.5),
         (scoped("s", lambda x, rate: x * (2 if rate.__class__ is float else 3)), 0.5),
         (scoped("s", lambda x, rate: x * (2 if MODULE.is_a_float(rate) else 3)), 0.5),
+        (scoped("s", lambda x, rate: x * (2 if type(rate) is type(np.pi) else 3)), 0.5),
+        (scoped("s", lambda x, rate, kind=float: x * (2 if type(rate) is kind else 3)), 0.5),
         (lambda x, rate: Checking()(x, rate), 0.5),
         (Checking(), 0.5),
         (Checking(), np.ones(2)),

@@ -14,6 +14,7 @@ import jaxharvest as jh
 
 X = jnp.array([1.0, 2.0])
 ON_HOST = np.array(X)
+RATE = 0.5
 
 
 def kernel(a, b):
@@ -25,6 +26,11 @@ def kernel(a, b):
 def decay(weights):
     with jax.named_scope("sum"):
         return sum((w**2).sum() for w in {id(w): w for w in weights.values()}.values())
+
+
+def with_default(x, rate):
+    with jax.named_scope("s"):
+        return x * (7 if rate is RATE else 9 if rate is np.inf else rate)
 
 
 def against_global(a):
@@ -42,6 +48,11 @@ def against_global(a):
         (against_global, (X,)),
         (lambda a: kernel(a, ON_HOST), (ON_HOST,)),
         (against_global, (X + 0,)),
+        (kernel, (RATE, RATE)),
+        (kernel, (RATE, RATE + 0)),
+        (with_default, (X, RATE)),
+        (with_default, (X, RATE + 0)),
+        (with_default, (X, np.inf)),
     ],
 )
 def test_arguments_keep_their_identity(f, args):
