@@ -313,3 +313,12 @@ def test_lanes_of_an_explicit_axis_may_take_different_numbers_of_steps(options):
     want = run(X)
     with jax.set_mesh(mesh):
         same(jax.jit(run)(put(X, mesh, "d")), want)
+
+
+def test_a_custom_rule_on_devices_in_a_checkpoint_without_jit():
+    double = jax.custom_vjp(lambda x: jh.sow(2 * x, "h"))
+    double.defvjp(lambda x: (double(x), None), lambda _, ct: (3 * ct,))
+    run = jh.call_and_reap(jax.checkpoint(on_devices(double)))
+    same(run(X), (2 * X, {"h": 2 * X[:, None]}))
+    same(jax.vmap(run)(X[None])[0], 2 * X[None])
+    same(jax.grad(lambda x: run(x)[0].sum() + run(x)[1]["h"].sum())(X), np.full_like(X, 3 + 2))
