@@ -94,14 +94,18 @@ def _differentiate(run: PureRun, jaxpr: Any, patterns: tuple[str, ...]) -> tuple
         run.differentiated.update(dict.fromkeys(paths, place.get().gradients))
     cells = {path: _borrowed(run, path) for path in dict.fromkeys([*used, *paths])}
 
-    def loss(moving: dict[str, list[Any]]) -> Any:
+    def loss(moving: dict[str, list[Any]], initial: dict[str, list[Any]]) -> Any:
         frame = Frame(Context(handler))
-        frame.cells = {p: c._replace(leaves=moving.get(p, c.leaves)) for p, c in cells.items()}
+        frame.cells = {
+            p: Variable(moving.get(p, c.leaves), c.made, initial.get(p, c.initial))
+            for p, c in cells.items()
+        }
         outs = walk(frame, jaxpr, [])
         return outs[0], (outs, {path: frame.cells[path] for path in used})
 
     moving = {path: cells[path].leaves for path in paths}
-    grads, (outs, after) = jax.grad(loss, has_aux=True, allow_int=True)(moving)
+    made = {p: cells[p].leaves for p in used if any(op.kind == "create" for op in used[p])}
+    (grads, _), (outs, after) = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(moving, made)
     for path, cell in after.items():
         if cell.made is not None:
             read_path(run, path, "create")(cell.made, *cell.initial)

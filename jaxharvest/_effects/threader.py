@@ -1,6 +1,7 @@
 """The handler that carries variables and key counters through a program, each in a cell."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 
 from .. import _jax
@@ -169,8 +171,10 @@ class Threader(Handler):
         if operation.kind == "assign" and (old.made is None or not operation.makes):
             return old._replace(leaves=new)
         if operation.overrides and self.only:
-            operation(when, *map(lax.stop_gradient, new))  # `pure` needs the first value too.
-            return old._replace(leaves=list(map(_in_place_of, new, old.leaves)))
+            operation(
+                when, *_in_place_of(new, old._replace(leaves=[None] * len(new)))
+            )  # `pure` needs the first value too.
+            return old._replace(leaves=_in_place_of(new, old))
         if operation.overrides:
             return old._replace(leaves=new, initial=old.initial and new)
         if old.made is None:
@@ -182,7 +186,7 @@ class Threader(Handler):
         initial = if_first(new, old.initial)
         if operation.kind == "create":
             if self.only:
-                new = list(map(_in_place_of, new, old.leaves))
+                new = _in_place_of(new, old)
             new = if_first(new, old.leaves)
         is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
@@ -197,9 +201,26 @@ def fitted(value: Any, like: Any, operation: StateOp) -> Any:
     return conform(value, jax.typeof(like))
 
 
-def _in_place_of(new: Any, old: Any) -> Any:
-    """An initial value with the tangent of its stand-in, which `value_and_grad` differentiates."""
-    return lax.stop_gradient(new) + (old - lax.stop_gradient(old)) if is_inexact(new) else new
+def _in_place_of(new: list[Any], old: Variable) -> list[Any]:
+    """An initial value, which for `value_and_grad` has the tangent of its stand-in and not its own.
+
+    A derivative further out sees both. `value_and_grad` moves `old.initial`, so the rule is its.
+    """
+    each = zip(new, old.leaves, old.initial or (), strict=True)
+    return [_as_input(x, y, moved) if is_inexact(x) else x for x, y, moved in each]
+
+
+@jax.custom_jvp
+def _as_input(new: Any, old: Any, moved: Any) -> Any:
+    return new
+
+
+@functools.partial(_as_input.defjvp, symbolic_zeros=True)
+def _as_input_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    new, old, _ = primals
+    if old is None:
+        return new, SymbolicZero(jax.typeof(new).to_tangent_aval())
+    return new + (old - lax.stop_gradient(old)), tangents[1]
 
 
 def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:

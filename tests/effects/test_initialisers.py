@@ -179,3 +179,29 @@ def test_cached_traces_with_two_initialisers():
     with refused("'v'", "traced earlier"):
         state.pure(lambda p: lax.cond(p, one, two))({}, None, YES)
     same(state.pure(lambda: (one(), two()))({}, None)[0], (1, 1))
+
+
+MADE_INSIDE = {
+    "plainly": lambda p, a: get(a),
+    "in a branch": lambda p, a: lax.cond(p, lambda: get(a), lambda: get(a + 1)),
+    "in a loop": lambda p, a: loop(lambda _: get(a), a, 2),
+    "over a constant": lambda p, a: lax.cond(~p, lambda: get(1.0), lambda: get(a)),
+}
+
+
+@pytest.mark.sample(2)
+@jitted_or_not
+@pytest.mark.parametrize("pattern", ["**", "w"])
+@pytest.mark.parametrize("kind", MADE_INSIDE)
+def test_an_outer_derivative_goes_through_an_initialiser_in_a_gradient(kind, pattern, wrap):
+    def loss(a):
+        w = state.variable("w", lambda: 1.0)
+        return w * MADE_INSIDE[kind](jnp.array(True), a * w) ** 3
+
+    def f(a):
+        (value, grads), variables = state.pure(state.value_and_grad(loss, pattern))({}, None, a)
+        return jnp.stack([value, grads["w"], grads.get("v", 3 * a**2), variables["v"]])
+
+    same(wrap(f)(2.0), [8, 8, 12, 2])  # To `value_and_grad`, `v` does not depend on `w`.
+    for derivative in (jax.jacfwd, jax.jacrev):
+        same(wrap(derivative(f))(2.0), [12, 12, 12, 1])
