@@ -234,7 +234,9 @@ class _Passes:
         cell = self._frame.cells[record.site.name]
         layout = record.site.layout(reaper.use, complete=True)
         leaves = cell[0] if reaper.is_buffered else assemble(cell, reaper.view, layout)
-        leaves = out_of_range_as_nan(self._in_range[record.site.name], leaves)
+        leaves = out_of_range_as_nan(
+            self._in_range[record.site.name], leaves, jax.tree.leaves(reaped)
+        )
         floats = [is_inexact(aval) for aval in reaper.use.info.avals]
         if reaper.reduce is not None:
             leafwise = reaper.tree == record.site.sown.tree and any(floats)

@@ -34,6 +34,7 @@ from .._interpreter import (
     silently,
     staged_in,
     survey_jaxpr,
+    tied,
 )
 from .._jax import Aval, Params
 from .._runtime import (
@@ -114,6 +115,7 @@ class SitePlan:
         only_passes: Whether it is only for an outer harvest, and `in_range` is about other sites.
         copies: Whether the program gets a copy of the plant. Outside `jit` it may donate the
             array, which deletes it for whoever else holds it.
+        ties: For an outer harvest, a flag, and the floats whose gradient is NaN unless it is set.
     """
 
     actions: Mapping[Signature, Action] = dataclasses.field(default_factory=OrderedDict)
@@ -125,6 +127,7 @@ class SitePlan:
     probed: bool = jax.tree.static(default=False)
     copies: bool = jax.tree.static(default=False)
     only_passes: bool = jax.tree.static(default=False)
+    ties: Any = None
 
 
 class Cell(NamedTuple):
@@ -184,7 +187,7 @@ class Harvester(Handler):
         plan = frame.consts.get(claim.key)
         if plan is not None and plan.only_passes:
             count = len(claim.info.avals)
-            args = [*(_spoiled(plan.in_range, x) for x in args[:count]), *args[count:]]
+            args = [*_tied(plan, [_spoiled(plan.in_range, x) for x in args[:count]]), *args[count:]]
         if plan is None or plan.only_passes:
             run = primitive.bind if self.passes and claim.key else UNHARVESTED[primitive]
             return run(*args, **params)
@@ -216,6 +219,10 @@ def _spoiled(ok: Any, x: Any) -> Any:
     return nan_unless(ok, [x])[0] if isinstance(x, jax.core.Tracer) else x
 
 
+def _tied(plan: SitePlan, leaves: list[Any]) -> list[Any]:
+    return tied([plan.ties[0]] * len(leaves), leaves, plan.ties[1]) if plan.ties else leaves
+
+
 def _execute(
     frame: Frame, claim: Claim, plan: SitePlan, passes: bool, sown: Sown, args: list[Any]
 ) -> list[Any]:
@@ -240,6 +247,7 @@ def _execute(
         new = [conform(x, aval) for x, aval in zip(new, execution.avals, strict=True)]
         pairs = zip(new, leaves, strict=True)
         leaves = [copied(x) if plan.copies and x is not old else x for x, old in pairs]
+        leaves = _tied(plan, leaves)
         flags = [_raised(flag, touches(action.plant, position)) for flag in flags]
         if plan.in_range is not None:
             flags = [_raised(flag, jnp.logical_not(plan.in_range)) for flag in flags]

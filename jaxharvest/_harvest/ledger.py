@@ -1,6 +1,7 @@
 """One call of a harvest: opens its tag, and keeps a record of each site that it acts on."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -173,7 +174,6 @@ class Ledger:
         """What the user gets of the run, made NaN if a traced part of a plant does not fit."""
         if not self._checks:
             return out, reaps
-        inputs = [x for r in self.records.values() if r.planter for x in r.planter.moving_parts()]
         with self.like_sites():
             for check in self._checks if self._outer.state and self._matcher.plants else ():
                 require(check, VARIABLES)  # The caller may drop the results and keep those.
@@ -181,7 +181,10 @@ class Ledger:
             if out is not None and not has_nan(arrays) and has_nan(jax.tree.leaves(reaps)):
                 for check in self._checks:  # The NaN of the reaps does not speak for `out`.
                     require(check)
-            return checked((out, reaps), self._checks, _is_model, inputs)
+            return checked((out, reaps), self._checks, _is_model, self._moving_parts())
+
+    def _moving_parts(self) -> list[Any]:
+        return [x for r in self.records.values() if r.planter for x in r.planter.moving_parts()]
 
     def _looking_ahead(self, f: Callable[[], Any]) -> Any:
         def needs_rest(survey: Survey) -> bool:
@@ -319,15 +322,20 @@ class Ledger:
 
     def _note_sources(self, reaper: Reaper | None, equation: Outermost) -> None:
         """A `select` that misses reads nothing, so its derivatives in these would be zero."""
-        if reaper and reaper.select is not None and reaper.sources is None and self._catches:
+        is_users = self._catches or self.token is not None
+        if reaper and reaper.select is not None and reaper.sources is None and is_users:
             reaper.sources = [x for x in equation.values if isinstance(x, jax.core.Tracer)]
 
     def _spoil_others(self, frame: Frame, survey: Survey) -> None:
         """Shows a plant's miss at the sites of an outer harvest, where an `argmax` may hide it."""
         ok = functools.reduce(operator.and_, self._fits.values())
+        moving = self._moving_parts()
         for key, tally in survey.items():
-            if isinstance(key, Name) and key not in self.records:
-                frame.consts[key] = SitePlan(in_range=ok, only_passes=True)
+            if isinstance(key, Name) and key in self._fits:
+                plan = dataclasses.replace(frame.consts[key], ties=(self._fits[key], moving))
+                frame.consts[key] = plan
+            elif isinstance(key, Name) and key not in self.records:
+                frame.consts[key] = SitePlan(in_range=ok, ties=(ok, moving), only_passes=True)
                 self._passes_integers |= any(lacks_nan(use.info.avals) for use in tally.uses)
 
     def _prepare_echoes(self, frame: Frame, sown: Sown, tally: Tally) -> None:

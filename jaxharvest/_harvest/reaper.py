@@ -283,7 +283,8 @@ class Reaper:
             fine, leaves = guarded(checks, leaves)
             oks = [ok & (fine | ~ok.all()) for ok in oks]
         self.in_range = oks
-        return tied(oks, out_of_range_as_nan(oks, leaves), self.sources or ())
+        weights = jax.tree.leaves(self.view.reduce)
+        return out_of_range_as_nan(oks, leaves, [*(self.sources or ()), *weights])
 
     def _from_log(self, frame: Frame, site: Executions, layout: Layout) -> list[Any]:
         if 0 in layout.append:
@@ -311,9 +312,12 @@ class Reaper:
         return value
 
 
-def out_of_range_as_nan(in_range: Sequence[Any], leaves: list[Any]) -> list[Any]:
+def out_of_range_as_nan(in_range: Sequence[Any], leaves: list[Any], inputs: list[Any]) -> list[Any]:
+    """A gradient in the `inputs` is NaN too, if it uses such an element."""
+    if not in_range:
+        return leaves
     pairs = zip(in_range, leaves, strict=True)
-    return [nan_unless(ok, [x])[0] for ok, x in pairs] if in_range else leaves
+    return tied(in_range, [nan_unless(ok, [x])[0] for ok, x in pairs], inputs)
 
 
 def _for_each_entry(ok: Any, address: Address) -> Any:

@@ -68,8 +68,12 @@ def _tied(oks: list[Any], outs: list[Any], inputs: list[Any]) -> list[Any]:
 
 @functools.partial(_tied.defjvp, symbolic_zeros=True)
 def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (oks, outs, _), (_, dots, input_dots) = primals, tangents
-    totals = [jnp.sum(jnp.real(dot)) for dot in input_dots if type(dot) is not SymbolicZero]
+    (oks, outs, inputs), (_, dots, input_dots) = primals, tangents
+    totals = [
+        _total(dot) * _one(_total(x))
+        for x, dot in zip(inputs, input_dots, strict=True)
+        if type(dot) is not SymbolicZero
+    ]
 
     def with_alarm(ok: Any, x: Any, dot: Any) -> Any:
         own = [total for total in totals if _jax.varying(total) <= _jax.varying(x)]
@@ -79,7 +83,16 @@ def _tied_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         (alarm,) = _alarm_p.bind(zeros + sum(total.astype(x.dtype) for total in own))
         return dot + jnp.where(jnp.expand_dims(ok, range(np.ndim(ok), x.ndim)), zeros, alarm)
 
-    return outs, list(map(with_alarm, oks, outs, dots))
+    return _tied(oks, outs, inputs), list(map(with_alarm, oks, outs, dots))
+
+
+def _total(x: Any) -> Any:
+    return jnp.sum(jnp.real(x))
+
+
+# It has derivatives of every order, which carry an alarm to those of a gradient.
+_one = jax.custom_jvp(lambda x: jnp.ones_like(x))
+_one.defjvps(lambda dot, _, x: dot * _one(x))
 
 
 # A tangent of zeros, whose transpose is NaN wherever the cotangent is not zero. A product with NaN

@@ -21,7 +21,7 @@ from .._base import (
 )
 from .._frameworks import Loan
 from .._harvest import Index, OptionsDict, parse
-from .._interpreter import checked, stage
+from .._interpreter import stage
 from .._runtime import Name, Table, blame
 from .estimate import estimate
 from .experiment import INDEX, Experiment, MetricCall, tracing_metric
@@ -124,12 +124,12 @@ def sweep(
             experiment.check_constants(jaxpr, compiler)
             request = experiment.request(size, budget)
             if method == "integrated":
-                return integrate(experiment, compiler, request, progress, bool(change), points)
-            if method == "gradient":
+                result = integrate(experiment, compiler, request, progress, bool(change), points)
+            elif method == "gradient":
                 result = estimate(experiment, compiler, request, progress, bool(change))
             else:
                 result = _exact(experiment, compiler, request, progress, bool(change))
-            return checked(result, experiment.checks)
+            return experiment.checked(result, jaxpr)
 
     return like(metric, wrapper)
 

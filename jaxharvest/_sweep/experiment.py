@@ -36,7 +36,7 @@ from .._harvest import (
     with_rank,
 )
 from .._host import needs_64_bits
-from .._interpreter import Check, explicit_mesh, gathered, on_mesh, undecided, widened
+from .._interpreter import Check, checked, explicit_mesh, gathered, on_mesh, undecided, widened
 from .._runtime import Execution, GateLevel, Layout, Misfit, Rounding, Table, blame, gate
 from .constants import check_agreement, checksums
 from .patch import Patch
@@ -408,6 +408,11 @@ class Experiment:
         held = copy.copy(self)
         held._holds_function = True
         return held
+
+    def checked(self, result: Any, jaxpr: Any) -> Any:
+        """The result of a sweep of this metric, which is NaN if one of the `checks` fails."""
+        inputs = [*jaxpr.consts, *jax.tree.leaves((self.values, self.function))]
+        return checked(result, self.checks, inputs=inputs)
 
     def check_constants(self, jaxpr: Any, compiler: Compiler) -> None:
         check_agreement(

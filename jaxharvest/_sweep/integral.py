@@ -70,11 +70,12 @@ def integrate(
         )
 
     result, suspects, balance = compiler.evaluate(combined)
-    result = checked(guards.apply(result, suspects, compiler, request, progress), experiment.checks)
+    result = guards.apply(result, suspects, compiler, request, progress)
 
     def confirmed() -> Any:
         # More steps would not cure an execution that has a slice without an estimate.
-        misses = balance.misses & ~executions.have_nan(result)[:, None]
+        has_nan = executions.have_nan(checked(result, experiment.checks))
+        misses = balance.misses & ~has_nan[:, None]
         if guards.has_sites:  # An outer harvest would take further runs for executions.
             return misses
         return if_any(misses, lambda: misses & beyond_noise(experiment, balance, coarsest))

@@ -581,3 +581,39 @@ def test_the_gradient_of_a_select_that_misses(f):
     # Code that masks the miss keeps its gradient.
     same(slope(x, padded, total=jnp.nansum), np.cos(x))
     same(slope(x, 3, total=jnp.nansum), [0, 0])
+
+
+def sines(x):
+    return jh.sow(loop(lambda h: append(jnp.sin(h)), x, 3).sum(), "total")
+
+
+def scaled(a, i):
+    return functools.partial(jh.plant(sines), {"h": jh.at[i].multiply(a)})
+
+
+PAIR = np.array([0.3, 0.7], np.float32)
+USES_OF_AN_INDEX = {
+    "a later site": lambda a, i: jh.reap(scaled(a, i))(PAIR)["total"],
+    "the planted site": lambda a, i: jh.reap(scaled(a, i))(PAIR)["h"][1],
+    "reduce": lambda a, i: jh.reap(sines, select={"h": jh.at[i]}, reduce=lambda h: a * h)(PAIR)[
+        "h"
+    ],
+    "reap_grads": lambda a, i: jh.reap_grads(sines, select={"h": jh.at[i]})(a * PAIR)[2]["h"],
+    "second derivative": jax.grad(lambda a, i: scaled(a, i)(PAIR)),
+    "value of a sweep": lambda a, i: jh.sweep(sines, "h", select=jh.at[i], axes=0, value=a)(PAIR),
+    "estimate": lambda a, i: jh.sweep(sines, "h", select=jh.at[i], axes=0, method="gradient")(
+        a * PAIR
+    ),
+    "shares": lambda a, i: jh.sweep(sines, "h", select=jh.at[i], axes=0, method="integrated")(
+        a * PAIR
+    ),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", USES_OF_AN_INDEX)
+def test_whatever_uses_an_index_that_misses_has_no_gradient(name):
+    f = lambda a, i: USES_OF_AN_INDEX[name](a, i).sum()  # noqa: E731
+    slope = jax.jit(jax.grad(f))
+    same(slope(1.5, 1), (f(1.51, 1) - f(1.49, 1)) / 0.02, 1e-3)
+    same(slope(1.5, 7), NAN)

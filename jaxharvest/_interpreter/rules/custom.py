@@ -160,7 +160,7 @@ def _custom_vjp(
         more = lax.stop_gradient(outs[custom.results :])
         return [*outs[: custom.results], *(attach(more, list(xs)) if more else ())]
 
-    # An un-jitted `shard_map` refuses a `custom_vjp` with symbolic zeros, unless that is in a `jit`.
+    # An un-jitted `shard_map` refuses a `custom_vjp` with symbolic zeros, but not a `jit` of one.
     return jax.jit(f) if jax.sharding.get_abstract_mesh().manual_axes else f
 
 
