@@ -1,4 +1,4 @@
-"""Tells from a function's bytecode whether it may ask if two arrays or floats are one object.
+"""Tells from a function's bytecode whether it may ask if two values are one object.
 
 `tap` gives each argument a tracer of its own, which would change the answer of `q is k`.
 """
@@ -19,16 +19,17 @@ from .reach import variables
 
 # A dotted name that starts with a global or a variable of a closure, such as `jnp.float32`.
 _Dotted = tuple[str, ...]
-_FOLLOWED = (jax.Array, np.ndarray, np.inexact, float, complex)
 
 
 def compares_arrays(f: types.FunctionType) -> bool:
     """Whether it calls `id`, or applies `is` to two things that may both be arrays."""
-    return any(not any(map(np.isscalar, test)) for test in identity_tests(f))
+    return any(
+        all(isinstance(x, jax.Array | np.ndarray) for x in test) for test in identity_tests(f)
+    )
 
 
 def identity_tests(f: types.FunctionType) -> list[list[Any]]:
-    """For each `id` or `is` that may be about arrays or floats, the operands that are known."""
+    """For each `id` or `is` that may be about an argument, the operands that are known."""
     tests = _tests(f.__code__)
     named = {**vars(builtins), **variables(f)} if tests else {}
 
@@ -36,8 +37,7 @@ def identity_tests(f: types.FunctionType) -> list[list[Any]]:
         return functools.reduce(_attribute, attributes, named[first])
 
     # Any other name is a variable of an inner function.
-    known = ([looked_up(*name) for name in test if name[0] in named] for test in tests)
-    return [test for test in known if all(isinstance(x, _FOLLOWED) for x in test)]
+    return [[looked_up(*name) for name in test if name[0] in named] for test in tests]
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -51,7 +51,8 @@ def _tests(outer: types.CodeType) -> list[list[_Dotted]]:
     for code in nested_code(outer):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for i, step in enumerate(steps):
-            if step.opname == "LOAD_GLOBAL" and step.argval == "id":
+            is_id = step.opname == "LOAD_GLOBAL" and step.argval == "id"
+            if is_id or (step.opcode in dis.hasname and step.argval in ("is_", "is_not")):
                 tests.append([])
             elif step.opname == "IS_OP" and (names := _operands(steps[:i])) is not None:
                 tests.append(names)

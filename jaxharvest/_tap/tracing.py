@@ -4,7 +4,6 @@ Unless something is planted, the call returns what it would untraced, and makes 
 models. Floats and NumPy arrays would be rounded by tracing, so they are passed as proxies.
 """
 
-import collections
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,20 +24,17 @@ from .._base import (
 )
 from .._frameworks import (
     Loan,
-    callees,
-    identity_tests,
-    is_users,
     mask_of,
     reachable,
     trace_state,
     unrewritten,
-    variables,
     with_mask,
 )
 from .._interpreter import as_jax_array, is_concrete
 from .._jax import Jaxpr
 from .._program import with_equations
 from .hooks import install_tap_hooks
+from .originals import Originals
 from .patterns import Patterns
 
 
@@ -72,18 +68,27 @@ class TracedCall:
         # The last positional argument is the likeliest to be data. Keywords are masks and the like.
         ranks = [*range(len(args)), *range(-1, -1 - len(kwargs), -1)]
         numbers = _numbers(values)
-        parts = [
-            partition(x, (lambda _: True) if is_number else _is_array, loan.holds)
-            for x, is_number in zip(values, numbers, strict=True)
-        ]
+
+        def split(is_kept: Callable[[Any], bool]) -> list[Any]:
+            def of(x: Any, is_number: bool) -> Any:
+                return partition(
+                    x,
+                    lambda node: (is_number or _is_array(node)) and not is_kept(node),
+                    lambda node: is_kept(node) or loan.holds(node),
+                )
+
+            return list(map(of, values, numbers))
+
+        parts = split(lambda _: False)
+        kept = Originals(f, values, [x for leaves, _ in parts for x in leaves], loan.holds)
+        parts = split(kept.keeps) if kept.keeps_any else parts
+        stand_ins = dict.fromkeys(kept.merged)
         self.ages = tuple(
             (not is_number, leaf is x, -len(leaves), rank, i)  # Parameters come in large trees.
             for x, is_number, rank, (leaves, _) in zip(values, numbers, ranks, parts, strict=True)
             for i, leaf in enumerate(leaves)
         )
         originals = [leaf for leaves, _ in parts for leaf in leaves]
-        unfollowed = _exact_types(f, values, originals)
-        stand_ins = _same_objects(f, values, originals)
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
         is_nested = _jax.keeping_scopes.value  # The `tap` around this one gets a copy.
@@ -95,8 +100,6 @@ class TracedCall:
         self._is_transformed = is_eager and is_differentiated
 
         def stand_in(x: Any, known: Any, tracer: Any) -> Any:
-            if type(x) in unfollowed:
-                return x
             if (found := stand_ins.get(id(x))) is None:
                 found = _stand_in(self.follower, x, known, tracer)
                 if id(x) in stand_ins:
@@ -171,38 +174,6 @@ def why_unfollowed(arguments: Any) -> str:
         "bits, so a scope that computes only on it is no site. Set `jax_enable_x64`, or subtract "
         "an offset first."
     )
-
-
-def _exact_types(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> set[type]:
-    """The classes that `f` may test for with `type(x) is float`, which a proxy would fail."""
-    kinds = {type(x) for x in leaves if not is_jax_array(x)}
-    names = set[str]()
-    for callee in callees([f, *filter(callable, values)], libraries=True) if kinds else ():
-        if is_users(callee) and _host.compares_unnamed_types(callee.__code__):
-            return kinds
-        for name in _host.compared_with_types(callee.__code__, is_users(callee)):
-            named = variables(callee).get(name)  # It may be an alias, or a table of types.
-            held = named if isinstance(named, tuple | list | set | frozenset | dict) else [named]
-            names.update([name], (x.__name__ for x in held if isinstance(x, type)))
-    return {kind for kind in kinds if kind.__name__ in names}
-
-
-def _same_objects(f: Any, values: Sequence[Any], leaves: Sequence[Any]) -> dict[int, Any]:
-    """By id, the leaves whose identity `f` may test, and their stand-ins or None for one to come.
-
-    Otherwise each place gets its own, so that the names of sites do not depend on what is shared.
-    Python makes one object of equal constants, so a number stands for itself and is no site.
-    """
-    functions = list(callees([f, *filter(callable, values)])) if leaves else []
-    if not (tests := [test for function in functions for test in identity_tests(function)]):
-        return {}
-    counts = collections.Counter(map(id, leaves))
-    shared = {
-        id(x): None if is_jax_array(x) or np.ndim(x) else x for x in leaves if counts[id(x)] > 1
-    }
-    return shared | {
-        id(x): x for x in reachable([tests, *map(variables, functions)]) if id(x) in counts
-    }
 
 
 def _stand_in(follower: _host.Follower, x: Any, known: Any, tracer: Any) -> Any:

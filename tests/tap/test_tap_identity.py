@@ -1,7 +1,10 @@
 """Code that asks whether two arrays are one object gets the same answer under `tap`."""
 
 import collections
+import dataclasses
 import enum
+import math
+import operator
 
 import equinox as eqx
 import jax
@@ -57,6 +60,43 @@ def against_global(a):
 )
 def test_arguments_keep_their_identity(f, args):
     same(jh.call_and_reap(jh.tap(f))(*args)[0], f(*args))
+
+
+@dataclasses.dataclass
+class Box:
+    held: object
+
+
+class Layer(eqx.Module):
+    rate: float
+    weight: jax.Array
+
+
+LAYER, IDS = Layer(RATE, X), {id(ON_HOST), id(X)}
+QUESTIONS = {
+    "in a dict": (lambda a, d: a is d["k"], RATE, {"k": RATE}),
+    "in an object": (lambda a, box: a is box.held, ON_HOST, Box(ON_HOST)),
+    "in a module": (lambda a, layer: a is layer.rate, RATE, LAYER),
+    "a default": (lambda a, *, default=ON_HOST: a is default, ON_HOST),
+    "a pytree twice": (lambda a, b: a is b, LAYER, LAYER),
+    "tied parts": (lambda pair: pair[0] is pair[1], [LAYER, LAYER]),
+    "part of a tied part": (lambda a, b, c: a.weight is c, LAYER, LAYER, X),
+    "a global pytree": (lambda a: a is LAYER, LAYER),
+    "a table of ids": (lambda a, b: id(a) in IDS and id(b) in IDS, X, ON_HOST),
+    "a NaN": (lambda a: a in (None, math.nan), math.nan),
+    "by a function": (lambda a: operator.is_(a, ON_HOST), ON_HOST),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_an_argument_is_the_same_object_however_it_is_reached(name):
+    question, *args = QUESTIONS[name]
+
+    def f(x, *args):
+        with jax.named_scope("s"):
+            return x * (2 if question(*args) else 3)
+
+    same(jh.call_and_reap(jh.tap(f))(X + 0, *args), (2 * X, {"s": 2 * X}))
 
 
 class Mode(enum.Enum):
