@@ -18,7 +18,15 @@ from jax import lax
 from .._harvest import reap_grads
 from .._interpreter import Staged, is_inexact, stage
 from .._runtime import Misfit, blame
-from .._sweep import Compiler, SitePaths, check_continuous, check_differentiable, unmasks
+from .._sweep import (
+    Compiler,
+    SitePaths,
+    Switching,
+    are_slight,
+    check_continuous,
+    check_differentiable,
+    unmasks,
+)
 from .batches import Labelled
 from .circuit import Circuit, Leaves, leaves_of, paths
 from .labels import Labels, compact
@@ -73,14 +81,18 @@ def _jit(program: Any, senders: _Numbering, receivers: _Numbering) -> Any:
         tangents = list(map(Labelled, jax.tree.leaves(changes), senders.labels))
         cotangents = list(map(Labelled, jax.tree.leaves(gradients), receivers.labels))
         products = pair_products(linear, tangents, cotangents, (senders.count, receivers.count))
-        return jnp.where(is_blind[:, None], jnp.nan, products)
+        return jnp.where(is_blind, jnp.nan, products)
 
     return jax.jit(edge_effects)
 
 
 def _factors(circuit: Circuit, found: list[SitePaths], along: str | None, steps: int) -> Any:
-    """J, d and g, and for each sender's slice whether it unmasks something, which has no slope."""
-    _, clean, received = circuit.unpatched()
+    """J, d and g, and for each edge whether the estimate is blind to it.
+
+    It is if the sender's slice unmasks something, or if there is a switch and the receiver has no
+    slope at all, as the scores of a router that keeps one expert have none.
+    """
+    out, clean, received = circuit.unpatched()
     changes, is_blind = [], []
     for one, xs, patch, ways in zip(
         circuit.senders, clean, circuit.replacements, found, strict=True
@@ -89,7 +101,8 @@ def _factors(circuit: Circuit, found: list[SitePaths], along: str | None, steps:
         flags = [(x.real <= -_MASKED) & (d != 0) for x, d in zip(xs, changes[-1], strict=True)]
         is_blind.append(one.any_in_each(flags))
         if ways.exponentials or ways.may_rank:
-            checks = bool(ways.exponentials), bool(ways.switches)
+            # Behind a norm, a switch is checked at the receivers.
+            checks = bool(ways.exponentials), ways.switching if ways.may_rank else Switching.NEVER
             is_blind[-1] |= unmasks(patch, *checks, one.spread, (one.count,))
 
     def tangents(changes: list[Leaves]) -> list[Leaves]:
@@ -102,7 +115,18 @@ def _factors(circuit: Circuit, found: list[SitePaths], along: str | None, steps:
     else:
         i = [one.key for one in circuit.senders].index(along)
         gradients = _averaged(circuit, circuit.senders[i], clean[i], changes[i], steps, received)
-    return linear, changes, gradients, jnp.concatenate(is_blind)
+    blind = jnp.concatenate(is_blind)[:, None]
+    if any(ways.switching for ways in found):
+        is_flat = jnp.stack(
+            [are_slight(x, out) for x in map(_largest_effects, received, gradients)]
+        )
+        blind = blind | jnp.repeat(is_flat, np.array([one.count for one in circuit.receivers]))
+    return linear, changes, gradients, blind
+
+
+def _largest_effects(values: Leaves, gradients: Leaves) -> Any:
+    pairs = zip(values, gradients, strict=True)
+    return jnp.stack([abs(x).max(initial=1) * abs(slope).max(initial=0) for x, slope in pairs])
 
 
 def _gradients(circuit: Circuit) -> list[Leaves]:

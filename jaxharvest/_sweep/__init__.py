@@ -5,3 +5,4 @@ from .experiment import Experiment, MetricCall, SweptSite, tracing_metric
 from .guards import check_continuous, check_differentiable, unmasks
 from .paths import SitePaths
 from .runs import Compiler
+from .switches import Switching, are_slight

@@ -29,12 +29,10 @@ from .paths import SitePaths
 from .pooling import culprits
 from .runs import Compiler
 from .schedule import SweepRequest
+from .switches import Switching, idle, winners
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
 _LEAP = 8  # An exponential's operand moves by more than this when it is unmasked.
-_SLIGHT = (
-    2.0**-16
-)  # An effect that is this share of the metric, or of the largest, may be rounding.
 _FAR = 1024  # A score that stays beyond this stays masked, however far it moves.
 
 
@@ -98,14 +96,14 @@ class Guards(NamedTuple):
 
     Attributes:
         any_size: Whether a score of any size may be masked, and not only a huge one.
-        may_switch: Whether the site reaches a switch, such as a router.
+        switching: How the site reaches a switch, such as a router.
         may_jump: Whether the metric compares or rounds what it computes from the site.
         has_sites: Whether the metric has sites of an outer harvest.
     """
 
     experiment: Experiment
     any_size: bool
-    may_switch: bool
+    switching: Switching
     may_jump: bool
     has_sites: bool
 
@@ -117,17 +115,19 @@ class Guards(NamedTuple):
         return cls(
             experiment,
             bool(paths.exponentials),
-            bool(paths.switches),
+            paths.switching,
             paths.may_jump,
             _has_sites(jaxpr),
         )
 
     def suspects(self, counts: Any, out: Any, effects: Any) -> Any:
         """For each number of the metric and each slice, whether the estimate may be blind."""
-        if not self.may_switch:
+        if not self.switching:
             return counts > 0
-        slight = jax.vmap(functools.partial(_is_slight, self.experiment))
-        return (counts > 0) | slight(raveled(out)[0], effects)
+        each = jax.vmap(
+            functools.partial(idle, self.switching, self.experiment.site.execution.avals)
+        )
+        return (counts > 0) | each(raveled(out)[0], effects)
 
     def apply(
         self,
@@ -138,7 +138,7 @@ class Guards(NamedTuple):
         progress: bool | None,
     ) -> Any:
         """Puts NaN where the estimate is blind."""
-        experiment, checks = self.experiment, (self.any_size, self.may_switch)
+        experiment, checks = self.experiment, (self.any_size, self.switching)
 
         def unmasked() -> Any:
             each = functools.partial(
@@ -222,7 +222,7 @@ def checked_paths(jaxpr: Any) -> SitePaths:
 def unmasks(
     experiment: Experiment,
     any_size: bool,
-    may_switch: bool,
+    switching: Switching,
     masks_of: Callable[[Any], list[Any]],
     shape: tuple[int, ...],
     i: Any = 0,
@@ -251,9 +251,10 @@ def unmasks(
     flat = faint if any_size else huge
     has_huge, suspects = slices_with(huge), slices_with(flat)
     is_idle = jnp.zeros_like(suspects)
-    if may_switch:
+    if switching:
         estimate = jax.value_and_grad(lambda shares: number(masks_of(shares)))
-        is_idle = _is_slight(experiment, *estimate(jnp.zeros(shape, float))).ravel()
+        avals = experiment.site.execution.avals
+        is_idle = idle(switching, avals, *estimate(jnp.zeros(shape, float))).ravel()
     elements = zip(flat, masks_of(is_idle.reshape(shape)), strict=True)
     tried = [(count > 0) | of_idle for count, of_idle in elements]
 
@@ -262,10 +263,10 @@ def unmasks(
 
     staged = held_still(patched, jax.typeof(has_huge))
     jaxpr = staged.program.jaxpr
-    paths = SitePaths(jaxpr) if any_size or may_switch else None
+    paths = SitePaths(jaxpr) if any_size or switching else None
     watched = dict.fromkeys(paths.exponentials if paths and any_size else (), _operands)
     count = len(watched)
-    run = watching(jaxpr, watched | dict.fromkeys(paths.switches if paths else (), _winners))
+    run = watching(jaxpr, watched | dict.fromkeys(paths.switches if paths else (), winners))
 
     def matters(picked: Any, before: Any, after: Any) -> Any:
         ([old], olds), ([new], news) = before, after
@@ -281,21 +282,8 @@ def unmasks(
     return culprits(trial, matters, suspects | is_idle).reshape(shape)
 
 
-def _is_slight(experiment: Experiment, number: Any, effects: Any) -> Any:
-    """Whether each estimate is none but for rounding, as that of a weight divided by itself is."""
-    dtypes = [x.dtype for x in (number, *experiment.site.execution.avals) if is_inexact(x)]
-    sizes = abs(lax.stop_gradient(effects))
-    scale = jnp.maximum(jnp.nanmax(sizes, initial=0), abs(lax.stop_gradient(number)))
-    return sizes <= max(_SLIGHT, *map(epsilon, dtypes)) * scale
-
-
 def _operands(eqn: Any) -> list[Any]:
     return [v for v in variables(eqn.invars) if is_inexact(v.aval)]
-
-
-def _winners(eqn: Any) -> list[Any]:
-    """The results of a ranking that are not the scores themselves."""
-    return eqn.outvars[eqn.params.get("num_keys", len(eqn.outvars) - 1) :]
 
 
 def _leaps(old: Any, new: Any) -> Any:

@@ -29,13 +29,24 @@ from .._program import (
     called_jaxpr,
     has_custom_rule,
 )
+from .switches import Switching
 
 _ROUNDING = ("floor", "ceil", "round", "sign")
 _SUMS = ("add", "add_any", "sub", "concatenate")
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _RESCALING = ("mul", "add", "max", "broadcast_in_dim", "reshape", "convert_element_type")
 _EXPONENTIALS = ("exp", "exp2", "logistic", "pow", "cumlogsumexp")  # Of their last operand.
-_RANKINGS = ("reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "sort", "top_k")
+_RANKINGS = (
+    "reduce_max",
+    "reduce_min",
+    "cummax",
+    "cummin",
+    "argmax",
+    "argmin",
+    "sort",
+    "top_k",
+    "approx_top_k",
+)
 _CONTESTS = (
     "max",
     "min",
@@ -74,6 +85,12 @@ class Dependence(NamedTuple):
     arrays: frozenset[Hashable] = frozenset()
 
 
+class _Ranking(NamedTuple):
+    at: EquationAddress
+    scores: frozenset[Hashable]
+    reached: Switching
+
+
 def _join(*parts: Dependence) -> Dependence:
     fields = zip(Dependence(), *parts, strict=True)
     return Dependence(*(functools.reduce(operator.or_, field) for field in fields))
@@ -109,7 +126,7 @@ class SitePaths:
     Attributes:
         exponentials: Those to which the site could carry a mask, as scores do to a softmax.
         may_rank: Whether it could carry one to a maximum, a sort or the like.
-        switches: Those rankings that are switches, and on which some result depends.
+        switches: The switches on which some result depends, and how the site reaches each.
         thresholds: The comparisons and roundings of the site on which some result depends.
         has_remainder: Whether it reaches a remainder of floats, which holds a rounding.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
@@ -120,7 +137,7 @@ class SitePaths:
         self.exponentials: dict[EquationAddress, None] = {}
         self.may_rank = self.has_remainder = False
         self._thresholds: dict[int, EquationAddress] = {}
-        self._rankings: dict[int, tuple[EquationAddress, frozenset[Hashable]]] = {}  # And of what.
+        self._rankings: dict[int, _Ranking] = {}
         self._picking = 0  # The choices that pick from an array that they did not rank.
         self._in_rules = 0  # The choices in the user's functions with custom derivatives.
         self._bits: dict[Hashable, int] = {"site": 1}
@@ -133,9 +150,8 @@ class SitePaths:
         choices = _join(*outs).choices
         used = choices | self._in_rules
         self.thresholds = {at for bit, at in self._thresholds.items() if bit & used}
-        self.switches = [
-            at for bit, (at, _) in self._rankings.items() if bit & choices & self._picking
-        ]
+        picking = choices & self._picking
+        self.switches = {x.at: x.reached for bit, x in self._rankings.items() if bit & picking}
         self.jump = next(
             (eqn for bit, (_, eqn) in self._unexplained.items() if bit & choices), None
         )
@@ -143,6 +159,10 @@ class SitePaths:
     @property
     def may_jump(self) -> bool:
         return bool(self.thresholds) or self.has_remainder
+
+    @property
+    def switching(self) -> Switching:
+        return max(self.switches.values(), default=Switching.NEVER)
 
     def _follow(self, jaxpr: Any, ins: Sequence[Dependence], path: BodyPath) -> list[Dependence]:
         jaxpr = _jax.parts(jaxpr)[0]
@@ -208,9 +228,11 @@ class SitePaths:
                 self._explain(parts := [ins[i], self._choice(eqn, var, keys, at)])
                 outs[i] = _join(*parts)
                 self._picking |= parts[1].choices if is_inexact(var.aval) else 0
-        for var in eqn.outvars if ranks and name not in _THRESHOLDS else ():
+        reached = Switching.DIRECTLY if ranks else Switching.BEHIND_A_NORM
+        is_tie = name == "eq" and all(x.ancestors for x in ins)
+        for var in eqn.outvars if name in _RANKINGS or is_tie else ():
             if bit := self._bits.get((at, var)):
-                self._rankings[bit] = at, ins[0].arrays
+                self._rankings[bit] = _Ranking(at, ins[0].arrays, reached)
         return [
             out._replace(arrays=ins[0].arrays if name in _COPIES else frozenset([(at, var)]))
             for out, var in zip(outs, eqn.outvars, strict=True)
@@ -224,8 +246,12 @@ class SitePaths:
         choices = functools.reduce(
             operator.or_, (x.choices for v, x in pairs if not is_inexact(v.aval)), 0
         )
-        if choices and eqn.primitive.name in _READS and len(read := ins[0].arrays) == 1:
-            choices &= ~sum(bit for bit, (_, ranked) in self._rankings.items() if ranked == read)
+        is_read = choices and eqn.primitive.name in _READS and ins[0].ancestors
+        for bit, ranking in self._rankings.items() if is_read else ():
+            if bit & choices:  # It has a piece, even if it ranked only a slice of that.
+                self._accept(bit)
+            if ranking.scores == ins[0].arrays and len(ranking.scores) == 1:
+                choices &= ~bit
         self._picking |= choices
 
     def _result(
@@ -265,5 +291,8 @@ class SitePaths:
         for bit, (tested, _) in list(self._unexplained.items()):
             for chosen, piece in itertools.product(operands, repeat=2):
                 if chosen.choices & bit and piece.ancestors & tested & ~chosen.ancestors:
-                    self._explained |= bit
-                    self._unexplained.pop(bit, None)
+                    self._accept(bit)
+
+    def _accept(self, choice: int) -> None:
+        self._explained |= choice
+        self._unexplained.pop(choice, None)

@@ -97,6 +97,13 @@ def test_nor_that_choosing_another_expert_has_none():
     found = jh.edge_effects(gate, {"scores": 0}, {"out": ()})(jnp.array([1.0, 2.0]))
     same(found["scores", "out"], [0, np.nan])
 
+    def layer(x):
+        h = jh.sow(x, "h")
+        return gate(h * jax.lax.rsqrt((h**2).mean()) @ jnp.eye(2))
+
+    found = jh.edge_effects(layer, {"h": 0}, {"scores": ()})(jnp.array([1.0, 2.0]))
+    same(found["h", "scores"], [np.nan, np.nan])
+
 
 def test_a_batch_of_results_is_not_drawn_as_one():
     edges = jax.vmap(jh.edge_effects(metric, {"a": 0}, {"b": ()}))(jnp.stack([X, 2 * X]))

@@ -245,6 +245,7 @@ SWITCHES = {
     "one, softmax before": lambda h: routed(jax.nn.softmax(h), 1, shares),
     "two, softmax after": lambda h: routed(h, 2, jax.nn.softmax),
     "two, softmax before": lambda h: routed(jax.nn.softmax(h), 2, shares),
+    "approximate": lambda h: jax.nn.softmax((top := lax.approx_max_k(h, 1))[0]) @ OUTPUTS[top[1]],
     "scaled": lambda h: (h * OUTPUTS)[h.argmax()],
     "sorted": lambda h: (h * OUTPUTS)[jnp.argsort(h)[-1]],
     "carried by a sort": lambda h: lax.sort_key_val(h, h * OUTPUTS)[1][-1],
@@ -275,6 +276,24 @@ def test_a_gate_of_one_expert_has_no_slope_at_all(name, dtype, method):
     x, value = jnp.stack([X, X]).astype(dtype) * 0.7, jnp.array([[2, 1, 0], [0, 1, 2]], dtype)
     same(jh.sweep(f, "h", axes=0, value=value)(x), [40, 20], 1e-2)
     same(jh.sweep(f, "h", axes=0, value=value, method=method)(x), [np.nan, 20], 1e-2)
+
+
+def test_a_site_that_only_steers_a_router_through_a_norm():
+    f = lambda h: SWITCHES["one, softmax before"](jnp.eye(3) @ NORMS["length"](h))  # noqa: E731
+    same(swept(f, 0.0)(X), [10, 10, np.nan], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda h: jax.nn.log_softmax(h)[-1, h[-1].argmax()],
+        lambda h: jax.nn.log_softmax(h[-1])[h[-1].argmax()],
+    ],
+)
+def test_the_log_probability_of_the_prediction(f):
+    x = jnp.stack([X[::-1], X])
+    sweep = jh.sweep(lambda x: f(jh.sow(x, "h")), "h", axes=(0, 1), method="gradient")
+    same(sweep(x), f(x) - jax.grad(f)(x) * x, 1e-5)
 
 
 def test_an_index_that_is_used_as_a_number():
