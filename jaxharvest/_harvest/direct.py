@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._interpreter import is_wide, join
+from .._interpreter import is_wide, join, on_same_devices
 from .._jax import Aval
 from .._runtime import Sown, strong
 
@@ -30,14 +30,14 @@ class DirectSite(NamedTuple):
     def reaped(self) -> Any:
         first = self.sowns[0]
         if first.mode == "append":
-            return first.tree.unflatten([_stacked([x for (x,) in self.rows])])
+            return first.tree.unflatten([_stacked(on_same_devices([x for (x,) in self.rows]))])
         return first.tree.unflatten(
             [strong(x) if a.weak_type else x for x, a in zip(self.rows[0], self.avals, strict=True)]
         )
 
 
 @functools.partial(jax.jit, inline=True)  # One dispatch, where `jnp.stack` checks each row.
-def _stacked(rows: list[Any]) -> Any:
+def _stacked(rows: Sequence[Any]) -> Any:
     return join([strong(x) for x in rows], jnp.stack)
 
 

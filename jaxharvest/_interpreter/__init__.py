@@ -34,6 +34,7 @@ from .meshes import (
     on_auto_axes,
     on_mesh,
     on_mesh_of,
+    on_same_devices,
     reshard,
     retype,
     spec_of,

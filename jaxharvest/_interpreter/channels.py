@@ -26,7 +26,7 @@ from jax import lax
 from .._jax import maps_explicit_axis
 from .claims import Key, Survey
 from .extent import Extent
-from .meshes import on_auto_axes, reshard, spec_of
+from .meshes import on_auto_axes, on_same_devices, reshard, spec_of
 
 Extents = tuple[tuple[Key, Extent], ...]
 _GROUP = 128
@@ -100,6 +100,7 @@ def take_row(array: Any, row: Any, axis: int = 0) -> Any:
 
 def join(arrays: Sequence[Any], how: Callable[..., Any] = jnp.concatenate, axis: int = 0) -> Any:
     """Joins in groups, since compiling one operation is slower than linear in its operands."""
+    arrays = on_same_devices(arrays)
     if spec := next(filter(any, map(spec_of, arrays)), None):
         arrays = [reshard(array, spec) for array in arrays]
     if len(arrays) <= _GROUP:

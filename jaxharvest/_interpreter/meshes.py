@@ -38,6 +38,19 @@ def gathered(x: Any, keep: Container[int] = ()) -> Any:
     return reshard(x, [axes if i in keep else None for i, axes in enumerate(spec)])
 
 
+def on_same_devices(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Without `jit`, layers may run on different devices. Their values go to those of the first."""
+    placed = [
+        x for x in arrays if not isinstance(x, jax.core.Tracer) and getattr(x, "committed", False)
+    ]
+    if all(x.sharding.device_set == placed[0].sharding.device_set for x in placed[1:]):
+        return arrays
+    first = placed[0].sharding
+    if isinstance(first, jax.NamedSharding):  # The others may have another length.
+        first = first.update(spec=PartitionSpec())
+    return jax.device_put(list(arrays), first)
+
+
 def retype(x: Any) -> Any:
     """Types a value on the current mesh, whose axes may be of other kinds than its own."""
     if not isinstance(x, jax.Array) or jax.typeof(x).sharding.mesh.empty:

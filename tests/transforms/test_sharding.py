@@ -322,3 +322,16 @@ def test_a_custom_rule_on_devices_in_a_checkpoint_without_jit():
     same(run(X), (2 * X, {"h": 2 * X[:, None]}))
     same(jax.vmap(run)(X[None])[0], 2 * X[None])
     same(jax.grad(lambda x: run(x)[0].sum() + run(x)[1]["h"].sum())(X), np.full_like(X, 3 + 2))
+
+
+@jitted_or_not
+@pytest.mark.parametrize("order", [1, -1])
+def test_layers_on_different_devices_without_jit(wrap, order):
+    layer = wrap(lambda h: 2 * append(h))
+
+    def f(h):
+        for place in [*jax.devices()[:2], NamedSharding(line(), P("d"))][::order]:
+            h = layer(jax.device_put(h, place))
+
+    same(jh.reap(f)(X), {"h": np.stack([X, 2 * X, 4 * X])})
+    same(jh.reap(f, reduce=jnp.max)(X), {"h": [15, 30, 60]})
