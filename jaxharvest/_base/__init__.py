@@ -33,5 +33,6 @@ from .wrapping import (
     like,
     signature_mismatch,
     transformation,
+    unbound,
     with_leading,
 )

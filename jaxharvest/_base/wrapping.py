@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import types
 from collections.abc import (
     Callable,
     Collection,
@@ -130,3 +131,10 @@ def with_leading(f: Any, wrapper: Any, *names: str) -> Any:
             parameters=[*first, *signature.parameters.values()]
         )
     return wrapper
+
+
+def unbound(f: Any) -> Any:
+    """The callable that partials and methods bind arguments of."""
+    while type(f) in (functools.partial, types.MethodType):
+        f = f.func if type(f) is functools.partial else f.__func__
+    return f

@@ -14,7 +14,6 @@ import dataclasses
 import functools
 import inspect
 import operator
-import types
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._base import one_level, partition
+from .._base import one_level, partition, unbound
 from .._host import can_follow, note, twin_of
 from .identity import compares_arrays
 from .reach import is_users
@@ -64,8 +63,8 @@ _signatures = weakref.WeakKeyDictionary[Any, dict[int, _Signature]]()
 def compared_arrays(method: Any, args: Any, kwargs: Any) -> set[int]:
     """The ids of the arrays that a layer gets twice, if its code may ask whether `q is k`."""
     function = method
-    while isinstance(function := inspect.unwrap(function), functools.partial | types.MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
+    while (inner := unbound(inspect.unwrap(function))) is not function:
+        function = inner
     if not (inspect.isfunction(function) and is_users(function) and compares_arrays(function)):
         return set()
     counts = collections.Counter(map(id, partition((args, kwargs), is_value)[0]))

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from .. import _jax
+from .._base import unbound
 
 # Bytecode that loads names and constants, makes one call, and returns its result or nothing.
 _NAME = r"(LOAD_(FAST\w*|GLOBAL|DEREF|CONST|SMALL_INT)|BUILD_(TUPLE|LIST)) "
@@ -23,20 +24,14 @@ def ends_in_jit(f: Any, must_return: bool = False) -> bool:
     Unless it `must_return` the result, it may also drop it. Ask at each call, since the name
     `jitted` may be given to something else.
     """
-    f = _unbound(f)
+    f = unbound(f)
     if type(f) is types.FunctionType and (name := _only_callee(f.__code__, must_return)):
         cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
         try:
             f = cells[name].cell_contents if name in cells else f.__globals__.get(name)
         except ValueError:  # It is not assigned yet.
             return False
-    return _jax.is_jit(_unbound(f))
-
-
-def _unbound(f: Any) -> Any:
-    while type(f) in (functools.partial, types.MethodType):
-        f = f.func if type(f) is functools.partial else f.__func__
-    return f
+    return _jax.is_jit(unbound(f))
 
 
 @functools.lru_cache(maxsize=256)
