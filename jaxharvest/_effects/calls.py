@@ -121,7 +121,8 @@ def _make_here(jaxpr: Any, made: StateOp, create: StateOp) -> None:
         return StateOp("root", made.name, draw.source, avals=avals, assumed=stream)()[0]
 
     def make() -> None:
-        create(np.True_, *with_own_keys(jaxpr, root))
+        leaves = with_own_keys(jaxpr, root)
+        create(np.True_, *create.but(kind="initial", overrides=False)(*leaves))
 
     (is_made,) = made()
     if isinstance(is_made, jax.core.Tracer):

@@ -104,7 +104,7 @@ def _differentiate(run: PureRun, jaxpr: Any, patterns: tuple[str, ...]) -> tuple
         return outs[0], (outs, {path: frame.cells[path] for path in used})
 
     moving = {path: cells[path].leaves for path in paths}
-    made = {p: cells[p].leaves for p in used if any(op.kind == "create" for op in used[p])}
+    made = {p: cells[p].leaves for p in used if any(op.kind == "initial" for op in used[p])}
     (grads, _), (outs, after) = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(moving, made)
     for path, cell in after.items():
         if cell.made is not None:

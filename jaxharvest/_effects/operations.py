@@ -23,6 +23,7 @@ from .keys import check_not_in_jacfwd
 Kind = Literal[
     "read",
     "assign",
+    "initial",
     "create",
     "made",
     "reach",
@@ -54,6 +55,7 @@ class StateOp:
     |-----------------|--------------|------------------------------------------------|
     | read            |              | the leaves                                     |
     | assign          | leaves       |                                                |
+    | initial         | leaves       | the same, as the value that `create` will get  |
     | create          | when, leaves | (it sets a variable that has not been made)    |
     | made            |              | whether it has been                            |
     | reach           |              | (the program has made or set it by now)        |
@@ -99,7 +101,7 @@ class StateOp:
     def results(self) -> list[Aval]:
         if self.kind in ("made", "reached") or (self.kind == "reach" and self.overrides):
             return [_jax.type_inside(jax.core.ShapedArray((), bool))]
-        return list(self.avals) if self.is_key or self.kind in ("read", "root") else []
+        return list(self.avals) if self.is_key or self.kind in ("read", "initial", "root") else []
 
     def but(self, **changes: Any) -> "StateOp":
         return dataclasses.replace(self, **changes)
@@ -117,6 +119,8 @@ def _escaped(*_: Any, operation: StateOp) -> Any:
 
 def _jvp(xs: Sequence[Any], dots: Sequence[Any], operation: StateOp) -> Any:
     outs = operation(*xs)
+    if operation.kind == "initial":
+        return outs, dots
     return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
 
 
@@ -133,15 +137,21 @@ def _batch(axis_data: Any, args: Any, dims: Any, operation: StateOp) -> Any:
     if may_defer():
         return defer(operation, axis_data, args, dims)
     # Only to learn which results have lanes. The handler runs the real `vmap`.
+    if operation.kind == "initial":
+        return args, dims
     outs = operation() if operation.results else []
     if operation.kind == "key":
         return [jnp.broadcast_to(x, (axis_data.size, *x.shape)) for x in outs], [0]
     return outs, [None] * len(outs)
 
 
+def _types(*avals: Aval, operation: StateOp) -> Any:
+    return list(avals) if operation.kind == "initial" else operation.results, {sow_effect}
+
+
 state_p = Primitive("state")
 _jax.define_by(state_p, _escaped)
-state_p.def_effectful_abstract_eval(lambda *_, operation: (operation.results, {sow_effect}))
+state_p.def_effectful_abstract_eval(_types)
 ad.primitive_jvps[state_p] = _jvp
 ad.primitive_transposes[state_p] = _transpose
 batching.fancy_primitive_batchers[state_p] = _batch

@@ -439,7 +439,7 @@ def _is_dict(tree: Any) -> bool:
 
 def check_type(operation: StateOp, known: Known) -> None:
     """Refuses another type. A Python number that is written may take the variable's dtype."""
-    writes = operation.kind in ("assign", "create")
+    writes = operation.kind in ("assign", "initial", "create")
 
     def fits(aval: Aval, own: Aval) -> bool:
         dtype = aval.dtype

@@ -1,7 +1,6 @@
 """The handler that carries variables and key counters through a program, each in a cell."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -9,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 
 from .. import _jax
@@ -137,7 +135,7 @@ class Threader(Handler):
             key, kind = self.path(operation), "variables"
         else:
             key, kind = operation, "others"
-        writes = operation.kind not in ("read", "made", "reached")
+        writes = operation.kind not in ("read", "made", "initial", "reached")
         return Claim(key, operation, writes=writes) if self.only in (None, kind) else None
 
     def apply(
@@ -162,6 +160,8 @@ class Threader(Handler):
             return list(map(conform, cell.leaves, operation.avals))
         if operation.kind == "made":
             return [np.True_ if cell.made is None else cell.made]
+        if operation.kind == "initial":
+            return _in_place_of(cell, operation, args) if self.only else args
         frame.cells[key] = self._written(cell, operation, args)
         return []
 
@@ -171,10 +171,8 @@ class Threader(Handler):
         if operation.kind == "assign" and (old.made is None or not operation.makes):
             return old._replace(leaves=new)
         if operation.overrides and self.only:
-            operation(
-                when, *_in_place_of(new, old._replace(leaves=[None] * len(new)))
-            )  # `pure` needs the first value too.
-            return old._replace(leaves=_in_place_of(new, old))
+            operation(when, *new)  # `pure` needs the first value too.
+            return old._replace(leaves=new)
         if operation.overrides:
             return old._replace(leaves=new, initial=old.initial and new)
         if old.made is None:
@@ -185,8 +183,6 @@ class Threader(Handler):
 
         initial = if_first(new, old.initial)
         if operation.kind == "create":
-            if self.only:
-                new = _in_place_of(new, old)
             new = if_first(new, old.leaves)
         is_sure = not isinstance(when, jax.core.Tracer) and when and not self.only
         return Variable(new, np.True_ if is_sure else old.made | when, initial)
@@ -201,26 +197,19 @@ def fitted(value: Any, like: Any, operation: StateOp) -> Any:
     return conform(value, jax.typeof(like))
 
 
-def _in_place_of(new: list[Any], old: Variable) -> list[Any]:
+def _in_place_of(old: Variable, operation: StateOp, args: list[Any]) -> list[Any]:
     """An initial value, which for `value_and_grad` has the tangent of its stand-in and not its own.
 
-    A derivative further out sees both. `value_and_grad` moves `old.initial`, so the rule is its.
+    The equation is passed on for any `value_and_grad` further out. Other derivatives there see the
+    value's own tangent: the rule is used up here, since this one moves `old.initial`.
     """
+    new = [fitted(x, y, operation) for x, y in zip(operation(*args), old.leaves, strict=True)]
     each = zip(new, old.leaves, old.initial or (), strict=True)
     return [_as_input(x, y, moved) if is_inexact(x) else x for x, y, moved in each]
 
 
-@jax.custom_jvp
-def _as_input(new: Any, old: Any, moved: Any) -> Any:
-    return new
-
-
-@functools.partial(_as_input.defjvp, symbolic_zeros=True)
-def _as_input_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    new, old, _ = primals
-    if old is None:
-        return new, SymbolicZero(jax.typeof(new).to_tangent_aval())
-    return new + (old - lax.stop_gradient(old)), tangents[1]
+_as_input = jax.custom_jvp(lambda new, old, moved: new)
+_as_input.defjvp(lambda primals, tangents: (primals[0], tangents[1]), symbolic_zeros=True)
 
 
 def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:

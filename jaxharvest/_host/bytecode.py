@@ -89,10 +89,14 @@ def compares_unnamed_types(outer: CodeType) -> bool:
         for test in (step for step in steps if step.opname in _COMPARING):
             operands = [step for step in steps if _is_within(step, test)]
             names = [step.argval for step in operands if step.opname in _NAMING]
-            is_of_self = any(step.argval == "self" for step in operands)  # As in an `__eq__`.
-            if (names == ["type"] or names.count("type") > 1) and not is_of_self:
+            is_of_others = code.co_name == "__eq__" or any(map(_is_self_or_none, operands))
+            if (names == ["type"] or names.count("type") > 1) and not is_of_others:
                 return True
     return False
+
+
+def _is_self_or_none(step: dis.Instruction) -> bool:
+    return (step.opname, step.argval) in (("LOAD_FAST", "self"), ("LOAD_CONST", None))
 
 
 def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:

@@ -23,9 +23,9 @@ from .._frameworks import Loan
 from .._harvest import Index, OptionsDict, parse
 from .._interpreter import stage
 from .._runtime import Name, Table, blame
+from .blindness.guards import check_differentiable, check_function
 from .estimate import estimate
 from .experiment import INDEX, Experiment, MetricCall, tracing_metric
-from .guards import check_differentiable, check_function
 from .integral import integrate
 from .runs import Compiler, for_each_index
 from .schedule import SweepRequest

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._interpreter import is_inexact, reshard, spec_of, stage
+from .blindness.guards import Guards, changes_integers, raveled, traced_in_shares
 from .experiment import Experiment
-from .guards import Guards, changes_integers, raveled, traced_in_shares
 from .runs import Compiler
 from .schedule import SweepRequest
 

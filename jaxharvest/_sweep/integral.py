@@ -21,9 +21,9 @@ from jax import lax
 
 from .._interpreter import Staged, checked, gathered, stage
 from .._program import zeros_of
+from .blindness.guards import Guards, held_still, if_any, raveled, traced_in_shares
 from .estimate import jacobian, laid_out
 from .experiment import INDEX, Experiment
-from .guards import Guards, held_still, if_any, raveled, traced_in_shares
 from .runs import Compiler, for_each_index
 from .schedule import SweepRequest, in_batches
 from .shortfall import Balance, beyond_noise, coarsest_float, warn_of_miss

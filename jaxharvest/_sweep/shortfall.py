@@ -16,8 +16,8 @@ from .._base import caller, pytree
 from .._interpreter import callback_effects, is_inexact
 from .._inverse import epsilon
 from .._program import equations_in
+from .blindness.guards import raveled
 from .experiment import Experiment, SweptSite
-from .guards import raveled
 
 # A miss is let pass up to these parts of the effect, of the shares, which may cancel, and of the
 # largest effect that any execution has.

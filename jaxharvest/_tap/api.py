@@ -96,7 +96,9 @@ def _call(f: Callable[..., Any], request: TapRequest, tag: Hashable, args: Any, 
     install_hooks()
     editable = level >= GateLevel.EDIT
     traced = TracedCall(f, args, kwargs, editable, request.patterns)
-    search = request.patterns.search().run(traced.jaxpr, Surroundings(traced.ages))
+    search = request.patterns.search().run(
+        traced.jaxpr, Surroundings(traced.ages, lacks_data=traced.lacks_data)
+    )
     template = Sown(Name((), ""), tag, "clobber", jax.tree.structure(None), caller())
 
     def is_planted(name: str) -> bool:

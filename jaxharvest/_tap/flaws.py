@@ -37,6 +37,12 @@ BATCHED = Flaw(
     "it is under a `vmap` that JAX had applied before `tap` saw it, so it is unclear which axis "
     "holds the lanes. Put `tap` inside, as in `jax.vmap(jh.tap(f))`, or leave the site out.",
 )
+UNFOLLOWED_DATA = Flaw(
+    "nothing",
+    "the tapped function may test the class or the identity of its data, so that was passed as it "
+    "is, and cannot be told from a weight here. Name `:in0` or `:in1`, or pass a new JAX array, "
+    "as `jnp.array(x)` makes.",
+)
 REPLAYED = Flaw(
     "nothing",
     "it holds one jaxpr that is evaluated several times in a row, so it is unclear whether these "

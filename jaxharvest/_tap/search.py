@@ -43,7 +43,7 @@ from .flow import Demand, TapFlow, is_alias
 from .found import ARGUMENT, COLON, OPERATION, Found, Holds, numbered_runs, shown
 from .meanings import settled
 from .runs import ScopeRun, runs_of
-from .surroundings import FoundCustomCall, OpenScope, Query, Surroundings
+from .surroundings import ArgumentAge, FoundCustomCall, OpenScope, Query, Surroundings
 
 _LEAF = jax.tree.structure(0)
 
@@ -64,9 +64,11 @@ class SiteSearch:
         self.custom_calls: list[FoundCustomCall] = []
         self.names: dict[str, str | None] = {}
         self.doubted: dict[str, Flaw] = {}
+        self.lacks_data = False
 
     def run(self, jaxpr: Jaxpr, around: Surroundings) -> "SiteSearch":
         (before, after), numbering = around.counts, self.query.numbering
+        self.lacks_data = around.lacks_data
         tally = ScopeTally.restored(numbering, before) if numbering else None
         level = OpenScope(around.scope, dict(around.loops), around.flaw, tally)
         search = self.enter(jaxpr, around.ages, level)
@@ -239,6 +241,10 @@ class _JaxprSearch:
         floats = [v for v in values if jnp.issubdtype(read[v][0].aval.dtype, jnp.inexact)]
         if run.layer:
             self._layer_input(f"{scope}{COLON}in", run, outside, flaw)
+        elif self.search.lacks_data and self._may_hide_data(
+            [v for v in floats if read[v][0].aval.ndim]
+        ):
+            self._refuse(f"{scope}{COLON}in", run.start, flaws.UNFOLLOWED_DATA)
         elif floats:
             names.insert(0, ("in", max(floats, key=self._age)))
         elif not any(self.flow.made[run.start : run.end]):
@@ -249,6 +255,15 @@ class _JaxprSearch:
                 self._add(
                     name, Gap.over(run.start, [outside[value]], until=run.end), run.start, flaw
                 )
+
+    def _may_hide_data(self, arrays: Sequence[ValueId]) -> bool:
+        """Whether one of several arrays is a constant, and none is computed."""
+        kinds = set()
+        for age in map(self._age, arrays):
+            while type(age) is tuple and age[0] == 1:  # An input has the age of its operand.
+                age = age[1]
+            kinds.add(1 if type(age) is ArgumentAge else age[0])
+        return len(arrays) > 1 and 0 in kinds and max(kinds) <= 1
 
     def _layer_input(
         self, name: str, run: ScopeRun, outside: Mapping[ValueId, list[Any]], flaw: Flaw | None
@@ -449,7 +464,12 @@ class _JaxprSearch:
         if has_rule and len(search.found) > start:
             ages = self._ages_in(eqn, bodies, bodies[0])[eqn.params.get("num_consts", 0) :]
             around = Surroundings(
-                ages, level.scope, loops, level.flaw, (before or (), tally.saved() if tally else ())
+                ages,
+                level.scope,
+                loops,
+                level.flaw,
+                (before or (), tally.saved() if tally else ()),
+                search.lacks_data,
             )
             search.custom_calls.append(
                 FoundCustomCall(self.path, i, around, range(start, len(search.found)))

@@ -29,6 +29,16 @@ class Query(NamedTuple):
     numbering: Numbering | None
 
 
+class ArgumentAge(NamedTuple):
+    """Sorts a leaf of the arguments after those that are less likely to be data."""
+
+    is_array: bool
+    is_bare: bool
+    smallness: int  # Of its pytree. Parameters come in large ones.
+    argument: int
+    leaf: int
+
+
 class Surroundings(NamedTuple):
     """What the search of a jaxpr needs to know of the code around it.
 
@@ -37,6 +47,7 @@ class Surroundings(NamedTuple):
         loops: How many loops of each kind have begun in this execution of the scope.
         flaw: The flaw that a derivative around it, inside the tapped function, gives its sites.
         counts: The saved `ScopeTally` before it, and the one that it must lead to, if it is a rule.
+        lacks_data: Whether the tapped function's data is among the constants.
     """
 
     ages: tuple[Any, ...]
@@ -44,6 +55,7 @@ class Surroundings(NamedTuple):
     loops: tuple[tuple[str, int], ...] = ()
     flaw: Flaw | None = None
     counts: tuple[Any, Any] = (), None
+    lacks_data: bool = False
 
 
 class FoundCustomCall(NamedTuple):

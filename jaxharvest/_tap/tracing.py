@@ -36,6 +36,7 @@ from .._program import with_equations
 from .hooks import install_tap_hooks
 from .originals import Originals
 from .patterns import Patterns
+from .surroundings import ArgumentAge
 
 
 class TracedCall:
@@ -47,11 +48,13 @@ class TracedCall:
 
     Attributes:
         ages: For each input of the jaxpr, a key that sorts likelier activations last.
+        lacks_data: Whether the likeliest of all got no input, since `f` had to have the original.
         follower: What recorded the arithmetic on floats and NumPy arrays.
     """
 
     jaxpr: Jaxpr
-    ages: tuple[Any, ...]
+    ages: tuple[ArgumentAge, ...]
+    lacks_data: bool
     follower: _host.Follower
 
     def __init__(
@@ -81,13 +84,11 @@ class TracedCall:
 
         parts = split(lambda _: False)
         kept = Originals(f, values, [x for leaves, _ in parts for x in leaves], loan.holds)
-        parts = split(kept.keeps) if kept.keeps_any else parts
-        stand_ins = dict.fromkeys(kept.merged)
-        self.ages = tuple(
-            (not is_number, leaf is x, -len(leaves), rank, i)  # Parameters come in large trees.
-            for x, is_number, rank, (leaves, _) in zip(values, numbers, ranks, parts, strict=True)
-            for i, leaf in enumerate(leaves)
-        )
+        ages = every_age = _ages(values, numbers, ranks, parts)
+        if kept.keeps_any:
+            ages = _ages(values, numbers, ranks, parts := split(kept.keeps))
+        stand_ins, data = dict.fromkeys(kept.merged), max(every_age, default=None)
+        self.ages, self.lacks_data = ages, bool(data and data.is_array and data not in ages)
         originals = [leaf for leaves, _ in parts for leaf in leaves]
         self._operands = [x if is_jax_array(x) else _host.snapshot(x) for x in originals]
 
@@ -173,6 +174,16 @@ def why_unfollowed(arguments: Any) -> str:
         f" An argument is a NumPy array of {found[0].dtype} with integers that need more than 32 "
         "bits, so a scope that computes only on it is no site. Set `jax_enable_x64`, or subtract "
         "an offset first."
+    )
+
+
+def _ages(
+    values: Sequence[Any], numbers: Sequence[bool], ranks: Sequence[int], parts: Sequence[Any]
+) -> tuple[ArgumentAge, ...]:
+    return tuple(
+        ArgumentAge(not is_number, leaf is x, -len(leaves), rank, i)
+        for x, is_number, rank, (leaves, _) in zip(values, numbers, ranks, parts, strict=True)
+        for i, leaf in enumerate(leaves)
     )
 
 

@@ -205,3 +205,26 @@ def test_an_outer_derivative_goes_through_an_initialiser_in_a_gradient(kind, pat
     same(wrap(f)(2.0), [8, 8, 12, 2])  # To `value_and_grad`, `v` does not depend on `w`.
     for derivative in (jax.jacfwd, jax.jacrev):
         same(wrap(derivative(f))(2.0), [12, 12, 12, 1])
+
+
+INNER = {
+    "nothing": lambda f: f,
+    "value_and_grad": lambda f: lambda x: state.value_and_grad(f, "w")(x)[0],
+    "grad": jax.grad,
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x,))[0],
+    "vmap": lambda f: lambda x: jax.vmap(f)(x[None])[0],
+}
+
+
+@pytest.mark.sample(2)
+@jitted_or_not
+@pytest.mark.parametrize("inner", INNER)
+def test_the_first_gradient_is_that_of_later_calls(inner, wrap):
+    def loss(x):
+        w = state.variable("w", lambda: 2.0)
+        return w * get(3 * w) * x
+
+    run = wrap(state.pure(state.value_and_grad(INNER[inner](loss), "**")))
+    first, variables = run({}, None, jnp.ones(()))
+    same(first, (12, {"w": 6, "v": 2}))
+    same(run(variables, None, jnp.ones(()))[0], first)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import refused, same
+from helpers import jitted_or_not, refused, same
 
 import jaxharvest as jh
 
@@ -97,6 +97,42 @@ def test_an_argument_is_the_same_object_however_it_is_reached(name):
             return x * (2 if question(*args) else 3)
 
     same(jh.call_and_reap(jh.tap(f))(X + 0, *args), (2 * X, {"s": 2 * X}))
+
+
+def dense(weights, x):
+    with jax.named_scope("dense"):
+        return x @ weights["w"]
+
+
+class Settings:
+    def __eq__(one, other):  # noqa: N805
+        return type(one) is type(other)
+
+    __hash__ = None
+
+
+@jitted_or_not
+@pytest.mark.parametrize(
+    ("question", "x"),
+    [
+        (lambda w, x: x is X, X),
+        (lambda w, x: type(x) is np.ndarray, ON_HOST),
+        (lambda w, x: type(w["w"]) is type(w["w"]), ON_HOST),
+    ],
+)
+def test_data_that_is_passed_as_it_is_is_not_mistaken_for_a_weight(question, x, wrap):
+    f, weights = lambda w, x: wrap(dense)(w, x) * question(w, x), {"w": jnp.eye(2)}
+    with refused("dense:in", "cannot be told from a weight", "`jnp.array(x)`"):
+        jh.reap(jh.tap(f, "dense:in"))(weights, x)
+    same(jh.reap(jh.tap(f, "dense:in0"))(weights, x), {"dense:in0": X})
+    same(jh.reap(jh.tap(f, "dense:in"))(weights, jnp.array(x)), {"dense:in": X})
+
+
+def test_a_test_of_other_classes_leaves_the_data_followed():
+    def f(weights, x, settings=Settings()):  # noqa: B008
+        return dense(weights, x) * (type(settings) is not type(None))
+
+    same(jh.reap(jh.tap(f, "dense:in"))({"w": jnp.eye(2)}, ON_HOST), {"dense:in": X})
 
 
 class Mode(enum.Enum):

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._interpreter import Staged
-from .._program import zeros_of
+from ..._interpreter import Staged
+from ..._program import zeros_of
 
 _POOLS = 10
 _HALVES = [sum(1 << i for i in half) for half in itertools.combinations(range(_POOLS), _POOLS // 2)]

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .._interpreter import gathered, is_inexact
-from .._inverse import epsilon
+from ..._interpreter import gathered, is_inexact
+from ..._inverse import epsilon
 
 _SLIGHT = 2.0**-16  # This share of the metric may be rounding, as in a weight divided by itself.
 

@@ -15,19 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _jax
-from .._effects import handle
-from .._harvest import Buffer, call_and_reap
-from .._interpreter import gathered, is_inexact, stage
-from .._inverse import epsilon
-from .._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
-from .._runtime import Name, Sown, sow_p
+from ... import _jax
+from ..._effects import handle
+from ..._harvest import Buffer, call_and_reap
+from ..._interpreter import gathered, is_inexact, stage
+from ..._inverse import epsilon
+from ..._program import EquationAddress, Gap, Insertion, bodies_of, insert, variables
+from ..._runtime import Name, Sown, sow_p
+from ..experiment import INDEX, Experiment
+from ..patch import MASKED
+from ..runs import Compiler, for_each_index
+from ..schedule import SweepRequest
 from .continuity import jumps_among
-from .experiment import INDEX, Experiment
-from .patch import MASKED
 from .paths import SitePaths
-from .runs import Compiler, for_each_index
-from .schedule import SweepRequest
 
 _TAG = "the checks of a sweep"
 _NONE = np.int32(-1)  # The index of no slice.

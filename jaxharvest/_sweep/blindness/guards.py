@@ -16,19 +16,19 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from .. import _jax
-from .._base import UsageError, caller
-from .._harvest import where
-from .._interpreter import Staged, gathered, is_inexact, stage
-from .._inverse import epsilon
-from .._program import inner_jaxprs, variables
-from .._runtime import Misfit, blame, sow_effect, sow_p
+from ... import _jax
+from ..._base import UsageError, caller
+from ..._harvest import where
+from ..._interpreter import Staged, gathered, is_inexact, stage
+from ..._inverse import epsilon
+from ..._program import inner_jaxprs, variables
+from ..._runtime import Misfit, blame, sow_effect, sow_p
+from ..experiment import Experiment, SweptSite
+from ..runs import Compiler
+from ..schedule import SweepRequest
 from .crossings import crossings, first_jump, watching
-from .experiment import Experiment, SweptSite
 from .paths import SitePaths
 from .pooling import culprits
-from .runs import Compiler
-from .schedule import SweepRequest
 from .switches import Switching, idle, winners
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
-from .. import _jax
-from .._interpreter import is_inexact
-from .._program import (
+from ... import _jax
+from ..._interpreter import is_inexact
+from ..._program import (
     Body,
     BodyAddress,
     BodyPath,

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from .. import _jax
-from .._inverse import evaluating
-from .._program import BodyAddress, BodyPath, EquationAddress, bind, bodies_of
+from ... import _jax
+from ..._inverse import evaluating
+from ..._program import BodyAddress, BodyPath, EquationAddress, bind, bodies_of
 
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "select_n", "rem"),
