@@ -79,6 +79,7 @@ def _differentiate(run: PureRun, jaxpr: Any, patterns: tuple[str, ...]) -> tuple
         if isinstance(key, StateOp):  # Checked now, before borrowing makes the variables.
             key.but(assumed=(*key.assumed[:2], False))()
     for path, operations in used.items():
+        run.lanes_of.setdefault(path, survey[path].uses[0].lanes)
         for operation in operations:
             run.mention(path, operation)
             check_type(operation.but(name=Name((), path)), run.known[path])

@@ -140,6 +140,7 @@ class PureRun:
         makers: The function whose value stands in for a variable, so that it is traced once.
         differentiated: For a variable that `value_and_grad` differentiates under a plant, how many
             other such calls are around that one.
+        lanes_of: The maps around a variable's initialiser, if `value_and_grad` makes it outside.
         listed: Whether Python has asked which variables there are.
     """
 
@@ -156,6 +157,7 @@ class PureRun:
         # Weak, since a function may close over tracers.
         self.makers: MutableMapping[str, Any] = weakref.WeakValueDictionary()
         self.differentiated: dict[str, int] = {}
+        self.lanes_of: dict[str, Any] = {}
         self._stand_ins: dict[str, Init | None] = {}  # None if the initialisers disagree.
         self._reached: set[str] = set()  # The variables that it reaches, whatever the data.
         self._sources: dict[str, str] = {}
@@ -370,7 +372,8 @@ class PureRun:
             return self.streams.root(stream.name, draw.source, "init", stream.kind, path)
 
         if operation.init and not (direct and operation.kind == "made"):
-            made = within_devices(lambda: with_own_keys(operation.init.jaxpr, root), use.lanes)
+            lanes = (*use.lanes, *self.lanes_of.get(path, ()))
+            made = within_devices(lambda: with_own_keys(operation.init.jaxpr, root), lanes)
             leaves = list(map(strong, made))
             if operation.kind == "made":  # These stand in until the program gets there.
                 self._hold(path, operation.tree, Variable(leaves, np.False_, leaves))

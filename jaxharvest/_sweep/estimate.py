@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _jax
 from .._interpreter import is_inexact, reshard, spec_of, stage
 from .blindness.guards import Guards, changes_integers, raveled, traced_in_shares
 from .experiment import Experiment
@@ -29,7 +30,7 @@ def estimate(
         return experiment.run(*map(experiment.masks, (shares, *probes)))
 
     def first_order() -> tuple[Any, Any]:
-        shares = jnp.zeros(experiment.shape, float)
+        shares = experiment.zeros(experiment.shape)
         program = stage(run, (), [jax.typeof(shares)] * 2, jax.typeof(shares))
         jaxpr = traced_in_shares(experiment) if experiment.function else program.program.jaxpr
         guards.append(Guards.of(experiment, jaxpr))
@@ -48,9 +49,12 @@ def jacobian(f: Callable[..., Any], args: Any, batch_size: int | None) -> tuple[
     out, pullback = jax.vjp(f, *args)
     flat, unravel = raveled(out)
 
+    def like(ct: Any, x: Any) -> Any:
+        return _jax.vary(reshard(ct, spec_of(x), x), _jax.varying(x))
+
     def gradients(i: Any) -> Any:
         picked = unravel((jnp.arange(flat.size) == i).astype(flat.dtype))
-        return pullback(jax.tree.map(lambda ct, x: reshard(ct, spec_of(x), x), picked, out))
+        return pullback(jax.tree.map(like, picked, out))
 
     if flat.size == 1:
         return out, jax.tree.map(lambda x: x[None], gradients(0))

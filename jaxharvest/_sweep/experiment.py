@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +37,16 @@ from .._harvest import (
     with_rank,
 )
 from .._host import needs_64_bits
-from .._interpreter import Check, checked, explicit_mesh, gathered, on_mesh, undecided, widened
+from .._interpreter import (
+    Check,
+    checked,
+    explicit_mesh,
+    gathered,
+    on_mesh,
+    stage,
+    undecided,
+    widened,
+)
 from .._runtime import Execution, GateLevel, Layout, Misfit, Rounding, Table, blame, gate
 from .constants import check_agreement, checksums
 from .patch import Patch
@@ -341,6 +351,16 @@ class Experiment:
             starts = math.prod(append[i - lanes] for i in steps if i in self.axes[0])
         is_deep = math.prod(append) > 1 and not any(map(self._tells_apart, steps))
         return SweepRequest(self.shape, starts, is_deep, batch_size, memory)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any = float) -> Any:
+        """Shares of the way. In a `shard_map`, each device has its own, and their gradient."""
+        return _jax.vary(jnp.zeros(shape, dtype), self._varying)
+
+    @functools.cached_property
+    def _varying(self) -> frozenset[Hashable]:
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return frozenset()
+        return _jax.varying_axes(stage(self.run_at, (), INDEX).avals)
 
     def masks(self, slices: Any) -> list[Any]:
         """From a boolean or share for each slice, a mask for each leaf with its reap's rank."""

@@ -58,7 +58,7 @@ def integrate(
 
     def combined() -> Any:
         out = experiment.run(experiment.masks(jnp.zeros(experiment.shape, bool)))
-        _, pullback = jax.vjp(executions.rows, jnp.zeros(experiment.shape, float))
+        _, pullback = jax.vjp(executions.rows, experiment.zeros(experiment.shape))
         (shares,), (counts,) = (jax.vmap(pullback, 1)(x) for x in (sums.shares, sums.suspects))
         shares = jnp.where(jnp.isinf(shares), jnp.nan, shares)
         totals = lax.stop_gradient(sum(x.sum(range(2, x.ndim)) for x in sums.shares))
@@ -188,7 +188,8 @@ def _integrator(executions: _Executions, request: SweepRequest, steps: int) -> S
         return _weighted_sum(at_point, weights, request), ends
 
     way = jax.core.ShapedArray((), jax.dtypes.canonicalize_dtype(float))
-    masks = [way.update(shape=executions.of_one(x.shape)) for x in stage(selected, ()).avals]
+    share = stage(lambda: experiment.zeros(()), ()).avals[0]
+    masks = [share.update(shape=executions.of_one(x.shape)) for x in stage(selected, ()).avals]
     # Staged outside the loops, the metric's numbers are data, and other ones compile nothing.
     runs = stage(midway, (), INDEX, way, masks, masks), stage(at_end, (), INDEX, _FLAG)
     program = stage(line, (), jax.tree.map(jax.typeof, runs), INDEX)

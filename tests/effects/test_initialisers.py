@@ -228,3 +228,17 @@ def test_the_first_gradient_is_that_of_later_calls(inner, wrap):
     first, variables = run({}, None, jnp.ones(()))
     same(first, (12, {"w": 6, "v": 2}))
     same(run(variables, None, jnp.ones(()))[0], first)
+
+
+@jitted_or_not
+def test_a_first_step_whose_variable_is_made_on_devices(wrap):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))
+    scaled = jax.shard_map(
+        lambda x: x * get(1.0), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")
+    )
+
+    def step(x):
+        _, grads = state.value_and_grad(lambda: scaled(x).sum(), "v")()
+        state.update(jax.tree.map(jnp.subtract, state.variables(), grads))
+
+    same(wrap(state.pure(step))({}, None, jnp.array([1.0, 2.0]))[1], {"v": -2})

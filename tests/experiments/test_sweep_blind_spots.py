@@ -311,3 +311,48 @@ def test_a_router_behind_a_norm_is_not_checked():
     swept(read, 0.0)(jnp.arange(1.0, 5.0))
     jax.effects_barrier()
     assert len(calls) == 1
+
+
+ROWS = jnp.stack([MASKED, X[::-1] / 2])  # Only one device has a mask to check.
+
+
+def on_devices(f, **options):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))
+    specs = {"in_specs": jax.P("d"), "out_specs": jax.P("d")}
+    return jax.jit(jax.shard_map(lambda x: f(x[0])[None], mesh=mesh, **specs, **options))
+
+
+def by(method, f):
+    return jh.sweep(lambda x: f(jh.sow(x, "h")), "h", axes=0, method=method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gradient", "integrated"])
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    "f", [attend, SWITCHES["one, softmax after"], lambda h: jump_relu(h).sum()]
+)
+def test_each_device_has_its_own_estimate(f, check_vma, method):
+    got = on_devices(by(method, f), check_vma=check_vma)(ROWS)
+    same(got, jnp.stack(list(map(by(method, f), ROWS))), 1e-5)
+
+
+def test_a_metric_that_devices_share():
+    got = on_devices(by("gradient", lambda h: lax.psum(attend(h), "d")))(ROWS)
+    whole = jh.sweep(
+        lambda x: jax.vmap(attend)(jh.sow(x, "h")).sum(), "h", axes=1, method="gradient"
+    )
+    same(got, jnp.stack([whole(ROWS)] * 2), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mapped", "f"),
+    [
+        (on_devices, lambda h: attend(h - lax.pmean(h, "d"))),
+        (lambda f: jax.pmap(f, "d"), lambda h: lax.pmean(attend(h), "d")),
+        (lambda f: jax.vmap(f, axis_name="d"), lambda h: lax.pmean(attend(h), "d")),
+    ],
+)
+def test_a_gradient_would_mix_the_effects_on_lanes(mapped, f):
+    with pytest.raises(jh.HarvestError, match="collective over the axis 'd'"):
+        mapped(by("gradient", f))(ROWS)

@@ -7,7 +7,7 @@ that shows in the program, the sweep is refused. Where it depends on the data, t
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,12 +23,12 @@ from ..._interpreter import Staged, gathered, is_inexact, stage
 from ..._inverse import epsilon
 from ..._program import inner_jaxprs, variables
 from ..._runtime import Misfit, blame, sow_effect, sow_p
-from ..experiment import Experiment, SweptSite
+from ..experiment import INDEX, Experiment, SweptSite
 from ..runs import Compiler
 from ..schedule import SweepRequest
 from .crossings import crossings, first_jump, watching
 from .paths import SitePaths
-from .pooling import culprits
+from .pooling import culprits, in_step
 from .switches import Switching, idle, winners
 
 _ULPS = 16  # A smaller change of the metric is put down to rounding.
@@ -181,7 +181,9 @@ def _without(result: Any, blind: Any, compiler: Compiler) -> Any:
 def if_any(flags: Any, check: Callable[[], Any]) -> Any:
     """`check()` if any flag is set, else the flags. Under `vmap`, a `cond` would always run it."""
     run = held_still(check)
-    return lax.while_loop(lambda c: c[0], lambda _: (False, run()), (flags.any(), flags))[1]
+    varying = _jax.varying_axes([flags, *run.avals])
+    start = [_jax.vary(x, varying) for x in (in_step(flags.any(), run), flags)]
+    return lax.while_loop(lambda c: c[0], lambda c: [~c[0], _jax.vary(run(), varying)], start)[1]
 
 
 def held_still(f: Callable[..., Any], *avals: Any) -> Staged:
@@ -216,7 +218,20 @@ def checked_paths(jaxpr: Any) -> SitePaths:
             'would miss that effect. Use a smooth metric, or method="exact". To hold that step '
             "still, put `lax.stop_gradient` on its operand."
         )
+    for axis in paths.collectives & _jax.named_axes(jaxpr):
+        if not _is_shared(jaxpr, axis):
+            raise Misfit(
+                f"it reaches a collective over the axis {axis!r}, so a gradient would mix the "
+                'effects on all lanes. Put the map inside the metric, or use method="exact".'
+            )
     return paths
+
+
+def _is_shared(jaxpr: Any, axis: Hashable) -> bool:
+    """Whether the types show that all devices on this axis get the same results."""
+    is_manual = axis in jax.sharding.get_abstract_mesh().manual_axes
+    are_typed = is_manual and _jax.varying(_jax.type_inside(INDEX, over=[axis]))
+    return bool(are_typed) and axis not in _jax.varying_axes(v.aval for v in jaxpr.outvars)
 
 
 def unmasks(
@@ -244,9 +259,9 @@ def unmasks(
         def total(slices: Any) -> Any:
             return sum(gathered(x * n).sum() for x, n in zip(masks_of(slices), counts, strict=True))
 
-        return jax.grad(total)(jnp.zeros(shape, float)).ravel() > 0
+        return jax.grad(total)(experiment.zeros(shape)).ravel() > 0
 
-    zeros = [jnp.zeros(sizes, float) for sizes in experiment.element_shapes()]
+    zeros = [experiment.zeros(sizes) for sizes in experiment.element_shapes()]
     huge, faint = lax.stop_gradient(jax.grad(number, (1, 2))(zeros, zeros, zeros))
     flat = faint if any_size else huge
     has_huge, suspects = slices_with(huge), slices_with(flat)
@@ -254,7 +269,7 @@ def unmasks(
     if switching:
         estimate = jax.value_and_grad(lambda shares: number(masks_of(shares)))
         avals = experiment.site.execution.avals
-        is_idle = idle(switching, avals, *estimate(jnp.zeros(shape, float))).ravel()
+        is_idle = idle(switching, avals, *estimate(experiment.zeros(shape))).ravel()
     elements = zip(flat, masks_of(is_idle.reshape(shape)), strict=True)
     tried = [(count > 0) | of_idle for count, of_idle in elements]
 
@@ -305,4 +320,4 @@ def changes_integers(experiment: Experiment) -> Any:
             if not is_inexact(x)
         )
 
-    return jax.grad(count)(jnp.zeros(experiment.shape, float)) > 0
+    return jax.grad(count)(experiment.zeros(experiment.shape)) > 0

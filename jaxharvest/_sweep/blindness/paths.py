@@ -128,6 +128,7 @@ class SitePaths:
         may_rank: Whether it could carry one to a maximum, a sort or the like.
         switches: The switches on which some result depends, and how the site reaches each.
         thresholds: The comparisons and roundings of the site on which some result depends.
+        collectives: The axes of the collectives that it reaches.
         has_remainder: Whether it reaches a remainder of floats, which holds a rounding.
         has_no_slope: Whether some result depends on the site, and yet has no derivative in it.
         jump: The equation of a choice that makes a result jump, if there is one.
@@ -136,6 +137,7 @@ class SitePaths:
     def __init__(self, jaxpr: Any) -> None:
         self.exponentials: dict[EquationAddress, None] = {}
         self.may_rank = self.has_remainder = False
+        self.collectives: set[Hashable] = set()
         self._thresholds: dict[int, EquationAddress] = {}
         self._rankings: dict[int, _Ranking] = {}
         self._picking = 0  # The choices that pick from an array that they did not rank.
@@ -215,6 +217,7 @@ class SitePaths:
         is_sealed = called_jaxpr(eqn) is not None  # It may hold an exponential.
         if (name in _EXPONENTIALS and ins[-1].may_mask) or (is_sealed and joined.may_mask):
             self.exponentials[at] = None
+        self.collectives |= _jax.named_axes(eqn) if joined.ancestors and name != "pvary" else set()
         self.has_remainder |= name == "rem" and bool(joined.ancestors)
         masked = sum(x.may_mask for x in ins)
         ranks = (name in _RANKINGS and masked > 0) or (name in _CONTESTS and masked > 1)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import _jax
 from ..._interpreter import Staged
 from ..._program import zeros_of
 
@@ -29,6 +30,7 @@ def culprits(trial: Staged, matters: Callable[[Any, Any, Any], Any], suspects: A
     `suspects` and `picked` have a boolean for each slice. The trial of none is a step of the same
     loop as the others, so that all are compiled, and round, alike.
     """
+    suspects, varying = in_step(suspects, trial), _jax.varying(suspects)
     ranks = jnp.cumsum(suspects, dtype=np.int32) - 1
     count, codes = suspects.sum(dtype=np.int32), jnp.asarray(_CODES)[ranks % len(_CODES)]
     first = np.int32(-_POOLS - 1)  # The pools follow, and from 0 the suspects, by their ranks.
@@ -40,10 +42,27 @@ def culprits(trial: Staged, matters: Callable[[Any, Any, Any], Any], suspects: A
         after = trial(picked)
         before = jax.tree.map(lambda new, old: jnp.where(i == first, new, old), after, before)
         does_matter = matters(picked, before, after)
-        after_pool = jnp.where(does_matter | (count <= _POOLS), 0, jnp.where(i == -1, count, i + 1))
+        does_matter = _on_any(does_matter, tuple(_jax.varying(does_matter) - varying))
+        goes_on = in_step(does_matter, trial) | (count <= _POOLS)
+        after_pool = jnp.where(goes_on, 0, jnp.where(i == -1, count, i + 1))
         found |= picked & does_matter & (i >= 0)
         return jnp.where(i < 0, after_pool, i + 1), before, found
 
     nothing = jax.tree.unflatten(trial.program.out_tree, list(map(zeros_of, trial.avals)))
     start = jnp.where(count > 0, first, 0), nothing, jnp.zeros_like(suspects)
+    start = jax.tree.map(lambda x: _jax.vary(x, varying), start)
     return lax.while_loop(lambda carry: carry[0] < count, step, start)[2]
+
+
+def in_step(flags: Any, program: Staged) -> Any:
+    """Flags that decide whether a program runs, made the same on the devices that it joins.
+
+    Otherwise a device would wait for ever in a collective that another one skips.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    axes = tuple(axis for axis in manual if axis in _jax.named_axes(program.program.jaxpr))
+    return _jax.vary(_on_any(flags, axes), _jax.varying(flags))
+
+
+def _on_any(flags: Any, axes: tuple[Any, ...]) -> Any:
+    return lax.pmax(flags.astype(np.int32), axes) > 0 if axes else flags
