@@ -4,6 +4,7 @@ It compares the graph with the function as the running JAX traces it. The name o
 prove nothing, since a user's function may have the same one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,19 +47,27 @@ class Reference(NamedTuple):
 
 def recognise(var: Var, references: Any) -> tuple[str, Callable[..., Any], list[Var]] | None:
     """The name, function and operands of what computes `var`, if it is one of these."""
-    if not var.live or var.dtype is None:
+    if not var.live or var.dtype is None or (last := original(var).producer) is None:
         return None
-    for name, f, arity, kinds in _FUNCTIONS:
-        if not any(jnp.issubdtype(var.dtype, kind) for kind in kinds):
-            continue
-        if name in _SINGLE_PRECISION and var.dtype.itemsize < 4:
-            continue
-        reference, bound = references(f, arity, var.dtype), dict[Var, Var]()
+    for name, f, reference in _ending_in(last.name, var.dtype, references):
+        bound: dict[Var, Var] = {}
         if _matches(reference.output, var, bound):
             operands = [bound[v] for v in reference.inputs]
             if all(v.shape == var.shape or not v.live for v in operands):
                 return name, f, operands
     return None
+
+
+@functools.cache
+def _ending_in(last: str, dtype: Any, references: Any) -> list[tuple[str, Any, Reference]]:
+    """The functions of this dtype whose last operation has this name. Few have any."""
+    found = [
+        (name, f, references(f, arity, dtype))
+        for name, f, arity, kinds in _FUNCTIONS
+        if any(jnp.issubdtype(dtype, kind) for kind in kinds)
+        and (name not in _SINGLE_PRECISION or dtype.itemsize >= 4)
+    ]
+    return [x for x in found if (op := original(x[2].output).producer) and op.name == last]
 
 
 def _matches(model: Var, var: Var, bound: dict[Var, Var]) -> bool:
