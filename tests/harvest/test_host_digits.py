@@ -35,7 +35,9 @@ GAPS = {
     "near one": lambda d: 1e-8 / (1 - (1 - 1e-10 * d)),
     "comparison": lambda d: d * (TIMES + d > T1 + 3).sum(),
     "in a loop": lambda d: loop(lambda h: h * (T1 + d - T0), ONE, 1),
-    "rounded by hand": lambda d: T1 + jnp.asarray(d) - T0,
+    # With `- T0` in the place of `%`, XLA may fold the constants and skip the rounding.
+    "remainder": lambda d: (T1 + d) % 1000,
+    "rounded by hand": lambda d: (T1 + jnp.asarray(d)) % 1000,
 }
 
 
