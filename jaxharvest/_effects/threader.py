@@ -28,6 +28,7 @@ from .._interpreter import (
     catch,
     claim_failure,
     is_inexact,
+    on_any_device,
     survey_equation,
     survey_jaxpr,
     walk,
@@ -155,7 +156,8 @@ class Threader(Handler):
         if isinstance(key, Reached):
             if operation.kind == "reach":
                 frame.cells[key] = np.True_
-            return [_on_any_device(cell, frame.context.lanes) for _ in operation.results]
+            axes = [lane.name for lane in frame.context.lanes if lane.kind == "device"]
+            return [on_any_device(cell, axes) for _ in operation.results]
         if operation.kind == "read":
             return list(map(conform, cell.leaves, operation.avals))
         if operation.kind == "made":
@@ -210,11 +212,6 @@ def _in_place_of(old: Variable, operation: StateOp, args: list[Any]) -> list[Any
 
 _as_input = jax.custom_jvp(lambda new, old, moved: new)
 _as_input.defjvp(lambda primals, tangents: (primals[0], tangents[1]), symbolic_zeros=True)
-
-
-def _on_any_device(flag: Any, lanes: Sequence[Lane]) -> Any:
-    names = tuple(lane.name for lane in lanes if lane.kind == "device")
-    return lax.pmax(jnp.asarray(flag, np.int32), names) > 0 if names else flag
 
 
 def first_change(eqns: Iterable[Any], kinds: Container[str]) -> StateOp | None:

@@ -31,6 +31,7 @@ from .meshes import (
     explicit_mesh,
     gathered,
     is_another_mesh,
+    on_any_device,
     on_auto_axes,
     on_mesh,
     on_mesh_of,

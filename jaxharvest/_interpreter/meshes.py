@@ -1,10 +1,12 @@
 """Gives our own arrays the shardings that explicit mesh axes make part of a type."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from .. import _jax
@@ -36,6 +38,12 @@ def gathered(x: Any, keep: Container[int] = ()) -> Any:
     if not isinstance(x, jax.Array) or not any(spec := spec_of(x)):
         return x
     return reshard(x, [axes if i in keep else None for i, axes in enumerate(spec)])
+
+
+def on_any_device(flags: Any, axes: Iterable[Hashable]) -> Any:
+    """Whether each flag is set on some device along these manual mesh axes."""
+    names = tuple(axes)
+    return jax.lax.pmax(jnp.asarray(flags, np.int32), names) > 0 if names else flags
 
 
 def on_same_devices(arrays: Sequence[Any]) -> Sequence[Any]:

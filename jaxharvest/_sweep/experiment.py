@@ -352,9 +352,9 @@ class Experiment:
         is_deep = math.prod(append) > 1 and not any(map(self._tells_apart, steps))
         return SweepRequest(self.shape, starts, is_deep, batch_size, memory)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any = float) -> Any:
+    def zeros(self, shape: tuple[int, ...]) -> Any:
         """Shares of the way. In a `shard_map`, each device has its own, and their gradient."""
-        return _jax.vary(jnp.zeros(shape, dtype), self._varying)
+        return _jax.vary(jnp.zeros(shape, float), self._varying)
 
     @functools.cached_property
     def _varying(self) -> frozenset[Hashable]:

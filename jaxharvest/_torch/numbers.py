@@ -169,10 +169,8 @@ def check_exact_types(numbers: list[TracedNumber], modules: Iterable[torch.nn.Mo
     functions = [x for x in held if inspect.isfunction(x)] if numbers else []
     for f in {*functions, *callees(functions)}:
         code = inspect.unwrap(f).__code__
-        names, is_any = (
-            compared_with_types(code, False),
-            is_users(f) and compares_unnamed_types(code),
-        )
+        names = compared_with_types(code, False)
+        is_any = is_users(f) and compares_unnamed_types(code)
         for number in (x for x in numbers if is_any or x.kind.__name__ in names):
             raise number.parameter.refusal(number.kind, f"`{f.__qualname__}` may test its `type`")
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..._interpreter import Staged
+from ..._interpreter import Staged, on_any_device
 from ..._program import zeros_of
 
 _POOLS = 10
@@ -42,7 +42,7 @@ def culprits(trial: Staged, matters: Callable[[Any, Any, Any], Any], suspects: A
         after = trial(picked)
         before = jax.tree.map(lambda new, old: jnp.where(i == first, new, old), after, before)
         does_matter = matters(picked, before, after)
-        does_matter = _on_any(does_matter, tuple(_jax.varying(does_matter) - varying))
+        does_matter = on_any_device(does_matter, _jax.varying(does_matter) - varying)
         goes_on = in_step(does_matter, trial) | (count <= _POOLS)
         after_pool = jnp.where(goes_on, 0, jnp.where(i == -1, count, i + 1))
         found |= picked & does_matter & (i >= 0)
@@ -61,8 +61,4 @@ def in_step(flags: Any, program: Staged) -> Any:
     """
     manual = jax.sharding.get_abstract_mesh().manual_axes
     axes = tuple(axis for axis in manual if axis in _jax.named_axes(program.program.jaxpr))
-    return _jax.vary(_on_any(flags, axes), _jax.varying(flags))
-
-
-def _on_any(flags: Any, axes: tuple[Any, ...]) -> Any:
-    return lax.pmax(flags.astype(np.int32), axes) > 0 if axes else flags
+    return _jax.vary(on_any_device(flags, axes), _jax.varying(flags))
