@@ -23,8 +23,9 @@ from .._interpreter import holds_wide, widened
 from .._inverse import name_of, over_events, parse
 from .._jax import Jaxpr
 from .extraction import Source, check_model, with_draws, without_keys
-from .keys import CURE, check_keys
+from .keys import CURE
 from .laws.law import precise
+from .reuse import check_keys
 from .samplers import trace_with_marks
 from .solving.driver import solve
 from .solving.knowledge import Derivation, Knowledge

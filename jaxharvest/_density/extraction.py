@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 
 from .. import _jax
 from .._base import caller
+from .._effects import starts_a_counter
 from .._inverse import raises_for_equinox
 from .._jax import Jaxpr
 from .._program import (
@@ -44,6 +45,7 @@ class Source(enum.Flag):
     KEY = enum.auto()
     DRAW = enum.auto()
     TRACER = enum.auto()
+    COUNTER = enum.auto()  # How many keys `state.next_key` has given.
 
 
 class Sources(dict[Any, Source]):
@@ -83,6 +85,10 @@ def inputs_of(body: Body, operands: Sequence[Source]) -> tuple[Source, ...]:
 def results_of(eqn: Any, operands: Sequence[Source]) -> list[Source]:
     if eqn.primitive is draw_p or (eqn.primitive is mark_p and Source.KEY in operands[1]):
         return [Source.DRAW]
+    if eqn.primitive is mark_p:
+        return [_joined(operands) & ~Source.COUNTER]
+    if starts_a_counter(eqn):
+        return [Source.COUNTER]
     how, bodies = higher_order(eqn.primitive), bodies_of(eqn)
     if not bodies or not (any(operands) or draws_in(eqn)):
         return [_joined(operands)] * len(eqn.outvars)

@@ -101,12 +101,22 @@ def most_draws(extent: Extent) -> float:
     return max(map(math.prod, shapes), default=0)
 
 
+def _keys_drawn_at_first() -> Any:
+    """It is called through `jit`, which leaves its name in the jaxpr."""
+    return jnp.zeros((), np.int32)
+
+
+def starts_a_counter(eqn: Any) -> bool:
+    """Whether an equation's result is a counter, which is only ever moved on past a draw."""
+    return bool(eqn.params.get("name") == _keys_drawn_at_first.__name__)
+
+
 def counter(most: float, count: Any = None) -> Any:
     """A counter with room for `most` draws in all, which goes on from `count`.
 
     It is an int32 if that has room, so that XLA can merge it with a scan's own index.
     """
-    count = jnp.zeros((), np.int32) if count is None else count
+    count = jax.jit(_keys_drawn_at_first)() if count is None else count
     if most < 2**31 or isinstance(count, LongCount):
         return count
     return LongCount(jnp.zeros_like(count, np.uint32), count.astype(np.uint32))

@@ -553,3 +553,13 @@ def test_the_gradient_in_the_value(name):
         np.vdot(g, d) for g, d in zip(*map(jax.tree.leaves, (grads, step)), strict=True) if d.any()
     )
     same(1e6 * change, 1e6 * np.diff(list(map(oracle, moved)))[0] / 2, 1e-3)
+
+
+def test_where_the_pieces_of_a_mixture_touch():
+    def sampler(k):
+        a, b = split(k)
+        return jnp.where(bernoulli(a, 0.25), -exponential(b), 2 * exponential(b))
+
+    piece, x = stats.make_distribution(stats.expon)(), np.array([-1e-3, 0.0, 1e-3])
+    mixture = stats.Mixture([-1 * piece, 2 * piece], weights=[0.25, 0.75])
+    same(jax.vmap(jh.log_prob(sampler))(x), mixture.logpdf(x))
