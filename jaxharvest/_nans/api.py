@@ -1,7 +1,7 @@
 """`first_nan`: runs a function, and decides which NaN to blame for its result or its error."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
@@ -20,9 +20,10 @@ from .._base import (
     usual_promotion,
 )
 from .._interpreter import is_concrete
+from .._program import all_equations
 from .._runtime import install_hooks
 from .checks import Checked, failed_check
-from .labels import INF, NanSearch, time_of
+from .labels import INF, NanSearch, is_float
 from .python import is_about_nan, is_deliberate, leaves, summary
 from .replay import Found, TapeReplay, quiet_callbacks, unrepeatable
 from .report import NanReport, Origin, report
@@ -155,8 +156,7 @@ class _Hunt:
         """The NaN that reached a callback that raised, or the conditions that led to a `raise`."""
         if isinstance(error, HarvestError):
             return None
-        tape, reaches = self._tape, f"a check that raised {summary(error)}"
-        check = Checked()
+        tape, check = self._tape, Checked()
         if is_deliberate(error) and not tape.failed:
             # With no source to read, the check is taken to be what Python last branched on.
             check = failed_check(error, tape) or Checked(
@@ -168,24 +168,52 @@ class _Hunt:
         read = [e.variable for e in tape.events if e.eqn is None] if is_about_nan(error) else []
         if not (tape.failed or suspects or read):
             return None
-        replay = TapeReplay(tape, self._search._replace(failure=True), self._arguments)
+        search = self._search._replace(failure=True)
+        replay = TapeReplay(tape, search, self._arguments)
         if tape.failed:
-            labels, others = [replay.failure()], []
-        else:
-            both = replay.labels([*suspects, *dict.fromkeys(read)])
-            labels, others = both[: len(suspects)], both[len(suspects) :]
-        of = dict(zip(suspects, labels, strict=False))
-        sure = [of[group[0]] for group in check.tested if len({time_of(of[v]) for v in group}) == 1]
-        if label := max(labels if tape.failed else sure, default=0):
-            return self._report(replay.origin(label), reaches, error)
-        bad = sorted({label for label in labels if label >= INF}, reverse=True)
+            return self._reached(replay, TapeReplay.failure, error)
+        wanted = list(dict.fromkeys([*suspects, *read]))
+        of = {var: [label] for var, label in zip(wanted, replay.labels(wanted), strict=True)}
+        if check.picks:
+            of.update((var, replay.labels_within(var)) for var in suspects)
+        times = ({search.time_of(x) for var in group for x in of[var]} for group in check.tested)
+        sure = [group[0] for group, own in zip(check.tested, times, strict=True) if len(own) == 1]
+        if any(of[var][0] for var in sure):
+            return self._reached(replay, lambda own: max(own.labels(sure)), error)
+        # A flag that is picked from stands for the NaNs behind it.
+        least = {var: 1 if check.picks and not is_float(var.aval) else INF for var in suspects}
+        bad = self._by_origin(x for var in suspects for x in of[var] if x >= least[var])
         if len(bad) == 1 and is_about_nan(error):
-            return self._report(replay.origin(bad[0]), reaches, error)
-        doubtful = set(filter(None, labels)) or set(filter(None, others))
-        for label in (bad or sorted(doubtful, reverse=True))[:3]:
+            return self._report(replay.origin(bad[0]), _check_that_raised(error), error)
+        doubtful = (self._by_origin(x for var in own for x in of[var]) for own in (suspects, read))
+        for label in (bad or next(filter(None, doubtful), []))[:3]:
             found = self._report(replay.origin(label), "")
             error.add_note(f"`first_nan` cannot tell whether this led to the error:\n{found}")
         return None
 
+    def _by_origin(self, labels: Iterable[int]) -> list[int]:
+        """One label for each NaN behind these, with the one to blame first."""
+        distinct = {self._search.time_of(label): label for label in sorted(labels) if label}
+        return sorted(distinct.values(), reverse=True)
+
+    def _reached(
+        self, replay: TapeReplay, label_of_check: Callable[[TapeReplay], int], error: Exception
+    ) -> NanReport | None:
+        """The first NaN to reach a check. If it steered a loop there, the last is shown too."""
+        if not (label := label_of_check(replay)):
+            return None
+        reaches = _check_that_raised(error)
+        first = self._report(replay.origin(label), reaches, error)
+        names = (eqn.primitive.name for eqn in all_equations(self._tape.eqns))
+        if label >= INF or not first.steps or "while" not in names:
+            return first
+        search = self._search._replace(failure=True, latest=True)
+        replay = TapeReplay(self._tape, search, self._arguments)
+        return first.with_last(self._report(replay.origin(label_of_check(replay)), reaches, error))
+
     def _report(self, found: Found, reaches: str, error: Exception | None = None) -> NanReport:
         return report(*found, self._search.what, reaches, error, caller())
+
+
+def _check_that_raised(error: Exception) -> str:
+    return f"a check that raised {summary(error)}"

@@ -33,6 +33,10 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 # These tell nothing of an array's elements.
 _ABOUT_TYPES = {"shape", "ndim", "size", "dtype", "len", "isinstance", "hasattr", "type"}
+_PICKING = set(
+    """choose compress delete diag diagonal extract next pop take take_along_axis trace tril triu
+    where""".split()  # noqa: SIM905
+)
 _UNKNOWN = object()
 Position = tuple[int, int]
 
@@ -44,10 +48,12 @@ class Checked:
     Attributes:
         tested: Groups of variables. The check depends on one of each group, but which is not known.
         suspects: All the arrays that it was given. It may have looked at only some elements.
+        picks: Whether its code takes some elements of what Python has read.
     """
 
     tested: list[list[Var]] = dataclasses.field(default_factory=list)
     suspects: list[Var] = dataclasses.field(default_factory=list)
+    picks: bool = False
 
     def add(self, variables: Sequence[Any]) -> None:
         flags = [var for var in variables if not is_float(var.aval)]
@@ -140,11 +146,22 @@ def _may_exit(node: Any) -> bool:
     return isinstance(node, ast.If) and any(isinstance(x, _EXITS) for x in node.body + node.orelse)
 
 
+def _called(node: Any) -> str:
+    """The name of the function or method, if the node is a call."""
+    return getattr(node.func, "id", getattr(node.func, "attr", "")) if hasattr(node, "func") else ""
+
+
+def _unpacks(statement: Any) -> bool:
+    """Whether it gives the parts of one value to several names."""
+    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+    is_written_out = isinstance(getattr(statement, "value", None), ast.Tuple)
+    return not is_written_out and any(isinstance(x, ast.Tuple | ast.List) for x in targets)
+
+
 def _references(node: Any) -> Iterator[Any]:
     """The variables, and their attributes and items, whose values an expression depends on."""
-    name = getattr(node.func, "id", getattr(node.func, "attr", "")) if hasattr(node, "func") else ""
     is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
-    if is_identity or getattr(node, "attr", name) in _ABOUT_TYPES:
+    if is_identity or getattr(node, "attr", _called(node)) in _ABOUT_TYPES:
         return
     if _root(node) and not isinstance(node.ctx, ast.Store):
         yield node
@@ -257,8 +274,18 @@ class _RaisingFrame:
         """Adds the arrays behind an expression, whose code begins at `start`."""
         runs = itertools.islice(self._runs(start, _end(expression)), None if every_run else 1)
         seen = set().union(*map(self._add_run, runs))
+        self._check.picks |= any(map(self._picks, ast.walk(expression)))
         for reference in _references(expression):
             self._follow_reference(reference, seen)
+
+    def _picks(self, node: Any) -> bool:
+        """Whether a node may take some elements of a NumPy array or of a list of numbers."""
+        if isinstance(node, ast.Call):
+            name = _called(node)
+            return name in _PICKING or (name == "item" and bool(node.args))
+        if not isinstance(node, ast.Subscript) or getattr(node.value, "attr", "") in _ABOUT_TYPES:
+            return False
+        return not isinstance(self._value(node.value), dict | jax.Array)
 
     def _add_run(self, events: list[tuple[int, Event]]) -> set[Var]:
         """Adds what Python read in one run of an expression. Returns the arrays that it used."""
@@ -297,6 +324,7 @@ class _RaisingFrame:
             for statement, source in _sources(self._function, name):
                 if (part := _for_key(statement, source, key)) is not None:
                     start = _start(statement if part is source else part)
+                    self._check.picks |= _unpacks(statement)
                     self.follow(part, start, _accumulates(statement))
 
     def _value(self, node: Any) -> Any:

@@ -26,10 +26,12 @@ class NanSearch(NamedTuple):
         inf: Whether an infinity counts, as a NaN does.
         failure: Whether the function raised. A NaN may then have reached the failing check through
             healthy numbers, such as a solver's step size, so those are labelled too.
+        latest: Whether time counts up, so that the latest is blamed in the place of the earliest.
     """
 
     inf: bool
     failure: bool = False
+    latest: bool = False
 
     @property
     def what(self) -> str:
@@ -57,6 +59,10 @@ class NanSearch(NamedTuple):
         with jax.ensure_compile_time_eval(), on_mesh_of(x):
             return bool(self.is_bad(x).any())
 
+    def time_of(self, label: Any) -> Any:
+        """The time in a label. It also turns a time into those bits, being its own inverse."""
+        return label & LAST_TIME if self.latest else LAST_TIME - (label & LAST_TIME)
+
     def settled(self, x: Any, inherited: Any, time: Any) -> Any:
         """The label of a result. A bad element that inherits none was made at `time`."""
         inherited = filled(inherited, x)
@@ -64,7 +70,7 @@ class NanSearch(NamedTuple):
         label = touched(inherited) if passed_on else jnp.zeros_like(inherited)
         if not is_float(x):
             return label
-        since = jnp.where(inherited >= INF, inherited & _TIME, _TIME - jnp.uint32(time))
+        since = jnp.where(inherited >= INF, inherited & _TIME, self.time_of(jnp.uint32(time)))
         if self.inf:
             label = jnp.where(jnp.isinf(x), INF | since, label)
         return jnp.where(jnp.isnan(x), NAN | since, label)
@@ -112,7 +118,3 @@ def as_kind(kind: Any, label: Any) -> Any:
 
 def touched(label: Any) -> Any:
     return None if label is None else as_kind(TOUCHED, label)
-
-
-def time_of(label: int) -> int:
-    return LAST_TIME - (label & LAST_TIME)

@@ -17,7 +17,7 @@ from .._base import UnsupportedError, caller
 from .._program import bind, inner_jaxprs, is_ref
 from .callbacks import CallbackRecord, Playback
 from .clock import Clock, Reading
-from .labels import INF, LAST_TIME, Marked, NanSearch, overall, time_of
+from .labels import INF, LAST_TIME, Marked, NanSearch, overall
 from .report import Origin, report
 from .shadow import Labeller
 from .tape import Tape
@@ -93,6 +93,11 @@ class TapeReplay:
         self._run_up_to(wanted)
         return [int(overall(np.uint32(0), self._read(var, Origin()).label)) for var in wanted]
 
+    def labels_within(self, var: Var) -> list[int]:
+        """The different labels of a variable's elements, once `labels` has computed it."""
+        label = self._read(var, Origin()).label
+        return [0] if label is None else np.unique(label).tolist()
+
     def failure(self) -> int:
         """The label of the check at which the last equation raised."""
         *_, eqn = self._tape.eqns
@@ -105,7 +110,7 @@ class TapeReplay:
         return self._shadowed(eqn, ins)[1] or 0
 
     def origin(self, label: int) -> Found:
-        time = time_of(label)
+        time = self._search.time_of(label)
         if time >= LAST_TIME:
             raise UnsupportedError(
                 f"`first_nan` counts at most {LAST_TIME:,} operations, and this NaN comes later. "
@@ -195,7 +200,7 @@ class TapeReplay:
 
         arrays = [x.label for x in outs if isinstance(x.label, jax.Array)]
         with eqn.ctx.manager:
-            is_new = any(bool(_is_since(label, start)) for label in arrays)
+            is_new = any(bool(_is_since(self._search, label, start)) for label in arrays)
             outs = [x._replace(label=None) if _is_clean(x.label) else x for x in outs]
         if is_new or failure or has_refs:  # A second replay may need its operands.
             self._starts.append(start)
@@ -223,9 +228,9 @@ def _find(
     return found and (found[0].within(Origin.of(eqn)), found[1])
 
 
-@jax.jit
-def _is_since(label: Any, start: Any) -> Any:
-    return ((label > 0) & (LAST_TIME - (label & LAST_TIME).astype(np.int32) >= start)).any()
+@functools.partial(jax.jit, static_argnums=0)
+def _is_since(search: NanSearch, label: Any, start: Any) -> Any:
+    return ((label > 0) & (search.time_of(label).astype(np.int32) >= start)).any()
 
 
 def _refuse_closed_over_refs(eqn: Any) -> None:

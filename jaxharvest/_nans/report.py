@@ -78,6 +78,7 @@ class NanReport:
     _what: str
     _reaches: str
     _innermost: str
+    _last: str = ""
 
     def __repr__(self) -> str:
         if self.argument:
@@ -96,8 +97,16 @@ class NanReport:
             "scope": self.scope,
             "steps": ", ".join(map(str, self.steps)),
             "reaches": self._reaches,
+            "last": self._last,
         }
         return "\n".join([title, *(f"  {name:8} {text}" for name, text in rows.items() if text)])
+
+    def with_last(self, last: "NanReport") -> "NanReport":
+        """Adds the last NaN to reach the same check, which shows if a loop got over this one."""
+        steps = f", at steps {', '.join(map(str, last.steps))}" * bool(last.steps)
+        other = f"made by `{last.primitive}` at {last.source}{steps}"
+        alone = "this one: no later step made another that reaches the check"
+        return dataclasses.replace(self, _last=alone if last == self else other)
 
 
 def report(

@@ -104,7 +104,9 @@ def test_branches_share_a_key_only_within_one_step():
         coins, keys = split(k)
         z, keys = bernoulli(coins, shape=(50,)), split(keys, 51)
         rows = z, keys[:50], keys[shift : 50 + shift]
-        return z, lax.map(lambda r: lax.cond(r[0], lambda: normal(r[1]), lambda: normal(r[2])), rows)
+        return z, lax.map(
+            lambda r: lax.cond(r[0], lambda: normal(r[1]), lambda: normal(r[2])), rows
+        )
 
     value = sampler(key(0), 0)
     same(jh.log_prob(sampler)(value, 0), density_of(value))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import jitted_or_not, loop, refused
+from jax import lax
 from jax.experimental import checkify, io_callback
 from test_first_nan import blames, countdown, decoy, demand, root
 
@@ -132,3 +133,68 @@ def test_a_constant_stays_one_if_python_reads_it_later():
         return x
 
     blames(jh.first_nan(f)(jnp.array(-1.0)), "constant")
+
+
+def solver(x, is_stuck):
+    """Rejects a step that gives a NaN, and fails unless it has accepted 100 of its 40 tries."""
+
+    def step(state):
+        i, accepted = state
+        once, always = jnp.log(jnp.where(i == 3, -x, x)), jnp.sqrt(jnp.where(is_stuck, 20 - i, x))
+        return i + 1, accepted + jnp.isfinite(once + always)
+
+    return lax.while_loop(lambda state: state[0] < 40, step, (0, 0))[1] >= 100
+
+
+def in_python(ok):
+    if not ok:
+        raise ValueError("Too many steps.")
+
+
+@pytest.mark.parametrize("check", [in_python, lambda ok: jax.debug.callback(in_python, ok)])
+def test_the_last_nan_shows_whether_a_solver_recovered(check):
+    hunt = jh.first_nan(lambda *args: check(solver(*args)))
+    recovered, stuck = hunt(jnp.array(2.0), False), hunt(jnp.array(2.0), True)
+    assert (recovered.primitive, recovered.steps) == (stuck.primitive, stuck.steps) == ("log", (3,))
+    assert str(recovered).splitlines()[-1].startswith("  last     this one: no later step")
+    assert (
+        str(stuck).splitlines()[-1] == f"  last     made by `sqrt` at {stuck.source}, at steps 39"
+    )
+
+
+def by_index(x):
+    if np.isnan(np.asarray(x)[1]):
+        raise ValueError("A NaN.")
+
+
+def by_unpacking(x):
+    _, second = x.tolist()
+    if np.isnan(second):
+        raise ValueError("A NaN.")
+
+
+def by_flags(x):
+    flags = np.asarray(jnp.isnan(x))
+    assert not flags.take(1), "A NaN."
+
+
+@pytest.mark.parametrize("check", [by_index, by_unpacking, by_flags])
+def test_python_picks_one_element(check):
+    hunt = jh.first_nan(lambda a, b: check(jnp.stack([jnp.log(a), jnp.sqrt(b)])))
+    assert hunt(1.0, -1.0).primitive == "sqrt"
+    with pytest.raises((ValueError, AssertionError), match="A NaN") as error:
+        hunt(-1.0, -1.0)
+    first, second = error.value.__notes__
+    assert "cannot tell whether" in first
+    assert "`log`" in first
+    assert "`sqrt`" in second
+
+
+def test_a_nan_beside_the_flag_that_failed_is_not_blamed():
+    def f(x):
+        is_small = np.asarray(jnp.sqrt(x) < 2)
+        if not is_small[1]:
+            raise ValueError("Too large.")
+
+    with pytest.raises(ValueError, match="Too large"):
+        jh.first_nan(f)(jnp.array([-1.0, 9.0]))
