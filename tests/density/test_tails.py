@@ -390,6 +390,45 @@ LINKS = {
         lambda a: log_expit(-a) + log_expit(-a - 1),
         LOGITS,
     ),
+    "a success of noisy or": (
+        lambda k, a: bernoulli(k, 1 - jnp.prod(1 - nn.sigmoid(a + jnp.arange(2)))),
+        True,
+        lambda a: log(-np.expm1(log_expit(-a) + log_expit(-a - 1))),
+        LOGITS,
+    ),
+    "what sticks have taken": (
+        lambda k, a: bernoulli(k, 1 - jnp.cumprod(1 - nn.sigmoid(a + jnp.arange(3)))[1]),
+        True,
+        lambda a: log(-np.expm1(log_expit(-a) + log_expit(-a - 1))),
+        LOGITS,
+    ),
+    "a mean with weights from a softmax": (
+        lambda k, a: bernoulli(k, nn.softmax(w := jnp.arange(2.0)) @ nn.sigmoid(a + w), (2,)),
+        [False, True],
+        lambda a: sum(
+            np.logaddexp(log_expit(s * a), 1 + log_expit(s * (a + 1))) - log(1 + np.e)
+            for s in (1, -1)
+        ),
+        LOGITS,
+    ),
+    "the larger of two": (
+        lambda k, a: bernoulli(k, jnp.maximum((1 + jnp.tanh(a / 2)) / 2, nn.sigmoid(a - 1)), (2,)),
+        [False, True],
+        lambda a: log_expit(-a) + log_expit(a),
+        LOGITS,
+    ),
+    "a sum of logarithms": (
+        lambda k, a: bernoulli(k, jnp.exp(jnp.log(nn.sigmoid(a + jnp.arange(2))).sum()), (2,)),
+        [False, True],
+        lambda a: (both := log_expit(a) + log_expit(a + 1)) + log(-np.expm1(both)),
+        LOGITS[1:],
+    ),
+    "a hazard from a softmax": (
+        lambda k, a: bernoulli(k, -jnp.expm1(middle(-a)[1] - 1)),
+        True,
+        lambda a: log(-np.expm1(-special.expit(log(2) - a))),
+        LOGITS,
+    ),
     "a weighted mean, clipped": (
         lambda k, a: bernoulli(k, jnp.clip(jnp.full(2, 0.5) @ nn.sigmoid(a + jnp.arange(2)), 0, 1)),
         False,

@@ -1,8 +1,9 @@
 """The `Offset` of an operation's result, from those of its operands."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -41,7 +42,8 @@ def _moved(op: Operation) -> Offset:
 
 def _extreme(op: Operation) -> Offset:
     (x, y), a, b = op.values, op.whole(0), op.whole(1)
-    is_less = (x < y) | ((x == y) & (a.sign < b.sign))
+    by_distance = jnp.where(a.sign == b.sign, a.sign * (a.log - b.log) < 0, a.sign < b.sign)
+    is_less = jnp.where(a.base == b.base, by_distance, a.restored(x) < b.restored(y))
     return a.where(is_less == (op.name == "min"), b)
 
 
@@ -50,11 +52,6 @@ def _power(op: Operation) -> Offset | None:
         return None
     power = op.values[1] if op.name == "pow" else op.params.get("y", _POWERS[op.name])
     return tails.of_power(op.values[0], op.offsets[0], jnp.asarray(power, op.values[0].dtype))[1]
-
-
-def _log1p(op: Operation) -> Offset:
-    (own,) = op.offsets
-    return own.where(own.is_at(0) & (own.log < -40), NOTHING)
 
 
 def _shares(terms: Offset, axes: Any) -> tuple[Any, Any]:
@@ -115,19 +112,23 @@ def _quotient(op: Operation) -> Offset:
 def _contracted(op: Operation) -> Offset:
     """As `_product`, for a product of matrices."""
     (axes, _), a, b = op.params["dimension_numbers"], op.whole(0), op.whole(1)
+    count = math.prod(a.base.shape[axis] for axis in axes[0])
 
-    def part(i: int, own: Offset, other: Any) -> Offset:
-        def times(x: Any, y: Any) -> Any:
-            return op.apply(y, x) if i else op.apply(x, y)
+    def summands(i: int, own: Offset) -> Iterator[tuple[Any, Any]]:
+        """An operand's base, and its distances from that, each with the logarithm of a scale."""
+        yield own.base, None
+        if op.offsets[i]:
+            shares, largest = _shares(own, tuple(axes[i]))
+            scale = [jnp.ones_like(a.base), jnp.ones_like(b.base)]
+            scale[i] = jnp.broadcast_to(largest, shares.shape)
+            yield shares, op.apply(*scale) / count
 
-        shares, largest = _shares(own, tuple(axes[i]))
-        largest = jnp.broadcast_to(largest, shares.shape)
-        count = math.prod(shares.shape[axis] for axis in axes[i])
-        total = Offset.of(times(shares, other))
-        return total._replace(log=total.log + times(largest, jnp.ones_like(other)) / count)
+    def product(*factors: tuple[Any, Any]) -> Offset:
+        total = Offset.of(op.apply(*(x for x, _ in factors)))
+        return total._replace(log=total.log + sum(log for _, log in factors if log is not None))
 
-    parts = [part(0, a, op.values[1]), part(1, b, a.base)]
-    rest = functools.reduce(_added, (x for x, own in zip(parts, op.offsets, strict=True) if own))
+    _, *pairs = itertools.product(summands(0, a), summands(1, b))
+    rest = functools.reduce(_added, itertools.starmap(product, pairs))
     return rest._replace(base=op.apply(a.base, b.base))
 
 
@@ -150,9 +151,13 @@ def _of_factors(op: Operation) -> Offset:
 
     logs, factors = tails.of_power(op.values[0], op.whole(0), jnp.ones((), op.values[0].dtype))
     is_positive = (op.values[0] > 0) | (factors.sign != 0)
-    return tails.MAKES["exp"](total(logs)).where(total(1 - is_positive) == 0, NOTHING)
+    # The logarithm of a factor that is very near 1 is its distance from 1, which may underflow.
+    lacks = factors.negated().plus(1.0).where(factors.is_at(1) & (factors.log < -40), NOTHING)
+    lack = RULES[_SUMS[op.name]](op._replace(values=[-logs], offsets=[lacks])).negated()
+    return tails.of_exp(total(logs), lack).where(total(1 - is_positive) == 0, NOTHING)
 
 
+_SUMS = {"cumprod": "cumsum", "reduce_prod": "reduce_sum"}
 _POWERS = {"pow": None, "integer_pow": None, "square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
     **dict.fromkeys(_POWERS, _power),
@@ -164,12 +169,14 @@ RULES: dict[str, Callable[[Operation], Offset | None]] = {
     **ELEMENTWISE,
     **dict.fromkeys([*MOVES, "select_n"], _moved),
     **dict.fromkeys(["max", "min"], _extreme),
-    **dict.fromkeys(["cumprod", "reduce_prod"], _of_factors),
+    **dict.fromkeys(_SUMS, _of_factors),
     "convert_element_type": lambda op: op.offsets[0],
     "cumsum": _running_sum,
     "dot_general": _contracted,
     "exp": lambda op: tails.of_exp(op.values[0], op.offsets[0]),
-    "log1p": _log1p,
+    "expm1": lambda op: tails.of_exp(op.values[0], op.offsets[0]).plus(-1.0),
+    "log": lambda op: tails.of_log1p(op.values[0] - 1, op.offsets[0].plus(-1.0)),
+    "log1p": lambda op: tails.of_log1p(op.values[0], op.offsets[0]),
     "neg": lambda op: op.offsets[0].negated(),
     "reduce_sum": lambda op: _summed(op.whole(0), op.params["axes"]),
 }

@@ -49,6 +49,12 @@ class Offset(NamedTuple):
     def where(self, condition: Any, other: "Offset") -> "Offset":
         return Offset(*(jnp.where(condition, a, b) for a, b in zip(self, other, strict=True)))
 
+    def restored(self, value: Any) -> Any:
+        """Its `value` in floats, with the digits that a cancellation took."""
+        is_near = (self.sign != 0) & (self.log < -4)
+        distance = self.sign * jnp.exp(jnp.where(is_near, self.log, 0))
+        return jnp.where(is_near, self.base + distance, value)
+
     def from_zero(self, value: Any) -> "Offset":
         """The same number with a base of 0, given its `value` in floats."""
         own = self.is_at(0) | (jnp.isinf(value) & (self.sign != 0))  # An overflow swamps any base.

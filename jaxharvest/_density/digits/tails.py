@@ -81,7 +81,15 @@ INVERSES = {
 def of_exp(x: Any, operand: Offset) -> Offset:
     """The offset of `exp(x)`, where `x` may itself have underflowed."""
     is_tiny = operand.is_at(0) & (operand.log < -40)
-    return operand.plus(1.0).where(is_tiny, _of_exp(x))
+    return operand.plus(1.0).where(is_tiny, _of_exp(operand.restored(x)))
+
+
+def of_log1p(x: Any, operand: Offset) -> Offset:
+    """The offset of `log1p(x)`. Where `x` is near -1 the base is the whole result."""
+    is_small, is_far = (operand.is_at(end) & (operand.log < -4) for end in (0, -1))
+    small = Offset.of(jnp.log1p(jnp.where(is_small, operand.restored(x), 0)))
+    far = Offset(operand.log_from(-1), 1.0, -1e30).where(is_far & (operand.sign > 0), NOTHING)
+    return operand.where(operand.log < -40, small).where(is_small, far)
 
 
 # Near 0, these differ from x, or `exp` from `1 + x`, by less than any float shows.

@@ -146,7 +146,10 @@ def offset_of(known: Knowledge, var: Var) -> Offset | None:
     return _offset_of(known, var, _DEPTH, {})
 
 
-def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> Offset | None:
+def _offset_of(
+    known: Knowledge, var: Var, depth: int, seen: dict[Var, Any], dots: int = _DEPTH
+) -> Offset | None:
+    """It goes back `depth` operations, but through a matrix product only in the first `dots`."""
     if var in seen:
         return seen[var]
     if var in known.offsets:  # The offset does not hold where the value has been replaced.
@@ -158,17 +161,20 @@ def _offset_of(known: Knowledge, var: Var, depth: int, seen: dict[Var, Any]) -> 
     name, is_call = name_of(eqn), isinstance(higher_order(eqn.primitive), PlainCall)
     if has_custom_rule(eqn.primitive) and name not in tails.MAKES:  # JAX's own rules are true.
         is_call = _jax.is_jax_code(called_jaxpr(eqn))
+    if name == "dot_general" and dots <= 0:
+        return None
     has_rule = name in RULES and eqn.params.get("fill_value") is None
     # Further back lie the layers of a network, which would cost much and add no digits.
-    rest, met = (min(depth - 1, 6), {}) if name in ("exp", "dot_general") else (depth - 1, seen)
-    offsets = [_offset_of(known, v, rest, met) for v in eqn.invars if is_call or has_rule]
+    rest = min(dots - 1, {"exp": 0, "dot_general": 5}.get(name, dots))
+    used = eqn.invars if is_call or has_rule else []
+    offsets = [_offset_of(known, v, depth - 1, seen, rest) for v in used]
     seen[var] = None
     if is_call:
         inner = known.part()
         operands = [inner.new(own.aval, known.read(own)) for own in eqn.invars]
         seen.update(zip(operands, offsets, strict=True))
         result = inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
-        seen[var] = _offset_of(inner, result, depth, seen)
+        seen[var] = _offset_of(inner, result, depth, seen, dots)
     elif any(offsets):
         values = [precise(jnp.asarray(known.read(v))) for v in eqn.invars]
         apply = lambda *args: evaluated(eqn, *args)[eqn.outvars.index(var)]  # noqa: E731
