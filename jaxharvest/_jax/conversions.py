@@ -159,9 +159,10 @@ def _up_to_date(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     typed = private("literals", "TypedNdArray")  # What a `cond` or a loop passes to its body.
 
     def canonicalize_value(x: Any) -> Any:
-        if (taken := _snapshots.get()) is not None:
-            is_held = type(x) is typed or (type(x) is np.ndarray and not _is_narrowed(x))
-            x = taken.of(x) if is_held else x
+        if type(x) is not np.ndarray and type(x) is not typed:  # JAX calls this for each operand.
+            return convert(x)
+        if (taken := _snapshots.get()) is not None and (type(x) is typed or not _is_narrowed(x)):
+            x = taken.of(x)
         if type(x) is not np.ndarray or not _is_narrowed(x) or not _is_called_by_us():
             return convert(x)
         new = convert(x.view())  # JAX knows an array by its identity.

@@ -42,8 +42,8 @@ def bind(primitive: Primitive, params: Params, args: Sequence[Any]) -> Sequence[
 
 def source_of(eqn: Any) -> Any:
     """A context that gives what is bound in it the source line and scopes of an equation."""
-    source = eqn.source_info
-    scopes = source_info_util.current_name_stack() + source.name_stack
+    source, outer = eqn.source_info, source_info_util.current_name_stack()
+    scopes = outer + source.name_stack if outer.stack else source.name_stack
     return source_info_util.user_context(source.traceback, name_stack=scopes)
 
 
