@@ -23,6 +23,7 @@ from jax.extend.core import Primitive, primitives, set_current_trace
 import jaxharvest as jh
 from jaxharvest import _jax
 from jaxharvest._jax import traces
+from jaxharvest._program import Environment
 from jaxharvest._program.registry import higher_order
 from jaxharvest._runtime import hooks
 
@@ -398,3 +399,33 @@ def test_the_key_value_service_has_the_calls_that_a_store_makes():
     assert _jax.shared_keys() is None  # In a single process.
     calls = {"key_value_set", "blocking_key_value_get", "key_value_delete"}
     assert calls <= set(dir(jaxlib.DistributedRuntimeClient))
+
+
+def test_copying_an_equation_stages_what_binding_it_would():
+    def f(x):
+        with jax.named_scope("inner"):
+            y = jnp.sin(x) * 2
+        with jax.threefry_partitionable(not jax.threefry_partitionable.value):
+            return jnp.cos(y).astype(jnp.bfloat16)
+
+    def copied(jaxpr, x):
+        env = Environment.of(jaxpr, [x])
+        with jax.named_scope("outer"):
+            env.run(jaxpr.eqns)
+        return env.read(jaxpr.jaxpr.outvars)
+
+    def bound(jaxpr, x):
+        with jax.named_scope("outer"):
+            return _jax.evaluate(jaxpr, x)
+
+    def staged(how, x):
+        jaxpr = jax.make_jaxpr(lambda x: how(traced, x))(x)
+        places = [(str(e.source_info.name_stack), _jax.user_line(e), e.ctx) for e in jaxpr.eqns]
+        return str(jaxpr), places
+
+    traced = jax.make_jaxpr(f)(jnp.ones(2))
+    for x in jnp.ones(2), jnp.ones((3, 4)):  # With other types, it must not copy.
+        assert staged(copied, x) == staged(bound, x)
+    first = traced.eqns[0]
+    alone = jax.make_jaxpr(lambda x: _jax.copy_into_trace(first, [x], first.source_info))
+    assert [eqn.primitive.name for eqn in alone(jnp.ones(2)).eqns] == ["sin"]

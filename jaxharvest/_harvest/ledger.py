@@ -323,7 +323,12 @@ class Ledger:
     def _note_sources(self, reaper: Reaper | None, equation: Outermost) -> None:
         """A `select` that misses reads nothing, so its derivatives in these would be zero."""
         may_be_differentiated = self._catches or self.token is not None
-        if reaper and reaper.select is not None and reaper.sources is None and may_be_differentiated:
+        if (
+            reaper
+            and reaper.select is not None
+            and reaper.sources is None
+            and may_be_differentiated
+        ):
             reaper.sources = [x for x in equation.values if isinstance(x, jax.core.Tracer)]
 
     def _spoil_others(self, frame: Frame, survey: Survey) -> None:

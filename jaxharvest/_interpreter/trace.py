@@ -358,12 +358,12 @@ def run_equations(
     frame: Frame, env: Environment, eqns: Sequence[Any], surveys: Sequence[Survey], how: Handle
 ) -> None:
     for eqn, survey in zip(eqns, surveys, strict=True):
+        if not survey:
+            env.run([eqn])
+            continue
         with source_of(eqn), eqn.ctx.manager:
-            if survey:
-                avals = [atom.aval for atom in eqn.invars]
-                outs = how(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))
-            else:
-                outs = bind(eqn.primitive, eqn.params, env.read(eqn.invars))
+            avals = [atom.aval for atom in eqn.invars]
+            outs = how(frame, survey, eqn.primitive, eqn.params, avals, env.read(eqn.invars))
         env.write(eqn.outvars, outs)
 
 

@@ -54,6 +54,7 @@ from .jaxprs import (
     close,
     closure_convert,
     convert,
+    copy_into_trace,
     effects_of,
     evaluate,
     has_tangents,

@@ -66,6 +66,32 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(*parts(jaxpr), *args)
 
 
+def copy_into_trace(eqn: Any, args: Sequence[Any], source: Any) -> Sequence[Any] | None:
+    """The results of an equation without bodies, if binding it would only stage it as it is.
+
+    A copy is quicker, since its types are known. None means that it must be bound.
+    """
+    trace, primitive = core.trace_ctx.trace, eqn.primitive
+    if type(trace) is not pe.DynamicJaxprTrace or eqn.effects or type(primitive) is not Primitive:
+        return None
+    rules = pe.custom_staging_rules, pe.const_fold_rules, pe.forwarding_rules
+    if source.traceback is None or any(primitive in own for own in rules):
+        return None
+    if eqn.ctx is not core.current_jaxpr_eqn_context():
+        return None
+    tracers = []
+    for atom, x in zip(eqn.invars, args, strict=True):
+        if type(atom) is core.Literal:
+            x = pe.DynamicJaxprTracer(trace, atom.aval, atom, source)
+        elif type(x) is not pe.DynamicJaxprTracer or x._trace is not trace or x.aval != atom.aval:
+            return None
+        tracers.append(x)
+    if primitive.is_high(*(x.aval for x in tracers), **eqn.params):
+        return None
+    avals = [var.aval for var in eqn.outvars]
+    return trace.emit_eqn(tracers, avals, primitive, eqn.params, eqn.effects, source, eqn.ctx)
+
+
 def convert(x: Any, dtype: Any, weak_type: bool) -> Any:
     """`lax.convert_element_type`, with a choice of whether the result is weakly typed."""
     return lax._convert_element_type(x, dtype, weak_type)

@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from .. import _jax
 from .._jax import Aval, Jaxpr, Params
+from .registry import higher_order
 
 
 class Environment(dict[Any, Any]):
@@ -30,8 +31,13 @@ class Environment(dict[Any, Any]):
 
     def run(self, eqns: Sequence[Any]) -> None:
         for eqn in eqns:
-            with source_of(eqn), eqn.ctx.manager:
-                self.write(eqn.outvars, bind(eqn.primitive, eqn.params, self.read(eqn.invars)))
+            args, outs = self.read(eqn.invars), None
+            if higher_order(eqn.primitive) is None:
+                outs = _jax.copy_into_trace(eqn, args, _source_here(eqn))
+            if outs is None:
+                with source_of(eqn), eqn.ctx.manager:
+                    outs = bind(eqn.primitive, eqn.params, args)
+            self.write(eqn.outvars, outs)
 
 
 def bind(primitive: Primitive, params: Params, args: Sequence[Any]) -> Sequence[Any]:
@@ -42,9 +48,13 @@ def bind(primitive: Primitive, params: Params, args: Sequence[Any]) -> Sequence[
 
 def source_of(eqn: Any) -> Any:
     """A context that gives what is bound in it the source line and scopes of an equation."""
+    source = _source_here(eqn)
+    return source_info_util.user_context(source.traceback, name_stack=source.name_stack)
+
+
+def _source_here(eqn: Any) -> Any:
     source, outer = eqn.source_info, source_info_util.current_name_stack()
-    scopes = outer + source.name_stack if outer.stack else source.name_stack
-    return source_info_util.user_context(source.traceback, name_stack=scopes)
+    return source.replace(name_stack=outer + source.name_stack) if outer.stack else source
 
 
 def zeros_of(aval: Aval) -> Any:

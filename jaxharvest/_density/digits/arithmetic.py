@@ -132,6 +132,10 @@ def _contracted(op: Operation) -> Offset:
     return rest._replace(base=op.apply(a.base, b.base))
 
 
+def _total(op: Operation) -> Offset:
+    return _summed(op.whole(0), op.params["axes"])
+
+
 def _running_sum(op: Operation) -> Offset:
     """The offset of a `cumsum`. It says something only while the sum is tiny and no term is < 0."""
     (x,), along = op.values, (op.params["axis"], op.params["reverse"])
@@ -153,11 +157,11 @@ def _of_factors(op: Operation) -> Offset:
     is_positive = (op.values[0] > 0) | (factors.sign != 0)
     # The logarithm of a factor that is very near 1 is its distance from 1, which may underflow.
     lacks = factors.negated().plus(1.0).where(factors.is_at(1) & (factors.log < -40), NOTHING)
-    lack = RULES[_SUMS[op.name]](op._replace(values=[-logs], offsets=[lacks])).negated()
+    lack = _SUMS[op.name](op._replace(values=[-logs], offsets=[lacks])).negated()
     return tails.of_exp(total(logs), lack).where(total(1 - is_positive) == 0, NOTHING)
 
 
-_SUMS = {"cumprod": "cumsum", "reduce_prod": "reduce_sum"}
+_SUMS = {"cumprod": _running_sum, "reduce_prod": _total}
 _POWERS = {"pow": None, "integer_pow": None, "square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
     **dict.fromkeys(_POWERS, _power),
@@ -178,5 +182,5 @@ RULES: dict[str, Callable[[Operation], Offset | None]] = {
     "log": lambda op: tails.of_log1p(op.values[0] - 1, op.offsets[0].plus(-1.0)),
     "log1p": lambda op: tails.of_log1p(op.values[0], op.offsets[0]),
     "neg": lambda op: op.offsets[0].negated(),
-    "reduce_sum": lambda op: _summed(op.whole(0), op.params["axes"]),
+    "reduce_sum": _total,
 }
