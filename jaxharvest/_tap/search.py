@@ -43,7 +43,7 @@ from .flow import Demand, TapFlow, is_alias
 from .found import ARGUMENT, COLON, OPERATION, Found, Holds, numbered_runs, shown
 from .meanings import settled
 from .runs import ScopeRun, runs_of
-from .surroundings import ArgumentAge, FoundCustomCall, OpenScope, Query, Surroundings
+from .surroundings import FoundCustomCall, OpenScope, Provenance, Query, Surroundings, ValueAge
 
 _LEAF = jax.tree.structure(0)
 
@@ -198,11 +198,12 @@ class _JaxprSearch:
     def _demand(self, value: ValueId | None, start: int) -> Demand:
         return max(self.flow.demand(value, start), self.returned.get(value, Demand.NOTHING))
 
-    def _age(self, value: ValueId | None) -> tuple[Any, ...]:
-        """A key that sorts values in the order of computation: constants, inputs, the rest."""
+    def _age(self, value: ValueId | None) -> ValueAge:
         if value is None or value.eqn == CONSTANT:
-            return (0, value.rank if value else 0)
-        return (1, self.ages[value.rank]) if value.eqn == INPUT else (2, value)
+            return ValueAge(Provenance.CONSTANT, value.rank if value else 0)
+        if value.eqn == INPUT:
+            return ValueAge(Provenance.INPUT, self.ages[value.rank])
+        return ValueAge(Provenance.COMPUTED, value)
 
     def _grouped(self, atoms: Iterable[Any]) -> dict[ValueId, list[Any]]:
         groups: dict[ValueId, dict[Hashable, Any]] = {}
@@ -258,12 +259,9 @@ class _JaxprSearch:
 
     def _may_hide_data(self, arrays: Sequence[ValueId]) -> bool:
         """Whether one of several arrays is a constant, and none is computed."""
-        kinds = set()
-        for age in map(self._age, arrays):
-            while type(age) is tuple and age[0] == 1:  # An input has the age of its operand.
-                age = age[1]
-            kinds.add(1 if type(age) is ArgumentAge else age[0])
-        return len(arrays) > 1 and 0 in kinds and max(kinds) <= 1
+        sources = {self._age(value).source for value in arrays}
+        is_given = sources <= {Provenance.CONSTANT, Provenance.INPUT}
+        return len(arrays) > 1 and Provenance.CONSTANT in sources and is_given
 
     def _layer_input(
         self, name: str, run: ScopeRun, outside: Mapping[ValueId, list[Any]], flaw: Flaw | None
@@ -496,7 +494,7 @@ class _JaxprSearch:
         ages = [self._age(self.flow.value(eqn.invars[j])) for j in body.operands]
         # A carry was computed by the previous step, so it is newer than any other input.
         for j, value in zip(body.carry, TapFlow.of(bodies[-1].jaxpr).outputs, strict=False):
-            ages[j] = (3, value or ValueId(CONSTANT, 0))
+            ages[j] = ValueAge(Provenance.CARRIED, value or ValueId(CONSTANT, 0))
         return tuple(ages)
 
     def _demands_on(self, i: int, body: Body) -> list[Demand]:

@@ -23,7 +23,7 @@ from .._runtime import Flaw, Sown, sow_p
 from .found import COLON, Found
 from .patterns import Patterns
 from .search import SiteSearch
-from .surroundings import Surroundings
+from .surroundings import Provenance, Surroundings, ValueAge
 
 
 def with_sows(
@@ -88,7 +88,7 @@ class _TapRule:
     def _tapped(self, rule: Jaxpr) -> Jaxpr:
         sites = {name: itertools.cycle(executions) for name, executions in self.sites}
         count = len(_jax.parts(rule)[0].invars)
-        ages = (*self.around.ages, *[(0, 0)] * count)[:count]
+        ages = (*self.around.ages, *[ValueAge(Provenance.CONSTANT)] * count)[:count]
         search = self.patterns.search().run(rule, self.around._replace(ages=ages))
         # A rule may run the scopes under another outer scope, as Equinox's loops do.
         names = {found.name for found in search.found}

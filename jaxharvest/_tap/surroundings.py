@@ -1,6 +1,7 @@
 """What the search of a jaxpr looks for, and what it knows of the code around that jaxpr."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,28 @@ class ArgumentAge(NamedTuple):
     smallness: int  # Of its pytree. Parameters come in large ones.
     argument: int
     leaf: int
+
+
+class Provenance(enum.IntEnum):
+    """Where a jaxpr's value comes from. The later ones are likelier to be data."""
+
+    CONSTANT, INPUT, COMPUTED, CARRIED = range(4)
+
+
+class ValueAge(NamedTuple):
+    """Sorts values in the order of computation.
+
+    Attributes:
+        order: Its place among those of its provenance. For an input, the age of the operand.
+    """
+
+    provenance: Provenance
+    order: Any = 0
+
+    @property
+    def source(self) -> Provenance:
+        """Its provenance outside all the jaxprs that it is an input of."""
+        return self.order.source if type(self.order) is ValueAge else self.provenance
 
 
 class Surroundings(NamedTuple):
