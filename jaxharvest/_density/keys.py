@@ -3,12 +3,17 @@
 Where the branch that is taken is unknown, one run covers them all. Every branch runs, and what they
 return is merged. Keys that differ count as used up, and a fresh key takes their place. That is
 sound if nothing else uses them, which `reuse.py` checks.
+
+A number, such as a user's counter, cannot be merged unless the branches agree on it. So a run may
+instead *follow* the branches that traced arguments choose, and be given a *case*, whose digits say
+which branch each draw that chooses a number takes.
 """
 
 import dataclasses
 import enum
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +49,7 @@ _KEEPING = {*_DERIVING, *_ALTERING} | set(
     split squeeze stack stop_gradient tile transpose unstack""".split()  # noqa: SIM905
 )
 _FRESH = np.uint32(0x9E3779B1)  # Folded into a key. A program that does so too is only refused.
+MOST_CASES = 1024
 CURE = "Give each draw a key of its own, from `jax.random.split`."
 
 
@@ -93,14 +99,26 @@ class _SlicedEquation(NamedTuple):
 
     Attributes:
         merges: Whether it chooses by a predicate that is unknown.
-        reads: Which operands it needs.
         bodies: The slices of its bodies.
+        choices: In how many ways that predicate can choose numbers.
     """
 
     eqn: Any
     merges: bool
-    reads: list[int]
     bodies: list["KeySlice"]
+    choices: int
+
+    @property
+    def cases(self) -> int:
+        """Its choices, with those in its bodies."""
+        inner = max((body.cases for body in self.bodies), default=1)
+        is_loop = isinstance(higher_order(self.eqn.primitive), Scan)
+        return self.choices * _power(inner, self.eqn.params["length"] if is_loop else 1)
+
+
+def _power(base: int, exponent: int) -> int:
+    """It is exact up to `MOST_CASES`."""
+    return int(min(base ** min(exponent, MOST_CASES.bit_length()), MOST_CASES + 1))
 
 
 class KeySlice(NamedTuple):
@@ -111,9 +129,12 @@ class KeySlice(NamedTuple):
     eqns: list[_SlicedEquation]
     inputs: list[bool]
     outputs: Sequence[bool]
+    cases: int
 
 
-def sliced(jaxpr: Jaxpr, inputs: tuple[Source, ...], outputs: Sequence[bool]) -> KeySlice:
+def sliced(
+    jaxpr: Jaxpr, inputs: tuple[Source, ...], outputs: Sequence[bool], follows: bool
+) -> KeySlice:
     sources, inner, eqns = sources_in(jaxpr, inputs), _jax.parts(jaxpr)[0], []
     needed = set(variables(chosen(outputs, inner.outvars)))
     for eqn in reversed(inner.eqns):
@@ -128,24 +149,30 @@ def sliced(jaxpr: Jaxpr, inputs: tuple[Source, ...], outputs: Sequence[bool]) ->
             reads = [0]
         elif isinstance(how, Call | Cond | Scan):
             bodies = bodies_of(eqn)
-            slices = [_body_slice(body, inputs_of(body, operands), wanted) for body in bodies]
-            used = (chosen(s.inputs, body.operands) for s, body in zip(slices, bodies, strict=True))
-            reads = [*[0] * isinstance(how, Cond), *itertools.chain(*used)]
+            slices = [
+                _body_slice(body, inputs_of(body, operands), wanted, follows) for body in bodies
+            ]
+            given = (
+                chosen(s.inputs, body.operands) for s, body in zip(slices, bodies, strict=True)
+            )
+            reads = [*[0] * isinstance(how, Cond), *itertools.chain(*given)]
         elif name not in _KEEPING and any(Source.KEY in own for own in operands):
             raise DensityError(f"{described(eqn)} makes a key by arithmetic. {CURE}")
-        merges = _merges(eqn, sources)
-        numbers = [v for v in chosen(wanted, eqn.outvars) if _is_number(v, sources)]
-        if merges and (Source.DRAW in operands[0] or not numbers):
-            reads.remove(0)
-        needed.update(variables(eqn.invars[i] for i in reads))
-        eqns.append(_SlicedEquation(eqn, merges, reads, slices))
-    return KeySlice(jaxpr, sources, eqns[::-1], [v in needed for v in inner.invars], outputs)
+        merges, choices = _merges(eqn, sources, follows), 1
+        if merges and any(_is_number(v, sources) for v in chosen(wanted, eqn.outvars)):
+            choices = _power(len(slices or operands[1:]), eqn.invars[0].aval.size)
+        needed.update(variables(eqn.invars[i] for i in reads[merges:]))
+        eqns.append(_SlicedEquation(eqn, merges, slices, choices))
+    used, cases = [v in needed for v in inner.invars], math.prod(eqn.cases for eqn in eqns)
+    return KeySlice(jaxpr, sources, eqns[::-1], used, outputs, cases)
 
 
-def _body_slice(body: Any, inputs: tuple[Source, ...], wanted: list[bool]) -> KeySlice:
+def _body_slice(
+    body: Any, inputs: tuple[Source, ...], wanted: list[bool], follows: bool
+) -> KeySlice:
     """The slice of a body. In a loop, the carry that one step needs is wanted of the one before."""
     while True:
-        found = sliced(body.jaxpr, inputs, wanted)
+        found = sliced(body.jaxpr, inputs, wanted, follows)
         carried = [found.inputs[i] or want for i, want in zip(body.carry, wanted, strict=False)]
         if carried == wanted[: len(carried)]:
             used = dict(zip(body.carry, carried, strict=True))
@@ -153,9 +180,10 @@ def _body_slice(body: Any, inputs: tuple[Source, ...], wanted: list[bool]) -> Ke
         wanted = [*carried, *wanted[len(carried) :]]
 
 
-def _merges(eqn: Any, sources: Any) -> bool:
+def _merges(eqn: Any, sources: Any, follows: bool) -> bool:
     if isinstance(higher_order(eqn.primitive), Cond):
-        return bool(sources.of(eqn.invars)[0])
+        (index,) = sources.of(eqn.invars[:1])
+        return Source.DRAW in index if follows else bool(index)
     return eqn.primitive is lax.select_n_p and (
         Source.DRAW in sources.of(eqn.invars)[0] or _is_counter(eqn.outvars[0], sources)
     )
@@ -185,8 +213,9 @@ def _words(key: Any) -> Any:
 
 
 class _KeyPlace(NamedTuple):
-    """Where in the program an equation is, and whether it may run."""
+    """Where in the program an equation is, whether it may run, and the digits of the case."""
 
+    case: Any
     turns: tuple[Turn, ...] = ()
     loops: int = 0
     runs: Any = np.True_
@@ -194,14 +223,18 @@ class _KeyPlace(NamedTuple):
     def into(self, position: int, branch: int = 0) -> "_KeyPlace":
         return self._replace(turns=(*self.turns, Turn(position, branch, self.loops)))
 
+    def past(self, cases: Any) -> "_KeyPlace":
+        return self if self.case is None else self._replace(case=self.case // cases)
+
     def use(self, key: Any, role: KeyRole, user: Any = None, where: Any = np.True_) -> KeyUse:
         words = _words(key)[..., :2]
         runs = jnp.broadcast_to(self.runs & where, words.shape[:-1])
         return KeyUse(words, runs, role, user, self.turns)
 
 
-def uses_of_keys(code: KeySlice, args: Sequence[Any]) -> list[KeyUse]:
-    return _run(code, args, _KeyPlace())[1]
+def uses_of_keys(code: KeySlice, args: Sequence[Any], case: Any) -> list[KeyUse]:
+    """`case` is below `code.cases`, or is None to merge numbers too."""
+    return _run(code, args, _KeyPlace(case))[1]
 
 
 def _run(code: KeySlice, args: Sequence[Any], place: _KeyPlace) -> tuple[list[Any], list[KeyUse]]:
@@ -211,14 +244,14 @@ def _run(code: KeySlice, args: Sequence[Any], place: _KeyPlace) -> tuple[list[An
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [x.val if type(x) is Literal else env.get(x) for x in atoms]
 
-    for i, (eqn, merges, reads, bodies) in enumerate(code.eqns):
+    for i, own in enumerate(code.eqns):
+        eqn, merges, bodies, _ = own
         operands, draw, name = read(eqn.invars), draw_of(eqn), eqn.primitive.name
         how = higher_order(eqn.primitive)
         if draw:
             uses.append(place.use(operands[0], KeyRole.DRAWN, draw.number))
         elif merges or isinstance(how, Cond):
-            index = operands[0] if 0 in reads else None
-            outs, inner = _choose(code.eqns[i], sources, index, operands[1:], place, i)
+            outs, inner = _choose(own, sources, operands, place, i)
             env.write(eqn.outvars, outs)
             uses += inner
         elif bodies:
@@ -237,6 +270,7 @@ def _run(code: KeySlice, args: Sequence[Any], place: _KeyPlace) -> tuple[list[An
             elif name in _ALTERING and Source.COUNTER not in sources[eqn.outvars[0]]:
                 keys = (v for v in variables(eqn.invars) if v in sources and _is_key(v, sources))
                 uses += [place.use(env[v], KeyRole.ALTERED) for v in keys]
+        place = place.past(own.cases) if own.cases > 1 else place
     outs = read(_jax.parts(code.jaxpr)[0].outvars)
     return [x if want else None for x, want in zip(outs, code.outputs, strict=True)], uses
 
@@ -250,31 +284,39 @@ def _scan(eqn: Any, body: KeySlice, operands: list[Any], place: _KeyPlace) -> An
     consts, first, xs = scan_operands(eqn.params, used)
 
     def step(carry: Any, row: Any) -> Any:
-        outs, uses = _run(body, [*consts, *carry, *row], place._replace(loops=place.loops + 1))
+        here = place._replace(loops=place.loops + 1).past(row[0])
+        outs, uses = _run(body, [*consts, *carry, *row[1]], here)
         return outs[: len(first)], (outs[len(first) :], uses)
 
-    last, (ys, uses) = lax.scan(step, first, xs, eqn.params["length"], eqn.params["reverse"])
+    length = eqn.params["length"]
+    before = None if place.case is None else body.cases ** np.arange(length, dtype=np.int32)
+    last, (ys, uses) = lax.scan(step, first, (before, xs), length, eqn.params["reverse"])
     return [*last, *ys], uses
 
 
 def _choose(
-    own: _SlicedEquation, sources: Any, index: Any, args: list[Any], place: _KeyPlace, position: int
+    own: _SlicedEquation, sources: Any, operands: list[Any], place: _KeyPlace, position: int
 ) -> tuple[list[Any], list[KeyUse]]:
-    """Runs a `cond` or a `select_n`. The index is None if it is unknown, or not needed."""
-    eqn, merges, _, bodies = own
+    """Runs a `cond` or a `select_n`."""
+    (eqn, merges, bodies, choices), (index, *args) = own, operands
+    count = len(bodies or args)
+    if choices > 1 and place.case is not None:
+        aval = eqn.invars[0].aval
+        index = place.case // count ** np.arange(aval.size).reshape(aval.shape) % count
+        merges, place = False, place.past(choices)
     if not bodies:  # Each element has a choice of its own, as each step of a loop has.
         out = eqn.outvars[0]
         is_raw = _is_key(out, sources) and out.aval.dtype == np.uint32
         place = place._replace(loops=place.loops + out.aval.ndim - is_raw)
-    places = [place.into(position, i) for i in range(len(bodies or args))]
-    if not merges:
+    places = [place.into(position, i) for i in range(count)]
+    if bodies and not merges:
         places = [p._replace(runs=p.runs & (index == i)) for i, p in enumerate(places)]
     ran = list(map(_run, bodies, itertools.repeat(args), places)) or [([x], []) for x in args]
     outs, uses = list[Any](), [use for _, inner in ran for use in inner]
     for var, *values in zip(eqn.outvars, *(results for results, _ in ran), strict=True):
         if values[0] is None:
             outs.append(None)
-        elif not merges or (index is not None and _is_number(var, sources)):
+        elif not merges:
             outs.append(lax.select_n(index, *values))
         elif _is_counter(var, sources):  # A stream may skip keys, and still repeats none.
             outs.append(functools.reduce(jnp.maximum, values))

@@ -6,6 +6,7 @@ are refused only if one term of the density counts both.
 """
 
 import collections
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -19,11 +20,11 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
-from .._interpreter import chosen, filled, fingerprint_of
+from .._interpreter import chosen, filled, fingerprint_of, in_avals
 from .._jax import Jaxpr
 from .draws import draw_of, draws_among
 from .extraction import Source
-from .keys import CURE, KeyRole, KeyUse, sliced, uses_of_keys
+from .keys import CURE, MOST_CASES, KeyRole, KeySlice, KeyUse, sliced, uses_of_keys
 from .refusals import DensityError, described, listed
 
 Rivals = dict[int, set[int]]
@@ -39,7 +40,7 @@ class KeyCheck(NamedTuple):
 
 
 class _Compared(NamedTuple):
-    """The rivals, and a number for each execution. Those with equal numbers may share a key."""
+    """The rivals, and for each case a class for each execution. A class may share a key."""
 
     rivals: Rivals
     classes: np.ndarray
@@ -51,15 +52,32 @@ def check_keys(jaxpr: Jaxpr, inputs: Sequence[Source], args: Sequence[Any]) -> K
     draws = {draw_of(eqn).number: eqn for eqn in draws_among(inner.eqns)}
     if len(draws) == 1 and any(draw_of(e) and e.invars[0] is inner.invars[-1] for e in inner.eqns):
         return KeyCheck({})
-    code = sliced(jaxpr, tuple(inputs), [False] * len(inner.outvars))
+    part = functools.partial(sliced, jaxpr, tuple(inputs), [False] * len(inner.outvars))
+    # Merging all branches is a proof for any arguments, and so costs nothing at run time.
+    if not _has_tracers(chosen((merged := part(follows=False)).inputs[:-1], args)):
+        with contextlib.suppress(DensityError):
+            return _checked(merged, args, None, draws)
+    code = part(follows=True)
+    cases = np.arange(code.cases, dtype=np.int32) if 1 < code.cases <= MOST_CASES else None
+    return _checked(code, args, cases, draws)
+
+
+def _has_tracers(args: Sequence[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in args)
+
+
+def _checked(code: KeySlice, args: Sequence[Any], cases: Any, draws: dict[int, Any]) -> KeyCheck:
     splits = any(draw_of(eqn).splits for eqn in draws.values())
-    args = chosen(code.inputs[:-1], args)
+    is_used, is_legacy = code.inputs[:-1], bool(in_avals(code.jaxpr)[-1].shape)
+    args = chosen(is_used, args)
 
     def uses_with(args: Sequence[Any], seed: Any) -> list[KeyUse]:
+        """Each has an axis for the cases in front."""
         key = jax.random.key(seed)
-        key = jax.random.key_data(key) if inner.invars[-1].aval.shape else key
-        given = filled(code.inputs[:-1], args, [None] * (len(inputs) - 1))
-        uses = uses_of_keys(code, [*given, key])
+        given = filled(is_used, args, [None] * len(is_used))
+        given.append(jax.random.key_data(key) if is_legacy else key)
+        in_case = functools.partial(uses_of_keys, code, given)
+        uses = jax.vmap(in_case, axis_size=np.size(cases))(cases)
         if splits or any(use.role is KeyRole.RETURNED for use in uses):
             return uses
         return [use for use in uses if use.role in (KeyRole.DRAWN, KeyRole.UNKNOWN)]
@@ -67,9 +85,10 @@ def check_keys(jaxpr: Jaxpr, inputs: Sequence[Source], args: Sequence[Any]) -> K
     seeds = np.array([1, 2], np.uint32)  # The second shows a key that is constant.
     examples = [_example(x, i) if isinstance(x, jax.core.Tracer) else x for i, x in enumerate(args)]
     rivals, classes = _analysed(jax.vmap(uses_with, (None, 0)), examples, seeds, draws)
-    if not any(isinstance(x, jax.core.Tracer) for x in args):
+    if not _has_tracers(args):
         return KeyCheck(rivals)
-    return KeyCheck(rivals, _as_compared(uses_with(lax.stop_gradient(args), seeds[0]), classes))
+    uses = uses_with(lax.stop_gradient(args), seeds[0])
+    return KeyCheck(rivals, jax.vmap(_as_compared)(uses, classes).all())
 
 
 def _example(x: Any, seed: int) -> Any:
@@ -106,7 +125,10 @@ def _analysed(f: Any, args: list[Any], seeds: Any, draws: dict[int, Any]) -> _Co
             uses = jax.tree.unflatten(tree, jax.device_get(run(*arrays)))
         if len(_results) >= _KEPT:
             _results.clear()
-        _results[name] = _compared(uses, draws)
+        rivals: Rivals = collections.defaultdict(set)
+        each = (jax.tree.map(lambda x, i=i: x[:, i], uses) for i in range(uses[0].runs.shape[1]))
+        classes = np.stack([_classes(own, draws, rivals) for own in each])
+        _results[name] = _Compared(dict(rivals), classes)
     return _results[name]
 
 
@@ -117,12 +139,13 @@ def _digest(x: Any) -> bytes:
     return hashlib.sha256(data.tobytes()).digest()
 
 
-def _compared(uses: list[KeyUse], draws: dict[int, Any]) -> _Compared:
-    """Refuses any reuse but that of rivals. Each use has an axis in front, for the two seeds."""
+def _classes(uses: list[KeyUse], draws: dict[int, Any], rivals: Rivals) -> np.ndarray:
+    """Adds to the `rivals`, and refuses any other reuse. The uses' first axis is for two seeds."""
     for use in (use for use in uses if use.role is KeyRole.UNKNOWN and use.runs.any()):
         raise DensityError(
-            f"the key of a later draw depends on a number that {use.user} chooses by a draw. "
-            + _SPLIT_BEFORE
+            f"the key of a later draw depends on a number that {use.user} chooses by a draw, and "
+            f"there are over {MOST_CASES:,} sequences of such choices to check. {_SPLIT_BEFORE} Or "
+            "use `state.next_key`."
         )
     runs = np.concatenate([use.runs[0].ravel() for use in uses])
     words = np.concatenate([use.words.reshape(2, -1, 2) for use in uses], 1)
@@ -133,7 +156,6 @@ def _compared(uses: list[KeyUse], draws: dict[int, Any]) -> _Compared:
     for owner in owners[is_spent & (keys == others)][:1]:
         raise DensityError(f"{_user(uses[owner], draws)} also uses a constant key. {CURE}")
 
-    rivals: Rivals = collections.defaultdict(set)
     for first, second in _equal_pairs(keys, is_spent, runs, owners):
         a, b = uses[owners[first[0]]], uses[owners[second[0]]]
         here, there = places[first], places[second]
@@ -151,7 +173,7 @@ def _compared(uses: list[KeyUse], draws: dict[int, Any]) -> _Compared:
 
     # A key may be split or folded any number of times, so all that are only that share a class.
     classes = np.where(np.isin(keys, keys[is_spent]), np.unique(keys, return_inverse=True)[1], -1)
-    return _Compared(dict(rivals), np.where(runs, classes, -2 - np.arange(len(keys))).astype("i4"))
+    return np.where(runs, classes, -2 - np.arange(len(keys))).astype(np.int32)
 
 
 def _equal_pairs(

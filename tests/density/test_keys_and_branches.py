@@ -121,9 +121,60 @@ def test_a_number_that_branches_compute_for_a_key():
         return z, jnp.stack([normal(fold_in(k, i)), normal(fold_in(k, 2))])
 
     value = True, np.array([0.5, -1.0])
-    same(jh.log_prob(sampler)(value, 1), density_of(value))
-    with refused(f"a number that `cond` at {__file__}:", "before the choice"):
+    for second in 1, 3:
+        same(jh.log_prob(sampler)(value, second), density_of(value))
+    with refused("one key is used for two draws"):
         jh.log_prob(sampler)(value, 2)
+
+
+def counting(k, flags, skip=2):
+    """A draw at each step, from a counter that the branches move on by different amounts."""
+
+    def step(count, flag):
+        def branch(more):
+            return lambda: (count + more, normal(fold_in(k, count)))
+
+        return lax.cond(flag, branch(1), branch(skip))
+
+    return lax.scan(step, 0, flags)[1]
+
+
+def test_a_counter_of_the_users_own_under_draws():
+    def sampler(k, length, skip):
+        coins, k = split(k)
+        return (z := bernoulli(coins, shape=(length,))), counting(k, z, skip)
+
+    value = sampler(key(0), 10, 2)
+    same(jh.log_prob(sampler)(value, 10, 2), density_of(value))
+    with refused("one key is used"):  # Only after True and then False.
+        jh.log_prob(sampler)(value, 10, -1)
+    value = sampler(key(0), 11, 1)
+    same(jh.log_prob(sampler)(value, 11, 1), density_of(value))
+    with refused(f"a number that `cond` at {__file__}:", "over 1,024 sequences", "next_key"):
+        jh.log_prob(sampler)(value, 11, 2)
+
+
+def test_a_counter_of_the_users_own_under_traced_flags():
+    flags, x = np.arange(100) % 3 == 0, np.linspace(-1, 1, 100)
+    density = jax.jit(jh.log_prob(counting))
+    same(density(x, flags, 2), stats.norm.logpdf(x).sum())
+    assert np.isnan(density(x, flags, 0))
+    same(density(x, np.ones(100, bool), 0), stats.norm.logpdf(x).sum())
+
+
+def test_numbers_that_each_element_chooses():
+    def sampler(k, others):
+        coins, k = split(k)
+        ids = jnp.where(z := bernoulli(coins, shape=(3,)), jnp.arange(3), others)
+        return z, jax.vmap(lambda i: normal(fold_in(k, i)))(ids)
+
+    value = np.ones(3, bool), np.array([0.5, -1.0, 2.0])
+    density = jh.log_prob(sampler)
+    for f in density, jax.jit(density):
+        same(f(value, np.array([5, 6, 7])), density_of(value))
+    assert np.isnan(jax.jit(density)(value, np.array([5, 6, 0])))
+    with refused("one key is used"):
+        density(value, np.array([5, 6, 0]))
 
 
 def test_a_traced_argument_that_chooses_a_key_is_checked_as_it_is():
