@@ -174,16 +174,18 @@ class _Hunt:
             return self._reached(replay, TapeReplay.failure, error)
         wanted = list(dict.fromkeys([*suspects, *read]))
         of = {var: [label] for var, label in zip(wanted, replay.labels(wanted), strict=True)}
-        if check.picks:
+        picks = check.picks or not check.suspects  # Nothing is known of what it did with them.
+        if picks:
             of.update((var, replay.labels_within(var)) for var in suspects)
         times = ({search.time_of(x) for var in group for x in of[var]} for group in check.tested)
         sure = [group[0] for group, own in zip(check.tested, times, strict=True) if len(own) == 1]
         if any(of[var][0] for var in sure):
             return self._reached(replay, lambda own: max(own.labels(sure)), error)
         # A flag that is picked from stands for the NaNs behind it.
-        least = {var: 1 if check.picks and not is_float(var.aval) else INF for var in suspects}
+        least = {var: 1 if picks and not is_float(var.aval) else INF for var in suspects}
         bad = self._by_origin(x for var in suspects for x in of[var] if x >= least[var])
-        if len(bad) == 1 and is_about_nan(error):
+        has_rival = picks and any(map(replay.holds_infinity, suspects))
+        if len(bad) == 1 and is_about_nan(error) and not has_rival:
             return self._report(replay.origin(bad[0]), _check_that_raised(error), error)
         doubtful = (self._by_origin(x for var in own for x in of[var]) for own in (suspects, read))
         for label in (bad or next(filter(None, doubtful), []))[:3]:

@@ -33,9 +33,11 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 # These tell nothing of an array's elements.
 _ABOUT_TYPES = {"shape", "ndim", "size", "dtype", "len", "isinstance", "hasattr", "type"}
-_PICKING = set(
-    """choose compress delete diag diagonal extract next pop take take_along_axis trace tril triu
-    where""".split()  # noqa: SIM905
+# These use every element of their first argument.
+_OF_THE_WHOLE = set(
+    """abs all any append array asarray bool count_nonzero device_get enumerate flatten float int
+    isfinite isinf isnan item items leaves list logical_not max mean min norm ravel sum tolist tuple
+    values""".split()  # noqa: SIM905
 )
 _UNKNOWN = object()
 Position = tuple[int, int]
@@ -48,7 +50,7 @@ class Checked:
     Attributes:
         tested: Groups of variables. The check depends on one of each group, but which is not known.
         suspects: All the arrays that it was given. It may have looked at only some elements.
-        picks: Whether its code takes some elements of what Python has read.
+        picks: Whether its code may pass over some elements of what Python has read.
     """
 
     tested: list[list[Var]] = dataclasses.field(default_factory=list)
@@ -151,11 +153,32 @@ def _called(node: Any) -> str:
     return getattr(node.func, "id", getattr(node.func, "attr", "")) if hasattr(node, "func") else ""
 
 
-def _unpacks(statement: Any) -> bool:
-    """Whether it gives the parts of one value to several names."""
-    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+def _is_of_the_whole(call: ast.Call) -> bool:
+    has_mask = any(keyword.arg == "where" for keyword in call.keywords)
+    has_index = _called(call) == "item" and call.args
+    return _called(call) in _OF_THE_WHOLE and not (has_mask or has_index)
+
+
+def _names(node: Any) -> set[str]:
+    return {own.id for own in ast.walk(node) if isinstance(own, ast.Name)}
+
+
+def _runs_over_all(function: Any, index: Any) -> bool:
+    """Whether an index is the variable of a loop over `range(n)`."""
+    loops = (node for node in ast.walk(function) if isinstance(node, ast.For | ast.comprehension))
+    return isinstance(index, ast.Name) and any(
+        _called(loop.iter) == "range" and len(getattr(loop.iter, "args", ())) == 1
+        for loop in loops
+        if _names(loop.target) == {index.id}
+    )
+
+
+def _splits(statement: Any) -> bool:
+    """Whether it gives the parts of one value to several names, or overwrites a part."""
+    targets = getattr(statement, "targets", [])
     is_written_out = isinstance(getattr(statement, "value", None), ast.Tuple)
-    return not is_written_out and any(isinstance(x, ast.Tuple | ast.List) for x in targets)
+    parts = (ast.Subscript, *(() if is_written_out else (ast.Tuple, ast.List)))
+    return any(isinstance(target, parts) and _key(target) is None for target in targets)
 
 
 def _references(node: Any) -> Iterator[Any]:
@@ -274,18 +297,26 @@ class _RaisingFrame:
         """Adds the arrays behind an expression, whose code begins at `start`."""
         runs = itertools.islice(self._runs(start, _end(expression)), None if every_run else 1)
         seen = set().union(*map(self._add_run, runs))
-        self._check.picks |= any(map(self._picks, ast.walk(expression)))
+        self._check.picks |= self._picks(expression)
         for reference in _references(expression):
             self._follow_reference(reference, seen)
 
     def _picks(self, node: Any) -> bool:
-        """Whether a node may take some elements of a NumPy array or of a list of numbers."""
-        if isinstance(node, ast.Call):
-            name = _called(node)
-            return name in _PICKING or (name == "item" and bool(node.args))
-        if not isinstance(node, ast.Subscript) or getattr(node.value, "attr", "") in _ABOUT_TYPES:
+        """Whether an expression may pass over some elements of a NumPy array or a list."""
+        if getattr(node, "attr", _called(node)) in _ABOUT_TYPES:
             return False
-        return not isinstance(self._value(node.value), dict | jax.Array)
+        if isinstance(node, ast.Call) and not _is_of_the_whole(node):
+            runs = self._runs(_start(node), _end(node))
+            kinds = {event.eqn is None for run in runs for _, event in run}
+            return kinds != {False}  # If it only binds equations, the tape has what it picks.
+        if isinstance(node, ast.Subscript):
+            if isinstance(self._value(node.value), dict | jax.Array):
+                return self._picks(node.value)
+            return not _runs_over_all(self._function, node.slice) or self._picks(node.value)
+        is_logic = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
+        if is_logic and _names(node.left) != _names(node.right):  # One may mask the other.
+            return True
+        return any(map(self._picks, ast.iter_child_nodes(node)))
 
     def _add_run(self, events: list[tuple[int, Event]]) -> set[Var]:
         """Adds what Python read in one run of an expression. Returns the arrays that it used."""
@@ -324,7 +355,7 @@ class _RaisingFrame:
             for statement, source in _sources(self._function, name):
                 if (part := _for_key(statement, source, key)) is not None:
                     start = _start(statement if part is source else part)
-                    self._check.picks |= _unpacks(statement)
+                    self._check.picks |= _splits(statement)
                     self.follow(part, start, _accumulates(statement))
 
     def _value(self, node: Any) -> Any:

@@ -17,7 +17,7 @@ from .._base import UnsupportedError, caller
 from .._program import bind, inner_jaxprs, is_ref
 from .callbacks import CallbackRecord, Playback
 from .clock import Clock, Reading
-from .labels import INF, LAST_TIME, Marked, NanSearch, overall
+from .labels import INF, LAST_TIME, Marked, NanSearch, is_float, overall
 from .report import Origin, report
 from .shadow import Labeller
 from .tape import Tape
@@ -97,6 +97,11 @@ class TapeReplay:
         """The different labels of a variable's elements, once `labels` has computed it."""
         label = self._read(var, Origin()).label
         return [0] if label is None else np.unique(label).tolist()
+
+    def holds_infinity(self, var: Var) -> bool:
+        """Whether it has an infinity that no label marks, once `labels` has computed it."""
+        value = self._read(var, Origin()).value
+        return is_float(var.aval) and not self._search.inf and bool(jnp.isinf(value).any())
 
     def failure(self) -> int:
         """The label of the check at which the last equation raised."""

@@ -178,7 +178,62 @@ def by_flags(x):
     assert not flags.take(1), "A NaN."
 
 
-@pytest.mark.parametrize("check", [by_index, by_unpacking, by_flags])
+def by_name(x):
+    metrics = dict(zip(["norm", "loss"], np.asarray(x), strict=True))
+    assert not np.isnan(metrics["loss"]), "A NaN."
+
+
+def by_helper(x):
+    def second(a):
+        return a[1]
+
+    assert not np.isnan(second(np.asarray(x))), "A NaN."
+
+
+def by_mask(x):
+    a, counts = np.asarray(x), np.array([False, True])
+    assert not (np.isnan(a) & counts).any(), "A NaN."
+
+
+def by_overwriting(x):
+    a = np.array(x)
+    a[0] = 0
+    assert not np.isnan(a).any(), "A NaN."
+
+
+def by_a_star(x):
+    _, *rest = x.tolist()
+    assert not np.isnan(rest).any(), "A NaN."
+
+
+def at_once(x):
+    assert np.isfinite(np.asarray(jnp.tanh(x))).all(), "A NaN."
+
+
+def row_by_row(x):
+    a = np.asarray(x)
+    for i in range(len(a)):
+        assert not np.isnan(a[i]), "A NaN."
+
+
+@pytest.mark.parametrize("check", [at_once, row_by_row])
+def test_python_tests_every_element(check):
+    hunt = jh.first_nan(lambda a, b: check(jnp.stack([jnp.log(a), jnp.sqrt(b)])))
+    assert hunt(-1.0, -1.0).primitive == "log"
+
+
+def test_an_infinity_may_be_what_python_picked():
+    def f(x):
+        assert np.isfinite(np.asarray(jnp.log(x))[1]), "Not finite."
+
+    with pytest.raises(AssertionError, match="Not finite"):
+        jh.first_nan(f)(jnp.array([-1.0, 0.0]))
+
+
+PICKS = by_index, by_unpacking, by_flags, by_name, by_helper, by_mask, by_overwriting, by_a_star
+
+
+@pytest.mark.parametrize("check", PICKS)
 def test_python_picks_one_element(check):
     hunt = jh.first_nan(lambda a, b: check(jnp.stack([jnp.log(a), jnp.sqrt(b)])))
     assert hunt(1.0, -1.0).primitive == "sqrt"
