@@ -56,17 +56,19 @@ def check_keys(jaxpr: Jaxpr, inputs: Sequence[Source], args: Sequence[Any]) -> K
     # Merging all branches is a proof for any arguments, and so costs nothing at run time.
     if not _has_tracers(chosen((merged := part(follows=False)).inputs[:-1], args)):
         with contextlib.suppress(DensityError):
-            return _checked(merged, args, None, draws)
+            return _checked(merged, args, None, draws, explains=False)
     code = part(follows=True)
     cases = np.arange(code.cases, dtype=np.int32) if 1 < code.cases <= MOST_CASES else None
-    return _checked(code, args, cases, draws)
+    return _checked(code, args, cases, draws, explains=True)
 
 
 def _has_tracers(args: Sequence[Any]) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in args)
 
 
-def _checked(code: KeySlice, args: Sequence[Any], cases: Any, draws: dict[int, Any]) -> KeyCheck:
+def _checked(
+    code: KeySlice, args: Sequence[Any], cases: Any, draws: dict[int, Any], explains: bool
+) -> KeyCheck:
     splits = any(draw_of(eqn).splits for eqn in draws.values())
     is_used, is_legacy = code.inputs[:-1], bool(in_avals(code.jaxpr)[-1].shape)
     args = chosen(is_used, args)
@@ -84,7 +86,7 @@ def _checked(code: KeySlice, args: Sequence[Any], cases: Any, draws: dict[int, A
 
     seeds = np.array([1, 2], np.uint32)  # The second shows a key that is constant.
     examples = [_example(x, i) if isinstance(x, jax.core.Tracer) else x for i, x in enumerate(args)]
-    rivals, classes = _analysed(jax.vmap(uses_with, (None, 0)), examples, seeds, draws)
+    rivals, classes = _analysed(jax.vmap(uses_with, (None, 0)), examples, seeds, draws, explains)
     if not _has_tracers(args):
         return KeyCheck(rivals)
     uses = uses_with(lax.stop_gradient(args), seeds[0])
@@ -108,28 +110,34 @@ def _as_compared(uses: Sequence[KeyUse], classes: np.ndarray) -> Any:
     return ~jnp.stack([repeats.any(), *unknown]).any()
 
 
-_results: dict[Hashable, _Compared] = {}
+_results: dict[Hashable, _Compared | None] = {}
 _KEPT = 256
 
 
-def _analysed(f: Any, args: list[Any], seeds: Any, draws: dict[int, Any]) -> _Compared:
-    """Runs `f` and compares the keys. Equal programs are run only once."""
+def _analysed(
+    f: Any, args: list[Any], seeds: Any, draws: dict[int, Any], explains: bool
+) -> _Compared:
+    """Runs `f` and compares the keys. An equal program is run again only to explain a refusal."""
     jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(args, seeds)
     jaxpr, consts = _jax.hoist_consts(jaxpr)
     arrays, tree = [*consts, *args, seeds], jax.tree.structure(shapes)
     splitting = frozenset(n for n, eqn in draws.items() if draw_of(eqn).splits)
     name = fingerprint_of(jaxpr, False), tree, splitting, *map(_digest, arrays)
-    if name not in _results:
-        with jax.core.eval_context(), jax.set_mesh(None):
-            run = jax.jit(functools.partial(_jax.evaluate, jaxpr))
-            uses = jax.tree.unflatten(tree, jax.device_get(run(*arrays)))
-        if len(_results) >= _KEPT:
-            _results.clear()
-        rivals: Rivals = collections.defaultdict(set)
-        each = (jax.tree.map(lambda x, i=i: x[:, i], uses) for i in range(uses[0].runs.shape[1]))
-        classes = np.stack([_classes(own, draws, rivals) for own in each])
-        _results[name] = _Compared(dict(rivals), classes)
-    return _results[name]
+    if known := _results.get(name):
+        return known
+    if name in _results and not explains:
+        raise DensityError("it was refused before.")
+    with jax.core.eval_context(), jax.set_mesh(None):
+        run = jax.jit(functools.partial(_jax.evaluate, jaxpr))
+        uses = jax.tree.unflatten(tree, jax.device_get(run(*arrays)))
+    if len(_results) >= _KEPT:
+        _results.clear()
+    _results[name] = None
+    rivals: Rivals = collections.defaultdict(set)
+    each = (jax.tree.map(lambda x, i=i: x[:, i], uses) for i in range(uses[0].runs.shape[1]))
+    classes = np.stack([_classes(own, draws, rivals) for own in each])
+    _results[name] = result = _Compared(dict(rivals), classes)
+    return result
 
 
 def _digest(x: Any) -> bytes:
@@ -152,7 +160,8 @@ def _classes(uses: list[KeyUse], draws: dict[int, Any], rivals: Rivals) -> np.nd
     keys, others = np.ascontiguousarray(words).view(np.uint64)[..., 0]
     sizes = [use.runs[0].size for use in uses]
     owners, places = np.repeat(range(len(uses)), sizes), np.concatenate([*map(np.arange, sizes)])
-    is_spent = runs & np.repeat([use.role in _SPENDING for use in uses], sizes)
+    spends = np.repeat([use.role in _SPENDING for use in uses], sizes)
+    is_spent = runs & spends
     for owner in owners[is_spent & (keys == others)][:1]:
         raise DensityError(f"{_user(uses[owner], draws)} also uses a constant key. {CURE}")
 
@@ -172,8 +181,9 @@ def _classes(uses: list[KeyUse], draws: dict[int, Any], rivals: Rivals) -> np.nd
         rivals[b.user].add(a.user)
 
     # A key may be split or folded any number of times, so all that are only that share a class.
-    classes = np.where(np.isin(keys, keys[is_spent]), np.unique(keys, return_inverse=True)[1], -1)
-    return np.where(runs, classes, -2 - np.arange(len(keys))).astype(np.int32)
+    unchecked = np.where(spends, -2 - np.arange(len(keys)), -1)
+    is_checked = runs & np.isin(keys, keys[is_spent])
+    return np.where(is_checked, np.unique(keys, return_inverse=True)[1], unchecked).astype(np.int32)
 
 
 def _equal_pairs(

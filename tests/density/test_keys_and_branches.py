@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import refused, same
+from helpers import compilations, refused, same
 from jax import lax
 from jax.random import PRNGKey, bernoulli, fold_in, gamma, key, normal, split
 from scipy import stats
@@ -160,6 +160,31 @@ def test_a_counter_of_the_users_own_under_traced_flags():
     same(density(x, flags, 2), stats.norm.logpdf(x).sum())
     assert np.isnan(density(x, flags, 0))
     same(density(x, np.ones(100, bool), 0), stats.norm.logpdf(x).sum())
+
+
+def test_tracing_again_compiles_no_check_again():
+    def trace():
+        jax.eval_shape(
+            lambda x, flags: jh.log_prob(counting)(x, flags), np.ones(5), np.ones(5, bool)
+        )
+
+    trace()
+    with compilations() as compiled:
+        trace()
+    assert not compiled
+
+
+def test_traced_flags_choose_a_draw_that_splits_its_key():
+    def sampler(k, flags):
+        def step(count, flag):
+            plain = lambda: (count + 1, normal(fold_in(k, count)))  # noqa: E731
+            return lax.cond(flag, plain, lambda: (count + 2, gamma(fold_in(k, count + 1), 2.0)))
+
+        return lax.scan(step, 0, flags)[1]
+
+    flags, x = np.array([True, False, False, True]), np.array([0.3, 1.2, 0.7, 2.0])
+    expected = np.where(flags, stats.norm.logpdf(x), stats.gamma.logpdf(x, 2)).sum()
+    same(jax.jit(jh.log_prob(sampler))(x, flags), expected)
 
 
 def test_numbers_that_each_element_chooses():
