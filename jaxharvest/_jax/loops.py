@@ -12,7 +12,7 @@ from typing import Any
 from jax._src import effects, util
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Primitive, Var, primitives
 from jax.interpreters.partial_eval import custom_partial_eval_rules as split_rules
 from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as remat_rules
 
@@ -68,8 +68,11 @@ def patch_split_while(
         if not any(unknown) and save(eqn.params):
             return eqn, None, [False] * len(eqn.outvars), [False] * len(eqn.outvars), []
         copy = new_eqn(eqn, while_p, eqn.invars, eqn.outvars, **replayed(eqn.params))
-        _, staged, unknown_out, *rest = original(saveable, unknown, present, copy)
-        return _known_part(eqn, unknown, unknown_out), staged, unknown_out, *rest
+        # JAX's rule asserts that a step saves nothing, but it saves the result of each effect.
+        known, unknown_out = _known_part(eqn, unknown)
+        pairs = zip(eqn.invars, present, strict=True)
+        needed = [x for x, is_present in pairs if type(x) is Var and not is_present]
+        return known, copy, unknown_out, [True] * len(eqn.outvars), needed
 
     return [
         Monkeypatch.around(split_rules, while_p, split),
@@ -77,15 +80,16 @@ def patch_split_while(
     ]
 
 
-def _known_part(eqn: Any, unknown: Sequence[bool], unknown_out: Sequence[bool]) -> Any:
+def _known_part(eqn: Any, unknown: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """The equation that computes what is known, and which results are not."""
     if not any(unknown):
-        return eqn
+        return eqn, [False] * len(eqn.outvars)
     whole = trace(functools.partial(eqn.primitive.bind, **eqn.params), [v.aval for v in eqn.invars])
-    known, *_ = split_by_unknowns(whole, unknown, list(unknown_out))
+    known, _, unknown_out, _ = split_by_unknowns(whole, unknown, False)
     invars, _ = util.partition_list(unknown, eqn.invars)
     outvars, _ = util.partition_list(unknown_out, eqn.outvars)
     known = prune(known, [i < len(outvars) for i in range(len(known.out_avals))])
-    return new_eqn(eqn, primitives.closed_call_p, invars, outvars, call_jaxpr=known)
+    return new_eqn(eqn, primitives.closed_call_p, invars, outvars, call_jaxpr=known), unknown_out
 
 
 def patch_scan_hoisting(effect: Any) -> list[Monkeypatch]:

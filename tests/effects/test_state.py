@@ -588,3 +588,22 @@ def test_other_refusals():
     with refused("outside `state.pure`", "`jh.plant`"):
         jh.plant(state.pure(append))({"h": add}, {}, None, 1.0)
     same(run(add), (1, {"sum": 1}))
+
+
+def test_a_while_loop_reads_a_variable_in_a_differentiated_checkpoint():
+    def layer(x, assigns):
+        def step(carry):
+            scale = state.variable("scale", lambda: 3.0)
+            if assigns:
+                state.assign("scale", scale + 1)
+            return carry[0] + 1, carry[1] * scale
+
+        return lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
+
+    def f(x, assigns):
+        y, slope = jax.linearize(jax.checkpoint(lambda x: layer(x, assigns)), x)
+        return y, slope(1.0)
+
+    same(state.pure(f)({}, None, 2.0, False), ((18, 9), {"scale": 3}))
+    with refused("'scale'", "run a second time"):
+        state.pure(f)({}, None, 2.0, True)
