@@ -163,14 +163,12 @@ def _names(node: Any) -> set[str]:
     return {own.id for own in ast.walk(node) if isinstance(own, ast.Name)}
 
 
-def _runs_over_all(function: Any, index: Any) -> bool:
-    """Whether an index is the variable of a loop over `range(n)`."""
-    loops = (node for node in ast.walk(function) if isinstance(node, ast.For | ast.comprehension))
-    return isinstance(index, ast.Name) and any(
-        _called(loop.iter) == "range" and len(getattr(loop.iter, "args", ())) == 1
-        for loop in loops
-        if _names(loop.target) == {index.id}
-    )
+def _stops(function: Any, index: Any) -> Iterator[Any]:
+    """The `n` of each loop over `range(n)` whose variable is this index. None for another loop."""
+    for loop in ast.walk(function) if isinstance(index, ast.Name) else ():
+        if isinstance(loop, ast.For | ast.comprehension) and index.id in _names(loop.target):
+            arguments = getattr(loop.iter, "args", [])
+            yield arguments[0] if _called(loop.iter) == "range" and len(arguments) == 1 else None
 
 
 def _splits(statement: Any) -> bool:
@@ -312,11 +310,31 @@ class _RaisingFrame:
         if isinstance(node, ast.Subscript):
             if isinstance(self._value(node.value), dict | jax.Array):
                 return self._picks(node.value)
-            return not _runs_over_all(self._function, node.slice) or self._picks(node.value)
+            return not self._runs_over_all(node) or self._picks(node.value)
         is_logic = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
         if is_logic and _names(node.left) != _names(node.right):  # One may mask the other.
             return True
         return any(map(self._picks, ast.iter_child_nodes(node)))
+
+    def _runs_over_all(self, item: ast.Subscript) -> bool:
+        """Whether the index of `a[i]` is the variable of a loop that is as long as `a`."""
+        stops = {*map(self._count, _stops(self._function, item.slice))}
+        return None not in stops and stops == {self._length(item.value)}
+
+    def _length(self, node: Any) -> int | None:
+        value = self._value(node)
+        is_array = isinstance(value, np.ndarray | jax.Array) and value.ndim
+        is_exact = isinstance(node, ast.Name)  # Of a part of an array, only the whole is known.
+        return len(value) if (is_array and is_exact) or isinstance(value, list | tuple) else None
+
+    def _count(self, node: Any) -> int | None:
+        """The value of a number, a variable, `len(a)` or `a.shape[0]`, where it can be told."""
+        match node:
+            case ast.Call(func=ast.Name(id="len"), args=[owner]) | ast.Subscript(
+                ast.Attribute(owner, "shape"), ast.Constant(0)
+            ):
+                return self._length(owner)
+        return value if isinstance(value := self._value(node), int) else None
 
     def _add_run(self, events: list[tuple[int, Event]]) -> set[Var]:
         """Adds what Python read in one run of an expression. Returns the arrays that it used."""

@@ -216,10 +216,34 @@ def row_by_row(x):
         assert not np.isnan(a[i]), "A NaN."
 
 
-@pytest.mark.parametrize("check", [at_once, row_by_row])
+def by_count(x):
+    a, n = np.asarray(x), 2
+    for i in range(n):
+        assert not np.isnan(a[i]), "A NaN."
+
+
+def by_shape(x):
+    a = np.asarray(x)
+    for i in range(x.shape[0]):
+        assert not np.isnan(a[i]), "A NaN."
+
+
+@pytest.mark.parametrize("check", [at_once, row_by_row, by_count, by_shape])
 def test_python_tests_every_element(check):
     hunt = jh.first_nan(lambda a, b: check(jnp.stack([jnp.log(a), jnp.sqrt(b)])))
     assert hunt(-1.0, -1.0).primitive == "log"
+
+
+def test_a_loop_that_stops_short_may_not_reach_the_earliest_nan():
+    def f(x):
+        early = jnp.log(x)
+        a = np.asarray(jnp.stack([jnp.sqrt(x), early]))
+        for i in range(len(a) - 1):
+            assert not np.isnan(a[i]), "A NaN."
+
+    with pytest.raises(AssertionError, match="A NaN") as error:
+        jh.first_nan(f)(-1.0)
+    assert "cannot tell whether" in error.value.__notes__[0]
 
 
 def test_an_infinity_may_be_what_python_picked():
