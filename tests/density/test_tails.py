@@ -618,10 +618,11 @@ def test_the_gradient_of_a_multinomial_with_a_rare_outcome():
 
 @pytest.mark.slow
 def test_weights_that_sum_to_one_within_rounding_hide_how_rare_a_failure_is():
-    weights = lambda a: nn.softmax(jnp.array([0.0, 1.0, -1.0]) + 0 * a)  # noqa: E731
-    density = jh.log_prob(lambda k, a: bernoulli(k, (weights(a) * nn.sigmoid(a)).sum()))
-    same(jax.jit(density)(True, 40.0), 0.0)
-    assert np.isnan(jax.jit(density)(False, 40.0))
+    weights = np.float32([0.5, 0.25, 0.25 - 2**-24])
+    density = jh.log_prob(lambda k, w, a: bernoulli(k, (w * nn.sigmoid(a)).sum()))
+    same(jax.jit(density)(True, weights, 40.0), 0.0)
+    same(jax.grad(density, 1)(True, weights, 40.0), np.ones(3))
+    assert np.isnan(jax.jit(density)(False, weights, 40.0))
 
 
 @pytest.mark.slow

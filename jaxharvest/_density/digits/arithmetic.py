@@ -12,6 +12,7 @@ from jax import lax
 from ..moves import MOVES
 from . import tails
 from .offsets import NOTHING, Offset
+from .sums import added, checked, shares_of, summed
 
 
 class Operation(NamedTuple):
@@ -54,28 +55,10 @@ def _power(op: Operation) -> Offset | None:
     return tails.of_power(op.values[0], op.offsets[0], jnp.asarray(power, op.values[0].dtype))[1]
 
 
-def _shares(terms: Offset, axes: Any) -> tuple[Any, Any]:
-    """The terms' distances from their bases, divided by the largest, and the largest's log."""
-    logs = jnp.where(terms.sign == 0, -jnp.inf, terms.log)
-    largest = lax.stop_gradient(jnp.nan_to_num(logs.max(axes, keepdims=True), neginf=0))
-    return terms.sign * jnp.exp(logs - largest), largest
-
-
-def _summed(terms: Offset, axes: Any) -> Offset:
-    shares, largest = _shares(terms, axes)
-    total = Offset.of(shares.sum(axes))
-    return Offset(terms.base.sum(axes), total.sign, total.log + largest.squeeze(axes))
-
-
-def _added(a: Offset, b: Offset) -> Offset:
-    fields = jnp.broadcast_arrays(*a, *b)
-    return _summed(Offset(*map(jnp.stack, zip(fields[:3], fields[3:], strict=True))), 0)
-
-
 def _sum(op: Operation) -> Offset:
     (x, y), (a, b), is_difference = op.values, op.offsets, op.name == "sub"
     if a and b:
-        return _added(op.whole(0), op.whole(1).negated() if is_difference else op.whole(1))
+        return added(op.whole(0), op.whole(1).negated() if is_difference else op.whole(1))
     if a:
         return a.plus(-y if is_difference else y)
     return (b.negated() if is_difference else b).plus(x)
@@ -88,22 +71,26 @@ def _product(op: Operation) -> Offset:
     # With x = p + d and y = q + e, the product is p q + d y + p e.
     a, b = op.whole(0), op.whole(1)
     size = b.from_zero(y)
-    rest = _added(Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base))
-    return rest._replace(base=a.base * b.base)
+    return added(Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base))
 
 
-def _quotient(op: Operation) -> Offset:
+def of_ratio(op: Operation, gap: Offset | None = None) -> Offset:
+    """The offset of `x / y`. `gap` is that of `x - y`, if algebra has found it."""
     (x, y), (a, b) = op.values, op.offsets
     if not b:
         divisor = Offset.of(y)
         base = a.base / jnp.where(divisor.sign == 0, 1, y)
-        return Offset(base, a.sign * divisor.sign, a.log - divisor.log)
-    if not a:
-        return tails.of_quotient(x, y, b)
-    inverse = tails.of_quotient(jnp.ones((), y.dtype), y, b)
-    usual = _product(op._replace(values=[x, 1 / y], offsets=[a, inverse]))
+        usual = Offset(base, a.sign * divisor.sign, a.log - divisor.log)
+    elif not a:
+        usual = tails.of_quotient(x, y, b)
+    else:
+        inverse = tails.of_quotient(jnp.ones((), y.dtype), y, b)
+        usual = _product(op._replace(values=[x, 1 / y], offsets=[a, inverse]))
+        gap = gap or added(op.whole(0), op.whole(1).negated())
+    if gap is None:
+        return usual
     # Near 1 it is 1 + (x - y) / y, where large terms of x and y may cancel exactly.
-    gap, size = _added(op.whole(0), op.whole(1).negated()), b.from_zero(y)
+    size = (b or NOTHING).from_zero(y)
     gap = gap.from_zero(gap.base + gap.sign * jnp.exp(jnp.minimum(gap.log, 80)))
     near = Offset(1.0, gap.sign * size.sign, gap.log - size.log)
     return near.where((near.sign != 0) & (near.log < -2), usual)
@@ -118,31 +105,37 @@ def _contracted(op: Operation) -> Offset:
         """An operand's base, and its distances from that, each with the logarithm of a scale."""
         yield own.base, None
         if op.offsets[i]:
-            shares, largest = _shares(own, tuple(axes[i]))
+            shares, largest = shares_of(own, tuple(axes[i]))
             scale = [jnp.ones_like(a.base), jnp.ones_like(b.base)]
             scale[i] = jnp.broadcast_to(largest, shares.shape)
             yield shares, op.apply(*scale) / count
 
     def product(*factors: tuple[Any, Any]) -> Offset:
-        total = Offset.of(op.apply(*(x for x, _ in factors)))
-        return total._replace(log=total.log + sum(log for _, log in factors if log is not None))
+        arrays, scale = [x for x, _ in factors], sum(log for _, log in factors if log is not None)
+        total, size = (Offset.of(op.apply(*own)) for own in (arrays, map(jnp.abs, arrays)))
+        total = Offset(base, total.sign, total.log + scale)
+        return checked(total, size._replace(log=size.log + scale))
 
+    base = op.apply(a.base, b.base)
     _, *pairs = itertools.product(summands(0, a), summands(1, b))
-    rest = functools.reduce(_added, itertools.starmap(product, pairs))
-    return rest._replace(base=op.apply(a.base, b.base))
+    terms = (product(*pair)._replace(base=0.0) for pair in pairs)
+    return functools.reduce(added, terms, NOTHING.plus(base))
 
 
 def _total(op: Operation) -> Offset:
-    return _summed(op.whole(0), op.params["axes"])
+    return summed(op.whole(0), op.params["axes"])
 
 
 def _running_sum(op: Operation) -> Offset:
-    """The offset of a `cumsum`. It says something only while the sum is tiny and no term is < 0."""
-    (x,), along = op.values, (op.params["axis"], op.params["reverse"])
-    _, sign, log = op.whole(0).from_zero(x)
-    total = lax.cumlogsumexp(jnp.where(sign > 0, log, -1e30), *along)
-    says = (lax.cummin(sign, *along) >= 0) & (lax.cummax(sign, *along) > 0) & (total < -10)
-    return Offset(0.0, says * 1.0, jnp.where(says, total, 0))
+    terms, along = op.whole(0), (op.params["axis"], op.params["reverse"])
+
+    def of_side(sign: int) -> Offset:
+        is_own = terms.sign == sign
+        says = lax.cummax(is_own.astype(terms.log.dtype), *along)
+        total = lax.cumlogsumexp(jnp.where(is_own, terms.log, -1e30), *along)
+        return Offset(0.0, sign * says, jnp.where(says > 0, total, 0))
+
+    return added(of_side(1), of_side(-1).plus(lax.cumsum(terms.base, *along)))
 
 
 def _of_factors(op: Operation) -> Offset:
@@ -167,7 +160,7 @@ ELEMENTWISE: dict[str, Callable[[Operation], Offset | None]] = {
     **dict.fromkeys(_POWERS, _power),
     **dict.fromkeys(["add", "sub"], _sum),
     "mul": _product,
-    "div": _quotient,
+    "div": of_ratio,
 }
 RULES: dict[str, Callable[[Operation], Offset | None]] = {
     **ELEMENTWISE,

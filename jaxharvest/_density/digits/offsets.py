@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_STEEPEST = 40  # The logarithm of the largest slope whose square is still finite.
+STEEPEST = 40  # The logarithm of the largest slope whose square is still finite.
 
 
 class Offset(NamedTuple):
@@ -33,8 +33,8 @@ class Offset(NamedTuple):
 
     def log_from(self, end: Any) -> Any:
         """`log`, with the derivative of a base that parameters have put at `end`."""
-        shift = self.sign * _only_slope(jnp.where(self.base == end, self.base - end, 0.0))
-        return self.log + jnp.log1p(shift * jnp.exp(jnp.minimum(-self.log, _STEEPEST)))
+        shift = self.sign * only_slope(jnp.where(self.base == end, self.base - end, 0.0))
+        return self.log + jnp.log1p(shift * jnp.exp(jnp.minimum(-self.log, STEEPEST)))
 
     def plus(self, k: Any) -> "Offset":
         return self._replace(base=self.base + k)
@@ -55,6 +55,12 @@ class Offset(NamedTuple):
         distance = self.sign * jnp.exp(jnp.where(is_near, self.log, 0))
         return jnp.where(is_near, self.base + distance, value)
 
+    def overruling(self, value: Any) -> Any:
+        """Its `value` in floats unless that is far off, as a ratio of rounded numbers may be."""
+        says = (self.sign != 0) & (self.log < 0)
+        own = self.base + self.sign * jnp.exp(jnp.where(says, self.log, 0))
+        return jnp.where(says & (jnp.abs(own - value) > 1e-4) & jnp.isfinite(value), own, value)
+
     def from_zero(self, value: Any) -> "Offset":
         """The same number with a base of 0, given its `value` in floats."""
         own = self.is_at(0) | (jnp.isinf(value) & (self.sign != 0))  # An overflow swamps any base.
@@ -63,16 +69,16 @@ class Offset(NamedTuple):
 
 
 @jax.custom_jvp
-def _only_slope(x: Any) -> Any:
+def only_slope(x: Any) -> Any:
     """Zero, with the slope of `x`.
 
-    `x` is a difference of numbers that compare equal, but a fused multiply-add may leave it
+    A difference of numbers that compare equal will not do: a fused multiply-add may leave it
     nonzero.
     """
     return jnp.zeros_like(x)
 
 
-_only_slope.defjvps(lambda dot, _, x: dot)
+only_slope.defjvps(lambda dot, _, x: dot)
 
 NOTHING = Offset(0.0, 0.0, 0.0)
 

@@ -17,7 +17,7 @@ from jax.scipy import special
 from ... import _jax
 from ..._inverse import evaluating
 from ..._jax import Jaxpr
-from ..._program import called_jaxpr, has_custom_rule
+from ..._program import PlainCall, called_jaxpr, has_custom_rule, higher_order
 from ..laws.discrete import log_weight
 from .constants import is_constant, value_of_constant
 from .knowledge import Derivation, Knowledge, Var
@@ -63,14 +63,24 @@ def last_step(known: Knowledge, var: Var) -> Any:
 
 def name_of(eqn: Any) -> str:
     """The name of the function in `_FUNCTIONS` that an equation calls, or else of its primitive."""
-    y = eqn.outvars[0]
-    is_candidate = has_custom_rule(eqn.primitive) and y.aval.dtype in _DTYPES
+    inner = _unwrapped(eqn)
+    y = inner.outvars[0]
+    is_candidate = has_custom_rule(inner.primitive) and y.aval.dtype in _DTYPES
     for function in _FUNCTIONS if is_candidate else ():
         model, x, own = _reference(function, y.aval.dtype)
         call = model.producers[own]
-        if call.invars == [x] and _is_same_operation(call, own, eqn, y):
+        if call.invars == [x] and _is_same_operation(call, own, inner, y):
             return function.name
     return eqn.primitive.name
+
+
+def _unwrapped(eqn: Any) -> Any:
+    """The equation inside a `jit` that does nothing else, or else the equation itself."""
+    if isinstance(higher_order(eqn.primitive), PlainCall):
+        body = _jax.parts(called_jaxpr(eqn))[0]
+        if [(own.invars, own.outvars) for own in body.eqns] == [(body.invars, body.outvars)]:
+            return _unwrapped(body.eqns[0])
+    return eqn
 
 
 @functools.cache

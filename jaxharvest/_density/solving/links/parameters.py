@@ -1,8 +1,4 @@
-"""Computes the `Offset` of a known variable, for a draw's parameter, a location or a scale.
-
-`sigmoid(20.0)` is 1 in floats, so a Bernoulli draw with that probability would give a failure no
-mass. But the distance from 1 can be computed from the 20. A *link* is such a saturating function.
-"""
+"""Reads a draw's parameters with the digits that their offsets have kept."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ... import _jax
-from ..._program import PlainCall, called_jaxpr, has_custom_rule, higher_order
-from ..digits import tails
-from ..digits.arithmetic import ELEMENTWISE, RULES, Operation
-from ..digits.offsets import NOTHING, Offset, quiet_exp
-from ..laws import continuous, discrete
-from ..laws.law import Law, precise
-from ..moves import PICKS
-from .knowledge import Knowledge, Level, Var, evaluated, operands_of
-from .named import name_of
+from ...digits import tails
+from ...digits.arithmetic import ELEMENTWISE
+from ...digits.offsets import Offset, quiet_exp
+from ...laws import continuous, discrete
+from ...laws.law import Law, precise
+from ...moves import PICKS
+from ..knowledge import Knowledge, Level, Var, evaluated, operands_of
+from ..named import name_of
+from .forwards import DEPTH, offset_of
+from .terms import value_of
 
 _TINY = -40.0  # The logarithm of a rate that counts only as a power.
-_DEPTH = 32  # How many operations may lie between a link and its draw.
 
 
 def linked(known: Knowledge, law: Law, operands: Sequence[Var]) -> tuple[Law, list[Any]]:
@@ -76,16 +71,16 @@ def read_closely(known: Knowledge, var: Var, takes_logs: bool = False) -> Any:
                 values[var] = evaluated(eqn, *operands)[eqn.outvars.index(var)]
         return values[var]
 
-    found = closer(var, _DEPTH) if takes_logs or known.rounds else None
+    found = closer(var, DEPTH) if takes_logs or known.rounds else None
     return known.read(var) if found is None else found
 
 
 def _undone(known: Knowledge, eqn: Any, seen: dict[Var, Any]) -> Any:
     """The result of a function that takes an offset, if its operand has one. Else None."""
     name, var = name_of(eqn), eqn.outvars[0]
-    if name in tails.INVERSES and (offset := _offset_of(known, eqn.invars[0], _DEPTH, seen)):
+    if name in tails.INVERSES and (offset := offset_of(known, eqn.invars[0], seen)):
         is_near, x = tails.taken(tails.INVERSES[name], precise(known.read(eqn.invars[0])), offset)
-    elif name in ELEMENTWISE and known.rounds and (offset := _offset_of(known, var, _DEPTH, seen)):
+    elif name in ELEMENTWISE and known.rounds and (offset := offset_of(known, var, seen)):
         is_near = offset.is_at(0) & (abs(offset.log) > 4)
         x = offset.sign * quiet_exp(jnp.where(is_near, offset.log_from(0), 0))
     else:
@@ -110,16 +105,20 @@ def tamed(known: Knowledge, var: Var) -> list[Any] | None:
     """The parameters of a `CORRECTED` law: `p` kept off 0 and 1, and what its two logs lack."""
     if (offset := offset_of(known, var)) is None:
         return None
-    p = precise(jnp.asarray(known.read(var)))
-    is_near, log_p, log_rest = tails.log_of_ends(offset)
+    p = offset.overruling(value_of(known, var))
+    is_near, *logs = tails.log_of_ends(offset)
     info = jnp.finfo(p.dtype)
+    # Terms that add up to 1 only within rounding leave open how likely a failure is. For one minus
+    # their sum, that holds of a success.
+    is_high = ~is_near & (offset.sign != 0) & (abs(p - 1) <= 4 * info.eps)
+    is_difference = jnp.where(offset.is_at(0), offset.sign < 0, abs(offset.base) > info.eps**0.5)
+    is_low = is_difference & (offset.sign != 0) & (abs(p) <= 4 * info.eps)
+    log_p = jnp.select([is_low, is_high], [jnp.nan, p - 1], logs[0])
+    log_rest = jnp.select([is_low, is_high], [-p, jnp.nan], logs[1])
+    is_tamed = is_near | is_low | is_high
     still = jnp.clip(lax.stop_gradient(p), info.tiny**0.5, 1 - info.eps)
     lacks = log_p - jnp.log(still), log_rest - jnp.log1p(-still)
-    # Terms that add up to 1 only within rounding leave open how likely a failure is.
-    is_unclear = ~is_near & (offset.sign != 0) & (abs(p - 1) <= 4 * info.eps)
-    of_success, of_failure = (jnp.where(is_near, x, 0) for x in lacks)
-    p = jnp.where(is_near | is_unclear, still, p)
-    return [p, of_success, jnp.where(is_unclear, jnp.nan, of_failure)]
+    return [jnp.where(is_tamed, still, p), *(jnp.where(is_tamed, x, 0) for x in lacks)]
 
 
 def with_offset(known: Knowledge, var: Var) -> tuple[Any, Offset | None]:
@@ -133,52 +132,9 @@ def _before(known: Knowledge, var: Var, name: str) -> Any:
     if (eqn := known.computing(var)) is None:
         return None
     if eqn.primitive.name == name:
-        return known.read(eqn.invars[0])
+        return read_closely(known, eqn.invars[0], takes_logs=True)
     # A gather may also fill with a value of its own.
     only_picks = eqn.primitive.name in PICKS and eqn.params.get("fill_value") is None
     if not only_picks or (x := _before(known, eqn.invars[0], name)) is None:
         return None
     return evaluated(eqn, x, *map(known.read, eqn.invars[1:]))[0]
-
-
-def offset_of(known: Knowledge, var: Var) -> Offset | None:
-    """The offset of a known variable, if a function that saturates leads to it."""
-    return _offset_of(known, var, _DEPTH, {})
-
-
-def _offset_of(
-    known: Knowledge, var: Var, depth: int, seen: dict[Var, Any], dots: int = _DEPTH
-) -> Offset | None:
-    """It goes back `depth` operations, but through a matrix product only in the first `dots`."""
-    if var in seen:
-        return seen[var]
-    if var in known.offsets:  # The offset does not hold where the value has been replaced.
-        value, compute = known.offsets[var]
-        return compute().where(known.read(var) == value, NOTHING)
-    eqn = known.computing(var) if depth and jnp.issubdtype(var.aval.dtype, jnp.floating) else None
-    if eqn is None or eqn.effects or not known.knows(*eqn.invars):
-        return None
-    name, is_call = name_of(eqn), isinstance(higher_order(eqn.primitive), PlainCall)
-    if has_custom_rule(eqn.primitive) and name not in tails.MAKES:  # JAX's own rules are true.
-        is_call = _jax.is_jax_code(called_jaxpr(eqn))
-    if name == "dot_general" and dots <= 0:
-        return None
-    has_rule = name in RULES and eqn.params.get("fill_value") is None
-    # Further back lie the layers of a network, which would cost much and add no digits.
-    rest = min(dots - 1, {"exp": 0, "dot_general": 5}.get(name, dots))
-    used = eqn.invars if is_call or has_rule else []
-    offsets = [_offset_of(known, v, depth - 1, seen, rest) for v in used]
-    seen[var] = None
-    if is_call:
-        inner = known.part()
-        operands = [inner.new(own.aval, known.read(own)) for own in eqn.invars]
-        seen.update(zip(operands, offsets, strict=True))
-        result = inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
-        seen[var] = _offset_of(inner, result, depth, seen, dots)
-    elif any(offsets):
-        values = [precise(jnp.asarray(known.read(v))) for v in eqn.invars]
-        apply = lambda *args: evaluated(eqn, *args)[eqn.outvars.index(var)]  # noqa: E731
-        seen[var] = RULES[name](Operation(name, eqn.params, values, offsets, apply))
-    elif name in tails.MAKES:
-        seen[var] = tails.MAKES[name](precise(jnp.asarray(known.read(eqn.invars[0]))))
-    return seen[var]
