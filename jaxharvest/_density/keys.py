@@ -49,7 +49,7 @@ _KEEPING = {*_DERIVING, *_ALTERING} | set(
     split squeeze stack stop_gradient tile transpose unstack""".split()  # noqa: SIM905
 )
 _FRESH = np.uint32(0x9E3779B1)  # Folded into a key. A program that does so too is only refused.
-MOST_CASES = 1024
+MOST_SEQUENCES = 1024
 CURE = "Give each draw a key of its own, from `jax.random.split`."
 
 
@@ -117,8 +117,8 @@ class _SlicedEquation(NamedTuple):
 
 
 def _power(base: int, exponent: int) -> int:
-    """It is exact up to `MOST_CASES`."""
-    return int(min(base ** min(exponent, MOST_CASES.bit_length()), MOST_CASES + 1))
+    """It is exact up to `MOST_SEQUENCES`."""
+    return int(min(base ** min(exponent, MOST_SEQUENCES.bit_length()), MOST_SEQUENCES + 1))
 
 
 class KeySlice(NamedTuple):

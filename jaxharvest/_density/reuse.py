@@ -24,7 +24,7 @@ from .._interpreter import chosen, filled, fingerprint_of, in_avals
 from .._jax import Jaxpr
 from .draws import draw_of, draws_among
 from .extraction import Source
-from .keys import CURE, MOST_CASES, KeyRole, KeySlice, KeyUse, sliced, uses_of_keys
+from .keys import CURE, MOST_SEQUENCES, KeyRole, KeySlice, KeyUse, sliced, uses_of_keys
 from .refusals import DensityError, described, listed
 
 Rivals = dict[int, set[int]]
@@ -58,7 +58,7 @@ def check_keys(jaxpr: Jaxpr, inputs: Sequence[Source], args: Sequence[Any]) -> K
         with contextlib.suppress(DensityError):
             return _checked(merged, args, None, draws, explains=False)
     code = part(follows=True)
-    cases = np.arange(code.cases, dtype=np.int32) if 1 < code.cases <= MOST_CASES else None
+    cases = np.arange(code.cases, dtype=np.int32) if 1 < code.cases <= MOST_SEQUENCES else None
     return _checked(code, args, cases, draws, explains=True)
 
 
@@ -152,8 +152,8 @@ def _classes(uses: list[KeyUse], draws: dict[int, Any], rivals: Rivals) -> np.nd
     for use in (use for use in uses if use.role is KeyRole.UNKNOWN and use.runs.any()):
         raise DensityError(
             f"the key of a later draw depends on a number that {use.user} chooses by a draw, and "
-            f"there are over {MOST_CASES:,} sequences of such choices to check. {_SPLIT_BEFORE} Or "
-            "use `state.next_key`."
+            f"there are over {MOST_SEQUENCES:,} sequences of such choices to check. "
+            f"{_SPLIT_BEFORE} Or use `state.next_key`."
         )
     runs = np.concatenate([use.runs[0].ravel() for use in uses])
     words = np.concatenate([use.words.reshape(2, -1, 2) for use in uses], 1)

@@ -63,14 +63,11 @@ def _by_rule(
     """The offset of an operation's result. Terms that cancel by algebra are never computed."""
     op = operation(known, var, offsets)._replace(name=name)
     if name in ("add", "sub"):
-        return polynomials.of_sum(known, var, 1 if name == "add" else -1, earlier) or RULES[name](
-            op
-        )
+        total = polynomials.of_sum(known, var, 1 if name == "add" else -1, earlier)
+        return total or RULES[name](op)
     if name == "div":
-        gap = means.gap_of_average(known, var, earlier) or polynomials.of_sum(
-            known, var, -1, earlier
-        )
-        return of_ratio(op, gap)
+        gap = means.gap_of_average(known, var, earlier)
+        return of_ratio(op, gap or polynomials.of_sum(known, var, -1, earlier))
     usual = RULES[name](op)
     if usual and (mean := means.of_mean(known, var, earlier)):
         return mean.where(abs(known.read(var) - 1) < 0.5, usual)
