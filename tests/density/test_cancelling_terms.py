@@ -1,6 +1,7 @@
 """Probabilities whose terms cancel near 1, against the same formula in 300 decimal digits."""
 
 import decimal
+import functools
 import itertools
 import types
 
@@ -121,6 +122,34 @@ RIGHT = {
     "a weight and the rest": lambda m, a, b: m.of(g := m.s(b), 1 - g) @ m.s(m.of(a, 2 * a)),
     "an average": lambda m, a, b: m.average(three(m, a, b)[1], weights=m.exp(three(m, a, b)[0])),
     "a running sum": lambda m, a, b: (m.s(m.of(a, a + b)) / 2).cumsum(),
+    "a row of a softmax": lambda m, a, b: m.softmax(rows(m, b, 0 * b))[1] @ m.s(m.of(a, a + 1)),
+    "rows of a softmax by an array": lambda m, a, b: (
+        m.softmax(rows(m, b, 0 * b))[np.array([1, 1, 0])] @ m.s(m.of(a, a + 1))
+    ),
+    "a column of a softmax": lambda m, a, b: (
+        m.softmax(rows(m, b, 0 * b))[:, 1] @ m.s(m.of(a, a + 1)) / 2
+    ),
+    "a softmax, transposed": lambda m, a, b: (
+        m.softmax(rows(m, b, 0 * b), 0).T[:, ::-1] @ m.s(m.of(a, a + 1))
+    ),
+    "a softmax, flattened": lambda m, a, b: (
+        m.softmax(rows(m, b, 0 * b), (0, 1)).ravel() @ m.s(m.of(a, a + 1, a + 2, 2 * a))
+    ),
+    "a step of a Markov chain": lambda m, a, b: (
+        m.softmax(m.of(b, -b)) @ m.softmax(rows(m, b, 0 * b)) @ m.s(m.of(a, a + 1))
+    ),
+    "a softmax in two levels": lambda m, a, b: (
+        m.softmax(m.of(b, -b))[:, None] * m.softmax(rows(m, b, 0 * b)) * m.s(rows(m, a, a))
+    ).sum(),
+    "a tree of gates": lambda m, a, b: (
+        m.s(b) * m.s(b / 2) * m.s(a)
+        + m.s(b) * (1 - m.s(b / 2)) * m.s(a + 1)
+        + (1 - m.s(b)) * m.s(b - 1) * m.s(a + 2)
+        + (1 - m.s(b)) * (1 - m.s(b - 1)) * m.s(2 * a)
+    ),
+    "a moving average": lambda m, a, b: functools.reduce(
+        lambda h, i: h + m.s(b) * (m.s(a + i) - h), range(4), m.s(2 * a)
+    ),
     "a shift of the logit": lambda m, a, b: m.s(m.logit(m.s(a)) + b),
 }
 
@@ -160,8 +189,9 @@ LOST = {
 @pytest.mark.parametrize(**table(LOST))
 def test_other_terms_that_cancel_give_nan_for_the_rare_outcome(case):
     formula, point = case
-    found, wanted = (x[:, 0] for x in found_and_exact(formula))
+    (found, *slopes), (wanted, *_) = map(np.transpose, found_and_exact(formula))
     is_lost = np.isnan(found)
+    assert (np.isnan(slopes) == is_lost).all()
     assert is_lost[POINTS.index(point)]
     assert (wanted[is_lost] < np.log(1e-6)).all()
     # Just short of NaN, a probability of a few roundings has only its first digit.
@@ -174,6 +204,42 @@ def test_saturated_values_that_are_equal_in_floats_are_not_one_factor(dtype):
     either = jax.jit(lambda p, q: p + q - p * q)
     density = jh.log_prob(lambda k, a, b: bernoulli(k, either(nn.sigmoid(a), nn.sigmoid(b))))
     same(density(False, dtype(30), dtype(40)), -70.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mean", [jnp.dot, lambda w, p: (w * p).sum()])
+def test_a_mean_in_half_precision(mean):
+    density = jh.log_prob(lambda k, w, a: bernoulli(k, mean(nn.softmax(w), nn.sigmoid(a))))
+    found = density(False, *jnp.bfloat16([[0, 1], [10, 12]]))
+    same(found, np.log(nn.softmax(np.arange(2.0)) @ nn.sigmoid(-np.array([10.0, 12.0]))), 2**-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("total", [lambda p: jnp.zeros(0) @ p, jnp.sum])
+def test_a_sum_of_no_terms(total):
+    density = jh.log_prob(lambda k, a: bernoulli(k, total(nn.sigmoid(a))))
+    assert density(False, jnp.zeros(0)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "step", [lambda g, h, p: h + g * (p - h), lambda g, h, p: (1 - g) * h + g * p]
+)
+def test_each_step_of_an_unrolled_average_costs_the_same(step):
+    def size(steps):
+        def p(b, a):
+            return functools.reduce(functools.partial(step, nn.sigmoid(b)), nn.sigmoid(a))
+
+        density = jh.log_prob(lambda k, b, a: bernoulli(k, p(b, a)))
+        return len(jax.make_jaxpr(density)(False, 0.0, jnp.zeros(steps + 1)).eqns)
+
+    assert size(8) - size(7) <= size(3) - size(2)
+
+
+@pytest.mark.slow
+def test_a_probability_from_a_checkpoint():
+    density = jh.log_prob(lambda k, a: bernoulli(k, jax.checkpoint(nn.sigmoid)(a)))
+    same(jax.value_and_grad(density, 1)(False, 20.0), (-20.0, -1.0))
 
 
 @pytest.mark.slow

@@ -1,9 +1,8 @@
 """The `Offset` of an operation's result, from those of its operands."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import lax
 from ..moves import MOVES
 from . import tails
 from .offsets import NOTHING, Offset
-from .sums import added, checked, shares_of, summed
+from .sums import added, checked, rounding_of, shares_of, stacked, summed
 
 
 class Operation(NamedTuple):
@@ -108,18 +107,23 @@ def _contracted(op: Operation) -> Offset:
             shares, largest = shares_of(own, tuple(axes[i]))
             scale = [jnp.ones_like(a.base), jnp.ones_like(b.base)]
             scale[i] = jnp.broadcast_to(largest, shares.shape)
-            yield shares, op.apply(*scale) / count
+            yield shares, op.apply(*scale) / max(count, 1)
 
-    def product(*factors: tuple[Any, Any]) -> Offset:
-        arrays, scale = [x for x, _ in factors], sum(log for _, log in factors if log is not None)
-        total, size = (Offset.of(op.apply(*own)) for own in (arrays, map(jnp.abs, arrays)))
-        total = Offset(base, total.sign, total.log + scale)
-        return checked(total, size._replace(log=size.log + scale))
+    def product(arrays: Iterable[Any], scales: Iterable[Any]) -> Offset:
+        total = Offset.of(op.apply(*arrays))
+        return total._replace(log=total.log + sum(log for log in scales if log is not None))
 
-    base = op.apply(a.base, b.base)
+    def bounds(i: int, own: Offset) -> Iterator[tuple[Any, Any]]:
+        """As `summands`, for the size of the base and the rounding of the distances."""
+        errors = Offset(jnp.abs(own.base), jnp.abs(jnp.sign(own.sign)), rounding_of(own))
+        return summands(i, lax.stop_gradient(errors))
+
     _, *pairs = itertools.product(summands(0, a), summands(1, b))
-    terms = (product(*pair)._replace(base=0.0) for pair in pairs)
-    return functools.reduce(added, terms, NOTHING.plus(base))
+    terms = stacked(*(product(*zip(*pair, strict=True)) for pair in pairs))
+    _, *pairs = itertools.product(bounds(0, a), bounds(1, b))
+    errors = stacked(*(product(*zip(*pair, strict=True)) for pair in pairs[:2]))
+    rounding = jnp.where(errors.sign == 0, -jnp.inf, errors.log).max(0)
+    return checked(summed(terms, 0)._replace(base=op.apply(a.base, b.base)), rounding, False)
 
 
 def _total(op: Operation) -> Offset:
@@ -130,7 +134,7 @@ def _running_sum(op: Operation) -> Offset:
     terms, along = op.whole(0), (op.params["axis"], op.params["reverse"])
 
     def of_side(sign: int) -> Offset:
-        is_own = terms.sign == sign
+        is_own = sign * terms.sign > 0
         says = lax.cummax(is_own.astype(terms.log.dtype), *along)
         total = lax.cumlogsumexp(jnp.where(is_own, terms.log, -1e30), *along)
         return Offset(0.0, sign * says, jnp.where(says > 0, total, 0))

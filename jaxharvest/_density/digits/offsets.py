@@ -12,10 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 STEEPEST = 40  # The logarithm of the largest slope whose square is still finite.
+LOST = 2.0**-20
 
 
 class Offset(NamedTuple):
-    """The number `base + sign * exp(log)`. Where `sign` is 0 it says nothing, and is finite."""
+    """The number `base + sign * exp(log)`. Where `sign` is 0 it says nothing, and is finite.
+
+    A `sign` of the size `LOST` says that the distance is lost in a rounding of about `exp(log)`.
+    Such a term adds next to nothing to a sum, and stays marked in a product.
+    """
 
     base: Any
     sign: Any
@@ -30,6 +35,9 @@ class Offset(NamedTuple):
 
     def is_at(self, base: Any) -> Any:
         return (self.base == base) & (self.sign != 0)
+
+    def is_lost(self) -> Any:
+        return (self.sign != 0) & (jnp.abs(self.sign) < 1)
 
     def log_from(self, end: Any) -> Any:
         """`log`, with the derivative of a base that parameters have put at `end`."""

@@ -203,6 +203,7 @@ def log_of_ends(offset: Offset) -> tuple[Any, Any, Any]:
     """For a probability `p`: where it is near 0 or 1, and there `log(p)` and `log(1 - p)`."""
     low = offset.is_at(0) & (offset.sign > 0)
     is_near = (low | (offset.is_at(1) & (offset.sign < 0))) & (offset.log < -4)
+    is_near &= ~offset.is_lost()
     small = jnp.where(is_near, offset.log_from(jnp.where(low, 0, 1)), -4)
     large = jnp.log1p(-jnp.exp(small))
     return is_near, jnp.where(low, small, large), jnp.where(low, large, small)

@@ -206,6 +206,12 @@ OF_LINK: dict[Law, tuple[str, Law]] = {
 }
 
 
+def _times(count: Any, lack: Any) -> Any:
+    """Either may be infinite. A NaN that is counted also reaches the derivative."""
+    lack = jnp.where(count == 0, 0, lack)
+    return jnp.where(jnp.isnan(lack), jnp.nan, count) * lack
+
+
 def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
     """The law with two more parameters, which are added to `log(p)` and to `log(1 - p)`.
 
@@ -216,11 +222,8 @@ def _corrected(law: Law, outcomes: Callable[..., Any]) -> Law:
     def log_prob(k: Any, *parameters: Any) -> Any:
         *own, of_success, of_failure = parameters
         successes, failures = outcomes(real(k), *own)
-        extra = (
-            n * jnp.where(n == 0, 0, lack)  # Either may be infinite.
-            for n, lack in ((successes, of_success), (failures, of_failure))
-        )
-        return law.log_prob(k, *own) + jnp.sum(sum(extra), range(-law.event_ndims, 0))
+        extra = _times(successes, of_success) + _times(failures, of_failure)
+        return law.log_prob(k, *own) + jnp.sum(extra, range(-law.event_ndims, 0))
 
     def as_before(f: Any) -> Any:
         return f and (lambda *args: f(*args[:-2]))

@@ -112,9 +112,9 @@ def tamed(known: Knowledge, var: Var) -> list[Any] | None:
     # their sum, that holds of a success.
     is_high = ~is_near & (offset.sign != 0) & (abs(p - 1) <= 4 * info.eps)
     is_difference = jnp.where(offset.is_at(0), offset.sign < 0, abs(offset.base) > info.eps**0.5)
-    is_low = is_difference & (offset.sign != 0) & (abs(p) <= 4 * info.eps)
-    log_p = jnp.select([is_low, is_high], [jnp.nan, p - 1], logs[0])
-    log_rest = jnp.select([is_low, is_high], [-p, jnp.nan], logs[1])
+    is_low = (is_difference | offset.is_lost()) & (offset.sign != 0) & (abs(p) <= 4 * info.eps)
+    log_p = jnp.select([is_low, is_high], [p + jnp.nan, p - 1], logs[0])
+    log_rest = jnp.select([is_low, is_high], [-p, p + jnp.nan], logs[1])
     is_tamed = is_near | is_low | is_high
     still = jnp.clip(lax.stop_gradient(p), info.tiny**0.5, 1 - info.eps)
     lacks = log_p - jnp.log(still), log_rest - jnp.log1p(-still)

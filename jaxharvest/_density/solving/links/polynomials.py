@@ -6,31 +6,32 @@ distances is computed from the bases, which are 0 or 1, so one that should vanis
 """
 
 import collections
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from ...digits.offsets import NOTHING, Offset
-from ...digits.sums import of_multiples
+from ...digits.sums import of_multiples, stacked
 from ..knowledge import Knowledge, Var
 from .terms import OffsetOf, Placed, literal, placed, value_of
 
 Polynomial = dict[tuple[int, ...], float]  # The coefficient of each product of numbered factors.
-_DEPTH = 6
 _MOST_TERMS = 100  # Past it, the sum is added up as numbers.
 _ONE: Polynomial = {(): 1.0}
 
 
 def of_sum(known: Knowledge, var: Var, sign: int, offset_of: OffsetOf) -> Offset | None:
     """The offset of `x + sign * y` for the operands of `var`, or None if they share nothing."""
-    formula, (x, y) = _Formula(), placed(known, var).operands()
-    if not (shared := formula.inside(x) & formula.inside(y)):
+    formula = _Formula(sides := placed(known, var).operands())
+    if not {*formula.parts(sides[0])} & {*formula.parts(sides[1])}:
         return None
-    polynomial = _sum(formula.expanded(x, shared), formula.expanded(y, shared), sign)
+    x, y = map(formula.expanded, sides)
+    polynomial = _sum(x, y, sign)
     if sum(2 ** len(term) for term in polynomial) > _MOST_TERMS:
         return None
     uses = collections.Counter(i for term in polynomial for i in term)
@@ -38,28 +39,50 @@ def of_sum(known: Knowledge, var: Var, sign: int, offset_of: OffsetOf) -> Offset
     return _evaluated(polynomial, factors, value_of(known, var))
 
 
-def adds_up_to_one(terms: Iterable[Placed]) -> bool:
-    formula = _Formula()
-    total: Polynomial = {}
-    for term in terms:
-        total = _sum(total, formula.expanded(term, formula.inside(term)))
-    return total == _ONE
+def adds_up_to_one(terms: Sequence[Placed]) -> bool:
+    return functools.reduce(_sum, map(_Formula(terms).expanded, terms)) == _ONE
 
 
 class _Factor(NamedTuple):
-    """The number `base + size * exp(log)`. A `size` of None stands for 0."""
+    """The number `base + size * sign * exp(log)`. A `size` of None stands for 0."""
 
     base: Any
-    size: Any = None
+    sign: Any = 1.0
     log: Any = 0.0
+    size: Any = None
+
+
+class _Reach(NamedTuple):
+    """How far a formula is still followed: to a sum of products of sums, and no further.
+
+    Otherwise each step of an unrolled loop would multiply out the steps before it.
+    """
+
+    depth: int
+    kinds: tuple[str, ...]
+
+    def into(self, x: Placed) -> "_Reach | None":
+        """The reach for the operands of `x`, or None if it counts as one factor."""
+        if not (self.depth and _is_polynomial(x)):
+            return None
+        kinds, kind = self.kinds, "sum" if x.name in ("add", "sub") else "product"
+        is_scaling = x.name == "neg" or any(literal(x.known, v.var) for v in x.operands())
+        if kind != kinds[0] and (kind == "sum" or not is_scaling):
+            kinds = kinds[1:]
+        return _Reach(self.depth - 1, kinds) if kinds else None
+
+
+_START = _Reach(8, ("sum", "product", "sum"))
 
 
 class _Formula:
-    """Numbers the factors of a polynomial as they are met."""
+    """The terms of a sum, with a number for each of their parts. Alike parts have one number."""
 
-    def __init__(self) -> None:
+    def __init__(self, terms: Sequence[Placed]) -> None:
         self._met: list[Placed] = []
         self._numbers: dict[Placed, int] = {}
+        uses = collections.Counter(i for term in terms for i in self.parts(term))
+        self._repeated = {i for i, count in uses.items() if count > 1}
 
     def _number(self, x: Placed) -> int:
         if x not in self._numbers:
@@ -69,23 +92,25 @@ class _Formula:
                 self._met.append(x)
         return self._numbers[x]
 
-    def inside(self, x: Placed, depth: int = _DEPTH) -> set[int]:
-        """The factors that `x` would have if it were multiplied out in full."""
-        if literal(x.known, x.var) is not None:
-            return set()
-        if not depth or not _is_polynomial(x):
-            return {self._number(x)}
-        return set().union(*(self.inside(own, depth - 1) for own in x.operands()))
+    def parts(self, x: Placed, reach: _Reach = _START) -> Iterator[int]:
+        """The numbers of `x` and of all within reach that it is a polynomial of."""
+        if literal(x.known, x.var) is None:
+            yield self._number(x)
+            if rest := reach.into(x):
+                for own in x.operands():
+                    yield from self.parts(own, rest)
 
-    def expanded(self, x: Placed, shared: set[int], depth: int = _DEPTH) -> Polynomial:
-        """`x`, multiplied out as far as the `shared` factors lie."""
+    def expanded(self, x: Placed, reach: _Reach = _START) -> Polynomial:
+        """`x`, multiplied out as far as the parts that are repeated."""
         if (number := literal(x.known, x.var)) is not None:
             return {(): number}
-        if depth and _is_polynomial(x) and self.inside(x, depth) & shared:
-            operands = [self.expanded(own, shared, depth - 1) for own in x.operands()]
+        i, *inside = self.parts(x, reach)
+        is_factor = i in self._repeated and not _is_complement(x)
+        if not is_factor and self._repeated & {*inside} and (rest := reach.into(x)):
+            operands = [self.expanded(own, rest) for own in x.operands()]
             if math.prod(map(len, operands)) <= _MOST_TERMS:
                 return _OPERATIONS[x.eqn.primitive.name](*operands)
-        own: Polynomial = {(i := self._number(x),): 1.0}
+        own: Polynomial = {(i,): 1.0}
         return own if _has_minus(x) == _has_minus(self._met[i]) else _sum(_ONE, own, -1)
 
     def factor(self, i: int, result: Var, offset_of: OffsetOf, is_repeated: bool) -> _Factor:
@@ -99,12 +124,17 @@ class _Formula:
         if not (own or is_repeated):
             return _Factor(value.reshape(shape))
         own, value = own or NOTHING, jnp.where(jnp.isfinite(value), value, 0)
-        plain, says = Offset(value, 0.0, 0.0), own.sign != 0
+        base, size, says = value, jnp.zeros_like(value), own.sign != 0
         if is_repeated:
             base = (value > 0.5).astype(value.dtype)
-            plain, says = Offset(base, value - base, 0.0), says & (own.base == jnp.round(own.base))
-        fields = own.where(jnp.broadcast_to(says, value.shape), plain)
+            size, says = value - base, says & (own.base == jnp.round(own.base))
+        says = jnp.broadcast_to(says, value.shape)
+        fields = *own.where(says, Offset(base, 1.0, 0.0)), jnp.where(says, 1, size)
         return _Factor(*(field.reshape(shape) for field in fields))
+
+
+def _is_complement(x: Placed) -> bool:
+    return x.name == "sub" and literal(x.known, x.operands()[0].var) == 1
 
 
 def _has_minus(x: Placed) -> bool:
@@ -147,14 +177,16 @@ _OPERATIONS: dict[str, Callable[..., Polynomial]] = {
 
 
 def _evaluated(polynomial: Polynomial, factors: dict[int, _Factor], like: Any) -> Offset:
-    coefficients: dict[Sequence[int], Any] = collections.defaultdict(float)
+    coefficients: dict[tuple[int, ...], Any] = collections.defaultdict(float)
     for term, k in polynomial.items():
         choices = ([False] if factors[i].size is None else [False, True] for i in term)
         for is_distance in itertools.product(*choices):
             bases = (factors[i].base for i, own in zip(term, is_distance, strict=True) if not own)
             coefficients[tuple(itertools.compress(term, is_distance))] += k * math.prod(bases)
     zeros = lax.full_like(like, 0)
-    base = coefficients.pop((), 0.0) + zeros
-    sizes = [k * math.prod(factors[i].size for i in t) + zeros for t, k in coefficients.items()]
-    logs = [sum(factors[i].log for i in term) + zeros for term in coefficients]
-    return of_multiples(base, jnp.stack([zeros, *sizes]), jnp.stack([zeros, *logs]))
+    terms, sizes = [NOTHING.plus(coefficients.pop((), 0.0) + zeros)], [zeros]
+    for term, k in coefficients.items():
+        own = [factors[i] for i in term]
+        terms.append(Offset(0.0, math.prod(x.sign for x in own), sum(x.log for x in own)))
+        sizes.append(k * math.prod(x.size for x in own) + zeros)
+    return of_multiples(stacked(*terms), jnp.stack(sizes))

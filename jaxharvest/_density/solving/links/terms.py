@@ -1,13 +1,15 @@
 """Tells when two places in a formula hold the same array, however it was broadcast to each."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .... import _jax
-from ...._program import PlainCall, called_jaxpr, has_custom_rule, higher_order
+from ...._program import Checkpoint, PlainCall, called_jaxpr, has_custom_rule, higher_order
 from ...digits.arithmetic import Operation
 from ...digits.offsets import Offset
 from ...laws.law import precise
@@ -28,7 +30,7 @@ def is_open_call(eqn: Any) -> bool:
     """Whether a call may be replaced by its body. Only JAX's own rules are sure to be true."""
     if has_custom_rule(eqn.primitive):
         return _jax.is_jax_code(called_jaxpr(eqn))
-    return isinstance(higher_order(eqn.primitive), PlainCall)
+    return isinstance(higher_order(eqn.primitive), PlainCall | Checkpoint)
 
 
 def value_of(known: Knowledge, var: Var) -> Any:
@@ -38,6 +40,8 @@ def value_of(known: Knowledge, var: Var) -> Any:
 def operation(known: Knowledge, var: Var, offsets: Sequence[Offset | None]) -> Operation:
     """The operation that computes a variable, given the offsets of its operands."""
     eqn = known.producers[var]
+    if "preferred_element_type" in eqn.params:  # Offsets have at least single precision.
+        eqn = eqn.replace(params={**eqn.params, "preferred_element_type": None})
     apply = lambda *args: evaluated(eqn, *args)[eqn.outvars.index(var)]  # noqa: E731
     values = [value_of(known, own) for own in eqn.invars]
     return Operation(eqn.primitive.name, eqn.params, values, offsets, apply)
@@ -45,9 +49,8 @@ def operation(known: Knowledge, var: Var, offsets: Sequence[Offset | None]) -> O
 
 def literal(known: Knowledge, var: Var) -> float | None:
     """The variable's value, if it is a number in the program's text."""
-    is_literal = var in known.given and not isinstance(known.given[var], jax.Array)
     is_number = not var.aval.shape and not jnp.issubdtype(var.aval.dtype, jnp.complexfloating)
-    return float(known.given[var]) if is_literal and is_number else None
+    return float(known.given[var]) if is_number and _is_written(known, var) else None
 
 
 def _are_alike(known: Knowledge, a: Var, b: Var) -> bool:
@@ -55,8 +58,7 @@ def _are_alike(known: Knowledge, a: Var, b: Var) -> bool:
     stack, met = [(a, b)], set()
     while stack:
         a, b = pair = stack.pop()
-        number = literal(known, a)
-        if a is b or pair in met or (number is not None and number == literal(known, b)):
+        if a is b or pair in met or _are_one_constant(known, a, b):
             continue
         met.add(pair)
         ours, theirs = source(known, a), source(known, b)
@@ -64,6 +66,16 @@ def _are_alike(known: Knowledge, a: Var, b: Var) -> bool:
             return False
         stack += zip(ours.invars, theirs.invars, strict=True)
     return True
+
+
+def _are_one_constant(known: Knowledge, a: Var, b: Var) -> bool:
+    is_written = _is_written(known, a) and _is_written(known, b)
+    return is_written and np.array_equal(known.given[a], known.given[b])
+
+
+def _is_written(known: Knowledge, var: Var) -> bool:
+    """Whether it is a constant in the program's text. Equal results may differ in their offsets."""
+    return var in known.given and not isinstance(known.given[var], jax.Array)
 
 
 def _kind(eqn: Any, result: Var) -> tuple[Any, ...]:
@@ -97,6 +109,28 @@ class Placed(NamedTuple):
     def operands(self) -> list["Placed"]:
         """The operands of an elementwise operation."""
         return [placed(self.known, var, self.by_axis) for var in self.eqn.invars]
+
+    def _new_labels(self, axes: Iterable[int]) -> dict[int, int]:
+        return dict(zip(axes, itertools.count(min([0, *self.labels]) - 1, -1), strict=False))
+
+    def summand(self) -> tuple["Placed", set[int]]:
+        """The operand of a `reduce_sum`, and new labels for the axes that it sums."""
+        (var,), kept = self.eqn.invars, iter(self.labels)
+        new = self._new_labels(a for a in long_axes(var) if a in self.eqn.params["axes"])
+        labels = {axis: new[axis] if axis in new else next(kept) for axis in long_axes(var)}
+        return placed(self.known, var, labels), {*new.values()}
+
+    def contracted(self) -> tuple[list["Placed"], set[int]]:
+        """The operands of a `dot_general`, and new labels for the axes that it sums."""
+        summed, batch = self.eqn.params["dimension_numbers"]
+        free, operands = itertools.count(len(batch[0])), []
+        for i, var in enumerate(self.eqn.invars):
+            others = sorted({*range(var.aval.ndim)} - {*batch[i], *summed[i]})
+            places = [*zip(batch[i], itertools.count()), *zip(others, free, strict=False)]
+            new = self._new_labels(axis for axis in summed[i] if axis in long_axes(var))
+            labels = {axis: self.by_axis.get(place) for axis, place in places}
+            operands.append(placed(self.known, var, labels | new))
+        return operands, {*new.values()}
 
     def is_same(self, other: "Placed") -> bool:
         return self.labels == other.labels and _are_alike(self.known, self.var, other.var)
