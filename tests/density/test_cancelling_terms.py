@@ -26,6 +26,7 @@ EXACT = types.SimpleNamespace(
     logit=lambda p: log(p / (1 - p)),
     tanh=lambda x: 1 - 2 / (1 + exp(2 * x)),
     exp=exp,
+    minimum=min,
     of=lambda *x: np.stack(x),
 )
 FLOATS = types.SimpleNamespace(
@@ -36,6 +37,7 @@ FLOATS = types.SimpleNamespace(
     logit=logit,
     tanh=jnp.tanh,
     exp=jnp.exp,
+    minimum=jnp.minimum,
     of=lambda *x: jnp.stack(x),
 )
 POINTS = list(itertools.product([0, 1], [-20, -0.5, 8, 14, 20, 40], [-15, -0.5, 0, 2, 16]))
@@ -173,6 +175,7 @@ def hidden_gate(m, a, b):
 # Each with a point at which the digits are lost.
 LOST = {
     "one gate in two forms": (hidden_gate, (0, 40, -15)),
+    "that, clipped": (lambda m, a, b: m.minimum(hidden_gate(m, a, b), 1), (0, 40, -15)),
     "one minus that": (lambda m, a, b: 1 - hidden_gate(m, a, b), (1, 40, -15)),
     "a running sum of a softmax": (
         lambda m, a, b: m.softmax(m.of(a, a + b, 0 * b)).cumsum()[1],

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -44,7 +44,9 @@ def _extreme(op: Operation) -> Offset:
     (x, y), a, b = op.values, op.whole(0), op.whole(1)
     by_distance = jnp.where(a.sign == b.sign, a.sign * (a.log - b.log) < 0, a.sign < b.sign)
     is_less = jnp.where(a.base == b.base, by_distance, a.restored(x) < b.restored(y))
-    return a.where(is_less == (op.name == "min"), b)
+    # A number whose distance is lost may be on either side of its base.
+    is_open = (a.base == b.base) & (a.is_lost() | b.is_lost()) & (a.sign * b.sign == 0)
+    return a.where(jnp.where(is_open, a.is_lost(), is_less == (op.name == "min")), b)
 
 
 def _power(op: Operation) -> Offset | None:
@@ -109,21 +111,20 @@ def _contracted(op: Operation) -> Offset:
             scale[i] = jnp.broadcast_to(largest, shares.shape)
             yield shares, op.apply(*scale) / max(count, 1)
 
-    def product(arrays: Iterable[Any], scales: Iterable[Any]) -> Offset:
-        total = Offset.of(op.apply(*arrays))
-        return total._replace(log=total.log + sum(log for log in scales if log is not None))
+    def product(*factors: tuple[Any, Any]) -> Offset:
+        total = Offset.of(op.apply(*(x for x, _ in factors)))
+        return total._replace(log=total.log + sum(log for _, log in factors if log is not None))
 
-    def bounds(i: int, own: Offset) -> Iterator[tuple[Any, Any]]:
-        """As `summands`, for the size of the base and the rounding of the distances."""
-        errors = Offset(jnp.abs(own.base), jnp.abs(jnp.sign(own.sign)), rounding_of(own))
-        return summands(i, lax.stop_gradient(errors))
+    def terms(x: Offset, y: Offset) -> Offset:
+        """All of the product but that of the bases, stacked."""
+        _, *pairs = itertools.product(summands(0, x), summands(1, y))
+        return stacked(*itertools.starmap(product, pairs))
 
-    _, *pairs = itertools.product(summands(0, a), summands(1, b))
-    terms = stacked(*(product(*zip(*pair, strict=True)) for pair in pairs))
-    _, *pairs = itertools.product(bounds(0, a), bounds(1, b))
-    errors = stacked(*(product(*zip(*pair, strict=True)) for pair in pairs[:2]))
+    sizes = (Offset(abs(x.base), jnp.sign(abs(x.sign)), rounding_of(x)) for x in (a, b))
+    errors = terms(*map(lax.stop_gradient, sizes))
     rounding = jnp.where(errors.sign == 0, -jnp.inf, errors.log).max(0)
-    return checked(summed(terms, 0)._replace(base=op.apply(a.base, b.base)), rounding, False)
+    total = summed(terms(a, b), 0)._replace(base=op.apply(a.base, b.base))
+    return checked(total, rounding, has_lost_terms=False)
 
 
 def _total(op: Operation) -> Offset:
