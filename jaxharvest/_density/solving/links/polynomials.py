@@ -27,7 +27,7 @@ _ONE: Polynomial = {(): 1.0}
 
 def of_sum(known: Knowledge, var: Var, sign: int, offset_of: OffsetOf) -> Offset | None:
     """The offset of `x + sign * y` for the operands of `var`, or None if they share nothing."""
-    formula = _Formula(sides := placed(known, var).operands())
+    formula = _Expansion(sides := placed(known, var).operands())
     if not {*formula.parts(sides[0])} & {*formula.parts(sides[1])}:
         return None
     x, y = map(formula.expanded, sides)
@@ -40,7 +40,7 @@ def of_sum(known: Knowledge, var: Var, sign: int, offset_of: OffsetOf) -> Offset
 
 
 def adds_up_to_one(terms: Sequence[Placed]) -> bool:
-    return functools.reduce(_sum, map(_Formula(terms).expanded, terms)) == _ONE
+    return functools.reduce(_sum, map(_Expansion(terms).expanded, terms)) == _ONE
 
 
 class _Factor(NamedTuple):
@@ -75,7 +75,7 @@ class _Reach(NamedTuple):
 _START = _Reach(8, ("sum", "product", "sum"))
 
 
-class _Formula:
+class _Expansion:
     """The terms of a sum, with a number for each of their parts. Alike parts have one number."""
 
     def __init__(self, terms: Sequence[Placed]) -> None:
