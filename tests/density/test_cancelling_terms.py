@@ -94,6 +94,18 @@ RIGHT = {
     "gates along different axes": lambda m, a, b: (
         ((g := m.s(m.of(b / 8, -b / 8)))[:, None] * m.s(a) + (1 - g)[None] * m.s(a)) / 2
     ),
+    "a gate for each item": lambda m, a, b: (
+        (g := m.s(m.of(b, b / 2)))[i := np.array([1, 0, 1])] * m.s(a) + (1 - g)[i] * m.s(a + 1)
+    ),
+    "a gate from a table": lambda m, a, b: (
+        m.s(t := rows(m, b, -b))[0, 1] * m.s(a) + m.s(-t)[0, 1] * m.s(a + 1)
+    ),
+    "the gates of two items": lambda m, a, b: (
+        ((g := m.s(m.of(b, b / 2)))[0] * m.s(a) + (1 - g)[1] * m.s(a + 1)) / 2
+    ),
+    "a product with a share of a rounded number": lambda m, a, b: (
+        m.s(b - 8) * (3 - 2 * (q := m.s(2 * a + 4)) / (q + (1 + m.tanh(a)) / 2)) / 4
+    ),
     "an interpolation": lambda m, a, b: (q := m.s(2 * a)) + m.s(b) * (m.s(a) - q),
     "a rate of guessing": lambda m, a, b: (g := m.s(b)) + (1 - g) * m.s(a),
     "a floor and a ceiling": lambda m, a, b: (g := m.s(b - 3)) + (m.s(a + b) - g) * m.s(a),

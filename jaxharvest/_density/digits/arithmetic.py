@@ -71,7 +71,7 @@ def _product(op: Operation) -> Offset:
         return tails.scaled(a or b, y if a else x)
     # With x = p + d and y = q + e, the product is p q + d y + p e.
     a, b = op.whole(0), op.whole(1)
-    size = b.from_zero(y)
+    size = b.from_zero(b.overruling(y))
     return added(Offset(0.0, a.sign * size.sign, a.log + size.log), tails.scaled(b, a.base))
 
 

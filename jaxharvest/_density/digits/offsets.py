@@ -65,9 +65,9 @@ class Offset(NamedTuple):
 
     def overruling(self, value: Any) -> Any:
         """Its `value` in floats unless that is far off, as a ratio of rounded numbers may be."""
-        says = (self.sign != 0) & (self.log < 0)
+        says = (self.sign != 0) & (self.log < 2)  # A larger distance may cancel with the base.
         own = self.base + self.sign * jnp.exp(jnp.where(says, self.log, 0))
-        return jnp.where(says & (jnp.abs(own - value) > 1e-4) & jnp.isfinite(value), own, value)
+        return jnp.where(says & (jnp.abs(own - value) > 1e-4 * (1 + jnp.abs(value))), own, value)
 
     def from_zero(self, value: Any) -> "Offset":
         """The same number with a base of 0, given its `value` in floats."""

@@ -86,7 +86,7 @@ class _Expansion:
 
     def _number(self, x: Placed) -> int:
         if x not in self._numbers:
-            alike = (i for i, other in enumerate(self._met) if _is_one_factor(x, other))
+            alike = (i for i, other in enumerate(self._met) if _relation(x, other))
             self._numbers[x] = next(alike, len(self._met))
             if self._numbers[x] == len(self._met):
                 self._met.append(x)
@@ -111,7 +111,7 @@ class _Expansion:
             if math.prod(map(len, operands)) <= _MOST_TERMS:
                 return _OPERATIONS[x.eqn.primitive.name](*operands)
         own: Polynomial = {(i,): 1.0}
-        return own if _has_minus(x) == _has_minus(self._met[i]) else _sum(_ONE, own, -1)
+        return _sum(_ONE, own, -1) if _relation(x, self._met[i]) < 0 else own
 
     def factor(self, i: int, result: Var, offset_of: OffsetOf, is_repeated: bool) -> _Factor:
         """A factor, in a shape that broadcasts to the result's.
@@ -137,15 +137,23 @@ def _is_complement(x: Placed) -> bool:
     return x.name == "sub" and literal(x.known, x.operands()[0].var) == 1
 
 
-def _has_minus(x: Placed) -> bool:
-    """Whether it is `sigmoid(-b)`, which is `1 - sigmoid(b)`."""
-    return x.name == "logistic" and x.operands()[0].name == "neg"
+def _relation(x: Placed, y: Placed) -> int:
+    """1 if `x` is `y`, -1 if it is `1 - y`, and otherwise 0.
 
-
-def _is_one_factor(x: Placed, y: Placed) -> bool:
+    It finds those that multiplying out does not show: `sigmoid(-b)`, and `(1 - g)[i]`.
+    """
+    if x.is_same(y):
+        return 1
     if x.name == y.name == "logistic":
-        x, y = ((own.operands()[0] if _has_minus(own) else own).operands()[0] for own in (x, y))
-    return x.is_same(y)
+        (x,), (y,) = x.operands(), y.operands()
+        pairs = (x, y), (y, x)
+        return -any(a.name == "neg" and a.operands()[0].is_same(b) for a, b in pairs)
+    if not x.picks_as(y):
+        return 0
+    x, y = (placed(own.known, own.eqn.invars[0]) for own in (x, y))
+    if _is_complement(x) != _is_complement(y):
+        return -_relation(*(own.operands()[1] if _is_complement(own) else own for own in (x, y)))
+    return _relation(x, y)
 
 
 def _is_polynomial(x: Placed) -> bool:

@@ -13,6 +13,7 @@ from ...._program import Checkpoint, PlainCall, called_jaxpr, has_custom_rule, h
 from ...digits.arithmetic import Operation
 from ...digits.offsets import Offset
 from ...laws.law import precise
+from ...moves import PICKS
 from ..constants import SPREADING
 from ..knowledge import Knowledge, Var, evaluated
 
@@ -134,6 +135,18 @@ class Placed(NamedTuple):
 
     def is_same(self, other: "Placed") -> bool:
         return self.labels == other.labels and _are_alike(self.known, self.var, other.var)
+
+    def picks_as(self, other: "Placed") -> bool:
+        """Whether both take the same elements, each of its own first operand."""
+        if self.name not in PICKS or (self.name, self.labels) != (other.name, other.labels):
+            return False
+        indices = zip(self.eqn.invars[1:], other.eqn.invars[1:], strict=True)
+        return (
+            self.eqn.invars[0].aval.shape == other.eqn.invars[0].aval.shape
+            and self.eqn.params.get("fill_value") is None
+            and _kind(self.eqn, self.var) == _kind(other.eqn, other.var)
+            and all(_are_alike(self.known, *pair) for pair in indices)
+        )
 
 
 def placed(known: Knowledge, var: Var, labels: Any = None) -> Placed:
