@@ -3,16 +3,13 @@
 import functools
 from typing import Any
 
-import jax.numpy as jnp
-
-from ...._program import called_jaxpr
 from ...digits import tails
 from ...digits.arithmetic import RULES, of_ratio
 from ...digits.offsets import NOTHING, Offset
 from ..knowledge import Knowledge, Var
 from ..named import name_of
 from . import means, polynomials
-from .terms import OffsetOf, is_open_call, operation, source, value_of
+from .terms import OffsetOf, is_open_call, is_real, opened, operation, source, value_of
 
 DEPTH = 32  # How many operations may lie between a link and its draw.
 
@@ -31,7 +28,7 @@ def _offset_of(
     if var in known.offsets:  # The offset does not hold where the value has been replaced.
         value, compute = known.offsets[var]
         return compute().where(known.read(var) == value, NOTHING)
-    eqn = source(known, var) if depth and jnp.issubdtype(var.aval.dtype, jnp.floating) else None
+    eqn = source(known, var) if depth and is_real(var) else None
     if eqn is None:
         return None
     name = name_of(eqn)
@@ -45,10 +42,8 @@ def _offset_of(
     offsets = list(map(earlier, eqn.invars if is_call or has_rule else []))
     seen[var] = None
     if is_call:
-        inner = known.part()
-        operands = [inner.new(own.aval, known.read(own)) for own in eqn.invars]
+        inner, operands, result = opened(known, var)
         seen.update(zip(operands, offsets, strict=True))
-        result = inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
         seen[var] = _offset_of(inner, result, depth, seen, dots)
     elif any(offsets):
         seen[var] = _by_rule(known, var, name, offsets, earlier)
@@ -60,8 +55,8 @@ def _offset_of(
 def _by_rule(
     known: Knowledge, var: Var, name: str, offsets: list[Any], earlier: OffsetOf
 ) -> Offset | None:
-    """The offset of an operation's result. Terms that cancel by algebra are never computed."""
-    op = operation(known, var, offsets)._replace(name=name)
+    """The offset of an operation's result. Where terms cancel by algebra, it leaves them out."""
+    op = operation(known, var, offsets)
     if name in ("add", "sub"):
         total = polynomials.of_sum(known, var, 1 if name == "add" else -1, earlier)
         return total or RULES[name](op)

@@ -15,7 +15,7 @@ from ...moves import PICKS
 from ..knowledge import Knowledge, Level, Var, evaluated, operands_of
 from ..named import name_of
 from .forwards import DEPTH, offset_of
-from .terms import value_of
+from .terms import source, value_of
 
 _TINY = -40.0  # The logarithm of a rate that counts only as a power.
 
@@ -59,8 +59,8 @@ def read_closely(known: Knowledge, var: Var, takes_logs: bool = False) -> Any:
     def closer(var: Var, depth: int) -> Any:
         """The more exact value, or None if `known.read` is as good."""
         is_moving = takes_logs or known.levels[var] is Level.CONTINUOUS
-        eqn = known.computing(var) if depth and is_moving and var not in values else None
-        if eqn is None or eqn.effects or not known.knows(*eqn.invars):
+        eqn = source(known, var) if depth and is_moving and var not in values else None
+        if eqn is None:
             return values.get(var)
         values[var] = _undone(known, eqn, offsets)
         if values[var] is None:

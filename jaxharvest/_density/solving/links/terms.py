@@ -34,6 +34,13 @@ def is_open_call(eqn: Any) -> bool:
     return isinstance(higher_order(eqn.primitive), PlainCall | Checkpoint)
 
 
+def opened(known: Knowledge, var: Var) -> tuple[Knowledge, list[Var], Var]:
+    """The body of the call that computes a variable, with its operands and that result."""
+    eqn, inner = known.producers[var], known.part()
+    operands = [inner.new(own.aval, known.read(own)) for own in eqn.invars]
+    return inner, operands, inner.load(called_jaxpr(eqn), operands)[eqn.outvars.index(var)]
+
+
 def value_of(known: Knowledge, var: Var) -> Any:
     return precise(jnp.asarray(known.read(var)))
 
@@ -152,7 +159,7 @@ class Placed(NamedTuple):
 def placed(known: Knowledge, var: Var, labels: Any = None) -> Placed:
     """What a variable is a broadcast or a cast of. `labels[axis]` is by default the axis."""
     own = Placed(known, var, tuple(a if labels is None else labels[a] for a in long_axes(var)))
-    if own.name not in SPREADING or not _is_real(earlier := own.eqn.invars[0]):
+    if own.name not in SPREADING or not is_real(earlier := own.eqn.invars[0]):
         return own
     if own.name == "broadcast_in_dim":
         axes = own.eqn.params["broadcast_dimensions"]
@@ -163,5 +170,5 @@ def placed(known: Knowledge, var: Var, labels: Any = None) -> Placed:
     return placed(known, earlier, dict(zip(long_axes(earlier), own.labels, strict=True)))
 
 
-def _is_real(var: Var) -> bool:
+def is_real(var: Var) -> bool:
     return jnp.issubdtype(var.aval.dtype, jnp.floating)

@@ -3,10 +3,9 @@
 import itertools
 from typing import Any
 
-from ...._program import called_jaxpr
 from ...moves import PICKS
 from .polynomials import adds_up_to_one
-from .terms import Placed, is_open_call, long_axes, placed
+from .terms import Placed, is_open_call, long_axes, opened, placed
 
 _SUMMED = -(2**31)
 
@@ -36,9 +35,7 @@ def is_normalised(x: Placed, summed: set[int], is_log: bool = False, depth: int 
         return is_normalised(placed(x.known, x.eqn.invars[0]), axes, is_log, depth - 1)
     if not is_open_call(x.eqn):
         return False
-    inner = x.known.part()
-    operands = [inner.new(var.aval, x.known.read(var)) for var in x.eqn.invars]
-    result = inner.load(called_jaxpr(x.eqn), operands)[x.eqn.outvars.index(x.var)]
+    inner, _, result = opened(x.known, x.var)
     return is_normalised(placed(inner, result, x.by_axis), summed, is_log, depth - 1)
 
 
